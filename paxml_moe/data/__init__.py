@@ -1,0 +1,1 @@
+"""Input: sources of documents feed one packer."""

@@ -1,0 +1,40 @@
+"""What the input pipeline hands to a task."""
+
+from typing import Any, NamedTuple
+
+# Two values of `forced_routed_experts` that are not expert ids.
+NO_EXPERT = -1
+ROUTE_LIVE = -2
+
+
+class Batch(NamedTuple):
+  """B packed rows of T tokens, as NumPy arrays on the host or JAX arrays on the devices.
+
+  Entry t of `labels`, `weights`, `advantages` and `sampler_logprobs` is about the token that
+  follows `input_ids[t]` in its document. A field that the data lacks is None in every batch.
+  """
+
+  input_ids: Any  # [B, T] int32
+  labels: Any  # [B, T] int32
+  weights: Any  # [B, T] float32; 0 on padding and on masked targets
+  segment_ids: Any  # [B, T] int32; documents count from 1 within a row, and 0 is padding
+  positions: Any  # [B, T] int32; from 0 in each segment
+  forced_routed_experts: Any = None  # [B, T, M, K] int32, for M MoE layers and top-K routing
+  advantages: Any = None  # [B, T] float32
+  sampler_logprobs: Any = None  # [B, T] float32
+
+
+class RouteShape(NamedTuple):
+  """What a model needs from recorded routes."""
+
+  num_layers: int
+  moe_layers: tuple[int, ...]  # Which layers route, counted from 0.
+  top_k: int
+  num_experts: int
+
+
+class ModelLimits(NamedTuple):
+  """What an input must know of the model to check its examples."""
+
+  vocab_size: int
+  routes: RouteShape | None = None  # None for a dense model.

@@ -1,0 +1,58 @@
+"""What hardware this host has, decided from local files and variables alone.
+
+libtpu and Google's client libraries ask the cloud metadata server about the machine. Off a TPU
+host that request can only hang or leak, so the package switches it off before JAX starts.
+"""
+
+import glob
+import importlib.metadata
+import os
+import pathlib
+import sys
+
+_GOOGLE_PCI_VENDOR = '0x1ae0'
+_TPU_PCI_DEVICES = {'0x0027', '0x0056', '0x005e', '0x0062', '0x0063', '0x006f', '0x0076'}
+
+
+def has_tpu() -> bool:
+  for device in map(pathlib.Path, glob.glob('/sys/bus/pci/devices/*')):
+    try:
+      vendor, model = ((device / name).read_text().strip() for name in ('vendor', 'device'))
+    except OSError:
+      continue
+    if vendor == _GOOGLE_PCI_VENDOR and model in _TPU_PCI_DEVICES:
+      return True
+  return False
+
+
+def has_gpu() -> bool:
+  return bool(glob.glob('/dev/nvidia[0-9]*')) or os.path.exists('/dev/dxg')
+
+
+def prepare_environment() -> None:
+  """Sets the variables that JAX, libtpu and TensorFlow read when they start."""
+  os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
+  os.environ.setdefault('TF_ENABLE_ONEDNN_OPTS', '0')
+  if has_tpu():
+    return
+  os.environ['TPU_SKIP_MDS_QUERY'] = '1'
+  os.environ.setdefault('NO_GCE_CHECK', 'true')
+  asked = [name for name in os.environ.get('JAX_PLATFORMS', '').split(',') if name not in ('', 'tpu')]
+  platforms = ','.join(asked) or ('cuda,cpu' if has_gpu() and _has_cuda_plugin() else 'cpu')
+  os.environ['JAX_PLATFORMS'] = platforms
+  if 'jax' in sys.modules and not sys.modules['jax'].config.jax_platforms:
+    sys.modules['jax'].config.update('jax_platforms', platforms)
+
+
+def prepare_tpu_compiler() -> None:
+  """Lets libtpu load as a compiler only, on a host that has no TPU to describe itself."""
+  if has_tpu():
+    return
+  os.environ.setdefault('TPU_ACCELERATOR_TYPE', 'v5p-8')
+  os.environ.setdefault('TPU_WORKER_HOSTNAMES', 'localhost')
+  os.environ.setdefault('TPU_WORKER_ID', '0')
+  os.environ.setdefault('ALLOW_MULTIPLE_LIBTPU_LOAD', '1')
+
+
+def _has_cuda_plugin() -> bool:
+  return any('cuda' in entry.name for entry in importlib.metadata.entry_points(group='jax_plugins'))
