@@ -37,7 +37,9 @@ def prepare_environment() -> None:
     return
   os.environ['TPU_SKIP_MDS_QUERY'] = '1'
   os.environ.setdefault('NO_GCE_CHECK', 'true')
-  asked = [name for name in os.environ.get('JAX_PLATFORMS', '').split(',') if name not in ('', 'tpu')]
+  asked = [
+    name for name in os.environ.get('JAX_PLATFORMS', '').split(',') if name not in ('', 'tpu')
+  ]
   platforms = ','.join(asked) or ('cuda,cpu' if has_gpu() and _has_cuda_plugin() else 'cpu')
   os.environ['JAX_PLATFORMS'] = platforms
   if 'jax' in sys.modules and not sys.modules['jax'].config.jax_platforms:

@@ -1,0 +1,1 @@
+"""Layers. None knows a model, a mesh axis, a global config or the sharding mode."""

@@ -1,0 +1,36 @@
+"""The nonlinearity of a gated MLP."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe.errors import check_choice
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+  'silu': jax.nn.silu,
+  'gelu': functools.partial(jax.nn.gelu, approximate=False),
+  'gelu_tanh': functools.partial(jax.nn.gelu, approximate=True),
+  'relu': jax.nn.relu,
+  'relu2': lambda x: jnp.square(jax.nn.relu(x)),
+  'sigmoid': jax.nn.sigmoid,
+  'tanh': jnp.tanh,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Glu:
+  """activation(gate) * up. `limit` caps the gate from above, and `up` on both sides."""
+
+  activation: str = 'silu'
+  limit: float | None = None
+
+  def __post_init__(self) -> None:
+    check_choice('activation', self.activation, ACTIVATIONS)
+
+  def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+    if self.limit is not None:
+      gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+    return ACTIVATIONS[self.activation](gate) * up

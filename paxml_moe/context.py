@@ -1,0 +1,40 @@
+"""What a layer may know about the tokens, beside their activations."""
+
+from typing import Self
+
+import jax
+from flax import struct
+
+TOKEN_AXES = ('batch', 'length')
+HIDDEN_AXES = ('batch', 'length', 'embed')
+
+
+@struct.dataclass
+class Context:
+  """B rows of T tokens.
+
+  While decoding, these are the newest T tokens of rows of S. Each row then holds one document,
+  padded on the left, so all rows are at the same `offset`. `whole` describes all S places, with
+  segment 0 on those that are still to come.
+  """
+
+  token_ids: jax.Array  # [B, T] int32
+  segment_ids: jax.Array  # [B, T] int32; 0 is padding
+  positions: jax.Array  # [B, T] int32; from 0 in each document
+  offset: jax.Array | None = None  # [] int32
+  whole: Self | None = None
+  training: bool = struct.field(pytree_node=False, default=False)
+
+  @property
+  def token_mask(self) -> jax.Array:
+    """[B, T]: True on real tokens."""
+    return self.segment_ids > 0
+
+  @property
+  def decoding(self) -> bool:
+    return self.whole is not None
+
+  @property
+  def history(self) -> Self:
+    """The context of the arrays that `Layer.history` returns."""
+    return self if self.whole is None else self.whole

@@ -1,0 +1,1 @@
+"""Device kernels. Each has one interface, and a back end for each kind of device."""

@@ -1,0 +1,106 @@
+"""The one table from logical axes to mesh axes."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+from jax.sharding import PartitionSpec
+
+from paxml_moe.errors import check_choice
+
+Axes = tuple[str | None, ...]
+"""A logical name, or None, for each dimension of an array. Missing trailing ones are None."""
+
+MESH_AXES = ('data', 'fsdp', 'expert', 'context', 'tensor')
+
+TABLE: Mapping[str, tuple[str, ...]] = {
+  'batch': ('data', 'fsdp', 'expert'),
+  'length': ('context',),
+  'embed': (),
+  'heads': ('tensor',),
+  'kv_heads': ('tensor',),
+  'mlp': ('tensor',),
+  'vocab': ('tensor',),
+  'experts': ('expert',),
+  # Not dimensions: what weights at rest are spread over, and what holds whole copies of them.
+  'storage': ('fsdp', 'expert', 'context'),
+  'replicas': ('data',),
+}
+
+# Dimensions that stay whole when the mesh does not divide them. Any other is then an error.
+MAY_STAY_WHOLE = frozenset({'kv_heads'})
+
+_kept_whole: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar('whole', default=())
+_observed: contextvars.ContextVar[set[tuple[str, int]]] = contextvars.ContextVar('observed')
+
+
+def mesh_axes(logical: str | None) -> tuple[str, ...]:
+  """The axes of the current mesh that really split `logical`. Names collectives in `per_shard`."""
+  if logical is None or logical in _kept_whole.get():
+    return ()
+  check_choice('logical axis', logical, TABLE)
+  sizes = jax.sharding.get_abstract_mesh().shape
+  return tuple(axis for axis in TABLE[logical] if sizes.get(axis, 1) > 1)
+
+
+def mesh_size(names: Sequence[str]) -> int:
+  sizes = jax.sharding.get_abstract_mesh().shape
+  return math.prod(sizes[name] for name in names)
+
+
+def num_shards(logical: str | None) -> int:
+  """How many ways the current mesh splits `logical`."""
+  return mesh_size(mesh_axes(logical))
+
+
+def shard_index(logical: str) -> jax.Array | int:
+  """Inside `per_shard`, which piece of `logical` this device holds."""
+  names = mesh_axes(logical)
+  return jax.lax.axis_index(names) if names else 0
+
+
+def split_by(axes: Axes, shape: Sequence[int] | None = None) -> list[tuple[str, ...]]:
+  """The mesh axes on each dimension, less those that an enclosing `shard_map` has taken."""
+  manual = jax.sharding.get_abstract_mesh().manual_axes
+  split = [tuple(name for name in mesh_axes(axis) if name not in manual) for axis in axes]
+  if shape is None:
+    return split
+  if len(axes) > len(shape):
+    raise ValueError(f'Axes {axes} are too many for an array of shape {tuple(shape)}.')
+  for dim, (axis, size) in enumerate(zip(axes, shape, strict=False)):
+    if axis in MAY_STAY_WHOLE:
+      split[dim] = () if size % mesh_size(split[dim]) else split[dim]
+    elif axis is not None:
+      _observed.get(set()).add((axis, size))
+  return split + [()] * (len(shape) - len(axes))
+
+
+def as_spec(split: Sequence[tuple[str, ...]]) -> PartitionSpec:
+  return PartitionSpec(*(names or None for names in split))
+
+
+def spec(axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:
+  return as_spec(split_by(axes, shape))
+
+
+@contextlib.contextmanager
+def keep_whole(*logical: str) -> Iterator[None]:
+  """Code traced in this block does not split these axes. One decoded token has no length to cut."""
+  token = _kept_whole.set(_kept_whole.get() + logical)
+  try:
+    yield
+  finally:
+    _kept_whole.reset(token)
+
+
+@contextlib.contextmanager
+def observe_sizes() -> Iterator[set[tuple[str, int]]]:
+  """Collects every (logical axis, size) that code traced in this block asks to have split."""
+  sizes: set[tuple[str, int]] = set()
+  token = _observed.set(sizes)
+  try:
+    yield sizes
+  finally:
+    _observed.reset(token)

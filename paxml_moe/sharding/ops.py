@@ -1,0 +1,145 @@
+"""Sharded operations. Only this module knows `explicit` from `auto`.
+
+Under `explicit` a sharding is part of an array's type, and JAX must be told the result's wherever
+it is ambiguous. Under `auto` the same annotation is a constraint for the compiler. With no mesh,
+each function is the plain operation.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, PartitionSpec
+from jax.typing import DTypeLike
+
+from paxml_moe.sharding import axes as table
+from paxml_moe.sharding.axes import Axes
+from paxml_moe.sharding.storage import Stored
+
+AXIS_TYPES = {'explicit': AxisType.Explicit, 'auto': AxisType.Auto}
+
+
+def _is_explicit() -> bool:
+  return bool(jax.sharding.get_abstract_mesh().explicit_axes)
+
+
+def _free_axes() -> frozenset[str]:
+  """The mesh axes that no enclosing `shard_map` has taken. One device needs none."""
+  mesh = jax.sharding.get_abstract_mesh()
+  return frozenset(mesh.axis_names if mesh.size > 1 else ()) - frozenset(mesh.manual_axes)
+
+
+def lay_out(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+  """Moves x to a layout given in mesh axes."""
+  if not _free_axes():
+    return x
+  if _is_explicit():
+    return jax.sharding.reshard(x, spec)
+  return jax.lax.with_sharding_constraint(x, spec)
+
+
+def constrain(x: jax.Array, axes: Axes) -> jax.Array:
+  """Moves x to the layout that its logical axes give."""
+  return lay_out(x, table.spec(axes, x.shape))
+
+
+def _produce(operation: Callable[..., jax.Array], shape: Sequence[int], out: Axes) -> jax.Array:
+  spec = table.spec(out, shape)
+  return operation(out_sharding=spec) if _is_explicit() else lay_out(operation(), spec)
+
+
+def einsum(subscripts: str, *operands: jax.Array, out: Axes, **options: Any) -> jax.Array:
+  """`jnp.einsum`, with named dimensions only, whose result has the logical axes `out`."""
+  inputs, result = subscripts.replace(' ', '').split('->')
+  sizes = {
+    letter: size
+    for letters, operand in zip(inputs.split(','), operands, strict=True)
+    for letter, size in zip(letters, operand.shape, strict=True)
+  }
+  shape = [sizes[letter] for letter in result]
+  return _produce(lambda **to: jnp.einsum(subscripts, *operands, **options, **to), shape, out)
+
+
+def reshape(x: jax.Array, shape: Sequence[int], out: Axes) -> jax.Array:
+  """Splits or merges dimensions that may be sharded. `shape` has no -1."""
+  return _produce(lambda **to: jax.lax.reshape(x, tuple(shape), **to), shape, out)
+
+
+def zeros(shape: Sequence[int], dtype: DTypeLike, axes: Axes) -> jax.Array:
+  return _produce(lambda **to: jnp.zeros(shape, dtype, **to), shape, axes)
+
+
+def per_shard(
+  fn: Callable[..., Any], in_axes: Sequence[Axes | None], out_axes: Axes | list[Axes]
+) -> Callable[..., Any]:
+  """Runs `fn` on each device's piece of its arguments: `shard_map` over logical axes.
+
+  Args:
+    fn: Sees plain local arrays, and names its collectives with `mesh_axes`. Pass it every traced
+      array as an argument, not by closure.
+    in_axes: The leading logical axes of each argument, shared by all its leaves; None for an
+      argument that every device gets whole. A `Stored` leaf arrives as it is stored.
+    out_axes: The same for the result, or a list of them for a tuple of results. A result must be
+      equal on all devices that these axes do not tell apart.
+  """
+
+  def is_stored(node: Any) -> bool:
+    return isinstance(node, Stored)
+
+  def specs_of(argument: Any, axes: Axes | None) -> Any:
+    def spec_of(leaf: Any) -> Any:
+      if is_stored(leaf):
+        return leaf.replace(value=table.as_spec(leaf.split))
+      return table.spec(axes or (), jnp.shape(leaf))
+
+    return jax.tree.map(spec_of, argument, is_leaf=is_stored)
+
+  def sharded(*args: Any) -> Any:
+    in_specs = tuple(specs_of(*pair) for pair in zip(args, in_axes, strict=True))
+    if not _free_axes():
+      return fn(*args)
+    several = isinstance(out_axes, list)
+    out_specs = tuple(map(table.spec, out_axes)) if several else table.spec(out_axes)  # type: ignore[arg-type]
+    mapped = jax.shard_map(
+      fn, in_specs=in_specs, out_specs=out_specs, axis_names=_free_axes(), check_vma=False
+    )
+    return mapped(*jax.tree.map(lay_out, args, in_specs))
+
+  return sharded
+
+
+def per_replica(fn: Callable[[Any, Any], Any], shared: Any, batch: Any) -> Any:
+  """Runs `fn(shared, rows)` on each data-parallel replica, with no traffic between replicas.
+
+  `fn` is written as for a mesh without them. Its results come back stacked: [replicas, ...].
+  """
+  replicas = table.mesh_axes('replicas')
+
+  def stacked(shared: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[None], fn(shared, rows))
+
+  if not replicas:
+    return stacked(shared, batch)
+  split = PartitionSpec(replicas)
+  return jax.shard_map(
+    stacked,
+    in_specs=(PartitionSpec(), split),
+    out_specs=split,
+    axis_names=frozenset(replicas),
+    check_vma=False,
+  )(shared, batch)
+
+
+def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+  """Wraps code that knows nothing of sharding. `out_specs` is a tree prefix of its result."""
+  if _is_explicit():
+    return jax.sharding.auto_axes(
+      fn, axes=jax.sharding.get_abstract_mesh().explicit_axes, out_sharding=out_specs
+    )
+
+  def constrained(*args: Any) -> Any:
+    result = fn(*args)
+    return jax.tree.map(lay_out, result, jax.tree.broadcast(out_specs, result))
+
+  return constrained

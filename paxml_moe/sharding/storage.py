@@ -1,0 +1,86 @@
+"""How weights and optimizer state are laid out at rest, which differs from how they are used."""
+
+from collections.abc import Sequence
+
+import jax
+from flax import struct
+
+from paxml_moe.sharding import axes as table
+from paxml_moe.sharding.axes import Axes
+
+Split = tuple[tuple[str, ...], ...]
+"""The mesh axes on each dimension of an array."""
+
+
+def storage_axes(axes: Axes) -> tuple[str, ...]:
+  """The mesh axes that a weight is spread over at rest, beyond those that it computes with."""
+  taken = {name for axis in axes if axis for name in table.TABLE[axis]}
+  return tuple(name for name in table.TABLE['storage'] if name not in taken)
+
+
+def storage_dim(axes: Axes, shape: Sequence[int]) -> int | None:
+  """The dimension that has to take all of `storage_axes`: the model width of a matrix."""
+  return axes.index('embed') if len(shape) > 1 and 'embed' in axes else None
+
+
+def weight_split(axes: Axes, shape: Sequence[int]) -> Split:
+  """A weight's layout at rest. Vectors stay whole; a matrix is spread as FSDP spreads it."""
+  split = table.split_by(axes, shape)
+  spread = [name for name in table.mesh_axes('storage') if name in storage_axes(axes)]
+  if (dim := storage_dim(axes, shape)) is not None:
+    split[dim] += tuple(spread)
+  elif len(shape) > 1:
+    free = [dim for dim, axis in enumerate(axes) if axis is None]
+    split = _spread(split, shape, spread, free)
+  return tuple(split)
+
+
+def zero1_split(split: Split, shape: Sequence[int]) -> Split:
+  """The layout of a weight's optimizer state under ZeRO-1: also spread over the replicas."""
+  return tuple(_spread(list(split), shape, table.mesh_axes('replicas'), range(len(shape))))
+
+
+def _spread(
+  split: list[tuple[str, ...]], shape: Sequence[int], names: Sequence[str], dims: Sequence[int]
+) -> list[tuple[str, ...]]:
+  """Puts each mesh axis on the first of `dims` that it divides, if there is one."""
+  for name in names:
+    for dim in dims:
+      if shape[dim] % table.mesh_size((*split[dim], name)) == 0:
+        split[dim] += (name,)
+        break
+  return split
+
+
+@struct.dataclass
+class Stored:
+  """A weight still in its layout at rest, for code that gathers it itself inside `per_shard`.
+
+  The gather's transpose is a reduce-scatter, and a kernel can gather one slice at a time:
+  `stored.replace(value=stored.value[i:j]).gather()`, along a dimension with a logical name other
+  than 'embed'.
+  """
+
+  value: jax.Array
+  split: Split = struct.field(pytree_node=False)
+  spread: Split = struct.field(pytree_node=False)  # The part of `split` that `gather` undoes.
+
+  @classmethod
+  def of(cls, value: jax.Array, axes: Axes) -> 'Stored':
+    split = weight_split(axes, value.shape)
+    in_use = table.split_by(axes, value.shape)
+    spread = tuple(rest[len(used) :] for rest, used in zip(split, in_use, strict=True))
+    return cls(value, split, spread)
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    """The whole weight's shape outside `per_shard`, and this device's piece's inside."""
+    return self.value.shape
+
+  def gather(self) -> jax.Array:
+    """Inside `per_shard`: the piece that the weight's logical axes give this device."""
+    value = self.value
+    for dim, names in enumerate(self.spread):
+      if names:
+        value = jax.lax.all_gather(value, names, axis=dim, tiled=True)
+    return value

@@ -1,0 +1,36 @@
+"""Templates: Fiddle configs that a layer holds for its children, and builds when it runs."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import fiddle as fdl
+
+Template = Any
+"""A config that builds a Linen module. A module that is already built does as well."""
+
+_TEMPLATE_SUFFIXES = ('_tpl', '_tpls')
+
+
+def template(builder: Callable[..., Any], **settings: Any) -> Any:
+  """A field's default template. Every layer gets a config of its own."""
+  return dataclasses.field(default_factory=lambda: fdl.Config(builder, **settings))
+
+
+def instantiate(config: Any) -> Any:
+  """Like `fdl.build`, but leaves the fields named `*_tpl` and `*_tpls` of dataclasses unbuilt."""
+  if _is_praxis(config):
+    return sys.modules['praxis.pax_fiddle'].build(config)
+  if isinstance(config, fdl.Config) and dataclasses.is_dataclass(fdl.get_callable(config)):
+    arguments = {
+      str(name): value if str(name).endswith(_TEMPLATE_SUFFIXES) else instantiate(value)
+      for name, value in fdl.ordered_arguments(config).items()
+    }
+    return fdl.get_callable(config)(**arguments)
+  return fdl.build(config)
+
+
+def _is_praxis(config: Any) -> bool:
+  pax_fiddle = sys.modules.get('praxis.pax_fiddle')
+  return pax_fiddle is not None and isinstance(config, pax_fiddle.Config)
