@@ -1,0 +1,76 @@
+"""What every dispatch has: its call, its settings and its statistics."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from paxml_moe import sharding
+from paxml_moe.base_layer import Layer
+from paxml_moe.errors import UserError
+from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.metrics import Sum
+
+TOKEN_AXES = ('batch', 'length')
+
+
+class Dispatch(Layer):
+  """Gives each token of x [B, T, D] the weighted sum of its experts' outputs.
+
+  It reports `dropped_tokens`, the (token, expert) pairs that were left out, and
+  `extra_dispatch_passes`. A setting that a dispatch cannot honour is an error.
+
+  Attributes:
+    token_dtype: An fp8 dtype for the all-gather of tokens, with one scale a token.
+    gradient_quantization: 'rowwise' or 'fixed,<bound>' sends the result's gradient in fp8 too.
+    buffer_factor: The rows that a device takes in one pass, in mean loads. None is 2.
+    drop_overflow: Drop what the first pass has no room for, instead of making further passes.
+  """
+
+  token_dtype: str | None = None
+  gradient_quantization: str | None = None
+  buffer_factor: float | None = None
+  drop_overflow: bool = False
+
+  def __post_init__(self) -> None:
+    if reasons := list(self._objections()):
+      raise UserError(f'{type(self).__name__} cannot work: {" ".join(reasons)}')
+    super().__post_init__()
+
+  def __call__(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> jax.Array:
+    y, dropped, extra_passes = self._dispatch(x, routing, experts)
+    self.add_summary('dropped_tokens', Sum(jnp.asarray(dropped, jnp.int32)))
+    self.add_summary('extra_dispatch_passes', Sum(jnp.asarray(extra_passes, jnp.int32)))
+    return sharding.constrain(y, TOKEN_AXES)
+
+  @nn.nowrap
+  def _dispatch(
+    self, x: jax.Array, routing: Routing, experts: ExpertBank
+  ) -> tuple[jax.Array, jax.Array | int, jax.Array | int]:
+    """The result, the dropped pairs and the extra passes."""
+    raise NotImplementedError
+
+  @nn.nowrap
+  def _objections(self) -> Iterator[str]:
+    """A sentence for each setting that cannot work."""
+    return iter(())
+
+  @nn.nowrap
+  def _refuse_quantization(self) -> Iterator[str]:
+    for name in ('token_dtype', 'gradient_quantization'):
+      if (value := getattr(self, name)) is not None:
+        yield f'{name}={value!r} needs the ring or ring_3d dispatch.'
+
+
+def weighted_hidden(
+  experts: ExpertBank, gate: jax.Array, up: jax.Array, weights: jax.Array
+) -> jax.Array:
+  """The hidden activation from `gate` and `up` [..., F], under the router's `weights` [...]."""
+
+  def weigh(x: jax.Array) -> jax.Array:
+    return (x * weights[..., None]).astype(x.dtype)
+
+  if experts.weight_input:  # The projections are linear, so this is the same as weighing x.
+    return experts.activation(weigh(gate), weigh(up))
+  return weigh(experts.activation(gate, up))

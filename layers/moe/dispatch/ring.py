@@ -1,0 +1,56 @@
+"""The ring of experts: all-gather the tokens, run the local experts, reduce-scatter the results."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import jax
+from flax import linen as nn
+
+from paxml_moe import sharding
+from paxml_moe.errors import UserError
+from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.quantization import Quantizer
+from paxml_moe.kernels.experts.ring import Ring
+from paxml_moe.layers.moe.dispatch.sorted import Shard, SortedDispatch, run_experts
+from paxml_moe.layers.moe.experts import ExpertBank, Routing
+
+
+class RingDispatch(SortedDispatch):
+  """Shows every token to every device along the expert axis. Tokens travel flat, as [n, D]."""
+
+  _three_d: ClassVar[bool] = False
+
+  @nn.nowrap
+  def _one_pass(
+    self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank
+  ) -> jax.Array:
+    ring = Ring(
+      shard.kernels,
+      width=tokens.shape[1],
+      three_d=self._three_d,
+      axes=shard.axes,
+      token_quantizer=Quantizer.for_tokens(self.token_dtype),
+      gradient_quantizer=Quantizer.for_gradients(self.gradient_quantization),
+    )
+    ids, weights = map(ring.all_gather, routing)
+    local = Routing(ids - sharding.shard_index('experts') * experts.gate.shape[0], weights)
+    tokens = layout.convert(tokens, ring.width, ring.three_d)
+    return layout.flatten(run_experts(ring, tokens, local, experts, shard.capacity), ring.width)
+
+  @nn.nowrap
+  def _objections(self) -> Iterator[str]:
+    yield from super()._objections()
+    for read, setting in (
+      (Quantizer.for_tokens, self.token_dtype),
+      (Quantizer.for_gradients, self.gradient_quantization),
+    ):
+      try:
+        read(setting)
+      except UserError as error:
+        yield str(error)
+
+
+class Ring3DDispatch(RingDispatch):
+  """The ring with tokens as [n, D / 128, 128] throughout, so a TPU never lays them out again."""
+
+  _three_d: ClassVar[bool] = True

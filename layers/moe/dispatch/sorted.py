@@ -1,0 +1,118 @@
+"""The core of the sparse dispatches: sort rows by expert, multiply, combine, in bounded passes."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from paxml_moe import sharding
+from paxml_moe.kernels import backend
+from paxml_moe.kernels.experts import layout, passes
+from paxml_moe.kernels.experts.choice import kernels_for
+from paxml_moe.kernels.experts.matmul import grouped_matmul
+from paxml_moe.kernels.experts.portable import Kernels
+from paxml_moe.kernels.experts.ring import Ring
+from paxml_moe.layers.moe.dispatch.base import TOKEN_AXES, Dispatch, weighted_hidden
+from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.sharding.axes import split_by
+
+_DEFAULT_BUFFER_FACTOR = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+  """What is fixed about one device's part of the work."""
+
+  kernels: Kernels
+  axes: tuple[str, ...]  # The mesh axes that split the experts.
+  capacity: int  # The most slots that its experts get in one pass.
+
+
+class SortedDispatch(Dispatch):
+  """A dispatch that runs each expert on its own tokens only. Subclasses move the tokens.
+
+  Attributes:
+    row_tile: Each expert's rows are padded to a multiple of at most this.
+    tpu_inner_tile: The block size along a matmul's contracted axis, in the TPU kernels.
+    tpu_column_tile: The same along its output axis. For all three, None is the chip's default.
+  """
+
+  row_tile: int | None = None
+  tpu_inner_tile: int | None = None
+  tpu_column_tile: int | None = None
+
+  @nn.nowrap
+  def _one_pass(
+    self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank
+  ) -> jax.Array:
+    """On one device: the result [n, D] for `tokens` [n, D], whose `routing` [n, K] fits."""
+    raise NotImplementedError
+
+  @nn.nowrap
+  def _dispatch(
+    self, x: jax.Array, routing: Routing, experts: ExpertBank
+  ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    kernels = kernels_for(
+      backend.current(), self.row_tile, self.tpu_inner_tile, self.tpu_column_tile
+    )
+    expert_axes = sharding.mesh_axes('experts')
+    peers = tuple(dict.fromkeys(sum(split_by((*TOKEN_AXES, 'experts')), ())))
+
+    def on_device(x: jax.Array, routing: Routing, experts: ExpertBank) -> tuple[jax.Array, ...]:
+      tokens, ids, weights = (array.reshape(-1, array.shape[-1]) for array in (x, *routing))
+      most_slots = ids.size * sharding.num_shards('experts')
+      wanted = ids.size * (self.buffer_factor or _DEFAULT_BUFFER_FACTOR)
+      shard = Shard(kernels, expert_axes, math.ceil(min(wanted, most_slots)))
+
+      def one_pass(ids: jax.Array, inputs: tuple[jax.Array, jax.Array, ExpertBank]) -> jax.Array:
+        tokens, weights, experts = inputs
+        return self._one_pass(shard, tokens, Routing(ids, weights), experts)
+
+      inputs = (tokens, weights, experts)
+      dropped = extra = jnp.zeros((), jnp.int32)
+      if shard.capacity == most_slots:
+        y = one_pass(ids, inputs)
+      else:
+        pass_of = passes.pass_of_slot(ids // experts.gate.shape[0], shard.capacity, expert_axes)
+        if self.drop_overflow:
+          dropped = jax.lax.psum(jnp.sum(pass_of > 0), peers)
+          y = one_pass(jnp.where(pass_of > 0, -1, ids), inputs)
+        else:
+          extra = jax.lax.pmax(pass_of.max(), peers)
+          y = passes.sum_of_passes(one_pass, ids, pass_of, 1 + extra, inputs)
+      return y.reshape(1, *x.shape), dropped, extra
+
+    # Each piece of the hidden width gives a term. A psum inside would be repeated going backward.
+    terms, dropped, extra = sharding.per_shard(
+      on_device, (TOKEN_AXES, TOKEN_AXES, None), [('mlp', *TOKEN_AXES), (), ()]
+    )(x, routing, experts)
+    return terms.sum(axis=0, dtype=x.dtype), dropped, extra
+
+  @nn.nowrap
+  def _objections(self) -> Iterator[str]:
+    if self.buffer_factor is not None and not self.buffer_factor > 0:
+      yield f'buffer_factor={self.buffer_factor} must be positive.'
+    for name, unit in (('row_tile', 32), ('tpu_inner_tile', 128), ('tpu_column_tile', 128)):
+      if (size := getattr(self, name)) is not None and (size <= 0 or size % unit):
+        nearest = layout.round_up(max(size, 1), unit)
+        yield f'{name}={size} must be a positive multiple of {unit}, such as {nearest}.'
+
+
+def run_experts(
+  ring: Ring, tokens: jax.Array, routing: Routing, experts: ExpertBank, capacity: int
+) -> jax.Array:
+  """Runs this device's experts on the `tokens` [n, ...] of the whole ring.
+
+  `routing` [N, K] is that of the whole ring too, and numbers this device's experts from 0.
+  """
+  kernels = ring.kernels
+  gate, up, down = experts.gate.gather(), experts.up.gather(), experts.down.gather()
+  plan = kernels.plan(routing.ids, len(gate), capacity)
+  rows = ring.spread(tokens, plan)
+  gated, linear = grouped_matmul(kernels, gate.shape[-1:], [rows], [[gate, up]], plan)
+  hidden = weighted_hidden(experts, gated, linear, plan.per_row(routing.weights))
+  (rows,) = grouped_matmul(kernels, rows.shape[1:], [hidden], [[down]], plan)
+  return ring.collect(rows, plan)

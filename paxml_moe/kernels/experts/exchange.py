@@ -1,0 +1,88 @@
+"""A ragged all-to-all of rows: each device sends each other device one run of its buffer."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from paxml_moe.kernels.experts import ring
+from paxml_moe.kernels.experts.plan import Plan
+
+
+class Runs(NamedTuple):
+  """The runs of every device. Each array is [sender, receiver]."""
+
+  sizes: Array
+  sources: Array  # Where the run starts in the sender's buffer.
+  targets: Array  # Where it lands in the receiver's.
+
+  @classmethod
+  def of(cls, plan: Plan, sizes: Array, axes: tuple[str, ...]) -> 'Runs':
+    """Packs the runs of each sender's `plan`, whose groups are the receivers, with `sizes` [S]."""
+    sizes, padded = jax.lax.all_gather(jnp.stack([sizes, plan.group_rows]), axes, axis=1)
+    return cls(sizes, jnp.cumsum(padded, axis=1) - padded, jnp.cumsum(sizes, axis=0) - sizes)
+
+  def reversed(self) -> 'Runs':
+    return Runs(self.sizes.T, self.targets.T, self.sources.T)
+
+
+class Exchange(NamedTuple):
+  """Sends runs of rows between devices. Its gradient is the reverse exchange.
+
+  Attributes:
+    axes: The mesh axes of the devices.
+    sent_rows: The rows of a sender's buffer.
+    received_rows: The rows of a receiver's buffer.
+    padded: Send whole buffers, for devices that have no ragged all-to-all.
+  """
+
+  axes: tuple[str, ...]
+  sent_rows: int
+  received_rows: int
+  padded: bool
+
+  def __call__(self, rows: Array, runs: Runs) -> Array:
+    """[sent_rows, ...] to [received_rows, ...]. Rows that no run lands on are zero."""
+    return _exchange(self, rows, runs)
+
+  def reversed(self) -> 'Exchange':
+    return self._replace(sent_rows=self.received_rows, received_rows=self.sent_rows)
+
+
+def _send(exchange: Exchange, rows: Array, runs: Runs) -> Array:
+  me = jax.lax.axis_index(exchange.axes)
+  all_to_all = _padded_all_to_all if exchange.padded else jax.lax.ragged_all_to_all
+  with jax.named_scope(ring.SCOPE):
+    output = jnp.zeros((exchange.received_rows, *rows.shape[1:]), rows.dtype)
+    offsets_and_sizes = runs.sources[me], runs.sizes[me], runs.targets[me], runs.sizes[:, me]
+    return all_to_all(rows, output, *offsets_and_sizes, axis_name=exchange.axes)
+
+
+def _padded_all_to_all(
+  operand: Array,
+  output: Array,
+  input_offsets: Array,
+  send_sizes: Array,
+  output_offsets: Array,
+  recv_sizes: Array,
+  *,
+  axis_name: tuple[str, ...],
+) -> Array:
+  """What `jax.lax.ragged_all_to_all` does, with every run padded to the longest possible."""
+  swap = functools.partial(jax.lax.all_to_all, axis_name=axis_name, split_axis=0, concat_axis=0)
+  steps = jnp.arange(min(len(operand), len(output)))
+  sources = jnp.where(steps < send_sizes[:, None], input_offsets[:, None] + steps, len(operand))
+  received = swap(operand.at[sources].get(mode='fill', fill_value=0))
+  targets = jnp.where(
+    steps < recv_sizes[:, None], swap(output_offsets[:, None]) + steps, len(output)
+  )
+  return output.at[targets].set(received, mode='drop')
+
+
+_exchange = jax.custom_vjp(_send, nondiff_argnums=(0,))
+_exchange.defvjp(
+  lambda exchange, rows, runs: (_send(exchange, rows, runs), runs),
+  lambda exchange, runs, grad: (_send(exchange.reversed(), grad, runs.reversed()), None),
+)

@@ -1,0 +1,81 @@
+"""Splits routing that overflows a buffer into passes that fit it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# Marks, in compiled programs, the loops that a step without overflow never enters.
+SCOPE = 'moe_overflow'
+
+# Takes (ids, inputs). Its result is a sum over the slots whose id is not -1.
+Pass = Callable[[Array, Any], Array]
+
+
+def pass_of_slot(receivers: Array, capacity: int, axes: tuple[str, ...]) -> Array:
+  """The pass that each slot is in, such that no device gets more than `capacity` slots a pass.
+
+  Args:
+    receivers: [n, K], the device along `axes` that each slot is for. Negative for none.
+    capacity: The slots that a device takes at once. Earlier senders and tokens come first.
+    axes: The mesh axes of the devices.
+  """
+  devices = jnp.arange(jax.lax.axis_size(axes))[:, None]
+  is_for = receivers.reshape(-1) == devices
+  counts = jax.lax.all_gather(is_for.sum(axis=1)[None], axes, tiled=True)
+  earlier = jnp.sum(counts, axis=0, where=devices < jax.lax.axis_index(axes))
+  rank = earlier[:, None] + jnp.cumsum(is_for, axis=1) - 1
+  return jnp.sum(rank, axis=0, where=is_for).reshape(receivers.shape) // capacity
+
+
+def sum_of_passes(one_pass: Pass, ids: Array, passes: Array, count: Array, inputs: Any) -> Array:
+  """Sums `one_pass` over passes 0 .. count - 1, each with the `ids` that `passes` gives it.
+
+  The first pass is differentiated as usual. The others keep nothing, and are computed again for
+  their gradient, so memory does not grow with `count`. Devices that talk to each other in
+  `one_pass` must agree on `count`.
+  """
+  return _sum(jax.jit(one_pass), _Schedule(ids, passes, count), inputs)
+
+
+class _Schedule(NamedTuple):
+  ids: Array
+  passes: Array
+  total: Array
+
+  def ids_of(self, index: Array | int) -> Array:
+    return jnp.where(self.passes == index, self.ids, -1)
+
+  def add_later_passes(self, first: Any, term: Callable[[Array], Any]) -> Any:
+    def add(index: Array, total: Any) -> Any:
+      return jax.tree.map(jnp.add, total, term(self.ids_of(index)))
+
+    with jax.named_scope(SCOPE):
+      return jax.lax.fori_loop(1, self.total, add, first)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum(one_pass: Pass, schedule: _Schedule, inputs: Any) -> Array:
+  first = one_pass(schedule.ids_of(0), inputs)
+  return schedule.add_later_passes(first, lambda ids: one_pass(ids, inputs))
+
+
+def _forward(one_pass: Pass, schedule: _Schedule, inputs: Any) -> tuple[Array, Any]:
+  first, pullback = jax.vjp(functools.partial(one_pass, schedule.ids_of(0)), inputs)
+  total = schedule.add_later_passes(first, lambda ids: one_pass(ids, inputs))
+  return total, (pullback, schedule, inputs)
+
+
+def _backward(one_pass: Pass, saved: Any, grad: Array) -> tuple[None, Any]:
+  pullback, schedule, inputs = saved
+
+  def gradient(ids: Array) -> Any:
+    return jax.vjp(functools.partial(one_pass, ids), inputs)[1](grad)[0]
+
+  return None, schedule.add_later_passes(pullback(grad)[0], gradient)
+
+
+_sum.defvjp(_forward, _backward)

@@ -1,0 +1,78 @@
+"""The four operations that experts need, in plain XLA. Other back ends replace some of them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.plan import Plan, sort_slots
+
+_OVER_ROWS = jax.lax.RaggedDotDimensionNumbers(
+  dot_dimension_numbers=(((0,), (0,)), ((), ())), lhs_ragged_dimensions=[0], rhs_group_dimensions=[]
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+  """Sorts, multiplies and combines rows, which are flat or 3D. None of these has a gradient.
+
+  Attributes:
+    row_tile: The most rows in a tile. Small loads get smaller tiles.
+    has_ragged_exchange: Whether the devices have `jax.lax.ragged_all_to_all`.
+  """
+
+  row_tile: int
+  has_ragged_exchange: bool
+
+  min_row_tile: ClassVar[int] = 1
+  min_group_tiles: ClassVar[int] = 0
+  needs_3d: ClassVar[bool] = False
+
+  def plan(self, ids: Array, groups: int, capacity: int) -> Plan:
+    """Plans a buffer for `ids` [N, K], of which at most `capacity` name one of the groups."""
+    tile = min(self.row_tile, layout.round_up(capacity // (2 * groups) + 1, self.min_row_tile))
+    return sort_slots(
+      ids, groups=groups, capacity=capacity, tile=tile, min_tiles=self.min_group_tiles
+    )
+
+  def gather(self, tokens: Array, scales: Array | None, plan: Plan, dtype: Any) -> Array:
+    """Sorts `tokens` [N, ...], times `scales` [N] if given, into [R, ...] of `dtype`."""
+    if scales is not None:
+      tokens = (tokens.astype(jnp.float32) * layout.per_row(scales, tokens)).astype(dtype)
+    return tokens.at[plan.token_of_row].get(mode='fill', fill_value=0)
+
+  def combine(self, rows: Array, plan: Plan) -> Array:
+    """Sums each token's rows: [R, ...] to [N, ...]."""
+    slots = rows.at[plan.row_of_slot].get(mode='fill', fill_value=0)
+    return slots.sum(axis=1, dtype=jnp.float32).astype(rows.dtype)
+
+  def matmul(
+    self,
+    xs: Sequence[Array],
+    weights: Sequence[Sequence[Array]],
+    plan: Plan,
+    row_shape: layout.RowShape,
+    transposed: bool,
+  ) -> list[Array]:
+    """A grouped block matmul: result j [R, *row_shape] is the sum of xs[i] @ weights[i][j].
+
+    Each weight is [G, in, out], or [G, out, in] if `transposed`. A row uses its group's matrix.
+    """
+
+    def product(x: Array, weight: Array) -> Array:
+      weight = weight.mT if transposed else weight
+      return jax.lax.ragged_dot(layout.flatten(x, weight.shape[1]), weight, plan.group_rows)
+
+    return [
+      layout.unflatten(jnp.asarray(sum(map(product, xs, column))), row_shape)
+      for column in zip(*weights, strict=True)
+    ]
+
+  def outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
+    """For each group, x.T @ y over its rows: a weight's gradient, of `shape` [G, in, out]."""
+    x, y = layout.flatten(x, shape[1]), layout.flatten(y, shape[2])
+    return jax.lax.ragged_dot_general(x, y, plan.group_rows, _OVER_ROWS)

@@ -1,0 +1,50 @@
+"""The TPU's expert kernels."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from jax import Array
+
+from paxml_moe.kernels.experts import layout, tpu_matmul, tpu_rows
+from paxml_moe.kernels.experts.plan import Plan
+from paxml_moe.kernels.experts.portable import Kernels
+
+
+@dataclasses.dataclass(frozen=True)
+class PallasKernels(Kernels):
+  """Kernels whose `gather` and `combine` take 3D rows only.
+
+  Attributes:
+    inner_tile: The wanted block size along a matmul's contracted axis, for 16-bit numbers.
+    column_tile: The same along its output axis, and along both axes of a weight's gradient.
+    interpret: As for `pallas_call`.
+  """
+
+  inner_tile: int
+  column_tile: int
+  interpret: Any
+
+  min_row_tile: ClassVar[int] = 32
+  min_group_tiles: ClassVar[int] = 1
+  needs_3d: ClassVar[bool] = True
+
+  def gather(self, tokens: Array, scales: Array | None, plan: Plan, dtype: Any) -> Array:
+    return tpu_rows.gather(tokens, scales, plan, dtype, self.interpret)
+
+  def combine(self, rows: Array, plan: Plan) -> Array:
+    return tpu_rows.combine(rows, plan, self.interpret)
+
+  def matmul(
+    self,
+    xs: Sequence[Array],
+    weights: Sequence[Sequence[Array]],
+    plan: Plan,
+    row_shape: layout.RowShape,
+    transposed: bool,
+  ) -> list[Array]:
+    blocks = (self.inner_tile, self.column_tile)
+    return tpu_matmul.matmul(xs, weights, plan, row_shape, transposed, blocks, self.interpret)
+
+  def outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
+    return tpu_matmul.outer_product(x, y, plan, shape, self.column_tile, self.interpret)

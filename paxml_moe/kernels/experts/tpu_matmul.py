@@ -1,0 +1,177 @@
+"""Pallas TPU kernels for the grouped matmul and its gradients, on flat or 3D rows.
+
+The grids end at the last live tile, so dead tiles cost nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.plan import Plan
+
+Ref = Any
+
+_VMEM_MARGIN = 4 << 20
+
+
+class _Axis(NamedTuple):
+  """An axis of the weights, how rows hold it, and its block size."""
+
+  size: int
+  row_shape: layout.RowShape
+  block: int
+
+  @classmethod
+  def tiled(cls, size: int, row_shape: layout.RowShape, target: int) -> '_Axis':
+    """Takes the block nearest to `target` that the layout allows."""
+    unit = layout.LANES if len(row_shape) == 1 else layout.WIDTH_UNIT
+    blocks = [block for block in range(unit, size, unit) if size % block == 0] + [size]
+    return cls(size, row_shape, min(blocks, key=lambda block: abs(math.log(block / target))))
+
+  @property
+  def steps(self) -> int:
+    return self.size // self.block
+
+  def rows_spec(self, tile: int, index: Callable[..., tuple[Array, Array]]) -> pl.BlockSpec:
+    """A tile of rows. `index` maps a grid point to (which tile, which block of this axis)."""
+    major, *lanes = self.row_shape
+    return pl.BlockSpec(
+      (tile, major // self.steps, *lanes), lambda *point: (*index(*point), *[0] * len(lanes))
+    )
+
+
+@jax.jit(static_argnames=('row_shape', 'transposed', 'blocks', 'interpret'))
+def matmul(
+  xs: Sequence[Array],
+  weights: Sequence[Sequence[Array]],
+  plan: Plan,
+  row_shape: layout.RowShape,
+  transposed: bool,
+  blocks: tuple[int, int],
+  interpret: Any,
+) -> list[Array]:
+  """See `Kernels.matmul`. `blocks` are the wanted sizes of the inner and the output axis."""
+  x, weight, tile = xs[0], weights[0][0], plan.tile
+  order = -1 if transposed else 1
+  inner_size, outer_size = weight.shape[1:][::order]
+  inner = _Axis.tiled(inner_size, x.shape[1:], blocks[0] * 2 // x.itemsize)
+  outer = _Axis.tiled(outer_size, row_shape, blocks[1])
+  inputs, outputs = len(xs), len(weights[0])
+
+  def kernel(_: Ref, xs: list[Ref], weights: list[list[Ref]], outs: list[Ref], sums: Ref) -> None:
+    step = pl.program_id(2)
+
+    @pl.when(step == 0)
+    def _clear() -> None:
+      sums[...] = jnp.zeros_like(sums)
+
+    for x, row in zip(xs, weights, strict=True):
+      flat = layout.flatten(x[...], inner.block)
+      for j, weight in enumerate(row):
+        sums[j] += _contract(flat, 1, weight[...], int(transposed))
+
+    @pl.when(step == inner.steps - 1)
+    def _store() -> None:
+      for j, out in enumerate(outs):
+        out[...] = layout.unflatten(sums[j].astype(out.dtype), out.shape[1:])
+
+  weight_spec = pl.BlockSpec(
+    (None, *(inner.block, outer.block)[::order]),
+    lambda n, t, k, group: (group[t], *(k, n)[::order]),
+  )
+  blocks_size = tile * (inputs * inner.block + outputs * outer.block)
+  blocks_size += inputs * outputs * inner.block * outer.block
+  results = pl.pallas_call(
+    lambda group, xs, weights, *refs: kernel(group, xs, weights, refs[:-1], refs[-1]),
+    out_shape=[jax.ShapeDtypeStruct((len(x), *row_shape), x.dtype)] * outputs,
+    grid_spec=pltpu.PrefetchScalarGridSpec(
+      num_scalar_prefetch=1,
+      grid=(outer.steps, plan.live_tiles, inner.steps),
+      in_specs=[
+        [inner.rows_spec(tile, lambda n, t, k, _: (t, k))] * inputs,
+        [[weight_spec] * outputs] * inputs,
+      ],
+      out_specs=[outer.rows_spec(tile, lambda n, t, k, _: (t, n))] * outputs,
+      scratch_shapes=[pltpu.VMEM((outputs, tile, outer.block), jnp.float32)],
+    ),
+    compiler_params=_compiler_params(blocks_size * x.itemsize, outputs * tile * outer.block),
+    cost_estimate=_cost(len(x), weight.shape, x.itemsize, matrices=inputs * outputs),
+    interpret=interpret,
+    name='grouped_matmul',
+  )(plan.tile_group, list(xs), [list(row) for row in weights])
+  return list(results)
+
+
+@jax.jit(static_argnames=('shape', 'target', 'interpret'))
+def outer_product(
+  x: Array, y: Array, plan: Plan, shape: tuple[int, ...], target: int, interpret: Any
+) -> Array:
+  """See `Kernels.outer_product`. Every group must have a tile, or its result is not written."""
+  tile = plan.tile
+  left = _Axis.tiled(shape[1], x.shape[1:], target)
+  right = _Axis.tiled(shape[2], y.shape[1:], target)
+
+  def kernel(group: Ref, x: Ref, y: Ref, out: Ref, total: Ref) -> None:
+    step, last = pl.program_id(2), pl.num_programs(2) - 1
+
+    @pl.when((step == 0) | (group[step] != group[jnp.maximum(step - 1, 0)]))
+    def _clear() -> None:
+      total[...] = jnp.zeros_like(total)
+
+    flat_x, flat_y = layout.flatten(x[...], left.block), layout.flatten(y[...], right.block)
+    total[...] += _contract(flat_x, 0, flat_y, 0)
+
+    @pl.when((step == last) | (group[step] != group[jnp.minimum(step + 1, last)]))
+    def _store() -> None:
+      out[...] = total[...].astype(out.dtype)
+
+  block = (left.block, right.block)
+  blocks_size = tile * sum(block) + math.prod(block)
+  return pl.pallas_call(
+    kernel,
+    out_shape=jax.ShapeDtypeStruct(shape, x.dtype),
+    grid_spec=pltpu.PrefetchScalarGridSpec(
+      num_scalar_prefetch=1,
+      grid=(left.steps, right.steps, plan.live_tiles),
+      in_specs=[
+        left.rows_spec(tile, lambda i, j, t, _: (t, i)),
+        right.rows_spec(tile, lambda i, j, t, _: (t, j)),
+      ],
+      out_specs=pl.BlockSpec((None, *block), lambda i, j, t, group: (group[t], i, j)),
+      scratch_shapes=[pltpu.VMEM(block, jnp.float32)],
+    ),
+    compiler_params=_compiler_params(blocks_size * x.itemsize, math.prod(block)),
+    cost_estimate=_cost(len(x), shape, x.itemsize, matrices=1),
+    interpret=interpret,
+    name='grouped_outer_product',
+  )(plan.tile_group, x, y)
+
+
+def _contract(x: Array, x_axis: int, y: Array, y_axis: int) -> Array:
+  axes = (((x_axis,), (y_axis,)), ((), ()))
+  return jax.lax.dot_general(x, y, axes, preferred_element_type=jnp.float32)
+
+
+def _compiler_params(block_bytes: int, accumulator_size: int) -> pltpu.CompilerParams:
+  """Room for two copies of each block in flight and one being worked on."""
+  return pltpu.CompilerParams(
+    dimension_semantics=('parallel', 'arbitrary', 'arbitrary'),
+    vmem_limit_bytes=3 * block_bytes + 2 * 4 * accumulator_size + _VMEM_MARGIN,
+  )
+
+
+def _cost(rows: int, shape: tuple[int, ...], itemsize: int, matrices: int) -> pl.CostEstimate:
+  """The cost with a full buffer."""
+  _, height, width = shape
+  return pl.CostEstimate(
+    flops=matrices * 2 * rows * height * width,
+    transcendentals=0,
+    bytes_accessed=matrices * itemsize * (math.prod(shape) + rows * (height + width)),
+  )
