@@ -18,7 +18,8 @@ from jax.typing import DTypeLike
 
 from paxml_moe import sharding
 from paxml_moe.context import Context
-from paxml_moe.metrics import Statistic, Sum
+from paxml_moe.data.batch import NO_EXPERT, ROUTE_LIVE
+from paxml_moe.metrics import Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
 from paxml_moe.sharding.ops import lay_out
@@ -35,6 +36,16 @@ UPDATE_SIGNALS = 'update_signals'
 ROUTES = 'routes'
 FORCED_ROUTES = 'forced_routes'
 CACHE = 'cache'
+COLLECTIONS = (PARAMS, FACTS, AUX_LOSSES, SUMMARIES, UPDATE_SIGNALS, ROUTES, FORCED_ROUTES, CACHE)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Stacked:
+  """Says that all variables under a child have a leading axis, over these layers of the model."""
+
+  child: str
+  layers: tuple[int, ...]
 
 
 @jax.tree_util.register_static
@@ -166,10 +177,13 @@ class Layer(nn.Module):
 
     They are -1 on padding and in a slot that has no weight, and are recorded for the caller.
     """
-    from paxml_moe.replay import choose_routes  # It reports through Layer.
-
     self.record('ids', RouteSpec(ids.shape[-1], num_experts))
-    ids = choose_routes(self, ids, self.get_variable(FORCED_ROUTES, 'ids'), ctx)
+    real = ctx.token_mask[..., None]
+    if (forced := self.get_variable(FORCED_ROUTES, 'ids')) is not None:
+      agreed = (forced[..., :, None] == ids[..., None, :]).any(-1)
+      self.add_summary('replay_mismatch', Mean.of(~agreed, real & (forced >= 0)))
+      ids = jnp.where(forced == ROUTE_LIVE, ids, forced)
+    ids = jnp.where(real, ids, NO_EXPERT)
     self._emit(ROUTES, 'ids', ids)
     return ids
 
