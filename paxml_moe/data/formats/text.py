@@ -1,0 +1,110 @@
+"""Plain text, and the decoding that every text format shares."""
+
+import codecs
+import contextlib
+import io
+import math
+from collections.abc import Iterator
+from typing import IO
+
+from paxml_moe.data import files, records
+
+_HEAD_CHARS = 1 << 16
+_BYTE_ORDER_MARKS = (
+  ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), 'utf-32'),
+  ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), 'utf-16'),
+)
+BOM = '\ufeff'
+# A passage prefers to end at a blank line, but does not wait for one longer than this many times
+# its size.
+_PASSAGE_PATIENCE = 2
+
+
+@contextlib.contextmanager
+def open_text(file: files.File, newline: str | None = None) -> Iterator[IO[str]]:
+  """The file as text. Invalid UTF-8 becomes surrogates, so that it breaks one record only."""
+  with file.open() as stream:
+    encoding = _encoding(stream.read(64))
+  with file.open() as stream:
+    on_error = 'surrogateescape' if encoding == 'utf-8' else 'strict'
+    yield io.TextIOWrapper(stream, encoding, on_error, newline)
+
+
+def head(file: files.File, size: int = _HEAD_CHARS) -> str:
+  with open_text(file) as stream:
+    return stream.read(size).lstrip(BOM)
+
+
+def lines(file: files.File, options: records.ReadOptions) -> Iterator[records.Record]:
+  """Each line as a record of UTF-8 bytes, with its line break."""
+  limit = options.max_record_bytes
+  in_place = file.is_local and not file.is_compressed()
+  with open_text(file, newline='') as stream:
+    in_place = in_place and getattr(stream, 'encoding', None) == 'utf-8'
+    number = offset = 0
+    while line := stream.readline(limit + 2):
+      number += 1
+      raw = line.encode('utf-8', 'surrogateescape')
+      if len(raw) > limit:
+        yield records.Record(number, options.too_large())
+        while not line.endswith(('\n', '\r')) and (line := stream.readline(_HEAD_CHARS)):
+          offset += len(line.encode('utf-8', 'surrogateescape'))
+      else:
+        yield records.Record(number, raw, (offset, raw) if in_place else None)
+      offset += len(raw)
+
+
+def decode(raw: bytes) -> str:
+  """The text of some whole lines, the same whichever system saved them."""
+  text = raw.decode('utf-8', 'surrogateescape').lstrip(BOM)
+  if '\r' in text:
+    text = text.replace('\r\n', '\n').replace('\r', '\n')
+  return text.strip('\n')
+
+
+def read(file: files.File, options: records.ReadOptions) -> Iterator[records.Record]:
+  found = lines(file, options)
+  if options.text_unit != 'line':
+    found = _passages(found, options)
+  for number, value, span in found:
+    yield records.Record(number, decode(value) if isinstance(value, bytes) else value, span)
+
+
+def _passages(
+  found: Iterator[records.Record], options: records.ReadOptions
+) -> Iterator[records.Record]:
+  wanted = options.text_unit if isinstance(options.text_unit, int) else math.inf
+  first, content, size = None, bytearray(), 0
+
+  def passage(start: records.Record) -> records.Record:
+    if len(content) > options.max_record_bytes:
+      return records.Record(start.number, options.too_large())
+    raw = bytes(content)
+    return records.Record(start.number, raw, start.span and (start.span[0], raw))
+
+  for line in found:
+    is_broken = not isinstance(line.value, bytes)
+    words = b'' if is_broken else line.value.removeprefix(codecs.BOM_UTF8).strip()
+    if not is_broken and (first or words):
+      first = first or line
+      content += line.value
+      size += len(words)
+    is_long_enough = size >= wanted * (_PASSAGE_PATIENCE if words else 1)
+    if first and (is_broken or is_long_enough or len(content) > options.max_record_bytes):
+      yield passage(first)
+      first, content, size = None, bytearray(), 0
+    if is_broken:
+      yield line
+  if first:
+    yield passage(first)
+
+
+def _encoding(start: bytes) -> str:
+  for marks, encoding in _BYTE_ORDER_MARKS:
+    if start.startswith(marks):
+      return encoding
+  # Without a mark, UTF-16 shows as a zero beside each Latin letter.
+  even, odd = start[::2].count(0), start[1::2].count(0)
+  if max(even, odd) > len(start) // 4 and not min(even, odd):
+    return 'utf-16-le' if odd else 'utf-16-be'
+  return 'utf-8'

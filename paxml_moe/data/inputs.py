@@ -1,0 +1,150 @@
+"""The input that experiments configure: any data, packed into rows."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paxml_moe import errors
+from paxml_moe.data import batch, files, parsing, reader, records, tokenizers
+from paxml_moe.data.reader import Cursor, Reader, merge_cursors
+from paxml_moe.data.sources import (
+  base,
+  indexed_files,
+  python_stdlib,
+  streams,
+  synthetic,
+  tokenized,
+)
+
+__all__ = ['Cursor', 'PackedInput', 'Reader', 'merge_cursors', 'tokenize_corpus']
+
+_STREAMS = {'seqio': streams.SeqioSource, 'hf': streams.HuggingFaceSource}
+_ANY_TOKEN = batch.ModelLimits(vocab_size=2**31 - 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PackedInput(records.ReadOptions):
+  """Batches of packed rows. Batch n is the same however many hosts read it.
+
+  Attributes:
+    data: A path, glob or folder, or a list of them; 'seqio:<task or mixture>'; 'hf:<dataset>';
+      'python-stdlib'; 'synthetic'; a Source; or a dict of any of those to their shares of the rows.
+    tokenizer: What `tokenizers.load` takes. Tokenized data needs none.
+    batch_size: Rows in the global batch.
+    seq_len: Tokens in a row.
+    is_training: Reshuffled epochs without end, or else one pass over the held-out split.
+    seed: Picks the order of training.
+
+  The fields of `ReadOptions` say how records are read.
+  """
+
+  data: Any
+  batch_size: int
+  seq_len: int
+  tokenizer: str | None = None
+  is_training: bool = True
+  seed: int = 0
+
+  def open(
+    self, limits: batch.ModelLimits, rows: Sequence[int] | None = None, cursor: Cursor | None = None
+  ) -> Reader:
+    """A reader of the given rows of each global batch, by default all, from `cursor` on."""
+    if self.batch_size < 1 or self.seq_len < 1:
+      raise errors.UserError(
+        f'A batch of {self.batch_size} rows of {self.seq_len} tokens is empty.'
+      )
+    rows = range(self.batch_size) if rows is None else [int(row) for row in rows]
+    if not all(0 <= row < self.batch_size for row in rows):
+      raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
+    layout = reader.Layout(self.batch_size, self.seq_len, rows, limits.routes)
+    return Reader(self._open_parts(limits), layout, self.seed if self.is_training else None, cursor)
+
+  def batch_fields(self, limits: batch.ModelLimits) -> frozenset[str]:
+    """The optional fields of `Batch` that every batch will fill."""
+    return reader.common_fields(self._open_parts(limits))
+
+  def fingerprint(self) -> dict[str, str]:
+    """What must stay the same for a cursor to keep its meaning."""
+    sources = self._sources()
+    shares = [f'{weight:g} of ' if len(sources) > 1 else '' for _, weight in sources]
+    described = (
+      share + source.fingerprint() for share, (source, _) in zip(shares, sources, strict=True)
+    )
+    identity = {'corpus': '; '.join(described), 'tokenizer': 'none'}
+    if self._tokenizer:
+      identity['tokenizer'] = self._tokenizer.fingerprint
+    for name in ('text_field', 'text_unit'):
+      if getattr(self, name) != getattr(records.ReadOptions, name):
+        identity['corpus'] += f', {name}={getattr(self, name)}'
+    return identity
+
+  @functools.cached_property
+  def _tokenizer(self) -> tokenizers.Tokenizer | None:
+    if self.tokenizer is None or self.data == synthetic.NAME:
+      return None
+    return tokenizers.load(self.tokenizer)
+
+  def _parser(self, limits: batch.ModelLimits) -> parsing.Parser:
+    names = [field.name for field in dataclasses.fields(records.ReadOptions)]
+    options = records.ReadOptions(**{name: getattr(self, name) for name in names})
+    return parsing.Parser(options, limits, self._tokenizer)
+
+  def _open_parts(self, limits: batch.ModelLimits) -> list[reader.Part]:
+    sources = self._sources()
+    return [reader.Part(source.open(self._parser(limits)), weight) for source, weight in sources]
+
+  def _sources(self) -> list[tuple[base.Source, float]]:
+    if not isinstance(self.data, Mapping):
+      return [(self._source(self.data), 1.0)]
+    for name, weight in self.data.items():
+      if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+        raise errors.UserError(f'The weight of {name} must be a number from 0 up, not {weight!r}.')
+    if not any(self.data.values()):
+      raise errors.UserError('The mixture is empty: no part has a weight above 0.')
+    return [(self._source(data), weight) for data, weight in self.data.items() if weight]
+
+  def _source(self, data: Any) -> base.Source:
+    if isinstance(data, base.Source):
+      return data
+    names = list(data) if isinstance(data, list | tuple) else [data]
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+      raise errors.UserError(
+        f'Data cannot be {data!r}. Give a path, a glob or a list of them, seqio:<task>, '
+        'hf:<dataset>, python-stdlib, synthetic, or a dict of those to weights.'
+      )
+    names = [os.fspath(name) for name in names]
+    for name in names:
+      if source := self._named_source(name):
+        if len(names) > 1:
+          raise errors.UserError(
+            f'A list holds only files. To mix in {name}, give a dict of weights.'
+          )
+        return source
+    label, found = ', '.join(names), files.expand(names)
+    if any(map(tokenized.is_manifest, found)):
+      return tokenized.TokenizedSource(label, found)
+    return indexed_files.FileSource(label, found)
+
+  def _named_source(self, name: str) -> base.Source | None:
+    if name == synthetic.NAME:
+      return synthetic.Synthetic(self.is_training, self.batch_size, self.seq_len)
+    if name == python_stdlib.NAME:
+      return python_stdlib.PythonStdlib(self.is_training)
+    prefix, colon, rest = name.partition(':')
+    if colon and prefix in _STREAMS and not rest.startswith('//'):
+      return _STREAMS[prefix](rest, self.is_training)
+    return None
+
+
+def tokenize_corpus(input: PackedInput, output: str) -> dict[str, Any]:
+  """Writes the input's data, tokenized, to a folder that `data` can name. Returns its manifest."""
+  sources = input._sources()
+  if len(sources) > 1 or input.data == synthetic.NAME:
+    raise errors.UserError(
+      'Only one finite corpus can be tokenized. Tokenize each part of a mixture into its own '
+      'folder, then mix the folders.'
+    )
+  return tokenized.write(sources[0][0], input._parser(_ANY_TOKEN), output)

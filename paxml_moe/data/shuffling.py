@@ -1,0 +1,35 @@
+"""Seeded orders that are computed entry by entry, so that they need no memory and no replay."""
+
+_MASK = (1 << 64) - 1
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # The fractional part, times 2**64.
+_ROUNDS = 6
+
+
+def mix(seed: int, value: int) -> int:
+  """A 64-bit hash of two integers: entry `value` of the SplitMix64 sequence from `seed`."""
+  x = (seed + (value + 1) * _GOLDEN_RATIO) & _MASK
+  x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+  x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
+  return x ^ (x >> 31)
+
+
+def permute(index: int, size: int, key: int) -> int:
+  """Entry `index` of the permutation of range(size) that `key` picks."""
+  # A Feistel network permutes the next power of two. Walking on from a value that is out of range
+  # keeps it a permutation.
+  bits = max(2, (size - 1).bit_length())
+  low_bits, high_bits = bits // 2, bits - bits // 2
+  low_mask, high_mask = (1 << low_bits) - 1, (1 << high_bits) - 1
+  while True:
+    high, low = index >> low_bits, index & low_mask
+    for step in range(0, _ROUNDS, 2):
+      high = (high + mix(key + step, low)) & high_mask
+      low = (low + mix(key + step + 1, high)) & low_mask
+    index = high << low_bits | low
+    if index < size:
+      return index
+
+
+def spread(index: int, seed: int) -> float:
+  """A point in [0, 1). Any run of consecutive indexes covers that range evenly."""
+  return ((mix(seed, 0) + index * _GOLDEN_RATIO) & _MASK) / 2**64

@@ -1,0 +1,159 @@
+"""Files of any supported format, read through an index that one checking pass builds."""
+
+import base64
+import dataclasses
+import hashlib
+import logging
+import os
+import pathlib
+import struct
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import orjson
+
+from paxml_moe import errors
+from paxml_moe.data import cache, fields, files, formats, parsing, records
+from paxml_moe.data.formats import json_records, text
+from paxml_moe.data.sources import base
+
+_ENTRY = struct.Struct('<iqII')  # A record's file, offset, length and checksum.
+# Records that cannot be read in place (compressed, remote, or in tables) are copied, as JSON.
+_IN_THE_COPY = -1
+_ANNOUNCED_BYTES = 100 << 20
+
+
+class FileSource(base.Source):
+  """The records of some files, in order. Their format and encoding do not affect that order."""
+
+  def __init__(self, name: str, corpus: Sequence[files.File]) -> None:
+    self._name, self.files = name, corpus
+
+  @property
+  def name(self) -> str:
+    return self._name
+
+  def fingerprint(self) -> str:
+    return fingerprint(self.files)
+
+  def open(self, parser: parsing.Parser) -> base.Corpus:
+    tokenizer = parser.tokenizer and parser.tokenizer.fingerprint
+    settings = (dataclasses.astuple(parser.options), parser.limits, tokenizer)
+    with cache.entry(self.files, settings, lambda to: self._index(parser, to)) as (folder, summary):
+      for warning in summary['warnings']:
+        records.notify(warning)
+      records.notify(self._describe(summary, parser.options), logging.INFO)
+      return _FileCorpus(self.files, parser, folder, summary)
+
+  def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
+    for file in self.files:
+      for parsed in parser.parse_all(*formats.read(file, parser.options), survey):
+        yield parser.encode(parsed.document)
+    self.check_not_empty(survey)
+
+  def _index(self, parser: parsing.Parser, folder: pathlib.Path) -> dict[str, Any]:
+    if (size := sum(file.size for file in self.files)) > _ANNOUNCED_BYTES:
+      records.notify(
+        f'Checking and indexing {self.name} ({size / 1e6:,.0f} MB), once.', logging.INFO
+      )
+    survey, layouts = parsing.Survey(), []
+    with open(folder / 'index', 'wb') as index, open(folder / 'copy', 'wb') as copy:
+      for number, file in enumerate(self.files):
+        file_format, text_field = formats.detect(file), None
+        for parsed in parser.parse_all(*formats.read(file, parser.options, file_format), survey):
+          text_field = parsed.text_field
+          if parsed.record.span:
+            where, (offset, raw) = number, parsed.record.span
+          else:
+            where, offset, raw = _IN_THE_COPY, copy.tell(), _as_json(parsed)
+            copy.write(raw)
+          index.write(_ENTRY.pack(where, offset, len(raw), zlib.crc32(raw)))
+        layouts.append((file_format, text_field))
+    self.check_not_empty(survey)
+    return {
+      'batch_fields': sorted(survey.batch_fields(self.name)),
+      'documents': survey.documents,
+      'skipped': survey.skipped,
+      'warnings': survey.warnings,
+      'layouts': layouts,
+    }
+
+  def _describe(self, summary: dict[str, Any], options: records.ReadOptions) -> str:
+    facts = [f'{summary["documents"]:,} documents in {len(self.files):,} files']
+    if options.text_unit == 'line' and any(kind == 'text' for kind, _ in summary['layouts']):
+      facts.append('each line of text is one (text_unit)')
+    if summary['skipped']:
+      facts.append(f'{summary["skipped"]:,} broken records skipped')
+    return f'{self.name}: {"; ".join(facts)}'
+
+
+def fingerprint(corpus: Sequence[files.File]) -> str:
+  """Depends on every byte of the files, and not on their names or dates."""
+
+  def summarize(_: pathlib.Path) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    for file in corpus:
+      with file.open(decompress=False) as stream:
+        while block := stream.read(1 << 20):
+          digest.update(block)
+    return {'digest': digest.hexdigest()[:16]}
+
+  with cache.entry(corpus, 'digest', summarize) as (_, summary):
+    size = sum(file.size for file in corpus)
+    return f'{len(corpus):,} files, {size:,} bytes, sha256 {summary["digest"]}'
+
+
+def _as_json(parsed: parsing.Parsed) -> bytes:
+  if isinstance(parsed.document, str):
+    return orjson.dumps({'text': parsed.document})
+  return orjson.dumps(parsed.fields, _binary_as_base64)
+
+
+def _binary_as_base64(value: Any) -> str:
+  return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+class _FileCorpus(base.IndexedCorpus):
+  def __init__(
+    self,
+    corpus: Sequence[files.File],
+    parser: parsing.Parser,
+    folder: pathlib.Path,
+    summary: dict[str, Any],
+  ) -> None:
+    self._files, self._parser = corpus, parser
+    self._layouts, self._size = summary['layouts'], summary['documents']
+    self.batch_fields, self.skipped_records = frozenset(summary['batch_fields']), summary['skipped']
+    self._index, self._copy = (os.open(folder / name, os.O_RDONLY) for name in ('index', 'copy'))
+    self._folder = folder
+    for descriptor in (self._index, self._copy):
+      weakref.finalize(self, os.close, descriptor)
+
+  def __len__(self) -> int:
+    return self._size
+
+  def example(self, index: int) -> records.Example:
+    entry = os.pread(self._index, _ENTRY.size, index * _ENTRY.size)
+    number, offset, length, checksum = _ENTRY.unpack(entry)
+    if number == _IN_THE_COPY:
+      raw = os.pread(self._copy, length, offset)
+      if zlib.crc32(raw) != checksum:
+        raise errors.RunError(f'The cached copy of the data is damaged. Delete {self._folder}.')
+      return self._parser.example(orjson.loads(raw))
+    raw = _read_range(self._files[number].path, offset, length)
+    if zlib.crc32(raw) != checksum:
+      raise errors.UserError(f'{self._files[number].name} changed while the run was reading it.')
+    file_format, text_field = self._layouts[number]
+    decode = text.decode if file_format == 'text' else json_records.decode
+    return self._parser.example(fields.select(decode(raw), text_field))
+
+
+def _read_range(path: str, offset: int, length: int) -> bytes:
+  """Opens the file anew, since a corpus may have more files than a process can hold open."""
+  try:
+    with open(path, 'rb', buffering=0) as stream:
+      return os.pread(stream.fileno(), length, offset)
+  except OSError as error:
+    raise errors.UserError(f'{path} can no longer be read: {error.strerror}.') from None

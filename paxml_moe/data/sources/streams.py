@@ -1,0 +1,174 @@
+"""SeqIO tasks and mixtures, and Hugging Face datasets. Their libraries load on first use."""
+
+import functools
+import os
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from paxml_moe import errors
+from paxml_moe.data import files, parsing, records
+from paxml_moe.data.sources import base, indexed_files
+
+_HELD_OUT_SPLITS = ('validation', 'valid', 'val', 'dev', 'eval', 'test')
+_SHUFFLE_BUFFER = 1000
+
+
+class _SplitStream(base.StreamSource):
+  """A dataset with named splits, given as `dataset` or `dataset@split`."""
+
+  prefix: str
+
+  def __init__(self, spec: str, is_training: bool) -> None:
+    self._spec, self._is_training = spec, is_training
+    self._dataset, _, self._named_split = spec.partition('@')
+
+  @property
+  def name(self) -> str:
+    return f'{self.prefix}:{self._spec}'
+
+  def _choose_split(self, splits: Collection[str]) -> str:
+    usual = ('train',) if self._is_training else _HELD_OUT_SPLITS
+    wanted = (self._named_split,) if self._named_split else usual
+    for split in wanted:
+      if split in splits:
+        return split
+    if len(splits) == 1 and not self._named_split:
+      (only,) = splits
+      records.notify(f'{self.name} has no {usual[0]} split, so its only split, {only}, is used.')
+      return only
+    raise errors.UserError(
+      f'{self.name} has no {wanted[0]} split. Name one as {self.prefix}:{self._dataset}@SPLIT. '
+      f'{errors.suggest(wanted[0], splits)}'
+    )
+
+
+class SeqioSource(_SplitStream):
+  """A registered task or mixture, with its own vocabulary. `inputs` is a prompt without loss."""
+
+  prefix = 'seqio'
+
+  def fingerprint(self) -> str:
+    tasks = ', '.join(f'{task.name} ({self._split(task)})' for task in self._tasks)
+    return f'{self.name}: {tasks}; vocabulary of {self._vocabulary.vocab_size}'
+
+  def open(self, parser: parsing.Parser) -> base.Corpus:
+    if parser.tokenizer and parser.tokenizer.vocab_size != self._vocabulary.vocab_size:
+      records.notify(
+        f'{self.name} is tokenized by its own vocabulary, which is not TOKENIZER '
+        f'({parser.tokenizer.name}).'
+      )
+    return super().open(parser)
+
+  def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
+    import tensorflow as tf
+
+    # A mixture samples its tasks without end. One pass over it reads each task in turn.
+    providers = self._tasks if seed is None else [self._provider]
+    try:
+      for provider in providers:
+        for features in self._tf_dataset(provider, seed).as_numpy_iterator():
+          yield self._record(features)
+    except (tf.errors.OpError, ValueError) as error:
+      raise errors.UserError(f'Cannot read {self.name}: {error}') from None
+
+  @functools.cached_property
+  def _provider(self) -> Any:
+    from paxml_moe.data.seqio_support import seqio
+
+    names = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
+    if self._dataset not in names:
+      raise errors.UserError(
+        f'No SeqIO task or mixture is named {self._dataset!r}. Register it in the file of your '
+        f'experiment. {errors.suggest(self._dataset, names)}'
+      )
+    return seqio.get_mixture_or_task(self._dataset)
+
+  @property
+  def _tasks(self) -> list[Any]:
+    return list(getattr(self._provider, 'tasks', [self._provider]))
+
+  @property
+  def _target(self) -> str:
+    names = list(self._provider.output_features)
+    if 'targets' not in names and len(names) > 1:
+      raise errors.UserError(f"{self.name} needs an output feature 'targets', but has {names}.")
+    return 'targets' if 'targets' in names else names[0]
+
+  @property
+  def _vocabulary(self) -> Any:
+    return self._provider.output_features[self._target].vocabulary
+
+  def _split(self, provider: Any) -> str:
+    tasks = getattr(provider, 'tasks', [provider])
+    return self._choose_split({split for task in tasks for split in task.splits})
+
+  def _tf_dataset(self, provider: Any, seed: int | None) -> Any:
+    # With no sequence length SeqIO trims nothing, and the packer splits what is too long.
+    dataset = functools.partial(
+      provider.get_dataset,
+      sequence_length=None,
+      split=self._split(provider),
+      num_epochs=None if hasattr(provider, 'tasks') else 1,
+    )
+    try:
+      return dataset(shuffle=seed is not None, seed=seed or 0)
+    except ValueError:  # Its source takes no seed, or it forbids shuffling.
+      in_order = dataset(shuffle=False, seed=None)
+      return in_order if seed is None else in_order.shuffle(_SHUFFLE_BUFFER, seed=seed)
+
+  def _record(self, features: dict[str, np.ndarray]) -> dict[str, Any]:
+    targets = features[self._target]
+    if self._target == 'inputs' or 'inputs' not in self._provider.output_features:
+      return {'input_ids': targets}
+    ids = np.concatenate([features['inputs'], targets])
+    return {'input_ids': ids, 'loss_mask': np.arange(len(ids)) >= len(features['inputs'])}
+
+
+class HuggingFaceSource(_SplitStream):
+  """A dataset on the hub or in a folder, streamed. A configuration follows a colon."""
+
+  prefix = 'hf'
+
+  def fingerprint(self) -> str:
+    path, configuration = self._path_and_configuration
+    if os.path.isdir(path):
+      path = indexed_files.fingerprint(list(files.walk(*files.locate(path))))
+    return ', '.join(filter(None, (f'hf: {path}', configuration, self._named_split)))
+
+  def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
+    dataset = self._stream
+    try:
+      yield from (
+        dataset if seed is None else dataset.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER)
+      )
+    except Exception as error:  # Each of its file formats raises its own kinds.
+      raise errors.UserError(f'Cannot read {self.name}: {error}') from None
+
+  @property
+  def _path_and_configuration(self) -> tuple[str, str | None]:
+    path, _, configuration = self._dataset.partition(':')
+    return os.path.expanduser(path), configuration or None
+
+  @functools.cached_property
+  def _stream(self) -> Any:
+    path, configuration = self._path_and_configuration
+    if path.startswith(('.', '/')) and not os.path.isdir(path):
+      raise errors.UserError(f'{self.name}: there is no folder {path}.')
+    try:
+      import datasets
+    except ImportError:
+      raise errors.UserError(f'{self.name} needs a library: pip install datasets') from None
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or even a local folder calls home.
+    saved = (os.path.join(path, name) for name in ('state.json', 'dataset_dict.json'))
+    try:
+      if any(map(os.path.exists, saved)):
+        splits = datasets.load_from_disk(path)
+      else:
+        splits = datasets.load_dataset(path, configuration, streaming=True)
+    except Exception as error:
+      raise errors.UserError(f'Cannot open {self.name}: {error}') from None
+    dataset = splits[self._choose_split(splits)] if isinstance(splits, dict) else splits
+    return dataset.to_iterable_dataset() if isinstance(dataset, datasets.Dataset) else dataset

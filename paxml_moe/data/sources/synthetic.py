@@ -1,0 +1,53 @@
+"""Made-up documents, for runs that test or time a model."""
+
+import numpy as np
+
+from paxml_moe.data import parsing, records, shuffling
+from paxml_moe.data.sources import base
+
+NAME = 'synthetic'
+_TRAINING_DOCUMENTS = 1 << 30
+_EVALUATION_BATCHES = 2
+
+
+class Synthetic(base.Source):
+  """Documents of uneven length that count upwards from a random token, which a model can learn."""
+
+  def __init__(self, is_training: bool, batch_size: int, seq_len: int) -> None:
+    self._is_training, self._batch_size, self._seq_len = is_training, batch_size, seq_len
+
+  @property
+  def name(self) -> str:
+    return NAME
+
+  def open(self, parser: parsing.Parser) -> base.Corpus:
+    rows = None if self._is_training else _EVALUATION_BATCHES * self._batch_size
+    return _SyntheticCorpus(parser.limits.vocab_size, self._seq_len, rows)
+
+
+class _SyntheticCorpus(base.IndexedCorpus):
+  def __init__(self, vocab_size: int, seq_len: int, rows: int | None) -> None:
+    self._vocab_size, self._seq_len, self._seed = vocab_size, seq_len, int(rows is None)
+    self._size = _TRAINING_DOCUMENTS if rows is None else self._documents_in(rows)
+
+  def __len__(self) -> int:
+    return self._size
+
+  def example(self, index: int) -> records.Example:
+    first = shuffling.mix(self._seed + 2, index) % self._vocab_size
+    ids = (first + np.arange(self._num_targets(index) + 1)) % self._vocab_size
+    return records.Example(ids.astype(np.int32))
+
+  def _num_targets(self, index: int) -> int:
+    """From a sixteenth of a row to half a row."""
+    shortest = max(1, self._seq_len // 16)
+    choices = max(1, self._seq_len // 2 - shortest + 1)
+    return shortest + shuffling.mix(self._seed, index) % choices
+
+  def _documents_in(self, rows: int) -> int:
+    count = 0
+    for _ in range(rows):
+      free = self._seq_len
+      while (free := free - self._num_targets(count)) >= 0:
+        count += 1
+    return count

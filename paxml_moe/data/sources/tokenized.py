@@ -1,0 +1,187 @@
+"""The tokenize-once format: a folder that opens at once, whatever the size of the corpus.
+
+tokens.bin       For each document, its token ids, then one byte a token if it has a loss mask.
+documents.bin    For each document, an `_ENTRY`.
+tokenized.json   The manifest. It is written last, so a folder that has one is complete.
+"""
+
+import bisect
+import hashlib
+import itertools
+import json
+import os
+import posixpath
+import struct
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from paxml_moe import errors
+from paxml_moe.data import files, parsing, records
+from paxml_moe.data.sources import base
+
+_MANIFEST, _TOKENS, _DOCUMENTS = 'tokenized.json', 'tokens.bin', 'documents.bin'
+_FORMAT_VERSION = 1
+# Offset, tokens, checksum, bytes in a token id, has a loss mask, is running text.
+_ENTRY = struct.Struct('<qIIB??')
+
+
+def is_manifest(file: files.File) -> bool:
+  """Whether this file marks a tokenized folder."""
+  folder, name = posixpath.split(file.path)
+  return name == _MANIFEST and file.fs.exists(f'{folder}/{_DOCUMENTS}')
+
+
+def write(source: base.Source, parser: parsing.Parser, output: str) -> dict[str, Any]:
+  """Tokenizes a source into the folder `output`, and returns the manifest."""
+  fs, folder = files.locate(output)
+  present = fs.ls(folder, detail=False) if fs.exists(folder) else []
+  if set(map(posixpath.basename, present)) - {_TOKENS, _DOCUMENTS}:
+    raise errors.UserError(f'{output} is not empty. Name a new folder for the tokenized corpus.')
+  try:
+    fs.makedirs(folder, exist_ok=True)
+    with (
+      fs.open(f'{folder}/{_TOKENS}', 'wb') as tokens,
+      fs.open(f'{folder}/{_DOCUMENTS}', 'wb') as documents,
+    ):
+      manifest = _write_examples(source, parser, tokens, documents)
+    fs.pipe_file(f'{folder}/{_MANIFEST}', json.dumps(manifest, indent=2).encode())
+  except OSError as error:
+    raise errors.RunError(f'Cannot write to {output}: {error}') from None
+  return manifest
+
+
+def _write_examples(
+  source: base.Source, parser: parsing.Parser, tokens: IO[bytes], documents: IO[bytes]
+) -> dict[str, Any]:
+  survey, digest = parsing.Survey(), hashlib.sha256()
+  count = total = offset = largest_id = 0
+  for example in source.scan(parser, survey):
+    if any(getattr(example, name) is not None for name in records.BATCH_FIELDS.values()):
+      raise errors.UserError(
+        f'{source.name} holds rollouts, and a tokenized folder keeps only input_ids and loss_mask. '
+        'Train on the rollouts as they are.'
+      )
+    ids, has_mask = example.input_ids, example.loss_mask is not None
+    largest = int(ids.max(initial=0))
+    width = 2 if largest < 1 << 16 else 4
+    raw = ids.astype(f'<u{width}').tobytes()
+    if example.loss_mask is not None:
+      raw += example.loss_mask.astype(np.uint8).tobytes()
+    entry = _ENTRY.pack(offset, len(ids), zlib.crc32(raw), width, has_mask, example.is_running_text)
+    tokens.write(raw)
+    documents.write(entry)
+    digest.update(entry)
+    count, total, offset = count + 1, total + len(ids), offset + len(raw)
+    largest_id = max(largest_id, largest)
+  tokenizer = parser.tokenizer if survey.untokenized else None
+  return {
+    'format_version': _FORMAT_VERSION,
+    'source': source.name,
+    'documents': count,
+    'tokens': total,
+    'bytes': offset,
+    'largest_token_id': largest_id,
+    'skipped_records': survey.skipped,
+    'tokenizer': tokenizer and tokenizer.name,
+    'vocabulary': tokenizer and tokenizer.vocabulary_digest,
+    'digest': digest.hexdigest()[:16],
+  }
+
+
+class TokenizedSource(base.Source):
+  """One or more folders that `write` made."""
+
+  def __init__(self, name: str, found: Sequence[files.File]) -> None:
+    self._name = name
+    self._manifests = [file for file in found if is_manifest(file)]
+    for file in found:
+      if posixpath.basename(file.path) not in (_MANIFEST, _TOKENS, _DOCUMENTS):
+        raise errors.UserError(
+          f'{name} names both a tokenized folder and other files, such as {file.name}. Name one '
+          'kind, or mix them with a dict of weights.'
+        )
+
+  @property
+  def name(self) -> str:
+    return self._name
+
+  def fingerprint(self) -> str:
+    manifests = [_read_manifest(file) for file in self._manifests]
+    digest = hashlib.sha256(''.join(each['digest'] for each in manifests).encode()).hexdigest()
+    return f'{sum(each["tokens"] for each in manifests):,} tokens, digest {digest[:16]}'
+
+  def open(self, parser: parsing.Parser) -> base.Corpus:
+    return _TokenizedCorpus([_Folder(file, parser) for file in self._manifests])
+
+
+def _read_manifest(file: files.File) -> dict[str, Any]:
+  try:
+    with file.open() as stream:
+      manifest = json.load(stream)
+    version = manifest['format_version']
+  except (ValueError, KeyError, TypeError):
+    raise errors.UserError(f'{file.name} is damaged. Tokenize the corpus again.') from None
+  if version > _FORMAT_VERSION:
+    raise errors.UserError(
+      f'{file.name} has format version {version}, and this release reads up to '
+      f'{_FORMAT_VERSION}. Upgrade paxml_moe.'
+    )
+  return manifest
+
+
+class _Folder:
+  def __init__(self, manifest_file: files.File, parser: parsing.Parser) -> None:
+    self._name = posixpath.dirname(manifest_file.name)
+    self.manifest = manifest = _read_manifest(manifest_file)
+    if manifest['largest_token_id'] >= parser.limits.vocab_size:
+      raise errors.UserError(
+        f'{self._name} holds token id {manifest["largest_token_id"]}, outside the vocabulary of '
+        f'{parser.limits.vocab_size} (VOCAB_SIZE).'
+      )
+    tokenizer = parser.tokenizer
+    if tokenizer and manifest['vocabulary'] not in (None, tokenizer.vocabulary_digest):
+      raise errors.UserError(
+        f'{self._name} was tokenized with {manifest["tokenizer"]}, but TOKENIZER is '
+        f'{tokenizer.name}. Set it to that tokenizer, or to None.'
+      )
+    self._read_tokens = self._open(manifest_file, _TOKENS, manifest['bytes'])
+    self._read_entry = self._open(manifest_file, _DOCUMENTS, manifest['documents'] * _ENTRY.size)
+
+  def example(self, index: int) -> records.Example:
+    entry = self._read_entry(index * _ENTRY.size, _ENTRY.size)
+    offset, length, checksum, width, has_mask, is_running_text = _ENTRY.unpack(entry)
+    size = length * (width + has_mask)
+    is_inside = 0 <= offset <= self.manifest['bytes'] - size
+    if not is_inside or zlib.crc32(raw := self._read_tokens(offset, size)) != checksum:
+      raise errors.UserError(f'{self._name}: document {index + 1} is damaged. Tokenize it again.')
+    ids = np.frombuffer(raw, f'<u{width}', length).astype(np.int32)
+    mask = np.frombuffer(raw[length * width :], np.uint8).astype(np.float32) if has_mask else None
+    return records.Example(ids, mask, is_running_text=is_running_text)
+
+  def _open(self, manifest_file: files.File, name: str, size: int) -> Callable[[int, int], bytes]:
+    """A function of offset and length. Mapping the file would count it as this process's memory."""
+    fs, path = manifest_file.fs, f'{posixpath.dirname(manifest_file.path)}/{name}'
+    if not fs.exists(path) or fs.size(path) != size:
+      raise errors.UserError(f'{self._name}/{name} is missing or damaged: expected {size:,} bytes.')
+    if not manifest_file.is_local:
+      return lambda offset, length: fs.cat_file(path, start=offset, end=offset + length)
+    descriptor = os.open(path, os.O_RDONLY)
+    weakref.finalize(self, os.close, descriptor)
+    return lambda offset, length: os.pread(descriptor, length, offset)
+
+
+class _TokenizedCorpus(base.IndexedCorpus):
+  def __init__(self, folders: Sequence[_Folder]) -> None:
+    self._folders = folders
+    self._starts = [0, *itertools.accumulate(folder.manifest['documents'] for folder in folders)]
+
+  def __len__(self) -> int:
+    return self._starts[-1]
+
+  def example(self, index: int) -> records.Example:
+    number = bisect.bisect(self._starts, index) - 1
+    return self._folders[number].example(index - self._starts[number])
