@@ -9,7 +9,6 @@ from flax import linen as nn
 from paxml_moe import sharding
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.exchange import Exchange, Runs
-from paxml_moe.kernels.experts.plan import count_groups
 from paxml_moe.kernels.experts.ring import Ring
 from paxml_moe.layers.moe.dispatch.sorted import Shard, SortedDispatch, run_experts
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
@@ -40,10 +39,9 @@ def _visit_experts(
   shard: Shard, here: Ring, tokens: jax.Array, routing: Routing, experts: ExpertBank
 ) -> jax.Array:
   """Sorts the slots by device and sends them there, where each is a token with one expert."""
-  devices = sharding.num_shards('experts')
   receivers, ids = jnp.divmod(routing.ids, experts.gate.shape[0])
-  plan = shard.kernels.plan(receivers, devices, ids.size)
-  runs = Runs.of(plan, count_groups(receivers, devices), shard.axes)
+  plan = shard.kernels.plan(receivers, sharding.num_shards('experts'), ids.size)
+  runs = Runs.of(plan, shard.axes)
   send = Exchange(
     shard.axes, len(plan.slot_of_row), shard.capacity, padded=not shard.kernels.has_ragged_exchange
   )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels.experts import ring
-from paxml_moe.kernels.experts.plan import Plan
+from paxml_moe.kernels.experts.plan import Plan, take
 
 
 class Runs(NamedTuple):
@@ -19,9 +19,9 @@ class Runs(NamedTuple):
   targets: Array  # Where it lands in the receiver's.
 
   @classmethod
-  def of(cls, plan: Plan, sizes: Array, axes: tuple[str, ...]) -> 'Runs':
-    """Packs the runs of each sender's `plan`, whose groups are the receivers, with `sizes` [S]."""
-    sizes, padded = jax.lax.all_gather(jnp.stack([sizes, plan.group_rows]), axes, axis=1)
+  def of(cls, plan: Plan, axes: tuple[str, ...]) -> 'Runs':
+    """Packs the runs of each sender's `plan`, whose groups are the receivers."""
+    sizes, padded = jax.lax.all_gather(jnp.stack([plan.group_sizes, plan.group_rows]), axes, axis=1)
     return cls(sizes, jnp.cumsum(padded, axis=1) - padded, jnp.cumsum(sizes, axis=0) - sizes)
 
   def reversed(self) -> 'Runs':
@@ -74,7 +74,7 @@ def _padded_all_to_all(
   swap = functools.partial(jax.lax.all_to_all, axis_name=axis_name, split_axis=0, concat_axis=0)
   steps = jnp.arange(min(len(operand), len(output)))
   sources = jnp.where(steps < send_sizes[:, None], input_offsets[:, None] + steps, len(operand))
-  received = swap(operand.at[sources].get(mode='fill', fill_value=0))
+  received = swap(take(operand, sources))
   targets = jnp.where(
     steps < recv_sizes[:, None], swap(output_offsets[:, None]) + steps, len(output)
   )

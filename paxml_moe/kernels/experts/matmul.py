@@ -21,7 +21,7 @@ def grouped_matmul(
   weights: list[list[Array]],
   plan: Plan,
 ) -> list[Array]:
-  """Result j, [R, *row_shape], is the sum over i of xs[i] [R, ...] times weights[i][j] [G, in, out].
+  """Result j [R, *row_shape] is the sum of xs[i] [R, ...] times weights[i][j] [G, in, out].
 
   Matrices that share an input go in one call, so that its gradient is summed as it is computed.
   """

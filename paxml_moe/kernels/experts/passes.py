@@ -20,15 +20,16 @@ def pass_of_slot(receivers: Array, capacity: int, axes: tuple[str, ...]) -> Arra
 
   Args:
     receivers: [n, K], the device along `axes` that each slot is for. Negative for none.
-    capacity: The slots that a device takes at once. Earlier senders and tokens come first.
+    capacity: The slots that a device takes at once. They are served by sender, then by choice,
+      then by token.
     axes: The mesh axes of the devices.
   """
   devices = jnp.arange(jax.lax.axis_size(axes))[:, None]
-  is_for = receivers.reshape(-1) == devices
+  is_for = receivers.T.reshape(-1) == devices
   counts = jax.lax.all_gather(is_for.sum(axis=1)[None], axes, tiled=True)
   earlier = jnp.sum(counts, axis=0, where=devices < jax.lax.axis_index(axes))
   rank = earlier[:, None] + jnp.cumsum(is_for, axis=1) - 1
-  return jnp.sum(rank, axis=0, where=is_for).reshape(receivers.shape) // capacity
+  return jnp.sum(rank, axis=0, where=is_for).reshape(receivers.T.shape).T // capacity
 
 
 def sum_of_passes(one_pass: Pass, ids: Array, passes: Array, count: Array, inputs: Any) -> Array:
@@ -51,7 +52,8 @@ class _Schedule(NamedTuple):
 
   def add_later_passes(self, first: Any, term: Callable[[Array], Any]) -> Any:
     def add(index: Array, total: Any) -> Any:
-      return jax.tree.map(jnp.add, total, term(self.ids_of(index)))
+      # Without the barrier XLA sums whole gradients, and reduce-scatters them after the loop.
+      return jax.tree.map(jnp.add, total, jax.lax.optimization_barrier(term(self.ids_of(index))))
 
     with jax.named_scope(SCOPE):
       return jax.lax.fori_loop(1, self.total, add, first)

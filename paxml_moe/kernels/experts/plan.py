@@ -6,16 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+_CHUNK = 4096  # Slots are sorted this many at a time: a TPU takes long to compile a longer sort.
+
 
 class Plan(NamedTuple):
   """The layout of a sorted buffer of R rows, for N tokens with K slots each and G groups.
 
   Each group is padded to whole tiles, so a tile has one group. The live tiles come first, and
   their padding rows hold zeros. The rows of dead tiles are never written, and may hold anything.
+
+  Slot k of token n has the number k * N + n, as a TPU stores a narrow [N, K] array by columns.
   """
 
-  row_of_slot: Array  # [N, K]; R for a slot that has no group.
-  slot_of_row: Array  # [R]; N * K for a row that has no token.
+  row_of_slot: Array  # [K, N]; R for a slot that has no group.
+  slot_of_row: Array  # [R]; K * N or more for a row that has no token. No two are equal.
+  group_sizes: Array  # [G], the rows that have a token.
   group_rows: Array  # [G], padding included.
   tile_group: Array  # [tiles]
   tile_fill: Array  # [tiles]; how many of the tile's leading rows have a token.
@@ -28,16 +33,19 @@ class Plan(NamedTuple):
   @property
   def token_of_row(self) -> Array:
     """[R]; N for a row that has no token."""
-    return self.slot_of_row // self.row_of_slot.shape[1]
+    tokens = self.row_of_slot.shape[1]
+    return jnp.where(self.slot_of_row < self.row_of_slot.size, self.slot_of_row % tokens, tokens)
 
   def per_row(self, per_slot: Array) -> Array:
     """Sorts one number per slot, [N, K], into [R]. Rows with no token get zero."""
-    return per_slot.reshape(-1).at[self.slot_of_row].get(mode='fill', fill_value=0)
+    return take(per_slot.T.reshape(-1), self.slot_of_row, unique_indices=True)
 
 
-def count_groups(ids: Array, groups: int) -> Array:
-  """How often each of 0 .. groups - 1 occurs in `ids`."""
-  return jnp.sum(ids.reshape(-1) == jnp.arange(groups)[:, None], axis=1, dtype=jnp.int32)
+def take(rows: Array, indices: Array, unique_indices: bool = False) -> Array:
+  """rows[indices], with zeros for an index past the end."""
+  return rows.at[indices].get(
+    mode='fill', fill_value=0, unique_indices=unique_indices, wrap_negative_indices=False
+  )
 
 
 @jax.jit(static_argnames=('groups', 'capacity', 'tile', 'min_tiles'))
@@ -46,31 +54,43 @@ def sort_slots(ids: Array, *, groups: int, capacity: int, tile: int, min_tiles: 
 
   Any other id has no group. Every group gets at least `min_tiles` tiles, which is 0 or 1.
   """
-  slots = ids.size
   tiles = capacity // tile + (groups if min_tiles else min(groups, capacity))
-  rows = tiles * tile
-  sizes = count_groups(ids, groups)
+  rows = jnp.arange(tiles * tile)
+  sorted_slots, counts = _sort_chunks(ids.T.reshape(-1), groups)
+
+  sizes = counts.sum(axis=1)
   group_tiles = jnp.maximum((sizes + tile - 1) // tile, min_tiles)
-  group_rows = group_tiles * tile
+  first_tile = jnp.cumsum(group_tiles) - group_tiles
+  tile_group = jnp.sum(jnp.arange(tiles)[:, None] >= first_tile[1:], axis=1)
 
-  # Sorting the padding along with the slots leaves every slot at its final row.
-  padding = jnp.where(
-    jnp.arange(tile) < (group_rows - sizes)[:, None], jnp.arange(groups)[:, None], groups
-  )
-  has_group = (ids >= 0) & (ids < groups)
-  keys = jnp.concatenate([jnp.where(has_group, ids, groups).reshape(-1), padding.reshape(-1)])
-  positions = jnp.arange(len(keys))
-  keys, order = jax.lax.sort((keys, positions), num_keys=1, is_stable=True)
-  _, rank = jax.lax.sort((order, positions), num_keys=1, is_stable=False)
+  # A group's rows are its run in the first chunk, then its run in the second, and so on.
+  run_rows = first_tile[:, None] * tile + jnp.cumsum(counts, axis=1) - counts
+  run_starts = jnp.cumsum(counts, axis=0) - counts + _CHUNK * jnp.arange(counts.shape[1])
+  first, length, start = jnp.stack([run_rows, counts, run_starts])[:, tile_group, :, None]
+  offset = rows.reshape(tiles, 1, tile) - first  # [tiles, chunks, tile]
+  in_run = (offset >= 0) & (offset < length)
+  has_token = in_run.any(axis=1)
+  slot_of_row = take(sorted_slots, jnp.sum(start + offset, axis=1, where=in_run).reshape(-1))
+  slot_of_row = jnp.where(has_token.reshape(-1), slot_of_row, ids.size + rows)
 
-  keys, order = keys[:rows], order[:rows]
-  has_token = (keys < groups) & (order < slots)
-  tile_group = jnp.sum(jnp.arange(tiles)[:, None] >= jnp.cumsum(group_tiles)[:-1], axis=1)
+  # A TPU does this on its sparse cores if it is a sum.
+  row_of_slot = jnp.full(ids.size, len(rows)).at[slot_of_row]
   return Plan(
-    row_of_slot=jnp.where(has_group, rank[:slots].reshape(ids.shape), rows),
-    slot_of_row=jnp.where(has_token, order, slots),
-    group_rows=group_rows,
+    row_of_slot.add(rows - len(rows), mode='drop', unique_indices=True).reshape(ids.T.shape),
+    slot_of_row,
+    group_sizes=sizes,
+    group_rows=group_tiles * tile,
     tile_group=tile_group,
-    tile_fill=has_token.reshape(tiles, tile).sum(axis=1),
+    tile_fill=has_token.sum(axis=1),
     live_tiles=group_tiles.sum(),
   )
+
+
+def _sort_chunks(ids: Array, groups: int) -> tuple[Array, Array]:
+  """The slots, sorted by id within each chunk, and the size of each group there: [G, chunks]."""
+  size = min(len(ids), _CHUNK)
+  ids = jnp.where((ids >= 0) & (ids < groups), ids, groups)
+  ids = jnp.pad(ids, (0, -len(ids) % size), constant_values=groups).reshape(-1, size)
+  order = jnp.sort(ids * size + jnp.arange(size), stable=False) % size
+  slots = order + size * jnp.arange(len(ids))[:, None]
+  return slots.reshape(-1), jnp.sum(ids == jnp.arange(groups)[:, None, None], axis=2)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plan import Plan, sort_slots
+from paxml_moe.kernels.experts.plan import Plan, sort_slots, take
 
 _OVER_ROWS = jax.lax.RaggedDotDimensionNumbers(
   dot_dimension_numbers=(((0,), (0,)), ((), ())), lhs_ragged_dimensions=[0], rhs_group_dimensions=[]
@@ -43,12 +43,11 @@ class Kernels:
     """Sorts `tokens` [N, ...], times `scales` [N] if given, into [R, ...] of `dtype`."""
     if scales is not None:
       tokens = (tokens.astype(jnp.float32) * layout.per_row(scales, tokens)).astype(dtype)
-    return tokens.at[plan.token_of_row].get(mode='fill', fill_value=0)
+    return take(tokens, plan.token_of_row)
 
   def combine(self, rows: Array, plan: Plan) -> Array:
     """Sums each token's rows: [R, ...] to [N, ...]."""
-    slots = rows.at[plan.row_of_slot].get(mode='fill', fill_value=0)
-    return slots.sum(axis=1, dtype=jnp.float32).astype(rows.dtype)
+    return take(rows, plan.row_of_slot).sum(axis=0, dtype=jnp.float32).astype(rows.dtype)
 
   def matmul(
     self,

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plan import Plan
+from paxml_moe.kernels.experts.plan import Plan, take
 
 Ref = Any
 
@@ -27,7 +27,7 @@ def gather(tokens: Array, scales: Array | None, plan: Plan, dtype: Any, interpre
   tables = [plan.token_of_row]
   scratch: list[Any] = [pltpu.SemaphoreType.DMA(())]
   if scales is not None:
-    tables.append(scales.at[plan.token_of_row].get(mode='clip'))
+    tables.append(take(scales, plan.token_of_row))
     scratch.append(pltpu.VMEM(block, tokens.dtype))
   shape = (len(plan.slot_of_row), *row_shape)
   return pl.pallas_call(
@@ -69,15 +69,16 @@ def _gather_kernel(
 def combine(rows: Array, plan: Plan, interpret: Any) -> Array:
   """Sums each token's rows: [R, S, 128] to [N, S, 128]."""
   num_rows, *row_shape = rows.shape
-  num_tokens, top_k = plan.row_of_slot.shape
+  top_k, num_tokens = plan.row_of_slot.shape
   tokens = min(1 << max(_COMBINE_SLOTS // top_k, 1).bit_length() - 1, num_tokens)
   steps, slots = pl.cdiv(num_tokens, tokens), tokens * top_k
 
   # Under expert parallelism most slots have no row here. Each step's others are moved to the front
   # of its table, as row * tokens + token, so that the kernel never looks at the rest.
-  missing = ((0, steps * tokens - num_tokens), (0, 0))
-  row_of_slot = jnp.pad(plan.row_of_slot, missing, constant_values=num_rows).reshape(steps, slots)
-  table = jnp.sort(row_of_slot * tokens + jnp.arange(slots) // top_k, stable=False)
+  missing = ((0, 0), (0, steps * tokens - num_tokens))
+  row_of_slot = jnp.pad(plan.row_of_slot, missing, constant_values=num_rows)
+  row_of_slot = row_of_slot.reshape(top_k, steps, tokens).swapaxes(0, 1).reshape(steps, slots)
+  table = jnp.sort(row_of_slot * tokens + jnp.arange(slots) % tokens, stable=False)
   counts = jnp.sum(row_of_slot < num_rows, axis=1)
 
   block, fetched = (tokens, *row_shape), (slots, *row_shape)
