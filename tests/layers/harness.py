@@ -22,7 +22,7 @@ def context(segment_ids):
 
 def random_weights(layer, *arguments):
   """With no gain at 1 and no bias at 0, where a mistake could hide."""
-  shapes = jax.eval_shape(layer.init, jax.random.key(0), *arguments)['params']
+  shapes = jax.eval_shape(lambda: layer.init(jax.random.key(0), *arguments))['params']
   rng = np.random.default_rng(1)
   return jax.tree.map(lambda leaf: rng.normal(0, 0.5, leaf.shape).astype(leaf.dtype), shapes)
 

@@ -1,0 +1,219 @@
+"""Manifold-constrained hyper-connections (mHC, arXiv 2512.24880): a residual of k streams.
+
+`ExpandStreams` follows the embedding, `HyperConnection` is every block's residual, and `SumStreams`
+or `WeightedStreams` precedes the final norm.
+
+A TPU pads an array's last two dimensions to whole tiles, so k is never one of them: each stream is
+an array of its own, and the maps that mix them are [..., B, T].
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from flax import struct
+
+from paxml_moe import sharding
+from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.errors import UserError
+from paxml_moe.layers.block import Branch
+from paxml_moe.metrics import Max
+from paxml_moe.weights import Constant, scaled_normal
+
+_MATRIX_AXES = (None, None, *TOKEN_AXES)
+_MOST_PERMUTED_STREAMS = 6  # 720 logits; the next has 5,040.
+
+
+@struct.dataclass
+class Streams:
+  """What flows from block to block."""
+
+  values: tuple[jax.Array, ...]  # k of [B, T, D]
+  composed: jax.Array  # [k, k, B, T] float32: the product of all mixing matrices so far
+
+  @property
+  def dtype(self) -> jnp.dtype:
+    return self.values[0].dtype
+
+  def __mul__(self, factor: jax.Array) -> Self:
+    return self.replace(values=tuple(value * factor for value in self.values))
+
+
+class ExpandStreams(Layer):
+  """Starts `rate` streams as copies of x [B, T, D]."""
+
+  rate: int
+
+  def __call__(self, x: jax.Array) -> Streams:
+    if self.rate < 1:
+      raise UserError(f'The mHC expansion rate must be at least 1, not {self.rate}.')
+    zeros = sharding.zeros((self.rate, self.rate, *x.shape[:2]), jnp.float32, _MATRIX_AXES)
+    return Streams((x,) * self.rate, zeros + jnp.eye(self.rate)[..., None, None])
+
+
+class Sinkhorn(Layer):
+  """Mixes by k² logits, whose rows and columns are normalized in turn. Columns come last."""
+
+  iterations: int = 20
+  epsilon: float = 1e-6
+
+  @nn.nowrap
+  def num_logits(self, rate: int) -> int:
+    return rate * rate
+
+  def __call__(self, logits: jax.Array, rate: int) -> jax.Array:
+    """[k², B, T] to [k, k, B, T]."""
+    if self.iterations < 1:
+      raise UserError(f'Sinkhorn needs at least 1 iteration, not {self.iterations}.')
+
+    def normalize(matrix: jax.Array, axis: int) -> jax.Array:
+      return matrix / (matrix.sum(axis, keepdims=True) + self.epsilon)
+
+    logits = sharding.reshape(logits, (rate, rate, *logits.shape[1:]), _MATRIX_AXES)
+    first = normalize(jax.nn.softmax(logits, axis=1) + self.epsilon, 0)
+    return jax.lax.fori_loop(
+      1, self.iterations, lambda _, matrix: normalize(normalize(matrix, 1), 0), first
+    )
+
+
+class PermutationMixture(Layer):
+  """mHC-lite: a weighted mean of all k! permutation matrices. It is exactly doubly stochastic."""
+
+  @nn.nowrap
+  def num_logits(self, rate: int) -> int:
+    if rate > _MOST_PERMUTED_STREAMS:
+      raise UserError(
+        f'mHC-lite would weigh {math.factorial(rate):,} permutations of {rate} streams. '
+        f'Use at most {_MOST_PERMUTED_STREAMS} streams, or Sinkhorn mixing.'
+      )
+    return math.factorial(rate)
+
+  def __call__(self, logits: jax.Array, rate: int) -> jax.Array:
+    """[k!, B, T] to [k, k, B, T]."""
+    permutations = jnp.asarray(np.eye(rate)[list(itertools.permutations(range(rate)))], jnp.float32)
+    weights = jax.nn.softmax(logits, axis=0)
+    return sharding.einsum(
+      'pij,pbt->ijbt', permutations, weights, out=_MATRIX_AXES, precision='highest'
+    )
+
+
+MIXINGS = {'sinkhorn': Sinkhorn, 'lite': PermutationMixture}
+
+
+class _StreamReader(Layer):
+  """Computes maps for each token from its streams, normed together as one vector of k·D values.
+
+  Attributes:
+    use_gain: Whether that norm has a learned gain.
+    norm_epsilon: Of that norm.
+    epsilon: The least weight with which a stream is read.
+    scale_init: The first value of each map's α, which scales the part that depends on the token.
+    init_std: Of the kernel. None is 1 / sqrt(k·D).
+  """
+
+  use_gain: bool = True
+  norm_epsilon: float = 1e-6
+  epsilon: float = 1e-6
+  scale_init: float = 0.01
+  init_std: float | None = None
+
+  @nn.nowrap
+  def _logits(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> list[jax.Array]:
+    """[size, B, T] in float32, for each map."""
+    dtype, width, count = values[0].dtype, len(values) * values[0].shape[-1], sum(sizes)
+    init = scaled_normal(width, self.init_std)
+    kernel = self.weight('kernel', (count, width), (None, 'embed'), init, cast=dtype)
+    bias = self.weight('bias', (count,), (None,), Constant(0))
+    scale = self.weight('scale', (len(sizes),), (None,), Constant(self.scale_init))
+    self.count_flops(2 * len(values) * values[0].size * count)
+
+    # The norm commutes with the matmul, so no normed copy of the streams is ever made.
+    if self.use_gain:
+      kernel = (kernel * self.weight('gain', (width,), (None,), Constant(1))).astype(dtype)
+    project = functools.partial(
+      sharding.einsum, 'btd,md->btm', out=TOKEN_AXES, preferred_element_type=jnp.float32
+    )
+    projected = _total(map(project, values, jnp.split(kernel, len(values), axis=1)))
+    squares = _total(jnp.square(value.astype(jnp.float32)).sum(-1) for value in values)
+    normed = jnp.moveaxis(projected, -1, 0) * jax.lax.rsqrt(squares / width + self.norm_epsilon)
+
+    ends = np.cumsum(sizes)[:-1]
+    maps = zip(jnp.unstack(scale), jnp.split(normed, ends), jnp.split(bias, ends), strict=True)
+    return [alpha * dynamic + static[:, None, None] for alpha, dynamic, static in maps]
+
+  @nn.nowrap
+  def _read(self, values: Sequence[jax.Array], logits: jax.Array) -> jax.Array:
+    return _weighted_sum(jax.nn.sigmoid(logits) + self.epsilon, values)
+
+
+class HyperConnection(_StreamReader):
+  """out[j] = Σ_i R[i, j]·x[i] + post[j]·branch(Σ_i pre[i]·x[i]), with R from `mixing_tpl`."""
+
+  mixing_tpl: Template = template(Sinkhorn)
+
+  @nn.compact
+  def __call__(self, streams: Streams, branch: Branch, ctx: Context) -> Streams:
+    values = _values_of(streams)
+    rate = len(values)
+    mixing = self.child('mixing', self.mixing_tpl)
+    pre, post, logits = self._logits(values, (rate, rate, mixing.num_logits(rate)))
+    matrix = mixing(logits, rate)
+
+    sources = (*values, branch(self._read(values, pre)))
+    shares = jnp.concatenate([matrix, 2 * jax.nn.sigmoid(post)[None]])
+    mixed = tuple(_weighted_sum(column, sources) for column in jnp.unstack(shares, axis=1))
+    composed = (streams.composed[:, :, None] * jax.lax.stop_gradient(matrix)[None]).sum(1)
+    return Streams(mixed, composed)
+
+
+class SumStreams(Layer):
+  """Ends the streams by adding them up."""
+
+  def __call__(self, streams: Streams, ctx: Context) -> jax.Array:
+    values = _values_of(streams)
+    _report_gains(self, streams, ctx)
+    return _total(value.astype(jnp.float32) for value in values).astype(streams.dtype)
+
+
+class WeightedStreams(_StreamReader):
+  """Ends the streams by reading them as a sub-layer does, with weights of its own."""
+
+  use_gain: bool = False
+  scale_init: float = 1.0
+
+  @nn.compact
+  def __call__(self, streams: Streams, ctx: Context) -> jax.Array:
+    values = _values_of(streams)
+    _report_gains(self, streams, ctx)
+    return self._read(values, *self._logits(values, (len(values),)))
+
+
+def _values_of(streams: Streams) -> tuple[jax.Array, ...]:
+  if not isinstance(streams, Streams):
+    raise UserError("An mHC layer got no streams. Set the model's expand_tpl to ExpandStreams.")
+  return streams.values
+
+
+def _report_gains(layer: Layer, streams: Streams, ctx: Context) -> None:
+  """The most that all the mixing together can amplify a signal, and a gradient, of a real token."""
+  for name, axis in (('mhc_gain_forward', 0), ('mhc_gain_backward', 1)):
+    gains = jnp.abs(streams.composed).sum(axis)
+    layer.add_summary(name, Max(jnp.where(ctx.token_mask, gains, 0).max()))
+
+
+def _weighted_sum(weights: jax.Array, values: Sequence[jax.Array]) -> jax.Array:
+  """Of n values [B, T, D] by weights [n, B, T], summed in float32."""
+  terms = map(operator.mul, jnp.unstack(weights[..., None]), values)
+  return _total(terms).astype(values[0].dtype)
+
+
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+  return functools.reduce(operator.add, terms)
