@@ -17,6 +17,7 @@ from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.kernels.experts.ring import Ring
 from paxml_moe.layers.moe.dispatch.base import TOKEN_AXES, Dispatch, weighted_hidden
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import split_by
 
 _DEFAULT_BUFFER_FACTOR = 2.0
@@ -109,10 +110,18 @@ def run_experts(
   `routing` [N, K] is that of the whole ring too, and numbers this device's experts from 0.
   """
   kernels = ring.kernels
-  gate, up, down = experts.gate.gather(), experts.up.gather(), experts.down.gather()
+  gate, up = experts.gate.gather(), experts.up.gather()
+  # A TPU gathers along the last axis by transposing the whole weight. Transpose the piece instead.
+  transposed = bool(experts.down.spread[-1])
+  down = (_transpose(experts.down) if transposed else experts.down).gather()
   plan = kernels.plan(routing.ids, len(gate), capacity)
   rows = ring.spread(tokens, plan)
-  gated, linear = grouped_matmul(kernels, gate.shape[-1:], [rows], [[gate, up]], plan)
+  gated, linear = grouped_matmul(kernels, [rows], [[gate, up]], plan, gate.shape[-1:])
   hidden = weighted_hidden(experts, gated, linear, plan.per_row(routing.weights))
-  (rows,) = grouped_matmul(kernels, rows.shape[1:], [hidden], [[down]], plan)
+  (rows,) = grouped_matmul(kernels, [hidden], [[down]], plan, rows.shape[1:], transposed)
   return ring.collect(rows, plan)
+
+
+def _transpose(stored: Stored) -> Stored:
+  split, spread = ((first, third, second) for first, second, third in (stored.split, stored.spread))
+  return Stored(stored.value.mT, split, spread)

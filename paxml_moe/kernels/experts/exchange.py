@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from paxml_moe.kernels.experts import ring
 from paxml_moe.kernels.experts.plan import Plan, take
 
 
@@ -54,10 +53,9 @@ class Exchange(NamedTuple):
 def _send(exchange: Exchange, rows: Array, runs: Runs) -> Array:
   me = jax.lax.axis_index(exchange.axes)
   all_to_all = _padded_all_to_all if exchange.padded else jax.lax.ragged_all_to_all
-  with jax.named_scope(ring.SCOPE):
-    output = jnp.zeros((exchange.received_rows, *rows.shape[1:]), rows.dtype)
-    offsets_and_sizes = runs.sources[me], runs.sizes[me], runs.targets[me], runs.sizes[:, me]
-    return all_to_all(rows, output, *offsets_and_sizes, axis_name=exchange.axes)
+  output = jnp.zeros((exchange.received_rows, *rows.shape[1:]), rows.dtype)
+  offsets_and_sizes = runs.sources[me], runs.sizes[me], runs.targets[me], runs.sizes[:, me]
+  return all_to_all(rows, output, *offsets_and_sizes, axis_name=exchange.axes)
 
 
 def _padded_all_to_all(

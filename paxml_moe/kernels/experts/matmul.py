@@ -1,8 +1,5 @@
 """The grouped matmul with its gradients."""
 
-import functools
-from collections.abc import Sequence
-
 import jax
 from jax import Array
 
@@ -10,42 +7,45 @@ from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
 from paxml_moe.kernels.experts.portable import Kernels
 
-_Inputs = tuple[list[Array], list[list[Array]], Plan]
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def grouped_matmul(
   kernels: Kernels,
-  row_shape: layout.RowShape,
   xs: list[Array],
   weights: list[list[Array]],
   plan: Plan,
+  row_shape: layout.RowShape,
+  transposed: bool = False,
 ) -> list[Array]:
-  """Result j [R, *row_shape] is the sum of xs[i] [R, ...] times weights[i][j] [G, in, out].
+  """`Kernels.matmul`, with gradients.
 
   Matrices that share an input go in one call, so that its gradient is summed as it is computed.
   """
-  return kernels.matmul(xs, weights, plan, row_shape, transposed=False)
+  return _matmul((kernels, row_shape, transposed), (xs, weights), plan)
 
 
-def _forward(
-  kernels: Kernels,
-  row_shape: layout.RowShape,
-  xs: list[Array],
-  weights: list[list[Array]],
-  plan: Plan,
-) -> tuple[list[Array], _Inputs]:
-  return kernels.matmul(xs, weights, plan, row_shape, transposed=False), (xs, weights, plan)
+_Settings = tuple[Kernels, layout.RowShape, bool]
+_Operands = tuple[list[Array], list[list[Array]]]
+
+
+def _forward(settings: _Settings, operands: _Operands, plan: Plan) -> list[Array]:
+  kernels, row_shape, transposed = settings
+  return kernels.matmul(*operands, plan, row_shape, transposed)
 
 
 def _backward(
-  kernels: Kernels, _: layout.RowShape, inputs: _Inputs, grads: Sequence[Array]
-) -> tuple[list[Array], list[list[Array]], None]:
-  xs, weights, plan = inputs
+  settings: _Settings, saved: tuple[_Operands, Plan], grads: list[Array]
+) -> tuple[_Operands, None]:
+  kernels, _, transposed = settings
+  (xs, weights), plan = saved
+
+  def weight_grad(x: Array, grad: Array) -> Array:
+    left, right = (grad, x) if transposed else (x, grad)
+    return kernels.outer_product(left, right, plan, weights[0][0].shape)
+
   columns = list(zip(*weights, strict=True))
-  x_grads = kernels.matmul(grads, columns, plan, xs[0].shape[1:], transposed=True)
-  shape = weights[0][0].shape
-  return x_grads, [[kernels.outer_product(x, y, plan, shape) for y in grads] for x in xs], None
+  x_grads = kernels.matmul(grads, columns, plan, xs[0].shape[1:], not transposed)
+  return (x_grads, [[weight_grad(x, grad) for grad in grads] for x in xs]), None
 
 
-grouped_matmul.defvjp(_forward, _backward)
+_matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_matmul.defvjp(lambda settings, *inputs: (_forward(settings, *inputs), inputs), _backward)

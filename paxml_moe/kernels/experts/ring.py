@@ -11,9 +11,6 @@ from paxml_moe.kernels.experts.plan import Plan
 from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.kernels.experts.quantization import Quantizer
 
-# Marks the operations on gathered tokens in compiled programs.
-SCOPE = 'moe_tokens'
-
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
@@ -52,16 +49,14 @@ def _gather(ring: Ring, quantizer: Quantizer | None, tokens: Array, plan: Plan) 
   if quantizer:
     tokens, scales = quantizer(tokens)
     scales = ring.all_gather(scales)
-  with jax.named_scope(SCOPE):
-    three_d = ring.three_d or ring.kernels.needs_3d
-    tokens = layout.convert(ring.all_gather(tokens), ring.width, three_d)
-    return ring.kernels.gather(tokens, scales, plan, dtype)
+  three_d = ring.three_d or ring.kernels.needs_3d
+  tokens = layout.convert(ring.all_gather(tokens), ring.width, three_d)
+  return ring.kernels.gather(tokens, scales, plan, dtype)
 
 
 def _combine(ring: Ring, rows: Array, plan: Plan) -> Array:
-  with jax.named_scope(SCOPE):
-    tokens = layout.convert(ring.kernels.combine(rows, plan), ring.width, ring.three_d)
-    return jax.lax.psum_scatter(tokens, ring.axes, tiled=True) if ring.axes else tokens
+  tokens = layout.convert(ring.kernels.combine(rows, plan), ring.width, ring.three_d)
+  return jax.lax.psum_scatter(tokens, ring.axes, tiled=True) if ring.axes else tokens
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

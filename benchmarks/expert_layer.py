@@ -1,0 +1,63 @@
+"""Times the expert layer, forward and backward, against dense matmuls of equal FLOPs.
+
+python -m benchmarks.expert_layer [--experts 32] [--tokens 2048]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import paxml_moe  # noqa: F401  Sets JAX's environment, so it comes first.
+
+# isort: split
+import jax
+import numpy as np
+
+from paxml_moe.layers.moe.dispatch import RingDispatch
+from paxml_moe.layers.moe.dispatch.problem import Problem
+
+_MATMULS = 9  # Gate, up and down, each forward and for two gradients.
+
+
+def _seconds(function: Callable[..., Any], *args: Any) -> float:
+  start = time.perf_counter()
+  jax.block_until_ready(function(*args))
+  return time.perf_counter() - start
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  defaults = {'tokens': 2048, 'width': 512, 'hidden': 256, 'experts': 32, 'top_k': 4, 'repeats': 20}
+  for name, default in defaults.items():
+    parser.add_argument(f'--{name}', type=int, default=default)
+  parser.add_argument('--row_tile', type=int)
+  flags = parser.parse_args()
+
+  problem = Problem(1, flags.tokens, flags.width, flags.hidden, flags.experts, flags.top_k)
+  inputs, ids, y_grad = jax.device_put(problem.draw())
+  layer = problem.step(RingDispatch(row_tile=flags.row_tile))
+  rows, matrix = inputs.x[0].repeat(flags.top_k, axis=0), inputs.gate[0]
+  matmul = jax.jit(jax.numpy.matmul)
+
+  # The two take turns, so that both see the same machine. The first turn compiles.
+  turns = [
+    (
+      _seconds(layer, inputs, ids, y_grad),
+      sum(_seconds(matmul, rows, matrix) for _ in range(_MATMULS)),
+    )
+    for _ in range(flags.repeats + 1)
+  ]
+  layer_seconds, dense_seconds = np.median(turns[1:], axis=0)
+  gigaflops = _MATMULS * 2 * rows.size * flags.hidden / 1e9
+  loads = np.bincount(np.ravel(ids), minlength=flags.experts)
+  print(
+    f'{jax.devices()[0].device_kind}: {flags.experts} experts with {loads.min()} to {loads.max()} rows'
+  )
+  for name, seconds in (('expert layer', layer_seconds), ('dense matmul', dense_seconds)):
+    print(f'{name}: {1e3 * seconds:.1f} ms, {gigaflops / seconds:.0f} GFLOP/s')
+  print(f'ratio: {layer_seconds / dense_seconds:.2f}')
+
+
+if __name__ == '__main__':
+  main()

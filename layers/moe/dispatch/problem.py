@@ -1,0 +1,108 @@
+"""A lone expert layer with random inputs, for checking and timing dispatches."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from paxml_moe import sharding
+from paxml_moe.base_layer import SUMMARIES
+from paxml_moe.layers.activations import Glu
+from paxml_moe.layers.moe.dispatch.base import TOKEN_AXES, Dispatch
+from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.sharding import Stored
+from paxml_moe.sharding.axes import MESH_AXES
+
+
+class Inputs(NamedTuple):
+  """All that a dispatch has a gradient for."""
+
+  x: Any
+  weights: Any
+  gate: Any
+  up: Any
+  down: Any
+
+
+class Outcome(NamedTuple):
+  y: Any
+  grads: Inputs
+  summaries: dict[str, Any]
+
+  def error_from(self, expected: 'Outcome') -> float:
+    """The largest relative L2 error of the result or a gradient. NaN if any of them has one."""
+    pairs = zip((self.y, *self.grads), (expected.y, *expected.grads), strict=True)
+    return float(np.max([relative_error(*pair) for pair in pairs]))
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+  actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+  return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+  batch: int
+  length: int
+  width: int
+  hidden: int
+  experts: int
+  top_k: int
+  dtype: str = 'float32'
+  weight_input: bool = False
+
+  def draw(self, seed: int = 0) -> tuple[Inputs, np.ndarray, np.ndarray]:
+    """Inputs, expert ids with loads that differ about fourfold, and the result's gradient."""
+    random = np.random.default_rng(seed)
+    tokens = (self.batch, self.length)
+
+    def normal(*shape: int, scale: float = 1.0) -> np.ndarray:
+      return (scale * random.standard_normal(shape, np.float32)).astype(jnp.dtype(self.dtype))
+
+    gate, up = normal(2, self.experts, self.width, self.hidden, scale=self.width**-0.5)
+    down = normal(self.experts, self.hidden, self.width, scale=self.hidden**-0.5)
+    x, y_grad = normal(2, *tokens, self.width)
+    weights = random.uniform(0.1, 1, (*tokens, self.top_k)).astype(np.float32)
+    scores = random.gumbel(size=(*tokens, self.experts)) + np.log(np.linspace(4, 1, self.experts))
+    ids = np.argsort(-scores)[..., : self.top_k].astype(np.int32)
+    return Inputs(x, weights, gate, up, down), ids, y_grad
+
+  def forward(self, dispatch: Dispatch, inputs: Inputs, ids: Any) -> tuple[jax.Array, Any]:
+    """The result and the summaries, on the current mesh."""
+    x, ids, weights = (sharding.constrain(a, TOKEN_AXES) for a in (inputs.x, ids, inputs.weights))
+    experts = ExpertBank(
+      gate=Stored.of(inputs.gate, ('experts', 'embed', 'mlp')),
+      up=Stored.of(inputs.up, ('experts', 'embed', 'mlp')),
+      down=Stored.of(inputs.down, ('experts', 'mlp', 'embed')),
+      activation=Glu('silu', None),
+      weight_input=self.weight_input,
+    )
+    y, state = dispatch.apply({}, x, Routing(ids, weights), experts, mutable=[SUMMARIES])
+    return y, {name: statistic.compute() for name, statistic in state[SUMMARIES].items()}
+
+  def step(
+    self, dispatch: Dispatch, wrap: Callable[[Any], Any] = lambda forward: forward
+  ) -> Callable[[Inputs, Any, Any], Outcome]:
+    """A jitted forward and backward pass on what `draw` gives. `wrap` may be `jax.checkpoint`."""
+
+    def run(inputs: Inputs, ids: jax.Array, y_grad: jax.Array) -> Outcome:
+      forward = wrap(lambda inputs: self.forward(dispatch, inputs, ids))
+      y, pullback, summaries = jax.vjp(forward, inputs, has_aux=True)
+      return Outcome(y, *pullback(sharding.constrain(y_grad, TOKEN_AXES)), summaries)
+
+    return jax.jit(run)
+
+
+def mesh_of(
+  shape: Mapping[str, int],
+  devices: Sequence[Any] | None = None,
+  axis_type: AxisType = AxisType.Explicit,
+) -> Mesh:
+  """A mesh on the first devices. An axis that `shape` leaves out has size 1."""
+  sizes = [shape.get(name, 1) for name in MESH_AXES]
+  grid = np.array((devices or jax.devices())[: np.prod(sizes)]).reshape(sizes)
+  return Mesh(grid, MESH_AXES, axis_types=(axis_type,) * len(sizes))

@@ -1,0 +1,191 @@
+"""Reads the traffic and the token relayouts of a step from its optimized TPU HLO."""
+
+import collections
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from paxml_moe.kernels.experts import passes
+from paxml_moe.tpu.hlo_text import ArrayType, Computation, Instruction, Module
+
+_COLLECTIVE = re.compile(
+  r'(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-start)?'
+)
+_KERNEL = re.compile(r'gather_rows|combine_rows|grouped_matmul|grouped_outer_product')
+
+# For each step that takes gathered tokens, the steps that they come from.
+_TOKEN_SOURCES = {
+  'gather_rows': ('all-gather', 'ragged-all-to-all'),
+  'grouped_matmul': ('gather_rows',),
+  'grouped_outer_product': ('gather_rows',),
+  'combine_rows': ('grouped_matmul', 'ragged-all-to-all'),
+  'reduce-scatter': ('combine_rows',),
+  'all-reduce': ('combine_rows',),
+  'ragged-all-to-all': ('gather_rows', 'combine_rows'),
+}
+_RELAYOUTS = ('copy', 'reshape', 'transpose')
+_ARITHMETIC = ('convolution', 'dot', 'reduce', 'while')
+
+_parse = functools.lru_cache(maxsize=1)(Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+  """One collective of the program.
+
+  Attributes:
+    op: Such as 'all-gather', whichever asynchronous or fused form the compiler chose.
+    dtype: As HLO spells it, such as 'bf16' or 'f8e4m3fn'.
+    bytes: Of its result on one device, for one call. For a ragged all-to-all, of a full buffer.
+    group_size: The devices that take part in one call.
+    calls: Per step. A loop with no fixed count is taken to run once, and passes that only
+      overflowing routing needs, never.
+    in_loop: Whether a loop encloses it.
+    name: Its instruction.
+  """
+
+  op: str
+  dtype: str
+  bytes: int
+  group_size: int
+  calls: int
+  in_loop: bool
+  name: str
+
+  @property
+  def bytes_sent(self) -> int:
+    """By one device in one step, if the devices form a ring."""
+    others = (self.group_size - 1) / self.group_size
+    shares = {
+      'all-reduce': 2 * others,
+      'reduce-scatter': self.group_size - 1,
+      'collective-permute': 1,
+    }
+    return round(self.calls * self.bytes * shares.get(self.op, others))
+
+
+class Relayouts(NamedTuple):
+  count: int  # type: ignore[assignment]  # Instructions, wherever they are.
+  bytes: int  # What they write on one device in one step.
+
+
+def collectives(hlo_text: str) -> list[Collective]:
+  """Every collective once. One that combines several dtypes is listed once for each."""
+  found = []
+  for instruction, calls, in_loop in _steps(_parse(hlo_text).entry):
+    if _continues_collective(instruction):
+      continue
+    for op, source, results in _collectives_in(instruction):
+      by_dtype: collections.Counter[str] = collections.Counter()
+      for array in results:
+        by_dtype[array.dtype] += array.bytes
+      found += [
+        Collective(op, dtype, size, _group_size(source), calls, in_loop, instruction.name)
+        for dtype, size in by_dtype.items()
+      ]
+  return found
+
+
+def token_relayouts(hlo_text: str) -> Relayouts:
+  """The copies that change the layout of gathered tokens, in either pass.
+
+  They are found by following the tokens between the collectives and the expert kernels, so the size
+  of other arrays does not matter. Reshaping a device's own tokens does not count.
+  """
+  written = {}
+  for consumer, calls, _ in _steps(_parse(hlo_text).entry):
+    if sources := _TOKEN_SOURCES.get(_role(consumer) or ''):
+      for operand in consumer.operands:
+        *path, origin = _trace_back(operand)
+        if _role(origin) in sources and _holds_tokens(operand):
+          written |= {step: calls * step.largest_bytes for step in path if _is_relayout(step)}
+  return Relayouts(len(written), sum(written.values()))
+
+
+def _steps(
+  computation: Computation, calls: int = 1, in_loop: bool = False
+) -> Iterator[tuple[Instruction, int, bool]]:
+  """Each instruction that is scheduled, with its calls per step and whether it is in a loop."""
+  for instruction in computation.instructions.values():
+    if instruction.opcode == 'while':
+      trips = computation.module.trip_count(instruction)
+      if trips is None:
+        trips = 0 if passes.SCOPE in instruction.attributes else 1
+      yield from _steps(instruction.callees[0], calls * trips, True)
+    elif instruction.opcode in ('call', 'conditional'):
+      for callee in instruction.callees:
+        yield from _steps(callee, calls, in_loop)
+    else:
+      yield instruction, calls, in_loop
+
+
+def _collectives_in(instruction: Instruction) -> Iterator[tuple[str, Instruction, list[ArrayType]]]:
+  """The op, the instruction and the results of each collective that `instruction` is or wraps."""
+  if found := _COLLECTIVE.fullmatch(instruction.opcode):
+    results = instruction.arrays
+    if found[2] and found[1] != 'all-reduce':  # (operands, results, scalar contexts)
+      operands = len(instruction.operands)
+      results = [array for array in results[operands : 2 * operands] if array != ('u32', ())]
+    yield found[1], instruction, results
+  for callee in instruction.callees:
+    inner = [part for step in callee.instructions.values() for part in _collectives_in(step)]
+    if inner and callee.name.startswith('all-reduce-scatter'):
+      yield 'reduce-scatter', inner[0][1], instruction.arrays
+    else:
+      yield from inner
+
+
+def _continues_collective(instruction: Instruction) -> bool:
+  """An overlapped collective is repeated in each fusion that it overlaps, and at its end."""
+  return instruction.name.startswith('async-collective-done') or any(
+    callee.name.startswith('async_collective_fusion') for callee in instruction.callees
+  )
+
+
+def _group_size(collective: Instruction) -> int:
+  if listed := collective.attribute(r'replica_groups=\{\{([\d,]+)\}'):
+    return listed.count(',') + 1
+  if counted := collective.attribute(r'replica_groups=\[\d+,(\d+)\]'):
+    return int(counted)
+  if mesh := collective.attribute(r'replica_groups=mesh(\[.*?\})'):
+    sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh))
+    # A part of an axis is written 'name':(stride)size.
+    used = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh.rpartition('{')[2])
+    return math.prod(int(part or sizes[name]) for name, part in used)
+  return collective.computation.module.num_devices
+
+
+def _role(instruction: Instruction) -> str | None:
+  """Which expert kernel or collective this is, if it is one."""
+  if instruction.opcode == 'custom-call':
+    kernel = _KERNEL.match(instruction.name)
+    return kernel[0] if kernel else None
+  return next((op for op, _, _ in _collectives_in(instruction)), None)
+
+
+def _trace_back(value: Instruction) -> list[Instruction]:
+  """`value` and what it was copied or reshaped from, back to the step that produced it."""
+  path = [value]
+  while value.operands and not _role(value) and not _computes(value):
+    value = max(value.operands, key=lambda operand: operand.largest_bytes)
+    path.append(value)
+  return path
+
+
+def _holds_tokens(operand: Instruction) -> bool:
+  """Tells rows from the tables of indices and scales, which are [steps, 1, size] or flat."""
+  return any(len(array.dims) > 1 and array.dims[-2] > 1 for array in operand.arrays)
+
+
+def _computes(instruction: Instruction) -> bool:
+  return 'tpu_custom_call' in instruction.attributes[:100] or any(
+    part.opcode in _ARITHMETIC for part in instruction.with_contents()
+  )
+
+
+def _is_relayout(instruction: Instruction) -> bool:
+  """Bitcasts are free, and `copy-start` only moves an array between memories."""
+  return any(part.opcode in _RELAYOUTS for part in instruction.with_contents())
