@@ -1,6 +1,7 @@
 """Errors that the launcher reports as a short message instead of a traceback."""
 
 import difflib
+import operator
 from collections.abc import Iterable
 
 
@@ -26,3 +27,22 @@ def check_choice(what: str, value: object, choices: Iterable[object]) -> None:
   choices = list(choices)
   if value not in choices:
     raise UserError(f'Unknown {what} {value!r}. {suggest(str(value), map(str, choices))}')
+
+
+def check_range(
+  what: str,
+  value: float | None,
+  *,
+  above: float | None = None,
+  at_least: float | None = None,
+  at_most: float | None = None,
+) -> None:
+  """Raises a `UserError` unless `value` is None or within the bounds."""
+  bounds = [
+    ('above', above, operator.gt),
+    ('at least', at_least, operator.ge),
+    ('at most', at_most, operator.le),
+  ]
+  for words, bound, holds in bounds:
+    if value is not None and bound is not None and not holds(value, bound):
+      raise UserError(f'{what} must be {words} {bound}, not {value}.')

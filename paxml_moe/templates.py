@@ -20,7 +20,7 @@ def template(builder: Callable[..., Any], **settings: Any) -> Any:
 
 def instantiate(config: Any) -> Any:
   """Like `fdl.build`, but leaves the fields named `*_tpl` and `*_tpls` of dataclasses unbuilt."""
-  if _is_praxis(config):
+  if is_praxis(config):
     return sys.modules['praxis.pax_fiddle'].build(config)
   if isinstance(config, fdl.Config) and dataclasses.is_dataclass(fdl.get_callable(config)):
     arguments = {
@@ -28,9 +28,13 @@ def instantiate(config: Any) -> Any:
       for name, value in fdl.ordered_arguments(config).items()
     }
     return fdl.get_callable(config)(**arguments)
-  return fdl.build(config)
+  if isinstance(config, fdl.Buildable):
+    return fdl.build(config)
+  if type(config) is dict:
+    return {key: instantiate(value) for key, value in config.items()}
+  return type(config)(map(instantiate, config)) if type(config) in (list, tuple) else config
 
 
-def _is_praxis(config: Any) -> bool:
+def is_praxis(config: Any) -> bool:
   pax_fiddle = sys.modules.get('praxis.pax_fiddle')
   return pax_fiddle is not None and isinstance(config, pax_fiddle.Config)

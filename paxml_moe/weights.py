@@ -50,6 +50,7 @@ class WeightSpec:
     update: For a buffer, `update(value, signal)` gives its next value once a step, from the total
       of what the layer passed to `add_update_signal`.
     active_share: The share of it that one token uses.
+    matrix: For a hidden matmul's weight, its input dimensions and its output dimensions.
     layers: The index in the model of each stacked layer; None for a weight outside the stack.
   """
 
@@ -62,6 +63,7 @@ class WeightSpec:
     default=None, compare=False
   )
   active_share: float = 1.0
+  matrix: tuple[tuple[int, ...], tuple[int, ...]] | None = None
   layers: tuple[int, ...] | None = None
 
   @property

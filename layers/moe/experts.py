@@ -57,6 +57,7 @@ class Experts(Layer):
         scaled_normal(sizes[source], self.init_std),
         cast=x.dtype,
         active_share=top_k / num_experts,
+        matrix=((1,), (2,)),
       )
 
     return ExpertBank(

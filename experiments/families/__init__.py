@@ -1,0 +1,1 @@
+"""One module for each model family: its templates, and its published sizes."""

@@ -1,0 +1,97 @@
+"""The knobs and templates of a transformer with experts."""
+
+from typing import Any, Literal
+
+import fiddle as fdl
+
+from paxml_moe.errors import check_range
+from paxml_moe.experiments.transformer import Config, DenseTransformer
+from paxml_moe.layers.moe import dispatch
+from paxml_moe.layers.moe.experts import Experts
+from paxml_moe.layers.moe.mixture import MixtureOfExperts
+from paxml_moe.layers.moe.router import Router
+
+DISPATCHES = {
+  'dense': dispatch.DenseDispatch,
+  'ring': dispatch.RingDispatch,
+  'ring_3d': dispatch.Ring3DDispatch,
+  'all_to_all': dispatch.AllToAllDispatch,
+}
+
+
+class MoeTransformer(DenseTransformer):
+  """A transformer whose feed-forward layers, or some of them, are mixtures of experts."""
+
+  NUM_EXPERTS: int = 8  # Routed experts in each MoE layer.
+  EXPERTS_PER_TOKEN: int = 2  # How many of them a token visits.
+  SHARED_EXPERTS: int = 0  # Experts that every token visits, as one MLP of that many widths.
+  BALANCE_LOSS_WEIGHT: float = 0.01  # Of the loss that evens the experts' loads.
+  ROUTER_Z_LOSS_WEIGHT: float = 0.0  # Of the loss that keeps the router's logits small.
+
+  # How tokens reach their experts. All give the same result.
+  MOE_DISPATCH: Literal['dense', 'ring', 'ring_3d', 'all_to_all'] = 'ring'
+  MOE_TOKEN_DTYPE: Literal['float8_e4m3fn'] | None = None  # Quantizes a ring's token all-gather.
+  MOE_GRADIENT_QUANTIZATION: str | None = None  # rowwise or fixed,<bound>: the same, backward.
+  MOE_BUFFER_FACTOR: float | None = None  # Rows that a device takes in a pass, in mean loads.
+  MOE_DROP_OVERFLOW: bool = False  # Drops what overflows the buffer, instead of further passes.
+
+  @property
+  def EXPERT_DIMS(self) -> int:
+    """The width of a routed expert."""
+    return self.HIDDEN_DIMS
+
+  @property
+  def SHARED_EXPERT_DIMS(self) -> int:
+    """The width of a shared expert. Unused if SHARED_EXPERTS is 0."""
+    return self.EXPERT_DIMS
+
+  def is_moe(self, layer: int) -> bool:
+    return True
+
+  def ffn(self, layer: int) -> Config:
+    return self.moe(layer) if self.is_moe(layer) else super().ffn(layer)
+
+  def moe(self, layer: int) -> Config:
+    check_range('SHARED_EXPERTS', self.SHARED_EXPERTS, at_least=0)
+    return fdl.Config(
+      MixtureOfExperts,
+      router_tpl=self.router(layer),
+      experts_tpl=self.experts(),
+      dispatch_tpl=self.dispatch(),
+      shared_tpl=self.shared_expert() if self.SHARED_EXPERTS else None,
+    )
+
+  def router(self, layer: int) -> Config:
+    return fdl.Config(
+      Router,
+      num_experts=self.NUM_EXPERTS,
+      top_k=self.EXPERTS_PER_TOKEN,
+      balance_loss_weight=self.BALANCE_LOSS_WEIGHT,
+      z_loss_weight=self.ROUTER_Z_LOSS_WEIGHT,
+      init_std=self.INIT_STD,
+    )
+
+  def experts(self) -> Config:
+    return fdl.Config(
+      Experts, hidden_dims=self.EXPERT_DIMS, activation=self.ACTIVATION, init_std=self.INIT_STD
+    )
+
+  def shared_expert(self) -> Config:
+    return self.mlp(self.SHARED_EXPERTS * self.SHARED_EXPERT_DIMS)
+
+  def dispatch(self) -> Config:
+    return fdl.Config(
+      DISPATCHES[self.MOE_DISPATCH],
+      token_dtype=self.MOE_TOKEN_DTYPE,
+      gradient_quantization=self.MOE_GRADIENT_QUANTIZATION,
+      buffer_factor=self.MOE_BUFFER_FACTOR,
+      drop_overflow=self.MOE_DROP_OVERFLOW,
+    )
+
+  def mini(self) -> dict[str, Any]:
+    return super().mini() | {
+      'NUM_EXPERTS': 8,
+      'EXPERTS_PER_TOKEN': min(self.EXPERTS_PER_TOKEN, 2),
+      'EXPERT_DIMS': 32,
+      'SHARED_EXPERT_DIMS': 32,
+    }

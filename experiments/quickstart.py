@@ -1,0 +1,41 @@
+"""A model that learns something on a laptop in minutes."""
+
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.families.llama4 import Llama4
+
+
+@register(tags=['llama4', 'moe', 'laptop'])
+class Quickstart(Llama4):
+  """A small Llama4-shaped MoE that reads the bytes of Python's own library."""
+
+  NUM_LAYERS = 4
+  MODEL_DIMS = 128
+  HIDDEN_DIMS = 256
+  NUM_HEADS = 4
+  NUM_KV_HEADS = 2
+  DIMS_PER_HEAD = 32
+  VOCAB_SIZE = 264  # The 259 ids of `bytes`, rounded up so that a tensor axis divides them.
+  ROPE_THETA = 1000.0
+  ATTENTION_CHUNK_SIZE = 64
+  QK_NORM = True
+  NUM_EXPERTS = 8
+  EXPERT_DIMS = 128
+  MOE_LAYER_INTERVAL = 2
+  BALANCE_LOSS_WEIGHT = 0.01
+
+  TRAIN_DATA = 'python-stdlib'
+  MAX_SEQ_LEN = 128
+  NUM_TRAIN_STEPS = 1000
+  LEARNING_RATE = 4e-3
+  SAVE_INTERVAL_STEPS = 100
+  EVAL_INTERVAL_STEPS = 500
+  SAMPLE_PROMPT = 'def '
+  MAX_DECODE_STEPS = 120
+  TEMPERATURE = 0.7
+
+  FPROP_DTYPE = 'float32'  # A CPU is faster in it than in bfloat16.
+  CHECKPOINT_POLICY = 'save_everything'
+
+  @property
+  def PERCORE_BATCH_SIZE(self) -> float:
+    return max(16 // self.num_devices(), 1)

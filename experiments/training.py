@@ -1,0 +1,217 @@
+"""The knobs of a run that have nothing to do with the model's shape."""
+
+import math
+from typing import Any, Literal
+
+import fiddle as fdl
+
+from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.base_task import Decode, Train
+from paxml_moe.data.inputs import PackedInput
+from paxml_moe.errors import UserError
+from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
+from paxml_moe.tasks.language_model import LanguageModelTask
+from paxml_moe.tpu import topologies
+from paxml_moe.training import optimizers, schedules
+from paxml_moe.training.learner import Learner
+from paxml_moe.training.warm_start import CheckpointWeights
+
+_MINI_ROWS = 32
+
+
+class LanguageModelExperiment(BaseExperiment):
+  """Trains the language model that a subclass's `model()` gives."""
+
+  NUM_TRAIN_STEPS: int = 10_000  # Optimizer steps. The schedule ends here.
+  SEED: int = 0  # Of the first weights, the order of the data, and sampling.
+  SAVE_INTERVAL_STEPS: int = 1000  # Between checkpoints. The last step is saved too.
+  SAVE_MAX_TO_KEEP: int | None = 3  # How many of the newest checkpoints stay. None is all.
+  SAVE_KEEP_INTERVAL_STEPS: int | None = None  # Checkpoints at multiples of this stay for good.
+  EVAL_INTERVAL_STEPS: int = 1000  # Between evaluations. The last step is evaluated too.
+  INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
+
+  OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The update rule.
+  LEARNING_RATE: float = 3e-4  # The schedule's peak.
+  LR_SCHEDULE: Literal['cosine', 'wsd', 'constant'] = 'cosine'  # wsd is warmup-stable-decay.
+  WEIGHT_DECAY: float = 0.1  # Decoupled, on matrices only.
+  CLIP_NORM: float | None = 1.0  # The largest global norm of the gradient. None does not clip.
+  MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # How AdamW and Muon store moments.
+  FROZEN_WEIGHTS: list[str] | str = []  # Globs over the paths of weights that do not change.
+
+  PERCORE_BATCH_SIZE: float = 1  # Rows for each JAX device. Unused if GLOBAL_BATCH_SIZE is set.
+  GLOBAL_BATCH_SIZE: int | None = None  # Rows in each optimizer step.
+  MAX_SEQ_LEN: int = 4096  # Tokens in a row.
+  GRADIENT_ACCUMULATION_STEPS: int = 1  # Into how many microbatches the batch is split.
+
+  SHARD_MODE: Literal['explicit', 'auto'] = 'explicit'  # explicit puts shardings in the types.
+  ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # Over data, fsdp, expert, context and tensor.
+  DCN_MESH_SHAPE: MeshShape | None = None  # The same axes, across slices.
+  ZERO1: bool = False  # Spreads the optimizer's state over the data axis too.
+  TOPOLOGY: str | None = None  # The TPU slice to run on or compile for, such as v5p-256.
+
+  TRAIN_DATA: Any = 'synthetic'  # Paths, globs, seqio:<task>, hf:<dataset> or python-stdlib.
+  TOKENIZER: str | None = 'bytes'  # bytes, a .model or tokenizer.json file, or a Hugging Face name.
+  TEXT_FIELD: str | None = None  # Where records hold their text. None finds the one candidate.
+  TEXT_UNIT: Literal['line', 'file'] | int = 'line'  # A document in plain text; a number is bytes.
+  ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Those in a flat payload that fits both.
+  MAX_RECORD_BYTES: int = 64 << 20  # A larger record is refused.
+  SKIP_BROKEN_RECORDS: bool = False  # Counts unreadable records and goes on, instead of stopping.
+
+  MAX_DECODE_STEPS: int = 64  # New tokens for each prompt, at most.
+  TEMPERATURE: float = 1.0  # Of sampling. 0 is greedy.
+  TOP_K: int | None = None  # Samples among this many likeliest tokens.
+  TOP_P: float | None = None  # Samples among the likeliest tokens that make up this probability.
+  STOP_TOKENS: list[int] | None = (
+    None  # Ids that end a sample. None is the tokenizer's end of text.
+  )
+  SAMPLE_PROMPT: str | None = None  # Training ends by printing a continuation of this text.
+
+  @property
+  def WARMUP_STEPS(self) -> int:
+    """Steps over which the learning rate rises to its peak."""
+    return min(self.NUM_TRAIN_STEPS // 20, 2000)
+
+  @property
+  def EVAL_DATA(self) -> Any:
+    """As TRAIN_DATA. None turns evaluation off. A built-in corpus brings its own held-out part."""
+    return self.TRAIN_DATA if self.TRAIN_DATA in ('python-stdlib', 'synthetic') else None
+
+  def model(self) -> fdl.Config[Any]:
+    raise NotImplementedError
+
+  def task(self) -> fdl.Config[Any]:
+    train = fdl.Config(
+      Train,
+      learner=self.learner(),
+      num_train_steps=self.NUM_TRAIN_STEPS,
+      accumulation_steps=self.GRADIENT_ACCUMULATION_STEPS,
+      seed=self.SEED,
+      initial_weights=self.initial_weights(),
+      save_interval_steps=self.SAVE_INTERVAL_STEPS,
+      save_max_to_keep=self.SAVE_MAX_TO_KEEP,
+      save_keep_interval_steps=self.SAVE_KEEP_INTERVAL_STEPS,
+      eval_interval_steps=self.EVAL_INTERVAL_STEPS,
+    )
+    mesh = fdl.Config(
+      MeshLayout,
+      ici_shape=self.ICI_MESH_SHAPE,
+      dcn_shape=self.DCN_MESH_SHAPE,
+      mode=self.SHARD_MODE,
+      zero1=self.ZERO1,
+      topology=self.TOPOLOGY,
+    )
+    decode = fdl.Config(
+      Decode,
+      max_steps=self.MAX_DECODE_STEPS,
+      temperature=self.TEMPERATURE,
+      top_k=self.TOP_K,
+      top_p=self.TOP_P,
+      stop_tokens=self.STOP_TOKENS,
+      seed=self.SEED,
+      sample_prompt=self.SAMPLE_PROMPT,
+    )
+    return fdl.Config(LanguageModelTask, model=self.model(), train=train, mesh=mesh, decode=decode)
+
+  def datasets(self) -> list[fdl.Config[Any]]:
+    rows = self.batch_size()
+    inputs = [self.input(self.TRAIN_DATA, rows, is_training=True)]
+    if self.EVAL_DATA is not None:
+      # One microbatch at a time, which is what is known to fit.
+      rows = max(rows // max(self.GRADIENT_ACCUMULATION_STEPS, 1), 1)
+      inputs.append(self.input(self.EVAL_DATA, rows, is_training=False))
+    return inputs
+
+  def input(self, data: Any, batch_size: int, is_training: bool) -> fdl.Config[PackedInput]:
+    return fdl.Config(
+      PackedInput,
+      data=data,
+      tokenizer=self.TOKENIZER,
+      batch_size=batch_size,
+      seq_len=self.MAX_SEQ_LEN,
+      is_training=is_training,
+      seed=self.SEED,
+      text_field=self.TEXT_FIELD,
+      text_unit=self.TEXT_UNIT,
+      route_layers=self.ROUTE_LAYERS,
+      max_record_bytes=self.MAX_RECORD_BYTES,
+      skip_broken_records=self.SKIP_BROKEN_RECORDS,
+    )
+
+  def batch_size(self) -> int:
+    if self.GLOBAL_BATCH_SIZE is not None:
+      return self.GLOBAL_BATCH_SIZE
+    rows = self.PERCORE_BATCH_SIZE * self.num_devices()
+    if rows < 1 or not math.isclose(rows, round(rows)):
+      raise UserError(
+        f'PERCORE_BATCH_SIZE={self.PERCORE_BATCH_SIZE} on {self.num_devices()} devices gives '
+        f'{rows} rows, which is not a positive whole number.'
+      )
+    return round(rows)
+
+  def num_devices(self) -> int:
+    if self.TOPOLOGY is None:
+      return self.available_devices
+    return topologies.find(self.TOPOLOGY).num_devices * count_slices(self.DCN_MESH_SHAPE)
+
+  def initial_weights(self) -> fdl.Config[Any] | None:
+    return None if self.INIT_FROM is None else fdl.Config(CheckpointWeights, path=self.INIT_FROM)
+
+  def learner(self) -> fdl.Config[Learner]:
+    frozen = self.FROZEN_WEIGHTS
+    return fdl.Config(
+      Learner,
+      optimizer=self.optimizer(),
+      learning_rate=self.LEARNING_RATE,
+      schedule=self.schedule(),
+      clip_norm=self.CLIP_NORM,
+      frozen=[frozen] if isinstance(frozen, str) else list(frozen),
+    )
+
+  def optimizer(self) -> fdl.Config[Any]:
+    kind = {
+      'adamw': optimizers.AdamW,
+      'sgd': optimizers.Sgd,
+      'adafactor': optimizers.Adafactor,
+      'muon': optimizers.Muon,
+    }[self.OPTIMIZER]
+    config: fdl.Config[Any] = fdl.Config(kind, weight_decay=self.WEIGHT_DECAY)
+    if issubclass(kind, optimizers.AdamW):
+      config.moment_dtype = self.MOMENT_DTYPE
+    return config
+
+  def schedule(self) -> fdl.Config[Any]:
+    kind = {
+      'cosine': schedules.Cosine,
+      'wsd': schedules.WarmupStableDecay,
+      'constant': schedules.Schedule,
+    }[self.LR_SCHEDULE]
+    return fdl.Config(kind, warmup_steps=self.WARMUP_STEPS)
+
+  def mini(self) -> dict[str, Any]:
+    return super().mini() | {
+      'NUM_TRAIN_STEPS': 3,
+      'WARMUP_STEPS': 0,
+      'MAX_SEQ_LEN': 32,
+      'GLOBAL_BATCH_SIZE': None,
+      # The same rows on any number of devices, and enough for each to have some microbatches.
+      'PERCORE_BATCH_SIZE': property(lambda self: max(_MINI_ROWS // self.num_devices(), 1)),
+      'GRADIENT_ACCUMULATION_STEPS': min(self.GRADIENT_ACCUMULATION_STEPS, 2),
+      'ICI_MESH_SHAPE': _mini_mesh(self.ICI_MESH_SHAPE, fill=True),
+      'DCN_MESH_SHAPE': _mini_mesh(self.DCN_MESH_SHAPE, fill=False) or None,
+      'TOPOLOGY': None,
+      'INIT_FROM': None,
+      'TRAIN_DATA': 'synthetic',
+      'EVAL_DATA': None if self.EVAL_DATA is None else 'synthetic',
+      'TOKENIZER': 'bytes',
+      'MAX_DECODE_STEPS': 8,
+      'STOP_TOKENS': None,
+      'SAMPLE_PROMPT': None,
+    }
+
+
+def _mini_mesh(shape: MeshShape | None, fill: bool) -> dict[str, int]:
+  """Two devices on every axis in use. With `fill`, an axis that splits the batch takes the rest."""
+  small = {axis: 2 for axis, size in named_sizes(shape).items() if size != 1}
+  if fill:
+    small[next((axis for axis in ('fsdp', 'data') if axis in small), 'data')] = -1
+  return small

@@ -1,0 +1,148 @@
+"""The knobs and templates that all families share. A family overrides the methods that differ."""
+
+from typing import Any, Literal
+
+import fiddle as fdl
+
+from paxml_moe.errors import check_range
+from paxml_moe.experiments import rope_settings
+from paxml_moe.experiments.training import LanguageModelExperiment
+from paxml_moe.layers import hyper_connections as mhc
+from paxml_moe.layers.attention.dot_product import DotProductAttention
+from paxml_moe.layers.attention.grouped_query import GroupedQueryAttention
+from paxml_moe.layers.block import Block, Residual
+from paxml_moe.layers.embedding import Embedding, Head
+from paxml_moe.layers.feed_forward import GatedMlp
+from paxml_moe.layers.linear import Linear
+from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.layers.stack import Stack, fold_into_stages
+from paxml_moe.layers.transformer import TransformerLm
+
+Config = fdl.Config[Any]
+
+
+class DenseTransformer(LanguageModelExperiment):
+  """Pre-norm blocks of grouped-query attention with RoPE, and SwiGLU.
+
+  Methods that take `layer`, counted from 0, may give each layer another template. Equal layers are
+  found and folded into scans.
+  """
+
+  NUM_LAYERS: int = 4  # Blocks in the stack. It may end inside a period.
+  MODEL_DIMS: int = 512  # The width of the residual stream.
+  HIDDEN_DIMS: int = 2048  # The width of a dense MLP.
+  NUM_HEADS: int = 8  # Query heads.
+  VOCAB_SIZE: int = 32_000  # Rows of the embedding.
+  TIE_EMBEDDINGS: bool = False  # The head uses the embedding's table.
+  ACTIVATION: str = 'silu'  # On the gate of every MLP and expert.
+  NORM_EPSILON: float = 1e-6  # Added to the mean square in every norm.
+  ATTENTION_BIAS: bool = False  # Attention's projections have biases.
+  ROPE_THETA: float = 10_000.0  # The base of RoPE's wavelengths.
+  ROPE_SCALING: dict[str, Any] | None = None  # As `rope_scaling` in a Hugging Face config.
+  INIT_STD: float | None = None  # Of every first matrix. None is 1 / sqrt(fan-in).
+  MHC_EXPANSION_RATE: int = 1  # Residual streams. Above 1, hyper-connections mix them.
+  MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How the streams' mixing matrix is made.
+
+  FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # Of activations. Weights are float32.
+  USE_REPEATED_LAYER: bool = True  # Scans over repeated layers, which compiles faster.
+  # What a block keeps for the backward pass. The rest is computed again.
+  CHECKPOINT_POLICY: Literal[
+    'save_nothing', 'save_context', 'save_out_proj', 'save_dot_only', 'save_everything'
+  ] = 'save_nothing'
+
+  @property
+  def NUM_KV_HEADS(self) -> int:
+    """Key and value heads."""
+    return self.NUM_HEADS
+
+  @property
+  def DIMS_PER_HEAD(self) -> int:
+    """The width of an attention head."""
+    return self.MODEL_DIMS // self.NUM_HEADS
+
+  def model(self) -> Config:
+    check_range('NUM_LAYERS', self.NUM_LAYERS, at_least=1)
+    check_range('MHC_EXPANSION_RATE', self.MHC_EXPANSION_RATE, at_least=1)
+    stack = fdl.Config(
+      Stack,
+      stage_tpls=fold_into_stages([self.block(layer) for layer in range(self.NUM_LAYERS)]),
+      scan=self.USE_REPEATED_LAYER,
+      checkpoint_policy=self.CHECKPOINT_POLICY,
+    )
+    model = fdl.Config(
+      TransformerLm,
+      embedding_tpl=self.embedding(),
+      stack_tpl=stack,
+      final_norm_tpl=self.norm(),
+      head_tpl=self.head(),
+      fprop_dtype=self.FPROP_DTYPE,
+    )
+    if self.MHC_EXPANSION_RATE > 1:
+      model.expand_tpl = fdl.Config(mhc.ExpandStreams, rate=self.MHC_EXPANSION_RATE)
+      model.reduce_tpl = self.stream_reduction()
+    return model
+
+  def embedding(self) -> Config:
+    config = fdl.Config(Embedding, vocab_size=self.VOCAB_SIZE, model_dims=self.MODEL_DIMS)
+    if self.INIT_STD is not None:
+      config.init_std = self.INIT_STD
+    return config
+
+  def head(self) -> Config:
+    return fdl.Config(Head, tied=self.TIE_EMBEDDINGS, init_std=self.INIT_STD)
+
+  def block(self, layer: int) -> Config:
+    return fdl.Config(
+      Block,
+      mixer_tpl=self.mixer(layer),
+      ffn_tpl=self.ffn(layer),
+      mixer_norm_tpl=self.norm(),
+      ffn_norm_tpl=self.norm(),
+      residual_tpl=self.hyper_connection() if self.MHC_EXPANSION_RATE > 1 else fdl.Config(Residual),
+    )
+
+  def hyper_connection(self) -> Config:
+    mixing = fdl.Config(mhc.MIXINGS[self.MHC_MIXING])
+    return fdl.Config(mhc.HyperConnection, mixing_tpl=mixing, norm_epsilon=self.NORM_EPSILON)
+
+  def stream_reduction(self) -> Config:
+    return fdl.Config(mhc.SumStreams)
+
+  def mixer(self, layer: int) -> Config:
+    return fdl.Config(
+      GroupedQueryAttention,
+      num_heads=self.NUM_HEADS,
+      num_kv_heads=self.NUM_KV_HEADS,
+      head_dims=self.DIMS_PER_HEAD,
+      rope_tpl=self.rope(),
+      core_tpl=fdl.Config(DotProductAttention),
+      linear_tpl=self.linear(self.ATTENTION_BIAS),
+    )
+
+  def rope(self) -> Config:
+    return rope_settings.rope(self.ROPE_THETA, self.ROPE_SCALING)
+
+  def ffn(self, layer: int) -> Config:
+    return self.mlp(self.HIDDEN_DIMS)
+
+  def mlp(self, hidden_dims: int) -> Config:
+    return fdl.Config(
+      GatedMlp, hidden_dims=hidden_dims, activation=self.ACTIVATION, linear_tpl=self.linear()
+    )
+
+  def linear(self, use_bias: bool = False) -> Config:
+    return fdl.Config(Linear, use_bias=use_bias, init_std=self.INIT_STD)
+
+  def norm(self) -> Config:
+    return fdl.Config(RmsNorm, epsilon=self.NORM_EPSILON)
+
+  def mini(self) -> dict[str, Any]:
+    return super().mini() | {
+      'NUM_LAYERS': 2,
+      'MODEL_DIMS': 64,
+      'HIDDEN_DIMS': 96,
+      'NUM_HEADS': 8,
+      'NUM_KV_HEADS': 8 if self.NUM_KV_HEADS == self.NUM_HEADS else 2,
+      'DIMS_PER_HEAD': 16,
+      'VOCAB_SIZE': 512,
+    }

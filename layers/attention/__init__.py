@@ -1,0 +1,1 @@
+"""Softmax attention: projections, positions, and the masked product that they share."""

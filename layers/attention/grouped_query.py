@@ -1,0 +1,65 @@
+"""Multi-head attention in which groups of query heads share a key and a value head."""
+
+import jax
+from flax import linen as nn
+
+from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.layers.attention.dot_product import DotProductAttention
+from paxml_moe.layers.linear import Linear
+
+
+class GroupedQueryAttention(Layer):
+  """Maps x [B, T, D] to [B, T, output_dims].
+
+  Attributes:
+    num_heads: Query heads.
+    num_kv_heads: Key and value heads.
+    head_dims: The width of each.
+    output_dims: None is D.
+    rope_tpl: Gives queries and keys their positions. None leaves them without.
+    qk_norm_tpl: Norms each query head and each key head.
+    norm_after_rope: Which of the two comes first.
+    value_norm_tpl: Norms each value head.
+    query_tpl: A last step on the queries.
+    keys_as_values: Values are the raw key projection, and have no weights of their own.
+    gate_output: Multiplies the heads' results by the sigmoid of a projection of x.
+  """
+
+  num_heads: int
+  num_kv_heads: int
+  head_dims: int
+  output_dims: int | None = None
+  rope_tpl: Template | None = None
+  qk_norm_tpl: Template | None = None
+  norm_after_rope: bool = False
+  value_norm_tpl: Template | None = None
+  query_tpl: Template | None = None
+  keys_as_values: bool = False
+  gate_output: bool = False
+  core_tpl: Template = template(DotProductAttention)
+  linear_tpl: Template = template(Linear)
+
+  @nn.compact
+  def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
+    def project(name: str, heads: int, axis: str) -> jax.Array:
+      return self.child(name, self.linear_tpl)(x, (heads, self.head_dims), (axis, None))
+
+    def norm_and_rotate(name: str, heads: jax.Array) -> jax.Array:
+      steps = [(f'{name}_norm', self.qk_norm_tpl), (f'{name}_rope', self.rope_tpl)]
+      for step, tpl in reversed(steps) if self.norm_after_rope else steps:
+        heads = self.apply_child(step, tpl, heads, ctx)
+      return heads
+
+    query = project('query', self.num_heads, 'heads')
+    key = project('key', self.num_kv_heads, 'kv_heads')
+    value = key if self.keys_as_values else project('value', self.num_kv_heads, 'kv_heads')
+    mixed = self.child('core', self.core_tpl)(
+      self.apply_child('query_scale', self.query_tpl, norm_and_rotate('query', query), ctx),
+      norm_and_rotate('key', key),
+      self.apply_child('value_norm', self.value_norm_tpl, value, ctx),
+      ctx,
+    )
+    if self.gate_output:
+      mixed *= jax.nn.sigmoid(project('gate', self.num_heads, 'heads'))
+    output_dims = self.output_dims or x.shape[-1]
+    return self.child('output', self.linear_tpl)(mixed, (output_dims,), ('embed',), ('heads', None))

@@ -1,0 +1,63 @@
+"""The transformer block, and the plain residual connection."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
+
+from paxml_moe import sharding
+from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.context import HIDDEN_AXES
+from paxml_moe.layers.normalization import RmsNorm
+
+Branch = Callable[[jax.Array], jax.Array]
+
+
+class Residual(Layer):
+  """x + branch(x)."""
+
+  def __call__(self, x: jax.Array, branch: Branch, ctx: Context) -> jax.Array:
+    return x + branch(x)
+
+
+class Block(Layer):
+  """A mixer and then a feed-forward layer, each as post_norm(layer(norm(x))) in a residual.
+
+  Any slot but the mixer and the residual may be None. What flows from block to block is up to the
+  residual; its branch maps [B, T, D] to [B, T, D].
+  """
+
+  mixer_tpl: Template
+  ffn_tpl: Template | None
+  mixer_norm_tpl: Template | None = template(RmsNorm)
+  ffn_norm_tpl: Template | None = template(RmsNorm)
+  mixer_post_norm_tpl: Template | None = None
+  ffn_post_norm_tpl: Template | None = None
+  residual_tpl: Template = template(Residual)
+  output_tpl: Template | None = None
+
+  @nn.compact
+  def __call__(self, x: Any, ctx: Context) -> Any:
+    halves = {
+      'mixer': (self.mixer_norm_tpl, self.mixer_tpl, self.mixer_post_norm_tpl),
+      'ffn': (self.ffn_norm_tpl, self.ffn_tpl, self.ffn_post_norm_tpl),
+    }
+    for name, (norm_tpl, tpl, post_norm_tpl) in halves.items():
+      if tpl is not None:
+        branch = self._branch(name, norm_tpl, tpl, post_norm_tpl, ctx)
+        x = self.child(f'{name}_residual', self.residual_tpl)(x, branch, ctx)
+    return self.apply_child('output', self.output_tpl, x, ctx)
+
+  @nn.nowrap
+  def _branch(
+    self, name: str, norm_tpl: Template, tpl: Template, post_norm_tpl: Template, ctx: Context
+  ) -> Branch:
+    def branch(x: jax.Array) -> jax.Array:
+      y = self.apply_child(f'{name}_norm', norm_tpl, x, ctx)
+      y = checkpoint_name(self.apply_child(name, tpl, y, ctx), f'{name}_output')
+      y = self.apply_child(f'{name}_post_norm', post_norm_tpl, y, ctx)
+      return sharding.constrain(y.astype(x.dtype), HIDDEN_AXES)
+
+    return branch

@@ -1,0 +1,47 @@
+"""The two ends of a language model: token ids to activations, and activations to tokens."""
+
+import jax
+from flax import linen as nn
+from jax.typing import DTypeLike
+
+from paxml_moe.base_layer import Layer
+from paxml_moe.kernels import vocabulary
+from paxml_moe.kernels.vocabulary import Readout
+from paxml_moe.sharding import Stored
+from paxml_moe.weights import Normal, scaled_normal
+
+_TABLE_AXES = ('vocab', 'embed')
+
+
+class Embedding(Layer):
+  """Looks up ids [B, T]. Returns [B, T, D], and the table [V, D] for a tied head."""
+
+  vocab_size: int
+  model_dims: int
+  scale: float = 1.0
+  init_std: float = 0.02
+
+  @nn.compact
+  def __call__(self, ids: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, Stored]:
+    shape = (self.vocab_size, self.model_dims)
+    table = self.stored_weight('table', shape, _TABLE_AXES, Normal(self.init_std), cast=dtype)
+    return vocabulary.look_up(table, ids) * self.scale, table
+
+
+class Head(Layer):
+  """Turns x [B, T, D] into a `Readout`, which computes only the logits that it is asked for."""
+
+  tied: bool = False
+  logit_scale: float = 1.0
+  logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
+  init_std: float | None = None
+  max_logits: int = 2**25  # How many a device holds at once while it computes the loss.
+
+  @nn.compact
+  def __call__(self, x: jax.Array, embedding: Stored) -> Readout:
+    table = embedding
+    if not self.tied:
+      init = scaled_normal(x.shape[-1], self.init_std)
+      table = self.stored_weight('table', embedding.shape, _TABLE_AXES, init, cast=x.dtype)
+    self.count_flops(2 * x.size * table.shape[0])
+    return Readout(x, table, self.logit_scale, self.logit_cap, self.max_logits)

@@ -1,0 +1,52 @@
+"""The one matmul with a weight that all other layers use."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+from flax import linen as nn
+
+from paxml_moe import sharding
+from paxml_moe.base_layer import Layer
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.sharding import Axes
+from paxml_moe.weights import Constant, scaled_normal
+
+
+class Linear(Layer):
+  """Projects x [B, T, *inputs] to [B, T, *shape], in x's dtype. The caller gives the sizes."""
+
+  use_bias: bool = False
+  init_std: float | None = None  # None is 1 / sqrt(fan-in).
+
+  @nn.compact
+  def __call__(
+    self, x: jax.Array, shape: Sequence[int], axes: Axes, in_axes: Axes = ('embed',)
+  ) -> jax.Array:
+    inputs = x.shape[2:]
+    init = scaled_normal(math.prod(inputs), self.init_std)
+    dims = tuple(range(len(inputs) + len(shape)))
+    matrix = (dims[: len(inputs)], dims[len(inputs) :])
+    kernel = self.weight(
+      'kernel', (*inputs, *shape), (*in_axes, *axes), init, x.dtype, matrix=matrix
+    )
+    self.count_flops(2 * x.size * math.prod(shape))
+    source, target = 'ijk'[: len(inputs)], 'mno'[: len(shape)]
+    y = sharding.einsum(
+      f'bt{source},{source}{target}->bt{target}', x, kernel, out=(*TOKEN_AXES, *axes)
+    )
+    if self.use_bias:
+      y += self.weight('bias', shape, axes, Constant(0), cast=x.dtype)
+    return y
+
+
+class Projection(Layer):
+  """A change of width: x [B, T, D] to [B, T, output_dims]."""
+
+  output_dims: int
+  init_std: float | None = None
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    linear = Linear(init_std=self.init_std, name='linear')
+    return linear(x, (self.output_dims,), ('embed',), in_axes=(None,))

@@ -1,0 +1,32 @@
+"""Norms over the last axis, computed in float32."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from paxml_moe.base_layer import Layer
+from paxml_moe.weights import Constant
+
+
+def rms_normalize(x: jax.Array, epsilon: float) -> jax.Array:
+  x = x.astype(jnp.float32)
+  return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
+class RmsNorm(Layer):
+  """x / rms(x), times a learned gain that starts at 1."""
+
+  epsilon: float = 1e-6
+  use_gain: bool = True
+  gain_offset: float = 0.0  # The gain is this plus the stored weight.
+  output_scale: float = 1.0
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    y = rms_normalize(x, self.epsilon)
+    if self.use_gain:
+      gain = self.weight('gain', x.shape[-1:], (None,), Constant(1 - self.gain_offset))
+      y *= (gain + self.gain_offset) * self.output_scale
+    else:
+      y *= self.output_scale
+    return y.astype(x.dtype)

@@ -1,0 +1,149 @@
+"""The stack of blocks: stages, each of which repeats one period."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import fiddle as fdl
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.core import unfreeze
+
+from paxml_moe import base_layer
+from paxml_moe.base_layer import Context, Layer, Template
+from paxml_moe.errors import check_choice
+
+_policies = jax.checkpoint_policies
+
+# What each block keeps for the backward pass, beside its input. The rest is computed again.
+CHECKPOINT_POLICIES: dict[str, Callable[..., bool] | None] = {
+  'save_nothing': _policies.nothing_saveable,
+  'save_context': _policies.save_only_these_names('attention_context'),
+  'save_out_proj': _policies.save_only_these_names('mixer_output', 'ffn_output'),
+  'save_dot_only': _policies.dots_with_no_batch_dims_saveable,
+  'save_everything': None,
+}
+
+
+class Repeat(Layer):
+  """Runs a period of blocks `times` times.
+
+  Each block's variables, in every collection, are stacked along a leading axis of `times` whether
+  or not the loop is a scan. So weights, checkpoints and statistics are alike in both modes.
+  """
+
+  block_tpls: Sequence[Template]
+  times: int
+
+  @nn.compact
+  def __call__(
+    self, x: Any, ctx: Context, first_layer: int, scan: bool, checkpoint_policy: str
+  ) -> Any:
+    names = [f'block_{index}' for index in range(len(self.block_tpls))]
+    mutable = [name for name in base_layer.COLLECTIONS if self.is_mutable_collection(name)]
+    initializing = base_layer.PARAMS in mutable
+    policy = CHECKPOINT_POLICIES[checkpoint_policy] if ctx.training else None
+
+    def as_function(name: str, tpl: Template) -> Callable[..., tuple[Any, Any]]:
+      def run_block(x: Any, variables: Any, key: jax.Array | None) -> tuple[Any, Any]:
+        rngs = {} if key is None else {base_layer.PARAMS: key}
+        return _Slot(name, tpl, parent=None).apply(variables, x, ctx, rngs=rngs, mutable=mutable)
+
+      return run_block if policy is None else jax.checkpoint(run_block, policy=policy)
+
+    blocks = list(map(as_function, names, self.block_tpls))
+
+    def run_period(x: Any, inputs: list[tuple[Any, Any]]) -> tuple[Any, list[Any]]:
+      outputs = []
+      for block, (variables, key) in zip(blocks, inputs, strict=True):
+        x, written = block(x, variables, key)
+        outputs.append(written)
+      return x, outputs
+
+    def keys() -> jax.Array | None:
+      return (
+        jax.random.split(self.make_rng(base_layer.PARAMS), self.times) if initializing else None
+      )
+
+    inputs = [(self._variables_of(name), keys()) for name in names]
+    loop = jax.lax.scan if scan or initializing else _unrolled
+    x, outputs = loop(run_period, x, inputs, self.times)
+
+    for index, (name, written) in enumerate(zip(names, outputs, strict=True)):
+      for collection, tree in written.items():
+        if name in tree:
+          self.put_variable(collection, name, tree[name])
+      layers = tuple(first_layer + index + len(names) * step for step in range(self.times))
+      self.record(f'_{name}', base_layer.Stacked(name, layers))
+    return x
+
+  @nn.nowrap
+  def _variables_of(self, name: str) -> dict[str, Any]:
+    return {
+      collection: {name: unfreeze(self.get_variable(collection, name))}
+      for collection in base_layer.COLLECTIONS
+      if self.has_variable(collection, name)
+    }
+
+
+class Stack(Layer):
+  """All the blocks of a model."""
+
+  stage_tpls: Sequence[Template]
+  scan: bool = True
+  checkpoint_policy: str = 'save_nothing'
+
+  @nn.compact
+  def __call__(self, x: Any, ctx: Context) -> Any:
+    check_choice('checkpoint policy', self.checkpoint_policy, CHECKPOINT_POLICIES)
+    first_layer = 0
+    for index, tpl in enumerate(self.stage_tpls):
+      stage = self.child(f'stage_{index}', tpl)
+      x = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy)
+      first_layer += stage.times * len(stage.block_tpls)
+    return x
+
+
+def fold_into_stages(blocks: Sequence[Template]) -> list[fdl.Config[Repeat]]:
+  """Turns one template for each layer into the `Repeat`s that have the fewest blocks to compile."""
+  kinds: list[int] = []
+  for block in blocks:
+    kinds.append(next((kind for kind in set(kinds) if blocks[kind] == block), len(kinds)))
+
+  # best[start] is the cheapest list of (start, period, times) that covers the layers from there.
+  best: dict[int, list[tuple[int, int, int]]] = {len(blocks): []}
+  for start in reversed(range(len(blocks))):
+    candidates = []
+    for period in range(1, len(blocks) - start + 1):
+      pattern, end = kinds[start : start + period], start
+      while kinds[end : end + period] == pattern:
+        end += period
+        candidates.append([(start, period, (end - start) // period), *best[end]])
+    best[start] = min(candidates, key=lambda plan: (sum(stage[1] for stage in plan), len(plan)))
+  return [
+    fdl.Config(Repeat, block_tpls=list(blocks[start : start + period]), times=times)
+    for start, period, times in best[0]
+  ]
+
+
+class _Slot(Layer):
+  """The root under which `Repeat` applies one block as a pure function."""
+
+  block_name: str
+  block_tpl: Template
+
+  @nn.compact
+  def __call__(self, x: Any, ctx: Context) -> Any:
+    return self.apply_child(self.block_name, self.block_tpl, x, ctx)
+
+
+def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:
+  """`jax.lax.scan` as a Python loop."""
+  leaves, structure = jax.tree.flatten(inputs)
+  unstacked = [jnp.unstack(leaf) for leaf in leaves]
+  outputs = []
+  for index in range(times):
+    carry, output = step(carry, structure.unflatten(map(operator.itemgetter(index), unstacked)))
+    outputs.append(output)
+  return carry, jax.tree.map(lambda *layers: jnp.stack(layers), *outputs)

@@ -1,0 +1,39 @@
+"""The decoder-only language model. Every family is this class with other templates."""
+
+import jax.numpy as jnp
+from flax import linen as nn
+
+from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.errors import check_choice
+from paxml_moe.kernels.vocabulary import Readout
+from paxml_moe.layers.embedding import Head
+from paxml_moe.layers.normalization import RmsNorm
+
+
+class TransformerLm(Layer):
+  """Embeds `ctx.token_ids`, runs the stack, and reads out the next token's distribution.
+
+  Weights are stored in float32. Activations are in `fprop_dtype`, and each layer casts its weights
+  to the dtype of its input.
+  """
+
+  embedding_tpl: Template
+  stack_tpl: Template
+  final_norm_tpl: Template | None = template(RmsNorm)
+  head_tpl: Template = template(Head)
+  # Into and out of what the blocks' residual carries, where that is not just [B, T, D].
+  expand_tpl: Template | None = None
+  reduce_tpl: Template | None = None
+  fprop_dtype: str = 'bfloat16'
+
+  @nn.compact
+  def __call__(self, ctx: Context) -> Readout:
+    check_choice('fprop_dtype', self.fprop_dtype, ('bfloat16', 'float32'))
+    x, table = self.child('embedding', self.embedding_tpl)(
+      ctx.token_ids, jnp.dtype(self.fprop_dtype)
+    )
+    x = self.apply_child('expand', self.expand_tpl, x, ctx)
+    x = self.apply_child('stack', self.stack_tpl, x, ctx)
+    x = self.apply_child('reduce', self.reduce_tpl, x, ctx)
+    x = self.apply_child('final_norm', self.final_norm_tpl, x, ctx)
+    return self.child('head', self.head_tpl)(x, table)

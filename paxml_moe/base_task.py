@@ -1,0 +1,106 @@
+"""A task: a model, what it is to learn, and how it is trained, spread and sampled."""
+
+import dataclasses
+
+import jax
+from flax import linen as nn
+
+from paxml_moe.data.batch import Batch
+from paxml_moe.errors import check_range
+from paxml_moe.metrics import Statistic
+from paxml_moe.model.initialization import WeightSource
+from paxml_moe.sharding.mesh import MeshLayout
+from paxml_moe.training.learner import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class Train:
+  """The course of a training run. The last step is always saved and evaluated.
+
+  Attributes:
+    accumulation_steps: Into how many microbatches a batch is split.
+    seed: Of the first weights.
+    initial_weights: Where a new run takes its weights from. None draws them.
+    save_max_to_keep: How many of the newest checkpoints stay. None is all.
+    save_keep_interval_steps: Checkpoints at multiples of this are milestones, and stay for good.
+    summary_interval_steps: Between writes of the per-layer statistics.
+    max_skipped_steps: The run stops after this many steps in a row that were not finite.
+  """
+
+  learner: Learner
+  num_train_steps: int
+  accumulation_steps: int = 1
+  seed: int = 0
+  initial_weights: WeightSource | None = None
+  save_interval_steps: int = 1000
+  save_max_to_keep: int | None = 3
+  save_keep_interval_steps: int | None = None
+  eval_interval_steps: int = 1000
+  summary_interval_steps: int = 10
+  max_skipped_steps: int = 5
+
+  def __post_init__(self) -> None:
+    check_range('num_train_steps', self.num_train_steps, at_least=0)
+    check_range('seed', self.seed, at_least=0, at_most=2**32 - 1)
+    for name in (
+      'accumulation_steps',
+      'save_interval_steps',
+      'save_max_to_keep',
+      'save_keep_interval_steps',
+      'eval_interval_steps',
+      'summary_interval_steps',
+      'max_skipped_steps',
+    ):
+      check_range(name, getattr(self, name), at_least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decode:
+  """How continuations are sampled.
+
+  Attributes:
+    max_steps: New tokens for each prompt, at most.
+    temperature: 0 is greedy.
+    top_k: Samples among the k likeliest tokens only.
+    top_p: Samples among the fewest likeliest tokens whose probabilities reach this.
+    stop_tokens: A row ends with the first of these. None is the tokenizer's end of text.
+    seed: A prompt's sample depends on this and on its place in the input, not on its batch.
+    sample_prompt: Training ends by printing a continuation of this text.
+  """
+
+  max_steps: int = 64
+  temperature: float = 1.0
+  top_k: int | None = None
+  top_p: float | None = None
+  stop_tokens: list[int] | None = None
+  seed: int = 0
+  sample_prompt: str | None = None
+
+  def __post_init__(self) -> None:
+    check_range('MAX_DECODE_STEPS', self.max_steps, at_least=1)
+    check_range('TEMPERATURE', self.temperature, at_least=0)
+    check_range('TOP_K', self.top_k, at_least=1)
+    check_range('TOP_P', self.top_p, above=0, at_most=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class BaseTask:
+  """Subclasses say what each target costs. The trainer does the rest, alike for all.
+
+  Attributes:
+    model: `model(ctx)` gives a `Readout`.
+  """
+
+  model: nn.Module
+  train: Train
+  mesh: MeshLayout = dataclasses.field(default_factory=MeshLayout)
+  decode: Decode = dataclasses.field(default_factory=Decode)
+
+  def token_losses(
+    self, logprobs: jax.Array, batch: Batch
+  ) -> tuple[jax.Array, dict[str, Statistic]]:
+    """From the model's log p(labels) [B, T]: each target's loss [B, T], and any statistics.
+
+    The objective is their mean over the whole batch under `batch.weights`, plus auxiliary losses.
+    """
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""From an experiment class and the command line to one checked config."""

@@ -1,0 +1,152 @@
+"""One fully configured run: the experiment, with `--mini` and every override applied."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import fiddle as fdl
+
+from paxml_moe import experiment_registry
+from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.config import knobs, tree
+from paxml_moe.errors import UserError, suggest
+from paxml_moe.templates import instantiate
+
+if TYPE_CHECKING:
+  from paxml_moe.base_task import BaseTask
+  from paxml_moe.data.inputs import PackedInput
+  from paxml_moe.program import Program
+
+
+@dataclasses.dataclass
+class Root:
+  """The root of the config tree, where override paths start and which fiddlers are given."""
+
+  task: Any
+  datasets: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Overrides:
+  """Changes to an experiment.
+
+  Attributes:
+    knobs: Values by upper-case name.
+    edits: Applied to the tree in order: a (path, value) pair, or a fiddler's name or call.
+  """
+
+  knobs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  edits: Sequence[tuple[str, Any] | str] = ()
+
+  @classmethod
+  def of(cls, settings: Mapping[str, Any]) -> 'Overrides':
+    """From knobs and paths in one mapping."""
+    return cls(
+      {name: value for name, value in settings.items() if not is_path(name)},
+      [(name, value) for name, value in settings.items() if is_path(name)],
+    )
+
+  def __bool__(self) -> bool:
+    return bool(self.knobs or self.edits)
+
+
+def is_path(name: str) -> bool:
+  return name in ('task', 'datasets') or '.' in name or '[' in name
+
+
+def configure(
+  experiment: type[BaseExperiment],
+  settings: Mapping[str, Any],
+  mini: bool = False,
+  count_devices: Callable[[], int] | None = None,
+) -> BaseExperiment:
+  """The experiment with its knobs set. This starts no JAX back end."""
+  known = {name: value for name, value in settings.items() if name in knobs.names(experiment)}
+  provisional = knobs.with_values(experiment, known, 'command line')()
+  if (specialized := provisional.specialized()) is not type(provisional):
+    experiment = specialized
+  if mini:
+    small = knobs.with_values(experiment, settings, 'command line')().mini()
+    experiment = knobs.with_values(experiment, small, '--mini')
+  configured = knobs.with_values(experiment, settings, 'command line')(count_devices)
+  knobs.check_types(configured)
+  return configured
+
+
+class Job:
+  """The config tree of a run, and the objects that it builds."""
+
+  def __init__(self, experiment: BaseExperiment, overrides: Overrides) -> None:
+    self.experiment = experiment
+    self.name = type(experiment).__name__
+    experiment._knobs_read.clear()
+    self.config = fdl.Config(Root, task=experiment.task(), datasets=list(experiment.datasets()))
+    knobs.check_all_used(experiment, overrides.knobs)
+    try:
+      experiment.validate()
+    except (ValueError, AssertionError) as error:
+      raise UserError(f'{self.name} is not valid: {error}') from error
+    self.config = tree.unshared(self.config)
+    tree.fill_defaults(self.config)
+    for edit in overrides.edits:
+      self._fiddle(edit) if isinstance(edit, str) else tree.assign(self.config, *edit)
+    tree.fill_defaults(self.config)
+
+  @classmethod
+  def create(
+    cls,
+    experiment: type[BaseExperiment],
+    overrides: Overrides | None = None,
+    mini: bool = False,
+    num_devices: int | None = None,
+  ) -> 'Job':
+    overrides = overrides or Overrides()
+    count_devices = None if num_devices is None else lambda: num_devices
+    return cls(configure(experiment, overrides.knobs, mini, count_devices), overrides)
+
+  @functools.cached_property
+  def task(self) -> 'BaseTask':
+    return instantiate(self.config.task)
+
+  @functools.cached_property
+  def train_input(self) -> 'PackedInput':
+    found = [dataset for dataset in self._datasets if dataset.is_training]
+    if len(found) != 1:
+      raise UserError(f'datasets() must give one training input, not {len(found)}.')
+    return found[0]
+
+  @functools.cached_property
+  def eval_input(self) -> 'PackedInput | None':
+    found = [dataset for dataset in self._datasets if not dataset.is_training]
+    if len(found) > 1:
+      raise UserError(f'datasets() may give one evaluation input, not {len(found)}.')
+    return found[0] if found else None
+
+  def program(self, devices: Sequence[Any]) -> 'Program':
+    from paxml_moe.program import Program
+
+    return Program(self.task, self.train_input.batch_size, self.train_input.seq_len, devices)
+
+  def settings(self) -> dict[str, str]:
+    """Every knob and every field of the tree, as text."""
+    by_name = {name: repr(value) for name, value in knobs.values_of(self.experiment).items()}
+    return by_name | tree.flatten(self.config)
+
+  @functools.cached_property
+  def _datasets(self) -> list['PackedInput']:
+    return [instantiate(dataset) for dataset in self.config.datasets]
+
+  def _fiddle(self, call: str) -> None:
+    name, positional, named = tree.parse_call(call)
+    home = vars(sys.modules[type(self.experiment).__module__])
+    fiddler = home.get(name) or experiment_registry.import_object(name)
+    if not callable(fiddler):
+      functions = [key for key, value in home.items() if callable(value) and key.islower()]
+      hint = f' {suggest(name, functions)}' if functions else ''
+      raise UserError(f'No fiddler is called {name}.{hint}')
+    try:
+      self.config = fiddler(self.config, *positional, **named) or self.config
+    except (AttributeError, TypeError) as error:
+      raise UserError(f'The fiddler {call} failed: {error}') from error

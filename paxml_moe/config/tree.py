@@ -1,0 +1,217 @@
+"""Reading and editing a tree of Fiddle configs by path, such as `task.model.head_tpl.tied`."""
+
+import ast
+import copy
+import dataclasses
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe import experiment_registry, templates
+from paxml_moe.config import values
+from paxml_moe.errors import UserError, suggest
+
+_STEP = re.compile(r"""\.([A-Za-z_]\w*)|\[(-?\d+|\*|'[^']*'|"[^"]*"|\w+)\]""")
+_CALL = re.compile(r'(?P<name>[^()]+?)(?P<arguments>\(.*\))?', re.DOTALL)
+
+
+def unshared(node: Any) -> Any:
+  """A copy in which no node stands in two places, so that an edit changes only what it names."""
+  if isinstance(node, fdl.Buildable):
+    copied = copy.copy(node)
+    for name, value in fdl.ordered_arguments(node).items():
+      if isinstance(name, str):
+        setattr(copied, name, unshared(value))
+    return copied
+  if type(node) is dict:
+    return {key: unshared(value) for key, value in node.items()}
+  return type(node)(map(unshared, node)) if type(node) in (list, tuple) else node
+
+
+def fill_defaults(node: Any) -> None:
+  """Sets every default explicitly, so that it can be printed, compared and overridden."""
+  if isinstance(node, fdl.Buildable) and not templates.is_praxis(node):
+    builder, given = fdl.get_callable(node), fdl.ordered_arguments(node)
+    factories = {
+      field.name: field.default_factory
+      for field in (dataclasses.fields(builder) if dataclasses.is_dataclass(builder) else ())
+      if field.default_factory is not dataclasses.MISSING
+    }
+    for name, parameter in _parameters(builder).items():
+      if name not in given and parameter.default is not parameter.empty:
+        setattr(node, name, factories[name]() if name in factories else parameter.default)
+  for _, child in _children(node):
+    fill_defaults(child)
+
+
+def flatten(node: Any, path: str = '') -> dict[str, str]:
+  """Each setting, and the class of each config, as text by path."""
+  flat = {path: _label(node)} if path else {}
+  for step, child in _children(node):
+    flat |= flatten(child, (path + step).removeprefix('.'))
+  return {key: text for key, text in flat.items() if text}
+
+
+def outline(node: Any, name: str, indent: str = '') -> Iterator[str]:
+  """The same as indented lines, one for each config."""
+  plain = [(step, child) for step, child in _children(node) if not _holds_configs(child)]
+  settings = ', '.join(f'{step.lstrip(".")}={_label(child)}' for step, child in plain)
+  if isinstance(node, fdl.Buildable):
+    yield f'{indent}{name}: {_label(node)}({settings})'
+    name, indent = '', indent + '  '
+  for step, child in _children(node):
+    if _holds_configs(child):
+      yield from outline(child, (name + step).removeprefix('.'), indent)
+
+
+def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
+  """A line for each path at which two flattened configs differ."""
+  return [
+    f'{path}: {old.get(path, "(absent)")} -> {new.get(path, "(absent)")}'
+    for path in dict.fromkeys([*old, *new])
+    if old.get(path) != new.get(path)
+  ]
+
+
+def assign(root: fdl.Buildable, path: str, value: Any) -> None:
+  """Sets an existing field or item. `[*]` stands for every item that has the rest of the path."""
+  steps = _STEP.findall(f'.{path}')
+  if _STEP.sub('', f'.{path}'):
+    raise UserError(f'Cannot read the path {path!r}. It should be like task.a.b[0].c.')
+  _assign(root, [name or item.strip('\'"') for name, item in steps], value, path)
+
+
+def parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
+  """Splits `name`, or `name(1, key='x')` with literal arguments."""
+  try:
+    match: Any = _CALL.fullmatch(text.strip())
+    call: Any = ast.parse(f'f{match["arguments"] or "()"}', mode='eval').body
+    positional = [values.parse(ast.unparse(argument)) for argument in call.args]
+    named = {keyword.arg: values.parse(ast.unparse(keyword.value)) for keyword in call.keywords}
+  except (SyntaxError, TypeError, AttributeError) as error:
+    raise UserError(f'Cannot read {text!r} as a name or a call with literal arguments.') from error
+  return match['name'], positional, named
+
+
+class _NoSuchPathError(UserError):
+  pass
+
+
+def _assign(node: Any, steps: list[str], value: Any, path: str, item_type: Any = Any) -> None:
+  step, *rest = steps
+  keys = _keys(node)
+  if step == '*' and not isinstance(node, fdl.Buildable) and keys:
+    misses = []
+    for key in keys:
+      try:
+        _assign(node, [key, *rest], value, path, item_type)
+      except _NoSuchPathError as miss:
+        misses.append(miss)
+    if len(misses) == len(keys):
+      raise misses[0]
+    return
+  if isinstance(node, list) and step.startswith('-'):
+    step = str(len(node) + int(step))
+  if step not in keys and (rest or not isinstance(node, dict)):
+    hint = suggest(step, keys) if keys else 'It has no fields.'
+    raise _NoSuchPathError(f'In {path}: {_label(node) or "the list"} has no {step}. {hint}')
+
+  if isinstance(node, fdl.Buildable):
+    annotation, old = _hints(fdl.get_callable(node)).get(step, Any), getattr(node, step, None)
+  else:
+    key = int(step) if isinstance(node, list) else step
+    annotation, old = item_type, node[key] if step in keys else None
+  if rest:
+    new = list(old) if isinstance(old, tuple) else old
+    _assign(new, rest, value, path, _item_type(annotation))
+  else:
+    is_slot = isinstance(old, fdl.Buildable) or step.endswith('_tpl')
+    new = _config_from(value, path) if is_slot else value
+    new = values.convert(path, new, annotation if annotation is not Any or is_slot else _like(old))
+  if isinstance(node, fdl.Buildable):
+    setattr(node, step, new)
+  else:
+    node[key] = new
+
+
+def _config_from(value: Any, path: str) -> Any:
+  """For a slot: None, or `my.module.Class(field=1)` as a config."""
+  if not isinstance(value, values.Typed) or values.parse(value) is None:
+    return value
+  name, positional, named = parse_call(value)
+  builder = experiment_registry.import_object(name)
+  if not callable(builder):
+    raise UserError(f'{path} takes None or a class, as in my.module.Class(field=1), not {value}.')
+  config = fdl.Config(builder, *positional)
+  for field, setting in named.items():
+    _assign(config, [field], setting, f'{path}.{field}')
+  fill_defaults(config)
+  return config
+
+
+def _like(old: Any) -> Any:
+  return type(old) if isinstance(old, bool | int | float | str) else Any
+
+
+def _item_type(annotation: Any) -> Any:
+  arguments = typing.get_args(annotation)
+  return arguments[-1] if typing.get_origin(annotation) in (list, dict) else Any
+
+
+def _keys(node: Any) -> list[str]:
+  if isinstance(node, fdl.Buildable):
+    return list(_parameters(fdl.get_callable(node)))
+  if isinstance(node, list):
+    return list(map(str, range(len(node))))
+  return list(node) if isinstance(node, dict) else []
+
+
+@functools.cache
+def _parameters(builder: Any) -> dict[str, inspect.Parameter]:
+  linen_own = ('parent', 'name') if hasattr(builder, 'init_with_output') else ()
+  return {
+    name: parameter
+    for name, parameter in inspect.signature(builder).parameters.items()
+    if name not in linen_own
+    and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+  }
+
+
+@functools.cache
+def _hints(builder: Any) -> dict[str, Any]:
+  hints = {}
+  for holder in reversed(builder.__mro__) if isinstance(builder, type) else [builder]:
+    try:
+      hints |= inspect.get_annotations(holder, eval_str=True)
+    except (NameError, TypeError):
+      continue  # Annotations that exist only for a type checker. The old value's type serves.
+  return hints
+
+
+def _children(node: Any) -> list[tuple[str, Any]]:
+  if isinstance(node, fdl.Buildable):
+    return [(f'.{name}', value) for name, value in fdl.ordered_arguments(node).items()]
+  if not _holds_configs(node):
+    return []
+  items = node.items() if isinstance(node, dict) else enumerate(node)
+  return [(f'[{key!r}]', value) for key, value in items]
+
+
+def _holds_configs(node: Any) -> bool:
+  if isinstance(node, dict | list | tuple):
+    return any(map(_holds_configs, node.values() if isinstance(node, dict) else node))
+  return isinstance(node, fdl.Buildable)
+
+
+def _label(node: Any) -> str:
+  """Text that is the same in every process, and wherever the code is kept."""
+  if isinstance(node, fdl.Buildable):
+    node = fdl.get_callable(node)
+  elif _holds_configs(node):
+    return ''
+  return getattr(node, '__qualname__', None) or re.sub(r' at 0x[0-9a-f]+', '', repr(node))

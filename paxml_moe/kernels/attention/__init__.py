@@ -1,0 +1,69 @@
+"""Causal attention over packed rows, in memory linear in their length."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe import sharding
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels import backend
+from paxml_moe.kernels.attention.blocked import blocked_attention
+
+QUERY_AXES = ('batch', 'length', 'heads', None)
+KEY_AXES = ('batch', None, 'kv_heads', None)  # Each device sees all the keys of its rows.
+
+
+def attend(
+  query: jax.Array,
+  key: jax.Array,
+  value: jax.Array,
+  query_groups: jax.Array,
+  key_groups: jax.Array,
+  *,
+  offset: jax.Array | None = None,
+  window: int | None = None,
+  block_size: int | None = None,
+) -> jax.Array:
+  """softmax(query · key) · value, over the keys of the query's group that do not come after it.
+
+  Args:
+    query: [B, T, N, H], already scaled.
+    key: [B, S, K, H], where K divides N.
+    value: [B, S, K, V].
+    query_groups: [B, T] int32, not negative.
+    key_groups: [B, S] int32.
+    offset: When decoding, the place among the keys of the first query. None means T = S.
+    window: How many keys, up to its own, a query sees at most.
+    block_size: The tile along both lengths. None suits the device.
+
+  Returns:
+    [B, T, N, V].
+  """
+  target = backend.current()
+  copies = math.lcm(key.shape[2], sharding.num_shards('heads')) // key.shape[2]
+  key, value = _repeat_heads(key, copies), _repeat_heads(value, copies)
+
+  def local(*arrays: jax.Array) -> jax.Array:
+    *inputs, first_query = arrays
+    if target.name == 'tpu' and offset is None:
+      from paxml_moe.kernels.attention.splash import splash_attention
+
+      return splash_attention(*inputs, window=window, block_size=block_size, target=target)
+    first_query += sharding.shard_index('length') * inputs[0].shape[1]
+    return blocked_attention(*inputs, first_query, window=window, block_size=block_size)
+
+  in_axes = (QUERY_AXES, KEY_AXES, KEY_AXES, TOKEN_AXES, ('batch',), None)
+  first_query = jnp.int32(0) if offset is None else offset
+  return sharding.per_shard(local, in_axes, QUERY_AXES)(
+    query, key, value, query_groups, key_groups, first_query
+  )
+
+
+def _repeat_heads(x: jax.Array, copies: int) -> jax.Array:
+  """Makes enough heads of x [B, S, K, H] for each device to get whole ones."""
+  if copies == 1:
+    return x
+  batch, length, heads, dims = x.shape
+  repeated = jnp.broadcast_to(x[:, :, :, None], (batch, length, heads, copies, dims))
+  return sharding.reshape(repeated, (batch, length, heads * copies, dims), KEY_AXES)

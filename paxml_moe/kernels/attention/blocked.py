@@ -1,0 +1,176 @@
+"""Attention in plain JAX, one tile at a time, visiting only the tiles that the mask leaves alive.
+
+Inside this module a query is [B, K, T, G, H]: the G query heads that share a key head are rows of
+the same matmul. Keys and values are [B, K, S, H].
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+_DEFAULT_BLOCK = 128
+_MASKED = -1e30
+
+
+class _Mask(NamedTuple):
+  query_groups: jax.Array  # [B, T]
+  key_groups: jax.Array  # [B, S]
+  first_query: jax.Array  # []
+
+
+class _Tiling(NamedTuple):
+  queries: int
+  keys: int
+  window: int | None
+
+
+def blocked_attention(
+  query: jax.Array,
+  key: jax.Array,
+  value: jax.Array,
+  query_groups: jax.Array,
+  key_groups: jax.Array,
+  first_query: jax.Array,
+  *,
+  window: int | None,
+  block_size: int | None,
+) -> jax.Array:
+  """`attend` on one device's arrays. `first_query` is the place of query 0 among the keys."""
+  batch, length, heads, _ = query.shape
+  block = block_size or _DEFAULT_BLOCK
+  tiling = _Tiling(min(block, length), min(block, key.shape[1]), window)
+  query = pad_length(query, tiling.queries)
+  query = query.reshape(batch, query.shape[1], key.shape[2], -1, query.shape[-1])
+  key, value = (pad_length(x, tiling.keys).swapaxes(1, 2) for x in (key, value))
+  mask = _Mask(
+    pad_length(query_groups, tiling.queries), pad_length(key_groups, tiling.keys, -1), first_query
+  )
+  if (query.shape[1], key.shape[2]) == tiling[:2]:
+    weights = jax.nn.softmax(_logits(query.swapaxes(1, 2), key, mask, tiling, 0, 0))
+    mixed = _mix(weights, value).astype(value.dtype)
+  else:
+    mixed = _tiled(query.swapaxes(1, 2), key, value, mask, tiling)
+  mixed = mixed.swapaxes(1, 2)[:, :length].reshape(batch, length, heads, -1)
+  return checkpoint_name(mixed, 'attention_context')
+
+
+def pad_length(x: jax.Array, multiple: int, fill: int = 0) -> jax.Array:
+  """Pads x [B, T, ...] on the right until `multiple` divides T."""
+  widths = [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2)
+  return jnp.pad(x, widths, constant_values=fill) if widths[1][1] else x
+
+
+def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+  return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+
+
+_match = functools.partial(_product, 'bktgh,bksh->bktgs')
+_mix = functools.partial(_product, 'bktgs,bksh->bktgh')
+_mix_transposed = functools.partial(_product, 'bktgs,bktgh->bksh')
+
+
+def _tile(x: jax.Array, index: Any, size: int, axis: int = 2) -> jax.Array:
+  return jax.lax.dynamic_slice_in_dim(x, index * size, size, axis)
+
+
+def _set_tile(x: jax.Array, tile: jax.Array, index: Any) -> jax.Array:
+  return jax.lax.dynamic_update_slice_in_dim(x, tile.astype(x.dtype), index * tile.shape[2], 2)
+
+
+def _logits(
+  query: jax.Array, key: jax.Array, mask: _Mask, tiling: _Tiling, row: Any, column: Any
+) -> jax.Array:
+  """The masked logits [B, K, T, G, S] of the tile at (row, column)."""
+  query_places = mask.first_query + row * tiling.queries + jnp.arange(tiling.queries)
+  distance = query_places[:, None] - (column * tiling.keys + jnp.arange(tiling.keys))
+  visible = (distance >= 0) & (
+    _tile(mask.query_groups, row, tiling.queries, 1)[:, :, None]
+    == _tile(mask.key_groups, column, tiling.keys, 1)[:, None, :]
+  )
+  if tiling.window is not None:
+    visible &= distance < tiling.window
+  return jnp.where(visible[:, None, :, None], _match(query, key), _MASKED)
+
+
+def _live_columns(row: Any, mask: _Mask, tiling: _Tiling) -> tuple[Any, Any]:
+  first_query = mask.first_query + row * tiling.queries
+  first_key = 0 if tiling.window is None else jnp.maximum(first_query - tiling.window + 1, 0)
+  last_key = jnp.minimum(first_query + tiling.queries, mask.key_groups.shape[1]) - 1
+  return first_key // tiling.keys, last_key // tiling.keys + 1
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _tiled(
+  query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask, tiling: _Tiling
+) -> jax.Array:
+  return _forward(query, key, value, mask, tiling)[0]
+
+
+def _forward(
+  query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask, tiling: _Tiling
+) -> tuple[jax.Array, Any]:
+  def attend_row(row: jax.Array, results: Any) -> Any:
+    queries = _tile(query, row, tiling.queries)
+
+    def add_column(column: jax.Array, running: Any) -> Any:
+      peak, total, mixed = running
+      logits = _logits(queries, _tile(key, column, tiling.keys), mask, tiling, row, column)
+      new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
+      weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
+      mixed = decay * mixed + _mix(weights, _tile(value, column, tiling.keys))
+      return new_peak, decay * total + weights.sum(-1, keepdims=True), mixed
+
+    zero = jnp.zeros((*queries.shape[:-1], 1))
+    start = (zero + _MASKED, zero, jnp.zeros((*queries.shape[:-1], value.shape[-1])))
+    peak, total, mixed = jax.lax.fori_loop(*_live_columns(row, mask, tiling), add_column, start)
+    total = jnp.maximum(total, 1)  # Below 1 only for a padded query that met no tile.
+    return _set_tile(results[0], mixed / total, row), _set_tile(
+      results[1], peak + jnp.log(total), row
+    )
+
+  empty = (
+    jnp.zeros((*query.shape[:-1], value.shape[-1]), value.dtype),
+    jnp.zeros((*query.shape[:-1], 1)),
+  )
+  results = jax.lax.fori_loop(0, query.shape[2] // tiling.queries, attend_row, empty)
+  mixed, normalizer = checkpoint_name(results, 'attention_context')
+  return mixed, (query, key, value, mask, mixed, normalizer)
+
+
+def _backward(tiling: _Tiling, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
+  query, key, value, mask, mixed, normalizer = saved
+  baseline = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+
+  def differentiate_row(row: jax.Array, gradients: Any) -> Any:
+    queries, d_outputs, normalizers, baselines = (
+      _tile(x, row, tiling.queries) for x in (query, d_mixed, normalizer, baseline)
+    )
+
+    def add_column(column: jax.Array, gradients: Any) -> Any:
+      d_queries, d_key, d_value = gradients
+      keys, values, d_keys, d_values = (
+        _tile(x, column, tiling.keys) for x in (key, value, d_key, d_value)
+      )
+      weights = jnp.exp(_logits(queries, keys, mask, tiling, row, column) - normalizers)
+      d_logits = weights * (_match(d_outputs, values) - baselines)
+      return (
+        d_queries + _mix(d_logits, keys),
+        _set_tile(d_key, d_keys + _mix_transposed(d_logits, queries), column),
+        _set_tile(d_value, d_values + _mix_transposed(weights, d_outputs), column),
+      )
+
+    start = (jnp.zeros(queries.shape), *gradients[1:])
+    d_queries, *rest = jax.lax.fori_loop(*_live_columns(row, mask, tiling), add_column, start)
+    return _set_tile(gradients[0], d_queries, row), *rest
+
+  empty = (jnp.zeros_like(query), jnp.zeros(key.shape), jnp.zeros(value.shape))
+  d_query, d_key, d_value = jax.lax.fori_loop(
+    0, query.shape[2] // tiling.queries, differentiate_row, empty
+  )
+  return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), None
+
+
+_tiled.defvjp(_forward, _backward)

@@ -1,0 +1,115 @@
+"""Work on a table [V, D] with a row for each token, one slice of the vocabulary at a time.
+
+A slice is gathered from storage, used and dropped, and its gradient is scattered straight back.
+So no device holds a whole table, its gradient, or all the logits.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from paxml_moe import sharding
+from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
+from paxml_moe.sharding import Stored
+from paxml_moe.sharding.axes import mesh_size
+
+_MAX_GATHERED_ENTRIES = 2**27
+_LANES = 128
+
+
+def look_up(table: Stored, ids: jax.Array) -> jax.Array:
+  """The rows [B, T, D] of ids [B, T]."""
+
+  def local(table: Stored, ids: jax.Array) -> jax.Array:
+    width = table.shape[1] * mesh_size(table.spread[1])
+    ids = _local_ids(ids, table)
+
+    def add_rows(found: jax.Array, rows: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
+      index = jnp.where(ids >= start, ids - start, len(rows))
+      # Through float32, so that the gradient of a frequent token is summed in float32.
+      picked = rows.astype(jnp.float32).at[index].get(mode='fill', fill_value=0)
+      return found + picked.astype(found.dtype), None
+
+    nothing = jnp.zeros((*ids.shape, width), table.value.dtype)
+    max_rows = _MAX_GATHERED_ENTRIES // width if any(table.spread) else table.shape[0]
+    found, _ = _scan_slices(add_rows, nothing, table, max_rows)
+    return jax.lax.psum(found, sharding.mesh_axes('vocab'))
+
+  return sharding.per_shard(local, (None, TOKEN_AXES), HIDDEN_AXES)(table, ids)
+
+
+@struct.dataclass
+class Readout:
+  """The next-token distribution of each of [B, T] places, in float32."""
+
+  hidden: jax.Array  # [B, T, D]
+  table: Stored  # [V, D]
+  scale: float = struct.field(pytree_node=False)
+  cap: float | None = struct.field(pytree_node=False)
+  max_logits: int = struct.field(pytree_node=False)
+
+  def logprobs(self, labels: jax.Array) -> jax.Array:
+    """log p(labels), [B, T]."""
+    return sharding.per_shard(self._local_logprobs, (HIDDEN_AXES, None, TOKEN_AXES), TOKEN_AXES)(
+      self.hidden, self.table, labels
+    )
+
+  def last_logits(self) -> jax.Array:
+    """The logits [B, V] of each row's last place. The length must not be split."""
+
+    def local(hidden: jax.Array, table: Stored) -> jax.Array:
+      return self._logits(hidden, table.gather())
+
+    logits = sharding.per_shard(local, (('batch',), None), ('batch', 'vocab'))
+    return sharding.constrain(logits(self.hidden[:, -1], self.table), ('batch',))
+
+  def _logits(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
+    logits = jnp.einsum('...d,vd->...v', hidden, rows, preferred_element_type=jnp.float32)
+    logits *= self.scale
+    return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
+
+  def _local_logprobs(self, hidden: jax.Array, table: Stored, labels: jax.Array) -> jax.Array:
+    labels = _local_ids(labels, table)[..., None]
+    # In float32, so that the slices' shares of its gradient are summed in float32.
+    wide = hidden.astype(jnp.float32)
+
+    def summarize(_: None, rows: jax.Array, start: jax.Array) -> tuple[None, Any]:
+      ids = start + jnp.arange(len(rows))
+      logits = self._logits(wide.astype(hidden.dtype), rows)
+      chosen = jnp.where(ids == labels, logits, 0).sum(-1)
+      return None, (chosen, jax.nn.logsumexp(logits, -1, where=ids < table.shape[0]))
+
+    _, (chosen, normalizers) = _scan_slices(summarize, None, table, self.max_logits // labels.size)
+    chosen = chosen.sum(0)
+    if names := sharding.mesh_axes('vocab'):
+      chosen = jax.lax.psum(chosen, names)
+      normalizers = jax.lax.all_gather(normalizers, names, tiled=True)
+    return chosen - jax.nn.logsumexp(normalizers, 0)
+
+
+def _local_ids(ids: jax.Array, table: Stored) -> jax.Array:
+  """Ids counted from this device's first row, and -1 for those that another device holds."""
+  ids = ids - sharding.shard_index('vocab') * table.shape[0]
+  return jnp.where((ids >= 0) & (ids < table.shape[0]), ids, -1)
+
+
+def _scan_slices(step: Callable[..., Any], carry: Any, table: Stored, max_rows: int) -> Any:
+  """Scans `step(carry, rows, start)` over gathered slices. The last is padded with zero rows."""
+  num_rows = table.shape[0]
+  if num_rows <= max(max_rows, _LANES):
+    carry, output = step(carry, table.gather(), 0)
+    return carry, jax.tree.map(lambda leaf: leaf[None], output)
+  size = max(max_rows // _LANES, 1) * _LANES
+  count = -(-num_rows // size)
+  size = -(-num_rows // (count * _LANES)) * _LANES  # As even as they can be.
+  slices = jnp.pad(table.value, ((0, count * size - num_rows), (0, 0))).reshape(count, size, -1)
+
+  @jax.checkpoint
+  def gather_and_step(carry: Any, inputs: tuple[jax.Array, jax.Array]) -> Any:
+    stored_rows, start = inputs
+    return step(carry, table.replace(value=stored_rows).gather(), start)
+
+  return jax.lax.scan(gather_and_step, carry, (slices, jnp.arange(count) * size))

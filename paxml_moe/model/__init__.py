@@ -1,0 +1,1 @@
+"""A tree of layers as the trainer sees it: facts, flat weights and a pure forward pass."""

@@ -1,0 +1,51 @@
+"""First weights. They depend on the seed and each weight's name, and on nothing about the run."""
+
+import functools
+import zlib
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.forward import Weights
+from paxml_moe.weights import Initializer
+
+
+class WeightSource(Protocol):
+  """Where a new run takes its weights from, if it does not draw them."""
+
+  def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
+    """Every weight of the blueprint, laid out as `shardings` says. A mismatch is a `UserError`."""
+
+
+def draw_weights(
+  blueprint: Blueprint, shardings: Mapping[str, NamedSharding], seed: int
+) -> Weights:
+  weights = {}
+  for path, spec in blueprint.weights.items():
+    streams = np.array(
+      [zlib.crc32(name.encode()) for name in blueprint.layer_names(path)], np.uint32
+    )
+    target = shardings[path]
+    # Initializers know nothing of explicit shardings, so the compiler lays their results out.
+    automatic = target.mesh.update(axis_types=(AxisType.Auto,) * len(target.mesh.axis_names))
+    draw = _drawer(spec.init, spec.shape, spec.dtype, target.update(mesh=automatic))
+    drawn = draw(np.uint32(seed), streams[0] if spec.layers is None else streams)
+    pieces = [shard.data for shard in drawn.addressable_shards]
+    weights[path] = jax.make_array_from_single_device_arrays(drawn.shape, target, pieces)
+  return weights
+
+
+@functools.lru_cache(maxsize=256)
+def _drawer(init: Initializer, shape: tuple[int, ...], dtype: Any, target: NamedSharding) -> Any:
+  def draw(seed: jax.Array, stream: jax.Array) -> jax.Array:
+    if stream.ndim:
+      return jax.vmap(functools.partial(draw, seed))(stream)
+    # Threefry gives the same bits however the result is sharded.
+    key = jax.random.wrap_key_data(jax.numpy.stack([seed, stream]), impl='threefry2x32')
+    return init(key, shape, dtype)
+
+  return jax.jit(draw, out_shardings=target)

@@ -1,0 +1,176 @@
+"""A task bound to a mesh: its state's shapes and shardings, and its compiled functions."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from paxml_moe.base_task import BaseTask
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.data.batch import Batch
+from paxml_moe.errors import UserError, check_range
+from paxml_moe.kernels import backend
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.forward import Model, Weights
+from paxml_moe.model.initialization import draw_weights
+from paxml_moe.sharding import axes, ops
+from paxml_moe.sharding.mesh import Division
+from paxml_moe.training import objective, step
+from paxml_moe.training.state import StateLayout, TrainState
+
+
+class Program:
+  """Checks that the task fits the devices, and allocates nothing until asked."""
+
+  def __init__(self, task: BaseTask, batch_size: int, seq_len: int, devices: Sequence[Any]) -> None:
+    check_range('The batch size', batch_size, at_least=1)
+    check_range('MAX_SEQ_LEN', seq_len, at_least=1)
+    self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
+    self.blueprint = Blueprint.of(task.model, seq_len)
+    self.model = Model(task.model, self.blueprint)
+    task.mesh.check(len(devices), self.divisions)
+    self.mesh = task.mesh.build(devices)
+    with self.tracing():
+      self.layout = StateLayout.of(task, self.blueprint)
+      self.backend = backend.current()
+      self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
+    self.shardings: TrainState = jax.tree.map(self._on_mesh, self.layout.specs)
+
+  @property
+  def divisions(self) -> list[Division]:
+    """Every size that the mesh has to divide."""
+    steps = self.task.train.accumulation_steps
+    if self.batch_size % steps:
+      raise UserError(
+        f'GRADIENT_ACCUMULATION_STEPS={steps} does not divide the batch of {self.batch_size} rows.'
+      )
+    what = f'the rows of one of {steps} microbatches' if steps > 1 else 'the rows of a batch'
+    return [
+      *self.blueprint.divisions,
+      Division(what, self.batch_size // steps, axes.TABLE['batch']),
+    ]
+
+  @contextlib.contextmanager
+  def tracing(self) -> Iterator[None]:
+    """Makes the mesh current. It need not have real devices."""
+    with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+      yield
+
+  def jit(self, fn: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` of a function that is traced on this mesh. Results are replicated by default."""
+
+    @functools.wraps(fn)
+    def on_mesh(*args: Any) -> Any:
+      with self.tracing():
+        return fn(*args)
+
+    return jax.jit(on_mesh, **{'out_shardings': self.replicated, **options})
+
+  @property
+  def replicated(self) -> NamedSharding:
+    return self._on_mesh(PartitionSpec())
+
+  @property
+  def flops_per_step(self) -> int:
+    return round(3 * self.blueprint.flops_per_row * self.batch_size)
+
+  @property
+  def abstract_state(self) -> TrainState:
+    return jax.tree.map(
+      lambda shape, sharding: shape.update(sharding=sharding), self.layout.shapes, self.shardings
+    )
+
+  @property
+  def state_bytes_per_device(self) -> int:
+    _, *arrays = self.abstract_state
+    return sum(
+      math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+      for leaf in jax.tree.leaves(arrays)
+    )
+
+  def abstract_batch(self, optional_fields: Collection[str] = ()) -> Batch:
+    def field(name: str) -> jax.ShapeDtypeStruct | None:
+      if name in Batch._field_defaults and name not in optional_fields:
+        return None
+      shape: tuple[int, ...] = (self.batch_size, self.seq_len)
+      if name == 'forced_routed_experts':
+        if (routes := self.blueprint.limits.routes) is None:
+          raise UserError('Routes cannot be forced on a model that has no experts.')
+        shape += (len(routes.moe_layers), routes.top_k)
+      dtype = np.float32 if name in ('weights', 'advantages', 'sampler_logprobs') else np.int32
+      return jax.ShapeDtypeStruct(shape, dtype, sharding=self.batch_sharding)
+
+    return Batch(*map(field, Batch._fields))
+
+  def local_rows(self, batch_size: int) -> list[int]:
+    """The rows of a batch that this host's devices hold."""
+    pieces = self.batch_sharding.addressable_devices_indices_map((batch_size, self.seq_len))
+    return sorted({row for index in pieces.values() for row in range(batch_size)[index[0]]})
+
+  def put_batch(self, local: Batch, batch_size: int) -> Batch:
+    """Sends this host's `local_rows` of a batch to its devices."""
+    places = {row: place for place, row in enumerate(self.local_rows(batch_size))}
+
+    def put(field: np.ndarray) -> jax.Array:
+      def piece(index: Any) -> np.ndarray:
+        return field[[places[row] for row in range(batch_size)[index[0]]]][:, index[1]]
+
+      return jax.make_array_from_callback(
+        (batch_size, *field.shape[1:]), self.batch_sharding, piece
+      )
+
+    return jax.tree.map(put, local)
+
+  def initial_weights(self) -> Weights:
+    if (source := self.task.train.initial_weights) is not None:
+      return source.load(self.blueprint, self.shardings.weights)
+    return draw_weights(self.blueprint, self.shardings.weights, self.task.train.seed)
+
+  def new_state(self, weights: Weights) -> TrainState:
+    """The state at step 0."""
+    trained = self.task.train.learner.trained(self.blueprint)
+    optimizer = self.task.train.learner.optimizer.transformation(trained)
+
+    def start(weights: Weights) -> Any:
+      init = ops.left_to_compiler(optimizer.init, self.layout.specs.optimizer)
+      return np.int32(0), init({path: weights[path] for path in trained})
+
+    out_shardings = (self.shardings.step, self.shardings.optimizer)
+    zero, optimizer_state = self.jit(start, out_shardings=out_shardings)(weights)
+    return TrainState(zero, weights, optimizer_state)
+
+  @functools.cached_property
+  def train_step(self) -> Any:
+    """(state, batch) -> (state, StepReport). The old state's buffers are given up."""
+
+    def train_step(state: TrainState, batch: Batch) -> Any:
+      return step.train_step(self.task, self.model, self.layout, state, batch)[:2]
+
+    return self.jit(train_step, out_shardings=(self.shardings, self.replicated), donate_argnums=0)
+
+  @functools.cached_property
+  def train_step_with_gradients(self) -> Any:
+    """As `train_step`, but it returns the raw gradients too, and keeps the old state."""
+
+    def train_step(state: TrainState, batch: Batch) -> Any:
+      return step.train_step(self.task, self.model, self.layout, state, batch)
+
+    return self.jit(train_step, out_shardings=(self.shardings, self.replicated, self.replicated))
+
+  @functools.cached_property
+  def eval_step(self) -> Any:
+    """(weights, batch) -> (the loss as a `Mean`, the number of real tokens)."""
+
+    def eval_step(weights: Weights, batch: Batch) -> Any:
+      tally = objective.tally(self.task, self.model, weights, batch, training=False)
+      return tally.loss, (batch.segment_ids > 0).sum()
+
+    return self.jit(eval_step)
+
+  def _on_mesh(self, spec: PartitionSpec) -> NamedSharding:
+    return NamedSharding(self.mesh, spec)

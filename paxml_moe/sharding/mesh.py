@@ -1,0 +1,163 @@
+"""The device mesh: its shape as users write it, the checks on it, and its construction."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+
+from paxml_moe.errors import UserError, check_choice
+from paxml_moe.sharding.axes import MESH_AXES
+from paxml_moe.sharding.ops import AXIS_TYPES
+
+MeshShape = dict[str, int] | list[int]
+"""Sizes by axis name, or Pax's [replica, data, mdl]. A missing axis is 1; one may be -1."""
+
+_PAX_AXES = ('data', 'fsdp', 'tensor')
+
+
+@dataclasses.dataclass(frozen=True)
+class Division:
+  """A size that the product of some mesh axes has to divide."""
+
+  what: str
+  size: int
+  axes: tuple[str, ...]
+
+  def holds(self, sizes: Mapping[str, int]) -> bool:
+    return self.size % math.prod(sizes.get(axis, 1) for axis in self.axes) == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshLayout:
+  """How a run is spread over devices.
+
+  Attributes:
+    ici_shape: Within one slice.
+    dcn_shape: Across slices. An axis's size is the product of the two.
+    mode: 'explicit' puts shardings in the types; 'auto' leaves their propagation to the compiler.
+    zero1: Spreads the optimizer's state over the data axis too.
+    topology: The TPU slice that the run is meant for. None is whatever devices there are.
+  """
+
+  ici_shape: MeshShape = dataclasses.field(default_factory=lambda: {'fsdp': -1})
+  dcn_shape: MeshShape | None = None
+  mode: Literal['explicit', 'auto'] = 'explicit'
+  zero1: bool = False
+  topology: str | None = None
+
+  def __post_init__(self) -> None:
+    check_choice('SHARD_MODE', self.mode, AXIS_TYPES)
+
+  def sizes(self, num_devices: int) -> dict[str, int]:
+    """Each axis's size over all slices."""
+    ici, dcn = self._resolve(num_devices)
+    return {axis: ici[axis] * dcn[axis] for axis in MESH_AXES}
+
+  def check(self, num_devices: int, divisions: Sequence[Division]) -> None:
+    """Raises an error, which offers meshes that work, unless this one fits."""
+    ici = named_sizes(self.ici_shape)
+    try:
+      sizes = self.sizes(num_devices)
+    except UserError as error:
+      problem = str(error)
+    else:
+      broken = next((division for division in divisions if not division.holds(sizes)), None)
+      if broken is None:
+        return
+      axes = ' x '.join(f'{axis}={sizes[axis]}' for axis in broken.axes if sizes[axis] > 1)
+      problem = f'The mesh does not divide {broken.what}: {broken.size} is no multiple of {axes}.'
+
+    def distance(shape: dict[str, int]) -> float:
+      return sum(abs(math.log2(shape.get(axis, 1) / abs(ici[axis]))) for axis in MESH_AXES)
+
+    nearest = sorted(self.working_shapes(num_devices, divisions), key=distance)[:3]
+    offers = ''.join(f'\n  --fdl.ICI_MESH_SHAPE="{shape}"' for shape in nearest)
+    raise UserError(
+      f'{problem} '
+      + (f'These meshes work:{offers}' if offers else f'No mesh of {num_devices} devices works.')
+    )
+
+  def working_shapes(self, num_devices: int, divisions: Sequence[Division]) -> list[dict[str, int]]:
+    """Every shape within a slice that could take the place of `ici_shape`."""
+    dcn = named_sizes(self.dcn_shape)
+    per_slice, rest = divmod(num_devices, count_slices(self.dcn_shape))
+    return [
+      {axis: size for axis, size in ici.items() if size > 1}
+      for factors in (() if rest else _factorizations(per_slice, len(MESH_AXES)))
+      for ici in [dict(zip(MESH_AXES, factors, strict=True))]
+      if all(item.holds({axis: ici[axis] * dcn[axis] for axis in ici}) for item in divisions)
+    ]
+
+  def build(self, devices: Sequence[Any]) -> jax.sharding.Mesh:
+    ici, dcn = (tuple(sizes.values()) for sizes in self._resolve(len(devices)))
+    grid = np.empty(np.multiply(ici, dcn), object)
+    places = itertools.product(*map(range, dcn))
+    for place, members in zip(places, _slices(devices, math.prod(dcn)), strict=True):
+      region = tuple(slice(at * size, (at + 1) * size) for at, size in zip(place, ici, strict=True))
+      grid[region] = mesh_utils.create_device_mesh(ici, members, allow_split_physical_axes=True)
+    return jax.sharding.Mesh(grid, MESH_AXES, axis_types=(AXIS_TYPES[self.mode],) * len(MESH_AXES))
+
+  def _resolve(self, num_devices: int) -> tuple[dict[str, int], dict[str, int]]:
+    ici, dcn = named_sizes(self.ici_shape), named_sizes(self.dcn_shape)
+    num_slices = count_slices(self.dcn_shape)
+    fixed = math.prod(size for size in ici.values() if size > 0) * num_slices
+    if num_devices % fixed or (-1 not in ici.values() and num_devices != fixed):
+      slices = f' in each of {num_slices} slices' if num_slices > 1 else ''
+      needed = f'a multiple of {fixed}' if -1 in ici.values() else fixed
+      raise UserError(
+        f'The mesh {self.ici_shape}{slices} needs {needed} devices, but there are {num_devices}. '
+        '(--cpu_devices=N simulates N.)'
+      )
+    return {axis: size if size > 0 else num_devices // fixed for axis, size in ici.items()}, dcn
+
+
+def named_sizes(shape: MeshShape | None) -> dict[str, int]:
+  """A mesh shape with every axis named, in mesh order. A -1 stays."""
+  if isinstance(shape, list | tuple):
+    if len(shape) != len(_PAX_AXES):
+      raise UserError(f"A mesh shape is a dict, or Pax's [replica, data, mdl]; got {shape}.")
+    shape = dict(zip(_PAX_AXES, shape, strict=True))
+  shape = shape or {}
+  for axis, size in shape.items():
+    check_choice('mesh axis', axis, MESH_AXES)
+    if size < 1 and size != -1:
+      raise UserError(f'The size of the mesh axis {axis} must be positive or -1, not {size}.')
+  if list(shape.values()).count(-1) > 1:
+    raise UserError(f'Only one axis of a mesh may be -1; got {shape}.')
+  return {axis: shape.get(axis, 1) for axis in MESH_AXES}
+
+
+def count_slices(dcn_shape: MeshShape | None) -> int:
+  sizes = named_sizes(dcn_shape).values()
+  if -1 in sizes:
+    raise UserError(f'DCN_MESH_SHAPE must give the number of slices, not -1; got {dcn_shape}.')
+  return math.prod(sizes)
+
+
+def _slices(devices: Sequence[Any], count: int) -> list[Sequence[Any]]:
+  """The devices of each slice. Off a TPU, a slice is an equal run of devices in host order."""
+  if devices[0].platform != 'tpu':
+    size = len(devices) // count
+    return [devices[start : start + size] for start in range(0, len(devices), size)]
+
+  def slice_of(device: Any) -> int:
+    return getattr(device, 'slice_index', 0)
+
+  groups = [list(group) for _, group in itertools.groupby(sorted(devices, key=slice_of), slice_of)]
+  if len(groups) != count:
+    raise UserError(f'There are {len(groups)} TPU slices, but DCN_MESH_SHAPE is for {count}.')
+  return list(groups)
+
+
+def _factorizations(number: int, parts: int) -> Iterator[tuple[int, ...]]:
+  if parts == 1:
+    yield (number,)
+    return
+  for factor in range(1, number + 1):
+    if number % factor == 0:
+      yield from ((factor, *rest) for rest in _factorizations(number // factor, parts - 1))

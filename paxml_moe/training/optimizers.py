@@ -1,0 +1,127 @@
+"""Optimizers, as settings that make an optax transformation for a given set of weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from paxml_moe.weights import WeightSpec
+
+Specs = Mapping[str, WeightSpec]
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+  """Turns gradients into a direction, which the learner scales by the rate and subtracts.
+
+  Attributes:
+    weight_decay: Decoupled, and on matrices only.
+  """
+
+  weight_decay: float = 0.0
+
+  def transformation(self, specs: Specs) -> optax.GradientTransformation:
+    decays = {path: len(spec.shape) > 1 for path, spec in specs.items()}
+    return optax.chain(self.direction(specs), optax.add_decayed_weights(self.weight_decay, decays))
+
+  def direction(self, specs: Specs) -> optax.GradientTransformation:
+    raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Sgd(Optimizer):
+  momentum: float = 0.0
+
+  def direction(self, specs: Specs) -> optax.GradientTransformation:
+    return optax.trace(self.momentum) if self.momentum else optax.identity()
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW(Optimizer):
+  beta1: float = 0.9
+  beta2: float = 0.95
+  epsilon: float = 1e-8
+  moment_dtype: Literal['float32', 'bfloat16'] = 'float32'
+
+  def direction(self, specs: Specs) -> optax.GradientTransformation:
+    return _stored_as(self.moment_dtype, optax.scale_by_adam(self.beta1, self.beta2, self.epsilon))
+
+
+@dataclasses.dataclass(frozen=True)
+class Adafactor(Optimizer):
+  """Keeps a row and a column of second moments for each large matrix, and no first moment."""
+
+  decay_rate: float = 0.8
+  max_update_rms: float = 1.0
+
+  def direction(self, specs: Specs) -> optax.GradientTransformation:
+    factored = optax.scale_by_factored_rms(decay_rate=self.decay_rate)
+    clip = optax.clip_by_block_rms(self.max_update_rms)
+    return _for_each_layer(specs, optax.chain(factored, clip))
+
+
+@dataclasses.dataclass(frozen=True)
+class Muon(AdamW):
+  """Orthogonalized momentum for each matmul's matrix, and AdamW for the other weights.
+
+  Updates are scaled to an RMS of 0.2, about AdamW's, so that both share one rate and decay.
+  """
+
+  momentum: float = 0.95
+  newton_schulz_steps: int = 5
+
+  def direction(self, specs: Specs) -> optax.GradientTransformation:
+    def layout(spec: WeightSpec) -> Any:
+      stacked = spec.layers is not None
+      inputs, outputs = ([dim + stacked for dim in dims] for dims in spec.matrix or ((), ()))
+      return optax.contrib.MuonDimensionNumbers(inputs, outputs)
+
+    matrices = {path: layout(spec) for path, spec in specs.items() if spec.matrix}
+    labels = {path: 'muon' if path in matrices else 'adam' for path in specs}
+    muon = optax.contrib.muon(
+      learning_rate=-1.0,  # The direction itself, which optax would negate.
+      ns_steps=self.newton_schulz_steps,
+      beta=self.momentum,
+      mu_dtype=self.moment_dtype,
+      consistent_rms=0.2,
+      muon_weight_dimension_numbers=lambda tree: {
+        path: matrices.get(path, leaf) for path, leaf in tree.items()
+      },
+    )
+    return optax.partition({'muon': muon, 'adam': super().direction(specs)}, labels)
+
+
+def _stored_as(dtype: str, inner: optax.GradientTransformation) -> optax.GradientTransformation:
+  """Keeps the floating-point state of `inner` in `dtype`, and still computes in float32."""
+
+  def cast(state: Any, to: str) -> Any:
+    return jax.tree.map(
+      lambda x: x.astype(to) if jnp.issubdtype(x.dtype, jnp.floating) else x, state
+    )
+
+  def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+    updates, state = inner.update(gradients, cast(state, 'float32'), weights)
+    return updates, cast(state, dtype)
+
+  return optax.GradientTransformation(lambda weights: cast(inner.init(weights), dtype), update)
+
+
+def _for_each_layer(specs: Specs, inner: Any) -> optax.GradientTransformation:
+  """Applies `inner` to each layer of a stacked weight as if it stood alone."""
+
+  def on(path: str, fn: Any) -> Any:
+    return fn if specs[path].layers is None else jax.vmap(fn)
+
+  def init(weights: Any) -> Any:
+    return {path: on(path, inner.init)(weights[path]) for path in specs}
+
+  def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+    pairs = {
+      path: on(path, inner.update)(gradients[path], state[path], weights[path]) for path in specs
+    }
+    return tuple({path: pair[part] for path, pair in pairs.items()} for part in range(2))
+
+  return optax.GradientTransformation(init, update)

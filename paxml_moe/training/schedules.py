@@ -1,0 +1,51 @@
+"""Learning-rate schedules. Steps count from 1, so no step is spent at a rate of zero."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe.errors import check_range
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+  """A linear warm-up, and then a constant rate. Subclasses decay it."""
+
+  warmup_steps: int = 0
+
+  def __post_init__(self) -> None:
+    check_range('warmup_steps', self.warmup_steps, at_least=0)
+
+  def __call__(self, step: jax.Array, num_steps: int) -> jax.Array:
+    """The share of the peak rate at `step` of `num_steps`."""
+    peak = max(self.warmup_steps, 1)
+    progress = jnp.clip((step - peak) / max(num_steps - peak, 1), 0, 1)
+    return jnp.minimum(step / peak, 1) * self._decay(progress)
+
+  def _decay(self, progress: jax.Array) -> jax.Array | float:
+    return 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Cosine(Schedule):
+  final_share: float = 0.1
+
+  def _decay(self, progress: jax.Array) -> jax.Array:
+    return self.final_share + (1 - self.final_share) * (1 + jnp.cos(jnp.pi * progress)) / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmupStableDecay(Schedule):
+  """Holds the peak, and falls linearly over the last `decay_share` of the steps after warm-up."""
+
+  final_share: float = 0.1
+  decay_share: float = 0.2
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    check_range('decay_share', self.decay_share, above=0, at_most=1)
+
+  def _decay(self, progress: jax.Array) -> jax.Array:
+    remaining = jnp.minimum((1 - progress) / self.decay_share, 1)
+    return self.final_share + (1 - self.final_share) * remaining

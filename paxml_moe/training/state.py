@@ -1,0 +1,71 @@
+"""What a training step carries forward, and how it lies on the mesh."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from paxml_moe.base_task import BaseTask
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.sharding import storage
+from paxml_moe.sharding.axes import as_spec
+from paxml_moe.weights import WeightSpec
+
+
+class TrainState(NamedTuple):
+  step: Any  # [] int32: how many batches have been seen, skipped ones included.
+  weights: Any  # By path.
+  optimizer: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class StateLayout:
+  """Attributes are trees like the arrays that they describe.
+
+  Attributes:
+    shapes: Of the state.
+    specs: The state's partition specs.
+    update_specs: Those in which each trained weight is updated. They differ under ZeRO-1.
+  """
+
+  shapes: TrainState
+  specs: TrainState
+  update_specs: dict[str, PartitionSpec]
+
+  @classmethod
+  def of(cls, task: BaseTask, blueprint: Blueprint) -> 'StateLayout':
+    """The layout on the current mesh."""
+    trained = task.train.learner.trained(blueprint)
+    weights = {
+      path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype)
+      for path, spec in blueprint.weights.items()
+    }
+    update_specs = {path: _partition(spec, task.mesh.zero1) for path, spec in trained.items()}
+    optimizer = jax.eval_shape(
+      task.train.learner.optimizer.transformation(trained).init,
+      {path: weights[path] for path in trained},
+    )
+    optimizer = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), optimizer)
+
+    def like_its_weight(keys: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
+      paths = (key.key for key in keys if getattr(key, 'key', None) in trained)
+      alike = (update_specs[path] for path in paths if weights[path].shape == leaf.shape)
+      return next(alike, PartitionSpec())
+
+    specs = TrainState(
+      PartitionSpec(),
+      {path: _partition(spec, zero1=False) for path, spec in blueprint.weights.items()},
+      jax.tree.map_with_path(like_its_weight, optimizer),
+    )
+    return cls(
+      TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer), specs, update_specs
+    )
+
+
+def _partition(spec: WeightSpec, zero1: bool) -> PartitionSpec:
+  split = storage.weight_split(spec.axes, spec.shape)
+  if zero1:
+    split = storage.zero1_split(split, spec.shape)
+  return as_spec(split if spec.layers is None else ((), *split))

@@ -1,0 +1,8 @@
+"""Starting a new run from another run's weights."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointWeights:
+  path: str

@@ -1,0 +1,42 @@
+"""Learning from scored rollouts."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe.base_task import BaseTask
+from paxml_moe.data.batch import Batch
+from paxml_moe.errors import UserError, check_range
+from paxml_moe.metrics import Mean, Statistic
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyGradientTask(BaseTask):
+  """PPO's clipped surrogate: -min(r * A, clip(r) * A), where r is our probability over the sampler's.
+
+  Attributes:
+    clip_low: r is clipped below at 1 minus this.
+    clip_high: r is clipped above at 1 plus this.
+  """
+
+  clip_low: float = 0.2
+  clip_high: float = 0.2
+
+  def __post_init__(self) -> None:
+    check_range('clip_low', self.clip_low, at_least=0, at_most=1)
+    check_range('clip_high', self.clip_high, at_least=0)
+
+  def token_losses(
+    self, logprobs: jax.Array, batch: Batch
+  ) -> tuple[jax.Array, dict[str, Statistic]]:
+    if batch.advantages is None or batch.sampler_logprobs is None:
+      raise UserError('A policy-gradient task needs `advantages` and `logprobs` in its examples.')
+    # A masked target may hold any log-probability, and must not overflow into the gradient.
+    ratio = jnp.exp(jnp.where(batch.weights > 0, logprobs - batch.sampler_logprobs, 0))
+    plain = ratio * batch.advantages
+    clipped = jnp.clip(ratio, 1 - self.clip_low, 1 + self.clip_high) * batch.advantages
+    is_clipped = clipped < plain
+    return -jnp.where(is_clipped, clipped, plain), {
+      'clipped_share': Mean.of(is_clipped, batch.weights)
+    }
