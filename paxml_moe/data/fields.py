@@ -1,5 +1,6 @@
 """Finds the fields of a record that matter, and checks those of a tokenized one."""
 
+import collections
 import difflib
 import re
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ KINDS = {
 _METADATA_NAME = re.compile(
   r'(.*[_ ])?(id|uuid|idx|index|url|uri|date|timestamp|lang|language)|source|unnamed.*|'
 )
-_NOT_WORDS = re.compile(r'[\W\d]*')
+_NOT_WORDS = re.compile(r'[\W\d]*([eE][-+]?\d+)?')
 _IGNORED_LABEL = -100
 
 
@@ -33,22 +34,23 @@ def has_known_kind(value: Any) -> bool:
 def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str:
   """The one field that holds words, in records that have none of the usual names."""
   names = list(dict.fromkeys(name for record in sample for name in record))
-  candidates = {
-    records.field_key(name): name
-    for record in sample
-    for name, value in record.items()
-    if _holds_words(value) and not _METADATA_NAME.fullmatch(records.field_key(name))
-  }
+  votes: collections.Counter[str] = collections.Counter()
+  for record in sample:
+    for name, value in record.items():
+      # A column of numbers may hold a few words, such as N/A.
+      if _is_given(value) and not _METADATA_NAME.fullmatch(records.field_key(name)):
+        votes[records.field_key(name)] += 1 if _holds_words(value) else -1
+  candidates = [key for key, balance in votes.items() if balance > 0]
   if len(candidates) == 1:
-    return next(iter(candidates))
+    return candidates[0]
   if candidates:
     raise errors.UserError(
-      f'the text could be in any of the fields {", ".join(map(repr, candidates.values()))}. Name '
-      "one with text_field, or call it 'text'."
+      f'the text could be in any of the fields {", ".join(map(repr, candidates))}. Name '
+      "one with TEXT_FIELD, or call it 'text'."
     )
   raise errors.UserError(
     f"no field holds text. Expected 'text', 'messages' or 'input_ids', or the name of another "
-    f'as text_field, but found {", ".join(map(repr, names)) or "no fields"}.'
+    f'as TEXT_FIELD, but found {", ".join(map(repr, names)) or "no fields"}.'
   )
 
 
@@ -106,6 +108,10 @@ def tokenized_example(
   return records.Example(ids, loss_mask, advantages, logprobs, routed_experts)
 
 
+def _is_given(value: Any) -> bool:
+  return bool(value) if isinstance(value, str) else value is not None
+
+
 def _holds_words(value: Any) -> bool:
   if isinstance(value, str):
     return not _NOT_WORDS.fullmatch(value)
@@ -129,9 +135,10 @@ def _token_ids(value: Any, vocab_size: int) -> np.ndarray:
     ids = np.asarray(value)
   except ValueError:
     ids = np.asarray(None)
-  if ids.ndim != 1 or (ids.size and ids.dtype.kind not in 'iu'):
+  is_whole = ids.dtype.kind in 'iu' or (ids.dtype.kind == 'f' and (np.modf(ids)[0] == 0).all())
+  if ids.ndim != 1 or not is_whole:
     raise records.BrokenRecordError(f'input_ids must be a list of integers, not {value!r:.60}.')
-  for extreme in (int(ids.max()), int(ids.min())) if ids.size else ():
+  for extreme in (ids.max(), ids.min()) if ids.size else ():
     if not 0 <= extreme < vocab_size:
       raise records.BrokenRecordError(
         f'token id {extreme} is outside the vocabulary of {vocab_size} (VOCAB_SIZE). Expected 0 '

@@ -7,7 +7,6 @@ import difflib
 import glob
 import gzip
 import io
-import logging
 import lzma
 import os
 import posixpath
@@ -30,7 +29,7 @@ FORMAT_OF_SUFFIX = {
 # A suffix may be followed by a shard's number and by a compressor's suffix.
 _SUFFIX = re.compile(r'\.([a-z]+)(?:[-.]\d+(?:-of-\d+)?)?$')
 _COMPRESSION_SUFFIX = re.compile(r'\.(gz|gzip|zst|zstd|bz2|xz)$')
-_DESCRIBES_A_DATASET = re.compile(
+_DESCRIPTION_FILE = re.compile(
   r'(readme|licen[sc]e)(\.md|\.txt)?|(dataset_infos?|dataset_dict|features|state)\.json', re.I
 )
 _VERSION_KEYS = ('size', 'mtime', 'created', 'updated', 'generation', 'etag', 'ETag', 'ino')
@@ -102,7 +101,11 @@ def walk(fs: Any, folder: str) -> Iterator[File]:
     path = info['name'].rstrip('/')
     if path == folder.rstrip('/') or posixpath.basename(path).startswith(('.', '__MACOSX')):
       continue
-    yield from walk(fs, path) if info['type'] == 'directory' else [_file(fs, info)]
+    info = _followed(fs, info)
+    if info['type'] != 'directory':
+      yield _file(fs, info)
+    elif not _leads_back(info, folder):
+      yield from walk(fs, path)
 
 
 def _expand(pattern: str) -> list[File]:
@@ -114,10 +117,11 @@ def _expand(pattern: str) -> list[File]:
   else:
     found = fs.glob(path, detail=True) if glob.has_magic(path) else {}
     matches = [found[name] for name in sorted(found) if not _is_hidden(name, path)]
+    matches = [info for info in matches if not _describes_a_dataset(info['name'])] or matches
   if not matches:
     raise errors.UserError(f'No file matches {pattern!r}. {_nearest(fs, path)}'.strip())
   listed = []
-  for info in matches:
+  for info in (_followed(fs, match) for match in matches):
     is_folder = info['type'] == 'directory'
     listed += _data_files(fs, info['name']) if is_folder else [_file(fs, info)]
   if not listed:
@@ -133,25 +137,35 @@ def _is_hidden(name: str, pattern: str) -> bool:
   return posixpath.basename(name).startswith('.') > posixpath.basename(pattern).startswith('.')
 
 
+def _describes_a_dataset(path: str) -> bool:
+  return bool(_DESCRIPTION_FILE.fullmatch(posixpath.basename(path)))
+
+
 def _data_files(fs: Any, folder: str) -> list[File]:
-  kept, left_out = [], []
-  for file in walk(fs, folder):
-    name = posixpath.basename(file.path)
-    if file.named_format and not _DESCRIBES_A_DATASET.fullmatch(name):
-      kept.append(file)
-    elif not name.endswith('.bin'):
-      left_out.append(name)
+  found = [file for file in walk(fs, folder) if not _describes_a_dataset(file.path)]
+  # A tokenized folder's manifest stands for the .bin files beside it.
+  left_out = [f.path for f in found if f.size and not (f.named_format or f.path.endswith('.bin'))]
   if left_out:
     records.notify(
-      f'{folder}: left out {len(left_out)} files that are not data: {", ".join(left_out[:5])}',
-      logging.INFO,
+      f'{folder}: left out {records.counted(len(left_out), "file")} with no known data suffix, '
+      f'such as {posixpath.basename(left_out[0])}. A glob would include them.'
     )
-  return kept
+  return [file for file in found if file.named_format]
+
+
+def _followed(fs: Any, info: dict[str, Any]) -> dict[str, Any]:
+  """The details of what a link points to, under the link's own name."""
+  if not info.get('islink'):
+    return info
+  target = os.path.realpath(info['name'])
+  return fs.info(target) | {'name': info['name'], 'target': target}
+
+
+def _leads_back(info: dict[str, Any], folder: str) -> bool:
+  return 'target' in info and f'{os.path.realpath(folder)}/'.startswith(f'{info["target"]}/')
 
 
 def _file(fs: Any, info: dict[str, Any]) -> File:
-  if info.get('islink'):
-    info = fs.info(os.path.realpath(info['name'])) | {'name': info['name']}
   return File(fs, info['name'], info['size'], str([info.get(key) for key in _VERSION_KEYS]))
 
 

@@ -17,10 +17,19 @@ FileReader = Callable[[str], bytes | None]
 
 _HUB_NAME = re.compile(r'(?!.*\.(json|model)$)\w[\w.-]*(/[\w.-]+)?')
 # A lone tokenizer.json does not say which of its tokens ends a document.
-_USUAL_EOS = ('<|endoftext|>', '<|end_of_text|>', '</s>', '<eos>', '<|eos|>', '[EOS]', '[SEP]')
+_USUAL_EOS = (
+  '<|endoftext|>',
+  '<|end_of_text|>',
+  '</s>',
+  '<eos>',
+  '<|eos|>',
+  '[eos]',
+  '[sep]',
+  '<|im_end|>',
+)
 # The library takes about a hundred times a text's size, so a huge one is cut between two words.
 _CHUNK_CHARS = 1 << 20
-_BETWEEN_WORDS = re.compile(r'(?<=\w) (?=\w)|(?<=\S\n)\S')
+_BETWEEN_WORDS = re.compile(r'(?<=\w) (?=\w)')
 
 
 def file_reader(name: str) -> FileReader:
@@ -84,14 +93,18 @@ class HuggingFaceTokenizer(tokenizers.Tokenizer):
     # As in transformers, a token that the settings name is special even if this file forgot it.
     added = original.get_added_tokens_decoder().values()
     self._special = {token.content for token in added if token.special}
-    forgotten = (set(self._named.values()) & vocabulary.keys()) - self._special
+    bracketed = {token for token in self._named.values() if token.startswith(('<', '['))}
+    forgotten = (bracketed & vocabulary.keys()) - self._special
     original.add_special_tokens(sorted(forgotten))
     self._special |= forgotten
 
     probe = original.encode('a')
     self.adds_bos = len(probe.ids) > 1 and probe.sequence_ids[0] is None
-    self.bos_id = probe.ids[0] if self.adds_bos else vocabulary.get(self._named.get('bos_token'))
-    usual_eos = next((token for token in _USUAL_EOS if token in self._special), None)
+    self.bos_id = (
+      probe.ids[0] if self.adds_bos else vocabulary.get(self._named.get('bos_token', ''))
+    )
+    by_lowercase = {token.lower(): token for token in sorted(self._special)}
+    usual_eos = next((by_lowercase[token] for token in _USUAL_EOS if token in by_lowercase), '')
     self.eos_id = vocabulary.get(self._named.get('eos_token', usual_eos))
     self._template_source = _template_source(read('chat_template.jinja'), config)
     self._decoder = original

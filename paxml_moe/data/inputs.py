@@ -21,7 +21,6 @@ from paxml_moe.data.sources import (
 
 __all__ = ['Cursor', 'PackedInput', 'Reader', 'merge_cursors', 'tokenize_corpus']
 
-_STREAMS = {'seqio': streams.SeqioSource, 'hf': streams.HuggingFaceSource}
 _ANY_TOKEN = batch.ModelLimits(vocab_size=2**31 - 1)
 
 
@@ -69,11 +68,9 @@ class PackedInput(records.ReadOptions):
   def fingerprint(self) -> dict[str, str]:
     """What must stay the same for a cursor to keep its meaning."""
     sources = self._sources()
-    shares = [f'{weight:g} of ' if len(sources) > 1 else '' for _, weight in sources]
-    described = (
-      share + source.fingerprint() for share, (source, _) in zip(shares, sources, strict=True)
-    )
-    identity = {'corpus': '; '.join(described), 'tokenizer': 'none'}
+    parts = [f'{weight:g} of {source.fingerprint()}' for source, weight in sources]
+    corpus = '; '.join(parts) if len(sources) > 1 else sources[0][0].fingerprint()
+    identity = {'corpus': corpus, 'tokenizer': 'none'}
     if self._tokenizer:
       identity['tokenizer'] = self._tokenizer.fingerprint
     for name in ('text_field', 'text_unit'):
@@ -133,9 +130,11 @@ class PackedInput(records.ReadOptions):
       return synthetic.Synthetic(self.is_training, self.batch_size, self.seq_len)
     if name == python_stdlib.NAME:
       return python_stdlib.PythonStdlib(self.is_training)
-    prefix, colon, rest = name.partition(':')
-    if colon and prefix in _STREAMS and not rest.startswith('//'):
-      return _STREAMS[prefix](rest, self.is_training)
+    prefix, _, rest = name.partition(':')
+    if prefix == 'seqio' and rest:
+      return streams.SeqioSource(rest, self.is_training, self.seq_len)
+    if prefix == 'hf' and rest and not rest.startswith('//'):  # hf:// is a file system.
+      return streams.HuggingFaceSource(rest, self.is_training)
     return None
 
 

@@ -172,7 +172,7 @@ class Parser:
     if not isinstance(error, records.BrokenRecordError) or self.as_prompts:
       raise errors.UserError(f'{where}: {error}') from None
     if not self.options.skip_broken_records:
-      hint = 'To count such records and go on, set skip_broken_records.'
+      hint = 'To count such records and go on, set SKIP_BROKEN_RECORDS=True.'
       raise errors.UserError(f'{where}: {error} {hint}') from None
     survey.skipped += 1
     survey.warn('skipped', f'Skipped {where}: {error}')

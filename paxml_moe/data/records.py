@@ -66,20 +66,24 @@ class ReadOptions:
   max_record_bytes: int = 64 << 20
 
   def __post_init__(self) -> None:
-    errors.check_choice('route_layers', self.route_layers, (None, 'all', 'moe'))
+    errors.check_choice('ROUTE_LAYERS', self.route_layers, (None, 'all', 'moe'))
     if not isinstance(self.text_unit, int) or self.text_unit < 1:
-      errors.check_choice('text_unit', self.text_unit, ('line', 'file'))
+      errors.check_choice('TEXT_UNIT', self.text_unit, ('line', 'file'))
 
   def too_large(self) -> BrokenRecordError:
     return BrokenRecordError(
       f'the record is larger than the limit of {self.max_record_bytes:,} bytes. Split it, or '
-      'raise max_record_bytes.'
+      'raise MAX_RECORD_BYTES.'
     )
 
 
 def field_key(name: object) -> str:
   """A field's name without its letter case and the spaces around it."""
   return str(name).strip().lower()
+
+
+def counted(number: int, noun: str) -> str:
+  return f'{number:,} {noun}{"" if number == 1 else "s"}'
 
 
 @functools.cache

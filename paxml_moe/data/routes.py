@@ -11,7 +11,10 @@ from paxml_moe import errors
 from paxml_moe.data import batch, records
 
 _NPY_MAGIC = b'\x93NUMPY'
-_DENSE_MODEL = 'routes were given, but this model is dense: it has no MoE layers to replay them in.'
+_DENSE_MODEL = (
+  'routes were given, but only an MoE model can replay them. A dense model cannot, and a tokenized '
+  'folder does not keep them.'
+)
 UNCAPTURED_WARNING = (
   'the expert ids of a token are all zero, so its route was probably never captured. It is '
   f'replayed as given; a row of {batch.ROUTE_LIVE} would route it live.'
@@ -31,7 +34,7 @@ def decode_routes(
     layers: 'all' or 'moe': which layers a flat payload holds if it fits both.
   """
   if shape is None:
-    raise records.BrokenRecordError(_DENSE_MODEL)
+    raise errors.UserError(_DENSE_MODEL)
   ids = _as_array(payload)
   num_moe_layers = len(shape.moe_layers)
   accepted = {
@@ -44,7 +47,7 @@ def decode_routes(
     if layers is None:
       raise errors.UserError(
         f'the flat routed_experts of {ids.size} ids fits both {list(min(fitting))} and '
-        f"{list(max(fitting))}. Say which is meant: set route_layers to 'all' if it holds all "
+        f"{list(max(fitting))}. Say which is meant: set ROUTE_LAYERS to 'all' if it holds all "
         f"{shape.num_layers} layers, or to 'moe' if it holds only the {num_moe_layers} MoE layers."
       )
     fitting.sort(key=lambda s: s[1], reverse=layers == 'all')

@@ -29,7 +29,7 @@ def detect(file: files.File) -> str:
   if binary.is_tfrecord(head):
     return 'tfrecord'
   start = text.head(file)
-  if '\0' in start[:256] or head.startswith((b'PK\x03\x04', b'%PDF')):
+  if start.count('\0') > 1 + len(start) // 1000 or head.startswith((b'PK\x03\x04', b'%PDF')):
     raise errors.UserError(
       f'{file.name} is binary, and not in a supported format: {", ".join(_READERS)}.'
     )

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,24 +12,29 @@ from paxml_moe import errors
 from paxml_moe.data import fields, files, records
 from paxml_moe.data.formats import json_records, text
 
-_DELIMITERS = {'csv': ',;\t|', 'tsv': '\t,;|'}
-_ONE_COLUMN = '\x1f'  # A delimiter that text does not hold.
+_DELIMITERS = ',;\t|\x1f'  # Text does not hold the last, so with it a row is one cell.
 _SAMPLE_CHARS = 1 << 20
 _SAMPLE_ROWS = 100
+_LONGEST_NAME = 60
 _MAX_TITLE_ROWS = 20
+_MAX_TITLE_ROWS_OF_ONE_COLUMN = 4
 _COLUMN_NAME = re.compile(r'(?!.*[.!?]$)(?=.*[^\W\d]|#)\S{1,40}( \S{1,20}){0,3}|')
+_ONE_WORD = re.compile(r'\s*[\w-]*\s*')
 _LIST_FIELDS = {'input_ids', 'messages', *fields.KINDS['input_ids'], *fields.KINDS['messages']}
 
 
-class _Layout(NamedTuple):
-  # Layouts compare by their first three entries; the greatest is the likeliest.
-  names_a_known_field: bool
-  has_columns: bool
-  share_of_fitting_rows: float
+class _Dialect(NamedTuple):
   delimiter: str
-  quoted: bool
-  header_line: int
-  header: list[str]
+  quoted: bool = True
+  padded: bool = False  # A space follows each delimiter.
+
+
+class _Layout(NamedTuple):
+  dialect: _Dialect
+  header: records.Record
+  has_title: bool
+  # Whether the header names a known field, whether it has columns, and the share of rows that fit.
+  likelihood: tuple[bool, bool, float]
 
 
 def read(file: files.File, options: records.ReadOptions) -> Iterator[records.Record]:
@@ -36,22 +42,25 @@ def read(file: files.File, options: records.ReadOptions) -> Iterator[records.Rec
   sample = text.head(file, _SAMPLE_CHARS)
   if not sample.strip():
     return
-  layout = _find_layout(file, sample, options)
-  keys = [records.field_key(name) for name in layout.header]
-  for row in _rows(_lines(file, options), layout.delimiter, layout.quoted):
-    if row.number <= layout.header_line:
+  dialect, header, has_title, (is_certain, _, _) = _find_layout(file, sample, options)
+  if has_title:
+    message = f'{file.name}: the header is on line {header.number}; what is above it is not read.'
+    records.notify(message, logging.INFO if is_certain else logging.WARNING)
+  keys = [records.field_key(name) for name in header.value]
+  for row in _rows(_lines(file, options), dialect):
+    if row.number <= header.number or row.value == header.value:  # Joined files repeat it.
       continue
     if not isinstance(row.value, list):
       yield row
-    elif not _fits(row.value, layout.header):
+    elif _fits(row.value, header.value):
+      cells = zip(header.value, map(_cell, keys, row.value), strict=False)
+      yield records.Record(row.number, dict(cells))
+    else:
       problem = (
-        f'the row has {len(row.value)} cells, but the header on line {layout.header_line} has '
-        f'{len(layout.header)}. A cell that holds {layout.delimiter!r} needs quotes.'
+        f'the row has {len(row.value)} cells, but the header has {len(header.value)}. A cell that '
+        f'holds {dialect.delimiter!r} or a line break needs quotes.'
       )
       yield records.Record(row.number, records.BrokenRecordError(problem))
-    elif row.value != layout.header:  # Joined files repeat it.
-      cells = zip(layout.header, map(_cell, keys, row.value), strict=False)
-      yield records.Record(row.number, dict(cells))
 
 
 def _lines(file: files.File, options: records.ReadOptions) -> Iterator[str]:
@@ -61,10 +70,15 @@ def _lines(file: files.File, options: records.ReadOptions) -> Iterator[str]:
     yield text.decode(line.value) + '\n'
 
 
-def _rows(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[records.Record]:
+def _rows(lines: Iterable[str], dialect: _Dialect) -> Iterator[records.Record]:
   """The rows that are not blank, each with its first line's number."""
-  quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-  reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+  reader = csv.reader(
+    lines,
+    delimiter=dialect.delimiter,
+    quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+    skipinitialspace=dialect.padded,
+    strict=True,
+  )
   while True:
     number = reader.line_num + 1
     try:
@@ -96,57 +110,70 @@ def _width(cells: list[str]) -> int:
 
 def _find_layout(file: files.File, sample: str, options: records.ReadOptions) -> _Layout:
   known = {records.field_key(options.text_field)} if options.text_field else set(fields.KINDS)
-  delimiters = _DELIMITERS.get(file.named_format or '', _DELIMITERS['csv']) + _ONE_COLUMN
-  # Tab-separated files often leave quotes unescaped, as ordinary characters.
-  dialects = [(delimiter, True) for delimiter in delimiters] + [('\t', False)] * (
-    file.named_format == 'tsv'
-  )
-  layouts = [layout for dialect in dialects if (layout := _layout(sample, known, *dialect))]
+  dialects = [_Dialect(delimiter) for delimiter in _DELIMITERS]
+  if file.named_format == 'tsv':  # Such files often leave quotes as ordinary characters.
+    dialects = [_Dialect('\t'), _Dialect('\t', quoted=False), *dialects]
+  layouts = [layout for dialect in dialects if (layout := _layout(sample, dialect, known))]
   if not layouts:
     raise errors.UserError(
       f"{file.name}, line 1: found no header row. Add one that names a column 'text', or rename "
       'the file to .txt if each line is a document.'
     )
-  layout = max(layouts, key=lambda layout: layout[:3])
-  names = [name for name in map(records.field_key, layout.header) if name]
-  for name in names:
-    if names.count(name) > 1:
-      raise errors.UserError(
-        f'{file.name}, line {layout.header_line}: two columns are named {name!r}. Rename one.'
-      )
+  layout = max(layouts, key=lambda layout: layout.likelihood)
+  names = [name for name in map(records.field_key, layout.header.value) if name]
+  if repeated := [name for name in names if names.count(name) > 1]:
+    raise errors.UserError(
+      f'{file.name}, line {layout.header.number}: two columns are named {repeated[0]!r}. '
+      'Rename one.'
+    )
   return layout
 
 
-def _layout(sample: str, known: set[str], delimiter: str, quoted: bool) -> _Layout | None:
+def _layout(sample: str, dialect: _Dialect, known: set[str]) -> _Layout | None:
   """How the sample reads in one dialect, or None if it has no header in that one."""
-  rows = list(itertools.islice(_rows(io.StringIO(sample), delimiter, quoted), _SAMPLE_ROWS))
+  rows = list(itertools.islice(_rows(io.StringIO(sample), dialect), _SAMPLE_ROWS))
   if len(sample) >= _SAMPLE_CHARS - 1 and len(rows) > 1:
     rows.pop()  # The sample may end inside it.
-  whole = [row for row in rows if isinstance(row.value, list)]
-  if not whole:
+  header = _header([row for row in rows if isinstance(row.value, list)], known)
+  if header is None:
     return None
-  widths = [_width(row.value) for row in whole]
-  usual_width = max(set(widths), key=lambda width: (widths.count(width), width))
-  top = whole[:_MAX_TITLE_ROWS]
-  # A title is narrower than the table, and data may hold the word 'text' too.
-  first_wide = next((row for row in top if _width(row.value) >= usual_width), top[0])
-  naming = [
-    row
-    for row in top
-    if known & set(map(records.field_key, row.value)) and _looks_like_header(row.value)
-    if row.number <= first_wide.number
-    or not _looks_like_header(first_wide.value)
-    or usual_width == 1
-  ]
-  header = naming[0] if naming else first_wide
-  if not _looks_like_header(header.value):
-    return None
-  body = [row.value for row in rows if row.number > header.number]
-  fitting = sum(isinstance(cells, list) and _fits(cells, header.value) for cells in body)
-  share = fitting / len(body) if body else 1
   has_columns = len(header.value) > 1
-  return _Layout(bool(naming), has_columns, share, delimiter, quoted, header.number, header.value)
+  if has_columns and not dialect.padded and all(name[:1] == ' ' for name in header.value[1:]):
+    return _layout(sample, dialect._replace(padded=True), known)
+  body = [row.value for row in rows if row.number > header.number]
+  fitting = [isinstance(cells, list) and _fits(cells, header.value) for cells in body] or [True]
+  likelihood = (bool(_columns_named(header, known)), has_columns, sum(fitting) / len(fitting))
+  return _Layout(dialect, header, header is not rows[0], likelihood)
 
 
-def _looks_like_header(cells: list[str]) -> bool:
-  return all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells)
+def _header(rows: list[records.Record], known: set[str]) -> records.Record | None:
+  """The row that names a known field, or else the first that is as wide as the table."""
+  widths = [_width(row.value) for row in rows]
+  usual = max(set(widths), key=lambda width: (widths.count(width), width), default=0)
+  top = rows[:_MAX_TITLE_ROWS]
+  wide = [row for row in top if _width(row.value) >= usual]
+  # Where a title is as wide as the table, plain one-word names tell the header from it.
+  near_the_top = wide[: 2 if usual > 1 else _MAX_TITLE_ROWS_OF_ONE_COLUMN + 1]
+  plain = [row for row in near_the_top if _holds_names(row) and _are_single_words(row.value)]
+  first = next(iter(plain + wide if usual > 1 else plain), None)
+  for place, row in enumerate(top):
+    for column in _columns_named(row, known):
+      # Further down, 'text' may be a label in a column of labels.
+      is_label = all(_are_single_words(later.value[column:][:1]) for later in rows[place + 1 :])
+      if not (first and row.number > first.number and is_label and _holds_names(first)):
+        return row
+  return first if first and _holds_names(first) else None
+
+
+def _columns_named(row: records.Record, known: set[str]) -> list[int]:
+  columns = [place for place, cell in enumerate(row.value) if records.field_key(cell) in known]
+  has_prose = any(len(cell) > _LONGEST_NAME or cell.endswith('.') for cell in row.value)
+  return [] if has_prose and row.number > 1 else columns
+
+
+def _holds_names(row: records.Record) -> bool:
+  return all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in row.value)
+
+
+def _are_single_words(cells: list[str]) -> bool:
+  return all(map(_ONE_WORD.fullmatch, cells))

@@ -81,11 +81,14 @@ class FileSource(base.Source):
     }
 
   def _describe(self, summary: dict[str, Any], options: records.ReadOptions) -> str:
-    facts = [f'{summary["documents"]:,} documents in {len(self.files):,} files']
+    documents = records.counted(summary['documents'], 'document')
+    facts = [f'{documents} in {records.counted(len(self.files), "file")}']
     if options.text_unit == 'line' and any(kind == 'text' for kind, _ in summary['layouts']):
-      facts.append('each line of text is one (text_unit)')
+      facts.append('each line of text is one (see TEXT_UNIT)')
+    if text_fields := sorted({field for _, field in summary['layouts'] if field}):
+      facts.append(f'read from the field {", ".join(text_fields)}')
     if summary['skipped']:
-      facts.append(f'{summary["skipped"]:,} broken records skipped')
+      facts.append(f'skipped {records.counted(summary["skipped"], "broken record")}')
     return f'{self.name}: {"; ".join(facts)}'
 
 
@@ -102,7 +105,7 @@ def fingerprint(corpus: Sequence[files.File]) -> str:
 
   with cache.entry(corpus, 'digest', summarize) as (_, summary):
     size = sum(file.size for file in corpus)
-    return f'{len(corpus):,} files, {size:,} bytes, sha256 {summary["digest"]}'
+    return f'{records.counted(len(corpus), "file")}, {size:,} bytes, sha256 {summary["digest"]}'
 
 
 def _as_json(parsed: parsing.Parsed) -> bytes:

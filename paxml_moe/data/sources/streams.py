@@ -49,9 +49,13 @@ class SeqioSource(_SplitStream):
 
   prefix = 'seqio'
 
+  def __init__(self, spec: str, is_training: bool, seq_len: int) -> None:
+    super().__init__(spec, is_training)
+    self._seq_len = seq_len
+
   def fingerprint(self) -> str:
-    tasks = ', '.join(f'{task.name} ({self._split(task)})' for task in self._tasks)
-    return f'{self.name}: {tasks}; vocabulary of {self._vocabulary.vocab_size}'
+    tasks = ', '.join(task.name for task in self._tasks)
+    return f'{self.name}: {self._split} of {tasks}; vocabulary of {self._vocabulary.vocab_size}'
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
     if parser.tokenizer and parser.tokenizer.vocab_size != self._vocabulary.vocab_size:
@@ -86,10 +90,18 @@ class SeqioSource(_SplitStream):
     return seqio.get_mixture_or_task(self._dataset)
 
   @property
-  def _tasks(self) -> list[Any]:
-    return list(getattr(self._provider, 'tasks', [self._provider]))
+  def _all_tasks(self) -> list[Any]:
+    return getattr(self._provider, 'tasks', [self._provider])
 
   @property
+  def _split(self) -> str:
+    return self._choose_split({split for task in self._all_tasks for split in task.splits})
+
+  @property
+  def _tasks(self) -> list[Any]:
+    return [task for task in self._all_tasks if self._split in task.splits]
+
+  @functools.cached_property
   def _target(self) -> str:
     names = list(self._provider.output_features)
     if 'targets' not in names and len(names) > 1:
@@ -100,23 +112,25 @@ class SeqioSource(_SplitStream):
   def _vocabulary(self) -> Any:
     return self._provider.output_features[self._target].vocabulary
 
-  def _split(self, provider: Any) -> str:
-    tasks = getattr(provider, 'tasks', [provider])
-    return self._choose_split({split for task in tasks for split in task.splits})
-
   def _tf_dataset(self, provider: Any, seed: int | None) -> Any:
-    # With no sequence length SeqIO trims nothing, and the packer splits what is too long.
-    dataset = functools.partial(
-      provider.get_dataset,
-      sequence_length=None,
-      split=self._split(provider),
-      num_epochs=None if hasattr(provider, 'tasks') else 1,
-    )
+    def shuffled(lengths: dict[str, int] | None) -> Any:
+      dataset = functools.partial(
+        provider.get_dataset,
+        sequence_length=lengths,
+        split=self._split,
+        num_epochs=None if hasattr(provider, 'tasks') else 1,
+        trim_output_features=False,
+      )
+      try:
+        return dataset(shuffle=seed is not None, seed=seed or 0)
+      except ValueError:  # Its source takes no seed, or it forbids shuffling.
+        in_order = dataset(shuffle=False, seed=None)
+        return in_order if seed is None else in_order.shuffle(_SHUFFLE_BUFFER, seed=seed)
+
     try:
-      return dataset(shuffle=seed is not None, seed=seed or 0)
-    except ValueError:  # Its source takes no seed, or it forbids shuffling.
-      in_order = dataset(shuffle=False, seed=None)
-      return in_order if seed is None else in_order.shuffle(_SHUFFLE_BUFFER, seed=seed)
+      return shuffled(None)  # With no length to trim to, the packer splits what is too long.
+    except TypeError:  # One of its preprocessors cannot work without the length.
+      return shuffled(dict.fromkeys(provider.output_features, self._seq_len))
 
   def _record(self, features: dict[str, np.ndarray]) -> dict[str, Any]:
     targets = features[self._target]
