@@ -30,3 +30,16 @@ class RmsNorm(Layer):
     else:
       y *= self.output_scale
     return y.astype(x.dtype)
+
+
+class LayerNorm(Layer):
+  """x less its mean, over its standard deviation, with a learned gain and bias."""
+
+  epsilon: float = 1e-6
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    y = rms_normalize(wide - wide.mean(-1, keepdims=True), self.epsilon)
+    y *= self.weight('gain', x.shape[-1:], (None,), Constant(1))
+    return (y + self.weight('bias', x.shape[-1:], (None,), Constant(0))).astype(x.dtype)

@@ -126,6 +126,8 @@ class Layer(nn.Module):
     """Like `weight`, for a kernel that gathers it piece by piece inside `per_shard`."""
     axes = (*axes, *[None] * (len(shape) - len(axes)))
     declared = WeightSpec(tuple(shape), axes, init, **spec)
+    if declared.role == 'trained' and self.is_frozen():
+      declared = dataclasses.replace(declared, role='frozen')
     if not self.has_variable(PARAMS, name):
       if not self.is_mutable_collection(PARAMS):
         raise KeyError(f'No value for the weight {"/".join((*self.path, name))}.')
@@ -138,6 +140,11 @@ class Layer(nn.Module):
       value = jax.lax.stop_gradient(value)
     stored = Stored.of(value if cast is None else value.astype(cast), axes)
     return stored.replace(value=lay_out(stored.value, as_spec(stored.split)))
+
+  @nn.nowrap
+  def is_frozen(self) -> bool:
+    """Override this to declare frozen all the weights of a layer and of its children."""
+    return isinstance(self.parent, Layer) and self.parent.is_frozen()
 
   @nn.nowrap
   def add_aux_loss(

@@ -21,6 +21,7 @@ class LatentAttention(Layer):
   Attributes:
     query_rank: None projects the queries straight from x.
     rope_tpl: Must rotate the last `rotated_dims` channels.
+    indexer_tpl: Picks the keys that each query sees. The core must then take its `Index`.
     linear_tpl: Into the latents, and back to D.
     head_linear_tpl: Into the heads.
   """
@@ -33,6 +34,7 @@ class LatentAttention(Layer):
   value_dims: int
   rope_tpl: Template
   norm_tpl: Template = template(RmsNorm)
+  indexer_tpl: Template | None = None
   core_tpl: Template = template(DotProductAttention)
   linear_tpl: Template = template(Linear)
   head_linear_tpl: Template = template(Linear)
@@ -48,6 +50,7 @@ class LatentAttention(Layer):
 
     head_dims = self.unrotated_dims + self.rotated_dims
     if self.query_rank is None:
+      query_latent = x
       query = to_heads('query', x, head_dims, 'embed')
     else:
       query_latent = narrow('query_latent', self.query_rank)
@@ -64,5 +67,8 @@ class LatentAttention(Layer):
     )
     value = to_heads('value', latent, self.value_dims)
 
-    mixed = self.child('core', self.core_tpl)(query, key, value, ctx)
+    choice = {}
+    if self.indexer_tpl is not None:
+      choice['index'] = self.child('indexer', self.indexer_tpl)(x, query_latent, ctx)
+    mixed = self.child('core', self.core_tpl)(query, key, value, ctx, **choice)
     return self.child('output', self.linear_tpl)(mixed, x.shape[-1:], ('embed',), ('heads', None))
