@@ -51,9 +51,8 @@ def main() -> None:
   layer_seconds, dense_seconds = np.median(turns[1:], axis=0)
   gigaflops = _MATMULS * 2 * rows.size * flags.hidden / 1e9
   loads = np.bincount(np.ravel(ids), minlength=flags.experts)
-  print(
-    f'{jax.devices()[0].device_kind}: {flags.experts} experts with {loads.min()} to {loads.max()} rows'
-  )
+  device = jax.devices()[0].device_kind
+  print(f'{device}: {flags.experts} experts with {loads.min()} to {loads.max()} rows')
   for name, seconds in (('expert layer', layer_seconds), ('dense matmul', dense_seconds)):
     print(f'{name}: {1e3 * seconds:.1f} ms, {gigaflops / seconds:.0f} GFLOP/s')
   print(f'ratio: {layer_seconds / dense_seconds:.2f}')

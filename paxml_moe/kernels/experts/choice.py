@@ -4,7 +4,7 @@ from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.kernels.experts.tile_loop import TileLoopKernels
 
-CPU_ROW_TILE = 128
+CPU_ROW_TILE = 512
 
 # (rows, inner, columns) by device kind. A tile of r rows does r FLOPs per byte of weights that it
 # reads, so chips that multiply faster for their memory's speed get taller ones.

@@ -37,14 +37,17 @@ def _backward(
 ) -> tuple[_Operands, None]:
   kernels, _, transposed = settings
   (xs, weights), plan = saved
+  shape = weights[0][0].shape
+  if transposed:
+    weight_grads = _columns(kernels.outer_products(grads, xs, plan, shape))
+  else:
+    weight_grads = kernels.outer_products(xs, grads, plan, shape)
+  x_grads = kernels.matmul(grads, _columns(weights), plan, xs[0].shape[1:], not transposed)
+  return (x_grads, weight_grads), None
 
-  def weight_grad(x: Array, grad: Array) -> Array:
-    left, right = (grad, x) if transposed else (x, grad)
-    return kernels.outer_product(left, right, plan, weights[0][0].shape)
 
-  columns = list(zip(*weights, strict=True))
-  x_grads = kernels.matmul(grads, columns, plan, xs[0].shape[1:], not transposed)
-  return (x_grads, [[weight_grad(x, grad) for grad in grads] for x in xs]), None
+def _columns(rows: list[list[Array]]) -> list[list[Array]]:
+  return [list(column) for column in zip(*rows, strict=True)]
 
 
 _matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))

@@ -28,13 +28,16 @@ class Kernels:
   row_tile: int
   has_ragged_exchange: bool
 
-  min_row_tile: ClassVar[int] = 1
   min_group_tiles: ClassVar[int] = 0
   needs_3d: ClassVar[bool] = False
 
+  def tile_for(self, mean_rows: float) -> int:
+    """The best tile, if `row_tile` allows it, for groups of this mean size."""
+    return self.row_tile
+
   def plan(self, ids: Array, groups: int, capacity: int) -> Plan:
     """Plans a buffer for `ids` [N, K], of which at most `capacity` name one of the groups."""
-    tile = min(self.row_tile, layout.round_up(capacity // (2 * groups) + 1, self.min_row_tile))
+    tile = min(self.row_tile, self.tile_for(capacity / groups))
     return sort_slots(
       ids, groups=groups, capacity=capacity, tile=tile, min_tiles=self.min_group_tiles
     )
@@ -43,7 +46,9 @@ class Kernels:
     """Sorts `tokens` [N, ...], times `scales` [N] if given, into [R, ...] of `dtype`."""
     if scales is not None:
       tokens = (tokens.astype(jnp.float32) * layout.per_row(scales, tokens)).astype(dtype)
-    return take(tokens, plan.token_of_row)
+    # A row of zeros for the padding to take is cheaper than masking the result.
+    tokens = jnp.concatenate([tokens, jnp.zeros_like(tokens[:1])])
+    return tokens.at[plan.token_of_row].get(mode='promise_in_bounds')
 
   def combine(self, rows: Array, plan: Plan) -> Array:
     """Sums each token's rows: [R, ...] to [N, ...]."""
@@ -71,7 +76,12 @@ class Kernels:
       for column in zip(*weights, strict=True)
     ]
 
-  def outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
-    """For each group, x.T @ y over its rows: a weight's gradient, of `shape` [G, in, out]."""
+  def outer_products(
+    self, xs: Sequence[Array], ys: Sequence[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> list[list[Array]]:
+    """The weights' gradients: result [i][j], of `shape`, has xs[i].T @ ys[j] for each group."""
+    return [[self._outer_product(x, y, plan, shape) for y in ys] for x in xs]
+
+  def _outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
     x, y = layout.flatten(x, shape[1]), layout.flatten(y, shape[2])
     return jax.lax.ragged_dot_general(x, y, plan.group_rows, _OVER_ROWS)

@@ -4,8 +4,8 @@ XLA's ragged dot on the CPU multiplies every row by every expert.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,14 @@ from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
 from paxml_moe.kernels.experts.portable import Kernels
 
+_TILE_COST_IN_ROWS = 32  # Fetching an expert's matrix takes as long as multiplying this many rows.
+
 
 @dataclasses.dataclass(frozen=True)
 class TileLoopKernels(Kernels):
-  min_row_tile: ClassVar[int] = 8
+  def tile_for(self, mean_rows: float) -> int:
+    """Balances the padding, half a tile for each group, against the fixed cost of each tile."""
+    return layout.round_up(math.ceil(math.sqrt(2 * _TILE_COST_IN_ROWS * mean_rows)), 8)
 
   @jax.jit(static_argnames=('self', 'row_shape', 'transposed'))
   def matmul(
@@ -46,16 +50,21 @@ class TileLoopKernels(Kernels):
     return [out.reshape(-1, *row_shape).astype(xs[0].dtype) for out in outs]
 
   @jax.jit(static_argnames=('self', 'shape'))
-  def outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
-    def step(tile: Array, total: Array) -> Array:
-      left = layout.flatten(_take(_split(x, plan), tile), shape[1])
-      right = layout.flatten(_take(_split(y, plan), tile), shape[2])
-      # Left to itself, XLA folds the transpose into a matmul that runs at half the speed.
-      product = jax.lax.optimization_barrier(left.T) @ right
-      group = plan.tile_group[tile]
-      return _put(total, group, _take(total, group) + product)
+  def outer_products(
+    self, xs: Sequence[Array], ys: Sequence[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> list[list[Array]]:
+    def step(tile: Array, totals: list[list[Array]]) -> list[list[Array]]:
+      def rows(x: Array, width: int) -> Array:
+        return layout.flatten(_take(_split(x, plan), tile), width)
 
-    return jax.lax.fori_loop(0, plan.live_tiles, step, jnp.zeros(shape)).astype(x.dtype)
+      # Left to itself, XLA folds the transpose into a matmul that runs at half the speed.
+      lefts = [jax.lax.optimization_barrier(rows(x, shape[1]).T) for x in xs]
+      products = [[left @ rows(y, shape[2]) for y in ys] for left in lefts]
+      group = plan.tile_group[tile]
+      return jax.tree.map(lambda a, b: _put(a, group, _take(a, group) + b), totals, products)
+
+    totals = jax.lax.fori_loop(0, plan.live_tiles, step, [[jnp.zeros(shape)] * len(ys)] * len(xs))
+    return jax.tree.map(lambda total: total.astype(xs[0].dtype), totals)
 
 
 def _split(rows: Array, plan: Plan) -> Array:

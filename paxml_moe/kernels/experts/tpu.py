@@ -1,6 +1,7 @@
 """The TPU's expert kernels."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -25,9 +26,12 @@ class PallasKernels(Kernels):
   column_tile: int
   interpret: Any
 
-  min_row_tile: ClassVar[int] = 32
   min_group_tiles: ClassVar[int] = 1
   needs_3d: ClassVar[bool] = True
+
+  def tile_for(self, mean_rows: float) -> int:
+    """A short tile would not keep the matrix unit busy, so only small loads get one."""
+    return layout.round_up(math.ceil(mean_rows), 32)
 
   def gather(self, tokens: Array, scales: Array | None, plan: Plan, dtype: Any) -> Array:
     return tpu_rows.gather(tokens, scales, plan, dtype, self.interpret)
@@ -46,5 +50,5 @@ class PallasKernels(Kernels):
     blocks = (self.inner_tile, self.column_tile)
     return tpu_matmul.matmul(xs, weights, plan, row_shape, transposed, blocks, self.interpret)
 
-  def outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
+  def _outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
     return tpu_matmul.outer_product(x, y, plan, shape, self.column_tile, self.interpret)

@@ -113,7 +113,7 @@ def matmul(
 def outer_product(
   x: Array, y: Array, plan: Plan, shape: tuple[int, ...], target: int, interpret: Any
 ) -> Array:
-  """See `Kernels.outer_product`. Every group must have a tile, or its result is not written."""
+  """See `Kernels.outer_products`. Every group must have a tile, or its result is not written."""
   tile = plan.tile
   left = _Axis.tiled(shape[1], x.shape[1:], target)
   right = _Axis.tiled(shape[2], y.shape[1:], target)

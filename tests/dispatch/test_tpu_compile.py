@@ -1,0 +1,113 @@
+"""What the real TPU compiler makes of the dispatches, and the reading of its HLO."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
+from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
+from paxml_moe.tpu import hlo, topologies
+
+PROBLEM = Problem(4, 128, width=2048, hidden=128, experts=4, top_k=1, dtype='bfloat16')
+GATHERED = 4 * 128 * 2048
+FP8 = {'token_dtype': 'float8_e4m3fn', 'gradient_quantization': 'rowwise'}
+OVERLAP_FLAGS = (
+  'xla_enable_async_all_gather',
+  'xla_tpu_enable_async_collective_fusion',
+  'xla_tpu_enable_async_collective_fusion_fuse_all_gather',
+  'xla_tpu_enable_async_collective_fusion_multiple_steps',
+  'xla_tpu_overlap_compute_collective_tc',
+)
+
+
+def compiled(dispatch, topology='v5p-8', mesh=None, problem=PROBLEM):
+  mesh = mesh_of(mesh or {'expert': 4}, topologies.devices(topology))
+
+  def like(array):
+    is_tokens = array.shape[:2] == (problem.batch, problem.length)
+    spec = jax.P(('fsdp', 'expert') if is_tokens else 'expert')
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+  args = jax.tree.map(like, problem.draw())
+  with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    lowered = problem.step(dispatch).lower(*args)
+  return lowered.compile().as_text()
+
+
+def test_the_3d_ring_gathers_fp8_and_never_lays_tokens_out_again():
+  text = compiled(Ring3DDispatch(buffer_factor=math.inf, **FP8))
+  assert hlo.token_relayouts(text) == (0, 0)
+  large = [(c.op, c.dtype, c.bytes) for c in hlo.collectives(text) if c.bytes >= GATHERED / 2]
+  assert sorted(large) == [
+    ('all-gather', 'f8e4m3fn', GATHERED),
+    ('all-gather', 'f8e5m2', GATHERED),
+    ('reduce-scatter', 'bf16', GATHERED // 2),
+    ('reduce-scatter', 'bf16', GATHERED // 2),
+  ]
+
+
+def test_the_flat_ring_lays_tokens_out_around_each_collective():
+  text = compiled(RingDispatch(buffer_factor=math.inf, **FP8))
+  assert hlo.token_relayouts(text) == (4, (1 + 2 + 1 + 2) * GATHERED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('topology', ['v5p-16', 'v6e-8', 'tpu7x-8'])
+def test_only_the_flat_ring_has_relayouts_with_padding_and_tensor_parallelism(topology):
+  problem = dataclasses.replace(PROBLEM, width=2560, hidden=704, top_k=2)
+  mesh = {'fsdp': 2, 'expert': 2, 'tensor': 2}
+  assert hlo.token_relayouts(compiled(Ring3DDispatch(**FP8), topology, mesh, problem)).count == 0
+  assert hlo.token_relayouts(compiled(AllToAllDispatch(), topology, mesh, problem)).count == 0
+  assert hlo.token_relayouts(compiled(RingDispatch(), topology, mesh, problem)).count >= 4
+
+
+@pytest.mark.slow
+def test_passes_that_do_not_run_cost_no_traffic():
+  """XLA would like to move the loop's reduce-scatters after it, where they always run."""
+
+  def traffic(**settings):
+    text = compiled(Ring3DDispatch(buffer_factor=1, **settings), mesh={'fsdp': 2, 'expert': 2})
+    return sum(collective.bytes_sent for collective in hlo.collectives(text))
+
+  assert traffic() == pytest.approx(traffic(drop_overflow=True), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_all_to_all_is_ragged_and_compiles_for_one_narrow_token():
+  problem = Problem(batch=4, length=1, width=64, hidden=48, experts=8, top_k=2)
+  text = compiled(AllToAllDispatch(), problem=problem)
+  assert 'ragged-all-to-all' in {collective.op for collective in hlo.collectives(text)}
+
+
+def test_collectives_count_overlapped_and_fused_forms_once_per_trip():
+  mesh = mesh_of({'fsdp': 4}, topologies.devices('v5p-8'), AxisType.Auto)
+  layout = functools.partial(NamedSharding, mesh)
+
+  def loss(stacks, x):
+    def layer(x, weights):
+      for weight in weights:
+        x = jnp.tanh(x @ jax.lax.with_sharding_constraint(weight, layout(jax.P())))
+      return x, None
+
+    return jax.lax.scan(jax.checkpoint(layer), x, stacks)[0].sum()
+
+  stack = jax.ShapeDtypeStruct((5, 2048, 2048), jnp.bfloat16, sharding=layout(jax.P(None, 'fsdp')))
+  x = jax.ShapeDtypeStruct((8192, 2048), jnp.bfloat16, sharding=layout(jax.P('fsdp')))
+  lowered = jax.jit(jax.grad(loss), out_shardings=stack.sharding).lower([stack, stack], x)
+  text = lowered.compile(dict.fromkeys(OVERLAP_FLAGS, 'true')).as_text()
+  assert 'async-collective-start' in text
+
+  found = hlo.collectives(text)
+  gathers = [c for c in found if c.op == 'all-gather']
+  matrix = 2 * 2048 * 2048
+  assert [(c.bytes, c.group_size, c.calls, c.in_loop) for c in gathers] == [
+    (matrix, 4, 5, True)
+  ] * 4
+  assert gathers[0].bytes_sent == 5 * matrix * 3 / 4
+  scattered = sum(c.bytes_sent for c in found if c.op == 'reduce-scatter')
+  assert 1 <= scattered / (2 * gathers[0].bytes_sent) < 1.05  # The compiler pads them.
