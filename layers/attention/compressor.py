@@ -1,0 +1,108 @@
+"""Pools each block of tokens into one entry that attention can use in their place.
+
+Blocks start afresh in each document, so they may end anywhere in a row. Two ends are always `rate`
+or more apart, and so slot j can be kept for the one that falls among the `rate` places from
+(j + 1) * rate - 1 on. A slot in which no block ends stays empty.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from paxml_moe import sharding
+from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.errors import check_range
+from paxml_moe.kernels.attention.selection import MASKED
+from paxml_moe.kernels.attention.sparse import Keys, Reach
+from paxml_moe.layers.linear import Linear
+from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.weights import Constant
+
+_ROWS = ('batch',)
+
+
+class Compressor(Layer):
+  """Each channel of an entry is a softmax-weighted mean of that channel over a block.
+
+  The entry is then normed and rotated to the block's first position. It is seen from the block's
+  last token on.
+
+  Attributes:
+    rate: Tokens in a block.
+    overlap: Pools over the previous block too. Projections are then twice as wide: a token gives
+      its first half to the next block's entry, and its second half to its own.
+  """
+
+  rate: int
+  rope_tpl: Template
+  overlap: bool = False
+  norm_tpl: Template = template(RmsNorm)
+  linear_tpl: Template = template(Linear)
+
+  @nn.compact
+  def __call__(self, x: jax.Array, dims: int, ctx: Context) -> Keys:
+    """x [B, T, D] gives entries [B, S // rate, 1, dims], for all S places of `ctx.history`."""
+    check_range('The compression rate', self.rate, at_least=1)
+    width = dims * (1 + self.overlap)
+    value, gate = (
+      self.history(f'{name}s', self.child(name, self.linear_tpl)(x, (width,), (None,)), _ROWS, ctx)
+      for name in ('value', 'gate')
+    )
+    bias = self.weight('offset_bias', (self.rate, width), (None, None), Constant(0))
+    segment_ids, ends, starts = sharding.per_shard(self._find_blocks, (_ROWS,) * 2, [_ROWS] * 3)(
+      ctx.history.segment_ids, ctx.history.positions
+    )
+
+    def make_entries(ends: jax.Array, starts: jax.Array) -> jax.Array:
+      pool = sharding.per_shard(self._pool, (*[_ROWS] * 4, None), _ROWS)
+      pooled = self.child('norm', self.norm_tpl)(pool(value, gate, ends, starts, bias))
+      return self.child('rope', self.rope_tpl).rotate(pooled[:, :, None], starts)
+
+    if (entries := self.recall('entries')) is None:
+      entries = make_entries(ends, starts)
+    else:  # Only the slots in which the new tokens fall can change.
+      count = min(-(-(x.shape[1] - 1) // self.rate) + 1, ends.shape[1])
+      first = jnp.maximum((ctx.offset + 1) // self.rate - 1, 0)
+      fresh = make_entries(
+        *(jax.lax.dynamic_slice_in_dim(slots, first, count, 1) for slots in (ends, starts))
+      )
+      entries = jax.lax.dynamic_update_slice_in_dim(entries, fresh, first, 1)
+    self.remember('entries', entries)
+    return Keys(entries, None, Reach(segment_ids, ends, stride=self.rate))
+
+  @nn.nowrap
+  def _find_blocks(self, segment_ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
+    """For each slot: its segment or -1, its last place, and its first position."""
+    batch, length = segment_ids.shape
+    slots = max(length // self.rate, 1)
+
+    def by_slot(x: jax.Array) -> jax.Array:
+      x = jnp.pad(x, [(0, 0), (0, 2 * self.rate)])[:, self.rate - 1 :]
+      return x[:, : slots * self.rate].reshape(batch, slots, self.rate)
+
+    is_end = by_slot((segment_ids > 0) & ((positions + 1) % self.rate == 0))
+    segment_ids, ends, last = (
+      jnp.where(is_end, by_slot(x), -1).max(-1)
+      for x in (segment_ids, jnp.broadcast_to(jnp.arange(length), (batch, length)), positions)
+    )
+    return segment_ids, ends, last + 1 - self.rate
+
+  @nn.nowrap
+  def _pool(
+    self, value: jax.Array, gate: jax.Array, ends: jax.Array, starts: jax.Array, bias: jax.Array
+  ) -> jax.Array:
+    """Values and gates [B, S, W] to [B, J, dims], for the J blocks that have these ends."""
+    blocks = 1 + self.overlap
+    offsets = jnp.arange(1 - blocks * self.rate, 1).reshape(blocks, self.rate)
+    places = jnp.maximum(ends[:, :, None, None] + offsets, 0)
+
+    def members(x: jax.Array) -> jax.Array:
+      """[B, J, blocks, rate, dims], the earlier block from the first half of the channels."""
+      halves = x.reshape(x.shape[0], -1, x.shape[2] // blocks)
+      rows = places * blocks + jnp.arange(blocks)[:, None]
+      return jax.vmap(lambda row, wanted: row[wanted])(halves, rows).astype(jnp.float32)
+
+    logits = members(gate) + bias.reshape(self.rate, blocks, -1).swapaxes(0, 1)
+    in_document = starts[:, :, None, None] + self.rate - 1 + offsets >= 0
+    shares = jax.nn.softmax(jnp.where(in_document[..., None], logits, MASKED), axis=(2, 3))
+    return (shares * members(value)).sum((2, 3)).astype(value.dtype)

@@ -1,0 +1,68 @@
+"""A small second attention, whose scores choose the keys that the main one attends to."""
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.errors import check_range
+from paxml_moe.kernels.attention.sparse import Index
+from paxml_moe.layers.linear import Linear
+from paxml_moe.layers.normalization import LayerNorm
+
+
+class Indexer(Layer):
+  """Scores a key as Σ_n w_n · relu(query_n · key) / sqrt(N · H), with w learned from the token.
+
+  The choice has no gradient. The indexer learns only from its own loss, the KL divergence from the
+  main attention (summed over heads) to the softmax of its scores, over the keys that were kept.
+  That loss moves no other weight. Its heads are never split over devices, so each makes one choice.
+
+  Attributes:
+    num_heads: N.
+    head_dims: H.
+    top_k: How many keys a query keeps. Of equal scores, the earliest win.
+    rope_tpl: Gives queries, and keys that are not compressed, their positions.
+    loss_weight: With 0, the indexer is frozen.
+    compressor_tpl: Makes a key for each block of tokens. None makes one for each token.
+    key_norm_tpl: Norms the keys that are not compressed.
+  """
+
+  num_heads: int
+  head_dims: int
+  top_k: int
+  rope_tpl: Template
+  loss_weight: float = 0.0
+  compressor_tpl: Template | None = None
+  key_norm_tpl: Template | None = template(LayerNorm)
+  linear_tpl: Template = template(Linear)
+
+  @nn.nowrap
+  def is_frozen(self) -> bool:
+    return not self.loss_weight or super().is_frozen()
+
+  @nn.compact
+  def __call__(self, x: jax.Array, query_latent: jax.Array, ctx: Context) -> Index:
+    """Keys and w come from x [B, T, D], and queries from `query_latent` [B, T, R]."""
+    check_range("The indexer's top-k", self.top_k, at_least=1)
+    check_range("The indexer's loss weight", self.loss_weight, at_least=0)
+    x, query_latent = jax.lax.stop_gradient((x, query_latent))
+    shape = (self.num_heads, self.head_dims)
+    query = self.child('query', self.linear_tpl)(query_latent, shape, (None, None), (None,))
+    weights = self.child('head_weights', self.linear_tpl)(x, (self.num_heads,), (None,))
+    return Index(
+      self.apply_child('query_rope', self.rope_tpl, query, ctx),
+      weights.astype(jnp.float32) * (self.num_heads * self.head_dims) ** -0.5,
+      self._keys(x, ctx)[:, :, 0],
+      self.top_k,
+      self.loss_weight,
+    )
+
+  @nn.nowrap
+  def _keys(self, x: jax.Array, ctx: Context) -> jax.Array:
+    if self.compressor_tpl is not None:
+      return self.child('compressor', self.compressor_tpl)(x, self.head_dims, ctx).key
+    key = self.child('key', self.linear_tpl)(x, (self.head_dims,), (None,))[:, :, None]
+    key = self.apply_child('key_norm', self.key_norm_tpl, key, ctx)
+    key = self.apply_child('key_rope', self.rope_tpl, key, ctx)
+    return self.history('keys', key, ('batch',), ctx)

@@ -1,0 +1,81 @@
+"""Attention over a part of the past: a window, what an indexer picks, or summaries of it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+
+from paxml_moe.base_layer import Context, Layer
+from paxml_moe.errors import check_range
+from paxml_moe.kernels.attention import KEY_AXES
+from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, sparse_attend
+from paxml_moe.weights import Constant
+
+
+class SparseAttention(Layer):
+  """Causal attention within each document, over its tokens and over further entries.
+
+  Attributes:
+    window: Of the tokens, one sees itself and the `window - 1` before it.
+    scale: Multiplies the logits. None is 1 / sqrt(H).
+    use_sinks: Each head learns a logit that takes a share of the softmax and adds nothing.
+    block_size: Queries at a time. Memory grows with it.
+  """
+
+  window: int | None = None
+  scale: float | None = None
+  use_sinks: bool = False
+  block_size: int | None = None
+
+  @nn.compact
+  def __call__(
+    self,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array | None,
+    ctx: Context,
+    index: Index | None = None,
+    entries: Keys | None = None,
+  ) -> jax.Array:
+    """Maps query [B, T, N, H], key [B, T, K, H] and value [B, T, K, V] to [B, T, N, V].
+
+    K is 1 or N. With no value, keys serve as values. `index` picks among the `entries` if there are
+    any, and else among the tokens.
+    """
+    if self.window is not None:
+      check_range('The attention window', self.window, at_least=1)
+    segment_ids = ctx.history.segment_ids
+    places = jnp.zeros_like(segment_ids) + np.arange(segment_ids.shape[1], dtype=np.int32)
+    tokens = Keys(
+      self.history('key', key, KEY_AXES, ctx),
+      None if value is None else self.history('value', value, KEY_AXES, ctx),
+      Reach(segment_ids, places, window=self.window),
+    )
+    key_sets = [tokens] if entries is None else [tokens, entries]
+    self._count_products(query, key_sets, index)
+
+    heads, head_dims = query.shape[2:]
+    scale = head_dims**-0.5 if self.scale is None else self.scale
+    mixed, loss = sparse_attend(
+      (query.astype(jnp.float32) * scale).astype(query.dtype),
+      ctx.segment_ids,
+      key_sets,
+      index=index,
+      sinks=self.weight('sinks', (heads,), ('heads',), Constant(0)) if self.use_sinks else None,
+      offset=ctx.offset,
+      block_size=self.block_size,
+    )
+    if index is not None and index.loss_weight:
+      self.add_aux_loss('indexer_loss', loss, ctx)
+    return mixed
+
+  @nn.nowrap
+  def _count_products(self, query: jax.Array, key_sets: list[Keys], index: Index | None) -> None:
+    batch, length, heads, head_dims = query.shape
+    for keys in key_sets:
+      seen = np.minimum(np.arange(1, length + 1) // keys.reach.stride, keys.reach.window or length)
+      if index is not None and keys is key_sets[-1]:
+        self.count_flops(2 * (index.query.size // length) * int(seen.sum()))
+        seen = np.minimum(seen, index.top_k)
+      value_dims = head_dims if keys.value is None else keys.value.shape[-1]
+      self.count_flops(2 * batch * heads * int(seen.sum()) * (head_dims + value_dims))
