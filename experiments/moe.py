@@ -5,6 +5,7 @@ from typing import Any, Literal
 import fiddle as fdl
 
 from paxml_moe.errors import check_range
+from paxml_moe.experiments import patterns
 from paxml_moe.experiments.transformer import Config, DenseTransformer
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.experts import Experts
@@ -22,9 +23,11 @@ DISPATCHES = {
 class MoeTransformer(DenseTransformer):
   """A transformer whose feed-forward layers, or some of them, are mixtures of experts."""
 
+  FFN_PATTERN: list[str] = ['moe']  # Each layer of one period is 'dense' or 'moe'.
   NUM_EXPERTS: int = 8  # Routed experts in each MoE layer.
   EXPERTS_PER_TOKEN: int = 2  # How many of them a token visits.
   SHARED_EXPERTS: int = 0  # Experts that every token visits, as one MLP of that many widths.
+  RENORMALIZE_ROUTES: bool = True  # Makes the weights of a token's experts sum to 1.
   BALANCE_LOSS_WEIGHT: float = 0.01  # Of the loss that evens the experts' loads.
   ROUTER_Z_LOSS_WEIGHT: float = 0.0  # Of the loss that keeps the router's logits small.
 
@@ -46,7 +49,7 @@ class MoeTransformer(DenseTransformer):
     return self.EXPERT_DIMS
 
   def is_moe(self, layer: int) -> bool:
-    return True
+    return patterns.kind_at('FFN_PATTERN', self.FFN_PATTERN, layer, ('dense', 'moe')) == 'moe'
 
   def ffn(self, layer: int) -> Config:
     return self.moe(layer) if self.is_moe(layer) else super().ffn(layer)
@@ -66,6 +69,7 @@ class MoeTransformer(DenseTransformer):
       Router,
       num_experts=self.NUM_EXPERTS,
       top_k=self.EXPERTS_PER_TOKEN,
+      renormalize=self.RENORMALIZE_ROUTES,
       balance_loss_weight=self.BALANCE_LOSS_WEIGHT,
       z_loss_weight=self.ROUTER_Z_LOSS_WEIGHT,
       init_std=self.INIT_STD,
@@ -89,7 +93,10 @@ class MoeTransformer(DenseTransformer):
     )
 
   def mini(self) -> dict[str, Any]:
-    return super().mini() | {
+    small, pattern = super().mini(), patterns.each_once(self.FFN_PATTERN)
+    return small | {
+      'NUM_LAYERS': max(small['NUM_LAYERS'], 2 * len(pattern)),
+      'FFN_PATTERN': pattern,
       'NUM_EXPERTS': 8,
       'EXPERTS_PER_TOKEN': min(self.EXPERTS_PER_TOKEN, 2),
       'EXPERT_DIMS': 32,

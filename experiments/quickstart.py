@@ -20,7 +20,7 @@ class Quickstart(Llama4):
   QK_NORM = True
   NUM_EXPERTS = 8
   EXPERT_DIMS = 128
-  MOE_LAYER_INTERVAL = 2
+  FFN_PATTERN = ['dense', 'moe']
   BALANCE_LOSS_WEIGHT = 0.01
 
   TRAIN_DATA = 'python-stdlib'

@@ -20,7 +20,7 @@ def rope(theta: float, scaling: Mapping[str, Any] | None) -> fdl.Config[Rope]:
   config = fdl.Config(Rope, theta=theta)
   settings = {key: value for key, value in (scaling or {}).items() if value is not None}
   kind = settings.pop('rope_type', settings.pop('type', 'default'))
-  check_choice('RoPE scaling type', kind, ('default', 'linear', 'llama3', 'yarn'))
+  check_choice('RoPE scaling type', kind, ('default', 'linear', 'llama3', 'yarn', 'proportional'))
   try:
     if kind == 'linear':
       config.scaling = fdl.Config(RopeScaling, factor=settings.pop('factor'))
@@ -34,6 +34,10 @@ def rope(theta: float, scaling: Mapping[str, Any] | None) -> fdl.Config[Rope]:
       )
     elif kind == 'yarn':
       config.scaling, config.magnitude = _yarn(settings)
+    elif kind == 'proportional':
+      config.moving_share = settings.pop('partial_rotary_factor', 1.0)
+      if 'factor' in settings:
+        config.scaling = fdl.Config(RopeScaling, factor=settings.pop('factor'))
   except KeyError as missing:
     raise UserError(f'RoPE scaling of type {kind} needs {missing}.') from None
   if settings:

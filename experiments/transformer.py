@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 import fiddle as fdl
 
-from paxml_moe.errors import check_range
-from paxml_moe.experiments import rope_settings
+from paxml_moe.errors import UserError, check_range
+from paxml_moe.experiments import patterns, rope_settings
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.layers import hyper_connections as mhc
 from paxml_moe.layers.attention.dot_product import DotProductAttention
@@ -28,6 +28,8 @@ class DenseTransformer(LanguageModelExperiment):
   found and folded into scans.
   """
 
+  attention_kinds: tuple[str, ...] = ('full', 'sliding')  # What ATTENTION_PATTERN may hold.
+
   NUM_LAYERS: int = 4  # Blocks in the stack. It may end inside a period.
   MODEL_DIMS: int = 512  # The width of the residual stream.
   HIDDEN_DIMS: int = 2048  # The width of a dense MLP.
@@ -37,6 +39,8 @@ class DenseTransformer(LanguageModelExperiment):
   ACTIVATION: str = 'silu'  # On the gate of every MLP and expert.
   NORM_EPSILON: float = 1e-6  # Added to the mean square in every norm.
   ATTENTION_BIAS: bool = False  # Attention's projections have biases.
+  MLP_BIAS: bool = False  # Dense MLPs and shared experts have biases.
+  SLIDING_WINDOW: int | None = None  # Tokens that a 'sliding' layer sees, its own included.
   ROPE_THETA: float = 10_000.0  # The base of RoPE's wavelengths.
   ROPE_SCALING: dict[str, Any] | None = None  # As `rope_scaling` in a Hugging Face config.
   INIT_STD: float | None = None  # Of every first matrix. None is 1 / sqrt(fan-in).
@@ -59,6 +63,15 @@ class DenseTransformer(LanguageModelExperiment):
   def DIMS_PER_HEAD(self) -> int:
     """The width of an attention head."""
     return self.MODEL_DIMS // self.NUM_HEADS
+
+  @property
+  def ATTENTION_PATTERN(self) -> list[str]:
+    """The kinds of attention in one period of layers, such as [sliding, sliding, full]."""
+    return ['full' if self.SLIDING_WINDOW is None else 'sliding']
+
+  def attention_kind(self, layer: int) -> str:
+    pattern = self.ATTENTION_PATTERN
+    return patterns.kind_at('ATTENTION_PATTERN', pattern, layer, self.attention_kinds)
 
   def model(self) -> Config:
     check_range('NUM_LAYERS', self.NUM_LAYERS, at_least=1)
@@ -115,9 +128,17 @@ class DenseTransformer(LanguageModelExperiment):
       num_kv_heads=self.NUM_KV_HEADS,
       head_dims=self.DIMS_PER_HEAD,
       rope_tpl=self.rope(),
-      core_tpl=fdl.Config(DotProductAttention),
+      core_tpl=self.attention_core(layer),
       linear_tpl=self.linear(self.ATTENTION_BIAS),
     )
+
+  def attention_core(self, layer: int) -> Config:
+    if self.attention_kind(layer) != 'sliding':
+      return fdl.Config(DotProductAttention)
+    if self.SLIDING_WINDOW is None:
+      raise UserError('ATTENTION_PATTERN has sliding layers, so SLIDING_WINDOW needs a value.')
+    check_range('SLIDING_WINDOW', self.SLIDING_WINDOW, at_least=1)
+    return fdl.Config(DotProductAttention, window=self.SLIDING_WINDOW)
 
   def rope(self) -> Config:
     return rope_settings.rope(self.ROPE_THETA, self.ROPE_SCALING)
@@ -127,7 +148,10 @@ class DenseTransformer(LanguageModelExperiment):
 
   def mlp(self, hidden_dims: int) -> Config:
     return fdl.Config(
-      GatedMlp, hidden_dims=hidden_dims, activation=self.ACTIVATION, linear_tpl=self.linear()
+      GatedMlp,
+      hidden_dims=hidden_dims,
+      activation=self.ACTIVATION,
+      linear_tpl=self.linear(self.MLP_BIAS),
     )
 
   def linear(self, use_bias: bool = False) -> Config:
@@ -137,8 +161,11 @@ class DenseTransformer(LanguageModelExperiment):
     return fdl.Config(RmsNorm, epsilon=self.NORM_EPSILON)
 
   def mini(self) -> dict[str, Any]:
+    pattern = patterns.each_once(self.ATTENTION_PATTERN)
     return super().mini() | {
-      'NUM_LAYERS': 2,
+      'NUM_LAYERS': 2 * len(pattern),
+      **({} if pattern == self.ATTENTION_PATTERN else {'ATTENTION_PATTERN': pattern}),
+      'SLIDING_WINDOW': self.SLIDING_WINDOW and 6,
       'MODEL_DIMS': 64,
       'HIDDEN_DIMS': 96,
       'NUM_HEADS': 8,

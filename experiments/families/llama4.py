@@ -4,17 +4,21 @@ from typing import Any
 
 import fiddle as fdl
 
+from paxml_moe.errors import check_range
 from paxml_moe.experiment_registry import register
+from paxml_moe.experiments import patterns
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config
 from paxml_moe.layers.attention.rope import PositionTemperature
-from paxml_moe.layers.normalization import RmsNorm
 
 
 class Llama4(MoeTransformer):
   """Chunked attention with RoPE, and now and then global attention without. The sigmoid of the
   router's logit scales an expert's input, and a shared expert stands beside the routed ones."""
 
+  attention_kinds = ('full', 'chunked')
+
+  ATTENTION_PATTERN = ['chunked', 'chunked', 'chunked', 'full']
   NUM_LAYERS = 48
   MODEL_DIMS = 5120
   HIDDEN_DIMS = 16_384
@@ -27,24 +31,33 @@ class Llama4(MoeTransformer):
   EXPERT_DIMS = 8192
   EXPERTS_PER_TOKEN = 1
   SHARED_EXPERTS = 1
+  RENORMALIZE_ROUTES = False
   BALANCE_LOSS_WEIGHT = 0.001
 
-  MOE_LAYER_INTERVAL: int = 1  # Every so many layers, the last has experts.
-  GLOBAL_LAYER_INTERVAL: int = 4  # Every so many layers, the last attends globally, without RoPE.
-  ATTENTION_CHUNK_SIZE: int | None = 8192  # The other layers attend within chunks of this length.
+  ATTENTION_CHUNK_SIZE: int | None = 8192  # 'chunked' layers attend within chunks of this length.
   QK_NORM: bool = False  # Norms queries and keys after RoPE, without a gain.
-  ATTENTION_TEMPERATURE: float = 0.1  # How strongly global layers sharpen late queries.
+  ATTENTION_TEMPERATURE: float = 0.1  # How strongly layers without RoPE sharpen late queries.
   ATTENTION_TEMPERATURE_PERIOD: int = 8192  # The positions between two steps of that sharpening.
 
-  def is_moe(self, layer: int) -> bool:
-    return (layer + 1) % self.MOE_LAYER_INTERVAL == 0
+  @property
+  def ROPE_PATTERN(self) -> list[bool]:
+    """Whether each layer of one period has RoPE."""
+    return [kind == 'chunked' for kind in self.ATTENTION_PATTERN]
 
-  def is_global(self, layer: int) -> bool:
-    return (layer + 1) % self.GLOBAL_LAYER_INTERVAL == 0
+  def has_rope(self, layer: int) -> bool:
+    return patterns.kind_at('ROPE_PATTERN', self.ROPE_PATTERN, layer, (False, True))
 
   def mixer(self, layer: int) -> Config:
     attention = super().mixer(layer)
-    if self.is_global(layer):
+    if self.attention_kind(layer) == 'chunked':
+      check_range('ATTENTION_CHUNK_SIZE', self.ATTENTION_CHUNK_SIZE, at_least=1)
+      attention.core_tpl.chunk_size = self.ATTENTION_CHUNK_SIZE
+    if self.has_rope(layer):
+      attention.rope_tpl.pairing = 'adjacent'
+      if self.QK_NORM:
+        attention.qk_norm_tpl = fdl.copy_with(self.norm(), use_gain=False)
+        attention.norm_after_rope = True
+    else:
       attention.rope_tpl = None
       if self.ATTENTION_TEMPERATURE:
         attention.query_tpl = fdl.Config(
@@ -52,24 +65,17 @@ class Llama4(MoeTransformer):
           period=self.ATTENTION_TEMPERATURE_PERIOD,
           strength=self.ATTENTION_TEMPERATURE,
         )
-    else:
-      attention.rope_tpl.pairing = 'adjacent'
-      attention.core_tpl.chunk_size = self.ATTENTION_CHUNK_SIZE
-      if self.QK_NORM:
-        attention.qk_norm_tpl = fdl.Config(RmsNorm, epsilon=self.NORM_EPSILON, use_gain=False)
-        attention.norm_after_rope = True
     return attention
 
   def router(self, layer: int) -> Config:
-    return fdl.copy_with(super().router(layer), scoring='sigmoid', renormalize=False)
+    return fdl.copy_with(super().router(layer), scoring='sigmoid')
 
   def experts(self) -> Config:
     return fdl.copy_with(super().experts(), weight_input=True)
 
   def mini(self) -> dict[str, Any]:
     return super().mini() | {
-      'NUM_LAYERS': 4,
-      'ATTENTION_CHUNK_SIZE': 8,
+      'ATTENTION_CHUNK_SIZE': self.ATTENTION_CHUNK_SIZE and 8,
       'ATTENTION_TEMPERATURE_PERIOD': 4,
     }
 
@@ -79,7 +85,7 @@ class Llama4Explicit128E(Llama4):
   """llama4-17b-128e (Maverick): 400B parameters, with experts in every second layer."""
 
   NUM_EXPERTS = 128
-  MOE_LAYER_INTERVAL = 2
+  FFN_PATTERN = ['dense', 'moe']
   MAX_SEQ_LEN = 8192
   TOPOLOGY = 'v5p-1024'
   ICI_MESH_SHAPE = {'fsdp': 64, 'expert': 8}

@@ -1,0 +1,159 @@
+"""DeepSeek V2 and V3."""
+
+from typing import Any, Literal
+
+import fiddle as fdl
+
+from paxml_moe.errors import check_range
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import Config
+from paxml_moe.layers.attention.latent import LatentAttention
+from paxml_moe.layers.attention.rope import yarn_magnitude
+from paxml_moe.layers.moe.choice import TopK
+
+
+def _yarn(mscale: float) -> dict[str, Any]:
+  return {
+    'rope_type': 'yarn',
+    'factor': 40.0,
+    'original_max_position_embeddings': 4096,
+    'mscale': mscale,
+    'mscale_all_dim': mscale,
+  }
+
+
+class DeepSeekV2(MoeTransformer):
+  """Latent attention. A few dense layers, then softmax routing beside shared experts."""
+
+  NUM_LAYERS = 27
+  MODEL_DIMS = 2048
+  HIDDEN_DIMS = 10_944
+  NUM_HEADS = 16
+  VOCAB_SIZE = 102_400
+  ROPE_SCALING: dict[str, Any] | None = _yarn(0.707)
+  NUM_EXPERTS = 64
+  EXPERTS_PER_TOKEN = 6
+  EXPERT_DIMS = 1408
+  SHARED_EXPERTS = 2
+  RENORMALIZE_ROUTES = False
+  BALANCE_LOSS_WEIGHT = 0.001
+
+  QUERY_RANK: int | None = None  # Of the queries' latent. None projects them straight from x.
+  KV_RANK: int = 512  # Of the latent that keys and values share.
+  UNROTATED_DIMS: int = 128  # Channels of a query or key head that RoPE leaves alone.
+  ROTATED_DIMS: int = 64  # Channels that it rotates.
+  VALUE_DIMS: int = 128  # The width of a value head.
+  ROPE_PAIRING: Literal['adjacent', 'halves'] = 'adjacent'  # Which channels rotate together.
+  FIRST_DENSE_LAYERS: int = 1  # Layers at the start that have no experts.
+  EXPERT_GROUPS: int = 1  # Groups of consecutive experts.
+  GROUPS_PER_TOKEN: int = 1  # How many of them a token's experts may come from.
+  ROUTE_SCALE: float = 1.0  # Multiplies the weights of a token's routed experts.
+
+  def is_moe(self, layer: int) -> bool:
+    check_range('FIRST_DENSE_LAYERS', self.FIRST_DENSE_LAYERS, at_least=0)
+    return layer >= self.FIRST_DENSE_LAYERS and super().is_moe(layer)
+
+  def mixer(self, layer: int) -> Config:
+    return fdl.Config(
+      LatentAttention,
+      num_heads=self.NUM_HEADS,
+      query_rank=self.QUERY_RANK,
+      kv_rank=self.KV_RANK,
+      unrotated_dims=self.UNROTATED_DIMS,
+      rotated_dims=self.ROTATED_DIMS,
+      value_dims=self.VALUE_DIMS,
+      rope_tpl=self.rope(),
+      norm_tpl=fdl.copy_with(self.norm(), epsilon=1e-6),  # As transformers fixes it.
+      core_tpl=fdl.copy_with(self.attention_core(layer), scale=self.attention_scale()),
+      linear_tpl=self.linear(self.ATTENTION_BIAS),
+      head_linear_tpl=self.linear(),
+    )
+
+  def attention_scale(self) -> float:
+    """YaRN's correction applies to every channel, and to queries and keys both."""
+    scaling = self.ROPE_SCALING or {}
+    correction = yarn_magnitude(scaling.get('factor') or 1, scaling.get('mscale_all_dim') or 0)
+    return correction**2 * (self.UNROTATED_DIMS + self.ROTATED_DIMS) ** -0.5
+
+  def rope(self) -> Config:
+    return fdl.copy_with(
+      super().rope(), pairing=self.ROPE_PAIRING, rotated_dims=self.ROTATED_DIMS, side='last'
+    )
+
+  def router(self, layer: int) -> Config:
+    choice = fdl.Config(
+      TopK,
+      num_groups=self.EXPERT_GROUPS,
+      groups_per_token=self.GROUPS_PER_TOKEN,
+      group_rank_terms=1,
+    )
+    return fdl.copy_with(super().router(layer), weight_scale=self.ROUTE_SCALE, choice_tpl=choice)
+
+  def mini(self) -> dict[str, Any]:
+    small, dense = super().mini(), min(self.FIRST_DENSE_LAYERS, 1)
+    limited = self.GROUPS_PER_TOKEN < self.EXPERT_GROUPS
+    return small | {
+      'NUM_LAYERS': dense + small['NUM_LAYERS'],
+      'FIRST_DENSE_LAYERS': dense,
+      'QUERY_RANK': self.QUERY_RANK and 40,
+      'KV_RANK': 24,
+      'UNROTATED_DIMS': 16,
+      'ROTATED_DIMS': 8,
+      'VALUE_DIMS': 16,
+      'EXPERT_GROUPS': 4 if limited else 1,
+      'GROUPS_PER_TOKEN': 2 if limited else 1,
+      # With two experts, the best groups would nearly always hold the best experts anyway.
+      **({'EXPERTS_PER_TOKEN': min(self.EXPERTS_PER_TOKEN, 3)} if limited else {}),
+    }
+
+
+class DeepSeekV3(DeepSeekV2):
+  """V2 with sigmoid scores, and a bias on the choice of experts that evens their loads."""
+
+  NUM_LAYERS = 61
+  MODEL_DIMS = 7168
+  HIDDEN_DIMS = 18_432
+  NUM_HEADS = 128
+  VOCAB_SIZE = 129_280
+  ROPE_SCALING: dict[str, Any] | None = _yarn(1.0)
+  QUERY_RANK = 1536
+  FIRST_DENSE_LAYERS = 3
+  NUM_EXPERTS = 256
+  EXPERTS_PER_TOKEN = 8
+  EXPERT_DIMS = 2048
+  SHARED_EXPERTS = 1
+  EXPERT_GROUPS = 8
+  GROUPS_PER_TOKEN = 4
+  RENORMALIZE_ROUTES = True
+  ROUTE_SCALE = 2.5
+  BALANCE_LOSS_WEIGHT = 0.0001
+
+  ROUTER_BIAS_UPDATE_RATE: float = 0.001  # How far a router's bias moves each step. 0 fixes it.
+
+  def router(self, layer: int) -> Config:
+    check_range('ROUTER_BIAS_UPDATE_RATE', self.ROUTER_BIAS_UPDATE_RATE, at_least=0)
+    router = super().router(layer)
+    router.scoring = 'sigmoid'
+    router.bias_update_rate = self.ROUTER_BIAS_UPDATE_RATE
+    router.choice_tpl.group_rank_terms = 2
+    return router
+
+
+@register(tags=['deepseek_v2', 'moe'])
+class DeepSeekV2Lite(DeepSeekV2):
+  """deepseek-v2-lite: 16B parameters."""
+
+  PERCORE_BATCH_SIZE = 8
+  TOPOLOGY = 'v5p-8'
+  ICI_MESH_SHAPE = {'fsdp': 4}
+
+
+@register(tags=['deepseek_v3', 'moe'])
+class DeepSeekV3Ring3D(DeepSeekV3):
+  """deepseek-v3: 671B parameters, whose tokens go round the 3D ring in fp8."""
+
+  TOPOLOGY = 'tpu7x-1024'
+  ICI_MESH_SHAPE = {'fsdp': 64, 'expert': 16}
+  MOE_DISPATCH = 'ring_3d'
+  MOE_TOKEN_DTYPE = 'float8_e4m3fn'

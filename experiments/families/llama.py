@@ -1,0 +1,64 @@
+"""Llama, Mistral and Mixtral, which are the shared templates as they stand."""
+
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import DenseTransformer
+
+
+class Llama(DenseTransformer):
+  """Grouped-query attention with RoPE, and SwiGLU."""
+
+  NORM_EPSILON = 1e-5
+
+
+class Mistral(DenseTransformer):
+  """Llama's block, whose attention may have a SLIDING_WINDOW."""
+
+  NUM_LAYERS = 32
+  MODEL_DIMS = 4096
+  HIDDEN_DIMS = 14_336
+  NUM_HEADS = 32
+  NUM_KV_HEADS = 8
+  NORM_EPSILON = 1e-5
+  ROPE_THETA = 1e6
+
+
+class Mixtral(Mistral, MoeTransformer):
+  """Mistral with experts in place of every MLP."""
+
+  BALANCE_LOSS_WEIGHT = 0.02
+
+
+@register(tags=['llama', 'dense'])
+class SmolLM2(Llama):
+  """SmolLM2-135M, from fresh weights."""
+
+  NUM_LAYERS = 30
+  MODEL_DIMS = 576
+  HIDDEN_DIMS = 1536
+  NUM_HEADS = 9
+  NUM_KV_HEADS = 3
+  VOCAB_SIZE = 49_152
+  TIE_EMBEDDINGS = True
+  ROPE_THETA = 1e5
+  MAX_SEQ_LEN = 2048
+  PERCORE_BATCH_SIZE = 8
+  TOPOLOGY = 'v6e-4'
+  ICI_MESH_SHAPE = {'data': 4}
+
+
+@register(tags=['mistral', 'dense'])
+class Mistral7B(Mistral):
+  """mistral-7b v0.2, which has no window."""
+
+  TOPOLOGY = 'v6e-8'
+  ICI_MESH_SHAPE = {'fsdp': 8}
+
+
+@register(tags=['mixtral', 'moe'])
+class Mixtral8x7B(Mixtral):
+  """mixtral-8x7b: 47B parameters."""
+
+  TOPOLOGY = 'v5p-32'
+  ICI_MESH_SHAPE = {'fsdp': 4, 'expert': 4}
+  MOE_DISPATCH = 'ring_3d'

@@ -1,0 +1,139 @@
+"""Qwen3-Next and Qwen3.5, in which most layers are Gated DeltaNets."""
+
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe.errors import check_range
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.families.qwen3 import Qwen3
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import Config
+from paxml_moe.layers.combinators import Gated, Parallel
+from paxml_moe.layers.gated_delta_net import GatedDeltaNet
+
+
+class DeltaNetHybrid(Qwen3):
+  """Gated DeltaNets, and now and then gated attention with partial RoPE. Norm gains are 1 + w."""
+
+  attention_kinds = ('full', 'linear')
+
+  ATTENTION_PATTERN = ['linear', 'linear', 'linear', 'full']
+  NUM_HEADS = 16
+  NUM_KV_HEADS = 2
+  DIMS_PER_HEAD = 256
+  ROPE_THETA = 1e7
+
+  ROPE_SHARE: float = 0.25  # The share of an attention head's channels that RoPE rotates.
+  DELTA_KEY_HEADS: int = 16  # Query and key heads of a Gated DeltaNet.
+  DELTA_VALUE_HEADS: int = 32  # Its value heads.
+  DELTA_KEY_DIMS: int = 128  # The width of its query and key heads.
+  DELTA_VALUE_DIMS: int = 128  # The width of its value heads.
+  DELTA_CONV_WIDTH: int = 4  # Tokens that its convolution spans.
+  DELTA_CHUNK_SIZE: int = 64  # Tokens that its scan takes at a step. Any gives the same result.
+
+  def mixer(self, layer: int) -> Config:
+    if self.attention_kind(layer) == 'full':
+      return fdl.copy_with(super().mixer(layer), gate_output=True)
+    return fdl.Config(
+      GatedDeltaNet,
+      num_key_heads=self.DELTA_KEY_HEADS,
+      num_value_heads=self.DELTA_VALUE_HEADS,
+      key_dims=self.DELTA_KEY_DIMS,
+      value_dims=self.DELTA_VALUE_DIMS,
+      conv_width=self.DELTA_CONV_WIDTH,
+      chunk_size=self.DELTA_CHUNK_SIZE,
+      activation=self.ACTIVATION,
+      output_norm_tpl=super().norm(),
+      linear_tpl=self.linear(),
+    )
+
+  def rope(self) -> Config:
+    check_range('ROPE_SHARE', self.ROPE_SHARE, above=0, at_most=1)
+    return fdl.copy_with(super().rope(), rotated_dims=int(self.DIMS_PER_HEAD * self.ROPE_SHARE))
+
+  def norm(self) -> Config:
+    return fdl.copy_with(super().norm(), gain_offset=1.0)
+
+  def gated(self, body: Config) -> Config:
+    return fdl.Config(Gated, body_tpl=body, linear_tpl=self.linear())
+
+  def mini(self) -> dict[str, Any]:
+    return super().mini() | {
+      'DELTA_KEY_HEADS': 4,
+      'DELTA_VALUE_HEADS': 8,
+      'DELTA_KEY_DIMS': 8,
+      'DELTA_VALUE_DIMS': 16,
+      'DELTA_CHUNK_SIZE': 8,
+    }
+
+
+class Qwen3Next(DeltaNetHybrid, MoeTransformer):
+  """The hybrid with experts, and a shared expert that each token gates."""
+
+  NUM_LAYERS = 48
+  MODEL_DIMS = 2048
+  HIDDEN_DIMS = 5120
+  NUM_EXPERTS = 512
+  EXPERTS_PER_TOKEN = 10
+  EXPERT_DIMS = 512
+  SHARED_EXPERTS = 1
+  BALANCE_LOSS_WEIGHT = 0.001
+
+  def shared_expert(self) -> Config:
+    return self.gated(super().shared_expert())
+
+
+class Qwen35Moe(Qwen3Next):
+  """Qwen3-Next's templates. Only the layout of its published weights differs."""
+
+  NUM_LAYERS = 40
+  VOCAB_SIZE = 248_320
+  NUM_EXPERTS = 256
+  EXPERTS_PER_TOKEN = 8
+
+
+class Qwen35(DeltaNetHybrid):
+  """The hybrid with one MLP in each layer."""
+
+  NUM_LAYERS = 32
+  MODEL_DIMS = 4096
+  HIDDEN_DIMS = 12_288
+  NUM_KV_HEADS = 4
+  VOCAB_SIZE = 248_320
+
+  SHARED_EXPERTS: int = 0  # Adds a gated MLP of that many times HIDDEN_DIMS beside the plain one.
+
+  def ffn(self, layer: int) -> Config:
+    check_range('SHARED_EXPERTS', self.SHARED_EXPERTS, at_least=0)
+    if not self.SHARED_EXPERTS:
+      return super().ffn(layer)
+    shared = self.gated(self.mlp(self.SHARED_EXPERTS * self.HIDDEN_DIMS))
+    return fdl.Config(Parallel, branch_tpls={'dense': super().ffn(layer), 'shared': shared})
+
+
+@register(tags=['qwen3_next', 'moe'])
+class Qwen3Next80B(Qwen3Next):
+  """qwen3-next-80b-a3b."""
+
+  TOPOLOGY = 'v5p-64'
+  ICI_MESH_SHAPE = {'fsdp': 4, 'expert': 8}
+  MOE_DISPATCH = 'ring_3d'
+
+
+@register(tags=['qwen3_5', 'dense'])
+class Qwen35Dense(Qwen35):
+  """qwen3.5-9b."""
+
+  MAX_SEQ_LEN = 2048
+  TOPOLOGY = 'v6e-8'
+  ICI_MESH_SHAPE = {'fsdp': 8}
+
+
+@register(tags=['qwen3_5_moe', 'moe'])
+class Qwen35Moe35B(Qwen35Moe):
+  """qwen3.5-35b-a3b."""
+
+  TOPOLOGY = 'v5p-16'
+  ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 4}
+  MOE_DISPATCH = 'ring_3d'
