@@ -74,14 +74,23 @@ class Sinkhorn(Layer):
     if self.iterations < 1:
       raise UserError(f'Sinkhorn needs at least 1 iteration, not {self.iterations}.')
 
-    def normalize(matrix: jax.Array, axis: int) -> jax.Array:
-      return matrix / (matrix.sum(axis, keepdims=True) + self.epsilon)
-
     logits = sharding.reshape(logits, (rate, rate, *logits.shape[1:]), _MATRIX_AXES)
-    first = normalize(jax.nn.softmax(logits, axis=1) + self.epsilon, 0)
-    return jax.lax.fori_loop(
-      1, self.iterations, lambda _, matrix: normalize(normalize(matrix, 1), 0), first
-    )
+    matrix = jax.nn.softmax(logits, axis=1) + self.epsilon
+    matrix /= matrix.sum(0) + self.epsilon
+
+    def normalize(factors: jax.Array, lines: jax.Array, across: jax.Array) -> jax.Array:
+      return factors / (factors * _total(map(operator.mul, lines, across)) + self.epsilon)
+
+    # The loop carries a factor for each row and column: 2k values a token, in place of k².
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def iterate(_: int, factors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+      rows, columns = factors
+      rows = normalize(rows, jnp.unstack(matrix, axis=1), jnp.unstack(columns))
+      return rows, normalize(columns, jnp.unstack(matrix), jnp.unstack(rows))
+
+    ones = jnp.ones_like(matrix[0])
+    rows, columns = jax.lax.fori_loop(1, self.iterations, iterate, (ones, ones))
+    return rows[:, None] * matrix * columns
 
 
 class PermutationMixture(Layer):

@@ -2,10 +2,9 @@
 
 Each value head has a state S [K, V]. A token decays it, writes its correction
 u = beta * (value - Sᵀ key) as S += key uᵀ, and then reads Sᵀ query. Within a chunk the corrections
-depend on each other through a triangular system that does not involve S, so all chunks invert
-theirs at once, and the scan is left with a few matmuls.
+depend on each other through a triangular system, which matmuls solve for all of them at once.
 
-Shapes: B rows, N chunks of C tokens, G key heads of width K, each with R value heads of width V.
+Shapes: B rows, N chunks of C tokens, G key heads of width K, and H value heads of width V.
 """
 
 import functools
@@ -13,6 +12,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
@@ -39,7 +39,7 @@ def delta_rule(
   Args:
     query: [B, T, G, K], already scaled.
     key: [B, T, G, K], of unit length.
-    value: [B, T, H, V], where H = G * R.
+    value: [B, T, H, V], where G divides H.
     beta: [B, T, H] float32, the strength of each write.
     log_decay: [B, T, H] float32, from `FORGET` to 0.
     state: [B, H, K, V] float32, before the first token.
@@ -92,7 +92,7 @@ def _scan_across_shards(
   state, entering = jax.lax.scan(cross_piece, state, transitions)
   own, inherited = jnp.split(reads, [value_dims], axis=-1)
   entered = entering[sharding.shard_index('length')]
-  reads = own + _einsum('bthk,bhkv->bthv', inherited, entered, value.dtype)
+  reads = own + _matmul(inherited.swapaxes(1, 2), entered, value.dtype).swapaxes(1, 2)
   return reads.astype(value.dtype), state
 
 
@@ -106,77 +106,92 @@ def _scan(
   state: jax.Array,
   chunk_size: int,
 ) -> tuple[jax.Array, jax.Array]:
-  batch, length, groups, _ = key.shape
-  size, dtype = min(chunk_size, length), value.dtype
+  batch, length = key.shape[:2]
+  size = min(chunk_size, length)
 
   def in_chunks(x: jax.Array) -> jax.Array:
-    """[B, T, heads, X] as [N, B, G, heads / G, C, X]. Added tokens neither write nor decay."""
-    x = jnp.pad(x, [(0, 0), (0, -length % size), (0, 0), (0, 0)])
-    x = x.reshape(batch, -1, size, groups, x.shape[2] // groups, x.shape[3])
-    return x.transpose(1, 0, 3, 4, 2, 5)
+    """[B, T, heads, ...] as [N, B, heads, C, ...]. Added tokens neither write nor decay."""
+    x = jnp.pad(x, [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 2)])
+    return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
 
-  query, key, value = map(in_chunks, (query, key, value))
-  beta, log_decay = (in_chunks(x[..., None])[..., 0] for x in (beta, log_decay))
+  chunks = tuple(map(in_chunks, (query, key, value, beta, log_decay)))
+  state, reads = jax.lax.scan(_cross_chunk, state, chunks)
+  reads = jnp.moveaxis(reads, (0, 3), (1, 2)).reshape(batch, -1, *value.shape[2:])
+  return reads[:, :length], state
+
+
+# The gradient keeps each chunk's state and inverse, and computes the rest again.
+@functools.partial(
+  jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names('inverse')
+)
+def _cross_chunk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+  """The state [B, H, K, V] after one chunk, and what its tokens read, [B, H, C, V]."""
+  query, key, value, beta, log_decay = chunk
+  matmul = functools.partial(_matmul, dtype=value.dtype)
+  query, key = (_for_each_value_head(x, value.shape[1]) for x in (query, key))
   decay, from_start = _decays(log_decay)
 
-  def overlap_with_keys(x: jax.Array) -> jax.Array:
-    return decay * _einsum('...tk,...sk->...ts', x, key, dtype)
+  probes = jnp.concatenate([query, key], axis=2)
+  query_read, key_read = jnp.split(matmul(probes, state), 2, axis=2)
+  query_overlap, key_overlap = jnp.split(matmul(probes, key.mT), 2, axis=2)
+  surprise = beta[..., None] * (value - from_start * key_read)
+  corrections = _solve(beta[..., None] * decay * key_overlap, surprise, value.dtype)
+  reads = from_start * query_read + matmul(decay * query_overlap, corrections)
+  written = matmul(key.mT * decay[..., -1:, :], corrections)
+  return from_start[..., -1:, :] * state + written, reads.astype(value.dtype)
 
-  solve = _invert_unit_lower(beta[..., :, None] * overlap_with_keys(key)) * beta[..., None, :]
-  chunks = (query, key, value, solve.astype(dtype), overlap_with_keys(query).astype(dtype))
-  grouped = state.reshape(batch, groups, -1, *state.shape[2:])
-  grouped, reads = jax.lax.scan(_cross_chunk, grouped, (*chunks, from_start, decay[..., -1, :]))
-  reads = reads.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, state.shape[1], state.shape[3])
-  return reads[:, :length], grouped.reshape(state.shape)
 
-
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Only the states are kept for the gradient.
-def _cross_chunk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-  query, key, value, solve, attention, from_start, to_end = chunk
-  matmul = functools.partial(_einsum, '...ij,...jk->...ik', dtype=value.dtype)
-  corrections = matmul(solve, value - matmul(key * from_start[..., None], state))
-  reads = matmul(query * from_start[..., None], state) + matmul(attention, corrections)
-  written = matmul((key * to_end[..., None]).mT, corrections)
-  return state * from_start[..., -1, None, None] + written, reads.astype(value.dtype)
+def _for_each_value_head(x: jax.Array, heads: int) -> jax.Array:
+  """[B, G, C, K] to [B, H, C, K]. On a CPU, the gradient of `jnp.repeat` is a slow reduction."""
+  return jnp.stack([x] * (heads // x.shape[1]), axis=2).reshape(len(x), heads, *x.shape[2:])
 
 
 def _decays(log_decay: jax.Array) -> tuple[jax.Array, jax.Array]:
-  """What is left at token t of token s's write, [..., C, C], and of the chunk's first state.
+  """What is left at token t of token s's write, [..., C, C], and of the first state, [..., C, 1].
 
   Each span is summed by itself. A difference of running sums would lose a weak decay that follows
   a strong one, and would let one document's rounding into the next.
   """
-  size = log_decay.shape[-1]
-  token, last, first = jnp.ogrid[:size, :size, -1:size]
-  in_span = ((first < token) & (token <= last)).astype(jnp.float32)
-  decay = jnp.exp(jnp.tensordot(log_decay, in_span, axes=1, precision=_EXACT))
-  return decay[..., 1:] * np.tri(size, dtype=np.float32), decay[..., 0]
+  lower = np.tri(log_decay.shape[-1], dtype=np.float32)
+  up_to = log_decay[..., None, :] * lower
+  spans = jnp.matmul(up_to, np.tril(lower, -1), precision=_EXACT)
+  return jnp.exp(spans) * lower, jnp.exp(up_to.sum(-1, keepdims=True))
 
 
-@jax.custom_jvp
-def _invert_unit_lower(matrix: jax.Array) -> jax.Array:
-  """The inverse of I + the part of `matrix` [..., C, C] below its diagonal.
-
-  By substitution: the power series would need only matmuls, but blows up when keys repeat.
-  """
-  identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
-  return jax.lax.linalg.triangular_solve(
-    matrix, identity, left_side=True, lower=True, unit_diagonal=True
+def _solve(matrix: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
+  """x such that x + L x = right, where L is the part of `matrix` [..., C, C] below its diagonal."""
+  lower = jnp.tril(matrix, -1)
+  precision = _EXACT if dtype == jnp.float32 else jax.lax.Precision.HIGH
+  inverse = _invert(jax.lax.stop_gradient(lower), precision)
+  inverse = checkpoint_name(inverse.astype(dtype), 'inverse')
+  return jax.lax.custom_linear_solve(
+    lambda x: x + _matmul(lower, x, dtype),
+    right,
+    solve=lambda _, b: _matmul(inverse, b, dtype),
+    transpose_solve=lambda _, b: _matmul(inverse.mT, b, dtype),
   )
 
 
-@_invert_unit_lower.defjvp
-def _differentiate_inverse(
-  primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-  inverse = _invert_unit_lower(*primals)
-  matmul = functools.partial(jnp.matmul, precision=_EXACT)
-  return inverse, -matmul(matmul(inverse, jnp.tril(*tangents, -1)), inverse)
+def _invert(lower: jax.Array, precision: jax.lax.Precision) -> jax.Array:
+  """(I + L)⁻¹, from the inverses of ever larger blocks on the diagonal.
+
+  The power series takes as many matmuls, but blows up when keys repeat. LAPACK's solver starts
+  threads that fight XLA's for the cores.
+  """
+  size = lower.shape[-1]
+  apart = jnp.arange(size)[:, None] ^ jnp.arange(size)  # Its top bit: the level where two meet.
+  matmul = functools.partial(jnp.matmul, precision=precision)
+
+  def join_blocks(level: jax.Array, inverse: jax.Array) -> jax.Array:
+    between = jnp.where(apart >> level == 1, lower, 0)
+    return inverse - matmul(matmul(inverse, between), inverse)
+
+  pairs = jnp.eye(size) - jnp.where(apart == 1, lower, 0)
+  return jax.lax.fori_loop(1, (size - 1).bit_length(), join_blocks, pairs)
 
 
-def _einsum(subscripts: str, left: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
-  return jnp.einsum(
-    subscripts,
+def _matmul(left: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
+  return jnp.matmul(
     left.astype(dtype),
     right.astype(dtype),
     precision=_EXACT if dtype == jnp.float32 else None,
