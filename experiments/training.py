@@ -9,12 +9,12 @@ from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.base_task import Decode, Train
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
+from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
 from paxml_moe.tasks.language_model import LanguageModelTask
 from paxml_moe.tpu import topologies
 from paxml_moe.training import optimizers, schedules
 from paxml_moe.training.learner import Learner
-from paxml_moe.training.warm_start import CheckpointWeights
 
 _MINI_ROWS = 32
 

@@ -10,7 +10,15 @@ class UserError(Exception):
 
 
 class RunError(Exception):
-  """A failure with a known cause that is not the user's mistake. The launcher exits with 1."""
+  """A failure with a known cause that is not the user's mistake. The launcher exits with 1.
+
+  Attributes:
+    result: What the mode found all the same, for `--json`.
+  """
+
+  def __init__(self, message: str, result: object = None) -> None:
+    super().__init__(message)
+    self.result = result
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

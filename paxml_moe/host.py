@@ -4,12 +4,15 @@ libtpu and Google's client libraries ask the cloud metadata server about the mac
 host that request can only hang or leak, so the package switches it off before JAX starts.
 """
 
+import ctypes
 import glob
 import importlib.metadata
 import os
 import pathlib
+import platform
 import sys
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GOOGLE_PCI_VENDOR = '0x1ae0'
 _TPU_PCI_DEVICES = {'0x0027', '0x0056', '0x005e', '0x0062', '0x0063', '0x006f', '0x0076'}
 
@@ -58,3 +61,31 @@ def prepare_tpu_compiler() -> None:
 
 def _has_cuda_plugin() -> bool:
   return any('cuda' in entry.name for entry in importlib.metadata.entry_points(group='jax_plugins'))
+
+
+def favor_compile_time() -> None:
+  """For toy programs that run a few times: the CPU compiler skips most of its optimizations.
+
+  Call it before JAX starts its back end. Flags that the user has set win.
+  """
+  flags = (
+    '--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true '
+    '--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
+  )
+  if flags not in (theirs := os.environ.get('XLA_FLAGS', '')):
+    os.environ['XLA_FLAGS'] = f'{flags} {theirs}'.strip()
+
+
+def reuse_freed_memory() -> None:
+  """Makes glibc keep large freed blocks, so a CPU step does not fault its buffers in afresh."""
+  if platform.libc_ver()[0] == 'glibc':
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_ARENA_MAX, 1)
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def cache_folder() -> pathlib.Path:
+  """Where to keep what is costly to make and can be made again."""
+  usual = pathlib.Path(os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache'))
+  return pathlib.Path(os.environ.get('PAXML_MOE_CACHE') or usual / 'paxml_moe')

@@ -25,16 +25,23 @@ from paxml_moe.training.state import StateLayout, TrainState
 
 
 class Program:
-  """Checks that the task fits the devices, and allocates nothing until asked."""
+  """Checks that the task fits the devices, and allocates nothing until asked.
 
-  def __init__(self, task: BaseTask, batch_size: int, seq_len: int, devices: Sequence[Any]) -> None:
+  `devices` may be just their number, for a program that is only to be described.
+  """
+
+  def __init__(
+    self, task: BaseTask, batch_size: int, seq_len: int, devices: Sequence[Any] | int
+  ) -> None:
     check_range('The batch size', batch_size, at_least=1)
     check_range('MAX_SEQ_LEN', seq_len, at_least=1)
     self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
     self.blueprint = Blueprint.of(task.model, seq_len)
     self.model = Model(task.model, self.blueprint)
-    task.mesh.check(len(devices), self.divisions)
-    self.mesh = task.mesh.build(devices)
+    task.mesh.check(devices if isinstance(devices, int) else len(devices), self.divisions)
+    self.mesh: Any = (
+      task.mesh.abstract(devices) if isinstance(devices, int) else task.mesh.build(devices)
+    )
     with self.tracing():
       self.layout = StateLayout.of(task, self.blueprint)
       self.backend = backend.current()
@@ -164,11 +171,10 @@ class Program:
 
   @functools.cached_property
   def eval_step(self) -> Any:
-    """(weights, batch) -> (the loss as a `Mean`, the number of real tokens)."""
+    """(weights, batch) -> the loss, as a `Mean`."""
 
     def eval_step(weights: Weights, batch: Batch) -> Any:
-      tally = objective.tally(self.task, self.model, weights, batch, training=False)
-      return tally.loss, (batch.segment_ids > 0).sum()
+      return objective.tally(self.task, self.model, weights, batch, training=False).loss
 
     return self.jit(eval_step)
 

@@ -13,7 +13,7 @@ from paxml_moe.metrics import Mean, Statistic
 
 @dataclasses.dataclass(frozen=True)
 class PolicyGradientTask(BaseTask):
-  """PPO's clipped surrogate: -min(r * A, clip(r) * A), where r is our probability over the sampler's.
+  """PPO's surrogate -min(r * A, clip(r) * A), where r is our probability over the sampler's.
 
   Attributes:
     clip_low: r is clipped below at 1 minus this.

@@ -1,8 +1,21 @@
-"""Gives every test eight CPU devices."""
+"""Gives every test eight CPU devices, a quick compiler and a cache folder of its own."""
 
-import paxml_moe  # noqa: F401  Sets JAX's environment, so it comes first.
+import os
+import tempfile
+
+import pytest
+
+from paxml_moe import host  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax
 
+host.favor_compile_time()
 jax.config.update('jax_num_cpu_devices', 8)
+
+
+@pytest.fixture(autouse=True, scope='session')
+def cache_folder():
+  with tempfile.TemporaryDirectory() as folder:
+    os.environ['PAXML_MOE_CACHE'] = folder
+    yield folder

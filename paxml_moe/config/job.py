@@ -124,7 +124,7 @@ class Job:
       raise UserError(f'datasets() may give one evaluation input, not {len(found)}.')
     return found[0] if found else None
 
-  def program(self, devices: Sequence[Any]) -> 'Program':
+  def program(self, devices: Sequence[Any] | int) -> 'Program':
     from paxml_moe.program import Program
 
     return Program(self.task, self.train_input.batch_size, self.train_input.seq_len, devices)

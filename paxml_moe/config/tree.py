@@ -78,6 +78,11 @@ def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
   ]
 
 
+def abridged(lines: list[str], most: int = 12) -> str:
+  more = [f'and {len(lines) - most} more'] if len(lines) > most else []
+  return '\n'.join(f'  {line}' for line in lines[:most] + more)
+
+
 def assign(root: fdl.Buildable, path: str, value: Any) -> None:
   """Sets an existing field or item. `[*]` stands for every item that has the rest of the path."""
   steps = _STEP.findall(f'.{path}')

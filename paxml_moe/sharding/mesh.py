@@ -58,6 +58,9 @@ class MeshLayout:
     ici, dcn = self._resolve(num_devices)
     return {axis: ici[axis] * dcn[axis] for axis in MESH_AXES}
 
+  def has_axis(self, axis: str) -> bool:
+    return any(named_sizes(shape)[axis] != 1 for shape in (self.ici_shape, self.dcn_shape))
+
   def check(self, num_devices: int, divisions: Sequence[Division]) -> None:
     """Raises an error, which offers meshes that work, unless this one fits."""
     ici = named_sizes(self.ici_shape)
@@ -100,7 +103,15 @@ class MeshLayout:
     for place, members in zip(places, _slices(devices, math.prod(dcn)), strict=True):
       region = tuple(slice(at * size, (at + 1) * size) for at, size in zip(place, ici, strict=True))
       grid[region] = mesh_utils.create_device_mesh(ici, members, allow_split_physical_axes=True)
-    return jax.sharding.Mesh(grid, MESH_AXES, axis_types=(AXIS_TYPES[self.mode],) * len(MESH_AXES))
+    return jax.sharding.Mesh(grid, MESH_AXES, axis_types=self._axis_types)
+
+  def abstract(self, num_devices: int) -> jax.sharding.AbstractMesh:
+    sizes = tuple(self.sizes(num_devices).values())
+    return jax.sharding.AbstractMesh(sizes, MESH_AXES, axis_types=self._axis_types)
+
+  @property
+  def _axis_types(self) -> tuple[jax.sharding.AxisType, ...]:
+    return (AXIS_TYPES[self.mode],) * len(MESH_AXES)
 
   def _resolve(self, num_devices: int) -> tuple[dict[str, int], dict[str, int]]:
     ici, dcn = named_sizes(self.ici_shape), named_sizes(self.dcn_shape)

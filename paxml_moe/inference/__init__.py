@@ -1,0 +1,1 @@
+"""Using a model: log-probabilities of given tokens, and samples."""

@@ -1,0 +1,141 @@
+"""One checkpoint on disk: two Orbax trees of arrays, and a record in JSON."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+
+from paxml_moe.errors import UserError
+
+FORMAT_VERSION = 1
+Arrays = dict[str, jax.Array]
+_NAME = re.compile(r'checkpoint_(\d{8,})')
+
+
+class DamagedCheckpointError(Exception):
+  pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+  """All that a checkpoint holds beside its arrays.
+
+  Attributes:
+    step: How many steps have been taken.
+    skipped_steps: How many of them were not finite.
+    input_position: The cursor of the training input.
+    model: The settings that the weights belong to.
+    data: What the cursor belongs to.
+    settings: The whole config.
+    arrays: By item and name, each array's `shape`, `dtype` and `checksum`.
+  """
+
+  step: int
+  skipped_steps: int
+  input_position: Any
+  model: dict[str, str]
+  data: dict[str, str]
+  settings: dict[str, str]
+  arrays: dict[str, dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
+
+  def to_json(self) -> dict[str, Any]:
+    fields = json.loads(json.dumps(dataclasses.asdict(self)))
+    return {'format_version': FORMAT_VERSION, 'digest': _digest(fields), **fields}
+
+  def shapes(self, item: str) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(facts['shape']) for name, facts in self.arrays[item].items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+  """A folder named for its step. Its items are 'weights' and 'optimizer'."""
+
+  path: epath.Path
+
+  @classmethod
+  def at(cls, parent: epath.Path, step: int) -> 'Checkpoint':
+    return cls(parent / f'checkpoint_{step:08d}')
+
+  @classmethod
+  def all_in(cls, parent: epath.Path) -> list['Checkpoint']:
+    """The finished ones, newest first."""
+    found = [cls(path) for path in parent.iterdir()] if parent.is_dir() else []
+    finished = (one for one in found if _NAME.fullmatch(one.path.name) and one.path.is_dir())
+    return sorted(finished, key=lambda one: -one.step)
+
+  @property
+  def step(self) -> int:
+    return int(self.path.name.removeprefix('checkpoint_'))
+
+  def read_record(self) -> Record:
+    try:
+      fields = json.loads((self.path / 'record' / 'metadata').read_text())
+      version, digest = fields.pop('format_version'), fields.pop('digest', None)
+      if version > FORMAT_VERSION:
+        raise UserError(
+          f'{self.path} has format version {version}, but this release reads versions up to '
+          f'{FORMAT_VERSION}. Upgrade paxml_moe.'
+        )
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+      raise DamagedCheckpointError(f'its record cannot be read ({error})') from error
+    if digest != _digest(fields):
+      raise DamagedCheckpointError('its record has been altered')
+    return Record(**fields)
+
+  def read_arrays(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+    """All of an item, in the targets' shardings and dtypes, after a check of every array."""
+    import orbax.checkpoint as ocp
+
+    if not targets:
+      return {}
+    saved = self.read_record().arrays[item]
+    as_saved = {name: target.update(dtype=saved[name]['dtype']) for name, target in targets.items()}
+    request = ocp.args.PyTreeRestore(
+      as_saved, restore_args=ocp.checkpoint_utils.construct_restore_args(as_saved)
+    )
+    try:
+      arrays = ocp.PyTreeCheckpointHandler().restore(self.path / item, args=request)
+    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+      raise  # Trouble with this machine, not with the files.
+    except Exception as error:
+      cause = str(error.__cause__ or error).partition('\n')[0][:200]
+      raise DamagedCheckpointError(f'its {item} cannot be read ({cause})') from error
+    for name, facts in describe_arrays(arrays)[0].items():
+      if facts != saved[name]:
+        raise DamagedCheckpointError(f'{name} does not match its checksum')
+    return {name: array.astype(targets[name].dtype) for name, array in arrays.items()}
+
+
+def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:
+  """Each array's entry in a record, and whether all values are finite."""
+  checksums, finite = jax.device_get(_inspect(arrays))
+  facts = {
+    name: {'shape': list(array.shape), 'dtype': array.dtype.name, 'checksum': int(checksums[name])}
+    for name, array in arrays.items()
+  }
+  return facts, all(finite)
+
+
+@jax.jit
+def _inspect(arrays: Arrays) -> tuple[Arrays, list[jax.Array]]:
+  def checksum(array: jax.Array) -> jax.Array:
+    # A wrapping sum of the bits, which is the same for any sharding.
+    return array.view(f'uint{8 * array.itemsize}').sum(dtype=jnp.uint32)
+
+  return jax.tree.map(checksum, arrays), [jnp.isfinite(array).all() for array in arrays.values()]
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+  """A tree such as an optimizer's state, flat and with names that do not depend on its classes."""
+  leaves = jax.tree.leaves_with_path(tree)
+  return {jax.tree_util.keystr(path, simple=True, separator='.'): leaf for path, leaf in leaves}
+
+
+def _digest(fields: dict[str, Any]) -> str:
+  return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

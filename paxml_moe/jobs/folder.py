@@ -1,0 +1,150 @@
+"""The files of a job folder."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etils import epath
+
+from paxml_moe import processes
+from paxml_moe.config import tree
+from paxml_moe.errors import RunError, UserError
+
+_log = logging.getLogger(__name__)
+
+
+class JobFolder:
+  def __init__(self, path: str | os.PathLike[str]) -> None:
+    self.path = epath.Path(path)
+    self.is_local = '://' not in str(path)
+    if self.is_local:
+      self.path = epath.Path(os.path.abspath(os.path.expanduser(path)))
+    self.checkpoints = self.path / 'checkpoints'
+    self.summaries = self.path / 'summaries'
+    self.metrics = StepLog(self.path / 'metrics.jsonl', self.is_local)
+    self.layer_metrics = StepLog(self.path / 'layer_metrics.jsonl', self.is_local)
+
+  def create(self) -> None:
+    try:
+      self.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+      raise UserError(f'Cannot use {self.path} as the job folder: {error.strerror}.') from error
+
+  @contextlib.contextmanager
+  def locked(self) -> Iterator[None]:
+    """Keeps a second launcher out. The system drops the lock however this process ends."""
+    import filelock
+
+    self.create()
+    lock = (
+      filelock.FileLock(self.path / '.lock') if self.is_local and processes.is_leader() else None
+    )
+    try:
+      in_use = lock is not None and not lock.acquire(blocking=False)
+    except filelock.Timeout:
+      in_use = True
+    if any(processes.gather(in_use)):
+      raise UserError(
+        f'{self.path} is in use by another launcher. Stop that one, or choose another --job_log_dir.'
+      )
+    try:
+      yield
+    finally:
+      if lock is not None:
+        lock.release()
+
+  def write(self, name: str, text: str) -> None:
+    """Replaces a file in one step."""
+    if processes.is_leader():
+      with explaining_write_errors(self.path / name):
+        draft = self.path / f'.{name}.draft'
+        draft.write_text(text)
+        draft.replace(self.path / name)
+
+  def write_settings(self, settings: Mapping[str, str]) -> None:
+    self.write('model_params.txt', ''.join(f'{path} : {text}\n' for path, text in settings.items()))
+
+  def record_changes(self, step: int, old: dict[str, str], new: dict[str, str]) -> None:
+    """Logs how the config differs from the checkpoint's, and adds that to the folder's record."""
+    if not (changes := tree.differences(old, new)):
+      return
+    _log.info('Changed since step %d:\n%s', step, tree.abridged(changes))
+    steps = 'task.train.num_train_steps'
+    if old[steps] != new[steps]:
+      verb = 'stretched' if int(new[steps]) > int(old[steps]) else 'shrunk'
+      _log.warning(
+        'The learning-rate schedule has %s from %s to %s steps.', verb, old[steps], new[steps]
+      )
+    path = self.path / 'config_changes.txt'
+    earlier = path.read_text() if path.exists() else ''
+    entry = f'After step {step}:\n' + ''.join(f'  {change}\n' for change in changes)
+    if not earlier.endswith(entry):
+      self.write(path.name, earlier + entry)
+
+
+class StepLog:
+  """A JSON Lines file whose lines have rising `step`s."""
+
+  def __init__(self, path: epath.Path, is_local: bool) -> None:
+    self.path, self._is_local = path, is_local
+    self._unsent: list[str] = []  # An object store cannot append, so it gets lines in batches.
+
+  def read(self) -> list[dict[str, Any]]:
+    return [row for row, _ in self._whole_lines()]
+
+  def rewind(self, step: int) -> None:
+    """Drops the lines after `step`, which the run is about to repeat."""
+    size = 0
+    for row, line in self._whole_lines():
+      if row['step'] > step:
+        break
+      size += len(line)
+    with explaining_write_errors(self.path):
+      if not self._is_local:
+        self.path.write_bytes(self.path.read_bytes()[:size] if size else b'')
+      else:
+        self.path.touch()
+        os.truncate(self.path, size)
+
+  def append(self, row: Mapping[str, Any]) -> None:
+    line = json.dumps(row, allow_nan=False) + '\n'
+    if not self._is_local:
+      self._unsent.append(line)
+      return
+    with explaining_write_errors(self.path), open(self.path, 'a') as file:
+      file.write(line)
+
+  def make_durable(self) -> None:
+    with explaining_write_errors(self.path):
+      if self._is_local:
+        with open(self.path, 'a') as file:
+          os.fsync(file.fileno())
+      elif self._unsent:
+        self.path.write_text(self.path.read_text() + ''.join(self._unsent))
+        self._unsent.clear()
+
+  def _whole_lines(self) -> Iterator[tuple[dict[str, Any], bytes]]:
+    if not self.path.exists():
+      return
+    with self.path.open('rb') as file:
+      for line in file:
+        try:
+          row = json.loads(line)
+        except ValueError:
+          return  # The process was killed while it wrote this line.
+        if line.endswith(b'\n'):
+          yield row, line
+
+
+@contextlib.contextmanager
+def explaining_write_errors(path: epath.Path) -> Iterator[None]:
+  try:
+    yield
+  except OSError as error:
+    raise RunError(
+      f'Cannot write {path}: {error.strerror or error}. Finished checkpoints are intact; once '
+      'there is room on the disk, the same command resumes.'
+    ) from error

@@ -1,0 +1,115 @@
+"""Takes up the newest good checkpoint, if the run that is starting is the one that wrote it."""
+
+import itertools
+import logging
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import jax
+import numpy as np
+from etils import epath
+
+from paxml_moe import processes
+from paxml_moe.config import tree
+from paxml_moe.errors import RunError, UserError
+from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError, Record, named_leaves
+from paxml_moe.model.forward import Weights
+from paxml_moe.program import Program
+from paxml_moe.training.state import TrainState
+
+_log = logging.getLogger(__name__)
+T = TypeVar('T')
+
+
+def from_newest(
+  folder: epath.Path, load: Callable[[Checkpoint], T], set_aside: bool = False
+) -> T | None:
+  """`load` of the newest checkpoint that is not damaged. None if there are no checkpoints.
+
+  With `set_aside`, the damaged ones are renamed, so that their steps can be written again.
+  """
+  damaged: list[Checkpoint] = []
+  for checkpoint in Checkpoint.all_in(folder):
+    loaded, damage = None, None
+    try:
+      loaded = load(checkpoint)
+    except DamagedCheckpointError as error:
+      damage = str(error)
+    if damage := next(filter(None, processes.gather(damage)), None):
+      _log.warning('%s IS DAMAGED, and is passed over: %s.', checkpoint.path, damage)
+      damaged.append(checkpoint)
+      continue
+    for passed_over in damaged if set_aside and processes.is_leader() else ():
+      _set_aside(passed_over.path)
+    return loaded
+  if damaged:
+    raise RunError(
+      f'Every checkpoint in {folder} is damaged. Nothing was changed. To start again from step 0, '
+      'move them away or choose another --job_log_dir.'
+    )
+  return None
+
+
+def read_weights(
+  checkpoint: Checkpoint, targets: Mapping[str, jax.ShapeDtypeStruct], advice: str = ''
+) -> Weights:
+  saved = checkpoint.read_record().shapes('weights')
+  wanted = {path: target.shape for path, target in targets.items()}
+  if changes := tree.differences(
+    *({key: str(shape) for key, shape in shapes.items()} for shapes in (saved, wanted))
+  ):
+    raise UserError(
+      f'The weights in {checkpoint.path} do not fit this model:\n{tree.abridged(changes)}\n{advice}'.strip()
+    )
+  return checkpoint.read_arrays('weights', targets)
+
+
+def check_same_run(
+  checkpoint: Checkpoint,
+  model: dict[str, str],
+  data: dict[str, str] | None,
+  settings: dict[str, str],
+) -> Record:
+  """Raises if the model, or the data where it is given, is not the checkpoint's."""
+  record = checkpoint.read_record()
+  # A setting that only one side has came with a newer release, or lies under one that changed.
+  shared = [path for path in record.model if path in model]
+  changes = tree.differences(
+    *({path: side[path] for path in shared} for side in (record.model, model))
+  )
+  what = 'model' if changes else 'data'
+  changes += tree.differences(record.data, data) if data is not None else []
+  if changes:
+    knobs = [line for line in tree.differences(record.settings, settings) if line[0].isupper()]
+    raise UserError(
+      f'{checkpoint.path} was trained with another {what}:\n{tree.abridged(knobs + changes)}\n'
+      f'Undo the change to go on in this folder. {start_anew_advice(checkpoint)}'
+    )
+  return record
+
+
+def start_anew_advice(checkpoint: Checkpoint) -> str:
+  return (
+    'To start a new run from these weights, give a new --job_log_dir and '
+    f'--fdl.INIT_FROM={checkpoint.path}'
+  )
+
+
+def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
+  record, wanted = checkpoint.read_record(), program.abstract_state
+  weights = read_weights(checkpoint, wanted.weights, start_anew_advice(checkpoint))
+  targets = named_leaves(wanted.optimizer)
+  if record.shapes('optimizer') == {name: target.shape for name, target in targets.items()}:
+    arrays = checkpoint.read_arrays('optimizer', targets)
+    optimizer = jax.tree.structure(wanted.optimizer).unflatten(map(arrays.get, targets))
+  else:
+    _log.warning('The optimizer or the frozen weights have changed, so its state starts afresh.')
+    optimizer = program.new_state(weights).optimizer
+  step = jax.make_array_from_callback((), wanted.step.sharding, lambda _: np.int32(record.step))
+  return TrainState(step, weights, optimizer)
+
+
+def _set_aside(path: epath.Path) -> None:
+  names = (path.with_name(f'damaged_{number}_{path.name}') for number in itertools.count(1))
+  path.rename(target := next(name for name in names if not name.exists()))
+  _log.warning('The damaged checkpoint was set aside as %s.', target)

@@ -1,0 +1,157 @@
+"""The command line, read strictly."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from paxml_moe.config import tree, values
+from paxml_moe.config.job import Overrides, is_path
+from paxml_moe.errors import UserError, check_choice, suggest
+from paxml_moe.launcher.modes import MODES
+
+_MODE_LINES = ''.join(f'  {name:<11}{mode.summary}\n' for name, mode in MODES.items())
+_EPILOG = f"""\
+overrides:
+  --fdl.KNOB=VALUE      set an upper-case knob; --mode=describe lists them
+  --fdl.task.a.b=VALUE  set any field of the config tree, after the knobs
+  Pax's --fdl=set:..., --fdl=fiddler:..., --fiddler= and --fdl_config= work too.
+
+modes:
+{_MODE_LINES}"""
+
+
+class _Parser(argparse.ArgumentParser):
+  def error(self, message: str) -> NoReturn:
+    raise UserError(f'{message[0].upper()}{message[1:]}. See --help.')
+
+
+def _boolean(text: str) -> bool:
+  if (value := values.parse(text)) not in (True, False):
+    raise argparse.ArgumentTypeError(f'expected true or false, not {text!r}')
+  return bool(value)
+
+
+def _count(text: str) -> int:
+  if not text.isdecimal() or not int(text):
+    raise argparse.ArgumentTypeError(f'expected a positive whole number, not {text!r}')
+  return int(text)
+
+
+def _words(text: str) -> list[str]:
+  return text.replace(',', ' ').split()
+
+
+def _parser() -> _Parser:
+  parser = _Parser(
+    prog='paxml-moe',
+    usage='%(prog)s --exp=NAME [--mode=MODE] [--fdl.KNOB=VALUE ...] [flags]',
+    description='Trains mixture-of-experts language models in JAX.',
+    epilog=_EPILOG,
+    allow_abbrev=False,
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+  )
+
+  def flag(name: str, metavar: str, text: str, **options: Any) -> None:
+    parser.add_argument(f'--{name}', metavar=metavar, help=text, **options)
+
+  def switch(name: str, text: str, default: bool = False) -> None:
+    flag(name, 'BOOL', text, nargs='?', const=True, default=default, type=_boolean)
+    parser.add_argument(f'--no{name}', dest=name, action='store_false', help=argparse.SUPPRESS)
+
+  flag('exp', 'NAME', 'a registered class, my.module.Class or file.py:Class')
+  flag('mode', 'MODE', 'see below; train by default')
+  flag('job_log_dir', 'DIR', 'runs/<Class> by default; the same folder resumes')
+  switch('mini', 'the same experiment at toy size, on simulated devices')
+  flag('cpu_devices', 'N', 'run on N simulated CPU devices in each process', type=_count)
+  flag('json', 'FILE', "also write the mode's result as JSON")
+  flag('input', 'FILE', 'what to score or decode')
+  flag('output', 'PATH', 'where score, decode, export and tokenize write')
+  flag('server_addr', 'HOST:PORT', 'with several processes, the address of the first')
+  flag('num_hosts', 'N', 'how many processes there are', type=_count)
+  flag('host_idx', 'I', 'which one this is, from 0', type=int)
+  switch('enable_summary_writer', 'TensorBoard; --noenable_summary_writer for none', default=True)
+  flag('against', 'NAME', 'describe: show how another experiment differs')
+  switch('forced_routes', 'compile: with forced routes in the batch')
+  flag('tags', 'A,B', 'list, sweep: only experiments with all these tags', type=_words, default=[])
+  flag('tier', 'TIER', 'sweep: quick (the default), full or compile')
+  switch('update_goldens', 'sweep: rewrite the golden files')
+  flag('goldens', 'DIR', 'sweep: their folder, goldens/ beside the experiment by default')
+  flag('junit', 'FILE', 'sweep: where to write JUnit XML')
+  return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+  """The flags by name, with `overrides` for all that change the experiment."""
+  parser = _parser()
+  rest, configs, overrides = _take_overrides(argv)
+  flags, unknown = parser.parse_known_args(rest)
+  if unknown:
+    name = unknown[0].partition('=')[0]
+    if name.lstrip('-').isupper():
+      raise UserError(f'Unknown flag {name}. Did you mean --fdl.{name.lstrip("-")}?')
+    known = [*vars(flags), 'noenable_summary_writer', 'fdl', 'fiddler', 'fdl_config']
+    raise UserError(f'Unknown flag {name}. {suggest(name, [f"--{flag}" for flag in known])}')
+  if len(experiments := [*configs, *filter(None, [flags.exp])]) > 1:
+    raise UserError(f'Name one experiment, not {" and ".join(experiments)}.')
+  flags.exp = next(iter(experiments), None)
+  _check_mode(flags, parser)
+  flags.overrides = overrides
+  return flags
+
+
+def _check_mode(flags: argparse.Namespace, parser: _Parser) -> None:
+  name = flags.mode or 'train'
+  check_choice('mode', name, MODES)
+  for needed in MODES[name].needs:
+    if getattr(flags, needed) is None:
+      hint = ' --mode=list shows the registered ones.' if needed == 'exp' else ''
+      raise UserError(f'--mode={name} needs --{needed}.{hint}')
+  for flag, value in vars(flags).items():
+    users = [other for other, mode in MODES.items() if flag in (*mode.needs, *mode.takes)]
+    if flag != 'exp' and users and name not in users and value != parser.get_default(flag):
+      raise UserError(f'--{flag} is for --mode={" or ".join(users)}, not for {name}.')
+
+
+def _take_overrides(argv: Sequence[str]) -> tuple[list[str], list[str], Overrides]:
+  """Splits off Fiddle's flags: the other arguments, the experiments that they name, the changes."""
+  rest, configs = [], []
+  knobs: dict[str, Any] = {}
+  edits: list[tuple[str, Any] | str] = []
+  arguments = iter(argv)
+  for argument in arguments:
+    if not (
+      match := re.fullmatch(
+        r'--(fdl\.[^=]*|fdl|fdl_set|fdl_config|fiddler)(?:=(.*))?', argument, re.DOTALL
+      )
+    ):
+      rest.append(argument)
+      continue
+    flag, value = match[1], match[2]
+    if value is None and (value := next(arguments, '--')).startswith('--'):
+      raise UserError(f'--{flag} needs a value, as in --{flag}=VALUE.')
+    if flag == 'fdl':
+      command, _, value = value.partition(':')
+      check_choice('--fdl command', command, ('config', 'set', 'fiddler'))
+    elif flag.startswith('fdl.'):
+      command, value = 'set', f'{flag.removeprefix("fdl.")}={value}'
+    else:
+      command = flag.removeprefix('fdl_')
+
+    if command == 'fiddler':
+      edits.append(value)
+    elif command == 'config':
+      name, positional, named = tree.parse_call(value)
+      if positional:
+        raise UserError(f'Give {name} its knobs by name, as in {name}(NUM_LAYERS=2).')
+      configs.append(name)
+      knobs = named | knobs
+    else:
+      name, equals, text = value.partition('=')
+      if not equals:
+        raise UserError(f'set:{value} needs a value, as in set:{value}=VALUE.')
+      if is_path(name := name.strip()):
+        edits.append((name, values.Typed(text)))
+      else:
+        knobs[name] = values.Typed(text)
+  return rest, configs, Overrides(knobs, edits)

@@ -1,0 +1,165 @@
+"""What the modes share: the job that the flags describe, its devices, folder and weights."""
+
+import argparse
+import functools
+import logging
+import os
+import tempfile
+import time
+from typing import Any, NamedTuple
+
+import jax
+
+from paxml_moe import experiment_registry, host
+from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.config.identity import model_identity
+from paxml_moe.config.job import Job, configure
+from paxml_moe.data import tokenizers
+from paxml_moe.errors import UserError
+from paxml_moe.jobs import restore
+from paxml_moe.jobs.checkpoint import Checkpoint
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.launcher import runtime
+from paxml_moe.model.forward import Weights
+from paxml_moe.program import Program
+from paxml_moe.sharding.mesh import count_slices
+from paxml_moe.tpu import topologies
+
+_log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+  weights: Weights
+  step: int | None  # None for the experiment's initial weights.
+
+
+class Launch:
+  """Each part is made when a mode first asks for it."""
+
+  def __init__(self, flags: argparse.Namespace) -> None:
+    self.flags = flags
+
+  @functools.cached_property
+  def job(self) -> Job:
+    job = Job(self._experiment, self.flags.overrides)
+    mesh = job.task.mesh
+    if mesh.zero1 and 'ZERO1' in self.flags.overrides.knobs and not mesh.has_axis('data'):
+      raise UserError(
+        'ZERO1 spreads the optimizer over the data axis, and this mesh has none. Add one, as in '
+        "--fdl.ICI_MESH_SHAPE=\"{'data': 2, 'fsdp': -1}\"."
+      )
+    return job
+
+  @functools.cached_property
+  def devices(self) -> list[Any]:
+    """The real or simulated devices of all processes."""
+    flags, count = self.flags, self.flags.cpu_devices
+    if flags.mini:
+      host.favor_compile_time()
+      if count is None and flags.exp:
+        shapes = (getattr(self._experiment, f'{name}_MESH_SHAPE', None) for name in ('ICI', 'DCN'))
+        count = max(runtime.mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
+    if count is not None:
+      runtime.simulate_cpu_devices(count)
+    runtime.join_processes(flags)
+    return jax.devices()[: None if count is None else count * jax.process_count()]
+
+  @property
+  def has_accelerator(self) -> bool:
+    return self.devices[0].platform != 'cpu'
+
+  @property
+  def topology_size(self) -> int | None:
+    mesh = self.job.task.mesh
+    if mesh.topology is None:
+      return None
+    return topologies.find(mesh.topology).num_devices * count_slices(mesh.dcn_shape)
+
+  @functools.cached_property
+  def program(self) -> Program:
+    """The job on the devices that are here."""
+    topology = self.job.task.mesh.topology
+    if topology is not None and (
+      not self.has_accelerator or len(self.devices) != self.topology_size
+    ):
+      here = f'{len(self.devices)} devices' if self.has_accelerator else 'no accelerator'
+      raise UserError(
+        f'{self.job.name} is set up for {topology}, and this run has {here}. Use --mini for a toy '
+        'version, or --mode=compile to compile it. To run it here as it is, add '
+        '--fdl.TOPOLOGY=None and an ICI_MESH_SHAPE that fits.'
+      )
+    runtime.keep_compilations()
+    program = self.job.program(self.devices)
+    self.announce(program)
+    return program
+
+  @functools.cached_property
+  def folder(self) -> JobFolder:
+    if self.flags.job_log_dir is not None:
+      return JobFolder(self.flags.job_log_dir)
+    if not self.flags.mini:
+      return JobFolder(os.path.join('runs', self.job.name))
+    if self.flags.num_hosts not in (None, 1):
+      raise UserError('With several processes, --mini needs a --job_log_dir that they share.')
+    os.makedirs('runs', exist_ok=True)
+    prefix = f'{self.job.name}-mini-{time.strftime("%Y%m%d-%H%M%S")}-'
+    return JobFolder(tempfile.mkdtemp(prefix=prefix, dir='runs'))
+
+  @functools.cached_property
+  def tokenizer(self) -> tokenizers.Tokenizer | None:
+    name = self.job.train_input.tokenizer
+    return None if name is None else tokenizers.load(name)
+
+  def saved_weights(self) -> Loaded | None:
+    """Those of the newest checkpoint in the job folder."""
+    if self.flags.mini and self.flags.job_log_dir is None:
+      return None
+    job, targets = self.job, self.program.abstract_state.weights
+
+    def load(checkpoint: Checkpoint) -> Loaded:
+      restore.check_same_run(
+        checkpoint, model_identity(job.config.task.model), None, job.settings()
+      )
+      weights = restore.read_weights(checkpoint, targets)
+      _log.info('Using the checkpoint %s.', checkpoint.path)
+      return Loaded(weights, checkpoint.step)
+
+    return restore.from_newest(self.folder.checkpoints, load)
+
+  def weights(self) -> Loaded:
+    """Those of the newest checkpoint, or else the initial ones. The log says which."""
+    if (saved := self.saved_weights()) is not None:
+      return saved
+    origin = self.job.task.train.initial_weights or 'random ones, untrained'
+    _log.info("There is no checkpoint, so this uses the experiment's initial weights: %s.", origin)
+    return Loaded(self.program.initial_weights(), None)
+
+  def announce(self, program: Program) -> None:
+    sizes = {axis: size for axis, size in program.mesh.shape.items() if size > 1}
+    _log.info(
+      '%s: %s parameters, batches of %d x %d tokens, %d devices, %s mesh %s.\nBack end: %s.',
+      self.job.name,
+      f'{program.blueprint.parameters:,}',
+      program.batch_size,
+      program.seq_len,
+      program.mesh.size,
+      program.task.mesh.mode,
+      sizes,
+      program.backend,
+    )
+
+  @functools.cached_property
+  def _experiment(self) -> BaseExperiment:
+    flags = self.flags
+    experiment = experiment_registry.get(flags.exp)
+    return configure(experiment, flags.overrides.knobs, flags.mini, lambda: len(self.devices))
+
+
+def make_room_for(file: str) -> None:
+  """Finds out before the work, not after it, whether its result can be written."""
+  try:
+    os.makedirs(os.path.dirname(file) or '.', exist_ok=True)
+  except OSError as error:
+    raise UserError(f'Cannot write {file}: {error.strerror}.') from error
+  if os.path.isdir(file):
+    raise UserError(f'Cannot write {file}: it is a folder.')

@@ -1,0 +1,106 @@
+"""The launcher's entry point."""
+
+import importlib
+import json
+import logging
+import os
+import pathlib
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from tqdm import tqdm
+
+from paxml_moe import host
+from paxml_moe.errors import RunError, UserError
+from paxml_moe.launcher import flags as flags_lib
+
+_log = logging.getLogger('paxml_moe')
+
+
+def main(argv: Sequence[str]) -> int:
+  """Runs one command line. Returns 0 when done, 2 for the user's mistake, and 1 otherwise."""
+  _show_log()
+  try:
+    _run(argv)
+  except (UserError, RunError) as error:
+    print(f'Error: {error}' if isinstance(error, UserError) else error, file=sys.stderr)
+    return 2 if isinstance(error, UserError) else 1
+  return 0
+
+
+def run_and_exit() -> NoReturn:
+  host.reuse_freed_memory()
+  try:
+    status = main(sys.argv[1:])
+  except KeyboardInterrupt:
+    print('Interrupted.', file=sys.stderr)
+    status = 1
+  except BrokenPipeError:  # As in `--mode=describe | head`.
+    os._exit(1)
+  except Exception:
+    traceback.print_exc()
+    status = 1
+  if status and 'jax' in sys.modules and sys.modules['jax'].distributed.is_initialized():
+    # An orderly exit would wait for fellow processes that may be dead or in a collective.
+    sys.stdout.flush()
+    os._exit(status)
+  sys.exit(status)
+
+
+def _run(argv: Sequence[str]) -> None:
+  flags = flags_lib.parse(argv)
+  # Only now, so that --help and a mistyped flag need not wait for JAX.
+  from paxml_moe.launcher.launch import Launch, make_room_for
+
+  importlib.import_module('paxml_moe.experiments').register_all()
+  launch = Launch(flags)
+  for path in filter(None, (flags.json, flags.junit)):
+    make_room_for(path)
+  mode = importlib.import_module(f'paxml_moe.launcher.modes.{flags.mode or _default_mode(launch)}')
+  try:
+    result = mode.run(launch)
+  except RunError as error:
+    _write_result(flags, error.result)
+    raise
+  _write_result(flags, result)
+
+
+def _default_mode(launch: Any) -> str:
+  topology = launch.job.task.mesh.topology
+  if topology is None or launch.flags.mini or launch.has_accelerator:
+    return 'train'
+  _log.info(
+    'This host has no accelerator, so nothing will be trained: %s is only compiled, for %s.\n'
+    'To train a toy version of it here:\n  %s --exp=%s --mini',
+    launch.job.name,
+    topology,
+    'python main.py' if os.path.basename(sys.argv[0]) == 'main.py' else 'paxml-moe',
+    launch.flags.exp,
+  )
+  return 'compile'
+
+
+def _write_result(flags: Any, result: Any) -> None:
+  from paxml_moe.training.figures import finite_or_none
+
+  if flags.json and result is not None:
+    text = json.dumps(finite_or_none(result), indent=2, default=str)
+    pathlib.Path(flags.json).write_text(text + '\n')
+
+
+class _Console(logging.Handler):
+  """Progress goes to standard output, and warnings to standard error."""
+
+  def emit(self, record: logging.LogRecord) -> None:
+    is_warning = record.levelno >= logging.WARNING
+    text = f'WARNING: {record.getMessage()}' if is_warning else record.getMessage()
+    stream = sys.stderr if is_warning else sys.stdout
+    tqdm.write(text, file=stream)  # Unlike print, this leaves a progress bar whole.
+    stream.flush()
+
+
+def _show_log() -> None:
+  _log.handlers, _log.propagate = [_Console()], False
+  _log.setLevel(logging.INFO)

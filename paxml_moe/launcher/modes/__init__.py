@@ -1,0 +1,31 @@
+"""The launcher's modes. Each is a module here whose `run(launch)` returns its JSON result."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+  """Attributes say what the mode does, and which flags it needs or takes beside the common ones."""
+
+  summary: str
+  needs: tuple[str, ...] = ('exp',)
+  takes: tuple[str, ...] = ()
+
+
+MODES = {
+  'train': Mode('train, evaluate at intervals, and save'),
+  'eval': Mode('evaluate the newest checkpoint'),
+  'describe': Mode('print the knobs, layers, shardings and sizes', takes=('against',)),
+  'compile': Mode('compile the training step for its TPU topology', takes=('forced_routes',)),
+  'score': Mode('log-probabilities and routes of given tokens', ('exp', 'input', 'output')),
+  'decode': Mode('sample continuations', ('exp', 'input'), ('output',)),
+  'export': Mode('write a Hugging Face model folder', ('exp', 'output')),
+  'tokenize': Mode('tokenize the training data once, into a folder', ('exp', 'output')),
+  'list': Mode('list the registered experiments', (), ('tags',)),
+  'sweep': Mode(
+    'run the regression checks over the registry',
+    (),
+    ('tags', 'tier', 'update_goldens', 'goldens', 'junit'),
+  ),
+  'selfcheck': Mode('check and time every kernel on this hardware', ()),
+}

@@ -1,0 +1,54 @@
+"""`--mode=decode`."""
+
+import json
+import logging
+import re
+from typing import Any
+
+from paxml_moe import processes
+from paxml_moe.data.examples import Example, read_examples
+from paxml_moe.data.tokenizers import Tokenizer
+from paxml_moe.inference.sampling import Sampler
+from paxml_moe.launcher.launch import Launch, make_room_for
+from paxml_moe.training.figures import finite_or_none
+
+_log = logging.getLogger(__name__)
+
+
+def run(launch: Launch) -> dict[str, Any]:
+  flags, limits, tokenizer = launch.flags, launch.program.blueprint.limits, launch.tokenizer
+  if flags.output:
+    make_room_for(flags.output)
+  examples = read_examples(flags.input, limits, tokenizer, launch.job.train_input)
+  prompts = [example.input_ids for example in examples]
+  sampler = sampler_of(launch)
+  loaded = launch.weights()
+  records = [_as_record(rollout, tokenizer) for rollout in sampler(loaded.weights, prompts)]
+  if not flags.output:
+    for record in records:
+      _log.info('%s\n', printable(str(record.get('text', record['input_ids']))))
+  elif processes.is_leader():
+    with open(flags.output, 'w', encoding='utf-8') as file:
+      file.writelines(json.dumps(finite_or_none(record)) + '\n' for record in records)
+    _log.info('Wrote %d rollouts to %s.', len(records), flags.output)
+  return {'step': loaded.step, 'rollouts': len(records), 'output': flags.output}
+
+
+def sampler_of(launch: Launch) -> Sampler:
+  end = launch.tokenizer.eos_id if launch.tokenizer else None
+  return Sampler(launch.program, [] if end is None else [end])
+
+
+def printable(text: str) -> str:
+  """A model may emit control characters, which must not reach a terminal as commands."""
+  return re.sub(r'[\x00-\x08\x0b-\x1f\x7f-\x9f]', lambda match: repr(match[0])[1:-1], text)
+
+
+def _as_record(rollout: Example, tokenizer: Tokenizer | None) -> dict[str, Any]:
+  record = {
+    name: value.tolist() for name, value in rollout._asdict().items() if hasattr(value, 'tolist')
+  }
+  record['loss_mask'] = list(map(int, record['loss_mask']))
+  if tokenizer is not None:
+    record['text'] = tokenizer.decode(rollout.input_ids)
+  return record

@@ -1,0 +1,87 @@
+"""`--mode=describe`."""
+
+import copy
+import math
+from typing import Any
+
+from paxml_moe.config import knobs, tree
+from paxml_moe.config.job import Overrides
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.program import Program
+from paxml_moe.tables import format_bytes, format_table
+
+_MAX_VALUE_WIDTH = 44
+
+
+def run(launch: Launch) -> dict[str, Any]:
+  job = launch.job
+  program = job.program(launch.topology_size or len(launch.devices))
+  result = sizes(launch, program)
+  if launch.flags.against:
+    result['differences'] = _compare(launch)
+    return result
+  rows = [
+    (knob.name, _shortened(repr(knob.value)), knob.set_by, knob.meaning)
+    for knob in knobs.explain(job.experiment)
+  ]
+  print(f'Knobs\n{format_table(rows, "  ")}\n')
+  print(*tree.outline(job.config.task.model, 'task.model'), sep='\n')
+  header = ('path', 'shape', 'logical axes', 'stored over', 'per device', '')
+  print(f'\nWeights\n{format_table([header, *_weight_rows(program)], "  ")}\n')
+  print_sizes(result, program)
+  return result
+
+
+def sizes(launch: Launch, program: Program) -> dict[str, Any]:
+  return {
+    'parameters': program.blueprint.parameters,
+    'active_parameters': program.blueprint.active_parameters,
+    'flops_per_step': program.flops_per_step,
+    'state_bytes_per_device': program.state_bytes_per_device,
+    'knobs': knobs.values_of(launch.job.experiment),
+  }
+
+
+def print_sizes(result: dict[str, Any], program: Program) -> None:
+  mesh = {axis: size for axis, size in program.mesh.shape.items() if size > 1}
+  rows = [
+    ('Mesh', f'{mesh}, {program.mesh.size} devices'),
+    ('Parameters', f'{result["parameters"]:,}'),
+    ('Active parameters', f'{result["active_parameters"]:,}'),
+    ('FLOPs per step', f'{result["flops_per_step"]:.4g}'),
+    ('State per device', format_bytes(result['state_bytes_per_device'])),
+  ]
+  print(format_table(rows))
+
+
+def _weight_rows(program: Program) -> list[tuple[Any, ...]]:
+  trained = program.task.train.learner.trained(program.blueprint)
+  rows = []
+  for path, array in program.abstract_state.weights.items():
+    spec = program.blueprint.weights[path]
+    logical = ('layers',) * (spec.layers is not None) + spec.axes
+    stored = (
+      '+'.join([names] if isinstance(names, str) else names or '-') for names in array.sharding.spec
+    )
+    size = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    role = '' if path in trained else 'buffer' if spec.role == 'buffer' else 'frozen'
+    axes = ', '.join(axis or '-' for axis in logical)
+    rows.append((path, list(array.shape), axes, ', '.join(stored), format_bytes(size), role))
+  return rows
+
+
+def _compare(launch: Launch) -> list[str]:
+  """How this experiment, with its overrides, differs from the other one without."""
+  flags = copy.copy(launch.flags)
+  flags.exp, flags.overrides = flags.against, Overrides()
+  other = Launch(flags).job
+  differences = tree.differences(other.settings(), launch.job.settings())
+  of_knobs = [line for line in differences if line[0].isupper()]
+  of_tree = [line for line in differences if not line[0].isupper()]
+  print(f'{other.name} -> {launch.job.name}' if differences else 'They are the same.')
+  print(tree.abridged(of_knobs + of_tree, most=len(of_knobs) + 40))
+  return differences
+
+
+def _shortened(text: str) -> str:
+  return text if len(text) <= _MAX_VALUE_WIDTH else text[: _MAX_VALUE_WIDTH - 3] + '...'

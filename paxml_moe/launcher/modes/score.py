@@ -1,0 +1,57 @@
+"""`--mode=score`."""
+
+import logging
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from paxml_moe import processes
+from paxml_moe.data import files
+from paxml_moe.data.examples import read_examples
+from paxml_moe.errors import UserError, check_choice
+from paxml_moe.inference import scoring
+from paxml_moe.launcher.launch import Launch, make_room_for
+
+_log = logging.getLogger(__name__)
+_ARRAYS = ('input_ids', 'segment_ids', 'forced_routed_experts')
+
+
+def run(launch: Launch) -> dict[str, Any]:
+  flags, limits = launch.flags, launch.program.blueprint.limits
+  make_room_for(flags.output)
+  if flags.input.lower().endswith('.npz'):
+    arrays = _read_arrays(flags.input)
+  else:
+    examples = read_examples(flags.input, limits, launch.tokenizer, launch.job.train_input)
+    arrays = scoring.stack_examples(list(examples))
+  try:
+    scoring.checked_batch(limits, **arrays)
+  except UserError as error:
+    raise UserError(f'{flags.input}: {error}') from None
+
+  loaded = launch.weights()
+  scores = scoring.Scorer(launch.program)(loaded.weights, **arrays)
+  if processes.is_leader():
+    with open(flags.output, 'wb') as file:
+      np.savez(
+        file, **{name: array for name, array in scores._asdict().items() if array is not None}
+      )
+  _log.info('Wrote the scores of %d rows to %s.', len(scores.logprobs), flags.output)
+  return {'step': loaded.step, 'rows': len(scores.logprobs), 'output': flags.output}
+
+
+def _read_arrays(path: str) -> dict[str, Any]:
+  try:
+    with (
+      files.expand([path])[0].open(decompress=False) as file,
+      np.load(file, allow_pickle=False) as archive,
+    ):
+      arrays = dict(archive)
+  except (ValueError, TypeError, zipfile.BadZipFile) as error:
+    raise UserError(f'{path} is not an .npz file of plain arrays: {error}') from None
+  for name in arrays:
+    check_choice(f'array in {path}:', name, _ARRAYS)
+  if 'input_ids' not in arrays:
+    raise UserError(f'{path} has no array input_ids.')
+  return arrays

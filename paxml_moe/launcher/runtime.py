@@ -1,0 +1,71 @@
+"""Sets JAX up for a launch: its devices, its fellow processes and its compilation cache."""
+
+import argparse
+import contextlib
+import logging
+import math
+import os
+
+import jax
+
+from paxml_moe import host
+from paxml_moe.errors import UserError
+from paxml_moe.sharding.mesh import MeshShape, count_slices, named_sizes
+
+_MINI_DEVICES = 8
+_HEARTBEAT_SECONDS = 60  # After this long without a sign of one process, the others exit.
+
+
+def mini_device_count(ici_shape: MeshShape | None, dcn_shape: MeshShape | None) -> int:
+  """Eight, or more if the mesh's axes need them."""
+  sizes = named_sizes(ici_shape).values()
+  needed = math.prod(map(abs, sizes)) * count_slices(dcn_shape)
+  if -1 not in sizes:
+    return max(needed, _MINI_DEVICES)
+  return needed * max(-(-_MINI_DEVICES // needed), 2)
+
+
+def simulate_cpu_devices(count: int) -> None:
+  jax.config.update('jax_platforms', 'cpu')
+  if jax.config.jax_num_cpu_devices != count:
+    # A program that calls the launcher may have started JAX. It then gets some of its devices.
+    with contextlib.suppress(RuntimeError):
+      jax.config.update('jax_num_cpu_devices', count)
+
+
+def join_processes(flags: argparse.Namespace) -> None:
+  """Connects to the run's other processes, if the flags or the cluster say that there are any."""
+  given = {name: getattr(flags, name) for name in ('server_addr', 'num_hosts', 'host_idx')}
+  if jax.distributed.is_initialized() or (flags.num_hosts == 1 and not flags.host_idx):
+    return
+  if any(value is not None for value in given.values()):
+    if missing := [f'--{name}' for name, value in given.items() if value is None]:
+      raise UserError(f'Several processes need {" and ".join(missing)} too.')
+    if not 0 <= flags.host_idx < flags.num_hosts:
+      raise UserError(f'--host_idx must be from 0 to {flags.num_hosts - 1}, not {flags.host_idx}.')
+    is_loopback = flags.server_addr.startswith(('127.', 'localhost:'))
+    jax.distributed.initialize(
+      *given.values(),
+      cluster_detection_method='deactivate',
+      coordinator_bind_address=flags.server_addr if is_loopback else None,
+      heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+  elif flags.mini or flags.cpu_devices:
+    return
+  elif int(os.environ.get('SLURM_STEP_NUM_TASKS', 1)) > 1:
+    jax.distributed.initialize(
+      cluster_detection_method='slurm', heartbeat_timeout_seconds=_HEARTBEAT_SECONDS
+    )
+  elif host.has_tpu():
+    jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+  if jax.distributed.is_initialized() and jax.process_index():
+    logging.getLogger('paxml_moe').setLevel(logging.WARNING)
+
+
+def keep_compilations() -> None:
+  """So that a restart does not compile again. JAX_COMPILATION_CACHE_DIR names another folder."""
+  if jax.config.jax_compilation_cache_dir is None:
+    with contextlib.suppress(OSError):
+      (folder := host.cache_folder() / 'compiled').mkdir(parents=True, exist_ok=True)
+      jax.config.update('jax_compilation_cache_dir', str(folder))
+      jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)

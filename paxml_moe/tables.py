@@ -1,0 +1,17 @@
+"""Text for people: aligned columns and sizes."""
+
+from collections.abc import Iterable, Sequence
+
+
+def format_table(rows: Iterable[Sequence[object]], indent: str = '') -> str:
+  cells = [list(map(str, row)) for row in rows]
+  widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+  lines = ('  '.join(map(str.ljust, row, widths)).rstrip() for row in cells)
+  return '\n'.join(indent + line for line in lines)
+
+
+def format_bytes(count: float) -> str:
+  for unit, size in (('GiB', 2**30), ('MiB', 2**20)):
+    if count >= size:
+      return f'{count / size:,.2f} {unit}'
+  return f'{count / 2**10:.2f} KiB'

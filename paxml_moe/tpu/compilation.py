@@ -1,0 +1,57 @@
+"""Compiles a program's training step ahead of time, and reads what it will need."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Collection
+
+import jax
+
+from paxml_moe.program import Program
+from paxml_moe.tpu import topologies
+
+_UNITS = {'K': 2**10, 'M': 2**20, 'G': 2**30, 'T': 2**40}
+_OUT_OF_MEMORY = re.compile(r'(?:Used|temporaries \(|required[^(]*\() ?([\d.]+)([KMGT])')
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledStep:
+  """Sizes are per device.
+
+  Attributes:
+    hlo: The optimized program. None if the compiler gave up because it does not fit.
+    capacity_bytes: None where the devices are not a TPU topology.
+    refusal: The compiler's account of why it gave up.
+  """
+
+  hlo: str | None
+  peak_bytes: int
+  capacity_bytes: int | None
+  seconds: float
+  refusal: str = ''
+
+  @property
+  def fits(self) -> bool:
+    return self.hlo is not None and self.peak_bytes <= (self.capacity_bytes or self.peak_bytes)
+
+
+def compile_step(program: Program, batch_fields: Collection[str] = ()) -> CompiledStep:
+  """The very step that training runs, for batches with these optional fields."""
+  topology = program.task.mesh.topology
+  capacity = None if topology is None else topologies.find(topology).chip.hbm_bytes
+  started = time.perf_counter()
+  lowered = program.train_step.lower(program.abstract_state, program.abstract_batch(batch_fields))
+  try:
+    compiled = lowered.compile()
+  except jax.errors.JaxRuntimeError as error:
+    if 'hbm' not in str(error).lower() or 'RESOURCE_EXHAUSTED' not in str(error):
+      raise
+    needed = _OUT_OF_MEMORY.search(str(error))
+    peak = round(float(needed[1]) * _UNITS[needed[2]]) if needed else 0
+    if needed is None or not needed[0].startswith('Used'):
+      peak += program.state_bytes_per_device
+    return CompiledStep(None, peak, capacity, time.perf_counter() - started, str(error))
+  seconds = time.perf_counter() - started
+  return CompiledStep(
+    compiled.as_text(), compiled.memory_analysis().peak_memory_in_bytes, capacity, seconds
+  )

@@ -1,0 +1,77 @@
+"""Where a step's figures go: the job folder's logs, TensorBoard and the console."""
+
+import contextlib
+import logging
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from paxml_moe import processes
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.training.figures import Figures, finite_or_none
+
+_log = logging.getLogger(__name__)
+
+
+class Reporter(contextlib.ExitStack):
+  """Reports the steps after `step`. In every process but the leader it does nothing."""
+
+  def __init__(self, folder: JobFolder, step: int, num_steps: int, tensorboard: bool) -> None:
+    super().__init__()
+    self._logs = [folder.metrics, folder.layer_metrics] if processes.is_leader() else []
+    self._board = self._bar = None
+    for log in self._logs:
+      log.rewind(step)
+    if self._logs and tensorboard:
+      self._board = _summary_writer(str(folder.summaries / 'train'))
+      self.callback(self._board.close)
+    if self._logs and sys.stdout.isatty():
+      bar = tqdm(initial=step, total=num_steps, unit='step', dynamic_ncols=True, file=sys.stdout)
+      self._bar = self.enter_context(bar)
+    self.callback(self.make_durable)
+
+  def report(self, figures: Figures, by_layer: dict[str, Figures] | None) -> None:
+    if not self._logs:
+      return
+    step = figures['step']
+    metrics, layer_metrics = self._logs
+    metrics.append(finite_or_none(figures))
+    if by_layer:
+      layer_metrics.append(finite_or_none({'step': step, **by_layer}))
+    if self._board is not None:
+      scalars = {name: value for name, value in figures.items() if name != 'step'}
+      for name, layers in (by_layer or {}).items():
+        scalars |= {f'{name}/layer_{int(layer):02d}': value for layer, value in layers.items()}
+      numbers = {name: value for name, value in scalars.items() if not isinstance(value, list)}
+      self._board.write_scalars(step, numbers)
+    self._show(figures)
+
+  def make_durable(self) -> None:
+    """Call before a checkpoint, which must never be ahead of the logs."""
+    for log in self._logs:
+      log.make_durable()
+
+  def _show(self, figures: Figures) -> None:
+    speed = figures['tokens_per_second_per_device']
+    if self._bar is not None:
+      self._bar.set_postfix_str(f'loss {figures["loss"]:.4f}, {speed:,.0f} tokens/s/device', False)
+      self._bar.update()
+    else:
+      _log.info(
+        'step %(step)d: %(step_seconds).3f s, %(tflops_per_second_per_device).3f TFLOP/s/device, '
+        '%(tokens_per_second_per_device).0f tokens/s/device, total_weights %(total_weights).0f, '
+        'loss %(loss).4f',
+        figures,
+      )
+    if 'eval_loss' in figures:
+      _log.info('step %(step)d: eval_loss %(eval_loss).4f', figures)
+
+
+def _summary_writer(folder: str) -> Any:
+  import tensorflow as tf
+  from clu import metric_writers
+
+  with contextlib.suppress(RuntimeError):  # Too late if TensorFlow has already used them.
+    tf.config.set_visible_devices([], 'GPU')
+  return metric_writers.AsyncWriter(metric_writers.SummaryWriter(folder))

@@ -1,8 +1,0 @@
-"""Starting a new run from another run's weights."""
-
-import dataclasses
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckpointWeights:
-  path: str
