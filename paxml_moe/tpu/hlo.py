@@ -95,14 +95,33 @@ def token_relayouts(hlo_text: str) -> Relayouts:
   They are found by following the tokens between the collectives and the expert kernels, so the size
   of other arrays does not matter. Reshaping a device's own tokens does not count.
   """
-  written = {}
-  for consumer, calls, _ in _steps(_parse(hlo_text).entry):
-    if sources := _TOKEN_SOURCES.get(_role(consumer) or ''):
-      for operand in consumer.operands:
-        *path, origin = _trace_back(operand)
-        if _role(origin) in sources and _holds_tokens(operand):
-          written |= {step: calls * step.largest_bytes for step in path if _is_relayout(step)}
+  hops = list(_token_hops(_parse(hlo_text)))
+  # Without a ring, a reduction after a combine is that of tensor parallelism, on local tokens.
+  has_ring = any(hop.source == 'all-gather' for hop in hops)
+  written = {
+    step: hop.calls * step.largest_bytes
+    for hop in hops
+    if has_ring or hop.target not in ('reduce-scatter', 'all-reduce')
+    for step in hop.path
+    if _is_relayout(step)
+  }
   return Relayouts(len(written), sum(written.values()))
+
+
+class _Hop(NamedTuple):
+  source: str | None
+  target: str | None
+  path: list[Instruction]  # What lies between them.
+  calls: int
+
+
+def _token_hops(module: Module) -> Iterator[_Hop]:
+  for target, calls, _ in _steps(module.entry):
+    if sources := _TOKEN_SOURCES.get(_role(target) or ''):
+      for operand in filter(_holds_tokens, target.operands):
+        *path, source = _trace_back(operand)
+        if _role(source) in sources:
+          yield _Hop(_role(source), _role(target), path, calls)
 
 
 def _steps(

@@ -9,6 +9,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.experts import tpu_rows
 from paxml_moe.kernels.experts.choice import kernels_for
 from paxml_moe.kernels.experts.plan import sort_slots
 from paxml_moe.layers.moe.dispatch import selfcheck
@@ -59,7 +60,9 @@ def test_kernels_match_numpy(kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize('dtype', ['float32', 'bfloat16'])
-def test_pallas_kernels_stay_in_bounds_on_a_simulated_tpu(dtype):
+def test_pallas_kernels_stay_in_bounds_on_a_simulated_tpu(dtype, monkeypatch):
+  # The simulator cannot split a grid of dynamic size between cores.
+  monkeypatch.setattr(tpu_rows, '_compiler_params', lambda _: pltpu.CompilerParams())
   kernels = dataclasses.replace(PALLAS, interpret=pltpu.InterpretParams())
   problem = dataclasses.replace(PROBLEM, width=200, top_k=3, length=70, dtype=dtype)
   assert not failures(selfcheck.kernel_checks(kernels, problem))

@@ -9,7 +9,8 @@ CPU_ROW_TILE = 512
 # (rows, inner, columns) by device kind. A tile of r rows does r FLOPs per byte of weights that it
 # reads, so chips that multiply faster for their memory's speed get taller ones.
 TPU_TILES = {
-  'TPU v5': (256, 2048, 1024),  # v5p
+  'TPU v5': (256, 2048, 1024),  # The two names of v5p.
+  'TPU v5p': (256, 2048, 1024),
   'TPU v6 lite': (512, 2048, 1024),
   'TPU7x': (512, 1024, 1024),
 }

@@ -26,14 +26,15 @@ class _Axis(NamedTuple):
 
   size: int
   row_shape: layout.RowShape
-  block: int
+  block: int  # What is wanted, until `_fit` has chosen.
 
-  @classmethod
-  def tiled(cls, size: int, row_shape: layout.RowShape, target: int) -> '_Axis':
-    """Takes the block nearest to `target` that the layout allows."""
-    unit = layout.LANES if len(row_shape) == 1 else layout.WIDTH_UNIT
-    blocks = [block for block in range(unit, size, unit) if size % block == 0] + [size]
-    return cls(size, row_shape, min(blocks, key=lambda block: abs(math.log(block / target))))
+  def nearest(self, target: float) -> '_Axis':
+    """Takes the block nearest to `target` that the layout allows, at most twice it if possible."""
+    unit = layout.LANES if len(self.row_shape) == 1 else layout.WIDTH_UNIT
+    blocks = [block for block in range(unit, self.size, unit) if self.size % block == 0]
+    blocks.append(self.size)
+    modest = [block for block in blocks if block <= 2 * target] or blocks[:1]
+    return self._replace(block=min(modest, key=lambda block: abs(math.log(block / target))))
 
   @property
   def steps(self) -> int:
@@ -45,6 +46,15 @@ class _Axis(NamedTuple):
     return pl.BlockSpec(
       (tile, major // self.steps, *lanes), lambda *point: (*index(*point), *[0] * len(lanes))
     )
+
+
+def _fit(first: _Axis, second: _Axis) -> tuple[_Axis, _Axis]:
+  """Chooses both blocks. Where one has to be larger than wanted, the other makes room for it."""
+
+  def beside(axis: _Axis, other: _Axis) -> _Axis:
+    return axis.nearest(axis.block * min(1, other.block / other.nearest(other.block).block))
+
+  return beside(first, second), beside(second, first)
 
 
 @jax.jit(static_argnames=('row_shape', 'transposed', 'blocks', 'interpret'))
@@ -61,11 +71,14 @@ def matmul(
   x, weight, tile = xs[0], weights[0][0], plan.tile
   order = -1 if transposed else 1
   inner_size, outer_size = weight.shape[1:][::order]
-  inner = _Axis.tiled(inner_size, x.shape[1:], blocks[0] * 2 // x.itemsize)
-  outer = _Axis.tiled(outer_size, row_shape, blocks[1])
+  inner, outer = _fit(
+    _Axis(inner_size, x.shape[1:], blocks[0] * 2 // x.itemsize),
+    _Axis(outer_size, row_shape, blocks[1]),
+  )
   inputs, outputs = len(xs), len(weights[0])
 
-  def kernel(_: Ref, xs: list[Ref], weights: list[list[Ref]], outs: list[Ref], sums: Ref) -> None:
+  def kernel(_: Ref, xs: list[Ref], weights: list[list[Ref]], *written: Ref) -> None:
+    *outs, sums = written
     step = pl.program_id(2)
 
     @pl.when(step == 0)
@@ -89,7 +102,7 @@ def matmul(
   blocks_size = tile * (inputs * inner.block + outputs * outer.block)
   blocks_size += inputs * outputs * inner.block * outer.block
   results = pl.pallas_call(
-    lambda group, xs, weights, *refs: kernel(group, xs, weights, refs[:-1], refs[-1]),
+    kernel,
     out_shape=[jax.ShapeDtypeStruct((len(x), *row_shape), x.dtype)] * outputs,
     grid_spec=pltpu.PrefetchScalarGridSpec(
       num_scalar_prefetch=1,
@@ -115,8 +128,7 @@ def outer_product(
 ) -> Array:
   """See `Kernels.outer_products`. Every group must have a tile, or its result is not written."""
   tile = plan.tile
-  left = _Axis.tiled(shape[1], x.shape[1:], target)
-  right = _Axis.tiled(shape[2], y.shape[1:], target)
+  left, right = _fit(_Axis(shape[1], x.shape[1:], target), _Axis(shape[2], y.shape[1:], target))
 
   def kernel(group: Ref, x: Ref, y: Ref, out: Ref, total: Ref) -> None:
     step, last = pl.program_id(2), pl.num_programs(2) - 1
