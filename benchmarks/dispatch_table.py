@@ -31,6 +31,8 @@ def _row(experiment: str, variant: str, folder: pathlib.Path) -> str:
     flags += [f'--exp={experiment}', f'--job_log_dir={folder}', f'--json={result_file}']
     # A model that does not fit exits with 1, and still has a result.
     subprocess.run([sys.executable, '-m', 'paxml_moe', '--mode=compile', *flags], stdout=sys.stderr)
+  if not result_file.exists():
+    return f'| `{variant}` | did not compile | | | |'
   result = json.loads(result_file.read_text())
   peak = f'{result["peak_hbm_bytes"] / _GIB:.1f}'
   if not result['fits']:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import paxml_moe  # noqa: F401  Sets JAX's environment, so it comes first.
+from paxml_moe import host  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax
@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument(f'--{name}', type=int, default=default)
   parser.add_argument('--row_tile', type=int)
   flags = parser.parse_args()
+  host.reuse_freed_memory()  # As training does.
 
   problem = Problem(1, flags.tokens, flags.width, flags.hidden, flags.experts, flags.top_k)
   inputs, ids, y_grad = jax.device_put(problem.draw())

@@ -18,7 +18,7 @@ class AllToAllDispatch(SortedDispatch):
   """Sends a token once for each of its K experts, where a ring sends it to every device."""
 
   @nn.nowrap
-  def _one_pass(
+  def one_pass(
     self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank
   ) -> jax.Array:
     here = Ring(shard.kernels, width=tokens.shape[1], three_d=shard.kernels.needs_3d)

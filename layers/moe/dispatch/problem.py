@@ -1,6 +1,7 @@
 """A lone expert layer with random inputs, for checking and timing dispatches."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
 
 def relative_error(actual: Any, expected: Any) -> float:
   actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-  return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+  return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-300))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Problem:
     def run(inputs: Inputs, ids: jax.Array, y_grad: jax.Array) -> Outcome:
       forward = wrap(lambda inputs: self.forward(dispatch, inputs, ids))
       y, pullback, summaries = jax.vjp(forward, inputs, has_aux=True)
-      return Outcome(y, *pullback(sharding.constrain(y_grad, TOKEN_AXES)), summaries)
+      return Outcome(y, pullback(sharding.constrain(y_grad, TOKEN_AXES))[0], summaries)
 
     return jax.jit(run)
 
@@ -104,5 +105,5 @@ def mesh_of(
 ) -> Mesh:
   """A mesh on the first devices. An axis that `shape` leaves out has size 1."""
   sizes = [shape.get(name, 1) for name in MESH_AXES]
-  grid = np.array((devices or jax.devices())[: np.prod(sizes)]).reshape(sizes)
+  grid = np.array((devices or jax.devices())[: math.prod(sizes)]).reshape(sizes)
   return Mesh(grid, MESH_AXES, axis_types=(axis_type,) * len(sizes))

@@ -21,7 +21,7 @@ class RingDispatch(SortedDispatch):
   _three_d: ClassVar[bool] = False
 
   @nn.nowrap
-  def _one_pass(
+  def one_pass(
     self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank
   ) -> jax.Array:
     ring = Ring(

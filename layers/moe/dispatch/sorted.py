@@ -46,7 +46,7 @@ class SortedDispatch(Dispatch):
   tpu_column_tile: int | None = None
 
   @nn.nowrap
-  def _one_pass(
+  def one_pass(
     self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank
   ) -> jax.Array:
     """On one device: the result [n, D] for `tokens` [n, D], whose `routing` [n, K] fits."""
@@ -70,7 +70,7 @@ class SortedDispatch(Dispatch):
 
       def one_pass(ids: jax.Array, inputs: tuple[jax.Array, jax.Array, ExpertBank]) -> jax.Array:
         tokens, weights, experts = inputs
-        return self._one_pass(shard, tokens, Routing(ids, weights), experts)
+        return self.one_pass(shard, tokens, Routing(ids, weights), experts)
 
       inputs = (tokens, weights, experts)
       dropped = extra = jnp.zeros((), jnp.int32)

@@ -5,13 +5,13 @@ from jax import Array
 
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.portable import Kernels
+from paxml_moe.kernels.experts.portable import Blocks, Kernels
 
 
 def grouped_matmul(
   kernels: Kernels,
   xs: list[Array],
-  weights: list[list[Array]],
+  weights: Blocks,
   plan: Plan,
   row_shape: layout.RowShape,
   transposed: bool = False,
@@ -24,7 +24,7 @@ def grouped_matmul(
 
 
 _Settings = tuple[Kernels, layout.RowShape, bool]
-_Operands = tuple[list[Array], list[list[Array]]]
+_Operands = tuple[list[Array], Blocks]
 
 
 def _forward(settings: _Settings, operands: _Operands, plan: Plan) -> list[Array]:
@@ -46,7 +46,7 @@ def _backward(
   return (x_grads, weight_grads), None
 
 
-def _columns(rows: list[list[Array]]) -> list[list[Array]]:
+def _columns(rows: Blocks) -> Blocks:
   return [list(column) for column in zip(*rows, strict=True)]
 
 

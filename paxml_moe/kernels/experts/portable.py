@@ -1,7 +1,6 @@
 """The four operations that experts need, in plain XLA. Other back ends replace some of them."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,6 +9,8 @@ from jax import Array
 
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan, sort_slots, take
+
+Blocks = list[list[Array]]  # The blocks of a matrix, by row and column. Each has all G groups.
 
 _OVER_ROWS = jax.lax.RaggedDotDimensionNumbers(
   dot_dimension_numbers=(((0,), (0,)), ((), ())), lhs_ragged_dimensions=[0], rhs_group_dimensions=[]
@@ -55,12 +56,7 @@ class Kernels:
     return take(rows, plan.row_of_slot).sum(axis=0, dtype=jnp.float32).astype(rows.dtype)
 
   def matmul(
-    self,
-    xs: Sequence[Array],
-    weights: Sequence[Sequence[Array]],
-    plan: Plan,
-    row_shape: layout.RowShape,
-    transposed: bool,
+    self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
     """A grouped block matmul: result j [R, *row_shape] is the sum of xs[i] @ weights[i][j].
 
@@ -77,8 +73,8 @@ class Kernels:
     ]
 
   def outer_products(
-    self, xs: Sequence[Array], ys: Sequence[Array], plan: Plan, shape: tuple[int, ...]
-  ) -> list[list[Array]]:
+    self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> Blocks:
     """The weights' gradients: result [i][j], of `shape`, has xs[i].T @ ys[j] for each group."""
     return [[self._outer_product(x, y, plan, shape) for y in ys] for x in xs]
 

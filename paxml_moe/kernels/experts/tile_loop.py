@@ -5,7 +5,6 @@ XLA's ragged dot on the CPU multiplies every row by every expert.
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax import Array
 
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.portable import Kernels
+from paxml_moe.kernels.experts.portable import Blocks, Kernels
 
 _TILE_COST_IN_ROWS = 32  # Fetching an expert's matrix takes as long as multiplying this many rows.
 
@@ -26,12 +25,7 @@ class TileLoopKernels(Kernels):
 
   @jax.jit(static_argnames=('self', 'row_shape', 'transposed'))
   def matmul(
-    self,
-    xs: Sequence[Array],
-    weights: Sequence[Sequence[Array]],
-    plan: Plan,
-    row_shape: layout.RowShape,
-    transposed: bool,
+    self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
     def step(tile: Array, outs: list[Array]) -> list[Array]:
       def product(x: Array, weight: Array) -> Array:
@@ -51,9 +45,9 @@ class TileLoopKernels(Kernels):
 
   @jax.jit(static_argnames=('self', 'shape'))
   def outer_products(
-    self, xs: Sequence[Array], ys: Sequence[Array], plan: Plan, shape: tuple[int, ...]
-  ) -> list[list[Array]]:
-    def step(tile: Array, totals: list[list[Array]]) -> list[list[Array]]:
+    self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> Blocks:
+    def step(tile: Array, totals: Blocks) -> Blocks:
       def rows(x: Array, width: int) -> Array:
         return layout.flatten(_take(_split(x, plan), tile), width)
 

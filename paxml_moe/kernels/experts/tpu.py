@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from jax import Array
 
 from paxml_moe.kernels.experts import layout, tpu_matmul, tpu_rows
 from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.portable import Kernels
+from paxml_moe.kernels.experts.portable import Blocks, Kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +39,7 @@ class PallasKernels(Kernels):
     return tpu_rows.combine(rows, plan, self.interpret)
 
   def matmul(
-    self,
-    xs: Sequence[Array],
-    weights: Sequence[Sequence[Array]],
-    plan: Plan,
-    row_shape: layout.RowShape,
-    transposed: bool,
+    self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
     blocks = (self.inner_tile, self.column_tile)
     return tpu_matmul.matmul(xs, weights, plan, row_shape, transposed, blocks, self.interpret)

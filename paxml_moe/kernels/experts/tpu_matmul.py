@@ -4,7 +4,7 @@ The grids end at the last live tile, so dead tiles cost nothing.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -59,8 +59,8 @@ def _fit(first: _Axis, second: _Axis) -> tuple[_Axis, _Axis]:
 
 @jax.jit(static_argnames=('row_shape', 'transposed', 'blocks', 'interpret'))
 def matmul(
-  xs: Sequence[Array],
-  weights: Sequence[Sequence[Array]],
+  xs: list[Array],
+  weights: list[list[Array]],
   plan: Plan,
   row_shape: layout.RowShape,
   transposed: bool,
@@ -118,7 +118,7 @@ def matmul(
     cost_estimate=_cost(len(x), weight.shape, x.itemsize, matrices=inputs * outputs),
     interpret=interpret,
     name='grouped_matmul',
-  )(plan.tile_group, list(xs), [list(row) for row in weights])
+  )(plan.tile_group, xs, weights)
   return list(results)
 
 
