@@ -38,6 +38,11 @@ def with_gradients(f):
   return run
 
 
+def set_mesh(mode, shape):
+  sizes = [shape.get(axis, 1) for axis in MESH_AXES]
+  return jax.set_mesh(jax.make_mesh(sizes, MESH_AXES, (AXIS_TYPES[mode],) * len(sizes)))
+
+
 def on_mesh(mode, shape, f, params, x, ctx):
   """`with_gradients(f)` as the trainer runs it: one replica at a time, each on its own mesh."""
 
@@ -46,8 +51,7 @@ def on_mesh(mode, shape, f, params, x, ctx):
     ctx = jax.tree.map(lambda field: sharding.constrain(field, TOKEN_AXES), ctx)
     return with_gradients(f)(params, sharding.constrain(x, HIDDEN_AXES), ctx)
 
-  sizes = [shape.get(axis, 1) for axis in MESH_AXES]
-  with jax.set_mesh(jax.make_mesh(sizes, MESH_AXES, (AXIS_TYPES[mode],) * len(sizes))):
+  with set_mesh(mode, shape):
     rows = jax.device_put((x, ctx), jax.P('data'))
     y, by_params, by_x = jax.device_get(
       jax.jit(functools.partial(per_replica, replica))(params, rows)

@@ -1,6 +1,8 @@
 """Gated DeltaNet against its recurrence, run token by token on each document alone."""
 
+import contextlib
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 
 from paxml_moe.errors import UserError
 from paxml_moe.layers.gated_delta_net import GatedDeltaNet
+from paxml_moe.sharding.axes import keep_whole
 from tests.layers import harness
 
 LAYER = GatedDeltaNet(
@@ -87,17 +90,22 @@ def test_editing_a_document_leaves_the_others_exactly_as_they_were():
   np.testing.assert_array_equal((before != after).any(-1), SEGMENTS == 2)
 
 
-def test_decoding_continues_the_prompt():
+@pytest.mark.parametrize(
+  'mesh', [{}, pytest.param({'context': 2, 'tensor': 4}, marks=pytest.mark.slow)], ids=str
+)
+def test_decoding_continues_the_prompt(mesh):
   ctx = harness.context([[0] * 8 + [1] * 16, [1] * 24])
 
   @jax.jit
   def decode(cache, x, part):
     variables = {'params': slowly_forgetting_weights(), **cache}
-    return LAYER.apply(variables, x, part.replace(whole=ctx), mutable=['cache'])
+    with keep_whole('length') if cache else contextlib.nullcontext():
+      return LAYER.apply(variables, x, part.replace(whole=ctx), mutable=['cache'])
 
   cache, pieces = {}, []
   for span in (np.s_[:, :10], *(np.s_[:, t : t + 1] for t in range(10, 24))):
-    y, cache = decode(cache, X[span], jax.tree.map(lambda field, span=span: field[span], ctx))
+    with harness.set_mesh('explicit', mesh):
+      y, cache = decode(cache, *jax.tree.map(operator.itemgetter(span), (X, ctx)))
     pieces.append(y)
   decoded = np.concatenate(pieces, 1) * ctx.token_mask[..., None]
   harness.assert_close(decoded, expected(slowly_forgetting_weights(), X, ctx)[0])
