@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from paxml_moe import errors
+from paxml_moe import errors, host
 from paxml_moe.data import files
 
 ENVIRONMENT_VARIABLE = 'PAXML_MOE_CACHE'
@@ -50,8 +50,7 @@ def entry(
 
 
 def _root() -> pathlib.Path:
-  usual = pathlib.Path(os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache'))
-  root = pathlib.Path(os.environ.get(ENVIRONMENT_VARIABLE) or usual / 'paxml_moe') / 'indexes'
+  root = host.cache_folder() / 'indexes'
   with contextlib.suppress(OSError):
     root.mkdir(parents=True, exist_ok=True)
   if not os.access(root, os.W_OK):
@@ -86,6 +85,9 @@ def _build(
   folder.mkdir()
   try:
     summary = build(folder)
+    for path in folder.iterdir():
+      with path.open('rb') as stream:
+        os.fsync(stream.fileno())
     # The summary comes last, so an entry that was interrupted is built again.
     summary['state'] = _state(folder, version)
     (folder / _SUMMARY).write_text(json.dumps(summary))

@@ -24,7 +24,8 @@ class Record(NamedTuple):
   span: tuple[int, bytes] | None = None  # Its offset and bytes, if the file can be read there.
 
 
-class Example(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Example:
   """A document of T tokens. Entry t of the per-token arrays is about predicting token t."""
 
   input_ids: np.ndarray  # [T] int32

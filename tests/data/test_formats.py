@@ -67,6 +67,7 @@ OTHER_FORMS = {
   'array.jsonl': json.dumps(ROWS),
   'strings.json': json.dumps(TEXTS),
   'pretty-objects.json': '\n'.join(json.dumps(row, indent=1) for row in ROWS),
+  'table-without-suffix': table(';'),
   'no-suffix': harness.jsonl(ROWS),
   'a.JSONL.GZ': gzip.compress(harness.jsonl(ROWS).encode()),
   'a.parquet': parquet(ROWS),
@@ -116,6 +117,12 @@ def test_how_a_file_is_laid_out_does_not_change_its_batches(name):
 )
 def test_unusual_records_are_read_whole(name, content, expected):
   assert harness.texts(harness.evaluate(harness.write(name, content), seq_len=70_000)) == expected
+
+
+@pytest.mark.parametrize(('name', 'kind'), [('a.jsonl', 'JSON'), ('a.tsv', 'CSV')])
+def test_records_in_a_txt_file_are_pointed_out(name, kind, caplog):
+  harness.train(harness.write('a.txt', CLEAN[name]))
+  assert f'looks like {kind}' in caplog.text
 
 
 def test_a_label_named_text_is_not_taken_for_the_header():

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -132,6 +133,16 @@ def test_very_uneven_documents_are_read_equally_often():
   targets = collections.Counter(int(n) for one in batches for n in one.labels[one.weights > 0])
   times_read = [targets[n] / (len(ids) - 1) for n, ids in enumerate(documents)]
   assert max(times_read) < 1.1 * min(times_read)
+
+
+def test_rows_inside_one_long_document_share_it():
+  path = harness.write('book.txt', 'word ' * 100_000)
+  reader = harness.packed(path, batch_size=64).open(LIMITS)
+  tracemalloc.start()
+  next(reader)
+  held, _ = tracemalloc.get_traced_memory()
+  tracemalloc.stop()
+  assert held < 2 * 4 * 500_000  # Two copies of it, as int32.
 
 
 def test_text_fills_every_training_row():

@@ -15,7 +15,10 @@ _READERS = {
   'parquet': (binary.read_parquet, 'row'),
   'tfrecord': (binary.read_tfrecord, 'record'),
 }
-_JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_OPENINGS = {
+  'json': re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:'),
+  'csv': re.compile(r'(?=.*[,;\t])("?\w*"?[,;\t])*"?text"?([,;\t]"?\w*"?)*\n', re.IGNORECASE),
+}
 
 
 def detect(file: files.File) -> str:
@@ -33,7 +36,13 @@ def detect(file: files.File) -> str:
     raise errors.UserError(
       f'{file.name} is binary, and not in a supported format: {", ".join(_READERS)}.'
     )
-  return file.named_format or ('json' if _JSON_OBJECTS.match(start) else 'text')
+  looks_like = next((kind for kind, opening in _OPENINGS.items() if opening.match(start)), 'text')
+  if file.named_format == 'text' != looks_like:
+    records.notify(
+      f'{file.name} is read as plain text, but looks like {looks_like.upper()}. If it is, give it '
+      f'the suffix .{looks_like}.'
+    )
+  return file.named_format or looks_like
 
 
 def read(

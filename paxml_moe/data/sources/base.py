@@ -2,7 +2,9 @@
 
 import abc
 import array
+import functools
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -43,7 +45,14 @@ class IndexedCorpus(Corpus):
       return
     for count in itertools.count(start[0] * size + start[1], stride):
       epoch, place = divmod(count, size)
-      yield (epoch, place), self.example(shuffling.permute(place, size, shuffling.mix(seed, epoch)))
+      index = shuffling.permute(place, size, shuffling.mix(seed, epoch))
+      example = self._in_use[index] = self._in_use.get(index) or self.example(index)
+      yield (epoch, place), example
+
+  @functools.cached_property
+  def _in_use(self) -> weakref.WeakValueDictionary[int, records.Example]:
+    """Every lane ends up inside the few longest documents, so lanes share one copy of each."""
+    return weakref.WeakValueDictionary()
 
 
 class Source(abc.ABC):

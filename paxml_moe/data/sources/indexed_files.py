@@ -156,7 +156,10 @@ class _FileCorpus(base.IndexedCorpus):
 def _read_range(path: str, offset: int, length: int) -> bytes:
   """Opens the file anew, since a corpus may have more files than a process can hold open."""
   try:
-    with open(path, 'rb', buffering=0) as stream:
-      return os.pread(stream.fileno(), length, offset)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+      return os.pread(descriptor, length, offset)
+    finally:
+      os.close(descriptor)
   except OSError as error:
     raise errors.UserError(f'{path} can no longer be read: {error.strerror}.') from None
