@@ -24,8 +24,7 @@ class Record(NamedTuple):
   span: tuple[int, bytes] | None = None  # Its offset and bytes, if the file can be read there.
 
 
-@dataclasses.dataclass(eq=False)
-class Example:
+class Example(NamedTuple):
   """A document of T tokens. Entry t of the per-token arrays is about predicting token t."""
 
   input_ids: np.ndarray  # [T] int32

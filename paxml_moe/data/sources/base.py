@@ -2,6 +2,7 @@
 
 import abc
 import array
+import dataclasses
 import functools
 import itertools
 import weakref
@@ -29,6 +30,13 @@ class Corpus(abc.ABC):
     """Examples from `start` on: reshuffled epochs without end, or with no seed one plain pass."""
 
 
+@dataclasses.dataclass
+class _Held:
+  """An example that a feed stands at. A tuple itself cannot be referred to weakly."""
+
+  example: records.Example
+
+
 class IndexedCorpus(Corpus):
   """A corpus that reads any example at the same cost, so that hosts can share the work."""
 
@@ -46,11 +54,11 @@ class IndexedCorpus(Corpus):
     for count in itertools.count(start[0] * size + start[1], stride):
       epoch, place = divmod(count, size)
       index = shuffling.permute(place, size, shuffling.mix(seed, epoch))
-      example = self._in_use[index] = self._in_use.get(index) or self.example(index)
-      yield (epoch, place), example
+      held = self._in_use[index] = self._in_use.get(index) or _Held(self.example(index))
+      yield (epoch, place), held.example
 
   @functools.cached_property
-  def _in_use(self) -> weakref.WeakValueDictionary[int, records.Example]:
+  def _in_use(self) -> weakref.WeakValueDictionary[int, _Held]:
     """Every lane ends up inside the few longest documents, so lanes share one copy of each."""
     return weakref.WeakValueDictionary()
 
