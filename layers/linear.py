@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax
 from flax import linen as nn
 
-from paxml_moe import sharding
 from paxml_moe.base_layer import Layer
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels import dense
 from paxml_moe.sharding import Axes
 from paxml_moe.weights import Constant, scaled_normal
 
@@ -31,10 +31,7 @@ class Linear(Layer):
       'kernel', (*inputs, *shape), (*in_axes, *axes), init, x.dtype, matrix=matrix
     )
     self.count_flops(2 * x.size * math.prod(shape))
-    source, target = 'ijk'[: len(inputs)], 'mno'[: len(shape)]
-    y = sharding.einsum(
-      f'bt{source},{source}{target}->bt{target}', x, kernel, out=(*TOKEN_AXES, *axes)
-    )
+    y = dense.project(x, kernel, (*TOKEN_AXES, *axes))
     if self.use_bias:
       y += self.weight('bias', shape, axes, Constant(0), cast=x.dtype)
     return y

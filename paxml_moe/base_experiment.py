@@ -37,6 +37,10 @@ class BaseExperiment:
     """The knobs that `--mini` changes. Extend it for each size knob that you add."""
     return {}
 
+  def stand_ins(self) -> dict[str, Any]:
+    """Values that the sweep gives to knobs which the user has to set, and has not."""
+    return {}
+
   def specialized(self) -> type['BaseExperiment']:
     """The class to use in place of this one, for an experiment whose knobs choose its parents."""
     return type(self)

@@ -7,10 +7,12 @@ host that request can only hang or leak, so the package switches it off before J
 import ctypes
 import glob
 import importlib.metadata
+import multiprocessing
 import os
 import pathlib
 import platform
 import sys
+import threading
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GOOGLE_PCI_VENDOR = '0x1ae0'
@@ -89,3 +91,13 @@ def cache_folder() -> pathlib.Path:
   """Where to keep what is costly to make and can be made again."""
   usual = pathlib.Path(os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache'))
   return pathlib.Path(os.environ.get('PAXML_MOE_CACHE') or usual / 'paxml_moe')
+
+
+def exit_with_parent() -> None:
+  """Ends this worker process as soon as the process that started it has gone."""
+
+  def watch(parent: multiprocessing.process.BaseProcess) -> None:
+    parent.join()
+    os._exit(1)
+
+  threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()

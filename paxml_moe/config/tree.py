@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fiddle as fdl
@@ -69,7 +69,7 @@ def outline(node: Any, name: str, indent: str = '') -> Iterator[str]:
       yield from outline(child, (name + step).removeprefix('.'), indent)
 
 
-def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
   """A line for each path at which two flattened configs differ."""
   return [
     f'{path}: {old.get(path, "(absent)")} -> {new.get(path, "(absent)")}'

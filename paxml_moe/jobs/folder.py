@@ -48,7 +48,7 @@ class JobFolder:
       in_use = True
     if any(processes.gather(in_use)):
       raise UserError(
-        f'{self.path} is in use by another launcher. Stop that one, or choose another --job_log_dir.'
+        f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
       )
     try:
       yield

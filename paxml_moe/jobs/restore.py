@@ -50,17 +50,12 @@ def from_newest(
   return None
 
 
-def read_weights(
-  checkpoint: Checkpoint, targets: Mapping[str, jax.ShapeDtypeStruct], advice: str = ''
-) -> Weights:
+def read_weights(checkpoint: Checkpoint, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
   saved = checkpoint.read_record().shapes('weights')
   wanted = {path: target.shape for path, target in targets.items()}
-  if changes := tree.differences(
-    *({key: str(shape) for key, shape in shapes.items()} for shapes in (saved, wanted))
-  ):
-    raise UserError(
-      f'The weights in {checkpoint.path} do not fit this model:\n{tree.abridged(changes)}\n{advice}'.strip()
-    )
+  if changes := tree.differences(saved, wanted):
+    problem = f'The weights in {checkpoint.path} do not fit this model:\n{tree.abridged(changes)}'
+    raise UserError(problem)
   return checkpoint.read_arrays('weights', targets)
 
 
@@ -83,21 +78,15 @@ def check_same_run(
     knobs = [line for line in tree.differences(record.settings, settings) if line[0].isupper()]
     raise UserError(
       f'{checkpoint.path} was trained with another {what}:\n{tree.abridged(knobs + changes)}\n'
-      f'Undo the change to go on in this folder. {start_anew_advice(checkpoint)}'
+      'Undo the change to go on in this folder. To start a new run from these weights, give a new '
+      f'--job_log_dir and --fdl.INIT_FROM={checkpoint.path}'
     )
   return record
 
 
-def start_anew_advice(checkpoint: Checkpoint) -> str:
-  return (
-    'To start a new run from these weights, give a new --job_log_dir and '
-    f'--fdl.INIT_FROM={checkpoint.path}'
-  )
-
-
 def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
   record, wanted = checkpoint.read_record(), program.abstract_state
-  weights = read_weights(checkpoint, wanted.weights, start_anew_advice(checkpoint))
+  weights = read_weights(checkpoint, wanted.weights)
   targets = named_leaves(wanted.optimizer)
   if record.shapes('optimizer') == {name: target.shape for name, target in targets.items()}:
     arrays = checkpoint.read_arrays('optimizer', targets)

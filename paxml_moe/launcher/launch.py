@@ -22,7 +22,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import runtime
 from paxml_moe.model.forward import Weights
 from paxml_moe.program import Program
-from paxml_moe.sharding.mesh import count_slices
+from paxml_moe.sharding.mesh import count_slices, mini_device_count
 from paxml_moe.tpu import topologies
 
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Launch:
       host.favor_compile_time()
       if count is None and flags.exp:
         shapes = (getattr(self._experiment, f'{name}_MESH_SHAPE', None) for name in ('ICI', 'DCN'))
-        count = max(runtime.mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
+        count = max(mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
     if count is not None:
       runtime.simulate_cpu_devices(count)
     runtime.join_processes(flags)

@@ -3,26 +3,14 @@
 import argparse
 import contextlib
 import logging
-import math
 import os
 
 import jax
 
 from paxml_moe import host
 from paxml_moe.errors import UserError
-from paxml_moe.sharding.mesh import MeshShape, count_slices, named_sizes
 
-_MINI_DEVICES = 8
 _HEARTBEAT_SECONDS = 60  # After this long without a sign of one process, the others exit.
-
-
-def mini_device_count(ici_shape: MeshShape | None, dcn_shape: MeshShape | None) -> int:
-  """Eight, or more if the mesh's axes need them."""
-  sizes = named_sizes(ici_shape).values()
-  needed = math.prod(map(abs, sizes)) * count_slices(dcn_shape)
-  if -1 not in sizes:
-    return max(needed, _MINI_DEVICES)
-  return needed * max(-(-_MINI_DEVICES // needed), 2)
 
 
 def simulate_cpu_devices(count: int) -> None:

@@ -17,6 +17,7 @@ from paxml_moe.sharding.ops import AXIS_TYPES
 MeshShape = dict[str, int] | list[int]
 """Sizes by axis name, or Pax's [replica, data, mdl]. A missing axis is 1; one may be -1."""
 
+_MINI_DEVICES = 8
 _PAX_AXES = ('data', 'fsdp', 'tensor')
 
 
@@ -57,6 +58,12 @@ class MeshLayout:
     """Each axis's size over all slices."""
     ici, dcn = self._resolve(num_devices)
     return {axis: ici[axis] * dcn[axis] for axis in MESH_AXES}
+
+  @property
+  def fixed_size(self) -> int | None:
+    """How many devices it needs. None if an axis takes whatever there is."""
+    size = math.prod(named_sizes(self.ici_shape).values()) * count_slices(self.dcn_shape)
+    return size if size > 0 else None
 
   def has_axis(self, axis: str) -> bool:
     return any(named_sizes(shape)[axis] != 1 for shape in (self.ici_shape, self.dcn_shape))
@@ -148,6 +155,15 @@ def count_slices(dcn_shape: MeshShape | None) -> int:
   if -1 in sizes:
     raise UserError(f'DCN_MESH_SHAPE must give the number of slices, not -1; got {dcn_shape}.')
   return math.prod(sizes)
+
+
+def mini_device_count(ici_shape: MeshShape | None, dcn_shape: MeshShape | None) -> int:
+  """Eight, or more if the mesh's axes need them."""
+  sizes = named_sizes(ici_shape).values()
+  needed = math.prod(map(abs, sizes)) * count_slices(dcn_shape)
+  if -1 not in sizes:
+    return max(needed, _MINI_DEVICES)
+  return needed * max(-(-_MINI_DEVICES // needed), 2)
 
 
 def _slices(devices: Sequence[Any], count: int) -> list[Sequence[Any]]:

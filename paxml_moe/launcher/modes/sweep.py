@@ -1,0 +1,50 @@
+"""`--mode=sweep`."""
+
+import os
+import pathlib
+import textwrap
+from typing import Any
+
+from paxml_moe.config.job import configure
+from paxml_moe.errors import RunError, UserError, check_choice
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.sweep import results as results_lib
+from paxml_moe.sweep.runner import Sweep
+from paxml_moe.sweep.tiers import TIERS
+
+_MAX_WORKERS = 4  # A TPU compilation of a large model takes several GB.
+
+
+def run(launch: Launch) -> Any:
+  flags = launch.flags
+  sweep = Sweep(
+    flags.exp,
+    flags.tags,
+    flags.tier or 'quick',
+    flags.overrides,
+    flags.goldens,
+    flags.update_goldens,
+  )
+  check_choice('tier', sweep.tier, TIERS)
+  if flags.overrides and flags.update_goldens:
+    raise UserError(
+      'Overrides turn the golden checks off, so they cannot go with --update_goldens.'
+    )
+  for entry in sweep.entries() if flags.overrides.knobs else ():
+    configure(entry.experiment, entry.experiment().stand_ins() | dict(flags.overrides.knobs))
+
+  folder = JobFolder(flags.job_log_dir or os.path.join('runs', 'sweep'))
+  with folder.locked():
+    workers = min(os.cpu_count() or 1, _MAX_WORKERS)
+    results = sweep.run(pathlib.Path(folder.path) / 'progress.jsonl', workers)
+  failures = [result for result in results if not result.passed]
+  for failure in failures:
+    print(f'\n{failure.experiment}, {failure.check}:\n{textwrap.indent(failure.detail, "  ")}')
+  print(f'\n{results_lib.table(results)}\n')
+  pathlib.Path(flags.junit or folder.path / 'junit.xml').write_text(results_lib.junit(results))
+  found = list(map(vars, results))
+  if failures:
+    raise RunError(f'{len(failures)} of {len(results)} checks failed.', found)
+  print(f'All {len(results)} checks hold.')
+  return found

@@ -1,0 +1,75 @@
+"""Checks of an experiment at its real size. None allocates a weight."""
+
+import functools
+import importlib.metadata
+
+import jax
+
+from paxml_moe.config import tree
+from paxml_moe.program import Program
+from paxml_moe.sharding.mesh import count_slices
+from paxml_moe.sweep import compare, goldens
+from paxml_moe.sweep.subject import NUM_DEVICES, Subject
+from paxml_moe.tables import format_bytes
+from paxml_moe.tpu import topologies
+from paxml_moe.tpu.compilation import CompiledStep, compile_step
+
+_MEMORY_TOLERANCE = 0.03
+
+
+class FullSizeChecks:
+  def __init__(self, subject: Subject, golden: goldens.Golden | None) -> None:
+    self._subject, self._golden = subject, golden
+
+  def config(self) -> str:
+    """The config tree and the parameter counts are the golden ones."""
+    blueprint, config = self._program.blueprint, self._subject.full_size.config
+    counts = f'{blueprint.parameters:,} parameters, {blueprint.active_parameters:,} active'
+    if self._golden:
+      lines = [
+        counts,
+        *tree.outline(config.task, 'task'),
+        *tree.outline(config.datasets, 'datasets'),
+      ]
+      self._golden.check_text('config', '\n'.join(lines))
+    return counts
+
+  def trace(self) -> str:
+    """The training step traces on the real mesh."""
+    program = self._program
+    program.train_step.trace(program.abstract_state, program.abstract_batch(self._batch_fields))
+    return f'on {program.mesh.size} devices'
+
+  def fits(self) -> str:
+    """The real TPU compiler accepts the step, and it fits."""
+    step = self._compiled
+    peak = f'{format_bytes(step.peak_bytes)} of {format_bytes(step.capacity_bytes or 0)}'
+    if not step.fits:
+      raise compare.Mismatch(f'It needs {peak}.\n{step.refusal[:2000]}')
+    return peak
+
+  def memory(self) -> str:
+    """The peak is the golden one. Each release of the compiler has its own."""
+    assert self._golden is not None
+    section = f'memory with libtpu {importlib.metadata.version("libtpu")}'
+    peak = {'peak GiB': [round(self._compiled.peak_bytes / 2**30, 2)]}
+    expected = goldens.as_series(self._golden.expected(section, goldens.as_text(peak)))
+    return compare.relative('peak GiB', peak['peak GiB'], expected['peak GiB'], _MEMORY_TOLERANCE)
+
+  @functools.cached_property
+  def _program(self) -> Program:
+    job = self._subject.full_size
+    if (topology := job.task.mesh.topology) is not None:
+      return job.program(topologies.devices(topology, count_slices(job.task.mesh.dcn_shape)))
+    count = job.task.mesh.fixed_size or NUM_DEVICES
+    return job.program(jax.devices()[:count] if count <= jax.device_count() else count)
+
+  @property
+  def _batch_fields(self) -> frozenset[str]:
+    # The mini version's, since the real data need not be within reach.
+    plain = self._subject.plain
+    return plain.job.train_input.batch_fields(plain.program.blueprint.limits)
+
+  @functools.cached_property
+  def _compiled(self) -> CompiledStep:
+    return compile_step(self._program, self._batch_fields)

@@ -1,0 +1,58 @@
+"""Golden files: one for each experiment, as plain text in named sections."""
+
+import dataclasses
+import difflib
+import inspect
+import pathlib
+import re
+
+from paxml_moe.sweep.compare import Mismatch
+
+
+@dataclasses.dataclass(frozen=True)
+class Golden:
+  path: pathlib.Path
+  update: bool = False
+
+  @classmethod
+  def of(cls, experiment: type, folder: str | None = None, update: bool = False) -> 'Golden':
+    """In `folder`, or else in the nearest `goldens/` of the experiment's package, or beside it."""
+    home = pathlib.Path(inspect.getfile(experiment)).parent
+    packages = [parent for parent in (home, *home.parents) if (parent / '__init__.py').exists()]
+    nearest = next((parent for parent in packages if (parent / 'goldens').is_dir()), home)
+    return cls(pathlib.Path(folder or nearest / 'goldens') / f'{experiment.__name__}.txt', update)
+
+  def expected(self, section: str, current: str) -> str:
+    """A section's text. When updating, `current` is written and becomes it."""
+    sections = self._sections()
+    if self.update:
+      sections[section] = current
+      self.path.parent.mkdir(parents=True, exist_ok=True)
+      self.path.write_text(
+        '\n'.join(f'# {name}\n{text}\n' for name, text in sorted(sections.items()))
+      )
+    if section not in sections:
+      raise Mismatch(f'{self.path} has no golden {section}. Write it with --update_goldens.')
+    return sections[section]
+
+  def check_text(self, section: str, current: str) -> None:
+    expected = self.expected(section, current)
+    sides = (expected.splitlines(), current.splitlines(), self.path.name, 'now')
+    if diff := list(difflib.unified_diff(*sides, lineterm='', n=1)):
+      raise Mismatch('\n'.join(diff))
+
+  def _sections(self) -> dict[str, str]:
+    text = self.path.read_text() if self.path.exists() else ''
+    _, *parts = re.split(r'^# (.+)\n', text, flags=re.MULTILINE)
+    return {name: body.strip() for name, body in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def as_text(series: dict[str, list[float]]) -> str:
+  return '\n'.join(
+    f'{name}: {" ".join(f"{x:.9g}" for x in values)}' for name, values in series.items()
+  )
+
+
+def as_series(text: str) -> dict[str, list[float]]:
+  lines = (line.partition(': ') for line in text.splitlines())
+  return {name: list(map(float, values.split())) for name, _, values in lines}

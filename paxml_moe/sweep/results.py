@@ -1,0 +1,57 @@
+"""A check's outcome, and the forms in which a sweep's outcomes are shown."""
+
+import dataclasses
+import re
+import traceback
+from collections.abc import Callable, Sequence
+from xml.etree import ElementTree
+
+from paxml_moe.errors import RunError, UserError
+from paxml_moe.sweep.compare import Mismatch
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+  experiment: str
+  check: str
+  passed: bool
+  detail: str
+
+
+def attempt(check: Callable[[], str]) -> tuple[bool, str]:
+  """Whether a check passes, and its detail. A crash is a failure like any other."""
+  try:
+    return True, check()
+  except (Mismatch, UserError, RunError) as error:
+    return False, str(error)
+  except (Exception, SystemExit):
+    return False, traceback.format_exc(limit=-4)
+
+
+def table(results: Sequence[Result]) -> str:
+  """Experiments by checks, in Markdown. A dash is a check that does not apply."""
+  marks = {(one.experiment, one.check): 'ok' if one.passed else 'FAIL' for one in results}
+  by_count = sorted(results, key=lambda one: -sum(name == one.experiment for name, _ in marks))
+  checks = list(dict.fromkeys(one.check for one in by_count))
+  rows = [['experiment', *checks]] + [
+    [name, *(marks.get((name, check), '-') for check in checks)]
+    for name in dict.fromkeys(one.experiment for one in results)
+  ]
+  widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+  rows.insert(1, ['-' * width for width in widths])
+  return '\n'.join(f'| {" | ".join(map(str.ljust, row, widths))} |' for row in rows)
+
+
+def junit(results: Sequence[Result]) -> str:
+  failures = sum(not one.passed for one in results)
+  suites = ElementTree.Element('testsuites')
+  suite = ElementTree.SubElement(
+    suites, 'testsuite', name='sweep', tests=str(len(results)), failures=str(failures)
+  )
+  for one in results:
+    case = ElementTree.SubElement(suite, 'testcase', classname=one.experiment, name=one.check)
+    if not one.passed:
+      detail = re.sub(r'[\x00-\x08\x0b-\x1f]', '?', one.detail)  # XML cannot hold these.
+      ElementTree.SubElement(case, 'failure', message=detail.partition('\n')[0]).text = detail
+  ElementTree.indent(suites)
+  return ElementTree.tostring(suites, encoding='unicode', xml_declaration=True) + '\n'

@@ -1,0 +1,111 @@
+"""One experiment under test, and short training runs of its mini version."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.config import knobs
+from paxml_moe.config.job import Job, Overrides, configure
+from paxml_moe.data.batch import Batch
+from paxml_moe.program import Program
+from paxml_moe.sharding.mesh import MeshLayout, mini_device_count
+from paxml_moe.sweep import features
+from paxml_moe.training import figures
+
+NUM_DEVICES = 8  # Those that an experiment with no topology is taken to have.
+_STEPS = 3
+_ROWS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+  """What a few training steps gave.
+
+  Attributes:
+    steps: Each step's figures.
+    gradients: Each step's raw gradients, by path.
+    weights: Those that each step started from.
+  """
+
+  steps: list[figures.Figures]
+  gradients: list[dict[str, np.ndarray]]
+  weights: list[dict[str, np.ndarray]]
+
+  def series(self, name: str) -> np.ndarray:
+    return np.array([step[name] for step in self.steps])
+
+
+class Variant:
+  """The mini experiment under some settings. It compiles its step once."""
+
+  def __init__(self, job: Job, num_devices: int) -> None:
+    self.job = job
+    self.program: Program = job.program(jax.devices()[:num_devices])
+
+  def put(self, weights: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
+    return jax.device_put(dict(weights), self.program.shardings.weights)
+
+  @functools.cached_property
+  def batches(self) -> list[Batch]:
+    reader = self.job.train_input.open(self.program.blueprint.limits)
+    return [next(reader) for _ in range(_STEPS)]
+
+  def train(self, weights: Mapping[str, np.ndarray], batches: Sequence[Batch] = ()) -> Trial:
+    program, trial = self.program, Trial([], [], [])
+    state = program.new_state(self.put(weights))
+    for batch in batches or self.batches:
+      trial.weights.append(jax.device_get(state.weights))
+      on_devices = program.put_batch(batch, program.batch_size)
+      state, *results = program.train_step_with_gradients(state, on_devices)
+      report, gradients = jax.device_get(results)
+      trial.steps.append(figures.of_step(report, program.blueprint)[0])
+      trial.gradients.append(gradients)
+    return trial
+
+
+class Subject:
+  """An experiment with the user's overrides, and with further `settings` of the sweep's."""
+
+  def __init__(
+    self, experiment: type[BaseExperiment], overrides: Overrides, settings: Mapping[str, Any] = {}
+  ) -> None:
+    self.experiment, self.overrides = experiment, overrides
+    self._knobs = {**experiment().stand_ins(), **overrides.knobs}
+    self._settings = {'GLOBAL_BATCH_SIZE': _ROWS, **features.EXACT, **settings}
+
+  @functools.cached_property
+  def full_size(self) -> Job:
+    return Job(configure(self.experiment, self._knobs, False, lambda: NUM_DEVICES), self.overrides)
+
+  @functools.cached_property
+  def knobs(self) -> dict[str, Any]:
+    """Those of the mini version."""
+    return knobs.values_of(configure(self.experiment, self._knobs, True, lambda: NUM_DEVICES))
+
+  def variant(self, settings: Mapping[str, Any] = {}) -> Variant:
+    """Settings for knobs that the experiment lacks are left out."""
+    ours = {
+      name: value for name, value in {**self._settings, **settings}.items() if name in self.knobs
+    }
+    ici, dcn = ({**self.knobs, **ours}.get(f'{name}_MESH_SHAPE') for name in ('ICI', 'DCN'))
+    count = MeshLayout(ici or {}, dcn).fixed_size or mini_device_count(ici, dcn)
+    experiment = configure(self.experiment, self._knobs | ours, True, lambda: count)
+    # Whether each override takes effect is checked at full size.
+    return Variant(Job(experiment, Overrides(edits=self.overrides.edits)), count)
+
+  @functools.cached_property
+  def plain(self) -> Variant:
+    return self.variant(features.REFERENCE)
+
+  @functools.cached_property
+  def first_weights(self) -> dict[str, np.ndarray]:
+    return jax.device_get(self.plain.program.initial_weights())
+
+  @functools.cached_property
+  def reference(self) -> Trial:
+    return self.plain.train(self.first_weights)
