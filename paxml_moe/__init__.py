@@ -4,8 +4,6 @@ import pathlib
 
 from paxml_moe import host
 
-__version__ = '0.1.0'
-
 # A checkout keeps layers/, tasks/ and experiments/ beside this package; a wheel has them inside.
 _package = pathlib.Path(__file__).resolve().parent
 if not (_package / 'layers').is_dir():

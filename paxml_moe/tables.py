@@ -1,5 +1,6 @@
-"""Text for people: aligned columns and sizes."""
+"""Text for people: aligned columns, sizes, and a model's output."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -15,3 +16,8 @@ def format_bytes(count: float) -> str:
     if count >= size:
       return f'{count / size:,.2f} {unit}'
   return f'{count / 2**10:.2f} KiB'
+
+
+def printable(text: str) -> str:
+  """A model may emit control characters, which must not reach a terminal as commands."""
+  return re.sub(r'[\x00-\x08\x0b-\x1f\x7f-\x9f]', lambda match: repr(match[0])[1:-1], text)

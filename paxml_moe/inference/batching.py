@@ -15,15 +15,15 @@ def round_up(number: int, multiple: int) -> int:
   return number + -number % multiple
 
 
-def map_rows(program: Program, fn: Callable[[Any], Any], arrays: Any, max_rows: int) -> Any:
-  """`fn` on NumPy arrays [B, ...], which every host has whole. Added rows are zeros."""
+def map_rows(program: Program, fn: Callable[[Any], Any], arrays: Any, rows: int) -> Any:
+  """`fn` on NumPy arrays [B, ...] that every host has whole, `rows` at a time, padded with 0."""
   total = len(jax.tree.leaves(arrays)[0])
   with program.tracing():
-    size = round_up(max(min(total, max_rows), 1), axes.num_shards('batch'))
+    size = round_up(max(rows, 1), axes.num_shards('batch'))
     by_row = NamedSharding(program.mesh, axes.spec(('batch',)))
 
-  def put(rows: np.ndarray) -> jax.Array:
-    padded = np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+  def put(part: np.ndarray) -> jax.Array:
+    padded = np.pad(part, [(0, size - len(part))] + [(0, 0)] * (part.ndim - 1))
     return jax.make_array_from_callback(padded.shape, by_row, padded.__getitem__)
 
   results = [
@@ -31,3 +31,8 @@ def map_rows(program: Program, fn: Callable[[Any], Any], arrays: Any, max_rows: 
     for start in range(0, max(total, 1), size)
   ]
   return jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *results)
+
+
+def rows_that_fit(program: Program, length: int) -> int:
+  """As many rows of this length as make a microbatch of training, which is known to fit."""
+  return program.batch_size * program.seq_len // (program.task.train.accumulation_steps * length)

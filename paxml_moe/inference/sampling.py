@@ -12,8 +12,9 @@ from paxml_moe import sharding
 from paxml_moe.base_task import Decode
 from paxml_moe.context import Context
 from paxml_moe.data.examples import Example
+from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.errors import UserError
-from paxml_moe.inference.batching import map_rows
+from paxml_moe.inference.batching import map_rows, rows_that_fit
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.program import Program
 from paxml_moe.sharding.axes import keep_whole
@@ -31,19 +32,29 @@ class _Rows(NamedTuple):
 
 
 class Sampler:
-  """Compiles once for each number of rows and each power of two that bounds the prompts' length."""
+  """Compiles once for each number of rows and each power of two that bounds the prompts' length.
 
-  def __init__(self, program: Program, stop_tokens: Sequence[int] = ()) -> None:
-    """`stop_tokens` serve where the task's decoding settings name none."""
-    self._program, self._settings = program, program.task.decode
+  Args:
+    program: Its task has the decoding settings.
+    tokenizer: Its end of text stops a row, unless those settings name other tokens.
+    shape: (rows, longest prompt) fixes the shape, so that there is one compilation for all calls.
+  """
+
+  def __init__(
+    self, program: Program, tokenizer: Tokenizer | None = None, shape: tuple[int, int] = (0, 0)
+  ) -> None:
+    self._program, self._settings, self._shape = program, program.task.decode, shape
     stops = self._settings.stop_tokens
-    stops = tuple(stop_tokens if stops is None else stops)
+    if stops is None:
+      stops = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
     if outside := [token for token in stops if not 0 <= token < program.blueprint.vocab_size]:
       raise UserError(f'The stop token {outside[0]} is outside the vocabulary.')
-    self._sample = program.jit(functools.partial(_sample, program.model, self._settings, stops))
+    self._sample = program.jit(
+      functools.partial(_sample, program.model, self._settings, tuple(stops))
+    )
 
   def __call__(
-    self, weights: Weights, prompts: Sequence[Any], first_index: int = 0, max_prompt_len: int = 1
+    self, weights: Weights, prompts: Sequence[Any], first_index: int = 0
   ) -> list[Example]:
     """A rollout for each prompt of ids, with the prompt in it.
 
@@ -52,14 +63,16 @@ class Sampler:
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     if not lengths.all():
       raise UserError(f'Prompt {lengths.argmin() + 1} is empty. There is nothing to continue.')
-    width = 1 << int(max(lengths.max(), max_prompt_len) - 1).bit_length()
+    count, width = self._shape
+    if lengths.max() > width:
+      width = 1 << int(lengths.max() - 1).bit_length()
     padded = np.stack([np.pad(np.asarray(ids, np.int32), (width - len(ids), 0)) for ids in prompts])
     streams = np.arange(first_index, first_index + len(prompts), dtype=np.uint32)
-    program = self._program
-    max_rows = program.batch_size * program.seq_len // (width + self._settings.max_steps)
-    rows = map_rows(
-      program, lambda inputs: self._sample(weights, *inputs), (padded, lengths, streams), max_rows
+    count = count or min(
+      len(prompts), rows_that_fit(self._program, width + self._settings.max_steps)
     )
+    inputs = (padded, lengths, streams)
+    rows = map_rows(self._program, lambda part: self._sample(weights, *part), inputs, count)
     return [
       Example(
         input_ids=rows.tokens[row, real],

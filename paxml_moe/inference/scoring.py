@@ -12,7 +12,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import ROUTE_LIVE, Batch, ModelLimits
 from paxml_moe.data.examples import Example, check_routes
 from paxml_moe.errors import UserError
-from paxml_moe.inference.batching import map_rows, round_up
+from paxml_moe.inference.batching import map_rows, round_up, rows_that_fit
 from paxml_moe.model.forward import Weights
 from paxml_moe.program import Program
 from paxml_moe.training.objective import context_of
@@ -24,10 +24,10 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-  """Compiles once for each shape of input."""
+  """Compiles once for each shape of input, or for each length if `rows` fixes the batch."""
 
-  def __init__(self, program: Program) -> None:
-    self._program = program
+  def __init__(self, program: Program, rows: int | None = None) -> None:
+    self._program, self._rows = program, rows
 
     def score(weights: Weights, batch: Batch) -> Scores:
       batch = jax.tree.map(lambda field: sharding.constrain(field, TOKEN_AXES), batch)
@@ -54,10 +54,9 @@ class Scorer:
     def pad(field: np.ndarray) -> np.ndarray:
       return np.pad(field, [(0, 0), (0, extra)] + [(0, 0)] * (field.ndim - 2))
 
-    # As many tokens at once as a microbatch of training holds.
-    tokens = program.batch_size * program.seq_len // program.task.train.accumulation_steps
+    rows = self._rows or min(len(batch.input_ids), rows_that_fit(program, length))
     score = functools.partial(self._score, weights)
-    logprobs, routes = map_rows(program, score, jax.tree.map(pad, batch), tokens // length)
+    logprobs, routes = map_rows(program, score, jax.tree.map(pad, batch), rows)
     logprobs = np.where(batch.weights > 0, logprobs[:, :length], np.float32(0))
     return Scores(logprobs[:, :-1], None if routes is None else routes[:, :length])
 

@@ -30,7 +30,7 @@ def _matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def _backward(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
   x, kernel = saved
-  # A dot that contracts its left operand's first axis runs at half the speed, so x is really turned.
+  # A dot that contracts its left operand's first axis runs at half speed, so x is really turned.
   return d_y @ kernel.T, jnp.matmul(jax.lax.optimization_barrier(x.T), d_y)
 
 

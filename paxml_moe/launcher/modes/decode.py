@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from typing import Any
 
 from paxml_moe import processes
@@ -10,6 +9,7 @@ from paxml_moe.data.examples import Example, read_examples
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.launcher.launch import Launch, make_room_for
+from paxml_moe.tables import printable
 from paxml_moe.training.figures import finite_or_none
 
 _log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def run(launch: Launch) -> dict[str, Any]:
     make_room_for(flags.output)
   examples = read_examples(flags.input, limits, tokenizer, launch.job.train_input)
   prompts = [example.input_ids for example in examples]
-  sampler = sampler_of(launch)
+  sampler = Sampler(launch.program, tokenizer)
   loaded = launch.weights()
   records = [_as_record(rollout, tokenizer) for rollout in sampler(loaded.weights, prompts)]
   if not flags.output:
@@ -32,16 +32,6 @@ def run(launch: Launch) -> dict[str, Any]:
       file.writelines(json.dumps(finite_or_none(record)) + '\n' for record in records)
     _log.info('Wrote %d rollouts to %s.', len(records), flags.output)
   return {'step': loaded.step, 'rollouts': len(records), 'output': flags.output}
-
-
-def sampler_of(launch: Launch) -> Sampler:
-  end = launch.tokenizer.eos_id if launch.tokenizer else None
-  return Sampler(launch.program, [] if end is None else [end])
-
-
-def printable(text: str) -> str:
-  """A model may emit control characters, which must not reach a terminal as commands."""
-  return re.sub(r'[\x00-\x08\x0b-\x1f\x7f-\x9f]', lambda match: repr(match[0])[1:-1], text)
 
 
 def _as_record(rollout: Example, tokenizer: Tokenizer | None) -> dict[str, Any]:

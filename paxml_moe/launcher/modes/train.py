@@ -4,8 +4,9 @@ import logging
 from typing import Any
 
 from paxml_moe.errors import UserError
+from paxml_moe.inference.sampling import Sampler
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.launcher.modes import decode
+from paxml_moe.tables import printable
 from paxml_moe.training import loop
 
 _log = logging.getLogger(__name__)
@@ -19,6 +20,6 @@ def run(launch: Launch) -> dict[str, Any]:
   trained = loop.train(launch.job, program, launch.folder, launch.flags.enable_summary_writer)
   if prompt is not None and launch.tokenizer is not None:
     ids = launch.tokenizer.encode_prompt(prompt)
-    (rollout,) = decode.sampler_of(launch)(trained.weights, [ids])
-    _log.info('A sample:\n%s', decode.printable(launch.tokenizer.decode(rollout.input_ids)))
+    (rollout,) = Sampler(program, launch.tokenizer)(trained.weights, [ids])
+    _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))
   return {'step': trained.step, 'loss': trained.loss, 'eval_loss': trained.eval_loss}

@@ -1,0 +1,51 @@
+# Needs only Python 3.11 or newer, with pip. Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+# constraints.txt pins the versions for Python 3.11. A newer Python takes the newest JAX.
+PINS := $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
+EXTRAS := dev$(if $(wildcard /dev/nvidia0),$(shell echo ,)cuda)
+WORKERS ?= 2
+
+.PHONY: setup praxis train test test-full lint typecheck
+
+setup: .venv/installed
+
+train: setup
+	$(BIN)/python main.py --exp=Quickstart $(ARGS)
+
+test: praxis
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-full: praxis .venv/oracle-installed
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m '' $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy needs the layout of the installed package, so it gets one made of links.
+typecheck: setup
+	rm -rf build/typing
+	mkdir -p build/typing/paxml_moe
+	ln -s "$(CURDIR)"/paxml_moe/[!_]* "$(CURDIR)"/paxml_moe/__*.py build/typing/paxml_moe/
+	ln -s "$(CURDIR)"/layers "$(CURDIR)"/tasks "$(CURDIR)"/experiments build/typing/paxml_moe/
+	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache paxml_moe
+
+praxis: .venv/praxis-installed
+
+.venv/installed: setup.py constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --upgrade pip
+	$(PIP) $(PINS) --editable '.[$(EXTRAS)]'
+	touch $@
+
+# Praxis pins a JAX that is too old for explicit sharding, so it goes in without its pins.
+.venv/praxis-installed: .venv/installed
+	$(PIP) --no-deps praxis==1.4.0 lingvo==0.14.2
+	$(PIP) $(PINS) --no-warn-conflicts sympy einops jaxtyping typeguard chex
+	touch $@
+
+.venv/oracle-installed: .venv/installed
+	$(PIP) $(PINS) --no-warn-conflicts torch transformers
+	touch $@

@@ -1,0 +1,144 @@
+"""Sampling, scoring and updating in one process, for reinforcement learning."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.config.identity import model_identity
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.data import fields, packing, records, tokenizers
+from paxml_moe.data.examples import Example
+from paxml_moe.errors import UserError
+from paxml_moe.inference import scoring
+from paxml_moe.inference.sampling import Sampler
+from paxml_moe.jobs.checkpoint import Record
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.saver import Saver
+from paxml_moe.training import figures
+
+__all__ = ['Example', 'Policy']
+
+
+class Policy:
+  """An experiment's model and optimizer. No call compiles after the first of its kind.
+
+  Args:
+    experiment: Its task is what `update` trains on. Its data is not read.
+    overrides: Knobs and config paths, as on the command line.
+    sampler_overrides: Further ones for sampling alone, such as `{'FPROP_DTYPE': 'bfloat16'}`.
+    mini: As `--mini`, on the devices that there are.
+  """
+
+  def __init__(
+    self,
+    experiment: type[BaseExperiment],
+    overrides: Mapping[str, Any] = {},
+    sampler_overrides: Mapping[str, Any] = {},
+    mini: bool = False,
+  ) -> None:
+    self._job = Job.create(experiment, Overrides.of(overrides), mini)
+    self._program = self._sampling = program = self._job.program(jax.devices())
+    if sampler_overrides:
+      sampling = Job.create(experiment, Overrides.of({**overrides, **sampler_overrides}), mini)
+      self._sampling = sampling.program(jax.devices())
+    name = self._job.train_input.tokenizer
+    self.tokenizer = None if name is None else tokenizers.load(name)
+    self._longest_prompt = program.seq_len + 1 - self._sampling.task.decode.max_steps
+    self._sampler = Sampler(
+      self._sampling, self.tokenizer, (program.batch_size, self._longest_prompt)
+    )
+    self._scorer = scoring.Scorer(program, program.batch_size)
+    self._state = program.new_state(program.initial_weights())
+    self._sampled = self._skipped = 0
+
+  @property
+  def step(self) -> int:
+    return int(self._state.step)
+
+  def sample(self, prompts: Sequence[str | Sequence[int]]) -> list[Example]:
+    """A rollout for each prompt, with `loss_mask`, `logprobs` and `routed_experts`."""
+    ids = [self._encoded(prompt) for prompt in prompts]
+    weights = jax.device_put(self._state.weights, self._sampling.shardings.weights)
+    rollouts = self._sampler(weights, ids, first_index=self._sampled)
+    self._sampled += len(ids)
+    return rollouts
+
+  def score(self, examples: Sequence[Example]) -> list[Example]:
+    """The examples with today's `logprobs`, and the routes used. Routes they have are replayed."""
+    examples = list(map(self._checked, examples))
+    rows = scoring.stack_examples(examples, self._program.seq_len + 1)
+    logprobs, routes = self._scorer(self._state.weights, **rows)
+    return [
+      example._replace(
+        logprobs=np.concatenate([np.zeros(1, np.float32), logprobs[row, : length - 1]]),
+        routed_experts=None if routes is None else routes[row, :length],
+      )
+      for row, example in enumerate(examples)
+      for length in [len(example.input_ids)]
+    ]
+
+  def update(self, examples: Sequence[Example]) -> dict[str, Any]:
+    """One optimizer step on all the examples. Returns the figures of `metrics.jsonl`."""
+    program, examples = self._program, list(map(self._checked, examples))
+    given = frozenset(
+      field
+      for field, name in records.BATCH_FIELDS.items()
+      if any(getattr(example, name) is not None for example in examples)
+    )
+    rows = self._packed(examples)
+    local = [rows[row] for row in program.local_rows(program.batch_size)]
+    batch = packing.assemble(local, program.seq_len, given, program.blueprint.limits.routes)
+    self._state, report = program.train_step(self._state, program.put_batch(batch, len(rows)))
+    self._skipped += not report.applied
+    found = figures.of_step(jax.device_get(report), program.blueprint)[0]
+    return {'step': self.step, **found, 'skipped_steps': self._skipped}
+
+  def save(self, job_log_dir: str | os.PathLike[str]) -> None:
+    """Writes a checkpoint for `score`, `decode`, `export` and `INIT_FROM`."""
+    job, folder = self._job, JobFolder(job_log_dir)
+    model, data = model_identity(job.config.task.model), {'corpus': 'given to Policy.update'}
+    with folder.locked():
+      folder.write_settings(job.settings())
+      saver = Saver(folder.checkpoints, job.task.train)
+      saver.save(self._state, Record(self.step, self._skipped, None, model, data, job.settings()))
+      saver.finish()
+
+  def _encoded(self, prompt: str | Sequence[int]) -> np.ndarray:
+    if not isinstance(prompt, str):
+      ids = self._checked(Example(np.asarray(prompt))).input_ids
+    elif self.tokenizer is None:
+      raise UserError('A prompt of text needs a TOKENIZER.')
+    else:
+      ids = self.tokenizer.encode_prompt(prompt)
+    if len(ids) > self._longest_prompt:
+      raise UserError(
+        f'A prompt of {len(ids)} tokens and MAX_DECODE_STEPS more exceed MAX_SEQ_LEN.'
+      )
+    return ids
+
+  def _checked(self, example: Example) -> Example:
+    """Held to the rules of a record in a file."""
+    record = {
+      name: np.asarray(value).tolist()
+      for name, value in example._asdict().items()
+      if value is not None and name != 'is_running_text'
+    }
+    checked = fields.tokenized_example(record, self._program.blueprint.limits, None)
+    if len(checked.input_ids) > self._program.seq_len + 1:
+      raise UserError(f'An example of {len(checked.input_ids)} tokens exceeds MAX_SEQ_LEN.')
+    return checked
+
+  def _packed(self, examples: Sequence[Example]) -> list[list[packing.Piece]]:
+    """Longest first, each into the emptiest row."""
+    rows: list[list[packing.Piece]] = [[] for _ in range(self._program.batch_size)]
+    used = np.zeros(len(rows), int)
+    for example in sorted(examples, key=lambda example: -len(example.input_ids)):
+      rows[emptiest := used.argmin()].append(packing.Piece(example, 0, len(example.input_ids) - 1))
+      used[emptiest] += len(example.input_ids) - 1
+    if used.max() > self._program.seq_len:
+      raise UserError(f'{len(examples)} examples do not fit one batch. Raise GLOBAL_BATCH_SIZE.')
+    return rows

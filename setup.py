@@ -1,0 +1,61 @@
+"""Packages layers/, tasks/ and experiments/ inside paxml_moe, where their names cannot clash."""
+
+import pathlib
+
+import setuptools
+
+_INNER = ('layers', 'tasks', 'experiments')
+
+
+def _packages(folder: str, name: str) -> list[str]:
+  return [name, *(f'{name}.{package}' for package in setuptools.find_packages(folder))]
+
+
+setuptools.setup(
+  name='paxml-moe',
+  version='0.1.0',
+  description='Trains mixture-of-experts language models in JAX, in the manner of Pax and Praxis.',
+  long_description=pathlib.Path('README.md').read_text(encoding='utf-8'),
+  long_description_content_type='text/markdown',
+  python_requires='>=3.11',
+  packages=_packages('paxml_moe', 'paxml_moe')
+  + [package for folder in _INNER for package in _packages(folder, f'paxml_moe.{folder}')],
+  package_dir={f'paxml_moe.{folder}': folder for folder in _INNER},
+  package_data={'paxml_moe.experiments': ['goldens/*.txt']},
+  entry_points={'console_scripts': ['paxml-moe = paxml_moe.launcher.main:run_and_exit']},
+  install_requires=[
+    'jax>=0.10.2',
+    # libtpu runs TPUs, and compiles for them on any such machine.
+    'jax[tpu]>=0.10.2; sys_platform == "linux" and platform_machine == "x86_64"',
+    'flax>=0.12.8',
+    'fiddle>=0.3.1',
+    'optax>=0.2.9',
+    'orbax-checkpoint>=0.12.13',
+    'clu>=0.0.12',
+    'seqio>=0.0.20',
+    'tensorflow',
+    'tensorboard',
+    'datasets',
+    'etils[epath]',
+    'filelock',
+    'fsspec',
+    'gcsfs',
+    'google-crc32c',
+    'huggingface-hub',
+    'jinja2',
+    'ml-dtypes',
+    'numpy',
+    'orjson',
+    'protobuf',
+    'pyarrow',
+    'safetensors',
+    'sentencepiece',
+    'tokenizers',
+    'tqdm',
+  ],
+  extras_require={
+    'cuda': ['jax[cuda12]'],
+    'dev': ['mypy', 'pytest', 'pytest-xdist', 'ruff'],
+    'oracle': ['torch', 'transformers'],
+  },
+)
