@@ -1,0 +1,91 @@
+"""The experiment that takes its architecture, weights and tokenizer from HF_MODEL."""
+
+import logging
+from typing import Any, ClassVar
+
+import fiddle as fdl
+
+from paxml_moe import experiments, host
+from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.config import knobs
+from paxml_moe.errors import UserError
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.training import LanguageModelExperiment
+from paxml_moe.hf import tensor_files
+from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
+
+_log = logging.getLogger('paxml_moe.hf')
+
+_LONGEST_DEFAULT_ROW = 1024
+_STAND_IN = {'model_type': 'qwen3_moe', 'norm_topk_prob': True}  # For --mini with no HF_MODEL.
+
+
+@register(tags=['huggingface', 'laptop'])
+class HuggingFace(LanguageModelExperiment):
+  """Whatever HF_MODEL names, with all the knobs of its family.
+
+  Its config sets their defaults, so a subclass or the command line can change any of them.
+  Auxiliary losses and router bias updates are off unless set.
+  """
+
+  HF_MODEL: str | None = None  # A hub name, a model's folder, or a config .json for fresh weights.
+  HF_WEIGHTS: bool = True  # Starts from the weights of HF_MODEL. False draws fresh ones.
+  HF_IGNORED_FIELDS: list[str] = []  # Fields of its config to treat as if they were left out.
+
+  published: ClassVar[PublishedModel | None] = None
+
+  def specialized(self) -> type[BaseExperiment]:
+    experiments.register_all()  # The formats too.
+    published = PublishedModel(self.HF_MODEL, self.HF_IGNORED_FIELDS) if self.HF_MODEL else None
+    config = published.config if published else ModelConfig(_STAND_IN)
+    if config.nested:
+      _log.warning('%s is multimodal. Only its text model is built.', self.HF_MODEL)
+    values = config.knobs | (_run_defaults(published) if published else {})
+    family = knobs.with_values(config.format.family, values, 'HF_MODEL')
+    members = {'published': published, '__module__': type(self).__module__, '_origin': 'HF_MODEL'}
+    return type(type(self).__name__, (type(self), family), members)
+
+  def task(self) -> fdl.Config[Any]:
+    if not self.HF_MODEL:
+      raise UserError(
+        f'{type(self).__name__} needs HF_MODEL: a hub name, a folder or a config .json file, as in '
+        '--fdl.HF_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct.'
+      )
+    return super().task()
+
+  def initial_weights(self) -> fdl.Config[Any] | None:
+    ignored, published = self.HF_IGNORED_FIELDS, self.published
+    wanted = self.HF_WEIGHTS and self.INIT_FROM is None
+    if not wanted or published is None or published.folder.config_only:
+      return super().initial_weights()
+    if not published.folder.on_hub:
+      tensor_files.weight_files(published.folder)  # Raises at once if there are none.
+    streams = published.config.knobs.get('MHC_EXPANSION_RATE', 1)
+    if streams != self.MHC_EXPANSION_RATE:
+      has = f'{streams} mHC streams' if streams > 1 else 'no mHC'
+      raise UserError(
+        f'The weights of {self.HF_MODEL} have {has}, so they cannot be loaded with '
+        f'MHC_EXPANSION_RATE={self.MHC_EXPANSION_RATE}. Set HF_WEIGHTS=False to train this '
+        'architecture from fresh weights.'
+      )
+    return fdl.Config(PublishedWeights, model=self.HF_MODEL, ignored_fields=ignored)
+
+  def mini(self) -> dict[str, Any]:
+    return super().mini() | {'HF_MODEL': self.HF_MODEL or '(built in)', 'HF_WEIGHTS': False}
+
+
+def _run_defaults(published: PublishedModel) -> dict[str, Any]:
+  longest = published.config.settings.size('max_position_embeddings')
+  values: dict[str, Any] = {
+    'MAX_SEQ_LEN': min(longest, _LONGEST_DEFAULT_ROW),
+    'STOP_TOKENS': published.stop_tokens,
+    'FPROP_DTYPE': property(_fastest_dtype),
+  }
+  if not published.folder.config_only:
+    # Trained weights would make no sense of bytes, so there is no such fallback for them.
+    values['TOKENIZER'] = published.folder.name if published.has_tokenizer else None
+  return values
+
+
+def _fastest_dtype(experiment: HuggingFace) -> str:
+  return 'bfloat16' if experiment.TOPOLOGY or host.has_tpu() or host.has_gpu() else 'float32'

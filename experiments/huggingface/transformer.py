@@ -1,0 +1,232 @@
+"""What the formats of all families share. A family overrides the parts that differ."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import fiddle as fdl
+
+from paxml_moe.config import knobs
+from paxml_moe.config.identity import model_identity
+from paxml_moe.errors import UserError, check_choice
+from paxml_moe.experiments import patterns
+from paxml_moe.experiments.huggingface import rope_fields
+from paxml_moe.hf.formats import Format
+from paxml_moe.hf.mapping import Rule, linear, norm, same, under
+from paxml_moe.hf.settings import Settings
+
+# Ours by theirs. The first of theirs is the one that is written.
+_ACTIVATIONS = {
+  **dict.fromkeys(('silu', 'swish'), 'silu'),
+  **dict.fromkeys(('gelu', 'gelu_python'), 'gelu'),
+  **dict.fromkeys(
+    ('gelu_pytorch_tanh', 'gelu_new', 'gelu_fast', 'gelu_python_tanh', 'gelu_accurate'), 'gelu_tanh'
+  ),
+  **{name: name for name in ('relu', 'relu2', 'sigmoid', 'tanh')},
+}
+_MAY_BE_ZERO = ('SHARED_EXPERTS', 'FIRST_DENSE_LAYERS', 'NORM_EPSILON')
+
+
+class TransformerFormat(Format):
+  """Llama's names.
+
+  Attributes:
+    fields: The knob that a field is a plain copy of. Only fields that have a default apply.
+    activation_field: The field that names the activation.
+  """
+
+  defaults = {
+    'hidden_act': 'silu',
+    'initializer_range': 0.02,
+    'rms_norm_eps': 1e-6,
+    'tie_word_embeddings': False,
+    'rope_theta': 10_000.0,
+  }
+  inert = frozenset({'pretraining_tp'})
+  fields: ClassVar[dict[str, str]] = {
+    'vocab_size': 'VOCAB_SIZE',
+    'hidden_size': 'MODEL_DIMS',
+    'intermediate_size': 'HIDDEN_DIMS',
+    'num_hidden_layers': 'NUM_LAYERS',
+    'num_attention_heads': 'NUM_HEADS',
+    'rms_norm_eps': 'NORM_EPSILON',
+    'tie_word_embeddings': 'TIE_EMBEDDINGS',
+    'attention_bias': 'ATTENTION_BIAS',
+    'mlp_bias': 'MLP_BIAS',
+  }
+  activation_field: ClassVar[str] = 'hidden_act'
+
+  def read(self, config: Settings) -> dict[str, Any]:
+    config.require('attention_dropout', 0)
+    activation = config.get(self.activation_field, str)
+    check_choice(self.activation_field, activation, _ACTIVATIONS)
+    copied = {knob: self._copy(config, field, knob) for field, knob in self._copied_fields()}
+    return copied | {
+      'ACTIVATION': _ACTIVATIONS[activation],
+      'INIT_STD': config.get('initializer_range', float),
+      **self.read_attention(config),
+      **self.read_rope(config),
+    }
+
+  def read_attention(self, config: Settings) -> dict[str, Any]:
+    heads = config.size('num_attention_heads')
+    return {
+      'NUM_KV_HEADS': config.size('num_key_value_heads', heads),
+      'DIMS_PER_HEAD': config.size('head_dim', config.size('hidden_size') // heads),
+    }
+
+  def read_rope(self, config: Settings) -> dict[str, Any]:
+    theta, scaling = rope_fields.read(config).whole_heads()
+    return {'ROPE_THETA': theta, 'ROPE_SCALING': scaling}
+
+  def write(self, experiment: Any) -> dict[str, Any]:
+    copied = {field: getattr(experiment, knob) for field, knob in self._copied_fields()}
+    if experiment.MHC_EXPANSION_RATE > 1 and 'MHC_EXPANSION_RATE' not in self.fields.values():
+      raise UserError(
+        f'That class has no mHC, and MHC_EXPANSION_RATE is {experiment.MHC_EXPANSION_RATE}.'
+      )
+    theirs = {ours: name for name, ours in reversed(_ACTIVATIONS.items())}
+    return copied | {
+      self.activation_field: theirs.get(experiment.ACTIVATION, experiment.ACTIVATION),
+      'initializer_range': experiment.INIT_STD or self.defaults['initializer_range'],
+      **self.write_attention(experiment),
+      **self.write_rope(experiment),
+    }
+
+  def write_attention(self, experiment: Any) -> dict[str, Any]:
+    return {'num_key_value_heads': experiment.NUM_KV_HEADS, 'head_dim': experiment.DIMS_PER_HEAD}
+
+  def write_rope(self, experiment: Any) -> dict[str, Any]:
+    # In the older spelling, which every release of transformers reads.
+    return {'rope_theta': experiment.ROPE_THETA, 'rope_scaling': experiment.ROPE_SCALING}
+
+  def tensors(self) -> list[Rule]:
+    return [
+      *same('model.embed_tokens.weight', 'embedding.table'),
+      *under('model.layers.{layer}', 'layers.{layer}', self.block_tensors()),
+      *norm('model.norm', 'final_norm'),
+      *same('lm_head.weight', 'head.table'),
+    ]
+
+  def block_tensors(self) -> list[Rule]:
+    return [
+      *norm('input_layernorm', 'mixer_norm'),
+      *self.mixer_tensors(),
+      *norm('post_attention_layernorm', 'ffn_norm'),
+      *self.ffn_tensors(),
+    ]
+
+  def mixer_tensors(self) -> list[Rule]:
+    return attention_tensors(linear('q_proj', 'query'))
+
+  def ffn_tensors(self) -> list[Rule]:
+    return mlp_tensors('mlp', 'ffn')
+
+  def computation(self, model: Any) -> dict[str, str]:
+    # Layer by layer: how they fold into stages depends on settings that are left out.
+    stages = model.stack_tpl.stage_tpls
+    layers = [block for stage in stages for block in list(stage.block_tpls) * stage.times]
+    settings = model_identity(fdl.copy_with(model, stack_tpl=layers))
+    return {
+      path.replace('task.model.stack_tpl', 'layers'): text
+      for path, text in settings.items()
+      if not path.endswith('mixer_tpl.chunk_size')  # Of a scan, where it changes only rounding.
+    }
+
+  def _copied_fields(self) -> list[tuple[str, str]]:
+    return [(field, knob) for field, knob in self.fields.items() if field in self.defaults]
+
+  def _copy(self, config: Settings, field: str, knob: str) -> Any:
+    try:
+      value = getattr(knobs.with_values(self.family, {knob: config.get(field)}, field), knob)
+    except UserError as error:
+      raise UserError(str(error).replace(knob, field)) from None
+    if type(value) in (int, float) and (value < 0 or not (value or knob in _MAY_BE_ZERO)):
+      raise UserError(f'{field} cannot be {value}.')
+    return value
+
+
+class MoeFormat(TransformerFormat):
+  """Qwen's names for experts."""
+
+  inert = TransformerFormat.inert | {'output_router_logits', 'router_aux_loss_coef'}
+  fields = TransformerFormat.fields | {
+    'num_experts': 'NUM_EXPERTS',
+    'num_local_experts': 'NUM_EXPERTS',
+    'num_experts_per_tok': 'EXPERTS_PER_TOKEN',
+    'moe_intermediate_size': 'EXPERT_DIMS',
+    'norm_topk_prob': 'RENORMALIZE_ROUTES',
+  }
+
+  def read(self, config: Settings) -> dict[str, Any]:
+    config.require('router_jitter_noise', 0)
+    values, weight = super().read(config), 0.0
+    if 'router_aux_loss_coef' in self.defaults and config.get('output_router_logits'):
+      # Its loads sum to K, and ours to 1.
+      weight = config.get('router_aux_loss_coef', float) * values['EXPERTS_PER_TOKEN']
+    return values | {'BALANCE_LOSS_WEIGHT': weight}
+
+  def ffn_tensors(self) -> list[Rule]:
+    return super().ffn_tensors() + under('mlp', 'ffn', self.moe_tensors())
+
+  def moe_tensors(self) -> list[Rule]:
+    return linear('gate', 'router') + expert_tensors() + fused_expert_tensors()
+
+
+def attention_tensors(query: list[Rule], when: str | None = None) -> list[Rule]:
+  return under(
+    'self_attn',
+    'mixer',
+    query,
+    linear('k_proj', 'key'),
+    linear('v_proj', 'value'),
+    linear('o_proj', 'output'),
+    norm('q_norm', 'query_norm'),
+    norm('k_norm', 'key_norm'),
+    when=when,
+  )
+
+
+_MLP_NAMES = ('gate_proj', 'up_proj', 'down_proj')
+
+
+def mlp_tensors(theirs: str, ours: str, names: Sequence[str] = _MLP_NAMES) -> list[Rule]:
+  return under(theirs, ours, *map(linear, names, ('gate', 'up', 'down')))
+
+
+def expert_tensors(names: Sequence[str] = _MLP_NAMES) -> list[Rule]:
+  """A matrix for each expert."""
+  return [
+    Rule(f'experts.{{expert}}.{theirs}.weight', (f'experts.{ours}',), 'out_in')
+    for theirs, ours in zip(names, ('gate', 'up', 'down'), strict=True)
+  ]
+
+
+def fused_expert_tensors(layout: Any = 'out_in') -> list[Rule]:
+  """All experts in two tensors, as transformers holds them in memory."""
+  return [
+    Rule('experts.gate_up_proj', ('experts.gate', 'experts.up'), layout),
+    Rule('experts.down_proj', ('experts.down',), layout),
+  ]
+
+
+def read_attention_kinds(
+  config: Settings, kinds: Sequence[str], default: Callable[[int], str]
+) -> list[str]:
+  """`layer_types`, in ATTENTION_PATTERN's words, for each layer."""
+  layers = config.size('num_hidden_layers')
+  if (given := config.get('layer_types', list[str] | None)) is None:
+    return [default(layer) for layer in range(layers)]
+  if len(given) != layers:
+    raise UserError(f'layer_types has {len(given)} entries, but num_hidden_layers is {layers}.')
+  for name in given:
+    check_choice('entry of layer_types', name, [f'{kind}_attention' for kind in kinds])
+  return [name.removesuffix('_attention') for name in given]
+
+
+def layer_types(experiment: Any) -> list[str]:
+  return [f'{experiment.attention_kind(layer)}_attention' for layer in range(experiment.NUM_LAYERS)]
+
+
+def ffn_pattern(config: Settings, is_moe: Callable[[int], bool]) -> list[str]:
+  layers = range(config.size('num_hidden_layers'))
+  return patterns.period_of(['moe' if is_moe(layer) else 'dense' for layer in layers])

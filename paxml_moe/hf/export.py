@@ -1,0 +1,142 @@
+"""Writes a job's model as a folder that transformers loads."""
+
+import json
+import math
+import posixpath
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from paxml_moe import processes
+from paxml_moe.config import knobs, tree
+from paxml_moe.config.job import Job
+from paxml_moe.data import files, tokenizers
+from paxml_moe.errors import UserError
+from paxml_moe.hf import formats, mapping, tensor_files, transfer
+from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
+from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
+from paxml_moe.hf.tokenizer_files import tokenizer_files
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.forward import Weights
+
+
+class Export:
+  """Checks that the job can be written to `folder`, before any weight exists."""
+
+  def __init__(self, job: Job, folder: str) -> None:
+    self._fs, self._path = files.locate(folder)
+    if self._fs.isfile(self._path) or (self._fs.exists(self._path) and self._fs.ls(self._path)):
+      raise UserError(f'{folder} already exists and is not empty. Choose another --output.')
+    self.format = formats.for_experiment(job.experiment)
+    self._source: PublishedModel | None = getattr(job.experiment, 'published', None)
+    self._starts_from_source = self._source is not None and isinstance(
+      job.task.train.initial_weights, PublishedWeights
+    )
+    fields = self._faithful_fields(job)
+    tokenizer = job.train_input.tokenizer and tokenizers.load(job.train_input.tokenizer)
+    if tokenizer and tokenizer.vocab_size > fields['vocab_size']:
+      tokenizer = None  # This model cannot have read text with it.
+    self._files = tokenizer_files(tokenizer) if tokenizer else {}
+
+    if self._source is not None:
+      kept, generation = self._source.config.inert_fields, self._source.generation_config
+    else:
+      ends = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
+      kept = {'bos_token_id': ends[0], 'eos_token_id': ends[1], 'pad_token_id': None}
+      generation = {name: token for name, token in kept.items() if token is not None}
+    if (stop_tokens := job.task.decode.stop_tokens) is not None:
+      generation = generation | {'eos_token_id': stop_tokens}
+    self._files[GENERATION_CONFIG] = _as_json(generation)
+    longest = self._source.config.settings.size('max_position_embeddings') if self._source else 0
+    length = {'max_position_embeddings': max(longest, job.train_input.seq_len)}
+    self._config = kept | length | fields
+
+  def write(
+    self,
+    blueprint: Blueprint,
+    weights: Weights,
+    trained: bool,
+    dtype: str | None = None,
+    max_file_bytes: int = 2**30,
+  ) -> dict[str, Any]:
+    """Every host must call this. The first writes. Returns a summary.
+
+    Args:
+      blueprint: The model's.
+      weights: Its weights.
+      trained: Whether they are other than the job's initial ones.
+      dtype: Of the parameters. None loses nothing: published tensors that were not trained keep
+        their own dtype, and all else is float32.
+      max_file_bytes: A file is larger only if one tensor is.
+    """
+    source = self._source if self._starts_from_source and not trained else None
+    stored = source.stored_names if source else {}
+    placements, dtypes = {}, {}
+    for placement in mapping.place(self.format.tensors(), blueprint, stored):
+      name = stored[placement.name] if source and not source.config.nested else placement.name
+      placements[name] = placement
+      if source and dtype is None:
+        dtypes[name] = source.reader.dtype(stored[placement.name])
+      else:
+        dtypes[name] = _dtype_for(placement, dtype)
+    sizes = {
+      name: math.prod(item.shape) * dtypes[name].itemsize for name, item in placements.items()
+    }
+    main_dtype = dtypes[max(sizes, key=sizes.__getitem__)].name
+
+    gather = transfer.Gatherer(weights)
+    for file, content in tensor_files.serialize(
+      sizes, lambda name: gather(placements[name], dtypes[name]), max_file_bytes
+    ):
+      self._put(file, content)
+    for file, content in self._files.items():
+      self._put(file, content)
+    # Last, so that a folder whose writing was cut short is not taken for a model.
+    self._put(CONFIG, _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype}))
+    return {
+      'model_type': self.format.model_type,
+      'dtype': main_dtype,
+      'tensors': len(sizes),
+      'bytes': sum(sizes.values()),
+    }
+
+  def _faithful_fields(self, job: Job) -> dict[str, Any]:
+    """The config's fields, if a model built from them computes what the job's model does."""
+    kind = self.format
+    fields = {'architectures': [kind.architecture], 'model_type': kind.model_type}
+    try:
+      fields |= kind.write(job.experiment)
+      written = ModelConfig(json.loads(_as_json(fields))).knobs
+      rebuilt: Any = knobs.with_values(kind.family, written, 'the written config')()
+      model = tree.unshared(rebuilt.model())
+      tree.fill_defaults(model)
+      changes = tree.differences(kind.computation(job.config.task.model), kind.computation(model))
+      if changes:
+        raise UserError(
+          f'It would compute something else, from {changes[0]}'
+          + (f', and {len(changes) - 1} more differences.' if len(changes) > 1 else '.')
+        )
+    except UserError as error:
+      raise UserError(f'{job.name} cannot be exported as {kind.architecture}. {error}') from None
+    return fields
+
+  def _put(self, file: str, content: bytes) -> None:
+    if processes.is_leader():
+      try:
+        self._fs.makedirs(self._path, exist_ok=True)
+        self._fs.pipe_file(posixpath.join(self._path, file), content)
+      except OSError as error:
+        raise UserError(f'Cannot write {file} to {self._path}: {error}') from None
+
+
+def _dtype_for(placement: mapping.Placement, dtype: str | None) -> np.dtype:
+  spec = placement.parts[0].spec
+  if jnp.issubdtype(spec.dtype, jnp.integer):
+    return np.dtype(np.int64)  # What torch indexes with.
+  # A router's bias moves in steps that bfloat16 cannot hold.
+  return jnp.dtype(spec.dtype if dtype is None or spec.role == 'buffer' else dtype)
+
+
+def _as_json(content: Any) -> bytes:
+  return json.dumps(content, indent=2, sort_keys=True).encode() + b'\n'

@@ -1,0 +1,90 @@
+"""What a family has to say about its published files, and the registry of those that do."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.errors import UserError, suggest
+from paxml_moe.hf.mapping import Rule
+from paxml_moe.hf.settings import Settings
+
+
+class Format(abc.ABC):
+  """How one `model_type` of transformers is stored.
+
+  Attributes:
+    model_type: Of the text model.
+    architecture: The transformers class that runs it.
+    family: The experiment whose knobs its config sets.
+    multimodal_type: The `model_type` of a config that nests this one as `text_config`.
+    ties_outside: Whether that outer config decides `tie_word_embeddings`.
+    defaults: What transformers takes for the fields that a config leaves out.
+    aliases: Other names of fields.
+    inert: Fields that change nothing that the model computes. An export keeps them.
+  """
+
+  model_type: ClassVar[str]
+  architecture: ClassVar[str]
+  family: ClassVar[type[BaseExperiment]]
+  multimodal_type: ClassVar[str | None] = None
+  ties_outside: ClassVar[bool] = True
+  defaults: ClassVar[dict[str, Any]] = {}
+  aliases: ClassVar[dict[str, str]] = {}
+  inert: ClassVar[frozenset[str]] = frozenset()
+
+  @abc.abstractmethod
+  def read(self, config: Settings) -> dict[str, Any]:
+    """The family's knobs. A field that is neither asked for nor inert becomes an error."""
+
+  @abc.abstractmethod
+  def write(self, experiment: Any) -> dict[str, Any]:
+    """The fields for an experiment. They need not say all of it: `export` checks that they do."""
+
+  @abc.abstractmethod
+  def tensors(self) -> Sequence[Rule]:
+    """Where each weight is stored."""
+
+  @abc.abstractmethod
+  def computation(self, model: Any) -> dict[str, str]:
+    """The settings of a model's config tree that decide its logits, as text by path."""
+
+  def skipped(self, config: Settings) -> Mapping[str, str]:
+    """What is stored beside the text model, by a regular expression for its tensors' names."""
+    return {
+      r'(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector)\.': 'the vision tower',
+      r'(model\.)?(audio_tower|embed_audio)\.': 'the audio tower',
+      r'(model\.)?mtp\.': 'the multi-token-prediction layers',
+      r'.*rotary_emb\.inv_freq$': 'stored RoPE frequencies',
+    }
+
+
+_F = TypeVar('_F', bound=type[Format])
+_formats: dict[str, Format] = {}
+
+
+def register(cls: _F) -> _F:
+  """A class decorator."""
+  if cls.model_type in _formats:
+    raise UserError(f'The format of {cls.model_type} is registered twice.')
+  _formats[cls.model_type] = cls()
+  return cls
+
+
+def for_model_type(model_type: Any) -> Format:
+  for found in _formats.values():
+    if model_type is not None and model_type in (found.model_type, found.multimodal_type):
+      return found
+  raise UserError(f'Unknown model_type {model_type!r}. {suggest(model_type, _formats)}')
+
+
+def for_experiment(experiment: BaseExperiment) -> Format:
+  """That of the nearest family among its parents."""
+  for parent in type(experiment).__mro__:
+    for found in _formats.values():
+      if found.family is parent:
+        return found
+  raise UserError(
+    f'{type(experiment).__name__} is of no family that transformers has a class for. Those are '
+    f'{", ".join(sorted(found.family.__name__ for found in _formats.values()))}.'
+  )

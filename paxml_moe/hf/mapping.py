@@ -1,0 +1,178 @@
+"""Says which of our weights each published tensor holds, and where in it. It serves both ways."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from paxml_moe.errors import UserError
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.weights import WeightSpec
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+  """One tensor. It applies wherever the model has all of its weights.
+
+  Attributes:
+    name: The tensor's. `{layer}` is a layer's index. With `{expert}`, there is a tensor for each
+      index along the weights' first axis.
+    weights: As `Blueprint.layer_names` gives them. Several are joined along their outputs.
+    layout: 'same' keeps one weight's shape, and 'flat' makes a vector. 'in_out' and 'out_in' make
+      matrices, from the dimensions that `WeightSpec.matrix` names or else the first and the rest.
+    per_head_of: Joins the weights head by head. The heads are this weight's first output axis.
+    reshape: From the layout's shape to the one that is stored.
+    when: It applies only if the model has these weights too.
+  """
+
+  name: str
+  weights: tuple[str, ...]
+  layout: Literal['same', 'flat', 'in_out', 'out_in'] = 'same'
+  per_head_of: str | None = None
+  reshape: Callable[[Shape], Shape] | None = None
+  when: tuple[str, ...] = ()
+
+  def _renamed(self, theirs: Callable[[str], str], ours: Callable[[str], str]) -> 'Rule':
+    return dataclasses.replace(
+      self,
+      name=theirs(self.name),
+      weights=tuple(map(ours, self.weights)),
+      per_head_of=self.per_head_of and ours(self.per_head_of),
+      when=tuple(map(ours, self.when)),
+    )
+
+
+def same(name: str, weight: str) -> list[Rule]:
+  return [Rule(name, (weight,))]
+
+
+def norm(name: str, layer: str) -> list[Rule]:
+  return same(f'{name}.weight', f'{layer}.gain')
+
+
+def linear(name: str, *layers: str, per_head: bool | str = False) -> list[Rule]:
+  """A `torch.nn.Linear`. `per_head` names the layer that has the heads, if it is not the first."""
+  heads = f'{layers[0] if per_head is True else per_head}.kernel' if per_head else None
+  return [
+    Rule(f'{name}.weight', tuple(f'{layer}.kernel' for layer in layers), 'out_in', heads),
+    Rule(f'{name}.bias', tuple(f'{layer}.bias' for layer in layers), 'flat', heads),
+  ]
+
+
+def under(theirs: str, ours: str, *rules: Iterable[Rule], when: str | None = None) -> list[Rule]:
+  """The rules of a module and of our layer, with their names made whole. Either may be ''."""
+
+  def prefixed(prefix: str) -> Callable[[str], str]:
+    return lambda name: f'{prefix}.{name}' if prefix else name
+
+  return [
+    dataclasses.replace(rule, when=(*rule.when, *filter(None, [when])))._renamed(
+      prefixed(theirs), prefixed(ours)
+    )
+    for rule in itertools.chain(*rules)
+  ]
+
+
+class Part(NamedTuple):
+  """What a tensor holds of one weight."""
+
+  path: str
+  index: tuple[int, ...]  # Along the first axes of the stacked weight: the layer, and the expert.
+  spec: WeightSpec
+
+  @property
+  def shape(self) -> Shape:
+    return self.spec.stacked_shape[len(self.index) :]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+  """A rule as it applies to one tensor of one model."""
+
+  name: str
+  rule: Rule
+  parts: tuple[Part, ...]
+  heads: int
+
+  @property
+  def shape(self) -> Shape:
+    stacked, inputs, outputs = self._sizes()
+    shape = {
+      'same': self.parts[0].shape,
+      'flat': (sum(outputs),),
+      'in_out': (*stacked, inputs, sum(outputs)),
+      'out_in': (*stacked, sum(outputs), inputs),
+    }[self.rule.layout]
+    return shape if self.rule.reshape is None else self.rule.reshape(shape)
+
+  def views(self, tensor: np.ndarray) -> list[np.ndarray]:
+    """For each part, a view of the tensor that has the part's values in the part's order."""
+    stacked, inputs, outputs = self._sizes()
+    if self.rule.layout == 'out_in':
+      joined = np.moveaxis(tensor.reshape(*stacked, self.heads, -1, inputs), -1, -3)
+    else:
+      joined = tensor.reshape(*stacked, inputs, self.heads, -1)
+    return np.split(joined, np.cumsum(outputs[:-1], dtype=int) // self.heads, axis=-1)
+
+  def _sizes(self) -> tuple[Shape, int, list[int]]:
+    """The parts as [*stacked, inputs, outputs]. Only their outputs differ."""
+    first, stacked, inputs = self.parts[0], (), ()
+    if self.rule.layout in ('in_out', 'out_in'):
+      dims = first.spec.matrix[0] if first.spec.matrix else (0,)
+      indexed = len(first.spec.shape) - len(first.shape)
+      stacked, inputs = first.spec.shape[indexed : dims[0]], [first.spec.shape[d] for d in dims]
+    others = math.prod((*stacked, *inputs))
+    return stacked, math.prod(inputs), [math.prod(part.shape) // others for part in self.parts]
+
+
+def place(
+  rules: Sequence[Rule], blueprint: Blueprint, present: Container[str] = ()
+) -> list[Placement]:
+  """The tensors that hold each weight exactly once.
+
+  Where several rules could hold a weight, the first whose tensor is `present` does, else the first.
+  """
+  parts = {
+    name: Part(path, () if spec.layers is None else (index,), spec)
+    for path, spec in blueprint.weights.items()
+    for index, name in enumerate(blueprint.layer_names(path))
+  }
+  layers = sum(map(len, blueprint.stacks.values()))
+  fitting = [
+    rule for rule in _for_each_layer(rules, layers) if parts.keys() >= {*rule.weights, *rule.when}
+  ]
+  placements, unplaced = [], dict(parts)
+  for rule in sorted(fitting, key=lambda rule: rule.name.format(expert=0) not in present):
+    if unplaced.keys() >= set(rule.weights):
+      heads = parts[rule.per_head_of].shape[1] if rule.per_head_of else 1
+      placements += _for_each_expert(rule, [unplaced.pop(name) for name in rule.weights], heads)
+  if unplaced:
+    raise UserError(
+      f"The model has the weight {next(iter(unplaced))}, and this family's published tensors have "
+      'no place for it.'
+    )
+  return placements
+
+
+def _for_each_layer(rules: Sequence[Rule], layers: int) -> Iterator[Rule]:
+  yield from (rule for rule in rules if '{layer}' not in rule.name)
+  for layer in range(layers):
+
+    def fill(name: str, layer: int = layer) -> str:
+      return name.replace('{layer}', str(layer))
+
+    yield from (rule._renamed(fill, fill) for rule in rules if '{layer}' in rule.name)
+
+
+def _for_each_expert(rule: Rule, parts: list[Part], heads: int) -> Iterator[Placement]:
+  if '{expert}' not in rule.name:
+    yield Placement(rule.name, rule, tuple(parts), heads)
+    return
+  for expert in range(parts[0].shape[0]):
+    own = tuple(part._replace(index=(*part.index, expert)) for part in parts)
+    yield Placement(rule.name.format(expert=expert), rule, own, heads)

@@ -1,0 +1,53 @@
+"""The files that let transformers load a TOKENIZER."""
+
+import json
+
+from paxml_moe.data import hf_tokenizer, tokenizers
+
+_SETTINGS = 'tokenizer_config.json'
+_FILES = (
+  hf_tokenizer.DEFINITION,
+  _SETTINGS,
+  'tokenizer.model',
+  'spiece.model',
+  'special_tokens_map.json',
+  'added_tokens.json',
+  'vocab.json',
+  'merges.txt',
+  'chat_template.jinja',
+)
+
+
+def tokenizer_files(tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
+  """Their contents, by name."""
+  if tokenizer.name == 'bytes':
+    found = {hf_tokenizer.DEFINITION: _byte_definition()}
+  else:
+    read = hf_tokenizer.file_reader(tokenizer.name)
+    found = {file: content for file in _FILES if (content := read(file))}
+  if hf_tokenizer.DEFINITION in found and _SETTINGS not in found:
+    found[_SETTINGS] = _settings(found[hf_tokenizer.DEFINITION], tokenizer)
+  return found
+
+
+def _byte_definition() -> bytes:
+  """With no merges and no characters, BPE falls back to bytes for everything."""
+  import tokenizers as library
+
+  special = ['<pad>', '</s>', '<unk>']
+  names = [*special, *(f'<0x{byte:02X}>' for byte in range(256))]
+  vocabulary = {name: number for number, name in enumerate(names)}
+  tokenizer = library.Tokenizer(library.models.BPE(vocabulary, [], byte_fallback=True))
+  tokenizer.decoder = library.decoders.ByteFallback()
+  tokenizer.add_special_tokens(special)
+  return tokenizer.to_str().encode()
+
+
+def _settings(definition: bytes, tokenizer: tokenizers.Tokenizer) -> bytes:
+  """Without a class of its own, transformers would take the family's, and its pipeline too."""
+  import tokenizers as library
+
+  spell = library.Tokenizer.from_buffer(definition).id_to_token
+  ends = {'bos_token': tokenizer.bos_id, 'eos_token': tokenizer.eos_id}
+  named = {name: spell(token) for name, token in ends.items() if token is not None}
+  return json.dumps({'tokenizer_class': 'PreTrainedTokenizerFast', **named}, indent=2).encode()

@@ -1,0 +1,20 @@
+"""`--mode=export`."""
+
+import logging
+from typing import Any
+
+from paxml_moe.hf.export import Export
+from paxml_moe.launcher.launch import Launch
+
+_log = logging.getLogger(__name__)
+
+
+def run(launch: Launch) -> dict[str, Any]:
+  flags = launch.flags
+  blueprint = launch.program.blueprint
+  export = Export(launch.job, flags.output)
+  weights, step = launch.weights()
+  dtype = getattr(flags, 'output_dtype', None)
+  summary = export.write(blueprint, weights, trained=step is not None, dtype=dtype)
+  _log.info('Wrote %(tensors)d tensors of a %(model_type)s model, in %(dtype)s.', summary)
+  return {'step': step, 'output': flags.output, **summary}

@@ -1,0 +1,77 @@
+"""The committed fixtures, and a job with its weights on one device."""
+
+import json
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+
+from paxml_moe import experiment_registry, experiments
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.hf.export import Export
+from paxml_moe.inference.scoring import Scorer
+
+experiments.register_all()
+
+FIXTURES = pathlib.Path(__file__).parent / 'fixtures'
+FAMILIES = sorted(folder.name for folder in FIXTURES.glob('*/'))
+
+# One document of 40 tokens; then three, which start inside chunks and windows, and some padding.
+SEGMENT_IDS = np.array([[1] * 40, [1] * 11 + [2] * 3 + [3] * 21 + [0] * 5], np.int32)
+INPUT_IDS = (np.arange(80, dtype=np.int32).reshape(2, 40) ** 3 // 7 + 3) % 61
+
+
+def job_of(experiment, mini=False, devices=1, **settings):
+  if isinstance(experiment, str):
+    experiment = experiment_registry.get(experiment)
+  return Job.create(experiment, Overrides.of(settings), mini, devices)
+
+
+class Run:
+  """An experiment at its initial weights."""
+
+  def __init__(self, experiment='HuggingFace', mini=False, devices=1, **settings):
+    self.job = job_of(experiment, mini, devices, **{'FPROP_DTYPE': 'float32', **settings})
+    self.program = self.job.program(jax.devices()[:devices])
+    self.weights = self.program.initial_weights()
+
+  def logprobs(self, input_ids=INPUT_IDS, segment_ids=SEGMENT_IDS):
+    return Scorer(self.program)(self.weights, input_ids, segment_ids).logprobs
+
+  def export(self, folder, trained=False, **options):
+    return Export(self.job, str(folder)).write(
+      self.program.blueprint, self.weights, trained, **options
+    )
+
+
+def imported(folder, **settings):
+  return Run(HF_MODEL=str(folder), **{'GLOBAL_BATCH_SIZE': 8, **settings})
+
+
+def read_config(folder):
+  return json.loads((folder / 'config.json').read_text())
+
+
+def read_tensors(folder):
+  import safetensors.numpy
+
+  files = folder.glob('*.safetensors')
+  return {name: t for file in files for name, t in safetensors.numpy.load_file(file).items()}
+
+
+def write_model(folder, config, tensors=None):
+  import safetensors.numpy
+
+  shutil.rmtree(folder, ignore_errors=True)
+  folder.mkdir()
+  (folder / 'config.json').write_text(json.dumps(config))
+  if tensors is not None:
+    safetensors.numpy.save_file(tensors, folder / 'model.safetensors', {'format': 'pt'})
+  return folder
+
+
+def assert_same_arrays(actual, expected):
+  assert actual.keys() == expected.keys()
+  for name, array in expected.items():
+    np.testing.assert_array_equal(np.asarray(actual[name]), np.asarray(array), name, strict=True)

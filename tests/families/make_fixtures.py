@@ -1,0 +1,119 @@
+"""Writes a tiny model of each family, and what transformers makes of it.
+
+Run it from the repository's root: python -m tests.families.make_fixtures [FAMILY ...]
+"""
+
+import shutil
+import sys
+
+import numpy as np
+
+from tests.families import harness
+
+_COMMON = {
+  'vocab_size': 72,
+  'hidden_size': 24,
+  'intermediate_size': 44,
+  'num_hidden_layers': 2,
+  'num_attention_heads': 6,
+  'rms_norm_eps': 3e-3,
+  'max_position_embeddings': 64,
+  'rope_theta': 300.0,
+}
+_HEADS = _COMMON | {'num_key_value_heads': 2, 'head_dim': 16}
+_EXPERTS = {'num_experts': 8, 'num_experts_per_tok': 3, 'moe_intermediate_size': 20}
+_YARN = {'rope_type': 'yarn', 'factor': 4.0, 'original_max_position_embeddings': 16}
+_BANDED = _YARN | {'rope_type': 'llama3', 'low_freq_factor': 0.5, 'high_freq_factor': 2.0}
+_HYBRID = _HEADS | {
+  'layer_types': ['linear_attention', 'full_attention'],
+  'partial_rotary_factor': 0.5,
+  'linear_num_key_heads': 2,
+  'linear_num_value_heads': 4,
+  'linear_key_head_dim': 10,
+  'linear_value_head_dim': 7,
+  'linear_conv_kernel_dim': 3,
+}
+_SHARED = _EXPERTS | {'shared_expert_intermediate_size': 28}
+_LATENT = _COMMON | {
+  'num_key_value_heads': 6,
+  'kv_lora_rank': 18,
+  'qk_nope_head_dim': 10,
+  'qk_rope_head_dim': 8,
+  'v_head_dim': 14,
+  'first_k_dense_replace': 1,
+  'n_routed_experts': 12,
+  'num_experts_per_tok': 3,
+  'moe_intermediate_size': 20,
+  'n_group': 4,
+  'topk_group': 2,
+  'routed_scaling_factor': 1.7,
+  'attention_bias': True,
+  'rope_scaling': _YARN | {'mscale': 0.9, 'mscale_all_dim': 0.6},
+}
+
+CONFIGS = {
+  'llama': _HEADS
+  | {
+    'attention_bias': True,
+    'mlp_bias': True,
+    'tie_word_embeddings': True,
+    'rope_scaling': _BANDED,
+  },
+  'mistral': _HEADS | {'sliding_window': 5, 'rope_scaling': {'rope_type': 'linear', 'factor': 3.0}},
+  'mixtral': _HEADS | {'num_local_experts': 4, 'num_experts_per_tok': 3, 'hidden_act': 'gelu'},
+  'llama4_text': _HEADS
+  | {
+    'intermediate_size_mlp': 52,
+    'num_local_experts': 4,
+    'num_experts_per_tok': 2,
+    'interleave_moe_layer_step': 2,
+    'no_rope_layer_interval': 2,
+    'attention_chunk_size': 7,
+    'floor_scale': 5,
+    'attn_scale': 0.4,
+  },
+  'qwen3': _HEADS
+  | {
+    'use_sliding_window': True,
+    'sliding_window': 5,
+    'max_window_layers': 1,
+    'rope_scaling': _YARN,
+  },
+  'qwen3_moe': _HEADS | _EXPERTS | {'mlp_only_layers': [1], 'attention_bias': True},
+  'qwen3_next': _HYBRID | _SHARED | {'decoder_sparse_step': 2, 'attention_bias': True},
+  'qwen3_5_text': _HYBRID,
+  'qwen3_5_moe_text': _HYBRID | _SHARED,
+  'deepseek_v2': _LATENT
+  | {'q_lora_rank': None, 'topk_method': 'group_limited_greedy', 'mlp_bias': True},
+  'deepseek_v3': _LATENT | {'q_lora_rank': 22},
+  'gemma4_text': {name: value for name, value in _HEADS.items() if name != 'rope_theta'}
+  | {
+    'hidden_size_per_layer_input': 0,
+    'sliding_window': 5,
+    'global_head_dim': 32,
+    'num_global_key_value_heads': 1,
+    'attention_k_eq_v': True,
+    'final_logit_softcapping': 2.5,
+    'enable_moe_block': True,
+    'num_experts': 8,
+    'top_k_experts': 3,
+    'moe_intermediate_size': 20,
+  },
+}
+
+
+def main(families):
+  from tests.families import oracle
+
+  for family in families or CONFIGS:
+    folder = harness.FIXTURES / family
+    shutil.rmtree(folder, ignore_errors=True)
+    model = oracle.random_model({'model_type': family, **CONFIGS[family]})
+    expected = oracle.logprobs(model, harness.INPUT_IDS, harness.SEGMENT_IDS)
+    model.bfloat16().save_pretrained(folder)
+    (folder / 'generation_config.json').unlink()
+    np.save(folder / 'logprobs.npy', expected)
+
+
+if __name__ == '__main__':
+  main(sys.argv[1:])

@@ -1,0 +1,31 @@
+"""Each family against what transformers computed for a committed tiny model."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests.families import harness
+from tests.families.harness import FAMILIES, FIXTURES
+
+
+@functools.cache
+def run_of(family):
+  return harness.imported(FIXTURES / family)
+
+
+@pytest.mark.parametrize('family', FAMILIES)
+def test_packed_rows_match_transformers_on_each_document_alone(family):
+  expected = np.load(FIXTURES / family / 'logprobs.npy')
+  np.testing.assert_allclose(run_of(family).logprobs(), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize('family', FAMILIES)
+def test_import_then_export_gives_the_same_tensors_and_model(family, tmp_path):
+  run_of(family).export(tmp_path, max_file_bytes=20_000)
+  assert len(list(tmp_path.glob('*.safetensors'))) > 1
+  harness.assert_same_arrays(
+    harness.read_tensors(tmp_path), harness.read_tensors(FIXTURES / family)
+  )
+  again = harness.job_of('HuggingFace', HF_MODEL=str(tmp_path))
+  assert again.config.task.model == run_of(family).job.config.task.model
