@@ -44,7 +44,7 @@ class Streams:
     return self.values[0].dtype
 
   def __mul__(self, factor: jax.Array) -> Self:
-    return self.replace(values=tuple(value * factor for value in self.values))
+    return type(self)(tuple(value * factor for value in self.values), self.composed)
 
 
 class ExpandStreams(Layer):
@@ -78,15 +78,18 @@ class Sinkhorn(Layer):
     matrix = jax.nn.softmax(logits, axis=1) + self.epsilon
     matrix /= matrix.sum(0) + self.epsilon
 
-    def normalize(factors: jax.Array, lines: jax.Array, across: jax.Array) -> jax.Array:
-      return factors / (factors * _total(map(operator.mul, lines, across)) + self.epsilon)
+    def normalize(factors: jax.Array, across: jax.Array, axis: int) -> jax.Array:
+      sums = factors * _total(
+        map(operator.mul, jnp.unstack(matrix, axis=axis), jnp.unstack(across))
+      )
+      return factors / (sums + self.epsilon)
 
     # The loop carries a factor for each row and column: 2k values a token, in place of k².
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def iterate(_: int, factors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
       rows, columns = factors
-      rows = normalize(rows, jnp.unstack(matrix, axis=1), jnp.unstack(columns))
-      return rows, normalize(columns, jnp.unstack(matrix), jnp.unstack(rows))
+      rows = normalize(rows, columns, axis=1)
+      return rows, normalize(columns, rows, axis=0)
 
     ones = jnp.ones_like(matrix[0])
     rows, columns = jax.lax.fori_loop(1, self.iterations, iterate, (ones, ones))

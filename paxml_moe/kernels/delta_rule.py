@@ -50,13 +50,14 @@ def delta_rule(
   """
   group_size = value.shape[2] // key.shape[2]
 
-  def local(query: jax.Array, key: jax.Array, *rest: jax.Array) -> tuple[jax.Array, jax.Array]:
-    heads = rest[0].shape[2]
+  def local(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+    query, key, value, beta, log_decay, state = arrays
+    heads = value.shape[2]
     if key.shape[2] * group_size != heads:  # The mesh splits value heads, but not key heads.
       ours = (sharding.shard_index('heads') * heads + jnp.arange(heads)) // group_size
       query, key = query[:, :, ours], key[:, :, ours]
     scan = _scan_across_shards if sharding.mesh_axes('length') else _scan
-    return scan(query, key, *rest, chunk_size=chunk_size)
+    return scan(query, key, value, beta, log_decay, state, chunk_size=chunk_size)
 
   in_axes = (_KEY_AXES, _KEY_AXES, _VALUE_AXES, _VALUE_AXES, _VALUE_AXES, STATE_AXES)
   return sharding.per_shard(local, in_axes, [_VALUE_AXES, STATE_AXES])(
