@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import fiddle as fdl
 
-from paxml_moe.errors import check_range
+from paxml_moe.config.values import Amount, Count, Size
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.transformer import Config, DenseTransformer
 from paxml_moe.layers.moe import dispatch
@@ -24,27 +24,27 @@ class MoeTransformer(DenseTransformer):
   """A transformer whose feed-forward layers, or some of them, are mixtures of experts."""
 
   FFN_PATTERN: list[str] = ['moe']  # Each layer of one period is 'dense' or 'moe'.
-  NUM_EXPERTS: int = 8  # Routed experts in each MoE layer.
-  EXPERTS_PER_TOKEN: int = 2  # How many of them a token visits.
-  SHARED_EXPERTS: int = 0  # Experts that every token visits, as one MLP of that many widths.
+  NUM_EXPERTS: Size = 8  # Routed experts in each MoE layer.
+  EXPERTS_PER_TOKEN: Size = 2  # How many of them a token visits.
+  SHARED_EXPERTS: Count = 0  # Experts that every token visits, as one MLP of that many widths.
   RENORMALIZE_ROUTES: bool = True  # Makes the weights of a token's experts sum to 1.
-  BALANCE_LOSS_WEIGHT: float = 0.01  # Of the loss that evens the experts' loads.
-  ROUTER_Z_LOSS_WEIGHT: float = 0.0  # Of the loss that keeps the router's logits small.
+  BALANCE_LOSS_WEIGHT: Amount = 0.01  # Of the loss that evens the experts' loads.
+  ROUTER_Z_LOSS_WEIGHT: Amount = 0.0  # Of the loss that keeps the router's logits small.
 
   # How tokens reach their experts. All give the same result.
   MOE_DISPATCH: Literal['dense', 'ring', 'ring_3d', 'all_to_all'] = 'ring'
   MOE_TOKEN_DTYPE: Literal['float8_e4m3fn'] | None = None  # Quantizes a ring's token all-gather.
   MOE_GRADIENT_QUANTIZATION: str | None = None  # rowwise or fixed,<bound>: the same, backward.
-  MOE_BUFFER_FACTOR: float | None = None  # Rows that a device takes in a pass, in mean loads.
+  MOE_BUFFER_FACTOR: Amount | None = None  # Rows that a device takes in a pass, in mean loads.
   MOE_DROP_OVERFLOW: bool = False  # Drops what overflows the buffer, instead of further passes.
 
   @property
-  def EXPERT_DIMS(self) -> int:
+  def EXPERT_DIMS(self) -> Size:
     """The width of a routed expert."""
     return self.HIDDEN_DIMS
 
   @property
-  def SHARED_EXPERT_DIMS(self) -> int:
+  def SHARED_EXPERT_DIMS(self) -> Size:
     """The width of a shared expert. Unused if SHARED_EXPERTS is 0."""
     return self.EXPERT_DIMS
 
@@ -55,7 +55,6 @@ class MoeTransformer(DenseTransformer):
     return self.moe(layer) if self.is_moe(layer) else super().ffn(layer)
 
   def moe(self, layer: int) -> Config:
-    check_range('SHARED_EXPERTS', self.SHARED_EXPERTS, at_least=0)
     return fdl.Config(
       MixtureOfExperts,
       router_tpl=self.router(layer),

@@ -6,6 +6,7 @@ from typing import Any
 import fiddle as fdl
 import numpy as np
 
+from paxml_moe.config.values import Amount
 from paxml_moe.data import parsing, records
 from paxml_moe.data.sources import base, synthetic
 from paxml_moe.experiment_registry import register
@@ -21,8 +22,8 @@ class PolicyGradientTraining(LanguageModelExperiment):
   `routed_experts` in it are replayed.
   """
 
-  CLIP_LOW: float = 0.2  # The probability ratio is clipped below at 1 minus this.
-  CLIP_HIGH: float = 0.2  # The probability ratio is clipped above at 1 plus this.
+  CLIP_LOW: Amount = 0.2  # The probability ratio is clipped below at 1 minus this.
+  CLIP_HIGH: Amount = 0.2  # The probability ratio is clipped above at 1 plus this.
 
   TRAIN_DATA = 'rollouts.jsonl'
   LR_SCHEDULE = 'constant'

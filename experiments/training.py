@@ -7,6 +7,7 @@ import fiddle as fdl
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.base_task import Decode, Train
+from paxml_moe.config.values import Amount, Count, Size
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
 from paxml_moe.jobs.warm_start import CheckpointWeights
@@ -22,26 +23,26 @@ _MINI_ROWS = 32
 class LanguageModelExperiment(BaseExperiment):
   """Trains the language model that a subclass's `model()` gives."""
 
-  NUM_TRAIN_STEPS: int = 10_000  # Optimizer steps. The schedule ends here.
-  SEED: int = 0  # Of the first weights, the order of the data, and sampling.
-  SAVE_INTERVAL_STEPS: int = 1000  # Between checkpoints. The last step is saved too.
-  SAVE_MAX_TO_KEEP: int | None = 3  # How many of the newest checkpoints stay. None is all.
-  SAVE_KEEP_INTERVAL_STEPS: int | None = None  # Checkpoints at multiples of this stay for good.
-  EVAL_INTERVAL_STEPS: int = 1000  # Between evaluations. The last step is evaluated too.
+  NUM_TRAIN_STEPS: Count = 10_000  # Optimizer steps. The schedule ends here.
+  SEED: Count = 0  # Of the first weights, the order of the data, and sampling.
+  SAVE_INTERVAL_STEPS: Size = 1000  # Between checkpoints. The last step is saved too.
+  SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None is all.
+  SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Checkpoints at multiples of this stay for good.
+  EVAL_INTERVAL_STEPS: Size = 1000  # Between evaluations. The last step is evaluated too.
   INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
 
   OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The update rule.
-  LEARNING_RATE: float = 3e-4  # The schedule's peak.
+  LEARNING_RATE: Amount = 3e-4  # The schedule's peak.
   LR_SCHEDULE: Literal['cosine', 'wsd', 'constant'] = 'cosine'  # wsd is warmup-stable-decay.
-  WEIGHT_DECAY: float = 0.1  # Decoupled, on matrices only.
-  CLIP_NORM: float | None = 1.0  # The largest global norm of the gradient. None does not clip.
+  WEIGHT_DECAY: Amount = 0.1  # Decoupled, on matrices only.
+  CLIP_NORM: Amount | None = 1.0  # The largest global norm of the gradient. None does not clip.
   MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # How AdamW and Muon store moments.
   FROZEN_WEIGHTS: list[str] | str = []  # Globs over the paths of weights that do not change.
 
-  PERCORE_BATCH_SIZE: float = 1  # Rows for each JAX device. Unused if GLOBAL_BATCH_SIZE is set.
-  GLOBAL_BATCH_SIZE: int | None = None  # Rows in each optimizer step.
-  MAX_SEQ_LEN: int = 4096  # Tokens in a row.
-  GRADIENT_ACCUMULATION_STEPS: int = 1  # Into how many microbatches the batch is split.
+  PERCORE_BATCH_SIZE: Amount = 1  # Rows for each JAX device. Unused if GLOBAL_BATCH_SIZE is set.
+  GLOBAL_BATCH_SIZE: Size | None = None  # Rows in each optimizer step.
+  MAX_SEQ_LEN: Size = 4096  # Tokens in a row.
+  GRADIENT_ACCUMULATION_STEPS: Size = 1  # Into how many microbatches the batch is split.
 
   SHARD_MODE: Literal['explicit', 'auto'] = 'explicit'  # explicit puts shardings in the types.
   ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # Over data, fsdp, expert, context and tensor.
@@ -54,20 +55,20 @@ class LanguageModelExperiment(BaseExperiment):
   TEXT_FIELD: str | None = None  # Where records hold their text. None finds the one candidate.
   TEXT_UNIT: Literal['line', 'file'] | int = 'line'  # A document in plain text; a number is bytes.
   ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Those in a flat payload that fits both.
-  MAX_RECORD_BYTES: int = 64 << 20  # A larger record is refused.
+  MAX_RECORD_BYTES: Size = 64 << 20  # A larger record is refused.
   SKIP_BROKEN_RECORDS: bool = False  # Counts unreadable records and goes on, instead of stopping.
 
-  MAX_DECODE_STEPS: int = 64  # New tokens for each prompt, at most.
-  TEMPERATURE: float = 1.0  # Of sampling. 0 is greedy.
-  TOP_K: int | None = None  # Samples among this many likeliest tokens.
-  TOP_P: float | None = None  # Samples among the likeliest tokens that make up this probability.
+  MAX_DECODE_STEPS: Size = 64  # New tokens for each prompt, at most.
+  TEMPERATURE: Amount = 1.0  # Of sampling. 0 is greedy.
+  TOP_K: Size | None = None  # Samples among this many likeliest tokens.
+  TOP_P: Amount | None = None  # Samples among the likeliest tokens that make up this probability.
   STOP_TOKENS: list[int] | None = (
     None  # Ids that end a sample. None is the tokenizer's end of text.
   )
   SAMPLE_PROMPT: str | None = None  # Training ends by printing a continuation of this text.
 
   @property
-  def WARMUP_STEPS(self) -> int:
+  def WARMUP_STEPS(self) -> Count:
     """Steps over which the learning rate rises to its peak."""
     return min(self.NUM_TRAIN_STEPS // 20, 2000)
 

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 import fiddle as fdl
 
-from paxml_moe.errors import UserError, check_range
+from paxml_moe.config.values import Amount, Size
+from paxml_moe.errors import UserError
 from paxml_moe.experiments import patterns, rope_settings
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.layers import hyper_connections as mhc
@@ -30,21 +31,21 @@ class DenseTransformer(LanguageModelExperiment):
 
   attention_kinds: tuple[str, ...] = ('full', 'sliding')  # What ATTENTION_PATTERN may hold.
 
-  NUM_LAYERS: int = 4  # Blocks in the stack. It may end inside a period.
-  MODEL_DIMS: int = 512  # The width of the residual stream.
-  HIDDEN_DIMS: int = 2048  # The width of a dense MLP.
-  NUM_HEADS: int = 8  # Query heads.
-  VOCAB_SIZE: int = 32_000  # Rows of the embedding.
+  NUM_LAYERS: Size = 4  # Blocks in the stack. It may end inside a period.
+  MODEL_DIMS: Size = 512  # The width of the residual stream.
+  HIDDEN_DIMS: Size = 2048  # The width of a dense MLP.
+  NUM_HEADS: Size = 8  # Query heads.
+  VOCAB_SIZE: Size = 32_000  # Rows of the embedding.
   TIE_EMBEDDINGS: bool = False  # The head uses the embedding's table.
   ACTIVATION: str = 'silu'  # On the gate of every MLP and expert.
-  NORM_EPSILON: float = 1e-6  # Added to the mean square in every norm.
+  NORM_EPSILON: Amount = 1e-6  # Added to the mean square in every norm.
   ATTENTION_BIAS: bool = False  # Attention's projections have biases.
   MLP_BIAS: bool = False  # Dense MLPs and shared experts have biases.
-  SLIDING_WINDOW: int | None = None  # Tokens that a 'sliding' layer sees, its own included.
-  ROPE_THETA: float = 10_000.0  # The base of RoPE's wavelengths.
+  SLIDING_WINDOW: Size | None = None  # Tokens that a 'sliding' layer sees, its own included.
+  ROPE_THETA: Amount = 10_000.0  # The base of RoPE's wavelengths.
   ROPE_SCALING: dict[str, Any] | None = None  # As `rope_scaling` in a Hugging Face config.
-  INIT_STD: float | None = None  # Of every first matrix. None is 1 / sqrt(fan-in).
-  MHC_EXPANSION_RATE: int = 1  # Residual streams. Above 1, hyper-connections mix them.
+  INIT_STD: Amount | None = None  # Of every first matrix. None is 1 / sqrt(fan-in).
+  MHC_EXPANSION_RATE: Size = 1  # Residual streams. Above 1, hyper-connections mix them.
   MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How the streams' mixing matrix is made.
 
   FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # Of activations. Weights are float32.
@@ -55,12 +56,12 @@ class DenseTransformer(LanguageModelExperiment):
   ] = 'save_nothing'
 
   @property
-  def NUM_KV_HEADS(self) -> int:
+  def NUM_KV_HEADS(self) -> Size:
     """Key and value heads."""
     return self.NUM_HEADS
 
   @property
-  def DIMS_PER_HEAD(self) -> int:
+  def DIMS_PER_HEAD(self) -> Size:
     """The width of an attention head."""
     return self.MODEL_DIMS // self.NUM_HEADS
 
@@ -74,8 +75,6 @@ class DenseTransformer(LanguageModelExperiment):
     return patterns.kind_at('ATTENTION_PATTERN', pattern, layer, self.attention_kinds)
 
   def model(self) -> Config:
-    check_range('NUM_LAYERS', self.NUM_LAYERS, at_least=1)
-    check_range('MHC_EXPANSION_RATE', self.MHC_EXPANSION_RATE, at_least=1)
     stack = fdl.Config(
       Stack,
       stage_tpls=fold_into_stages([self.block(layer) for layer in range(self.NUM_LAYERS)]),
@@ -137,7 +136,6 @@ class DenseTransformer(LanguageModelExperiment):
       return fdl.Config(DotProductAttention)
     if self.SLIDING_WINDOW is None:
       raise UserError('ATTENTION_PATTERN has sliding layers, so SLIDING_WINDOW needs a value.')
-    check_range('SLIDING_WINDOW', self.SLIDING_WINDOW, at_least=1)
     return fdl.Config(DotProductAttention, window=self.SLIDING_WINDOW)
 
   def rope(self) -> Config:

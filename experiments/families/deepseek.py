@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import fiddle as fdl
 
-from paxml_moe.errors import check_range
+from paxml_moe.config.values import Amount, Count, Size
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config
@@ -39,19 +39,18 @@ class DeepSeekV2(MoeTransformer):
   RENORMALIZE_ROUTES = False
   BALANCE_LOSS_WEIGHT = 0.001
 
-  QUERY_RANK: int | None = None  # Of the queries' latent. None projects them straight from x.
-  KV_RANK: int = 512  # Of the latent that keys and values share.
-  UNROTATED_DIMS: int = 128  # Channels of a query or key head that RoPE leaves alone.
-  ROTATED_DIMS: int = 64  # Channels that it rotates.
-  VALUE_DIMS: int = 128  # The width of a value head.
+  QUERY_RANK: Size | None = None  # Of the queries' latent. None projects them straight from x.
+  KV_RANK: Size = 512  # Of the latent that keys and values share.
+  UNROTATED_DIMS: Count = 128  # Channels of a query or key head that RoPE leaves alone.
+  ROTATED_DIMS: Size = 64  # Channels that it rotates.
+  VALUE_DIMS: Size = 128  # The width of a value head.
   ROPE_PAIRING: Literal['adjacent', 'halves'] = 'adjacent'  # Which channels rotate together.
-  FIRST_DENSE_LAYERS: int = 1  # Layers at the start that have no experts.
-  EXPERT_GROUPS: int = 1  # Groups of consecutive experts.
-  GROUPS_PER_TOKEN: int = 1  # How many of them a token's experts may come from.
-  ROUTE_SCALE: float = 1.0  # Multiplies the weights of a token's routed experts.
+  FIRST_DENSE_LAYERS: Count = 1  # Layers at the start that have no experts.
+  EXPERT_GROUPS: Size = 1  # Groups of consecutive experts.
+  GROUPS_PER_TOKEN: Size = 1  # How many of them a token's experts may come from.
+  ROUTE_SCALE: Amount = 1.0  # Multiplies the weights of a token's routed experts.
 
   def is_moe(self, layer: int) -> bool:
-    check_range('FIRST_DENSE_LAYERS', self.FIRST_DENSE_LAYERS, at_least=0)
     return layer >= self.FIRST_DENSE_LAYERS and super().is_moe(layer)
 
   def mixer(self, layer: int) -> Config:
@@ -129,10 +128,9 @@ class DeepSeekV3(DeepSeekV2):
   ROUTE_SCALE = 2.5
   BALANCE_LOSS_WEIGHT = 0.0001
 
-  ROUTER_BIAS_UPDATE_RATE: float = 0.001  # How far a router's bias moves each step. 0 fixes it.
+  ROUTER_BIAS_UPDATE_RATE: Amount = 0.001  # How far a router's bias moves each step. 0 fixes it.
 
   def router(self, layer: int) -> Config:
-    check_range('ROUTER_BIAS_UPDATE_RATE', self.ROUTER_BIAS_UPDATE_RATE, at_least=0)
     router = super().router(layer)
     router.scoring = 'sigmoid'
     router.bias_update_rate = self.ROUTER_BIAS_UPDATE_RATE

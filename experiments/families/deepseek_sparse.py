@@ -4,6 +4,7 @@ from typing import Any
 
 import fiddle as fdl
 
+from paxml_moe.config.values import Amount, Size
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.families.deepseek import DeepSeekV3
 from paxml_moe.experiments.transformer import Config, DenseTransformer
@@ -14,10 +15,10 @@ from paxml_moe.layers.attention.sparse import SparseAttention
 class IndexedTransformer(DenseTransformer):
   """A transformer in which an indexer picks the keys that attention sees."""
 
-  INDEXER_HEADS: int = 64  # The indexer's query heads. They share one key head.
-  INDEXER_DIMS: int = 128  # The width of each.
-  INDEXER_TOP_K: int = 2048  # How many keys the indexer keeps for a query.
-  INDEXER_LOSS_WEIGHT: float = 0.01  # Of the loss that trains the indexer. 0 freezes it.
+  INDEXER_HEADS: Size = 64  # The indexer's query heads. They share one key head.
+  INDEXER_DIMS: Size = 128  # The width of each.
+  INDEXER_TOP_K: Size = 2048  # How many keys the indexer keeps for a query.
+  INDEXER_LOSS_WEIGHT: Amount = 0.01  # Of the loss that trains the indexer. 0 freezes it.
 
   def indexer(self, rope: Config) -> Config:
     return fdl.Config(

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 import fiddle as fdl
 
-from paxml_moe.errors import UserError, check_range
+from paxml_moe.config.values import Amount, Count, Size
+from paxml_moe.errors import UserError
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments import rope_settings
 from paxml_moe.experiments.families.deepseek_sparse import IndexedTransformer
@@ -39,14 +40,14 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
   BALANCE_LOSS_WEIGHT = 0.0001
   MHC_EXPANSION_RATE = 4
 
-  FIRST_SLIDING_LAYERS: int = 2  # Layers at the start that are 'sliding', whatever the pattern.
-  INDEXED_RATE: int = 4  # Tokens in a block of an 'indexed' layer.
-  COMPRESSED_RATE: int = 128  # Tokens in a block of a 'compressed' layer.
-  QUERY_RANK: int = 1024  # Of the queries' latent.
-  OUTPUT_GROUPS: int = 8  # Groups of heads, each with an output projection of its own.
-  OUTPUT_RANK: int = 1024  # The width that each group is projected to.
-  ROTATED_DIMS: int = 64  # RoPE rotates this many channels at the end of a head.
-  COMPRESSED_ROPE_THETA: float = 160_000.0  # ROPE_THETA for the layers that see summaries.
+  FIRST_SLIDING_LAYERS: Count = 2  # Layers at the start that are 'sliding', whatever the pattern.
+  INDEXED_RATE: Size = 4  # Tokens in a block of an 'indexed' layer.
+  COMPRESSED_RATE: Size = 128  # Tokens in a block of a 'compressed' layer.
+  QUERY_RANK: Size = 1024  # Of the queries' latent.
+  OUTPUT_GROUPS: Size = 8  # Groups of heads, each with an output projection of its own.
+  OUTPUT_RANK: Size = 1024  # The width that each group is projected to.
+  ROTATED_DIMS: Size = 64  # RoPE rotates this many channels at the end of a head.
+  COMPRESSED_ROPE_THETA: Amount = 160_000.0  # ROPE_THETA for the layers that see summaries.
   # Their ROPE_SCALING.
   COMPRESSED_ROPE_SCALING: dict[str, Any] | None = {
     'rope_type': 'yarn',
@@ -56,14 +57,13 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
   }
   HASH_LAYERS: list[int] = [0, 1, 2]  # The layers whose experts are fixed for each token id.
   ROUTER_SCORING: Literal['sqrt_softplus', 'sigmoid', 'softmax'] = 'sqrt_softplus'  # Of logits.
-  ROUTE_SCALE: float = 1.5  # Multiplies the weights of a token's routed experts.
-  ROUTER_BIAS_UPDATE_RATE: float = 0.001  # How far a router's bias moves each step. 0 fixes it.
-  ACTIVATION_LIMIT: float | None = 10.0  # Caps both halves of every expert's hidden layer.
-  MHC_EPSILON: float = 1e-6  # The floor of the streams' weights, and of Sinkhorn's sums.
-  MHC_SINKHORN_ITERATIONS: int = 20  # Rounds that normalize the streams' mixing matrix.
+  ROUTE_SCALE: Amount = 1.5  # Multiplies the weights of a token's routed experts.
+  ROUTER_BIAS_UPDATE_RATE: Amount = 0.001  # How far a router's bias moves each step. 0 fixes it.
+  ACTIVATION_LIMIT: Amount | None = 10.0  # Caps both halves of every expert's hidden layer.
+  MHC_EPSILON: Amount = 1e-6  # The floor of the streams' weights, and of Sinkhorn's sums.
+  MHC_SINKHORN_ITERATIONS: Size = 20  # Rounds that normalize the streams' mixing matrix.
 
   def attention_kind(self, layer: int) -> str:
-    check_range('FIRST_SLIDING_LAYERS', self.FIRST_SLIDING_LAYERS, at_least=0)
     if layer < self.FIRST_SLIDING_LAYERS:
       return 'sliding'
     return super().attention_kind(layer - self.FIRST_SLIDING_LAYERS)
@@ -121,7 +121,6 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
       router.choice_tpl = fdl.Config(HashChoice, vocab_size=self.VOCAB_SIZE)
       router.balance_loss_weight = 0.0  # Nothing that is learned can move the load.
     else:
-      check_range('ROUTER_BIAS_UPDATE_RATE', self.ROUTER_BIAS_UPDATE_RATE, at_least=0)
       router.bias_update_rate = self.ROUTER_BIAS_UPDATE_RATE
     return router
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import fiddle as fdl
 
+from paxml_moe.config.values import Amount, Size
 from paxml_moe.errors import check_range
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments import rope_settings
@@ -32,9 +33,9 @@ class Gemma4(MoeTransformer):
   EXPERT_DIMS = 704
   BALANCE_LOSS_WEIGHT = 0.001
 
-  FULL_KV_HEADS: int = 2  # NUM_KV_HEADS for the layers with full attention.
-  FULL_DIMS_PER_HEAD: int = 512  # Their DIMS_PER_HEAD.
-  FULL_ROPE_THETA: float = 1e6  # Their ROPE_THETA.
+  FULL_KV_HEADS: Size = 2  # NUM_KV_HEADS for the layers with full attention.
+  FULL_DIMS_PER_HEAD: Size = 512  # Their DIMS_PER_HEAD.
+  FULL_ROPE_THETA: Amount = 1e6  # Their ROPE_THETA.
   # Their ROPE_SCALING.
   FULL_ROPE_SCALING: dict[str, Any] | None = {
     'rope_type': 'proportional',

@@ -4,7 +4,7 @@ from typing import Any
 
 import fiddle as fdl
 
-from paxml_moe.errors import check_range
+from paxml_moe.config.values import Size
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.moe import MoeTransformer
@@ -34,10 +34,10 @@ class Llama4(MoeTransformer):
   RENORMALIZE_ROUTES = False
   BALANCE_LOSS_WEIGHT = 0.001
 
-  ATTENTION_CHUNK_SIZE: int | None = 8192  # 'chunked' layers attend within chunks of this length.
+  ATTENTION_CHUNK_SIZE: Size | None = 8192  # 'chunked' layers attend within chunks of this length.
   QK_NORM: bool = False  # Norms queries and keys after RoPE, without a gain.
   ATTENTION_TEMPERATURE: float = 0.1  # How strongly layers without RoPE sharpen late queries.
-  ATTENTION_TEMPERATURE_PERIOD: int = 8192  # The positions between two steps of that sharpening.
+  ATTENTION_TEMPERATURE_PERIOD: Size = 8192  # The positions between two steps of that sharpening.
 
   @property
   def ROPE_PATTERN(self) -> list[bool]:
@@ -50,7 +50,6 @@ class Llama4(MoeTransformer):
   def mixer(self, layer: int) -> Config:
     attention = super().mixer(layer)
     if self.attention_kind(layer) == 'chunked':
-      check_range('ATTENTION_CHUNK_SIZE', self.ATTENTION_CHUNK_SIZE, at_least=1)
       attention.core_tpl.chunk_size = self.ATTENTION_CHUNK_SIZE
     if self.has_rope(layer):
       attention.rope_tpl.pairing = 'adjacent'

@@ -4,6 +4,7 @@ from typing import Any
 
 import fiddle as fdl
 
+from paxml_moe.config.values import Size
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, DenseTransformer
@@ -40,7 +41,7 @@ class Qwen3Moe(Qwen3, MoeTransformer):
 class Qwen3CustomMoe(Qwen3Moe):
   """One residual in each layer: x + up(experts(norm(attention(norm(x)))))."""
 
-  LATENT_DIMS: int = 768  # The width of attention's output, in which the experts work.
+  LATENT_DIMS: Size = 768  # The width of attention's output, in which the experts work.
 
   def block(self, layer: int) -> Config:
     block = super().block(layer)

@@ -4,6 +4,7 @@ from typing import Any
 
 import fiddle as fdl
 
+from paxml_moe.config.values import Count, Size
 from paxml_moe.errors import check_range
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.families.qwen3 import Qwen3
@@ -25,12 +26,12 @@ class DeltaNetHybrid(Qwen3):
   ROPE_THETA = 1e7
 
   ROPE_SHARE: float = 0.25  # The share of an attention head's channels that RoPE rotates.
-  DELTA_KEY_HEADS: int = 16  # Query and key heads of a Gated DeltaNet.
-  DELTA_VALUE_HEADS: int = 32  # Its value heads.
-  DELTA_KEY_DIMS: int = 128  # The width of its query and key heads.
-  DELTA_VALUE_DIMS: int = 128  # The width of its value heads.
-  DELTA_CONV_WIDTH: int = 4  # Tokens that its convolution spans.
-  DELTA_CHUNK_SIZE: int = 64  # Tokens that its scan takes at a step. Any gives the same result.
+  DELTA_KEY_HEADS: Size = 16  # Query and key heads of a Gated DeltaNet.
+  DELTA_VALUE_HEADS: Size = 32  # Its value heads.
+  DELTA_KEY_DIMS: Size = 128  # The width of its query and key heads.
+  DELTA_VALUE_DIMS: Size = 128  # The width of its value heads.
+  DELTA_CONV_WIDTH: Size = 4  # Tokens that its convolution spans.
+  DELTA_CHUNK_SIZE: Size = 64  # Tokens that its scan takes at a step. Any gives the same result.
 
   def mixer(self, layer: int) -> Config:
     if self.attention_kind(layer) == 'full':
@@ -102,10 +103,9 @@ class Qwen35(DeltaNetHybrid):
   NUM_KV_HEADS = 4
   VOCAB_SIZE = 248_320
 
-  SHARED_EXPERTS: int = 0  # Adds a gated MLP of that many times HIDDEN_DIMS beside the plain one.
+  SHARED_EXPERTS: Count = 0  # Adds a gated MLP of that many times HIDDEN_DIMS beside the plain one.
 
   def ffn(self, layer: int) -> Config:
-    check_range('SHARED_EXPERTS', self.SHARED_EXPERTS, at_least=0)
     if not self.SHARED_EXPERTS:
       return super().ffn(layer)
     shared = self.gated(self.mlp(self.SHARED_EXPERTS * self.HIDDEN_DIMS))

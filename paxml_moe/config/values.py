@@ -7,9 +7,9 @@ import re
 import sys
 import types
 import typing
-from typing import Any, Literal, Union
+from typing import Annotated, Any, Literal, Union
 
-from paxml_moe.errors import UserError, suggest
+from paxml_moe.errors import UserError, check_range, suggest
 
 _WORDS = {'true': True, 'false': False, 'none': None, 'null': None}
 _SEQUENCES = (list, tuple, collections.abc.Sequence)
@@ -17,6 +17,12 @@ _MAPPINGS = (dict, collections.abc.Mapping)
 _PLAIN = (str, bool, types.NoneType)
 _BRACKETS = {'[': ']', '(': ')', '{': '}'}
 _TOKEN = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][(){},])""")
+
+
+# For annotations. The metadata is the least value.
+Size = Annotated[int, 1]
+Count = Annotated[int, 0]
+Amount = Annotated[float, 0]
 
 
 class Typed(str):
@@ -56,7 +62,7 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     candidates = [parsed, str(value)] if isinstance(parsed, int | float) else [parsed]
   for candidate in candidates:
     try:
-      return _convert(candidate, annotation)
+      return _convert(name, candidate, annotation)
     except _MismatchError:
       continue
   choices = _choices(annotation)
@@ -68,6 +74,8 @@ def describe_type(annotation: Any) -> str:
   origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
   if origin in (Union, types.UnionType):
     return ' or '.join(map(describe_type, arguments))
+  if origin is Annotated:
+    return describe_type(arguments[0])
   if origin is Literal:
     return ' or '.join(map(repr, arguments))
   if annotation is types.NoneType:
@@ -95,14 +103,17 @@ def _choices(annotation: Any) -> list[str]:
   return [choice for argument in typing.get_args(annotation) for choice in _choices(argument)]
 
 
-def _convert(value: Any, annotation: Any) -> Any:
+def _convert(name: str, value: Any, annotation: Any) -> Any:
   kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
   if kind is Any:
     return value
+  if kind is Annotated:
+    check_range(name, number := _convert(name, value, arguments[0]), at_least=arguments[1])
+    return number
   if kind in (Union, types.UnionType):
     for option in arguments:
       try:
-        return _convert(value, option)
+        return _convert(name, value, option)
       except _MismatchError:
         continue
   elif kind is Literal:
@@ -114,12 +125,15 @@ def _convert(value: Any, annotation: Any) -> Any:
       return kind(value)
   elif kind in _SEQUENCES:
     if isinstance(value, list | tuple):
-      items = [_convert(item, arguments[0] if arguments else Any) for item in value]
+      items = [_convert(name, item, arguments[0] if arguments else Any) for item in value]
       return tuple(items) if kind is tuple else items
   elif kind in _MAPPINGS:
     if isinstance(value, collections.abc.Mapping):
       key_type, item_type = arguments or (Any, Any)
-      return {_convert(key, key_type): _convert(item, item_type) for key, item in value.items()}
+      return {
+        _convert(name, key, key_type): _convert(name, item, item_type)
+        for key, item in value.items()
+      }
   elif isinstance(kind, type) and kind in type(value).__mro__:
     return value
   elif kind not in _PLAIN and not isinstance(value, (*_PLAIN, int, float, list, tuple, dict)):

@@ -5,6 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import (
+  SplashAttentionKernel,
+)
 
 from paxml_moe import sharding
 from paxml_moe.kernels.attention.blocked import pad_length
@@ -53,7 +56,7 @@ def splash_attention(
 
 def _kernel(
   length: int, pieces: int, heads: int, window: int | None, block: int, interpret: bool
-) -> splash.SplashAttentionKernel:
+) -> SplashAttentionKernel:
   shape = (length * pieces,) * 2
   if window is None or window >= shape[0]:
     mask = splash.CausalMask(shape)
@@ -78,7 +81,7 @@ def _kernel(
   )
 
 
-def _own_piece(kernel: splash.SplashAttentionKernel, pieces: int) -> splash.SplashAttentionKernel:
+def _own_piece(kernel: SplashAttentionKernel, pieces: int) -> SplashAttentionKernel:
   """Cuts the kernel's tables of live blocks down to this device's queries."""
 
   def cut(table: jax.Array | None, axis: int) -> jax.Array | None:
@@ -96,4 +99,4 @@ def _own_piece(kernel: splash.SplashAttentionKernel, pieces: int) -> splash.Spla
     )
     for info in (kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info)
   ]
-  return splash.SplashAttentionKernel(*tables, **kernel.kwargs)
+  return SplashAttentionKernel(*tables, **kernel.kwargs)
