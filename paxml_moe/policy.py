@@ -103,9 +103,8 @@ class Policy:
     model, data = model_identity(job.config.task.model), {'corpus': 'given to Policy.update'}
     with folder.locked():
       folder.write_settings(job.settings())
-      saver = Saver(folder.checkpoints, job.task.train)
-      saver.save(self._state, Record(self.step, self._skipped, None, model, data, job.settings()))
-      saver.finish()
+      with Saver(folder, job.task.train) as saver:
+        saver.save(self._state, Record(model, data, job.settings(), self.step, self._skipped))
 
   def _encoded(self, prompt: str | Sequence[int]) -> np.ndarray:
     if not isinstance(prompt, str):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
+from paxml_moe import processes
 from paxml_moe.errors import UserError
 
 FORMAT_VERSION = 1
@@ -27,21 +28,23 @@ class Record:
   """All that a checkpoint holds beside its arrays.
 
   Attributes:
-    step: How many steps have been taken.
-    skipped_steps: How many of them were not finite.
-    input_position: The cursor of the training input.
     model: The settings that the weights belong to.
     data: What the cursor belongs to.
     settings: The whole config.
+    step: How many steps have been taken.
+    skipped_steps: How many of them were not finite.
+    skipped_in_a_row: How many of those came last.
+    input_position: The cursor of the training input.
     arrays: By item and name, each array's `shape`, `dtype` and `checksum`.
   """
 
-  step: int
-  skipped_steps: int
-  input_position: Any
   model: dict[str, str]
   data: dict[str, str]
   settings: dict[str, str]
+  step: int = 0
+  skipped_steps: int = 0
+  skipped_in_a_row: int = 0
+  input_position: Any = None
   arrays: dict[str, dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
 
   def to_json(self) -> dict[str, Any]:
@@ -66,8 +69,13 @@ class Checkpoint:
   def all_in(cls, parent: epath.Path) -> list['Checkpoint']:
     """The finished ones, newest first."""
     found = [cls(path) for path in parent.iterdir()] if parent.is_dir() else []
-    finished = (one for one in found if _NAME.fullmatch(one.path.name) and one.path.is_dir())
-    return sorted(finished, key=lambda one: -one.step)
+    return sorted((one for one in found if one.is_finished), key=lambda one: -one.step)
+
+  @property
+  def is_finished(self) -> bool:
+    """A file system gives a checkpoint its name last. In a bucket, Orbax adds a mark instead."""
+    mark = self.path / 'commit_success.txt' if '://' in str(self.path) else self.path
+    return bool(_NAME.fullmatch(self.path.name)) and mark.exists()
 
   @property
   def step(self) -> int:
@@ -82,7 +90,9 @@ class Checkpoint:
           f'{self.path} has format version {version}, but this release reads versions up to '
           f'{FORMAT_VERSION}. Upgrade paxml_moe.'
         )
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except PermissionError as error:
+      raise UserError(f'Cannot read {self.path}: {error.strerror}.') from error
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
       raise DamagedCheckpointError(f'its record cannot be read ({error})') from error
     if digest != _digest(fields):
       raise DamagedCheckpointError('its record has been altered')
@@ -99,13 +109,16 @@ class Checkpoint:
     request = ocp.args.PyTreeRestore(
       as_saved, restore_args=ocp.checkpoint_utils.construct_restore_args(as_saved)
     )
+    cause = None
     try:
       arrays = ocp.PyTreeCheckpointHandler().restore(self.path / item, args=request)
     except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
       raise  # Trouble with this machine, not with the files.
     except Exception as error:
-      cause = str(error.__cause__ or error).partition('\n')[0][:200]
-      raise DamagedCheckpointError(f'its {item} cannot be read ({cause})') from error
+      cause = repr(error.__cause__ or error)[:200]
+    # A process reads only its own pieces, and the checksums need every process.
+    if cause := next(filter(None, processes.gather(cause)), None):
+      raise DamagedCheckpointError(f'its {item} cannot be read ({cause})')
     for name, facts in describe_arrays(arrays)[0].items():
       if facts != saved[name]:
         raise DamagedCheckpointError(f'{name} does not match its checksum')

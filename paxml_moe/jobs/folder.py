@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from paxml_moe.config import tree
 from paxml_moe.errors import RunError, UserError
 
 _log = logging.getLogger(__name__)
+_FULL_DISK_SIGNS = ('No space left on device', 'Disk quota exceeded', 'File too large')
 
 
 class JobFolder:
@@ -28,10 +30,8 @@ class JobFolder:
     self.layer_metrics = StepLog(self.path / 'layer_metrics.jsonl', self.is_local)
 
   def create(self) -> None:
-    try:
+    with self._explaining_refusal():
       self.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-      raise UserError(f'Cannot use {self.path} as the job folder: {error.strerror}.') from error
 
   @contextlib.contextmanager
   def locked(self) -> Iterator[None]:
@@ -39,22 +39,20 @@ class JobFolder:
     import filelock
 
     self.create()
-    lock = (
-      filelock.FileLock(self.path / '.lock') if self.is_local and processes.is_leader() else None
-    )
-    try:
-      in_use = lock is not None and not lock.acquire(blocking=False)
-    except filelock.Timeout:
-      in_use = True
-    if any(processes.gather(in_use)):
-      raise UserError(
-        f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
-      )
-    try:
+    with contextlib.ExitStack() as held:
+      in_use = False
+      if self.is_local and processes.is_leader():
+        with self._explaining_refusal():
+          try:
+            held.enter_context(filelock.FileLock(self.path / '.lock', blocking=False))
+          except filelock.Timeout:
+            in_use = True
+      if any(processes.gather(in_use)):
+        raise UserError(
+          f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
+        )
+      self._check_shared()
       yield
-    finally:
-      if lock is not None:
-        lock.release()
 
   def write(self, name: str, text: str) -> None:
     """Replaces a file in one step."""
@@ -78,11 +76,38 @@ class JobFolder:
       _log.warning(
         'The learning-rate schedule has %s from %s to %s steps.', verb, old[steps], new[steps]
       )
+    if any(change.startswith('task.train.initial_weights') for change in changes):
+      _log.warning(
+        'A run that resumes keeps its own weights. To start from other initial weights, such as '
+        "INIT_FROM's, give a new --job_log_dir."
+      )
     path = self.path / 'config_changes.txt'
     earlier = path.read_text() if path.exists() else ''
     entry = f'After step {step}:\n' + ''.join(f'  {change}\n' for change in changes)
     if not earlier.endswith(entry):
       self.write(path.name, earlier + entry)
+
+  def _check_shared(self) -> None:
+    """Otherwise each process would keep its part of a checkpoint where the others cannot see it."""
+    if len(names := processes.gather(f'.probe-{uuid.uuid4().hex}')) == 1:
+      return
+    self.write(names[0], '')
+    processes.gather('written')
+    seen = processes.gather((self.path / names[0]).exists())
+    if processes.is_leader():
+      (self.path / names[0]).unlink()
+    if not all(seen):
+      raise UserError(
+        f'Process {seen.index(False)} does not see the job folder of process 0. --job_log_dir must '
+        'be one folder that all of them share.'
+      )
+
+  @contextlib.contextmanager
+  def _explaining_refusal(self) -> Iterator[None]:
+    try:
+      yield
+    except OSError as error:
+      raise UserError(f'Cannot use {self.path} as the job folder: {error.strerror}.') from error
 
 
 class StepLog:
@@ -93,15 +118,11 @@ class StepLog:
     self._unsent: list[str] = []  # An object store cannot append, so it gets lines in batches.
 
   def read(self) -> list[dict[str, Any]]:
-    return [row for row, _ in self._whole_lines()]
+    return [row for row, _ in self._rows()]
 
   def rewind(self, step: int) -> None:
     """Drops the lines after `step`, which the run is about to repeat."""
-    size = 0
-    for row, line in self._whole_lines():
-      if row['step'] > step:
-        break
-      size += len(line)
+    size = max((end for row, end in self._rows() if row['step'] <= step), default=0)
     with explaining_write_errors(self.path):
       if not self._is_local:
         self.path.write_bytes(self.path.read_bytes()[:size] if size else b'')
@@ -126,25 +147,29 @@ class StepLog:
         self.path.write_text(self.path.read_text() + ''.join(self._unsent))
         self._unsent.clear()
 
-  def _whole_lines(self) -> Iterator[tuple[dict[str, Any], bytes]]:
+  def _rows(self) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row, and the offset at which it ends. A line that a kill cut short is no row."""
     if not self.path.exists():
       return
+    end = 0
     with self.path.open('rb') as file:
       for line in file:
-        try:
-          row = json.loads(line)
-        except ValueError:
-          return  # The process was killed while it wrote this line.
-        if line.endswith(b'\n'):
-          yield row, line
+        end += len(line)
+        with contextlib.suppress(ValueError):
+          if line.endswith(b'\n'):
+            yield json.loads(line), end
 
 
 @contextlib.contextmanager
-def explaining_write_errors(path: epath.Path) -> Iterator[None]:
+def explaining_write_errors(path: epath.Path, *kinds: type[Exception]) -> Iterator[None]:
+  """`kinds` are what a library raises in the place of an `OSError`."""
   try:
     yield
-  except OSError as error:
+  except (OSError, *kinds) as error:
+    text = f'{error} {error.__cause__ or ""}'.strip()
+    sign = next((sign for sign in _FULL_DISK_SIGNS if sign in text), None)
+    cause = f'the disk is full ({sign})' if sign else text.partition('\n')[0][:300]
     raise RunError(
-      f'Cannot write {path}: {error.strerror or error}. Finished checkpoints are intact; once '
-      'there is room on the disk, the same command resumes.'
+      f'Cannot write {path}: {cause}. Every finished checkpoint is intact. Once that is put right, '
+      'the same command resumes.'
     ) from error

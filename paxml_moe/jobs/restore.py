@@ -11,6 +11,8 @@ from etils import epath
 
 from paxml_moe import processes
 from paxml_moe.config import tree
+from paxml_moe.config.identity import model_identity
+from paxml_moe.config.job import Job
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError, Record, named_leaves
 from paxml_moe.model.forward import Weights
@@ -30,12 +32,9 @@ def from_newest(
   """
   damaged: list[Checkpoint] = []
   for checkpoint in Checkpoint.all_in(folder):
-    loaded, damage = None, None
     try:
       loaded = load(checkpoint)
-    except DamagedCheckpointError as error:
-      damage = str(error)
-    if damage := next(filter(None, processes.gather(damage)), None):
+    except DamagedCheckpointError as damage:
       _log.warning('%s IS DAMAGED, and is passed over: %s.', checkpoint.path, damage)
       damaged.append(checkpoint)
       continue
@@ -54,32 +53,35 @@ def read_weights(checkpoint: Checkpoint, targets: Mapping[str, jax.ShapeDtypeStr
   saved = checkpoint.read_record().shapes('weights')
   wanted = {path: target.shape for path, target in targets.items()}
   if changes := tree.differences(saved, wanted):
-    problem = f'The weights in {checkpoint.path} do not fit this model:\n{tree.abridged(changes)}'
-    raise UserError(problem)
+    raise UserError(
+      f'The weights in {checkpoint.path} do not fit this model:\n{tree.abridged(changes)}'
+    )
   return checkpoint.read_arrays('weights', targets)
 
 
 def check_same_run(
-  checkpoint: Checkpoint,
-  model: dict[str, str],
-  data: dict[str, str] | None,
-  settings: dict[str, str],
+  checkpoint: Checkpoint, job: Job, program: Program, data: dict[str, str] | None = None
 ) -> Record:
   """Raises if the model, or the data where it is given, is not the checkpoint's."""
-  record = checkpoint.read_record()
+  record, model = checkpoint.read_record(), model_identity(job.config.task.model)
   # A setting that only one side has came with a newer release, or lies under one that changed.
   shared = [path for path in record.model if path in model]
   changes = tree.differences(
     *({path: side[path] for path in shared} for side in (record.model, model))
   )
-  what = 'model' if changes else 'data'
+  shapes = {path: weight.shape for path, weight in program.abstract_state.weights.items()}
+  misfits = tree.differences(record.shapes('weights'), shapes)
+  changes += misfits
+  what = 'another model' if changes else 'other data'
   changes += tree.differences(record.data, data) if data is not None else []
   if changes:
-    knobs = [line for line in tree.differences(record.settings, settings) if line[0].isupper()]
+    settings = tree.differences(record.settings, job.settings())
+    knobs = [line for line in settings if line[0].isupper()]
     raise UserError(
-      f'{checkpoint.path} was trained with another {what}:\n{tree.abridged(knobs + changes)}\n'
+      f'{checkpoint.path} was trained with {what}:\n{tree.abridged(knobs + changes)}\n'
       'Undo the change to go on in this folder. To start a new run from these weights, give a new '
       f'--job_log_dir and --fdl.INIT_FROM={checkpoint.path}'
+      + (' (which needs a model of the same shapes).' if misfits else '')
     )
   return record
 

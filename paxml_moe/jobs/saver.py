@@ -3,33 +3,42 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
+import os
+import pathlib
 from collections.abc import Iterator
-
-from etils import epath
 
 from paxml_moe import processes
 from paxml_moe.base_task import Train
 from paxml_moe.errors import RunError
 from paxml_moe.jobs.checkpoint import Checkpoint, Record, describe_arrays, named_leaves
+from paxml_moe.jobs.folder import JobFolder, explaining_write_errors
 from paxml_moe.training.state import TrainState
 
 _UNFINISHED = ('.orbax-checkpoint-tmp', '.pruned')
 
 
-class Saver:
-  """A checkpoint gets its name only once it is whole, and older ones go only after that."""
+class Saver(contextlib.ExitStack):
+  """A checkpoint gets its name only once it is whole, and older ones go only after that.
 
-  def __init__(self, folder: epath.Path, train: Train) -> None:
+  Making one clears up after a run that was killed. Leaving it waits for the last write.
+  """
+
+  def __init__(self, folder: JobFolder, train: Train) -> None:
     import orbax.checkpoint as ocp
 
+    super().__init__()
     self._folder, self._train = folder, train
-    options = ocp.AsyncOptions(timeout_secs=3600)
+    # Were the folders made in the background, a failure there would leave the writers waiting.
+    options = ocp.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
     self._checkpointer = ocp.AsyncCheckpointer(
       ocp.CompositeCheckpointHandler(), async_options=options
     )
-    self._pruner = concurrent.futures.ThreadPoolExecutor(1, 'pruner')
-    self._being_written: Checkpoint | None = None
     self._remove_unfinished()
+    logging.getLogger('absl').addFilter(_is_not_a_failed_save)
+    self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1, 'saver'))
+    self._background = self._thread.submit(self._prune)
+    self.callback(self._wait)
 
   def save(self, state: TrainState, record: Record) -> None:
     """Returns once the arrays are off the devices."""
@@ -46,43 +55,43 @@ class Saver:
       record=ocp.args.JsonSave(record.to_json()),
       **{item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items() if arrays},
     )
-    self.finish()
-    self._being_written = Checkpoint.at(self._folder, record.step)
+    self._wait()
+    checkpoint = Checkpoint.at(self._folder.checkpoints, record.step)
     with self._explaining_failure():
-      self._checkpointer.save(self._being_written.path, args=request)
+      # `force` is for a bucket, where an unfinished checkpoint already has its name.
+      self._checkpointer.save(checkpoint.path, args=request, force=not self._folder.is_local)
+    self._background = self._thread.submit(self._complete, checkpoint)
 
   def check(self) -> None:
-    """Raises if a write in the background has failed, and prunes if it has finished."""
-    with self._explaining_failure():
-      self._checkpointer.check_for_errors()
-    if self._being_written is not None and self._being_written.path.exists():
-      self._being_written = None
-      self._pruner.submit(self._prune)
+    """Raises if a write in the background has failed."""
+    if self._background.done():
+      self._wait()
 
-  def finish(self) -> None:
+  def _wait(self) -> None:
     with self._explaining_failure():
-      self._checkpointer.wait_until_finished()
-      self._pruner.submit(self._prune).result()
+      self._background.result()
+
+  def _complete(self, checkpoint: Checkpoint) -> None:
+    self._checkpointer.wait_until_finished()
+    if self._folder.is_local and processes.is_leader():
+      _flush_to_disk(pathlib.Path(checkpoint.path))
+    self._prune()
 
   @contextlib.contextmanager
   def _explaining_failure(self) -> Iterator[None]:
     try:
-      yield
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+      # TensorStore reports a full disk as a ValueError.
+      with explaining_write_errors(self._folder.checkpoints, ValueError):
+        yield
+    except RunError:
       self._remove_unfinished()
-      good = Checkpoint.all_in(self._folder)
-      full = any(sign in str(error) for sign in ('No space left', 'quota', 'File too large'))
-      cause = 'the disk is full (no space left)' if full else str(error).partition('\n')[0][:300]
-      raise RunError(
-        f'Cannot write a checkpoint in {self._folder}: {cause}. '
-        + (f'{good[0].path.name} is intact; the same command resumes from it.' if good else '')
-      ) from error
+      raise
 
   def _prune(self) -> None:
     keep, milestone = self._train.save_max_to_keep, self._train.save_keep_interval_steps
     if keep is None or not processes.is_leader():
       return
-    for old in Checkpoint.all_in(self._folder)[keep:]:
+    for old in Checkpoint.all_in(self._folder.checkpoints)[keep:]:
       if milestone is None or old.step % milestone:
         # Renamed first, so that half of a checkpoint is never taken for one.
         doomed = old.path.with_name(f'{old.path.name}.pruned')
@@ -90,8 +99,24 @@ class Saver:
         doomed.rmtree()
 
   def _remove_unfinished(self) -> None:
-    if processes.is_leader() and self._folder.is_dir():
-      for path in self._folder.iterdir():
+    if processes.is_leader() and self._folder.checkpoints.is_dir():
+      for path in self._folder.checkpoints.iterdir():
         if any(mark in path.name for mark in _UNFINISHED):
           with contextlib.suppress(OSError):
             path.rmtree()
+
+
+def _flush_to_disk(folder: pathlib.Path) -> None:
+  """So that a power cut cannot take the new checkpoint after the old ones have gone."""
+  for path in [*folder.rglob('*'), folder, folder.parent]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+      with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+        os.fsync(descriptor)  # Some file systems cannot do this for a folder.
+    finally:
+      os.close(descriptor)
+
+
+def _is_not_a_failed_save(record: logging.LogRecord) -> bool:
+  """Orbax logs a traceback for an error that it then hands to the saver, which explains it."""
+  return not (record.exc_info and 'orbax' in record.pathname)

@@ -12,7 +12,6 @@ import jax
 
 from paxml_moe import experiment_registry, host
 from paxml_moe.base_experiment import BaseExperiment
-from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job, configure
 from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
@@ -114,12 +113,10 @@ class Launch:
     """Those of the newest checkpoint in the job folder."""
     if self.flags.mini and self.flags.job_log_dir is None:
       return None
-    job, targets = self.job, self.program.abstract_state.weights
+    targets = self.program.abstract_state.weights
 
     def load(checkpoint: Checkpoint) -> Loaded:
-      restore.check_same_run(
-        checkpoint, model_identity(job.config.task.model), None, job.settings()
-      )
+      restore.check_same_run(checkpoint, self.job, self.program)
       weights = restore.read_weights(checkpoint, targets)
       _log.info('Using the checkpoint %s.', checkpoint.path)
       return Loaded(weights, checkpoint.step)

@@ -43,9 +43,9 @@ def run_and_exit() -> NoReturn:
     traceback.print_exc()
     status = 1
   if status and 'jax' in sys.modules and sys.modules['jax'].distributed.is_initialized():
-    # An orderly exit would wait for fellow processes that may be dead or in a collective.
-    sys.stdout.flush()
-    os._exit(status)
+    from paxml_moe.launcher import runtime
+
+    runtime.leave_processes(status)
   sys.exit(status)
 
 
@@ -97,8 +97,12 @@ class _Console(logging.Handler):
     is_warning = record.levelno >= logging.WARNING
     text = f'WARNING: {record.getMessage()}' if is_warning else record.getMessage()
     stream = sys.stderr if is_warning else sys.stdout
-    tqdm.write(text, file=stream)  # Unlike print, this leaves a progress bar whole.
-    stream.flush()
+    try:
+      tqdm.write(text, file=stream)  # Unlike print, this leaves a progress bar whole.
+      stream.flush()
+    except OSError:
+      # Ctrl-C also ends the `tee` that reads this, and the run still has to save.
+      os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _show_log() -> None:

@@ -4,6 +4,12 @@ import argparse
 import contextlib
 import logging
 import os
+import pathlib
+import re
+import sys
+import threading
+import warnings
+from typing import Any, NoReturn
 
 import jax
 
@@ -11,6 +17,8 @@ from paxml_moe import host
 from paxml_moe.errors import UserError
 
 _HEARTBEAT_SECONDS = 60  # After this long without a sign of one process, the others exit.
+_FAREWELL_SECONDS = 10
+_CACHE_WARNING = r"Error (reading|writing) persistent compilation cache entry for '([^']*)'"
 
 
 def simulate_cpu_devices(count: int) -> None:
@@ -31,6 +39,8 @@ def join_processes(flags: argparse.Namespace) -> None:
       raise UserError(f'Several processes need {" and ".join(missing)} too.')
     if not 0 <= flags.host_idx < flags.num_hosts:
       raise UserError(f'--host_idx must be from 0 to {flags.num_hosts - 1}, not {flags.host_idx}.')
+    if not re.fullmatch(r'.+:\d{1,5}', flags.server_addr):
+      raise UserError(f'--server_addr must be HOST:PORT, not {flags.server_addr}.')
     is_loopback = flags.server_addr.startswith(('127.', 'localhost:'))
     jax.distributed.initialize(
       *given.values(),
@@ -50,6 +60,21 @@ def join_processes(flags: argparse.Namespace) -> None:
     logging.getLogger('paxml_moe').setLevel(logging.WARNING)
 
 
+def leave_processes(status: int) -> NoReturn:
+  """Exits after a failure, without waiting long for processes that may be dead or stuck."""
+
+  def say_farewell() -> None:
+    # Where all fail alike, this lets each give its message before the first one's exit ends it.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+      jax.distributed.shutdown()
+
+  with contextlib.suppress(OSError):
+    sys.stdout.flush()
+  (farewell := threading.Thread(target=say_farewell, daemon=True)).start()
+  farewell.join(_FAREWELL_SECONDS)
+  os._exit(status)
+
+
 def keep_compilations() -> None:
   """So that a restart does not compile again. JAX_COMPILATION_CACHE_DIR names another folder."""
   if jax.config.jax_compilation_cache_dir is None:
@@ -57,3 +82,23 @@ def keep_compilations() -> None:
       (folder := host.cache_folder() / 'compiled').mkdir(parents=True, exist_ok=True)
       jax.config.update('jax_compilation_cache_dir', str(folder))
       jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)
+      _drop_torn_entries(folder)
+
+
+def _drop_torn_entries(folder: pathlib.Path) -> None:
+  """JAX writes an entry in place, and never replaces one that a kill or a full disk cut short.
+
+  It only warns, before it compiles again. So the warning is the cue to make room for a new entry.
+  """
+  show_others = warnings.showwarning
+
+  def show(message: Warning | str, *details: Any, **options: Any) -> None:
+    if match := re.match(_CACHE_WARNING, str(message)):
+      for entry in folder.glob(f'{match[2]}-*'):
+        with contextlib.suppress(OSError):
+          entry.unlink()
+    else:
+      show_others(message, *details, **options)
+
+  warnings.filterwarnings('always', _CACHE_WARNING)
+  warnings.showwarning = show

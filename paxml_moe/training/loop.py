@@ -2,14 +2,17 @@
 
 import dataclasses
 import logging
+import re
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paxml_moe import processes
+from paxml_moe.config import tree
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
 from paxml_moe.data.inputs import merge_cursors
-from paxml_moe.errors import RunError
+from paxml_moe.errors import RunError, UserError
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint, Record
 from paxml_moe.jobs.folder import JobFolder
@@ -18,6 +21,7 @@ from paxml_moe.model.forward import Weights
 from paxml_moe.program import Program
 from paxml_moe.training import feed
 from paxml_moe.training.evaluation import Evaluator
+from paxml_moe.training.figures import Figures
 from paxml_moe.training.monitor import Monitor
 from paxml_moe.training.reporting import Reporter
 from paxml_moe.training.state import TrainState
@@ -40,70 +44,68 @@ def train(job: Job, program: Program, folder: JobFolder, tensorboard: bool = Tru
 
 
 class _Run:
-  """Making one does all that can show a mistake of the user's, and compiles nothing before that."""
+  """All that can show a mistake of the user's comes before the step is compiled."""
 
   def __init__(self, job: Job, program: Program, folder: JobFolder) -> None:
-    self._program, self._folder, self._data = program, folder, job.train_input
-    self._train = program.task.train
-    fields = self._data.batch_fields(program.blueprint.limits)
+    self._job, self._program, self._folder = job, program, folder
+    self._data, self._train = job.train_input, program.task.train
+    self._batch = program.abstract_batch(self._data.batch_fields(program.blueprint.limits))
     self._evaluate = job.eval_input and Evaluator(program, job.eval_input)
     data = {**self._data.fingerprint(), 'global batch size': str(program.batch_size)}
-    self._record = Record(0, 0, None, model_identity(job.config.task.model), data, job.settings())
-    self._lowered = program.train_step.lower(program.abstract_state, program.abstract_batch(fields))
+    self._record = Record(model_identity(job.config.task.model), data, job.settings())
+    _check_processes_agree(self._record)
 
   def train(self, tensorboard: bool) -> Trained:
-    state = self._resume() or self._program.new_state(self._program.initial_weights())
-    start, last = self._record.step, self._train.num_train_steps
-    if start and start >= last:
-      _log.info('Nothing is left to train: NUM_TRAIN_STEPS is %d.', last)
-      logged = next((row for row in self._folder.metrics.read() if row['step'] == start), {})
-      return Trained(start, logged.get('loss'), logged.get('eval_loss'), state.weights)
-    self._folder.write_settings(self._record.settings)
-    saver = Saver(self._folder.checkpoints, self._train)
-    with stop_requests() as should_stop:
-      step_function = self._compile() if last else None
-      with Reporter(self._folder, start, last, tensorboard) as reporter:
-        try:
-          state, figures = self._run_steps(state, step_function, saver, reporter, should_stop)
-        finally:
-          saver.finish()
+    program, folder, last = self._program, self._folder, self._train.num_train_steps
+    saved, state = (
+      restore.from_newest(folder.checkpoints, self._load, set_aside=True) or (None,) * 2
+    )
+    if saved is not None and state is not None and saved.step >= last:
+      _log.info('Nothing is left to train: step %d is saved, of %d.', saved.step, last)
+      Saver(folder, self._train).close()
+      logged = next((row for row in folder.metrics.read() if row['step'] == saved.step), {})
+      return Trained(saved.step, logged.get('loss'), logged.get('eval_loss'), state.weights)
+
+    lowered = program.train_step.lower(program.abstract_state, self._batch)
+    state = state or program.new_state(program.initial_weights())
+    settings = self._record.settings
+    with Saver(folder, self._train) as saver:  # First, since it makes room on a full disk.
+      if saved is not None:
+        _log.info('Resuming after step %d.', saved.step)
+        folder.record_changes(saved.step, saved.settings, settings)
+        self._record = dataclasses.replace(saved, model=self._record.model, settings=settings)
+      folder.write_settings(settings)
+      step_function = _compile(lowered) if last else None
+      with (
+        Reporter(folder, self._record.step, last, tensorboard) as reporter,
+        stop_requests() as should_stop,
+      ):
+        state, figures = self._run_steps(state, step_function, saver, reporter, should_stop)
+        saver.close()  # While a signal still cannot cut the last write short.
     if self._record.step < last:
       raise RunError(
         f'Stopped on request, and saved step {self._record.step} of {last}. '
-        f'The same command with --job_log_dir={self._folder.path} resumes.'
+        f'The same command with --job_log_dir={folder.path} resumes.'
       )
     return Trained(last, figures.get('loss'), figures.get('eval_loss'), state.weights)
 
-  def _resume(self) -> TrainState | None:
-    wanted = self._record
-
-    def load(checkpoint: Checkpoint) -> tuple[Record, TrainState]:
-      record = restore.check_same_run(checkpoint, wanted.model, wanted.data, wanted.settings)
-      return record, restore.read_state(checkpoint, self._program)
-
-    if (found := restore.from_newest(self._folder.checkpoints, load, set_aside=True)) is None:
-      return None
-    saved, state = found
-    _log.info('Resuming after step %d.', saved.step)
-    if saved.step < self._train.num_train_steps:
-      self._folder.record_changes(saved.step, saved.settings, wanted.settings)
-    self._record = dataclasses.replace(saved, model=wanted.model, settings=wanted.settings)
-    return state
-
-  def _compile(self) -> Any:
-    started = time.perf_counter()
-    compiled = self._lowered.compile()
-    _log.info('Compiled the training step in %.1f s.', time.perf_counter() - started)
-    return compiled
+  def _load(self, checkpoint: Checkpoint) -> tuple[Record, TrainState]:
+    record = restore.check_same_run(checkpoint, self._job, self._program, self._record.data)
+    return record, restore.read_state(checkpoint, self._program)
 
   def _run_steps(
-    self, state: TrainState, step_function: Any, saver: Saver, reporter: Reporter, should_stop: Any
-  ) -> tuple[TrainState, dict[str, Any]]:
+    self,
+    state: TrainState,
+    step_function: Any,
+    saver: Saver,
+    reporter: Reporter,
+    should_stop: Callable[[], bool],
+  ) -> tuple[TrainState, Figures]:
     program, train = self._program, self._train
     rows = program.local_rows(program.batch_size)
     reader = self._data.open(program.blueprint.limits, rows, self._record.input_position)
     batches = feed.prefetch(program, reader, program.batch_size)
-    monitor = Monitor(program, reporter, self._record.skipped_steps)
+    monitor = Monitor(program, reporter, self._record)
     for step in range(self._record.step + 1, train.num_train_steps + 1):
       fed = next(batches)
       state, report = step_function(state, fed.batch)
@@ -111,19 +113,44 @@ class _Run:
       monitor.add(report, {'step': step, **skipped})
       saver.check()
 
-      is_last, stopping = step == train.num_train_steps, should_stop(step)
+      is_last = step == train.num_train_steps
       if self._evaluate and (is_last or step % train.eval_interval_steps == 0):
         monitor.catch_up(eval_loss=self._evaluate(state.weights))
         monitor.restart_clock()
+      if stopping := should_stop():
+        _log.info('Saving step %d, and stopping.', step)
       if is_last or stopping or step % train.save_interval_steps == 0:
         monitor.catch_up()
         reporter.make_durable()
-        position = merge_cursors(processes.gather(fed.cursor))
         self._record = dataclasses.replace(
-          self._record, step=step, skipped_steps=monitor.skipped_steps, input_position=position
+          self._record,
+          step=step,
+          skipped_steps=monitor.skipped_steps,
+          skipped_in_a_row=monitor.skipped_in_a_row,
+          input_position=merge_cursors(processes.gather(fed.cursor)),
         )
         saver.save(state, self._record)
         monitor.restart_clock()
       if stopping:
         break
     return state, monitor.latest
+
+
+def _compile(lowered: Any) -> Any:
+  started = time.perf_counter()
+  compiled = lowered.compile()
+  _log.info('Compiled the training step in %.1f s.', time.perf_counter() - started)
+  return compiled
+
+
+def _check_processes_agree(record: Record) -> None:
+  """Each may find the data under its own path, so that is compared by content."""
+  is_compared = re.compile(r'task\.|datasets\[\d+\]\.(seed|seq_len|batch_size)$').match
+  ours = {path: text for path, text in record.settings.items() if is_compared(path)} | record.data
+  first, *others = processes.gather(ours)
+  for index, theirs in enumerate(others, 1):
+    if changes := tree.differences(first, theirs):
+      raise UserError(
+        f'Processes 0 and {index} were started differently:\n{tree.abridged(changes)}\n'
+        'Give every process the same flags, apart from --host_idx, and the same data.'
+      )

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from paxml_moe.errors import RunError
+from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.program import Program
 from paxml_moe.training import figures as figures_lib
 from paxml_moe.training.figures import Figures
@@ -24,14 +25,14 @@ class Monitor:
 
   Attributes:
     skipped_steps: Over the whole run.
+    skipped_in_a_row: Up to the last step that was reported.
     latest: The figures of the last step that was reported.
   """
 
-  def __init__(self, program: Program, reporter: Reporter, skipped_steps: int) -> None:
-    self.skipped_steps = skipped_steps
+  def __init__(self, program: Program, reporter: Reporter, start: Record) -> None:
+    self.skipped_steps, self.skipped_in_a_row = start.skipped_steps, start.skipped_in_a_row
     self.latest: Figures = {}
     self._program, self._reporter = program, reporter
-    self._skipped_in_a_row = 0
     self._pending: collections.deque[tuple[Figures, Any]] = collections.deque()
     self._waiter = concurrent.futures.ThreadPoolExecutor(1, 'monitor')
     self._clock = time.perf_counter()
@@ -66,7 +67,7 @@ class Monitor:
     program, train, step = self._program, self._program.task.train, known['step']
     figures, by_layer = figures_lib.of_step(report, program.blueprint)
     self.skipped_steps += not report.applied
-    self._skipped_in_a_row = 0 if report.applied else self._skipped_in_a_row + 1
+    self.skipped_in_a_row = 0 if report.applied else self.skipped_in_a_row + 1
     rate = 1 / (seconds * program.mesh.size)
     self.latest = {
       'step': step,
@@ -83,8 +84,9 @@ class Monitor:
       _log.warning('Step %d has no target: all are masked, so its loss is 0.', step)
     if not report.applied:
       _log.warning('Step %d was skipped: its loss or gradient is not finite.', step)
-    if self._skipped_in_a_row >= train.max_skipped_steps:
+    if self.skipped_in_a_row >= train.max_skipped_steps:
       raise RunError(
-        f'Stopped at step {step}: the loss or gradient was not finite {self._skipped_in_a_row} '
-        'times in a row. No such step reached the weights or a checkpoint.'
+        f'Stopped at step {step}: the loss or gradient was not finite {self.skipped_in_a_row} '
+        'times in a row. No such step reached the weights or a checkpoint. Look at the data and '
+        'the learning rate, or raise task.train.max_skipped_steps to go past these batches.'
       )

@@ -1,14 +1,15 @@
 """Where a step's figures go: the job folder's logs, TensorBoard and the console."""
 
 import contextlib
+import functools
 import logging
 import sys
-from typing import Any
 
+from etils import epath
 from tqdm import tqdm
 
 from paxml_moe import processes
-from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.folder import JobFolder, explaining_write_errors
 from paxml_moe.training.figures import Figures, finite_or_none
 
 _log = logging.getLogger(__name__)
@@ -20,11 +21,12 @@ class Reporter(contextlib.ExitStack):
   def __init__(self, folder: JobFolder, step: int, num_steps: int, tensorboard: bool) -> None:
     super().__init__()
     self._logs = [folder.metrics, folder.layer_metrics] if processes.is_leader() else []
-    self._board = self._bar = None
+    self._board: _Board | None = None
+    self._bar = None
     for log in self._logs:
       log.rewind(step)
     if self._logs and tensorboard:
-      self._board = _summary_writer(str(folder.summaries / 'train'))
+      self._board = _Board(folder.summaries / 'train')
       self.callback(self._board.close)
     if self._logs and sys.stdout.isatty():
       bar = tqdm(initial=step, total=num_steps, unit='step', dynamic_ncols=True, file=sys.stdout)
@@ -44,13 +46,15 @@ class Reporter(contextlib.ExitStack):
       for name, layers in (by_layer or {}).items():
         scalars |= {f'{name}/layer_{int(layer):02d}': value for layer, value in layers.items()}
       numbers = {name: value for name, value in scalars.items() if not isinstance(value, list)}
-      self._board.write_scalars(step, numbers)
+      self._board.write(step, numbers)
     self._show(figures)
 
   def make_durable(self) -> None:
     """Call before a checkpoint, which must never be ahead of the logs."""
     for log in self._logs:
       log.make_durable()
+    if self._board is not None:
+      self._board.flush()
 
   def _show(self, figures: Figures) -> None:
     speed = figures['tokens_per_second_per_device']
@@ -68,10 +72,29 @@ class Reporter(contextlib.ExitStack):
       _log.info('step %(step)d: eval_loss %(eval_loss).4f', figures)
 
 
-def _summary_writer(folder: str) -> Any:
-  import tensorflow as tf
-  from clu import metric_writers
+class _Board:
+  """TensorBoard's files, written in the background."""
 
-  with contextlib.suppress(RuntimeError):  # Too late if TensorFlow has already used them.
-    tf.config.set_visible_devices([], 'GPU')
-  return metric_writers.AsyncWriter(metric_writers.SummaryWriter(folder))
+  def __init__(self, folder: epath.Path) -> None:
+    import tensorflow as tf
+    from clu import asynclib, metric_writers
+
+    with contextlib.suppress(RuntimeError):  # Too late if TensorFlow has already used them.
+      tf.config.set_visible_devices([], 'GPU')
+    self._explaining_errors = functools.partial(
+      explaining_write_errors, folder, tf.errors.OpError, asynclib.AsyncError
+    )
+    with self._explaining_errors():
+      self._writer = metric_writers.AsyncWriter(metric_writers.SummaryWriter(str(folder)))
+
+  def write(self, step: int, scalars: Figures) -> None:
+    with self._explaining_errors():
+      self._writer.write_scalars(step, scalars)
+
+  def flush(self) -> None:
+    with self._explaining_errors():
+      self._writer.flush()
+
+  def close(self) -> None:
+    with self._explaining_errors():
+      self._writer.close()

@@ -1,6 +1,7 @@
-"""Turns SIGTERM and Ctrl-C into a stop, after the same step in every process."""
+"""Turns SIGTERM, Ctrl-C and a hang-up into a stop, after the same step in every process."""
 
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -11,23 +12,28 @@ from jax.experimental import multihost_utils
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], bool]]:
-  """Gives `should_stop(step)`, to be called after every step. A second Ctrl-C stops at once."""
-  requested = threading.Event()
+def stop_requests() -> Iterator[Callable[[], bool]]:
+  """Gives `should_stop()`, to be called once after every step. A second Ctrl-C stops at once."""
+  received: list[int] = []
   several = jax.process_count() > 1
+  # The processes agree on the highest count so far plus one, and must then meet that very count.
+  # A step number would miss a request that came before a resumed run's first step.
+  calls = itertools.count(1)
 
   def on_signal(number: int, _: object) -> None:
-    if number == signal.SIGINT and requested.is_set():
+    if number == signal.SIGINT and number in received:
       raise KeyboardInterrupt
-    requested.set()
+    received.append(number)
     if several:
       os.kill(os.getpid(), signal.SIGTERM)
 
-  def should_stop(step: int) -> bool:
-    return multihost_utils.reached_preemption_sync_point(step) if several else requested.is_set()
+  def should_stop() -> bool:
+    return multihost_utils.reached_preemption_sync_point(next(calls)) if several else bool(received)
 
   # With several processes SIGTERM belongs to JAX's coordination service, which tells all of them.
   numbers = [signal.SIGINT] if several else [signal.SIGINT, signal.SIGTERM]
+  if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    numbers.append(signal.SIGHUP)
   if threading.current_thread() is not threading.main_thread():
     numbers = []
   previous = {number: signal.signal(number, on_signal) for number in numbers}
@@ -35,4 +41,4 @@ def stop_requests() -> Iterator[Callable[[int], bool]]:
     yield should_stop
   finally:
     for number, handler in previous.items():
-      signal.signal(number, handler)
+      signal.signal(number, signal.SIG_DFL if handler is None else handler)
