@@ -62,9 +62,7 @@ class LanguageModelExperiment(BaseExperiment):
   TEMPERATURE: Amount = 1.0  # Of sampling. 0 is greedy.
   TOP_K: Size | None = None  # Samples among this many likeliest tokens.
   TOP_P: Amount | None = None  # Samples among the likeliest tokens that make up this probability.
-  STOP_TOKENS: list[int] | None = (
-    None  # Ids that end a sample. None is the tokenizer's end of text.
-  )
+  STOP_TOKENS: list[int] | None = None  # Ids that end a sample. None is the end of text.
   SAMPLE_PROMPT: str | None = None  # Training ends by printing a continuation of this text.
 
   @property

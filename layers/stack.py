@@ -111,6 +111,11 @@ def fold_into_stages(blocks: Sequence[Template]) -> list[fdl.Config[Repeat]]:
   for block in blocks:
     kinds.append(next((kind for kind in set(kinds) if blocks[kind] == block), len(kinds)))
 
+  def cost(plan: list[tuple[int, int, int]]) -> tuple[int, int, int]:
+    # Weights are named for their stages, so these tie-breaks are part of the checkpoint format.
+    (_, first_period, first_times), *_ = plan
+    return sum(period for _, period, _ in plan), len(plan), -first_period * first_times
+
   # best[start] is the cheapest list of (start, period, times) that covers the layers from there.
   best: dict[int, list[tuple[int, int, int]]] = {len(blocks): []}
   for start in reversed(range(len(blocks))):
@@ -120,7 +125,7 @@ def fold_into_stages(blocks: Sequence[Template]) -> list[fdl.Config[Repeat]]:
       while kinds[end : end + period] == pattern:
         end += period
         candidates.append([(start, period, (end - start) // period), *best[end]])
-    best[start] = min(candidates, key=lambda plan: (sum(stage[1] for stage in plan), len(plan)))
+    best[start] = min(candidates, key=cost)
   return [
     fdl.Config(Repeat, block_tpls=list(blocks[start : start + period]), times=times)
     for start, period, times in best[0]

@@ -90,6 +90,10 @@ class Llama4Explicit128E(Llama4):
   ICI_MESH_SHAPE = {'fsdp': 64, 'expert': 8}
   MOE_DISPATCH = 'all_to_all'
 
+  def mini(self) -> dict[str, Any]:
+    # One whole period, in which chunked attention meets both kinds of feed-forward layer.
+    return super().mini() | {'ATTENTION_PATTERN': self.ATTENTION_PATTERN, 'NUM_LAYERS': 4}
+
 
 @register(tags=['llama4', 'moe'])
 class Llama4Explicit16EZero1(Llama4):

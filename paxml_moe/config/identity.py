@@ -8,7 +8,7 @@ from paxml_moe.config import tree
 # Fields that say how a model is run, started or steered, and not what it computes from its weights.
 _RUN_SETTING = re.compile(
   r'(^|\.)(scan|checkpoint_policy|fprop_dtype|dispatch_tpl|block_size|max_logits|init_std|\w+_init'
-  r'|bias_update_rate|\w*loss_weight)(\.|$)'
+  r'|bias_update_rate|\w*loss_weight|mixer_tpl\.chunk_size)(\.|$)'
 )
 
 

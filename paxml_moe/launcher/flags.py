@@ -10,6 +10,7 @@ from paxml_moe.config.job import Overrides, is_path
 from paxml_moe.errors import UserError, check_choice, suggest
 from paxml_moe.launcher.modes import MODES
 
+_EXPORT_DTYPES = ('bfloat16', 'float16', 'float32')
 _MODE_LINES = ''.join(f'  {name:<11}{mode.summary}\n' for name, mode in MODES.items())
 _EPILOG = f"""\
 overrides:
@@ -71,6 +72,7 @@ def _parser() -> _Parser:
   flag('num_hosts', 'N', 'how many processes there are', type=_count)
   flag('host_idx', 'I', 'which one this is, from 0', type=int)
   switch('enable_summary_writer', 'TensorBoard; --noenable_summary_writer for none', default=True)
+  flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
   flag('against', 'NAME', 'describe: show how another experiment differs')
   switch('forced_routes', 'compile: with forced routes in the batch')
   flag('tags', 'A,B', 'list, sweep: only experiments with all these tags', type=_words, default=[])

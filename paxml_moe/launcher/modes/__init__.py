@@ -19,7 +19,7 @@ MODES = {
   'compile': Mode('compile the training step for its TPU topology', takes=('forced_routes',)),
   'score': Mode('log-probabilities and routes of given tokens', ('exp', 'input', 'output')),
   'decode': Mode('sample continuations', ('exp', 'input'), ('output',)),
-  'export': Mode('write a Hugging Face model folder', ('exp', 'output')),
+  'export': Mode('write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',)),
   'tokenize': Mode('tokenize the training data once, into a folder', ('exp', 'output')),
   'list': Mode('list the registered experiments', (), ('tags',)),
   'sweep': Mode(

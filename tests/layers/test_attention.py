@@ -1,0 +1,85 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from paxml_moe.kernels import backend
+from paxml_moe.layers.attention.dot_product import DotProductAttention, causal_pairs
+from paxml_moe.layers.attention.rope import BandedScaling, Rope
+from paxml_moe.layers.attention.selfcheck import plain_attention
+from tests.layers.harness import assert_close, context, set_mesh
+
+INTERPRETED_TPU = backend.Backend('tpu', 'TPU v5', interpret=True)
+MASKS = [{}, {'window': 40}, {'chunk_size': 48}]
+
+
+def packed_problem(length):
+  """Three documents and padding, with edges inside tiles."""
+  rng = np.random.default_rng(0)
+  edges = np.array([0.2, 0.75, 0.95]) * length
+  ctx = context([(np.searchsorted(edges, np.arange(length)) + 1) % 4])
+  shapes = [(1, length, 4, 16), (1, length, 2, 16), (1, length, 2, 8)]
+  return [rng.normal(size=shape).astype(np.float32) for shape in shapes], ctx
+
+
+def output_and_gradients(attend, arrays, ctx):
+  def run(*arrays):
+    y, pull_back = jax.vjp(lambda *x: attend(*x, ctx) * ctx.token_mask[..., None, None], *arrays)
+    return y, *pull_back(jnp.cos(y))
+
+  return jax.device_get(jax.jit(run)(*arrays))
+
+
+def check(length, mask, block_size):
+  arrays, ctx = packed_problem(length)
+  layer = DotProductAttention(**mask, block_size=block_size)
+  got = output_and_gradients(lambda *x: layer.apply({}, *x), arrays, ctx)
+  with jax.set_mesh(None):
+    expected = output_and_gradients(lambda *x: plain_attention(*x, **mask), arrays, ctx)
+  assert_close(got, expected, 1e-5)
+
+
+@pytest.mark.parametrize('mask', MASKS)
+def test_blocked_attention_matches_the_formula_on_packed_rows(mask):
+  check(150, mask, block_size=32)
+
+
+@pytest.mark.parametrize('mask', MASKS)
+def test_splash_attention_matches_the_formula_on_packed_rows(mask):
+  with backend.use(INTERPRETED_TPU):
+    check(250, mask, block_size=128)
+
+
+@pytest.mark.parametrize(
+  ('target', 'length', 'mesh'),
+  [
+    (backend.Backend('cpu'), 150, {'context': 2, 'tensor': 4}),
+    (INTERPRETED_TPU, 512, {'context': 2}),
+    pytest.param(INTERPRETED_TPU, 150, {'context': 2}, marks=pytest.mark.slow),
+  ],
+)
+def test_queries_can_be_split_and_key_heads_can_be_fewer_than_shards(target, length, mesh):
+  with set_mesh('auto', mesh), backend.use(target):
+    check(length, {'window': 140}, block_size=32 if target.name == 'cpu' else 128)
+
+
+def test_flops_count_only_the_pairs_that_the_mask_allows():
+  assert causal_pairs(2048) == 2_098_176
+  assert causal_pairs(2048, window=512) == 917_760
+  assert causal_pairs(2048, chunk_size=256) == 263_168
+
+
+@pytest.mark.parametrize('pairing', ['halves', 'adjacent'])
+def test_rope_multiplies_each_pair_by_a_unit_complex_number(pairing):
+  x = np.random.default_rng(0).normal(size=(1, 40, 2, 8)).astype(np.float32)
+  y = np.asarray(Rope(theta=100.0, pairing=pairing).apply({}, x, context([[1] * 40])))
+  real, imaginary = (np.s_[:4], np.s_[4:]) if pairing == 'halves' else (np.s_[::2], np.s_[1::2])
+  turns = np.exp(1j * np.arange(40)[:, None, None] * 100.0 ** (-np.arange(4) / 4))
+  expected = (x[..., real] + 1j * x[..., imaginary]) * turns
+  np.testing.assert_allclose(y[..., real] + 1j * y[..., imaginary], expected, atol=1e-5)
+
+
+def test_banded_scaling_with_equal_bounds_is_a_step():
+  frequencies = 2 * np.pi / np.array([100.0, 8000.0, 9000.0])
+  scaled = BandedScaling(factor=16, low_turns=1, high_turns=1)(frequencies, 5e5)
+  np.testing.assert_allclose(scaled / frequencies, [1, 1, 1 / 16])

@@ -1,0 +1,79 @@
+"""Needs the real Praxis, which `make praxis` installs."""
+
+import fiddle as fdl
+import jax
+import numpy as np
+import pytest
+from flax import linen as nn
+
+from tests import tiny
+
+PREFIX = 'stack.stage_0.block_0.ffn.'
+
+
+@pytest.fixture(scope='module')
+def with_praxis():
+  from praxis import base_layer, pax_fiddle
+
+  class Matrix(base_layer.BaseLayer):
+    shape: tuple[int, int] = (0, 0)
+
+    def setup(self):
+      split = self.weight_split_dims_mapping.wt
+      settings = base_layer.WeightHParams(self.shape, tensor_split_dims_mapping=split)
+      self.create_variable('w', settings)
+
+    def __call__(self, x):
+      return x @ self.theta.w
+
+  class Mlp(base_layer.BaseLayer):
+    matrix_tpl: pax_fiddle.Config[Matrix] = base_layer.template_field(Matrix)
+
+    def setup(self):
+      for name, shape, split in [
+        ('up', (16, 24), ['data', 'mdl']),
+        ('down', (24, 16), ['mdl', 'data']),
+      ]:
+        child = self.matrix_tpl.clone().set(shape=shape)
+        child.weight_split_dims_mapping.wt = split
+        self.create_child(name, child)
+
+    def __call__(self, x):
+      self.add_aux_loss('size', 0.5 * (self.up(x) ** 2).mean())
+      self.add_summary('width', jax.numpy.float32(24))
+      return self.down(jax.nn.relu(self.up(x)))
+
+  class WithPraxis(tiny.Tiny):
+    def ffn(self, layer):
+      return pax_fiddle.Config(Mlp)
+
+  return WithPraxis
+
+
+def test_a_real_praxis_layer_trains_in_a_slot_and_shards_by_its_own_annotations(with_praxis):
+  alone = tiny.program_of(with_praxis)
+  weights = jax.device_get(alone.initial_weights())
+  expected, gradients, _ = tiny.one_step(alone, weights=weights)
+  assert weights[f'{PREFIX}up/w'].shape == (2, 16, 24)
+  assert not np.array_equal(*weights[f'{PREFIX}up/w'])
+  assert np.abs(gradients[f'{PREFIX}down/w']).max() > 0
+  assert expected['aux_loss'] == expected['size'] > 0
+  assert expected['width'] == 24
+
+  mesh = {'fsdp': 2, 'tensor': 2}
+  sharded = tiny.program_of(with_praxis, ICI_MESH_SHAPE=mesh, CHECKPOINT_POLICY='save_nothing')
+  assert sharded.shardings.weights[f'{PREFIX}up/w'].spec == jax.P(None, 'fsdp', 'tensor')
+  got, sharded_gradients, _ = tiny.one_step(sharded, weights=weights)
+  assert got['aux_loss'] == pytest.approx(expected['aux_loss'], 1e-5)
+  tiny.assert_same_gradients(sharded_gradients, gradients)
+
+
+def test_a_plain_linen_module_fits_a_slot():
+  class WithLayerNorm(tiny.Tiny):
+    def norm(self):
+      return fdl.Config(nn.LayerNorm)
+
+  program = tiny.program_of(WithLayerNorm, ICI_MESH_SHAPE={'fsdp': 2})
+  weights = jax.device_get(program.initial_weights())
+  assert (weights['final_norm.scale'] == 1).all()
+  assert np.abs(tiny.one_step(program, weights=weights)[1]['final_norm.bias']).max() > 0

@@ -1,0 +1,29 @@
+import typing
+
+import fiddle as fdl
+import pytest
+
+from paxml_moe.experiments.transformer import DenseTransformer
+from paxml_moe.layers.feed_forward import GatedMlp
+from paxml_moe.layers.stack import CHECKPOINT_POLICIES, fold_into_stages
+
+
+@pytest.mark.parametrize(
+  ('layers', 'expected'),
+  [
+    ('aaaa', [('a', 4)]),
+    ('aaabbbbb', [('a', 3), ('b', 5)]),
+    ('abacabac', [('abac', 2)]),
+    ('abac', [('abac', 1)]),
+    ('aaabaaabaa', [('aaab', 2), ('a', 2)]),
+  ],
+)
+def test_layers_fold_into_the_fewest_blocks(layers, expected):
+  stages = fold_into_stages([fdl.Config(GatedMlp, ord(kind)) for kind in layers])
+  found = [(''.join(chr(tpl.hidden_dims) for tpl in one.block_tpls), one.times) for one in stages]
+  assert found == expected
+
+
+def test_the_knob_offers_every_checkpoint_policy():
+  offered = typing.get_args(DenseTransformer.__annotations__['CHECKPOINT_POLICY'])
+  assert set(offered) == set(CHECKPOINT_POLICIES)

@@ -1,0 +1,38 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from paxml_moe.kernels import vocabulary
+from paxml_moe.sharding import Stored
+from tests.layers.harness import assert_close, set_mesh
+
+
+def tied_loss(table, ids, max_logits):
+  stored = Stored.of(table, ('vocab', 'embed'))
+  readout = vocabulary.Readout(vocabulary.look_up(stored, ids), stored, 0.5, 4.0, max_logits)
+  return (readout.logprobs(ids[:, ::-1]) * np.arange(ids.shape[1])).sum()
+
+
+def plain_loss(table, ids):
+  logprobs = jax.nn.log_softmax(4 * jnp.tanh(0.5 * table[ids] @ table.T / 4))
+  chosen = jnp.take_along_axis(logprobs, ids[:, ::-1, None], -1)[..., 0]
+  return (chosen * np.arange(ids.shape[1])).sum()
+
+
+@pytest.mark.parametrize('mesh', [{}, {'fsdp': 2, 'tensor': 2}])
+def test_slices_of_an_awkward_vocabulary_give_the_plain_loss_and_gradient(mesh, monkeypatch):
+  monkeypatch.setattr(vocabulary, '_MAX_GATHERED_ENTRIES', 1)
+  rng = np.random.default_rng(0)
+  table, ids = rng.normal(size=(602, 8)).astype(np.float32), rng.integers(0, 602, (2, 64))
+  ids[0, :4] = [0, 300, 301, 601]
+  expected = jax.jit(jax.value_and_grad(plain_loss))(table, ids)
+  with set_mesh('explicit', mesh):
+    got = jax.jit(jax.value_and_grad(lambda table: tied_loss(table, ids, 1)))(table)
+  assert_close(got, expected, 1e-5)
+
+
+def test_the_loss_never_holds_all_the_logits():
+  table, ids = jnp.zeros((16_384, 8)), np.zeros((1, 1024), np.int32)
+  compiled = jax.jit(jax.grad(lambda table: tied_loss(table, ids, 2**18))).lower(table).compile()
+  assert compiled.memory_analysis().temp_size_in_bytes < 16_384 * 1024 * 4 / 8

@@ -1,0 +1,66 @@
+"""A user's file of experiments, most of them with a fault that the sweep must catch."""
+
+import os
+
+import fiddle as fdl
+import jax
+from flax import linen as nn
+
+from paxml_moe import sharding
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.layers.moe.dispatch import RingDispatch
+from paxml_moe.layers.moe.router import Router
+from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.weights import Constant
+
+
+class Sound(MoeTransformer):
+  ICI_MESH_SHAPE = {'fsdp': -1, 'expert': 2}
+  CHECKPOINT_POLICY = 'save_everything'
+
+
+class DoublingDispatch(RingDispatch):
+  def __call__(self, x, routing, experts):
+    if sharding.num_shards('experts') > 1:
+      experts = jax.tree.map(lambda w: 2 * w - jax.lax.stop_gradient(w), experts)
+    return super().__call__(x, routing, experts)
+
+
+class DoubledExpertGradient(Sound):
+  def dispatch(self):
+    return fdl.Config(DoublingDispatch) if self.MOE_DISPATCH == 'ring' else super().dispatch()
+
+
+class ForgetfulRouter(Router):
+  @nn.nowrap
+  def add_aux_loss(self, name, losses, ctx):
+    super().add_aux_loss(name, losses * (sharding.num_shards('batch') == 1), ctx)
+
+
+class LostAuxLoss(Sound):
+  def router(self, layer):
+    router = super().router(layer)
+    fdl.update_callable(router, ForgetfulRouter)
+    return router
+
+
+class NormWithSpareWeight(RmsNorm):
+  @nn.compact
+  def __call__(self, x):
+    self.weight('spare', (3,), (None,), Constant(1))
+    return super().__call__(x)
+
+
+class UnusedWeight(Sound):
+  def norm(self):
+    return fdl.Config(NormWithSpareWeight)
+
+
+class Crashing(Sound):
+  def task(self):
+    os._exit(3)
+
+
+class Raising(Sound):
+  def task(self):
+    raise RuntimeError('a <broken> task')

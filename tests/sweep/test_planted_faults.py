@@ -1,0 +1,85 @@
+import json
+import os
+import pathlib
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from paxml_moe.config.job import Overrides
+from paxml_moe.layers.attention.rope import Rope
+from paxml_moe.sweep.tiers import check_experiment
+from tests.sweep import planted
+
+ROOT = pathlib.Path(__file__).parents[2]
+NO_GOLDENS = Overrides({'SEED': 1})
+
+
+def failures(experiment, tier='quick', overrides=None, **options):
+  results = check_experiment(experiment, tier, overrides, **options)
+  return {result.check: result.detail for result in results if not result.passed}
+
+
+def test_a_doubled_expert_gradient_is_caught():
+  found = failures(planted.DoubledExpertGradient, overrides=NO_GOLDENS)
+  assert list(found) == ['losses'] and 'experts.down: off by 1.0e+00' in found['losses']
+
+
+def test_a_lost_auxiliary_loss_is_caught():
+  found = failures(planted.LostAuxLoss, overrides=NO_GOLDENS)
+  assert list(found) == ['losses'] and 'router.kernel' in found['losses']
+
+
+def test_an_unused_weight_is_caught():
+  found = failures(planted.UnusedWeight, overrides=NO_GOLDENS)
+  assert list(found) == ['connected'] and 'layers.1.ffn_norm.spare' in found['connected']
+
+
+def test_a_changed_default_is_caught_in_the_config_and_in_the_losses(tmp_path, monkeypatch):
+  assert not failures(planted.Sound, goldens=str(tmp_path), update_goldens=True)
+  monkeypatch.setattr(planted.Sound, 'ROPE_THETA', 100.0, raising=False)
+  found = failures(planted.Sound, goldens=str(tmp_path))
+  assert set(found) == {'config', 'losses'}
+  assert f'{Rope.__name__}(theta=10000.0' in found['config'] and '(theta=100.0' in found['config']
+
+
+@pytest.mark.slow
+def test_the_full_tier_splits_a_failed_run_to_find_the_feature():
+  found = failures(planted.DoubledExpertGradient, 'full', NO_GOLDENS)
+  assert {'ring', 'overflow'} <= set(found)
+  assert not {'fsdp', 'tensor', 'expert', 'auto', 'ring_3d', 'accumulation'} & set(found)
+
+
+def sweep_command(folder, names):
+  lines = ['from paxml_moe.experiment_registry import register', 'from tests.sweep import planted']
+  lines += [f'@register\nclass {name}(planted.{parent}): pass' for name, parent in names.items()]
+  (folder / 'mine.py').write_text('\n'.join(lines))
+  files = ['--exp=mine.py', '--json=out.json', '--junit=out.xml']
+  return [sys.executable, ROOT / 'main.py', '--mode=sweep', *files]
+
+
+def test_the_command_goes_on_after_crashes_and_writes_its_reports(tmp_path):
+  command = sweep_command(tmp_path, {'A': 'Crashing', 'B': 'Raising', 'C': 'Raising'})
+  done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+  results = json.loads((tmp_path / 'out.json').read_text())
+  assert done.returncode == 1 and '| experiment | config' in done.stdout
+  assert [row['detail'] for row in results if row['experiment'] == 'A'] == [
+    'The process that was checking it died.'
+  ]
+  reported = ElementTree.parse(tmp_path / 'out.xml').findall('.//testcase[@classname="C"]/failure')
+  assert reported and all('a <broken> task' in failure.text for failure in reported)
+
+
+@pytest.mark.slow
+def test_a_stopped_sweep_resumes(tmp_path):
+  command = [*sweep_command(tmp_path, {'A': 'Raising', 'B': 'Sound'}), '--update_goldens']
+  environment = os.environ | {'PYTHONUNBUFFERED': '1'}
+  with subprocess.Popen(
+    command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, env=environment
+  ) as first:
+    assert first.stdout.readline().startswith('A: FAILED')
+    first.kill()
+  done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+  assert 'A: done before' in done.stdout and 'B: ok' in done.stdout
+  assert (tmp_path / 'goldens/B.txt').exists()

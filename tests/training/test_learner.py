@@ -1,0 +1,81 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from paxml_moe.errors import UserError
+from paxml_moe.training import optimizers, schedules
+from paxml_moe.weights import Constant, WeightSpec
+from tests import tiny
+
+SPECS = {
+  'matrix': WeightSpec((160, 4, 32), (), Constant(0), matrix=((0,), (1, 2)), layers=(0, 1)),
+  'gain': WeightSpec((8,), (), Constant(0), layers=(0, 1)),
+}
+
+
+def first_direction(optimizer, scales=(1, 1)):
+  rng = np.random.default_rng(0)
+  draw = functools.partial(rng.standard_normal, dtype=np.float32)
+  gradients = {
+    name: (draw(spec.stacked_shape).T * np.float32(scales)).T for name, spec in SPECS.items()
+  }
+  weights = jax.tree.map(np.ones_like, gradients)
+  rule = optimizer.transformation(SPECS)
+  return gradients, *jax.device_get(
+    jax.jit(lambda: rule.update(gradients, rule.init(weights), weights))()
+  )
+
+
+def test_an_sgd_step_clips_scales_and_decays_matrices_only_and_leaves_frozen_weights():
+  program = tiny.program_of(
+    OPTIMIZER='sgd', LEARNING_RATE=0.5, CLIP_NORM=0.25, WARMUP_STEPS=2, FROZEN_WEIGHTS='*.mixer.*'
+  )
+  figures, gradients, weights = tiny.one_step(program)
+  norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
+  assert figures['grad_norm'] == pytest.approx(norm, 1e-5) and norm > 0.25
+  assert figures['learning_rate'] == 0.25
+  for path, old in tiny.first_weights().items():
+    decay = 0 if path.endswith('gain') else 0.1 * old
+    change = 0 if '.mixer.' in path else 0.25 * (gradients[path] * 0.25 / norm + decay)
+    np.testing.assert_allclose(weights[path], old - change, atol=1e-6)
+
+
+def test_a_frozen_pattern_that_matches_nothing_is_an_error():
+  with pytest.raises(UserError, match='matches no weight'):
+    tiny.program_of(FROZEN_WEIGHTS='*.attention.*')
+
+
+@pytest.mark.parametrize('dtype', ['float32', 'bfloat16'])
+def test_adams_first_step_is_the_gradients_sign_whatever_its_moments_are_stored_in(dtype):
+  gradients, direction, state = first_direction(optimizers.AdamW(0.5, moment_dtype=dtype))
+  np.testing.assert_allclose(direction['gain'], np.sign(gradients['gain']), atol=1e-4)
+  np.testing.assert_allclose(direction['matrix'], np.sign(gradients['matrix']) + 0.5, atol=2e-3)
+  assert {leaf.dtype.name for leaf in jax.tree.leaves(state) if leaf.ndim} == {dtype}
+
+
+def test_muon_orthogonalizes_each_layers_matrix():
+  gradients, direction, _ = first_direction(optimizers.Muon(), scales=(1, 100))
+  for gradient, update in zip(gradients['matrix'], direction['matrix'], strict=True):
+    left, _, right = np.linalg.svd(gradient.reshape(160, 128), full_matrices=False)
+    assert np.corrcoef((left @ right).ravel(), update.ravel())[0, 1] > 0.97
+    assert 0.15 < update.std() < 0.25
+  np.testing.assert_allclose(direction['gain'], np.sign(gradients['gain']), atol=1e-4)
+
+
+def test_adafactor_normalizes_each_layer_alone():
+  gradients, direction, _ = first_direction(optimizers.Adafactor(), scales=(1, 100))
+  np.testing.assert_allclose(direction['matrix'], np.sign(gradients['matrix']), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+  ('schedule', 'expected'),
+  [
+    (schedules.Schedule(10), [0.1, 1, 1, 1, 1]),
+    (schedules.Cosine(10), [0.1, 1, 0.55, 0.122025, 0.1]),
+    (schedules.WarmupStableDecay(10), [0.1, 1, 1, 0.55, 0.1]),
+  ],
+)
+def test_schedules(schedule, expected):
+  np.testing.assert_allclose(schedule(np.array([1, 10, 60, 100, 110]), 110), expected, rtol=1e-5)
