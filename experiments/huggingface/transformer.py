@@ -1,7 +1,7 @@
 """What the formats of all families share. A family overrides the parts that differ."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 import fiddle as fdl
 
@@ -169,7 +169,7 @@ class MoeFormat(TransformerFormat):
     return super().ffn_tensors() + under('mlp', 'ffn', self.moe_tensors())
 
   def moe_tensors(self) -> list[Rule]:
-    return linear('gate', 'router') + expert_tensors() + fused_expert_tensors()
+    return router_tensor('gate') + expert_tensors() + fused_expert_tensors()
 
 
 def attention_tensors(query: list[Rule], when: str | None = None) -> list[Rule]:
@@ -193,6 +193,10 @@ def mlp_tensors(theirs: str, ours: str, names: Sequence[str] = _MLP_NAMES) -> li
   return under(theirs, ours, *map(linear, names, ('gate', 'up', 'down')))
 
 
+def router_tensor(theirs: str) -> list[Rule]:
+  return [Rule(f'{theirs}.weight', ('router.kernel',), 'out_in')]
+
+
 def expert_tensors(names: Sequence[str] = _MLP_NAMES) -> list[Rule]:
   """A matrix for each expert."""
   return [
@@ -201,7 +205,7 @@ def expert_tensors(names: Sequence[str] = _MLP_NAMES) -> list[Rule]:
   ]
 
 
-def fused_expert_tensors(layout: Any = 'out_in') -> list[Rule]:
+def fused_expert_tensors(layout: Literal['in_out', 'out_in'] = 'out_in') -> list[Rule]:
   """All experts in two tensors, as transformers holds them in memory."""
   return [
     Rule('experts.gate_up_proj', ('experts.gate', 'experts.up'), layout),
@@ -213,14 +217,22 @@ def read_attention_kinds(
   config: Settings, kinds: Sequence[str], default: Callable[[int], str]
 ) -> list[str]:
   """`layer_types`, in ATTENTION_PATTERN's words, for each layer."""
+  given = read_kinds(config, 'layer_types', {f'{kind}_attention': kind for kind in kinds})
+  return given or [default(layer) for layer in range(config.size('num_hidden_layers'))]
+
+
+def read_kinds(
+  config: Settings, field: str, ours_by_theirs: Mapping[Any, Any], cut: bool = False
+) -> list[Any] | None:
+  """A field that has an entry for each layer, in our words. With `cut`, it may have more."""
   layers = config.size('num_hidden_layers')
-  if (given := config.get('layer_types', list[str] | None)) is None:
-    return [default(layer) for layer in range(layers)]
-  if len(given) != layers:
-    raise UserError(f'layer_types has {len(given)} entries, but num_hidden_layers is {layers}.')
+  if (given := config.get(field, list | None)) is None:
+    return None
+  if len(given) < layers or (len(given) > layers and not cut):
+    raise UserError(f'{field} has {len(given)} entries, but num_hidden_layers is {layers}.')
   for name in given:
-    check_choice('entry of layer_types', name, [f'{kind}_attention' for kind in kinds])
-  return [name.removesuffix('_attention') for name in given]
+    check_choice(f'entry of {field}', name, ours_by_theirs)
+  return [ours_by_theirs[name] for name in given[:layers]]
 
 
 def layer_types(experiment: Any) -> list[str]:

@@ -50,6 +50,8 @@ _LATENT = _COMMON | {
   'attention_bias': True,
   'rope_scaling': _YARN | {'mscale': 0.9, 'mscale_all_dim': 0.6},
 }
+# With few heads, ReLU makes scores tie at 0, and torch breaks ties in no fixed order.
+_INDEXER = {'index_n_heads': 26, 'index_head_dim': 12, 'index_topk': 4}
 
 CONFIGS = {
   'llama': _HEADS
@@ -86,6 +88,32 @@ CONFIGS = {
   'deepseek_v2': _LATENT
   | {'q_lora_rank': None, 'topk_method': 'group_limited_greedy', 'mlp_bias': True},
   'deepseek_v3': _LATENT | {'q_lora_rank': 22},
+  'deepseek_v32': _LATENT | _INDEXER | {'q_lora_rank': 22},
+  'deepseek_v4': {name: value for name, value in _COMMON.items() if name != 'intermediate_size'}
+  | _INDEXER
+  | {
+    'num_hidden_layers': 3,
+    'compress_ratios': [0, 4, 128],
+    'compress_rates': {'compressed_sparse_attention': 3, 'heavily_compressed_attention': 7},
+    'compress_rope_theta': 900.0,
+    'rope_scaling': _YARN,
+    'sliding_window': 5,
+    'head_dim': 16,
+    'qk_rope_head_dim': 8,
+    'q_lora_rank': 22,
+    'o_groups': 2,
+    'o_lora_rank': 14,
+    'num_hash_layers': 1,
+    'n_routed_experts': 5,
+    'num_experts_per_tok': 2,
+    'moe_intermediate_size': 20,
+    'routed_scaling_factor': 1.7,
+    'swiglu_limit': 1.2,
+    'mlp_bias': True,
+    'hc_mult': 3,
+    'hc_sinkhorn_iters': 4,
+    'hc_eps': 2e-3,
+  },
   'gemma4_text': {name: value for name, value in _HEADS.items() if name != 'rope_theta'}
   | {
     'hidden_size_per_layer_input': 0,

@@ -15,6 +15,9 @@ def random_model(config, seed=0, auto_class=transformers.AutoModelForCausalLM):
   )
   generator = torch.Generator().manual_seed(seed)
   for name, tensor in model.state_dict().items():
+    if name.endswith('tid2eid'):  # Distinct experts for each token.
+      lots = torch.rand(len(tensor), model.config.n_routed_experts, generator=generator)
+      tensor.copy_(lots.topk(tensor.shape[1]).indices)
     if not tensor.is_floating_point():
       continue
     noise = torch.randn(tensor.shape, generator=generator)
