@@ -56,7 +56,7 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
     'attention_factor': 1.0,
   }
   HASH_LAYERS: list[int] = [0, 1, 2]  # The layers whose experts are fixed for each token id.
-  ROUTER_SCORING: Literal['sqrt_softplus', 'sigmoid', 'softmax'] = 'sqrt_softplus'  # Of logits.
+  ROUTER_SCORING: Literal['sqrt_softplus', 'sigmoid'] = 'sqrt_softplus'  # Of logits.
   ROUTE_SCALE: Amount = 1.5  # Multiplies the weights of a token's routed experts.
   ROUTER_BIAS_UPDATE_RATE: Amount = 0.001  # How far a router's bias moves each step. 0 fixes it.
   ACTIVATION_LIMIT: Amount | None = 10.0  # Caps both halves of every expert's hidden layer.

@@ -24,7 +24,7 @@ _SPARSE, _HEAVY = 'compressed_sparse_attention', 'heavily_compressed_attention'
 # Ours by theirs.
 _KINDS = {'sliding_attention': 'sliding', _SPARSE: 'indexed', _HEAVY: 'compressed'}
 _KINDS_BY_RATIO = {0: 'sliding', 4: 'indexed', 128: 'compressed'}
-_SCORINGS = {'sqrtsoftplus': 'sqrt_softplus', 'sigmoid': 'sigmoid', 'softmax': 'softmax'}
+_SCORINGS = {'sqrtsoftplus': 'sqrt_softplus', 'sigmoid': 'sigmoid'}
 _RATES = {
   _SPARSE: ('INDEXED_RATE', 'compress_rate_csa'),
   _HEAVY: ('COMPRESSED_RATE', 'compress_rate_hca'),

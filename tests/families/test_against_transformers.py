@@ -96,7 +96,6 @@ _VARIANTS = [
       'layer_types': ['compressed_sparse_attention', 'sliding_attention'],
       'mlp_layer_types': ['moe', 'hash_moe'],
       'tie_word_embeddings': True,
-      'scoring_func': 'softmax',
       'partial_rotary_factor': 0.75,
       'rope_scaling': _LEFT_OUT,
       'rope_parameters': {

@@ -109,6 +109,7 @@ def test_the_core_and_its_loss_match_the_plain_formula():
   assert_close(*(jax.jit(functools.partial(outcome, f))() for f in (ours, plain)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('kind', KINDS)
 def test_packed_rows_give_what_each_document_gives_alone(kind):
   documents = [
@@ -140,6 +141,7 @@ def test_blocks_of_queries_on_a_mesh_change_nothing(kind, mode, mesh):
   assert_close(on_mesh(mode, mesh, layer, weights(kind), X, CTX), in_one_block(kind))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('kind', KINDS)
 def test_cached_decoding_equals_a_full_pass(kind):
   layer, prompt = make(kind), 8

@@ -1,10 +1,15 @@
 """Scoring keys cheaply, keeping the best, and measuring how well the scores foretell attention."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import xlogy
 
 MASKED = -1e30
+
+_Bar = tuple[jax.Array, ...]  # A rank, and how early a key of just that rank has to be.
 
 
 def index_scores(query: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
@@ -15,27 +20,34 @@ def index_scores(query: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Ar
 
 def keep_best(scores: jax.Array, visible: jax.Array, count: int) -> jax.Array:
   """Narrows `visible` [..., S] to its `count` highest float32 scores. The earliest win a tie."""
-  if count >= scores.shape[-1]:
+  length = scores.shape[-1]
+  if count >= length:
     return visible
   # Integers in the order of the scores, with -0.0 equal to 0.0, and 0 for what is hidden.
   sign = jnp.uint32(1 << 31)
   bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(scores), jnp.uint32)
   ranks = jnp.where(visible, jnp.where(bits >= sign, -bits, bits | sign), 0)
+  earliness = jnp.arange(length - 1, -1, -1, dtype=jnp.uint32)
 
-  # The lowest rank that is kept, found bit by bit: `top_k` would sort every row.
-  def try_bit(index: jax.Array, lowest: jax.Array) -> jax.Array:
-    raised = lowest | (sign >> index.astype(jnp.uint32))
-    return jnp.where((ranks >= raised).sum(-1, keepdims=True) >= count, raised, lowest)
+  def reach(bar: _Bar) -> jax.Array:
+    return (ranks > bar[0]) | (ranks == bar[0]) & (earliness >= bar[1])
 
-  lowest = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros_like(ranks[..., :1]))
-  above, tied = ranks > lowest, ranks == lowest
-  room = count - above.sum(-1, keepdims=True)
-  return visible & (above | tied & (tied.cumsum(-1) <= room))
+  def try_bit(bar: _Bar, bit: _Bar) -> tuple[_Bar, None]:
+    raised = (bar[0] | bit[0], bar[1] | bit[1])
+    enough = reach(raised).sum(-1, keepdims=True) >= count
+    return jax.tree.map(functools.partial(jnp.where, enough), raised, bar), None
+
+  # The highest bar that `count` keys reach, found bit by bit. `top_k` would sort every row.
+  powers = [1 << bit for bit in reversed(range(32))]
+  steps = [(power, 0) for power in powers] + [(0, power) for power in powers if power < length]
+  zero = jnp.zeros_like(ranks[..., :1])
+  bar, _ = jax.lax.scan(try_bit, (zero, zero), tuple(np.array(steps, np.uint32).T))
+  return visible & reach(bar)
 
 
 def divergence(attention: jax.Array, scores: jax.Array, kept: jax.Array) -> jax.Array:
   """KL(attention, renormalized ‖ softmax(scores)) over the kept keys: [B, T, S] to [B, T]."""
   attention = jnp.where(kept, attention, 0)
   target = attention / jnp.maximum(attention.sum(-1, keepdims=True), 1e-30)
-  predicted = jax.nn.log_softmax(jnp.where(kept, scores, MASKED))
-  return (xlogy(target, target) - target * predicted).sum(-1)
+  normalizer = jax.nn.logsumexp(jnp.where(kept, scores, MASKED), -1)
+  return (xlogy(target, target) - target * scores).sum(-1) + target.sum(-1) * normalizer

@@ -20,7 +20,9 @@ from paxml_moe.kernels.attention import KEY_AXES, QUERY_AXES, selection
 from paxml_moe.kernels.attention.blocked import pad_length
 
 _DEFAULT_BLOCK = 128
-_SPANS = 4  # Runs of blocks, each compiled with only the keys that come before its end.
+# Runs of blocks, each compiled apart with only the keys that come before its end. Two skip a
+# quarter of all pairs. Four would skip three eighths, and take twice as long to compile.
+_SPANS = 2
 
 
 @struct.dataclass
@@ -178,8 +180,9 @@ def _attend_block(
   ]
   if sinks is not None:
     logits.append(sinks.reshape(query.shape[1], 1, -1, 1))
-  peak = functools.reduce(jnp.maximum, (part.max(-1, keepdims=True) for part in logits))
-  shares = [jnp.exp(part - jax.lax.stop_gradient(peak)) for part in logits]
+  peaks = [part.max(-1, keepdims=True) for part in jax.lax.stop_gradient(logits)]
+  peak = functools.reduce(jnp.maximum, peaks)
+  shares = [jnp.exp(part - peak) for part in logits]
   total = sum(part.sum(-1, keepdims=True) for part in shares)
   values = [keys.key if keys.value is None else keys.value for keys, _ in sets]
   mixed = sum(
