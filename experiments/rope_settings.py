@@ -21,6 +21,9 @@ def rope(theta: float, scaling: Mapping[str, Any] | None) -> fdl.Config[Rope]:
   settings = {key: value for key, value in (scaling or {}).items() if value is not None}
   kind = settings.pop('rope_type', settings.pop('type', 'default'))
   check_choice('RoPE scaling type', kind, ('default', 'linear', 'llama3', 'yarn', 'proportional'))
+  for name, value in settings.items():
+    if not isinstance(value, int | float) or value < 0 or (name == 'factor' and not value):
+      raise UserError(f'The {name} of RoPE scaling must be a positive number, not {value!r}.')
   try:
     if kind == 'linear':
       config.scaling = fdl.Config(RopeScaling, factor=settings.pop('factor'))

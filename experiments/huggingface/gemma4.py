@@ -8,7 +8,7 @@ from paxml_moe.experiments.families.gemma4 import Gemma4
 from paxml_moe.experiments.huggingface import rope_fields, transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat, mlp_tensors
 from paxml_moe.hf.formats import register
-from paxml_moe.hf.mapping import Rule, linear, norm, same, under
+from paxml_moe.hf.mapping import Rule, norm, same, under
 from paxml_moe.hf.settings import Settings
 
 _ROPE = {
@@ -143,7 +143,7 @@ class Gemma4Format(TransformerFormat):
         '',
         'ffn.routed.moe',
         same('router.scale', 'router.input.gain'),
-        linear('router.proj', 'router'),
+        transformer.router_tensor('router.proj'),
         same('router.per_expert_scale', 'router.expert_scale'),
         norm('pre_feedforward_layernorm_2', 'expert_input'),
         transformer.fused_expert_tensors(),

@@ -5,8 +5,10 @@ from typing import Any
 from paxml_moe.experiments.families.llama import Llama, Mistral, Mixtral
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import DenseTransformer
 from paxml_moe.hf.formats import register
-from paxml_moe.hf.mapping import Rule, linear, under
+from paxml_moe.hf.mapping import Rule, under
 from paxml_moe.hf.settings import Settings
 
 _SIZES = {
@@ -23,6 +25,7 @@ class LlamaFormat(TransformerFormat):
   model_type = 'llama'
   architecture = 'LlamaForCausalLM'
   family = Llama
+  fallback_for = DenseTransformer
   defaults = TransformerFormat.defaults | _SIZES
   defaults |= {
     'intermediate_size': 11_008,
@@ -57,6 +60,7 @@ class MixtralFormat(MoeFormat):
   model_type = 'mixtral'
   architecture = 'MixtralForCausalLM'
   family = Mixtral
+  fallback_for = MoeTransformer
   defaults = MistralFormat.defaults | {
     'rms_norm_eps': 1e-5,
     'rope_theta': 1e6,
@@ -73,5 +77,5 @@ class MixtralFormat(MoeFormat):
 
   def ffn_tensors(self) -> list[Rule]:
     experts = transformer.expert_tensors(('w1', 'w3', 'w2'))
-    published = under('block_sparse_moe', 'ffn', linear('gate', 'router'), experts)
+    published = under('block_sparse_moe', 'ffn', transformer.router_tensor('gate'), experts)
     return published + super().ffn_tensors()

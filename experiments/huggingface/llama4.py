@@ -8,7 +8,7 @@ from paxml_moe.experiments.families.llama4 import Llama4
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, mlp_tensors
 from paxml_moe.hf.formats import register
-from paxml_moe.hf.mapping import Rule, linear, under
+from paxml_moe.hf.mapping import Rule, under
 from paxml_moe.hf.settings import Settings
 
 
@@ -94,7 +94,7 @@ class Llama4Format(MoeFormat):
     return mlp_tensors('feed_forward', 'ffn') + under(
       'feed_forward',
       'ffn',
-      linear('router', 'router'),
+      transformer.router_tensor('router'),
       transformer.fused_expert_tensors('in_out'),
       transformer.expert_tensors(),
       mlp_tensors('shared_expert', 'shared'),

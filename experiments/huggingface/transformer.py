@@ -23,7 +23,6 @@ _ACTIVATIONS = {
   ),
   **{name: name for name in ('relu', 'relu2', 'sigmoid', 'tanh')},
 }
-_MAY_BE_ZERO = ('SHARED_EXPERTS', 'FIRST_DENSE_LAYERS', 'NORM_EPSILON')
 
 
 class TransformerFormat(Format):
@@ -137,12 +136,9 @@ class TransformerFormat(Format):
 
   def _copy(self, config: Settings, field: str, knob: str) -> Any:
     try:
-      value = getattr(knobs.with_values(self.family, {knob: config.get(field)}, field), knob)
+      return getattr(knobs.with_values(self.family, {knob: config.get(field)}, field), knob)
     except UserError as error:
       raise UserError(str(error).replace(knob, field)) from None
-    if type(value) in (int, float) and (value < 0 or not (value or knob in _MAY_BE_ZERO)):
-      raise UserError(f'{field} cannot be {value}.')
-    return value
 
 
 class MoeFormat(TransformerFormat):

@@ -39,18 +39,21 @@ class Export:
       tokenizer = None  # This model cannot have read text with it.
     self._files = tokenizer_files(tokenizer) if tokenizer else {}
 
-    if self._source is not None:
-      kept, generation = self._source.config.inert_fields, self._source.generation_config
+    source = self._source
+    kept = source.config.inert_fields if source else {}
+    if source and (tokenizer is None or tokenizer.name == source.folder.name):
+      ids, generation = source.config.token_ids, source.generation_config
     else:
-      ends = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
-      kept = {'bos_token_id': ends[0], 'eos_token_id': ends[1], 'pad_token_id': None}
-      generation = {name: token for name, token in kept.items() if token is not None}
+      ids = {'bos_token_id': tokenizer and tokenizer.bos_id, 'pad_token_id': None}
+      generation = ids = ids | {'eos_token_id': tokenizer and tokenizer.eos_id}
+    if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
+      ids['pad_token_id'] = None  # transformers would refuse to build the embedding.
     if (stop_tokens := job.task.decode.stop_tokens) is not None:
       generation = generation | {'eos_token_id': stop_tokens}
     self._files[GENERATION_CONFIG] = _as_json(generation)
-    longest = self._source.config.settings.size('max_position_embeddings') if self._source else 0
+    longest = source.config.settings.size('max_position_embeddings') if source else 0
     length = {'max_position_embeddings': max(longest, job.train_input.seq_len)}
-    self._config = kept | length | fields
+    self._config = kept | ids | length | fields
 
   def write(
     self,

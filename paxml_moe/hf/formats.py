@@ -17,6 +17,7 @@ class Format(abc.ABC):
     model_type: Of the text model.
     architecture: The transformers class that runs it.
     family: The experiment whose knobs its config sets.
+    fallback_for: A base class whose subclasses, if they are of no family, are exported as this.
     multimodal_type: The `model_type` of a config that nests this one as `text_config`.
     ties_outside: Whether that outer config decides `tie_word_embeddings`.
     defaults: What transformers takes for the fields that a config leaves out.
@@ -27,6 +28,7 @@ class Format(abc.ABC):
   model_type: ClassVar[str]
   architecture: ClassVar[str]
   family: ClassVar[type[BaseExperiment]]
+  fallback_for: ClassVar[type[BaseExperiment] | None] = None
   multimodal_type: ClassVar[str | None] = None
   ties_outside: ClassVar[bool] = True
   defaults: ClassVar[dict[str, Any]] = {}
@@ -82,7 +84,7 @@ def for_experiment(experiment: BaseExperiment) -> Format:
   """That of the nearest family among its parents."""
   for parent in type(experiment).__mro__:
     for found in _formats.values():
-      if found.family is parent:
+      if parent in (found.family, found.fallback_for):
         return found
   raise UserError(
     f'{type(experiment).__name__} is of no family that transformers has a class for. Those are '

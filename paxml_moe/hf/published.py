@@ -61,9 +61,11 @@ class ModelConfig:
 
   @property
   def inert_fields(self) -> dict[str, Any]:
-    """Those that an export of this model should keep."""
-    given = self.settings.given
-    return {name: given[name] for name in given if name in self.format.inert or '_token_id' in name}
+    return {name: value for name, value in self.settings.given.items() if name in self.format.inert}
+
+  @property
+  def token_ids(self) -> dict[str, Any]:
+    return {name: ids for name, ids in self.settings.given.items() if name.endswith('_token_id')}
 
   def _text_config(self, outer: Mapping[str, Any]) -> dict[str, Any]:
     text = Settings(outer, {}).get('text_config', dict | None) or {}

@@ -35,9 +35,10 @@ class Run:
     self.job = job_of(experiment, mini, devices, **{'FPROP_DTYPE': 'float32', **settings})
     self.program = self.job.program(jax.devices()[:devices])
     self.weights = self.program.initial_weights()
+    self._score = Scorer(self.program)
 
   def logprobs(self, input_ids=INPUT_IDS, segment_ids=SEGMENT_IDS):
-    return Scorer(self.program)(self.weights, input_ids, segment_ids).logprobs
+    return self._score(self.weights, input_ids, segment_ids).logprobs
 
   def export(self, folder, trained=False, **options):
     return Export(self.job, str(folder)).write(

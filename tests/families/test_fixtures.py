@@ -5,19 +5,31 @@ import functools
 import numpy as np
 import pytest
 
+from paxml_moe.inference.sampling import Sampler
 from tests.families import harness
 from tests.families.harness import FAMILIES, FIXTURES
 
 
 @functools.cache
 def run_of(family):
-  return harness.imported(FIXTURES / family)
+  return harness.imported(FIXTURES / family, MAX_DECODE_STEPS=20, STOP_TOKENS=[])
 
 
 @pytest.mark.parametrize('family', FAMILIES)
 def test_packed_rows_match_transformers_on_each_document_alone(family):
   expected = np.load(FIXTURES / family / 'logprobs.npy')
   np.testing.assert_allclose(run_of(family).logprobs(), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize('family', FAMILIES)
+def test_cached_decoding_gives_the_scores_of_a_whole_pass(family):
+  run, (ids, segments, logprobs) = run_of(family), np.zeros((3, *harness.INPUT_IDS.shape))
+  prompts = [harness.INPUT_IDS[0, :13], harness.INPUT_IDS[1, :2]]
+  for row, sample in enumerate(Sampler(run.program)(run.weights, prompts)):
+    places = row, slice(len(prompts[row]) + 20)
+    ids[places], segments[places], logprobs[places] = sample.input_ids, 1, sample.logprobs
+  expected = run.logprobs(ids.astype(int), segments.astype(int))
+  np.testing.assert_allclose(logprobs[:, 1:], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize('family', FAMILIES)
