@@ -18,6 +18,7 @@ from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels.attention import KEY_AXES, QUERY_AXES, selection
 from paxml_moe.kernels.attention.blocked import pad_length
+from paxml_moe.kernels.attention.selection import MASKED
 
 _DEFAULT_BLOCK = 128
 # Runs of blocks, each compiled apart with only the keys that come before its end. Two skip a
@@ -44,26 +45,27 @@ class Keys(NamedTuple):
   reach: Reach
 
 
-class Index(NamedTuple):
+@struct.dataclass
+class Index:
   """Each query keeps the `top_k` keys that have the highest `selection.index_scores`."""
 
   query: jax.Array  # [B, T, I, C]
   weights: jax.Array  # [B, T, I] float32
   key: jax.Array  # [B, S, C]
-  top_k: int
-  loss_weight: float
+  top_k: int = struct.field(pytree_node=False)
+  loss_weight: float = struct.field(pytree_node=False)
 
 
 class _Queries(NamedTuple):
   query: jax.Array
   segment_ids: jax.Array
   places: jax.Array
-  index: tuple[jax.Array, jax.Array] | None
+  chooser: Index | None  # Without its key, which goes with the set that it thins out.
 
 
 class _Set(NamedTuple):
   keys: Keys
-  index_key: jax.Array | None
+  index_key: Any  # None in a set that is not thinned out.
 
 
 def sparse_attend(
@@ -91,26 +93,23 @@ def sparse_attend(
     The result [B, T, N, V], and the index's weighted loss [B, T], which has no gradient by anything
     but the index.
   """
-  attend_block = functools.partial(
-    _attend_block, top_k=index and index.top_k, loss_weight=index and index.loss_weight
-  )
 
   def local(*arrays: Any) -> tuple[jax.Array, jax.Array]:
-    query, (segment_ids, index_query), heads, (reaches, index_key), sinks, first = arrays
+    query, (segment_ids, chooser), heads, (reaches, index_key), sinks, first = arrays
     length = query.shape[1]
     places = first + sharding.shard_index('length') * length + jnp.arange(length)
     index_keys = [None] * (len(heads) - 1) + [index_key]
-    return _in_blocks(
-      functools.partial(attend_block, sinks=sinks),
-      _Queries(query, segment_ids, places[None], index_query),
-      [_Set(Keys(*a, b), c) for a, b, c in zip(heads, reaches, index_keys, strict=True)],
-      block_size or _DEFAULT_BLOCK,
-    )
+    sets = [
+      _Set(Keys(key, value, reach), index_key)
+      for (key, value), reach, index_key in zip(heads, reaches, index_keys, strict=True)
+    ]
+    queries = _Queries(query, segment_ids, places[None], chooser)
+    return _in_blocks(queries, sets, sinks, block_size or _DEFAULT_BLOCK)
 
   in_axes = (QUERY_AXES, TOKEN_AXES, KEY_AXES, ('batch',), ('heads',), None)
   mixed, loss = sharding.per_shard(local, in_axes, [QUERY_AXES, TOKEN_AXES])(
     query,
-    (segment_ids, index and (index.query, index.weights)),
+    (segment_ids, index and index.replace(key=None)),
     [(keys.key, keys.value) for keys in key_sets],
     ([keys.reach for keys in key_sets], index and index.key),
     sinks,
@@ -119,11 +118,11 @@ def sparse_attend(
   return checkpoint_name(mixed, 'attention_context'), loss
 
 
-def _in_blocks(attend_block: Any, queries: _Queries, sets: list[_Set], block: int) -> Any:
-  """`attend_block(queries, sets)`, in blocks, and without the keys that come after a span."""
+def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, block: int) -> Any:
+  """`_attend_block` on each block, without the keys that come after a span."""
   length, row_length = queries.query.shape[1], sets[0].keys.key.shape[1]
   if length <= block:
-    return attend_block(queries, sets)
+    return _attend_block(queries, sets, sinks)
 
   def split(x: jax.Array) -> jax.Array:
     return pad_length(x, block).reshape(x.shape[0], -1, block, *x.shape[2:]).swapaxes(0, 1)
@@ -140,7 +139,7 @@ def _in_blocks(attend_block: Any, queries: _Queries, sets: list[_Set], block: in
   def run_span(start: int, stop: int) -> Any:
     # No device has later queries than one that holds the end of the row.
     live = [before(row_length - length + stop * block, each) for each in sets]
-    step = jax.checkpoint(lambda queries: attend_block(queries, live), prevent_cse=False)
+    step = jax.checkpoint(lambda queries: _attend_block(queries, live, sinks), prevent_cse=False)
     return jax.lax.map(step, jax.tree.map(lambda x: x[start:stop], blocks))
 
   blocks, count = jax.tree.map(split, queries), -(-length // block)
@@ -150,52 +149,50 @@ def _in_blocks(attend_block: Any, queries: _Queries, sets: list[_Set], block: in
 
 
 def _attend_block(
-  queries: _Queries,
-  sets: list[_Set],
-  sinks: jax.Array | None,
-  top_k: int,
-  loss_weight: float | None,
+  queries: _Queries, sets: list[_Set], sinks: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-  batch, length, heads, _ = queries.query.shape
-  dtype = queries.query.dtype
   sets = [_within_window(each, queries) for each in sets]
   visible = [_visible(each.keys.reach, queries) for each in sets]
-  if queries.index is not None:
-    scores = selection.index_scores(*queries.index, sets[-1].index_key.astype(dtype))
-    visible[-1] = selection.keep_best(scores, visible[-1], top_k)
+  if (index := queries.chooser) is not None:
+    index_key = sets[-1].index_key.astype(index.query.dtype)
+    scores = selection.index_scores(index.query, index.weights, index_key)
+    visible[-1] = selection.keep_best(scores, visible[-1], index.top_k)
+  mixed, attention = _mix(queries.query, [each.keys for each in sets], visible, sinks)
+  if index is None or not index.loss_weight:
+    return mixed, jnp.zeros(mixed.shape[:2])
+  attention = jax.lax.psum(attention, sharding.mesh_axes('heads'))
+  return mixed, index.loss_weight * selection.divergence(attention, scores, visible[-1])
+
+
+def _mix(
+  query: jax.Array, key_sets: list[Keys], visible: list[jax.Array], sinks: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+  """The result, and the last set's attention [B, T, S], summed over heads and with no gradient."""
+  batch, length, heads, dims = query.shape
+
+  def product(subscripts: str, *operands: jax.Array) -> jax.Array:
+    narrow = (operand.astype(query.dtype) for operand in operands)
+    return jnp.einsum(subscripts, *narrow, preferred_element_type=jnp.float32)
 
   # The G query heads that share a key head are rows of one matmul: [B, K, T, G, ...].
-  query = queries.query.reshape(
-    batch, length, sets[0].keys.key.shape[2], -1, queries.query.shape[3]
-  )
-  query = query.swapaxes(1, 2)
-  product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+  grouped = query.reshape(batch, length, key_sets[0].key.shape[2], -1, dims).swapaxes(1, 2)
   logits = [
-    jnp.where(
-      seen[:, None, :, None],
-      product('bktgh,bskh->bktgs', query, each.keys.key.astype(dtype)),
-      selection.MASKED,
-    )
-    for each, seen in zip(sets, visible, strict=True)
+    jnp.where(seen[:, None, :, None], product('bktgh,bskh->bktgs', grouped, keys.key), MASKED)
+    for keys, seen in zip(key_sets, visible, strict=True)
   ]
   if sinks is not None:
-    logits.append(sinks.reshape(query.shape[1], 1, -1, 1))
+    logits.append(sinks.reshape(grouped.shape[1], 1, -1, 1))
   peaks = [part.max(-1, keepdims=True) for part in jax.lax.stop_gradient(logits)]
   peak = functools.reduce(jnp.maximum, peaks)
   shares = [jnp.exp(part - peak) for part in logits]
-  total = sum(part.sum(-1, keepdims=True) for part in shares)
-  values = [keys.key if keys.value is None else keys.value for keys, _ in sets]
-  mixed = sum(
-    product('bktgs,bskh->bktgh', part.astype(dtype), value.astype(dtype))
-    for part, value in zip(shares, values, strict=False)
-  )
-  mixed = (mixed / total).astype(dtype).swapaxes(1, 2).reshape(batch, length, heads, -1)
-
-  if not loss_weight:
-    return mixed, jnp.zeros((batch, length))
-  attention = jax.lax.stop_gradient(shares[len(sets) - 1] / total).sum((1, 3))
-  attention = jax.lax.psum(attention, sharding.mesh_axes('heads'))
-  return mixed, loss_weight * selection.divergence(attention, scores, visible[-1])
+  total = functools.reduce(jnp.add, (part.sum(-1, keepdims=True) for part in shares))
+  results = [
+    product('bktgs,bskh->bktgh', part, keys.key if keys.value is None else keys.value)
+    for keys, part in zip(key_sets, shares, strict=False)
+  ]
+  mixed = (functools.reduce(jnp.add, results) / total).astype(query.dtype).swapaxes(1, 2)
+  last, total = jax.lax.stop_gradient((shares[len(key_sets) - 1], total))
+  return mixed.reshape(batch, length, heads, -1), (last / total).sum((1, 3))
 
 
 def _widen(x: jax.Array) -> jax.Array:
