@@ -13,6 +13,7 @@ from etils import epath
 
 from paxml_moe import processes
 from paxml_moe.errors import UserError
+from paxml_moe.jobs.orbax_library import orbax
 
 FORMAT_VERSION = 1
 Arrays = dict[str, jax.Array]
@@ -100,11 +101,9 @@ class Checkpoint:
 
   def read_arrays(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     """All of an item, in the targets' shardings and dtypes, after a check of every array."""
-    import orbax.checkpoint as ocp
-
     if not targets:
       return {}
-    saved = self.read_record().arrays[item]
+    ocp, saved = orbax(), self.read_record().arrays[item]
     as_saved = {name: target.update(dtype=saved[name]['dtype']) for name, target in targets.items()}
     request = ocp.args.PyTreeRestore(
       as_saved, restore_args=ocp.checkpoint_utils.construct_restore_args(as_saved)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import logging
 import os
 import pathlib
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from paxml_moe.base_task import Train
 from paxml_moe.errors import RunError
 from paxml_moe.jobs.checkpoint import Checkpoint, Record, describe_arrays, named_leaves
 from paxml_moe.jobs.folder import JobFolder, explaining_write_errors
+from paxml_moe.jobs.orbax_library import orbax
 from paxml_moe.training.state import TrainState
 
 _UNFINISHED = ('.orbax-checkpoint-tmp', '.pruned')
@@ -25,9 +25,8 @@ class Saver(contextlib.ExitStack):
   """
 
   def __init__(self, folder: JobFolder, train: Train) -> None:
-    import orbax.checkpoint as ocp
-
     super().__init__()
+    ocp = orbax()
     self._folder, self._train = folder, train
     # Were the folders made in the background, a failure there would leave the writers waiting.
     options = ocp.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
@@ -35,15 +34,13 @@ class Saver(contextlib.ExitStack):
       ocp.CompositeCheckpointHandler(), async_options=options
     )
     self._remove_unfinished()
-    logging.getLogger('absl').addFilter(_is_not_a_failed_save)
     self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1, 'saver'))
     self._background = self._thread.submit(self._prune)
     self.callback(self._wait)
 
   def save(self, state: TrainState, record: Record) -> None:
     """Returns once the arrays are off the devices."""
-    import orbax.checkpoint as ocp
-
+    ocp = orbax()
     items = {'weights': state.weights, 'optimizer': named_leaves(state.optimizer)}
     described = {item: describe_arrays(arrays) for item, arrays in items.items()}
     if not all(finite for _, finite in described.values()):
@@ -115,8 +112,3 @@ def _flush_to_disk(folder: pathlib.Path) -> None:
         os.fsync(descriptor)  # Some file systems cannot do this for a folder.
     finally:
       os.close(descriptor)
-
-
-def _is_not_a_failed_save(record: logging.LogRecord) -> bool:
-  """Orbax logs a traceback for an error that it then hands to the saver, which explains it."""
-  return not (record.exc_info and 'orbax' in record.pathname)

@@ -1,0 +1,57 @@
+"""Gives each test a working folder with the corpus in it, and copies of one unbroken run."""
+
+import contextlib
+import itertools
+import pathlib
+import shutil
+
+import jax
+import pytest
+
+from tests.jobs import harness
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_data(tmp_path, monkeypatch):
+  jax.devices()  # Before --cpu_devices can choose their number for this whole process.
+  monkeypatch.chdir(tmp_path)
+  harness.write_corpus()
+
+
+@pytest.fixture(scope='session')
+def baseline(tmp_path_factory):
+  """The job folder of nine unbroken steps, saved and evaluated at every third."""
+  jax.devices()
+  with contextlib.chdir(folder := tmp_path_factory.mktemp('baseline')):
+    harness.write_corpus()
+    harness.launch('job')
+  return folder / 'job'
+
+
+@pytest.fixture
+def job_at(baseline):
+  """Copies the baseline, as a kill would have left it whose last checkpoint is of `step`."""
+
+  def copy(step):
+    shutil.copytree(baseline, 'job')
+    for later in harness.saved_steps('job'):
+      if later > step:
+        shutil.rmtree(harness.checkpoint('job', later))
+    return pathlib.Path('job')
+
+  return copy
+
+
+@pytest.fixture
+def start(tmp_path):
+  """Starts real processes, and ends those that outlive the test."""
+  numbers = itertools.count()
+  with contextlib.ExitStack() as running:
+
+    def start_one(arguments, **options):
+      process = harness.Process(tmp_path / f'process_{next(numbers)}', arguments, **options)
+      running.enter_context(process)
+      running.callback(process.kill)
+      return process
+
+    yield start_one
