@@ -58,7 +58,7 @@ class Compressor(Layer):
       pooled = self.child('norm', self.norm_tpl)(pool(value, gate, ends, starts, bias))
       return self.child('rope', self.rope_tpl).rotate(pooled[:, :, None], starts)
 
-    if (entries := self.recall('entries')) is None:
+    if ctx.offset is None or (entries := self.recall('entries')) is None:
       entries = make_entries(ends, starts)
     else:  # Only the slots in which the new tokens fall can change.
       count = min(-(-(x.shape[1] - 1) // self.rate) + 1, ends.shape[1])

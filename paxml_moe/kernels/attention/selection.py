@@ -1,6 +1,7 @@
 """Scoring keys cheaply, keeping the best, and measuring how well the scores foretell attention."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.scipy.special import xlogy
 
 MASKED = -1e30
 
-_Bar = tuple[jax.Array, ...]  # A rank, and how early a key of just that rank has to be.
+_Bar = tuple[jax.Array, jax.Array]  # A rank, and how early a key of just that rank has to be.
 
 
 def index_scores(query: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
@@ -32,7 +33,7 @@ def keep_best(scores: jax.Array, visible: jax.Array, count: int) -> jax.Array:
   def reach(bar: _Bar) -> jax.Array:
     return (ranks > bar[0]) | (ranks == bar[0]) & (earliness >= bar[1])
 
-  def try_bit(bar: _Bar, bit: _Bar) -> tuple[_Bar, None]:
+  def try_bit(bar: _Bar, bit: Any) -> tuple[_Bar, None]:
     raised = (bar[0] | bit[0], bar[1] | bit[1])
     enough = reach(raised).sum(-1, keepdims=True) >= count
     return jax.tree.map(functools.partial(jnp.where, enough), raised, bar), None
@@ -41,7 +42,7 @@ def keep_best(scores: jax.Array, visible: jax.Array, count: int) -> jax.Array:
   powers = [1 << bit for bit in reversed(range(32))]
   steps = [(power, 0) for power in powers] + [(0, power) for power in powers if power < length]
   zero = jnp.zeros_like(ranks[..., :1])
-  bar, _ = jax.lax.scan(try_bit, (zero, zero), tuple(np.array(steps, np.uint32).T))
+  bar, _ = jax.lax.scan(try_bit, (zero, zero), np.array(steps, np.uint32))
   return visible & reach(bar)
 
 

@@ -26,8 +26,7 @@ _DEFAULT_BLOCK = 128
 _SPANS = 2
 
 
-@struct.dataclass
-class Reach:
+class Reach(struct.PyTreeNode):
   """Which queries see each of S keys: those of its document, from its place in the row onwards.
 
   Key s has a place of at least (s + 1) * stride - 1. With a window, its place is s.
@@ -45,8 +44,7 @@ class Keys(NamedTuple):
   reach: Reach
 
 
-@struct.dataclass
-class Index:
+class Index(struct.PyTreeNode):
   """Each query keeps the `top_k` keys that have the highest `selection.index_scores`."""
 
   query: jax.Array  # [B, T, I, C]
