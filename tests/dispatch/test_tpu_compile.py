@@ -27,16 +27,7 @@ OVERLAP_FLAGS = (
 
 def compiled(dispatch, topology='v5p-8', mesh=None, problem=PROBLEM):
   mesh = mesh_of(mesh or {'expert': 4}, topologies.devices(topology))
-
-  def like(array):
-    is_tokens = array.shape[:2] == (problem.batch, problem.length)
-    spec = jax.P(('fsdp', 'expert') if is_tokens else 'expert')
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
-
-  args = jax.tree.map(like, problem.draw())
-  with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-    lowered = problem.step(dispatch).lower(*args)
-  return lowered.compile().as_text()
+  return problem.compile(problem.step(dispatch), mesh).as_text()
 
 
 def test_the_3d_ring_gathers_fp8_and_never_lays_tokens_out_again():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from paxml_moe import sharding
 from paxml_moe.base_layer import SUMMARIES
@@ -16,7 +16,11 @@ from paxml_moe.layers.activations import Glu
 from paxml_moe.layers.moe.dispatch.base import TOKEN_AXES, Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
-from paxml_moe.sharding.axes import MESH_AXES
+from paxml_moe.sharding.axes import MESH_AXES, as_spec, spec
+from paxml_moe.sharding.storage import weight_split
+
+_GATE_AXES = ('experts', 'embed', 'mlp')
+_DOWN_AXES = ('experts', 'mlp', 'embed')
 
 
 class Inputs(NamedTuple):
@@ -76,9 +80,9 @@ class Problem:
     """The result and the summaries, on the current mesh."""
     x, ids, weights = (sharding.constrain(a, TOKEN_AXES) for a in (inputs.x, ids, inputs.weights))
     experts = ExpertBank(
-      gate=Stored.of(inputs.gate, ('experts', 'embed', 'mlp')),
-      up=Stored.of(inputs.up, ('experts', 'embed', 'mlp')),
-      down=Stored.of(inputs.down, ('experts', 'mlp', 'embed')),
+      gate=Stored.of(inputs.gate, _GATE_AXES),
+      up=Stored.of(inputs.up, _GATE_AXES),
+      down=Stored.of(inputs.down, _DOWN_AXES),
       activation=Glu('silu', None),
       weight_input=self.weight_input,
     )
@@ -96,6 +100,25 @@ class Problem:
       return Outcome(y, pullback(sharding.constrain(y_grad, TOKEN_AXES))[0], summaries)
 
     return jax.jit(run)
+
+  def compile(self, step: Any, mesh: Mesh) -> jax.stages.Compiled:
+    """Compiles what `step` returned for `mesh`, whose devices need not be present."""
+
+    def tokens(size: int, dtype: str) -> jax.ShapeDtypeStruct:
+      layout = NamedSharding(mesh, spec(TOKEN_AXES))
+      return jax.ShapeDtypeStruct((self.batch, self.length, size), dtype, sharding=layout)
+
+    def matrices(axes: sharding.Axes, *sizes: int) -> jax.ShapeDtypeStruct:
+      shape = (self.experts, *sizes)
+      layout = NamedSharding(mesh, as_spec(weight_split(axes, shape)))
+      return jax.ShapeDtypeStruct(shape, self.dtype, sharding=layout)
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+      x, gate = tokens(self.width, self.dtype), matrices(_GATE_AXES, self.width, self.hidden)
+      down = matrices(_DOWN_AXES, self.hidden, self.width)
+      inputs = Inputs(x, tokens(self.top_k, 'float32'), gate, gate, down)
+      lowered = step.lower(inputs, tokens(self.top_k, 'int32'), x)
+    return lowered.compile()
 
 
 def mesh_of(

@@ -16,6 +16,7 @@ from paxml_moe.kernels.experts.choice import kernels_for
 from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of, relative_error
+from paxml_moe.sharding.axes import TABLE
 
 _ON_CPU = Problem(batch=8, length=32, width=160, hidden=64, experts=8, top_k=2)
 _ON_ACCELERATOR = Problem(8, 512, width=2048, hidden=1024, experts=16, top_k=4, dtype='bfloat16')
@@ -55,7 +56,8 @@ def run() -> list[dict[str, Any]]:
   devices = jax.local_devices()
   problem = _ON_CPU if devices[0].platform == 'cpu' else _ON_ACCELERATOR
   results = [check.run() for check in kernel_checks(kernels_for(backend.current()), problem)]
-  with jax.set_mesh(mesh_of({'expert': math.gcd(len(devices), problem.batch)}, devices)):
+  shape = {TABLE['experts'][0]: math.gcd(len(devices), problem.batch)}
+  with jax.set_mesh(mesh_of(shape, devices)):
     return results + [check.run() for check in dispatch_checks(problem)]
 
 
