@@ -96,7 +96,8 @@ class _Call:
   def init(self, key: jax.Array) -> dict[Path, Any]:
     zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._shapes)
     with self._praxis_context():
-      variables = self.module.init(key, *self._args(zeros))
+      # Not `init`, from which Praxis strips the annotations.
+      _, variables = self.module.init_with_output(key, *self._args(zeros))
     kept = {name: tree for name, tree in variables.items() if name not in (_AUX_LOSSES, _SUMMARIES)}
     return traverse_util.flatten_dict(kept)
 

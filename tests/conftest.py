@@ -12,6 +12,7 @@ import jax
 
 host.favor_compile_time()
 jax.config.update('jax_num_cpu_devices', 8)
+jax.devices()  # Starts the back end, so that no test's --cpu_devices can shrink it.
 
 
 @pytest.fixture(autouse=True, scope='session')
