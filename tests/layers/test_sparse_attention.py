@@ -201,3 +201,16 @@ def test_no_array_grows_with_the_square_of_the_length(kind):
 
   traced = jax.make_jaxpr(with_gradients(with_loss(make(kind))))(weights(kind), x, ctx)
   assert 128 * length < largest(traced.jaxpr) <= 6 * 128 * length
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', KINDS)
+def test_bfloat16_stays_near_float32(kind):
+  layer = make(kind, block_size=8)
+  layer.indexer_tpl.top_k = LENGTH  # Rounding would change a choice.
+  exact, rounded = (
+    with_gradients(with_loss(layer))(weights(kind), X.astype(dtype), CTX)
+    for dtype in (np.float32, jnp.bfloat16)
+  )
+  assert rounded[0].dtype == jnp.bfloat16
+  assert_close(rounded, exact, tolerance=0.15)
