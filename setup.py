@@ -55,7 +55,7 @@ setuptools.setup(
   ],
   extras_require={
     'cuda': ['jax[cuda12]'],
-    'dev': ['mypy', 'pytest', 'pytest-xdist', 'ruff'],
+    'dev': ['matplotlib', 'mypy', 'pytest', 'pytest-xdist', 'ruff'],
     'oracle': ['torch', 'transformers'],
   },
 )

@@ -1,0 +1,130 @@
+"""What mHC gains and costs, on deepseek-custom scaled down to two cores.
+
+python -m benchmarks.mhc ablation   # trains each rate with each seed, and plots the held-out loss
+python -m benchmarks.mhc cost       # times a training step at each rate
+"""
+
+import argparse
+import pathlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paxml_moe import host  # Sets JAX's environment, so it comes first.
+
+# isort: split
+import jax
+import numpy as np
+
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.experiments.families.deepseek_sparse import DeepSeekCustomMhc
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.launcher import runtime
+from paxml_moe.launcher.main import main as launch
+
+RATES, SEEDS = (1, 4), (0, 1, 2)
+
+
+class SmallCustom(DeepSeekCustomMhc):
+  """An eighth of the width and two thirds of the depth, on the bytes of Python's library."""
+
+  NUM_LAYERS = 4
+  MODEL_DIMS = 128
+  HIDDEN_DIMS = 256
+  NUM_HEADS = 4
+  QUERY_RANK = 48
+  KV_RANK = 32
+  UNROTATED_DIMS = 16
+  VALUE_DIMS = 32
+  INDEXER_HEADS = 2
+  INDEXER_DIMS = 32
+  INDEXER_TOP_K = 64
+  EXPERT_DIMS = 64
+  VOCAB_SIZE = 259
+
+  TRAIN_DATA = 'python-stdlib'
+  GLOBAL_BATCH_SIZE = 8
+  MAX_SEQ_LEN = 128
+  NUM_TRAIN_STEPS = 500
+  EVAL_INTERVAL_STEPS = 250
+  LEARNING_RATE = 3e-3
+  FPROP_DTYPE = 'float32'
+  CHECKPOINT_POLICY = 'save_everything'
+  TOPOLOGY = None
+  ICI_MESH_SHAPE = {'fsdp': -1}
+
+
+def train(folder: pathlib.Path, rate: int, seed: int) -> list[dict[str, Any]]:
+  """A finished run is not repeated."""
+  job = folder / f'rate_{rate}_seed_{seed}'
+  flags = [f'--fdl.MHC_EXPANSION_RATE={rate}', f'--fdl.SEED={seed}', f'--job_log_dir={job}']
+  if launch([f'--exp={__file__}:SmallCustom', '--noenable_summary_writer', *flags]):
+    raise SystemExit(1)
+  return JobFolder(job).metrics.read()
+
+
+def ablation(folder: pathlib.Path) -> None:
+  from matplotlib.figure import Figure
+
+  runs = {rate: [train(folder, rate, seed) for seed in SEEDS] for rate in RATES}
+  figure = Figure(figsize=(8, 3.2), layout='constrained')
+  curves, finals = figure.subplots(1, 2, width_ratios=(3, 1))
+  for place, (rate, logs) in enumerate(runs.items()):
+    losses = np.array([log[-1]['eval_loss'] for log in logs])
+    print(f'rate {rate}: {losses.mean():.4f} +- {losses.std(ddof=1):.4f}, from {losses.round(4)}')
+    smooth = (
+      np.array([[row['loss'] for row in log] for log in logs]).reshape(len(logs), -1, 20).mean(2)
+    )
+    steps = 20 * np.arange(1, smooth.shape[1] + 1)
+    curves.plot(steps, smooth.mean(0), label=f'rate {rate}')
+    curves.fill_between(steps, smooth.min(0), smooth.max(0), alpha=0.25)
+    finals.scatter([place] * len(losses), losses)
+  curves.set(xlabel='step', ylabel='training loss, nats a byte', ylim=(None, 2.8))
+  curves.legend()
+  finals.set(title='held-out loss', xlim=(-0.6, 1.6))
+  finals.set_xticks(range(len(RATES)), [f'rate {rate}' for rate in RATES])
+  figure.savefig(folder / 'mhc-ablation.png', dpi=110)
+  print(f'The plot is {folder / "mhc-ablation.png"}.')
+
+
+def timed_step(experiment: Any, settings: Mapping[str, Any]) -> Callable[[], float]:
+  job = Job.create(experiment, Overrides.of(settings))
+  program = job.program(jax.devices())
+  state = program.new_state(program.initial_weights())
+  batch = program.put_batch(
+    next(job.train_input.open(program.blueprint.limits)), program.batch_size
+  )
+
+  def step() -> float:
+    nonlocal state
+    start = time.perf_counter()
+    state, _ = jax.block_until_ready(program.train_step(state, batch))
+    return time.perf_counter() - start
+
+  return step
+
+
+def cost(full_width: bool, repeats: int) -> None:
+  here = {'TOPOLOGY': None, 'ICI_MESH_SHAPE': {'fsdp': -1}, 'FPROP_DTYPE': 'float32'}
+  rows = {'GLOBAL_BATCH_SIZE': jax.device_count(), 'MAX_SEQ_LEN': 512}
+  experiment, settings = (DeepSeekCustomMhc, here | rows) if full_width else (SmallCustom, {})
+  steps = [timed_step(experiment, settings | {'MHC_EXPANSION_RATE': rate}) for rate in RATES]
+  # The two take turns, so that both see the same machine. The first turn compiles.
+  turns = [[step() for step in steps] for _ in range(repeats + 1)]
+  plain, mixed = np.median(turns[1:], axis=0)
+  print(f'rate 1: {plain:.3f} s, rate 4: {mixed:.3f} s, ratio {mixed / plain:.2f}')
+
+
+if __name__ == '__main__':
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument('what', choices=('ablation', 'cost'))
+  parser.add_argument('--folder', type=pathlib.Path, default=pathlib.Path('runs/mhc'))
+  parser.add_argument('--full_width', action='store_true', help='cost: of deepseek-custom itself')
+  parser.add_argument('--repeats', type=int, default=15)
+  arguments = parser.parse_args()
+  host.reuse_freed_memory()  # As training does.
+  if arguments.what == 'ablation':
+    ablation(arguments.folder)
+  else:
+    runtime.keep_compilations()
+    cost(arguments.full_width, arguments.repeats)
