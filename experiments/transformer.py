@@ -1,6 +1,6 @@
 """The knobs and templates that all families share. A family overrides the methods that differ."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import fiddle as fdl
 
@@ -19,7 +19,7 @@ from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.layers.stack import Stack, fold_into_stages
 from paxml_moe.layers.transformer import TransformerLm
 
-Config = fdl.Config[Any]
+Config: TypeAlias = fdl.Config[Any]
 
 
 class DenseTransformer(LanguageModelExperiment):

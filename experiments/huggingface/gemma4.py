@@ -82,7 +82,7 @@ class Gemma4Format(TransformerFormat):
 
   def read_rope(self, config: Settings) -> dict[str, Any]:
     by_type = _ROPE | (config.get('rope_parameters', dict[str, dict] | None) or {})
-    values = {}
+    values: dict[str, Any] = {}
     for name, prefix in (('sliding_attention', ''), ('full_attention', 'FULL_')):
       rope = rope_fields.parse(f'rope_parameters.{name}', by_type[name], config)
       values[f'{prefix}ROPE_THETA'], values[f'{prefix}ROPE_SCALING'] = rope.whole_heads()

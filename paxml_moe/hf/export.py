@@ -34,26 +34,19 @@ class Export:
       job.task.train.initial_weights, PublishedWeights
     )
     fields = self._faithful_fields(job)
-    tokenizer = job.train_input.tokenizer and tokenizers.load(job.train_input.tokenizer)
-    if tokenizer and tokenizer.vocab_size > fields['vocab_size']:
-      tokenizer = None  # This model cannot have read text with it.
-    self._files = tokenizer_files(tokenizer) if tokenizer else {}
-
-    source = self._source
-    kept = source.config.inert_fields if source else {}
-    if source and (tokenizer is None or tokenizer.name == source.folder.name):
-      ids, generation = source.config.token_ids, source.generation_config
-    else:
-      ids = {'bos_token_id': tokenizer and tokenizer.bos_id, 'pad_token_id': None}
-      generation = ids = ids | {'eos_token_id': tokenizer and tokenizer.eos_id}
+    tokenizer = _tokenizer_of(job, fields['vocab_size'])
+    ids, generation = self._special_tokens(tokenizer)
     if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
       ids['pad_token_id'] = None  # transformers would refuse to build the embedding.
     if (stop_tokens := job.task.decode.stop_tokens) is not None:
-      generation = generation | {'eos_token_id': stop_tokens}
+      generation['eos_token_id'] = stop_tokens
+    self._files = tokenizer_files(tokenizer) if tokenizer else {}
     self._files[GENERATION_CONFIG] = _as_json(generation)
+
+    source = self._source
     longest = source.config.settings.size('max_position_embeddings') if source else 0
     length = {'max_position_embeddings': max(longest, job.train_input.seq_len)}
-    self._config = kept | ids | length | fields
+    self._config = (source.config.inert_fields if source else {}) | ids | length | fields
 
   def write(
     self,
@@ -118,11 +111,22 @@ class Export:
       if changes:
         raise UserError(
           f'It would compute something else, from {changes[0]}'
-          + (f', and {len(changes) - 1} more differences.' if len(changes) > 1 else '.')
+          + (f' (and {len(changes) - 1} more).' if len(changes) > 1 else '.')
         )
     except UserError as error:
       raise UserError(f'{job.name} cannot be exported as {kind.architecture}. {error}') from None
     return fields
+
+  def _special_tokens(
+    self, tokenizer: tokenizers.Tokenizer | None
+  ) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config's token ids, and the generation config: the source's, if its tokenizer is kept."""
+    source = self._source
+    if source and (tokenizer is None or tokenizer.name == source.folder.name):
+      return source.config.token_ids, dict(source.generation_config)
+    bos, eos = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
+    ends = {'bos_token_id': bos, 'eos_token_id': eos}
+    return ends | {'pad_token_id': None}, ends
 
   def _put(self, file: str, content: bytes) -> None:
     if processes.is_leader():
@@ -131,6 +135,14 @@ class Export:
         self._fs.pipe_file(posixpath.join(self._path, file), content)
       except OSError as error:
         raise UserError(f'Cannot write {file} to {self._path}: {error}') from None
+
+
+def _tokenizer_of(job: Job, vocab_size: int) -> tokenizers.Tokenizer | None:
+  if (name := job.train_input.tokenizer) is None:
+    return None
+  tokenizer = tokenizers.load(name)
+  unused_default = name == 'bytes' and tokenizer.vocab_size > vocab_size
+  return None if unused_default else tokenizer
 
 
 def _dtype_for(placement: mapping.Placement, dtype: str | None) -> np.dtype:

@@ -82,12 +82,12 @@ class Part(NamedTuple):
   """What a tensor holds of one weight."""
 
   path: str
-  index: tuple[int, ...]  # Along the first axes of the stacked weight: the layer, and the expert.
+  indices: tuple[int, ...]  # Along the first axes of the stacked weight: the layer, and the expert.
   spec: WeightSpec
 
   @property
   def shape(self) -> Shape:
-    return self.spec.stacked_shape[len(self.index) :]
+    return self.spec.stacked_shape[len(self.indices) :]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,13 +121,14 @@ class Placement:
 
   def _sizes(self) -> tuple[Shape, int, list[int]]:
     """The parts as [*stacked, inputs, outputs]. Only their outputs differ."""
-    first, stacked, inputs = self.parts[0], (), ()
-    if self.rule.layout in ('in_out', 'out_in'):
-      dims = first.spec.matrix[0] if first.spec.matrix else (0,)
-      indexed = len(first.spec.shape) - len(first.shape)
-      stacked, inputs = first.spec.shape[indexed : dims[0]], [first.spec.shape[d] for d in dims]
-    others = math.prod((*stacked, *inputs))
-    return stacked, math.prod(inputs), [math.prod(part.shape) // others for part in self.parts]
+    sizes = [math.prod(part.shape) for part in self.parts]
+    if self.rule.layout in ('same', 'flat'):
+      return (), 1, sizes
+    spec = self.parts[0].spec
+    dims = spec.matrix[0] if spec.matrix else (0,)
+    stacked = spec.shape[len(spec.shape) - len(self.parts[0].shape) : dims[0]]
+    inputs = math.prod(spec.shape[dim] for dim in dims)
+    return stacked, inputs, [size // (math.prod(stacked) * inputs) for size in sizes]
 
 
 def place(
@@ -146,7 +147,8 @@ def place(
   fitting = [
     rule for rule in _for_each_layer(rules, layers) if parts.keys() >= {*rule.weights, *rule.when}
   ]
-  placements, unplaced = [], dict(parts)
+  placements: list[Placement] = []
+  unplaced = dict(parts)
   for rule in sorted(fitting, key=lambda rule: rule.name.format(expert=0) not in present):
     if unplaced.keys() >= set(rule.weights):
       heads = parts[rule.per_head_of].shape[1] if rule.per_head_of else 1
@@ -174,5 +176,5 @@ def _for_each_expert(rule: Rule, parts: list[Part], heads: int) -> Iterator[Plac
     yield Placement(rule.name, rule, tuple(parts), heads)
     return
   for expert in range(parts[0].shape[0]):
-    own = tuple(part._replace(index=(*part.index, expert)) for part in parts)
+    own = tuple(part._replace(indices=(*part.indices, expert)) for part in parts)
     yield Placement(rule.name.format(expert=expert), rule, own, heads)

@@ -126,7 +126,7 @@ class PublishedModel:
   @functools.cached_property
   def stored_names(self) -> dict[str, str]:
     """The stored name of each of the text model's tensors, by its name in a text-only folder."""
-    names = {}
+    names: dict[str, str] = {}
     for stored in self.reader.names:
       name = re.sub(r'^(model\.)?language_model\.', r'\1', stored)
       if self._skipped_as(name) is None and 0 not in self.reader.shape(stored):

@@ -1,7 +1,7 @@
 """The fields of a config.json, read so that none goes unnoticed."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from paxml_moe.config import values
 from paxml_moe.errors import UserError
@@ -21,10 +21,8 @@ class Settings:
 
   def size(self, name: str, otherwise: int | None = None) -> int:
     """A positive integer. With `otherwise`, the field may be null."""
-    value = self.get(name, int if otherwise is None else int | None)
-    if value is not None and value < 1:
-      raise UserError(f'{name} must be at least 1, not {value}.')
-    return value or otherwise
+    value = self.get(name, values.Size if otherwise is None else values.Size | None)
+    return value or cast(int, otherwise)
 
   def require(self, name: str, *implemented: Any) -> None:
     """Refuses a field that is set to anything else."""

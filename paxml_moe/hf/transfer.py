@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ def _assemble(
   shape = spec.stacked_shape
 
   def box_of(index: Any) -> _Box:
-    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+    return tuple(cut.indices(size)[:2] for cut, size in zip(index, shape, strict=True))
 
   boxes = set(map(box_of, sharding.addressable_devices_indices_map(shape).values()))
   pieces = {box: np.empty(sharding.shard_shape(shape), spec.dtype) for box in boxes}
@@ -44,14 +44,14 @@ def _assemble(
     if holders := [box for box in boxes if _holds(box, part)]:
       values = placement.views(read(placement.name))[number].reshape(part.shape)
       for box in holders:
-        place = tuple(index - start for index, (start, _) in zip(part.index, box, strict=False))
+        place = tuple(index - start for index, (start, _) in zip(part.indices, box, strict=False))
         pieces[box][place] = values[tuple(slice(*ends) for ends in box[len(place) :])]
   weight = jax.make_array_from_callback(shape, sharding, lambda index: pieces[box_of(index)])
   return weight.block_until_ready()
 
 
 def _holds(box: _Box, part: Part) -> bool:
-  return all(start <= index < stop for index, (start, stop) in zip(part.index, box, strict=False))
+  return all(start <= index < stop for index, (start, stop) in zip(part.indices, box, strict=False))
 
 
 class Gatherer:
@@ -65,19 +65,19 @@ class Gatherer:
     tensor = np.empty(placement.shape, dtype)
     for part, view in zip(placement.parts, placement.views(tensor), strict=True):
       stacked = part.spec.layers is not None
-      layer = self._layer(part.path, part.index[:stacked])
-      view[...] = layer[part.index[stacked:]].reshape(view.shape)
+      layer = self._layer(part.path, part.indices[:stacked])
+      view[...] = layer[part.indices[stacked:]].reshape(view.shape)
     return tensor
 
   def _fetch(self, path: str, index: tuple[int, ...]) -> np.ndarray:
     weight = self._weights[path]
-    whole = _picker(weight.sharding.update(spec=PartitionSpec()))(weight, index)
+    whole = _picker(cast(NamedSharding, weight.sharding).mesh)(weight, index)
     return np.asarray(whole.addressable_data(0))
 
 
 @functools.cache
-def _picker(replicated: NamedSharding) -> Any:
+def _picker(mesh: Any) -> Any:
   def pick(weight: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(weight, *index, keepdims=False) if index else weight
 
-  return jax.jit(pick, out_shardings=replicated)
+  return jax.jit(pick, out_shardings=NamedSharding(mesh, PartitionSpec()))

@@ -14,7 +14,6 @@ def run(launch: Launch) -> dict[str, Any]:
   blueprint = launch.program.blueprint
   export = Export(launch.job, flags.output)
   weights, step = launch.weights()
-  dtype = getattr(flags, 'output_dtype', None)
-  summary = export.write(blueprint, weights, trained=step is not None, dtype=dtype)
+  summary = export.write(blueprint, weights, trained=step is not None, dtype=flags.output_dtype)
   _log.info('Wrote %(tensors)d tensors of a %(model_type)s model, in %(dtype)s.', summary)
   return {'step': step, 'output': flags.output, **summary}
