@@ -97,8 +97,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
   if len(experiments := [*configs, *filter(None, [flags.exp])]) > 1:
     raise UserError(f'Name one experiment, not {" and ".join(experiments)}.')
   flags.exp = next(iter(experiments), None)
-  _check_mode(flags, parser)
   flags.overrides = overrides
+  _check_mode(flags, parser)
   return flags
 
 
@@ -109,6 +109,8 @@ def _check_mode(flags: argparse.Namespace, parser: _Parser) -> None:
     if getattr(flags, needed) is None:
       hint = ' --mode=list shows the registered ones.' if needed == 'exp' else ''
       raise UserError(f'--mode={name} needs --{needed}.{hint}')
+  if not MODES[name].configures and (flags.overrides or flags.mini):
+    raise UserError(f'--mode={name} builds no experiment, so it takes no overrides and no --mini.')
   for flag, value in vars(flags).items():
     users = [other for other, mode in MODES.items() if flag in (*mode.needs, *mode.takes)]
     if flag != 'exp' and users and name not in users and value != parser.get_default(flag):

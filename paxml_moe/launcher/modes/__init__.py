@@ -5,11 +5,12 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Mode:
-  """Attributes say what the mode does, and which flags it needs or takes beside the common ones."""
+  """What a mode does, the flags that it needs or takes, and whether overrides mean anything."""
 
   summary: str
   needs: tuple[str, ...] = ('exp',)
   takes: tuple[str, ...] = ()
+  configures: bool = True
 
 
 MODES = {
@@ -21,11 +22,11 @@ MODES = {
   'decode': Mode('sample continuations', ('exp', 'input'), ('output',)),
   'export': Mode('write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',)),
   'tokenize': Mode('tokenize the training data once, into a folder', ('exp', 'output')),
-  'list': Mode('list the registered experiments', (), ('tags',)),
+  'list': Mode('list the registered experiments', (), ('tags',), configures=False),
   'sweep': Mode(
     'run the regression checks over the registry',
     (),
     ('tags', 'tier', 'update_goldens', 'goldens', 'junit'),
   ),
-  'selfcheck': Mode('check and time every kernel on this hardware', ()),
+  'selfcheck': Mode('check and time every kernel on this hardware', (), configures=False),
 }

@@ -3,7 +3,8 @@
 import logging
 from typing import Any
 
-from paxml_moe.errors import UserError
+import numpy as np
+
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.tables import printable
@@ -13,13 +14,22 @@ _log = logging.getLogger(__name__)
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  program, prompt = launch.program, launch.job.task.decode.sample_prompt
-  if prompt is not None and launch.tokenizer is None:
-    raise UserError('SAMPLE_PROMPT needs a TOKENIZER. Set one, or set SAMPLE_PROMPT=None.')
+  program = launch.program
+  prompt = _sample_prompt(launch)
   _log.info('Training on %s, in %s.', launch.job.train_input.data, launch.folder.path)
   trained = loop.train(launch.job, program, launch.folder, launch.flags.enable_summary_writer)
   if prompt is not None and launch.tokenizer is not None:
-    ids = launch.tokenizer.encode_prompt(prompt)
-    (rollout,) = Sampler(program, launch.tokenizer)(trained.weights, [ids])
+    (rollout,) = Sampler(program, launch.tokenizer)(trained.weights, [prompt])
     _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))
   return {'step': trained.step, 'loss': trained.loss, 'eval_loss': trained.eval_loss}
+
+
+def _sample_prompt(launch: Launch) -> np.ndarray | None:
+  """Its ids. That there can be no sample is no reason not to train."""
+  if (text := launch.job.task.decode.sample_prompt) is None:
+    return None
+  ids = launch.tokenizer.encode_prompt(text) if launch.tokenizer else np.zeros(0)
+  if len(ids) and ids.max() < launch.program.blueprint.vocab_size:
+    return ids
+  _log.warning('There will be no sample: TOKENIZER gives SAMPLE_PROMPT no ids that the model has.')
+  return None
