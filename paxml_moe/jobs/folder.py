@@ -117,8 +117,8 @@ class StepLog:
     self.path, self._is_local = path, is_local
     self._unsent: list[str] = []  # An object store cannot append, so it gets lines in batches.
 
-  def read(self) -> list[dict[str, Any]]:
-    return [row for row, _ in self._rows()]
+  def read(self) -> Iterator[dict[str, Any]]:
+    return (row for row, _ in self._rows())
 
   def rewind(self, step: int) -> None:
     """Drops the lines after `step`, which the run is about to repeat."""

@@ -3,7 +3,6 @@
 import functools
 import logging
 import sys
-from types import TracebackType
 from typing import Any
 
 
@@ -14,13 +13,12 @@ def orbax() -> Any:
 
   # Orbax logs a failed write and then raises it too.
   logging.getLogger('absl').addFilter(lambda line: not (line.exc_info and 'orbax' in line.pathname))
-  show_others = sys.excepthook
+  show_others = sys.unraisablehook
 
-  def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+  def show(unraisable: Any) -> None:
     # After one read or write fails, TensorStore reports each of the rest to a loop that has gone.
-    is_late_report = trace is not None and trace.tb_frame.f_code.co_name == 'call_soon_threadsafe'
-    if not is_late_report:
-      show_others(kind, error, trace)
+    if str(unraisable.exc_value) != 'Event loop is closed':
+      show_others(unraisable)
 
-  sys.excepthook = show
+  sys.unraisablehook = show
   return orbax.checkpoint

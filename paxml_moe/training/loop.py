@@ -37,6 +37,11 @@ class Trained(NamedTuple):
   weights: Weights
 
 
+class _Saved(NamedTuple):
+  record: Record
+  state: TrainState
+
+
 def train(job: Job, program: Program, folder: JobFolder, tensorboard: bool = True) -> Trained:
   """Runs to the last step. A stop by a signal saves, and then raises a `RunError`."""
   with folder.locked():
@@ -57,24 +62,16 @@ class _Run:
 
   def train(self, tensorboard: bool) -> Trained:
     program, folder, last = self._program, self._folder, self._train.num_train_steps
-    saved, state = (
-      restore.from_newest(folder.checkpoints, self._load, set_aside=True) or (None,) * 2
-    )
-    if saved is not None and state is not None and saved.step >= last:
-      _log.info('Nothing is left to train: step %d is saved, of %d.', saved.step, last)
-      Saver(folder, self._train).close()
-      logged = next((row for row in folder.metrics.read() if row['step'] == saved.step), {})
-      return Trained(saved.step, logged.get('loss'), logged.get('eval_loss'), state.weights)
+    saved = restore.from_newest(folder.checkpoints, self._load, set_aside=True)
+    if saved and saved.record.step >= last:
+      return self._already_trained(saved)
 
     lowered = program.train_step.lower(program.abstract_state, self._batch)
-    state = state or program.new_state(program.initial_weights())
-    settings = self._record.settings
+    state = saved.state if saved else program.new_state(program.initial_weights())
     with Saver(folder, self._train) as saver:  # First, since it makes room on a full disk.
-      if saved is not None:
-        _log.info('Resuming after step %d.', saved.step)
-        folder.record_changes(saved.step, saved.settings, settings)
-        self._record = dataclasses.replace(saved, model=self._record.model, settings=settings)
-      folder.write_settings(settings)
+      if saved:
+        self._go_on_from(saved.record)
+      folder.write_settings(self._record.settings)
       step_function = _compile(lowered) if last else None
       with (
         Reporter(folder, self._record.step, last, tensorboard) as reporter,
@@ -89,9 +86,22 @@ class _Run:
       )
     return Trained(last, figures.get('loss'), figures.get('eval_loss'), state.weights)
 
-  def _load(self, checkpoint: Checkpoint) -> tuple[Record, TrainState]:
+  def _load(self, checkpoint: Checkpoint) -> _Saved:
     record = restore.check_same_run(checkpoint, self._job, self._program, self._record.data)
-    return record, restore.read_state(checkpoint, self._program)
+    return _Saved(record, restore.read_state(checkpoint, self._program))
+
+  def _go_on_from(self, saved: Record) -> None:
+    _log.info('Resuming after step %d.', saved.step)
+    model, settings = self._record.model, self._record.settings
+    self._folder.record_changes(saved.step, saved.settings, settings)
+    self._record = dataclasses.replace(saved, model=model, settings=settings)
+
+  def _already_trained(self, saved: _Saved) -> Trained:
+    step, last = saved.record.step, self._train.num_train_steps
+    _log.info('Nothing is left to train: step %d is saved, and NUM_TRAIN_STEPS is %d.', step, last)
+    Saver(self._folder, self._train).close()  # A kill may have come before the last pruning.
+    logged = next((row for row in self._folder.metrics.read() if row['step'] == step), {})
+    return Trained(step, logged.get('loss'), logged.get('eval_loss'), saved.state.weights)
 
   def _run_steps(
     self,

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import logging
+import os
 import sys
+from typing import Any
 
 from etils import epath
 from tqdm import tqdm
@@ -29,8 +31,7 @@ class Reporter(contextlib.ExitStack):
       self._board = _Board(folder.summaries / 'train')
       self.callback(self._board.close)
     if self._logs and sys.stdout.isatty():
-      bar = tqdm(initial=step, total=num_steps, unit='step', dynamic_ncols=True, file=sys.stdout)
-      self._bar = self.enter_context(bar)
+      self._bar = self.enter_context(_progress_bar(step, num_steps))
     self.callback(self.make_durable)
 
   def report(self, figures: Figures, by_layer: dict[str, Figures] | None) -> None:
@@ -70,6 +71,13 @@ class Reporter(contextlib.ExitStack):
       )
     if 'eval_loss' in figures:
       _log.info('step %(step)d: eval_loss %(eval_loss).4f', figures)
+
+
+def _progress_bar(step: int, num_steps: int) -> tqdm:
+  # On a terminal that gives its size as 0, as a container's may, tqdm would draw nothing.
+  has_size = all(os.get_terminal_size(sys.stdout.fileno()))
+  size: dict[str, Any] = {'dynamic_ncols': True} if has_size else {'ncols': 100, 'nrows': 24}
+  return tqdm(initial=step, total=num_steps, unit='step', file=sys.stdout, **size)
 
 
 class _Board:

@@ -1,12 +1,10 @@
 """One real process that is killed, signalled or short of disk."""
 
 import contextlib
-import fcntl
 import os
 import pty
 import random
 import signal
-import struct
 import subprocess
 import termios
 import time
@@ -40,6 +38,7 @@ def test_thirty_kills_at_random_moments_lose_nothing(start, tmp_path):
   environment = os.environ | {'PAXML_MOE_CACHE': str(tmp_path / 'cache')}
   draw, start_up, in_mid_save = random.Random(8), 5.0, 0
   for _ in range(30):
+    earlier = set(harness.leftovers('job'))
     process, began = start(command, env=environment), time.monotonic()
     if draw.random() < 0.3:
       time.sleep(draw.uniform(0.3, 1) * start_up)
@@ -50,7 +49,7 @@ def test_thirty_kills_at_random_moments_lose_nothing(start, tmp_path):
       time.sleep(draw.uniform(0, 0.2))
     process.kill()
     assert process.ended()[::2] == (-signal.SIGKILL, '')
-    in_mid_save += harness.is_saving('job')
+    in_mid_save += bool(set(harness.leftovers('job')) - earlier)
   print(f'{in_mid_save} kills fell in mid-save; the last checkpoint is {saved_steps("job")}.')
   assert in_mid_save
 
@@ -76,9 +75,10 @@ def test_a_running_job_refuses_a_second_launcher_and_saves_on_sigterm(start):
   assert resumed == unbroken
 
 
-def test_a_terminal_shows_a_progress_bar_and_ctrl_c_saves(start):
+@pytest.mark.parametrize('size', [(0, 0), pytest.param((24, 160), marks=pytest.mark.slow)], ids=str)
+def test_a_terminal_shows_a_progress_bar_and_ctrl_c_saves(start, size):
   terminal, theirs = pty.openpty()
-  fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack('4H', 24, 160, 0, 0))
+  termios.tcsetwinsize(theirs, size)
   os.set_blocking(terminal, False)
   process = start(arguments('job', **UNSAVED), stdout=theirs)
   shown = bytearray()
@@ -88,7 +88,7 @@ def test_a_terminal_shows_a_progress_bar_and_ctrl_c_saves(start):
       shown.extend(os.read(terminal, 1 << 16))
     return text in shown
 
-  process.wait_for(lambda: shows(b'tokens/s/device]'))
+  process.wait_for(lambda: shows(b', loss '))
   process.send_signal(signal.SIGINT)
   process.wait_for(lambda: shows(b'and stopping'))
   assert process.ended().status == 1
