@@ -37,5 +37,6 @@ class Quickstart(Llama4):
   CHECKPOINT_POLICY = 'save_everything'
 
   @property
-  def PERCORE_BATCH_SIZE(self) -> float:
+  def PERCORE_BATCH_SIZE(self) -> float:  # type: ignore[override]
+    """16 rows a step, or one for each device if there are more."""
     return max(16 // self.num_devices(), 1)

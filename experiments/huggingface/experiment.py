@@ -17,7 +17,8 @@ from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
 _log = logging.getLogger('paxml_moe.hf')
 
 _LONGEST_DEFAULT_ROW = 1024
-_STAND_IN = {'model_type': 'qwen3_moe', 'norm_topk_prob': True}  # For --mini with no HF_MODEL.
+# For --mini and the sweep, where HF_MODEL is not set.
+_BUILT_IN, _STAND_IN = '(built in)', {'model_type': 'qwen3_moe', 'norm_topk_prob': True}
 
 
 @register(tags=['huggingface', 'laptop'])
@@ -36,7 +37,8 @@ class HuggingFace(LanguageModelExperiment):
 
   def specialized(self) -> type[BaseExperiment]:
     experiments.register_all()  # The formats too.
-    published = PublishedModel(self.HF_MODEL, self.HF_IGNORED_FIELDS) if self.HF_MODEL else None
+    name = None if self.HF_MODEL == _BUILT_IN else self.HF_MODEL
+    published = PublishedModel(name, self.HF_IGNORED_FIELDS) if name else None
     config = published.config if published else ModelConfig(_STAND_IN)
     if config.nested:
       _log.warning('%s is multimodal. Only its text model is built.', self.HF_MODEL)
@@ -71,7 +73,10 @@ class HuggingFace(LanguageModelExperiment):
     return fdl.Config(PublishedWeights, model=self.HF_MODEL, ignored_fields=ignored)
 
   def mini(self) -> dict[str, Any]:
-    return super().mini() | {'HF_MODEL': self.HF_MODEL or '(built in)', 'HF_WEIGHTS': False}
+    return super().mini() | self.stand_ins() | {'HF_WEIGHTS': False}
+
+  def stand_ins(self) -> dict[str, Any]:
+    return {} if self.HF_MODEL else {'HF_MODEL': _BUILT_IN}
 
 
 def _run_defaults(published: PublishedModel) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _METADATA_NAME = re.compile(
   r'(.*[_ ])?(id|uuid|idx|index|url|uri|date|timestamp|lang|language)|source|unnamed.*|'
 )
 _NOT_WORDS = re.compile(r'[\W\d]*([eE][-+]?\d+)?')
+_MEDIA = ('image', 'images', 'pixel_values', 'video', 'videos', 'audio')
 _IGNORED_LABEL = -100
 
 
@@ -61,6 +62,11 @@ def select(value: Any, text_field: str | None) -> dict[str, Any]:
   if not isinstance(value, Mapping):
     raise records.BrokenRecordError(f'expected an object with fields, not {value!r:.40}.')
   found = {records.field_key(name): item for name, item in value.items() if item is not None}
+  if not text_field and (media := [name for name in _MEDIA if _is_given(found.get(name))]):
+    raise records.BrokenRecordError(
+      f'the field {media[0]!r} holds an image or other media, and only text is supported. To train '
+      'on the text alone, name its field with TEXT_FIELD.'
+    )
   for key in (text_field,) if text_field else KINDS:
     if key not in found:
       continue

@@ -14,7 +14,8 @@ from tests import tiny
 class Learning(PolicyGradientTraining, tiny.Tiny):
   ICI_MESH_SHAPE = {'fsdp': 4, 'context': 2}
   MAX_DECODE_STEPS = 4
-  LEARNING_RATE = 0.01
+  OPTIMIZER = 'sgd'  # So that a small step must go uphill.
+  LEARNING_RATE = 0.005
 
 
 @contextlib.contextmanager

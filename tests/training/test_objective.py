@@ -110,8 +110,8 @@ def test_under_zero1_nothing_crosses_the_data_axis_inside_the_microbatch_loop():
   assert program.state_bytes_per_device < 0.55 * tiny.program_of(**settings).state_bytes_per_device
   step = program.train_step.lower(program.abstract_state, program.abstract_batch())
   found = hlo.collectives(step.compile().as_text())
-  # Only the expert axis has groups of two.
-  assert {collective.group_size for collective in found if collective.in_loop} == {2}
+  # Only the expert axis has groups of two, and a group of one sends nothing.
+  assert {collective.group_size for collective in found if collective.in_loop} - {1} == {2}
   across_data = {collective.op for collective in found if collective.group_size == 4}
   assert 'all-gather' in across_data and across_data & {'all-reduce', 'reduce-scatter'}
 
