@@ -82,18 +82,15 @@ class Computation:
 class Module:
   def __init__(self, text: str) -> None:
     self.computations: dict[str, Computation] = {}
-    current: Computation
     for line in text.splitlines():
-      if found := _INSTRUCTION.match(line):
-        name, shape, opcode, arguments = found.groups()
-        attributes = line[found.end() :]
-        current.instructions[name] = Instruction(
-          name, shape, opcode, arguments, attributes, current
-        )
-      elif found := _COMPUTATION.match(line):
+      if found := _COMPUTATION.match(line):
         current = self.computations[found[2]] = Computation(found[2], self)
         if found[1]:
           self.entry = current
+      elif found := _INSTRUCTION.match(line):
+        name, shape, opcode, arguments = found.groups()
+        instruction = Instruction(name, shape, opcode, arguments, line[found.end() :], current)
+        current.instructions[name] = instruction
     partitions = re.search(r'num_partitions=(\d+)', text)
     self.num_devices = int(partitions[1]) if partitions else 1
 
