@@ -70,10 +70,9 @@ def favor_compile_time() -> None:
 
   Call it before JAX starts its back end. Flags that the user has set win.
   """
-  flags = (
-    '--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true '
-    '--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
-  )
+  flags = '--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true'
+  if importlib.metadata.version('jaxlib').startswith('0.10.'):  # XLA aborts on a flag it lacks.
+    flags += ' --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
   if flags not in (theirs := os.environ.get('XLA_FLAGS', '')):
     os.environ['XLA_FLAGS'] = f'{flags} {theirs}'.strip()
 

@@ -230,3 +230,10 @@ def test_memory_does_not_grow_with_a_file(name):
     return most
 
   assert peak(300) + 1e6 > peak(1500)  # The file grows by 6 MB.
+
+
+def test_an_image_beside_the_text_is_an_error_unless_the_text_field_is_named():
+  path = harness.write('pictures.jsonl', harness.jsonl([{'text': 'a cat', 'image': 'cat.png'}]))
+  with pytest.raises(errors.UserError, match='line 1.*only text is supported'):
+    harness.train(path)
+  assert harness.train(path, text_field='text')
