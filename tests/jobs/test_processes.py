@@ -111,7 +111,7 @@ def test_damage_that_only_one_process_reads_sends_both_to_the_checkpoint_before(
 @pytest.mark.parametrize(
   ('flag', 'message'),
   [
-    ('--fdl.LEARNING_RATE=0.02', 'learning_rate: 0.01 -> 0.02'),
+    ('--fdl.LEARNING_RATE=0.02', 'learning_rate: 0.002 -> 0.02'),
     ('--fdl.TRAIN_DATA=eval.jsonl', 'corpus: '),
     ('--job_log_dir=elsewhere', 'Process 1 does not see the job folder'),
   ],

@@ -30,7 +30,7 @@ class Tiny(MoeTransformer):
   GLOBAL_BATCH_SIZE = 8
   MAX_SEQ_LEN = 16
   NUM_TRAIN_STEPS = 9
-  LEARNING_RATE = 0.01
+  LEARNING_RATE = 0.002  # Higher rates amplify rounding, which differs between meshes.
   LR_SCHEDULE = 'constant'  # So that a longer run begins with the losses of a shorter one.
   WARMUP_STEPS = 2
   SAVE_INTERVAL_STEPS = 3
