@@ -163,9 +163,10 @@ class StepLog:
 @contextlib.contextmanager
 def explaining_write_errors(path: epath.Path, *kinds: type[Exception]) -> Iterator[None]:
   """`kinds` are what a library raises in the place of an `OSError`."""
+  caught: tuple[type[Exception], ...] = (OSError, *kinds)
   try:
     yield
-  except (OSError, *kinds) as error:
+  except caught as error:
     text = f'{error} {error.__cause__ or ""}'.strip()
     sign = next((sign for sign in _FULL_DISK_SIGNS if sign in text), None)
     cause = f'the disk is full ({sign})' if sign else text.partition('\n')[0][:300]

@@ -1,6 +1,7 @@
 """Orbax, imported when first needed, and without its tracebacks for errors that we explain."""
 
 import functools
+import inspect
 import logging
 import sys
 from typing import Any
@@ -16,8 +17,11 @@ def orbax() -> Any:
   show_others = sys.unraisablehook
 
   def show(unraisable: Any) -> None:
-    # After one read or write fails, TensorStore reports each of the rest to a loop that has gone.
-    if str(unraisable.exc_value) != 'Event loop is closed':
+    # When one read or write fails, Orbax abandons the rest, and each of those complains later.
+    is_abandoned = inspect.iscoroutine(task := unraisable.object) and (
+      'orbax' in task.cr_code.co_filename
+    )
+    if not is_abandoned and str(unraisable.exc_value) != 'Event loop is closed':
       show_others(unraisable)
 
   sys.unraisablehook = show

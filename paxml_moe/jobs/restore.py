@@ -92,7 +92,7 @@ def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
   targets = named_leaves(wanted.optimizer)
   if record.shapes('optimizer') == {name: target.shape for name, target in targets.items()}:
     arrays = checkpoint.read_arrays('optimizer', targets)
-    optimizer = jax.tree.structure(wanted.optimizer).unflatten(map(arrays.get, targets))
+    optimizer = jax.tree.unflatten(jax.tree.structure(wanted.optimizer), map(arrays.get, targets))
   else:
     _log.warning('The optimizer or the frozen weights have changed, so its state starts afresh.')
     optimizer = program.new_state(weights).optimizer

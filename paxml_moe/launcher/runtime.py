@@ -23,7 +23,7 @@ _CACHE_WARNING = r"Error (reading|writing) persistent compilation cache entry fo
 
 def simulate_cpu_devices(count: int) -> None:
   jax.config.update('jax_platforms', 'cpu')
-  if jax.config.jax_num_cpu_devices != count:
+  if jax.config.values['jax_num_cpu_devices'] != count:
     # A program that calls the launcher may have started JAX. It then gets some of its devices.
     with contextlib.suppress(RuntimeError):
       jax.config.update('jax_num_cpu_devices', count)
@@ -43,7 +43,9 @@ def join_processes(flags: argparse.Namespace) -> None:
       raise UserError(f'--server_addr must be HOST:PORT, not {flags.server_addr}.')
     is_loopback = flags.server_addr.startswith(('127.', 'localhost:'))
     jax.distributed.initialize(
-      *given.values(),
+      flags.server_addr,
+      flags.num_hosts,
+      flags.host_idx,
       cluster_detection_method='deactivate',
       coordinator_bind_address=flags.server_addr if is_loopback else None,
       heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
@@ -77,7 +79,7 @@ def leave_processes(status: int) -> NoReturn:
 
 def keep_compilations() -> None:
   """So that a restart does not compile again. JAX_COMPILATION_CACHE_DIR names another folder."""
-  if jax.config.jax_compilation_cache_dir is None:
+  if jax.config.values['jax_compilation_cache_dir'] is None:
     with contextlib.suppress(OSError):
       (folder := host.cache_folder() / 'compiled').mkdir(parents=True, exist_ok=True)
       jax.config.update('jax_compilation_cache_dir', str(folder))
