@@ -59,9 +59,8 @@ def main(rounds: int) -> list[float]:
     figures = policy.update(with_advantages(rollouts, rewards))
     history.append(rewards.mean())
     if number == 1 or number % 10 == 0:
-      print(
-        f'round {number}: reward {history[-1]:.3f}, routes that differ {figures["replay_mismatch"]:.2%}'
-      )
+      differing = figures['replay_mismatch']
+      print(f'round {number}: reward {history[-1]:.3f}, routes that differ {differing:.2%}')
   for replay, found in gap.items():
     print(
       f'{"with" if replay else "without"} replay: mean gap {np.mean(found):.4f}, '
