@@ -1,6 +1,5 @@
 """The stack of blocks: stages, each of which repeats one period."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -149,6 +148,6 @@ def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> 
   unstacked = [jnp.unstack(leaf) for leaf in leaves]
   outputs = []
   for index in range(times):
-    carry, output = step(carry, structure.unflatten(map(operator.itemgetter(index), unstacked)))
+    carry, output = step(carry, jax.tree.unflatten(structure, [leaf[index] for leaf in unstacked]))
     outputs.append(output)
   return carry, jax.tree.map(lambda *layers: jnp.stack(layers), *outputs)

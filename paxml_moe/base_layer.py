@@ -5,7 +5,6 @@ stacks every collection alike, so none of it depends on scan or remat.
 """
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -133,7 +132,7 @@ class Layer(nn.Module):
         raise KeyError(f'No value for the weight {"/".join((*self.path, name))}.')
       self.put_variable(PARAMS, name, init(self.make_rng(PARAMS), declared.shape, declared.dtype))
     self.record(name, declared)
-    value = self.get_variable(PARAMS, name)
+    value: jax.Array = self.get_variable(PARAMS, name)
     if value.shape != declared.shape:
       raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
     if declared.role != 'trained':
@@ -186,7 +185,8 @@ class Layer(nn.Module):
     """
     self.record('ids', RouteSpec(ids.shape[-1], num_experts))
     real = ctx.token_mask[..., None]
-    if (forced := self.get_variable(FORCED_ROUTES, 'ids')) is not None:
+    forced: jax.Array | None = self.get_variable(FORCED_ROUTES, 'ids')
+    if forced is not None:
       agreed = (forced[..., :, None] == ids[..., None, :]).any(-1)
       self.add_summary('replay_mismatch', Mean.of(~agreed, real & (forced >= 0)))
       ids = jnp.where(forced == ROUTE_LIVE, ids, forced)
@@ -234,12 +234,7 @@ class Layer(nn.Module):
 
 def takes_context(module: nn.Module) -> bool:
   """Whether a module can be called as `module(x, ctx)`."""
-  return _takes_context(type(module))
-
-
-@functools.cache
-def _takes_context(module_class: type) -> bool:
-  _, _, *rest = inspect.signature(module_class.__call__).parameters.values()
+  _, _, *rest = inspect.signature(type(module).__call__).parameters.values()
   return bool(rest) and (rest[0].name == 'ctx' or rest[0].default is inspect.Parameter.empty)
 
 

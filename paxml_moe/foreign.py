@@ -131,8 +131,8 @@ class _Call:
 
   def _args(self, arrays: list[Any]) -> tuple[Any, ...]:
     pairs = zip(arrays, self._constants, strict=True)
-    return self._structure.unflatten(
-      constant if array is None else array for array, constant in pairs
+    return jax.tree.unflatten(
+      self._structure, [constant if array is None else array for array, constant in pairs]
     )
 
   @contextlib.contextmanager

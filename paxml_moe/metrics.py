@@ -11,7 +11,7 @@ from flax import struct
 class Statistic(metrics.Metric):
   """A metric whose fields add up. They hold JAX arrays in the step and NumPy arrays after it."""
 
-  def merge(self, other: Self) -> Self:  # type: ignore[override]
+  def merge(self, other: Self) -> Self:
     return jax.tree.map(lambda ours, theirs: ours + theirs, self, other)
 
   def reduce(self) -> Self:
@@ -49,7 +49,7 @@ class Mean(Statistic):
 class Max(Statistic):
   value: Any
 
-  def merge(self, other: Self) -> Self:  # type: ignore[override]
+  def merge(self, other: Self) -> Self:
     arrays = self.value.__array_namespace__()
     return type(self)(arrays.maximum(self.value, other.value))
 

@@ -116,7 +116,7 @@ class Program:
 
   def local_rows(self, batch_size: int) -> list[int]:
     """The rows of a batch that this host's devices hold."""
-    pieces = self.batch_sharding.addressable_devices_indices_map((batch_size, self.seq_len))
+    pieces: Any = self.batch_sharding.addressable_devices_indices_map((batch_size, self.seq_len))
     return sorted({row for index in pieces.values() for row in range(batch_size)[index[0]]})
 
   def put_batch(self, local: Batch, batch_size: int) -> Batch:

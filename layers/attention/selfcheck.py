@@ -45,7 +45,7 @@ def run() -> list[dict[str, Any]]:
   rng = np.random.default_rng(0)
   arrays = tuple(rng.normal(size=(1, length, heads, 128)).astype(dtype) for heads in (4, 2, 2))
 
-  def with_gradients(attend: Callable[..., jax.Array], *arrays: jax.Array) -> Any:
+  def with_gradients(attend: Callable[..., Any], *arrays: jax.Array) -> Any:
     y, pull_back = jax.vjp(lambda *x: attend(*x, ctx), *arrays)
     return y, *pull_back(arrays[0])
 

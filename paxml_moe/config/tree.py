@@ -126,11 +126,11 @@ def _assign(node: Any, steps: list[str], value: Any, path: str, item_type: Any =
     hint = suggest(step, keys) if keys else 'It has no fields.'
     raise _NoSuchPathError(f'In {path}: {_label(node) or "the list"} has no {step}. {hint}')
 
+  place = int(step) if isinstance(node, list) else step
   if isinstance(node, fdl.Buildable):
     annotation, old = _hints(fdl.get_callable(node)).get(step, Any), getattr(node, step, None)
   else:
-    key = int(step) if isinstance(node, list) else step
-    annotation, old = item_type, node[key] if step in keys else None
+    annotation, old = item_type, node[place] if step in keys else None
   if rest:
     new = list(old) if isinstance(old, tuple) else old
     _assign(new, rest, value, path, _item_type(annotation))
@@ -141,7 +141,7 @@ def _assign(node: Any, steps: list[str], value: Any, path: str, item_type: Any =
   if isinstance(node, fdl.Buildable):
     setattr(node, step, new)
   else:
-    node[key] = new
+    node[place] = new
 
 
 def _config_from(value: Any, path: str) -> Any:
@@ -189,7 +189,7 @@ def _parameters(builder: Any) -> dict[str, inspect.Parameter]:
 
 @functools.cache
 def _hints(builder: Any) -> dict[str, Any]:
-  hints = {}
+  hints: dict[str, Any] = {}
   for holder in reversed(builder.__mro__) if isinstance(builder, type) else [builder]:
     try:
       hints |= inspect.get_annotations(holder, eval_str=True)

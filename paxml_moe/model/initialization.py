@@ -24,7 +24,7 @@ class WeightSource(Protocol):
 def draw_weights(
   blueprint: Blueprint, shardings: Mapping[str, NamedSharding], seed: int
 ) -> Weights:
-  weights = {}
+  weights: Weights = {}
   for path, spec in blueprint.weights.items():
     streams = np.array(
       [zlib.crc32(name.encode()) for name in blueprint.layer_names(path)], np.uint32

@@ -52,8 +52,7 @@ def _spread(
   return split
 
 
-@struct.dataclass
-class Stored:
+class Stored(struct.PyTreeNode):
   """A weight still in its layout at rest, for code that gathers it itself inside `per_shard`.
 
   The gather's transpose is a reduce-scatter, and a kernel can gather one slice at a time:

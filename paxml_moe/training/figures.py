@@ -64,7 +64,7 @@ def _by_layer(
       np.asarray(leaf, np.int64 if leaf.dtype.kind in 'iu' else np.float64) for leaf in leaves
     ]
     for index, layer in enumerate(layers or [None]):
-      part = structure.unflatten(leaf[index] if layers else leaf for leaf in leaves)
+      part = jax.tree.unflatten(structure, [leaf[index] if layers else leaf for leaf in leaves])
       parts[path.rpartition('.')[2]].setdefault(layer, []).append(part)
   return {
     name: {layer: _merged(layers[layer]) for layer in sorted(layers, key=lambda at: at or 0)}

@@ -1,6 +1,7 @@
 """Causal attention over packed rows, in memory linear in their length."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,19 +45,19 @@ def attend(
   copies = math.lcm(key.shape[2], sharding.num_shards('heads')) // key.shape[2]
   key, value = _repeat_heads(key, copies), _repeat_heads(value, copies)
 
-  def local(*arrays: jax.Array) -> jax.Array:
-    *inputs, first_query = arrays
+  def local(first_query: jax.Array, *inputs: jax.Array) -> jax.Array:
+    tiles: dict[str, Any] = {'window': window, 'block_size': block_size}
     if target.name == 'tpu' and offset is None:
       from paxml_moe.kernels.attention.splash import splash_attention
 
-      return splash_attention(*inputs, window=window, block_size=block_size, target=target)
+      return splash_attention(*inputs, **tiles, target=target)
     first_query += sharding.shard_index('length') * inputs[0].shape[1]
-    return blocked_attention(*inputs, first_query, window=window, block_size=block_size)
+    return blocked_attention(*inputs, **tiles, first_query=first_query)
 
-  in_axes = (QUERY_AXES, KEY_AXES, KEY_AXES, TOKEN_AXES, ('batch',), None)
+  in_axes = (None, QUERY_AXES, KEY_AXES, KEY_AXES, TOKEN_AXES, ('batch',))
   first_query = jnp.int32(0) if offset is None else offset
   return sharding.per_shard(local, in_axes, QUERY_AXES)(
-    query, key, value, query_groups, key_groups, first_query
+    first_query, query, key, value, query_groups, key_groups
   )
 
 

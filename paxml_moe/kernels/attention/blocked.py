@@ -33,8 +33,8 @@ def blocked_attention(
   value: jax.Array,
   query_groups: jax.Array,
   key_groups: jax.Array,
-  first_query: jax.Array,
   *,
+  first_query: jax.Array,
   window: int | None,
   block_size: int | None,
 ) -> jax.Array:

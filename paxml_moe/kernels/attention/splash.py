@@ -1,6 +1,7 @@
 """Attention on a TPU, by JAX's splash kernel."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,16 +52,16 @@ def splash_attention(
     kernel = _own_piece(kernel, pieces)
   groups = splash.SegmentIds(pad_length(query_groups, _LANES), pad_length(key_groups, _LANES))
   by_head = (pad_length(x, _LANES).swapaxes(1, 2) for x in (query, key, value))
-  return jax.vmap(kernel)(*by_head, groups).swapaxes(1, 2)[:, :length]
+  results: Any = jax.vmap(kernel)(*by_head, groups)
+  return results.swapaxes(1, 2)[:, :length]
 
 
 def _kernel(
   length: int, pieces: int, heads: int, window: int | None, block: int, interpret: bool
 ) -> SplashAttentionKernel:
   shape = (length * pieces,) * 2
-  if window is None or window >= shape[0]:
-    mask = splash.CausalMask(shape)
-  else:
+  mask: splash.Mask = splash.CausalMask(shape)
+  if window is not None and window < shape[0]:
     mask = splash.LocalMask(shape, window_size=(window - 1, 0), offset=0)
   # The fused backward kernel would hold a copy of the queries' gradient for each block of keys.
   blocks = splash.BlockSizes(
@@ -84,7 +85,7 @@ def _kernel(
 def _own_piece(kernel: SplashAttentionKernel, pieces: int) -> SplashAttentionKernel:
   """Cuts the kernel's tables of live blocks down to this device's queries."""
 
-  def cut(table: jax.Array | None, axis: int) -> jax.Array | None:
+  def cut(table: Any, axis: int) -> Any:
     if table is None:
       return None
     size = table.shape[axis] // pieces
@@ -98,5 +99,6 @@ def _own_piece(kernel: SplashAttentionKernel, pieces: int) -> SplashAttentionKer
       q_sequence=cut(info.q_sequence, 0),
     )
     for info in (kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info)
+    if info is not None
   ]
   return SplashAttentionKernel(*tables, **kernel.kwargs)

@@ -32,7 +32,7 @@ def run(launch: Launch) -> dict[str, Any]:
 
   collectives = hlo.collectives(step.hlo) if step.hlo else []
   relayouts = hlo.token_relayouts(step.hlo) if step.hlo else None
-  result = describe.sizes(launch, program) | {
+  result: dict[str, Any] = describe.sizes(launch, program) | {
     'peak_hbm_bytes': step.peak_bytes,
     'hbm_capacity_bytes': step.capacity_bytes,
     'fits': step.fits,
