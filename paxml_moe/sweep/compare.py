@@ -9,6 +9,7 @@ LOSS_TOLERANCE = 1e-5
 MODE_TOLERANCE = 5e-7  # Between `explicit` and `auto`.
 GRADIENT_TOLERANCE = 1e-4
 LOGPROB_TOLERANCE = 1e-4
+MOVEMENT_TOLERANCE = 0.02
 # A weight whose true gradient is zero, such as a key's bias, has only rounding to compare.
 _SMALLEST_SHARE_OF_NORM = 1e-3
 
@@ -53,4 +54,7 @@ def trials(got: Trial, expected: Trial) -> str:
     raise Mismatch('\n'.join([f'{len(wrong)} raw gradients differ:', *lines[:8]]))
   relative('aux_loss', got.series('aux_loss'), expected.series('aux_loss'), GRADIENT_TOLERANCE)
   losses = relative('loss', got.series('loss'), expected.series('loss'), LOSS_TOLERANCE)
+  error = np.linalg.norm(got.movement - expected.movement)
+  if not error <= MOVEMENT_TOLERANCE * np.linalg.norm(expected.movement):
+    raise Mismatch('The gradients agree, but the optimizer moved the weights differently.')
   return f'{losses}, gradients {max(errors.values()):.1e}'

@@ -149,7 +149,7 @@ class MiniChecks:
   def _replay(self, variant: Variant) -> Trial:
     """Trains on the reference run's recorded routes, after checking that other routes matter."""
     reference, batches = self._subject.reference, []
-    for batch, weights in zip(variant.batches, reference.weights, strict=True):
+    for batch, weights in zip(variant.batches, reference.weights[:-1], strict=True):
       routes = self._score(batch.input_ids, batch.segment_ids, weights=weights).routed_experts
       batches.append(batch._replace(forced_routed_experts=routes))
 

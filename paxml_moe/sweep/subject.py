@@ -19,7 +19,9 @@ from paxml_moe.training import figures
 
 NUM_DEVICES = 8  # Those that an experiment with no topology is taken to have.
 _STEPS = 3
-_ROWS = 16
+# The steps are those of a warm-up. At the full rate, Adam turns rounding in the smallest gradients
+# into differences that flip a close routing choice by the third step.
+_RUN = {'GLOBAL_BATCH_SIZE': 16, 'WARMUP_STEPS': 100}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +31,18 @@ class Trial:
   Attributes:
     steps: Each step's figures.
     gradients: Each step's raw gradients, by path.
-    weights: Those that each step started from.
+    weights: Those that each step started from, and those after the last.
   """
 
   steps: list[figures.Figures]
   gradients: list[dict[str, np.ndarray]]
   weights: list[dict[str, np.ndarray]]
+
+  @property
+  def movement(self) -> np.ndarray:
+    """How far the steps moved every trained value, as one vector."""
+    first, *_, last = self.weights
+    return np.concatenate([(last[path] - first[path]).ravel() for path in self.gradients[0]])
 
   def series(self, name: str) -> np.ndarray:
     return np.array([step[name] for step in self.steps])
@@ -56,15 +64,15 @@ class Variant:
     return [next(reader) for _ in range(_STEPS)]
 
   def train(self, weights: Mapping[str, np.ndarray], batches: Sequence[Batch] = ()) -> Trial:
-    program, trial = self.program, Trial([], [], [])
+    program, trial = self.program, Trial([], [], [dict(weights)])
     state = program.new_state(self.put(weights))
     for batch in batches or self.batches:
-      trial.weights.append(jax.device_get(state.weights))
       on_devices = program.put_batch(batch, program.batch_size)
       state, *results = program.train_step_with_gradients(state, on_devices)
       report, gradients = jax.device_get(results)
       trial.steps.append(figures.of_step(report, program.blueprint)[0])
       trial.gradients.append(gradients)
+      trial.weights.append(jax.device_get(state.weights))
     return trial
 
 
@@ -76,7 +84,7 @@ class Subject:
   ) -> None:
     self.experiment, self.overrides = experiment, overrides
     self._knobs = {**experiment().stand_ins(), **overrides.knobs}
-    self._settings = {'GLOBAL_BATCH_SIZE': _ROWS, **features.EXACT, **settings}
+    self._settings = {**_RUN, **features.EXACT, **settings}
 
   @functools.cached_property
   def full_size(self) -> Job:
