@@ -31,7 +31,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def run_and_exit() -> NoReturn:
-  host.reuse_freed_memory()
+  if not host.has_accelerator():
+    host.reuse_freed_memory()
   try:
     status = main(sys.argv[1:])
   except KeyboardInterrupt:
