@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def run_and_exit() -> NoReturn:
-  if not host.has_accelerator():
+  if not (host.has_tpu() or host.has_gpu()):
     host.reuse_freed_memory()
   try:
     status = main(sys.argv[1:])
