@@ -60,7 +60,8 @@ def gradients(
     for total in (batch.weights.sum(), (batch.segment_ids > 0).sum(dtype=jnp.float32))
   )
 
-  def differentiate(shared: tuple[Weights, Any, Any], part: Batch) -> tuple[Weights, Tally]:
+  def forward(shared: tuple[Weights, Any, Any], part: Batch) -> tuple[Any, Tally]:
+    """The function from 1 to this part's gradient, and the part's statistics."""
     weights, targets, tokens = shared
 
     def objective(trained: Weights) -> tuple[jax.Array, Tally]:
@@ -68,23 +69,28 @@ def gradients(
       aux_total = sum(loss.total for loss in counted.aux_losses.values())
       return counted.loss.total / targets + aux_total / tokens, counted
 
-    return jax.grad(objective, has_aux=True)({path: weights[path] for path in paths})
+    return jax.vjp(objective, {path: weights[path] for path in paths}, has_aux=True)[1:]
 
   steps = task.train.accumulation_steps
   if steps == 1:
-    return differentiate((weights, targets, tokens), batch)
+    backward, counted = forward((weights, targets, tokens), batch)
+    return backward(1.0)[0], counted
 
   def accumulate(shared: tuple[Weights, Any, Any], rows: Batch) -> tuple[Weights, Tally]:
-    def add_part(total: Weights, part: Batch) -> tuple[Weights, Tally]:
-      gradient, counted = differentiate(shared, part)
-      return jax.tree.map(jnp.add, total, gradient), counted
+    # Each layer's gradient is added in place, so a microbatch's whole gradient never exists.
+    totals = {path: jax.new_ref(jnp.zeros_like(shared[0][path])) for path in paths}
 
-    nothing = {path: jnp.zeros_like(shared[0][path]) for path in paths}
-    total, tallies = jax.lax.scan(add_part, nothing, _microbatches(rows, steps))
-    return total, metrics.reduce_tree(tallies)
+    def add_part(_: None, part: Batch) -> tuple[None, Tally]:
+      backward, counted = forward(shared, part)
+      backward.with_refs(totals)(1.0)
+      return None, counted
+
+    _, tallies = jax.lax.scan(add_part, None, _microbatches(rows, steps))
+    return {path: jax.freeze(total) for path, total in totals.items()}, metrics.reduce_tree(tallies)
 
   # Each replica accumulates on its own, so gradients cross the data axis once a step.
-  totals, tallies = ops.per_replica(accumulate, (weights, targets, tokens), batch)
+  like = ({path: weights[path] for path in paths}, None)
+  totals, tallies = ops.per_replica(accumulate, (weights, targets, tokens), batch, like)
   return {path: total.sum(0) for path, total in totals.items()}, metrics.reduce_tree(tallies)
 
 

@@ -66,6 +66,6 @@ class StateLayout:
 
 def _partition(spec: WeightSpec, zero1: bool) -> PartitionSpec:
   split = storage.weight_split(spec.axes, spec.shape)
-  if zero1:
-    split = storage.zero1_split(split, spec.shape)
-  return as_spec(split if spec.layers is None else ((), *split))
+  if spec.layers is not None:
+    split = ((), *split)
+  return as_spec(storage.zero1_split(split, spec.stacked_shape) if zero1 else split)

@@ -49,6 +49,8 @@ def train_step(
     losses = [tally.loss, *tally.aux_losses.values()]
     finite = jnp.isfinite(norm + sum(loss.total for loss in losses))
     new, optimizer_state = optax.tree.where(finite, (new, optimizer_state), (old, state.optimizer))
+    # Or the compiler would gather the parts of the update, and not just its result.
+    new |= {path: ops.lay_out(new[path], spec) for path, spec in layout.update_specs.items()}
     next_state = TrainState(state.step + 1, state.weights | new, optimizer_state)
     return next_state, StepReport(tally, norm, rate, finite)
 

@@ -112,6 +112,10 @@ def test_under_zero1_nothing_crosses_the_data_axis_inside_the_microbatch_loop():
   found = hlo.collectives(step.compile().as_text())
   # Only the expert axis has groups of two, and a group of one sends nothing.
   assert {collective.group_size for collective in found if collective.in_loop} - {1} == {2}
+  # No device is ever sent more than its own experts' share of a weight.
+  experts = tiny.first_weights()['stack.stage_0.block_0.ffn.experts.gate']
+  gathers = [one.bytes for one in found if one.op == 'all-gather' and not one.in_loop]
+  assert max(gathers) == experts.nbytes // 2
   across_data = {collective.op for collective in found if collective.group_size == 4}
   assert 'all-gather' in across_data and across_data & {'all-reduce', 'reduce-scatter'}
 
