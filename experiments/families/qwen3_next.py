@@ -66,6 +66,9 @@ class DeltaNetHybrid(Qwen3):
       'DELTA_KEY_DIMS': 8,
       'DELTA_VALUE_DIMS': 16,
       'DELTA_CHUNK_SIZE': 8,
+      # A document's first output is (q · k) v, which the output norm turns into almost sign(q · k).
+      # Toy documents are so short that these steps would dominate the gradient and its rounding.
+      'NORM_EPSILON': 1e-3,
     }
 
 
