@@ -125,11 +125,7 @@ class TransformerFormat(Format):
     stages = model.stack_tpl.stage_tpls
     layers = [block for stage in stages for block in list(stage.block_tpls) * stage.times]
     settings = model_identity(fdl.copy_with(model, stack_tpl=layers))
-    return {
-      path.replace('task.model.stack_tpl', 'layers'): text
-      for path, text in settings.items()
-      if not path.endswith('mixer_tpl.chunk_size')  # Of a scan, where it changes only rounding.
-    }
+    return {path.replace('task.model.stack_tpl', 'layers'): text for path, text in settings.items()}
 
   def _copied_fields(self) -> list[tuple[str, str]]:
     return [(field, knob) for field, knob in self.fields.items() if field in self.defaults]

@@ -10,7 +10,7 @@ import numpy as np
 
 from paxml_moe.context import Context
 from paxml_moe.layers.attention.dot_product import DotProductAttention
-from paxml_moe.layers.moe.dispatch.selfcheck import Check
+from paxml_moe.selfcheck import Check
 
 
 def plain_attention(

@@ -19,7 +19,8 @@ from paxml_moe.layers.moe.dispatch import (
   Ring3DDispatch,
   RingDispatch,
 )
-from paxml_moe.layers.moe.dispatch.problem import Outcome, Problem, mesh_of, relative_error
+from paxml_moe.layers.moe.dispatch.problem import Outcome, Problem, mesh_of
+from paxml_moe.selfcheck import relative_error
 from paxml_moe.sharding.ops import per_replica
 
 PROBLEM = Problem(batch=8, length=6, width=24, hidden=16, experts=8, top_k=2)

@@ -15,6 +15,7 @@ from paxml_moe.base_layer import SUMMARIES
 from paxml_moe.layers.activations import Glu
 from paxml_moe.layers.moe.dispatch.base import TOKEN_AXES, Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.selfcheck import relative_error
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import MESH_AXES, as_spec, spec
 from paxml_moe.sharding.storage import weight_split
@@ -42,11 +43,6 @@ class Outcome(NamedTuple):
     """The largest relative L2 error of the result or a gradient. NaN if any of them has one."""
     pairs = zip((self.y, *self.grads), (expected.y, *expected.grads), strict=True)
     return float(np.max([relative_error(*pair) for pair in pairs]))
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-  actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-  return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-300))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,9 +2,8 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,8 @@ from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.choice import kernels_for
 from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.layers.moe import dispatch
-from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of, relative_error
+from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
+from paxml_moe.selfcheck import Check
 from paxml_moe.sharding.axes import TABLE
 
 _ON_CPU = Problem(batch=8, length=32, width=160, hidden=64, experts=8, top_k=2)
@@ -24,31 +24,6 @@ _ON_ACCELERATOR = Problem(8, 512, width=2048, hidden=1024, experts=16, top_k=4, 
 # Of relative L2 error. fp8 has two or three bits of mantissa.
 _TOLERANCES = {'float32': 1e-5, 'bfloat16': 2e-2, 'fp8': 0.12}
 _FP8: dict[str, Any] = {'token_dtype': 'float8_e4m3fn', 'gradient_quantization': 'rowwise'}
-
-
-class Check(NamedTuple):
-  """`function(*args)` must give the arrays of `expected`, in their leading rows."""
-
-  name: str
-  function: Callable[..., Any]
-  args: tuple[Any, ...]
-  expected: Any
-  tolerance: float
-
-  def run(self) -> dict[str, Any]:
-    """A kernel that the device refuses is a failure, and does not stop the other checks."""
-    result = {'name': self.name, 'max_error': None, 'passed': False, 'seconds': None}
-    try:
-      function, args = jax.jit(self.function), jax.device_put(self.args)
-      jax.block_until_ready(function(*args))
-      start = time.perf_counter()
-      actual = jax.block_until_ready(function(*args))
-      seconds = time.perf_counter() - start
-    except Exception as error:
-      return result | {'detail': f'{type(error).__name__}: {error}'}
-    pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(self.expected), strict=True)
-    worst = float(np.max([relative_error(np.asarray(a)[: len(b)], b) for a, b in pairs]))
-    return result | {'max_error': worst, 'passed': worst <= self.tolerance, 'seconds': seconds}
 
 
 def run() -> list[dict[str, Any]]:
