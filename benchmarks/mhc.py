@@ -60,7 +60,7 @@ def train(folder: pathlib.Path, rate: int, seed: int) -> list[dict[str, Any]]:
   flags = [f'--fdl.MHC_EXPANSION_RATE={rate}', f'--fdl.SEED={seed}', f'--job_log_dir={job}']
   if launch([f'--exp={__file__}:SmallCustom', '--noenable_summary_writer', *flags]):
     raise SystemExit(1)
-  return JobFolder(job).metrics.read()
+  return list(JobFolder(job).metrics.read())
 
 
 def ablation(folder: pathlib.Path) -> None:
