@@ -21,7 +21,7 @@ setuptools.setup(
   packages=_packages('paxml_moe', 'paxml_moe')
   + [package for folder in _INNER for package in _packages(folder, f'paxml_moe.{folder}')],
   package_dir={f'paxml_moe.{folder}': folder for folder in _INNER},
-  package_data={'paxml_moe.experiments': ['goldens/*.txt']},
+  package_data={'paxml_moe.experiments': ['goldens/*.txt'], 'paxml_moe.report': ['page.html']},
   entry_points={'console_scripts': ['paxml-moe = paxml_moe.launcher.main:run_and_exit']},
   install_requires=[
     'jax>=0.10.2',

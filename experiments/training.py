@@ -6,7 +6,7 @@ from typing import Any, Literal
 import fiddle as fdl
 
 from paxml_moe.base_experiment import BaseExperiment
-from paxml_moe.base_task import Decode, Train
+from paxml_moe.base_task import Decode, Train, XlaFlags
 from paxml_moe.config.values import Amount, Count, Size
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
@@ -49,6 +49,7 @@ class LanguageModelExperiment(BaseExperiment):
   DCN_MESH_SHAPE: MeshShape | None = None  # The same axes, across slices.
   ZERO1: bool = False  # Spreads the optimizer's state over the data axis too.
   TOPOLOGY: str | None = None  # The TPU slice to run on or compile for, such as v5p-256.
+  XLA_FLAGS: XlaFlags = {}  # For the step, over the chip's defaults. None removes one.
 
   TRAIN_DATA: Any = 'synthetic'  # Paths, globs, seqio:<task>, hf:<dataset> or python-stdlib.
   TOKENIZER: str | None = 'bytes'  # bytes, a .model or tokenizer.json file, or a Hugging Face name.
@@ -90,6 +91,7 @@ class LanguageModelExperiment(BaseExperiment):
       save_max_to_keep=self.SAVE_MAX_TO_KEEP,
       save_keep_interval_steps=self.SAVE_KEEP_INTERVAL_STEPS,
       eval_interval_steps=self.EVAL_INTERVAL_STEPS,
+      xla_flags=self.XLA_FLAGS,
     )
     mesh = fdl.Config(
       MeshLayout,
@@ -198,6 +200,7 @@ class LanguageModelExperiment(BaseExperiment):
       'ICI_MESH_SHAPE': _mini_mesh(self.ICI_MESH_SHAPE, fill=True),
       'DCN_MESH_SHAPE': _mini_mesh(self.DCN_MESH_SHAPE, fill=False) or None,
       'TOPOLOGY': None,
+      'XLA_FLAGS': {},
       'INIT_FROM': None,
       'TRAIN_DATA': 'synthetic',
       'EVAL_DATA': None if self.EVAL_DATA is None else 'synthetic',

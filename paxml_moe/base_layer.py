@@ -35,7 +35,11 @@ UPDATE_SIGNALS = 'update_signals'
 ROUTES = 'routes'
 FORCED_ROUTES = 'forced_routes'
 CACHE = 'cache'
-COLLECTIONS = (PARAMS, FACTS, AUX_LOSSES, SUMMARIES, UPDATE_SIGNALS, ROUTES, FORCED_ROUTES, CACHE)
+GRADIENT_SINKS = 'gradient_sinks'  # Arrays that get a weight's gradient in its place.
+COLLECTIONS = (
+  *(PARAMS, FORCED_ROUTES, GRADIENT_SINKS),
+  *(FACTS, AUX_LOSSES, SUMMARIES, UPDATE_SIGNALS, ROUTES, CACHE),
+)
 
 
 @jax.tree_util.register_static
@@ -125,6 +129,8 @@ class Layer(nn.Module):
     """Like `weight`, for a kernel that gathers it piece by piece inside `per_shard`."""
     axes = (*axes, *[None] * (len(shape) - len(axes)))
     declared = WeightSpec(tuple(shape), axes, init, **spec)
+    if cast is not None and jnp.dtype(cast) != jnp.dtype(declared.dtype):
+      declared = dataclasses.replace(declared, cast=jnp.dtype(cast))
     if declared.role == 'trained' and self.is_frozen():
       declared = dataclasses.replace(declared, role='frozen')
     if not self.has_variable(PARAMS, name):
@@ -137,7 +143,10 @@ class Layer(nn.Module):
       raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
     if declared.role != 'trained':
       value = jax.lax.stop_gradient(value)
-    stored = Stored.of(value if cast is None else value.astype(cast), axes)
+    value = value if cast is None else value.astype(cast)
+    if self.has_variable(GRADIENT_SINKS, name):
+      value = _send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
+    stored = Stored.of(value, axes)
     return stored.replace(value=lay_out(stored.value, as_spec(stored.split)))
 
   @nn.nowrap
@@ -236,6 +245,15 @@ def takes_context(module: nn.Module) -> bool:
   """Whether a module can be called as `module(x, ctx)`."""
   _, _, *rest = inspect.signature(type(module).__call__).parameters.values()
   return bool(rest) and (rest[0].name == 'ctx' or rest[0].default is inspect.Parameter.empty)
+
+
+@jax.custom_jvp
+def _send_gradient(value: jax.Array, sink: jax.Array) -> jax.Array:
+  """`value`, whose gradient goes to `sink`. Nothing reads the sink, so it takes no memory."""
+  return value
+
+
+_send_gradient.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _build_unbound(tpl: Template) -> nn.Module:

@@ -12,6 +12,8 @@ from paxml_moe.model.initialization import WeightSource
 from paxml_moe.sharding.mesh import MeshLayout
 from paxml_moe.training.learner import Learner
 
+XlaFlags = dict[str, bool | int | float | str | None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Train:
@@ -25,6 +27,7 @@ class Train:
     save_keep_interval_steps: Checkpoints at multiples of this are milestones, and stay for good.
     summary_interval_steps: Between writes of the per-layer statistics.
     max_skipped_steps: The run stops after this many steps in a row that were not finite.
+    xla_flags: Compiler options for the step, over the chip's defaults. None removes one of those.
   """
 
   learner: Learner
@@ -38,6 +41,7 @@ class Train:
   eval_interval_steps: int = 1000
   summary_interval_steps: int = 10
   max_skipped_steps: int = 5
+  xla_flags: XlaFlags = dataclasses.field(default_factory=dict)
 
   def __post_init__(self) -> None:
     check_range('num_train_steps', self.num_train_steps, at_least=0)

@@ -24,6 +24,7 @@ class Entry:
 
 
 _entries: dict[str, Entry] = {}
+_users_folders: set[pathlib.Path] = set()
 
 
 def register(experiment: Any = None, *, tags: Iterable[str] = ()) -> Any:
@@ -119,9 +120,19 @@ def import_file(path: str) -> types.ModuleType:
   spec = importlib.util.spec_from_file_location(name, file)
   assert spec is not None and spec.loader is not None
   sys.modules[name] = module = importlib.util.module_from_spec(spec)
+  _users_folders.add(file.parent)
   sys.path.append(str(file.parent))
   spec.loader.exec_module(module)
   return module
+
+
+def place_of(module: types.ModuleType) -> str:
+  """How another process finds a module: by its name, or by its file if it is a user's own."""
+  file = getattr(module, '__file__', None)
+  is_users = file and (
+    module.__name__ in ('__main__', '__mp_main__') or pathlib.Path(file).parent in _users_folders
+  )
+  return str(file) if is_users else module.__name__
 
 
 def _import_module(name: str) -> types.ModuleType | None:

@@ -102,7 +102,7 @@ class Policy:
     job, folder = self._job, JobFolder(job_log_dir)
     model, data = model_identity(job.config.task.model), {'corpus': 'given to Policy.update'}
     with folder.locked():
-      folder.write_settings(job.settings())
+      folder.write_config(job)
       with Saver(folder, job.task.train) as saver:
         saver.save(self._state, Record(model, data, job.settings(), self.step, self._skipped))
 

@@ -13,13 +13,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import Batch
-from paxml_moe.errors import UserError, check_range
+from paxml_moe.errors import UserError, check_range, suggest
 from paxml_moe.kernels import backend
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.model.initialization import draw_weights
 from paxml_moe.sharding import axes, ops
 from paxml_moe.sharding.mesh import Division
+from paxml_moe.tpu import chips, topologies
 from paxml_moe.training import objective, step
 from paxml_moe.training.state import StateLayout, TrainState
 
@@ -81,6 +82,23 @@ class Program:
   @property
   def replicated(self) -> NamedSharding:
     return self._on_mesh(PartitionSpec())
+
+  @property
+  def chip(self) -> chips.Chip | None:
+    """The TPU that the step is for, if it is for one that we know."""
+    if (topology := self.task.mesh.topology) is not None:
+      return topologies.find(topology).chip
+    return chips.of_kind(self.backend.device_kind)
+
+  @property
+  def xla_flags(self) -> dict[str, Any]:
+    """The training step's compiler options: the chip's defaults, under the user's."""
+    defaults, given = self.chip.xla_flags if self.chip else {}, self.task.train.xla_flags
+    for name, value in given.items():
+      if value is None and name not in defaults:
+        hint = suggest(name, defaults) if defaults else 'These devices have none.'
+        raise UserError(f'XLA_FLAGS removes {name}, which is not a default. {hint}')
+    return {name: value for name, value in {**defaults, **given}.items() if value is not None}
 
   @property
   def flops_per_step(self) -> int:
@@ -158,7 +176,12 @@ class Program:
     def train_step(state: TrainState, batch: Batch) -> Any:
       return step.train_step(self.task, self.model, self.layout, state, batch)[:2]
 
-    return self.jit(train_step, out_shardings=(self.shardings, self.replicated), donate_argnums=0)
+    return self.jit(
+      train_step,
+      out_shardings=(self.shardings, self.replicated),
+      donate_argnums=0,
+      compiler_options=self._compiler_options(),
+    )
 
   @functools.cached_property
   def train_step_with_gradients(self) -> Any:
@@ -177,6 +200,18 @@ class Program:
       return objective.tally(self.task, self.model, weights, batch, training=False).loss
 
     return self.jit(eval_step)
+
+  def _compiler_options(self) -> dict[str, Any]:
+    """The user's are tried on a trivial program, so that a mistake does not wait for a trace."""
+    if not isinstance(self.mesh, jax.sharding.Mesh):
+      return {}
+    options = self.xla_flags
+    if self.task.train.xla_flags:
+      try:
+        self.jit(lambda: 0, compiler_options=options).lower().compile()
+      except jax.errors.JaxRuntimeError as error:
+        raise UserError(f'The compiler refuses XLA_FLAGS: {str(error).splitlines()[0]}') from error
+    return options
 
   def _on_mesh(self, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(self.mesh, spec)

@@ -1,7 +1,9 @@
-"""Text for people: aligned columns, sizes, and a model's output."""
+"""Values as text: aligned columns, sizes, a model's output and JSON."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 def format_table(rows: Iterable[Sequence[object]], indent: str = '') -> str:
@@ -21,3 +23,12 @@ def format_bytes(count: float) -> str:
 def printable(text: str) -> str:
   """A model may emit control characters, which must not reach a terminal as commands."""
   return re.sub(r'[\x00-\x08\x0b-\x1f\x7f-\x9f]', lambda match: repr(match[0])[1:-1], text)
+
+
+def finite_or_none(value: Any) -> Any:
+  """JSON has no NaN and no infinity."""
+  if isinstance(value, dict):
+    return {key: finite_or_none(item) for key, item in value.items()}
+  if isinstance(value, list):
+    return list(map(finite_or_none, value))
+  return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -47,6 +47,7 @@ class WeightSpec:
     role: 'trained' gets a gradient. 'frozen' does not, but counts as a parameter. 'buffer' is
       state that does neither.
     dtype: As stored.
+    cast: The dtype that it is used in, if that is another.
     update: For a buffer, `update(value, signal)` gives its next value once a step, from the total
       of what the layer passed to `add_update_signal`.
     active_share: The share of it that one token uses.
@@ -59,6 +60,7 @@ class WeightSpec:
   init: Initializer = dataclasses.field(compare=False)
   role: Role = 'trained'
   dtype: Any = jnp.float32
+  cast: Any = dataclasses.field(default=None, compare=False)
   update: Callable[[jax.Array, jax.Array], jax.Array] | None = dataclasses.field(
     default=None, compare=False
   )

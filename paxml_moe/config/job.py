@@ -79,7 +79,7 @@ class Job:
   """The config tree of a run, and the objects that it builds."""
 
   def __init__(self, experiment: BaseExperiment, overrides: Overrides) -> None:
-    self.experiment = experiment
+    self.experiment, self._overrides = experiment, overrides
     self.name = type(experiment).__name__
     experiment._knobs_read.clear()
     self.config = fdl.Config(Root, task=experiment.task(), datasets=list(experiment.datasets()))
@@ -105,6 +105,13 @@ class Job:
     overrides = overrides or Overrides()
     count_devices = None if num_devices is None else lambda: num_devices
     return cls(configure(experiment, overrides.knobs, mini, count_devices), overrides)
+
+  def with_knobs(self, settings: Mapping[str, Any]) -> 'Job':
+    """This job with further knobs set. Its edits of the tree still come last."""
+    experiment = knobs.with_values(type(self.experiment), settings, 'command line')
+    configured = experiment(self.experiment._count_devices)
+    knobs.check_types(configured)
+    return Job(configured, Overrides({**self._overrides.knobs, **settings}, self._overrides.edits))
 
   @functools.cached_property
   def task(self) -> 'BaseTask':

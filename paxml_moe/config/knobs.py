@@ -35,7 +35,8 @@ def with_values(experiment: Experiment, settings: Mapping[str, Any], origin: str
   converted = {}
   for name, value in settings.items():
     if name not in known:
-      raise UserError(f'{experiment.__name__} has no knob {name}. {suggest(name, known)}')
+      hint = suggest(name, known) if known else 'It has none: set a path, as in --fdl.task.a.b=1.'
+      raise UserError(f'{experiment.__name__} has no knob {name}. {hint}')
     keep = isinstance(value, property)
     converted[name] = value if keep else values.convert(name, value, _type_of(experiment, name))
   members = {**converted, '__module__': experiment.__module__, '_origin': origin}

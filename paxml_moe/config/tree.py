@@ -51,7 +51,7 @@ def fill_defaults(node: Any) -> None:
 
 def flatten(node: Any, path: str = '') -> dict[str, str]:
   """Each setting, and the class of each config, as text by path."""
-  flat = {path: _label(node)} if path else {}
+  flat = {path: label(node)} if path else {}
   for step, child in _children(node):
     flat |= flatten(child, (path + step).removeprefix('.'))
   return {key: text for key, text in flat.items() if text}
@@ -60,9 +60,9 @@ def flatten(node: Any, path: str = '') -> dict[str, str]:
 def outline(node: Any, name: str, indent: str = '') -> Iterator[str]:
   """The same as indented lines, one for each config."""
   plain = [(step, child) for step, child in _children(node) if not _holds_configs(child)]
-  settings = ', '.join(f'{step.lstrip(".")}={_label(child)}' for step, child in plain)
+  settings = ', '.join(f'{step.lstrip(".")}={label(child)}' for step, child in plain)
   if isinstance(node, fdl.Buildable):
-    yield f'{indent}{name}: {_label(node)}({settings})'
+    yield f'{indent}{name}: {label(node)}({settings})'
     name, indent = '', indent + '  '
   for step, child in _children(node):
     if _holds_configs(child):
@@ -124,7 +124,7 @@ def _assign(node: Any, steps: list[str], value: Any, path: str, item_type: Any =
     step = str(len(node) + int(step))
   if step not in keys and (rest or not isinstance(node, dict)):
     hint = suggest(step, keys) if keys else 'It has no fields.'
-    raise _NoSuchPathError(f'In {path}: {_label(node) or "the list"} has no {step}. {hint}')
+    raise _NoSuchPathError(f'In {path}: {label(node) or "the list"} has no {step}. {hint}')
 
   place = int(step) if isinstance(node, list) else step
   if isinstance(node, fdl.Buildable):
@@ -213,7 +213,7 @@ def _holds_configs(node: Any) -> bool:
   return isinstance(node, fdl.Buildable)
 
 
-def _label(node: Any) -> str:
+def label(node: Any) -> str:
   """Text that is the same in every process, and wherever the code is kept."""
   if isinstance(node, fdl.Buildable):
     node = fdl.get_callable(node)

@@ -43,7 +43,7 @@ def parse(text: str) -> Any:
     return text if isinstance(value, bytes | complex | set | types.EllipsisType) else value
   except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
     pass
-  if not text or _BRACKETS.get(text[0]) != text[-1] or (items := _split(text[1:-1])) is None:
+  if not text or _BRACKETS.get(text[0]) != text[-1] or (items := split(text[1:-1])) is None:
     return text
   if text[0] != '{':
     return [parse(item) for item in items]
@@ -83,7 +83,7 @@ def describe_type(annotation: Any) -> str:
   return str(annotation) if origin else getattr(annotation, '__name__', str(annotation))
 
 
-def _split(text: str) -> list[str] | None:
+def split(text: str) -> list[str] | None:
   """The items between top-level commas. None if the brackets do not pair up."""
   items, depth = [''], 0
   for token in _TOKEN.split(text):

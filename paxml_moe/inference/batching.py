@@ -7,12 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from paxml_moe.kernels.experts.layout import round_up
 from paxml_moe.program import Program
 from paxml_moe.sharding import axes
-
-
-def round_up(number: int, multiple: int) -> int:
-  return number + -number % multiple
 
 
 def map_rows(program: Program, fn: Callable[[Any], Any], arrays: Any, rows: int) -> Any:

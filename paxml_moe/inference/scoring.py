@@ -12,7 +12,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import ROUTE_LIVE, Batch, ModelLimits
 from paxml_moe.data.examples import Example, check_routes
 from paxml_moe.errors import UserError
-from paxml_moe.inference.batching import map_rows, round_up, rows_that_fit
+from paxml_moe.inference.batching import map_rows, rows_that_fit
 from paxml_moe.model.forward import Weights
 from paxml_moe.program import Program
 from paxml_moe.training.objective import context_of
@@ -49,7 +49,7 @@ class Scorer:
     batch = checked_batch(program.blueprint.limits, input_ids, segment_ids, forced_routed_experts)
     length = batch.input_ids.shape[1]
     with program.tracing():
-      extra = round_up(length, sharding.num_shards('length')) - length
+      extra = -length % sharding.num_shards('length')
 
     def pad(field: np.ndarray) -> np.ndarray:
       return np.pad(field, [(0, 0), (0, extra)] + [(0, 0)] * (field.ndim - 2))

@@ -11,10 +11,12 @@ from typing import Any
 from etils import epath
 
 from paxml_moe import processes
-from paxml_moe.config import tree
+from paxml_moe.config import saved, tree
+from paxml_moe.config.job import Job
 from paxml_moe.errors import RunError, UserError
 
 _log = logging.getLogger(__name__)
+_SETTINGS = 'model_params.txt'
 _FULL_DISK_SIGNS = ('No space left on device', 'Disk quota exceeded', 'File too large')
 
 
@@ -62,8 +64,16 @@ class JobFolder:
         draft.write_text(text)
         draft.replace(self.path / name)
 
-  def write_settings(self, settings: Mapping[str, str]) -> None:
-    self.write('model_params.txt', ''.join(f'{path} : {text}\n' for path, text in settings.items()))
+  def write_config(self, job: Job) -> None:
+    """Once for people to read, and once for `--exp` to run again."""
+    self.write(_SETTINGS, ''.join(f'{path} : {text}\n' for path, text in job.settings().items()))
+    self.write(saved.FILE_NAME, saved.dumps(job.name, job.config))
+
+  def read_settings(self) -> dict[str, str]:
+    path = self.path / _SETTINGS
+    text = path.read_bytes().decode('utf-8-sig', 'replace') if path.exists() else ''
+    lines = (line.rstrip('\r').partition(' : ') for line in text.split('\n'))
+    return {name: value for name, colon, value in lines if colon}
 
   def record_changes(self, step: int, old: dict[str, str], new: dict[str, str]) -> None:
     """Logs how the config differs from the checkpoint's, and adds that to the folder's record."""

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import sys
+import warnings
 from typing import Any
 
 
@@ -14,10 +15,14 @@ def orbax() -> Any:
 
   # Orbax logs a failed write and then raises it too.
   logging.getLogger('absl').addFilter(lambda line: not (line.exc_info and 'orbax' in line.pathname))
+  # It abandons the other reads or writes, and each complains whenever Python collects it.
+  logging.getLogger('asyncio').addFilter(
+    lambda line: 'orbax' not in logging.Formatter().format(line)
+  )
+  warnings.filterwarnings('ignore', 'coroutine .* was never awaited', module='orbax|asyncio')
   show_others = sys.unraisablehook
 
   def show(unraisable: Any) -> None:
-    # When one read or write fails, Orbax abandons the rest, and each of those complains later.
     is_abandoned = inspect.iscoroutine(task := unraisable.object) and (
       'orbax' in task.cr_code.co_filename
     )

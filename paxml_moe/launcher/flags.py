@@ -16,6 +16,7 @@ _EPILOG = f"""\
 overrides:
   --fdl.KNOB=VALUE      set an upper-case knob; --mode=describe lists them
   --fdl.task.a.b=VALUE  set any field of the config tree, after the knobs
+  --grid.KNOB=A,B,C     train once for each value, and for each combination of several
   Pax's --fdl=set:..., --fdl=fiddler:..., --fiddler= and --fdl_config= work too.
 
 modes:
@@ -39,6 +40,19 @@ def _count(text: str) -> int:
   return int(text)
 
 
+def _whole(text: str) -> int:
+  if not text.isdecimal():
+    raise argparse.ArgumentTypeError(f'expected a whole number, not {text!r}')
+  return int(text)
+
+
+def _steps(text: str) -> range:
+  first, last = (re.split('[-:]', text, maxsplit=1) * 2)[:2]
+  if not (steps := range(_count(first), _count(last) + 1)):
+    raise argparse.ArgumentTypeError(f'expected FIRST-LAST, in that order, not {text!r}')
+  return steps
+
+
 def _words(text: str) -> list[str]:
   return text.replace(',', ' ').split()
 
@@ -60,18 +74,20 @@ def _parser() -> _Parser:
     flag(name, 'BOOL', text, nargs='?', const=True, default=default, type=_boolean)
     parser.add_argument(f'--no{name}', dest=name, action='store_false', help=argparse.SUPPRESS)
 
-  flag('exp', 'NAME', 'a registered class, my.module.Class or file.py:Class')
+  flag('exp', 'NAME', 'a registered class, file.py:Class, or a saved experiment.json')
   flag('mode', 'MODE', 'see below; train by default')
   flag('job_log_dir', 'DIR', 'runs/<Class> by default; the same folder resumes')
   switch('mini', 'the same experiment at toy size, on simulated devices')
   flag('cpu_devices', 'N', 'run on N simulated CPU devices in each process', type=_count)
   flag('json', 'FILE', "also write the mode's result as JSON")
   flag('input', 'FILE', 'what to score or decode')
-  flag('output', 'PATH', 'where score, decode, export and tokenize write')
+  flag('output', 'PATH', 'where score, decode, export, tokenize and report write')
   flag('server_addr', 'HOST:PORT', 'with several processes, the address of the first')
   flag('num_hosts', 'N', 'how many processes there are', type=_count)
   flag('host_idx', 'I', 'which one this is, from 0', type=int)
   switch('enable_summary_writer', 'TensorBoard; --noenable_summary_writer for none', default=True)
+  flag('profile_steps', 'A-B', 'train: capture a JAX profile of these steps', type=_steps)
+  flag('top', 'N', 'plan: how many of the best to compile; 3 by default', type=_whole)
   flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
   flag('against', 'NAME', 'describe: show how another experiment differs')
   switch('forced_routes', 'compile: with forced routes in the batch')
@@ -80,25 +96,47 @@ def _parser() -> _Parser:
   switch('update_goldens', 'sweep: rewrite the golden files')
   flag('goldens', 'DIR', 'sweep: their folder, goldens/ beside the experiment by default')
   flag('junit', 'FILE', 'sweep: where to write JUnit XML')
+  parser.set_defaults(grid=None, folders=[])
   return parser
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-  """The flags by name, with `overrides` for all that change the experiment."""
+  """The flags by name, and these.
+
+  Attributes:
+    overrides: All that changes the experiment. `override_flags` is the same as flags.
+    grid: The values of each `--grid.` flag. `point_arguments` are those that each point gets too.
+    folders: The arguments that are no flags.
+  """
   parser = _parser()
+  argv, grid = _take_grid(argv)
   rest, configs, overrides = _take_overrides(argv)
   flags, unknown = parser.parse_known_args(rest)
+  if flags.mode == 'report':
+    flags.folders = [word for word in unknown if not word.startswith('-')]
+    unknown = [word for word in unknown if word.startswith('-')]
   if unknown:
     name = unknown[0].partition('=')[0]
     if name.lstrip('-').isupper():
       raise UserError(f'Unknown flag {name}. Did you mean --fdl.{name.lstrip("-")}?')
-    known = [*vars(flags), 'noenable_summary_writer', 'fdl', 'fiddler', 'fdl_config']
+    known = [
+      *(vars(flags).keys() - {'folders'}),
+      'noenable_summary_writer',
+      'fdl',
+      'fiddler',
+      'fdl_config',
+    ]
     raise UserError(f'Unknown flag {name}. {suggest(name, [f"--{flag}" for flag in known])}')
   if len(experiments := [*configs, *filter(None, [flags.exp])]) > 1:
     raise UserError(f'Name one experiment, not {" and ".join(experiments)}.')
   flags.exp = next(iter(experiments), None)
+  if grid:
+    if twice := grid.keys() & {*overrides.knobs, *(edit[0] for edit in overrides.edits)}:
+      raise UserError(f'{min(twice)} is set by both --fdl. and --grid. Choose one.')
+    flags.grid, flags.mode = grid, 'grid' if flags.mode in (None, 'train') else flags.mode
   flags.overrides = overrides
   _check_mode(flags, parser)
+  flags.override_flags, flags.point_arguments = _as_flags(overrides), [*argv, '--json=']
   return flags
 
 
@@ -108,13 +146,39 @@ def _check_mode(flags: argparse.Namespace, parser: _Parser) -> None:
   for needed in MODES[name].needs:
     if getattr(flags, needed) is None:
       hint = ' --mode=list shows the registered ones.' if needed == 'exp' else ''
-      raise UserError(f'--mode={name} needs --{needed}.{hint}')
+      raise UserError(f'--mode={name} needs --{needed}{".KNOB=A,B" * (needed == "grid")}.{hint}')
   if not MODES[name].configures and (flags.overrides or flags.mini):
     raise UserError(f'--mode={name} builds no experiment, so it takes no overrides and no --mini.')
   for flag, value in vars(flags).items():
     users = [other for other, mode in MODES.items() if flag in (*mode.needs, *mode.takes)]
     if flag != 'exp' and users and name not in users and value != parser.get_default(flag):
       raise UserError(f'--{flag} is for --mode={" or ".join(users)}, not for {name}.')
+
+
+def _take_grid(argv: Sequence[str]) -> tuple[list[str], dict[str, list[values.Typed]]]:
+  """Splits off each `--grid.NAME=A,B`, which may also be written `=[A, B]`."""
+  grid = {}
+  for argument in (word for word in argv if word.startswith('--grid.')):
+    name, _, text = argument.removeprefix('--grid.').partition('=')
+    items = values.split(text)
+    if items and len(items) == 1 and text.strip().startswith('['):
+      items = values.split(text.strip()[1:-1])
+    if not items:
+      raise UserError(f'--grid.{name} needs values, as in --grid.{name}=A,B.')
+    if name in grid or len({repr(values.parse(item)) for item in items}) < len(items):
+      raise UserError(f'--grid.{name} must be given once, with each value once.')
+    grid[name] = [values.Typed(item.strip()) for item in items]
+  return [word for word in argv if not word.startswith('--grid.')], grid
+
+
+def _as_flags(overrides: Overrides) -> list[str]:
+  def flag(name: str, value: Any) -> str:
+    return f'--fdl.{name}={value if isinstance(value, values.Typed) else repr(value)}'
+
+  return [
+    f'--fiddler={edit}' if isinstance(edit, str) else flag(*edit)
+    for edit in (*overrides.knobs.items(), *overrides.edits)
+  ]
 
 
 def _take_overrides(argv: Sequence[str]) -> tuple[list[str], list[str], Overrides]:

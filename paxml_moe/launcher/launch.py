@@ -12,6 +12,7 @@ import jax
 
 from paxml_moe import experiment_registry, host
 from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.config import saved
 from paxml_moe.config.job import Job, configure
 from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
@@ -37,6 +38,11 @@ class Launch:
 
   def __init__(self, flags: argparse.Namespace) -> None:
     self.flags = flags
+
+  @functools.cached_property
+  def experiment_class(self) -> type[BaseExperiment]:
+    name = self.flags.exp
+    return saved.load(name) if name.lower().endswith('.json') else experiment_registry.get(name)
 
   @functools.cached_property
   def job(self) -> Job:
@@ -74,6 +80,17 @@ class Launch:
       return None
     return topologies.find(mesh.topology).num_devices * count_slices(mesh.dcn_shape)
 
+  @property
+  def compiler_devices(self) -> list[Any]:
+    """Those of the job's topology, which need not be here. Without one, those that are."""
+    mesh = self.job.task.mesh
+    if mesh.topology is None:
+      return self.devices
+    return topologies.devices(mesh.topology, count_slices(mesh.dcn_shape))
+
+  def batch_fields(self, program: Program) -> frozenset[str]:
+    return self.job.train_input.batch_fields(program.blueprint.limits)
+
   @functools.cached_property
   def program(self) -> Program:
     """The job on the devices that are here."""
@@ -94,14 +111,18 @@ class Launch:
 
   @functools.cached_property
   def folder(self) -> JobFolder:
+    return self.folder_called(self.job.name)
+
+  def folder_called(self, name: str) -> JobFolder:
+    """`--job_log_dir`, or else a folder of this name in runs/."""
     if self.flags.job_log_dir is not None:
       return JobFolder(self.flags.job_log_dir)
     if not self.flags.mini:
-      return JobFolder(os.path.join('runs', self.job.name))
+      return JobFolder(os.path.join('runs', name))
     if self.flags.num_hosts not in (None, 1):
       raise UserError('With several processes, --mini needs a --job_log_dir that they share.')
     os.makedirs('runs', exist_ok=True)
-    prefix = f'{self.job.name}-mini-{time.strftime("%Y%m%d-%H%M%S")}-'
+    prefix = f'{name}-mini-{time.strftime("%Y%m%d-%H%M%S")}-'
     return JobFolder(tempfile.mkdtemp(prefix=prefix, dir='runs'))
 
   @functools.cached_property
@@ -125,8 +146,8 @@ class Launch:
 
   def weights(self) -> Loaded:
     """Those of the newest checkpoint, or else the initial ones. The log says which."""
-    if (saved := self.saved_weights()) is not None:
-      return saved
+    if (loaded := self.saved_weights()) is not None:
+      return loaded
     origin = self.job.task.train.initial_weights or 'random ones, untrained'
     _log.info("There is no checkpoint, so this uses the experiment's initial weights: %s.", origin)
     return Loaded(self.program.initial_weights(), None)
@@ -147,9 +168,8 @@ class Launch:
 
   @functools.cached_property
   def _experiment(self) -> BaseExperiment:
-    flags = self.flags
-    experiment = experiment_registry.get(flags.exp)
-    return configure(experiment, flags.overrides.knobs, flags.mini, lambda: len(self.devices))
+    knobs, mini = self.flags.overrides.knobs, self.flags.mini
+    return configure(self.experiment_class, knobs, mini, lambda: len(self.devices))
 
 
 def make_room_for(file: str) -> None:

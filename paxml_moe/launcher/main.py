@@ -15,24 +15,28 @@ from tqdm import tqdm
 from paxml_moe import host
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.launcher import flags as flags_lib
+from paxml_moe.tables import finite_or_none
 
 _log = logging.getLogger('paxml_moe')
 
 
 def main(argv: Sequence[str]) -> int:
   """Runs one command line. Returns 0 when done, 2 for the user's mistake, and 1 otherwise."""
-  _show_log()
   try:
-    _run(argv)
+    run(argv)
   except (UserError, RunError) as error:
     print(f'Error: {error}' if isinstance(error, UserError) else error, file=sys.stderr)
     return 2 if isinstance(error, UserError) else 1
   return 0
 
 
-def run_and_exit() -> NoReturn:
+def prepare_process() -> None:
   if not (host.has_tpu() or host.has_gpu()):
     host.reuse_freed_memory()
+
+
+def run_and_exit() -> NoReturn:
+  prepare_process()
   try:
     status = main(sys.argv[1:])
   except KeyboardInterrupt:
@@ -50,7 +54,9 @@ def run_and_exit() -> NoReturn:
   sys.exit(status)
 
 
-def _run(argv: Sequence[str]) -> None:
+def run(argv: Sequence[str]) -> Any:
+  """Returns the mode's result."""
+  _show_log()
   flags = flags_lib.parse(argv)
   # Only now, so that --help and a mistyped flag need not wait for JAX.
   from paxml_moe.launcher.launch import Launch, make_room_for
@@ -66,6 +72,7 @@ def _run(argv: Sequence[str]) -> None:
     _write_result(flags, error.result)
     raise
   _write_result(flags, result)
+  return result
 
 
 def _default_mode(launch: Any) -> str:
@@ -84,8 +91,6 @@ def _default_mode(launch: Any) -> str:
 
 
 def _write_result(flags: Any, result: Any) -> None:
-  from paxml_moe.training.figures import finite_or_none
-
   if flags.json and result is not None:
     text = json.dumps(finite_or_none(result), indent=2, default=str)
     pathlib.Path(flags.json).write_text(text + '\n')

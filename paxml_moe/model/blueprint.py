@@ -1,7 +1,8 @@
 """All that can be known about a model without allocating it, from one abstract pass."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -36,6 +37,14 @@ def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
   return traverse_util.unflatten_dict(dict(flat), sep='.')
 
 
+@contextlib.contextmanager
+def on_no_devices() -> Iterator[None]:
+  """For traces that only look at shapes: no mesh, and the plainest kernels."""
+  no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+  with no_mesh, backend.use(backend.Backend('portable')):
+    yield
+
+
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
   """A model's static facts.
@@ -61,8 +70,7 @@ class Blueprint:
     def initialize(ids: jax.Array) -> Any:
       return model.init_with_output(jax.random.key(0), Context(ids, ids, ids, training=True))
 
-    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-    with no_mesh, backend.use(backend.Backend('portable')), axes.observe_sizes() as sizes:
+    with on_no_devices(), axes.observe_sizes() as sizes:
       readout, variables = jax.eval_shape(initialize, jax.ShapeDtypeStruct((1, seq_len), jnp.int32))
     facts = flatten(variables[base_layer.FACTS])
 

@@ -41,9 +41,16 @@ class Model:
     forced_routes: jax.Array | None = None,
     record_routes: bool = False,
     cache: Any = None,
+    gradient_sinks: Weights | None = None,
   ) -> Outputs:
-    """Runs the forward pass. `forced_routes` is [B, T, M, K]."""
+    """Runs the forward pass.
+
+    `forced_routes` is [B, T, M, K]. Each of `gradient_sinks` has the shape of its weight and the
+    dtype that the weight is cast to, and gets that weight's gradient.
+    """
     variables = {base_layer.PARAMS: unflatten(weights)}
+    if gradient_sinks:
+      variables[base_layer.GRADIENT_SINKS] = unflatten(gradient_sinks)
     mutable = [base_layer.AUX_LOSSES, base_layer.SUMMARIES, base_layer.UPDATE_SIGNALS]
     if forced_routes is not None:
       variables[base_layer.FORCED_ROUTES] = unflatten(self._routes_by_path(forced_routes))

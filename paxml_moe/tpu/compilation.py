@@ -8,7 +8,8 @@ from collections.abc import Collection
 import jax
 
 from paxml_moe.program import Program
-from paxml_moe.tpu import topologies
+from paxml_moe.tpu import hlo, hlo_flops, topologies
+from paxml_moe.tpu.estimate import Transfer, step_seconds
 
 _UNITS = {'K': 2**10, 'M': 2**20, 'G': 2**30, 'T': 2**40}
 _OUT_OF_MEMORY = re.compile(r'(?:Used|temporaries \(|required[^(]*\() ?([\d.]+)([KMGT])')
@@ -33,6 +34,28 @@ class CompiledStep:
   @property
   def fits(self) -> bool:
     return self.hlo is not None and self.peak_bytes <= (self.capacity_bytes or self.peak_bytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+  """What one device does in a step, loop counts included."""
+
+  collectives: list[hlo.Collective]
+  flops: hlo_flops.Flops
+  estimated_seconds: float | None  # None off a TPU.
+
+  @classmethod
+  def of(cls, hlo_text: str, program: Program) -> 'Work':
+    collectives, flops = hlo.collectives(hlo_text), hlo_flops.count(hlo_text)
+    if program.chip is None:
+      return cls(collectives, flops, None)
+    transfers = [Transfer(one.bytes_sent, one.group_size, one.overlapped) for one in collectives]
+    updating = 2 * program.state_bytes_per_device
+    return cls(collectives, flops, step_seconds(program.chip, flops.executed, updating, transfers))
+
+  @property
+  def bytes_sent(self) -> int:
+    return sum(collective.bytes_sent for collective in self.collectives)
 
 
 def compile_step(program: Program, batch_fields: Collection[str] = ()) -> CompiledStep:

@@ -14,6 +14,7 @@ from paxml_moe.tpu.hlo_text import ArrayType, Computation, Instruction, Module
 _COLLECTIVE = re.compile(
   r'(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-start)?'
 )
+_FUSED_START = 'async-collective-start'
 _KERNEL = re.compile(r'gather_rows|combine_rows|grouped_matmul|grouped_outer_product')
 
 # For each step that takes gathered tokens, the steps that they come from.
@@ -44,6 +45,7 @@ class Collective:
     calls: Per step. A loop with no fixed count is taken to run once, and passes that only
       overflowing routing needs, never.
     in_loop: Whether a loop encloses it.
+    overlapped: Whether the compiler has made it asynchronous.
     name: Its instruction.
   """
 
@@ -53,6 +55,7 @@ class Collective:
   group_size: int
   calls: int
   in_loop: bool
+  overlapped: bool
   name: str
 
   @property
@@ -72,18 +75,25 @@ class Relayouts(NamedTuple):
   bytes: int  # What they write on one device in one step.
 
 
+def schedule(hlo_text: str) -> Iterator[tuple[Instruction, int, bool]]:
+  """Each instruction that is scheduled, with its calls per step and whether it is in a loop."""
+  return _steps(_parse(hlo_text).entry)
+
+
 def collectives(hlo_text: str) -> list[Collective]:
   """Every collective once. One that combines several dtypes is listed once for each."""
   found = []
-  for instruction, calls, in_loop in _steps(_parse(hlo_text).entry):
+  for instruction, calls, in_loop in schedule(hlo_text):
     if _continues_collective(instruction):
       continue
     for op, source, results in _collectives_in(instruction):
       by_dtype: collections.Counter[str] = collections.Counter()
       for array in results:
         by_dtype[array.dtype] += array.bytes
+      name, group = instruction.name, _group_size(source)
+      overlapped = instruction.opcode.endswith('-start') or name.startswith(_FUSED_START)
       found += [
-        Collective(op, dtype, size, _group_size(source), calls, in_loop, instruction.name)
+        Collective(op, dtype, size, group, calls, in_loop, overlapped, name)
         for dtype, size in by_dtype.items()
       ]
   return found
@@ -127,7 +137,6 @@ def _token_hops(module: Module) -> Iterator[_Hop]:
 def _steps(
   computation: Computation, calls: int = 1, in_loop: bool = False
 ) -> Iterator[tuple[Instruction, int, bool]]:
-  """Each instruction that is scheduled, with its calls per step and whether it is in a loop."""
   for instruction in computation.instructions.values():
     if instruction.opcode == 'while':
       trips = computation.module.trip_count(instruction)

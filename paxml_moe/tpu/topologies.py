@@ -7,31 +7,8 @@ from typing import Any
 
 from paxml_moe import host
 from paxml_moe.errors import RunError, UserError, suggest
+from paxml_moe.tpu.chips import CHIPS, Chip
 
-GIB = 2**30
-
-
-@dataclasses.dataclass(frozen=True)
-class Chip:
-  """Published figures, per JAX device."""
-
-  name: str
-  flops_per_second: float  # In bfloat16.
-  hbm_bytes: int  # What the compiler lets a program use.
-  hbm_bytes_per_second: float
-  link_bytes_per_second: float
-  cores_per_device: int = 1  # What the number in a slice's name counts.
-  devices_per_chip: int = 1
-  config_name: str | None = None
-  torus_dims: int = 2
-
-
-_CHIPS = {
-  'v5e': Chip('v5e', 197e12, int(15.75 * GIB), 819e9, 400e9),
-  'v5p': Chip('v5p', 459e12, 95 * GIB, 2765e9, 1200e9, 2, config_name='megacore', torus_dims=3),
-  'v6e': Chip('v6e', 918e12, int(31.24 * GIB), 1638e9, 800e9),
-  'tpu7x': Chip('tpu7x', 2307e12 / 2, int(94.74 * GIB), 7380e9 / 2, 600e9, 1, 2, 'default', 3),
-}
 _GRIDS = {
   2: {4: '2x2', 8: '2x4', 16: '4x4', 32: '4x8', 64: '8x8', 128: '8x16', 256: '16x16'},
   3: {
@@ -68,7 +45,7 @@ class Topology:
 
 _TOPOLOGIES = {
   topology.name: topology
-  for chip in _CHIPS.values()
+  for chip in CHIPS
   for topology in (Topology(chip, num_chips) for num_chips in _GRIDS[chip.torus_dims])
 }
 

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 from typing import Any
 
 import jax
@@ -41,15 +40,6 @@ def of_step(report: StepReport, blueprint: Blueprint) -> tuple[Figures, dict[str
     by_layer |= {'peak_expert_load': peaks, 'idle_experts': idle}
     figures |= {'peak_expert_load': max(peaks.values()), 'idle_experts': sum(idle.values())}
   return figures, by_layer
-
-
-def finite_or_none(value: Any) -> Any:
-  """JSON has no NaN and no infinity."""
-  if isinstance(value, dict):
-    return {key: finite_or_none(item) for key, item in value.items()}
-  if isinstance(value, list):
-    return list(map(finite_or_none, value))
-  return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _by_layer(

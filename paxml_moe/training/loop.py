@@ -23,6 +23,7 @@ from paxml_moe.training import feed
 from paxml_moe.training.evaluation import Evaluator
 from paxml_moe.training.figures import Figures
 from paxml_moe.training.monitor import Monitor
+from paxml_moe.training.profiling import Profiler
 from paxml_moe.training.reporting import Reporter
 from paxml_moe.training.state import TrainState
 from paxml_moe.training.stopping import stop_requests
@@ -42,10 +43,16 @@ class _Saved(NamedTuple):
   state: TrainState
 
 
-def train(job: Job, program: Program, folder: JobFolder, tensorboard: bool = True) -> Trained:
+def train(
+  job: Job,
+  program: Program,
+  folder: JobFolder,
+  tensorboard: bool = True,
+  profile_steps: range | None = None,
+) -> Trained:
   """Runs to the last step. A stop by a signal saves, and then raises a `RunError`."""
   with folder.locked():
-    return _Run(job, program, folder).train(tensorboard)
+    return _Run(job, program, folder).train(tensorboard, profile_steps)
 
 
 class _Run:
@@ -60,9 +67,11 @@ class _Run:
     self._record = Record(model_identity(job.config.task.model), data, job.settings())
     _check_processes_agree(self._record)
 
-  def train(self, tensorboard: bool) -> Trained:
+  def train(self, tensorboard: bool, profile_steps: range | None) -> Trained:
     program, folder, last = self._program, self._folder, self._train.num_train_steps
     saved = restore.from_newest(folder.checkpoints, self._load, set_aside=True)
+    to_run = range(saved.record.step + 1 if saved else 1, last + 1)
+    profiler = Profiler(profile_steps, to_run, folder.summaries / 'train')
     if saved and saved.record.step >= last:
       return self._already_trained(saved)
 
@@ -71,13 +80,15 @@ class _Run:
     with Saver(folder, self._train) as saver:  # First, since it makes room on a full disk.
       if saved:
         self._go_on_from(saved.record)
-      folder.write_settings(self._record.settings)
+      folder.write_config(self._job)
       step_function = _compile(lowered) if last else None
       with (
         Reporter(folder, self._record.step, last, tensorboard) as reporter,
         stop_requests() as should_stop,
+        profiler,
       ):
-        state, figures = self._run_steps(state, step_function, saver, reporter, should_stop)
+        parts = (saver, reporter, profiler, should_stop)
+        state, figures = self._run_steps(state, step_function, *parts)
         saver.close()  # While a signal still cannot cut the last write short.
     if self._record.step < last:
       raise RunError(
@@ -109,6 +120,7 @@ class _Run:
     step_function: Any,
     saver: Saver,
     reporter: Reporter,
+    profiler: Profiler,
     should_stop: Callable[[], bool],
   ) -> tuple[TrainState, Figures]:
     program, train = self._program, self._train
@@ -117,10 +129,11 @@ class _Run:
     batches = feed.prefetch(program, reader, program.batch_size)
     monitor = Monitor(program, reporter, self._record)
     for step in range(self._record.step + 1, train.num_train_steps + 1):
-      fed = next(batches)
-      state, report = step_function(state, fed.batch)
-      skipped = {'skipped_records': fed.skipped_records} if self._data.skip_broken_records else {}
-      monitor.add(report, {'step': step, **skipped})
+      with profiler.around(step, monitor.pause):
+        fed = next(batches)
+        state, report = step_function(state, fed.batch)
+        skipped = {'skipped_records': fed.skipped_records} if self._data.skip_broken_records else {}
+        monitor.add(report, {'step': step, **skipped})
       saver.check()
 
       is_last = step == train.num_train_steps

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,7 +36,7 @@ class Monitor:
     self._program, self._reporter = program, reporter
     self._pending: collections.deque[tuple[Figures, Any]] = collections.deque()
     self._waiter = concurrent.futures.ThreadPoolExecutor(1, 'monitor')
-    self._clock = time.perf_counter()
+    self._clock = self._resumed = time.perf_counter()
 
   def add(self, report: StepReport, known: Figures) -> None:
     """Takes a step that has been launched. `known` holds its `step`."""
@@ -56,6 +57,12 @@ class Monitor:
     while self._pending:
       self._report_oldest()
 
+  def pause(self, action: Callable[[], object]) -> None:
+    """Acts while the devices are idle, in time that counts for no step."""
+    concurrent.futures.wait([waiting for _, waiting in self._pending])
+    action()
+    self._resumed = time.perf_counter()
+
   def restart_clock(self) -> None:
     """Call after a pause, such as an evaluation, that is not the next step's time."""
     self._clock = time.perf_counter()
@@ -63,7 +70,8 @@ class Monitor:
   def _report_oldest(self) -> None:
     known, waiting = self._pending.popleft()
     report, finished = waiting.result()
-    seconds, self._clock = finished - self._clock, finished
+    started = max(self._clock, self._resumed) if self._resumed < finished else self._clock
+    seconds, self._clock = finished - started, finished
     program, train, step = self._program, self._program.task.train, known['step']
     figures, by_layer = figures_lib.of_step(report, program.blueprint)
     self.skipped_steps += not report.applied

@@ -32,9 +32,16 @@ def context_of(batch: Batch, training: bool = False) -> Context:
   return Context(batch.input_ids, batch.segment_ids, batch.positions, training=training)
 
 
-def tally(task: BaseTask, model: Model, weights: Weights, batch: Batch, training: bool) -> Tally:
-  ctx = context_of(batch, training)
-  outputs = model(weights, ctx, forced_routes=batch.forced_routed_experts)
+def tally(
+  task: BaseTask,
+  model: Model,
+  weights: Weights,
+  batch: Batch,
+  training: bool,
+  gradient_sinks: Weights | None = None,
+) -> Tally:
+  ctx, routes = context_of(batch, training), batch.forced_routed_experts
+  outputs = model(weights, ctx, forced_routes=routes, gradient_sinks=gradient_sinks)
   logprobs = outputs.readout.logprobs(batch.labels)
   losses, statistics = task.token_losses(logprobs, batch)
   if batch.sampler_logprobs is not None:
@@ -55,6 +62,9 @@ def gradients(
 ) -> tuple[Weights, Tally]:
   """The gradient of the whole batch's objective, for each trained weight."""
   paths = task.train.learner.trained(model.blueprint)
+  steps = task.train.accumulation_steps
+  # A cast weight's gradient is born narrow. Unless it is added to, it stays so until the update.
+  narrow = {path: spec.cast for path, spec in paths.items() if spec.cast is not None and steps == 1}
   targets, tokens = (
     jnp.where(total > 0, total, 1)
     for total in (batch.weights.sum(), (batch.segment_ids > 0).sum(dtype=jnp.float32))
@@ -65,16 +75,19 @@ def gradients(
     weights, targets, tokens = shared
 
     def objective(trained: Weights) -> tuple[jax.Array, Tally]:
-      counted = tally(task, model, weights | trained, part, training=True)
+      wide = {path: weight for path, weight in trained.items() if path not in narrow}
+      sinks = {path: trained[path] for path in narrow}
+      counted = tally(task, model, weights | wide, part, training=True, gradient_sinks=sinks)
       aux_total = sum(loss.total for loss in counted.aux_losses.values())
       return counted.loss.total / targets + aux_total / tokens, counted
 
-    return jax.vjp(objective, {path: weights[path] for path in paths}, has_aux=True)[1:]
+    sinks = {path: jnp.zeros_like(weights[path], dtype) for path, dtype in narrow.items()}
+    return jax.vjp(objective, {path: weights[path] for path in paths} | sinks, has_aux=True)[1:]
 
-  steps = task.train.accumulation_steps
   if steps == 1:
     backward, counted = forward((weights, targets, tokens), batch)
-    return backward(1.0)[0], counted
+    found = backward(1.0)[0]
+    return {path: found[path].astype(spec.dtype) for path, spec in paths.items()}, counted
 
   def accumulate(shared: tuple[Weights, Any, Any], rows: Batch) -> tuple[Weights, Tally]:
     # Each layer's gradient is added in place, so a microbatch's whole gradient never exists.

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from paxml_moe import processes
 from paxml_moe.jobs.folder import JobFolder, explaining_write_errors
-from paxml_moe.training.figures import Figures, finite_or_none
+from paxml_moe.tables import finite_or_none
+from paxml_moe.training.figures import Figures
 
 _log = logging.getLogger(__name__)
 

@@ -11,18 +11,11 @@ from jax.sharding import AxisType, NamedSharding
 
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
-from paxml_moe.tpu import hlo, topologies
+from paxml_moe.tpu import hlo, hlo_flops, topologies
 
 PROBLEM = Problem(4, 128, width=2048, hidden=128, experts=4, top_k=1, dtype='bfloat16')
 GATHERED = 4 * 128 * 2048
 FP8 = {'token_dtype': 'float8_e4m3fn', 'gradient_quantization': 'rowwise'}
-OVERLAP_FLAGS = (
-  'xla_enable_async_all_gather',
-  'xla_tpu_enable_async_collective_fusion',
-  'xla_tpu_enable_async_collective_fusion_fuse_all_gather',
-  'xla_tpu_enable_async_collective_fusion_multiple_steps',
-  'xla_tpu_overlap_compute_collective_tc',
-)
 
 
 def compiled(dispatch, topology='v5p-8', mesh=None, problem=PROBLEM):
@@ -75,6 +68,13 @@ def test_all_to_all_is_ragged_and_compiles_for_one_narrow_token():
   assert 'ragged-all-to-all' in {collective.op for collective in hlo.collectives(text)}
 
 
+def test_flops_of_a_batched_matmul_leave_out_its_windows_holes():
+  device = jax.sharding.SingleDeviceSharding(topologies.devices('v5p-8')[0])
+  x = jax.ShapeDtypeStruct((3, 5, 128, 256), jnp.bfloat16, sharding=device)
+  text = jax.jit(functools.partial(jnp.einsum, 'abik,abjk->aij')).lower(x, x).compile().as_text()
+  assert hlo_flops.count(text) == (2 * 3 * 5 * 128 * 128 * 256, 0)
+
+
 def test_collectives_count_overlapped_and_fused_forms_once_per_trip():
   mesh = mesh_of({'fsdp': 4}, topologies.devices('v5p-8'), AxisType.Auto)
   layout = functools.partial(NamedSharding, mesh)
@@ -90,8 +90,11 @@ def test_collectives_count_overlapped_and_fused_forms_once_per_trip():
   stack = jax.ShapeDtypeStruct((5, 2048, 2048), jnp.bfloat16, sharding=layout(jax.P(None, 'fsdp')))
   x = jax.ShapeDtypeStruct((8192, 2048), jnp.bfloat16, sharding=layout(jax.P('fsdp')))
   lowered = jax.jit(jax.grad(loss), out_shardings=stack.sharding).lower([stack, stack], x)
-  text = lowered.compile(dict.fromkeys(OVERLAP_FLAGS, 'true')).as_text()
+  text = lowered.compile(dict(topologies.find('v5p-8').chip.xla_flags)).as_text()
   assert 'async-collective-start' in text
+
+  product = 2 * 2048**3
+  assert hlo_flops.count(text) == (5 * 2 * 4 * product, 5 * 2 * product)
 
   found = hlo.collectives(text)
   gathers = [c for c in found if c.op == 'all-gather']

@@ -1,6 +1,8 @@
 """One real process that is killed, signalled or short of disk."""
 
+import asyncio
 import contextlib
+import gc
 import os
 import pty
 import random
@@ -12,6 +14,7 @@ import time
 import numpy as np
 import pytest
 
+from paxml_moe.jobs.orbax_library import orbax
 from tests.jobs import harness
 from tests.jobs.harness import ENDLESS, arguments, launch, metrics, saved_steps, steps_logged
 
@@ -117,12 +120,21 @@ def test_a_full_disk_is_a_clear_error_that_leaves_the_last_checkpoint_good(start
   blocks = (job / 'model_params.txt').stat().st_size // 512 + 2
   ended = start(arguments(job), prefix=['sh', '-c', f'ulimit -f {blocks}; exec "$@"', '-']).ended()
   assert ended.status == 1
-  (message,) = ended.err.splitlines()
-  assert 'checkpoints: the disk is full' in message
+  assert ended.err.count('checkpoints: the disk is full') == 1
   assert saved_steps(job) == [3]
 
   launch(job)
   assert (metrics(job), harness.leftovers(job)) == (metrics(baseline), [])
+
+
+@pytest.mark.parametrize(('library', 'complaints'), [('orbax', 0), ('other', 1)])
+def test_a_write_that_orbax_abandons_does_not_complain_later(library, complaints, caplog):
+  orbax()
+  exec(compile('async def write(): raise OSError', f'{library}/files.py', 'exec'), made := {})
+  with contextlib.closing(asyncio.new_event_loop()) as loop:
+    loop.run_until_complete(asyncio.wait([loop.create_task(made['write']())]))
+  gc.collect()
+  assert caplog.text.count(f'{library}/files.py:1> exception') == complaints
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def test_listing_and_a_mistyped_flag_import_no_tensorflow(flag, status):
     (['--mode=trian'], 'Did you mean train'),
     (['--NUM_LAYERS=2'], 'Did you mean --fdl.NUM_LAYERS'),
     (['--fdl.NUM_LAYERS'], 'needs a value'),
-    (['--input=x'], '--input is for --mode=score or decode'),
+    (['--input=x'], '--input is for --mode=report or score or decode'),
     (['--mode=score'], 'needs --input'),
     (['--cpu_devices=0'], 'positive whole number'),
     (['--num_hosts=2'], 'need --server_addr and --host_idx'),
@@ -35,6 +35,18 @@ def test_listing_and_a_mistyped_flag_import_no_tensorflow(flag, status):
     (
       ['--fdl.MOE_DISPATCH=dense', '--fdl.MOE_TOKEN_DTYPE=float8_e4m3fn', '--mode=describe'],
       'ring',
+    ),
+    (['--mode=plan'], 'needs a topology'),
+    (['--profile_steps=5-2'], 'FIRST-LAST'),
+    (['--fdl.XLA_FLAGS={xla_nonsense: 1}'], "No such compile option: 'xla_nonsense'"),
+    (
+      [
+        '--fdl.TOPOLOGY=v5p-8',
+        '--fdl.ICI_MESH_SHAPE={fsdp: 4}',
+        '--fdl.XLA_FLAGS={xla_enable_async_all_gathr: None}',
+        '--mode=describe',
+      ],
+      'Did you mean xla_enable_async_all_gather',
     ),
     (['--mode=eval', '--cpu_devices=1'], 'no checkpoint'),
     (['--mode=sweep', '--fdl.NUM_LAYER=2'], 'Did you mean NUM_LAYERS'),
@@ -93,6 +105,8 @@ def test_an_experiment_with_a_topology_is_compiled_for_it_and_says_so(launch, tm
   assert 'all-gather' in {collective['op'] for collective in result['collectives']}
   hlo = (tmp_path / 'runs/Tiny/train_step.hlo.txt').read_text()
   assert 'splash_mha' in hlo and 'grouped_matmul' in hlo
+  assert any(collective['overlapped'] for collective in result['collectives'])
+  assert result['recomputed_flops_per_device'] == 0 and 0 < result['estimated_mfu'] < 1
 
 
 @pytest.mark.slow

@@ -8,11 +8,10 @@ from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.base_layer import Layer
+from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.metrics import Sum
-
-TOKEN_AXES = ('batch', 'length')
 
 
 class Dispatch(Layer):

@@ -6,7 +6,8 @@ import jax
 from flax import linen as nn
 
 from paxml_moe import sharding
-from paxml_moe.layers.moe.dispatch.base import TOKEN_AXES, Dispatch, weighted_hidden
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.layers.moe.dispatch.base import Dispatch, weighted_hidden
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 
 

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe import sharding
+from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.experts import layout, passes
 from paxml_moe.kernels.experts.choice import kernels_for
 from paxml_moe.kernels.experts.matmul import grouped_matmul
 from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.kernels.experts.ring import Ring
-from paxml_moe.layers.moe.dispatch.base import TOKEN_AXES, Dispatch, weighted_hidden
+from paxml_moe.layers.moe.dispatch.base import Dispatch, weighted_hidden
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import split_by
@@ -66,7 +67,9 @@ class SortedDispatch(Dispatch):
       tokens, ids, weights = (array.reshape(-1, array.shape[-1]) for array in (x, *routing))
       most_slots = ids.size * sharding.num_shards('experts')
       wanted = ids.size * (self.buffer_factor or _DEFAULT_BUFFER_FACTOR)
-      shard = Shard(kernels, expert_axes, math.ceil(min(wanted, most_slots)))
+      capacity = math.ceil(min(wanted, most_slots))
+      fill = min(ids.size / capacity, 1)
+      shard = Shard(dataclasses.replace(kernels, fill=fill), expert_axes, capacity)
 
       def one_pass(ids: jax.Array, inputs: tuple[jax.Array, jax.Array, ExpertBank]) -> jax.Array:
         tokens, weights, experts = inputs

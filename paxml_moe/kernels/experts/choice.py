@@ -3,18 +3,9 @@
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.kernels.experts.tile_loop import TileLoopKernels
+from paxml_moe.tpu import chips
 
 CPU_ROW_TILE = 512
-
-# (rows, inner, columns) by device kind. A tile of r rows does r FLOPs per byte of weights that it
-# reads, so chips that multiply faster for their memory's speed get taller ones.
-TPU_TILES = {
-  'TPU v5': (256, 2048, 1024),  # The two names of v5p.
-  'TPU v5p': (256, 2048, 1024),
-  'TPU v6 lite': (512, 2048, 1024),
-  'TPU7x': (512, 1024, 1024),
-}
-OTHER_TPU_TILES = (256, 1024, 512)
 
 
 def kernels_for(
@@ -28,7 +19,8 @@ def kernels_for(
     return Kernels(rows or 1, has_ragged_exchange=not on_cpu)
   from paxml_moe.kernels.experts.tpu import PallasKernels  # Pallas is slow to import.
 
-  defaults = TPU_TILES.get(backend.device_kind, OTHER_TPU_TILES)
+  chip = chips.of_kind(backend.device_kind)
+  defaults = chip.expert_tiles if chip else chips.DEFAULT_EXPERT_TILES
   return PallasKernels(
     row_tile=rows or defaults[0],
     has_ragged_exchange=not on_cpu,

@@ -24,10 +24,12 @@ class Kernels:
   Attributes:
     row_tile: The most rows in a tile. Small loads get smaller tiles.
     has_ragged_exchange: Whether the devices have `jax.lax.ragged_all_to_all`.
+    fill: The share of a buffer that an even load takes. It only tells a compiler what to expect.
   """
 
   row_tile: int
   has_ragged_exchange: bool
+  fill: float = dataclasses.field(default=1.0, kw_only=True)
 
   min_group_tiles: ClassVar[int] = 0
   needs_3d: ClassVar[bool] = False

@@ -41,8 +41,11 @@ class PallasKernels(Kernels):
   def matmul(
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
-    blocks = (self.inner_tile, self.column_tile)
-    return tpu_matmul.matmul(xs, weights, plan, row_shape, transposed, blocks, self.interpret)
+    return tpu_matmul.matmul(xs, weights, plan, row_shape, transposed, self._settings)
 
   def _outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
-    return tpu_matmul.outer_product(x, y, plan, shape, self.column_tile, self.interpret)
+    return tpu_matmul.outer_product(x, y, plan, shape, self._settings)
+
+  @property
+  def _settings(self) -> tpu_matmul.Settings:
+    return tpu_matmul.Settings(self.inner_tile, self.column_tile, self.fill, self.interpret)

@@ -21,6 +21,15 @@ Ref = Any
 _VMEM_MARGIN = 4 << 20
 
 
+class Settings(NamedTuple):
+  """As in `PallasKernels`."""
+
+  inner_tile: int
+  column_tile: int
+  fill: float
+  interpret: Any
+
+
 class _Axis(NamedTuple):
   """An axis of the weights, how rows hold it, and its block size."""
 
@@ -57,23 +66,22 @@ def _fit(first: _Axis, second: _Axis) -> tuple[_Axis, _Axis]:
   return beside(first, second), beside(second, first)
 
 
-@jax.jit(static_argnames=('row_shape', 'transposed', 'blocks', 'interpret'))
+@jax.jit(static_argnames=('row_shape', 'transposed', 'settings'))
 def matmul(
   xs: list[Array],
   weights: list[list[Array]],
   plan: Plan,
   row_shape: layout.RowShape,
   transposed: bool,
-  blocks: tuple[int, int],
-  interpret: Any,
+  settings: Settings,
 ) -> list[Array]:
-  """See `Kernels.matmul`. `blocks` are the wanted sizes of the inner and the output axis."""
+  """See `Kernels.matmul`."""
   x, weight, tile = xs[0], weights[0][0], plan.tile
   order = -1 if transposed else 1
   inner_size, outer_size = weight.shape[1:][::order]
   inner, outer = _fit(
-    _Axis(inner_size, x.shape[1:], blocks[0] * 2 // x.itemsize),
-    _Axis(outer_size, row_shape, blocks[1]),
+    _Axis(inner_size, x.shape[1:], settings.inner_tile * 2 // x.itemsize),
+    _Axis(outer_size, row_shape, settings.column_tile),
   )
   inputs, outputs = len(xs), len(weights[0])
 
@@ -115,19 +123,21 @@ def matmul(
       scratch_shapes=[pltpu.VMEM((outputs, tile, outer.block), jnp.float32)],
     ),
     compiler_params=_compiler_params(blocks_size * x.itemsize, outputs * tile * outer.block),
-    cost_estimate=_cost(len(x), weight.shape, x.itemsize, matrices=inputs * outputs),
-    interpret=interpret,
+    cost_estimate=_cost(
+      len(x) * settings.fill, weight.shape, x.itemsize, matrices=inputs * outputs
+    ),
+    interpret=settings.interpret,
     name='grouped_matmul',
   )(plan.tile_group, xs, weights)
   return list(results)
 
 
-@jax.jit(static_argnames=('shape', 'target', 'interpret'))
+@jax.jit(static_argnames=('shape', 'settings'))
 def outer_product(
-  x: Array, y: Array, plan: Plan, shape: tuple[int, ...], target: int, interpret: Any
+  x: Array, y: Array, plan: Plan, shape: tuple[int, ...], settings: Settings
 ) -> Array:
   """See `Kernels.outer_products`. Every group must have a tile, or its result is not written."""
-  tile = plan.tile
+  tile, target = plan.tile, settings.column_tile
   left, right = _fit(_Axis(shape[1], x.shape[1:], target), _Axis(shape[2], y.shape[1:], target))
 
   def kernel(group: Ref, x: Ref, y: Ref, out: Ref, total: Ref) -> None:
@@ -160,8 +170,8 @@ def outer_product(
       scratch_shapes=[pltpu.VMEM(block, jnp.float32)],
     ),
     compiler_params=_compiler_params(blocks_size * x.itemsize, math.prod(block)),
-    cost_estimate=_cost(len(x), shape, x.itemsize, matrices=1),
-    interpret=interpret,
+    cost_estimate=_cost(len(x) * settings.fill, shape, x.itemsize, matrices=1),
+    interpret=settings.interpret,
     name='grouped_outer_product',
   )(plan.tile_group, x, y)
 
@@ -179,11 +189,10 @@ def _compiler_params(block_bytes: int, accumulator_size: int) -> pltpu.CompilerP
   )
 
 
-def _cost(rows: int, shape: tuple[int, ...], itemsize: int, matrices: int) -> pl.CostEstimate:
-  """The cost with a full buffer."""
+def _cost(rows: float, shape: tuple[int, ...], itemsize: int, matrices: int) -> pl.CostEstimate:
   _, height, width = shape
   return pl.CostEstimate(
-    flops=matrices * 2 * rows * height * width,
+    flops=round(matrices * 2 * rows * height * width),
     transcendentals=0,
-    bytes_accessed=matrices * itemsize * (math.prod(shape) + rows * (height + width)),
+    bytes_accessed=round(matrices * itemsize * (math.prod(shape) + rows * (height + width))),
   )

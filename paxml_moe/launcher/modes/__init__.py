@@ -14,10 +14,18 @@ class Mode:
 
 
 MODES = {
-  'train': Mode('train, evaluate at intervals, and save'),
+  'train': Mode('train, evaluate at intervals, and save', takes=('profile_steps',)),
+  'grid': Mode('train each point of a grid, and rank them', ('exp', 'grid'), ('profile_steps',)),
+  'report': Mode(
+    'an HTML page of the job folders that follow',
+    (),
+    ('folders', 'input', 'output'),
+    configures=False,
+  ),
   'eval': Mode('evaluate the newest checkpoint'),
   'describe': Mode('print the knobs, layers, shardings and sizes', takes=('against',)),
   'compile': Mode('compile the training step for its TPU topology', takes=('forced_routes',)),
+  'plan': Mode('rank meshes for a topology, and compile the best', takes=('top',)),
   'score': Mode('log-probabilities and routes of given tokens', ('exp', 'input', 'output')),
   'decode': Mode('sample continuations', ('exp', 'input'), ('output',)),
   'export': Mode('write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',)),

@@ -51,6 +51,12 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
     ('FLOPs per step', f'{result["flops_per_step"]:.4g}'),
     ('State per device', format_bytes(result['state_bytes_per_device'])),
   ]
+  if program.chip and program.blueprint.routers:
+    rows.append(
+      ('Default expert tiles', '{} rows, {} inner, {} columns'.format(*program.chip.expert_tiles))
+    )
+  for place, flag in enumerate(program.xla_flags.items()):
+    rows.append(('' if place else 'XLA flags', '{}={}'.format(*flag)))
   print(format_table(rows))
 
 

@@ -14,10 +14,12 @@ _log = logging.getLogger(__name__)
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  program = launch.program
+  program, flags = launch.program, launch.flags
   prompt = _sample_prompt(launch)
   _log.info('Training on %s, in %s.', launch.job.train_input.data, launch.folder.path)
-  trained = loop.train(launch.job, program, launch.folder, launch.flags.enable_summary_writer)
+  trained = loop.train(
+    launch.job, program, launch.folder, flags.enable_summary_writer, flags.profile_steps
+  )
   if prompt is not None and launch.tokenizer is not None:
     (rollout,) = Sampler(program, launch.tokenizer)(trained.weights, [prompt])
     _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))

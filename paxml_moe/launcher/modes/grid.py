@@ -1,0 +1,143 @@
+"""`--mode=grid`."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import math
+import multiprocessing
+import os
+import re
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from paxml_moe import host
+from paxml_moe.config import values
+from paxml_moe.config.job import Job, Overrides, configure
+from paxml_moe.errors import RunError, UserError
+from paxml_moe.launcher import main
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.tables import format_table, printable
+
+_log = logging.getLogger(__name__)
+_LONGEST_NAME = 120
+_ANY_DEVICE_COUNT = 4096  # The real devices must stay free for the points.
+
+Point = dict[str, values.Typed]
+
+
+def run(launch: Launch) -> list[dict[str, Any]]:
+  flags = launch.flags
+  points = [
+    dict(zip(flags.grid, one, strict=True)) for one in itertools.product(*flags.grid.values())
+  ]
+  _check(launch, points)
+  name = launch.experiment_class.__name__
+  home = launch.folder_called(f'{name}-grid').path
+  rows = []
+  for number, point in enumerate(points, 1):
+    folder = home / _folder_name(point)
+    _log.info('\nPoint %d of %d: %s', number, len(points), folder.name)
+    settings = [f'--fdl.{knob}={text}' for knob, text in point.items()]
+    outcome = _train([*flags.point_arguments, *settings, '--mode=train', f'--job_log_dir={folder}'])
+    point_values = {knob: values.parse(text) for knob, text in point.items()}
+    rows.append({'point': point_values, 'job_log_dir': str(folder), **outcome})
+
+  finished = [row for row in rows if row['error'] is None]
+  measure = 'loss' if any(row['eval_loss'] is None for row in finished) else 'eval_loss'
+  rows.sort(key=lambda row: (row['error'] is not None, _or_worst(row[measure])))
+  _print_ranking(rows, measure)
+  print(f'\nTo see the runs: --mode=report {home}')
+  if failed := len(rows) - len(finished):
+    raise RunError(f'{failed} of {len(rows)} points failed. The same command tries again.', rows)
+  return rows
+
+
+def _check(launch: Launch, points: list[Point]) -> None:
+  """A wrong name or type is found before any point trains, and so is what stops every point."""
+  flags, errors = launch.flags, []
+  for point in points:
+    extra = Overrides.of(point)
+    knobs = {**flags.overrides.knobs, **extra.knobs}
+    experiment = configure(launch.experiment_class, knobs, flags.mini, lambda: _ANY_DEVICE_COUNT)
+    try:
+      Job(experiment, Overrides(knobs, [*flags.overrides.edits, *extra.edits]))
+    except UserError as error:
+      errors.append(error)
+  if len(errors) == len(points):
+    raise errors[0]
+
+
+def _folder_name(point: Point) -> str:
+  """The same for every spelling of the same values, and another for any others."""
+  exact = ','.join(f'{knob}={values.parse(text)}' for knob, text in sorted(point.items()))
+  name = re.sub(r'[^\w.,=+-]+', '_', exact, flags=re.ASCII)[:_LONGEST_NAME]
+  return name if name == exact else f'{name}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}'
+
+
+def _train(argv: list[str]) -> dict[str, Any]:
+  """In a process of its own, so that no crash ends the grid and each point gets all the memory."""
+  context = multiprocessing.get_context('spawn')
+  receiver, sender = context.Pipe(duplex=False)
+  process = context.Process(target=_train_here, args=(argv, sender))
+  process.start()
+  sender.close()
+  with _passing_on_stops(process) as stops:
+    try:
+      outcome = json.loads(receiver.recv())
+    except EOFError:
+      outcome = {}
+    process.join()
+  if stops:
+    raise RunError('The grid was stopped. The same command resumes it.')
+  died = f'Its process ended with status {process.exitcode}.'
+  return dict.fromkeys(('step', 'loss', 'eval_loss')) | {'error': died} | outcome
+
+
+def _train_here(argv: list[str], sender: Any) -> None:
+  host.exit_with_parent()
+  main.prepare_process()
+  try:
+    outcome = {**main.run(argv), 'error': None}
+  except (UserError, RunError) as error:
+    _log.warning('This point failed: %s', error)
+    outcome = {'error': str(error)}
+  except KeyboardInterrupt:
+    return
+  sender.send(json.dumps(outcome))
+
+
+@contextlib.contextmanager
+def _passing_on_stops(process: Any) -> Iterator[list[int]]:
+  """Lets the point save before the grid ends."""
+  stops: list[int] = []
+
+  def stop(number: int, _: Any) -> None:
+    stops.append(number)
+    with contextlib.suppress(ProcessLookupError):
+      os.kill(process.pid, signal.SIGTERM)
+
+  numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+  heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+  earlier = {number: signal.signal(number, stop) for number in heeded}
+  try:
+    yield stops
+  finally:
+    for number, handler in earlier.items():
+      signal.signal(number, handler)
+
+
+def _or_worst(loss: float | None) -> float:
+  return loss if loss is not None and math.isfinite(loss) else math.inf
+
+
+def _print_ranking(rows: list[dict[str, Any]], measure: str) -> None:
+  table = [('rank', *rows[0]['point'], measure)]
+  for rank, row in enumerate(rows, 1):
+    if row['error'] is None:
+      table.append((str(rank), *row['point'].values(), f'{_or_worst(row[measure]):.4f}'))
+    else:
+      table.append(('-', *row['point'].values(), f'failed: {row["error"].splitlines()[0][:100]}'))
+  print(f'\n{printable(format_table(table))}')

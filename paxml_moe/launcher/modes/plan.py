@@ -1,0 +1,111 @@
+"""`--mode=plan`."""
+
+import logging
+import shlex
+from typing import Any
+
+from paxml_moe.errors import RunError, UserError
+from paxml_moe.launcher import runtime
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.planning import advice
+from paxml_moe.planning.search import Candidate, candidates
+from paxml_moe.tables import format_bytes, format_table
+from paxml_moe.tpu import topologies
+from paxml_moe.tpu.compilation import CompiledStep, compile_step
+
+_log = logging.getLogger(__name__)
+_DEFAULT_TOP = 3
+_SHOWN = 12
+
+
+def run(launch: Launch) -> list[dict[str, Any]]:
+  job, topology = launch.job, launch.job.task.mesh.topology
+  if topology is None or launch.topology_size is None:
+    raise UserError('--mode=plan needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
+  chip = topologies.find(topology).chip
+  valid = candidates(job, launch.topology_size, chip, fixed=launch.flags.overrides.knobs)
+  ranked = [one for one in valid if one.estimated_bytes <= chip.hbm_bytes]
+  _log.info(
+    '%s has %d valid settings on %s. By estimate, %d fit.',
+    *(job.name, len(valid), topology, len(ranked)),
+  )
+  smallest = min(valid, key=lambda one: one.estimated_bytes)
+  ranked = ranked or [smallest]
+  compiled = _compile_the_best(launch, ranked, chip.hbm_bytes)
+  rows = [_row(launch, one, compiled.get(place)) for place, one in enumerate(ranked)]
+  _print_table(ranked, compiled)
+
+  if compiled:
+    best = next((row for row in rows if row['fits']), None)
+  else:
+    best = rows[0] if smallest.estimated_bytes <= chip.hbm_bytes else None
+  if best is None:
+    tightest = job.with_knobs(smallest.knobs)
+    program = tightest.program(launch.topology_size)
+    print(f'\nThe smallest is {shlex.join(_flags(smallest))}')
+    print(advice.explain(tightest, program, launch.batch_fields(program)))
+    raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
+  print(f'\nThe fastest by estimate{" that fits" if compiled else "; it was not compiled"}:')
+  print(f'  {shlex.join([f"--exp={launch.flags.exp}", *best["overrides"]])}')
+  return rows
+
+
+def _compile_the_best(
+  launch: Launch, ranked: list[Candidate], capacity: int
+) -> dict[int, CompiledStep]:
+  """By place: the best setting of each of the best meshes, and as many again while none fits."""
+  top = _DEFAULT_TOP if launch.flags.top is None else launch.flags.top
+  runtime.keep_compilations()
+  compiled: dict[int, CompiledStep] = {}
+  for place, candidate in enumerate(ranked):
+    fitting = [ranked[at].layout.sizes for at, step in compiled.items() if step.fits]
+    too_large = [ranked[at].estimated_bytes for at, step in compiled.items() if not step.fits]
+    if len(compiled) >= (top if fitting else 2 * top):
+      break
+    memory = candidate.layout.memory
+    hopeless = memory.weights + memory.optimizer > capacity or any(
+      candidate.estimated_bytes >= size for size in too_large
+    )
+    if not hopeless and candidate.layout.sizes not in fitting:
+      _log.info('Compiling %s', shlex.join(_flags(candidate)))
+      program = launch.job.with_knobs(candidate.knobs).program(launch.compiler_devices)
+      compiled[place] = compile_step(program, launch.batch_fields(program))
+  return compiled
+
+
+def _flags(candidate: Candidate) -> list[str]:
+  return [f'--fdl.{name}={value}'.replace("'", '') for name, value in candidate.knobs.items()]
+
+
+def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dict[str, Any]:
+  ours = _flags(candidate)
+  replaced = tuple(flag.partition('=')[0] + '=' for flag in ours)
+  theirs = [flag for flag in launch.flags.override_flags if not flag.startswith(replaced)]
+  return {
+    'mesh': candidate.knobs['ICI_MESH_SHAPE'],
+    'overrides': theirs + ours,
+    'peak_hbm_bytes': step and step.peak_bytes,
+    'fits': step and step.fits,
+    'estimated_step_seconds': candidate.estimated_seconds,
+    'estimated_hbm_bytes': round(candidate.estimated_bytes),
+  }
+
+
+def _print_table(ranked: list[Candidate], compiled: dict[int, CompiledStep]) -> None:
+  rows = [('', 'mesh', 'dispatch', 'microbatches', 'estimated step', 'estimated peak', 'compiled')]
+  for place, candidate in enumerate(ranked):
+    if (step := compiled.get(place)) or place < _SHOWN:
+      layout = candidate.layout
+      mesh = ', '.join(f'{axis} {size}' for axis, size in candidate.knobs['ICI_MESH_SHAPE'].items())
+      rows.append(
+        (
+          str(place + 1),
+          mesh + ', ZeRO-1' * layout.zero1,
+          layout.dispatch or '-',
+          str(layout.accumulation_steps),
+          f'{candidate.estimated_seconds:.3g} s',
+          format_bytes(candidate.estimated_bytes),
+          f'{format_bytes(step.peak_bytes)}, {"fits" if step.fits else "too much"}' if step else '',
+        )
+      )
+  print(format_table(rows))

@@ -1,0 +1,29 @@
+"""`--mode=report`."""
+
+import pathlib
+from typing import Any
+
+from paxml_moe.errors import UserError
+from paxml_moe.launcher.launch import Launch, make_room_for
+from paxml_moe.report import page, runs
+
+
+def run(launch: Launch) -> list[dict[str, Any]]:
+  flags = launch.flags
+  places = [*flags.folders, *filter(None, [flags.input, flags.job_log_dir])]
+  if bool(places) == bool(flags.exp):
+    raise UserError('--mode=report takes job folders, as in --mode=report runs/*, or else --exp.')
+  found = runs.find(places or [str(launch.folder_called(launch.experiment_class.__name__).path)])
+  make_room_for(output := flags.output or 'report.html')
+  pathlib.Path(output).write_text(page.render(found), 'utf-8', errors='backslashreplace')
+  print(f'Wrote {output}, with {", ".join(one.name for one in found)}.')
+  return [
+    {
+      'name': one.name,
+      'step': one.steps,
+      'loss': one.last('loss'),
+      'eval_loss': one.last('eval_loss'),
+      'dead_experts': one.dead_experts,
+    }
+    for one in found
+  ]

@@ -1,0 +1,1 @@
+"""Estimates of memory and time that need no compiler, and the search for a good mesh."""

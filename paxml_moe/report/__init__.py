@@ -1,0 +1,1 @@
+"""Job folders as one self-contained HTML page."""

@@ -1,0 +1,81 @@
+"""What a report shows of a job folder."""
+
+import collections
+import dataclasses
+import glob
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from paxml_moe.errors import UserError
+from paxml_moe.jobs.folder import JobFolder
+
+_RECENT_SHARE = 0.1
+CURVES = ('loss', 'eval_loss', 'aux_loss', 'grad_norm', 'tokens_per_second_per_device')
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+  """One job folder.
+
+  Attributes:
+    curves: By name, [2, N]: the steps at which it is finite, and its values there.
+    loads: By layer, the tokens [E] that each expert got in the summaries of `load_steps`.
+    load_steps: The first and last step of those: the last tenth of the run.
+  """
+
+  name: str
+  steps: int
+  settings: dict[str, str]
+  curves: dict[str, np.ndarray]
+  loads: dict[str, np.ndarray]
+  load_steps: tuple[int, int] | None
+
+  @classmethod
+  def read(cls, name: str, folder: JobFolder) -> 'Run':
+    points, steps = collections.defaultdict(list), 0
+    for row in folder.metrics.read():
+      steps = row['step']
+      for curve in CURVES:
+        if isinstance(value := row.get(curve), int | float) and math.isfinite(value):
+          points[curve].append((steps, value))
+    curves = {curve: np.array(found).T for curve, found in points.items()}
+
+    summarized = [row['step'] for row in folder.layer_metrics.read() if 'expert_load' in row]
+    recent = [step for step in summarized if step >= (1 - _RECENT_SHARE) * summarized[-1]]
+    loads: dict[str, np.ndarray] = {}
+    for row in folder.layer_metrics.read() if recent else ():
+      for layer, load in row.get('expert_load', {}).items() if row['step'] >= recent[0] else ():
+        loads[layer] = loads.get(layer, 0) + np.array(load, float)
+    load_steps = (recent[0], recent[-1]) if recent else None
+    return cls(name, steps, folder.read_settings(), curves, loads, load_steps)
+
+  def last(self, curve: str) -> float | None:
+    return float(self.curves[curve][1, -1]) if curve in self.curves else None
+
+  @property
+  def dead_experts(self) -> int:
+    return sum(int((load == 0).sum()) for load in self.loads.values())
+
+
+def find(places: Sequence[str]) -> list[Run]:
+  """Each place is a job folder, a folder of them, or a glob."""
+  folders: dict[str, JobFolder] = {}
+  for place in places:
+    matches = [place] if JobFolder(place).path.exists() else sorted(glob.glob(place))
+    jobs = [job for match in matches for job in _jobs_in(JobFolder(match))]
+    if not jobs:
+      raise UserError(f'{place} is no job folder, and holds none: there is no metrics.jsonl.')
+    folders |= {str(job.path): job for job in jobs}
+  # Names keep as much of each path as tells them apart.
+  shared = os.path.commonprefix([os.path.dirname(path).split('/') for path in folders])
+  return [Run.read('/'.join(path.split('/')[len(shared) :]), job) for path, job in folders.items()]
+
+
+def _jobs_in(folder: JobFolder) -> list[JobFolder]:
+  if folder.metrics.path.exists():
+    return [folder]
+  inside = map(JobFolder, sorted(map(str, folder.path.iterdir())) if folder.path.is_dir() else ())
+  return [job for job in inside if job.metrics.path.exists()]

@@ -1,0 +1,70 @@
+"""Counts the matmul FLOPs that one device runs in a step, from its optimized TPU HLO."""
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from paxml_moe.tpu import hlo
+from paxml_moe.tpu.hlo_text import Instruction
+
+_RECOMPUTED = 'rematted_computation'  # JAX's scope for what a backward pass computes again.
+# How many products of the size of query · key, and of weights · value, each kernel makes.
+_SPLASH_PRODUCTS = {'fwd': (1, 1), 'dq': (2, 1), 'dkv': (2, 2)}
+
+
+class Flops(NamedTuple):
+  executed: int
+  recomputed: int  # The part of them that remat adds.
+
+
+def count(hlo_text: str) -> Flops:
+  """Experts are taken to have even loads, and attention to visit the whole causal triangle."""
+  executed = recomputed = 0
+  for step, calls, _ in hlo.schedule(hlo_text):
+    for part in step.with_contents():
+      flops = calls * _flops_of(part)
+      executed += flops
+      recomputed += flops * (_RECOMPUTED in (part.attribute(r'op_name="([^"]*)"') or ''))
+  return Flops(executed, recomputed)
+
+
+def _flops_of(instruction: Instruction) -> int:
+  if instruction.opcode == 'convolution':
+    return _convolution_flops(instruction)
+  if instruction.opcode != 'custom-call':
+    return 0
+  if splash := re.search(r'splash_m[hq]a_(fwd|dq|dkv)', instruction.name):
+    return _splash_flops(instruction, *_SPLASH_PRODUCTS[splash[1]])
+  return int(instruction.attribute(r'"cost_estimate":\{"flops":"?(\d+)') or 0)
+
+
+def _splash_flops(kernel: Instruction, key_products: int, value_products: int) -> int:
+  arrays = (array for operand in kernel.operands for array in operand.arrays)
+  query, key, value, *_ = (array.dims for array in arrays if array.dtype in ('bf16', 'f32'))
+  pairs = math.prod(query[:-1]) * key[-2] // 2
+  return 2 * pairs * (key_products * key[-1] + value_products * value[-1])
+
+
+def _convolution_flops(convolution: Instruction) -> int:
+  """A TPU has every matmul as a convolution, whose window holds any further dimensions."""
+  labels = re.split('_|->', str(convolution.attribute(r'dim_labels=(\w+->\w+)')))
+  inputs, kernel, result = (
+    dict(zip(letters, instruction.arrays[0].dims, strict=True))
+    for letters, instruction in zip(labels, [*convolution.operands, convolution], strict=True)
+  )
+  window = dict(re.findall(r'(\w+)=(\S+)', convolution.attribute(r'window=\{(.*?)\}') or ''))
+
+  def setting(name: str, dim: str, default: int) -> int:
+    return int(window[name].split('x')[int(dim)].split('_')[0]) if name in window else default
+
+  def taps(dim: str) -> int:
+    """How many (result, kernel) pairs along `dim` meet an input, and not padding or a hole."""
+    starts = np.arange(result[dim]) * setting('stride', dim, 1) - setting('pad', dim, 0)
+    places = starts[:, None] + np.arange(kernel[dim]) * setting('rhs_dilate', dim, 1)
+    index, hole = np.divmod(places, setting('lhs_dilate', dim, 1))
+    return int(np.sum((hole == 0) & (index >= 0) & (index < inputs[dim])))
+
+  spatial = math.prod(taps(dim) for dim in result if dim.isdigit())
+  return 2 * result['b'] * result['f'] * kernel['i'] * spatial

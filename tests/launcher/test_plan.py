@@ -1,0 +1,83 @@
+import shlex
+
+import pytest
+
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.experiments.families.llama4 import Llama4Explicit128E
+from paxml_moe.planning import advice
+from paxml_moe.planning.workload import Workload
+from paxml_moe.tpu import estimate, topologies
+from paxml_moe.tpu.estimate import Transfer
+from tests import tiny
+
+SMALL = ['MODEL_DIMS=128', 'NUM_HEADS=1', 'NUM_KV_HEADS=1', 'MAX_SEQ_LEN=128', 'EXPERT_DIMS=128']
+ON_V5P = [f'--fdl.{one}' for one in (*SMALL, 'TOPOLOGY=v5p-8', 'FPROP_DTYPE=bfloat16')]
+
+
+def test_every_listed_setting_is_valid_and_they_come_fastest_first(launch):
+  status, rows, printed = launch('--mode=plan', '--top=0', '--fdl.TOPOLOGY=v5p-8')
+  seconds = [row['estimated_step_seconds'] for row in rows]
+  assert status == 0 and seconds == sorted(seconds) and 'not compiled' in printed
+  assert {(row['fits'], row['peak_hbm_bytes']) for row in rows} == {(None, None)}
+  # Four devices over five axes: one axis takes them all, or two take two each.
+  assert len({str(row['mesh']) for row in rows}) == 5 + 10
+  assert any('--fdl.MOE_DISPATCH=all_to_all' in row['overrides'] for row in rows)
+  assert shlex.split(printed.splitlines()[-1])[1:] == rows[0]['overrides']
+  for row in rows[0], rows[-1]:
+    _, described, _ = launch('--mode=describe', *row['overrides'])
+    assert described['knobs']['ICI_MESH_SHAPE'] == row['mesh']
+
+
+def test_plan_keeps_what_the_user_has_fixed_and_skips_what_cannot_work(launch):
+  fixed = ['TOPOLOGY=v5p-8', 'GRADIENT_ACCUMULATION_STEPS=2', 'MOE_TOKEN_DTYPE=float8_e4m3fn']
+  _, rows, _ = launch('--mode=plan', '--top=0', *(f'--fdl.{one}' for one in fixed))
+  assert all({f'--fdl.{one}' for one in fixed} <= set(row['overrides']) for row in rows)
+  dispatches = {flag for row in rows for flag in row['overrides'] if 'DISPATCH' in flag}
+  assert dispatches == {'--fdl.MOE_DISPATCH=ring', '--fdl.MOE_DISPATCH=ring_3d'}
+
+
+def test_a_model_too_large_for_any_mesh_is_explained_without_a_compilation(launch):
+  status, _, printed = launch('--mode=plan', '--fdl.TOPOLOGY=v5p-8', '--fdl.VOCAB_SIZE=2e9')
+  assert status == 1 and 'Compiling' not in printed
+  assert 'Optimizer state' in printed and 'A TOPOLOGY twice as large' in printed
+
+
+@pytest.mark.slow
+def test_the_best_plan_compiles_to_the_peak_that_it_reports(launch):
+  _, (best, *others), _ = launch('--mode=plan', '--top=1', *ON_V5P)
+  assert best['fits'] and {row['fits'] for row in others} == {None}
+  _, compiled, _ = launch('--mode=compile', *best['overrides'])
+  assert compiled['peak_hbm_bytes'] == best['peak_hbm_bytes']
+
+
+def test_a_rematerialized_block_keeps_its_input_and_little_else():
+  def saved(policy, layers):
+    program = tiny.program_of(CHECKPOINT_POLICY=policy, NUM_LAYERS=layers)
+    return Workload.of(program).saved_bytes_per_row
+
+  one_input = 4 * tiny.Tiny.MAX_SEQ_LEN * tiny.Tiny.MODEL_DIMS
+  assert saved('save_nothing', 3) - saved('save_nothing', 2) == one_input
+  assert saved('save_everything', 3) - saved('save_everything', 2) > 10 * one_input
+
+
+def test_advice_gives_the_state_that_the_real_layout_has_and_the_largest_saving_first():
+  mesh = {'data': 8, 'fsdp': 8, 'expert': 8}
+  job = Job.create(Llama4Explicit128E, Overrides({'ICI_MESH_SHAPE': mesh, 'NUM_LAYERS': 4}))
+  program = job.program(512)
+  lines = advice.explain(job, program, ()).splitlines()
+  assert lines[1].split() == ['Weights', f'{program.state_bytes_per_device / 3 / 2**30:.2f}', 'GiB']
+  first, second, *_ = lines[lines.index('What would help, by estimate:') + 1 :]
+  assert 'to fsdp' in first and 'ZERO1=True' in second
+
+
+def test_only_overlapped_traffic_hides_behind_matmuls():
+  chip = topologies.find('v5p-1024').chip
+  a_second = chip.link_bytes_per_second / 2
+
+  def seconds(*transfers):
+    return estimate.step_seconds(chip, 2 * chip.flops_per_second, 0, transfers)
+
+  assert seconds(Transfer(a_second, 512, overlapped=True)) == seconds()
+  assert seconds(Transfer(a_second, 512, overlapped=False)) == pytest.approx(1.5 * seconds())
+  # Four devices lie along one of the torus's three axes.
+  assert seconds(Transfer(a_second, 4, overlapped=True)) == pytest.approx(1.5 * seconds())
