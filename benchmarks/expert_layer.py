@@ -4,9 +4,6 @@ python -m benchmarks.expert_layer [--experts 32] [--tokens 2048]
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from typing import Any
 
 from paxml_moe import host  # Sets JAX's environment, so it comes first.
 
@@ -14,16 +11,11 @@ from paxml_moe import host  # Sets JAX's environment, so it comes first.
 import jax
 import numpy as np
 
+from benchmarks.timing import seconds_of, take_turns
 from paxml_moe.layers.moe.dispatch import RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem
 
 _MATMULS = 9  # Gate, up and down, each forward and for two gradients.
-
-
-def _seconds(function: Callable[..., Any], *args: Any) -> float:
-  start = time.perf_counter()
-  jax.block_until_ready(function(*args))
-  return time.perf_counter() - start
 
 
 def main() -> None:
@@ -41,15 +33,13 @@ def main() -> None:
   rows, matrix = inputs.x[0].repeat(flags.top_k, axis=0), inputs.gate[0]
   matmul = jax.jit(jax.numpy.matmul)
 
-  # The two take turns, so that both see the same machine. The first turn compiles.
-  turns = [
-    (
-      _seconds(layer, inputs, ids, y_grad),
-      sum(_seconds(matmul, rows, matrix) for _ in range(_MATMULS)),
-    )
-    for _ in range(flags.repeats + 1)
-  ]
-  layer_seconds, dense_seconds = np.median(turns[1:], axis=0)
+  layer_seconds, dense_seconds = take_turns(
+    [
+      lambda: seconds_of(layer, inputs, ids, y_grad),
+      lambda: sum(seconds_of(matmul, rows, matrix) for _ in range(_MATMULS)),
+    ],
+    flags.repeats,
+  )
   gigaflops = _MATMULS * 2 * rows.size * flags.hidden / 1e9
   loads = np.bincount(np.ravel(ids), minlength=flags.experts)
   device = jax.devices()[0].device_kind

@@ -6,8 +6,6 @@ python -m benchmarks.mhc cost       # times a training step at each rate
 
 import argparse
 import pathlib
-import time
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from paxml_moe import host  # Sets JAX's environment, so it comes first.
@@ -16,7 +14,7 @@ from paxml_moe import host  # Sets JAX's environment, so it comes first.
 import jax
 import numpy as np
 
-from paxml_moe.config.job import Job, Overrides
+from benchmarks.timing import TrainingStep, take_turns
 from paxml_moe.experiments.families.deepseek_sparse import DeepSeekCustomMhc
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import runtime
@@ -87,31 +85,12 @@ def ablation(folder: pathlib.Path) -> None:
   print(f'The plot is {folder / "mhc-ablation.png"}.')
 
 
-def timed_step(experiment: Any, settings: Mapping[str, Any]) -> Callable[[], float]:
-  job = Job.create(experiment, Overrides.of(settings))
-  program = job.program(jax.devices())
-  state = program.new_state(program.initial_weights())
-  batch = program.put_batch(
-    next(job.train_input.open(program.blueprint.limits)), program.batch_size
-  )
-
-  def step() -> float:
-    nonlocal state
-    start = time.perf_counter()
-    state, _ = jax.block_until_ready(program.train_step(state, batch))
-    return time.perf_counter() - start
-
-  return step
-
-
 def cost(full_width: bool, repeats: int) -> None:
   here = {'TOPOLOGY': None, 'ICI_MESH_SHAPE': {'fsdp': -1}, 'FPROP_DTYPE': 'float32'}
   rows = {'GLOBAL_BATCH_SIZE': jax.device_count(), 'MAX_SEQ_LEN': 512}
   experiment, settings = (DeepSeekCustomMhc, here | rows) if full_width else (SmallCustom, {})
-  steps = [timed_step(experiment, settings | {'MHC_EXPANSION_RATE': rate}) for rate in RATES]
-  # The two take turns, so that both see the same machine. The first turn compiles.
-  turns = [[step() for step in steps] for _ in range(repeats + 1)]
-  plain, mixed = np.median(turns[1:], axis=0)
+  steps = [TrainingStep(experiment, settings | {'MHC_EXPANSION_RATE': rate}) for rate in RATES]
+  plain, mixed = take_turns(steps, repeats)
   print(f'rate 1: {plain:.3f} s, rate 4: {mixed:.3f} s, ratio {mixed / plain:.2f}')
 
 

@@ -143,7 +143,7 @@ class Layer(nn.Module):
       raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
     if declared.role != 'trained':
       value = jax.lax.stop_gradient(value)
-    value = value if cast is None else value.astype(cast)
+    value = value if declared.cast is None else _cast_here(value, declared.cast)
     if self.has_variable(GRADIENT_SINKS, name):
       value = _send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
     stored = Stored.of(value, axes)
@@ -245,6 +245,13 @@ def takes_context(module: nn.Module) -> bool:
   """Whether a module can be called as `module(x, ctx)`."""
   _, _, *rest = inspect.signature(type(module).__call__).parameters.values()
   return bool(rest) and (rest[0].name == 'ctx' or rest[0].default is inspect.Parameter.empty)
+
+
+def _cast_here(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+  """A plain cast would move out of the loop over layers, and keep a copy of the whole stack."""
+  if jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(value.dtype, jnp.floating):
+    value = jax.lax.reduce_precision(value, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+  return value.astype(dtype)
 
 
 @jax.custom_jvp

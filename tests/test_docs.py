@@ -1,15 +1,31 @@
 import pathlib
 import re
+import shlex
 import sys
 import types
 
 import pytest
 
-from paxml_moe import experiment_registry
+from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Job, Overrides
+from paxml_moe.launcher import flags
 from paxml_moe.sweep.tiers import check_experiment
 
 ROOT = pathlib.Path(__file__).parents[1]
+each_page = pytest.mark.parametrize(
+  'page', [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))], ids=lambda page: page.name
+)
+
+
+def commands_in(page):
+  """The launcher's arguments in each command of a page."""
+  lines = re.findall(r'^python main\.py (.*)', page.read_text().replace('\\\n', ''), re.MULTILINE)
+  return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+  experiments.register_all()  # Before an example can import one into its own registry.
 
 
 def run_examples(page, monkeypatch):
@@ -40,9 +56,30 @@ def test_the_example_router_passes_the_sweep(monkeypatch, tier):
   assert [result for result in results if not result.passed] == []
 
 
-@pytest.mark.parametrize(
-  'page', [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize('tier', ['quick', pytest.param('full', marks=pytest.mark.slow)])
+def test_the_ported_experiment_has_the_originals_weights_and_passes_the_sweep(monkeypatch, tier):
+  ported = run_examples('pax.md', monkeypatch).LmCloudSpmd2B
+  width, norm = 3072, 2 * 3072
+  block = 4 * width**2 + 128 + 2 * 4 * width**2 + 5 * width + 2 * norm
+  assert Job.create(ported).program(4).blueprint.parameters == 18 * block + 32_000 * width + norm
+  results = check_experiment(ported, tier, Overrides({'SEED': 1}))
+  assert [result for result in results if not result.passed] == []
+
+
+@each_page
 def test_links_lead_somewhere(page):
-  targets = re.findall(r'\]\((?!https?:)([^)#]+)', page.read_text())
-  assert [target for target in targets if not (page.parent / target).exists()] == []
+  for target, anchor in re.findall(r'\]\((?!https?:)([^)#]*)#?([^)]*)', page.read_text()):
+    assert (file := page.parent / (target or page.name)).exists(), target
+    if anchor:
+      headings = re.findall(r'^#+ (.*)', file.read_text().lower(), re.MULTILINE)
+      assert anchor in {re.sub(r'[^\w -]', '', text).replace(' ', '-') for text in headings}
+
+
+@each_page
+def test_the_commands_flags_and_knobs_exist(page):
+  for argv in commands_in(page):
+    given = flags.parse(argv)
+    if (given.exp or '').isidentifier() and given.exp != 'HuggingFace':
+      point = {name: values[0] for name, values in (given.grid or {}).items()}
+      overrides = Overrides({**given.overrides.knobs, **point}, given.overrides.edits)
+      Job.create(experiment_registry.get(given.exp), overrides, given.mini)

@@ -83,7 +83,7 @@ def _encode(node: Any) -> Any:
     return {'config': _name_of(builder) or _encode(builder), **kind, 'fields': fields}
   if name := _name_of(node):
     return {'object': name}
-  if dataclasses.is_dataclass(node) and (name := _name_of(type(node))):
+  if dataclasses.is_dataclass(type(node)) and (name := _name_of(type(node))):
     given = (field.name for field in dataclasses.fields(node) if field.init)
     return {'instance': name, 'fields': {key: _encode(getattr(node, key)) for key in given}}
   return {'unsaved': tree.label(node)}

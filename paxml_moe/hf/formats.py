@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from paxml_moe.base_experiment import BaseExperiment
+from paxml_moe.config.saved import SavedExperiment
 from paxml_moe.errors import UserError, suggest
 from paxml_moe.hf.mapping import Rule
 from paxml_moe.hf.settings import Settings
@@ -86,6 +87,8 @@ def for_experiment(experiment: BaseExperiment) -> Format:
     for found in _formats.values():
       if parent in (found.family, found.fallback_for):
         return found
+  if isinstance(experiment, SavedExperiment):
+    raise UserError("An export is described by a family's knobs, so --exp must name the class.")
   raise UserError(
     f'{type(experiment).__name__} is of no family that transformers has a class for. Those are '
     f'{", ".join(sorted(found.family.__name__ for found in _formats.values()))}.'

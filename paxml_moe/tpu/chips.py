@@ -6,8 +6,9 @@ from typing import Any
 
 GIB = 2**30
 
-# Without these, a chip that cannot hand collectives to sparse cores waits for each layer's weights.
-_OVERLAP_GATHERS = dict.fromkeys(
+# Two ways to let matmuls go on while weights and gradients travel. tpu7x does the second unasked.
+# The compiler warns that the first can give wrong results on any chip but v5e.
+_FUSE_GATHERS = dict.fromkeys(
   (
     'xla_enable_async_all_gather',
     'xla_tpu_enable_async_collective_fusion',
@@ -17,6 +18,17 @@ _OVERLAP_GATHERS = dict.fromkeys(
   ),
   True,
 )
+_USE_SPARSE_CORES = {
+  f'xla_tpu_enable_sparse_core_collective_offload_{name}': True
+  for name in (
+    'all_gather',
+    '2d_all_gather',
+    '3d_all_gather',
+    'reduce_scatter',
+    'nd_reduce_scatter',
+    'all_reduce',
+  )
+}
 DEFAULT_EXPERT_TILES = (256, 1024, 512)
 
 
@@ -57,7 +69,7 @@ CHIPS = (
     hbm_bytes=int(15.75 * GIB),
     hbm_bytes_per_second=819e9,
     link_bytes_per_second=400e9,
-    xla_flags=_OVERLAP_GATHERS,
+    xla_flags=_FUSE_GATHERS,
   ),
   Chip(
     'v5p',
@@ -70,7 +82,7 @@ CHIPS = (
     config_name='megacore',
     torus_dims=3,
     expert_tiles=(256, 2048, 1024),
-    xla_flags=_OVERLAP_GATHERS,
+    xla_flags=_USE_SPARSE_CORES,
   ),
   Chip(
     'v6e',
@@ -80,7 +92,7 @@ CHIPS = (
     hbm_bytes_per_second=1638e9,
     link_bytes_per_second=800e9,
     expert_tiles=(512, 2048, 1024),
-    xla_flags=_OVERLAP_GATHERS,
+    xla_flags=_USE_SPARSE_CORES,
   ),
   Chip(
     'tpu7x',

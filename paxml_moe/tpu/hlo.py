@@ -91,7 +91,9 @@ def collectives(hlo_text: str) -> list[Collective]:
       for array in results:
         by_dtype[array.dtype] += array.bytes
       name, group = instruction.name, _group_size(source)
-      overlapped = instruction.opcode.endswith('-start') or name.startswith(_FUSED_START)
+      overlapped = instruction.opcode.endswith(('-start', '-update')) or name.startswith(
+        _FUSED_START
+      )
       found += [
         Collective(op, dtype, size, group, calls, in_loop, overlapped, name)
         for dtype, size in by_dtype.items()

@@ -12,7 +12,7 @@ _INSTRUCTION = re.compile(r'\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.
 _ARRAY = re.compile(r'\b([a-z]\w*)\[([\d,]*)\]')
 _NAME = re.compile(r'%([\w.\-]+)')
 _CALLEES = re.compile(
-  r'\b(?:calls|to_apply|body|true_computation|false_computation|branch_computations)='
+  r'\b(?:calls|to_apply|body|true_computation|false_computation|\w+_computations)='
   r'(\{[^}]*\}|%[\w.\-]+)'
 )
 
@@ -56,7 +56,10 @@ class Instruction:
   @functools.cached_property
   def callees(self) -> list['Computation']:
     """What it runs, apart from a loop's condition."""
-    names = _NAME.findall(' '.join(_CALLEES.findall(self.attributes)))
+    if self.opcode.endswith('-start') and not self.arguments:
+      return []  # It only sets up. The update that brings its operands stands for the work.
+    declaring = self.operands[0] if self.opcode.endswith('call-update') else self
+    names = _NAME.findall(' '.join(_CALLEES.findall(declaring.attributes)))
     return [self.computation.module.computations[name] for name in names]
 
   def attribute(self, pattern: str) -> str | None:

@@ -21,9 +21,10 @@ class Schedule:
     """The share of the peak rate at `step` of `num_steps`."""
     peak = max(self.warmup_steps, 1)
     progress = jnp.clip((step - peak) / max(num_steps - peak, 1), 0, 1)
-    return jnp.minimum(step / peak, 1) * self._decay(progress)
+    return jnp.minimum(step / peak, 1) * self.decay(progress)
 
-  def _decay(self, progress: jax.Array) -> jax.Array | float:
+  def decay(self, progress: jax.Array) -> jax.Array | float:
+    """The share of the peak rate, as `progress` after the warm-up goes from 0 to 1."""
     return 1.0
 
 
@@ -31,7 +32,7 @@ class Schedule:
 class Cosine(Schedule):
   final_share: float = 0.1
 
-  def _decay(self, progress: jax.Array) -> jax.Array:
+  def decay(self, progress: jax.Array) -> jax.Array:
     return self.final_share + (1 - self.final_share) * (1 + jnp.cos(jnp.pi * progress)) / 2
 
 
@@ -46,6 +47,6 @@ class WarmupStableDecay(Schedule):
     super().__post_init__()
     check_range('decay_share', self.decay_share, above=0, at_most=1)
 
-  def _decay(self, progress: jax.Array) -> jax.Array:
+  def decay(self, progress: jax.Array) -> jax.Array:
     remaining = jnp.minimum((1 - progress) / self.decay_share, 1)
     return self.final_share + (1 - self.final_share) * remaining

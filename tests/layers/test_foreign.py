@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.training import loop
 from tests import tiny
 
 PREFIX = 'stack.stage_0.block_0.ffn.'
@@ -66,6 +69,19 @@ def test_a_real_praxis_layer_trains_in_a_slot_and_shards_by_its_own_annotations(
   got, sharded_gradients, _ = tiny.one_step(sharded, weights=weights)
   assert got['aux_loss'] == pytest.approx(expected['aux_loss'], 1e-5)
   tiny.assert_same_gradients(sharded_gradients, gradients)
+
+
+def test_a_praxis_layer_is_saved_and_restored_on_another_mesh(with_praxis, tmp_path):
+  def train(folder, steps, mesh):
+    knobs = {'NUM_TRAIN_STEPS': steps, 'ICI_MESH_SHAPE': mesh, 'LR_SCHEDULE': 'constant'}
+    job = Job.create(with_praxis, Overrides({**knobs, 'EVAL_DATA': None}))
+    program = job.program(jax.devices()[: job.task.mesh.fixed_size])
+    return loop.train(job, program, JobFolder(tmp_path / folder), tensorboard=False)
+
+  unbroken, saved = train('unbroken', 3, {}), train('resumed', 2, {'fsdp': 2, 'tensor': 2})
+  assert train('resumed', 3, {}).loss == pytest.approx(unbroken.loss, 1e-5) != saved.loss
+  last = list(JobFolder(tmp_path / 'resumed').metrics.read())[-1]
+  assert last['width'] == 24 and last['size'] == last['aux_loss'] > 0
 
 
 def test_a_plain_linen_module_fits_a_slot():

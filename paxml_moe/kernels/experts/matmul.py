@@ -42,6 +42,10 @@ def _backward(
     weight_grads = _columns(kernels.outer_products(grads, xs, plan, shape))
   else:
     weight_grads = kernels.outer_products(xs, grads, plan, shape)
+  if kernels.runs_one_at_a_time:
+    # Each buffer of rows is then freed before the next is made, and while the weights' gradients
+    # travel there is a matmul to do.
+    weight_grads, grads = jax.lax.optimization_barrier((weight_grads, grads))
   x_grads = kernels.matmul(grads, _columns(weights), plan, xs[0].shape[1:], not transposed)
   return (x_grads, weight_grads), None
 

@@ -33,6 +33,7 @@ class Kernels:
 
   min_group_tiles: ClassVar[int] = 0
   needs_3d: ClassVar[bool] = False
+  runs_one_at_a_time: ClassVar[bool] = False
 
   def tile_for(self, mean_rows: float) -> int:
     """The best tile, if `row_tile` allows it, for groups of this mean size."""

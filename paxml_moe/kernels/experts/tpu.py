@@ -27,6 +27,7 @@ class PallasKernels(Kernels):
 
   min_group_tiles: ClassVar[int] = 1
   needs_3d: ClassVar[bool] = True
+  runs_one_at_a_time: ClassVar[bool] = True
 
   def tile_for(self, mean_rows: float) -> int:
     """A short tile would not keep the matrix unit busy, so only small loads get one."""

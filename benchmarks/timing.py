@@ -1,0 +1,41 @@
+"""Times things in turns, so that all of them see the same machine."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from paxml_moe.config.job import Job, Overrides
+
+
+def seconds_of(function: Callable[..., Any], *args: Any) -> float:
+  start = time.perf_counter()
+  jax.block_until_ready(function(*args))
+  return time.perf_counter() - start
+
+
+def take_turns(timers: Sequence[Callable[[], float]], repeats: int) -> list[float]:
+  """Each one's median. The first turn, which compiles, does not count."""
+  turns = [[timer() for timer in timers] for _ in range(repeats + 1)]
+  return np.median(turns[1:], axis=0).tolist()
+
+
+class TrainingStep:
+  """Each call trains on the next batch, and returns the seconds that it took."""
+
+  def __init__(self, experiment: Any, settings: Mapping[str, Any]) -> None:
+    job = Job.create(experiment, Overrides.of(settings))
+    self.program = job.program(jax.devices())
+    self._state = self.program.new_state(self.program.initial_weights())
+    self._batches = job.train_input.open(self.program.blueprint.limits)
+
+  def __call__(self) -> float:
+    batch = self.program.put_batch(next(self._batches), self.program.batch_size)
+
+    def step() -> Any:
+      self._state, report = self.program.train_step(self._state, batch)
+      return self._state, report
+
+    return seconds_of(step)
