@@ -83,7 +83,7 @@ def reuse_freed_memory() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_ARENA_MAX, 1)
     mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
 
 
 def cache_folder() -> pathlib.Path:

@@ -67,14 +67,15 @@ class Readout:
     return sharding.constrain(logits(self.hidden[:, -1], self.table), ('batch',))
 
   def _logits(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-    logits = jnp.einsum('...d,vd->...v', hidden, rows, preferred_element_type=jnp.float32)
+    logits = jnp.einsum('nd,vd->nv', hidden, rows, preferred_element_type=jnp.float32)
     logits *= self.scale
     return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
   def _local_logprobs(self, hidden: jax.Array, table: Stored, labels: jax.Array) -> jax.Array:
-    labels = _local_ids(labels, table)[..., None]
+    # As plain matrices, whose gradient the CPU finds without transposing all the logits.
+    shape, labels = labels.shape, _local_ids(labels, table).reshape(-1, 1)
     # In float32, so that the slices' shares of its gradient are summed in float32.
-    wide = hidden.astype(jnp.float32)
+    wide = hidden.astype(jnp.float32).reshape(len(labels), -1)
 
     def summarize(_: None, rows: jax.Array, start: jax.Array) -> tuple[None, Any]:
       ids = start + jnp.arange(len(rows))
@@ -87,7 +88,7 @@ class Readout:
     if names := sharding.mesh_axes('vocab'):
       chosen = jax.lax.psum(chosen, names)
       normalizers = jax.lax.all_gather(normalizers, names, tiled=True)
-    return chosen - jax.nn.logsumexp(normalizers, 0)
+    return (chosen - jax.nn.logsumexp(normalizers, 0)).reshape(shape)
 
 
 def _local_ids(ids: jax.Array, table: Stored) -> jax.Array:

@@ -1,6 +1,7 @@
 """The four operations that experts need, in plain XLA. Other back ends replace some of them."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -56,7 +57,9 @@ class Kernels:
 
   def combine(self, rows: Array, plan: Plan) -> Array:
     """Sums each token's rows: [R, ...] to [N, ...]."""
-    return take(rows, plan.row_of_slot).sum(axis=0, dtype=jnp.float32).astype(rows.dtype)
+    # Term by term, since a CPU's threads get in each other's way over so short a reduction.
+    terms = (take(rows, choice).astype(jnp.float32) for choice in plan.row_of_slot)
+    return functools.reduce(jnp.add, terms).astype(rows.dtype)
 
   def matmul(
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
