@@ -1,15 +1,17 @@
 # Needs only Python 3.11 or newer, with pip. Every target sets up what it needs in .venv.
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # constraints.txt pins the versions for Python 3.11. A newer Python takes the newest JAX.
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
 EXTRAS := dev$(if $(wildcard /dev/nvidia0),$(shell echo ,)cuda)
 WORKERS ?= 2
+NEWER_PYTHON ?= python3.12
 
-.PHONY: setup praxis train test test-full lint typecheck
+.PHONY: setup praxis train test test-full test-newest lint typecheck
 
-setup: .venv/installed
+setup: $(VENV)/installed
 
 train: setup
 	$(BIN)/python main.py --exp=Quickstart $(ARGS)
@@ -17,8 +19,13 @@ train: setup
 test: praxis
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
-test-full: praxis .venv/oracle-installed
+test-full: praxis $(VENV)/oracle-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m '' $(ARGS)
+	$(MAKE) test-newest
+
+# The newest JAX and libtpu, which is what an installation gets today.
+test-newest:
+	$(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=.venv-newest
 
 lint: setup
 	$(BIN)/ruff check .
@@ -32,20 +39,20 @@ typecheck: setup
 	ln -s "$(CURDIR)"/layers "$(CURDIR)"/tasks "$(CURDIR)"/experiments build/typing/paxml_moe/
 	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache paxml_moe
 
-praxis: .venv/praxis-installed
+praxis: $(VENV)/praxis-installed
 
-.venv/installed: setup.py constraints.txt
-	$(PYTHON) -m venv .venv
+$(VENV)/installed: setup.py constraints.txt
+	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade pip
 	$(PIP) $(PINS) --editable '.[$(EXTRAS)]'
 	touch $@
 
 # Praxis pins a JAX that is too old for explicit sharding, so it goes in without its pins.
-.venv/praxis-installed: .venv/installed
+$(VENV)/praxis-installed: $(VENV)/installed
 	$(PIP) --no-deps praxis==1.4.0 lingvo==0.14.2
 	$(PIP) $(PINS) --no-warn-conflicts sympy einops jaxtyping typeguard chex
 	touch $@
 
-.venv/oracle-installed: .venv/installed
+$(VENV)/oracle-installed: $(VENV)/installed
 	$(PIP) $(PINS) --no-warn-conflicts torch transformers
 	touch $@

@@ -12,9 +12,9 @@ import jax
 
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
-from paxml_moe.tpu import hlo, topologies
+from paxml_moe.tpu import hlo, relayouts, topologies
+from paxml_moe.tpu.chips import GIB
 
-_GIB = 2**30
 _TOPOLOGY, _MESH = 'tpu7x-1024', {'fsdp': 64, 'expert': 16}
 _LAYER = Problem(1024, 4096, width=7168, hidden=2048, experts=256, top_k=8, dtype='bfloat16')
 _DISPATCHES = {
@@ -35,9 +35,9 @@ def _row(name: str) -> str:
   collectives = hlo.collectives(text)
   sent = sum(collective.bytes_sent for collective in collectives)
   tokens = sum(each.bytes_sent for each in collectives if each.group_size == _MESH['expert'])
-  count, written = hlo.token_relayouts(text)
+  count, written = relayouts.of_tokens(text)
   sizes = (memory.peak_memory_in_bytes, tokens, sent - tokens, written)
-  return f'| `{name}` | {" | ".join(f"{size / _GIB:.2f}" for size in sizes)} | {count} |'
+  return f'| `{name}` | {" | ".join(f"{size / GIB:.2f}" for size in sizes)} | {count} |'
 
 
 def main() -> None:

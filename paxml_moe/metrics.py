@@ -64,9 +64,5 @@ def is_statistic(node: object) -> bool:
   return isinstance(node, Statistic)
 
 
-def merge_trees(left: Any, right: Any) -> Any:
-  return jax.tree.map(lambda a, b: a.merge(b), left, right, is_leaf=is_statistic)
-
-
 def reduce_tree(stacked: Any) -> Any:
   return jax.tree.map(lambda statistic: statistic.reduce(), stacked, is_leaf=is_statistic)

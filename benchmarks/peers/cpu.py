@@ -16,7 +16,7 @@ from paxml_moe.config.job import Job, Overrides
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
 
 _HERE = pathlib.Path(__file__).parent
-_ROWS, _LENGTH, _REPEATS = 4, 512, 11
+_ROWS, _LENGTH, _REPEATS = 4, 512, 7
 _MATRIX = 2048
 # Each is a config file and changes to it.
 WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -55,7 +55,8 @@ def compare(bench: Bench, name: str) -> Iterator[tuple[str, float, float]]:
 def scale(bench: Bench, name: str) -> Iterator[tuple[str, float, float]]:
   """(measure, our figure at the usual size, at ten times that)."""
   steps = [TrainingStep(HuggingFace, _settings(bench, name, n * _ROWS, _LENGTH)) for n in (1, 10)]
-  yield 'step with 10 times the rows, s', *take_turns(steps, 3)  # type: ignore[misc]
+  usual, larger = take_turns(steps, 3)
+  yield 'step with 10 times the rows, s', usual, larger
 
   def working_mib(length: int) -> float:
     job = Job.create(HuggingFace, Overrides(_settings(bench, name, _ROWS, length)))

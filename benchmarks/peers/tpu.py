@@ -27,9 +27,11 @@ _RING_3D = ' '.join(
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-  """Attributes:
-  maxtext: Its settings for the same step. Vocabulary tiling is on where that saves it memory.
-  overrides: What our experiment needs to be alike.
+  """One step, for both sides.
+
+  Attributes:
+    maxtext: Its settings.
+    overrides: What our experiment of the same name needs to be alike.
   """
 
   maxtext: str

@@ -45,10 +45,6 @@ class Tokenizer(abc.ABC):
     ids = self.encode_prompt(text)
     return ids if self.eos_id is None else np.concatenate([ids, np.array([self.eos_id], np.int32)])
 
-  def encode_chat_prompt(self, messages: list[dict[str, Any]]) -> np.ndarray:
-    """The ids of a conversation, up to where the assistant's next reply starts."""
-    return self.encode_conversation(self.chat_template().prompt(messages))[0]
-
   def chat_template(self) -> chat.ChatTemplate:
     raise self._no_chat_template()
 

@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from paxml_moe.config import tree, values
-from paxml_moe.config.job import Overrides, is_path
+from paxml_moe.config import values
 from paxml_moe.errors import UserError, check_choice, suggest
+from paxml_moe.launcher import override_flags
 from paxml_moe.launcher.modes import MODES
 
 _EXPORT_DTYPES = ('bfloat16', 'float16', 'float32')
+_HIDDEN_FLAGS = {'noenable_summary_writer', 'fdl', 'fiddler', 'fdl_config'}
 _MODE_LINES = ''.join(f'  {name:<11}{mode.summary}\n' for name, mode in MODES.items())
 _EPILOG = f"""\
 overrides:
@@ -104,13 +105,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
   """The flags by name, and these.
 
   Attributes:
-    overrides: All that changes the experiment. `override_flags` is the same as flags.
-    grid: The values of each `--grid.` flag. `point_arguments` are those that each point gets too.
+    overrides: All that changes the experiment.
+    grid: The values of each `--grid.` flag.
+    arguments: The command line without those.
     folders: The arguments that are no flags.
   """
   parser = _parser()
-  argv, grid = _take_grid(argv)
-  rest, configs, overrides = _take_overrides(argv)
+  argv, grid = override_flags.take_grid(argv)
+  rest, configs, overrides = override_flags.take_overrides(argv)
   flags, unknown = parser.parse_known_args(rest)
   if flags.mode == 'report':
     flags.folders = [word for word in unknown if not word.startswith('-')]
@@ -119,13 +121,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     name = unknown[0].partition('=')[0]
     if name.lstrip('-').isupper():
       raise UserError(f'Unknown flag {name}. Did you mean --fdl.{name.lstrip("-")}?')
-    known = [
-      *(vars(flags).keys() - {'folders'}),
-      'noenable_summary_writer',
-      'fdl',
-      'fiddler',
-      'fdl_config',
-    ]
+    known = (vars(flags).keys() - {'folders'}) | _HIDDEN_FLAGS
     raise UserError(f'Unknown flag {name}. {suggest(name, [f"--{flag}" for flag in known])}')
   if len(experiments := [*configs, *filter(None, [flags.exp])]) > 1:
     raise UserError(f'Name one experiment, not {" and ".join(experiments)}.')
@@ -136,7 +132,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     flags.grid, flags.mode = grid, 'grid' if flags.mode in (None, 'train') else flags.mode
   flags.overrides = overrides
   _check_mode(flags, parser)
-  flags.override_flags, flags.point_arguments = _as_flags(overrides), [*argv, '--json=']
+  flags.arguments = argv
   return flags
 
 
@@ -153,73 +149,3 @@ def _check_mode(flags: argparse.Namespace, parser: _Parser) -> None:
     users = [other for other, mode in MODES.items() if flag in (*mode.needs, *mode.takes)]
     if flag != 'exp' and users and name not in users and value != parser.get_default(flag):
       raise UserError(f'--{flag} is for --mode={" or ".join(users)}, not for {name}.')
-
-
-def _take_grid(argv: Sequence[str]) -> tuple[list[str], dict[str, list[values.Typed]]]:
-  """Splits off each `--grid.NAME=A,B`, which may also be written `=[A, B]`."""
-  grid = {}
-  for argument in (word for word in argv if word.startswith('--grid.')):
-    name, _, text = argument.removeprefix('--grid.').partition('=')
-    items = values.split(text)
-    if items and len(items) == 1 and text.strip().startswith('['):
-      items = values.split(text.strip()[1:-1])
-    if not items:
-      raise UserError(f'--grid.{name} needs values, as in --grid.{name}=A,B.')
-    if name in grid or len({repr(values.parse(item)) for item in items}) < len(items):
-      raise UserError(f'--grid.{name} must be given once, with each value once.')
-    grid[name] = [values.Typed(item.strip()) for item in items]
-  return [word for word in argv if not word.startswith('--grid.')], grid
-
-
-def _as_flags(overrides: Overrides) -> list[str]:
-  def flag(name: str, value: Any) -> str:
-    return f'--fdl.{name}={value if isinstance(value, values.Typed) else repr(value)}'
-
-  return [
-    f'--fiddler={edit}' if isinstance(edit, str) else flag(*edit)
-    for edit in (*overrides.knobs.items(), *overrides.edits)
-  ]
-
-
-def _take_overrides(argv: Sequence[str]) -> tuple[list[str], list[str], Overrides]:
-  """Splits off Fiddle's flags: the other arguments, the experiments that they name, the changes."""
-  rest, configs = [], []
-  knobs: dict[str, Any] = {}
-  edits: list[tuple[str, Any] | str] = []
-  arguments = iter(argv)
-  for argument in arguments:
-    if not (
-      match := re.fullmatch(
-        r'--(fdl\.[^=]*|fdl|fdl_set|fdl_config|fiddler)(?:=(.*))?', argument, re.DOTALL
-      )
-    ):
-      rest.append(argument)
-      continue
-    flag, value = match[1], match[2]
-    if value is None and (value := next(arguments, '--')).startswith('--'):
-      raise UserError(f'--{flag} needs a value, as in --{flag}=VALUE.')
-    if flag == 'fdl':
-      command, _, value = value.partition(':')
-      check_choice('--fdl command', command, ('config', 'set', 'fiddler'))
-    elif flag.startswith('fdl.'):
-      command, value = 'set', f'{flag.removeprefix("fdl.")}={value}'
-    else:
-      command = flag.removeprefix('fdl_')
-
-    if command == 'fiddler':
-      edits.append(value)
-    elif command == 'config':
-      name, positional, named = tree.parse_call(value)
-      if positional:
-        raise UserError(f'Give {name} its knobs by name, as in {name}(NUM_LAYERS=2).')
-      configs.append(name)
-      knobs = named | knobs
-    else:
-      name, equals, text = value.partition('=')
-      if not equals:
-        raise UserError(f'set:{value} needs a value, as in set:{value}=VALUE.')
-      if is_path(name := name.strip()):
-        edits.append((name, values.Typed(text)))
-      else:
-        knobs[name] = values.Typed(text)
-  return rest, configs, Overrides(knobs, edits)

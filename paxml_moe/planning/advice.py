@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from paxml_moe.config.job import Job
 from paxml_moe.planning.layout import Layout
@@ -51,8 +52,8 @@ def _remedies(job: Job, layout: Layout) -> Iterator[tuple[float, str]]:
   """The bytes that each change would save, and the change."""
   memory, sizes, work = layout.memory, layout.sizes, layout.workload
 
-  def saved_by(**changes: object) -> float:
-    return sum(memory) - sum(dataclasses.replace(layout, **changes).memory)  # type: ignore[arg-type]
+  def saved_by(**changes: Any) -> float:
+    return sum(memory) - sum(dataclasses.replace(layout, **changes).memory)
 
   def knob(name: str) -> object:
     return getattr(job.experiment, name, None)

@@ -45,7 +45,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   def sizes_of(shape: dict[str, int]) -> dict[str, int]:
     return dataclasses.replace(mesh, ici_shape=shape).sizes(num_devices)
 
-  settings = [
+  settings: list[dict[str, Any]] = [
     {'ICI_MESH_SHAPE': shape, 'GRADIENT_ACCUMULATION_STEPS': count}
     for count in steps
     for shape in shapes_for(count)

@@ -64,7 +64,8 @@ def heat_legend() -> list[tuple[int, str]]:
 
 def _thinned(curve: np.ndarray) -> np.ndarray:
   """The means of runs of neighbours, so that a page's size does not grow with a run's length."""
-  parts = np.array_split(curve, min(curve.shape[1], _MOST_POINTS), axis=1)
+  size = math.ceil(curve.shape[1] / _MOST_POINTS)
+  parts = np.split(curve, range(size, curve.shape[1], size), axis=1)
   return np.stack([part.mean(axis=1) for part in parts], axis=1)
 
 

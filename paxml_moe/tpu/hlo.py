@@ -1,4 +1,4 @@
-"""Reads the traffic and the token relayouts of a step from its optimized TPU HLO."""
+"""Reads the schedule and the traffic of a step from its optimized TPU HLO."""
 
 import collections
 import dataclasses
@@ -6,7 +6,6 @@ import functools
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from paxml_moe.kernels.experts import passes
 from paxml_moe.tpu.hlo_text import ArrayType, Computation, Instruction, Module
@@ -15,21 +14,6 @@ _COLLECTIVE = re.compile(
   r'(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-start)?'
 )
 _FUSED_START = 'async-collective-start'
-_KERNEL = re.compile(r'gather_rows|combine_rows|grouped_matmul|grouped_outer_product')
-
-# For each step that takes gathered tokens, the steps that they come from.
-_TOKEN_SOURCES = {
-  'gather_rows': ('all-gather', 'ragged-all-to-all'),
-  'grouped_matmul': ('gather_rows',),
-  'grouped_outer_product': ('gather_rows',),
-  'combine_rows': ('grouped_matmul', 'ragged-all-to-all'),
-  'reduce-scatter': ('combine_rows',),
-  'all-reduce': ('combine_rows',),
-  'ragged-all-to-all': ('gather_rows', 'combine_rows'),
-}
-_RELAYOUTS = ('copy', 'reshape', 'transpose')
-_ARITHMETIC = ('convolution', 'dot', 'reduce', 'while')
-
 _parse = functools.lru_cache(maxsize=1)(Module)
 
 
@@ -70,11 +54,6 @@ class Collective:
     return round(self.calls * self.bytes * shares.get(self.op, others))
 
 
-class Relayouts(NamedTuple):
-  count: int  # type: ignore[assignment]  # Instructions, wherever they are.
-  bytes: int  # What they write on one device in one step.
-
-
 def schedule(hlo_text: str) -> Iterator[tuple[Instruction, int, bool]]:
   """Each instruction that is scheduled, with its calls per step and whether it is in a loop."""
   return _steps(_parse(hlo_text).entry)
@@ -86,7 +65,7 @@ def collectives(hlo_text: str) -> list[Collective]:
   for instruction, calls, in_loop in schedule(hlo_text):
     if _continues_collective(instruction):
       continue
-    for op, source, results in _collectives_in(instruction):
+    for op, source, results in collectives_in(instruction):
       by_dtype: collections.Counter[str] = collections.Counter()
       for array in results:
         by_dtype[array.dtype] += array.bytes
@@ -99,41 +78,6 @@ def collectives(hlo_text: str) -> list[Collective]:
         for dtype, size in by_dtype.items()
       ]
   return found
-
-
-def token_relayouts(hlo_text: str) -> Relayouts:
-  """The copies that change the layout of gathered tokens, in either pass.
-
-  They are found by following the tokens between the collectives and the expert kernels, so the size
-  of other arrays does not matter. Reshaping a device's own tokens does not count.
-  """
-  hops = list(_token_hops(_parse(hlo_text)))
-  # Without a ring, a reduction after a combine is that of tensor parallelism, on local tokens.
-  has_ring = any(hop.source == 'all-gather' for hop in hops)
-  written = {
-    step: hop.calls * step.largest_bytes
-    for hop in hops
-    if has_ring or hop.target not in ('reduce-scatter', 'all-reduce')
-    for step in hop.path
-    if _is_relayout(step)
-  }
-  return Relayouts(len(written), sum(written.values()))
-
-
-class _Hop(NamedTuple):
-  source: str | None
-  target: str | None
-  path: list[Instruction]  # What lies between them.
-  calls: int
-
-
-def _token_hops(module: Module) -> Iterator[_Hop]:
-  for target, calls, _ in _steps(module.entry):
-    if sources := _TOKEN_SOURCES.get(_role(target) or ''):
-      for operand in filter(_holds_tokens, target.operands):
-        *path, source = _trace_back(operand)
-        if _role(source) in sources:
-          yield _Hop(_role(source), _role(target), path, calls)
 
 
 def _steps(
@@ -152,7 +96,7 @@ def _steps(
       yield instruction, calls, in_loop
 
 
-def _collectives_in(instruction: Instruction) -> Iterator[tuple[str, Instruction, list[ArrayType]]]:
+def collectives_in(instruction: Instruction) -> Iterator[tuple[str, Instruction, list[ArrayType]]]:
   """The op, the instruction and the results of each collective that `instruction` is or wraps."""
   if found := _COLLECTIVE.fullmatch(instruction.opcode):
     results = instruction.arrays
@@ -161,7 +105,7 @@ def _collectives_in(instruction: Instruction) -> Iterator[tuple[str, Instruction
       results = [array for array in results[operands : 2 * operands] if array != ('u32', ())]
     yield found[1], instruction, results
   for callee in instruction.callees:
-    inner = [part for step in callee.instructions.values() for part in _collectives_in(step)]
+    inner = [part for step in callee.instructions.values() for part in collectives_in(step)]
     if inner and callee.name.startswith('all-reduce-scatter'):
       yield 'reduce-scatter', inner[0][1], instruction.arrays
     else:
@@ -186,36 +130,3 @@ def _group_size(collective: Instruction) -> int:
     used = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh.rpartition('{')[2])
     return math.prod(int(part or sizes[name]) for name, part in used)
   return collective.computation.module.num_devices
-
-
-def _role(instruction: Instruction) -> str | None:
-  """Which expert kernel or collective this is, if it is one."""
-  if instruction.opcode == 'custom-call':
-    kernel = _KERNEL.match(instruction.name)
-    return kernel[0] if kernel else None
-  return next((op for op, _, _ in _collectives_in(instruction)), None)
-
-
-def _trace_back(value: Instruction) -> list[Instruction]:
-  """`value` and what it was copied or reshaped from, back to the step that produced it."""
-  path = [value]
-  while value.operands and not _role(value) and not _computes(value):
-    value = max(value.operands, key=lambda operand: operand.largest_bytes)
-    path.append(value)
-  return path
-
-
-def _holds_tokens(operand: Instruction) -> bool:
-  """Tells rows from the tables of indices and scales, which are [steps, 1, size] or flat."""
-  return any(len(array.dims) > 1 and array.dims[-2] > 1 for array in operand.arrays)
-
-
-def _computes(instruction: Instruction) -> bool:
-  return 'tpu_custom_call' in instruction.attributes[:100] or any(
-    part.opcode in _ARITHMETIC for part in instruction.with_contents()
-  )
-
-
-def _is_relayout(instruction: Instruction) -> bool:
-  """Bitcasts are free, and `copy-start` only moves an array between memories."""
-  return any(part.opcode in _RELAYOUTS for part in instruction.with_contents())

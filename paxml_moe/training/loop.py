@@ -129,7 +129,7 @@ class _Run:
     batches = feed.prefetch(program, reader, program.batch_size)
     monitor = Monitor(program, reporter, self._record)
     for step in range(self._record.step + 1, train.num_train_steps + 1):
-      with profiler.around(step, monitor.pause):
+      with profiler.around(step, monitor):
         fed = next(batches)
         state, report = step_function(state, fed.batch)
         skipped = {'skipped_records': fed.skipped_records} if self._data.skip_broken_records else {}
@@ -138,22 +138,22 @@ class _Run:
 
       is_last = step == train.num_train_steps
       if self._evaluate and (is_last or step % train.eval_interval_steps == 0):
-        monitor.catch_up(eval_loss=self._evaluate(state.weights))
-        monitor.restart_clock()
+        with monitor.paused():
+          monitor.catch_up(eval_loss=self._evaluate(state.weights))
       if stopping := should_stop():
         _log.info('Saving step %d, and stopping.', step)
       if is_last or stopping or step % train.save_interval_steps == 0:
-        monitor.catch_up()
-        reporter.make_durable()
-        self._record = dataclasses.replace(
-          self._record,
-          step=step,
-          skipped_steps=monitor.skipped_steps,
-          skipped_in_a_row=monitor.skipped_in_a_row,
-          input_position=merge_cursors(processes.gather(fed.cursor)),
-        )
-        saver.save(state, self._record)
-        monitor.restart_clock()
+        with monitor.paused():
+          monitor.catch_up()
+          reporter.make_durable()
+          self._record = dataclasses.replace(
+            self._record,
+            step=step,
+            skipped_steps=monitor.skipped_steps,
+            skipped_in_a_row=monitor.skipped_in_a_row,
+            input_position=merge_cursors(processes.gather(fed.cursor)),
+          )
+          saver.save(state, self._record)
       if stopping:
         break
     return state, monitor.latest

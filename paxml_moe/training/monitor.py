@@ -2,9 +2,10 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -57,15 +58,12 @@ class Monitor:
     while self._pending:
       self._report_oldest()
 
-  def pause(self, action: Callable[[], object]) -> None:
-    """Acts while the devices are idle, in time that counts for no step."""
+  @contextlib.contextmanager
+  def paused(self) -> Iterator[None]:
+    """Waits for the devices. The block's time, such as an evaluation's, counts for no step."""
     concurrent.futures.wait([waiting for _, waiting in self._pending])
-    action()
+    yield
     self._resumed = time.perf_counter()
-
-  def restart_clock(self) -> None:
-    """Call after a pause, such as an evaluation, that is not the next step's time."""
-    self._clock = time.perf_counter()
 
   def _report_oldest(self) -> None:
     known, waiting = self._pending.popleft()

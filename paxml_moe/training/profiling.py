@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 from etils import epath
 
 from paxml_moe.errors import UserError
+from paxml_moe.training.monitor import Monitor
 
 _log = logging.getLogger(__name__)
 
@@ -28,17 +29,18 @@ class Profiler(contextlib.ExitStack):
         _log.warning('Nothing is profiled: the run is already past --profile_steps.')
 
   @contextlib.contextmanager
-  def around(self, step: int, pause: Callable[[Callable[[], object]], None]) -> Iterator[None]:
-    """`pause(action)` waits for the devices, and acts outside any step's time."""
+  def around(self, step: int, monitor: Monitor) -> Iterator[None]:
     if step not in self._steps:
       yield
       return
     if step == self._steps[0]:
-      pause(self._start)
+      with monitor.paused():
+        self._start()
     with jax.profiler.StepTraceAnnotation('train', step_num=step):
       yield
     if step == self._steps[-1]:
-      pause(self.close)
+      with monitor.paused():
+        self.close()
 
   def _start(self) -> None:
     options = jax.profiler.ProfileOptions()

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
-from paxml_moe.tpu import hlo, hlo_flops, topologies
+from paxml_moe.tpu import hlo, hlo_flops, relayouts, topologies
 
 PROBLEM = Problem(4, 128, width=2048, hidden=128, experts=4, top_k=1, dtype='bfloat16')
 GATHERED = 4 * 128 * 2048
@@ -25,7 +25,7 @@ def compiled(dispatch, topology='v5p-8', mesh=None, problem=PROBLEM):
 
 def test_the_3d_ring_gathers_fp8_and_never_lays_tokens_out_again():
   text = compiled(Ring3DDispatch(buffer_factor=math.inf, **FP8))
-  assert hlo.token_relayouts(text) == (0, 0)
+  assert relayouts.of_tokens(text) == (0, 0)
   large = [(c.op, c.dtype, c.bytes) for c in hlo.collectives(text) if c.bytes >= GATHERED / 2]
   assert sorted(large) == [
     ('all-gather', 'f8e4m3fn', GATHERED),
@@ -37,7 +37,7 @@ def test_the_3d_ring_gathers_fp8_and_never_lays_tokens_out_again():
 
 def test_the_flat_ring_lays_tokens_out_around_each_collective():
   text = compiled(RingDispatch(buffer_factor=math.inf, **FP8))
-  assert hlo.token_relayouts(text) == (4, (1 + 2 + 1 + 2) * GATHERED)
+  assert relayouts.of_tokens(text) == (4, (1 + 2 + 1 + 2) * GATHERED)
 
 
 @pytest.mark.slow
@@ -45,9 +45,9 @@ def test_the_flat_ring_lays_tokens_out_around_each_collective():
 def test_only_the_flat_ring_has_relayouts_with_padding_and_tensor_parallelism(topology):
   problem = dataclasses.replace(PROBLEM, width=2560, hidden=704, top_k=2)
   mesh = {'fsdp': 2, 'expert': 2, 'tensor': 2}
-  assert hlo.token_relayouts(compiled(Ring3DDispatch(**FP8), topology, mesh, problem)).count == 0
-  assert hlo.token_relayouts(compiled(AllToAllDispatch(), topology, mesh, problem)).count == 0
-  assert hlo.token_relayouts(compiled(RingDispatch(), topology, mesh, problem)).count >= 4
+  assert relayouts.of_tokens(compiled(Ring3DDispatch(**FP8), topology, mesh, problem)).count == 0
+  assert relayouts.of_tokens(compiled(AllToAllDispatch(), topology, mesh, problem)).count == 0
+  assert relayouts.of_tokens(compiled(RingDispatch(), topology, mesh, problem)).count >= 4
 
 
 @pytest.mark.slow
@@ -68,6 +68,13 @@ def test_all_to_all_is_ragged_and_compiles_for_one_narrow_token():
   assert 'ragged-all-to-all' in {collective.op for collective in hlo.collectives(text)}
 
 
+@pytest.mark.parametrize('topology', ['v5e-4', 'v5p-8', 'v6e-4', 'tpu7x-8'])
+def test_the_compiler_takes_each_chips_default_flags(topology):
+  whole = NamedSharding(jax.sharding.Mesh(topologies.devices(topology), 'all'), jax.P())
+  flags = dict(topologies.find(topology).chip.xla_flags)
+  assert jax.jit(lambda: 0, out_shardings=whole, compiler_options=flags).lower().compile().as_text()
+
+
 def test_flops_of_a_batched_matmul_leave_out_its_windows_holes():
   device = jax.sharding.SingleDeviceSharding(topologies.devices('v5p-8')[0])
   x = jax.ShapeDtypeStruct((3, 5, 128, 256), jnp.bfloat16, sharding=device)
@@ -76,7 +83,7 @@ def test_flops_of_a_batched_matmul_leave_out_its_windows_holes():
 
 
 def test_collectives_count_overlapped_and_fused_forms_once_per_trip():
-  mesh = mesh_of({'fsdp': 4}, topologies.devices('v5p-8'), AxisType.Auto)
+  mesh = mesh_of({'fsdp': 4}, topologies.devices('v5e-4'), AxisType.Auto)
   layout = functools.partial(NamedSharding, mesh)
 
   def loss(stacks, x):
@@ -90,7 +97,7 @@ def test_collectives_count_overlapped_and_fused_forms_once_per_trip():
   stack = jax.ShapeDtypeStruct((5, 2048, 2048), jnp.bfloat16, sharding=layout(jax.P(None, 'fsdp')))
   x = jax.ShapeDtypeStruct((8192, 2048), jnp.bfloat16, sharding=layout(jax.P('fsdp')))
   lowered = jax.jit(jax.grad(loss), out_shardings=stack.sharding).lower([stack, stack], x)
-  text = lowered.compile(dict(topologies.find('v5p-8').chip.xla_flags)).as_text()
+  text = lowered.compile(dict(topologies.find('v5e-4').chip.xla_flags)).as_text()
   assert 'async-collective-start' in text
 
   product = 2 * 2048**3
@@ -102,6 +109,7 @@ def test_collectives_count_overlapped_and_fused_forms_once_per_trip():
   assert [(c.bytes, c.group_size, c.calls, c.in_loop) for c in gathers] == [
     (matrix, 4, 5, True)
   ] * 4
+  assert any(c.overlapped for c in gathers)
   assert gathers[0].bytes_sent == 5 * matrix * 3 / 4
   scattered = sum(c.bytes_sent for c in found if c.op == 'reduce-scatter')
   assert 1 <= scattered / (2 * gathers[0].bytes_sent) < 1.05  # The compiler pads them.

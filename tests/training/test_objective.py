@@ -12,6 +12,7 @@ from paxml_moe.inference.scoring import Scorer
 from paxml_moe.layers.stack import CHECKPOINT_POLICIES
 from paxml_moe.metrics import Mean
 from paxml_moe.tpu import hlo
+from paxml_moe.training import objective
 from tests import tiny
 
 ROUTER = 'stack.stage_0.block_0.ffn.router.kernel'
@@ -144,3 +145,23 @@ def test_the_policy_gradient_is_the_clipped_surrogates():
   gradient = jax.grad(lambda logprobs: task.token_losses(logprobs, batch)[0].sum())(logprobs)
   np.testing.assert_allclose(gradient[0], [-0.5, -1, 0, 0, 2], rtol=1e-6)
   assert statistics['clipped_share'].compute() == pytest.approx(0.4)
+
+
+def test_gradients_that_stay_in_bfloat16_until_the_update_are_those_of_plain_autodiff():
+  program = tiny.program_of(FPROP_DTYPE='bfloat16', CHECKPOINT_POLICY='save_nothing')
+  task, model, weights, batch = program.task, program.model, tiny.first_weights(), uneven_batch()
+
+  def plain(weights):
+    tally = objective.tally(task, model, weights, batch, training=True)
+    return tally.loss.compute() + sum(loss.compute() for loss in tally.aux_losses.values())
+
+  ours = jax.jit(lambda weights: objective.gradients(task, model, weights, batch)[0])
+  got, expected = ours(weights), jax.jit(jax.grad(plain))(weights)
+  for path, gradient in expected.items():
+    # The compiler may skip the last rounding to bfloat16 in either of them.
+    assert np.linalg.norm(got[path] - gradient) <= 2**-8 * np.linalg.norm(gradient), path
+  loops = [step for step in ours.trace(weights).jaxpr.eqns if step.primitive.name == 'scan']
+  shape = weights['stack.stage_0.block_0.ffn.experts.down'].shape
+  assert {str(out.aval.dtype) for out in loops[-1].outvars if out.aval.shape == shape} == {
+    'bfloat16'
+  }

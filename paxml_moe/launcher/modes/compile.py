@@ -9,7 +9,7 @@ from paxml_moe.launcher.modes import describe
 from paxml_moe.planning import advice
 from paxml_moe.program import Program
 from paxml_moe.tables import format_bytes, format_table
-from paxml_moe.tpu import hlo
+from paxml_moe.tpu import relayouts
 from paxml_moe.tpu.compilation import Work, compile_step
 
 _log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def run(launch: Launch) -> dict[str, Any]:
 def _read_work(text: str | None, program: Program) -> dict[str, Any]:
   """A figure is None where there is no program to read it from, or none for a TPU."""
   work = Work.of(text, program) if text else None
-  relayouts = hlo.token_relayouts(text) if text else None
+  copies = relayouts.of_tokens(text) if text else None
   flops, seconds, mfu = None, None, None
   if work and work.estimated_seconds and program.chip:
     flops, seconds = work.flops, work.estimated_seconds
@@ -62,8 +62,8 @@ def _read_work(text: str | None, program: Program) -> dict[str, Any]:
   return {
     'collectives': list(map(vars, work.collectives if work else [])),
     'exchanged_bytes_per_device': work and work.bytes_sent,
-    'token_relayouts': relayouts and relayouts.count,
-    'token_relayout_bytes': relayouts and relayouts.bytes,
+    'token_relayouts': copies and copies.count,
+    'token_relayout_bytes': copies and copies.bytes,
     'executed_flops_per_device': flops and flops.executed,
     'recomputed_flops_per_device': flops and flops.recomputed,
     'estimated_step_seconds': seconds,

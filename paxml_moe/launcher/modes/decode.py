@@ -9,8 +9,7 @@ from paxml_moe.data.examples import Example, read_examples
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.launcher.launch import Launch, make_room_for
-from paxml_moe.tables import printable
-from paxml_moe.training.figures import finite_or_none
+from paxml_moe.tables import finite_or_none, printable
 
 _log = logging.getLogger(__name__)
 

@@ -41,7 +41,9 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     folder = home / _folder_name(point)
     _log.info('\nPoint %d of %d: %s', number, len(points), folder.name)
     settings = [f'--fdl.{knob}={text}' for knob, text in point.items()]
-    outcome = _train([*flags.point_arguments, *settings, '--mode=train', f'--job_log_dir={folder}'])
+    # Of a flag that is given twice, the last wins.
+    own = ['--mode=train', '--json=', f'--job_log_dir={folder}']
+    outcome = _train([*flags.arguments, *settings, *own])
     point_values = {knob: values.parse(text) for knob, text in point.items()}
     rows.append({'point': point_values, 'job_log_dir': str(folder), **outcome})
 

@@ -4,9 +4,11 @@ import logging
 import shlex
 from typing import Any
 
+from paxml_moe.config.job import Overrides
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.launcher import runtime
 from paxml_moe.launcher.launch import Launch
+from paxml_moe.launcher.override_flags import as_flags
 from paxml_moe.planning import advice
 from paxml_moe.planning.search import Candidate, candidates
 from paxml_moe.tables import format_bytes, format_table
@@ -78,12 +80,11 @@ def _flags(candidate: Candidate) -> list[str]:
 
 
 def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dict[str, Any]:
-  ours = _flags(candidate)
-  replaced = tuple(flag.partition('=')[0] + '=' for flag in ours)
-  theirs = [flag for flag in launch.flags.override_flags if not flag.startswith(replaced)]
+  given = launch.flags.overrides
+  kept = {name: value for name, value in given.knobs.items() if name not in candidate.knobs}
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
-    'overrides': theirs + ours,
+    'overrides': as_flags(Overrides(kept, given.edits)) + _flags(candidate),
     'peak_hbm_bytes': step and step.peak_bytes,
     'fits': step and step.fits,
     'estimated_step_seconds': candidate.estimated_seconds,
