@@ -32,7 +32,8 @@ def run_examples(page, monkeypatch):
   monkeypatch.setattr(experiment_registry, '_entries', {})
   monkeypatch.setitem(sys.modules, 'example', module := types.ModuleType('example'))
   for block in re.findall(r'```python\n(.*?)```', (ROOT / 'docs' / page).read_text(), re.DOTALL):
-    exec(block, vars(module))
+    if '\nclass ' in f'\n{block}':  # The others are single lines, out of their context.
+      exec(block, vars(module))
   return module
 
 
@@ -42,6 +43,21 @@ def test_the_example_experiments_build(monkeypatch):
   routes = Job.create(page.SigmoidAfterOneDenseLayer).program(8).blueprint.limits.routes
   assert routes.moe_layers == (1, 2, 3)
   assert Job.create(page.Wide, mini=True).experiment.HEAD_DIMS == 16
+
+
+def test_the_example_family_builds(monkeypatch):
+  blueprint = (
+    Job.create(run_examples('families.md', monkeypatch).SandwichSmall).program(8).blueprint
+  )
+  assert blueprint.limits.routes.moe_layers == (1, 3, 5, 7, 9, 11)
+  assert 'stack.stage_0.block_0.ffn_post_norm.gain' in blueprint.weights
+
+
+def test_the_example_of_fine_tuning_builds(monkeypatch):
+  model = {'HF_MODEL': str(ROOT / 'tests/families/fixtures/qwen3_moe')}
+  job = Job.create(run_examples('huggingface.md', monkeypatch).TunedMoe, Overrides(model))
+  assert job.program(4).mesh.shape['expert'] == 4
+  assert job.task.train.initial_weights.model == model['HF_MODEL']
 
 
 def test_the_example_policy_builds(monkeypatch):

@@ -39,6 +39,8 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     shapes = mesh.working_shapes(num_devices, [*blueprint.divisions, rows])
     if 'ICI_MESH_SHAPE' in fixed:
       shapes = [shape for shape in shapes if sizes_of(shape) == mesh.sizes(num_devices)]
+    if 'ZERO1' in fixed and mesh.zero1:
+      shapes = [shape for shape in shapes if sizes_of(shape)['data'] > 1]
     # With no experts, that axis would only be a second name for FSDP.
     return [shape for shape in shapes if blueprint.routers or 'expert' not in shape]
 
