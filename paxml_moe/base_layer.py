@@ -248,9 +248,9 @@ def takes_context(module: nn.Module) -> bool:
 
 
 def _cast_here(value: jax.Array, dtype: DTypeLike) -> jax.Array:
-  """A plain cast would move out of the loop over layers, and keep a copy of the whole stack."""
-  if jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(value.dtype, jnp.floating):
-    value = jax.lax.reduce_precision(value, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+  """XLA would move a plain cast to bfloat16 out of the loop over layers, and copy the stack."""
+  if (value.dtype, dtype) == (jnp.float32, jnp.bfloat16):
+    value = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
   return value.astype(dtype)
 
 

@@ -86,7 +86,8 @@ class Program:
   @property
   def chip(self) -> chips.Chip | None:
     """The TPU that the step is for, if it is for one that we know."""
-    if (topology := self.task.mesh.topology) is not None:
+    topology = self.task.mesh.topology
+    if topology is not None and not isinstance(self.mesh, jax.sharding.Mesh):
       return topologies.find(topology).chip
     return chips.of_kind(self.backend.device_kind)
 

@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib
 import json
+import os
 import sys
 from typing import Any
 
@@ -74,6 +75,8 @@ def _encode(node: Any) -> Any:
     return {'tuple': list(map(_encode, node))}
   if type(node) is dict and all(isinstance(key, str) for key in node):
     return {'dict': {key: _encode(value) for key, value in node.items()}}
+  if isinstance(node, os.PathLike):
+    return os.fspath(node)
   if isinstance(node, np.dtype):
     return {'dtype': node.name}
   if isinstance(node, fdl.Buildable):

@@ -6,6 +6,7 @@ import glob
 import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,9 +36,11 @@ class Run:
 
   @classmethod
   def read(cls, name: str, folder: JobFolder) -> 'Run':
-    points, steps = collections.defaultdict(list), 0
+    points = collections.defaultdict(list)
+    steps: Any = 0
     for row in folder.metrics.read():
-      steps = row['step']
+      if not isinstance(row, dict) or not isinstance(steps := row.get('step'), int):
+        raise UserError(f'{folder.metrics.path} is not one of ours: a line has no step.')
       for curve in CURVES:
         if isinstance(value := row.get(curve), int | float) and math.isfinite(value):
           points[curve].append((steps, value))

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
-from paxml_moe.tpu import hlo, hlo_flops, relayouts, topologies
+from paxml_moe.tpu import chips, hlo, hlo_flops, relayouts, topologies
 
 PROBLEM = Problem(4, 128, width=2048, hidden=128, experts=4, top_k=1, dtype='bfloat16')
 GATHERED = 4 * 128 * 2048
@@ -71,7 +71,9 @@ def test_all_to_all_is_ragged_and_compiles_for_one_narrow_token():
 @pytest.mark.parametrize('topology', ['v5e-4', 'v5p-8', 'v6e-4', 'tpu7x-8'])
 def test_the_compiler_takes_each_chips_default_flags(topology):
   whole = NamedSharding(jax.sharding.Mesh(topologies.devices(topology), 'all'), jax.P())
-  flags = dict(topologies.find(topology).chip.xla_flags)
+  chip = chips.of_kind(topologies.devices(topology)[0].device_kind)
+  assert chip is topologies.find(topology).chip
+  flags = dict(chip.xla_flags)
   assert jax.jit(lambda: 0, out_shardings=whole, compiler_options=flags).lower().compile().as_text()
 
 

@@ -114,6 +114,7 @@ def test_a_model_that_does_not_fit_is_status_1_with_its_figures(launch):
   status, result, printed = launch(*(f'--fdl.{setting}' for setting in settings))
   assert status == 1 and 'does not fit' in printed and not result['fits']
   assert result['peak_hbm_bytes'] > result['hbm_capacity_bytes']
+  assert 'Optimizer state' in printed and '--fdl.ZERO1=True' in printed
 
 
 @pytest.mark.slow

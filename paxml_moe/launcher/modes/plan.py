@@ -6,7 +6,6 @@ from typing import Any
 
 from paxml_moe.config.job import Overrides
 from paxml_moe.errors import RunError, UserError
-from paxml_moe.launcher import runtime
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.override_flags import as_flags
 from paxml_moe.planning import advice
@@ -57,7 +56,6 @@ def _compile_the_best(
 ) -> dict[int, CompiledStep]:
   """By place: the best setting of each of the best meshes, and as many again while none fits."""
   top = _DEFAULT_TOP if launch.flags.top is None else launch.flags.top
-  runtime.keep_compilations()
   compiled: dict[int, CompiledStep] = {}
   for place, candidate in enumerate(ranked):
     fitting = [ranked[at].layout.sizes for at, step in compiled.items() if step.fits]
