@@ -1,6 +1,7 @@
 import pathlib
 import re
 import shlex
+import string
 import sys
 import types
 
@@ -19,8 +20,10 @@ each_page = pytest.mark.parametrize(
 
 def commands_in(page):
   """The launcher's arguments in each command of a page."""
-  lines = re.findall(r'^python main\.py (.*)', page.read_text().replace('\\\n', ''), re.MULTILINE)
-  return [shlex.split(line, comments=True) for line in lines]
+  text = page.read_text().replace('\\\n', '')
+  variables = dict(re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE))
+  lines = re.findall(r'^python main\.py (.*)', text, re.MULTILINE)
+  return [shlex.split(string.Template(line).substitute(variables), comments=True) for line in lines]
 
 
 @pytest.fixture(autouse=True)

@@ -119,7 +119,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     unknown = [word for word in unknown if word.startswith('-')]
   if unknown:
     name = unknown[0].partition('=')[0]
-    if name.lstrip('-').isupper():
+    if name.lstrip('-').isupper() and name.lstrip('-').isidentifier():
       raise UserError(f'Unknown flag {name}. Did you mean --fdl.{name.lstrip("-")}?')
     known = (vars(flags).keys() - {'folders'}) | _HIDDEN_FLAGS
     raise UserError(f'Unknown flag {name}. {suggest(name, [f"--{flag}" for flag in known])}')

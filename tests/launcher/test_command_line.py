@@ -38,7 +38,10 @@ def test_listing_and_a_mistyped_flag_import_no_tensorflow(flag, status):
     ),
     (['--mode=plan'], 'needs a topology'),
     (['--profile_steps=5-2'], 'FIRST-LAST'),
-    (['--fdl.XLA_FLAGS={xla_nonsense: 1}'], "No such compile option: 'xla_nonsense'"),
+    (
+      ['--fdl.XLA_FLAGS={xla_nonsense: 1}', '--cpu_devices=1'],
+      "No such compile option: 'xla_nonsense'",
+    ),
     (
       [
         '--fdl.TOPOLOGY=v5p-8',
