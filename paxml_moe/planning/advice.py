@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -20,13 +19,9 @@ _PARTS = {
   'saved_activations': 'Activations kept for the backward pass',
   'one_block': "One block's gathered weights and activations",
 }
-_ALLOCATION = re.compile(
-  r'\d+\. Size: (\S+)\s+(?:Operator: op_name="(.*?)".*\s+)?Shape: (\w+\[.*?\])'
-)
 
 
-def explain(job: Job, program: Program, batch_fields: Collection[str], refusal: str = '') -> str:
-  """`refusal` is the compiler's own account, if it gave up."""
+def explain(job: Job, program: Program, batch_fields: Collection[str]) -> str:
   task = program.task
   layout = Layout(
     Workload.of(program, batch_fields),
@@ -37,9 +32,6 @@ def explain(job: Job, program: Program, batch_fields: Collection[str], refusal: 
   )
   parts = [(_PARTS[name], format_bytes(size)) for name, size in layout.memory._asdict().items()]
   sections = {"Where a device's memory goes, by estimate": parts}
-  if largest := _ALLOCATION.findall(refusal)[:5]:
-    rows = [(f'{size}iB', f'{shape} {name[-70:]}') for size, name, shape in largest]
-    sections["The compiler's largest temporary arrays"] = rows
   remedies = sorted(_remedies(job, layout), reverse=True)
   sections['What would help, by estimate'] = [
     *((change, f'saves {format_bytes(saved)}') for saved, change in remedies if saved > 0),

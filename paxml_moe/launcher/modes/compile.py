@@ -45,7 +45,7 @@ def run(launch: Launch) -> dict[str, Any]:
     saved = ('Optimized program', launch.folder.path / _HLO_FILE)
     print(format_table([('Peak per device', peak), *_work_rows(result), saved]))
   if not step.fits:
-    print(advice.explain(job, program, fields, step.refusal))
+    print(advice.explain(job, program, fields))
     raise RunError(f'{job.name} does not fit {topology}: a device needs {peak}.', result)
   print(f'Compiled in {step.seconds:.0f} s{", and it fits" if capacity else ""}. Nothing was run.')
   return result
