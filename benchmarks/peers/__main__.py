@@ -34,7 +34,7 @@ def main() -> None:
   flags.folder.mkdir(parents=True, exist_ok=True)
   bench = Bench(flags.folder.resolve(), flags.python)
 
-  rows = [('workload', 'measure', 'peer', 'ours', 'ratio')]
+  rows = [('workload', 'measure', 'against', 'ours', 'ratio')]
   for part, name, measure in _MEASUREMENTS:
     if not flags.only or {part, name} & set(flags.only):
       print(f'Measuring {name}.', flush=True)
