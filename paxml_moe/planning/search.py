@@ -75,10 +75,11 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
 def _dispatches(job: Job, fixed: Collection[str]) -> Iterator[str | None]:
   """Its own, and then the others that its further settings allow."""
   yield (own := getattr(job.experiment, 'MOE_DISPATCH', None))
-  for name in _DISPATCHES if own and 'MOE_DISPATCH' not in fixed else ():
+  if own is None or 'MOE_DISPATCH' in fixed:
+    return
+  for name in (other for other in _DISPATCHES if other != own):
     try:
       Blueprint.of(job.with_knobs({'MOE_DISPATCH': name}).task.model, job.train_input.seq_len)
     except UserError:
       continue
-    if name != own:
-      yield name
+    yield name

@@ -53,13 +53,16 @@ def heat_cells(load: np.ndarray) -> list[tuple[float, str | None]]:
   """Each expert's load in mean loads, and its colour. A dead expert has none."""
   shares = load / (load.mean() or 1)
   channels = [np.interp(shares, _LOAD_STOPS, part) for part in zip(*_LOAD_COLORS, strict=True)]
-  colors = ['#{:02x}{:02x}{:02x}'.format(*color) for color in np.array(channels, int).T]
+  colors = map(_hex, np.array(channels, int).T)
   return [(share, color if share else None) for share, color in zip(shares, colors, strict=True)]
 
 
 def heat_legend() -> list[tuple[int, str]]:
-  colors = ('#{:02x}{:02x}{:02x}'.format(*color) for color in _LOAD_COLORS)
-  return list(zip(_LOAD_STOPS, colors, strict=True))
+  return list(zip(_LOAD_STOPS, map(_hex, _LOAD_COLORS), strict=True))
+
+
+def _hex(color: Sequence[int]) -> str:
+  return '#{:02x}{:02x}{:02x}'.format(*color)
 
 
 def _thinned(curve: np.ndarray) -> np.ndarray:
