@@ -5,7 +5,6 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # constraints.txt pins the versions for Python 3.11. A newer Python takes the newest JAX.
 PINS := $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
-EXTRAS := dev$(if $(wildcard /dev/nvidia0),$(shell echo ,)cuda)
 WORKERS ?= 2
 NEWER_PYTHON ?= python3.12
 
@@ -41,10 +40,8 @@ typecheck: setup
 
 praxis: $(VENV)/praxis-installed
 
-$(VENV)/installed: setup.py constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(PIP) --upgrade pip
-	$(PIP) $(PINS) --editable '.[$(EXTRAS)]'
+$(VENV)/installed: setup.py constraints.txt scripts/install.py
+	$(PYTHON) -m scripts.install $(VENV)
 	touch $@
 
 # Praxis pins a JAX that is too old for explicit sharding, so it goes in without its pins.

@@ -13,7 +13,7 @@ def _packages(folder: str, name: str) -> list[str]:
 
 setuptools.setup(
   name='paxml-moe',
-  version='0.1.0',
+  version='0.2.0',
   description='Trains mixture-of-experts language models in JAX, in the manner of Pax and Praxis.',
   long_description=pathlib.Path('README.md').read_text(encoding='utf-8'),
   long_description_content_type='text/markdown',
@@ -25,8 +25,6 @@ setuptools.setup(
   entry_points={'console_scripts': ['paxml-moe = paxml_moe.launcher.main:run_and_exit']},
   install_requires=[
     'jax>=0.10.2',
-    # libtpu runs TPUs, and compiles for them on any such machine.
-    'jax[tpu]>=0.10.2; sys_platform == "linux" and platform_machine == "x86_64"',
     'flax>=0.12.8',
     'fiddle>=0.3.1',
     'optax>=0.2.9',
@@ -55,6 +53,7 @@ setuptools.setup(
   ],
   extras_require={
     'cuda': ['jax[cuda12]'],
+    'tpu': ['jax[tpu]'],  # libtpu runs TPUs, and compiles for them on any Linux on x86-64.
     'dev': ['matplotlib', 'mypy', 'pytest', 'pytest-xdist', 'ruff'],
     'oracle': ['torch', 'transformers'],
   },

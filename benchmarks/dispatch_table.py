@@ -29,7 +29,7 @@ _DISPATCHES = {
 
 
 def _row(name: str) -> str:
-  mesh = mesh_of(_MESH, topologies.devices(_TOPOLOGY))
+  mesh = mesh_of(_MESH, topologies.find(_TOPOLOGY).devices())
   compiled = _LAYER.compile(_LAYER.step(_DISPATCHES[name], jax.checkpoint), mesh)
   text, memory = compiled.as_text(), compiled.memory_analysis()
   collectives = hlo.collectives(text)

@@ -152,7 +152,7 @@ class LanguageModelExperiment(BaseExperiment):
   def num_devices(self) -> int:
     if self.TOPOLOGY is None:
       return self.available_devices
-    return topologies.find(self.TOPOLOGY).num_devices * count_slices(self.DCN_MESH_SHAPE)
+    return topologies.find(self.TOPOLOGY, count_slices(self.DCN_MESH_SHAPE)).num_devices
 
   def initial_weights(self) -> fdl.Config[Any] | None:
     return None if self.INIT_FROM is None else fdl.Config(CheckpointWeights, path=self.INIT_FROM)

@@ -7,6 +7,7 @@ host that request can only hang or leak, so the package switches it off before J
 import ctypes
 import glob
 import importlib.metadata
+import importlib.util
 import multiprocessing
 import os
 import pathlib
@@ -32,6 +33,11 @@ def has_tpu() -> bool:
 
 def has_gpu() -> bool:
   return bool(glob.glob('/dev/nvidia[0-9]*')) or os.path.exists('/dev/dxg')
+
+
+def has_tpu_library() -> bool:
+  """Whether JAX will find libtpu, which is both the TPU's runtime and its compiler."""
+  return bool(os.environ.get('TPU_LIBRARY_PATH') or importlib.util.find_spec('libtpu'))
 
 
 def prepare_environment() -> None:

@@ -20,7 +20,7 @@ from paxml_moe.model.forward import Model, Weights
 from paxml_moe.model.initialization import draw_weights
 from paxml_moe.sharding import axes, ops
 from paxml_moe.sharding.mesh import Division
-from paxml_moe.tpu import chips, topologies
+from paxml_moe.tpu import chips
 from paxml_moe.training import objective, step
 from paxml_moe.training.state import StateLayout, TrainState
 
@@ -28,7 +28,7 @@ from paxml_moe.training.state import StateLayout, TrainState
 class Program:
   """Checks that the task fits the devices, and allocates nothing until asked.
 
-  `devices` may be just their number, for a program that is only to be described.
+  `devices` may be just their number, for a program that is only to be described or lowered.
   """
 
   def __init__(
@@ -86,9 +86,6 @@ class Program:
   @property
   def chip(self) -> chips.Chip | None:
     """The TPU that the step is for, if it is for one that we know."""
-    topology = self.task.mesh.topology
-    if topology is not None and not isinstance(self.mesh, jax.sharding.Mesh):
-      return topologies.find(topology).chip
     return chips.of_kind(self.backend.device_kind)
 
   @property
@@ -183,6 +180,13 @@ class Program:
       donate_argnums=0,
       compiler_options=self._compiler_options(),
     )
+
+  def lower(self, batch_fields: Collection[str] = ()) -> jax.stages.Lowered:
+    """`train_step` for batches with these optional fields. It needs no devices and no compiler."""
+    traced = self.train_step.trace(self.abstract_state, self.abstract_batch(batch_fields))
+    if isinstance(self.mesh, jax.sharding.Mesh) or self.mesh.abstract_device is None:
+      return traced.lower()
+    return traced.lower(lowering_platforms=(self.mesh.abstract_device.platform,))
 
   @functools.cached_property
   def train_step_with_gradients(self) -> Any:

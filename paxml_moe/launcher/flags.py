@@ -91,7 +91,7 @@ def _parser() -> _Parser:
   flag('top', 'N', 'plan: how many of the best to compile; 3 by default', type=_whole)
   flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
   flag('against', 'NAME', 'describe: show how another experiment differs')
-  switch('forced_routes', 'compile: with forced routes in the batch')
+  switch('forced_routes', 'compile, lower: with forced routes in the batch')
   flag('tags', 'A,B', 'list, sweep: only experiments with all these tags', type=_words, default=[])
   flag('tier', 'TIER', 'sweep: quick (the default), full or compile')
   switch('update_goldens', 'sweep: rewrite the golden files')

@@ -22,8 +22,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import runtime
 from paxml_moe.model.forward import Weights
 from paxml_moe.program import Program
-from paxml_moe.sharding.mesh import count_slices, mini_device_count
-from paxml_moe.tpu import topologies
+from paxml_moe.sharding.mesh import mini_device_count
 
 _log = logging.getLogger(__name__)
 
@@ -66,6 +65,8 @@ class Launch:
         count = max(mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
     if count is not None:
       runtime.simulate_cpu_devices(count)
+    else:
+      runtime.check_accelerator_library()
     runtime.join_processes(flags)
     return jax.devices()[: None if count is None else count * jax.process_count()]
 
@@ -74,34 +75,30 @@ class Launch:
     return self.devices[0].platform != 'cpu'
 
   @property
-  def topology_size(self) -> int | None:
-    mesh = self.job.task.mesh
-    if mesh.topology is None:
-      return None
-    return topologies.find(mesh.topology).num_devices * count_slices(mesh.dcn_shape)
-
-  @property
   def compiler_devices(self) -> list[Any]:
     """Those of the job's topology, which need not be here. Without one, those that are."""
-    mesh = self.job.task.mesh
-    if mesh.topology is None:
-      return self.devices
-    return topologies.devices(mesh.topology, count_slices(mesh.dcn_shape))
+    target = self.job.task.mesh.target
+    return target.devices() if target else self.devices
+
+  @functools.cached_property
+  def abstract_program(self) -> Program:
+    """The job on its topology, with no devices. Without one, on as many as there are."""
+    target = self.job.task.mesh.target
+    return self.job.program(target.num_devices if target else len(self.devices))
 
   def batch_fields(self, program: Program) -> frozenset[str]:
-    return self.job.train_input.batch_fields(program.blueprint.limits)
+    fields = self.job.train_input.batch_fields(program.blueprint.limits)
+    return fields | {'forced_routed_experts'} if self.flags.forced_routes else fields
 
   @functools.cached_property
   def program(self) -> Program:
     """The job on the devices that are here."""
-    topology = self.job.task.mesh.topology
-    if topology is not None and (
-      not self.has_accelerator or len(self.devices) != self.topology_size
-    ):
+    target = self.job.task.mesh.target
+    if target and (not self.has_accelerator or len(self.devices) != target.num_devices):
       here = f'{len(self.devices)} devices' if self.has_accelerator else 'no accelerator'
       raise UserError(
-        f'{self.job.name} is set up for {topology}, and this run has {here}. Use --mini for a toy '
-        'version, or --mode=compile to compile it. To run it here as it is, add '
+        f'{self.job.name} is set up for {target.name}, and this run has {here}. Use --mini for a '
+        'toy version, or --mode=compile to compile it. To run it here as it is, add '
         '--fdl.TOPOLOGY=None and an ICI_MESH_SHAPE that fits.'
       )
     runtime.keep_compilations()

@@ -76,18 +76,18 @@ def run(argv: Sequence[str]) -> Any:
 
 
 def _default_mode(launch: Any) -> str:
-  topology = launch.job.task.mesh.topology
-  if topology is None or launch.flags.mini or launch.has_accelerator:
+  target = launch.job.task.mesh.target
+  if target is None or launch.flags.mini or launch.has_accelerator:
     return 'train'
+  mode, done = ('compile', 'compiled') if target.has_compiler else ('lower', 'lowered')
   _log.info(
-    'This host has no accelerator, so nothing will be trained: %s is only compiled, for %s.\n'
+    'This host has no accelerator, so nothing will be trained: %s is only %s, for %s.\n'
     'To train a toy version of it here:\n  %s --exp=%s --mini',
-    launch.job.name,
-    topology,
+    *(launch.job.name, done, target.name),
     'python main.py' if os.path.basename(sys.argv[0]) == 'main.py' else 'paxml-moe',
     launch.flags.exp,
   )
-  return 'compile'
+  return mode
 
 
 def _write_result(flags: Any, result: Any) -> None:

@@ -29,6 +29,16 @@ def simulate_cpu_devices(count: int) -> None:
       jax.config.update('jax_num_cpu_devices', count)
 
 
+def check_accelerator_library() -> None:
+  """Without libtpu, JAX would leave a host's TPUs idle and train on its CPU."""
+  wanted = (os.environ.get('JAX_PLATFORMS') or 'tpu').split(',')
+  if 'tpu' in wanted and host.has_tpu() and not host.has_tpu_library():
+    raise UserError(
+      "This host has TPUs, but libtpu is not installed: pip install '.[tpu]'. "
+      'To leave them idle, set JAX_PLATFORMS=cpu.'
+    )
+
+
 def join_processes(flags: argparse.Namespace) -> None:
   """Connects to the run's other processes, if the flags or the cluster say that there are any."""
   given = {name: getattr(flags, name) for name in ('server_addr', 'num_hosts', 'host_idx')}

@@ -21,15 +21,20 @@ _PARTS = {
 }
 
 
-def explain(job: Job, program: Program, batch_fields: Collection[str]) -> str:
+def layout_of(job: Job, program: Program, batch_fields: Collection[str]) -> Layout:
+  """The job as it is configured."""
   task = program.task
-  layout = Layout(
+  return Layout(
     Workload.of(program, batch_fields),
     dict(program.mesh.shape),
     task.train.accumulation_steps,
     task.mesh.zero1,
     getattr(job.experiment, 'MOE_DISPATCH', None),
   )
+
+
+def explain(job: Job, program: Program, batch_fields: Collection[str]) -> str:
+  layout = layout_of(job, program, batch_fields)
   parts = [(_PARTS[name], format_bytes(size)) for name, size in layout.memory._asdict().items()]
   sections = {"Where a device's memory goes, by estimate": parts}
   remedies = sorted(_remedies(job, layout), reverse=True)

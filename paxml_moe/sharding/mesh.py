@@ -13,6 +13,7 @@ from jax.experimental import mesh_utils
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.sharding.axes import MESH_AXES
 from paxml_moe.sharding.ops import AXIS_TYPES
+from paxml_moe.tpu import topologies
 
 MeshShape = dict[str, int] | list[int]
 """Sizes by axis name, or Pax's [replica, data, mdl]. A missing axis is 1; one may be -1."""
@@ -53,6 +54,13 @@ class MeshLayout:
 
   def __post_init__(self) -> None:
     check_choice('SHARD_MODE', self.mode, AXIS_TYPES)
+
+  @property
+  def target(self) -> topologies.Topology | None:
+    """The hardware that `topology` names, with all its slices."""
+    if self.topology is None:
+      return None
+    return topologies.find(self.topology, count_slices(self.dcn_shape))
 
   def sizes(self, num_devices: int) -> dict[str, int]:
     """Each axis's size over all slices."""
@@ -113,8 +121,10 @@ class MeshLayout:
     return jax.sharding.Mesh(grid, MESH_AXES, axis_types=self._axis_types)
 
   def abstract(self, num_devices: int) -> jax.sharding.AbstractMesh:
+    """A mesh of no real devices. They are of the topology's kind, if there is one."""
     sizes = tuple(self.sizes(num_devices).values())
-    return jax.sharding.AbstractMesh(sizes, MESH_AXES, axis_types=self._axis_types)
+    device = self.target.abstract_device if self.target else None
+    return jax.sharding.AbstractMesh(sizes, MESH_AXES, self._axis_types, abstract_device=device)
 
   @property
   def _axis_types(self) -> tuple[jax.sharding.AxisType, ...]:

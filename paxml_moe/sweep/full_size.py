@@ -7,11 +7,9 @@ import jax
 
 from paxml_moe.config import tree
 from paxml_moe.program import Program
-from paxml_moe.sharding.mesh import count_slices
 from paxml_moe.sweep import compare, goldens
 from paxml_moe.sweep.subject import NUM_DEVICES, Subject
 from paxml_moe.tables import format_bytes
-from paxml_moe.tpu import topologies
 from paxml_moe.tpu.compilation import CompiledStep, compile_step
 
 _MEMORY_TOLERANCE = 0.03
@@ -40,6 +38,11 @@ class FullSizeChecks:
     program.train_step.trace(program.abstract_state, program.abstract_batch(self._batch_fields))
     return f'on {program.mesh.size} devices'
 
+  def lower(self) -> str:
+    """The step lowers for its topology, kernels included. That needs no compiler."""
+    self._program.lower(self._batch_fields)
+    return f'for {self._program.task.mesh.topology}'
+
   def fits(self) -> str:
     """The real TPU compiler accepts the step, and it fits."""
     step = self._compiled
@@ -51,16 +54,16 @@ class FullSizeChecks:
   def memory(self) -> str:
     """The peak is the golden one. Each release of the compiler has its own."""
     assert self._golden is not None
-    section = f'memory with libtpu {importlib.metadata.version("libtpu")}'
     peak = {'peak GiB': [round(self._compiled.peak_bytes / 2**30, 2)]}
+    section = f'memory with libtpu {importlib.metadata.version("libtpu")}'
     expected = goldens.as_series(self._golden.expected(section, goldens.as_text(peak)))
     return compare.relative('peak GiB', peak['peak GiB'], expected['peak GiB'], _MEMORY_TOLERANCE)
 
   @functools.cached_property
   def _program(self) -> Program:
     job = self._subject.full_size
-    if (topology := job.task.mesh.topology) is not None:
-      return job.program(topologies.devices(topology, count_slices(job.task.mesh.dcn_shape)))
+    if target := job.task.mesh.target:
+      return job.program(target.num_devices)
     count = job.task.mesh.fixed_size or NUM_DEVICES
     return job.program(jax.devices()[:count] if count <= jax.device_count() else count)
 
@@ -72,4 +75,6 @@ class FullSizeChecks:
 
   @functools.cached_property
   def _compiled(self) -> CompiledStep:
-    return compile_step(self._program, self._batch_fields)
+    job = self._subject.full_size
+    assert job.task.mesh.target is not None
+    return compile_step(job.program(job.task.mesh.target.devices()), self._batch_fields)

@@ -47,9 +47,9 @@ class MiniChecks:
     """Every weight that is not declared frozen gets a gradient, in every layer."""
     return _check_connected(self._subject.plain, self._as_configured)
 
-  def features(self) -> Iterator[tuple[str, bool, str]]:
+  def features(self) -> Iterator[tuple[str, bool | None, str]]:
     """Each feature against one device. The features of a run that fails are tried one by one."""
-    outcomes: dict[str, tuple[bool, str]] = {}
+    outcomes: dict[str, tuple[bool | None, str]] = {}
     for run in map(self._applicable, features.RUNS):
       together = attempt(functools.partial(self._check_run, run))
       found = dict.fromkeys(run, together)

@@ -20,7 +20,7 @@ from paxml_moe.config.job import Overrides
 from paxml_moe.experiment_registry import Entry
 from paxml_moe.sweep import tiers
 from paxml_moe.sweep.goldens import Golden
-from paxml_moe.sweep.results import Result
+from paxml_moe.sweep.results import Result, summary
 
 _log = logging.getLogger(__name__)
 _SIMULATED_DEVICES = 32  # Enough for a mini mesh with all five axes.
@@ -57,10 +57,7 @@ class Sweep:
       results = (worker := idle.get()).check(entry)
       idle.put(worker)
       progress.add(entry.name, results)
-      failed = [result.check for result in results if not result.passed]
-      _log.info(
-        '%s: %s', entry.experiment.__name__, f'FAILED {", ".join(failed)}' if failed else 'ok'
-      )
+      _log.info('%s: %s', entry.experiment.__name__, summary(results))
       return results
 
     threads = concurrent.futures.ThreadPoolExecutor(len(workers))

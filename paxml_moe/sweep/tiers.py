@@ -29,13 +29,15 @@ def check_experiment(
     return [Result(experiment.__name__, check.__name__, *attempt(check)) for check in checks]
 
   yield from (found := results(full_size.config, full_size.trace))
+  has_target = found[1].passed and subject.full_size.task.mesh.topology is not None
   if tier == 'compile':
-    if found[1].passed and subject.full_size.task.mesh.topology is not None:
+    if has_target:
       yield from (found := results(full_size.fits))
-      yield from results(full_size.memory) if golden and found[0].passed else ()
+      yield from results(full_size.memory) if golden and not found[0].failed else ()
     return
   yield from results(mini.losses, mini.connected)
   if tier == 'full':
+    yield from results(full_size.lower) if has_target else ()
     runs, detail = attempt(lambda: f'{len(subject.reference.steps)} steps')
     yield Result(experiment.__name__, 'one_device', runs, detail)
     if runs:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import jax
 
 from paxml_moe.program import Program
-from paxml_moe.tpu import hlo, hlo_flops, topologies
+from paxml_moe.tpu import hlo, hlo_flops
 from paxml_moe.tpu.estimate import Transfer, step_seconds
 
 _UNITS = {'K': 2**10, 'M': 2**20, 'G': 2**30, 'T': 2**40}
@@ -60,10 +60,10 @@ class Work:
 
 def compile_step(program: Program, batch_fields: Collection[str] = ()) -> CompiledStep:
   """The very step that training runs, for batches with these optional fields."""
-  topology = program.task.mesh.topology
-  capacity = None if topology is None else topologies.find(topology).chip.hbm_bytes
+  target = program.task.mesh.target
+  capacity = target.chip.hbm_bytes if target else None
   started = time.perf_counter()
-  lowered = program.train_step.lower(program.abstract_state, program.abstract_batch(batch_fields))
+  lowered = program.lower(batch_fields)
   try:
     compiled = lowered.compile()
   except jax.errors.JaxRuntimeError as error:

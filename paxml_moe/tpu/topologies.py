@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-import re
 from typing import Any
+
+import jax
 
 from paxml_moe import host
 from paxml_moe.errors import RunError, UserError, suggest
@@ -27,20 +28,47 @@ _GRIDS = {
 }
 
 
+class MissingCompiler(RunError):
+  """The compiler of a topology's chip is not installed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Topology:
-  """One slice."""
+  """Equal slices of `num_chips` chips each."""
 
   chip: Chip
   num_chips: int
+  num_slices: int = 1
 
   @property
   def num_devices(self) -> int:
-    return self.num_chips * self.chip.devices_per_chip
+    """In all slices."""
+    return self.num_slices * self.num_chips * self.chip.devices_per_chip
 
   @property
   def name(self) -> str:
-    return f'{self.chip.name}-{self.num_devices * self.chip.cores_per_device}'
+    """Of one slice."""
+    cores = self.num_chips * self.chip.devices_per_chip * self.chip.cores_per_device
+    return f'{self.chip.name}-{cores}'
+
+  @property
+  def abstract_device(self) -> jax.sharding.AbstractDevice:
+    """Enough to trace and lower for, with no compiler."""
+    return jax.sharding.AbstractDevice(self.chip.device_kinds[0], self.chip.cores_per_device, 'tpu')
+
+  @property
+  def has_compiler(self) -> bool:
+    return host.has_tpu_library()
+
+  @property
+  def how_to_compile(self) -> str:
+    return f"To compile for {self.name}, install the tpu extra: pip install '.[tpu]'"
+
+  def devices(self) -> list[Any]:
+    """Devices that can be compiled for but not run on."""
+    if not self.has_compiler:
+      raise MissingCompiler(self.how_to_compile)
+    return _tpu_devices(self)
 
 
 _TOPOLOGIES = {
@@ -50,16 +78,14 @@ _TOPOLOGIES = {
 }
 
 
-def find(name: str) -> Topology:
+def find(name: str, num_slices: int = 1) -> Topology:
   if name not in _TOPOLOGIES:
     raise UserError(f'Unknown TOPOLOGY {name!r}. {suggest(name, _TOPOLOGIES)}')
-  return _TOPOLOGIES[name]
+  return dataclasses.replace(_TOPOLOGIES[name], num_slices=num_slices)
 
 
 @functools.cache
-def devices(name: str, num_slices: int = 1) -> list[Any]:
-  """Devices that can be compiled for but not run on."""
-  topology = find(name)
+def _tpu_devices(topology: Topology) -> list[Any]:
   chip = topology.chip
   host.prepare_tpu_compiler()
   from jax.experimental import topologies
@@ -70,19 +96,10 @@ def devices(name: str, num_slices: int = 1) -> list[Any]:
     options['chip_config_name'] = chip.config_name
   if chip.torus_dims == 3 and topology.num_chips >= 64:
     options['wrap'] = (True,) * 3
-  try:
-    description = topologies.get_topology_desc(
-      platform='tpu',
-      topology_name=f'{chip.name}:{grid}',
-      chips_per_host_bounds=(2, 2, 1),
-      num_slices=num_slices,
-      **options,
-    )
-  except RuntimeError as error:
-    if re.search('libtpu|not installed', str(error)):
-      raise RunError(
-        'Compiling for a TPU needs libtpu, which exists for Linux on x86-64: '
-        f'pip install "jax[tpu]". ({error})'
-      ) from error
-    raise
-  return description.devices
+  return topologies.get_topology_desc(
+    platform='tpu',
+    topology_name=f'{chip.name}:{grid}',
+    chips_per_host_bounds=(2, 2, 1),
+    num_slices=topology.num_slices,
+    **options,
+  ).devices

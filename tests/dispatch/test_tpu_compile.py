@@ -12,6 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
 from paxml_moe.tpu import chips, hlo, hlo_flops, relayouts, topologies
+from tests.compilers import needs_tpu_compiler
+
+pytestmark = needs_tpu_compiler
 
 PROBLEM = Problem(4, 128, width=2048, hidden=128, experts=4, top_k=1, dtype='bfloat16')
 GATHERED = 4 * 128 * 2048
@@ -19,7 +22,7 @@ FP8 = {'token_dtype': 'float8_e4m3fn', 'gradient_quantization': 'rowwise'}
 
 
 def compiled(dispatch, topology='v5p-8', mesh=None, problem=PROBLEM):
-  mesh = mesh_of(mesh or {'expert': 4}, topologies.devices(topology))
+  mesh = mesh_of(mesh or {'expert': 4}, topologies.find(topology).devices())
   return problem.compile(problem.step(dispatch), mesh).as_text()
 
 
@@ -70,22 +73,22 @@ def test_all_to_all_is_ragged_and_compiles_for_one_narrow_token():
 
 @pytest.mark.parametrize('topology', ['v5e-4', 'v5p-8', 'v6e-4', 'tpu7x-8'])
 def test_the_compiler_takes_each_chips_default_flags(topology):
-  whole = NamedSharding(jax.sharding.Mesh(topologies.devices(topology), 'all'), jax.P())
-  chip = chips.of_kind(topologies.devices(topology)[0].device_kind)
+  whole = NamedSharding(jax.sharding.Mesh(topologies.find(topology).devices(), 'all'), jax.P())
+  chip = chips.of_kind(topologies.find(topology).devices()[0].device_kind)
   assert chip is topologies.find(topology).chip
   flags = dict(chip.xla_flags)
   assert jax.jit(lambda: 0, out_shardings=whole, compiler_options=flags).lower().compile().as_text()
 
 
 def test_flops_of_a_batched_matmul_leave_out_its_windows_holes():
-  device = jax.sharding.SingleDeviceSharding(topologies.devices('v5p-8')[0])
+  device = jax.sharding.SingleDeviceSharding(topologies.find('v5p-8').devices()[0])
   x = jax.ShapeDtypeStruct((3, 5, 128, 256), jnp.bfloat16, sharding=device)
   text = jax.jit(functools.partial(jnp.einsum, 'abik,abjk->aij')).lower(x, x).compile().as_text()
   assert hlo_flops.count(text) == (2 * 3 * 5 * 128 * 128 * 256, 0)
 
 
 def test_collectives_count_overlapped_and_fused_forms_once_per_trip():
-  mesh = mesh_of({'fsdp': 4}, topologies.devices('v5e-4'), AxisType.Auto)
+  mesh = mesh_of({'fsdp': 4}, topologies.find('v5e-4').devices(), AxisType.Auto)
   layout = functools.partial(NamedSharding, mesh)
 
   def loss(stacks, x):

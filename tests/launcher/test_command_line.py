@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.compilers import needs_tpu_compiler
+
 ROOT = pathlib.Path(__file__).parents[2]
 
 
@@ -99,6 +101,7 @@ def test_mini_trains_in_a_new_folder_each_time_and_eval_repeats_its_figure(launc
   assert evaluated == {'step': 3, 'eval_loss': rows[-1]['eval_loss']}
 
 
+@needs_tpu_compiler
 def test_an_experiment_with_a_topology_is_compiled_for_it_and_says_so(launch, tmp_path):
   sizes = ['MODEL_DIMS=128', 'NUM_HEADS=1', 'NUM_KV_HEADS=1', 'MAX_SEQ_LEN=128', 'EXPERT_DIMS=128']
   target = ['TOPOLOGY=v5p-8', 'ICI_MESH_SHAPE={fsdp: 2, expert: 2}', 'FPROP_DTYPE=bfloat16']
@@ -112,6 +115,7 @@ def test_an_experiment_with_a_topology_is_compiled_for_it_and_says_so(launch, tm
 
 
 @pytest.mark.slow
+@needs_tpu_compiler
 def test_a_model_that_does_not_fit_is_status_1_with_its_figures(launch):
   settings = ['TOPOLOGY=v6e-4', 'ICI_MESH_SHAPE={data: 4}', 'MODEL_DIMS=1024', 'VOCAB_SIZE=1.5e6']
   status, result, printed = launch(*(f'--fdl.{setting}' for setting in settings))

@@ -9,6 +9,7 @@ from paxml_moe.planning.workload import Workload
 from paxml_moe.tpu import estimate, topologies
 from paxml_moe.tpu.estimate import Transfer
 from tests import tiny
+from tests.compilers import needs_tpu_compiler
 
 SMALL = ['MODEL_DIMS=128', 'NUM_HEADS=1', 'NUM_KV_HEADS=1', 'MAX_SEQ_LEN=128', 'EXPERT_DIMS=128']
 ON_V5P = [f'--fdl.{one}' for one in (*SMALL, 'TOPOLOGY=v5p-8', 'FPROP_DTYPE=bfloat16')]
@@ -43,6 +44,7 @@ def test_a_model_too_large_for_any_mesh_is_explained_without_a_compilation(launc
 
 
 @pytest.mark.slow
+@needs_tpu_compiler
 def test_the_best_plan_compiles_to_the_peak_that_it_reports(launch):
   _, (best, *others), _ = launch('--mode=plan', '--top=1', *ON_V5P)
   assert best['fits'] and {row['fits'] for row in others} == {None}

@@ -14,5 +14,7 @@ TIERS = ['quick', *(pytest.param(tier, marks=pytest.mark.slow) for tier in ('ful
 @pytest.mark.parametrize('experiment', BUILT_IN, ids=lambda experiment: experiment.__name__)
 def test_experiment(experiment, tier):
   results = list(check_experiment(experiment, tier))
-  failures = [f'{result.check}: {result.detail}' for result in results if not result.passed]
+  failures = [f'{result.check}: {result.detail}' for result in results if result.failed]
   assert results and not failures, '\n'.join(failures)
+  if not_run := [result for result in results if result.passed is None]:
+    pytest.skip(not_run[0].detail)

@@ -21,14 +21,13 @@ def run(launch: Launch) -> dict[str, Any]:
   if topology is None:
     _log.info('%s has no TOPOLOGY, so it is compiled for the devices of this host.', job.name)
   program = job.program(launch.compiler_devices)
-  fields = set(launch.batch_fields(program))
-  if launch.flags.forced_routes:
-    fields.add('forced_routed_experts')
+  fields = launch.batch_fields(program)
   launch.folder.create()
   launch.announce(program)
   step = compile_step(program, fields)
 
   result: dict[str, Any] = describe.sizes(launch, program) | {
+    'compiled': True,
     'peak_hbm_bytes': step.peak_bytes,
     'hbm_capacity_bytes': step.capacity_bytes,
     'fits': step.fits,

@@ -14,8 +14,7 @@ _MAX_VALUE_WIDTH = 44
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  job = launch.job
-  program = job.program(launch.topology_size or len(launch.devices))
+  job, program = launch.job, launch.abstract_program
   result = sizes(launch, program)
   if launch.flags.against:
     result['differences'] = _compare(launch)

@@ -11,8 +11,8 @@ from paxml_moe.launcher.override_flags import as_flags
 from paxml_moe.planning import advice
 from paxml_moe.planning.search import Candidate, candidates
 from paxml_moe.tables import format_bytes, format_table
-from paxml_moe.tpu import topologies
 from paxml_moe.tpu.compilation import CompiledStep, compile_step
+from paxml_moe.tpu.topologies import MissingCompiler, Topology
 
 _log = logging.getLogger(__name__)
 _DEFAULT_TOP = 3
@@ -20,11 +20,11 @@ _SHOWN = 12
 
 
 def run(launch: Launch) -> list[dict[str, Any]]:
-  job, topology = launch.job, launch.job.task.mesh.topology
-  if topology is None or launch.topology_size is None:
+  job, target = launch.job, launch.job.task.mesh.target
+  if target is None:
     raise UserError('--mode=plan needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
-  chip = topologies.find(topology).chip
-  valid = candidates(job, launch.topology_size, chip, fixed=launch.flags.overrides.knobs)
+  chip, topology, top = target.chip, target.name, _how_many_to_compile(launch.flags.top, target)
+  valid = candidates(job, target.num_devices, chip, fixed=launch.flags.overrides.knobs)
   ranked = [one for one in valid if one.estimated_bytes <= chip.hbm_bytes]
   _log.info(
     '%s has %d valid settings on %s. By estimate, %d fit.',
@@ -32,7 +32,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   )
   smallest = min(valid, key=lambda one: one.estimated_bytes)
   ranked = ranked or [smallest]
-  compiled = _compile_the_best(launch, ranked, chip.hbm_bytes)
+  compiled = _compile_the_best(launch, ranked, top, chip.hbm_bytes)
   rows = [_row(launch, one, compiled.get(place)) for place, one in enumerate(ranked)]
   _print_table(ranked, compiled)
 
@@ -42,7 +42,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     best = rows[0] if smallest.estimated_bytes <= chip.hbm_bytes else None
   if best is None:
     tightest = job.with_knobs(smallest.knobs)
-    program = tightest.program(launch.topology_size)
+    program = tightest.program(target.num_devices)
     print(f'\nThe smallest is {shlex.join(_flags(smallest))}')
     print(advice.explain(tightest, program, launch.batch_fields(program)))
     raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
@@ -51,11 +51,19 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   return rows
 
 
+def _how_many_to_compile(asked: int | None, target: Topology) -> int:
+  if target.has_compiler or asked == 0:
+    return _DEFAULT_TOP if asked is None else asked
+  if asked:
+    raise MissingCompiler(target.how_to_compile)
+  _log.info('Settings are ranked by estimate alone. %s', target.how_to_compile)
+  return 0
+
+
 def _compile_the_best(
-  launch: Launch, ranked: list[Candidate], capacity: int
+  launch: Launch, ranked: list[Candidate], top: int, capacity: int
 ) -> dict[int, CompiledStep]:
   """By place: the best setting of each of the best meshes, and as many again while none fits."""
-  top = _DEFAULT_TOP if launch.flags.top is None else launch.flags.top
   compiled: dict[int, CompiledStep] = {}
   for place, candidate in enumerate(ranked):
     fitting = [ranked[at].layout.sizes for at, step in compiled.items() if step.fits]

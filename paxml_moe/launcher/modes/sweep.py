@@ -38,7 +38,7 @@ def run(launch: Launch) -> Any:
   with folder.locked():
     workers = min(os.cpu_count() or 1, _MAX_WORKERS)
     results = sweep.run(pathlib.Path(folder.path) / 'progress.jsonl', workers)
-  failures = [result for result in results if not result.passed]
+  failures = [result for result in results if result.failed]
   for failure in failures:
     print(f'\n{failure.experiment}, {failure.check}:\n{textwrap.indent(failure.detail, "  ")}')
   print(f'\n{results_lib.table(results)}\n')
@@ -46,5 +46,9 @@ def run(launch: Launch) -> Any:
   found = list(map(vars, results))
   if failures:
     raise RunError(f'{len(failures)} of {len(results)} checks failed.', found)
-  print(f'All {len(results)} checks hold.')
+  if not_run := [result for result in results if result.passed is None]:
+    print(*dict.fromkeys(result.detail for result in not_run), sep='\n')
+    print(f'{len(results) - len(not_run)} checks hold, and {len(not_run)} were not run.')
+  else:
+    print(f'All {len(results)} checks hold.')
   return found

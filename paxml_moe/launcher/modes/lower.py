@@ -1,0 +1,32 @@
+"""`--mode=lower`: what can be checked of a topology's step without its compiler."""
+
+from typing import Any
+
+from paxml_moe.errors import UserError
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.launcher.modes import describe
+from paxml_moe.planning import advice
+from paxml_moe.tables import format_bytes
+
+
+def run(launch: Launch) -> dict[str, Any]:
+  if (target := launch.job.task.mesh.target) is None:
+    raise UserError('--mode=lower needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
+  program = launch.abstract_program
+  fields = launch.batch_fields(program)
+  launch.announce(program)
+  program.lower(fields)
+
+  peak, capacity = (
+    round(sum(advice.layout_of(launch.job, program, fields).memory)),
+    target.chip.hbm_bytes,
+  )
+  result = describe.sizes(launch, program) | {'compiled': False, 'estimated_peak_hbm_bytes': peak}
+  describe.print_sizes(result, program)
+  print(f'Estimated peak per device: {format_bytes(peak)} of {format_bytes(capacity)}.')
+  if peak > capacity:
+    print(f'By that estimate it does not fit.\n{advice.explain(launch.job, program, fields)}')
+  print(f'The step was lowered for {target.name}. Nothing was compiled, and nothing was run.')
+  if not target.has_compiler:
+    print(target.how_to_compile)
+  return result

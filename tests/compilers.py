@@ -1,0 +1,9 @@
+"""Marks for tests that need an accelerator's compiler. Without it they are reported as skipped."""
+
+import pytest
+
+from paxml_moe import host
+
+needs_tpu_compiler = pytest.mark.skipif(
+  not host.has_tpu_library(), reason='not run: the tpu extra is not installed'
+)
