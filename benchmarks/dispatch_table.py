@@ -10,10 +10,11 @@ from paxml_moe import errors  # Sets JAX's environment, so it comes first.
 # isort: split
 import jax
 
+from paxml_moe.compilation import hlo, relayouts
+from paxml_moe.hardware import topologies
+from paxml_moe.hardware.chips import GIB
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
-from paxml_moe.tpu import hlo, relayouts, topologies
-from paxml_moe.tpu.chips import GIB
 
 _TOPOLOGY, _MESH = 'tpu7x-1024', {'fsdp': 64, 'expert': 16}
 _LAYER = Problem(1024, 4096, width=7168, hidden=2048, experts=256, top_k=8, dtype='bfloat16')

@@ -10,10 +10,10 @@ from paxml_moe.base_task import Decode, Train, XlaFlags
 from paxml_moe.config.values import Amount, Count, Size
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
+from paxml_moe.hardware import topologies
 from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
 from paxml_moe.tasks.language_model import LanguageModelTask
-from paxml_moe.tpu import topologies
 from paxml_moe.training import optimizers, schedules
 from paxml_moe.training.learner import Learner
 
@@ -48,7 +48,7 @@ class LanguageModelExperiment(BaseExperiment):
   ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # Over data, fsdp, expert, context and tensor.
   DCN_MESH_SHAPE: MeshShape | None = None  # The same axes, across slices.
   ZERO1: bool = False  # Spreads the optimizer's state over the data axis too.
-  TOPOLOGY: str | None = None  # The TPU slice to run on or compile for, such as v5p-256.
+  TOPOLOGY: str | None = None  # What to run on or compile for, such as v5p-256 or h100-64.
   XLA_FLAGS: XlaFlags = {}  # For the step, over the chip's defaults. None removes one.
 
   TRAIN_DATA: Any = 'synthetic'  # Paths, globs, seqio:<task>, hf:<dataset> or python-stdlib.

@@ -16,6 +16,7 @@ import sys
 import threading
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_GPU_MEMORY_SHARE = 0.9  # JAX's own is 0.75. The rest is for CUDA itself and NCCL's buffers.
 _GOOGLE_PCI_VENDOR = '0x1ae0'
 _TPU_PCI_DEVICES = {'0x0027', '0x0056', '0x005e', '0x0062', '0x0063', '0x006f', '0x0076'}
 
@@ -51,7 +52,7 @@ def prepare_environment() -> None:
   asked = [
     name for name in os.environ.get('JAX_PLATFORMS', '').split(',') if name not in ('', 'tpu')
   ]
-  platforms = ','.join(asked) or ('cuda,cpu' if has_gpu() and _has_cuda_plugin() else 'cpu')
+  platforms = ','.join(asked) or ('cuda,cpu' if has_gpu() and has_cuda_plugin() else 'cpu')
   os.environ['JAX_PLATFORMS'] = platforms
   if 'jax' in sys.modules and not sys.modules['jax'].config.jax_platforms:
     sys.modules['jax'].config.update('jax_platforms', platforms)
@@ -67,8 +68,16 @@ def prepare_tpu_compiler() -> None:
   os.environ.setdefault('ALLOW_MULTIPLE_LIBTPU_LOAD', '1')
 
 
-def _has_cuda_plugin() -> bool:
+def has_cuda_plugin() -> bool:
   return any('cuda' in entry.name for entry in importlib.metadata.entry_points(group='jax_plugins'))
+
+
+def gpu_memory_share() -> float:
+  """How much of each GPU's memory JAX takes."""
+  given = os.environ.get('XLA_CLIENT_MEM_FRACTION') or os.environ.get(
+    'XLA_PYTHON_CLIENT_MEM_FRACTION'
+  )
+  return float(given or _GPU_MEMORY_SHARE)
 
 
 def favor_compile_time() -> None:

@@ -14,13 +14,13 @@ from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import UserError, check_range, suggest
+from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.model.initialization import draw_weights
 from paxml_moe.sharding import axes, ops
 from paxml_moe.sharding.mesh import Division
-from paxml_moe.tpu import chips
 from paxml_moe.training import objective, step
 from paxml_moe.training.state import StateLayout, TrainState
 

@@ -4,6 +4,9 @@ import pytest
 
 from paxml_moe import host
 
+needs_gpu_compiler = pytest.mark.skipif(
+  not host.has_cuda_plugin(), reason='not run: the cuda extra is not installed'
+)
 needs_tpu_compiler = pytest.mark.skipif(
   not host.has_tpu_library(), reason='not run: the tpu extra is not installed'
 )

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.peers.environments import Bench
-from paxml_moe.tpu import hlo
-from paxml_moe.tpu.chips import GIB
+from paxml_moe.compilation import hlo
+from paxml_moe.hardware.chips import GIB
 
 _RING_3D = ' '.join(
   f'{name}=true'

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paxml_moe.compilation import estimate
+from paxml_moe.compilation.estimate import Transfer
+from paxml_moe.hardware.chips import Chip
 from paxml_moe.kernels.experts.layout import WIDTH_UNIT
 from paxml_moe.planning.workload import Workload, itemsize_in_use
 from paxml_moe.sharding.axes import TABLE
 from paxml_moe.sharding.storage import storage_axes
-from paxml_moe.tpu import estimate
-from paxml_moe.tpu.chips import Chip
-from paxml_moe.tpu.estimate import Transfer
 from paxml_moe.weights import WeightSpec
 
 _LIVE_COPIES = 3  # Of a matmul's result in a block: itself, its activation and its gradient.

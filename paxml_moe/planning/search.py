@@ -7,12 +7,12 @@ from typing import Any
 
 from paxml_moe.config.job import Job
 from paxml_moe.errors import UserError
+from paxml_moe.hardware.chips import Chip
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.workload import Workload
 from paxml_moe.sharding.axes import TABLE
 from paxml_moe.sharding.mesh import Division
-from paxml_moe.tpu.chips import Chip
 
 _DISPATCHES = ('ring', 'ring_3d', 'all_to_all')
 _MAX_ACCUMULATION_STEPS = 64

@@ -11,9 +11,9 @@ import numpy as np
 from jax.experimental import mesh_utils
 
 from paxml_moe.errors import UserError, check_choice
+from paxml_moe.hardware import topologies
 from paxml_moe.sharding.axes import MESH_AXES
 from paxml_moe.sharding.ops import AXIS_TYPES
-from paxml_moe.tpu import topologies
 
 MeshShape = dict[str, int] | list[int]
 """Sizes by axis name, or Pax's [replica, data, mdl]. A missing axis is 1; one may be -1."""
@@ -43,7 +43,7 @@ class MeshLayout:
     dcn_shape: Across slices. An axis's size is the product of the two.
     mode: 'explicit' puts shardings in the types; 'auto' leaves their propagation to the compiler.
     zero1: Spreads the optimizer's state over the data axis too.
-    topology: The TPU slice that the run is meant for. None is whatever devices there are.
+    topology: The TPU slice or the GPUs that the run is meant for. None is whatever there is.
   """
 
   ici_shape: MeshShape = dataclasses.field(default_factory=lambda: {'fsdp': -1})

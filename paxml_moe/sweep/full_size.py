@@ -5,12 +5,12 @@ import importlib.metadata
 
 import jax
 
+from paxml_moe.compilation.step import CompiledStep, compile_step
 from paxml_moe.config import tree
 from paxml_moe.program import Program
 from paxml_moe.sweep import compare, goldens
 from paxml_moe.sweep.subject import NUM_DEVICES, Subject
 from paxml_moe.tables import format_bytes
-from paxml_moe.tpu.compilation import CompiledStep, compile_step
 
 _MEMORY_TOLERANCE = 0.03
 

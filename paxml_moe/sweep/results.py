@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
 from paxml_moe.errors import RunError, UserError
+from paxml_moe.hardware.topologies import MissingCompiler
 from paxml_moe.sweep.compare import Mismatch
-from paxml_moe.tpu.topologies import MissingCompiler
 
 _MARKS = {True: 'ok', False: 'FAIL', None: 'not run'}
 

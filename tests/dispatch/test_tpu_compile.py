@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
+from paxml_moe.compilation import hlo, hlo_flops, relayouts
+from paxml_moe.hardware import chips, topologies
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
-from paxml_moe.tpu import chips, hlo, hlo_flops, relayouts, topologies
 from tests.compilers import needs_tpu_compiler
 
 pytestmark = needs_tpu_compiler

@@ -2,12 +2,13 @@ import shlex
 
 import pytest
 
+from paxml_moe.compilation import estimate
+from paxml_moe.compilation.estimate import Transfer
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.experiments.families.llama4 import Llama4Explicit128E
+from paxml_moe.hardware import topologies
 from paxml_moe.planning import advice
 from paxml_moe.planning.workload import Workload
-from paxml_moe.tpu import estimate, topologies
-from paxml_moe.tpu.estimate import Transfer
 from tests import tiny
 from tests.compilers import needs_tpu_compiler
 

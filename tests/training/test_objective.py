@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
+from paxml_moe.compilation import hlo
 from paxml_moe.experiments.policy_gradient import PolicyGradientTraining
 from paxml_moe.inference.scoring import Scorer
 from paxml_moe.layers.stack import CHECKPOINT_POLICIES
 from paxml_moe.metrics import Mean
-from paxml_moe.tpu import hlo
 from paxml_moe.training import objective
 from tests import tiny
 

@@ -1,9 +1,9 @@
 """The expert kernels for a back end, and their default tile sizes."""
 
+from paxml_moe.hardware import chips
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.kernels.experts.tile_loop import TileLoopKernels
-from paxml_moe.tpu import chips
 
 CPU_ROW_TILE = 512
 
@@ -20,7 +20,7 @@ def kernels_for(
   from paxml_moe.kernels.experts.tpu import PallasKernels  # Pallas is slow to import.
 
   chip = chips.of_kind(backend.device_kind)
-  defaults = chip.expert_tiles if chip else chips.DEFAULT_EXPERT_TILES
+  defaults = chip.expert_tiles if isinstance(chip, chips.Tpu) else chips.DEFAULT_EXPERT_TILES
   return PallasKernels(
     row_tile=rows or defaults[0],
     has_ragged_exchange=not on_cpu,

@@ -24,7 +24,7 @@ MODES = {
   ),
   'eval': Mode('evaluate the newest checkpoint'),
   'describe': Mode('print the knobs, layers, shardings and sizes', takes=('against',)),
-  'compile': Mode('compile the training step for its TPU topology', takes=('forced_routes',)),
+  'compile': Mode('compile the training step for its topology', takes=('forced_routes',)),
   'lower': Mode('the same with no compiler: lower it, and estimate', takes=('forced_routes',)),
   'plan': Mode('rank meshes for a topology, and compile the best', takes=('top',)),
   'score': Mode('log-probabilities and routes of given tokens', ('exp', 'input', 'output')),

@@ -6,6 +6,7 @@ from typing import Any
 
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Overrides
+from paxml_moe.hardware.chips import Tpu
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.program import Program
 from paxml_moe.tables import format_bytes, format_table
@@ -50,7 +51,7 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
     ('FLOPs per step', f'{result["flops_per_step"]:.4g}'),
     ('State per device', format_bytes(result['state_bytes_per_device'])),
   ]
-  if program.chip and program.blueprint.routers:
+  if isinstance(program.chip, Tpu) and program.blueprint.routers:
     rows.append(
       ('Default expert tiles', '{} rows, {} inner, {} columns'.format(*program.chip.expert_tiles))
     )

@@ -19,7 +19,7 @@ def run(launch: Launch) -> dict[str, Any]:
 
   peak, capacity = (
     round(sum(advice.layout_of(launch.job, program, fields).memory)),
-    target.chip.hbm_bytes,
+    target.chip.capacity_bytes,
   )
   result = describe.sizes(launch, program) | {'compiled': False, 'estimated_peak_hbm_bytes': peak}
   describe.print_sizes(result, program)

@@ -4,15 +4,15 @@ import logging
 import shlex
 from typing import Any
 
+from paxml_moe.compilation.step import CompiledStep, compile_step
 from paxml_moe.config.job import Overrides
 from paxml_moe.errors import RunError, UserError
+from paxml_moe.hardware.topologies import MissingCompiler, Topology
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.override_flags import as_flags
 from paxml_moe.planning import advice
 from paxml_moe.planning.search import Candidate, candidates
 from paxml_moe.tables import format_bytes, format_table
-from paxml_moe.tpu.compilation import CompiledStep, compile_step
-from paxml_moe.tpu.topologies import MissingCompiler, Topology
 
 _log = logging.getLogger(__name__)
 _DEFAULT_TOP = 3
@@ -25,21 +25,21 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     raise UserError('--mode=plan needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
   chip, topology, top = target.chip, target.name, _how_many_to_compile(launch.flags.top, target)
   valid = candidates(job, target.num_devices, chip, fixed=launch.flags.overrides.knobs)
-  ranked = [one for one in valid if one.estimated_bytes <= chip.hbm_bytes]
+  ranked = [one for one in valid if one.estimated_bytes <= chip.capacity_bytes]
   _log.info(
     '%s has %d valid settings on %s. By estimate, %d fit.',
     *(job.name, len(valid), topology, len(ranked)),
   )
   smallest = min(valid, key=lambda one: one.estimated_bytes)
   ranked = ranked or [smallest]
-  compiled = _compile_the_best(launch, ranked, top, chip.hbm_bytes)
+  compiled = _compile_the_best(launch, ranked, top, chip.capacity_bytes)
   rows = [_row(launch, one, compiled.get(place)) for place, one in enumerate(ranked)]
   _print_table(ranked, compiled)
 
   if compiled:
     best = next((row for row in rows if row['fits']), None)
   else:
-    best = rows[0] if smallest.estimated_bytes <= chip.hbm_bytes else None
+    best = rows[0] if smallest.estimated_bytes <= chip.capacity_bytes else None
   if best is None:
     tightest = job.with_knobs(smallest.knobs)
     program = tightest.program(target.num_devices)

@@ -7,8 +7,8 @@ import math
 import re
 from collections.abc import Iterator
 
+from paxml_moe.compilation.hlo_text import ArrayType, Computation, Instruction, Module
 from paxml_moe.kernels.experts import passes
-from paxml_moe.tpu.hlo_text import ArrayType, Computation, Instruction, Module
 
 _COLLECTIVE = re.compile(
   r'(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-start)?'

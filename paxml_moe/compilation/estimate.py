@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paxml_moe.tpu.chips import Chip
+from paxml_moe.hardware.chips import Chip
 
 # The share of its published speed at which a unit is taken to work. For matmuls, the rest stands
 # for the elementwise work around them.

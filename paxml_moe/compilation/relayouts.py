@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from paxml_moe.tpu import hlo
-from paxml_moe.tpu.hlo_text import Instruction
+from paxml_moe.compilation import hlo
+from paxml_moe.compilation.hlo_text import Instruction
 
 _KERNEL = re.compile(r'gather_rows|combine_rows|grouped_matmul|grouped_outer_product')
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paxml_moe.tpu import hlo
-from paxml_moe.tpu.hlo_text import Instruction
+from paxml_moe.compilation import hlo
+from paxml_moe.compilation.hlo_text import Instruction
 
 _RECOMPUTED = 'rematted_computation'  # JAX's scope for what a backward pass computes again.
 # How many products of the size of query · key, and of weights · value, each kernel makes.

@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 import jax
 
+from paxml_moe.compilation import hlo, hlo_flops
+from paxml_moe.compilation.estimate import Transfer, step_seconds
 from paxml_moe.program import Program
-from paxml_moe.tpu import hlo, hlo_flops
-from paxml_moe.tpu.estimate import Transfer, step_seconds
 
 _UNITS = {'K': 2**10, 'M': 2**20, 'G': 2**30, 'T': 2**40}
 _OUT_OF_MEMORY = re.compile(r'(?:Used|temporaries \(|required[^(]*\() ?([\d.]+)([KMGT])')
@@ -61,7 +61,7 @@ class Work:
 def compile_step(program: Program, batch_fields: Collection[str] = ()) -> CompiledStep:
   """The very step that training runs, for batches with these optional fields."""
   target = program.task.mesh.target
-  capacity = target.chip.hbm_bytes if target else None
+  capacity = target.chip.capacity_bytes if target else None
   started = time.perf_counter()
   lowered = program.lower(batch_fields)
   try:

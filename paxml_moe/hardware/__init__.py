@@ -1,0 +1,1 @@
+"""The accelerators that we know, and topologies of them as devices that their compilers accept."""

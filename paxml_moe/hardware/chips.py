@@ -1,0 +1,226 @@
+"""Each kind of TPU and GPU: its published figures, and our defaults for it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from paxml_moe import host
+
+GIB = 2**30
+
+# Two ways to let matmuls go on while weights and gradients travel. tpu7x does the second unasked.
+# The compiler warns that the first can give wrong results on any chip but v5e.
+_FUSE_GATHERS = dict.fromkeys(
+  (
+    'xla_enable_async_all_gather',
+    'xla_tpu_enable_async_collective_fusion',
+    'xla_tpu_enable_async_collective_fusion_fuse_all_gather',
+    'xla_tpu_enable_async_collective_fusion_multiple_steps',
+    'xla_tpu_overlap_compute_collective_tc',
+  ),
+  True,
+)
+_USE_SPARSE_CORES = {
+  f'xla_tpu_enable_sparse_core_collective_offload_{name}': True
+  for name in (
+    'all_gather',
+    '2d_all_gather',
+    '3d_all_gather',
+    'reduce_scatter',
+    'nd_reduce_scatter',
+    'all_reduce',
+  )
+}
+DEFAULT_EXPERT_TILES = (256, 1024, 512)
+_GPU_FLAGS = {
+  # Starts collectives early and ends them late, so that matmuls run meanwhile.
+  'xla_gpu_enable_latency_hiding_scheduler': True,
+  # Dense matmuls go to cuBLAS, which spares compiling and timing dozens of Triton kernels for each.
+  'xla_gpu_enable_triton_gemm': False,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chip:
+  """Figures are per JAX device.
+
+  Attributes:
+    device_kinds: What JAX calls it.
+    flops_per_second: In bfloat16.
+    hbm_bytes: For a TPU, what the compiler lets a program use. For a GPU, all that it has.
+    link_bytes_per_second: Over all its links within a slice or a node, in both directions.
+    xla_flags: Compiler options for the training step.
+  """
+
+  name: str
+  device_kinds: tuple[str, ...]
+  _: dataclasses.KW_ONLY
+  flops_per_second: float
+  hbm_bytes: int
+  hbm_bytes_per_second: float
+  link_bytes_per_second: float
+  xla_flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+  platform: ClassVar[str]  # As JAX's devices report it.
+
+  @property
+  def capacity_bytes(self) -> int:
+    """What a step may use."""
+    return self.hbm_bytes
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Tpu(Chip):
+  """A TPU generation.
+
+  Attributes:
+    cores_per_device: What the number in a slice's name counts.
+    expert_tiles: Rows, inner and columns of the grouped matmul. A tile of r rows does r FLOPs per
+      byte of weights, so chips that multiply faster for their memory's speed get taller ones.
+  """
+
+  cores_per_device: int = 1
+  devices_per_chip: int = 1
+  config_name: str | None = None
+  torus_dims: int = 2
+  expert_tiles: tuple[int, int, int] = DEFAULT_EXPERT_TILES
+
+  platform: ClassVar[str] = 'tpu'
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Gpu(Chip):
+  """An NVIDIA GPU in its SXM form, eight to a node.
+
+  Attributes:
+    capability: The major number of its compute capability.
+    network_bytes_per_second: To other nodes, in both directions, with an adapter for each GPU as
+      in NVIDIA's DGX systems.
+  """
+
+  capability: int
+  multiprocessors: int
+  shared_memory_bytes: int  # Of one multiprocessor.
+  l2_bytes: int
+  clock_ghz: float
+  network_bytes_per_second: float
+  xla_flags: Mapping[str, Any] = dataclasses.field(default_factory=_GPU_FLAGS.copy)
+
+  platform: ClassVar[str] = 'gpu'
+  per_node: ClassVar[int] = 8
+
+  @property
+  def capacity_bytes(self) -> int:
+    return int(self.hbm_bytes * host.gpu_memory_share())
+
+
+TPUS = (
+  Tpu(
+    'v5e',
+    ('TPU v5 lite', 'TPU v5e'),
+    flops_per_second=197e12,
+    hbm_bytes=int(15.75 * GIB),
+    hbm_bytes_per_second=819e9,
+    link_bytes_per_second=400e9,
+    xla_flags=_FUSE_GATHERS,
+  ),
+  Tpu(
+    'v5p',
+    ('TPU v5', 'TPU v5p'),
+    flops_per_second=459e12,
+    hbm_bytes=95 * GIB,
+    hbm_bytes_per_second=2765e9,
+    link_bytes_per_second=1200e9,
+    cores_per_device=2,
+    config_name='megacore',
+    torus_dims=3,
+    expert_tiles=(256, 2048, 1024),
+    xla_flags=_USE_SPARSE_CORES,
+  ),
+  Tpu(
+    'v6e',
+    ('TPU v6 lite', 'TPU v6e'),
+    flops_per_second=918e12,
+    hbm_bytes=int(31.24 * GIB),
+    hbm_bytes_per_second=1638e9,
+    link_bytes_per_second=800e9,
+    expert_tiles=(512, 2048, 1024),
+    xla_flags=_USE_SPARSE_CORES,
+  ),
+  Tpu(
+    'tpu7x',
+    ('TPU7x',),
+    flops_per_second=2307e12 / 2,
+    hbm_bytes=int(94.74 * GIB),
+    hbm_bytes_per_second=7380e9 / 2,
+    link_bytes_per_second=1200e9 / 2,
+    devices_per_chip=2,
+    config_name='default',
+    torus_dims=3,
+    expert_tiles=(512, 1024, 1024),
+  ),
+)
+
+_H100 = Gpu(
+  'h100',
+  ('NVIDIA H100 80GB HBM3',),
+  flops_per_second=989e12,
+  hbm_bytes=84_942_979_072,
+  hbm_bytes_per_second=3352e9,
+  link_bytes_per_second=900e9,
+  network_bytes_per_second=100e9,
+  capability=9,
+  multiprocessors=132,
+  shared_memory_bytes=228 * 2**10,
+  l2_bytes=50 * 2**20,
+  clock_ghz=1.98,
+)
+GPUS = (
+  Gpu(
+    'a100',
+    ('NVIDIA A100-SXM4-80GB',),
+    flops_per_second=312e12,
+    hbm_bytes=85_100_068_864,
+    hbm_bytes_per_second=2039e9,
+    link_bytes_per_second=600e9,
+    network_bytes_per_second=50e9,
+    capability=8,
+    multiprocessors=108,
+    shared_memory_bytes=164 * 2**10,
+    l2_bytes=40 * 2**20,
+    clock_ghz=1.41,
+  ),
+  _H100,
+  dataclasses.replace(
+    _H100,
+    name='h200',
+    device_kinds=('NVIDIA H200', 'NVIDIA H200 141GB HBM3e'),
+    hbm_bytes=141 * GIB,
+    hbm_bytes_per_second=4800e9,
+  ),
+  Gpu(
+    'b200',
+    ('NVIDIA B200',),
+    flops_per_second=2250e12,
+    hbm_bytes=191_502_876_672,
+    hbm_bytes_per_second=7672e9,
+    link_bytes_per_second=1800e9,
+    network_bytes_per_second=100e9,
+    capability=10,
+    multiprocessors=148,
+    shared_memory_bytes=228 * 2**10,
+    l2_bytes=132_644_864,
+    clock_ghz=1.965,
+  ),
+)
+
+
+def of_kind(device_kind: str) -> Chip | None:
+  return next((chip for chip in (*TPUS, *GPUS) if device_kind in chip.device_kinds), None)
+
+
+def default_xla_flags(platform: str, device_kind: str) -> Mapping[str, Any]:
+  """Every NVIDIA GPU gets the same, also one whose figures we lack."""
+  if chip := of_kind(device_kind):
+    return chip.xla_flags
+  return _GPU_FLAGS if platform == 'gpu' else {}

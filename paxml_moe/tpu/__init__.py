@@ -1,1 +1,0 @@
-"""Compiling for TPUs without one, and reading the result."""
