@@ -74,10 +74,8 @@ def has_cuda_plugin() -> bool:
 
 def gpu_memory_share() -> float:
   """How much of each GPU's memory JAX takes."""
-  given = os.environ.get('XLA_CLIENT_MEM_FRACTION') or os.environ.get(
-    'XLA_PYTHON_CLIENT_MEM_FRACTION'
-  )
-  return float(given or _GPU_MEMORY_SHARE)
+  names = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
+  return float(next(filter(None, map(os.environ.get, names)), _GPU_MEMORY_SHARE))
 
 
 def favor_compile_time() -> None:

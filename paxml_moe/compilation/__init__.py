@@ -1,1 +1,1 @@
-"""Compiling a step ahead of time, for TPUs or GPUs that need not be here, and reading the result."""
+"""Compiling a step for TPUs or GPUs that need not be here, and reading the result."""

@@ -63,12 +63,7 @@ class Launch:
       if count is None and flags.exp:
         shapes = (getattr(self._experiment, f'{name}_MESH_SHAPE', None) for name in ('ICI', 'DCN'))
         count = max(mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
-    if count is not None:
-      runtime.simulate_cpu_devices(count)
-    else:
-      runtime.check_accelerator_library()
-    runtime.join_processes(flags)
-    return jax.devices()[: None if count is None else count * jax.process_count()]
+    return runtime.start(flags, count)
 
   @property
   def has_accelerator(self) -> bool:

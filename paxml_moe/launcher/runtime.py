@@ -21,6 +21,16 @@ _FAREWELL_SECONDS = 10
 _CACHE_WARNING = r"Error (reading|writing) persistent compilation cache entry for '([^']*)'"
 
 
+def start(flags: argparse.Namespace, simulated: int | None) -> list[Any]:
+  """The devices of all processes: this many CPU devices in each, or else the real ones."""
+  if simulated is None:
+    check_accelerator_library()
+  else:
+    simulate_cpu_devices(simulated)
+  join_processes(flags)
+  return jax.devices()[: None if simulated is None else simulated * jax.process_count()]
+
+
 def simulate_cpu_devices(count: int) -> None:
   jax.config.update('jax_platforms', 'cpu')
   if jax.config.values['jax_num_cpu_devices'] != count:
