@@ -33,8 +33,12 @@ class Quickstart(Llama4):
   MAX_DECODE_STEPS = 120
   TEMPERATURE = 0.7
 
-  FPROP_DTYPE = 'float32'  # A CPU is faster in it than in bfloat16.
   CHECKPOINT_POLICY = 'save_everything'
+
+  @property
+  def FPROP_DTYPE(self) -> str:  # type: ignore[override]
+    """A GPU's tuned kernels take bfloat16. A CPU is faster in float32."""
+    return 'bfloat16' if self.platform() == 'gpu' else 'float32'
 
   @property
   def PERCORE_BATCH_SIZE(self) -> float:  # type: ignore[override]

@@ -50,6 +50,7 @@ class LanguageModelExperiment(BaseExperiment):
   ZERO1: bool = False  # Spreads the optimizer's state over the data axis too.
   TOPOLOGY: str | None = None  # What to run on or compile for, such as v5p-256 or h100-64.
   XLA_FLAGS: XlaFlags = {}  # For the step, over the chip's defaults. None removes one.
+  PLAIN_KERNELS: list[str] | str = []  # attention, experts: those that are not to be tuned ones.
 
   TRAIN_DATA: Any = 'synthetic'  # Paths, globs, seqio:<task>, hf:<dataset> or python-stdlib.
   TOKENIZER: str | None = 'bytes'  # bytes, a .model or tokenizer.json file, or a Hugging Face name.
@@ -111,7 +112,14 @@ class LanguageModelExperiment(BaseExperiment):
       seed=self.SEED,
       sample_prompt=self.SAMPLE_PROMPT,
     )
-    return fdl.Config(LanguageModelTask, model=self.model(), train=train, mesh=mesh, decode=decode)
+    return fdl.Config(
+      LanguageModelTask,
+      model=self.model(),
+      train=train,
+      mesh=mesh,
+      decode=decode,
+      plain_kernels=_as_list(self.PLAIN_KERNELS),
+    )
 
   def datasets(self) -> list[fdl.Config[Any]]:
     rows = self.batch_size()
@@ -154,18 +162,23 @@ class LanguageModelExperiment(BaseExperiment):
       return self.available_devices
     return topologies.find(self.TOPOLOGY, count_slices(self.DCN_MESH_SHAPE)).num_devices
 
+  def platform(self) -> str:
+    """'cpu', 'gpu' or 'tpu': that of the TOPOLOGY, or else of the devices that there are."""
+    if self.TOPOLOGY is None:
+      return self.available_platform
+    return topologies.find(self.TOPOLOGY).chip.platform
+
   def initial_weights(self) -> fdl.Config[Any] | None:
     return None if self.INIT_FROM is None else fdl.Config(CheckpointWeights, path=self.INIT_FROM)
 
   def learner(self) -> fdl.Config[Learner]:
-    frozen = self.FROZEN_WEIGHTS
     return fdl.Config(
       Learner,
       optimizer=self.optimizer(),
       learning_rate=self.LEARNING_RATE,
       schedule=self.schedule(),
       clip_norm=self.CLIP_NORM,
-      frozen=[frozen] if isinstance(frozen, str) else list(frozen),
+      frozen=_as_list(self.FROZEN_WEIGHTS),
     )
 
   def optimizer(self) -> fdl.Config[Any]:
@@ -209,6 +222,10 @@ class LanguageModelExperiment(BaseExperiment):
       'STOP_TOKENS': None,
       'SAMPLE_PROMPT': None,
     }
+
+
+def _as_list(names: list[str] | str) -> list[str]:
+  return [names] if isinstance(names, str) else list(names)
 
 
 def _mini_mesh(shape: MeshShape | None, fill: bool) -> dict[str, int]:

@@ -53,3 +53,11 @@ class BaseExperiment:
     import jax
 
     return jax.device_count()
+
+  @property
+  def available_platform(self) -> str:
+    """Theirs, as JAX names it."""
+    import jax
+
+    _ = self.available_devices  # A launcher starts its own devices when it counts them.
+    return jax.default_backend()

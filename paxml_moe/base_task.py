@@ -10,6 +10,7 @@ from paxml_moe.errors import check_range
 from paxml_moe.metrics import Statistic
 from paxml_moe.model.initialization import WeightSource
 from paxml_moe.sharding.mesh import MeshLayout
+from paxml_moe.templates import added_field
 from paxml_moe.training.learner import Learner
 
 XlaFlags = dict[str, bool | int | float | str | None]
@@ -93,12 +94,14 @@ class BaseTask:
 
   Attributes:
     model: `model(ctx)` gives a `Readout`.
+    plain_kernels: Those that take the plain path in place of their devices' tuned one.
   """
 
   model: nn.Module
   train: Train
   mesh: MeshLayout = dataclasses.field(default_factory=MeshLayout)
   decode: Decode = dataclasses.field(default_factory=Decode)
+  plain_kernels: list[str] = added_field(default_factory=list)
 
   def token_losses(
     self, logprobs: jax.Array, batch: Batch

@@ -45,6 +45,9 @@ class Policy:
     if sampler_overrides:
       sampling = Job.create(experiment, Overrides.of({**overrides, **sampler_overrides}), mini)
       self._sampling = sampling.program(jax.devices())
+    for each in dict.fromkeys([program, self._sampling]):
+      each.log_kernels()
+      each.prove_kernels()
     name = self._job.train_input.tokenizer
     self.tokenizer = None if name is None else tokenizers.load(name)
     self._longest_prompt = program.seq_len + 1 - self._sampling.task.decode.max_steps

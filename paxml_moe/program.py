@@ -1,7 +1,9 @@
 """A task bound to a mesh: its state's shapes and shardings, and its compiled functions."""
 
 import contextlib
+import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -13,9 +15,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import Batch
-from paxml_moe.errors import UserError, check_range, suggest
+from paxml_moe.errors import UserError, check_choice, check_range, suggest
 from paxml_moe.hardware import chips
-from paxml_moe.kernels import backend
+from paxml_moe.kernels import backend, paths, precision, proof
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.model.initialization import draw_weights
@@ -23,6 +25,8 @@ from paxml_moe.sharding import axes, ops
 from paxml_moe.sharding.mesh import Division
 from paxml_moe.training import objective, step
 from paxml_moe.training.state import StateLayout, TrainState
+
+_log = logging.getLogger(__name__)
 
 
 class Program:
@@ -36,6 +40,8 @@ class Program:
   ) -> None:
     check_range('The batch size', batch_size, at_least=1)
     check_range('MAX_SEQ_LEN', seq_len, at_least=1)
+    for kernel in task.plain_kernels:
+      check_choice('kernel in PLAIN_KERNELS', kernel, backend.SWITCHES)
     self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
     self.blueprint = Blueprint.of(task.model, seq_len)
     self.model = Model(task.model, self.blueprint)
@@ -43,9 +49,9 @@ class Program:
     self.mesh: Any = (
       task.mesh.abstract(devices) if isinstance(devices, int) else task.mesh.build(devices)
     )
-    with self.tracing():
+    with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+      self.backend = dataclasses.replace(backend.current(), plain=frozenset(task.plain_kernels))
       self.layout = StateLayout.of(task, self.blueprint)
-      self.backend = backend.current()
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
     self.shardings: TrainState = jax.tree.map(self._on_mesh, self.layout.specs)
 
@@ -65,9 +71,36 @@ class Program:
 
   @contextlib.contextmanager
   def tracing(self) -> Iterator[None]:
-    """Makes the mesh current. It need not have real devices."""
-    with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+    """Makes the mesh and its kernels current. It need not have real devices."""
+    with (
+      jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+      backend.use(self.backend),
+      precision.true_float32(self.backend),
+    ):
       yield
+
+  @functools.cached_property
+  def kernel_paths(self) -> list[paths.Path]:
+    """The different paths that the model's kernels take on these devices."""
+    with self.tracing():
+      return list(dict.fromkeys(use.path(self.backend) for use in self.blueprint.kernel_uses))
+
+  def log_kernels(self) -> None:
+    _log.info('Back end: %s.', self.backend)
+    for path in self.kernel_paths:
+      _log.log(logging.WARNING if path.obstacle else logging.INFO, '  %s.', path)
+
+  def kernel_trials(self) -> list[proof.Trial]:
+    """One for each use of a tuned kernel, under the training step's own flags."""
+    flags = self._compiler_options()
+    with self.tracing():
+      tuned = (use for use in self.blueprint.kernel_uses if use.path(self.backend).is_tuned)
+      return [proof.Trial(use, self.backend, flags) for use in tuned]
+
+  def prove_kernels(self) -> None:
+    """Call before anything runs. Raises if a tuned kernel is wrong on these devices."""
+    if any(path.is_tuned for path in self.kernel_paths):
+      proof.prove(self.kernel_trials())
 
   def jit(self, fn: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` of a function that is traced on this mesh. Results are replicated by default."""
@@ -84,14 +117,20 @@ class Program:
     return self._on_mesh(PartitionSpec())
 
   @property
+  def mesh_device(self) -> Any:
+    """Has the `platform` and `device_kind` that the step is for."""
+    return self.mesh.abstract_mesh.abstract_device or jax.devices()[0]
+
+  @property
   def chip(self) -> chips.Chip | None:
-    """The TPU that the step is for, if it is for one that we know."""
-    return chips.of_kind(self.backend.device_kind)
+    """The accelerator that the step is for, if it is for one that we know."""
+    return chips.of_kind(self.mesh_device.device_kind)
 
   @property
   def xla_flags(self) -> dict[str, Any]:
     """The training step's compiler options: the chip's defaults, under the user's."""
-    defaults, given = self.chip.xla_flags if self.chip else {}, self.task.train.xla_flags
+    defaults = chips.default_xla_flags(self.mesh_device.platform, self.mesh_device.device_kind)
+    given = self.task.train.xla_flags
     for name, value in given.items():
       if value is None and name not in defaults:
         hint = suggest(name, defaults) if defaults else 'These devices have none.'
@@ -184,9 +223,10 @@ class Program:
   def lower(self, batch_fields: Collection[str] = ()) -> jax.stages.Lowered:
     """`train_step` for batches with these optional fields. It needs no devices and no compiler."""
     traced = self.train_step.trace(self.abstract_state, self.abstract_batch(batch_fields))
-    if isinstance(self.mesh, jax.sharding.Mesh) or self.mesh.abstract_device is None:
+    if isinstance(self.mesh, jax.sharding.Mesh):
       return traced.lower()
-    return traced.lower(lowering_platforms=(self.mesh.abstract_device.platform,))
+    platform = self.mesh_device.platform
+    return traced.lower(lowering_platforms=('cuda' if platform == 'gpu' else platform,))
 
   @functools.cached_property
   def train_step_with_gradients(self) -> Any:

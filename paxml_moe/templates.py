@@ -18,6 +18,29 @@ def template(builder: Callable[..., Any], **settings: Any) -> Any:
   return dataclasses.field(default_factory=lambda: fdl.Config(builder, **settings))
 
 
+def added_field(**default: Any) -> Any:
+  """A field that a released class gained later. `default` is as for `dataclasses.field`.
+
+  It moves no positional argument. While it has its default it is left out of outlines and
+  identities, so the golden files and checkpoints from before it still hold.
+  """
+  return dataclasses.field(**default, kw_only=True, metadata={'added': True})
+
+
+def unused_additions(config: fdl.Buildable) -> set[str]:
+  """The names of the config's `added_field`s that have their defaults."""
+  builder, given = fdl.get_callable(config), fdl.ordered_arguments(config)
+  return {
+    field.name
+    for field in (dataclasses.fields(builder) if dataclasses.is_dataclass(builder) else ())
+    if field.metadata.get('added') and given.get(field.name) == _default_of(field)
+  }
+
+
+def _default_of(field: dataclasses.Field[Any]) -> Any:
+  return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
 def instantiate(config: Any) -> Any:
   """Like `fdl.build`, but leaves the fields named `*_tpl` and `*_tpls` of dataclasses unbuilt."""
   if is_praxis(config):

@@ -81,6 +81,15 @@ class Qwen3Moe30B(Qwen3Moe):
   MOE_DISPATCH = 'ring_3d'
 
 
+@register(tags=['qwen3_moe', 'moe', 'gpu'])
+class Qwen3Moe30BH100(Qwen3Moe):
+  """qwen3-30b-a3b on two nodes of H100s. Tokens stay within a node."""
+
+  TOPOLOGY = 'h100-16'
+  ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 8}
+  PERCORE_BATCH_SIZE = 2
+
+
 @register(tags=['qwen3_custom_moe', 'moe'])
 class Qwen3CustomMoe30B(Qwen3CustomMoe):
   """qwen3-custom-30b-a3b."""

@@ -1,4 +1,4 @@
-"""Counts the matmul FLOPs that one device runs in a step, from its optimized TPU HLO."""
+"""Counts the matmul FLOPs that one device runs in a step, from its optimized HLO."""
 
 import math
 import re
@@ -8,6 +8,7 @@ import numpy as np
 
 from paxml_moe.compilation import hlo
 from paxml_moe.compilation.hlo_text import Instruction
+from paxml_moe.kernels import mosaic_gpu
 
 _RECOMPUTED = 'rematted_computation'  # JAX's scope for what a backward pass computes again.
 # How many products of the size of query · key, and of weights · value, each kernel makes.
@@ -33,11 +34,27 @@ def count(hlo_text: str) -> Flops:
 def _flops_of(instruction: Instruction) -> int:
   if instruction.opcode == 'convolution':
     return _convolution_flops(instruction)
+  if is_gpu_matmul(instruction):
+    return _gpu_matmul_flops(instruction)
   if instruction.opcode != 'custom-call':
     return 0
+  if instruction.attribute(r'custom_call_target="(mosaic_gpu)'):
+    return int(instruction.attribute(rf'{mosaic_gpu.FLOPS_SCOPE}(\d+)') or 0)
   if splash := re.search(r'splash_m[hq]a_(fwd|dq|dkv)', instruction.name):
     return _splash_flops(instruction, *_SPLASH_PRODUCTS[splash[1]])
   return int(instruction.attribute(r'"cost_estimate":\{"flops":"?(\d+)') or 0)
+
+
+def is_gpu_matmul(instruction: Instruction) -> bool:
+  """XLA's own, or a call of cuBLAS. The first two operands are the factors."""
+  return instruction.opcode == 'dot' or 'custom_call_target="__cublas' in instruction.attributes
+
+
+def _gpu_matmul_flops(matmul: Instruction) -> int:
+  pattern = r'lhs_contracting_dim(?:s=\{|ensions":\[)([^\]}]*)'
+  contracted = re.findall(r'\d+', matmul.attribute(pattern) or '')
+  left = matmul.operands[0].arrays[0].dims
+  return 2 * math.prod(matmul.arrays[0].dims) * math.prod(left[int(dim)] for dim in contracted)
 
 
 def _splash_flops(kernel: Instruction, key_products: int, value_products: int) -> int:

@@ -200,7 +200,8 @@ def _hints(builder: Any) -> dict[str, Any]:
 
 def _children(node: Any) -> list[tuple[str, Any]]:
   if isinstance(node, fdl.Buildable):
-    return [(f'.{name}', value) for name, value in fdl.ordered_arguments(node).items()]
+    hidden, arguments = templates.unused_additions(node), fdl.ordered_arguments(node)
+    return [(f'.{name}', value) for name, value in arguments.items() if name not in hidden]
   if not _holds_configs(node):
     return []
   items = node.items() if isinstance(node, dict) else enumerate(node)

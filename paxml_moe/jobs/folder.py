@@ -77,6 +77,8 @@ class JobFolder:
 
   def record_changes(self, step: int, old: dict[str, str], new: dict[str, str]) -> None:
     """Logs how the config differs from the checkpoint's, and adds that to the folder's record."""
+    # A knob that the checkpoint's release lacked shows in the tree, if it has any effect.
+    new = {name: text for name, text in new.items() if name in old or not name.isupper()}
     if not (changes := tree.differences(old, new)):
       return
     _log.info('Changed since step %d:\n%s', step, tree.abridged(changes))

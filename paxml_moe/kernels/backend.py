@@ -1,47 +1,41 @@
 """Which kernels a trace gets. That follows the devices of the mesh, not those of this host."""
 
 import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator
 from typing import Literal
 
 import jax
 
+SWITCHES = ('attention', 'experts')  # The kernels that a user can turn to their plain path.
+
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-  name: Literal['tpu', 'cpu', 'portable']
-  device_kind: str = ''  # As JAX reports it, such as 'TPU v5' or 'TPU7x'. Picks tile sizes.
+  """The devices that kernels are chosen for. Any that is no TPU or CPU counts as a GPU."""
+
+  name: Literal['tpu', 'gpu', 'cpu']
+  device_kind: str = ''  # As JAX reports it, such as 'TPU v5' or 'NVIDIA H200'.
   interpret: bool = False  # Run the TPU kernels in Pallas's interpreter, on any device.
+  plain: frozenset[str] = frozenset()  # The `SWITCHES` that are to take the plain path.
 
   def __str__(self) -> str:
-    return f'{self.name} ({_KERNELS[self.name]})'
+    return self.name if self.device_kind in ('', self.name) else f'{self.name} ({self.device_kind})'
 
 
-_KERNELS = {
-  'tpu': 'splash attention, Pallas grouped matmul',
-  'cpu': 'blocked attention, tile-loop grouped matmul',
-  'portable': 'blocked attention, ragged_dot',
-}
-_forced: contextvars.ContextVar[Backend] = contextvars.ContextVar('backend')
+# JAX keys its caches of traces by this, which it would not do for a plain context variable.
+_forced = jax.make_user_context(None)
 
 
 def current() -> Backend:
   """The back end for the code being traced."""
-  if forced := _forced.get(None):
+  if forced := _forced.value:
     return forced
   device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
-  if device.device_kind.startswith('TPU'):
+  if device.platform == 'tpu':
     return Backend('tpu', device.device_kind)
-  return Backend('cpu' if device.device_kind == 'cpu' else 'portable', device.device_kind)
+  return Backend('cpu' if device.platform == 'cpu' else 'gpu', device.device_kind)
 
 
-@contextlib.contextmanager
-def use(backend: Backend) -> Iterator[None]:
+def use(backend: Backend) -> contextlib.AbstractContextManager[None]:
   """Forces a back end on all that is traced in this block, backward passes included."""
-  token = _forced.set(backend)
-  try:
-    yield
-  finally:
-    _forced.reset(token)
+  return _forced(backend)

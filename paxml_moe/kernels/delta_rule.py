@@ -8,6 +8,7 @@ Shapes: B rows, N chunks of C tokens, G key heads of width K, and H value heads 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels import backend, paths, precision
 
 FORGET = -1e4  # A log decay that leaves exactly nothing of the state, yet keeps sums finite.
 STATE_AXES = ('batch', 'heads', None, None)
@@ -48,6 +50,7 @@ def delta_rule(
   Returns:
     What each token reads, [B, T, H, V], and the state after the last.
   """
+  paths.take(paths.OnlyPath('delta rule', 'plain JAX, in chunks'))
   group_size = value.shape[2] // key.shape[2]
 
   def local(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -87,7 +90,7 @@ def _scan_across_shards(
 
   def cross_piece(state: jax.Array, transition: jax.Array) -> tuple[jax.Array, jax.Array]:
     written, kept = jnp.split(transition, [value_dims], axis=-1)
-    return written + jnp.matmul(kept, state, precision=_EXACT), state
+    return written + precision.fine_matmul(kept, state, value.dtype, _EXACT), state
 
   transitions = jax.lax.all_gather(transition, sharding.mesh_axes('length'))
   state, entering = jax.lax.scan(cross_piece, state, transitions)
@@ -116,7 +119,10 @@ def _scan(
     return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
 
   chunks = tuple(map(in_chunks, (query, key, value, beta, log_decay)))
-  state, reads = jax.lax.scan(_cross_chunk, state, chunks)
+  if backend.current().name == 'gpu':
+    state, reads = _cross_all_chunks(state, chunks)
+  else:
+    state, reads = jax.lax.scan(_cross_chunk, state, chunks)
   reads = jnp.moveaxis(reads, (0, 3), (1, 2)).reshape(batch, -1, *value.shape[2:])
   return reads[:, :length], state
 
@@ -130,7 +136,7 @@ def _cross_chunk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Ar
   query, key, value, beta, log_decay = chunk
   matmul = functools.partial(_matmul, dtype=value.dtype)
   query, key = (_for_each_value_head(x, value.shape[1]) for x in (query, key))
-  decay, from_start = _decays(log_decay)
+  decay, from_start = _decays(log_decay, value.dtype)
 
   probes = jnp.concatenate([query, key], axis=2)
   query_read, key_read = jnp.split(matmul(probes, state), 2, axis=2)
@@ -142,12 +148,41 @@ def _cross_chunk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Ar
   return from_start[..., -1:, :] * state + written, reads.astype(value.dtype)
 
 
+def _cross_all_chunks(state: jax.Array, chunks: Any) -> tuple[jax.Array, jax.Array]:
+  """The scan of `_cross_chunk`, with all that needs no state done for every chunk at once.
+
+  That takes more memory, but leaves two matmuls in the loop, where a GPU pays for each launch.
+  """
+  query, key, value, beta, log_decay = chunks
+  dtype = value.dtype
+  matmul = functools.partial(_matmul, dtype=dtype)
+  query, key = (_for_each_value_head(x, value.shape[-3]) for x in (query, key))
+  decay, from_start = _decays(log_decay, dtype)
+
+  # The corrections are `own - erasers @ state`, whatever state enters the chunk.
+  targets = beta[..., None] * jnp.concatenate([value, from_start * key], axis=-1)
+  solved = _solve(beta[..., None] * decay * matmul(key, key.mT), targets, dtype)
+  own, erasers = jnp.split(solved, [value.shape[-1]], axis=-1)
+  writers = key.mT * decay[..., -1:, :]
+
+  def cross(state: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+    own, erasers, writers, kept = chunk
+    corrections = (own - matmul(erasers, state)).astype(dtype)
+    return kept * state + matmul(writers, corrections), (state.astype(dtype), corrections)
+
+  inputs = (own, erasers.astype(dtype), writers.astype(dtype), from_start[..., -1:, :])
+  state, (entering, corrections) = jax.lax.scan(cross, state, inputs)
+  reads = from_start * matmul(query, entering) + matmul(decay * matmul(query, key.mT), corrections)
+  return state, reads.astype(dtype)
+
+
 def _for_each_value_head(x: jax.Array, heads: int) -> jax.Array:
-  """[B, G, C, K] to [B, H, C, K]. On a CPU, the gradient of `jnp.repeat` is a slow reduction."""
-  return jnp.stack([x] * (heads // x.shape[1]), axis=2).reshape(len(x), heads, *x.shape[2:])
+  """[..., G, C, K] to [..., H, C, K]. On a CPU, `jnp.repeat` has a slow gradient."""
+  copies = jnp.stack([x] * (heads // x.shape[-3]), axis=-3)
+  return copies.reshape(*x.shape[:-3], heads, *x.shape[-2:])
 
 
-def _decays(log_decay: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _decays(log_decay: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
   """What is left at token t of token s's write, [..., C, C], and of the first state, [..., C, 1].
 
   Each span is summed by itself. A difference of running sums would lose a weak decay that follows
@@ -155,15 +190,14 @@ def _decays(log_decay: jax.Array) -> tuple[jax.Array, jax.Array]:
   """
   lower = np.tri(log_decay.shape[-1], dtype=np.float32)
   up_to = log_decay[..., None, :] * lower
-  spans = jnp.matmul(up_to, np.tril(lower, -1), precision=_EXACT)
+  spans = precision.fine_matmul(up_to, jnp.tril(lower, -1), dtype, _EXACT)
   return jnp.exp(spans) * lower, jnp.exp(up_to.sum(-1, keepdims=True))
 
 
 def _solve(matrix: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
   """x such that x + L x = right, where L is the part of `matrix` [..., C, C] below its diagonal."""
   lower = jnp.tril(matrix, -1)
-  precision = _EXACT if dtype == jnp.float32 else jax.lax.Precision.HIGH
-  inverse = _invert(jax.lax.stop_gradient(lower), precision)
+  inverse = _invert(jax.lax.stop_gradient(lower), dtype)
   inverse = checkpoint_name(inverse.astype(dtype), 'inverse')
   return jax.lax.custom_linear_solve(
     lambda x: x + _matmul(lower, x, dtype),
@@ -173,7 +207,7 @@ def _solve(matrix: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
   )
 
 
-def _invert(lower: jax.Array, precision: jax.lax.Precision) -> jax.Array:
+def _invert(lower: jax.Array, dtype: jnp.dtype) -> jax.Array:
   """(I + L)⁻¹, from the inverses of ever larger blocks on the diagonal.
 
   The power series takes as many matmuls, but blows up when keys repeat. LAPACK's solver starts
@@ -181,7 +215,8 @@ def _invert(lower: jax.Array, precision: jax.lax.Precision) -> jax.Array:
   """
   size = lower.shape[-1]
   apart = jnp.arange(size)[:, None] ^ jnp.arange(size)  # Its top bit: the level where two meet.
-  matmul = functools.partial(jnp.matmul, precision=precision)
+  enough = _EXACT if dtype == jnp.float32 else jax.lax.Precision.HIGH
+  matmul = functools.partial(precision.fine_matmul, dtype=dtype, precision=enough)
 
   def join_blocks(level: jax.Array, inverse: jax.Array) -> jax.Array:
     between = jnp.where(apart >> level == 1, lower, 0)
@@ -192,9 +227,5 @@ def _invert(lower: jax.Array, precision: jax.lax.Precision) -> jax.Array:
 
 
 def _matmul(left: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
-  return jnp.matmul(
-    left.astype(dtype),
-    right.astype(dtype),
-    precision=_EXACT if dtype == jnp.float32 else None,
-    preferred_element_type=jnp.float32,
-  )
+  multiply = functools.partial(jnp.matmul, precision=_EXACT if dtype == jnp.float32 else None)
+  return precision.product(multiply, left.astype(dtype), right.astype(dtype))

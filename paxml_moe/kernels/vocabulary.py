@@ -13,6 +13,7 @@ from flax import struct
 
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
+from paxml_moe.kernels import precision
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 
@@ -67,8 +68,7 @@ class Readout:
     return sharding.constrain(logits(self.hidden[:, -1], self.table), ('batch',))
 
   def _logits(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-    logits = jnp.einsum('nd,vd->nv', hidden, rows, preferred_element_type=jnp.float32)
-    logits *= self.scale
+    logits = precision.einsum('nd,vd->nv', hidden, rows) * self.scale
     return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
   def _local_logprobs(self, hidden: jax.Array, table: Stored, labels: jax.Array) -> jax.Array:

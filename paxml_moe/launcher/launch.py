@@ -8,8 +8,6 @@ import tempfile
 import time
 from typing import Any, NamedTuple
 
-import jax
-
 from paxml_moe import experiment_registry, host
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import saved
@@ -99,6 +97,7 @@ class Launch:
     runtime.keep_compilations()
     program = self.job.program(self.devices)
     self.announce(program)
+    program.prove_kernels()
     return program
 
   @functools.cached_property
@@ -147,7 +146,7 @@ class Launch:
   def announce(self, program: Program) -> None:
     sizes = {axis: size for axis, size in program.mesh.shape.items() if size > 1}
     _log.info(
-      '%s: %s parameters, batches of %d x %d tokens, %d devices, %s mesh %s.\nBack end: %s.',
+      '%s: %s parameters, batches of %d x %d tokens, %d devices, %s mesh %s.',
       self.job.name,
       f'{program.blueprint.parameters:,}',
       program.batch_size,
@@ -155,8 +154,8 @@ class Launch:
       program.mesh.size,
       program.task.mesh.mode,
       sizes,
-      program.backend,
     )
+    program.log_kernels()
 
   @functools.cached_property
   def _experiment(self) -> BaseExperiment:

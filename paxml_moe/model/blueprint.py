@@ -14,7 +14,7 @@ from paxml_moe import base_layer
 from paxml_moe.context import Context
 from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import backend
+from paxml_moe.kernels import backend, paths
 from paxml_moe.sharding import axes, storage
 from paxml_moe.sharding.mesh import Division
 from paxml_moe.weights import WeightSpec
@@ -39,9 +39,9 @@ def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def on_no_devices() -> Iterator[None]:
-  """For traces that only look at shapes: no mesh, and the plainest kernels."""
+  """For traces that only look at shapes: no mesh, and kernels that need no library."""
   no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-  with no_mesh, backend.use(backend.Backend('portable')):
+  with no_mesh, backend.use(backend.Backend('cpu')):
     yield
 
 
@@ -56,6 +56,7 @@ class Blueprint:
     flops_per_row: Of the forward pass on a row that holds one document.
     split_sizes: Each (logical axis, size) that the mesh has to divide.
     vocab_size: Ids must be below this.
+    kernel_uses: Each different way in which it calls a kernel.
   """
 
   weights: dict[str, WeightSpec]
@@ -64,13 +65,14 @@ class Blueprint:
   flops_per_row: float
   split_sizes: frozenset[tuple[str, int]]
   vocab_size: int
+  kernel_uses: tuple[paths.Use, ...]
 
   @classmethod
   def of(cls, model: nn.Module, seq_len: int) -> 'Blueprint':
     def initialize(ids: jax.Array) -> Any:
       return model.init_with_output(jax.random.key(0), Context(ids, ids, ids, training=True))
 
-    with on_no_devices(), axes.observe_sizes() as sizes:
+    with on_no_devices(), axes.observe_sizes() as sizes, paths.observe_uses() as uses:
       readout, variables = jax.eval_shape(initialize, jax.ShapeDtypeStruct((1, seq_len), jnp.int32))
     facts = flatten(variables[base_layer.FACTS])
 
@@ -95,7 +97,8 @@ class Blueprint:
       for path, fact in of_kind(base_layer.Flops).items()
     )
     routers = of_kind(base_layer.RouteSpec)
-    return cls(weights, stacks, routers, flops, frozenset(sizes), readout.table.shape[0])
+    vocab_size = readout.table.shape[0]
+    return cls(weights, stacks, routers, flops, frozenset(sizes), vocab_size, tuple(uses))
 
   def layers_of(self, path: str) -> tuple[int, ...] | None:
     """The layers along the leading axis of the variable at `path`. None outside the stack."""

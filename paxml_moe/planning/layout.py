@@ -1,6 +1,7 @@
 """One way to spread a workload over devices, and what each device then holds and does."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -9,10 +10,10 @@ import numpy as np
 
 from paxml_moe.compilation import estimate
 from paxml_moe.compilation.estimate import Transfer
-from paxml_moe.hardware.chips import Chip
+from paxml_moe.hardware.chips import Chip, Gpu, Tpu
 from paxml_moe.kernels.experts.layout import WIDTH_UNIT
 from paxml_moe.planning.workload import Workload, itemsize_in_use
-from paxml_moe.sharding.axes import TABLE
+from paxml_moe.sharding.axes import MESH_AXES, TABLE
 from paxml_moe.sharding.storage import storage_axes
 from paxml_moe.weights import WeightSpec
 
@@ -33,13 +34,20 @@ class Memory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-  """`sizes` has every mesh axis, over all slices. A model with no experts has no `dispatch`."""
+  """A workload on a mesh.
+
+  Attributes:
+    sizes: Of every mesh axis, over all slices.
+    dispatch: None for a model with no experts.
+    slices: The part of each axis's size that lies across slices. A missing one is 1.
+  """
 
   workload: Workload
   sizes: Mapping[str, int]
   accumulation_steps: int = 1
   zero1: bool = False
   dispatch: str | None = None
+  slices: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
   @property
   def memory(self) -> Memory:
@@ -69,7 +77,8 @@ class Layout:
     reading = (3 + work.recomputes) * self.accumulation_steps * in_use
     flops = max(flops, reading / chip.hbm_bytes_per_second * chip.flops_per_second)
     moved = 2 * (memory.weights + memory.optimizer + self.accumulation_steps * memory.gradients)
-    if self.dispatch == 'ring':  # It lays the gathered tokens out again around each exchange.
+    if self.dispatch == 'ring' and isinstance(chip, Tpu):
+      # It lays the gathered tokens out again around each exchange.
       moved += 2 * self._exchanged_token_bytes * self.sizes['expert']
     transfers = [*self._weight_transfers(memory), *self._token_transfers(chip)]
     return estimate.step_seconds(chip, flops, moved, transfers)
@@ -95,10 +104,7 @@ class Layout:
     return math.prod(count for count, size in shards if size % count == 0)
 
   def _stored_shards(self, spec: WeightSpec) -> int:
-    return self._used_shards(spec) * self._spread(spec)
-
-  def _spread(self, spec: WeightSpec) -> int:
-    return self._size(storage_axes(spec.axes)) if len(spec.shape) > 1 else 1
+    return self._used_shards(spec) * self._size(_spread_over(spec))
 
   def _bytes_in_use(self, spec: WeightSpec) -> float:
     """On one device, for each number of the weight."""
@@ -117,31 +123,50 @@ class Layout:
       per_token += 2 * self.sizes['expert'] * self.workload.token_bytes
     return 2 * gathered + per_token * self._tokens / self.accumulation_steps
 
+  def _transfer(self, size: float, axes: Sequence[str], overlapped: bool = False) -> Transfer:
+    """Of this many bytes, to the devices along these mesh axes."""
+    sizes = tuple((self.slices.get(axis, 1), self.sizes[axis]) for axis in MESH_AXES)
+    return Transfer(size, self._size(axes), overlapped, _nodes_spanned(sizes, tuple(axes)))
+
   def _weight_transfers(self, memory: Memory) -> Iterator[Transfer]:
     for path, spec in self.workload.blueprint.weights.items():
-      group, steps = self._spread(spec), self.accumulation_steps
-      once = steps * spec.size * self._bytes_in_use(spec) * (1 - 1 / group)
-      yield Transfer(2 * once, group, overlapped=True)
-      yield Transfer(once * (path in self.workload.trained), group, overlapped=False)
-    replicas = self.sizes['data']
+      axes = _spread_over(spec)
+      once = spec.size * self._bytes_in_use(spec) * (1 - 1 / self._size(axes))
+      once *= self.accumulation_steps
+      yield self._transfer(2 * once, axes, overlapped=True)
+      yield self._transfer(once * (path in self.workload.trained), axes)
     result = memory.weights if self.zero1 else memory.gradients
-    yield Transfer((memory.gradients + result) * (1 - 1 / replicas), replicas, overlapped=False)
+    yield self._transfer((memory.gradients + result) * (1 - 1 / self.sizes['data']), ['data'])
 
   def _token_transfers(self, chip: Chip) -> Iterator[Transfer]:
     work, passes = self.workload, 2 + self.workload.recomputes
     tensor, context, expert = (self.sizes[axis] for axis in ('tensor', 'context', 'expert'))
     in_layers = passes * work.num_layers * self._tokens * work.token_bytes
     # Both halves of a block end in an all-reduce. Keys and values are taken as one token's width.
-    yield Transfer(2 * 2 * in_layers * (1 - 1 / tensor), tensor, overlapped=False)
-    yield Transfer(in_layers * (context - 1) / tensor, context, overlapped=False)
+    yield self._transfer(2 * 2 * in_layers * (1 - 1 / tensor), ['tensor'])
+    yield self._transfer(in_layers * (context - 1) / tensor, ['context'])
     if (routes := work.blueprint.limits.routes) is None:
       return
-    if self.dispatch == 'all_to_all':
-      axes = estimate.torus_axes(chip, expert)
-      hops = max(axes * expert ** (1 / axes) / 4, 1)  # The mean distance on a torus.
-      copies = routes.top_k * (1 - 1 / expert) * hops
+    is_all_to_all = self.dispatch == 'all_to_all'
+    if is_all_to_all:
+      copies = routes.top_k * (1 - 1 / expert) * estimate.mean_hops(chip, expert)
     else:
       copies = expert - 1
-    if self.dispatch != 'ring':
+    if self.dispatch != 'ring' and isinstance(chip, Tpu):
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
-    yield Transfer(copies * self._exchanged_token_bytes, expert, overlapped=False)
+    tokens = self._transfer(copies * self._exchanged_token_bytes, ['expert'])
+    yield tokens._replace(is_all_to_all=is_all_to_all)
+
+
+def _spread_over(spec: WeightSpec) -> tuple[str, ...]:
+  return storage_axes(spec.axes) if len(spec.shape) > 1 else ()
+
+
+@functools.cache
+def _nodes_spanned(sizes: tuple[tuple[int, int], ...], axes: tuple[str, ...]) -> int:
+  """By a group along `axes`, if the devices are GPUs. `sizes` has each axis's (slices, size)."""
+  across, within = [count for count, _ in sizes], [size // count for count, size in sizes]
+  per_slice = math.prod(within)
+  nodes = np.arange(per_slice * math.prod(across)) // min(per_slice, Gpu.per_node)
+  group = tuple(slice(None) if axis in axes else 0 for axis in MESH_AXES)
+  return len(np.unique(nodes.reshape(*across, *within)[group * 2]))

@@ -7,12 +7,12 @@ from typing import Any
 
 from paxml_moe.config.job import Job
 from paxml_moe.errors import UserError
-from paxml_moe.hardware.chips import Chip
+from paxml_moe.hardware.chips import Chip, Tpu
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.workload import Workload
 from paxml_moe.sharding.axes import TABLE
-from paxml_moe.sharding.mesh import Division
+from paxml_moe.sharding.mesh import Division, named_sizes
 
 _DISPATCHES = ('ring', 'ring_3d', 'all_to_all')
 _MAX_ACCUMULATION_STEPS = 64
@@ -57,7 +57,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
   program = job.with_knobs(settings[0]).program(num_devices)
   workload = Workload.of(program, data.batch_fields(blueprint.limits))
-  dispatches = [None] if not blueprint.routers else list(_dispatches(job, fixed))
+  dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
   found = []
   for knobs, dispatch in itertools.product(settings, dispatches):
@@ -65,19 +65,21 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     if sizes['expert'] == 1 and dispatch != dispatches[0]:
       continue  # No token leaves its device, so they are all alike.
     zero1 = sizes['data'] > 1 and (mesh.zero1 or 'ZERO1' not in fixed)
-    layout = Layout(workload, sizes, knobs['GRADIENT_ACCUMULATION_STEPS'], zero1, dispatch)
+    microbatches, slices = knobs['GRADIENT_ACCUMULATION_STEPS'], named_sizes(mesh.dcn_shape)
+    layout = Layout(workload, sizes, microbatches, zero1, dispatch, slices)
     knobs = knobs | ({'ZERO1': zero1} if zero1 != mesh.zero1 else {})
     knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
     found.append(Candidate(knobs, layout, layout.step_seconds(chip), sum(layout.memory)))
   return sorted(found, key=lambda one: (one.estimated_seconds, one.estimated_bytes))
 
 
-def _dispatches(job: Job, fixed: Collection[str]) -> Iterator[str | None]:
+def _dispatches(job: Job, chip: Chip, fixed: Collection[str]) -> Iterator[str | None]:
   """Its own, and then the others that its further settings allow."""
   yield (own := getattr(job.experiment, 'MOE_DISPATCH', None))
   if own is None or 'MOE_DISPATCH' in fixed:
     return
-  for name in (other for other in _DISPATCHES if other != own):
+  alike = {own} if isinstance(chip, Tpu) else {own, 'ring_3d', own.removesuffix('_3d')}
+  for name in (other for other in _DISPATCHES if other not in alike):
     try:
       Blueprint.of(job.with_knobs({'MOE_DISPATCH': name}).task.model, job.train_input.seq_len)
     except UserError:

@@ -7,6 +7,7 @@ from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels import paths
 from paxml_moe.layers.moe.dispatch.base import Dispatch, weighted_hidden
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 
@@ -18,6 +19,7 @@ class DenseDispatch(Dispatch):
   def _dispatch(
     self, x: jax.Array, routing: Routing, experts: ExpertBank
   ) -> tuple[jax.Array, int, int]:
+    paths.take(paths.OnlyPath('experts', 'dense, with every expert on every token'))
     hidden_axes = (*TOKEN_AXES, None, 'mlp')
     chosen = jax.nn.one_hot(routing.ids, experts.gate.shape[0], dtype=x.dtype)
 

@@ -18,8 +18,6 @@ from paxml_moe.layers.moe.experts import ExpertBank, Routing
 class RingDispatch(SortedDispatch):
   """Shows every token to every device along the expert axis. Tokens travel flat, as [n, D]."""
 
-  _three_d: ClassVar[bool] = False
-
   @nn.nowrap
   def one_pass(
     self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank
@@ -27,7 +25,7 @@ class RingDispatch(SortedDispatch):
     ring = Ring(
       shard.kernels,
       width=tokens.shape[1],
-      three_d=self._three_d,
+      three_d=self._three_d and shard.kernels.takes_3d,
       axes=shard.axes,
       token_quantizer=Quantizer.for_tokens(self.token_dtype),
       gradient_quantizer=Quantizer.for_gradients(self.gradient_quantization),

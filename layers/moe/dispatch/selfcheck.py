@@ -11,8 +11,8 @@ import numpy as np
 
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.choice import kernels_for
-from paxml_moe.kernels.experts.portable import Kernels
+from paxml_moe.kernels.experts.choice import ExpertsUse
+from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
 from paxml_moe.selfcheck import Check
@@ -30,7 +30,8 @@ def run() -> list[dict[str, Any]]:
   """For each check: `name`, `max_error` (relative L2), `passed`, and `seconds` for one call."""
   devices = jax.local_devices()
   problem = _ON_CPU if devices[0].platform == 'cpu' else _ON_ACCELERATOR
-  results = [check.run() for check in kernel_checks(kernels_for(backend.current()), problem)]
+  path = ExpertsUse(problem.dtype, problem.width, problem.hidden).path(backend.current())
+  results = [check.run() for check in kernel_checks(path.code, problem)]
   shape = {TABLE['experts'][0]: math.gcd(len(devices), problem.batch)}
   with jax.set_mesh(mesh_of(shape, devices)):
     return results + [check.run() for check in dispatch_checks(problem)]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,11 @@ from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.kernels import backend
+from paxml_moe.kernels import paths
 from paxml_moe.kernels.experts import layout, passes
-from paxml_moe.kernels.experts.choice import kernels_for
+from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.kernels.experts.matmul import grouped_matmul
-from paxml_moe.kernels.experts.portable import Kernels
+from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.ring import Ring
 from paxml_moe.layers.moe.dispatch.base import Dispatch, weighted_hidden
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
@@ -46,6 +47,8 @@ class SortedDispatch(Dispatch):
   tpu_inner_tile: int | None = None
   tpu_column_tile: int | None = None
 
+  _three_d: ClassVar[bool] = False  # Whether tokens travel in that layout, where kernels take it.
+
   @nn.nowrap
   def one_pass(
     self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank
@@ -57,9 +60,9 @@ class SortedDispatch(Dispatch):
   def _dispatch(
     self, x: jax.Array, routing: Routing, experts: ExpertBank
   ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    kernels = kernels_for(
-      backend.current(), self.row_tile, self.tpu_inner_tile, self.tpu_column_tile
-    )
+    tiles = (self.row_tile, self.tpu_inner_tile, self.tpu_column_tile)
+    use = ExpertsUse(x.dtype.name, *experts.gate.shape[1:], *tiles, self._three_d, self.token_dtype)
+    kernels = paths.take(use).code
     expert_axes = sharding.mesh_axes('experts')
     peers = tuple(dict.fromkeys(sum(split_by((*TOKEN_AXES, 'experts')), ())))
 

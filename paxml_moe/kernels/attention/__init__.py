@@ -1,15 +1,14 @@
 """Causal attention over packed rows, in memory linear in their length."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.kernels import backend
-from paxml_moe.kernels.attention.blocked import blocked_attention
+from paxml_moe.kernels import paths
+from paxml_moe.kernels.attention.choice import AttentionUse
 
 QUERY_AXES = ('batch', 'length', 'heads', None)
 KEY_AXES = ('batch', None, 'kv_heads', None)  # Each device sees all the keys of its rows.
@@ -33,7 +32,7 @@ def attend(
     key: [B, S, K, H], where K divides N.
     value: [B, S, K, V].
     query_groups: [B, T] int32, not negative.
-    key_groups: [B, S] int32.
+    key_groups: [B, S] int32. Each group's keys are one run, except that of padding.
     offset: When decoding, the place among the keys of the first query. None means T = S.
     window: How many keys, up to its own, a query sees at most.
     block_size: The tile along both lengths. None suits the device.
@@ -41,18 +40,15 @@ def attend(
   Returns:
     [B, T, N, V].
   """
-  target = backend.current()
+  sizes = (query.shape[2] // key.shape[2], query.shape[3], value.shape[3])
+  use = AttentionUse(query.dtype.name, *sizes, window, block_size, decoding=offset is not None)
+  kernel = paths.take(use).code
   copies = math.lcm(key.shape[2], sharding.num_shards('heads')) // key.shape[2]
   key, value = _repeat_heads(key, copies), _repeat_heads(value, copies)
 
   def local(first_query: jax.Array, *inputs: jax.Array) -> jax.Array:
-    tiles: dict[str, Any] = {'window': window, 'block_size': block_size}
-    if target.name == 'tpu' and offset is None:
-      from paxml_moe.kernels.attention.splash import splash_attention
-
-      return splash_attention(*inputs, **tiles, target=target)
     first_query += sharding.shard_index('length') * inputs[0].shape[1]
-    return blocked_attention(*inputs, **tiles, first_query=first_query)
+    return kernel(*inputs, first_query=first_query)
 
   in_axes = (None, QUERY_AXES, KEY_AXES, KEY_AXES, TOKEN_AXES, ('batch',))
   first_query = jnp.int32(0) if offset is None else offset

@@ -5,14 +5,18 @@ the same matmul. Keys and values are [B, K, S, H].
 """
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-_DEFAULT_BLOCK = 128
+from paxml_moe.kernels import precision
+
 _MASKED = -1e30
+_SPANS = 4  # With fixed loops, a quarter more tiles than are live. Each span is compiled apart.
 
 
 class _Mask(NamedTuple):
@@ -25,6 +29,7 @@ class _Tiling(NamedTuple):
   queries: int
   keys: int
   window: int | None
+  lead: int | None  # For fixed loops: the most keys that may come before the first query.
 
 
 def blocked_attention(
@@ -36,12 +41,17 @@ def blocked_attention(
   *,
   first_query: jax.Array,
   window: int | None,
-  block_size: int | None,
+  block_size: int,
+  fixed_loops: bool,
 ) -> jax.Array:
-  """`attend` on one device's arrays. `first_query` is the place of query 0 among the keys."""
+  """`attend` on one device's arrays. `first_query` is the place of query 0 among the keys.
+
+  With `fixed_loops` the compiler knows each loop's length, at the price of some dead tiles. A GPU
+  waits for the host at each turn of any other loop.
+  """
   batch, length, heads, _ = query.shape
-  block = block_size or _DEFAULT_BLOCK
-  tiling = _Tiling(min(block, length), min(block, key.shape[1]), window)
+  lead = key.shape[1] - length if fixed_loops else None
+  tiling = _Tiling(min(block_size, length), min(block_size, key.shape[1]), window, lead)
   query = pad_length(query, tiling.queries)
   query = query.reshape(batch, query.shape[1], key.shape[2], -1, query.shape[-1])
   key, value = (pad_length(x, tiling.keys).swapaxes(1, 2) for x in (key, value))
@@ -64,7 +74,7 @@ def pad_length(x: jax.Array, multiple: int, fill: int = 0) -> jax.Array:
 
 
 def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-  return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+  return precision.einsum(subscripts, left.astype(right.dtype), right)
 
 
 _match = functools.partial(_product, 'bktgh,bksh->bktgs')
@@ -102,6 +112,40 @@ def _live_columns(row: Any, mask: _Mask, tiling: _Tiling) -> tuple[Any, Any]:
   return first_key // tiling.keys, last_key // tiling.keys + 1
 
 
+def _most_columns(row: int, tiling: _Tiling) -> int:
+  """How many tiles of this row can be live, wherever its queries start."""
+  assert tiling.lead is not None
+  count = -(-(tiling.lead + (row + 1) * tiling.queries) // tiling.keys)
+  if tiling.window is None:
+    return count
+  return min(count, -(-(tiling.window - 1) // tiling.keys) + (2 if tiling.lead else 1))
+
+
+def _over_rows(step: Callable[..., Any], carry: Any, mask: _Mask, tiling: _Tiling) -> Any:
+  """Folds `step(row, over_columns, carry)`. `over_columns(step, carry)` folds over live tiles."""
+  rows = mask.query_groups.shape[1] // tiling.queries
+  columns = mask.key_groups.shape[1] // tiling.keys
+
+  def run_row(count: int | None, row: jax.Array, carry: Any) -> Any:
+    def over_columns(add_column: Callable[..., Any], running: Any) -> Any:
+      first, stop = _live_columns(row, mask, tiling)
+      if count is None:
+        return jax.lax.fori_loop(first, stop, add_column, running)
+      first = jnp.maximum(stop - count, 0)  # The mask hides the tiles that this adds.
+      return jax.lax.fori_loop(0, count, lambda at, x: add_column(first + at, x), running)
+
+    return step(row, over_columns, carry)
+
+  if tiling.lead is None:
+    return jax.lax.fori_loop(0, rows, functools.partial(run_row, None), carry)
+  # Each span of rows visits as many tiles as its last row. Spans that agree on that are one.
+  ends = sorted({-(-rows * span // _SPANS) for span in range(1, _SPANS + 1)})
+  counts = {min(_most_columns(end - 1, tiling), columns): end for end in ends}
+  for count, (start, end) in zip(counts, itertools.pairwise([0, *counts.values()]), strict=True):
+    carry = jax.lax.fori_loop(start, end, functools.partial(run_row, count), carry)
+  return carry
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _tiled(
   query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask, tiling: _Tiling
@@ -112,7 +156,7 @@ def _tiled(
 def _forward(
   query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask, tiling: _Tiling
 ) -> tuple[jax.Array, Any]:
-  def attend_row(row: jax.Array, results: Any) -> Any:
+  def attend_row(row: jax.Array, over_columns: Callable[..., Any], results: Any) -> Any:
     queries = _tile(query, row, tiling.queries)
 
     def add_column(column: jax.Array, running: Any) -> Any:
@@ -125,7 +169,7 @@ def _forward(
 
     zero = jnp.zeros((*queries.shape[:-1], 1))
     start = (zero + _MASKED, zero, jnp.zeros((*queries.shape[:-1], value.shape[-1])))
-    peak, total, mixed = jax.lax.fori_loop(*_live_columns(row, mask, tiling), add_column, start)
+    peak, total, mixed = over_columns(add_column, start)
     total = jnp.maximum(total, 1)  # Below 1 only for a padded query that met no tile.
     return _set_tile(results[0], mixed / total, row), _set_tile(
       results[1], peak + jnp.log(total), row
@@ -135,7 +179,7 @@ def _forward(
     jnp.zeros((*query.shape[:-1], value.shape[-1]), value.dtype),
     jnp.zeros((*query.shape[:-1], 1)),
   )
-  results = jax.lax.fori_loop(0, query.shape[2] // tiling.queries, attend_row, empty)
+  results = _over_rows(attend_row, empty, mask, tiling)
   mixed, normalizer = checkpoint_name(results, 'attention_context')
   return mixed, (query, key, value, mask, mixed, normalizer)
 
@@ -144,7 +188,7 @@ def _backward(tiling: _Tiling, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...
   query, key, value, mask, mixed, normalizer = saved
   baseline = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
 
-  def differentiate_row(row: jax.Array, gradients: Any) -> Any:
+  def differentiate_row(row: jax.Array, over_columns: Callable[..., Any], gradients: Any) -> Any:
     queries, d_outputs, normalizers, baselines = (
       _tile(x, row, tiling.queries) for x in (query, d_mixed, normalizer, baseline)
     )
@@ -163,13 +207,11 @@ def _backward(tiling: _Tiling, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...
       )
 
     start = (jnp.zeros(queries.shape), *gradients[1:])
-    d_queries, *rest = jax.lax.fori_loop(*_live_columns(row, mask, tiling), add_column, start)
+    d_queries, *rest = over_columns(add_column, start)
     return _set_tile(gradients[0], d_queries, row), *rest
 
   empty = (jnp.zeros_like(query), jnp.zeros(key.shape), jnp.zeros(value.shape))
-  d_query, d_key, d_value = jax.lax.fori_loop(
-    0, query.shape[2] // tiling.queries, differentiate_row, empty
-  )
+  d_query, d_key, d_value = _over_rows(differentiate_row, empty, mask, tiling)
   return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), None
 
 

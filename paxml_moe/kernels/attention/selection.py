@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import xlogy
 
+from paxml_moe.kernels import precision
+
 MASKED = -1e30
 
 _Bar = tuple[jax.Array, jax.Array]  # A rank, and how early a key of just that rank has to be.
@@ -15,7 +17,7 @@ _Bar = tuple[jax.Array, jax.Array]  # A rank, and how early a key of just that r
 
 def index_scores(query: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
   """Σ_n weights · relu(query · key): from [B, T, N, H], [B, T, N] and [B, S, H] to [B, T, S]."""
-  matches = jnp.einsum('btnh,bsh->btns', query, key, preferred_element_type=jnp.float32)
+  matches = precision.einsum('btnh,bsh->btns', query, key)
   return (jax.nn.relu(matches) * weights[..., None]).sum(2)
 
 

@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels import paths, precision
 from paxml_moe.kernels.attention import KEY_AXES, QUERY_AXES, selection
 from paxml_moe.kernels.attention.blocked import pad_length
 from paxml_moe.kernels.attention.selection import MASKED
@@ -91,6 +92,7 @@ def sparse_attend(
     The result [B, T, N, V], and the index's weighted loss [B, T], which has no gradient by anything
     but the index.
   """
+  paths.take(paths.OnlyPath('sparse attention', 'plain JAX, a block of queries at a time'))
 
   def local(*arrays: Any) -> tuple[jax.Array, jax.Array]:
     query, (segment_ids, chooser), heads, (reaches, index_key), sinks, first = arrays
@@ -169,8 +171,7 @@ def _mix(
   batch, length, heads, dims = query.shape
 
   def product(subscripts: str, *operands: jax.Array) -> jax.Array:
-    narrow = (operand.astype(query.dtype) for operand in operands)
-    return jnp.einsum(subscripts, *narrow, preferred_element_type=jnp.float32)
+    return precision.einsum(subscripts, *(operand.astype(query.dtype) for operand in operands))
 
   # The G query heads that share a key head are rows of one matmul: [B, K, T, G, ...].
   grouped = query.reshape(batch, length, key_sets[0].key.shape[2], -1, dims).swapaxes(1, 2)

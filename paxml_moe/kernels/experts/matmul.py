@@ -4,8 +4,9 @@ import jax
 from jax import Array
 
 from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.portable import Blocks, Kernels
+from paxml_moe.kernels.experts.tiles import Blocks
 
 
 def grouped_matmul(

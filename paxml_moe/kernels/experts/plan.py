@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_CHUNK = 4096  # Slots are sorted this many at a time: a TPU takes long to compile a longer sort.
-
 
 class Plan(NamedTuple):
   """The layout of a sorted buffer of R rows, for N tokens with K slots each and G groups.
@@ -48,15 +46,19 @@ def take(rows: Array, indices: Array, unique_indices: bool = False) -> Array:
   )
 
 
-@jax.jit(static_argnames=('groups', 'capacity', 'tile', 'min_tiles'))
-def sort_slots(ids: Array, *, groups: int, capacity: int, tile: int, min_tiles: int) -> Plan:
+@jax.jit(static_argnames=('groups', 'capacity', 'tile', 'min_tiles', 'chunk'))
+def sort_slots(
+  ids: Array, *, groups: int, capacity: int, tile: int, min_tiles: int, chunk: int
+) -> Plan:
   """Plans a buffer for `ids` [N, K], of which at most `capacity` are in 0 .. groups - 1.
 
   Any other id has no group. Every group gets at least `min_tiles` tiles, which is 0 or 1.
+  Slots are sorted `chunk` at a time at most, which does not change the plan.
   """
   tiles = capacity // tile + (groups if min_tiles else min(groups, capacity))
   rows = jnp.arange(tiles * tile)
-  sorted_slots, counts = _sort_chunks(ids.T.reshape(-1), groups)
+  chunk = min(chunk, ids.size, 2**31 // (groups + 1))  # An id and a place share 31 bits.
+  sorted_slots, counts = _sort_chunks(ids.T.reshape(-1), groups, chunk)
 
   sizes = counts.sum(axis=1)
   group_tiles = jnp.maximum((sizes + tile - 1) // tile, min_tiles)
@@ -65,7 +67,7 @@ def sort_slots(ids: Array, *, groups: int, capacity: int, tile: int, min_tiles: 
 
   # A group's rows are its run in the first chunk, then its run in the second, and so on.
   run_rows = first_tile[:, None] * tile + jnp.cumsum(counts, axis=1) - counts
-  run_starts = jnp.cumsum(counts, axis=0) - counts + _CHUNK * jnp.arange(counts.shape[1])
+  run_starts = jnp.cumsum(counts, axis=0) - counts + chunk * jnp.arange(counts.shape[1])
   first, length, start = jnp.stack([run_rows, counts, run_starts])[:, tile_group, :, None]
   offset = rows.reshape(tiles, 1, tile) - first  # [tiles, chunks, tile]
   in_run = (offset >= 0) & (offset < length)
@@ -86,9 +88,8 @@ def sort_slots(ids: Array, *, groups: int, capacity: int, tile: int, min_tiles: 
   )
 
 
-def _sort_chunks(ids: Array, groups: int) -> tuple[Array, Array]:
+def _sort_chunks(ids: Array, groups: int, size: int) -> tuple[Array, Array]:
   """The slots, sorted by id within each chunk, and the size of each group there: [G, chunks]."""
-  size = min(len(ids), _CHUNK)
   ids = jnp.where((ids >= 0) & (ids < groups), ids, groups)
   ids = jnp.pad(ids, (0, -len(ids) % size), constant_values=groups).reshape(-1, size)
   order = jnp.sort(ids * size + jnp.arange(size), stable=False) % size

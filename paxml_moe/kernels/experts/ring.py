@@ -7,8 +7,8 @@ import jax
 from jax import Array
 
 from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.portable import Kernels
 from paxml_moe.kernels.experts.quantization import Quantizer
 
 

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from jax import Array
 
 from paxml_moe.kernels.experts import layout, tpu_matmul, tpu_rows
+from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.portable import Blocks, Kernels
+from paxml_moe.kernels.experts.tiles import Blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,9 @@ class PallasKernels(Kernels):
   interpret: Any
 
   min_group_tiles: ClassVar[int] = 1
+  takes_3d: ClassVar[bool] = True
   needs_3d: ClassVar[bool] = True
+  sorted_at_once: ClassVar[int] = 4096  # A TPU takes long to compile a longer sort.
   runs_one_at_a_time: ClassVar[bool] = True
 
   def tile_for(self, mean_rows: float) -> int:
@@ -44,8 +47,10 @@ class PallasKernels(Kernels):
   ) -> list[Array]:
     return tpu_matmul.matmul(xs, weights, plan, row_shape, transposed, self._settings)
 
-  def _outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
-    return tpu_matmul.outer_product(x, y, plan, shape, self._settings)
+  def outer_products(
+    self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> Blocks:
+    return [[tpu_matmul.outer_product(x, y, plan, shape, self._settings) for y in ys] for x in xs]
 
   @property
   def _settings(self) -> tpu_matmul.Settings:

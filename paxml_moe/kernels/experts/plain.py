@@ -2,20 +2,17 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan, sort_slots, take
+from paxml_moe.kernels.experts.tiles import Blocks, TileLoop
 
-Blocks = list[list[Array]]  # The blocks of a matrix, by row and column. Each has all G groups.
-
-_OVER_ROWS = jax.lax.RaggedDotDimensionNumbers(
-  dot_dimension_numbers=(((0,), (0,)), ((), ())), lhs_ragged_dimensions=[0], rhs_group_dimensions=[]
-)
+_MAX_GATHERED_ENTRIES = 2**26  # Of the matrices that one batched matmul fetches for its tiles.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,19 +30,23 @@ class Kernels:
   fill: float = dataclasses.field(default=1.0, kw_only=True)
 
   min_group_tiles: ClassVar[int] = 0
+  takes_3d: ClassVar[bool] = False
   needs_3d: ClassVar[bool] = False
+  sorted_at_once: ClassVar[int] = 2**31
   runs_one_at_a_time: ClassVar[bool] = False
 
   def tile_for(self, mean_rows: float) -> int:
-    """The best tile, if `row_tile` allows it, for groups of this mean size."""
-    return self.row_tile
+    """The best tile, if `row_tile` allows it, for groups of this mean size.
+
+    Each tile costs a copy of its matrix, and each group a tile of padding: at most half its work.
+    """
+    return layout.round_up(math.ceil(mean_rows / 2), 8)
 
   def plan(self, ids: Array, groups: int, capacity: int) -> Plan:
     """Plans a buffer for `ids` [N, K], of which at most `capacity` name one of the groups."""
     tile = min(self.row_tile, self.tile_for(capacity / groups))
-    return sort_slots(
-      ids, groups=groups, capacity=capacity, tile=tile, min_tiles=self.min_group_tiles
-    )
+    sizes = {'capacity': capacity, 'tile': tile, 'min_tiles': self.min_group_tiles}
+    return sort_slots(ids, groups=groups, **sizes, chunk=self.sorted_at_once)
 
   def gather(self, tokens: Array, scales: Array | None, plan: Plan, dtype: Any) -> Array:
     """Sorts `tokens` [N, ...], times `scales` [N] if given, into [R, ...] of `dtype`."""
@@ -68,22 +69,14 @@ class Kernels:
 
     Each weight is [G, in, out], or [G, out, in] if `transposed`. A row uses its group's matrix.
     """
-
-    def product(x: Array, weight: Array) -> Array:
-      weight = weight.mT if transposed else weight
-      return jax.lax.ragged_dot(layout.flatten(x, weight.shape[1]), weight, plan.group_rows)
-
-    return [
-      layout.unflatten(jnp.asarray(sum(map(product, xs, column))), row_shape)
-      for column in zip(*weights, strict=True)
-    ]
+    return self._loop(weights[0][0].shape).matmul(xs, weights, plan, row_shape, transposed)
 
   def outer_products(
     self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
   ) -> Blocks:
     """The weights' gradients: result [i][j], of `shape`, has xs[i].T @ ys[j] for each group."""
-    return [[self._outer_product(x, y, plan, shape) for y in ys] for x in xs]
+    return self._loop(shape).outer_products(xs, ys, plan, shape)
 
-  def _outer_product(self, x: Array, y: Array, plan: Plan, shape: tuple[int, ...]) -> Array:
-    x, y = layout.flatten(x, shape[1]), layout.flatten(y, shape[2])
-    return jax.lax.ragged_dot_general(x, y, plan.group_rows, _OVER_ROWS)
+  def _loop(self, shape: tuple[int, ...]) -> TileLoop:
+    """For weights of this shape."""
+    return TileLoop(max(_MAX_GATHERED_ENTRIES // math.prod(shape[1:]), 1), for_cpu=False)

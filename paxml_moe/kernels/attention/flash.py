@@ -1,0 +1,73 @@
+"""Attention on a GPU, by tokamax's fused kernel."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.mosaic_gpu import KeyRange
+
+_MAX_HEAD_DIMS = {mosaic_gpu.AMPERE: 256, mosaic_gpu.HOPPER: 256, mosaic_gpu.BLACKWELL: 256}
+
+
+def obstacle(device_kind: str, dtype: str, head_dims: int) -> str | None:
+  """Why the kernel cannot serve, if it cannot."""
+  if reason := mosaic_gpu.obstacle(device_kind, dtype):
+    return reason
+  generation = mosaic_gpu.generation(device_kind)
+  if generation == mosaic_gpu.AMPERE and mosaic_gpu.release() == '0.0.17':
+    return f'tokamax 0.0.17 has no gradient of attention for the {device_kind}'
+  if head_dims > (most := _MAX_HEAD_DIMS[generation]):
+    return f'the tuned kernel takes heads of width {most} at most, not {head_dims}'
+  return None
+
+
+def flash_attention(
+  query: Array,
+  key: Array,
+  value: Array,
+  query_groups: Array,
+  key_groups: Array,
+  *,
+  first_query: Array,
+  window: int | None,
+  device_kind: str,
+) -> Array:
+  """`attend` on one device's arrays. `first_query` is the place of query 0 among the keys."""
+  keys = key_range(key_groups, query_groups.shape[1], first_query, window)
+  return _attend(device_kind, (query, key, value), keys)
+
+
+def key_range(groups: Array, length: int, first_query: Array, window: int | None) -> KeyRange:
+  """The keys that each of `length` queries sees, where each of `groups` [B, S] is one run."""
+  places = jnp.arange(groups.shape[1])
+  start = jax.lax.cummax(jnp.where(groups != jnp.roll(groups, 1, axis=1), places, 0), axis=1)
+  if window is not None:
+    start = jnp.maximum(start, places - window + 1)
+  if length == len(places):
+    return KeyRange(start[:, None], None)
+  start = jax.lax.dynamic_slice_in_dim(start, first_query, length, axis=1)[:, None]
+  return KeyRange(start, jnp.broadcast_to(first_query + places[:length] + 1, start.shape))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(device_kind: str, inputs: Any, keys: KeyRange) -> Array:
+  return _forward(device_kind, inputs, keys)[0]
+
+
+@jax.jit(static_argnums=0, inline=True)  # Layers alike are traced once.
+def _forward(device_kind: str, inputs: Any, keys: KeyRange) -> tuple[Array, Any]:
+  outputs = checkpoint_name(mosaic_gpu.attention(device_kind, *inputs, keys), 'attention_context')
+  return outputs[0], (inputs, keys, outputs)
+
+
+@jax.jit(static_argnums=0, inline=True)
+def _backward(device_kind: str, saved: Any, grad: Array) -> tuple[Any, None]:
+  return mosaic_gpu.attention_gradients(device_kind, *saved, grad), None
+
+
+_attend.defvjp(_forward, _backward)

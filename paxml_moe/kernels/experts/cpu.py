@@ -1,0 +1,25 @@
+"""The CPU's expert kernels."""
+
+import dataclasses
+import math
+from typing import ClassVar
+
+from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.plain import Kernels
+from paxml_moe.kernels.experts.tiles import TileLoop
+
+_TILE_COST_IN_ROWS = 32  # Fetching an expert's matrix takes as long as multiplying this many rows.
+_TILES_AT_ONCE = 2  # One is too small to share between cores, and many fall out of their caches.
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuKernels(Kernels):
+  takes_3d: ClassVar[bool] = True
+  sorted_at_once: ClassVar[int] = 4096  # So that the cores share the sorting.
+
+  def tile_for(self, mean_rows: float) -> int:
+    """Balances the padding, half a tile for each group, against the fixed cost of each tile."""
+    return layout.round_up(math.ceil(math.sqrt(2 * _TILE_COST_IN_ROWS * mean_rows)), 8)
+
+  def _loop(self, shape: tuple[int, ...]) -> TileLoop:
+    return TileLoop(_TILES_AT_ONCE, for_cpu=True)

@@ -1,0 +1,65 @@
+"""A GPU's tuned expert kernels: tokamax's grouped matmuls between XLA's sort and combine."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.plain import Kernels
+from paxml_moe.kernels.experts.plan import Plan
+from paxml_moe.kernels.experts.tiles import Blocks
+
+_ROW_BLOCK = 128
+_WIDTH_UNIT = 64
+
+
+def obstacle(device_kind: str, dtype: str, widths: tuple[int, int]) -> str | None:
+  """Why the kernels cannot serve experts whose matrices have these sides, if they cannot."""
+  if reason := mosaic_gpu.obstacle(device_kind, dtype):
+    return reason
+  if odd := [width for width in widths if width % _WIDTH_UNIT]:
+    return f'the tuned kernels take widths that {_WIDTH_UNIT} divides, not {odd[0]}'
+  return None
+
+
+@dataclasses.dataclass(frozen=True)
+class MosaicKernels(Kernels):
+  """Kernels for flat rows in bfloat16."""
+
+  device_kind: str
+
+  @property
+  def has_outer_product(self) -> bool:
+    """Without it, the weights' gradients take the plain path."""
+    return mosaic_gpu.generation(self.device_kind) == mosaic_gpu.HOPPER
+
+  def tile_for(self, mean_rows: float) -> int:
+    if self.has_outer_product:
+      return _ROW_BLOCK
+    return layout.round_up(super().tile_for(mean_rows), _ROW_BLOCK)
+
+  @jax.jit(static_argnames=('self', 'row_shape', 'transposed'))  # Layers alike are traced once.
+  def matmul(
+    self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
+  ) -> list[Array]:
+    def product(x: Array, weight: Array) -> Array:
+      weight = weight.mT if transposed else weight
+      return mosaic_gpu.grouped_matmul(self.device_kind, x, weight, plan.group_rows, self.fill)
+
+    columns = zip(*weights, strict=True)
+    return [functools.reduce(jnp.add, map(product, xs, column)) for column in columns]
+
+  @jax.jit(static_argnames=('self', 'shape'))
+  def outer_products(
+    self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> Blocks:
+    if not self.has_outer_product:
+      return super().outer_products(xs, ys, plan, shape)
+    rows = (plan.group_rows, plan.tile, self.fill)
+    return [
+      [mosaic_gpu.grouped_outer_product(self.device_kind, x, y, *rows) for y in ys] for x in xs
+    ]

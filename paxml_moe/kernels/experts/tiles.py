@@ -1,0 +1,110 @@
+"""Grouped matmuls as loops of batched matmuls, in which each tile meets its group's matrix.
+
+XLA's ragged dot multiplies every row by every expert, on CPUs and GPUs alike.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.plan import Plan
+
+Blocks = list[list[Array]]  # The blocks of a matrix, by row and column. Each has all G groups.
+
+_multiply = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileLoop:
+  """`Kernels.matmul` and `Kernels.outer_products`.
+
+  Attributes:
+    at_once: The most tiles in one batched matmul.
+    for_cpu: Multiplies in float32, and ends at the last live tile. An accelerator would wait for
+      the host at each turn of such a loop, so it multiplies the dead tiles too.
+  """
+
+  at_once: int
+  for_cpu: bool
+
+  @jax.jit(static_argnames=('self', 'row_shape', 'transposed'))
+  def matmul(
+    self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
+  ) -> list[Array]:
+    def step(tiles: _Tiles, outs: list[Array]) -> list[Array]:
+      def product(x: Array, weight: Array) -> Array:
+        matrices = weight.at[tiles.groups].get(mode='promise_in_bounds').astype(tiles.dtype)
+        matrices = matrices.mT if transposed else matrices
+        return _multiply(tiles.rows_of(x, matrices.shape[1]), matrices)
+
+      return [
+        tiles.put(out, jnp.asarray(sum(map(product, xs, column))))
+        for out, column in zip(outs, zip(*weights, strict=True), strict=True)
+      ]
+
+    dtype = self._dtype_for(xs[0])
+    empty = [jnp.zeros((len(xs[0]), *row_shape), dtype)] * len(weights[0])
+    return [out.astype(xs[0].dtype) for out in self._run(step, empty, plan, dtype)]
+
+  @jax.jit(static_argnames=('self', 'shape'))
+  def outer_products(
+    self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> Blocks:
+    def step(tiles: _Tiles, totals: Blocks) -> Blocks:
+      lefts = [tiles.rows_of(x, shape[1]).mT for x in xs]
+      if self.for_cpu:  # Left to itself, XLA folds the transpose into a slower matmul.
+        lefts = list(map(jax.lax.optimization_barrier, lefts))
+      products = [[_multiply(left, tiles.rows_of(y, shape[2])) for y in ys] for left in lefts]
+      groups = jnp.where(tiles.counts, tiles.groups, shape[0])
+      return jax.tree.map(lambda a, b: a.at[groups].add(b, mode='drop'), totals, products)
+
+    empty = [[jnp.zeros(shape)] * len(ys)] * len(xs)
+    totals = self._run(step, empty, plan, self._dtype_for(xs[0]))
+    return jax.tree.map(lambda total: total.astype(xs[0].dtype), totals)
+
+  def _dtype_for(self, x: Array) -> Any:
+    return jnp.float32 if self.for_cpu else x.dtype
+
+  def _run(self, step: Callable[['_Tiles', Any], Any], start: Any, plan: Plan, dtype: Any) -> Any:
+    tiles = len(plan.tile_group)
+    turns = -(-tiles // self.at_once)
+    count = -(-tiles // turns)  # As even as they can be, since the last turn overlaps.
+
+    def body(index: Array, carry: Any) -> Any:
+      first = jnp.minimum(index * count, tiles - count)
+      places = first + jnp.arange(count)
+      counts = (places >= index * count) & (places < plan.live_tiles)
+      groups = jax.lax.dynamic_slice_in_dim(plan.tile_group, first, count)
+      return step(_Tiles(first * plan.tile, plan.tile, groups, counts, dtype), carry)
+
+    live_turns = (plan.live_tiles + count - 1) // count
+    return jax.lax.fori_loop(0, live_turns if self.for_cpu else turns, body, start)
+
+
+class _Tiles(NamedTuple):
+  """C neighbouring tiles."""
+
+  first_row: Array
+  size: int
+  groups: Array  # [C]
+  counts: Array  # [C]; false for a tile that is dead, or that the step before has had.
+  dtype: Any  # Of the matmuls' operands.
+
+  def rows_of(self, x: Array, width: int) -> Array:
+    """[C, size, width]."""
+    rows = jax.lax.dynamic_slice_in_dim(
+      x, self.first_row, len(self.groups) * self.size, allow_negative_indices=False
+    )
+    return layout.flatten(rows, width).astype(self.dtype).reshape(-1, self.size, width)
+
+  def put(self, out: Array, rows: Array) -> Array:
+    rows = layout.unflatten(rows.reshape(-1, rows.shape[-1]).astype(out.dtype), out.shape[1:])
+    return jax.lax.dynamic_update_slice_in_dim(
+      out, rows, self.first_row, 0, allow_negative_indices=False
+    )

@@ -1,0 +1,168 @@
+"""The one module that calls tokamax, whose Mosaic GPU kernels are a GPU's tuned path.
+
+Its public functions cannot take a packed row's mask or our tiles, and fall back to XLA in silence.
+So this names its kernels, which are private, and works with the `RELEASES` that it was tested on.
+Arrays are bfloat16, and those of one device.
+"""
+
+import contextlib
+import importlib.metadata
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from paxml_moe import host
+from paxml_moe.hardware import chips, topologies
+
+RELEASES = ('0.0.17', '0.0.18')
+FLOPS_SCOPE = 'kernel_flops_'  # With a number: the work of each kernel in it, for readers of HLO.
+AMPERE, HOPPER, BLACKWELL = 8, 9, 10
+_CAPABILITIES = ('8.0', '9.0', '10.0', '10.3')  # The others have too little shared memory.
+
+
+class KeyRange(NamedTuple):
+  """Query t sees the keys from `start` up to, but not including, `end`. Both are [B, 1, T]."""
+
+  start: Array
+  end: Array | None  # None is t + 1.
+
+
+def release() -> str | None:
+  try:
+    return importlib.metadata.version('tokamax')
+  except importlib.metadata.PackageNotFoundError:
+    return None
+
+
+def obstacle(device_kind: str, dtype: str) -> str | None:
+  """Why none of the kernels can serve. None if some can."""
+  if dtype != 'bfloat16':
+    return f'the tuned kernels take bfloat16, not {dtype}'
+  if release() is None or not host.has_cuda_plugin():
+    return 'the tuned kernels need the cuda extra on Python 3.12 or newer'
+  if release() not in RELEASES:
+    return f'the tuned kernels need tokamax {" or ".join(RELEASES)}, not {release()}'
+  if getattr(_device(device_kind), 'compute_capability', None) not in _CAPABILITIES:
+    return f'tokamax has no kernels for the {device_kind}'
+  return None
+
+
+def generation(device_kind: str) -> int:
+  """The major number of the compute capability."""
+  return int(float(_device(device_kind).compute_capability))
+
+
+def attention(
+  device_kind: str, query: Array, key: Array, value: Array, keys: KeyRange
+) -> tuple[Array, Any]:
+  """softmax(query · key) · value, with shapes as in `attend`, and the softmax's statistics."""
+  flops = _pairs(query, key) * (key.shape[-1] + value.shape[-1])  # Half of the pairs are live.
+  with _calling(device_kind, flops):
+    return _attention_op()(query, key, value, **_attention_options(keys), return_residuals=True)
+
+
+def attention_gradients(
+  device_kind: str, inputs: Any, keys: KeyRange, outputs: Any, grad: Array
+) -> tuple[Array, Array, Array]:
+  """By the query, key and value in `inputs`. `outputs` is what `attention` gave for them."""
+  (query, key, value), (mixed, statistics) = inputs, outputs
+  # Two kernels share seven products. They skip pairs only where the mask is plainly causal.
+  pairs = _pairs(query, key) // (2 if keys.end is None else 1)
+  with _calling(device_kind, pairs * (4 * key.shape[-1] + 3 * value.shape[-1])):
+    op = _attention_op()
+    options = op.bind(*inputs, **_attention_options(keys)).kwargs
+    grads = op.vjp(statistics, mixed, grad, *inputs, **options)
+  return grads['q'], grads['k'], grads['v']
+
+
+def grouped_matmul(device_kind: str, x: Array, weight: Array, sizes: Array, fill: float) -> Array:
+  """Each group's rows of x [R, in] times its matrix of weight [G, in, out].
+
+  Groups of these `sizes` [G] follow each other from row 0. Later rows are left unwritten. `fill`
+  is the share of the rows that an even load takes.
+  """
+  _, inner, columns = weight.shape
+  blocks: dict[int, dict[str, Any]] = {
+    AMPERE: {'block_n': 128, 'block_k': 32, 'num_stages': 3, 'persistent': False},
+    HOPPER: {'block_n': 64, 'block_k': math.gcd(inner, 128), 'num_stages': 4},
+    BLACKWELL: {
+      'block_n': 128,
+      'block_k': math.gcd(inner, 128),
+      'num_stages': 2,
+      'persistent': False,
+      'collective': columns % 256 == 0,
+    },
+  }
+  with _calling(device_kind, 2 * fill * x.size * columns):
+    op = _ragged_dot_op(block_m=128, **blocks[generation(device_kind)])
+    return op(x, weight, group_sizes=sizes, precision=jax.lax.Precision.DEFAULT)
+
+
+def grouped_outer_product(
+  device_kind: str, x: Array, y: Array, sizes: Array, tile: int, fill: float
+) -> Array:
+  """x.T @ y over each group's rows: [G, in, out]. Only `HOPPER` has it.
+
+  `tile` must divide every size. The kernel masks a block's other rows by multiplying, which would
+  let a NaN through from a row that nothing has written.
+  """
+  over_rows = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+  blocks = {'block_m': math.gcd(x.shape[1], 128), 'block_n': 64, 'block_k': math.gcd(tile, 128)}
+  with _calling(device_kind, 2 * fill * x.size * y.shape[1]):
+    return _ragged_dot_op(**blocks, num_stages=2)(
+      x,
+      y,
+      group_sizes=sizes,
+      ragged_dot_dimension_numbers=over_rows,
+      precision=jax.lax.Precision.DEFAULT,
+    )
+
+
+def _attention_op() -> Any:
+  from tokamax._src.ops.attention import pallas_mosaic_gpu
+
+  return pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
+
+
+def _attention_options(keys: KeyRange) -> dict[str, Any]:
+  from tokamax._src.ops.attention.base import Mask
+
+  mask = Mask(k_start=keys.start, k_end=keys.end, is_causal=keys.end is None)
+  return {'mask': mask, 'logits_scale': 1.0, 'logits_dtype': jnp.float32}
+
+
+def _ragged_dot_op(**blocks: Any) -> Any:
+  """Our blocks are those that most often win in tokamax's own tuning records, or its defaults."""
+  from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu
+
+  config = pallas_mosaic_gpu.Config(**blocks, split_k=1, grid_tile_width=4)
+  return pallas_mosaic_gpu.PallasMosaicGpuRaggedDot(config=config)
+
+
+def _pairs(query: Array, key: Array) -> int:
+  return math.prod(query.shape[:3]) * key.shape[1]
+
+
+@contextlib.contextmanager
+def _calling(device_kind: str, flops: float) -> Iterator[None]:
+  import tokamax
+
+  with (
+    jax.default_device(_device(device_kind)),  # tokamax builds its kernels for this device.
+    jax.default_matmul_precision(None),
+    tokamax.config.ignore_autotuning_cache(True),  # It has no packed rows, and warns at length.
+    jax.named_scope(f'{FLOPS_SCOPE}{round(flops)}'),
+  ):
+    yield
+
+
+def _device(device_kind: str) -> Any:
+  """One of this kind: the host's, or else one that can only be compiled for. Or None."""
+  if (local := jax.local_devices()[0]).device_kind == device_kind:
+    return local
+  chip = chips.of_kind(device_kind)
+  return topologies.GpuNodes(chip, 1).devices()[0] if isinstance(chip, chips.Gpu) else None

@@ -1,0 +1,85 @@
+"""Which code serves each use of a kernel, so that the log can say so and a run can prove it.
+
+A kernel describes each call as a `Use`, and takes the `Path` that the use has on the current back
+end. The model's one abstract pass collects the uses, so their paths are known before any trace.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paxml_moe.kernels import backend
+from paxml_moe.kernels.backend import Backend
+
+_observed: contextvars.ContextVar[list['Use']] = contextvars.ContextVar('uses')
+
+
+@dataclasses.dataclass(frozen=True)
+class Path:
+  """One way to compute a kernel.
+
+  Attributes:
+    kernel: Such as 'attention'.
+    name: What does the work.
+    code: What the kernel's own module calls.
+    is_tuned: Whether it is an accelerator's own kernel, which has to be proved against the plain.
+    obstacle: Why these devices do not get their tuned kernel, unless the user asked for that.
+    notes: What else a user would not expect.
+  """
+
+  kernel: str
+  name: str
+  code: Any = dataclasses.field(default=None, compare=False)
+  is_tuned: bool = False
+  obstacle: str | None = None
+  notes: tuple[str, ...] = ()
+
+  def __str__(self) -> str:
+    because = f', because {self.obstacle}' if self.obstacle else ''
+    return '; '.join([f'{self.kernel}: {self.name}{because}', *self.notes])
+
+
+class Use:
+  """All about a call that decides its path. Subclasses are frozen dataclasses."""
+
+  def path(self, target: Backend) -> Path:
+    """On the current mesh."""
+    raise NotImplementedError
+
+  def trial(self, target: Backend) -> tuple[Callable[..., Any], list[tuple[int, ...]]]:
+    """For a use with a tuned path: a small job like it for one device, and its inputs' shapes.
+
+    The job takes the path's `code` and then random arrays of these shapes, in float32.
+    """
+    raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class OnlyPath(Use):
+  """The use of a kernel that is plain JAX on every device."""
+
+  kernel: str
+  name: str
+
+  def path(self, target: Backend) -> Path:
+    return Path(self.kernel, self.name)
+
+
+def take(use: Use) -> Path:
+  """The path for a call that is being traced."""
+  if use not in (seen := _observed.get([])):
+    seen.append(use)
+  return use.path(backend.current())
+
+
+@contextlib.contextmanager
+def observe_uses() -> Iterator[list[Use]]:
+  """Collects the different uses in the code that is traced in this block."""
+  uses: list[Use] = []
+  token = _observed.set(uses)
+  try:
+    yield uses
+  finally:
+    _observed.reset(token)
