@@ -35,7 +35,12 @@ class TrainingStep:
     batch = self.program.put_batch(next(self._batches), self.program.batch_size)
 
     def step() -> Any:
-      self._state, report = self.program.train_step(self._state, batch)
-      return self._state, report
+      self._state, self._report = self.program.train_step(self._state, batch)
+      return self._state, self._report
 
     return seconds_of(step)
+
+  @property
+  def loss(self) -> float:
+    """The last step's."""
+    return float(jax.device_get(self._report.tally.loss).compute())

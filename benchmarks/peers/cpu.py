@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from benchmarks.peers.environments import Bench
+from benchmarks.peers.inputs import write_inputs
 from benchmarks.timing import TrainingStep, seconds_of, take_turns
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
@@ -68,19 +68,7 @@ def scale(bench: Bench, name: str) -> Iterator[tuple[str, float, float]]:
 
 
 def _settings(bench: Bench, name: str, rows: int, length: int) -> dict[str, Any]:
-  """Writes the config, and random tokens that fill each row with one document."""
   file, changes = WORKLOADS[name]
   config = json.loads((_HERE / 'configs' / file).read_text()) | changes
-  (config_file := bench.folder / f'{name}.config.json').write_text(json.dumps(config))
-  ids = np.random.default_rng(0).integers(config['vocab_size'], size=(16 * rows, length + 1))
-  tokens_file = bench.folder / f'{name}.{rows}x{length}.jsonl'
-  tokens_file.write_text(''.join(json.dumps({'input_ids': row}) + '\n' for row in ids.tolist()))
-  return {
-    'HF_MODEL': str(config_file),
-    'TRAIN_DATA': str(tokens_file),
-    'GLOBAL_BATCH_SIZE': rows,
-    'MAX_SEQ_LEN': length,
-    'FPROP_DTYPE': 'float32',
-    'CHECKPOINT_POLICY': 'save_everything',
-    'WARMUP_STEPS': 0,
-  }
+  inputs = write_inputs(bench.folder, name, config, rows, length)
+  return inputs | {'FPROP_DTYPE': 'float32', 'CHECKPOINT_POLICY': 'save_everything'}

@@ -12,22 +12,81 @@ import time
 import torch
 import transformers
 
+
+class TrainingStep:
+  """Each call trains on the next batch, and returns the seconds that it took.
+
+  With a `dtype` other than float32, the model holds copies in that type of the float32 weights
+  that the optimizer updates, as in FSDP's mixed precision. Autocast would not do: it passes over
+  `grouped_mm`, so transformers would multiply its experts in float32.
+  """
+
+  def __init__(
+    self,
+    config_file: str,
+    tokens_file: str,
+    rows: int,
+    device: str = 'cpu',
+    dtype: torch.dtype = torch.float32,
+    remat: bool = False,
+  ) -> None:
+    config = transformers.AutoConfig.for_model(**json.loads(pathlib.Path(config_file).read_text()))
+    options = {'attn_implementation': 'sdpa'}
+    if hasattr(config, 'num_experts_per_tok'):
+      options['experts_implementation'] = 'grouped_mm'
+    torch.manual_seed(0)
+    self._device = torch.device(device)
+    with self._device:  # Billions of weights would take minutes to draw on the host.
+      self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+    self.model.train()
+    if remat:
+      self.model.gradient_checkpointing_enable({'use_reentrant': False})
+    weights = list(self.model.parameters())
+    self.masters = [w if w.dtype == torch.float32 else w.detach().float() for w in weights]
+    self._copies = [(w, m) for w, m in zip(weights, self.masters, strict=True) if w is not m]
+    self._optimizer = torch.optim.AdamW(
+      self.masters, 3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True
+    )
+    lines = pathlib.Path(tokens_file).read_text().splitlines()
+    ids = torch.tensor([json.loads(line)['input_ids'] for line in lines], device=self._device)
+    self._batches = itertools.cycle(ids.split(rows))
+
+  def __call__(self) -> float:
+    ids = next(self._batches)
+    self._wait()
+    start = time.perf_counter()
+    self._loss = self._forward(ids)
+    self._loss.backward()
+    self._update()
+    self._wait()
+    return time.perf_counter() - start
+
+  @property
+  def loss(self) -> float:
+    """The last step's."""
+    return self._loss.item()
+
+  def _forward(self, ids: torch.Tensor) -> torch.Tensor:
+    logits = self.model(ids[:, :-1], use_cache=False).logits
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
+
+  @torch.no_grad()
+  def _update(self) -> None:
+    for copy, master in self._copies:
+      master.grad, copy.grad = copy.grad.float(), None
+    torch.nn.utils.clip_grad_norm_(self.masters, 1.0)
+    self._optimizer.step()
+    self._optimizer.zero_grad()
+    for copy, master in self._copies:
+      copy.copy_(master)
+
+  def _wait(self) -> None:
+    if self._device.type == 'cuda':
+      torch.cuda.synchronize()
+
+
 if __name__ == '__main__':
   config_file, tokens_file, rows = sys.argv[1:]
-  config = transformers.AutoConfig.for_model(**json.loads(pathlib.Path(config_file).read_text()))
-  options = {'experts_implementation': 'grouped_mm'} if 'moe' in config.model_type else {}
-  torch.manual_seed(0)
-  model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
-  optimizer = torch.optim.AdamW(
-    model.train().parameters(), 3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True
-  )
-  lines = pathlib.Path(tokens_file).read_text().splitlines()
-  batches = torch.tensor([json.loads(line)['input_ids'] for line in lines]).split(int(rows))
-  for _, ids in zip(sys.stdin, itertools.cycle(batches), strict=False):
-    start = time.perf_counter()
-    logits = model(ids[:, :-1], use_cache=False).logits
-    torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-    print(time.perf_counter() - start, flush=True)
+  step = TrainingStep(config_file, tokens_file, int(rows))
+  for _ in sys.stdin:
+    print(step(), flush=True)
