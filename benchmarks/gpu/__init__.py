@@ -1,0 +1,1 @@
+"""One benchmark of one GPU. docs/gpu-benchmark.md has its stages and its method."""

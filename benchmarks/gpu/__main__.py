@@ -1,0 +1,103 @@
+"""Checks and times this package on one GPU, offline, and saves each result as it comes.
+
+python -m benchmarks.gpu [--output FOLDER] [--toy] [STAGE ...]
+"""
+
+import argparse
+import os
+import pathlib
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+from benchmarks.gpu import machine, report, workloads
+from benchmarks.gpu.runner import RESULTS_FILE, Runner, Stage
+from benchmarks.gpu.stages import all_stages, deadline_seconds
+from paxml_moe.errors import UserError, check_choice, check_range
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+  parser = argparse.ArgumentParser('python -m benchmarks.gpu', description=__doc__.split('\n')[0])
+  add = parser.add_argument
+  add(
+    'stages',
+    nargs='*',
+    help='selfcheck, sweep, quickstart, granite, qwen3, or one side, such as granite-ours or '
+    'qwen3-transformers; all by default',
+  )
+  folder = time.strftime('runs/gpu-benchmark-%Y%m%d-%H%M%S')
+  add('--output', type=pathlib.Path, default=folder, help='a folder for results.json and the logs')
+  add('--toy', action='store_true', help='rehearse every stage at toy size on the CPU')
+  add('--deadline', type=float, help='seconds for the whole run; by default within ten minutes')
+  add('--limit', type=float, help="seconds for each stage, instead of the stage's own limit")
+  add('--rows', type=int, default=workloads.ROWS, help='rows in a timed step, on both sides')
+  add('--remat', action='store_true', help='both sides recompute each layer in the backward pass')
+  add('--profile', action='store_true', help='also capture a JAX profile of our steps')
+  add('--transformers_python', default=sys.executable, help='a Python with torch and transformers')
+  flags = parser.parse_intermixed_args(argv)
+  for name in ('deadline', 'limit', 'rows'):
+    check_range(f'--{name}', getattr(flags, name), above=0)
+  if (python := shutil.which(flags.transformers_python)) is None:
+    raise UserError(f'--transformers_python: there is no program {flags.transformers_python}.')
+  # Stages run in the repository's root. A Python's link is not followed: it names its environment.
+  flags.transformers_python, flags.output = os.path.abspath(python), flags.output.absolute()
+  return flags
+
+
+def choose(stages: Sequence[Stage], words: Sequence[str]) -> list[str]:
+  """A model's name stands for both its sides."""
+  called = {stage.name: {stage.name, stage.name.partition('-')[0]} for stage in stages}
+  for word in words:
+    check_choice('stage', word, set().union(*called.values()))
+  return [name for name, names in called.items() if not words or names & set(words)]
+
+
+def make_output(folder: pathlib.Path) -> None:
+  if (folder / RESULTS_FILE).exists():
+    raise UserError(f'{folder} holds the results of another run. Name a new --output.')
+  try:
+    folder.mkdir(parents=True, exist_ok=True)
+  except OSError as error:
+    raise UserError(f'Cannot make {folder}: {error.strerror}.') from error
+
+
+def benchmark(flags: argparse.Namespace, scratch: pathlib.Path) -> bool:
+  """Whether every chosen stage passed."""
+  deadline = time.monotonic() + deadline_seconds(flags)
+  stages = all_stages(flags, scratch)
+  chosen = choose(stages, flags.stages)
+  environment = machine.environment(flags.toy)
+  header = {
+    'rehearsal': flags.toy,
+    'machine': machine.probe(environment, flags.toy),
+    'rows': flags.rows,
+    'remat': flags.remat,
+  }
+  make_output(flags.output)
+  print(f'{"Rehearsing" if flags.toy else "Running"} {", ".join(chosen)}.')
+  print(f'The results and the logs go to {flags.output}.', flush=True)
+  runner = Runner(flags.output, scratch, environment, deadline, header, report.ratios)
+  outcomes = runner.run(stages, chosen)
+  print(f'\n{report.render(header, outcomes)}')
+  return all(outcomes[name].status == 'passed' for name in chosen)
+
+
+def main(argv: Sequence[str]) -> int:
+  """Returns 0 if every chosen stage passed, 2 if the benchmark cannot start, and 1 otherwise."""
+  try:
+    flags = parse(argv)
+    with tempfile.TemporaryDirectory() as scratch:
+      return 0 if benchmark(flags, pathlib.Path(scratch)) else 1
+  except UserError as error:
+    print(f'Error: {error}', file=sys.stderr)
+    return 2
+
+
+if __name__ == '__main__':
+  # As Ctrl-C does, these end the stage that is running, and the tables are still printed.
+  for number in (signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, signal.default_int_handler)
+  sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,108 @@
+"""The sweep's `losses` and `rounding` checks, on one real device instead of simulated ones.
+
+python -m benchmarks.gpu.device_sweep --json=FILE [--goldens=FOLDER] EXPERIMENT ...
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import multiprocessing
+import os
+import pathlib
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from paxml_moe import host  # Sets JAX's environment, so it comes first.
+
+# isort: split
+from benchmarks.gpu.files import save
+from paxml_moe import experiment_registry, experiments
+from paxml_moe.config.job import Overrides
+from paxml_moe.sweep.goldens import Golden
+from paxml_moe.sweep.mini_size import MiniChecks
+from paxml_moe.sweep.results import Result, attempt
+from paxml_moe.sweep.subject import Subject, Variant
+
+_CHECKS = ('losses', 'rounding')
+_CORES_PER_WORKER = 2  # Nearly all of a worker's time goes to compiling.
+_ONE_DEVICE = {
+  'ICI_MESH_SHAPE': {},
+  'DCN_MESH_SHAPE': None,
+  'ZERO1': False,
+  # fp8 is for what travels between devices.
+  'MOE_TOKEN_DTYPE': None,
+  'MOE_GRADIENT_QUANTIZATION': None,
+}
+
+
+class OneDeviceSubject(Subject):
+  """Its reference is the experiment as configured, with its own sorted dispatch.
+
+  `losses` holds that run to the golden one, so the dense dispatch need not be compiled.
+  """
+
+  @functools.cached_property
+  def plain(self) -> Variant:
+    return super().variant(_ONE_DEVICE)
+
+  def variant(self, settings: Mapping[str, Any] = {}) -> Variant:
+    return super().variant({**settings, **_ONE_DEVICE}) if settings else self.plain
+
+
+@functools.cache
+def _checks_of(name: str, goldens: str | None) -> MiniChecks:
+  experiments.register_all()
+  experiment = experiment_registry.get(name)
+  return MiniChecks(OneDeviceSubject(experiment, Overrides()), Golden.of(experiment, goldens))
+
+
+def run_check(name: str, check: str, goldens: str | None = None) -> Result:
+  return Result(name, check, *attempt(lambda: getattr(_checks_of(name, goldens), check)()))
+
+
+def sweep(names: list[str], goldens: str | None, file: pathlib.Path) -> list[Result]:
+  """Each experiment gets a process, so that a crash fails only its own checks."""
+  results = {(n, check): Result(n, check, None, 'Not run.') for n in names for check in _CHECKS}
+  lock, context = threading.Lock(), multiprocessing.get_context('spawn')
+
+  def record(result: Result) -> None:
+    with lock:
+      results[result.experiment, result.check] = result
+      save(file, list(map(vars, results.values())))
+      mark = {True: 'ok', False: 'FAIL', None: 'not run'}[result.passed]
+      print(f'{result.experiment}, {result.check}: {mark}. {result.detail}', flush=True)
+
+  def check_experiment(name: str) -> None:
+    with concurrent.futures.ProcessPoolExecutor(1, context, host.exit_with_parent) as worker:
+      for check in _CHECKS:
+        try:
+          record(worker.submit(run_check, name, check, goldens).result())
+        except concurrent.futures.BrokenExecutor:
+          record(Result(name, check, False, 'The process that was checking it died.'))
+          return
+
+  save(file, list(map(vars, results.values())))
+  workers = max(len(os.sched_getaffinity(0)) // _CORES_PER_WORKER, 1)
+  with concurrent.futures.ThreadPoolExecutor(workers) as threads:
+    list(threads.map(check_experiment, names))
+  return list(results.values())
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument('experiments', nargs='+')
+  parser.add_argument('--json', type=pathlib.Path, required=True)
+  parser.add_argument('--goldens')
+  flags = parser.parse_args()
+  # The workers share the GPU, so each takes memory only as it needs it.
+  os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] = 'false'
+  if os.environ.get('JAX_PLATFORMS') == 'cpu':  # On a GPU, the flags must be those of training.
+    host.favor_compile_time()
+  results = sweep(flags.experiments, flags.goldens, flags.json)
+  if failed := [f'{one.experiment} ({one.check})' for one in results if one.failed]:
+    raise SystemExit(f'{len(failed)} of {len(results)} checks failed: {", ".join(failed)}.')
+
+
+if __name__ == '__main__':
+  main()

@@ -1,0 +1,75 @@
+"""The device and the software that the stages run on.
+
+python -m benchmarks.gpu.machine
+"""
+
+import importlib.metadata
+import json
+import os
+import pathlib
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from paxml_moe import host
+from paxml_moe.errors import UserError
+
+ROOT = pathlib.Path(__file__).parents[2]
+_START_SECONDS = 60
+_REHEARSE = 'To rehearse on the CPU, add --toy.'
+
+
+def environment(toy: bool) -> dict[str, str]:
+  """For every stage: one device, no network, and nothing compiled by an earlier run."""
+  first_gpu = os.environ.get('CUDA_VISIBLE_DEVICES', '0').partition(',')[0]
+  return {
+    'JAX_ENABLE_COMPILATION_CACHE': '0',
+    # Without it, torch loses gigabytes to fragments between its logits and its gradients.
+    'PYTORCH_CUDA_ALLOC_CONF': 'expandable_segments:True',
+    **os.environ,
+    **({'JAX_PLATFORMS': 'cpu'} if toy else {}),
+    'CUDA_VISIBLE_DEVICES': '' if toy else first_gpu,
+    'HF_HUB_OFFLINE': '1',
+    'PYTHONUNBUFFERED': '1',  # So that the log of a stage that is killed is whole.
+  }
+
+
+def probe(variables: Mapping[str, str], toy: bool) -> dict[str, Any]:
+  """Asks a process of its own, since one that has started JAX keeps the GPU's memory."""
+  if not (toy or host.has_gpu()):
+    raise UserError(f'This host has no GPU. {_REHEARSE}')
+  command = [sys.executable, '-m', 'benchmarks.gpu.machine']
+  try:
+    ended = subprocess.run(
+      command, env=variables, cwd=ROOT, capture_output=True, text=True, timeout=_START_SECONDS
+    )
+  except subprocess.TimeoutExpired:
+    raise UserError(f'JAX did not start within {_START_SECONDS} s.') from None
+  if ended.returncode:
+    raise UserError('JAX does not start: ' + ended.stderr.strip().rpartition('\n')[2])
+  found = json.loads(ended.stdout.splitlines()[-1])
+  if not toy and found['platform'] != 'gpu':
+    raise UserError(
+      f"JAX does not use this host's GPU: check JAX_PLATFORMS and the cuda extra. {_REHEARSE}"
+    )
+  return found
+
+
+def _describe() -> dict[str, Any]:
+  import jax
+
+  installed = {one.name: one.version for one in importlib.metadata.distributions()}
+  return {
+    'platform': jax.devices()[0].platform,
+    'device': jax.devices()[0].device_kind,
+    'cores': len(os.sched_getaffinity(0)),
+    'python': platform.python_version(),
+    'jax': jax.__version__,
+    'tokamax': installed.get('tokamax'),
+  }
+
+
+if __name__ == '__main__':
+  print(json.dumps(_describe()))

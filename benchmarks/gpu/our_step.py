@@ -1,0 +1,68 @@
+"""Times our training step on one device.
+
+python -m benchmarks.gpu.our_step SETTINGS.json --json=FILE [--profile=FOLDER]
+"""
+
+import argparse
+import json
+import logging
+import pathlib
+from typing import Any
+
+from paxml_moe import host  # Sets JAX's environment, so it comes first.
+
+# isort: split
+import jax
+
+from benchmarks.gpu.files import save
+from benchmarks.gpu.measure import time_steps
+from benchmarks.timing import TrainingStep
+from paxml_moe.experiments.huggingface.experiment import HuggingFace
+
+_PROFILED_STEPS = 3
+
+
+def measure(step: TrainingStep) -> dict[str, Any]:
+  program = step.program
+  program.log_kernels()
+  program.prove_kernels()  # As the launcher does. A wrong kernel's time means nothing.
+  timing = time_steps(step, program.batch_size * program.seq_len)
+  flops_per_second = program.flops_per_step / timing['step_seconds']
+  return timing | {
+    'parameters': program.blueprint.parameters,
+    'flops_per_step': program.flops_per_step,
+    'mfu': flops_per_second / program.chip.flops_per_second if program.chip else None,
+    'peak_bytes': (jax.devices()[0].memory_stats() or {}).get('peak_bytes_in_use'),
+    'kernels': list(map(str, program.kernel_paths)),
+    'not_tuned': [str(path) for path in program.kernel_paths if not path.is_tuned],
+  }
+
+
+def profile(step: TrainingStep, folder: str) -> None:
+  options = jax.profiler.ProfileOptions()
+  options.python_tracer_level = 0  # It would slow the host, and bury the device's work.
+  with jax.profiler.trace(folder, profiler_options=options):
+    for number in range(_PROFILED_STEPS):
+      with jax.profiler.StepTraceAnnotation('train', step_num=number):
+        step()
+  print(f'The profile is in {folder}.')
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument('settings', type=pathlib.Path)
+  parser.add_argument('--json', type=pathlib.Path, required=True)
+  parser.add_argument('--profile')
+  flags = parser.parse_args()
+  logging.basicConfig(format='%(message)s')
+  logging.getLogger('paxml_moe').setLevel(logging.INFO)
+  if jax.default_backend() == 'cpu':
+    host.reuse_freed_memory()  # As training does.
+  step = TrainingStep(HuggingFace, json.loads(flags.settings.read_text()))
+  save(flags.json, measure(step))
+  if flags.profile:  # Last, so that it neither slows the timed steps nor can lose their figures.
+    profile(step, flags.profile)
+
+
+if __name__ == '__main__':
+  main()

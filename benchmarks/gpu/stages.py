@@ -1,0 +1,80 @@
+"""The benchmark's stages, in their order, with each one's command and time limit."""
+
+import argparse
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.gpu import workloads
+from benchmarks.gpu.runner import BadResult, Stage
+
+# Together these hold every kind of layer and every sorted dispatch. A rehearsal takes the first.
+SWEPT = (
+  'Qwen3CustomMoe30B',
+  'DeepSeekV4Flash',
+  'Qwen3Next80B',
+  'DeepSeekCustomMhc',
+  'Gemma4Moe26B',
+  'Llama4Explicit16EZero1',
+  'DeepSeekV2Lite',
+)
+# About twice the estimates in docs/gpu-benchmark.md, so that one slow stage starves no other.
+_LIMIT_SECONDS = {
+  'selfcheck': 120,
+  'sweep': 180,
+  'quickstart': 120,
+  'ours': 180,
+  'transformers': 60,
+}
+_DEADLINE_SECONDS = 570  # Leaves the tables time to be printed within ten minutes.
+_TOY_PATIENCE = 4  # A rehearsal may have two busy cores, where a GPU's host has many.
+_TOY_STEPS = 20
+
+
+def deadline_seconds(flags: argparse.Namespace) -> float:
+  return flags.deadline or _DEADLINE_SECONDS * (_TOY_PATIENCE if flags.toy else 1)
+
+
+def all_stages(flags: argparse.Namespace, scratch: pathlib.Path) -> list[Stage]:
+  def stage(name: str, summarize: Callable[[Any], str], *command: object) -> Stage:
+    limit = _LIMIT_SECONDS[name.rpartition('-')[2]] * (_TOY_PATIENCE if flags.toy else 1)
+    return Stage(name, list(map(str, command)), flags.limit or limit, summarize)
+
+  launcher, module = (sys.executable, 'main.py'), (sys.executable, '-m')
+  quickstart = ['--exp=Quickstart', '--mode=train', f'--job_log_dir={scratch / "quickstart"}']
+  quickstart += [f'--fdl.NUM_TRAIN_STEPS={_TOY_STEPS}'] if flags.toy else []
+  swept = SWEPT[:1] if flags.toy else SWEPT
+  stages = [
+    stage('selfcheck', summarize_checks, *launcher, '--mode=selfcheck'),
+    stage('sweep', summarize_checks, *module, 'benchmarks.gpu.device_sweep', *swept),
+    stage('quickstart', summarize_training, *launcher, *quickstart, '--noenable_summary_writer'),
+  ]
+  for name in workloads.CONFIGS:
+    settings = workloads.write_settings(scratch, name, flags.toy, flags.rows, flags.remat)
+    ours = [*module, 'benchmarks.gpu.our_step', settings]
+    ours += [f'--profile={flags.output / f"{name}-profile"}'] if flags.profile else []
+    theirs = [flags.transformers_python, '-m', 'benchmarks.gpu.their_step', settings]
+    theirs += [f'--device={"cpu" if flags.toy else "cuda"}']
+    stages.append(stage(f'{name}-ours', summarize_step, *ours))
+    stages.append(stage(f'{name}-transformers', summarize_step, *theirs))
+  return stages
+
+
+def summarize_checks(checks: list[dict[str, Any]]) -> str:
+  held = sum(bool(check['passed']) for check in checks)
+  not_run = sum(check['passed'] is None for check in checks)
+  words = f'{held} of {len(checks)} checks hold' + (f', {not_run} not run' if not_run else '')
+  if not held or held + not_run < len(checks):
+    raise BadResult(words)
+  return words
+
+
+def summarize_training(trained: dict[str, Any]) -> str:
+  if trained['eval_loss'] is None:  # How the launcher writes one that is not finite.
+    raise BadResult('no finite held-out loss')
+  return f'held-out loss {trained["eval_loss"]:.3f} after {trained["step"]} steps'
+
+
+def summarize_step(step: dict[str, Any]) -> str:
+  return f'{step["step_seconds"]:.4g} s a step' + (', NOT TUNED' if step.get('not_tuned') else '')
