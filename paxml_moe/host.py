@@ -4,6 +4,7 @@ libtpu and Google's client libraries ask the cloud metadata server about the mac
 host that request can only hang or leak, so the package switches it off before JAX starts.
 """
 
+import contextlib
 import ctypes
 import glob
 import importlib.metadata
@@ -16,6 +17,7 @@ import sys
 import threading
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_THREADS_PER_SIMULATED_DEVICE = 4
 _GPU_MEMORY_SHARE = 0.9  # JAX's own is 0.75. The rest is for CUDA itself and NCCL's buffers.
 _GOOGLE_PCI_VENDOR = '0x1ae0'
 _TPU_PCI_DEVICES = {'0x0027', '0x0056', '0x005e', '0x0062', '0x0063', '0x006f', '0x0076'}
@@ -76,6 +78,26 @@ def gpu_memory_share() -> float:
   """How much of each GPU's memory JAX takes."""
   names = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
   return float(next(filter(None, map(os.environ.get, names)), _GPU_MEMORY_SHARE))
+
+
+def start_cpu_devices(count: int) -> None:
+  """Starts JAX on this many simulated devices, with threads enough that they cannot starve.
+
+  A collective holds a thread of XLA's pool until all its devices have arrived, and one device can
+  be in several at once. With XLA's one thread for each device, none may be left for the latecomers.
+  """
+  import jax
+
+  jax.config.update('jax_platforms', 'cpu')
+  # A program that calls us may have started JAX. It then keeps the devices that it has.
+  with contextlib.suppress(RuntimeError):
+    jax.config.update('jax_num_cpu_devices', count)
+  with contextlib.ExitStack() as stack:
+    if count > 1 and 'PJRT_NPROC' not in os.environ:
+      threads = max(_THREADS_PER_SIMULATED_DEVICE * count, os.cpu_count() or 1)
+      os.environ['PJRT_NPROC'] = str(threads)
+      stack.callback(os.environ.pop, 'PJRT_NPROC')  # A child process would take it for the user's.
+    jax.devices()
 
 
 def favor_compile_time() -> None:

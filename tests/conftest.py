@@ -5,14 +5,10 @@ import tempfile
 
 import pytest
 
-from paxml_moe import host  # Sets JAX's environment, so it comes first.
-
-# isort: split
-import jax
+from paxml_moe import host
 
 host.favor_compile_time()
-jax.config.update('jax_num_cpu_devices', 8)
-jax.devices()  # Starts the back end, so that no test's --cpu_devices can shrink it.
+host.start_cpu_devices(8)  # Now, so that no test's --cpu_devices can make them fewer.
 
 
 @pytest.fixture(autouse=True, scope='session')

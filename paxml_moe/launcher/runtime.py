@@ -25,18 +25,12 @@ def start(flags: argparse.Namespace, simulated: int | None) -> list[Any]:
   """The devices of all processes: this many CPU devices in each, or else the real ones."""
   if simulated is None:
     check_accelerator_library()
-  else:
-    simulate_cpu_devices(simulated)
   join_processes(flags)
+  if simulated is not None:
+    host.start_cpu_devices(simulated)
+  if jax.process_index():
+    logging.getLogger('paxml_moe').setLevel(logging.WARNING)
   return jax.devices()[: None if simulated is None else simulated * jax.process_count()]
-
-
-def simulate_cpu_devices(count: int) -> None:
-  jax.config.update('jax_platforms', 'cpu')
-  if jax.config.values['jax_num_cpu_devices'] != count:
-    # A program that calls the launcher may have started JAX. It then gets some of its devices.
-    with contextlib.suppress(RuntimeError):
-      jax.config.update('jax_num_cpu_devices', count)
 
 
 def check_accelerator_library() -> None:
@@ -78,8 +72,6 @@ def join_processes(flags: argparse.Namespace) -> None:
     )
   elif host.has_tpu():
     jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
-  if jax.distributed.is_initialized() and jax.process_index():
-    logging.getLogger('paxml_moe').setLevel(logging.WARNING)
 
 
 def leave_processes(status: int) -> NoReturn:

@@ -13,8 +13,6 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
 
-import jax
-
 from paxml_moe import experiment_registry, host
 from paxml_moe.config.job import Overrides
 from paxml_moe.experiment_registry import Entry
@@ -132,8 +130,7 @@ class _Worker:
 def _prepare_worker() -> None:
   host.exit_with_parent()
   host.favor_compile_time()
-  jax.config.update('jax_platforms', 'cpu')
-  jax.config.update('jax_num_cpu_devices', _SIMULATED_DEVICES)
+  host.start_cpu_devices(_SIMULATED_DEVICES)
   importlib.import_module('paxml_moe.experiments').register_all()
 
 

@@ -1,0 +1,80 @@
+"""Simulated devices get threads enough that their collectives cannot deadlock."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+COUNT_THREADS = """
+import glob, os, time
+from paxml_moe import host
+{start}
+time.sleep(0.2)  # A thread names itself once it runs.
+names = [open(file).read() for file in glob.glob('/proc/self/task/*/comm')]
+print(sum('XLAEigen' in name for name in names), os.environ.get('PJRT_NPROC'))
+"""
+on_linux = pytest.mark.skipif(sys.platform != 'linux', reason='not run: it reads /proc')
+
+
+def python(*arguments, **variables):
+  inherited = {name: os.environ[name] for name in os.environ.keys() - {'PJRT_NPROC', 'XLA_FLAGS'}}
+  command = [sys.executable, *arguments]
+  return subprocess.check_output(command, cwd=ROOT, env=inherited | variables, text=True)
+
+
+def pool_after(start, **variables):
+  """The size of XLA's pool of threads, and the PJRT_NPROC that a child process would get."""
+  threads, inherited = python('-c', COUNT_THREADS.format(start=start), **variables).split()
+  return int(threads), inherited
+
+
+@on_linux
+def test_each_device_gets_several_threads_and_children_choose_their_own():
+  threads, inherited = pool_after('host.start_cpu_devices(32)')
+  assert threads >= 128 and inherited == 'None'
+
+
+@on_linux
+def test_the_users_number_of_threads_wins():
+  assert pool_after('host.start_cpu_devices(8)', PJRT_NPROC='11') == (11, '11')
+
+
+@on_linux
+def test_one_device_keeps_xlas_own_pool():
+  assert pool_after('host.start_cpu_devices(1)') == pool_after('import jax; jax.devices()')
+
+
+@pytest.mark.slow
+def test_a_step_with_independent_collectives_finishes(tmp_path):
+  """With one thread for each device, this run nearly always hangs on a host of up to 8 cores."""
+  config = json.loads((ROOT / 'tests/families/fixtures/deepseek_v3/config.json').read_text())
+  config |= {
+    'num_hidden_layers': 5,
+    'first_k_dense_replace': 2,
+    'num_nextn_predict_layers': 0,
+    'n_routed_experts': 16,
+    'num_attention_heads': 4,
+    'num_key_value_heads': 4,
+    'hidden_size': 64,
+    'intermediate_size': 128,
+    'moe_intermediate_size': 32,
+    'vocab_size': 512,
+  }
+  (tmp_path / 'config.json').write_text(json.dumps(config))
+  knobs = {
+    'HF_MODEL': tmp_path / 'config.json',
+    'ICI_MESH_SHAPE': {'data': 2, 'expert': 4},
+    'ZERO1': True,
+    'GRADIENT_ACCUMULATION_STEPS': 2,
+    'GLOBAL_BATCH_SIZE': 16,
+    'MAX_SEQ_LEN': 64,
+    'NUM_TRAIN_STEPS': 30,
+    'TRAIN_DATA': 'synthetic',
+  }
+  flags = ['--exp=HuggingFace', '--cpu_devices=8', f'--job_log_dir={tmp_path / "job"}']
+  flags += [f'--fdl.{name}={value}' for name, value in knobs.items()]
+  assert 'step 30:' in python('main.py', '--noenable_summary_writer', *flags)
