@@ -9,16 +9,22 @@ import ctypes
 import glob
 import importlib.metadata
 import importlib.util
+import math
 import multiprocessing
 import os
 import pathlib
 import platform
 import sys
 import threading
+from collections.abc import Iterator
+
+from paxml_moe.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _THREADS_PER_SIMULATED_DEVICE = 4
 _GPU_MEMORY_SHARE = 0.9  # JAX's own is 0.75. The rest is for CUDA itself and NCCL's buffers.
+_GPU_MEMORY_VARIABLES = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
+_REPLACED_PLATFORMS = 'PAXML_MOE_REPLACED_PLATFORMS'  # As THEIRS>OURS. Child processes need it too.
 _GOOGLE_PCI_VENDOR = '0x1ae0'
 _TPU_PCI_DEVICES = {'0x0027', '0x0056', '0x005e', '0x0062', '0x0063', '0x006f', '0x0076'}
 
@@ -51,13 +57,20 @@ def prepare_environment() -> None:
     return
   os.environ['TPU_SKIP_MDS_QUERY'] = '1'
   os.environ.setdefault('NO_GCE_CHECK', 'true')
-  asked = [
-    name for name in os.environ.get('JAX_PLATFORMS', '').split(',') if name not in ('', 'tpu')
-  ]
-  platforms = ','.join(asked) or ('cuda,cpu' if has_gpu() and has_cuda_plugin() else 'cpu')
+  asked = asked_platforms()
+  allowed = ','.join(name for name in asked if name != 'tpu')
+  platforms = allowed or ('cuda,cpu' if has_gpu() and has_cuda_plugin() else 'cpu')
   os.environ['JAX_PLATFORMS'] = platforms
+  os.environ[_REPLACED_PLATFORMS] = f'{",".join(asked)}>{platforms}'
   if 'jax' in sys.modules and not sys.modules['jax'].config.jax_platforms:
     sys.modules['jax'].config.update('jax_platforms', platforms)
+
+
+def asked_platforms() -> list[str]:
+  """The user's JAX_PLATFORMS, as it was before `prepare_environment` replaced it."""
+  current = os.environ.get('JAX_PLATFORMS', '')
+  theirs, _, ours = os.environ.get(_REPLACED_PLATFORMS, '').partition('>')
+  return [name for name in (theirs if current == ours else current).split(',') if name]
 
 
 def prepare_tpu_compiler() -> None:
@@ -76,8 +89,21 @@ def has_cuda_plugin() -> bool:
 
 def gpu_memory_share() -> float:
   """How much of each GPU's memory JAX takes."""
-  names = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
-  return float(next(filter(None, map(os.environ.get, names)), _GPU_MEMORY_SHARE))
+  given = {name: value for name in _GPU_MEMORY_VARIABLES if (value := os.environ.get(name))}
+  if not given:
+    return _GPU_MEMORY_SHARE
+  if len(given) > 1:
+    raise UserError(f'JAX refuses {" and ".join(given)} together. Unset the second.')
+  ((name, value),) = given.items()
+  with contextlib.suppress(ValueError):
+    if 0 < float(value) < math.inf:  # Unified memory allows more than 1.
+      return float(value)
+  raise UserError(f"{name} must be a share of a GPU's memory, such as 0.9, not {value!r}.")
+
+
+def default_gpu_memory_share() -> contextlib.AbstractContextManager[None]:
+  """A GPU back end that starts inside this takes `gpu_memory_share`."""
+  return _default_variable(_GPU_MEMORY_SHARE, *_GPU_MEMORY_VARIABLES)
 
 
 def start_cpu_devices(count: int) -> None:
@@ -92,12 +118,22 @@ def start_cpu_devices(count: int) -> None:
   # A program that calls us may have started JAX. It then keeps the devices that it has.
   with contextlib.suppress(RuntimeError):
     jax.config.update('jax_num_cpu_devices', count)
-  with contextlib.ExitStack() as stack:
-    if count > 1 and 'PJRT_NPROC' not in os.environ:
-      threads = max(_THREADS_PER_SIMULATED_DEVICE * count, os.cpu_count() or 1)
-      os.environ['PJRT_NPROC'] = str(threads)
-      stack.callback(os.environ.pop, 'PJRT_NPROC')  # A child process would take it for the user's.
+  threads = max(_THREADS_PER_SIMULATED_DEVICE * count, os.cpu_count() or 1)
+  with _default_variable(threads, 'PJRT_NPROC') if count > 1 else contextlib.nullcontext():
     jax.devices()
+
+
+@contextlib.contextmanager
+def _default_variable(value: object, name: str, *synonyms: str) -> Iterator[None]:
+  """Sets it unless the user has, and not for longer: a child would take it for the user's."""
+  if any(map(os.environ.get, (name, *synonyms))):
+    yield
+    return
+  os.environ[name] = str(value)
+  try:
+    yield
+  finally:
+    del os.environ[name]
 
 
 def favor_compile_time() -> None:

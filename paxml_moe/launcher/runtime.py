@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from paxml_moe import host
+from paxml_moe import host, platforms
 from paxml_moe.errors import UserError
 
 _HEARTBEAT_SECONDS = 60  # After this long without a sign of one process, the others exit.
@@ -24,23 +24,15 @@ _CACHE_WARNING = r"Error (reading|writing) persistent compilation cache entry fo
 def start(flags: argparse.Namespace, simulated: int | None) -> list[Any]:
   """The devices of all processes: this many CPU devices in each, or else the real ones."""
   if simulated is None:
-    check_accelerator_library()
-  join_processes(flags)
-  if simulated is not None:
-    host.start_cpu_devices(simulated)
+    platforms.check_tpu_library()  # Before the other hosts are looked for.
+    join_processes(flags)
+    platforms.start_devices()
+  else:
+    join_processes(flags)
+    platforms.start_simulated_devices(simulated)
   if jax.process_index():
     logging.getLogger('paxml_moe').setLevel(logging.WARNING)
   return jax.devices()[: None if simulated is None else simulated * jax.process_count()]
-
-
-def check_accelerator_library() -> None:
-  """Without libtpu, JAX would leave a host's TPUs idle and train on its CPU."""
-  wanted = (os.environ.get('JAX_PLATFORMS') or 'tpu').split(',')
-  if 'tpu' in wanted and host.has_tpu() and not host.has_tpu_library():
-    raise UserError(
-      "This host has TPUs, but libtpu is not installed: pip install '.[tpu]'. "
-      'To leave them idle, set JAX_PLATFORMS=cpu.'
-    )
 
 
 def join_processes(flags: argparse.Namespace) -> None:

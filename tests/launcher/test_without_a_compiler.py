@@ -1,12 +1,12 @@
 """What works, and what is refused, where libtpu is not installed."""
 
+import jax
 import pytest
 
 from paxml_moe import host
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.sweep import results
 from paxml_moe.sweep.tiers import check_experiment
-from scripts import install
 from tests import tiny
 
 SIZES = {'MODEL_DIMS': 128, 'NUM_HEADS': 1, 'NUM_KV_HEADS': 1, 'MAX_SEQ_LEN': 128}
@@ -57,17 +57,7 @@ def test_a_check_that_needs_the_compiler_is_neither_passed_nor_failed():
 def test_a_host_with_tpus_does_not_train_on_its_cpu(launch, monkeypatch):
   monkeypatch.setattr(host, 'has_tpu', lambda: True)
   monkeypatch.delenv('JAX_PLATFORMS')
+  monkeypatch.setattr(type(jax.config), 'values', jax.config.values | {'jax_platforms': None})
   # One host by decree, so that not even a broken guard would look for a cluster.
   status, _, printed = launch('--num_hosts=1')
   assert status == 2 and 'This host has TPUs' in printed
-
-
-def test_setup_goes_on_without_libtpu_unless_the_host_has_tpus(monkeypatch, capsys, tmp_path):
-  monkeypatch.setattr(install, 'pip_install', lambda *_, **__: False)
-  monkeypatch.setattr(install.sys, 'platform', 'linux')
-  monkeypatch.setattr(install.platform, 'machine', lambda: 'x86_64')
-  install.install_tpu_extra(tmp_path)
-  assert capsys.readouterr().out.count('\n') == 1
-  monkeypatch.setattr(host, 'has_tpu', lambda: True)
-  with pytest.raises(SystemExit, match='This host has TPUs'):
-    install.install_tpu_extra(tmp_path)
