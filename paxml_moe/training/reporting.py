@@ -29,8 +29,15 @@ class Reporter(contextlib.ExitStack):
     for log in self._logs:
       log.rewind(step)
     if self._logs and tensorboard:
-      self._board = _Board(folder.summaries / 'train')
-      self.callback(self._board.close)
+      try:
+        self._board = _Board(folder.summaries / 'train')
+        self.callback(self._board.close)
+      except ModuleNotFoundError as error:
+        _log.info(
+          'No TensorBoard files are written, because %s is not installed. metrics.jsonl has the '
+          'same figures.',
+          str(error.name).partition('.')[0],
+        )
     if self._logs and sys.stdout.isatty():
       self._bar = self.enter_context(_progress_bar(step, num_steps))
     self.callback(self.make_durable)

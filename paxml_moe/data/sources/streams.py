@@ -66,10 +66,10 @@ class SeqioSource(_SplitStream):
     return super().open(parser)
 
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
-    import tensorflow as tf
-
     # A mixture samples its tasks without end. One pass over it reads each task in turn.
     providers = self._tasks if seed is None else [self._provider]
+    import tensorflow as tf  # Only now: `_provider` explains its absence.
+
     try:
       for provider in providers:
         for features in self._tf_dataset(provider, seed).as_numpy_iterator():
@@ -79,7 +79,10 @@ class SeqioSource(_SplitStream):
 
   @functools.cached_property
   def _provider(self) -> Any:
-    from paxml_moe.data.seqio_support import seqio
+    try:
+      from paxml_moe.data.seqio_support import seqio
+    except ModuleNotFoundError:
+      raise errors.UserError(f'{self.name} needs libraries: pip install seqio tensorflow') from None
 
     names = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if self._dataset not in names:
