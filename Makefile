@@ -1,14 +1,16 @@
 # Needs only Python 3.11 or newer, with pip. Every target sets up what it needs in .venv.
-PYTHON ?= python3
+# PYTHON names the interpreter, and NEWER_PYTHON that of test-newest and test-gpu. Without them,
+# scripts/install.py picks one.
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+INSTALL = PYTHON='$(PYTHON)' $(or $(PYTHON),python3) scripts/pythons.py -m scripts.install
 # constraints.txt pins the versions for Python 3.11. A newer Python takes the newest JAX.
-PINS := $(shell $(PYTHON) -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
+PINS = $$($(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
 WORKERS ?= 2
-NEWER_PYTHON ?= python3.12
+PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: setup praxis train test test-full test-newest lint typecheck
+.PHONY: setup praxis train test test-full test-newest test-gpu lint typecheck always
 
 setup: $(VENV)/installed
 
@@ -16,15 +18,23 @@ train: setup
 	$(BIN)/python main.py --exp=Quickstart $(ARGS)
 
 test: praxis
-	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-full: praxis $(VENV)/oracle-installed
-	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m '' $(ARGS)
+	$(BIN)/python $(PYTEST) -m '' $(ARGS)
 	$(MAKE) test-newest
+	$(MAKE) test-gpu MARKS="-m ''"
 
 # The newest JAX and libtpu, which is what an installation gets today.
 test-newest:
-	$(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=.venv-newest
+	$(MAKE) test PYTHON='$(NEWER_PYTHON)' VENV=.venv-newest INSTALL_FLAGS=--newest
+
+# Compiles for GPUs, and needs none. With status 77, the installer has said why it cannot be done.
+test-gpu: override PYTHON := $(or $(NEWER_PYTHON),$(PYTHON))
+test-gpu:
+	@if $(INSTALL) .venv-cuda --gpu-tests; \
+	then .venv-cuda/bin/python $(PYTEST) tests/gpu $(MARKS) $(ARGS); \
+	else test $$? = 77; fi
 
 lint: setup
 	$(BIN)/ruff check .
@@ -40,9 +50,9 @@ typecheck: setup
 
 praxis: $(VENV)/praxis-installed
 
-$(VENV)/installed: setup.py constraints.txt scripts/install.py
-	$(PYTHON) -m scripts.install $(VENV)
-	touch $@
+# The installer looks at the host and the Python each time, and writes this file only if it installs.
+$(VENV)/installed: always
+	@$(INSTALL) $(VENV) $(INSTALL_FLAGS)
 
 # Praxis pins a JAX that is too old for explicit sharding, so it goes in without its pins.
 $(VENV)/praxis-installed: $(VENV)/installed
