@@ -1,5 +1,6 @@
 """The stack of blocks: stages, each of which repeats one period."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from flax.core import unfreeze
 from paxml_moe import base_layer
 from paxml_moe.base_layer import Context, Layer, Template
 from paxml_moe.errors import check_choice
+from paxml_moe.kernels import backend
 
 _policies = jax.checkpoint_policies
 
@@ -43,13 +45,17 @@ class Repeat(Layer):
     mutable = [name for name in base_layer.COLLECTIONS if self.is_mutable_collection(name)]
     initializing = base_layer.PARAMS in mutable
     policy = CHECKPOINT_POLICIES[checkpoint_policy] if ctx.training else None
+    # Remat fences its inputs, so that XLA cannot reuse the forward pass. A loop does that as well,
+    # and a GPU would copy a block's float32 weights to bring them to the fence.
+    fenced = not (scan and self.times > 1 and backend.current().name == 'gpu')
+    remat = functools.partial(jax.checkpoint, prevent_cse=fenced or (True, False, False))
 
     def as_function(name: str, tpl: Template) -> Callable[..., tuple[Any, Any]]:
       def run_block(x: Any, variables: Any, key: jax.Array | None) -> tuple[Any, Any]:
         rngs = {} if key is None else {base_layer.PARAMS: key}
         return _Slot(name, tpl, parent=None).apply(variables, x, ctx, rngs=rngs, mutable=mutable)
 
-      return run_block if policy is None else jax.checkpoint(run_block, policy=policy)
+      return run_block if policy is None else remat(run_block, policy=policy)
 
     blocks = list(map(as_function, names, self.block_tpls))
 

@@ -129,7 +129,8 @@ class Program:
   @property
   def xla_flags(self) -> dict[str, Any]:
     """The training step's compiler options: the chip's defaults, under the user's."""
-    defaults = chips.default_xla_flags(self.mesh_device.platform, self.mesh_device.device_kind)
+    device = self.mesh_device
+    defaults = chips.default_xla_flags(device.platform, device.device_kind, self.mesh.size)
     given = self.task.train.xla_flags
     for name, value in given.items():
       if value is None and name not in defaults:

@@ -3,9 +3,13 @@
 import pytest
 
 from paxml_moe import host
+from paxml_moe.kernels import mosaic_gpu
 
 needs_gpu_compiler = pytest.mark.skipif(
   not host.has_cuda_plugin(), reason='not run: the cuda extra is not installed'
+)
+needs_tokamax = pytest.mark.skipif(
+  mosaic_gpu.release() is None, reason='not run: tokamax, of the cuda extra, is not installed'
 )
 needs_tpu_compiler = pytest.mark.skipif(
   not host.has_tpu_library(), reason='not run: the tpu extra is not installed'

@@ -26,13 +26,8 @@ class Transfer(NamedTuple):
     """In a gather or a reduction, the devices of a node share what it has to exchange."""
     if self.nodes == 1:
       return 0
-    per_node = self.group_size / self.nodes
-    return (
-      self.bytes
-      * (self.nodes - 1)
-      * (per_node if self.is_all_to_all else 1)
-      / (self.group_size - 1)
-    )
+    peers_elsewhere = (self.nodes - 1) * (self.group_size / self.nodes if self.is_all_to_all else 1)
+    return self.bytes * peers_elsewhere / (self.group_size - 1)
 
 
 def step_seconds(
@@ -44,11 +39,7 @@ def step_seconds(
   """
 
   def sending(overlapped: bool) -> float:
-    return sum(
-      _sending_seconds(chip, transfer)
-      for transfer in transfers
-      if transfer.overlapped == overlapped
-    )
+    return sum(_sending_seconds(chip, one) for one in transfers if one.overlapped == overlapped)
 
   busy = max(flops / chip.flops_per_second, sending(True))
   return (busy + sending(False) + memory_bytes / chip.hbm_bytes_per_second) / _EFFICIENCY

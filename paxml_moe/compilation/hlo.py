@@ -1,12 +1,12 @@
-"""Reads the schedule and the traffic of a step from its optimized TPU HLO."""
+"""Reads the schedule and the traffic of a step from its optimized HLO."""
 
 import collections
 import dataclasses
 import functools
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from paxml_moe.compilation import replica_groups
 from paxml_moe.compilation.hlo_text import ArrayType, Computation, Instruction, Module
 from paxml_moe.kernels.experts import passes
 
@@ -31,6 +31,7 @@ class Collective:
     in_loop: Whether a loop encloses it.
     overlapped: Whether the compiler has made it asynchronous.
     name: Its instruction.
+    nodes: How many nodes of GPUs its group spans. 1 for other devices.
   """
 
   op: str
@@ -41,6 +42,7 @@ class Collective:
   in_loop: bool
   overlapped: bool
   name: str
+  nodes: int = 1
 
   @property
   def bytes_sent(self) -> int:
@@ -59,8 +61,11 @@ def schedule(hlo_text: str) -> Iterator[tuple[Instruction, int, bool]]:
   return _steps(_parse(hlo_text).entry)
 
 
-def collectives(hlo_text: str) -> list[Collective]:
-  """Every collective once. One that combines several dtypes is listed once for each."""
+def collectives(hlo_text: str, node_of: Sequence[int] | None = None) -> list[Collective]:
+  """Every collective once. One that combines several dtypes is listed once for each.
+
+  `node_of` has the node of each device, in the mesh's order.
+  """
   found = []
   for instruction, calls, in_loop in schedule(hlo_text):
     if _continues_collective(instruction):
@@ -69,12 +74,10 @@ def collectives(hlo_text: str) -> list[Collective]:
       by_dtype: collections.Counter[str] = collections.Counter()
       for array in results:
         by_dtype[array.dtype] += array.bytes
-      name, group = instruction.name, _group_size(source)
-      overlapped = instruction.opcode.endswith(('-start', '-update')) or name.startswith(
-        _FUSED_START
-      )
+      name, group = instruction.name, replica_groups.first_group(source)
+      nodes = len({node_of[device] for device in group}) if node_of else 1
       found += [
-        Collective(op, dtype, size, group, calls, in_loop, overlapped, name)
+        Collective(op, dtype, size, len(group), calls, in_loop, _overlaps(instruction), name, nodes)
         for dtype, size in by_dtype.items()
       ]
   return found
@@ -100,7 +103,8 @@ def collectives_in(instruction: Instruction) -> Iterator[tuple[str, Instruction,
   """The op, the instruction and the results of each collective that `instruction` is or wraps."""
   if found := _COLLECTIVE.fullmatch(instruction.opcode):
     results = instruction.arrays
-    if found[2] and found[1] != 'all-reduce':  # (operands, results, scalar contexts)
+    # A start gives (operands, results, scalar contexts), or, for some all-reduces, just results.
+    if found[2] and (found[1] != 'all-reduce' or instruction.shape.startswith('((')):
       operands = len(instruction.operands)
       results = [array for array in results[operands : 2 * operands] if array != ('u32', ())]
     yield found[1], instruction, results
@@ -119,14 +123,9 @@ def _continues_collective(instruction: Instruction) -> bool:
   )
 
 
-def _group_size(collective: Instruction) -> int:
-  if listed := collective.attribute(r'replica_groups=\{\{([\d,]+)\}'):
-    return listed.count(',') + 1
-  if counted := collective.attribute(r'replica_groups=\[\d+,(\d+)\]'):
-    return int(counted)
-  if mesh := collective.attribute(r'replica_groups=mesh(\[.*?\})'):
-    sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh))
-    # A part of an axis is written 'name':(stride)size.
-    used = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh.rpartition('{')[2])
-    return math.prod(int(part or sizes[name]) for name, part in used)
-  return collective.computation.module.num_devices
+def _overlaps(collective: Instruction) -> bool:
+  if collective.attribute(r'("is_sync":true)'):  # A GPU's that has nothing to overlap with.
+    return False
+  return collective.opcode.endswith(('-start', '-update')) or collective.name.startswith(
+    _FUSED_START
+  )

@@ -9,6 +9,7 @@ import jax
 
 from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.compilation.estimate import Transfer, step_seconds
+from paxml_moe.hardware.chips import Gpu
 from paxml_moe.program import Program
 
 _UNITS = {'K': 2**10, 'M': 2**20, 'G': 2**30, 'T': 2**40}
@@ -21,7 +22,7 @@ class CompiledStep:
 
   Attributes:
     hlo: The optimized program. None if the compiler gave up because it does not fit.
-    capacity_bytes: None where the devices are not a TPU topology.
+    capacity_bytes: None without a topology.
     refusal: The compiler's account of why it gave up.
   """
 
@@ -42,20 +43,37 @@ class Work:
 
   collectives: list[hlo.Collective]
   flops: hlo_flops.Flops
-  estimated_seconds: float | None  # None off a TPU.
+  estimated_seconds: float | None  # None for a chip whose figures we lack.
 
   @classmethod
   def of(cls, hlo_text: str, program: Program) -> 'Work':
-    collectives, flops = hlo.collectives(hlo_text), hlo_flops.count(hlo_text)
+    collectives, flops = hlo.collectives(hlo_text, _nodes(program)), hlo_flops.count(hlo_text)
     if program.chip is None:
       return cls(collectives, flops, None)
-    transfers = [Transfer(one.bytes_sent, one.group_size, one.overlapped) for one in collectives]
-    updating = 2 * program.state_bytes_per_device
+    updating, transfers = 2 * program.state_bytes_per_device, list(map(_transfer, collectives))
     return cls(collectives, flops, step_seconds(program.chip, flops.executed, updating, transfers))
 
   @property
   def bytes_sent(self) -> int:
     return sum(collective.bytes_sent for collective in self.collectives)
+
+  @property
+  def bytes_between_nodes(self) -> int:
+    """The part of `bytes_sent` that leaves a node of GPUs."""
+    return round(sum(_transfer(one).bytes_between_nodes for one in self.collectives))
+
+
+def _transfer(one: hlo.Collective) -> Transfer:
+  return Transfer(one.bytes_sent, one.group_size, one.overlapped, one.nodes, 'all-to-all' in one.op)
+
+
+def _nodes(program: Program) -> list[int] | None:
+  """The node of each GPU, in the mesh's order. Each slice has nodes of its own."""
+  if not isinstance(program.chip, Gpu):
+    return None
+  target = program.task.mesh.target
+  per_node = min(target.num_chips if target else program.mesh.size, Gpu.per_node)
+  return [device.id // per_node for device in program.mesh.devices.flat]
 
 
 def compile_step(program: Program, batch_fields: Collection[str] = ()) -> CompiledStep:
@@ -75,6 +93,5 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
       peak += program.state_bytes_per_device
     return CompiledStep(None, peak, capacity, time.perf_counter() - started, str(error))
   seconds = time.perf_counter() - started
-  return CompiledStep(
-    compiled.as_text(), compiled.memory_analysis().peak_memory_in_bytes, capacity, seconds
-  )
+  peak = compiled.memory_analysis().peak_memory_in_bytes
+  return CompiledStep(compiled.as_text(), peak, capacity, seconds)

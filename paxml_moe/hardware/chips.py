@@ -32,12 +32,10 @@ _USE_SPARSE_CORES = {
   )
 }
 DEFAULT_EXPERT_TILES = (256, 1024, 512)
-_GPU_FLAGS = {
-  # Starts collectives early and ends them late, so that matmuls run meanwhile.
-  'xla_gpu_enable_latency_hiding_scheduler': True,
-  # Dense matmuls go to cuBLAS, which spares compiling and timing dozens of Triton kernels for each.
-  'xla_gpu_enable_triton_gemm': False,
-}
+# Dense matmuls go to cuBLAS, which spares compiling and timing dozens of Triton kernels for each.
+_ONE_GPU_FLAGS = {'xla_gpu_enable_triton_gemm': False}
+# This scheduler runs matmuls while collectives travel. That costs memory, for nothing on one GPU.
+_GPU_FLAGS = _ONE_GPU_FLAGS | {'xla_gpu_enable_latency_hiding_scheduler': True}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -219,8 +217,8 @@ def of_kind(device_kind: str) -> Chip | None:
   return next((chip for chip in (*TPUS, *GPUS) if device_kind in chip.device_kinds), None)
 
 
-def default_xla_flags(platform: str, device_kind: str) -> Mapping[str, Any]:
-  """Every NVIDIA GPU gets the same, also one whose figures we lack."""
-  if chip := of_kind(device_kind):
-    return chip.xla_flags
-  return _GPU_FLAGS if platform == 'gpu' else {}
+def default_xla_flags(platform: str, device_kind: str, num_devices: int) -> Mapping[str, Any]:
+  """Every GPU gets the same, also one whose figures we lack."""
+  if platform == 'gpu':
+    return _GPU_FLAGS if num_devices > 1 else _ONE_GPU_FLAGS
+  return chip.xla_flags if (chip := of_kind(device_kind)) else {}

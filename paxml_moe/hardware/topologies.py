@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 import re
 from typing import Any, ClassVar
 
@@ -64,6 +65,11 @@ class Topology:
     raise NotImplementedError
 
   @property
+  def compiler_release(self) -> str:
+    """The libraries that decide what a step compiles to, with their versions."""
+    raise NotImplementedError
+
+  @property
   def how_to_compile(self) -> str:
     extra = self.extra
     return f"To compile for {self.name}, install the {extra} extra: pip install '.[{extra}]'"
@@ -103,6 +109,10 @@ class TpuSlices(Topology):
     return host.has_tpu_library()
 
   @property
+  def compiler_release(self) -> str:
+    return f'libtpu {importlib.metadata.version("libtpu")}'
+
+  @property
   def _cores(self) -> int:
     return self.chip.cores_per_device
 
@@ -131,6 +141,11 @@ class GpuNodes(Topology):
   @property
   def has_compiler(self) -> bool:
     return host.has_cuda_plugin()
+
+  @property
+  def compiler_release(self) -> str:
+    kernels = [f'tokamax {one.version}' for one in importlib.metadata.distributions(name='tokamax')]
+    return ' and '.join([f'jax {jax.__version__}', *kernels[:1]])
 
   @property
   def _cores(self) -> int:

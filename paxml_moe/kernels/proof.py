@@ -33,20 +33,20 @@ class Trial:
     self._use, self._target, self._xla_flags = use, target, dict(xla_flags)
     self.path = use.path(target)
     self._plain = use.path(dataclasses.replace(target, plain=frozenset({self.path.kernel})))
-    self._job, self._shapes = use.trial(target)
+    self._job, self.shapes = use.trial(target)
 
   @functools.cached_property
   def record(self) -> pathlib.Path:
     """The file that exists once this very trial has passed."""
     flags = sorted(self._xla_flags.items()), *map(os.environ.get, ('XLA_FLAGS', 'LIBTPU_INIT_ARGS'))
     devices = self._target.device_kind, self._target.interpret
-    facts = repr((self._use, self._shapes, devices, flags, _software()))
+    facts = repr((self._use, self.shapes, devices, flags, _software()))
     return host.cache_folder() / 'proved' / hashlib.sha256(facts.encode()).hexdigest()
 
   def run(self) -> str | None:
     """What is wrong with the tuned path, if anything is."""
     random = np.random.default_rng(0)
-    inputs = [random.standard_normal(shape, np.float32) for shape in self._shapes]
+    inputs = [random.standard_normal(shape, np.float32) for shape in self.shapes]
     expected = self.jit(self._plain)(*inputs)
     try:
       actual = jax.device_get(self.jit(self.path)(*inputs))

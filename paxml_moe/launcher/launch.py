@@ -96,6 +96,8 @@ class Launch:
       )
     runtime.keep_compilations()
     program = self.job.program(self.devices)
+    if target and program.chip is not target.chip:
+      _log.warning('TOPOLOGY is %s, but these devices are %s.', target.name, program.backend)
     self.announce(program)
     program.prove_kernels()
     return program

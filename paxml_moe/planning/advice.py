@@ -10,6 +10,7 @@ from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.workload import Workload
 from paxml_moe.program import Program
 from paxml_moe.sharding.axes import TABLE
+from paxml_moe.sharding.mesh import named_sizes
 from paxml_moe.tables import format_bytes, format_table
 
 _PARTS = {
@@ -30,6 +31,7 @@ def layout_of(job: Job, program: Program, batch_fields: Collection[str]) -> Layo
     task.train.accumulation_steps,
     task.mesh.zero1,
     getattr(job.experiment, 'MOE_DISPATCH', None),
+    named_sizes(task.mesh.dcn_shape),
   )
 
 

@@ -78,7 +78,8 @@ def _dispatches(job: Job, chip: Chip, fixed: Collection[str]) -> Iterator[str | 
   yield (own := getattr(job.experiment, 'MOE_DISPATCH', None))
   if own is None or 'MOE_DISPATCH' in fixed:
     return
-  alike = {own} if isinstance(chip, Tpu) else {own, 'ring_3d', own.removesuffix('_3d')}
+  # Off a TPU, the two rings are one.
+  alike = {own} if isinstance(chip, Tpu) else {own.removesuffix('_3d'), 'ring_3d'}
   for name in (other for other in _DISPATCHES if other not in alike):
     try:
       Blueprint.of(job.with_knobs({'MOE_DISPATCH': name}).task.model, job.train_input.seq_len)

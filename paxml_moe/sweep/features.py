@@ -25,6 +25,7 @@ REFERENCE: dict[str, Any] = {
   'CHECKPOINT_POLICY': 'save_everything',
   'MOE_DISPATCH': 'dense',
   'MOE_BUFFER_FACTOR': None,
+  'PLAIN_KERNELS': [],
 }
 EXACT: dict[str, Any] = {
   'FPROP_DTYPE': 'float32',
@@ -49,6 +50,7 @@ FEATURES = {
   'ring_3d': Feature({'MOE_DISPATCH': 'ring_3d'}, ('expert',)),
   'all_to_all': Feature({'MOE_DISPATCH': 'all_to_all'}, ('expert',)),
   'overflow': Feature({'MOE_DISPATCH': 'ring', 'MOE_BUFFER_FACTOR': 0.5}, ('expert',)),
+  'plain': Feature({'PLAIN_KERNELS': ['attention', 'experts']}),
   'replay': Feature(replays=True),
 }
 
@@ -60,6 +62,7 @@ RUNS = (
   AUTO_RUN,
   ('data', 'expert', 'context', 'zero1', 'accumulation', 'remat', 'overflow', 'all_to_all'),
   ('slices', 'context', 'auto', 'zero1', 'accumulation', 'unrolled', 'remat', 'ring_3d', 'replay'),
+  ('fsdp', 'expert', 'context', 'remat', 'overflow', 'plain'),
 )
 
 

@@ -1,12 +1,12 @@
 """Checks of an experiment at its real size. None allocates a weight."""
 
 import functools
-import importlib.metadata
 
 import jax
 
 from paxml_moe.compilation.step import CompiledStep, compile_step
 from paxml_moe.config import tree
+from paxml_moe.hardware.topologies import Topology
 from paxml_moe.program import Program
 from paxml_moe.sweep import compare, goldens
 from paxml_moe.sweep.subject import NUM_DEVICES, Subject
@@ -41,10 +41,10 @@ class FullSizeChecks:
   def lower(self) -> str:
     """The step lowers for its topology, kernels included. That needs no compiler."""
     self._program.lower(self._batch_fields)
-    return f'for {self._program.task.mesh.topology}'
+    return f'for {self._target.name}'
 
   def fits(self) -> str:
-    """The real TPU compiler accepts the step, and it fits."""
+    """The topology's real compiler accepts the step, and it fits."""
     step = self._compiled
     peak = f'{format_bytes(step.peak_bytes)} of {format_bytes(step.capacity_bytes or 0)}'
     if not step.fits:
@@ -55,7 +55,7 @@ class FullSizeChecks:
     """The peak is the golden one. Each release of the compiler has its own."""
     assert self._golden is not None
     peak = {'peak GiB': [round(self._compiled.peak_bytes / 2**30, 2)]}
-    section = f'memory with libtpu {importlib.metadata.version("libtpu")}'
+    section = f'memory with {self._target.compiler_release}'
     expected = goldens.as_series(self._golden.expected(section, goldens.as_text(peak)))
     return compare.relative('peak GiB', peak['peak GiB'], expected['peak GiB'], _MEMORY_TOLERANCE)
 
@@ -75,6 +75,11 @@ class FullSizeChecks:
 
   @functools.cached_property
   def _compiled(self) -> CompiledStep:
-    job = self._subject.full_size
-    assert job.task.mesh.target is not None
-    return compile_step(job.program(job.task.mesh.target.devices()), self._batch_fields)
+    program = self._subject.full_size.program(self._target.devices())
+    return compile_step(program, self._batch_fields)
+
+  @property
+  def _target(self) -> Topology:
+    target = self._subject.full_size.task.mesh.target
+    assert target is not None
+    return target

@@ -94,10 +94,10 @@ def test_one_token_with_no_mesh():
   ('name', 'dispatch'),
   [
     ('tpu', Ring3DDispatch()),
-    ('portable', RingDispatch()),
+    ('gpu', RingDispatch()),
     slow('tpu', RingDispatch(buffer_factor=1)),
     slow('tpu', AllToAllDispatch()),
-    slow('portable', AllToAllDispatch()),
+    ('gpu', AllToAllDispatch()),
   ],
 )
 def test_other_back_ends_match_the_formula(name, dispatch):
@@ -108,14 +108,11 @@ def test_other_back_ends_match_the_formula(name, dispatch):
 
 
 @pytest.mark.parametrize('dispatch', [Ring3DDispatch, AllToAllDispatch])
-def test_the_portable_back_end_lowers_for_cuda(dispatch):
-  with (
-    jax.set_mesh(mesh_of({'expert': 2})),
-    backend.use(backend.Backend('portable', 'NVIDIA H100')),
-  ):
+def test_the_plain_path_lowers_for_cuda_with_no_ragged_dot(dispatch):
+  with jax.set_mesh(mesh_of({'expert': 2})), backend.use(backend.Backend('gpu', 'NVIDIA H100')):
     traced = PROBLEM.step(dispatch()).trace(*PROBLEM.draw())
     program = traced.lower(lowering_platforms=('cuda',)).as_text()
-  assert 'chlo.ragged_dot' in program
+  assert 'ragged_dot' not in program
   assert ('ragged_all_to_all' in program) == (dispatch is AllToAllDispatch)
 
 

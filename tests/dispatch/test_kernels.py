@@ -9,13 +9,18 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels.backend import Backend
-from paxml_moe.kernels.experts import tpu_rows
-from paxml_moe.kernels.experts.choice import kernels_for
+from paxml_moe.kernels.experts import plain, tpu_rows
+from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.kernels.experts.plan import sort_slots
 from paxml_moe.layers.moe.dispatch import selfcheck
 from paxml_moe.layers.moe.dispatch.problem import Problem
 
-PALLAS = kernels_for(Backend('tpu', interpret=True), rows=32, inner=256, columns=128)
+
+def kernels_for(target, *tiles):
+  return ExpertsUse('float32', 2048, 256, *tiles).path(target).code
+
+
+PALLAS = kernels_for(Backend('tpu', interpret=True), 32, 256, 128)
 # In Pallas, both axes of the weights take two blocks.
 PROBLEM = Problem(batch=1, length=50, width=2048, hidden=256, experts=3, top_k=2)
 
@@ -24,12 +29,14 @@ def failures(checks):
   return [result for check in checks if not (result := check.run())['passed']]
 
 
-@pytest.mark.parametrize(('tokens', 'min_tiles'), [(3000, 0), (7, 1)])
-def test_plan_sorts_slots_into_whole_tiles(tokens, min_tiles):
+@pytest.mark.parametrize(
+  ('tokens', 'min_tiles', 'chunk'), [(3000, 0, 4096), (3000, 0, 2**31), (7, 1, 4096)]
+)
+def test_plan_sorts_slots_into_whole_tiles(tokens, min_tiles, chunk):
   groups, tile = 5, 8
   ids = np.random.default_rng(0).choice([-1, 0, 1, 3, 4, 9], (tokens, 3))
   plan = jax.device_get(
-    sort_slots(ids, groups=groups, capacity=ids.size, tile=tile, min_tiles=min_tiles)
+    sort_slots(ids, groups=groups, capacity=ids.size, tile=tile, min_tiles=min_tiles, chunk=chunk)
   )
 
   slots, tile_groups = [], []
@@ -51,10 +58,17 @@ def test_plan_sorts_slots_into_whole_tiles(tokens, min_tiles):
 
 @pytest.mark.parametrize(
   'kernels',
-  [kernels_for(Backend('cpu')), kernels_for(Backend('portable')), PALLAS],
-  ids=['tile_loop', 'portable', 'pallas'],
+  [kernels_for(Backend('cpu')), kernels_for(Backend('gpu')), PALLAS],
+  ids=['cpu', 'plain', 'pallas'],
 )
 def test_kernels_match_numpy(kernels):
+  assert not failures(selfcheck.kernel_checks(kernels, PROBLEM))
+
+
+def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkeypatch):
+  monkeypatch.setattr(plain, '_MAX_GATHERED_ENTRIES', 3 * 2048 * 256)
+  kernels = kernels_for(Backend('gpu'))
+  assert len(kernels.plan(jnp.zeros((50, 2), int), 3, 100).tile_group) % 3
   assert not failures(selfcheck.kernel_checks(kernels, PROBLEM))
 
 

@@ -39,9 +39,11 @@ def check(length, mask, block_size):
   assert_close(got, expected, 1e-5)
 
 
+@pytest.mark.parametrize('name', ['cpu', 'gpu'])
 @pytest.mark.parametrize('mask', MASKS)
-def test_blocked_attention_matches_the_formula_on_packed_rows(mask):
-  check(150, mask, block_size=32)
+def test_blocked_attention_matches_the_formula_on_packed_rows(mask, name):
+  with backend.use(backend.Backend(name)):
+    check(150, mask, block_size=32)
 
 
 @pytest.mark.parametrize('mask', MASKS)
@@ -54,13 +56,14 @@ def test_splash_attention_matches_the_formula_on_packed_rows(mask):
   ('target', 'length', 'mesh'),
   [
     (backend.Backend('cpu'), 150, {'context': 2, 'tensor': 4}),
+    (backend.Backend('gpu'), 420, {'context': 2}),
     (INTERPRETED_TPU, 512, {'context': 2}),
     pytest.param(INTERPRETED_TPU, 150, {'context': 2}, marks=pytest.mark.slow),
   ],
 )
 def test_queries_can_be_split_and_key_heads_can_be_fewer_than_shards(target, length, mesh):
   with set_mesh('auto', mesh), backend.use(target):
-    check(length, {'window': 140}, block_size=32 if target.name == 'cpu' else 128)
+    check(length, {'window': 140}, block_size=128 if target.name == 'tpu' else 32)
 
 
 def test_flops_count_only_the_pairs_that_the_mask_allows():

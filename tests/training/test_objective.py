@@ -1,7 +1,6 @@
 """However a batch is split, the objective and its gradient are those of the whole."""
 
 import functools
-import re
 
 import jax
 import numpy as np
@@ -119,16 +118,6 @@ def test_under_zero1_nothing_crosses_the_data_axis_inside_the_microbatch_loop():
   assert max(gathers) == experts.nbytes // 2
   across_data = {collective.op for collective in found if collective.group_size == 4}
   assert 'all-gather' in across_data and across_data & {'all-reduce', 'reduce-scatter'}
-
-
-def test_the_portable_path_lowers_for_cuda():
-  from paxml_moe.kernels import backend
-
-  with backend.use(backend.Backend('portable')):
-    program = tiny.program_of(ICI_MESH_SHAPE={'fsdp': 2, 'expert': 2}, MAX_SEQ_LEN=512)
-    traced = program.train_step.trace(program.abstract_state, program.abstract_batch())
-    text = traced.lower(lowering_platforms=('cuda',)).as_text()
-  assert re.search('ragged_dot', text) and 'tpu_custom_call' not in text
 
 
 def test_the_policy_gradient_is_the_clipped_surrogates():

@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from paxml_moe.kernels import mosaic_gpu
 from paxml_moe.kernels.experts import layout
@@ -47,7 +48,7 @@ class MosaicKernels(Kernels):
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
     def product(x: Array, weight: Array) -> Array:
-      weight = weight.mT if transposed else weight
+      weight = _as_laid_out(weight).mT if transposed else _as_laid_out(weight)
       return mosaic_gpu.grouped_matmul(self.device_kind, x, weight, plan.group_rows, self.fill)
 
     columns = zip(*weights, strict=True)
@@ -63,3 +64,8 @@ class MosaicKernels(Kernels):
     return [
       [mosaic_gpu.grouped_outer_product(self.device_kind, x, y, *rows) for y in ys] for x in xs
     ]
+
+
+def _as_laid_out(weight: Array) -> Array:
+  """Or XLA would give a kernel its transpose by copying all layers' float32 weights beforehand."""
+  return with_layout_constraint(weight, Layout(major_to_minor=(0, 1, 2)))

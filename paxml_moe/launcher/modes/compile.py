@@ -6,6 +6,7 @@ from typing import Any
 from paxml_moe.compilation import relayouts
 from paxml_moe.compilation.step import Work, compile_step
 from paxml_moe.errors import RunError
+from paxml_moe.hardware.chips import Gpu
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.modes import describe
 from paxml_moe.planning import advice
@@ -51,16 +52,19 @@ def run(launch: Launch) -> dict[str, Any]:
 
 
 def _read_work(text: str | None, program: Program) -> dict[str, Any]:
-  """A figure is None where there is no program to read it from, or none for a TPU."""
+  """A figure is None where there is no program to read it from, or it is not for this chip."""
   work = Work.of(text, program) if text else None
   copies = relayouts.of_tokens(text) if text else None
+  on_gpus = isinstance(program.chip, Gpu)
   flops, seconds, mfu = None, None, None
-  if work and work.estimated_seconds and program.chip:
+  if work and program.backend.name != 'cpu':
     flops, seconds = work.flops, work.estimated_seconds
+  if seconds and program.chip:
     mfu = program.flops_per_step / (program.mesh.size * seconds * program.chip.flops_per_second)
   return {
     'collectives': list(map(vars, work.collectives if work else [])),
     'exchanged_bytes_per_device': work and work.bytes_sent,
+    'exchanged_bytes_between_nodes': work.bytes_between_nodes if work and on_gpus else None,
     'token_relayouts': copies and copies.count,
     'token_relayout_bytes': copies and copies.bytes,
     'executed_flops_per_device': flops and flops.executed,
@@ -71,15 +75,15 @@ def _read_work(text: str | None, program: Program) -> dict[str, Any]:
 
 
 def _work_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
-  rows = [
-    ('Sent per device', f'{format_bytes(result["exchanged_bytes_per_device"])} a step'),
-    ('Token relayouts', result['token_relayouts']),
-  ]
-  if result['estimated_step_seconds']:
+  sent = f'{format_bytes(result["exchanged_bytes_per_device"])} a step'
+  if (between := result['exchanged_bytes_between_nodes']) is None:
+    rows = [('Sent per device', sent), ('Token relayouts', result['token_relayouts'])]
+  else:
+    rows = [('Sent per device', f'{sent}, of which {format_bytes(between)} leave its node')]
+  if result['executed_flops_per_device']:
     flops = '{executed_flops_per_device:.4g} a step, {recomputed_flops_per_device:.4g} recomputed'
+    rows.append(('FLOPs per device', flops.format(**result)))
+  if result['estimated_step_seconds']:
     time = '{estimated_step_seconds:.3g} s, at an MFU of {estimated_mfu:.0%} (not measured)'
-    rows += [
-      ('FLOPs per device', flops.format(**result)),
-      ('Estimated step', time.format(**result)),
-    ]
+    rows.append(('Estimated step', time.format(**result)))
   return rows

@@ -6,7 +6,7 @@ from typing import Any
 
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Overrides
-from paxml_moe.hardware.chips import Tpu
+from paxml_moe.hardware.chips import Gpu, Tpu
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.program import Program
 from paxml_moe.tables import format_bytes, format_table
@@ -55,6 +55,11 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
     rows.append(
       ('Default expert tiles', '{} rows, {} inner, {} columns'.format(*program.chip.expert_tiles))
     )
+  if isinstance(chip := program.chip, Gpu):
+    share = f'{chip.capacity_bytes / chip.hbm_bytes:.0%} of {format_bytes(chip.hbm_bytes)}'
+    links = (chip.link_bytes_per_second / 2e9, chip.network_bytes_per_second / 2e9)
+    rows.append(('Memory share', f'{share} (XLA_PYTHON_CLIENT_MEM_FRACTION)'))
+    rows.append(('Links', '{:g} GB/s each way within a node, and {:g} between'.format(*links)))
   for place, flag in enumerate(program.xla_flags.items()):
     rows.append(('' if place else 'XLA flags', '{}={}'.format(*flag)))
   print(format_table(rows))

@@ -4,15 +4,18 @@ from typing import Any
 
 from paxml_moe import selfcheck
 from paxml_moe.errors import RunError
-from paxml_moe.kernels import backend
+from paxml_moe.kernels import backend, paths, precision
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.tables import format_table
 
 
 def run(launch: Launch) -> Any:
   devices = launch.devices
-  print(f'{len(devices)} x {devices[0].device_kind}. Back end: {backend.current()}.', flush=True)
-  results = [result for suite in selfcheck.suites for result in suite()]
+  target = backend.current()
+  print(f'{len(devices)} x {devices[0].device_kind}. Back end: {target.name}.', flush=True)
+  with precision.true_float32(target), paths.observe_uses() as uses:
+    results = [result for suite in selfcheck.suites for result in suite()]
+  print(*dict.fromkeys(f'  {use.path(target)}.' for use in uses), sep='\n')
   print(format_table([('check', '', 'relative error', 'ms'), *map(_row, results)]))
   if failures := sum(not result['passed'] for result in results):
     raise RunError(f'{failures} of {len(results)} checks failed.', results)

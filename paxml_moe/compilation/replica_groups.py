@@ -1,0 +1,43 @@
+"""The devices of a collective, from the three ways in which HLO writes them."""
+
+import math
+import re
+
+import numpy as np
+
+from paxml_moe.compilation.hlo_text import Instruction
+
+_IOTA = r'\[([\d,]+)\](?:T\(([\d,]+)\))?'  # A count, reshaped and then transposed.
+
+
+def first_group(collective: Instruction) -> list[int]:
+  """The places in the mesh's order of one group's devices. All groups are alike."""
+  if listed := collective.attribute(r'replica_groups=\{\{([\d,]+)\}'):
+    return _numbers(listed)
+  if found := re.search(rf'replica_groups=\[\d+,(\d+)\]<={_IOTA}', collective.attributes):
+    return _iota(found[2], found[3])[: int(found[1])].tolist()
+  if mesh := collective.attribute(r'replica_groups=mesh(\[.*?\})'):
+    return _along_axes(mesh)
+  return list(range(collective.computation.module.num_devices))
+
+
+def _along_axes(text: str) -> list[int]:
+  """From `['a'=2,'b'=4] {'b'}`. A part of an axis is written `'b':(parts before it)size`."""
+  sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", text)}
+  places = np.zeros(1, int)
+  for name, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", text.rpartition('{')[2]):
+    count = int(part or sizes[name])
+    extent = math.prod(list(sizes.values())[list(sizes).index(name) :])
+    places = np.add.outer(places, np.arange(count) * (extent // int(before or 1) // count)).ravel()
+  order = re.search(rf'device_ids=\({_IOTA}', text)
+  return (_iota(order[1], order[2])[places] if order else places).tolist()
+
+
+def _iota(shape: str, order: str | None) -> np.ndarray:
+  dims = _numbers(shape)
+  grid = np.arange(math.prod(dims)).reshape(dims)
+  return (grid.transpose(_numbers(order)) if order else grid).ravel()
+
+
+def _numbers(text: str) -> list[int]:
+  return list(map(int, text.split(',')))

@@ -1,0 +1,60 @@
+"""Stand-ins for tokamax's GPU kernels, which run on a CPU and take what the real ones take."""
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.backend import Backend
+
+
+def install(monkeypatch, kind, generation=mosaic_gpu.HOPPER):
+  """`kind` is 'formulas', or 'tokamax' for its own XLA references behind our real calls."""
+  monkeypatch.setattr(mosaic_gpu, 'obstacle', lambda *_: None)
+  monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: generation)
+  if kind == 'formulas':
+    for function in (attention, attention_gradients, grouped_matmul, grouped_outer_product):
+      monkeypatch.setattr(mosaic_gpu, function.__name__, function)
+  else:
+    from tokamax._src.ops.attention import base as reference
+    from tokamax._src.ops.ragged_dot.base import RaggedDot
+
+    op = reference.DotProductAttention(vjp=reference.DotProductAttentionVjp())
+    monkeypatch.setattr(mosaic_gpu, '_attention_op', lambda: op)
+    monkeypatch.setattr(mosaic_gpu, '_ragged_dot_op', lambda **_: RaggedDot())
+    monkeypatch.setattr(mosaic_gpu, '_device', lambda _: jax.devices()[0])
+  # JAX keeps traces by back end, so each stand-in has a name of its own.
+  return Backend('gpu', f'{kind} {generation}', interpret=True)
+
+
+def attention(_, query, key, value, keys):
+  places = jnp.arange(key.shape[1])
+  end = places[None, None] + 1 if keys.end is None else keys.end
+  visible = (keys.start[..., None] <= places) & (places < end[..., None])
+  key, value = (x.repeat(query.shape[2] // key.shape[2], 2) for x in (key, value))
+  weights = jax.nn.softmax(jnp.einsum('btnh,bsnh->bnts', query, key), where=visible)
+  return jnp.einsum('bnts,bsnh->btnh', weights, value), ()
+
+
+def attention_gradients(_, inputs, keys, outputs, grad):
+  return jax.vjp(lambda *arrays: attention(_, *arrays, keys)[0], *inputs)[1](grad)
+
+
+def grouped_matmul(_, x, weight, sizes, fill):
+  """Leaves NaN where the real kernel writes nothing."""
+  assert x.ndim == 2 and x.shape[1] == weight.shape[1] and sizes.shape == weight.shape[:1]
+  groups = jnp.sum(jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes), axis=1)
+  of_all = jnp.einsum('ri,gio->rgo', x, weight, preferred_element_type=jnp.float32)
+  own = jnp.where(groups[:, None, None] == jnp.arange(len(sizes))[:, None], of_all, 0).sum(1)
+  return jnp.where(groups[:, None] < len(sizes), own, jnp.nan).astype(x.dtype)
+
+
+def grouped_outer_product(_, x, y, sizes, tile, fill):
+  """Reads whole blocks of `tile` rows, and masks them by multiplying, as the real kernel does."""
+  rows, ends = jnp.arange(len(x))[:, None], jnp.cumsum(sizes)
+
+  def of_group(start, end):
+    is_read = (rows >= start // tile * tile) & (rows < -(-end // tile) * tile)
+    left, right = jnp.where(is_read, x, 0), jnp.where(is_read, y, 0)
+    return (left * ((rows >= start) & (rows < end))).T @ right
+
+  return jax.vmap(of_group)(ends - sizes, ends)

@@ -1,0 +1,131 @@
+"""What XLA's real GPU compiler makes of our steps, and the reading of its HLO."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from paxml_moe import experiment_registry, experiments
+from paxml_moe.compilation import hlo, hlo_flops
+from paxml_moe.compilation.step import Work, compile_step
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.hardware import topologies
+from paxml_moe.hardware.chips import GIB
+from paxml_moe.kernels.experts import passes
+from paxml_moe.layers.moe.dispatch.problem import mesh_of
+from tests.compilers import needs_gpu_compiler, needs_tokamax
+
+pytestmark = needs_gpu_compiler
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+experiments.register_all()
+
+PLAIN = {'PLAIN_KERNELS': ['attention', 'experts']}
+
+
+def program_of(name, mini=False, **settings):
+  job = Job.create(experiment_registry.get(name), Overrides(settings), mini)
+  return job.program(job.task.mesh.target.devices())
+
+
+def scope_of(instruction):
+  return instruction.attribute(r'op_name="([^"]*)"') or ''
+
+
+def assert_suits_a_gpu(text):
+  """Only overflow waits for the host, and only what is meant to multiplies in float32."""
+  module = hlo._parse(text)
+  everything = [one for part in module.computations.values() for one in part.instructions.values()]
+  waits = [
+    scope_of(one)
+    for one in everything
+    if one.opcode == 'conditional' or (one.opcode == 'while' and module.trip_count(one) is None)
+  ]
+  assert [scope for scope in waits if not scope.endswith(f'{passes.SCOPE}/while')] == []
+  matmuls = list(filter(hlo_flops.is_gpu_matmul, everything))
+  wide = [one for one in matmuls if 'f32' in [x.arrays[0].dtype for x in one.operands[:2]]]
+  assert matmuls and all('highest' in one.attributes.lower() for one in wide)
+  assert [scope for scope in map(scope_of, wide) if '/router/' not in scope] == []
+
+
+@needs_tokamax
+def test_quickstart_compiles_for_one_h100_on_the_tuned_path_in_bfloat16():
+  program = program_of('Quickstart', TOPOLOGY='h100-1')
+  assert program.task.model.fprop_dtype == 'bfloat16'
+  assert all(path.is_tuned for path in program.kernel_paths)
+  step = compile_step(program)
+  assert step.fits and 'flash_attention_sm90' in step.hlo and 'ragged_dot_sm90' in step.hlo
+  assert_suits_a_gpu(step.hlo)
+
+
+@pytest.mark.parametrize(
+  'name', ['Qwen3Next80B', slow('DeepSeekV32Sparse'), slow('Gemma4Moe26B'), slow('DeepSeekV4Flash')]
+)
+def test_the_plain_path_has_fixed_loops_and_keeps_to_bfloat16(name):
+  sizes = {'MAX_SEQ_LEN': 2048, 'GLOBAL_BATCH_SIZE': 4, 'MHC_EXPANSION_RATE': 1}
+  mesh = {'TOPOLOGY': 'a100-8', 'ICI_MESH_SHAPE': {'expert': 4, 'context': 2}}
+  settings = PLAIN | sizes | mesh | {'MOE_DISPATCH': 'all_to_all'}
+  assert_suits_a_gpu(compile_step(program_of(name, mini=True, **settings)).hlo)
+
+
+def test_float32_is_not_tf32():
+  program = program_of('Mistral7B', mini=True, TOPOLOGY='h100-2', FPROP_DTYPE='float32')
+  assert 'not float32' in program.kernel_paths[0].obstacle
+  steps = (
+    part for step, _, _ in hlo.schedule(compile_step(program).hlo) for part in step.with_contents()
+  )
+  matmuls = list(filter(hlo_flops.is_gpu_matmul, steps))
+  assert len(matmuls) > 10 and all('highest' in one.attributes.lower() for one in matmuls)
+
+
+@needs_tokamax
+@pytest.mark.parametrize('topology', ['h100-2', slow('a100-2'), slow('b200-2')])
+def test_latent_attention_on_split_rows_and_the_kernels_trials_compile(topology):
+  mesh = {'TOPOLOGY': topology, 'ICI_MESH_SHAPE': {'context': 2}}
+  program = program_of('DeepSeekV2Lite', **mesh, NUM_LAYERS=2)
+  whole = NamedSharding(mesh_of({}, program.task.mesh.target.devices(), AxisType.Auto), jax.P())
+  trials = program.kernel_trials()
+  assert [trial.path.kernel for trial in trials] == ['attention', 'experts']
+  for trial in trials:
+    inputs = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=whole) for shape in trial.shapes]
+    assert 'mosaic_gpu' in trial.jit(trial.path).lower(*inputs).compile().as_text()
+
+
+def test_collectives_know_the_nodes_that_they_span_and_flops_follow_the_formula():
+  mesh = {'TOPOLOGY': 'h100-16', 'ICI_MESH_SHAPE': {'data': 2, 'tensor': 8}}
+  settings = PLAIN | mesh | {'GLOBAL_BATCH_SIZE': 2, 'CHECKPOINT_POLICY': 'save_everything'}
+  program = program_of('Qwen3Dense8B', mini=True, **settings, NUM_KV_HEADS=8)
+  work = Work.of(compile_step(program).hlo, program)
+  spans = {(one.group_size, one.nodes) for one in work.collectives}
+  assert {(2, 2), (8, 1)} <= spans <= {(2, 2), (8, 1), (16, 2)}
+  assert 0 < work.bytes_between_nodes < work.bytes_sent
+  # One tile multiplies the pairs that the causal mask hides too.
+  hidden = 3 * 2 * 2 * 8 * 2 * 2 * 16 * (32 * 31 // 2)
+  assert work.flops == ((program.flops_per_step + hidden) / 16, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  ('settings', 'most_gib', 'most_flops'),
+  [pytest.param({}, 28, 1.5, marks=needs_tokamax), (PLAIN, 32, 1.8)],
+)
+def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
+  settings, most_gib, most_flops
+):
+  alone = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'PERCORE_BATCH_SIZE': 2, 'NUM_LAYERS': 2}
+  program = program_of('Qwen3Moe30B', **alone, **settings)
+  step = compile_step(program)
+  assert step.peak_bytes <= most_gib * GIB
+  assert 4 / 3 - 0.1 < hlo_flops.count(step.hlo).executed / program.flops_per_step <= most_flops
+  assert_suits_a_gpu(step.hlo)
+
+
+@pytest.mark.parametrize('name', ['a100-1', 'h100-64', 'h200-4', 'b200-24'])
+def test_the_compiler_takes_each_gpu_and_its_default_flags(name):
+  topology = topologies.find(name)
+  devices = topology.devices()
+  assert len(devices) == int(name[5:]) and devices[0].device_kind in topology.chip.device_kinds
+  whole = NamedSharding(jax.sharding.Mesh(devices, 'all'), jax.P())
+  flags = dict(topology.chip.xla_flags)
+  assert jax.jit(lambda: 0, out_shardings=whole, compiler_options=flags).lower().compile().as_text()

@@ -1,0 +1,58 @@
+"""What we hand to tokamax (masks, group sizes, layouts) gives the plain formulas' values."""
+
+import jax
+import numpy as np
+import pytest
+
+from paxml_moe.kernels import backend, mosaic_gpu, paths
+from paxml_moe.kernels.attention import flash
+from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
+from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
+from tests.compilers import needs_tokamax
+from tests.dispatch.test_dispatch import assert_matches_formula
+from tests.gpu import stand_ins
+from tests.layers.harness import set_mesh
+from tests.layers.test_attention import MASKS, check
+
+each_stand_in = pytest.mark.parametrize(
+  'kind', ['formulas', pytest.param('tokamax', marks=needs_tokamax)]
+)
+PROBLEM = Problem(batch=4, length=6, width=64, hidden=128, experts=8, top_k=2)
+
+
+def test_a_querys_keys_start_with_its_document_or_its_window():
+  groups = np.array([[1, 1, 1, 1, 2, 2, 0, 0]])
+  whole = flash.key_range(groups, 8, 0, window=3)
+  assert whole.start.tolist() == [[[0, 0, 0, 1, 4, 4, 6, 6]]] and whole.end is None
+  piece = flash.key_range(groups, 4, 2, window=None)
+  assert (piece.start.tolist(), piece.end.tolist()) == ([[[0, 0, 4, 4]]], [[[3, 4, 5, 6]]])
+
+
+@each_stand_in
+@pytest.mark.parametrize('mask', MASKS)
+def test_attention_on_packed_rows(kind, mask, monkeypatch):
+  with backend.use(stand_ins.install(monkeypatch, kind)):
+    check(150, mask, block_size=None)
+
+
+@each_stand_in
+def test_attention_on_split_rows_with_fewer_key_heads_than_shards(kind, monkeypatch):
+  target = stand_ins.install(monkeypatch, kind)
+  with set_mesh('auto', {'context': 2, 'tensor': 4}), backend.use(target):
+    check(150, {'window': 100}, block_size=None)
+
+
+@each_stand_in
+@pytest.mark.parametrize(
+  ('dispatch', 'mesh', 'generation'),
+  [
+    (Ring3DDispatch(buffer_factor=1), {'fsdp': 2, 'expert': 2}, mosaic_gpu.HOPPER),
+    (AllToAllDispatch(row_tile=32), {'expert': 2, 'tensor': 2}, mosaic_gpu.HOPPER),
+    (RingDispatch(), {'fsdp': 2}, mosaic_gpu.BLACKWELL),
+  ],
+)
+def test_every_dispatch_despite_unwritten_rows(kind, dispatch, mesh, generation, monkeypatch):
+  target = stand_ins.install(monkeypatch, kind, generation)
+  with jax.set_mesh(mesh_of(mesh)), backend.use(target), paths.observe_uses() as uses:
+    assert_matches_formula(PROBLEM, PROBLEM.step(dispatch))
+    assert [use.path(target).is_tuned for use in uses] == [True]

@@ -1,0 +1,86 @@
+"""GPUs as topologies, as far as that needs no compiler."""
+
+import jax
+import pytest
+
+from paxml_moe import host
+from paxml_moe.compilation import estimate, replica_groups
+from paxml_moe.compilation.estimate import Transfer
+from paxml_moe.compilation.hlo_text import Module
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.errors import UserError
+from paxml_moe.experiments.families.qwen3 import Qwen3Moe30BH100
+from paxml_moe.experiments.quickstart import Quickstart
+from paxml_moe.hardware import topologies
+from paxml_moe.planning.search import candidates
+from tests.launcher.conftest import launch  # noqa: F401
+
+
+@pytest.mark.parametrize('name', ['h100-12', 'h100-0', 'h100', 'b200-800000', 'H100-8'])
+def test_a_count_that_is_no_whole_nodes_is_refused(name):
+  with pytest.raises(UserError, match='whole nodes|Did you mean h100'):
+    topologies.find(name)
+
+
+def test_quickstart_computes_in_bfloat16_on_a_gpu_only(monkeypatch):
+  def dtype(**settings):
+    return Job.create(Quickstart, Overrides(settings)).task.model.fprop_dtype
+
+  assert (dtype(), dtype(TOPOLOGY='v5p-8'), dtype(TOPOLOGY='h100-1')) == ('float32',) * 2 + (
+    'bfloat16',
+  )
+  monkeypatch.setattr(jax, 'default_backend', lambda: 'gpu')
+  assert dtype() == 'bfloat16'
+
+
+def test_without_the_compiler_one_line_says_what_to_install(launch, monkeypatch):  # noqa: F811
+  monkeypatch.setattr(host, 'has_cuda_plugin', lambda: False)
+  flags = ['--fdl.TOPOLOGY=h100-16', '--fdl.ICI_MESH_SHAPE={fsdp: 2, expert: 8}']
+  status, _, printed = launch(*flags, '--mode=describe')
+  assert status == 0 and '90% of 79.11 GiB' in printed and '450 GB/s' in printed
+  status, _, printed = launch(*flags, '--mode=compile')
+  assert status == 1 and printed.endswith("pip install '.[cuda]'\n") and printed.count('\n') == 1
+  status, result, printed = launch(*flags, '--fdl.FPROP_DTYPE=bfloat16')
+  assert status == 0 and not result['compiled'] and 'plain tiles, because' in printed
+
+
+def test_a_nodes_gpus_share_what_it_gathers_but_not_what_they_exchange():
+  chip, whole = topologies.find('h100-16').chip, 16 * 50e9
+  gather = Transfer(whole * 15 / 16, 16, overlapped=False, nodes=2)
+  # A node lacks half of the result, and fetches it over eight adapters of 50 GB/s.
+  assert gather.bytes_between_nodes == pytest.approx(whole / 2 / 8)
+  exchange = gather._replace(is_all_to_all=True)
+  assert exchange.bytes_between_nodes == pytest.approx(whole / 2)
+  assert estimate.step_seconds(chip, 0, 0, [exchange]) == pytest.approx(8 / 0.7)
+  assert estimate.step_seconds(chip, 0, 0, [exchange._replace(nodes=1)]) == pytest.approx(
+    750 / 450 / 0.7
+  )
+
+
+def test_plan_keeps_tokens_within_a_node_and_offers_one_ring():
+  job = Job.create(Qwen3Moe30BH100, Overrides({'NUM_LAYERS': 4}))
+  found = candidates(job, 16, job.task.mesh.target.chip, fixed=['GRADIENT_ACCUMULATION_STEPS'])
+  seconds = {
+    (str(one.knobs['ICI_MESH_SHAPE']), one.layout.dispatch): one.estimated_seconds for one in found
+  }
+  within, across = "{'fsdp': 2, 'expert': 8}", "{'expert': 16}"
+  assert seconds[across, 'all_to_all'] > 1.5 * seconds[within, 'all_to_all']
+  assert {dispatch for _, dispatch in seconds} == {'ring', 'all_to_all'}
+
+
+@pytest.mark.parametrize(
+  ('groups', 'first'),
+  [
+    ('{{0,4},{1,5},{2,6},{3,7}}', [0, 4]),
+    ('[2,4]<=[8]', [0, 1, 2, 3]),
+    ('[4,2]<=[2,4]T(1,0)', [0, 4]),
+    ("mesh['a'=2,'b'=4] {'a'}", [0, 4]),
+    ("mesh['a'=2,'b'=4] {'b':(1)2}", [0, 2]),
+    ("mesh['a'=2,'b'=4] {'a','b':(2)2}", [0, 1, 4, 5]),
+    ("mesh['a'=4,'b'=2], device_ids=([2,4]T(1,0)) {'b'}", [0, 4]),
+  ],
+)
+def test_replica_groups_in_each_notation(groups, first):
+  line = f'  %sum = f32[] all-reduce(%x), replica_groups={groups}, to_apply=%add'
+  module = Module(f'ENTRY %main () -> f32[] {{\n{line}\n}}')
+  assert replica_groups.first_group(module.entry.instructions['sum']) == first
