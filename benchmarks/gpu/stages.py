@@ -19,7 +19,7 @@ SWEPT = (
   'Llama4Explicit16EZero1',
   'DeepSeekV2Lite',
 )
-# About twice the estimates in docs/gpu-benchmark.md, so that one slow stage starves no other.
+# Twice the estimates in docs/gpu-benchmark.md. A stage that hangs leaves time for the others.
 _LIMIT_SECONDS = {
   'selfcheck': 120,
   'sweep': 180,
