@@ -26,6 +26,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
 from paxml_moe.layers.block import Branch
 from paxml_moe.metrics import Max
+from paxml_moe.kernels import precision
 from paxml_moe.weights import Constant, scaled_normal
 
 _MATRIX_AXES = (None, None, *TOKEN_AXES)
@@ -150,9 +151,8 @@ class _StreamReader(Layer):
     # The norm commutes with the matmul, so no normed copy of the streams is ever made.
     if self.use_gain:
       kernel = (kernel * self.weight('gain', (width,), (None,), Constant(1))).astype(dtype)
-    project = functools.partial(
-      sharding.einsum, 'btd,md->btm', out=TOKEN_AXES, preferred_element_type=jnp.float32
-    )
+    multiply = functools.partial(sharding.einsum, 'btd,md->btm', out=TOKEN_AXES)
+    project = functools.partial(precision.product, multiply)
     projected = _total(map(project, values, jnp.split(kernel, len(values), axis=1)))
     squares = _total(jnp.square(value.astype(jnp.float32)).sum(-1) for value in values)
     normed = jnp.moveaxis(projected, -1, 0) * jax.lax.rsqrt(squares / width + self.norm_epsilon)

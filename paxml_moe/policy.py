@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from paxml_moe import platforms
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job, Overrides
@@ -40,11 +41,12 @@ class Policy:
     sampler_overrides: Mapping[str, Any] = {},
     mini: bool = False,
   ) -> None:
+    devices = platforms.start_devices()
     self._job = Job.create(experiment, Overrides.of(overrides), mini)
-    self._program = self._sampling = program = self._job.program(jax.devices())
+    self._program = self._sampling = program = self._job.program(devices)
     if sampler_overrides:
       sampling = Job.create(experiment, Overrides.of({**overrides, **sampler_overrides}), mini)
-      self._sampling = sampling.program(jax.devices())
+      self._sampling = sampling.program(devices)
     for each in dict.fromkeys([program, self._sampling]):
       each.log_kernels()
       each.prove_kernels()

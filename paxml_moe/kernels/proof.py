@@ -18,11 +18,10 @@ from paxml_moe.errors import RunError
 from paxml_moe.kernels import backend, precision
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.paths import Path, Use
-from paxml_moe.selfcheck import relative_error
 
 _log = logging.getLogger(__name__)
 # Of relative L2 error. Two sound kernels differ by a few roundings to bfloat16, of 0.002 each.
-TOLERANCE = 2e-2
+_TOLERANCES = {'overall': 0.02, 'in one row': 0.1}
 _LIBRARIES = ('jax', 'libtpu', 'tokamax')  # And all whose names start so, such as JAX's plugins.
 
 
@@ -52,8 +51,11 @@ class Trial:
       actual = jax.device_get(self.jit(self.path)(*inputs))
     except Exception as error:  # Whatever a kernel or its compiler raises, the remedy is the same.
       return f'failed ({type(error).__name__}: {str(error).strip().splitlines()[0]})'
-    worst = np.max(jax.tree.leaves(jax.tree.map(relative_error, actual, expected)))
-    return None if worst <= TOLERANCE else f'differs from the plain path by {worst:.2g}'
+    errors = list(map(_errors, jax.tree.leaves(actual), jax.tree.leaves(expected)))
+    for (where, tolerance), error in zip(_TOLERANCES.items(), np.max(errors, axis=0), strict=True):
+      if not error <= tolerance:
+        return f'differs from the plain path by {error:.2g} {where}'
+    return None
 
   def jit(self, path: Path) -> Any:
     def job(*inputs: jax.Array) -> Any:
@@ -80,6 +82,14 @@ def prove(trials: Sequence[Trial]) -> None:
       trial.record.touch()
     except OSError as error:
       _log.warning('The check passed, but will be made again next time: %s', error)
+
+
+def _errors(actual: Any, expected: Any) -> tuple[float, float]:
+  """Of the whole array, and of its worst row. A small row is measured against a typical one."""
+  actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+  errors, sizes = (np.square(x).sum(-1, dtype=np.float64) for x in (actual - expected, expected))
+  overall, worst = errors.sum() / sizes.sum(), np.max(errors / np.maximum(sizes, sizes.mean()))
+  return overall**0.5, worst**0.5
 
 
 @functools.cache

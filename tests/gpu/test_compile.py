@@ -63,7 +63,7 @@ def test_quickstart_compiles_for_one_h100_on_the_tuned_path_in_bfloat16():
   'name', ['Qwen3Next80B', slow('DeepSeekV32Sparse'), slow('Gemma4Moe26B'), slow('DeepSeekV4Flash')]
 )
 def test_the_plain_path_has_fixed_loops_and_keeps_to_bfloat16(name):
-  sizes = {'MAX_SEQ_LEN': 2048, 'GLOBAL_BATCH_SIZE': 4, 'MHC_EXPANSION_RATE': 1}
+  sizes = {'MAX_SEQ_LEN': 2048, 'GLOBAL_BATCH_SIZE': 4}
   mesh = {'TOPOLOGY': 'a100-8', 'ICI_MESH_SHAPE': {'expert': 4, 'context': 2}}
   settings = PLAIN | sizes | mesh | {'MOE_DISPATCH': 'all_to_all'}
   assert_suits_a_gpu(compile_step(program_of(name, mini=True, **settings)).hlo)

@@ -14,7 +14,9 @@ SIZES = {'MODEL_DIMS': 64, 'EXPERT_DIMS': 64, 'FPROP_DTYPE': 'bfloat16'}
 
 
 @pytest.fixture(autouse=True)
-def _fresh_cache(monkeypatch, tmp_path):
+def _small_trials_and_no_verdicts(monkeypatch, tmp_path):
+  monkeypatch.setattr('paxml_moe.kernels.attention.choice._TRIAL_LENGTH', 256)
+  monkeypatch.setattr('paxml_moe.kernels.experts.choice._TRIAL_TOKENS', 60)
   monkeypatch.setenv('PAXML_MOE_CACHE', str(tmp_path / 'cache'))
 
 
@@ -51,14 +53,26 @@ def test_a_wrong_gradient_stops_the_run_and_the_flag_that_it_names_lets_it_go_on
   target = dataclasses.replace(stand_ins.install(monkeypatch, 'formulas'), device_kind='wrong')
   monkeypatch.setattr(mosaic_gpu, 'grouped_outer_product', drops_a_row)
   argv = [f'--exp={tiny.__file__}:Tiny', f'--job_log_dir={tmp_path}/job', '--cpu_devices=1']
+  argv += ['--fdl.NUM_TRAIN_STEPS=0', '--fdl.EVAL_DATA=None']
   argv += ['--noenable_summary_writer', *(f'--fdl.{k}={v}' for k, v in SIZES.items())]
   with backend.use(target):
-    assert main(argv) == 1 and not (tmp_path / 'job/metrics.jsonl').exists()
+    assert main(argv) == 1 and not (tmp_path / 'job').exists()
     message = capsys.readouterr().err
     assert 'differs from the plain path' in message
     assert main([*argv, message.split()[-1].rstrip('.')]) == 0
   log = capsys.readouterr().out
   assert 'experts: plain tiles' in log and "attention: tokamax's flash attention" in log
+
+
+def test_one_wrong_row_among_thousands_is_a_mismatch(monkeypatch):
+  def slips(*arguments):
+    mixed, statistics = stand_ins.attention(*arguments)
+    return mixed.at[1, 100, 0].multiply(0.5), statistics
+
+  target = dataclasses.replace(stand_ins.install(monkeypatch, 'formulas'), device_kind='slips')
+  monkeypatch.setattr(mosaic_gpu, 'attention', slips)
+  with pytest.raises(RunError, match='in one row'):
+    program_on(target).prove_kernels()
 
 
 def test_a_kernel_that_crashes_is_a_mismatch_too(monkeypatch):

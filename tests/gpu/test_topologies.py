@@ -35,7 +35,7 @@ def test_quickstart_computes_in_bfloat16_on_a_gpu_only(monkeypatch):
 
 def test_without_the_compiler_one_line_says_what_to_install(launch, monkeypatch):  # noqa: F811
   monkeypatch.setattr(host, 'has_cuda_plugin', lambda: False)
-  flags = ['--fdl.TOPOLOGY=h100-16', '--fdl.ICI_MESH_SHAPE={fsdp: 2, expert: 8}']
+  flags = ['--fdl.TOPOLOGY=h100-16', '--fdl.ICI_MESH_SHAPE={fsdp: 16}', '--fdl.NUM_LAYERS=1']
   status, _, printed = launch(*flags, '--mode=describe')
   assert status == 0 and '90% of 79.11 GiB' in printed and '450 GB/s' in printed
   status, _, printed = launch(*flags, '--mode=compile')

@@ -58,7 +58,7 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
   if isinstance(chip := program.chip, Gpu):
     share = f'{chip.capacity_bytes / chip.hbm_bytes:.0%} of {format_bytes(chip.hbm_bytes)}'
     links = (chip.link_bytes_per_second / 2e9, chip.network_bytes_per_second / 2e9)
-    rows.append(('Memory share', f'{share} (XLA_PYTHON_CLIENT_MEM_FRACTION)'))
+    rows.append(('Memory share', f'{share} (XLA_CLIENT_MEM_FRACTION)'))
     rows.append(('Links', '{:g} GB/s each way within a node, and {:g} between'.format(*links)))
   for place, flag in enumerate(program.xla_flags.items()):
     rows.append(('' if place else 'XLA flags', '{}={}'.format(*flag)))
