@@ -32,10 +32,13 @@ _USE_SPARSE_CORES = {
   )
 }
 DEFAULT_EXPERT_TILES = (256, 1024, 512)
-# Dense matmuls go to cuBLAS, which spares compiling and timing dozens of Triton kernels for each.
-_ONE_GPU_FLAGS = {'xla_gpu_enable_triton_gemm': False}
-# This scheduler runs matmuls while collectives travel. That costs memory, for nothing on one GPU.
-_GPU_FLAGS = _ONE_GPU_FLAGS | {'xla_gpu_enable_latency_hiding_scheduler': True}
+_GPU_FLAGS = {
+  # Dense matmuls go to cuBLAS, which spares compiling and timing dozens of Triton kernels for each.
+  'xla_gpu_enable_triton_gemm': False,
+  # Runs matmuls while collectives travel, at a price in memory that buys nothing on one GPU.
+  'xla_gpu_enable_latency_hiding_scheduler': True,
+}
+_ONE_GPU_FLAGS = _GPU_FLAGS | {'xla_gpu_enable_latency_hiding_scheduler': False}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
