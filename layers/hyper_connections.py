@@ -24,9 +24,9 @@ from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
+from paxml_moe.kernels import precision
 from paxml_moe.layers.block import Branch
 from paxml_moe.metrics import Max
-from paxml_moe.kernels import precision
 from paxml_moe.weights import Constant, scaled_normal
 
 _MATRIX_AXES = (None, None, *TOKEN_AXES)

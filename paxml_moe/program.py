@@ -17,7 +17,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import UserError, check_choice, check_range, suggest
 from paxml_moe.hardware import chips
-from paxml_moe.kernels import backend, paths, precision, proof
+from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, proof
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.model.initialization import draw_weights
@@ -224,10 +224,12 @@ class Program:
   def lower(self, batch_fields: Collection[str] = ()) -> jax.stages.Lowered:
     """`train_step` for batches with these optional fields. It needs no devices and no compiler."""
     traced = self.train_step.trace(self.abstract_state, self.abstract_batch(batch_fields))
-    if isinstance(self.mesh, jax.sharding.Mesh):
-      return traced.lower()
-    platform = self.mesh_device.platform
-    return traced.lower(lowering_platforms=('cuda' if platform == 'gpu' else platform,))
+    device, is_real = self.mesh_device, isinstance(self.mesh, jax.sharding.Mesh)
+    platforms = None if is_real else ('cuda' if device.platform == 'gpu' else device.platform,)
+    with contextlib.ExitStack() as stack:
+      if device.platform == 'gpu' and any(path.is_tuned for path in self.kernel_paths):
+        stack.enter_context(mosaic_gpu.building_for(device.device_kind))
+      return traced.lower(lowering_platforms=platforms)
 
   @functools.cached_property
   def train_step_with_gradients(self) -> Any:

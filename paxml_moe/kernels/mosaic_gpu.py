@@ -56,6 +56,11 @@ def generation(device_kind: str) -> int:
   return int(float(_device(device_kind).compute_capability))
 
 
+def building_for(device_kind: str) -> contextlib.AbstractContextManager[Any]:
+  """tokamax traces, and Mosaic lowers, for JAX's default device and not for the mesh's."""
+  return jax.default_device(_device(device_kind))
+
+
 def attention(
   device_kind: str, query: Array, key: Array, value: Array, keys: KeyRange
 ) -> tuple[Array, Any]:
@@ -152,7 +157,7 @@ def _calling(device_kind: str, flops: float) -> Iterator[None]:
   import tokamax
 
   with (
-    jax.default_device(_device(device_kind)),  # tokamax builds its kernels for this device.
+    building_for(device_kind),
     jax.default_matmul_precision(None),
     tokamax.config.ignore_autotuning_cache(True),  # It has no packed rows, and warns at length.
     jax.named_scope(f'{FLOPS_SCOPE}{round(flops)}'),

@@ -8,7 +8,7 @@ import tempfile
 import time
 from typing import Any, NamedTuple
 
-from paxml_moe import experiment_registry, host
+from paxml_moe import experiment_registry, host, platforms
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import saved
 from paxml_moe.config.job import Job, configure
@@ -71,7 +71,15 @@ class Launch:
   def compiler_devices(self) -> list[Any]:
     """Those of the job's topology, which need not be here. Without one, those that are."""
     target = self.job.task.mesh.target
-    return target.devices() if target else self.devices
+    if target is None:
+      return self.devices
+    self.start_jax_for_compiling()
+    return target.devices()
+
+  def start_jax_for_compiling(self) -> None:
+    """So that JAX_PLATFORMS is obeyed or refused. One host of a pod cannot start its TPUs alone."""
+    if not host.has_tpu():
+      platforms.start_devices()
 
   @functools.cached_property
   def abstract_program(self) -> Program:

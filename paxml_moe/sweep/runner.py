@@ -122,8 +122,10 @@ class _Worker:
 
   def _start(self) -> concurrent.futures.ProcessPoolExecutor:
     context = multiprocessing.get_context('spawn')
+    # Once Mosaic has compiled for one generation of GPUs, it fails for a later one.
+    tasks = 1 if self._sweep.tier == 'compile' else _EXPERIMENTS_PER_WORKER
     return concurrent.futures.ProcessPoolExecutor(
-      1, context, _prepare_worker, max_tasks_per_child=_EXPERIMENTS_PER_WORKER
+      1, context, _prepare_worker, max_tasks_per_child=tasks
     )
 
 

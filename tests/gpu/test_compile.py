@@ -1,6 +1,8 @@
 """What XLA's real GPU compiler makes of our steps, and the reading of its HLO."""
 
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -80,9 +82,8 @@ def test_float32_is_not_tf32():
 
 
 @needs_tokamax
-@pytest.mark.parametrize('topology', ['h100-2', slow('a100-2'), slow('b200-2')])
-def test_latent_attention_on_split_rows_and_the_kernels_trials_compile(topology):
-  mesh = {'TOPOLOGY': topology, 'ICI_MESH_SHAPE': {'context': 2}}
+def test_latent_attention_on_split_rows_and_the_kernels_trials_compile():
+  mesh = {'TOPOLOGY': 'h100-2', 'ICI_MESH_SHAPE': {'context': 2}}
   program = program_of('DeepSeekV2Lite', **mesh, NUM_LAYERS=2)
   whole = NamedSharding(mesh_of({}, program.task.mesh.target.devices(), AxisType.Auto), jax.P())
   trials = program.kernel_trials()
@@ -90,6 +91,20 @@ def test_latent_attention_on_split_rows_and_the_kernels_trials_compile(topology)
   for trial in trials:
     inputs = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=whole) for shape in trial.shapes]
     assert 'mosaic_gpu' in trial.jit(trial.path).lower(*inputs).compile().as_text()
+
+
+@pytest.mark.slow
+@needs_tokamax
+@pytest.mark.parametrize('head_dims', [32, 256])
+@pytest.mark.parametrize('gpu', ['a100', 'h200', 'b200'])
+def test_every_generation_compiles_the_tuned_path(gpu, head_dims, tmp_path):
+  """Each in its own process: after one generation of GPUs, Mosaic fails for a later one."""
+  knobs = [f'TOPOLOGY={gpu}-1', f'DIMS_PER_HEAD={head_dims}', 'NUM_LAYERS=1', 'FFN_PATTERN=[moe]']
+  command = [sys.executable, '-m', 'paxml_moe', '--exp=Quickstart', f'--job_log_dir={tmp_path}']
+  command += ['--mode=compile', *(f'--fdl.{knob}' for knob in knobs)]
+  log = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+  assert "attention: tokamax's" in log and "experts: tokamax's" in log
+  assert_suits_a_gpu((tmp_path / 'train_step.hlo.txt').read_text())
 
 
 def test_collectives_know_the_nodes_that_they_span_and_flops_follow_the_formula():

@@ -12,6 +12,7 @@ from paxml_moe.tables import format_bytes
 def run(launch: Launch) -> dict[str, Any]:
   if (target := launch.job.task.mesh.target) is None:
     raise UserError('--mode=lower needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
+  launch.start_jax_for_compiling()
   program = launch.abstract_program
   fields = launch.batch_fields(program)
   launch.announce(program)

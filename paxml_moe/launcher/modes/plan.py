@@ -24,6 +24,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   if target is None:
     raise UserError('--mode=plan needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
   chip, topology, top = target.chip, target.name, _how_many_to_compile(launch.flags.top, target)
+  launch.start_jax_for_compiling()
   valid = candidates(job, target.num_devices, chip, fixed=launch.flags.overrides.knobs)
   ranked = [one for one in valid if one.estimated_bytes <= chip.capacity_bytes]
   _log.info(
