@@ -30,6 +30,8 @@ def product(multiply: Callable[..., Array], left: Array, right: Array) -> Array:
   """
   if _is_bfloat16_on_gpu(left.dtype):
     return _product(multiply, left, right)
+  if backend.current().name == 'cpu':  # XLA lacks some batched bfloat16 products there.
+    left, right = left.astype(jnp.float32), right.astype(jnp.float32)
   return multiply(left, right, preferred_element_type=jnp.float32)
 
 

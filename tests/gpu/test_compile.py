@@ -24,11 +24,21 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 experiments.register_all()
 
 PLAIN = {'PLAIN_KERNELS': ['attention', 'experts']}
+SLURM_EXAMPLE = {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': -1}, 'GLOBAL_BATCH_SIZE': 64}
 
 
 def program_of(name, mini=False, **settings):
   job = Job.create(experiment_registry.get(name), Overrides(settings), mini)
   return job.program(job.task.mesh.target.devices())
+
+
+def compiled(program):
+  """With `-rP`, pytest shows the figures that the manual gives."""
+  step = compile_step(program)
+  work, model = Work.of(step.hlo, program), program.flops_per_step / program.mesh.size
+  sizes = program.state_bytes_per_device, step.peak_bytes, work.bytes_sent, work.bytes_between_nodes
+  print(*(f'{size / GIB:.2f}' for size in sizes), f'{work.flops.executed / model:.2f}')
+  return step
 
 
 def scope_of(instruction):
@@ -130,9 +140,28 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
 ):
   alone = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'PERCORE_BATCH_SIZE': 2, 'NUM_LAYERS': 2}
   program = program_of('Qwen3Moe30B', **alone, **settings)
-  step = compile_step(program)
+  step = compiled(program)
   assert step.peak_bytes <= most_gib * GIB
   assert 4 / 3 - 0.1 < hlo_flops.count(step.hlo).executed / program.flops_per_step <= most_flops
+  assert_suits_a_gpu(step.hlo)
+
+
+@pytest.mark.slow
+@needs_tokamax
+@pytest.mark.parametrize(
+  ('name', 'settings'),
+  [
+    ('Qwen3Moe30BH100', {}),
+    ('Mixtral8x7B', {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': 4, 'expert': 8}}),
+    ('Qwen35Dense', {'TOPOLOGY': 'h100-8'}),
+    ('DeepSeekV2Lite', SLURM_EXAMPLE),
+  ],
+)
+def test_whole_models_compile_on_the_tuned_path_and_fit(name, settings):
+  program = program_of(name, **settings)
+  assert all(path.is_tuned for path in program.kernel_paths if path.kernel != 'delta rule')
+  step = compiled(program)
+  assert step.fits
   assert_suits_a_gpu(step.hlo)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.errors import UserError
+from paxml_moe.kernels import backend
 from paxml_moe.layers.gated_delta_net import GatedDeltaNet
 from paxml_moe.sharding.axes import keep_whole
 from tests.layers import harness
@@ -65,9 +66,12 @@ ours = harness.with_gradients(apply)
 expected = harness.with_gradients(by_recurrence)
 
 
-def test_result_and_gradients_follow_the_recurrence():
+@pytest.mark.parametrize('name', ['cpu', 'gpu'])
+def test_result_and_gradients_follow_the_recurrence(name):
   arguments = slowly_forgetting_weights(), X, CTX
-  harness.assert_close(ours(*arguments), expected(*arguments))
+  with backend.use(backend.Backend(name)):
+    got = ours(*arguments)
+  harness.assert_close(got, expected(*arguments))
 
 
 def test_a_mix_of_strong_and_weak_decays_loses_no_precision():
