@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import time
+from typing import Any
 from collections.abc import Collection
 
 import jax
@@ -93,5 +94,5 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
       peak += program.state_bytes_per_device
     return CompiledStep(None, peak, capacity, time.perf_counter() - started, str(error))
   seconds = time.perf_counter() - started
-  peak = compiled.memory_analysis().peak_memory_in_bytes
-  return CompiledStep(compiled.as_text(), peak, capacity, seconds)
+  memory: Any = compiled.memory_analysis()
+  return CompiledStep(compiled.as_text(), memory.peak_memory_in_bytes, capacity, seconds)

@@ -52,9 +52,9 @@ class Trial:
     except Exception as error:  # Whatever a kernel or its compiler raises, the remedy is the same.
       return f'failed ({type(error).__name__}: {str(error).strip().splitlines()[0]})'
     errors = list(map(_errors, jax.tree.leaves(actual), jax.tree.leaves(expected)))
-    for (where, tolerance), error in zip(_TOLERANCES.items(), np.max(errors, axis=0), strict=True):
-      if not error <= tolerance:
-        return f'differs from the plain path by {error:.2g} {where}'
+    for (where, tolerance), worst in zip(_TOLERANCES.items(), np.max(errors, axis=0), strict=True):
+      if not worst <= tolerance:
+        return f'differs from the plain path by {worst:.2g} {where}'
     return None
 
   def jit(self, path: Path) -> Any:

@@ -61,7 +61,8 @@ class SortedDispatch(Dispatch):
     self, x: jax.Array, routing: Routing, experts: ExpertBank
   ) -> tuple[jax.Array, jax.Array, jax.Array]:
     tiles = (self.row_tile, self.tpu_inner_tile, self.tpu_column_tile)
-    use = ExpertsUse(x.dtype.name, *experts.gate.shape[1:], *tiles, self._three_d, self.token_dtype)
+    _, width, hidden = experts.gate.shape
+    use = ExpertsUse(x.dtype.name, width, hidden, *tiles, self._three_d, self.token_dtype)
     kernels = paths.take(use).code
     expert_axes = sharding.mesh_axes('experts')
     peers = tuple(dict.fromkeys(sum(split_by((*TOKEN_AXES, 'experts')), ())))

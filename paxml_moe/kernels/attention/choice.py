@@ -50,7 +50,7 @@ class AttentionUse(Use):
     first = _TRIAL_LENGTH * (target.name == 'gpu' and sharding.num_shards('length') > 1)
     length = first + _TRIAL_LENGTH
     edges = np.array([[0.1, 0.7], [0.55, 0.97]]) * length
-    groups = 1 + np.sum(np.arange(length) > edges[..., None], axis=1, dtype=np.int32)
+    groups = np.asarray(1 + np.sum(np.arange(length) > edges[..., None], axis=1), np.int32)
     window = self.window and min(self.window, _TRIAL_LENGTH // 3)
 
     def job(code: Callable[..., jax.Array], *arrays: jax.Array) -> Any:

@@ -61,13 +61,16 @@ def _attend(device_kind: str, inputs: Any, keys: KeyRange) -> Array:
 
 @jax.jit(static_argnums=0, inline=True)  # Layers alike are traced once.
 def _forward(device_kind: str, inputs: Any, keys: KeyRange) -> tuple[Array, Any]:
-  outputs = checkpoint_name(mosaic_gpu.attention(device_kind, *inputs, keys), 'attention_context')
+  query, key, value = inputs
+  outputs = mosaic_gpu.attention(device_kind, query, key, value, keys)
+  outputs = checkpoint_name(outputs, 'attention_context')
   return outputs[0], (inputs, keys, outputs)
 
 
 @jax.jit(static_argnums=0, inline=True)
 def _backward(device_kind: str, saved: Any, grad: Array) -> tuple[Any, None]:
-  return mosaic_gpu.attention_gradients(device_kind, *saved, grad), None
+  inputs, keys, outputs = saved
+  return mosaic_gpu.attention_gradients(device_kind, inputs, keys, outputs, grad), None
 
 
 _attend.defvjp(_forward, _backward)

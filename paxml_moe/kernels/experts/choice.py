@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe import sharding
@@ -63,7 +64,7 @@ class ExpertsUse(Use):
       *inputs, grad = (x.astype(self.dtype) for x in arrays)
       quantizer = Quantizer.for_tokens(self.token_dtype)
       ring = Ring(kernels, self.width, kernels.needs_3d, token_quantizer=quantizer)
-      plan = kernels.plan(ids, 4, ids.size)
+      plan = kernels.plan(jnp.asarray(ids), 4, ids.size)
 
       def run(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
         rows = ring.spread(layout.convert(x, ring.width, ring.three_d), plan)
@@ -89,8 +90,8 @@ class ExpertsUse(Use):
     if obstacle := gpu.obstacle(target.device_kind, self.dtype, (self.width, self._local_hidden)):
       return self._plain(ragged, obstacle)
     kernels = gpu.MosaicKernels(self.row_tile or _PLAIN_ROW_TILE, ragged, target.device_kind)
-    notes = ("the weights' gradient takes plain tiles, as only Hopper GPUs have its kernel",)
-    notes = () if kernels.has_outer_product else notes
+    note = "the weights' gradient takes plain tiles, as only Hopper GPUs have its kernel"
+    notes = () if kernels.has_outer_product else (note,)
     return _path("tokamax's grouped matmul", kernels, is_tuned=True, notes=notes)
 
   def _on_tpu(self, target: Backend, ragged: bool) -> Path:
