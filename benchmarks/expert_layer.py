@@ -5,7 +5,7 @@ python -m benchmarks.expert_layer [--experts 32] [--tokens 2048]
 
 import argparse
 
-from paxml_moe import host  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax

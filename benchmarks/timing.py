@@ -29,7 +29,7 @@ class TrainingStep:
     job = Job.create(experiment, Overrides.of(settings))
     self.program = job.program(jax.devices())
     self._state = self.program.new_state(self.program.initial_weights())
-    self._batches = job.train_input.open(self.program.blueprint.limits)
+    self._batches = job.train_input.open(self.program.limits)
 
   def __call__(self) -> float:
     batch = self.program.put_batch(next(self._batches), self.program.batch_size)

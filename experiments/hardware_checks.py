@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paxml_moe import selfcheck
+from paxml_moe.kernels import selfcheck
 
 
 @selfcheck.register

@@ -11,6 +11,7 @@ from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.experts import Experts
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.layers.moe.router import Router
+from paxml_moe.templates import with_additions
 
 DISPATCHES = {
   'dense': dispatch.DenseDispatch,
@@ -29,6 +30,8 @@ class MoeTransformer(DenseTransformer):
   SHARED_EXPERTS: Count = 0  # Experts that every token visits, as one MLP of that many widths.
   RENORMALIZE_ROUTES: bool = True  # Makes the weights of a token's experts sum to 1.
   BALANCE_LOSS_WEIGHT: Amount = 0.01  # Of the loss that evens the experts' loads.
+  BALANCE_SCOPE: Literal['row', 'batch'] = 'row'  # Over what that loss counts the loads.
+  ROUTER_JITTER: Amount = 0.0  # In training, the router's input is scaled by 1 ± up to this.
   ROUTER_Z_LOSS_WEIGHT: Amount = 0.0  # Of the loss that keeps the router's logits small.
 
   # How tokens reach their experts. All give the same result.
@@ -55,16 +58,17 @@ class MoeTransformer(DenseTransformer):
     return self.moe(layer) if self.is_moe(layer) else super().ffn(layer)
 
   def moe(self, layer: int) -> Config:
-    return fdl.Config(
+    mixture = fdl.Config(
       MixtureOfExperts,
       router_tpl=self.router(layer),
       experts_tpl=self.experts(),
       dispatch_tpl=self.dispatch(),
       shared_tpl=self.shared_expert() if self.SHARED_EXPERTS else None,
     )
+    return with_additions(mixture, router_jitter=self.ROUTER_JITTER)
 
   def router(self, layer: int) -> Config:
-    return fdl.Config(
+    router = fdl.Config(
       Router,
       num_experts=self.NUM_EXPERTS,
       top_k=self.EXPERTS_PER_TOKEN,
@@ -73,6 +77,9 @@ class MoeTransformer(DenseTransformer):
       z_loss_weight=self.ROUTER_Z_LOSS_WEIGHT,
       init_std=self.INIT_STD,
     )
+    if self.BALANCE_LOSS_WEIGHT:
+      with_additions(router, balance_scope=self.BALANCE_SCOPE)
+    return router
 
   def experts(self) -> Config:
     return fdl.Config(

@@ -69,6 +69,6 @@ class _Scored(base.IndexedCorpus):
     return len(self._documents)
 
   def example(self, index: int) -> records.Example:
-    ids = self._documents.example(index).input_ids
-    ones = np.ones(len(ids), np.float32)
-    return records.Example(ids, advantages=ones * (index % 4 - 0.5), logprobs=ones * self._logprob)
+    example = self._documents.example(index)
+    ones = np.ones(len(example.input_ids), np.float32)
+    return example._replace(advantages=ones * (index % 4 - 0.5), logprobs=ones * self._logprob)

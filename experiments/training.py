@@ -14,6 +14,7 @@ from paxml_moe.hardware import topologies
 from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
 from paxml_moe.tasks.language_model import LanguageModelTask
+from paxml_moe.templates import with_additions
 from paxml_moe.training import optimizers, schedules
 from paxml_moe.training.learner import Learner
 
@@ -24,20 +25,22 @@ class LanguageModelExperiment(BaseExperiment):
   """Trains the language model that a subclass's `model()` gives."""
 
   NUM_TRAIN_STEPS: Count = 10_000  # Optimizer steps. The schedule ends here.
-  SEED: Count = 0  # Of the first weights, the order of the data, and sampling.
+  SEED: Count = 0  # Of the first weights, the order of the data, noise and sampling.
   SAVE_INTERVAL_STEPS: Size = 1000  # Between checkpoints. The last step is saved too.
   SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None is all.
-  SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Checkpoints at multiples of this stay for good.
+  SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Multiples of this are saved for good.
   EVAL_INTERVAL_STEPS: Size = 1000  # Between evaluations. The last step is evaluated too.
   INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
+  INIT_ALLOW_MISSING: list[str] | str = []  # Globs: weights that those may lack, which are drawn.
+  INIT_ALLOW_UNUSED: list[str] | str = []  # Globs: weights among those that the model may lack.
 
   OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The update rule.
   LEARNING_RATE: Amount = 3e-4  # The schedule's peak.
   LR_SCHEDULE: Literal['cosine', 'wsd', 'constant'] = 'cosine'  # wsd is warmup-stable-decay.
-  WEIGHT_DECAY: Amount = 0.1  # Decoupled, on matrices only.
+  WEIGHT_DECAY: Amount = 0.1  # Decoupled, on matrices only, and on no bias.
   CLIP_NORM: Amount | None = 1.0  # The largest global norm of the gradient. None does not clip.
   MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # How AdamW and Muon store moments.
-  FROZEN_WEIGHTS: list[str] | str = []  # Globs over the paths of weights that do not change.
+  FROZEN_WEIGHTS: list[str] | str = []  # Globs over the names of weights that do not change.
 
   PERCORE_BATCH_SIZE: Amount = 1  # Rows for each JAX device. Unused if GLOBAL_BATCH_SIZE is set.
   GLOBAL_BATCH_SIZE: Size | None = None  # Rows in each optimizer step.
@@ -169,7 +172,15 @@ class LanguageModelExperiment(BaseExperiment):
     return topologies.find(self.TOPOLOGY).chip.platform
 
   def initial_weights(self) -> fdl.Config[Any] | None:
-    return None if self.INIT_FROM is None else fdl.Config(CheckpointWeights, path=self.INIT_FROM)
+    if self.INIT_FROM is None:
+      return None
+    return self.with_allowances(fdl.Config(CheckpointWeights, path=self.INIT_FROM))
+
+  def with_allowances(self, weights: fdl.Config[Any]) -> fdl.Config[Any]:
+    """Tells a source of initial weights what it may lack or leave."""
+    missing, unused = _as_list(self.INIT_ALLOW_MISSING), _as_list(self.INIT_ALLOW_UNUSED)
+    seed = self.SEED if missing else 0
+    return with_additions(weights, allow_missing=missing, allow_unused=unused, seed=seed)
 
   def learner(self) -> fdl.Config[Learner]:
     return fdl.Config(

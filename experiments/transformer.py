@@ -1,6 +1,6 @@
 """The knobs and templates that all families share. A family overrides the methods that differ."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import fiddle as fdl
 
@@ -16,8 +16,9 @@ from paxml_moe.layers.embedding import Embedding, Head
 from paxml_moe.layers.feed_forward import GatedMlp
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
-from paxml_moe.layers.stack import Stack, fold_into_stages
+from paxml_moe.layers.stack import MAX_LAYERS, Stack, fold_into_stages
 from paxml_moe.layers.transformer import TransformerLm
+from paxml_moe.templates import with_additions
 
 Config: TypeAlias = fdl.Config[Any]
 
@@ -31,7 +32,7 @@ class DenseTransformer(LanguageModelExperiment):
 
   attention_kinds: tuple[str, ...] = ('full', 'sliding')  # What ATTENTION_PATTERN may hold.
 
-  NUM_LAYERS: Size = 4  # Blocks in the stack. It may end inside a period.
+  NUM_LAYERS: Annotated[int, 1, MAX_LAYERS] = 4  # Blocks. The stack may end inside a period.
   MODEL_DIMS: Size = 512  # The width of the residual stream.
   HIDDEN_DIMS: Size = 2048  # The width of a dense MLP.
   NUM_HEADS: Size = 8  # Query heads.
@@ -45,6 +46,7 @@ class DenseTransformer(LanguageModelExperiment):
   ROPE_THETA: Amount = 10_000.0  # The base of RoPE's wavelengths.
   ROPE_SCALING: dict[str, Any] | None = None  # As `rope_scaling` in a Hugging Face config.
   INIT_STD: Amount | None = None  # Of every first matrix. None is 1 / sqrt(fan-in).
+  DROPOUT: Amount = 0.0  # In training, the share of each sub-layer's output that is zeroed.
   MHC_EXPANSION_RATE: Size = 1  # Residual streams. Above 1, hyper-connections mix them.
   MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How the streams' mixing matrix is made.
 
@@ -104,7 +106,7 @@ class DenseTransformer(LanguageModelExperiment):
     return fdl.Config(Head, tied=self.TIE_EMBEDDINGS, init_std=self.INIT_STD)
 
   def block(self, layer: int) -> Config:
-    return fdl.Config(
+    block = fdl.Config(
       Block,
       mixer_tpl=self.mixer(layer),
       ffn_tpl=self.ffn(layer),
@@ -112,6 +114,7 @@ class DenseTransformer(LanguageModelExperiment):
       ffn_norm_tpl=self.norm(),
       residual_tpl=self.hyper_connection() if self.MHC_EXPANSION_RATE > 1 else fdl.Config(Residual),
     )
+    return with_additions(block, branch_dropout=self.DROPOUT)
 
   def hyper_connection(self) -> Config:
     mixing = fdl.Config(mhc.MIXINGS[self.MHC_MIXING])

@@ -10,7 +10,9 @@ from jax.ad_checkpoint import checkpoint_name
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.context import HIDDEN_AXES
+from paxml_moe.layers.dropout import Dropout
 from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.templates import added_field
 
 Branch = Callable[[jax.Array], jax.Array]
 
@@ -37,6 +39,7 @@ class Block(Layer):
   ffn_post_norm_tpl: Template | None = None
   residual_tpl: Template = template(Residual)
   output_tpl: Template | None = None
+  branch_dropout: float = added_field(default=0.0, in_identity=False)  # On each branch's result.
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
@@ -58,6 +61,8 @@ class Block(Layer):
       y = self.apply_child(f'{name}_norm', norm_tpl, x, ctx)
       y = checkpoint_name(self.apply_child(name, tpl, y, ctx), f'{name}_output')
       y = self.apply_child(f'{name}_post_norm', post_norm_tpl, y, ctx)
+      if self.branch_dropout:
+        y = self.child(f'{name}_dropout', Dropout(self.branch_dropout, parent=None))(y, ctx)
       return sharding.constrain(y.astype(x.dtype), HIDDEN_AXES)
 
     return branch

@@ -8,6 +8,7 @@ from paxml_moe.base_layer import Layer
 from paxml_moe.kernels import vocabulary
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.sharding import Stored
+from paxml_moe.templates import run_setting
 from paxml_moe.weights import Normal, scaled_normal
 
 _TABLE_AXES = ('vocab', 'embed')
@@ -19,7 +20,7 @@ class Embedding(Layer):
   vocab_size: int
   model_dims: int
   scale: float = 1.0
-  init_std: float = 0.02
+  init_std: float = run_setting(default=0.02)
 
   @nn.compact
   def __call__(self, ids: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, Stored]:
@@ -34,8 +35,9 @@ class Head(Layer):
   tied: bool = False
   logit_scale: float = 1.0
   logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
-  init_std: float | None = None
-  max_logits: int = 2**25  # How many a device holds at once while it computes the loss.
+  init_std: float | None = run_setting(default=None)
+  # How many a device holds at once while it computes the loss.
+  max_logits: int = run_setting(default=2**25)
 
   @nn.compact
   def __call__(self, x: jax.Array, embedding: Stored) -> Readout:

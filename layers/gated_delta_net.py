@@ -16,6 +16,7 @@ from paxml_moe.kernels.delta_rule import FORGET, STATE_AXES, delta_rule
 from paxml_moe.layers.activations import ACTIVATIONS
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.templates import run_setting
 from paxml_moe.weights import scaled_normal
 
 
@@ -38,7 +39,7 @@ class GatedDeltaNet(Layer):
   key_dims: int
   value_dims: int
   conv_width: int
-  chunk_size: int = 64
+  chunk_size: int = run_setting(default=64)
   activation: str = 'silu'
   output_norm_tpl: Template | None = template(RmsNorm)
   linear_tpl: Template = template(Linear)

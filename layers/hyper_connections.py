@@ -27,6 +27,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.kernels import precision
 from paxml_moe.layers.block import Branch
 from paxml_moe.metrics import Max
+from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
 _MATRIX_AXES = (None, None, *TOKEN_AXES)
@@ -135,8 +136,8 @@ class _StreamReader(Layer):
   use_gain: bool = True
   norm_epsilon: float = 1e-6
   epsilon: float = 1e-6
-  scale_init: float = 0.01
-  init_std: float | None = None
+  scale_init: float = run_setting(default=0.01)
+  init_std: float | None = run_setting(default=None)
 
   @nn.nowrap
   def _logits(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> list[jax.Array]:
@@ -199,7 +200,7 @@ class WeightedStreams(_StreamReader):
   """Ends the streams by reading them as a sub-layer does, with weights of its own."""
 
   use_gain: bool = False
-  scale_init: float = 1.0
+  scale_init: float = run_setting(default=1.0)
 
   @nn.compact
   def __call__(self, streams: Streams, ctx: Context) -> jax.Array:

@@ -10,6 +10,7 @@ from paxml_moe.base_layer import Layer
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import dense
 from paxml_moe.sharding import Axes
+from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
 
@@ -17,7 +18,7 @@ class Linear(Layer):
   """Projects x [B, T, *inputs] to [B, T, *shape], in x's dtype. The caller gives the sizes."""
 
   use_bias: bool = False
-  init_std: float | None = None  # None is 1 / sqrt(fan-in).
+  init_std: float | None = run_setting(default=None)  # None is 1 / sqrt(fan-in).
 
   @nn.compact
   def __call__(
@@ -41,7 +42,7 @@ class Projection(Layer):
   """A change of width: x [B, T, D] to [B, T, output_dims]."""
 
   output_dims: int
-  init_std: float | None = None
+  init_std: float | None = run_setting(default=None)
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:

@@ -7,14 +7,17 @@ from typing import Any
 import fiddle as fdl
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from flax.core import unfreeze
 
-from paxml_moe import base_layer
 from paxml_moe.base_layer import Context, Layer, Template
-from paxml_moe.errors import check_choice
+from paxml_moe.base_layer.variables import COLLECTIONS, LAYER_OUTPUTS, PARAMS, RANDOM, Stacked
+from paxml_moe.errors import check_choice, check_range
 from paxml_moe.kernels import backend
+from paxml_moe.templates import run_setting
 
+MAX_LAYERS = 2048
 _policies = jax.checkpoint_policies
 
 # What each block keeps for the backward pass, beside its input. The rest is computed again.
@@ -42,18 +45,26 @@ class Repeat(Layer):
     self, x: Any, ctx: Context, first_layer: int, scan: bool, checkpoint_policy: str
   ) -> Any:
     names = [f'block_{index}' for index in range(len(self.block_tpls))]
-    mutable = [name for name in base_layer.COLLECTIONS if self.is_mutable_collection(name)]
-    initializing = base_layer.PARAMS in mutable
+    mutable = [name for name in COLLECTIONS if self.is_mutable_collection(name)]
+    initializing = PARAMS in mutable
     policy = CHECKPOINT_POLICIES[checkpoint_policy] if ctx.training else None
     # Remat fences its inputs, so that XLA cannot reuse the forward pass. A loop does that as well,
     # and a GPU would copy a block's float32 weights to bring them to the fence.
     fenced = not (scan and self.times > 1 and backend.current().name == 'gpu')
     remat = functools.partial(jax.checkpoint, prevent_cse=fenced or (True, False, False))
 
+    keys = {PARAMS: self.make_rng(PARAMS)} if initializing else {}
+    keys |= {RANDOM: self._next_key()} if self.has_rng(RANDOM) else {}
+    layers = first_layer + np.arange(self.times * len(names), dtype=np.int32).reshape(
+      -1, len(names)
+    )
+
     def as_function(name: str, tpl: Template) -> Callable[..., tuple[Any, Any]]:
-      def run_block(x: Any, variables: Any, key: jax.Array | None) -> tuple[Any, Any]:
-        rngs = {} if key is None else {base_layer.PARAMS: key}
-        return _Slot(name, tpl, parent=None).apply(variables, x, ctx, rngs=rngs, mutable=mutable)
+      slot = _Slot(name, tpl, self.is_frozen(), parent=None)
+
+      def run_block(x: Any, variables: Any, layer: jax.Array) -> tuple[Any, Any]:
+        rngs = {stream: jax.random.fold_in(key, layer) for stream, key in keys.items()}
+        return slot.apply(variables, x, ctx, rngs=rngs, mutable=mutable)
 
       return run_block if policy is None else remat(run_block, policy=policy)
 
@@ -61,17 +72,12 @@ class Repeat(Layer):
 
     def run_period(x: Any, inputs: list[tuple[Any, Any]]) -> tuple[Any, list[Any]]:
       outputs = []
-      for block, (variables, key) in zip(blocks, inputs, strict=True):
-        x, written = block(x, variables, key)
+      for block, (variables, layer) in zip(blocks, inputs, strict=True):
+        x, written = block(x, variables, layer)
         outputs.append(written)
       return x, outputs
 
-    def keys() -> jax.Array | None:
-      return (
-        jax.random.split(self.make_rng(base_layer.PARAMS), self.times) if initializing else None
-      )
-
-    inputs = [(self._variables_of(name), keys()) for name in names]
+    inputs = [(self._variables_of(name), layers[:, index]) for index, name in enumerate(names)]
     loop = jax.lax.scan if scan or initializing else _unrolled
     x, outputs = loop(run_period, x, inputs, self.times)
 
@@ -79,15 +85,14 @@ class Repeat(Layer):
       for collection, tree in written.items():
         if name in tree:
           self.put_variable(collection, name, tree[name])
-      layers = tuple(first_layer + index + len(names) * step for step in range(self.times))
-      self.record(f'_{name}', base_layer.Stacked(name, layers))
+      self.record(f'_{name}', Stacked(name, tuple(layers[:, index].tolist())))
     return x
 
   @nn.nowrap
   def _variables_of(self, name: str) -> dict[str, Any]:
     return {
       collection: {name: unfreeze(self.get_variable(collection, name))}
-      for collection in base_layer.COLLECTIONS
+      for collection in COLLECTIONS
       if self.has_variable(collection, name)
     }
 
@@ -96,8 +101,8 @@ class Stack(Layer):
   """All the blocks of a model."""
 
   stage_tpls: Sequence[Template]
-  scan: bool = True
-  checkpoint_policy: str = 'save_nothing'
+  scan: bool = run_setting(default=True)
+  checkpoint_policy: str = run_setting(default='save_nothing')
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
@@ -105,8 +110,9 @@ class Stack(Layer):
     first_layer = 0
     for index, tpl in enumerate(self.stage_tpls):
       stage = self.child(f'stage_{index}', tpl)
-      x = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy)
-      first_layer += stage.times * len(stage.block_tpls)
+      end = first_layer + stage.times * len(stage.block_tpls)
+      check_range('The number of layers', end, at_most=MAX_LAYERS)
+      x, first_layer = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy), end
     return x
 
 
@@ -117,7 +123,7 @@ def fold_into_stages(blocks: Sequence[Template]) -> list[fdl.Config[Repeat]]:
     kinds.append(next((kind for kind in set(kinds) if blocks[kind] == block), len(kinds)))
 
   def cost(plan: list[tuple[int, int, int]]) -> tuple[int, int, int]:
-    # Weights are named for their stages, so these tie-breaks are part of the checkpoint format.
+    # Weights are stored by their stages, so these tie-breaks are part of the checkpoint format.
     (_, first_period, first_times), *_ = plan
     return sum(period for _, period, _ in plan), len(plan), -first_period * first_times
 
@@ -142,10 +148,18 @@ class _Slot(Layer):
 
   block_name: str
   block_tpl: Template
+  frozen: bool  # It has no parent to ask.
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
-    return self.apply_child(self.block_name, self.block_tpl, x, ctx)
+    y = self.apply_child(self.block_name, self.block_tpl, x, ctx)
+    if self.is_mutable_collection(LAYER_OUTPUTS) and not self.is_mutable_collection(PARAMS):
+      self.put_variable(LAYER_OUTPUTS, self.block_name, {'output': y})
+    return y
+
+  @nn.nowrap
+  def is_frozen(self) -> bool:
+    return self.frozen
 
 
 def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:

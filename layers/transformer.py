@@ -8,6 +8,7 @@ from paxml_moe.errors import check_choice
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.layers.embedding import Head
 from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.templates import run_setting
 
 
 class TransformerLm(Layer):
@@ -24,7 +25,7 @@ class TransformerLm(Layer):
   # Into and out of what the blocks' residual carries, where that is not just [B, T, D].
   expand_tpl: Template | None = None
   reduce_tpl: Template | None = None
-  fprop_dtype: str = 'bfloat16'
+  fprop_dtype: str = run_setting(default='bfloat16')
 
   @nn.compact
   def __call__(self, ctx: Context) -> Readout:

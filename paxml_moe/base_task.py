@@ -1,6 +1,7 @@
 """A task: a model, what it is to learn, and how it is trained, spread and sampled."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 from flax import linen as nn
@@ -9,9 +10,15 @@ from paxml_moe.data.batch import Batch
 from paxml_moe.errors import check_range
 from paxml_moe.metrics import Statistic
 from paxml_moe.model.initialization import WeightSource
+from paxml_moe.model.prediction import Prediction
 from paxml_moe.sharding.mesh import MeshLayout
 from paxml_moe.templates import added_field
 from paxml_moe.training.learner import Learner
+
+__all__ = [
+  *('BaseTask', 'Decode', 'FrozenModel', 'Train', 'XlaFlags'),
+  *('Batch', 'Prediction', 'Readout', 'WeightSource'),
+]
 
 XlaFlags = dict[str, bool | int | float | str | None]
 
@@ -22,10 +29,10 @@ class Train:
 
   Attributes:
     accumulation_steps: Into how many microbatches a batch is split.
-    seed: Of the first weights.
+    seed: Of the first weights, and of the layers' noise.
     initial_weights: Where a new run takes its weights from. None draws them.
     save_max_to_keep: How many of the newest checkpoints stay. None is all.
-    save_keep_interval_steps: Checkpoints at multiples of this are milestones, and stay for good.
+    save_keep_interval_steps: Multiples of this are milestones, which are saved and stay for good.
     summary_interval_steps: Between writes of the per-layer statistics.
     max_skipped_steps: The run stops after this many steps in a row that were not finite.
     xla_flags: Compiler options for the step, over the chip's defaults. None removes one of those.
@@ -58,6 +65,9 @@ class Train:
     ):
       check_range(name, getattr(self, name), at_least=1)
 
+  def is_milestone(self, step: int) -> bool:
+    return self.save_keep_interval_steps is not None and step % self.save_keep_interval_steps == 0
+
 
 @dataclasses.dataclass(frozen=True)
 class Decode:
@@ -82,19 +92,38 @@ class Decode:
   sample_prompt: str | None = None
 
   def __post_init__(self) -> None:
-    check_range('MAX_DECODE_STEPS', self.max_steps, at_least=1)
+    check_range('MAX_DECODE_STEPS', self.max_steps, at_least=1, at_most=2**20)
     check_range('TEMPERATURE', self.temperature, at_least=0)
     check_range('TOP_K', self.top_k, at_least=1)
     check_range('TOP_P', self.top_p, above=0, at_most=1)
 
 
 @dataclasses.dataclass(frozen=True)
+class FrozenModel:
+  """A model that a task only reads, such as a teacher. A run saves its weights with its own.
+
+  Attributes:
+    model: As a task's own.
+    weights: Where a new run takes them from. None draws them, as it would the task's own.
+  """
+
+  model: nn.Module
+  weights: WeightSource | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class BaseTask:
   """Subclasses say what each target costs. The trainer does the rest, alike for all.
+
+  Write `token_losses` if the labels' log-probabilities are enough, and else `target_losses`. Either
+  may be given a part of the batch, so a row's losses must not depend on other rows.
 
   Attributes:
     model: `model(ctx)` gives a `Readout`.
     plain_kernels: Those that take the plain path in place of their devices' tuned one.
+    frozen_models: By name. Their results are in `prediction.frozen`.
+    extra_fields: What every record must have for `batch.extras`: a number, or one for each token.
+    reads_layer_outputs: Keeps what each block gives, for `prediction.layer_outputs`.
   """
 
   model: nn.Module
@@ -102,6 +131,10 @@ class BaseTask:
   mesh: MeshLayout = dataclasses.field(default_factory=MeshLayout)
   decode: Decode = dataclasses.field(default_factory=Decode)
   plain_kernels: list[str] = added_field(default_factory=list)
+  frozen_models: dict[str, FrozenModel] = added_field(default_factory=dict)
+
+  extra_fields: ClassVar[tuple[str, ...]] = ()
+  reads_layer_outputs: ClassVar[bool] = False
 
   def token_losses(
     self, logprobs: jax.Array, batch: Batch
@@ -111,3 +144,17 @@ class BaseTask:
     The objective is their mean over the whole batch under `batch.weights`, plus auxiliary losses.
     """
     raise NotImplementedError
+
+  def target_losses(
+    self, prediction: Prediction, batch: Batch
+  ) -> tuple[jax.Array, dict[str, Statistic]]:
+    """As `token_losses`, from all that the model gives."""
+    return self.token_losses(prediction.logprobs, batch)
+
+  def extra_losses(self, prediction: Prediction, batch: Batch) -> dict[str, jax.Array]:
+    """Auxiliary losses [B, T] by name, weights applied. Each adds its mean over the real tokens."""
+    return {}
+
+  def loss_normalizer(self, batch: Batch) -> jax.Array | float:
+    """What the weighted sum of the losses of a whole batch is divided by."""
+    return batch.weights.sum()

@@ -16,6 +16,8 @@ class Context:
   While decoding, these are the newest T tokens of rows of S. Each row then holds one document,
   padded on the left, so all rows are at the same `offset`. `whole` describes all S places, with
   segment 0 on those that are still to come.
+
+  `step` and `token_index` are None outside training.
   """
 
   token_ids: jax.Array  # [B, T] int32
@@ -24,6 +26,8 @@ class Context:
   offset: jax.Array | None = None  # [] int32
   whole: Self | None = None
   training: bool = struct.field(pytree_node=False, default=False)
+  step: jax.Array | None = None  # [B, T] int32; the step that is being taken, from 1
+  token_index: jax.Array | None = None  # [B, T] uint32; the token's place in the whole batch
 
   @property
   def token_mask(self) -> jax.Array:

@@ -1,11 +1,21 @@
 """Statistics that merge exactly over microbatches, replicas and layers, as CLU metrics."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
 import numpy as np
 from clu import metrics
 from flax import struct
+
+from paxml_moe.errors import UserError
+
+# What the trainer itself writes to metrics.jsonl.
+_RESERVED_NAMES = frozenset({
+  *('step', 'loss', 'aux_loss', 'eval_loss', 'grad_norm', 'learning_rate', 'total_weights'),
+  *('step_seconds', 'tokens_per_second_per_device', 'tflops_per_second_per_device'),
+  *('skipped_steps', 'skipped_records', 'peak_expert_load', 'idle_experts'),
+})  # fmt: skip
 
 
 class Statistic(metrics.Metric):
@@ -58,6 +68,18 @@ class Max(Statistic):
 
   def compute(self) -> Any:
     return self.value
+
+
+def check_names(names: Iterable[str]) -> None:
+  """Raises unless each can be a metric of its own."""
+  taken = set(_RESERVED_NAMES)
+  for name in names:
+    if name in taken:
+      raise UserError(
+        f'A summary or an auxiliary loss is called {name!r}, and would replace the metric of that '
+        'name. Rename it.'
+      )
+    taken.add(name)
 
 
 def is_statistic(node: object) -> bool:

@@ -7,19 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from paxml_moe import platforms
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.data import fields, packing, records, tokenizers
 from paxml_moe.data.examples import Example
 from paxml_moe.errors import UserError
+from paxml_moe.execution import figures
 from paxml_moe.inference import scoring
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saver import Saver
-from paxml_moe.training import figures
+from paxml_moe.system import platforms
 
 __all__ = ['Example', 'Policy']
 
@@ -43,6 +43,7 @@ class Policy:
   ) -> None:
     devices = platforms.start_devices()
     self._job = Job.create(experiment, Overrides.of(overrides), mini)
+    self._job.log_warnings()
     self._program = self._sampling = program = self._job.program(devices)
     if sampler_overrides:
       sampling = Job.create(experiment, Overrides.of({**overrides, **sampler_overrides}), mini)
@@ -88,7 +89,7 @@ class Policy:
 
   def update(self, examples: Sequence[Example]) -> dict[str, Any]:
     """One optimizer step on all the examples. Returns the figures of `metrics.jsonl`."""
-    program, examples = self._program, list(map(self._checked, examples))
+    program, examples = self._program, list(map(self._with_extras, examples))
     given = frozenset(
       field
       for field, name in records.BATCH_FIELDS.items()
@@ -96,7 +97,9 @@ class Policy:
     )
     rows = self._packed(examples)
     local = [rows[row] for row in program.local_rows(program.batch_size)]
-    batch = packing.assemble(local, program.seq_len, given, program.blueprint.limits.routes)
+    batch = packing.assemble(
+      local, program.seq_len, given, program.limits.routes, program.limits.extra_fields
+    )
     self._state, report = program.train_step(self._state, program.put_batch(batch, len(rows)))
     self._skipped += not report.applied
     found = figures.of_step(jax.device_get(report), program.blueprint)[0]
@@ -106,6 +109,8 @@ class Policy:
     """Writes a checkpoint for `score`, `decode`, `export` and `INIT_FROM`."""
     job, folder = self._job, JobFolder(job_log_dir)
     model, data = model_identity(job.config.task.model), {'corpus': 'given to Policy.update'}
+    if self.tokenizer is not None:
+      data['tokenizer'] = self.tokenizer.fingerprint
     with folder.locked():
       folder.write_config(job)
       with Saver(folder, job.task.train) as saver:
@@ -129,12 +134,17 @@ class Policy:
     record = {
       name: np.asarray(value).tolist()
       for name, value in example._asdict().items()
-      if value is not None and name != 'is_running_text'
+      if value is not None and name not in ('is_running_text', 'extras')
     }
     checked = fields.tokenized_example(record, self._program.blueprint.limits, None)
     if len(checked.input_ids) > self._program.seq_len + 1:
       raise UserError(f'An example of {len(checked.input_ids)} tokens exceeds MAX_SEQ_LEN.')
-    return checked
+    return checked._replace(extras=example.extras)
+
+  def _with_extras(self, example: Example) -> Example:
+    given = {records.field_key(name): value for name, value in (example.extras or {}).items()}
+    checked = self._checked(example)
+    return checked._replace(extras=fields.extras(given, self._program.limits.extra_fields, checked))
 
   def _packed(self, examples: Sequence[Example]) -> list[list[packing.Piece]]:
     """Longest first, each into the emptiest row."""

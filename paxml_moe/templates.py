@@ -1,9 +1,10 @@
 """Templates: Fiddle configs that a layer holds for its children, and builds when it runs."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import fiddle as fdl
 
@@ -11,6 +12,10 @@ Template = Any
 """A config that builds a Linen module. A module that is already built does as well."""
 
 _TEMPLATE_SUFFIXES = ('_tpl', '_tpls')
+_ADDED, _IN_IDENTITY = 'added', 'in_identity'
+_CUSTOMARY_RUN_SETTINGS = re.compile(
+  r'\w+_init|\w*loss_weight|init_std|scan|checkpoint_policy|fprop_dtype|dispatch_tpl'
+)
 
 
 def template(builder: Callable[..., Any], **settings: Any) -> Any:
@@ -18,13 +23,48 @@ def template(builder: Callable[..., Any], **settings: Any) -> Any:
   return dataclasses.field(default_factory=lambda: fdl.Config(builder, **settings))
 
 
-def added_field(**default: Any) -> Any:
+def run_setting(**default: Any) -> Any:
+  """A field that says how a model is run, started or steered, and not what its weights mean.
+
+  A run may resume, and a model be exported, whatever its value. `default` is as for
+  `dataclasses.field`.
+  """
+  return dataclasses.field(**default, metadata={_IN_IDENTITY: False})
+
+
+def model_setting(**default: Any) -> Any:
+  """A field that is part of the model's identity, whatever it is called."""
+  return dataclasses.field(**default, metadata={_IN_IDENTITY: True})
+
+
+def is_run_setting(config: fdl.Buildable, name: str) -> bool:
+  """As the class or the nearest of its parents declares, or else as is customary."""
+  for holder in filter(dataclasses.is_dataclass, getattr(fdl.get_callable(config), '__mro__', ())):
+    for field in dataclasses.fields(holder):
+      if field.name == name and _IN_IDENTITY in field.metadata:
+        return not field.metadata[_IN_IDENTITY]
+  return bool(_CUSTOMARY_RUN_SETTINGS.fullmatch(name))
+
+
+def added_field(*, in_identity: bool = True, **default: Any) -> Any:
   """A field that a released class gained later. `default` is as for `dataclasses.field`.
 
   It moves no positional argument. While it has its default it is left out of outlines and
-  identities, so the golden files and checkpoints from before it still hold.
+  settings, so the golden files and checkpoints from before it still hold.
   """
-  return dataclasses.field(**default, kw_only=True, metadata={'added': True})
+  metadata = {_ADDED: True, _IN_IDENTITY: in_identity}
+  return dataclasses.field(**default, kw_only=True, metadata=metadata)
+
+
+def with_additions(config: fdl.Config[Any], **values: Any) -> fdl.Config[Any]:
+  """Sets those `added_field`s that are to have other values than their defaults.
+
+  A released program may give the config a class of its own, which lacks these fields.
+  """
+  for field in dataclasses.fields(cast(Any, fdl.get_callable(config))):
+    if field.name in values and values[field.name] != _default_of(field):
+      setattr(config, field.name, values[field.name])
+  return config
 
 
 def unused_additions(config: fdl.Buildable) -> set[str]:
@@ -33,7 +73,7 @@ def unused_additions(config: fdl.Buildable) -> set[str]:
   return {
     field.name
     for field in (dataclasses.fields(builder) if dataclasses.is_dataclass(builder) else ())
-    if field.metadata.get('added') and given.get(field.name) == _default_of(field)
+    if field.metadata.get(_ADDED) and given.get(field.name) == _default_of(field)
   }
 
 

@@ -53,6 +53,7 @@ class WeightSpec:
     active_share: The share of it that one token uses.
     matrix: For a hidden matmul's weight, its input dimensions and its output dimensions.
     layers: The index in the model of each stacked layer; None for a weight outside the stack.
+    decay: Whether weight decay applies. None is for matrices only.
   """
 
   shape: tuple[int, ...]
@@ -67,6 +68,11 @@ class WeightSpec:
   active_share: float = 1.0
   matrix: tuple[tuple[int, ...], tuple[int, ...]] | None = None
   layers: tuple[int, ...] | None = None
+  decay: bool | None = None
+
+  @property
+  def decays(self) -> bool:
+    return len(self.shape) > 1 if self.decay is None else self.decay
 
   @property
   def stacked_shape(self) -> tuple[int, ...]:

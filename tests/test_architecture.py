@@ -1,19 +1,49 @@
 import ast
+import collections
+import functools
+import graphlib
 import pathlib
 import re
 
 import pytest
 
 from paxml_moe.sharding.axes import MESH_AXES
+from tests.public_interface import is_public
 
 ROOT = pathlib.Path(__file__).parents[1]
-LEVELS = ['paxml_moe', 'layers', 'tasks', 'experiments']
+FOLDERS = ['paxml_moe', 'layers', 'tasks', 'experiments']
+# Each package or module imports only from the levels before its own.
+LEVELS = [
+  'errors context',
+  'system base_experiment templates metrics',
+  'experiment_registry hardware data',
+  'sharding',
+  'weights kernels',
+  'base_layer',
+  'model layers',
+  'training',
+  'base_task',
+  'execution tasks',
+  'config inference compilation',
+  'jobs planning sweep',
+  'hf trainer report policy saved_model',
+  'launcher experiments',
+  '__main__',
+]
+# What reaches into another library, and the test that shows when that library changes.
+FENCED = {
+  ('base_layer/layer.py', 'nn.module._context'): 'test_a_template_is_built_outside_its_parent',
+  ('kernels/mosaic_gpu.py', 'tokamax._src'): 'test_quickstart_compiles_for_one_h100',
+  ('launcher/runtime.py', 'warnings.showwarning'): 'test_a_torn_entry_of_the_compilation_cache',
+  ('jobs/orbax_library.py', 'sys.unraisablehook'): 'test_a_full_disk_is_a_clear_error',
+  ('data/sources/streams.py', 'datasets.config.HF_UPDATE_DOWNLOAD_COUNTS'): 'test_no_download',
+}
 
 
+@functools.cache
 def nodes_in(folder):
-  for file in sorted((ROOT / folder).rglob('*.py')):
-    for node in ast.walk(ast.parse(file.read_text())):
-      yield file.relative_to(ROOT), node
+  files = [file.relative_to(ROOT) for file in sorted((ROOT / folder).rglob('*.py'))]
+  return [(file, node) for file in files for node in ast.walk(ast.parse((ROOT / file).read_text()))]
 
 
 def imported_by(node):
@@ -26,14 +56,67 @@ def imported_by(node):
   )
 
 
-@pytest.mark.parametrize('folder', LEVELS[:-1])
-def test_imports_run_one_way(folder):
-  above = tuple(f'paxml_moe.{name}.' for name in LEVELS[LEVELS.index(folder) + 1 :])
-  found = [(file, name) for file, node in nodes_in(folder) for name in imported_by(node)]
-  assert found and [(file, name) for file, name in found if f'{name}.'.startswith(above)] == []
+@functools.cache
+def module_of(file):
+  return '.'.join(file.with_suffix('').parts).removeprefix('paxml_moe.').removesuffix('.__init__')
 
 
-@pytest.mark.parametrize('folder', LEVELS)
+@functools.cache
+def import_graph():
+  """Late imports, and those for a type checker, count too."""
+  found = [(module_of(file), node) for folder in FOLDERS for file, node in nodes_in(folder)]
+  graph = {module: set() for module, _ in found}
+  for module, node in found:
+    for name in (one for one in imported_by(node) if one.startswith('paxml_moe.')):
+      name = name.removeprefix('paxml_moe.')
+      graph[module].add(name if name in graph else name.rpartition('.')[0])
+  del graph['__init__']  # It runs before any of them.
+  return graph
+
+
+def test_imports_run_down_the_levels():
+  level = {name: number for number, names in enumerate(LEVELS) for name in names.split()}
+  edges = {
+    (module.partition('.')[0], imported.partition('.')[0])
+    for module, imports in import_graph().items()
+    for imported in imports
+  }
+  assert level.keys() == {module.partition('.')[0] for module in import_graph()}
+  assert {
+    (user, used) for user, used in edges if user != used and level[user] <= level[used]
+  } == set()
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+  assert len(list(graphlib.TopologicalSorter(import_graph()).static_order())) > 200
+
+
+def test_only_public_modules_lie_at_the_top():
+  loose = [file.stem for file in (ROOT / 'paxml_moe').glob('[!_]*.py')]
+  assert [name for name in loose if not is_public(name)] == ['templates']
+
+
+def test_each_patch_or_private_name_of_another_library_is_fenced_by_a_test():
+  found, libraries = set(), collections.defaultdict(set)
+  nodes = [pair for folder in FOLDERS for pair in nodes_in(folder)]
+  for file, node in nodes:
+    for alias, name in zip(getattr(node, 'names', ()), imported_by(node), strict=False):
+      if not name.startswith('paxml_moe'):
+        libraries[file].add(alias.asname or alias.name.partition('.')[0])
+        found |= {(file, match[0]) for match in [re.match(r'[\w.]*?\._[a-z]\w*', name)] if match}
+  for file, node in nodes:
+    if isinstance(node, ast.Attribute) and re.fullmatch(r'[\w.]+', name := ast.unparse(node)):
+      is_private = re.match('_[a-z]', node.attr) and name != 'os._exit'  # That one is documented.
+      if name.partition('.')[0] in libraries[file] and (
+        is_private or isinstance(node.ctx, ast.Store)
+      ):
+        found.add((file, name))
+  assert {(str(file).removeprefix('paxml_moe/'), name) for file, name in found} == FENCED.keys()
+  tests = ''.join(file.read_text() for file in (ROOT / 'tests').rglob('test_*.py'))
+  assert [name for name in FENCED.values() if f'def {name}' not in tests] == []
+
+
+@pytest.mark.parametrize('folder', FOLDERS)
 def test_the_product_never_imports_torch_or_transformers(folder):
   packages = {name.partition('.')[0] for _, node in nodes_in(folder) for name in imported_by(node)}
   assert not packages & {'torch', 'transformers', 'pickle'}

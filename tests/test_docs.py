@@ -5,6 +5,7 @@ import string
 import sys
 import types
 
+import jax
 import pytest
 
 from paxml_moe import experiment_registry, experiments
@@ -61,6 +62,12 @@ def test_the_example_of_fine_tuning_builds(monkeypatch):
   job = Job.create(run_examples('huggingface.md', monkeypatch).TunedMoe, Overrides(model))
   assert job.program(4).mesh.shape['expert'] == 4
   assert job.task.train.initial_weights.model == model['HF_MODEL']
+
+
+def test_the_example_task_traces(monkeypatch):
+  program = Job.create(run_examples('tasks.md', monkeypatch).Student).program(1)
+  jax.eval_shape(program.eval_step, program.abstract_state.weights, program.abstract_batch())
+  assert 'frozen_models.teacher.stack.layers.3.ffn.router.kernel' in program.model.stored.names
 
 
 def test_the_example_policy_builds(monkeypatch):

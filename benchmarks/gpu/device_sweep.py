@@ -13,7 +13,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_moe import host  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
 
 # isort: split
 from benchmarks.gpu.files import save

@@ -13,8 +13,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_moe import host
 from paxml_moe.errors import UserError
+from paxml_moe.system import host
 
 ROOT = pathlib.Path(__file__).parents[2]
 _START_SECONDS = 60

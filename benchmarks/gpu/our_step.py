@@ -9,7 +9,7 @@ import logging
 import pathlib
 from typing import Any
 
-from paxml_moe import host  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.gpu import workloads
 from benchmarks.gpu.runner import Outcome
-from paxml_moe.tables import format_bytes, format_table
+from paxml_moe.system.tables import format_bytes, format_table
 
 _SIDES = ('ours', 'transformers')
 _STEP_COLUMNS = ('step, s', 'tokens/s', 'MFU', 'peak memory', 'compile, s', 'first loss')

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import fiddle as fdl
 
-from paxml_moe import experiments, host
+from paxml_moe import experiments
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import knobs
 from paxml_moe.errors import UserError
@@ -13,6 +13,7 @@ from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.hf import tensor_files
 from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
+from paxml_moe.system import host
 
 _log = logging.getLogger('paxml_moe.hf')
 
@@ -70,7 +71,8 @@ class HuggingFace(LanguageModelExperiment):
         f'MHC_EXPANSION_RATE={self.MHC_EXPANSION_RATE}. Set HF_WEIGHTS=False to train this '
         'architecture from fresh weights.'
       )
-    return fdl.Config(PublishedWeights, model=self.HF_MODEL, ignored_fields=ignored)
+    weights = fdl.Config(PublishedWeights, model=self.HF_MODEL, ignored_fields=ignored)
+    return self.with_allowances(weights)
 
   def mini(self) -> dict[str, Any]:
     return super().mini() | self.stand_ins() | {'HF_WEIGHTS': False}

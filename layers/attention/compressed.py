@@ -10,6 +10,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.templates import run_setting
 from paxml_moe.weights import scaled_normal
 
 # Like key heads, groups are split as query heads are if there are enough of them.
@@ -46,7 +47,7 @@ class CompressedAttention(Layer):
   head_norm_tpl: Template | None = template(RmsNorm, use_gain=False)
   core_tpl: Template = template(SparseAttention)
   linear_tpl: Template = template(Linear)
-  init_std: float | None = None
+  init_std: float | None = run_setting(default=None)
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:

@@ -7,6 +7,7 @@ from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import attention
 from paxml_moe.kernels.attention import KEY_AXES
+from paxml_moe.templates import run_setting
 
 
 def causal_pairs(length: int, window: int | None = None, chunk_size: int | None = None) -> int:
@@ -31,7 +32,7 @@ class DotProductAttention(Layer):
   window: int | None = None
   chunk_size: int | None = None
   scale: float | None = None
-  block_size: int | None = None
+  block_size: int | None = run_setting(default=None)
 
   def __call__(self, query: jax.Array, key: jax.Array, value: jax.Array, ctx: Context) -> jax.Array:
     """Maps query [B, T, N, H], key [B, T, K, H] and value [B, T, K, V] to [B, T, N, V]."""

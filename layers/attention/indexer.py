@@ -9,6 +9,7 @@ from paxml_moe.errors import check_range
 from paxml_moe.kernels.attention.sparse import Index
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import LayerNorm
+from paxml_moe.templates import run_setting
 
 
 class Indexer(Layer):
@@ -32,7 +33,7 @@ class Indexer(Layer):
   head_dims: int
   top_k: int
   rope_tpl: Template
-  loss_weight: float = 0.0
+  loss_weight: float = run_setting(default=0.0)
   compressor_tpl: Template | None = None
   key_norm_tpl: Template | None = template(LayerNorm)
   linear_tpl: Template = template(Linear)

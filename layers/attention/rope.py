@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe.base_layer import Context, Layer
-from paxml_moe.errors import UserError, check_choice
+from paxml_moe.errors import UserError, check_choice, check_range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +52,7 @@ class YarnScaling(RopeScaling):
   round_bounds: bool = True
 
   def _slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+    check_range('Under YaRN, ROPE_THETA', theta, above=1)
     pairs = len(frequencies)
     first, last = (
       pairs * math.log(self.original_length / (2 * math.pi * turns)) / math.log(theta)
@@ -96,7 +97,8 @@ class Rope(Layer):
     """As the call, at any positions [B, T]. Negative ones rotate back."""
     check_choice('RoPE pairing', self.pairing, ('halves', 'adjacent'))
     check_choice('RoPE side', self.side, ('first', 'last'))
-    size = x.shape[-1]
+    check_range('ROPE_THETA', self.theta, above=0)
+    check_range('The width of a head', size := x.shape[-1], at_most=2**13)
     dims = size if self.rotated_dims is None else self.rotated_dims
     if dims % 2 or dims > size:
       raise UserError(f'RoPE cannot rotate {dims} channels of a head of {size} in pairs.')

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe.context import Context
+from paxml_moe.kernels.selfcheck import Check
 from paxml_moe.layers.attention.dot_product import DotProductAttention
-from paxml_moe.selfcheck import Check
 
 
 def plain_attention(

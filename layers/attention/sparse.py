@@ -9,6 +9,7 @@ from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import check_range
 from paxml_moe.kernels.attention import KEY_AXES
 from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, sparse_attend
+from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant
 
 
@@ -25,7 +26,7 @@ class SparseAttention(Layer):
   window: int | None = None
   scale: float | None = None
   use_sinks: bool = False
-  block_size: int | None = None
+  block_size: int | None = run_setting(default=None)
 
   @nn.compact
   def __call__(

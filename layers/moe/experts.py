@@ -1,7 +1,7 @@
 """The experts' weights and maths. A dispatch decides where and on which rows they run."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 from flax import linen as nn
@@ -10,6 +10,7 @@ from flax import struct
 from paxml_moe.base_layer import Layer
 from paxml_moe.layers.activations import Glu
 from paxml_moe.sharding import Stored
+from paxml_moe.templates import run_setting
 from paxml_moe.weights import scaled_normal
 
 
@@ -20,12 +21,37 @@ class Routing(NamedTuple):
   weights: jax.Array  # [B, T, K] float32
 
 
+class Rows(Protocol):
+  """The (token, expert) pairs that a dispatch has gathered, and what can be done to each.
+
+  Weights have the axis 'experts' first. A hidden value has one vector [..., F] for each row, and
+  takes any elementwise maths. Tokens and outputs are laid out as the dispatch likes, and an output
+  may be a partial sum: so outputs can only be added to each other, or multiplied by a constant.
+  """
+
+  def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
+    """The tokens, or a hidden value, times each row's own of some matrices [E, I, F] alike."""
+
+  def look_up(self, vectors: Stored) -> jax.Array:
+    """Each row's own of vectors [E, F], as a hidden value."""
+
+  def weigh(self, hidden: jax.Array) -> jax.Array:
+    """A hidden value times the router's weight."""
+
+  def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
+    """An output: a hidden value times each row's own of matrices [E, F, D]."""
+
+  def output_bias(self, vectors: Stored) -> jax.Array:
+    """An output: each row's own of vectors [E, D], times the router's weight."""
+
+
 @struct.dataclass
 class ExpertBank:
   """E gated MLPs of hidden width F, in the dtype of the tokens.
 
   With router weight w, an expert gives `w * activation(x @ gate, x @ up) @ down`. If
-  `weight_input` is set, w multiplies x instead.
+  `weight_input` is set, w multiplies x instead. For other maths, subclass this as a
+  `struct.dataclass` and write `__call__`. Every dispatch then follows.
   """
 
   gate: Stored  # [E, D, F]
@@ -33,6 +59,18 @@ class ExpertBank:
   down: Stored  # [E, F, D]
   activation: Callable[[jax.Array, jax.Array], jax.Array] = struct.field(pytree_node=False)
   weight_input: bool = struct.field(pytree_node=False, default=False)
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    """(E, D, F). Inside `per_shard`, those of this device's piece."""
+    return self.up.shape
+
+  def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
+    """The output for the tokens x of these rows, with the router's weights applied."""
+    gate, up = rows.matmul(x, self.gate, self.up)
+    if self.weight_input:  # The projections are linear, so this is the same as weighing x.
+      return rows.output(self.activation(rows.weigh(gate), rows.weigh(up)), self.down)
+    return rows.output(rows.weigh(self.activation(gate, up)), self.down)
 
 
 class Experts(Layer):
@@ -42,7 +80,7 @@ class Experts(Layer):
   activation: str = 'silu'
   activation_limit: float | None = None
   weight_input: bool = False
-  init_std: float | None = None
+  init_std: float | None = run_setting(default=None)
 
   @nn.compact
   def __call__(self, x: jax.Array, num_experts: int, top_k: int) -> ExpertBank:

@@ -1,11 +1,16 @@
 """The mixture-of-experts feed-forward layer."""
 
+import fiddle as fdl
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 
-from paxml_moe.base_layer import FACTS, Context, Layer, Template, template
-from paxml_moe.errors import UserError
+from paxml_moe.base_layer import FACTS, SUMMARIES, Context, Layer, Template
+from paxml_moe.errors import UserError, check_range
+from paxml_moe.layers.moe.balance import token_loads
 from paxml_moe.layers.moe.dispatch import RingDispatch
+from paxml_moe.metrics import Sum
+from paxml_moe.templates import added_field, run_setting
 
 
 class MixtureOfExperts(Layer):
@@ -17,22 +22,28 @@ class MixtureOfExperts(Layer):
     dispatch_tpl: Brings tokens and experts together. The choice does not change the result.
     shared_tpl: An expert that every token visits. With None there is no trace of one.
     expert_input_tpl: A step on x that the experts see and the router does not.
+    router_jitter: In training, each number of the router's x is scaled by 1 ± up to this.
   """
 
   router_tpl: Template
   experts_tpl: Template
-  dispatch_tpl: Template = template(RingDispatch)
+  dispatch_tpl: Template = run_setting(default_factory=lambda: fdl.Config(RingDispatch))
   shared_tpl: Template | None = None
   expert_input_tpl: Template | None = None
+  router_jitter: float = added_field(default=0.0, in_identity=False)
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
     router = self.child('router', self.router_tpl)
-    routing = router(x, ctx)
+    routing = router(self._jittered(x, ctx), ctx)
     if self.is_mutable_collection(FACTS) and 'ids' not in self.get_variable(FACTS, 'router', {}):
       raise UserError(
         f'{type(router).__name__} must be a Layer that passes its ids through `self.replayable`, '
         'or padding would load experts and forced routes would be ignored.'
+      )
+    if 'expert_load' not in self.get_variable(SUMMARIES, 'router', {}):
+      router.add_summary(
+        'expert_load', Sum(token_loads(routing.ids, router.num_experts).sum((0, 1)))
       )
     x = self.apply_child('expert_input', self.expert_input_tpl, x, ctx)
     experts = self.child('experts', self.experts_tpl)(x, router.num_experts, routing.ids.shape[-1])
@@ -40,3 +51,12 @@ class MixtureOfExperts(Layer):
     if self.shared_tpl is not None:
       y += self.apply_child('shared', self.shared_tpl, x, ctx)
     return y
+
+  @nn.nowrap
+  def _jittered(self, x: jax.Array, ctx: Context) -> jax.Array:
+    check_range('ROUTER_JITTER', self.router_jitter, at_least=0, at_most=1)
+    if not (self.router_jitter and ctx.training):
+      return x
+    # In float32, since bfloat16 has few values so near to 1.
+    noise = self.token_noise(jax.random.uniform, x.shape[2:], ctx)
+    return x.astype(jnp.float32) * (1 + self.router_jitter * (2 * noise - 1))

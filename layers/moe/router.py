@@ -11,9 +11,11 @@ from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import check_choice
+from paxml_moe.layers.moe.balance import add_balance_loss, token_loads
 from paxml_moe.layers.moe.choice import TopK
 from paxml_moe.layers.moe.experts import Routing
 from paxml_moe.metrics import Mean, Sum
+from paxml_moe.templates import added_field, run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
 
@@ -56,10 +58,11 @@ class Router(Layer):
     per_expert_scale: Learns a further factor for each expert.
     bias_update_rate: With a number, a bias is added to the scores for the choice alone, and moves
       by this much each step towards an even load. None is no bias.
-    balance_loss_weight: Of E * sum(share of load * mean probability) in each row; 1 when even.
+    balance_loss_weight: Of E * sum(share of load * mean probability), which is 1 when even.
     z_loss_weight: Of the squared log-sum-exp of the logits.
     input_tpl: A first step on x, such as a norm.
     choice_tpl: Picks ids from ranks: the biased scores, or the scores' logs if there is no bias.
+    balance_scope: The balance loss counts loads in each 'row', or over the whole 'batch'.
   """
 
   num_experts: int
@@ -68,12 +71,13 @@ class Router(Layer):
   renormalize: bool = True
   weight_scale: float = 1.0
   per_expert_scale: bool = False
-  bias_update_rate: float | None = None
-  balance_loss_weight: float = 0.0
-  z_loss_weight: float = 0.0
-  init_std: float | None = None
+  bias_update_rate: float | None = run_setting(default=None)
+  balance_loss_weight: float = run_setting(default=0.0)
+  z_loss_weight: float = run_setting(default=0.0)
+  init_std: float | None = run_setting(default=None)
   input_tpl: Template | None = None
   choice_tpl: Template = template(TopK)
+  balance_scope: str = added_field(default='row', in_identity=False)
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> Routing:
@@ -83,7 +87,7 @@ class Router(Layer):
     ids = self.child('choice', self.choice_tpl)(self._ranks(log_scores), self.top_k, ctx)
     ids = self.replayable(ids, self.num_experts, ctx)
     chosen = ids[..., None] == jnp.arange(self.num_experts)  # [B, T, K, E]
-    self._watch_balance(logits, log_scores, chosen.sum((1, 2), dtype=jnp.int32), ctx)
+    self._watch_balance(logits, log_scores, ids, ctx)
     return Routing(ids, self._weights(log_scores, ids >= 0, chosen))
 
   def _logits(self, x: jax.Array) -> jax.Array:
@@ -119,21 +123,18 @@ class Router(Layer):
     return jnp.where(used, weights * self.weight_scale, 0)
 
   def _watch_balance(
-    self, logits: jax.Array, log_scores: jax.Array, row_loads: jax.Array, ctx: Context
+    self, logits: jax.Array, log_scores: jax.Array, ids: jax.Array, ctx: Context
   ) -> None:
-    """Reports the health of the routing, and adds what steers it. `row_loads` is [B, E]."""
+    """Reports the health of the routing, and adds what steers it."""
     log_probabilities = jax.nn.log_softmax(log_scores)
     probabilities = jnp.exp(log_probabilities)
     entropy = -(probabilities * log_probabilities).sum(-1)
     self.add_summary('router_entropy', Mean.of(entropy, ctx.token_mask))
-    self.add_summary('expert_load', Sum(row_loads.sum(0)))
+    loads = token_loads(ids, self.num_experts).sum((0, 1))
+    self.add_summary('expert_load', Sum(loads))
     if self.bias_update_rate:
-      self.add_update_signal('bias', row_loads.sum(0))
-    if self.balance_loss_weight:
-      shares = row_loads / jnp.maximum(row_loads.sum(-1, keepdims=True), 1)
-      # A row's mean over its tokens, weighted by their number, is a plain mean over tokens.
-      imbalance = self.num_experts * (shares[:, None] * probabilities).sum(-1)
-      self.add_aux_loss('balance_loss', self.balance_loss_weight * imbalance, ctx)
+      self.add_update_signal('bias', loads)
+    add_balance_loss(self, ids, probabilities, ctx, self.balance_loss_weight, self.balance_scope)
     if self.z_loss_weight:
       size = jnp.square(jax.nn.logsumexp(logits, -1))
       self.add_aux_loss('router_z_loss', self.z_loss_weight * size, ctx)

@@ -3,15 +3,15 @@
 import dataclasses
 import re
 import time
-from typing import Any
 from collections.abc import Collection
+from typing import Any
 
 import jax
 
 from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.compilation.estimate import Transfer, step_seconds
+from paxml_moe.execution.program import Program
 from paxml_moe.hardware.chips import Gpu
-from paxml_moe.program import Program
 
 _UNITS = {'K': 2**10, 'M': 2**20, 'G': 2**30, 'T': 2**40}
 _OUT_OF_MEMORY = re.compile(r'(?:Used|temporaries \(|required[^(]*\() ?([\d.]+)([KMGT])')

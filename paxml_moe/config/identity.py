@@ -1,18 +1,31 @@
 """Which settings make a model the model that it is."""
 
-import re
+from collections.abc import Iterator
 from typing import Any
 
-from paxml_moe.config import tree
+import fiddle as fdl
 
-# Fields that say how a model is run, started or steered, and not what it computes from its weights.
-_RUN_SETTING = re.compile(
-  r'(^|\.)(scan|checkpoint_policy|fprop_dtype|dispatch_tpl|block_size|max_logits|init_std|\w+_init'
-  r'|bias_update_rate|\w*loss_weight|mixer_tpl\.chunk_size)(\.|$)'
-)
+from paxml_moe import templates
+from paxml_moe.config import tree
 
 
 def model_identity(model: Any) -> dict[str, str]:
   """The settings of a model's config that weights are only meaningful under, as text by path."""
-  flat = tree.flatten(model, 'task.model')
-  return {path: text for path, text in flat.items() if not _RUN_SETTING.search(path)}
+  return {path: text for path, text in _settings(model, 'task.model') if text}
+
+
+def is_built_in(thing: Any) -> bool:
+  return getattr(thing, '__module__', '').startswith('paxml_moe.')
+
+
+def _settings(node: Any, path: str) -> Iterator[tuple[str, str]]:
+  yield path, tree.label(node)
+  if not isinstance(node, fdl.Buildable):
+    for step, child in tree.children(node):
+      yield from _settings(child, path + step)
+    return
+  # A label leaves the module out, so that a user's code can move. Theirs may share a name of ours.
+  yield f'{path} (class)', 'built in' if is_built_in(fdl.get_callable(node)) else "a user's own"
+  for name, child in fdl.ordered_arguments(node).items():
+    if not templates.is_run_setting(node, str(name)):
+      yield from _settings(child, f'{path}.{name}')

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,9 @@ from paxml_moe.templates import instantiate
 if TYPE_CHECKING:
   from paxml_moe.base_task import BaseTask
   from paxml_moe.data.inputs import PackedInput
-  from paxml_moe.program import Program
+  from paxml_moe.execution.program import Program
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -35,10 +38,12 @@ class Overrides:
   Attributes:
     knobs: Values by upper-case name.
     edits: Applied to the tree in order: a (path, value) pair, or a fiddler's name or call.
+    inherited: The knobs that are a job folder's, which later settings may leave without effect.
   """
 
   knobs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   edits: Sequence[tuple[str, Any] | str] = ()
+  inherited: frozenset[str] = frozenset()
 
   @classmethod
   def of(cls, settings: Mapping[str, Any]) -> 'Overrides':
@@ -47,6 +52,11 @@ class Overrides:
       {name: value for name, value in settings.items() if not is_path(name)},
       [(name, value) for name, value in settings.items() if is_path(name)],
     )
+
+  def over(self, earlier: 'Overrides') -> 'Overrides':
+    """These, on top of a job folder's."""
+    inherited = frozenset(earlier.knobs.keys() - self.knobs.keys())
+    return Overrides({**earlier.knobs, **self.knobs}, [*earlier.edits, *self.edits], inherited)
 
   def __bool__(self) -> bool:
     return bool(self.knobs or self.edits)
@@ -64,13 +74,13 @@ def configure(
 ) -> BaseExperiment:
   """The experiment with its knobs set. This starts no JAX back end."""
   known = {name: value for name, value in settings.items() if name in knobs.names(experiment)}
-  provisional = knobs.with_values(experiment, known, 'command line')()
+  provisional = knobs.with_values(experiment, known, knobs.COMMAND_LINE)()
   if (specialized := provisional.specialized()) is not type(provisional):
     experiment = specialized
   if mini:
-    small = knobs.with_values(experiment, settings, 'command line')().mini()
-    experiment = knobs.with_values(experiment, small, '--mini')
-  configured = knobs.with_values(experiment, settings, 'command line')(count_devices)
+    small = knobs.with_values(experiment, settings, knobs.COMMAND_LINE)().mini()
+    experiment = knobs.with_values(experiment, small, knobs.MINI)
+  configured = knobs.with_values(experiment, settings, knobs.COMMAND_LINE)(count_devices)
   knobs.check_types(configured)
   return configured
 
@@ -79,11 +89,12 @@ class Job:
   """The config tree of a run, and the objects that it builds."""
 
   def __init__(self, experiment: BaseExperiment, overrides: Overrides) -> None:
-    self.experiment, self._overrides = experiment, overrides
+    self.experiment, self.overrides = experiment, overrides
     self.name = type(experiment).__name__
     experiment._knobs_read.clear()
     self.config = fdl.Config(Root, task=experiment.task(), datasets=list(experiment.datasets()))
-    knobs.check_all_used(experiment, overrides.knobs)
+    self.knobs_in_use = frozenset(experiment._knobs_read)
+    self.warnings = knobs.without_effect(experiment, overrides.knobs.keys() - overrides.inherited)
     try:
       experiment.validate()
     except (ValueError, AssertionError) as error:
@@ -108,10 +119,16 @@ class Job:
 
   def with_knobs(self, settings: Mapping[str, Any]) -> 'Job':
     """This job with further knobs set. Its edits of the tree still come last."""
-    experiment = knobs.with_values(type(self.experiment), settings, 'command line')
+    experiment = knobs.with_values(type(self.experiment), settings, knobs.COMMAND_LINE)
     configured = experiment(self.experiment._count_devices)
     knobs.check_types(configured)
-    return Job(configured, Overrides({**self._overrides.knobs, **settings}, self._overrides.edits))
+    return Job(
+      configured, dataclasses.replace(self.overrides, knobs={**self.overrides.knobs, **settings})
+    )
+
+  def log_warnings(self) -> None:
+    for warning in self.warnings:
+      _log.warning('%s', warning)
 
   @functools.cached_property
   def task(self) -> 'BaseTask':
@@ -132,7 +149,7 @@ class Job:
     return found[0] if found else None
 
   def program(self, devices: Sequence[Any] | int) -> 'Program':
-    from paxml_moe.program import Program
+    from paxml_moe.execution.program import Program
 
     return Program(self.task, self.train_input.batch_size, self.train_input.seq_len, devices)
 

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import inspect
 import re
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import values
+from paxml_moe.config.identity import is_built_in
 from paxml_moe.errors import UserError, suggest
 
 Experiment = type[BaseExperiment]
+MINI, COMMAND_LINE = '--mini', 'command line'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,25 +53,39 @@ def check_types(experiment: BaseExperiment) -> None:
       setattr(experiment, name, values.convert(name, value, annotation))
 
 
-def check_all_used(experiment: BaseExperiment, overridden: Mapping[str, Any]) -> None:
-  """Call after `task()` and `datasets()`. Raises for a setting that can have had no effect."""
-  cls = type(experiment)
+def without_effect(experiment: BaseExperiment, overridden: Collection[str]) -> list[str]:
+  """Warnings, for a call after `task()` and `datasets()`.
+
+  An experiment notes each knob that is read, so one that building its config did not read has no
+  effect. That is an error for the `overridden` ones and for a misspelling, a warning for another
+  that the user set, and nothing for a built-in class's.
+  """
+  cls, warnings = type(experiment), []
   unread = [name for name in names(cls) if name not in experiment._knobs_read]
+  _read_what_mini_replaces(experiment)
   for name in unread:
+    owners = [parent for parent in cls.__mro__ if name in vars(parent)]
+    setter = next(owner for owner in owners if _origin_of(owner) != MINI or owner is owners[-1])
+    if name not in overridden and _origin_of(setter) != COMMAND_LINE:
+      if is_built_in(setter) or _origin_of(setter) or name in experiment._knobs_read:
+        continue
+      if setter is owners[-1]:  # A knob of the user's own, which may well be for other settings.
+        _check_spelling(cls, setter, name)
+        if _is_mentioned(cls, name):
+          continue
+    meaning = _meaning_of(cls, name)
+    message = f'{name} has no effect on {cls.__name__} as it is configured.'
+    message += f' ({name}: {meaning})' if meaning else ''
     if name in overridden:
-      meaning = _meaning_of(cls, name)
-      raise UserError(
-        f'{name} has no effect on {cls.__name__} as it is configured.'
-        + (f' ({name}: {meaning})' if meaning else '')
-      )
-  mentioned = {name for parent in cls.__mro__ for name in _names_in_methods(parent)}
-  for name in unread:
-    owner = _owner_of(cls, name)
-    if name not in mentioned and _annotation_of(cls, name) is None and not _reads(owner, name):
-      raise UserError(
-        f'{owner.__name__} sets {name}, but nothing reads it. '
-        f'{suggest(name, mentioned.intersection(names(cls)))}'
-      )
+      raise UserError(message)
+    warnings.append(message)
+  return warnings
+
+
+def as_written(experiment: Experiment) -> tuple[Experiment, bool]:
+  """The class that these knobs were set on, and whether `--mini` is among what set them."""
+  written = next(parent for parent in experiment.__mro__ if not _origin_of(parent))
+  return written, MINI in map(_origin_of, experiment.__mro__)
 
 
 def values_of(experiment: BaseExperiment) -> dict[str, Any]:
@@ -80,10 +95,35 @@ def values_of(experiment: BaseExperiment) -> dict[str, Any]:
 def explain(experiment: BaseExperiment) -> list[Knob]:
   cls = type(experiment)
   return [
-    Knob(name, value, vars(owner).get('_origin', owner.__name__), _meaning_of(cls, name))
+    Knob(name, value, _origin_of(owner) or owner.__name__, _meaning_of(cls, name))
     for name, value in values_of(experiment).items()
     for owner in [_owner_of(cls, name)]
   ]
+
+
+def _origin_of(cls: type) -> str | None:
+  """For a class that only holds values, such as `with_values` makes: where they came from."""
+  return vars(cls).get('_origin')
+
+
+def _read_what_mini_replaces(experiment: BaseExperiment) -> None:
+  """A knob has its effect at full size if it feeds a derived knob that `--mini` fixes."""
+  cls = type(experiment)
+  for name in list(experiment._knobs_read):
+    setters = [parent for parent in cls.__mro__ if name in vars(parent)]
+    if len(setters) > 1 and _origin_of(setters[0]) == MINI:
+      getattr(super(setters[0], experiment), name)
+
+
+def _is_mentioned(experiment: Experiment, name: str) -> bool:
+  return len(re.findall(rf'\b{name}\b', ''.join(map(_source, experiment.__mro__)))) > 1
+
+
+def _check_spelling(experiment: Experiment, owner: type, name: str) -> None:
+  is_bare = _annotation_of(experiment, name) is None and _source(owner)
+  if is_bare and not _is_mentioned(experiment, name):
+    others = set(names(experiment)) - {name}
+    raise UserError(f'{owner.__name__} sets {name}, but nothing reads it. {suggest(name, others)}')
 
 
 def _owner_of(experiment: Experiment, name: str) -> type:
@@ -130,24 +170,6 @@ def _comments(cls: type) -> dict[str, str]:
 
 def _source(cls: type) -> str:
   try:
-    return '' if '_origin' in vars(cls) else inspect.getsource(cls)
+    return '' if _origin_of(cls) else inspect.getsource(cls)
   except (OSError, TypeError):
     return ''
-
-
-def _reads(cls: type, name: str) -> bool:
-  """Whether the class's own text uses a name after it sets it, as a constant for other knobs."""
-  return len(re.findall(rf'\b{name}\b', _source(cls))) > 1
-
-
-def _names_in_methods(cls: type) -> Iterator[str]:
-  def names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-      if isinstance(constant, types.CodeType):
-        yield from names_in(constant)
-
-  for member in vars(cls).values():
-    function = member.fget if isinstance(member, property) else member
-    if isinstance(function, types.FunctionType):
-      yield from names_in(function.__code__)

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import fiddle as fdl
@@ -17,37 +18,41 @@ from paxml_moe import experiment_registry
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import tree
 from paxml_moe.errors import UserError
+from paxml_moe.system import nesting
 
 FILE_NAME = 'experiment.json'
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
 
 
 def dumps(name: str, root: fdl.Buildable) -> str:
   """A value that JSON cannot hold, such as a lambda, is marked. Only loading it is an error."""
-  saved = {'task': _encode(root.task), 'datasets': _encode(root.datasets)}
-  return json.dumps({'format_version': _FORMAT_VERSION, 'name': name, **saved}, indent=1) + '\n'
+  saved = {'task': encode(root.task), 'datasets': encode(root.datasets)}
+  return json.dumps({'format_version': FORMAT_VERSION, 'name': name, **saved}, indent=1) + '\n'
 
 
 def load(path: str) -> type[BaseExperiment]:
   """An experiment that has the saved tree and no knobs."""
+  saved = read(path)
+  trees = decode(saved['task'], 'task'), decode(saved['datasets'], 'datasets')
+  return type(str(saved['name']), (SavedExperiment,), {'trees': trees})
+
+
+def read(path: str, keys: Collection[str] = ('name', 'task', 'datasets')) -> dict[str, Any]:
+  """A file that has these keys, with its values still encoded."""
   try:
-    saved = json.loads(epath.Path(path).read_bytes())
-    version, name, task, datasets = (
-      saved[key] for key in ('format_version', 'name', 'task', 'datasets')
-    )
+    saved = nesting.parse_json(epath.Path(path).read_bytes())
   except OSError as error:
     raise UserError(f'Cannot read {path}: {error.strerror}.') from error
   except ValueError as error:
     raise UserError(f'{path} is not JSON: {error}.') from error
-  except (KeyError, TypeError) as error:
+  if not isinstance(saved, dict) or not saved.keys() >= {'format_version', *keys}:
     raise UserError(
       f"{path} is not a job folder's {FILE_NAME}. For a Hugging Face config, use "
       f'--exp=HuggingFace --fdl.HF_MODEL={path}.'
-    ) from error
-  if version != _FORMAT_VERSION:
+    )
+  if (version := saved['format_version']) != FORMAT_VERSION:
     raise UserError(f'{path} has format {version}, which needs a newer release.')
-  trees = _decode(task, 'task'), _decode(datasets, 'datasets')
-  return type(str(name), (SavedExperiment,), {'trees': trees})
+  return saved
 
 
 class SavedExperiment(BaseExperiment):
@@ -63,45 +68,45 @@ class SavedExperiment(BaseExperiment):
     raise UserError('A saved config has no knobs, so it has no --mini version.')
 
 
-def _encode(node: Any) -> Any:
+def encode(node: Any) -> Any:
   """JSON's own values stand for themselves. Each other kind is an object with a key of its own."""
   if isinstance(node, enum.Enum) and (name := _name_of(type(node))):
     return {'object': f'{name}.{node.name}'}
   if node is None or isinstance(node, bool | int | float | str):
     return node
   if type(node) is list:
-    return list(map(_encode, node))
+    return list(map(encode, node))
   if type(node) is tuple:
-    return {'tuple': list(map(_encode, node))}
+    return {'tuple': list(map(encode, node))}
   if type(node) is dict and all(isinstance(key, str) for key in node):
-    return {'dict': {key: _encode(value) for key, value in node.items()}}
+    return {'dict': {key: encode(value) for key, value in node.items()}}
   if isinstance(node, os.PathLike):
     return os.fspath(node)
   if isinstance(node, np.dtype):
     return {'dtype': node.name}
   if isinstance(node, fdl.Buildable):
-    fields = {str(key): _encode(value) for key, value in fdl.ordered_arguments(node).items()}
-    kind = {} if type(node) is fdl.Config else {'kind': _encode(type(node))}
+    fields = {str(key): encode(value) for key, value in fdl.ordered_arguments(node).items()}
+    kind = {} if type(node) is fdl.Config else {'kind': encode(type(node))}
     builder = fdl.get_callable(node)
-    return {'config': _name_of(builder) or _encode(builder), **kind, 'fields': fields}
+    return {'config': _name_of(builder) or encode(builder), **kind, 'fields': fields}
   if name := _name_of(node):
     return {'object': name}
   if dataclasses.is_dataclass(type(node)) and (name := _name_of(type(node))):
     given = (field.name for field in dataclasses.fields(node) if field.init)
-    return {'instance': name, 'fields': {key: _encode(getattr(node, key)) for key in given}}
+    return {'instance': name, 'fields': {key: encode(getattr(node, key)) for key in given}}
   return {'unsaved': tree.label(node)}
 
 
-def _decode(node: Any, path: str) -> Any:
+def decode(node: Any, path: str) -> Any:
   def each(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: _decode(value, f'{path}.{key}') for key, value in fields.items()}
+    return {key: decode(value, f'{path}.{key}') for key, value in fields.items()}
 
   try:
     match node:
       case list():
-        return [_decode(item, f'{path}[{index}]') for index, item in enumerate(node)]
+        return [decode(item, f'{path}[{index}]') for index, item in enumerate(node)]
       case {'tuple': list(items)}:
-        return tuple(_decode(items, path))
+        return tuple(decode(items, path))
       case {'dict': dict(items)}:
         return each(items)
       case {'dtype': str(name)}:
@@ -111,8 +116,8 @@ def _decode(node: Any, path: str) -> Any:
       case {'instance': str(name), 'fields': dict(fields)}:
         return _find(name, path)(**each(fields))
       case {'config': name, 'fields': dict(fields)}:
-        kind = _decode(node['kind'], path) if 'kind' in node else fdl.Config
-        builder = _find(name, path) if isinstance(name, str) else _decode(name, path)
+        kind = decode(node['kind'], path) if 'kind' in node else fdl.Config
+        builder = _find(name, path) if isinstance(name, str) else decode(name, path)
         return kind(builder, **each(fields))
       case {'unsaved': text}:
         raise UserError(

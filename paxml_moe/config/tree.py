@@ -45,26 +45,26 @@ def fill_defaults(node: Any) -> None:
     for name, parameter in _parameters(builder).items():
       if name not in given and parameter.default is not parameter.empty:
         setattr(node, name, factories[name]() if name in factories else parameter.default)
-  for _, child in _children(node):
+  for _, child in children(node):
     fill_defaults(child)
 
 
 def flatten(node: Any, path: str = '') -> dict[str, str]:
   """Each setting, and the class of each config, as text by path."""
   flat = {path: label(node)} if path else {}
-  for step, child in _children(node):
+  for step, child in children(node):
     flat |= flatten(child, (path + step).removeprefix('.'))
   return {key: text for key, text in flat.items() if text}
 
 
 def outline(node: Any, name: str, indent: str = '') -> Iterator[str]:
   """The same as indented lines, one for each config."""
-  plain = [(step, child) for step, child in _children(node) if not _holds_configs(child)]
+  plain = [(step, child) for step, child in children(node) if not _holds_configs(child)]
   settings = ', '.join(f'{step.lstrip(".")}={label(child)}' for step, child in plain)
   if isinstance(node, fdl.Buildable):
     yield f'{indent}{name}: {label(node)}({settings})'
     name, indent = '', indent + '  '
-  for step, child in _children(node):
+  for step, child in children(node):
     if _holds_configs(child):
       yield from outline(child, (name + step).removeprefix('.'), indent)
 
@@ -198,7 +198,8 @@ def _hints(builder: Any) -> dict[str, Any]:
   return hints
 
 
-def _children(node: Any) -> list[tuple[str, Any]]:
+def children(node: Any) -> list[tuple[str, Any]]:
+  """Each with its step in a path."""
   if isinstance(node, fdl.Buildable):
     hidden, arguments = templates.unused_additions(node), fdl.ordered_arguments(node)
     return [(f'.{name}', value) for name, value in arguments.items() if name not in hidden]

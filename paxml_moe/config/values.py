@@ -19,7 +19,7 @@ _BRACKETS = {'[': ']', '(': ')', '{': '}'}
 _TOKEN = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][(){},])""")
 
 
-# For annotations. The metadata is the least value.
+# For annotations. The metadata is the least value, and then any greatest.
 Size = Annotated[int, 1]
 Count = Annotated[int, 0]
 Amount = Annotated[float, 0]
@@ -108,7 +108,8 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
   if kind is Any:
     return value
   if kind is Annotated:
-    check_range(name, number := _convert(name, value, arguments[0]), at_least=arguments[1])
+    number, (least, most, *_) = _convert(name, value, arguments[0]), (*arguments[1:], None)
+    check_range(name, number, at_least=least, at_most=most)
     return number
   if kind in (Union, types.UnionType):
     for option in arguments:

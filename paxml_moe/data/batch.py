@@ -10,8 +10,8 @@ ROUTE_LIVE = -2
 class Batch(NamedTuple):
   """B packed rows of T tokens, as NumPy arrays on the host or JAX arrays on the devices.
 
-  Entry t of `labels`, `weights`, `advantages` and `sampler_logprobs` is about the token that
-  follows `input_ids[t]` in its document. A field that the data lacks is None in every batch.
+  Entry t of `labels`, `weights`, `advantages`, `sampler_logprobs` and `extras` is about the token
+  that follows `input_ids[t]` in its document. A field that the data lacks is None in every batch.
   """
 
   input_ids: Any  # [B, T] int32
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
   forced_routed_experts: Any = None  # [B, T, M, K] int32, for M MoE layers and top-K routing
   advantages: Any = None  # [B, T] float32
   sampler_logprobs: Any = None  # [B, T] float32
+  extras: Any = None  # By name, [B, T] float32 for each of the task's `extra_fields`
 
 
 class RouteShape(NamedTuple):
@@ -38,3 +39,4 @@ class ModelLimits(NamedTuple):
 
   vocab_size: int
   routes: RouteShape | None = None  # None for a dense model.
+  extra_fields: tuple[str, ...] = ()  # What the task needs of every record.

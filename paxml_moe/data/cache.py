@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from paxml_moe import errors, host
+from paxml_moe import errors
 from paxml_moe.data import files
+from paxml_moe.system import host
 
 ENVIRONMENT_VARIABLE = 'PAXML_MOE_CACHE'
 _FORMAT_VERSION = 1  # Raise it whenever a change to the readers would change an entry.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from paxml_moe import errors
 from paxml_moe.data import records
+from paxml_moe.system import nesting
 
 # Unicode sets these code points aside for a program's own use; they are removed from its input.
 SPECIAL = '\ufdd0'  # Before a special token that the template wrote.
@@ -54,12 +55,12 @@ class ChatTemplate:
 
   def prompt(self, messages: Any, tools: Any = None) -> Conversation:
     """The conversation, followed by the opening of the assistant's next reply."""
-    text = self._render(self._quote(_checked(messages)), self._quote(tools), is_prompt=True)
+    text = self._render(*self._quoted(messages, tools), is_prompt=True)
     return Conversation(text.replace(_REPLY_EDGE, ''))
 
   def conversation(self, messages: Any, tools: Any = None) -> Conversation:
     """The whole conversation. Each reply includes the token that ends its turn."""
-    messages, tools = self._quote(_checked(messages)), self._quote(tools)
+    messages, tools = self._quoted(messages, tools)
     turns = [turn for turn, message in enumerate(messages) if message['role'] == 'assistant']
     if not turns:
       raise records.BrokenRecordError("no message has the role 'assistant', so none has a loss.")
@@ -93,6 +94,11 @@ class ChatTemplate:
       raise records.BrokenRecordError(f'the chat template refused the messages: {error}') from None
     text = self._special.sub(lambda match: match[2] if match[1] else SPECIAL + match[2], text)
     return text.replace(_QUOTED, '')
+
+  def _quoted(self, messages: Any, tools: Any) -> tuple[list[Any], Any]:
+    if nesting.is_too_deep([messages, tools]):
+      raise records.BrokenRecordError(f'the conversation cannot be read: {nesting.TOO_DEEP}.')
+    return self._quote(_checked(messages)), self._quote(tools)
 
   def _quote(self, value: Any) -> Any:
     if isinstance(value, str):

@@ -1,10 +1,11 @@
 """Finds the fields of a record that matter, and checks those of a tokenized one."""
 
 import collections
+import contextlib
 import difflib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -55,8 +56,8 @@ def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str:
   )
 
 
-def select(value: Any, text_field: str | None) -> dict[str, Any]:
-  """The fields of a record that matter, under the names in `KINDS`."""
+def select(value: Any, text_field: str | None, extra: Sequence[str] = ()) -> dict[str, Any]:
+  """The fields of a record that matter, under the names in `KINDS` and the `extra` ones."""
   if isinstance(value, str):
     return {'text': value}
   if not isinstance(value, Mapping):
@@ -73,7 +74,8 @@ def select(value: Any, text_field: str | None) -> dict[str, Any]:
     if len(found) < len(value):
       _check_named_once(key, value)
     kind = _kind_of(found[key]) if text_field else key
-    return {kind: found[key]} | {name: found[name] for name in KINDS[kind] if name in found}
+    beside = (*KINDS[kind], *map(records.field_key, extra))
+    return {kind: found[key]} | {name: found[name] for name in beside if name in found}
   wanted = repr(text_field) if text_field else "'text', 'messages' or 'input_ids'"
   raise records.BrokenRecordError(
     f'the record has no value for {wanted}. Its fields are: {", ".join(map(str, value))}.'
@@ -102,8 +104,7 @@ def tokenized_example(
   if 'attention_mask' in fields and not _mask(fields, 'attention_mask', len(ids)).all():
     raise records.BrokenRecordError('attention_mask marks padding. Remove it: rows are packed.')
   loss_mask = _loss_mask(fields, ids)
-  counted = np.ones(len(ids), bool) if loss_mask is None else loss_mask > 0
-  counted[:1] = False
+  counted = _targets(ids, loss_mask)
   routed_experts = None
   if 'routed_experts' in fields:
     payload = fields['routed_experts']
@@ -112,6 +113,41 @@ def tokenized_example(
       routed_experts[_mask(fields, 'routed_experts_mask', len(ids)) == 0] = batch.ROUTE_LIVE
   advantages, logprobs = (_finite(fields, name, counted) for name in ('advantages', 'logprobs'))
   return records.Example(ids, loss_mask, advantages, logprobs, routed_experts)
+
+
+def extras(
+  fields: Mapping[str, Any], names: Sequence[str], tokenized: records.Example | None
+) -> dict[str, np.ndarray]:
+  """The fields that a task declares. Only a `tokenized` record can have a value for each token."""
+  found = {}
+  for name, key in zip(names, map(records.field_key, names), strict=True):
+    if key not in fields:
+      raise records.BrokenRecordError(
+        f'the record has no value for {name!r}, which the task needs.'
+      )
+    is_list = isinstance(fields[key], list | tuple) or np.ndim(fields[key]) > 0
+    if is_list and tokenized:
+      found[name] = cast(
+        np.ndarray, _finite(fields, key, _targets(tokenized.input_ids, tokenized.loss_mask))
+      )
+    elif is_list:
+      raise records.BrokenRecordError(f'{name} must be one number, in a record without input_ids.')
+    else:
+      found[name] = np.asarray(_number(name, fields[key]), np.float32)
+  return found
+
+
+def _number(name: str, value: Any) -> float:
+  with contextlib.suppress(TypeError, ValueError, OverflowError):
+    if abs(number := float(value)) <= float(np.finfo(np.float32).max):
+      return number
+  raise records.BrokenRecordError(f'{name} must be a finite number, not {value!r:.40}.')
+
+
+def _targets(ids: np.ndarray, loss_mask: np.ndarray | None) -> np.ndarray:
+  counted = np.ones(len(ids), bool) if loss_mask is None else loss_mask > 0
+  counted[:1] = False
+  return counted
 
 
 def _is_given(value: Any) -> bool:

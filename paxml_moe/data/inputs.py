@@ -22,6 +22,11 @@ from paxml_moe.data.sources import (
 __all__ = ['Cursor', 'PackedInput', 'Reader', 'merge_cursors', 'tokenize_corpus']
 
 _ANY_TOKEN = batch.ModelLimits(vocab_size=2**31 - 1)
+_OPTION_NEEDS = {
+  'text_field': 'records that have fields',
+  'text_unit': 'your own plain text files',
+  'route_layers': 'records that have routed_experts',
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,7 +63,7 @@ class PackedInput(records.ReadOptions):
     rows = range(self.batch_size) if rows is None else [int(row) for row in rows]
     if not all(0 <= row < self.batch_size for row in rows):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
-    layout = reader.Layout(self.batch_size, self.seq_len, rows, limits.routes)
+    layout = reader.Layout(self.batch_size, self.seq_len, rows, limits.routes, limits.extra_fields)
     return Reader(self._open_parts(limits), layout, self.seed if self.is_training else None, cursor)
 
   def batch_fields(self, limits: batch.ModelLimits) -> frozenset[str]:
@@ -91,7 +96,19 @@ class PackedInput(records.ReadOptions):
 
   def _open_parts(self, limits: batch.ModelLimits) -> list[reader.Part]:
     sources = self._sources()
-    return [reader.Part(source.open(self._parser(limits)), weight) for source, weight in sources]
+    parts = [reader.Part(source.open(self._parser(limits)), weight) for source, weight in sources]
+    heeded = set[str]().union(*(part.corpus.heeded_options for part in parts))
+    if any(records.ROUTES_FIELD in part.corpus.batch_fields for part in parts):
+      heeded.add('route_layers')
+    where = ', '.join(source.name for source, _ in sources)
+    for name, needs in _OPTION_NEEDS.items():
+      if name not in heeded and getattr(self, name) != getattr(records.ReadOptions, name):
+        records.notify(f'{name.upper()} has no effect on {where}: it is for {needs}.')
+    if self.data == synthetic.NAME and self.tokenizer not in (None, 'bytes'):
+      records.notify(
+        f'TOKENIZER={self.tokenizer} has no effect on synthetic data, and is not checked.'
+      )
+    return parts
 
   def _sources(self) -> list[tuple[base.Source, float]]:
     if not isinstance(self.data, Mapping):

@@ -76,12 +76,14 @@ def assemble(
   seq_len: int,
   batch_fields: frozenset[str],
   routes: batch.RouteShape | None,
+  extra_fields: Sequence[str] = (),
 ) -> batch.Batch:
   """A Batch of [len(rows), seq_len] with the optional fields that `batch_fields` names."""
   shape = (len(rows), seq_len)
   input_ids, labels, segment_ids, positions = (np.zeros(shape, np.int32) for _ in range(4))
   weights = np.zeros(shape, np.float32)
   per_target = {name: np.zeros_like(weights) for name in batch_fields - {records.ROUTES_FIELD}}
+  extras = {name: np.zeros_like(weights) for name in extra_fields}
   forced = None
   if routes and records.ROUTES_FIELD in batch_fields:
     forced = np.full((*shape, len(routes.moe_layers), routes.top_k), batch.NO_EXPERT, np.int32)
@@ -100,12 +102,17 @@ def assemble(
         if (given := getattr(example, records.BATCH_FIELDS[name])) is None:
           raise _uneven_stream(records.BATCH_FIELDS[name])
         values[places] = given[targets]
+      for name, values in extras.items():
+        given = (example.extras or {})[name]
+        values[places] = given[targets] if given.ndim else given
       recorded = example.routed_experts
       if forced is not None:
         forced[places] = batch.ROUTE_LIVE if recorded is None else recorded[inputs]
       elif recorded is not None:
         raise _uneven_stream('routed_experts')
-  return batch.Batch(input_ids, labels, weights, segment_ids, positions, forced, **per_target)
+  return batch.Batch(
+    input_ids, labels, weights, segment_ids, positions, forced, **per_target, extras=extras or None
+  )
 
 
 def _uneven_stream(field: str) -> errors.UserError:

@@ -11,8 +11,16 @@ import numpy as np
 from paxml_moe import errors
 from paxml_moe.data import batch, chat, fields, records, routes, tokenizers
 
+
+class _WithExtras(NamedTuple):
+  """Text, and the numbers that the task wants beside it."""
+
+  document: str | chat.Conversation
+  extras: dict[str, np.ndarray]
+
+
 # Checking a document is cheap and tokenizing it is not, so they are separate steps.
-Document = str | chat.Conversation | records.Example
+Document = str | chat.Conversation | _WithExtras | records.Example
 
 _SAMPLE_RECORDS = 20
 _MAX_WARNINGS_OF_A_KIND = 3
@@ -32,6 +40,7 @@ class Survey:
   documents: int = 0
   untokenized: int = 0
   skipped: int = 0
+  heeded_options: frozenset[str] = frozenset()
   warnings: list[str] = dataclasses.field(default_factory=list)
   _counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -79,6 +88,7 @@ class Parser:
     source = iter(source)
     sample = self._sample(source)
     text_field = self._text_field(place, sample, survey)
+    survey.heeded_options |= {'text_field'} if text_field else set()
     holds_objects = any(isinstance(record.value, Mapping) for record in sample)
     for record in itertools.chain(sample, source):
       try:
@@ -86,7 +96,7 @@ class Parser:
           raise record.value
         if holds_objects and isinstance(record.value, str):
           raise records.BrokenRecordError('expected an object with fields, not a bare string.')
-        selected = fields.select(record.value, text_field)
+        selected = self.select(record.value, text_field)
         document = self._parse(selected)
       except errors.UserError as error:
         self._skip_or_raise(f'{place} {record.number}', error, survey)
@@ -99,9 +109,12 @@ class Parser:
       survey.count(document)
       yield Parsed(record, text_field, selected, document)
 
+  def select(self, value: Any, text_field: str | None) -> dict[str, Any]:
+    return fields.select(value, text_field, self.limits.extra_fields)
+
   def _parse(self, selected: Mapping[str, Any]) -> Document | None:
-    """The document in the result of `fields.select`, or None if it has nothing to predict."""
-    document: Document
+    """The document in the result of `select`, or None if it has nothing to predict."""
+    document: str | chat.Conversation | records.Example
     if 'input_ids' in selected:
       document = fields.tokenized_example(selected, self.limits, self.options.route_layers)
       is_empty = len(document.input_ids) < (1 if self.as_prompts else 2)
@@ -116,7 +129,11 @@ class Parser:
       is_empty = not (document or tokenizer.adds_bos) if self.as_prompts else not document.strip()
     if is_empty and self.as_prompts:
       raise records.BrokenRecordError('the record is empty. It needs at least one token.')
-    return None if is_empty else document
+    if is_empty or not (names := self.limits.extra_fields):
+      return None if is_empty else document
+    if isinstance(document, records.Example):
+      return document._replace(extras=fields.extras(selected, names, document))
+    return _WithExtras(document, fields.extras(selected, names, None))
 
   def example(self, selected: Mapping[str, Any]) -> records.Example:
     """The example in a record that `parse_all` has already passed."""
@@ -127,6 +144,8 @@ class Parser:
   def encode(self, document: Document) -> records.Example:
     if isinstance(document, records.Example):
       return document
+    if isinstance(document, _WithExtras):
+      return self.encode(document.document)._replace(extras=document.extras)
     tokenizer = self._usable_tokenizer()
     if isinstance(document, chat.Conversation):
       ids, in_reply = tokenizer.encode_conversation(document)

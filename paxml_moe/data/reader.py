@@ -28,6 +28,7 @@ class Layout(NamedTuple):
   seq_len: int
   rows: Sequence[int]
   routes: batch.RouteShape | None
+  extra_fields: Sequence[str] = ()
 
 
 def common_fields(parts: Sequence[Part]) -> frozenset[str]:
@@ -93,8 +94,8 @@ class Reader(Iterator[batch.Batch]):
     if self._seed is None and not any(rows):
       raise StopIteration
     self._batches += 1
-    own = [rows[row] for row in self._layout.rows]
-    return packing.assemble(own, self._layout.seq_len, self._fields, self._layout.routes)
+    own, layout = [rows[row] for row in self._layout.rows], self._layout
+    return packing.assemble(own, layout.seq_len, self._fields, layout.routes, layout.extra_fields)
 
   def _next_training_row(self, row: int) -> list[packing.Piece]:
     point = shuffling.spread(self._batches * self._layout.batch_size + row, self._seed or 0)

@@ -33,6 +33,7 @@ class Example(NamedTuple):
   logprobs: np.ndarray | None = None  # [T] float32
   routed_experts: np.ndarray | None = None  # [T, M, K] int32; row t routes input token t
   is_running_text: bool = False  # Training may split it to fill a row, however short it is.
+  extras: dict[str, np.ndarray] | None = None  # The task's `extra_fields`: [T] or [] float32
 
 
 # The optional fields of a Batch, and the fields of an Example that fill them.

@@ -8,7 +8,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from paxml_moe import processes
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Job
 from paxml_moe.data import files, tokenizers
@@ -19,6 +18,9 @@ from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
 from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
+from paxml_moe.system import processes
+
+_UNFINISHED = 'EXPORT_UNFINISHED'  # Lists the files of an export that is being written.
 
 
 class Export:
@@ -26,13 +28,15 @@ class Export:
 
   def __init__(self, job: Job, folder: str) -> None:
     self._fs, self._path = files.locate(folder)
-    if self._fs.isfile(self._path) or (self._fs.exists(self._path) and self._fs.ls(self._path)):
+    self._mark = posixpath.join(self._path, _UNFINISHED)
+    is_taken = self._fs.exists(self._path) and self._fs.ls(self._path)
+    if self._fs.isfile(self._path) or (is_taken and not self._fs.exists(self._mark)):
       raise UserError(f'{folder} already exists and is not empty. Choose another --output.')
     self.format = formats.for_experiment(job.experiment)
+    self._written: list[str] = []
     self._source: PublishedModel | None = getattr(job.experiment, 'published', None)
-    self._starts_from_source = self._source is not None and isinstance(
-      job.task.train.initial_weights, PublishedWeights
-    )
+    first = job.task.train.initial_weights
+    self._starts_from_source = isinstance(first, PublishedWeights) and not first.allow_missing
     fields = self._faithful_fields(job)
     tokenizer = _tokenizer_of(job, fields['vocab_size'])
     ids, generation = self._special_tokens(tokenizer)
@@ -81,6 +85,7 @@ class Export:
     }
     main_dtype = dtypes[max(sizes, key=sizes.__getitem__)].name
 
+    self._remove_leftovers()
     gather = transfer.Gatherer(weights)
     for file, content in tensor_files.serialize(
       sizes, lambda name: gather(placements[name], dtypes[name]), max_file_bytes
@@ -90,6 +95,8 @@ class Export:
       self._put(file, content)
     # Last, so that a folder whose writing was cut short is not taken for a model.
     self._put(CONFIG, _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype}))
+    if processes.is_leader():
+      self._fs.rm_file(self._mark)
     return {
       'model_type': self.format.model_type,
       'dtype': main_dtype,
@@ -128,10 +135,19 @@ class Export:
     ends = {'bos_token_id': bos, 'eos_token_id': eos}
     return ends | {'pad_token_id': None}, ends
 
+  def _remove_leftovers(self) -> None:
+    if processes.is_leader() and self._fs.exists(self._mark):
+      listed = self._fs.cat_file(self._mark).decode().split()
+      for path in self._fs.ls(self._path, detail=False):
+        if posixpath.basename(path) in listed:
+          self._fs.rm_file(path)
+
   def _put(self, file: str, content: bytes) -> None:
     if processes.is_leader():
       try:
         self._fs.makedirs(self._path, exist_ok=True)
+        self._written.append(file)
+        self._fs.pipe_file(self._mark, '\n'.join(self._written).encode())
         self._fs.pipe_file(posixpath.join(self._path, file), content)
       except OSError as error:
         raise UserError(f'Cannot write {file} to {self._path}: {error}') from None

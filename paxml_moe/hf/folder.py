@@ -1,12 +1,12 @@
 """The files of a model, wherever HF_MODEL says that they are."""
 
-import json
 import posixpath
 import re
 from typing import Any
 
 from paxml_moe.data import files
 from paxml_moe.errors import UserError
+from paxml_moe.system import nesting
 
 CONFIG = 'config.json'
 GENERATION_CONFIG = 'generation_config.json'
@@ -38,7 +38,7 @@ class ModelFolder:
     if (path := self.find(file)) is None:
       return None
     try:
-      content = json.loads(self.fs.cat_file(path))
+      content = nesting.parse_json(self.fs.cat_file(path))
     except (OSError, ValueError) as error:
       raise UserError(f'Cannot read {path} as JSON: {error}') from None
     if not isinstance(content, dict):

@@ -132,11 +132,12 @@ class Placement:
 
 
 def place(
-  rules: Sequence[Rule], blueprint: Blueprint, present: Container[str] = ()
+  rules: Sequence[Rule], blueprint: Blueprint, present: Container[str] = (), partial: bool = False
 ) -> list[Placement]:
   """The tensors that hold each weight exactly once.
 
   Where several rules could hold a weight, the first whose tensor is `present` does, else the first.
+  A weight that no rule can hold is an error, unless the placement may be `partial`.
   """
   parts = {
     name: Part(path, () if spec.layers is None else (index,), spec)
@@ -153,7 +154,7 @@ def place(
     if unplaced.keys() >= set(rule.weights):
       heads = parts[rule.per_head_of].shape[1] if rule.per_head_of else 1
       placements += _for_each_expert(rule, [unplaced.pop(name) for name in rule.weights], heads)
-  if unplaced:
+  if unplaced and not partial:
     raise UserError(
       f"The model has the weight {next(iter(unplaced))}, and this family's published tensors have "
       'no place for it.'

@@ -15,8 +15,11 @@ from paxml_moe.hf import formats, mapping, transfer
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG, ModelFolder
 from paxml_moe.hf.settings import Settings
 from paxml_moe.hf.tensor_files import TensorReader
+from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
+from paxml_moe.model.names import Shape
+from paxml_moe.templates import added_field
 
 _log = logging.getLogger('paxml_moe.hf')
 
@@ -135,15 +138,13 @@ class PublishedModel:
         names[name] = stored
     return names
 
-  def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
-    placements = mapping.place(self.config.format.tensors(), blueprint, self.stored_names)
-    self._check(placements)
-    for what in sorted({self._skipped_as(name) or '' for name in self.reader.names} - {''}):
-      _log.warning('Skipping %s of %s.', what, self.folder.name)
-    return transfer.scatter(placements, self._read, shardings)
-
-  def _read(self, name: str) -> np.ndarray:
+  def read(self, name: str) -> np.ndarray:
     return self.reader.read(self.stored_names[name])
+
+  @property
+  def skipped_parts(self) -> list[str]:
+    """What it has beside the text model."""
+    return sorted({self._skipped_as(name) or '' for name in self.reader.names} - {''})
 
   @functools.cached_property
   def _skipped(self) -> Mapping[str, str]:
@@ -152,43 +153,80 @@ class PublishedModel:
   def _skipped_as(self, name: str) -> str | None:
     return next((what for names, what in self._skipped.items() if re.match(names, name)), None)
 
-  def _check(self, placements: Sequence[mapping.Placement]) -> None:
-    """Raises for a missing, misshapen or extra tensor, before any is read."""
-    wanted, where = {placement.name for placement in placements}, self.folder.name
-    if missing := sorted(wanted - self.stored_names.keys()):
-      raise UserError(f'{where} lacks the tensor {_some(missing)}.')
-    for placement in placements:
-      stored = self.stored_names[placement.name]
-      if (shape := self.reader.shape(stored)) != placement.shape:
+
+class _Tensors:
+  """A `loading.Source`. A tensor that holds no weight goes by its own name, less `model.`."""
+
+  def __init__(self, model: PublishedModel, blueprint: Blueprint) -> None:
+    self._model, self.where, stored = model, model.folder.name, model.stored_names
+    placements = mapping.place(model.config.format.tensors(), blueprint, stored, partial=True)
+    self._tensor_of: dict[str, str] = {}
+    for placement in reversed(placements):
+      if placement.name not in stored:
+        self._tensor_of |= dict.fromkeys(placement.rule.weights, placement.name)
+    self._placements = [
+      one for one in placements if not self._tensor_of.keys() & {*one.rule.weights}
+    ]
+    shapes: dict[str, Shape] = {}
+    for placement in self._placements:
+      self._check(placement)
+      specs = (part.spec for part in placement.parts)
+      shapes |= {name: spec.shape for name, spec in zip(placement.rule.weights, specs, strict=True)}
+    left_over = {name.removeprefix('model.'): stored[name] for name in self._left_over()}
+    self._tensor_of |= left_over
+    self.shapes: Mapping[str, Shape] = dict.fromkeys(left_over, (-1,)) | shapes
+
+  def describe(self, name: str) -> str:
+    return (
+      f'the tensor {self._tensor_of[name]}' if name in self._tensor_of else f'the weight {name}'
+    )
+
+  def read(self, targets: Mapping[str, loading.Target], names: Collection[str]) -> Weights:
+    shardings = {path: target.array.sharding for path, target in targets.items()}
+    return transfer.scatter(self._placements, self._model.read, shardings)
+
+  def _check(self, placement: mapping.Placement) -> None:
+    reader, stored, where = self._model.reader, self._model.stored_names[placement.name], self.where
+    if (shape := reader.shape(stored)) != placement.shape:
+      raise UserError(
+        f'The tensor {stored} of {where} has shape {list(shape)}, but the model needs '
+        f'{list(placement.shape)}.'
+      )
+    dtype, needed = reader.dtype(stored), np.dtype(placement.parts[0].spec.dtype)
+    if (dtype.kind == 'i') != (needed.kind == 'i'):
+      raise UserError(f'The tensor {stored} of {where} is {dtype}, but the model needs {needed}.')
+
+  def _left_over(self) -> list[str]:
+    used = {placement.name for placement in self._placements}
+    extra = self._model.stored_names.keys() - used
+    if _HEAD in extra and _EMBEDDING in used:
+      if not np.array_equal(self._model.read(_HEAD), self._model.read(_EMBEDDING)):
         raise UserError(
-          f'The tensor {stored} of {where} has shape {list(shape)}, but the model needs '
-          f'{list(placement.shape)}.'
-        )
-      dtype, needed = self.reader.dtype(stored), np.dtype(placement.parts[0].spec.dtype)
-      if (dtype.kind == 'i') != (needed.kind == 'i'):
-        raise UserError(f'The tensor {stored} of {where} is {dtype}, but the model needs {needed}.')
-    extra = self.stored_names.keys() - wanted
-    if _HEAD in extra and _EMBEDDING in wanted:
-      if not np.array_equal(self._read(_HEAD), self._read(_EMBEDDING)):
-        raise UserError(
-          f'The model ties its head, but the tensor {_HEAD} of {where} differs from {_EMBEDDING}. '
-          'Set TIE_EMBEDDINGS=False.'
+          f'The model ties its head, but the tensor {_HEAD} of {self.where} differs from '
+          f'{_EMBEDDING}. Set TIE_EMBEDDINGS=False.'
         )
       extra.remove(_HEAD)
-    if extra:
-      names = sorted(self.stored_names[name] for name in extra)
-      raise UserError(f'The model has no place for the tensor {_some(names)} of {where}.')
+    return sorted(extra)
 
 
 @dataclasses.dataclass(frozen=True)
 class PublishedWeights:
-  """A `WeightSource`: the tensors of a hub name or folder."""
+  """A `WeightSource`: the tensors of a hub name or folder. See `CheckpointWeights` too."""
 
   model: str
   ignored_fields: Sequence[str] = ()
+  allow_missing: list[str] = added_field(default_factory=list)
+  allow_unused: list[str] = added_field(default_factory=list)
+  seed: int = added_field(default=0)
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
-    return PublishedModel(self.model, self.ignored_fields).load(blueprint, shardings)
+    model = PublishedModel(self.model, self.ignored_fields)
+    for what in model.skipped_parts:
+      _log.warning('Skipping %s of %s.', what, model.folder.name)
+    allowed = (self.allow_missing, self.allow_unused)
+    return loading.load_weights(
+      _Tensors(model, blueprint), blueprint, shardings, *allowed, self.seed
+    )
 
 
 def _block_shape(quantization: Mapping[str, Any] | None) -> list[int] | None:
@@ -202,7 +240,3 @@ def _block_shape(quantization: Mapping[str, Any] | None) -> list[int] | None:
   except UserError as error:
     raise UserError(f'quantization_config: {error}') from None
   return shape
-
-
-def _some(names: Sequence[str]) -> str:
-  return names[0] + (f' (and {len(names) - 1} more)' if len(names) > 1 else '')

@@ -118,7 +118,7 @@ class TensorReader:
         if name != '__metadata__':
           start, end = (8 + length + offset for offset in item['data_offsets'])
           entries[name] = _Entry(path, start, end - start, item['dtype'], tuple(item['shape']))
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
       raise UserError(f'{path} is not a safetensors file. Is it a Git LFS pointer?') from None
     if max((entry.start + entry.size for entry in entries.values()), default=0) > self._fs.size(
       path

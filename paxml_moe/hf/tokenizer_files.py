@@ -2,11 +2,12 @@
 
 import json
 
-from paxml_moe.data import hf_tokenizer, tokenizers
+from paxml_moe.data import tokenizers
+from paxml_moe.data.tokenizers import huggingface
 
 _SETTINGS = 'tokenizer_config.json'
 _FILES = (
-  hf_tokenizer.DEFINITION,
+  huggingface.DEFINITION,
   _SETTINGS,
   'tokenizer.model',
   'spiece.model',
@@ -21,12 +22,12 @@ _FILES = (
 def tokenizer_files(tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
   """Their contents, by name."""
   if tokenizer.name == 'bytes':
-    found = {hf_tokenizer.DEFINITION: _byte_definition()}
+    found = {huggingface.DEFINITION: _byte_definition()}
   else:
-    read = hf_tokenizer.file_reader(tokenizer.name)
+    read = huggingface.file_reader(tokenizer.name)
     found = {file: content for file in _FILES if (content := read(file))}
-  if hf_tokenizer.DEFINITION in found and _SETTINGS not in found:
-    found[_SETTINGS] = _settings(found[hf_tokenizer.DEFINITION], tokenizer)
+  if huggingface.DEFINITION in found and _SETTINGS not in found:
+    found[_SETTINGS] = _settings(found[huggingface.DEFINITION], tokenizer)
   return found
 
 

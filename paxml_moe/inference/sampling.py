@@ -14,9 +14,9 @@ from paxml_moe.context import Context
 from paxml_moe.data.examples import Example
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.errors import UserError
+from paxml_moe.execution.program import Program
 from paxml_moe.inference.batching import map_rows, rows_that_fit
 from paxml_moe.model.forward import Model, Weights
-from paxml_moe.program import Program
 from paxml_moe.sharding.axes import keep_whole
 
 _ROWS = ('batch',)
@@ -47,8 +47,8 @@ class Sampler:
     stops = self._settings.stop_tokens
     if stops is None:
       stops = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
-    if outside := [token for token in stops if not 0 <= token < program.blueprint.vocab_size]:
-      raise UserError(f'The stop token {outside[0]} is outside the vocabulary.')
+    if problem := misplaced_stop_token(stops, program):
+      raise UserError(problem)
     self._sample = program.jit(
       functools.partial(_sample, program.model, self._settings, tuple(stops))
     )
@@ -82,6 +82,13 @@ class Sampler:
       )
       for row, real in enumerate(rows.segment_ids > 0)
     ]
+
+
+def misplaced_stop_token(stops: Sequence[int], program: Program) -> str | None:
+  """A sentence on the first that the model cannot give, if there is one."""
+  size = program.blueprint.vocab_size
+  outside = [token for token in stops if not 0 <= token < size]
+  return f'The stop token {outside[0]} is outside the vocabulary of {size}.' if outside else None
 
 
 def pick(logits: jax.Array, key: jax.Array, settings: Decode) -> jax.Array:

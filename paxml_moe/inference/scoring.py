@@ -12,10 +12,10 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import ROUTE_LIVE, Batch, ModelLimits
 from paxml_moe.data.examples import Example, check_routes
 from paxml_moe.errors import UserError
+from paxml_moe.execution.objective import context_of
+from paxml_moe.execution.program import Program
 from paxml_moe.inference.batching import map_rows, rows_that_fit
 from paxml_moe.model.forward import Weights
-from paxml_moe.program import Program
-from paxml_moe.training.objective import context_of
 
 
 class Scores(NamedTuple):

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from paxml_moe import processes
 from paxml_moe.errors import UserError
 from paxml_moe.jobs.orbax_library import orbax
+from paxml_moe.system import processes
 
 FORMAT_VERSION = 1
 Arrays = dict[str, jax.Array]
@@ -52,6 +52,12 @@ class Record:
     fields = json.loads(json.dumps(dataclasses.asdict(self)))
     return {'format_version': FORMAT_VERSION, 'digest': _digest(fields), **fields}
 
+  @property
+  def is_milestone(self) -> bool:
+    """As the run that wrote it was set, whatever a later one says."""
+    interval = self.settings.get('task.train.save_keep_interval_steps', '')
+    return interval.isdecimal() and self.step % int(interval) == 0
+
   def shapes(self, item: str) -> dict[str, tuple[int, ...]]:
     return {name: tuple(facts['shape']) for name, facts in self.arrays[item].items()}
 
@@ -71,6 +77,13 @@ class Checkpoint:
     """The finished ones, newest first."""
     found = [cls(path) for path in parent.iterdir()] if parent.is_dir() else []
     return sorted((one for one in found if one.is_finished), key=lambda one: -one.step)
+
+  @classmethod
+  def all_at(cls, place: epath.Path) -> list['Checkpoint']:
+    """Newest first: those of a job folder or a folder of checkpoints, or the one named."""
+    if (place / 'weights').is_dir() and (place / 'record').is_dir():
+      return [cls(place)]
+    return cls.all_in(place / 'checkpoints') or cls.all_in(place)
 
   @property
   def is_finished(self) -> bool:
@@ -100,13 +113,15 @@ class Checkpoint:
     return Record(**fields)
 
   def read_arrays(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
-    """All of an item, in the targets' shardings and dtypes, after a check of every array."""
+    """Some arrays of an item, in the targets' shardings and dtypes, after a check of each."""
     if not targets:
       return {}
     ocp, saved = orbax(), self.read_record().arrays[item]
     as_saved = {name: target.update(dtype=saved[name]['dtype']) for name, target in targets.items()}
     request = ocp.args.PyTreeRestore(
-      as_saved, restore_args=ocp.checkpoint_utils.construct_restore_args(as_saved)
+      as_saved,
+      restore_args=ocp.checkpoint_utils.construct_restore_args(as_saved),
+      partial_restore=len(as_saved) < len(saved),
     )
     cause = None
     try:

@@ -1,23 +1,23 @@
 """The files of a job folder."""
 
 import contextlib
-import json
+import difflib
 import logging
 import os
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from etils import epath
 
-from paxml_moe import processes
-from paxml_moe.config import saved, tree
+from paxml_moe.config import recipe, saved, tree
 from paxml_moe.config.job import Job
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import UserError
+from paxml_moe.jobs.step_log import StepLog
+from paxml_moe.jobs.write_errors import explaining_write_errors
+from paxml_moe.system import processes
 
 _log = logging.getLogger(__name__)
 _SETTINGS = 'model_params.txt'
-_FULL_DISK_SIGNS = ('No space left on device', 'Disk quota exceeded', 'File too large')
 
 
 class JobFolder:
@@ -30,6 +30,30 @@ class JobFolder:
     self.summaries = self.path / 'summaries'
     self.metrics = StepLog(self.path / 'metrics.jsonl', self.is_local)
     self.layer_metrics = StepLog(self.path / 'layer_metrics.jsonl', self.is_local)
+
+  @property
+  def has_job(self) -> bool:
+    return (self.path / saved.FILE_NAME).exists()
+
+  @property
+  def owner(self) -> 'JobFolder':
+    """The job folder that this is, or whose checkpoint or checkpoints/ it is."""
+    inside = (path for path in (self.path, self.path.parent) if path.name == self.checkpoints.name)
+    is_own = self.has_job or self.checkpoints.is_dir()
+    return self if is_own else JobFolder(next((one.parent for one in inside), self.path))
+
+  def nearest_job(self) -> str:
+    """A sentence on the job folder whose path is most like this one, if there is any near."""
+    home = next((path for path in self.path.parents if path.is_dir()), self.path)
+    pattern = '*/' * (len(self.path.parts) - len(home.parts)) + saved.FILE_NAME
+    found = [str(file.parent) for file in home.glob(pattern) if file.parent != self.path]
+    nearest = difflib.get_close_matches(str(self.path), found, n=1, cutoff=0)
+    return f' The nearest job folder is {nearest[0]}.' if nearest else ''
+
+  def read_recipe(self) -> recipe.Recipe:
+    if not self.owner.has_job:
+      raise UserError(f'There is no job in {self.path}, so --exp is needed.{self.nearest_job()}')
+    return recipe.load(self.owner.path)
 
   def create(self) -> None:
     with self._explaining_refusal():
@@ -64,10 +88,11 @@ class JobFolder:
         draft.write_text(text)
         draft.replace(self.path / name)
 
-  def write_config(self, job: Job) -> None:
-    """Once for people to read, and once for `--exp` to run again."""
+  def write_config(self, job: Job, cpu_devices: int | None = None) -> None:
+    """For people to read, for `--exp` to run again, and for the folder to run alone."""
     self.write(_SETTINGS, ''.join(f'{path} : {text}\n' for path, text in job.settings().items()))
     self.write(saved.FILE_NAME, saved.dumps(job.name, job.config))
+    self.write(recipe.FILE_NAME, recipe.dumps(job, cpu_devices))
 
   def read_settings(self) -> dict[str, str]:
     path = self.path / _SETTINGS
@@ -120,69 +145,3 @@ class JobFolder:
       yield
     except OSError as error:
       raise UserError(f'Cannot use {self.path} as the job folder: {error.strerror}.') from error
-
-
-class StepLog:
-  """A JSON Lines file whose lines have rising `step`s."""
-
-  def __init__(self, path: epath.Path, is_local: bool) -> None:
-    self.path, self._is_local = path, is_local
-    self._unsent: list[str] = []  # An object store cannot append, so it gets lines in batches.
-
-  def read(self) -> Iterator[dict[str, Any]]:
-    return (row for row, _ in self._rows())
-
-  def rewind(self, step: int) -> None:
-    """Drops the lines after `step`, which the run is about to repeat."""
-    size = max((end for row, end in self._rows() if row['step'] <= step), default=0)
-    with explaining_write_errors(self.path):
-      if not self._is_local:
-        self.path.write_bytes(self.path.read_bytes()[:size] if size else b'')
-      else:
-        self.path.touch()
-        os.truncate(self.path, size)
-
-  def append(self, row: Mapping[str, Any]) -> None:
-    line = json.dumps(row, allow_nan=False) + '\n'
-    if not self._is_local:
-      self._unsent.append(line)
-      return
-    with explaining_write_errors(self.path), open(self.path, 'a') as file:
-      file.write(line)
-
-  def make_durable(self) -> None:
-    with explaining_write_errors(self.path):
-      if self._is_local:
-        with open(self.path, 'a') as file:
-          os.fsync(file.fileno())
-      elif self._unsent:
-        self.path.write_text(self.path.read_text() + ''.join(self._unsent))
-        self._unsent.clear()
-
-  def _rows(self) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each row, and the offset at which it ends. A line that a kill cut short is no row."""
-    if not self.path.exists():
-      return
-    end = 0
-    with self.path.open('rb') as file:
-      for line in file:
-        end += len(line)
-        with contextlib.suppress(ValueError):
-          if line.endswith(b'\n'):
-            yield json.loads(line), end
-
-
-@contextlib.contextmanager
-def explaining_write_errors(path: epath.Path, *kinds: type[Exception]) -> Iterator[None]:
-  """`kinds` are what a library raises in the place of an `OSError`."""
-  caught: tuple[type[Exception], ...] = (OSError, *kinds)
-  try:
-    yield
-  except caught as error:
-    text = f'{error} {error.__cause__ or ""}'.strip()
-    sign = next((sign for sign in _FULL_DISK_SIGNS if sign in text), None)
-    cause = f'the disk is full ({sign})' if sign else text.partition('\n')[0][:300]
-    raise RunError(
-      f'Cannot write {path}: {cause}. Every finished checkpoint is intact. Once that is put right, '
-      'the same command resumes.'
-    ) from error

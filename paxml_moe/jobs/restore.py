@@ -2,36 +2,39 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from etils import epath
 
-from paxml_moe import processes
 from paxml_moe.config import tree
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
+from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.errors import RunError, UserError
+from paxml_moe.execution.program import Program
+from paxml_moe.execution.state import TrainState
 from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError, Record, named_leaves
+from paxml_moe.jobs.saved_arrays import SavedArrays, weight_shapes
+from paxml_moe.model import loading
 from paxml_moe.model.forward import Weights
-from paxml_moe.program import Program
-from paxml_moe.training.state import TrainState
+from paxml_moe.system import processes
 
 _log = logging.getLogger(__name__)
 T = TypeVar('T')
 
 
 def from_newest(
-  folder: epath.Path, load: Callable[[Checkpoint], T], set_aside: bool = False
+  place: epath.Path, load: Callable[[Checkpoint], T], set_aside: bool = False
 ) -> T | None:
   """`load` of the newest checkpoint that is not damaged. None if there are no checkpoints.
 
   With `set_aside`, the damaged ones are renamed, so that their steps can be written again.
   """
   damaged: list[Checkpoint] = []
-  for checkpoint in Checkpoint.all_in(folder):
+  for checkpoint in Checkpoint.all_at(place):
     try:
       loaded = load(checkpoint)
     except DamagedCheckpointError as damage:
@@ -43,20 +46,16 @@ def from_newest(
     return loaded
   if damaged:
     raise RunError(
-      f'Every checkpoint in {folder} is damaged. Nothing was changed. To start again from step 0, '
+      f'Every checkpoint in {place} is damaged. Nothing was changed. To start again from step 0, '
       'move them away or choose another --job_log_dir.'
     )
   return None
 
 
-def read_weights(checkpoint: Checkpoint, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
-  saved = checkpoint.read_record().shapes('weights')
-  wanted = {path: target.shape for path, target in targets.items()}
-  if changes := tree.differences(saved, wanted):
-    raise UserError(
-      f'The weights in {checkpoint.path} do not fit this model:\n{tree.abridged(changes)}'
-    )
-  return checkpoint.read_arrays('weights', targets)
+def read_weights(checkpoint: Checkpoint, program: Program) -> Weights:
+  blueprint = program.model.stored
+  saved = SavedArrays(checkpoint, 'weights', blueprint)
+  return loading.load_weights(saved, blueprint, program.shardings.weights)
 
 
 def check_same_run(
@@ -65,12 +64,11 @@ def check_same_run(
   """Raises if the model, or the data where it is given, is not the checkpoint's."""
   record, model = checkpoint.read_record(), model_identity(job.config.task.model)
   # A setting that only one side has came with a newer release, or lies under one that changed.
-  shared = [path for path in record.model if path in model]
-  changes = tree.differences(
-    *({path: side[path] for path in shared} for side in (record.model, model))
-  )
+  old = record.settings | record.model
+  shared = [path for path in model if path in old]
+  changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
   shapes = {path: weight.shape for path, weight in program.abstract_state.weights.items()}
-  misfits = tree.differences(record.shapes('weights'), shapes)
+  misfits = tree.differences(weight_shapes(record, program.model.stored), shapes)
   changes += misfits
   what = 'another model' if changes else 'other data'
   changes += tree.differences(record.data, data) if data is not None else []
@@ -81,23 +79,57 @@ def check_same_run(
       f'{checkpoint.path} was trained with {what}:\n{tree.abridged(knobs + changes)}\n'
       'Undo the change to go on in this folder. To start a new run from these weights, give a new '
       f'--job_log_dir and --fdl.INIT_FROM={checkpoint.path}'
-      + (' (which needs a model of the same shapes).' if misfits else '')
+      + (' (which takes each weight by its name).' if misfits else '')
     )
   return record
 
 
-def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
-  record, wanted = checkpoint.read_record(), program.abstract_state
-  weights = read_weights(checkpoint, wanted.weights)
-  targets = named_leaves(wanted.optimizer)
-  if record.shapes('optimizer') == {name: target.shape for name, target in targets.items()}:
-    arrays = checkpoint.read_arrays('optimizer', targets)
-    optimizer = jax.tree.unflatten(jax.tree.structure(wanted.optimizer), map(arrays.get, targets))
+def check_same_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
+  """For a mode that reads the weights with no data of the run's."""
+  record = checkpoint.read_record()
+  theirs = record.data.get('tokenizer', 'none')
+  if tokenizer is None or theirs in ('none', tokenizer.fingerprint):
+    return
+  name = record.settings.get('datasets[0].tokenizer')
+  message = f'{checkpoint.path} was trained with TOKENIZER={name} ({theirs}), and this is '
+  message += f'{tokenizer.name} ({tokenizer.fingerprint}).'
+  # A run on token ids has the default, `bytes`, whatever the ids stand for.
+  if any(f'vocabulary {digest}' in theirs for digest in (tokenizer.vocabulary_digest, 'bytes')):
+    _log.warning('%s', message)
   else:
-    _log.warning('The optimizer or the frozen weights have changed, so its state starts afresh.')
-    optimizer = program.new_state(weights).optimizer
-  step = jax.make_array_from_callback((), wanted.step.sharding, lambda _: np.int32(record.step))
-  return TrainState(step, weights, optimizer)
+    raise UserError(f'{message} Set TOKENIZER, or give --job_log_dir without --exp.')
+
+
+def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
+  step, sharding = checkpoint.read_record().step, program.shardings.step
+  weights = read_weights(checkpoint, program)
+  return TrainState(
+    jax.make_array_from_callback((), sharding, lambda _: np.int32(step)),
+    weights,
+    _read_optimizer(checkpoint, program, weights),
+  )
+
+
+def _read_optimizer(checkpoint: Checkpoint, program: Program, weights: Weights) -> Any:
+  """Each weight keeps its own state, whatever else is now frozen or trained."""
+  record, blueprint, wanted = checkpoint.read_record(), program.model.stored, program.abstract_state
+  leaves = named_leaves(wanted.optimizer)
+  is_alike = record.shapes('optimizer') == {key: leaf.shape for key, leaf in leaves.items()}
+  kind = type(program.task.train.learner.optimizer).__qualname__
+  if not is_alike and record.settings.get('task.train.learner.optimizer') != kind:
+    _log.warning('The optimizer has changed, so its state starts afresh.')
+    return program.new_state(weights).optimizer
+
+  def fresh(keys: list[str]) -> loading.Arrays:
+    new = named_leaves(program.new_state(weights).optimizer)
+    return {key: new[key] for key in keys}
+
+  targets = {key: loading.Target.of(key, leaf, blueprint.folding) for key, leaf in leaves.items()}
+  saved = SavedArrays(checkpoint, 'optimizer', blueprint)
+  arrays, missing, _ = loading.load(saved, targets, fresh, ['*'], ['*'])
+  if missing:
+    _log.warning("This part of the optimizer's state starts afresh: %s.", loading.listed(missing))
+  return jax.tree.unflatten(jax.tree.structure(wanted.optimizer), arrays.values())
 
 
 def _set_aside(path: epath.Path) -> None:

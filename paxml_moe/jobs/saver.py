@@ -7,13 +7,20 @@ import os
 import pathlib
 from collections.abc import Iterator
 
-from paxml_moe import processes
 from paxml_moe.base_task import Train
 from paxml_moe.errors import RunError
-from paxml_moe.jobs.checkpoint import Checkpoint, Record, describe_arrays, named_leaves
-from paxml_moe.jobs.folder import JobFolder, explaining_write_errors
+from paxml_moe.execution.state import TrainState
+from paxml_moe.jobs.checkpoint import (
+  Checkpoint,
+  DamagedCheckpointError,
+  Record,
+  describe_arrays,
+  named_leaves,
+)
+from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.orbax_library import orbax
-from paxml_moe.training.state import TrainState
+from paxml_moe.jobs.write_errors import explaining_write_errors
+from paxml_moe.system import processes
 
 _UNFINISHED = ('.orbax-checkpoint-tmp', '.pruned')
 
@@ -28,6 +35,7 @@ class Saver(contextlib.ExitStack):
     super().__init__()
     ocp = orbax()
     self._folder, self._train = folder, train
+    self._milestones: set[int] = set()
     # Were the folders made in the background, a failure there would leave the writers waiting.
     options = ocp.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
     self._checkpointer = ocp.AsyncCheckpointer(
@@ -85,15 +93,21 @@ class Saver(contextlib.ExitStack):
       raise
 
   def _prune(self) -> None:
-    keep, milestone = self._train.save_max_to_keep, self._train.save_keep_interval_steps
-    if keep is None or not processes.is_leader():
+    if (keep := self._train.save_max_to_keep) is None or not processes.is_leader():
       return
     for old in Checkpoint.all_in(self._folder.checkpoints)[keep:]:
-      if milestone is None or old.step % milestone:
+      if not self._is_milestone(old):
         # Renamed first, so that half of a checkpoint is never taken for one.
         doomed = old.path.with_name(f'{old.path.name}.pruned')
         old.path.rename(doomed)
         doomed.rmtree()
+
+  def _is_milestone(self, checkpoint: Checkpoint) -> bool:
+    if checkpoint.step not in self._milestones:
+      with contextlib.suppress(DamagedCheckpointError):
+        if self._train.is_milestone(checkpoint.step) or checkpoint.read_record().is_milestone:
+          self._milestones.add(checkpoint.step)
+    return checkpoint.step in self._milestones
 
   def _remove_unfinished(self) -> None:
     if processes.is_leader() and self._folder.checkpoints.is_dir():

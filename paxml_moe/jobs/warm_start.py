@@ -4,44 +4,43 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
-import jax
 from jax.sharding import NamedSharding
 
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import UserError
 from paxml_moe.jobs import restore
-from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError
+from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.saved_arrays import SavedArrays
+from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
+from paxml_moe.templates import added_field
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointWeights:
-  """The weights of a checkpoint, or of the newest in a job folder. Only their shapes must fit."""
+  """The weights of a checkpoint, or of the newest in a job folder, each taken by its name.
+
+  Attributes:
+    allow_missing: Globs over the names of weights that it need not have. Those are drawn.
+    allow_unused: Globs over the names of its weights that the model need not have.
+    seed: Of those that are drawn.
+  """
 
   path: str
+  allow_missing: list[str] = added_field(default_factory=list)
+  allow_unused: list[str] = added_field(default_factory=list)
+  seed: int = added_field(default=0)
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
-    targets = {
-      path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype, sharding=shardings[path])
-      for path, spec in blueprint.weights.items()
-    }
-
     def read(checkpoint: Checkpoint) -> Weights:
       _log.info('Taking the weights of %s.', checkpoint.path)
-      return restore.read_weights(checkpoint, targets)
+      saved = SavedArrays(checkpoint, 'weights', blueprint)
+      allowed = (self.allow_missing, self.allow_unused)
+      return loading.load_weights(saved, blueprint, shardings, *allowed, self.seed)
 
-    folder = JobFolder(self.path)
-    if (folder.path / 'weights').is_dir():
-      try:
-        return read(Checkpoint(folder.path))
-      except DamagedCheckpointError as error:
-        raise RunError(f'{folder.path} is damaged: {error}.') from error
-    weights = restore.from_newest(folder.checkpoints, read) or restore.from_newest(
-      folder.path, read
-    )
-    if weights is None:
+    if (weights := restore.from_newest(JobFolder(self.path).path, read)) is None:
       raise UserError(f'There is no checkpoint in {self.path} to take weights from.')
     return weights

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from paxml_moe import host
 from paxml_moe.hardware import chips, topologies
+from paxml_moe.system import host
 
 RELEASES = ('0.0.17', '0.0.18')
 FLOPS_SCOPE = 'kernel_flops_'  # With a number: the work of each kernel in it, for readers of HLO.

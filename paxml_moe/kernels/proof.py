@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from paxml_moe import host, processes
 from paxml_moe.errors import RunError
 from paxml_moe.kernels import backend, precision
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.paths import Path, Use
+from paxml_moe.system import host, processes
 
 _log = logging.getLogger(__name__)
 # Of relative L2 error. Two sound kernels differ by a few roundings to bfloat16, of 0.002 each.

@@ -4,6 +4,7 @@ A slice is gathered from storage, used and dropped, and its gradient is scattere
 So no device holds a whole table, its gradient, or all the logits.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from flax import struct
 
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
+from paxml_moe.errors import UserError
 from paxml_moe.kernels import precision
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
@@ -58,6 +60,37 @@ class Readout:
       self.hidden, self.table, labels
     )
 
+  def log_normalizer(self) -> jax.Array:
+    """The log-sum-exp of the logits, [B, T]."""
+
+    def local(readout: Readout) -> jax.Array:
+      terms = _over_slices(lambda real, x: jax.nn.logsumexp(x, -1, where=real), [readout])
+      if names := sharding.mesh_axes('vocab'):
+        terms = jax.lax.all_gather(terms, names, tiled=True)
+      return jax.nn.logsumexp(terms, 0)
+
+    return sharding.per_shard(local, (HIDDEN_AXES,), TOKEN_AXES)(self)
+
+  def sum_over_vocabulary(self, term: Callable[..., jax.Array], *others: 'Readout') -> jax.Array:
+    """[B, T]: the sum of `term(logprobs, *others' logprobs)`, which works elementwise.
+
+    It sees one slice of the vocabulary at a time. `lambda p: -jnp.exp(p) * p` gives the entropy.
+    """
+    readouts = [self, *others]
+    if len(sizes := {readout.table.shape[0] for readout in readouts}) > 1:
+      raise UserError(f'The models have vocabularies of different sizes: {sorted(sizes)}.')
+
+    def local(readouts: list[Readout], normalizers: list[jax.Array]) -> jax.Array:
+      def summarize(real: jax.Array, *logits: jax.Array) -> jax.Array:
+        pairs = zip(logits, normalizers, strict=True)
+        logprobs = (jnp.where(real, x - total.reshape(-1, 1), -1) for x, total in pairs)
+        return jnp.where(real, term(*logprobs), 0).sum(-1)
+
+      return jax.lax.psum(_over_slices(summarize, readouts).sum(0), sharding.mesh_axes('vocab'))
+
+    normalizers = [readout.log_normalizer() for readout in readouts]
+    return sharding.per_shard(local, (HIDDEN_AXES, TOKEN_AXES), TOKEN_AXES)(readouts, normalizers)
+
   def last_logits(self) -> jax.Array:
     """The logits [B, V] of each row's last place. The length must not be split."""
 
@@ -91,26 +124,50 @@ class Readout:
     return (chosen - jax.nn.logsumexp(normalizers, 0)).reshape(shape)
 
 
+def _over_slices(summarize: Callable[..., jax.Array], readouts: list[Readout]) -> jax.Array:
+  """[slices, B, T], from `summarize(is real [v], *logits [B * T, v])` on this device's slices."""
+  first, *_ = readouts
+  shape = first.hidden.shape[:2]
+  wide = [one.hidden.astype(jnp.float32).reshape(math.prod(shape), -1) for one in readouts]
+
+  def step(_: None, tables: list[jax.Array], start: jax.Array) -> tuple[None, jax.Array]:
+    parts = zip(readouts, wide, tables, strict=True)
+    logits = [one._logits(hidden.astype(one.hidden.dtype), rows) for one, hidden, rows in parts]
+    return None, summarize(start + jnp.arange(len(tables[0])) < first.table.shape[0], *logits)
+
+  max_rows = first.max_logits // (math.prod(shape) * len(readouts))
+  return _scan_slices(step, None, [one.table for one in readouts], max_rows)[1].reshape(-1, *shape)
+
+
 def _local_ids(ids: jax.Array, table: Stored) -> jax.Array:
   """Ids counted from this device's first row, and -1 for those that another device holds."""
   ids = ids - sharding.shard_index('vocab') * table.shape[0]
   return jnp.where((ids >= 0) & (ids < table.shape[0]), ids, -1)
 
 
-def _scan_slices(step: Callable[..., Any], carry: Any, table: Stored, max_rows: int) -> Any:
-  """Scans `step(carry, rows, start)` over gathered slices. The last is padded with zero rows."""
-  num_rows = table.shape[0]
+def _scan_slices(step: Callable[..., Any], carry: Any, tables: Any, max_rows: int) -> Any:
+  """Scans `step(carry, rows, start)` over gathered slices of a table, or of a list of them.
+
+  The last slice is padded with zero rows.
+  """
+
+  def gather(tables: Any) -> Any:
+    return jax.tree.map(Stored.gather, tables, is_leaf=lambda node: isinstance(node, Stored))
+
+  num_rows = len(jax.tree.leaves(tables)[0])
   if num_rows <= max(max_rows, _LANES):
-    carry, output = step(carry, table.gather(), 0)
+    carry, output = step(carry, gather(tables), 0)
     return carry, jax.tree.map(lambda leaf: leaf[None], output)
   size = max(max_rows // _LANES, 1) * _LANES
   count = -(-num_rows // size)
   size = -(-num_rows // (count * _LANES)) * _LANES  # As even as they can be.
-  slices = jnp.pad(table.value, ((0, count * size - num_rows), (0, 0))).reshape(count, size, -1)
+
+  def cut(table: jax.Array) -> jax.Array:
+    return jnp.pad(table, ((0, count * size - num_rows), (0, 0))).reshape(count, size, -1)
 
   @jax.checkpoint
-  def gather_and_step(carry: Any, inputs: tuple[jax.Array, jax.Array]) -> Any:
-    stored_rows, start = inputs
-    return step(carry, table.replace(value=stored_rows).gather(), start)
+  def gather_and_step(carry: Any, inputs: tuple[Any, jax.Array]) -> Any:
+    slices, start = inputs
+    return step(carry, gather(slices), start)
 
-  return jax.lax.scan(gather_and_step, carry, (slices, jnp.arange(count) * size))
+  return jax.lax.scan(gather_and_step, carry, (jax.tree.map(cut, tables), jnp.arange(count) * size))

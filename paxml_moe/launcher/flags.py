@@ -77,7 +77,7 @@ def _parser() -> _Parser:
 
   flag('exp', 'NAME', 'a registered class, file.py:Class, or a saved experiment.json')
   flag('mode', 'MODE', 'see below; train by default')
-  flag('job_log_dir', 'DIR', 'runs/<Class> by default; the same folder resumes')
+  flag('job_log_dir', 'DIR', 'runs/<Class> by default. It resumes, and then needs no --exp')
   switch('mini', 'the same experiment at toy size, on simulated devices')
   flag('cpu_devices', 'N', 'run on N simulated CPU devices in each process', type=_count)
   flag('json', 'FILE', "also write the mode's result as JSON")
@@ -140,7 +140,8 @@ def _check_mode(flags: argparse.Namespace, parser: _Parser) -> None:
   name = flags.mode or 'train'
   check_choice('mode', name, MODES)
   for needed in MODES[name].needs:
-    if getattr(flags, needed) is None:
+    has_folder = needed == 'exp' and name != 'grid' and flags.job_log_dir is not None
+    if getattr(flags, needed) is None and not has_folder:
       hint = ' --mode=list shows the registered ones.' if needed == 'exp' else ''
       raise UserError(f'--mode={name} needs --{needed}{".KNOB=A,B" * (needed == "grid")}.{hint}')
   if not MODES[name].configures and (flags.overrides or flags.mini):

@@ -8,19 +8,23 @@ import tempfile
 import time
 from typing import Any, NamedTuple
 
-from paxml_moe import experiment_registry, host, platforms
+from paxml_moe import experiment_registry
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import saved
 from paxml_moe.config.job import Job, configure
+from paxml_moe.config.recipe import Recipe
 from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
+from paxml_moe.execution.capacity import check_host_memory
+from paxml_moe.execution.program import Program
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.launcher import runtime
+from paxml_moe.launcher import override_flags, runtime
+from paxml_moe.launcher.modes import MODES
 from paxml_moe.model.forward import Weights
-from paxml_moe.program import Program
 from paxml_moe.sharding.mesh import mini_device_count
+from paxml_moe.system import host, platforms
 
 _log = logging.getLogger(__name__)
 
@@ -35,17 +39,35 @@ class Launch:
 
   def __init__(self, flags: argparse.Namespace) -> None:
     self.flags = flags
+    if flags.exp is None and 'exp' in MODES[flags.mode or 'train'].needs:
+      self._take_up(self.folder_called('').read_recipe())
+
+  def _take_up(self, recipe: Recipe) -> None:
+    flags, self.experiment_class = self.flags, recipe.experiment
+    given = override_flags.as_flags(recipe.overrides) + ['--mini'] * recipe.mini
+    if flags.cpu_devices is None and recipe.cpu_devices is not None:
+      flags.cpu_devices = recipe.cpu_devices
+      given.append(f'--cpu_devices={recipe.cpu_devices}')
+    _log.info("The job folder's experiment: %s.", ' '.join([recipe.experiment.__name__, *given]))
+    flags.overrides, flags.mini = flags.overrides.over(recipe.overrides), flags.mini or recipe.mini
 
   @functools.cached_property
   def experiment_class(self) -> type[BaseExperiment]:
     name = self.flags.exp
     return saved.load(name) if name.lower().endswith('.json') else experiment_registry.get(name)
 
+  def join(self) -> None:
+    """Connects to the run's other processes. Nothing else does."""
+    if MODES[self.flags.mode or 'train'].configures:
+      _ = self._experiment  # A mistyped knob need not wait for them.
+    runtime.join_processes(self.flags)
+
   @functools.cached_property
   def job(self) -> Job:
     job = Job(self._experiment, self.flags.overrides)
-    mesh = job.task.mesh
-    if mesh.zero1 and 'ZERO1' in self.flags.overrides.knobs and not mesh.has_axis('data'):
+    job.log_warnings()
+    mesh, given = job.task.mesh, job.overrides.knobs.keys() - job.overrides.inherited
+    if mesh.zero1 and 'ZERO1' in given and not mesh.has_axis('data'):
       raise UserError(
         'ZERO1 spreads the optimizer over the data axis, and this mesh has none. Add one, as in '
         "--fdl.ICI_MESH_SHAPE=\"{'data': 2, 'fsdp': -1}\"."
@@ -58,10 +80,10 @@ class Launch:
     flags, count = self.flags, self.flags.cpu_devices
     if flags.mini:
       host.favor_compile_time()
-      if count is None and flags.exp:
+      if count is None:
         shapes = (getattr(self._experiment, f'{name}_MESH_SHAPE', None) for name in ('ICI', 'DCN'))
         count = max(mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
-    return runtime.start(flags, count)
+    return runtime.start(count)
 
   @property
   def has_accelerator(self) -> bool:
@@ -88,7 +110,7 @@ class Launch:
     return self.job.program(target.num_devices if target else len(self.devices))
 
   def batch_fields(self, program: Program) -> frozenset[str]:
-    fields = self.job.train_input.batch_fields(program.blueprint.limits)
+    fields = self.job.train_input.batch_fields(program.limits)
     return fields | {'forced_routed_experts'} if self.flags.forced_routes else fields
 
   @functools.cached_property
@@ -104,6 +126,7 @@ class Launch:
       )
     runtime.keep_compilations()
     program = self.job.program(self.devices)
+    check_host_memory(program, training=False)
     if target and program.chip is not target.chip:
       _log.warning('TOPOLOGY is %s, but these devices are %s.', target.name, program.backend)
     self.announce(program)
@@ -135,15 +158,16 @@ class Launch:
     """Those of the newest checkpoint in the job folder."""
     if self.flags.mini and self.flags.job_log_dir is None:
       return None
-    targets = self.program.abstract_state.weights
 
     def load(checkpoint: Checkpoint) -> Loaded:
-      restore.check_same_run(checkpoint, self.job, self.program)
-      weights = restore.read_weights(checkpoint, targets)
+      record = restore.check_same_run(checkpoint, self.job, self.program)
+      if record.data.get('tokenizer', 'none') != 'none':
+        restore.check_same_tokenizer(checkpoint, self.tokenizer)
+      weights = restore.read_weights(checkpoint, self.program)
       _log.info('Using the checkpoint %s.', checkpoint.path)
-      return Loaded(weights, checkpoint.step)
+      return Loaded(weights, record.step)
 
-    return restore.from_newest(self.folder.checkpoints, load)
+    return restore.from_newest(self.folder.path, load)
 
   def weights(self) -> Loaded:
     """Those of the newest checkpoint, or else the initial ones. The log says which."""
@@ -151,6 +175,8 @@ class Launch:
       return loaded
     origin = self.job.task.train.initial_weights or 'random ones, untrained'
     _log.info("There is no checkpoint, so this uses the experiment's initial weights: %s.", origin)
+    if self.flags.job_log_dir is not None:
+      _log.warning('%s holds no checkpoint.%s', self.folder.path, self.folder.nearest_job())
     return Loaded(self.program.initial_weights(), None)
 
   def announce(self, program: Program) -> None:
@@ -171,13 +197,3 @@ class Launch:
   def _experiment(self) -> BaseExperiment:
     knobs, mini = self.flags.overrides.knobs, self.flags.mini
     return configure(self.experiment_class, knobs, mini, lambda: len(self.devices))
-
-
-def make_room_for(file: str) -> None:
-  """Finds out before the work, not after it, whether its result can be written."""
-  try:
-    os.makedirs(os.path.dirname(file) or '.', exist_ok=True)
-  except OSError as error:
-    raise UserError(f'Cannot write {file}: {error.strerror}.') from error
-  if os.path.isdir(file):
-    raise UserError(f'Cannot write {file}: it is a folder.')

@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from paxml_moe import host
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.launcher import flags as flags_lib
-from paxml_moe.tables import finite_or_none
+from paxml_moe.launcher import outputs
+from paxml_moe.launcher.modes import MODES
+from paxml_moe.system import host
+from paxml_moe.system.tables import finite_or_none
 
 _log = logging.getLogger('paxml_moe')
 
@@ -59,12 +61,17 @@ def run(argv: Sequence[str]) -> Any:
   _show_log()
   flags = flags_lib.parse(argv)
   # Only now, so that --help and a mistyped flag need not wait for JAX.
-  from paxml_moe.launcher.launch import Launch, make_room_for
+  from paxml_moe.launcher.launch import Launch
 
   importlib.import_module('paxml_moe.experiments').register_all()
+  outputs.check_flags(flags)
   launch = Launch(flags)
-  for path in filter(None, (flags.json, flags.junit)):
-    make_room_for(path)
+  if MODES[flags.mode or 'train'].joins:
+    launch.join()
+  elif flags.server_addr is not None and flags.mode != 'grid':
+    _log.warning(
+      '--mode=%s runs in this process alone, so --server_addr has no effect.', flags.mode
+    )
   mode = importlib.import_module(f'paxml_moe.launcher.modes.{flags.mode or _default_mode(launch)}')
   try:
     result = mode.run(launch)
@@ -85,7 +92,7 @@ def _default_mode(launch: Any) -> str:
     'To train a toy version of it here:\n  %s --exp=%s --mini',
     *(launch.job.name, done, target.name),
     'python main.py' if os.path.basename(sys.argv[0]) == 'main.py' else 'paxml-moe',
-    launch.flags.exp,
+    launch.flags.exp or launch.job.name,
   )
   return mode
 

@@ -13,22 +13,19 @@ from typing import Any, NoReturn
 
 import jax
 
-from paxml_moe import host, platforms
 from paxml_moe.errors import UserError
+from paxml_moe.system import host, platforms
 
 _HEARTBEAT_SECONDS = 60  # After this long without a sign of one process, the others exit.
 _FAREWELL_SECONDS = 10
 _CACHE_WARNING = r"Error (reading|writing) persistent compilation cache entry for '([^']*)'"
 
 
-def start(flags: argparse.Namespace, simulated: int | None) -> list[Any]:
-  """The devices of all processes: this many CPU devices in each, or else the real ones."""
+def start(simulated: int | None) -> list[Any]:
+  """The devices of all joined processes: this many CPU devices in each, or else the real ones."""
   if simulated is None:
-    platforms.check_tpu_library()  # Before the other hosts are looked for.
-    join_processes(flags)
     platforms.start_devices()
   else:
-    join_processes(flags)
     platforms.start_simulated_devices(simulated)
   if jax.process_index():
     logging.getLogger('paxml_moe').setLevel(logging.WARNING)
@@ -37,6 +34,8 @@ def start(flags: argparse.Namespace, simulated: int | None) -> list[Any]:
 
 def join_processes(flags: argparse.Namespace) -> None:
   """Connects to the run's other processes, if the flags or the cluster say that there are any."""
+  if not (flags.mini or flags.cpu_devices):
+    platforms.check_tpu_library()  # Before the other hosts are looked for.
   given = {name: getattr(flags, name) for name in ('server_addr', 'num_hosts', 'host_idx')}
   if jax.distributed.is_initialized() or (flags.num_hosts == 1 and not flags.host_idx):
     return

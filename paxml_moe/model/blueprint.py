@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
 
-from paxml_moe import base_layer
+from paxml_moe.base_layer import variables as records
 from paxml_moe.context import Context
 from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend, paths
+from paxml_moe.model.names import Folding
 from paxml_moe.sharding import axes, storage
 from paxml_moe.sharding.mesh import Division
 from paxml_moe.weights import WeightSpec
@@ -51,54 +53,94 @@ class Blueprint:
 
   Attributes:
     weights: Every weight, by path.
-    stacks: The layers that are stacked in the variables under each path prefix.
+    stacks: The layers that are stacked in the variables under each path prefix. They are numbered
+      through all the model's stacks.
     routers: What each path that takes forced routes expects.
     flops_per_row: Of the forward pass on a row that holds one document.
     split_sizes: Each (logical axis, size) that the mesh has to divide.
     vocab_size: Ids must be below this.
     kernel_uses: Each different way in which it calls a kernel.
+    folding: Gives the weights their names.
+    width: D, the numbers in the activation that the head reads.
+    pools_rows: Whether a loss needs sums over the whole batch.
+    bare_keys: The paths of the layers that draw from a key that is not tied to their tokens.
   """
 
   weights: dict[str, WeightSpec]
   stacks: dict[str, tuple[int, ...]]
-  routers: dict[str, base_layer.RouteSpec]
+  routers: dict[str, records.RouteSpec]
   flops_per_row: float
   split_sizes: frozenset[tuple[str, int]]
   vocab_size: int
   kernel_uses: tuple[paths.Use, ...]
+  folding: Folding
+  width: int
+  pools_rows: bool
+  bare_keys: tuple[str, ...]
 
   @classmethod
   def of(cls, model: nn.Module, seq_len: int) -> 'Blueprint':
     def initialize(ids: jax.Array) -> Any:
-      return model.init_with_output(jax.random.key(0), Context(ids, ids, ids, training=True))
+      ctx = Context(ids, ids, ids, training=True, step=ids, token_index=ids.astype(jnp.uint32))
+      keys = dict.fromkeys((records.PARAMS, records.RANDOM), jax.random.key(0))
+      return model.init_with_output(keys, ctx)
 
     with on_no_devices(), axes.observe_sizes() as sizes, paths.observe_uses() as uses:
       readout, variables = jax.eval_shape(initialize, jax.ShapeDtypeStruct((1, seq_len), jnp.int32))
-    facts = flatten(variables[base_layer.FACTS])
+    facts = flatten(variables[records.FACTS])
 
     def of_kind(kind: type) -> dict[str, Any]:
       return {path: fact for path, fact in facts.items() if isinstance(fact, kind)}
 
-    stacks = {
+    blocks = {
       f'{path.rpartition(".")[0]}.{fact.child}.': fact.layers
-      for path, fact in of_kind(base_layer.Stacked).items()
+      for path, fact in of_kind(records.Stacked).items()
     }
+    if nested := [one for one in blocks if one.startswith(tuple(blocks.keys() - {one}))]:
+      raise UserError(f'{nested[0][:-1]} is in a stack inside a stack, which is not supported.')
+    folding = Folding(blocks)
+    stacks = folding.numbered_through()
     weights = {
       path: dataclasses.replace(spec, layers=_layers_of(path, stacks))
       for path, spec in of_kind(WeightSpec).items()
     }
-    if strays := sorted(flatten(variables[base_layer.PARAMS]).keys() - weights.keys()):
+    if strays := sorted(flatten(variables[records.PARAMS]).keys() - weights.keys()):
       raise UserError(
         f'The weight {strays[0]} has no logical axes. In a Layer, declare weights with '
         '`self.weight` and other Linen modules with `self.child`.'
       )
     flops = sum(
       fact.count * len(_layers_of(path, stacks) or [None])
-      for path, fact in of_kind(base_layer.Flops).items()
+      for path, fact in of_kind(records.Flops).items()
     )
-    routers = of_kind(base_layer.RouteSpec)
-    vocab_size = readout.table.shape[0]
-    return cls(weights, stacks, routers, flops, frozenset(sizes), vocab_size, tuple(uses))
+    return cls(
+      weights=weights,
+      stacks=stacks,
+      routers=of_kind(records.RouteSpec),
+      flops_per_row=flops,
+      split_sizes=frozenset(sizes),
+      vocab_size=readout.table.shape[0],
+      kernel_uses=tuple(uses),
+      folding=folding,
+      width=readout.hidden.shape[-1],
+      pools_rows=bool(of_kind(records.PooledLoss)),
+      bare_keys=tuple(path.rpartition('.')[0] for path in of_kind(records.BareKey)),
+    )
+
+  def with_frozen(self, prefix: str, other: 'Blueprint') -> 'Blueprint':
+    """With the weights, sizes and kernels of a model that is only read, under a path prefix."""
+    weights = {
+      prefix + path: dataclasses.replace(spec, role='buffer', update=None)
+      for path, spec in other.weights.items()
+    }
+    blocks = {prefix + path: layers for path, layers in other.folding.blocks.items()}
+    return dataclasses.replace(
+      self,
+      weights=self.weights | weights,
+      split_sizes=self.split_sizes | other.split_sizes,
+      kernel_uses=tuple(dict.fromkeys(self.kernel_uses + other.kernel_uses)),
+      folding=Folding({**self.folding.blocks, **blocks}),
+    )
 
   def layers_of(self, path: str) -> tuple[int, ...] | None:
     """The layers along the leading axis of the variable at `path`. None outside the stack."""
@@ -106,10 +148,23 @@ class Blueprint:
 
   def layer_names(self, path: str) -> list[str]:
     """Names that do not depend on the stacking, such as 'layers.5.mixer.query.kernel'."""
-    for prefix, layers in self.stacks.items():
-      if path.startswith(prefix):
-        return [f'layers.{layer}.{path.removeprefix(prefix)}' for layer in layers]
-    return [path]
+    return self.folding.names(path, self.weights[path].stacked_shape) or [path]
+
+  @property
+  def names(self) -> list[str]:
+    return [name for path in self.weights for name in self.layer_names(path)]
+
+  def names_matching(self, pattern: str) -> list[str]:
+    """A glob that matches paths stands for all the layers in them. Any other is over names."""
+    found = fnmatch.filter(self.weights, pattern)
+    by_path = [name for path in found for name in self.layer_names(path)]
+    return by_path or fnmatch.filter(self.names, pattern)
+
+  def lone_layer(self, path: str) -> int | None:
+    """The number of the router outside any stack that `path` lies in. These follow the stacks'."""
+    lone = sorted(one.removesuffix('ids') for one in self.routers if self.layers_of(one) is None)
+    numbered = enumerate(lone, sum(map(len, self.stacks.values())))
+    return next((number for number, prefix in numbered if path.startswith(prefix)), None)
 
   @property
   def parameters(self) -> int:
@@ -124,9 +179,9 @@ class Blueprint:
   def route_slots(self) -> list[tuple[int, str, int]]:
     """(layer, router's path, index in its stack) for each place along the M axis of routes."""
     return sorted(
-      (layer, path, index)
+      (cast(int, layer), path, index)
       for path in self.routers
-      for index, layer in enumerate(self.layers_of(path) or ())
+      for index, layer in enumerate(self.layers_of(path) or [self.lone_layer(path)])
     )
 
   @property
@@ -134,7 +189,7 @@ class Blueprint:
     if not self.routers:
       return ModelLimits(self.vocab_size)
     routes = RouteShape(
-      num_layers=sum(map(len, self.stacks.values())),
+      num_layers=max(sum(map(len, self.stacks.values())), self.route_slots[-1][0] + 1),
       moe_layers=tuple(layer for layer, _, _ in self.route_slots),
       top_k=max(router.top_k for router in self.routers.values()),
       num_experts=min(router.num_experts for router in self.routers.values()),

@@ -2,18 +2,23 @@
 
 import collections
 import dataclasses
+import functools
+import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
-from paxml_moe import base_layer
+from paxml_moe.base_layer import variables as records
 from paxml_moe.context import Context
 from paxml_moe.data.batch import NO_EXPERT
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.metrics import Statistic, Sum
 from paxml_moe.model.blueprint import Blueprint, flatten, unflatten
+from paxml_moe.model.names import FROZEN_MODELS
 
 Weights = dict[str, jax.Array]
 """By path. Those of the stack have a leading axis over their layers."""
@@ -26,12 +31,25 @@ class Outputs(NamedTuple):
   update_signals: dict[str, Sum]  # By the path of their buffer.
   routes: jax.Array | None  # [B, T, M, K], if asked for and the model has any.
   cache: Any  # To pass to the next decoding call.
+  part_sums: dict[str, Sum]  # By the path of their pooled loss.
+  layer_outputs: dict[int, Any]  # What each block gave, by its layer, if asked for.
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+  """A module and its facts, with the task's other models, which are only read."""
+
   module: nn.Module
   blueprint: Blueprint
+  frozen: Mapping[str, 'Model'] = dataclasses.field(default_factory=dict)
+
+  @functools.cached_property
+  def stored(self) -> Blueprint:
+    """The blueprint with the frozen models' weights too, as a run holds and saves them."""
+    merged = self.blueprint
+    for name, other in self.frozen.items():
+      merged = merged.with_frozen(frozen_prefix(name), other.blueprint)
+    return merged
 
   def __call__(
     self,
@@ -42,49 +60,68 @@ class Model:
     record_routes: bool = False,
     cache: Any = None,
     gradient_sinks: Weights | None = None,
+    key: jax.Array | None = None,
+    batch_sums: Mapping[str, Sum] | None = None,
+    record_layers: bool = False,
   ) -> Outputs:
     """Runs the forward pass.
 
     `forced_routes` is [B, T, M, K]. Each of `gradient_sinks` has the shape of its weight and the
-    dtype that the weight is cast to, and gets that weight's gradient.
+    dtype that the weight is cast to, and gets that weight's gradient. `key` is the step's, and
+    fixed outside training. `batch_sums` are the whole batch's `part_sums`, for a part of it.
     """
-    variables = {base_layer.PARAMS: unflatten(weights)}
+    variables = {records.PARAMS: unflatten(weights)}
     if gradient_sinks:
-      variables[base_layer.GRADIENT_SINKS] = unflatten(gradient_sinks)
-    mutable = [base_layer.AUX_LOSSES, base_layer.SUMMARIES, base_layer.UPDATE_SIGNALS]
+      variables[records.GRADIENT_SINKS] = unflatten(gradient_sinks)
+    mutable = [records.AUX_LOSSES, records.SUMMARIES, records.UPDATE_SIGNALS, records.PART_SUMS]
+    if batch_sums:
+      variables[records.BATCH_SUMS] = unflatten(batch_sums)
+    if record_layers:
+      mutable.append(records.LAYER_OUTPUTS)
     if forced_routes is not None:
-      variables[base_layer.FORCED_ROUTES] = unflatten(self._routes_by_path(forced_routes))
+      variables[records.FORCED_ROUTES] = unflatten(self._routes_by_path(forced_routes))
     if record_routes:
-      mutable.append(base_layer.ROUTES)
+      mutable.append(records.ROUTES)
     if ctx.decoding:
-      variables[base_layer.CACHE] = cache or {}
-      mutable.append(base_layer.CACHE)
-    readout, written = self.module.apply(variables, ctx, mutable=mutable)
+      variables[records.CACHE] = cache or {}
+      mutable.append(records.CACHE)
+    rngs = {records.RANDOM: step_key(0, 0) if key is None else key}
+    readout, written = self.module.apply(variables, ctx, rngs=rngs, mutable=mutable)
 
     def flat(collection: str) -> dict[str, Any]:
       return flatten(written.get(collection, {}))
 
     return Outputs(
       readout,
-      _combine_layers(flat(base_layer.AUX_LOSSES)),
-      flat(base_layer.SUMMARIES),
-      flat(base_layer.UPDATE_SIGNALS),
-      self._routes_by_layer(flat(base_layer.ROUTES)),
-      written.get(base_layer.CACHE),
+      _combine_layers(flat(records.AUX_LOSSES)),
+      flat(records.SUMMARIES),
+      flat(records.UPDATE_SIGNALS),
+      self._routes_by_layer(flat(records.ROUTES)),
+      written.get(records.CACHE),
+      flat(records.PART_SUMS),
+      self._outputs_by_layer(flat(records.LAYER_OUTPUTS)),
     )
 
-  def _routes_by_path(self, routes: jax.Array) -> dict[str, jax.Array]:
-    slots = self.blueprint.route_slots
-    return {
-      path: jnp.stack(
-        [routes[:, :, place, : spec.top_k] for place, slot in enumerate(slots) if slot[1] == path]
-      )
-      for path, spec in self.blueprint.routers.items()
+  def _outputs_by_layer(self, by_path: dict[str, Any]) -> dict[int, Any]:
+    outputs = {
+      layer: jax.tree.map(operator.itemgetter(index), stacked)
+      for path, stacked in by_path.items()
+      for index, layer in enumerate(self.blueprint.layers_of(path) or ())
     }
+    return {layer: outputs[layer] for layer in sorted(outputs)}
+
+  def _routes_by_path(self, routes: jax.Array) -> dict[str, jax.Array]:
+    slots, by_path = self.blueprint.route_slots, {}
+    for path, spec in self.blueprint.routers.items():
+      own = [routes[:, :, at, : spec.top_k] for at, slot in enumerate(slots) if slot[1] == path]
+      by_path[path] = jnp.stack(own) if self.blueprint.layers_of(path) else own[0]
+    return by_path
 
   def _routes_by_layer(self, by_path: dict[str, jax.Array]) -> jax.Array | None:
     if not by_path:
       return None
+    stacks = self.blueprint.layers_of
+    by_path = {path: ids if stacks(path) else ids[None] for path, ids in by_path.items()}
     top_k = max(ids.shape[-1] for ids in by_path.values())
     padded = {
       path: jnp.pad(ids, [(0, 0)] * 3 + [(0, top_k - ids.shape[-1])], constant_values=NO_EXPERT)
@@ -93,7 +130,23 @@ class Model:
     return jnp.stack([padded[path][index] for _, path, index in self.blueprint.route_slots], 2)
 
 
-def _combine_layers(by_path: dict[str, base_layer.AuxLoss]) -> dict[str, Sum]:
+def frozen_prefix(name: str) -> str:
+  return f'{FROZEN_MODELS}{name}.'
+
+
+def under(prefix: str, by_path: Mapping[str, Any]) -> dict[str, Any]:
+  """The entries whose paths start so, without that start."""
+  return {
+    path.removeprefix(prefix): one for path, one in by_path.items() if path.startswith(prefix)
+  }
+
+
+def step_key(seed: int, step: jax.Array | int) -> jax.Array:
+  # Threefry gives the same bits however a result is sharded.
+  return jax.random.fold_in(jax.random.key(np.uint32(seed), impl='threefry2x32'), step)
+
+
+def _combine_layers(by_path: dict[str, records.AuxLoss]) -> dict[str, Sum]:
   by_name = collections.defaultdict(list)
   for path, loss in by_path.items():
     by_name[path.rpartition('.')[2]].append(loss)

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
+from paxml_moe.sharding import ops
 from paxml_moe.weights import Initializer
 
 
@@ -24,18 +25,15 @@ class WeightSource(Protocol):
 def draw_weights(
   blueprint: Blueprint, shardings: Mapping[str, NamedSharding], seed: int
 ) -> Weights:
+  """Those at the paths of `shardings`."""
   weights: Weights = {}
-  for path, spec in blueprint.weights.items():
-    streams = np.array(
-      [zlib.crc32(name.encode()) for name in blueprint.layer_names(path)], np.uint32
-    )
-    target = shardings[path]
+  for path, target in shardings.items():
+    spec, names = blueprint.weights[path], blueprint.layer_names(path)
+    streams = np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
     # Initializers know nothing of explicit shardings, so the compiler lays their results out.
-    automatic = target.mesh.update(axis_types=(AxisType.Auto,) * len(target.mesh.axis_names))
-    draw = _drawer(spec.init, spec.shape, spec.dtype, target.update(mesh=automatic))
+    draw = _drawer(spec.init, spec.shape, spec.dtype, ops.automatic(target))
     drawn = draw(np.uint32(seed), streams[0] if spec.layers is None else streams)
-    pieces = [shard.data for shard in drawn.addressable_shards]
-    weights[path] = jax.make_array_from_single_device_arrays(drawn.shape, target, pieces)
+    weights[path] = ops.relabel(drawn, target)
   return weights
 
 

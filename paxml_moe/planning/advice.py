@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from paxml_moe.config.job import Job
+from paxml_moe.execution.program import Program
 from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.workload import Workload
-from paxml_moe.program import Program
 from paxml_moe.sharding.axes import TABLE
 from paxml_moe.sharding.mesh import named_sizes
-from paxml_moe.tables import format_bytes, format_table
+from paxml_moe.system.tables import format_bytes, format_table
 
 _PARTS = {
   'weights': 'Weights',

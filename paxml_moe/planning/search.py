@@ -56,7 +56,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     job.program(num_devices)  # Its error names the size that the mesh does not divide.
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
   program = job.with_knobs(settings[0]).program(num_devices)
-  workload = Workload.of(program, data.batch_fields(blueprint.limits))
+  workload = Workload.of(program, data.batch_fields(program.limits))
   dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
   found = []

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from paxml_moe.data.batch import Batch
+from paxml_moe.execution import objective
+from paxml_moe.execution.program import Program
 from paxml_moe.model.blueprint import Blueprint, on_no_devices
 from paxml_moe.model.forward import Weights
-from paxml_moe.program import Program
-from paxml_moe.training import objective
 from paxml_moe.weights import WeightSpec
 
 
@@ -40,12 +40,13 @@ class Workload:
 
   @classmethod
   def of(cls, program: Program, batch_fields: Collection[str] = ()) -> 'Workload':
-    blueprint, shapes = program.blueprint, program.layout.shapes
-    trained = program.task.train.learner.trained(blueprint)
+    blueprint, shapes = program.model.stored, program.layout.shapes
+    trained = program.task.train.learner.trained(program.blueprint)
 
     def backward_pass(weights: Weights, batch: Batch) -> object:
       def loss(some: Weights) -> jax.Array:
-        return objective.tally(program.task, program.model, weights | some, batch, True).loss.total
+        ctx = objective.context_of(batch, step=1)
+        return objective.tally(program.task, program.model, weights | some, batch, ctx).loss.total
 
       return jax.vjp(loss, {path: weights[path] for path in trained})[1]
 
@@ -64,7 +65,7 @@ class Workload:
       program.batch_size,
       program.seq_len,
       frozenset(trained),
-      _bytes_of(shapes.optimizer) / _bytes_of([shapes.weights[path] for path in trained]),
+      _bytes_of(shapes.optimizer) / max(_bytes_of([shapes.weights[path] for path in trained]), 1),
       saved_bytes(2) - saved_bytes(1),  # The difference leaves the weights out.
       getattr(stack, 'checkpoint_policy', None) != 'save_everything',
       table.shape[-1],

@@ -6,7 +6,6 @@ import glob
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -37,13 +36,14 @@ class Run:
   @classmethod
   def read(cls, name: str, folder: JobFolder) -> 'Run':
     points = collections.defaultdict(list)
-    steps: Any = 0
+    steps = 0
     for row in folder.metrics.read():
-      if not isinstance(row, dict) or not isinstance(steps := row.get('step'), int):
-        raise UserError(f'{folder.metrics.path} is not one of ours: a line has no step.')
+      steps = row['step']
       for curve in CURVES:
         if isinstance(value := row.get(curve), int | float) and math.isfinite(value):
           points[curve].append((steps, value))
+    if not steps and b'\n' in folder.metrics.path.read_bytes():
+      raise UserError(f'{folder.metrics.path} is not one of ours: no line has a step.')
     curves = {curve: np.array(found).T for curve, found in points.items()}
 
     summarized = [row['step'] for row in folder.layer_metrics.read() if 'expert_load' in row]

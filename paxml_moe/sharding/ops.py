@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from paxml_moe.sharding import axes as table
@@ -163,3 +163,15 @@ def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., An
     return jax.tree.map(lay_out, result, jax.tree.broadcast(out_specs, result))
 
   return constrained
+
+
+def automatic(sharding: NamedSharding) -> NamedSharding:
+  """The same layout, on a mesh whose axes are all left to the compiler."""
+  mesh = sharding.mesh
+  return sharding.update(mesh=mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names)))
+
+
+def relabel(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+  """The same buffers, under a sharding that differs only in the types of its mesh's axes."""
+  pieces = [shard.data for shard in array.addressable_shards]
+  return jax.make_array_from_single_device_arrays(array.shape, sharding, pieces)

@@ -63,13 +63,14 @@ class Stored(struct.PyTreeNode):
   value: jax.Array
   split: Split = struct.field(pytree_node=False)
   spread: Split = struct.field(pytree_node=False)  # The part of `split` that `gather` undoes.
+  axes: Axes = struct.field(pytree_node=False, default=())
 
   @classmethod
   def of(cls, value: jax.Array, axes: Axes) -> 'Stored':
     split = weight_split(axes, value.shape)
     in_use = table.split_by(axes, value.shape)
     spread = tuple(rest[len(used) :] for rest, used in zip(split, in_use, strict=True))
-    return cls(value, split, spread)
+    return cls(value, split, spread, (*axes, *[None] * (value.ndim - len(axes))))
 
   @property
   def shape(self) -> tuple[int, ...]:

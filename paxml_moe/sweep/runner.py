@@ -13,12 +13,13 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
 
-from paxml_moe import experiment_registry, host
+from paxml_moe import experiment_registry
 from paxml_moe.config.job import Overrides
 from paxml_moe.experiment_registry import Entry
 from paxml_moe.sweep import tiers
 from paxml_moe.sweep.goldens import Golden
 from paxml_moe.sweep.results import Result, summary
+from paxml_moe.system import host
 
 _log = logging.getLogger(__name__)
 _SIMULATED_DEVICES = 32  # Enough for a mini mesh with all five axes.

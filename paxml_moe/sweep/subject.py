@@ -12,10 +12,10 @@ from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import knobs
 from paxml_moe.config.job import Job, Overrides, configure
 from paxml_moe.data.batch import Batch
-from paxml_moe.program import Program
+from paxml_moe.execution import figures
+from paxml_moe.execution.program import Program
 from paxml_moe.sharding.mesh import MeshLayout, mini_device_count
 from paxml_moe.sweep import features
-from paxml_moe.training import figures
 
 NUM_DEVICES = 8  # Those that an experiment with no topology is taken to have.
 _STEPS = 3
@@ -60,7 +60,7 @@ class Variant:
 
   @functools.cached_property
   def batches(self) -> list[Batch]:
-    reader = self.job.train_input.open(self.program.blueprint.limits)
+    reader = self.job.train_input.open(self.program.limits)
     return [next(reader) for _ in range(_STEPS)]
 
   def train(self, weights: Mapping[str, np.ndarray], batches: Sequence[Batch] = ()) -> Trial:

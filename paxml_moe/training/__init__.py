@@ -1,1 +1,1 @@
-"""Training: the step, the loop, and what they save and report."""
+"""How weights learn: the learner, its optimizers and its schedules."""

@@ -1,9 +1,9 @@
 """Which weights learn, and by what rule."""
 
 import dataclasses
-import fnmatch
 
 import jax
+import numpy as np
 
 from paxml_moe.errors import UserError, check_range, suggest
 from paxml_moe.model.blueprint import Blueprint
@@ -19,8 +19,8 @@ class Learner:
   Attributes:
     learning_rate: The schedule's peak.
     clip_norm: Gradients are scaled down to this global norm. None leaves them.
-    frozen: Globs over weights' paths, as `describe` prints them. These weights do not change, and
-      have no optimizer state.
+    frozen: Globs over weights' names, or over the paths that `describe` prints. These weights do
+      not change. An array whose layers are all frozen has no optimizer state.
   """
 
   optimizer: Optimizer
@@ -37,20 +37,36 @@ class Learner:
     return self.learning_rate * self.schedule(step, num_steps)
 
   def unfrozen(self, blueprint: Blueprint) -> dict[str, WeightSpec]:
-    specs = dict(blueprint.weights)
-    for pattern in self.frozen:
-      if not (matches := fnmatch.filter(blueprint.weights, pattern)):
-        raise UserError(
-          f'The frozen pattern {pattern!r} matches no weight. {suggest(pattern, blueprint.weights)}'
-        )
-      specs = {path: spec for path, spec in specs.items() if path not in matches}
-    return specs
+    """The weights in which the patterns leave some layer."""
+    frozen = self._frozen_names(blueprint)
+    return {
+      path: spec
+      for path, spec in blueprint.weights.items()
+      if not frozen.issuperset(blueprint.layer_names(path))
+    }
+
+  def frozen_layers(self, blueprint: Blueprint) -> dict[str, np.ndarray]:
+    """For each of those that has frozen layers too, a mask of them: [layers, 1, ...]."""
+    frozen, masks = self._frozen_names(blueprint), {}
+    for path, spec in self.unfrozen(blueprint).items():
+      if any(mask := [name in frozen for name in blueprint.layer_names(path)]):
+        masks[path] = np.reshape(mask, (-1, *[1] * len(spec.shape)))
+    return masks
 
   def trained(self, blueprint: Blueprint) -> dict[str, WeightSpec]:
     """The weights that get a gradient."""
     specs = {
       path: spec for path, spec in self.unfrozen(blueprint).items() if spec.role == 'trained'
     }
-    if not specs:
+    if self.frozen and not specs:
       raise UserError(f'The frozen patterns {self.frozen} leave no weight to train.')
     return specs
+
+  def _frozen_names(self, blueprint: Blueprint) -> set[str]:
+    names = set()
+    for pattern in self.frozen:
+      if not (matches := blueprint.names_matching(pattern)):
+        hint = suggest(pattern, [*blueprint.weights, *blueprint.names])
+        raise UserError(f'The frozen pattern {pattern!r} matches no weight. {hint}')
+      names.update(matches)
+    return names

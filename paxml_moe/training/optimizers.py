@@ -1,14 +1,18 @@
 """Optimizers, as settings that make an optax transformation for a given set of weights."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from paxml_moe.weights import WeightSpec
+
+_log = logging.getLogger(__name__)
+# A moment that decays by less than one step of bfloat16 would be rounded back to where it was.
+_SLOWEST_DECAY_IN_BFLOAT16 = 1 - 2**-7
 
 Specs = Mapping[str, WeightSpec]
 
@@ -18,13 +22,13 @@ class Optimizer:
   """Turns gradients into a direction, which the learner scales by the rate and subtracts.
 
   Attributes:
-    weight_decay: Decoupled, and on matrices only.
+    weight_decay: Decoupled, on matrices only, and on no bias.
   """
 
   weight_decay: float = 0.0
 
   def transformation(self, specs: Specs) -> optax.GradientTransformation:
-    decays = {path: len(spec.shape) > 1 for path, spec in specs.items()}
+    decays = {path: spec.decays for path, spec in specs.items()}
     return optax.chain(self.direction(specs), optax.add_decayed_weights(self.weight_decay, decays))
 
   def direction(self, specs: Specs) -> optax.GradientTransformation:
@@ -46,8 +50,17 @@ class AdamW(Optimizer):
   epsilon: float = 1e-8
   moment_dtype: Literal['float32', 'bfloat16'] = 'float32'
 
+  def __post_init__(self) -> None:
+    for name in ('beta1', 'beta2', 'momentum'):
+      if self._dtype_for(decay := getattr(self, name, 0)) != self.moment_dtype:
+        _log.warning('With %s=%s a moment cannot decay in bfloat16, so it is float32.', name, decay)
+
   def direction(self, specs: Specs) -> optax.GradientTransformation:
-    return _stored_as(self.moment_dtype, optax.scale_by_adam(self.beta1, self.beta2, self.epsilon))
+    adam = optax.scale_by_adam(self.beta1, self.beta2, self.epsilon)
+    return _stored_as(self._dtype_for(self.beta1), self._dtype_for(self.beta2), adam)
+
+  def _dtype_for(self, decay: float) -> str:
+    return self.moment_dtype if decay <= _SLOWEST_DECAY_IN_BFLOAT16 else 'float32'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +98,7 @@ class Muon(AdamW):
       learning_rate=-1.0,  # The direction itself, which optax would negate.
       ns_steps=self.newton_schulz_steps,
       beta=self.momentum,
-      mu_dtype=self.moment_dtype,
+      mu_dtype=self._dtype_for(self.momentum),
       consistent_rms=0.2,
       muon_weight_dimension_numbers=lambda tree: {
         path: matrices.get(path, leaf) for path, leaf in tree.items()
@@ -94,19 +107,19 @@ class Muon(AdamW):
     return optax.partition({'muon': muon, 'adam': super().direction(specs)}, labels)
 
 
-def _stored_as(dtype: str, inner: optax.GradientTransformation) -> optax.GradientTransformation:
-  """Keeps the floating-point state of `inner` in `dtype`, and still computes in float32."""
+def _stored_as(first: str, second: str, adam: Any) -> optax.GradientTransformation:
+  """Keeps Adam's two moments in these dtypes, and still computes in float32."""
 
-  def cast(state: Any, to: str) -> Any:
-    return jax.tree.map(
-      lambda x: x.astype(to) if jnp.issubdtype(x.dtype, jnp.floating) else x, state
-    )
+  def cast(state: Any, first: str, second: str) -> Any:
+    return state._replace(mu=optax.tree.cast(state.mu, first), nu=optax.tree.cast(state.nu, second))
 
   def update(gradients: Any, state: Any, weights: Any = None) -> Any:
-    updates, state = inner.update(gradients, cast(state, 'float32'), weights)
-    return updates, cast(state, dtype)
+    updates, state = adam.update(gradients, cast(state, 'float32', 'float32'), weights)
+    return updates, cast(state, first, second)
 
-  return optax.GradientTransformation(lambda weights: cast(inner.init(weights), dtype), update)
+  return optax.GradientTransformation(
+    lambda weights: cast(adam.init(weights), first, second), update
+  )
 
 
 def _for_each_layer(specs: Specs, inner: Any) -> optax.GradientTransformation:

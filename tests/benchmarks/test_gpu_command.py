@@ -10,7 +10,7 @@ from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import machine, report
 from benchmarks.gpu.runner import Outcome, Stage
 from benchmarks.gpu.stages import all_stages
-from paxml_moe import host
+from paxml_moe.system import host
 
 SIDES = ['granite-ours', 'granite-transformers', 'qwen3-ours', 'qwen3-transformers']
 STAGES = ['selfcheck', 'sweep', 'quickstart', *SIDES]

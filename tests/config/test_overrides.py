@@ -112,6 +112,26 @@ def test_a_misspelt_knob_in_a_class_is_an_error():
     job_of(experiment=Misspelt)
 
 
+@pytest.mark.parametrize('mini', [False, True])
+def test_a_knob_that_a_users_class_sets_in_vain_draws_a_warning(mini):
+  class Windowed(Llama4Explicit128E):
+    SLIDING_WINDOW = 512
+    BALANCE_LOSS_WEIGHT = 0.5
+
+    def router(self, layer):
+      return fdl.Config(RmsNorm)
+
+  class Sound(Tiny.__base__):
+    HIDDEN_DIMS = 24  # Only EXPERT_DIMS reads it, which --mini fixes.
+
+  warnings = job_of(experiment=Windowed, mini=mini).warnings
+  assert [text.split()[0] for text in warnings] == ['SLIDING_WINDOW', 'BALANCE_LOSS_WEIGHT']
+  assert job_of(experiment=Sound, mini=mini).warnings == []
+  assert job_of(experiment=Llama4Explicit128E, mini=mini).warnings == []
+  with pytest.raises(UserError, match='HIDDEN_DIMS has no effect'):
+    job_of('--fdl.HIDDEN_DIMS=8', experiment=Sound, mini=True)
+
+
 def test_a_wrong_type_in_a_class_is_an_error():
   class Wrong(Tiny):
     ZERO1 = 'no'

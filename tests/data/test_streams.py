@@ -1,6 +1,7 @@
 """Data that TensorFlow writes, SeqIO tasks, and Hugging Face datasets."""
 
 import functools
+import inspect
 import pathlib
 
 import numpy as np
@@ -149,6 +150,12 @@ def test_a_saved_hugging_face_dataset_is_read():
 
   datasets.Dataset.from_dict({'content': TEXTS}).save_to_disk('saved')
   assert harness.texts(harness.evaluate('hf:saved')) == TEXTS
+
+
+def test_no_download_is_counted_while_datasets_has_that_switch():
+  import datasets
+
+  assert 'config.HF_UPDATE_DOWNLOAD_COUNTS' in inspect.getsource(datasets.load)
 
 
 def test_a_missing_dataset_folder_is_an_error():

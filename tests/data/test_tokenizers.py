@@ -9,7 +9,8 @@ import sentencepiece
 import tokenizers as library
 
 from paxml_moe import errors
-from paxml_moe.data import batch, examples, hf_tokenizer, tokenizers
+from paxml_moe.data import batch, examples, tokenizers
+from paxml_moe.data.tokenizers import huggingface
 from tests.data import harness
 from tests.data.harness import LIMITS, TEXTS
 
@@ -74,7 +75,7 @@ def test_a_document_is_the_librarys_ids_uncut_and_then_eos(name):
 
 def test_a_huge_text_is_encoded_in_chunks_with_the_same_ids(monkeypatch):
   reference, text = write_bpe(), ' '.join(TEXTS * 20)
-  monkeypatch.setattr(hf_tokenizer, '_CHUNK_CHARS', 100)
+  monkeypatch.setattr(huggingface, '_CHUNK_CHARS', 100)
   assert tokenizers.load('model').encode_prompt(text).tolist() == reference.encode(text).ids
 
 

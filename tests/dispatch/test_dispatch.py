@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend
+from paxml_moe.kernels.selfcheck import relative_error
 from paxml_moe.layers.moe.dispatch import (
   AllToAllDispatch,
   DenseDispatch,
@@ -20,7 +21,6 @@ from paxml_moe.layers.moe.dispatch import (
   RingDispatch,
 )
 from paxml_moe.layers.moe.dispatch.problem import Outcome, Problem, mesh_of
-from paxml_moe.selfcheck import relative_error
 from paxml_moe.sharding.ops import per_replica
 
 PROBLEM = Problem(batch=8, length=6, width=24, hidden=16, experts=8, top_k=2)

@@ -1,6 +1,7 @@
-"""Every family trains on the code that a GPU without tuned kernels gets, run here on the CPU."""
+"""Every family trains on the code that a GPU without tuned kernels gets, run here on the CPU.
 
-import itertools
+The quick sweep in tests/sweep takes that code too, on several devices in the explicit mode.
+"""
 
 import jax
 import numpy as np
@@ -8,18 +9,16 @@ import pytest
 
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Overrides
+from paxml_moe.execution import objective
 from paxml_moe.kernels import backend
 from paxml_moe.sweep import features, goldens
 from paxml_moe.sweep.subject import Subject
-from paxml_moe.training import objective
 
 experiments.register_all()
-# The first tag names the family.
-FAMILIES = {
-  entry.tags[0]: entry.experiment
-  for entry in experiment_registry.select('paxml_moe.experiments.families.*')
-}
-MESHES = {}, {'fsdp': 2, 'expert': 2}
+ENTRIES = experiment_registry.select('paxml_moe.experiments.families.*')
+FAMILIES = {entry.tags[0]: entry.experiment for entry in ENTRIES}  # The first tag names the family.
+GPU_PATH = backend.Backend('gpu', 'cpu')
+SEVERAL = {'fsdp': 2, 'expert': 2}
 
 
 def loss_and_gradient_norm(variant, weights):
@@ -36,15 +35,23 @@ def loss_and_gradient_norm(variant, weights):
   )
 
 
+@pytest.mark.parametrize(
+  ('mesh', 'mode'),
+  [
+    ({}, 'auto'),
+    pytest.param({}, 'explicit', marks=pytest.mark.slow),
+    pytest.param(SEVERAL, 'auto', marks=pytest.mark.slow),
+  ],
+  ids=str,
+)
 @pytest.mark.parametrize('family', FAMILIES)
-def test_one_device_and_several_in_both_modes_give_the_dense_reference(family):
+def test_it_gives_the_loss_and_the_gradient_norm_of_the_dense_reference(family, mesh, mode):
   subject = Subject(FAMILIES[family], Overrides())
   expected = goldens.as_series(goldens.Golden.of(FAMILIES[family]).expected('losses', ''))
-  for mesh, mode in itertools.product(MESHES, ('explicit', 'auto')):
-    settings = {'ICI_MESH_SHAPE': mesh, 'SHARD_MODE': mode, 'MOE_DISPATCH': 'ring'}
-    with backend.use(backend.Backend('gpu', 'cpu')):
-      variant = subject.variant(features.REFERENCE | settings)
-    assert not any('live tiles' in path.name for path in variant.program.kernel_paths)
-    loss, norm = loss_and_gradient_norm(variant, subject.first_weights)
-    assert loss == pytest.approx(expected['loss'][0], rel=1e-5), settings
-    assert norm == pytest.approx(expected['grad_norm'][0], rel=1e-4), settings
+  settings = {'ICI_MESH_SHAPE': mesh, 'SHARD_MODE': mode, 'MOE_DISPATCH': 'ring'}
+  with backend.use(GPU_PATH):
+    variant = subject.variant(features.REFERENCE | settings)
+  assert not any('live tiles' in path.name for path in variant.program.kernel_paths)
+  loss, norm = loss_and_gradient_norm(variant, subject.first_weights)
+  assert loss == pytest.approx(expected['loss'][0], rel=1e-5)
+  assert norm == pytest.approx(expected['grad_norm'][0], rel=1e-4)

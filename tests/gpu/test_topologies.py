@@ -3,7 +3,6 @@
 import jax
 import pytest
 
-from paxml_moe import host
 from paxml_moe.compilation import estimate, replica_groups
 from paxml_moe.compilation.estimate import Transfer
 from paxml_moe.compilation.hlo_text import Module
@@ -13,6 +12,7 @@ from paxml_moe.experiments.families.qwen3 import Qwen3Moe30BH100
 from paxml_moe.experiments.quickstart import Quickstart
 from paxml_moe.hardware import topologies
 from paxml_moe.planning.search import candidates
+from paxml_moe.system import host
 from tests.launcher.conftest import launch  # noqa: F401
 
 

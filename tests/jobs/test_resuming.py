@@ -145,7 +145,7 @@ def test_other_changes_go_ahead_and_are_recorded(job_at):
 def test_a_changed_run_resumes_exactly_in_its_turn(job_at, baseline, knobs):
   job = job_at(3)
   warnings = launch(job, EVAL_DATA=None, **knobs).err
-  assert ('starts afresh' in warnings) == bool({'OPTIMIZER', 'FROZEN_WEIGHTS'} & knobs.keys())
+  assert ('starts afresh' in warnings) == ('OPTIMIZER' in knobs)
   changed = metrics(job)
   assert changed[:3] == metrics(baseline)[:3]
   assert changed[-1]['loss'] != metrics(baseline)[-1]['loss']

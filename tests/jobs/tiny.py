@@ -41,6 +41,10 @@ class Tiny(MoeTransformer):
     return fdl.copy_with(super().router(layer), scoring='sigmoid', bias_update_rate=0.01)
 
 
+class Exportable(Tiny):
+  router = MoeTransformer.router
+
+
 @dataclasses.dataclass(frozen=True)
 class PoisonedTask(LanguageModelTask):
   def token_losses(self, logprobs, batch):

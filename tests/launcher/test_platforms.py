@@ -11,8 +11,8 @@ import types
 
 import pytest
 
-from paxml_moe import host, platforms
 from paxml_moe.errors import UserError
+from paxml_moe.system import host, platforms
 from tests import tiny
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def initialize():
 """
 START = """
 import os
-from paxml_moe import platforms
+from paxml_moe.system import platforms
 print('on', platforms.start_devices()[0].platform)
 assert os.environ['TPU_SKIP_MDS_QUERY'] == '1' and 'tpu' not in os.environ['JAX_PLATFORMS']
 """

@@ -82,7 +82,7 @@ def test_a_run_of_any_length_gives_a_small_page(launch, tmp_path, losses):
 def test_a_folder_with_no_run_is_an_error(launch, tmp_path):
   (tmp_path / 'metrics.jsonl').write_text('{"iteration": 1}\n')
   status, _, printed = launch('--mode=report', '.', exp=None)
-  assert status == 2 and 'a line has no step' in printed
+  assert status == 2 and 'no line has a step' in printed
   status, _, printed = launch('--mode=report', 'nothing*', exp=None)
   assert status == 2 and 'nothing* is no job folder' in printed
 

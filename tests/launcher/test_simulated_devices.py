@@ -11,7 +11,7 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[2]
 COUNT_THREADS = """
 import glob, os, time
-from paxml_moe import host
+from paxml_moe.system import host
 {start}
 time.sleep(0.2)  # A thread names itself once it runs.
 names = [open(file).read() for file in glob.glob('/proc/self/task/*/comm')]

@@ -15,7 +15,7 @@ ABSENT = ['tensorflow', 'tensorboard', 'seqio', 'datasets']
 LAUNCH = f"""
 import sys
 sys.modules.update(dict.fromkeys({ABSENT}))
-from paxml_moe import host
+from paxml_moe.system import host
 from paxml_moe.launcher import main
 host.favor_compile_time()
 main.run_and_exit()
@@ -37,6 +37,6 @@ def test_text_and_json_lines_are_trained_on_and_one_line_says_what_is_missing(tm
 def test_data_that_needs_its_library_names_it(launch, monkeypatch, tmp_path, data, library):
   for name in ABSENT:
     monkeypatch.setitem(sys.modules, name, None)
-  monkeypatch.delitem(sys.modules, 'paxml_moe.data.seqio_support', raising=False)
+  monkeypatch.delitem(sys.modules, 'paxml_moe.data.sources.seqio_tasks', raising=False)
   status, _, printed = launch('--cpu_devices=1', f'--fdl.TRAIN_DATA={data.format(folder=tmp_path)}')
   assert status == 2 and f'pip install {library}' in printed.splitlines()[-1]

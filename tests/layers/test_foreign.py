@@ -8,7 +8,7 @@ from flax import linen as nn
 
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.training import loop
+from paxml_moe.trainer import loop
 from tests import tiny
 
 PREFIX = 'stack.stage_0.block_0.ffn.'

@@ -55,6 +55,20 @@ def test_adams_first_step_is_the_gradients_sign_whatever_its_moments_are_stored_
   assert {leaf.dtype.name for leaf in jax.tree.leaves(state) if leaf.ndim} == {dtype}
 
 
+def test_a_moment_that_could_not_decay_in_bfloat16_still_decays():
+  def last_direction(dtype):
+    rule = optimizers.AdamW(beta2=0.999, moment_dtype=dtype).transformation({'gain': SPECS['gain']})
+    weights = {'gain': np.ones(1, np.float32)}
+
+    def step(state, gradient):
+      return rule.update({'gain': gradient}, state, weights)[::-1]
+
+    gradients = np.repeat(np.float32([[1], [0.01]]), [200, 4000], axis=0)
+    return float(jax.lax.scan(step, rule.init(weights), gradients)[1]['gain'][-1, 0])
+
+  assert last_direction('bfloat16') == pytest.approx(last_direction('float32'), rel=0.05)
+
+
 def test_muon_orthogonalizes_each_layers_matrix():
   gradients, direction, _ = first_direction(optimizers.Muon(), scales=(1, 100))
   for gradient, update in zip(gradients['matrix'], direction['matrix'], strict=True):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from paxml_moe.compilation import hlo
+from paxml_moe.execution import objective
 from paxml_moe.experiments.policy_gradient import PolicyGradientTraining
 from paxml_moe.inference.scoring import Scorer
 from paxml_moe.layers.stack import CHECKPOINT_POLICIES
 from paxml_moe.metrics import Mean
-from paxml_moe.training import objective
 from tests import tiny
 
 ROUTER = 'stack.stage_0.block_0.ffn.router.kernel'
@@ -141,7 +141,7 @@ def test_gradients_that_stay_in_bfloat16_until_the_update_are_those_of_plain_aut
   task, model, weights, batch = program.task, program.model, tiny.first_weights(), uneven_batch()
 
   def plain(weights):
-    tally = objective.tally(task, model, weights, batch, training=True)
+    tally = objective.tally(task, model, weights, batch, objective.context_of(batch, step=1))
     return tally.loss.compute() + sum(loss.compute() for loss in tally.aux_losses.values())
 
   ours = jax.jit(lambda weights: objective.gradients(task, model, weights, batch)[0])

@@ -39,7 +39,7 @@ def _visit_experts(
   shard: Shard, here: Ring, tokens: jax.Array, routing: Routing, experts: ExpertBank
 ) -> jax.Array:
   """Sorts the slots by device and sends them there, where each is a token with one expert."""
-  receivers, ids = jnp.divmod(routing.ids, experts.gate.shape[0])
+  receivers, ids = jnp.divmod(routing.ids, experts.shape[0])
   plan = shard.kernels.plan(receivers, sharding.num_shards('experts'), ids.size)
   runs = Runs.of(plan, shard.axes)
   send = Exchange(

@@ -65,7 +65,12 @@ class Dispatch(Layer):
 def weighted_hidden(
   experts: ExpertBank, gate: jax.Array, up: jax.Array, weights: jax.Array
 ) -> jax.Array:
-  """The hidden activation from `gate` and `up` [..., F], under the router's `weights` [...]."""
+  """The hidden activation from `gate` and `up` [..., F], under the router's `weights` [...].
+
+  For a dispatch that does the gated MLP's matmuls itself, instead of calling the experts.
+  """
+  if type(experts).__call__ is not ExpertBank.__call__:
+    raise UserError(f'This dispatch would ignore the maths of {type(experts).__name__}. Call it.')
 
   def weigh(x: jax.Array) -> jax.Array:
     return (x * weights[..., None]).astype(x.dtype)

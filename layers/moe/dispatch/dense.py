@@ -1,5 +1,6 @@
 """The plain dispatch that the others are checked against."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -7,9 +8,11 @@ from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.errors import UserError
 from paxml_moe.kernels import paths
-from paxml_moe.layers.moe.dispatch.base import Dispatch, weighted_hidden
+from paxml_moe.layers.moe.dispatch.base import Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.sharding import Stored
 
 
 class DenseDispatch(Dispatch):
@@ -20,22 +23,54 @@ class DenseDispatch(Dispatch):
     self, x: jax.Array, routing: Routing, experts: ExpertBank
   ) -> tuple[jax.Array, int, int]:
     paths.take(paths.OnlyPath('experts', 'dense, with every expert on every token'))
-    hidden_axes = (*TOKEN_AXES, None, 'mlp')
-    chosen = jax.nn.one_hot(routing.ids, experts.gate.shape[0], dtype=x.dtype)
-
-    def project(weight: jax.Array) -> jax.Array:
-      weight = sharding.constrain(weight, (None, 'embed', 'mlp'))
-      of_all = sharding.einsum('btd,edf->btef', x, weight, out=hidden_axes)
-      return sharding.einsum('btef,btke->btkf', of_all, chosen, out=hidden_axes)
-
-    gate, up = project(experts.gate.value), project(experts.up.value)
-    hidden = weighted_hidden(experts, gate, up, routing.weights)
-    hidden = sharding.einsum('btkf,btke->btef', hidden, chosen, out=hidden_axes)
-    down = sharding.constrain(experts.down.value, (None, 'mlp', 'embed'))
-    return sharding.einsum('btef,efd->btd', hidden, down, out=TOKEN_AXES), 0, 0
+    chosen = jax.nn.one_hot(routing.ids, experts.shape[0], dtype=x.dtype)
+    return experts(_Choices(chosen, routing.weights), x), 0, 0
 
   @nn.nowrap
   def _objections(self) -> Iterator[str]:
     yield from self._refuse_quantization()
     if self.buffer_factor is not None or self.drop_overflow:
       yield 'buffer_factor and drop_overflow need a dispatch that has a buffer, such as ring.'
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choices:
+  """`Rows` as [B, T, K, ...]. Tokens and outputs are [B, T, D]."""
+
+  chosen: jax.Array  # [B, T, K, E]; one-hot
+  weights: jax.Array  # [B, T, K]
+
+  def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
+    rows = 'btk'[: x.ndim - 1]
+
+    def product(weight: Stored) -> jax.Array:
+      axes = (*TOKEN_AXES, *[None] * (x.ndim - 2), weight.axes[-1])
+      of_all = sharding.einsum(f'{rows}i,eif->{rows}ef', x, _of_all_experts(weight), out=axes)
+      return sharding.einsum(f'{rows}ef,btke->btkf', of_all, self.chosen, out=_hidden_axes(weight))
+
+    return list(map(product, matrices))
+
+  def look_up(self, vectors: Stored) -> jax.Array:
+    table = _of_all_experts(vectors)
+    return sharding.einsum('btke,ef->btkf', self.chosen, table, out=_hidden_axes(vectors))
+
+  def weigh(self, hidden: jax.Array) -> jax.Array:
+    if hidden.ndim != self.chosen.ndim:
+      raise UserError('`rows.weigh` takes a hidden value, and not the tokens or an output.')
+    return (hidden * self.weights[..., None]).astype(hidden.dtype)
+
+  def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
+    axes = (*TOKEN_AXES, None, matrices.axes[1])
+    by_expert = sharding.einsum('btkf,btke->btef', hidden, self.chosen, out=axes)
+    return sharding.einsum('btef,efd->btd', by_expert, _of_all_experts(matrices), out=TOKEN_AXES)
+
+  def output_bias(self, vectors: Stored) -> jax.Array:
+    return self.weigh(self.look_up(vectors)).sum(2)
+
+
+def _of_all_experts(weight: Stored) -> jax.Array:
+  return sharding.constrain(weight.value, (None, *weight.axes[1:]))
+
+
+def _hidden_axes(weight: Stored) -> sharding.Axes:
+  return (*TOKEN_AXES, None, weight.axes[-1])

@@ -13,10 +13,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from paxml_moe import sharding
 from paxml_moe.base_layer import SUMMARIES
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels.selfcheck import relative_error
 from paxml_moe.layers.activations import Glu
 from paxml_moe.layers.moe.dispatch.base import Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
-from paxml_moe.selfcheck import relative_error
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import MESH_AXES, as_spec, spec
 from paxml_moe.sharding.storage import weight_split

@@ -31,7 +31,7 @@ class RingDispatch(SortedDispatch):
       gradient_quantizer=Quantizer.for_gradients(self.gradient_quantization),
     )
     ids, weights = map(ring.all_gather, routing)
-    local = Routing(ids - sharding.shard_index('experts') * experts.gate.shape[0], weights)
+    local = Routing(ids - sharding.shard_index('experts') * experts.shape[0], weights)
     tokens = layout.convert(tokens, ring.width, ring.three_d)
     return layout.flatten(run_experts(ring, tokens, local, experts, shard.capacity), ring.width)
 

@@ -13,9 +13,9 @@ from paxml_moe.kernels import backend
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.kernels.experts.plain import Kernels
+from paxml_moe.kernels.selfcheck import Check
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
-from paxml_moe.selfcheck import Check
 from paxml_moe.sharding.axes import TABLE
 
 _ON_CPU = Problem(batch=8, length=32, width=160, hidden=64, experts=8, top_k=2)

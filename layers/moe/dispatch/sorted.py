@@ -14,12 +14,11 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import paths
 from paxml_moe.kernels.experts import layout, passes
 from paxml_moe.kernels.experts.choice import ExpertsUse
-from paxml_moe.kernels.experts.matmul import grouped_matmul
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.ring import Ring
-from paxml_moe.layers.moe.dispatch.base import Dispatch, weighted_hidden
+from paxml_moe.layers.moe.dispatch.base import Dispatch
+from paxml_moe.layers.moe.dispatch.sorted_rows import SortedRows
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
-from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import split_by
 
 _DEFAULT_BUFFER_FACTOR = 2.0
@@ -61,7 +60,7 @@ class SortedDispatch(Dispatch):
     self, x: jax.Array, routing: Routing, experts: ExpertBank
   ) -> tuple[jax.Array, jax.Array, jax.Array]:
     tiles = (self.row_tile, self.tpu_inner_tile, self.tpu_column_tile)
-    _, width, hidden = experts.gate.shape
+    _, width, hidden = experts.shape
     use = ExpertsUse(x.dtype.name, width, hidden, *tiles, self._three_d, self.token_dtype)
     kernels = paths.take(use).code
     expert_axes = sharding.mesh_axes('experts')
@@ -84,7 +83,7 @@ class SortedDispatch(Dispatch):
       if shard.capacity == most_slots:
         y = one_pass(ids, inputs)
       else:
-        pass_of = passes.pass_of_slot(ids // experts.gate.shape[0], shard.capacity, expert_axes)
+        pass_of = passes.pass_of_slot(ids // experts.shape[0], shard.capacity, expert_axes)
         if self.drop_overflow:
           dropped = jax.lax.psum(jnp.sum(pass_of > 0), peers)
           y = one_pass(jnp.where(pass_of > 0, -1, ids), inputs)
@@ -116,19 +115,8 @@ def run_experts(
 
   `routing` [N, K] is that of the whole ring too, and numbers this device's experts from 0.
   """
-  kernels = ring.kernels
-  gate, up = experts.gate.gather(), experts.up.gather()
-  # A TPU gathers along the last axis by transposing the whole weight. Transpose the piece instead.
-  transposed = bool(experts.down.spread[-1])
-  down = (_transpose(experts.down) if transposed else experts.down).gather()
-  plan = kernels.plan(routing.ids, len(gate), capacity)
-  rows = ring.spread(tokens, plan)
-  gated, linear = grouped_matmul(kernels, [rows], [[gate, up]], plan, gate.shape[-1:])
-  hidden = weighted_hidden(experts, gated, linear, plan.per_row(routing.weights))
-  (rows,) = grouped_matmul(kernels, [hidden], [[down]], plan, rows.shape[1:], transposed)
-  return ring.collect(rows, plan)
-
-
-def _transpose(stored: Stored) -> Stored:
-  split, spread = ((first, third, second) for first, second, third in (stored.split, stored.spread))
-  return Stored(stored.value.mT, split, spread)
+  plan = ring.kernels.plan(routing.ids, experts.shape[0], capacity)
+  x = ring.spread(tokens, plan)
+  sides = frozenset({ring.width, experts.shape[2]})
+  rows = SortedRows(ring.kernels, plan, plan.per_row(routing.weights), x.shape[1:], sides)
+  return ring.collect(experts(rows, x), plan)

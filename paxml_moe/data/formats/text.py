@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterator
 from typing import IO
 
+from paxml_moe import errors
 from paxml_moe.data import files, records
 
 _HEAD_CHARS = 1 << 16
+_MAX_BLANK_LINES = 100_000  # In a row. A tiny archive can hold billions.
 _BYTE_ORDER_MARKS = (
   ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), 'utf-32'),
   ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), 'utf-16'),
@@ -41,9 +43,13 @@ def lines(file: files.File, options: records.ReadOptions) -> Iterator[records.Re
   in_place = file.is_local and not file.is_compressed()
   with open_text(file, newline='') as stream:
     in_place = in_place and getattr(stream, 'encoding', None) == 'utf-8'
-    number = offset = 0
+    number = offset = blank = 0
     while line := stream.readline(limit + 2):
-      number += 1
+      number, blank = number + 1, blank + 1 if line.isspace() else 0
+      if blank > _MAX_BLANK_LINES:
+        raise errors.UserError(
+          f'{file.name}, line {number}: more than {_MAX_BLANK_LINES:,} lines in a row are blank.'
+        )
       raw = line.encode('utf-8', 'surrogateescape')
       if len(raw) > limit:
         yield records.Record(number, options.too_large())

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paxml_moe import errors
-from paxml_moe.data import fields, parsing, records, shuffling
+from paxml_moe.data import parsing, records, shuffling
 
 # An example's epoch, and its place in that epoch's order.
 Position = tuple[int, int]
@@ -23,6 +23,7 @@ class Corpus(abc.ABC):
   """Examples that have been, or will be, checked against one model."""
 
   batch_fields: frozenset[str] = frozenset()
+  heeded_options: frozenset[str] = frozenset()  # Of text_field and text_unit, those that mattered.
   skipped_records: int = 0
 
   @abc.abstractmethod
@@ -133,13 +134,16 @@ class _SequenceCorpus(IndexedCorpus):
       self._kept.append(parsed.record.number - 1)
       self._text_field = parsed.text_field
     source.check_not_empty(survey)
+    self.heeded_options = survey.heeded_options
     self.batch_fields, self.skipped_records = survey.batch_fields(source.name), survey.skipped
 
   def __len__(self) -> int:
     return len(self._kept)
 
   def example(self, index: int) -> records.Example:
-    return self._parser.example(fields.select(self._source[self._kept[index]], self._text_field))
+    return self._parser.example(
+      self._parser.select(self._source[self._kept[index]], self._text_field)
+    )
 
 
 class _StreamCorpus(Corpus):
@@ -148,7 +152,7 @@ class _StreamCorpus(Corpus):
     survey = parsing.Survey()
     for _ in itertools.islice(_stream_documents(source, parser, None, survey), _SURVEYED_RECORDS):
       pass
-    self.batch_fields = survey.batch_fields(source.name)
+    self.batch_fields, self.heeded_options = survey.batch_fields(source.name), survey.heeded_options
 
   def feed(self, start: Position, seed: int | None) -> Feed:
     first_epoch, replayed = start

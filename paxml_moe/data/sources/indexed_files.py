@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 
 from paxml_moe import errors
-from paxml_moe.data import cache, fields, files, formats, parsing, records
+from paxml_moe.data import cache, files, formats, parsing, records
 from paxml_moe.data.formats import json_records, text
 from paxml_moe.data.sources import base
 
@@ -129,6 +129,11 @@ class _FileCorpus(base.IndexedCorpus):
     self._files, self._parser = corpus, parser
     self._layouts, self._size = summary['layouts'], summary['documents']
     self.batch_fields, self.skipped_records = frozenset(summary['batch_fields']), summary['skipped']
+    heeded = {
+      'text_unit': any(kind == 'text' for kind, _ in self._layouts),
+      'text_field': any(field for _, field in self._layouts),
+    }
+    self.heeded_options = frozenset(filter(heeded.get, heeded))
     self._index, self._copy = (os.open(folder / name, os.O_RDONLY) for name in ('index', 'copy'))
     self._folder = folder
     for descriptor in (self._index, self._copy):
@@ -150,7 +155,7 @@ class _FileCorpus(base.IndexedCorpus):
       raise errors.UserError(f'{self._files[number].name} changed while the run was reading it.')
     file_format, text_field = self._layouts[number]
     decode = text.decode if file_format == 'text' else json_records.decode
-    return self._parser.example(fields.select(decode(raw), text_field))
+    return self._parser.example(self._parser.select(decode(raw), text_field))
 
 
 def _read_range(path: str, offset: int, length: int) -> bytes:

@@ -29,7 +29,9 @@ class PythonStdlib(indexed_files.FileSource):
     super().__init__(NAME if is_training else f'{NAME} (held out)', _split(is_training))
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    return super().open(_in_passages(parser))
+    corpus = super().open(_in_passages(parser))
+    corpus.heeded_options = frozenset()  # It has its own.
+    return corpus
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
     return super().scan(_in_passages(parser), survey)

@@ -80,7 +80,7 @@ class SeqioSource(_SplitStream):
   @functools.cached_property
   def _provider(self) -> Any:
     try:
-      from paxml_moe.data.seqio_support import seqio
+      from paxml_moe.data.sources.seqio_tasks import seqio
     except ModuleNotFoundError:
       raise errors.UserError(f'{self.name} needs libraries: pip install seqio tensorflow') from None
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paxml_moe.data import parsing, records, shuffling
+from paxml_moe.data import batch, parsing, records, shuffling
 from paxml_moe.data.sources import base
 
 NAME = 'synthetic'
@@ -11,7 +11,10 @@ _EVALUATION_BATCHES = 2
 
 
 class Synthetic(base.Source):
-  """Documents of uneven length that count upwards from a random token, which a model can learn."""
+  """Documents of uneven length that count upwards from a random token, which a model can learn.
+
+  A task's extra fields are random numbers from 0 to 1.
+  """
 
   def __init__(self, is_training: bool, batch_size: int, seq_len: int) -> None:
     self._is_training, self._batch_size, self._seq_len = is_training, batch_size, seq_len
@@ -22,12 +25,13 @@ class Synthetic(base.Source):
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
     rows = None if self._is_training else _EVALUATION_BATCHES * self._batch_size
-    return _SyntheticCorpus(parser.limits.vocab_size, self._seq_len, rows)
+    return _SyntheticCorpus(parser.limits, self._seq_len, rows)
 
 
 class _SyntheticCorpus(base.IndexedCorpus):
-  def __init__(self, vocab_size: int, seq_len: int, rows: int | None) -> None:
-    self._vocab_size, self._seq_len, self._seed = vocab_size, seq_len, int(rows is None)
+  def __init__(self, limits: batch.ModelLimits, seq_len: int, rows: int | None) -> None:
+    self._vocab_size, self._seq_len, self._seed = limits.vocab_size, seq_len, int(rows is None)
+    self._extra_fields = limits.extra_fields
     self._size = _TRAINING_DOCUMENTS if rows is None else self._documents_in(rows)
 
   def __len__(self) -> int:
@@ -36,7 +40,11 @@ class _SyntheticCorpus(base.IndexedCorpus):
   def example(self, index: int) -> records.Example:
     first = shuffling.mix(self._seed + 2, index) % self._vocab_size
     ids = (first + np.arange(self._num_targets(index) + 1)) % self._vocab_size
-    return records.Example(ids.astype(np.int32))
+    extras = {
+      name: np.random.default_rng([index, number]).random(len(ids), np.float32)
+      for number, name in enumerate(self._extra_fields)
+    }
+    return records.Example(ids.astype(np.int32), extras=extras or None)
 
   def _num_targets(self, index: int) -> int:
     """From a sixteenth of a row to half a row."""

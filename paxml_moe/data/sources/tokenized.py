@@ -115,6 +115,11 @@ class TokenizedSource(base.Source):
     return f'{sum(each["tokens"] for each in manifests):,} tokens, digest {digest[:16]}'
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
+    if wanted := parser.limits.extra_fields:
+      raise errors.UserError(
+        f'The task needs the field {wanted[0]!r}, and a tokenized folder such as {self.name} keeps '
+        'only input_ids and loss_mask. Train on the files themselves.'
+      )
     return _TokenizedCorpus([_Folder(file, parser) for file in self._manifests])
 
 
@@ -123,7 +128,7 @@ def _read_manifest(file: files.File) -> dict[str, Any]:
     with file.open() as stream:
       manifest = json.load(stream)
     version = manifest['format_version']
-  except (ValueError, KeyError, TypeError):
+  except (ValueError, KeyError, TypeError, RecursionError):
     raise errors.UserError(f'{file.name} is damaged. Tokenize the corpus again.') from None
   if version > _FORMAT_VERSION:
     raise errors.UserError(

@@ -5,16 +5,22 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Mode:
-  """What a mode does, the flags that it needs or takes, and whether overrides mean anything."""
+  """What a mode does, and the flags that it needs or takes.
+
+  Attributes:
+    configures: Whether overrides mean anything.
+    joins: Whether it runs on the devices of all processes.
+  """
 
   summary: str
   needs: tuple[str, ...] = ('exp',)
   takes: tuple[str, ...] = ()
   configures: bool = True
+  joins: bool = False
 
 
 MODES = {
-  'train': Mode('train, evaluate at intervals, and save', takes=('profile_steps',)),
+  'train': Mode('train, evaluate at intervals, and save', takes=('profile_steps',), joins=True),
   'grid': Mode('train each point of a grid, and rank them', ('exp', 'grid'), ('profile_steps',)),
   'report': Mode(
     'an HTML page of the job folders that follow',
@@ -22,14 +28,18 @@ MODES = {
     ('folders', 'input', 'output'),
     configures=False,
   ),
-  'eval': Mode('evaluate the newest checkpoint'),
+  'eval': Mode('evaluate the newest checkpoint', joins=True),
   'describe': Mode('print the knobs, layers, shardings and sizes', takes=('against',)),
   'compile': Mode('compile the training step for its topology', takes=('forced_routes',)),
   'lower': Mode('the same with no compiler: lower it, and estimate', takes=('forced_routes',)),
   'plan': Mode('rank meshes for a topology, and compile the best', takes=('top',)),
-  'score': Mode('log-probabilities and routes of given tokens', ('exp', 'input', 'output')),
-  'decode': Mode('sample continuations', ('exp', 'input'), ('output',)),
-  'export': Mode('write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',)),
+  'score': Mode(
+    'log-probabilities and routes of given tokens', ('exp', 'input', 'output'), joins=True
+  ),
+  'decode': Mode('sample continuations', ('exp', 'input'), ('output',), joins=True),
+  'export': Mode(
+    'write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',), joins=True
+  ),
   'tokenize': Mode('tokenize the training data once, into a folder', ('exp', 'output')),
   'list': Mode('list the registered experiments', (), ('tags',), configures=False),
   'sweep': Mode(
@@ -37,5 +47,7 @@ MODES = {
     (),
     ('tags', 'tier', 'update_goldens', 'goldens', 'junit'),
   ),
-  'selfcheck': Mode('check and time every kernel on this hardware', (), configures=False),
+  'selfcheck': Mode(
+    'check and time every kernel on this hardware', (), configures=False, joins=True
+  ),
 }

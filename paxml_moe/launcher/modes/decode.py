@@ -4,20 +4,18 @@ import json
 import logging
 from typing import Any
 
-from paxml_moe import processes
 from paxml_moe.data.examples import Example, read_examples
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.inference.sampling import Sampler
-from paxml_moe.launcher.launch import Launch, make_room_for
-from paxml_moe.tables import finite_or_none, printable
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.system import processes
+from paxml_moe.system.tables import finite_or_none, printable
 
 _log = logging.getLogger(__name__)
 
 
 def run(launch: Launch) -> dict[str, Any]:
   flags, limits, tokenizer = launch.flags, launch.program.blueprint.limits, launch.tokenizer
-  if flags.output:
-    make_room_for(flags.output)
   examples = read_examples(flags.input, limits, tokenizer, launch.job.train_input)
   prompts = [example.input_ids for example in examples]
   sampler = Sampler(launch.program, tokenizer)

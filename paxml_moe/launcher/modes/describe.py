@@ -6,10 +6,10 @@ from typing import Any
 
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Overrides
+from paxml_moe.execution.program import Program
 from paxml_moe.hardware.chips import Gpu, Tpu
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.program import Program
-from paxml_moe.tables import format_bytes, format_table
+from paxml_moe.system.tables import format_bytes, format_table
 
 _MAX_VALUE_WIDTH = 44
 
@@ -26,7 +26,7 @@ def run(launch: Launch) -> dict[str, Any]:
   ]
   print(f'Knobs\n{format_table(rows, "  ")}\n')
   print(*tree.outline(job.config.task.model, 'task.model'), sep='\n')
-  header = ('path', 'shape', 'logical axes', 'stored over', 'per device', '')
+  header = ('path', 'shape', 'logical axes', 'stored over', 'per device', '', 'names')
   print(f'\nWeights\n{format_table([header, *_weight_rows(program)], "  ")}\n')
   print_sizes(result, program)
   return result
@@ -67,17 +67,22 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
 
 def _weight_rows(program: Program) -> list[tuple[Any, ...]]:
   trained = program.task.train.learner.trained(program.blueprint)
-  rows = []
+  partly_frozen = program.task.train.learner.frozen_layers(program.blueprint)
+  blueprint, rows = program.model.stored, []
   for path, array in program.abstract_state.weights.items():
-    spec = program.blueprint.weights[path]
+    spec = blueprint.weights[path]
     logical = ('layers',) * (spec.layers is not None) + spec.axes
     stored = (
       '+'.join([names] if isinstance(names, str) else names or '-') for names in array.sharding.spec
     )
     size = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
     role = '' if path in trained else 'buffer' if spec.role == 'buffer' else 'frozen'
+    if path in partly_frozen:
+      role = f'frozen in {partly_frozen[path].sum()} of {len(partly_frozen[path])} layers'
+    first, *others = blueprint.layer_names(path)
+    names = '' if first == path else first + (f' and {len(others)} more' if others else '')
     axes = ', '.join(axis or '-' for axis in logical)
-    rows.append((path, list(array.shape), axes, ', '.join(stored), format_bytes(size), role))
+    rows.append((path, list(array.shape), axes, ', '.join(stored), format_bytes(size), role, names))
   return rows
 
 

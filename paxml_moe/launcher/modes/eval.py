@@ -1,25 +1,63 @@
 """`--mode=eval`."""
 
+import dataclasses
 import logging
 from typing import Any
 
+from paxml_moe.config import saved
+from paxml_moe.data.inputs import PackedInput
+from paxml_moe.data.records import ReadOptions
 from paxml_moe.errors import UserError
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.training.evaluation import Evaluator
+from paxml_moe.trainer.evaluation import Evaluator
 
 _log = logging.getLogger(__name__)
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  if launch.job.eval_input is None:
+  if (data := _evaluation_input(launch)) is None:
     raise UserError('There is nothing to evaluate on. Set EVAL_DATA.')
-  evaluate = Evaluator(launch.program, launch.job.eval_input)
+  evaluate = Evaluator(launch.program, data)
   pretrained = launch.job.task.train.initial_weights is not None
   if (loaded := launch.weights() if pretrained else launch.saved_weights()) is None:
     raise UserError(
       f'There is no checkpoint to evaluate in {launch.folder.path}. Train first, or give the '
-      '--job_log_dir of a run.'
+      f'--job_log_dir of a run.{launch.folder.nearest_job()}'
     )
+  _log.info('Evaluating on %s.', data.data)
   result = {'step': loaded.step or 0, 'eval_loss': evaluate(loaded.weights)}
   _log.info('step %(step)d: eval_loss %(eval_loss).4f', result)
   return result
+
+
+def _evaluation_input(launch: Launch) -> PackedInput | None:
+  """That of the run in the job folder, unless a flag or another class chooses the data."""
+  job, flags = launch.job, launch.flags
+  edited = (edit if isinstance(edit, str) else edit[0] for edit in flags.overrides.edits)
+  is_chosen = flags.exp is None or flags.overrides.knobs.keys() & {'TRAIN_DATA', 'EVAL_DATA'}
+  is_chosen = is_chosen or any(not path.startswith('task') for path in edited)
+  if is_chosen or (flags.mini and flags.job_log_dir is None) or not launch.folder.owner.has_job:
+    return job.eval_input
+  run = saved.read(str(launch.folder.owner.path / saved.FILE_NAME))
+  ours = saved.encode(job.config.datasets)
+  if run['name'] != job.name or _held_out(run['datasets'], 'data') == _held_out(ours, 'data'):
+    return job.eval_input
+  if not _held_out(run['datasets'], 'data'):  # Then only made-up tokens would mislead.
+    return None if job.eval_input and job.eval_input.data == 'synthetic' else job.eval_input
+  options = {field.name: field.name.upper() for field in dataclasses.fields(ReadOptions)}
+  theirs = {
+    name: saved.decode(value, name)
+    for name, knob in {**options, 'data': 'EVAL_DATA'}.items()
+    if knob not in flags.overrides.knobs
+    for value in _held_out(run['datasets'], name)
+  }
+  _log.info("No flag names the data, so it is the run's own.")
+  return dataclasses.replace(job.eval_input or job.train_input, **theirs, is_training=False)
+
+
+def _held_out(datasets: list[Any], field: str) -> list[Any]:
+  """A field of the evaluation input among encoded configs, if there is one."""
+  each = (dataset.get('fields', {}) for dataset in datasets)
+  return [
+    fields[field] for fields in each if fields.get('is_training') is False and field in fields
+  ]

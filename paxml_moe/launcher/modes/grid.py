@@ -13,16 +13,17 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from paxml_moe import host
 from paxml_moe.config import values
 from paxml_moe.config.job import Job, Overrides, configure
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import RunError, UserError, check_range
 from paxml_moe.launcher import main
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.tables import format_table, printable
+from paxml_moe.system import host
+from paxml_moe.system.tables import format_table, printable
 
 _log = logging.getLogger(__name__)
 _LONGEST_NAME = 120
+_MAX_POINTS = 10_000
 _ANY_DEVICE_COUNT = 4096  # The real devices must stay free for the points.
 
 Point = dict[str, values.Typed]
@@ -30,6 +31,8 @@ Point = dict[str, values.Typed]
 
 def run(launch: Launch) -> list[dict[str, Any]]:
   flags = launch.flags
+  count = math.prod(map(len, flags.grid.values()))
+  check_range('The number of points in a grid', count, at_most=_MAX_POINTS)
   points = [
     dict(zip(flags.grid, one, strict=True)) for one in itertools.product(*flags.grid.values())
   ]
@@ -103,6 +106,8 @@ def _train_here(argv: list[str], sender: Any) -> None:
   main.prepare_process()
   try:
     outcome = {**main.run(argv), 'error': None}
+    if differences := outcome.pop('differences', None):
+      outcome['error'] = f'It was trained with other settings: {differences[0]}'
   except (UserError, RunError) as error:
     _log.warning('This point failed: %s', error)
     outcome = {'error': str(error)}

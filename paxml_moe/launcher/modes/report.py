@@ -4,7 +4,8 @@ import pathlib
 from typing import Any
 
 from paxml_moe.errors import UserError
-from paxml_moe.launcher.launch import Launch, make_room_for
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.launcher.outputs import make_room_for
 from paxml_moe.report import page, runs
 
 

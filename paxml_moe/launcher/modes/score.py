@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from paxml_moe import processes
 from paxml_moe.data import files
 from paxml_moe.data.examples import read_examples
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.inference import scoring
-from paxml_moe.launcher.launch import Launch, make_room_for
+from paxml_moe.launcher.launch import Launch
+from paxml_moe.system import processes
 
 _log = logging.getLogger(__name__)
 _ARRAYS = ('input_ids', 'segment_ids', 'forced_routed_experts')
@@ -19,7 +19,6 @@ _ARRAYS = ('input_ids', 'segment_ids', 'forced_routed_experts')
 
 def run(launch: Launch) -> dict[str, Any]:
   flags, limits = launch.flags, launch.program.blueprint.limits
-  make_room_for(flags.output)
   if flags.input.lower().endswith('.npz'):
     arrays = _read_arrays(flags.input)
   else:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from paxml_moe import selfcheck
 from paxml_moe.errors import RunError
-from paxml_moe.kernels import backend, paths, precision
+from paxml_moe.kernels import backend, paths, precision, selfcheck
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.tables import format_table
+from paxml_moe.system.tables import format_table
 
 
 def run(launch: Launch) -> Any:

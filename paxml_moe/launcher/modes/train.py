@@ -5,25 +5,40 @@ from typing import Any
 
 import numpy as np
 
-from paxml_moe.inference.sampling import Sampler
+from paxml_moe.errors import UserError
+from paxml_moe.inference.sampling import Sampler, misplaced_stop_token
+from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.tables import printable
-from paxml_moe.training import loop
+from paxml_moe.system.tables import printable
+from paxml_moe.trainer import loop
 
 _log = logging.getLogger(__name__)
 
 
 def run(launch: Launch) -> dict[str, Any]:
   program, flags = launch.program, launch.flags
+  if (folder := launch.folder).owner.path != folder.path and Checkpoint.all_at(folder.path):
+    raise UserError(
+      f'{folder.path} holds checkpoints, and is no job folder. To resume, give '
+      f'--job_log_dir={folder.owner.path}. To start a new run from these weights, set INIT_FROM.'
+    )
   prompt = _sample_prompt(launch)
-  _log.info('Training on %s, in %s.', launch.job.train_input.data, launch.folder.path)
+  sampler = None if prompt is None else Sampler(program, launch.tokenizer)
+  if problem := misplaced_stop_token(program.task.decode.stop_tokens or [], program):
+    _log.warning('%s Sampling will be refused.', problem)
+  _log.info('Training on %s, in %s.', launch.job.train_input.data, folder.path)
   trained = loop.train(
-    launch.job, program, launch.folder, flags.enable_summary_writer, flags.profile_steps
+    launch.job, program, folder, flags.enable_summary_writer, flags.profile_steps
   )
-  if prompt is not None and launch.tokenizer is not None:
-    (rollout,) = Sampler(program, launch.tokenizer)(trained.weights, [prompt])
+  if sampler is not None and launch.tokenizer is not None:
+    (rollout,) = sampler(trained.weights, [prompt])
     _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))
-  return {'step': trained.step, 'loss': trained.loss, 'eval_loss': trained.eval_loss}
+  result: dict[str, Any] = {
+    'step': trained.step,
+    'loss': trained.loss,
+    'eval_loss': trained.eval_loss,
+  }
+  return result | ({'differences': trained.differences} if trained.differences else {})
 
 
 def _sample_prompt(launch: Launch) -> np.ndarray | None:

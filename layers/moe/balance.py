@@ -1,0 +1,47 @@
+"""The experts' loads, and the loss that evens them, for any router."""
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe.base_layer import Context, Layer
+from paxml_moe.errors import check_choice
+
+
+def token_loads(ids: jax.Array, num_experts: int) -> jax.Array:
+  """[B, T, E]: how often each token of ids [B, T, K] visits each expert."""
+  return (ids[..., None] == jnp.arange(num_experts)).sum(2, dtype=jnp.int32)
+
+
+def add_balance_loss(
+  router: Layer,
+  ids: jax.Array,
+  probabilities: jax.Array,
+  ctx: Context,
+  weight: float,
+  scope: str = 'row',
+) -> None:
+  """Adds weight * E * sum(share of load * mean probability). The sum is 1 / E for an even load.
+
+  Args:
+    router: The layer that reports it.
+    ids: [B, T, K], as `replayable` returned them.
+    probabilities: [B, T, E].
+    ctx: Says which tokens are real.
+    weight: With 0 there is no such loss.
+    scope: Loads are counted in each 'row', or over the whole 'batch'.
+  """
+  check_choice('BALANCE_SCOPE', scope, ('row', 'batch'))
+  if not weight:
+    return
+  num_experts = probabilities.shape[-1]
+  loads = token_loads(ids, num_experts)
+
+  def loss(loads: jax.Array, probabilities: jax.Array) -> jax.Array:
+    total = loads.sum(-1, keepdims=True)
+    return weight * (num_experts * (loads / jnp.where(total > 0, total, 1) * probabilities).sum(-1))
+
+  if scope == 'batch':
+    router.add_pooled_loss('balance_loss', loss, (loads, probabilities), ctx)
+  else:
+    # A row's mean over its tokens, weighted by their number, is a plain mean over tokens.
+    router.add_aux_loss('balance_loss', loss(loads.sum(1, keepdims=True), probabilities), ctx)

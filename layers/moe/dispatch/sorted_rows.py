@@ -1,0 +1,78 @@
+"""What experts can do with a buffer of rows that is sorted by expert, on one device."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe import sharding
+from paxml_moe.kernels import paths
+from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.experts.matmul import grouped_matmul
+from paxml_moe.kernels.experts.plain import Kernels
+from paxml_moe.kernels.experts.plan import Plan, take
+from paxml_moe.sharding import Stored
+
+_OTHER_SIZES = paths.OnlyPath("experts' matrices of other sizes", 'plain tiles')
+
+
+@dataclasses.dataclass(frozen=True)
+class SortedRows:
+  """`Rows` as [R, ...]. An output is this device's term of a sum over the pieces of F.
+
+  Attributes:
+    weights: [R], the router's.
+    token_shape: Of a row of tokens or of an output, which is flat or 3D.
+    sides: D and this device's piece of F: the matrices that `kernels` were chosen and proved for.
+  """
+
+  kernels: Kernels
+  plan: Plan
+  weights: jax.Array
+  token_shape: layout.RowShape
+  sides: frozenset[int]
+
+  def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
+    gathered = [weight.gather() for weight in matrices]
+    kernels = self._kernels_for(gathered[0])
+    products = grouped_matmul(kernels, [x], [gathered], self.plan, gathered[0].shape[-1:])
+    if split := sharding.mesh_axes(matrices[0].axes[1]):
+      return [jax.lax.psum(product, split) for product in products]
+    return products
+
+  def look_up(self, vectors: Stored) -> jax.Array:
+    plan, table = self.plan, vectors.gather()
+    has_token = plan.slot_of_row < plan.row_of_slot.size
+    experts = jnp.where(has_token, jnp.repeat(plan.tile_group, plan.tile), len(table))
+    # Through float32, so that the gradient is summed in float32.
+    return take(table.astype(jnp.float32), experts).astype(table.dtype)
+
+  def weigh(self, hidden: jax.Array) -> jax.Array:
+    return (hidden * self.weights[:, None]).astype(hidden.dtype)
+
+  def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
+    # A TPU gathers along the last axis by transposing the whole weight. So transpose the piece.
+    transposed = bool(matrices.spread[-1])
+    weight = (_transpose(matrices) if transposed else matrices).gather()
+    kernels = self._kernels_for(weight)
+    (y,) = grouped_matmul(kernels, [hidden], [[weight]], self.plan, self.token_shape, transposed)
+    return y if matrices.axes[1] == 'mlp' else _once(y)
+
+  def output_bias(self, vectors: Stored) -> jax.Array:
+    return _once(layout.unflatten(self.weigh(self.look_up(vectors)), self.token_shape))
+
+  def _kernels_for(self, matrices: jax.Array) -> Kernels:
+    if set(matrices.shape[1:]) == self.sides:
+      return self.kernels
+    paths.take(_OTHER_SIZES)
+    return Kernels(self.kernels.row_tile, self.kernels.has_ragged_exchange)
+
+
+def _once(y: jax.Array) -> jax.Array:
+  """For an output that every piece of F has whole."""
+  return jnp.where(sharding.shard_index('mlp') == 0, y, 0)
+
+
+def _transpose(stored: Stored) -> Stored:
+  split, spread = ((first, third, second) for first, second, third in (stored.split, stored.spread))
+  return Stored(stored.value.mT, split, spread)

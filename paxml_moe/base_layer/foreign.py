@@ -1,0 +1,184 @@
+"""Makes a Linen module from elsewhere, such as a Praxis layer, behave as one of our layers.
+
+Its variables become our weights, its auxiliary losses and scalar summaries join ours, and the
+compiler shards its inside, so that it need know nothing of explicit sharding.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import traverse_util
+from jax.sharding import PartitionSpec
+
+from paxml_moe.base_layer.core import LayerCore
+from paxml_moe.context import TOKEN_AXES, Context
+from paxml_moe.errors import UserError
+from paxml_moe.metrics import Mean
+from paxml_moe.sharding import Axes, axes, ops
+
+_AUX_LOSSES, _SUMMARIES = 'aux_loss', 'summaries'  # Praxis's names for these collections.
+# What Pax's mesh axes are for, as logical axes. Weights stay whole across its 'replica' axis.
+_LOGICAL_AXES = {'data': 'embed', 'fsdp': 'embed', 'mdl': 'mlp', 'tensor': 'mlp'}
+_PAX_MESH_AXES = ('replica', 'data', 'mdl')
+
+Path = tuple[str, ...]
+
+
+class Foreign(LayerCore):
+  """Called as the module that it wraps is. The result is laid out as tokens are, [B, T, ...]."""
+
+  wrapped: '_Wrapped'
+
+  @classmethod
+  def around(cls, module: nn.Module, **placement: Any) -> 'Foreign':
+    return cls(_Wrapped(module.clone(parent=None)), **placement)
+
+  def __call__(self, x: jax.Array, ctx: Any = None, *rest: Any) -> Any:
+    module = self.wrapped.module
+    is_context = isinstance(ctx, Context)
+    args = (x,) if ctx is None or (is_context and not takes_context(module)) else (x, ctx, *rest)
+    call = _Call(module, args, training=is_context and ctx.training)
+    variables = {
+      path: self._declare(call, path, box) for path, box in call.abstract_variables().items()
+    }
+    arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in jax.tree.leaves(args)]
+    out_specs = (axes.spec(TOKEN_AXES), PartitionSpec())
+    y, (losses, summaries) = ops.left_to_compiler(call.apply, out_specs)(variables, arrays)
+    if losses and not is_context:
+      raise UserError(
+        f'{type(module).__name__} has auxiliary losses, which this slot cannot weigh.'
+      )
+    for name, loss in losses.items():
+      self.add_aux_loss(name, loss, ctx, over_layers='sum')  # As Pax combines them.
+    for name, value in summaries.items():
+      self.add_summary(name, Mean.of(value, ctx.token_mask if is_context else jnp.ones(())))
+    return jax.tree.map(lambda part: part.astype(x.dtype), y)
+
+  @nn.nowrap
+  def _declare(self, call: '_Call', path: Path, box: Any) -> jax.Array:
+    collection, *names = path
+    array = nn.meta.unbox(box)
+    return self.weight(
+      '/'.join(names),
+      array.shape,
+      _logical_axes(box, call.module, array.ndim),
+      _Initializer(call, path),
+      dtype=array.dtype,
+      role='trained' if collection == 'params' else 'buffer',
+    )
+
+
+def takes_context(module: nn.Module) -> bool:
+  """Whether a module can be called as `module(x, ctx)`."""
+  _, _, *rest = inspect.signature(type(module).__call__).parameters.values()
+  return bool(rest) and (rest[0].name == 'ctx' or rest[0].default is inspect.Parameter.empty)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Wrapped:
+  """Keeps Linen from adopting the module, which is applied as a pure function instead."""
+
+  module: nn.Module
+
+
+class _Call:
+  """A module, with the shapes of one call's arrays and the values of its other arguments."""
+
+  def __init__(self, module: nn.Module, args: tuple[Any, ...], training: bool) -> None:
+    self.module, self._training = module, training
+    leaves, self._structure = jax.tree.flatten(args)
+    self._constants = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+    self._shapes = [
+      jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else None
+      for leaf in leaves
+    ]
+
+  def init(self, key: jax.Array) -> dict[Path, Any]:
+    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._shapes)
+    with self._praxis_context():
+      # Not `init`, from which Praxis strips the annotations.
+      _, variables = self.module.init_with_output(key, *self._args(zeros))
+    kept = {name: tree for name, tree in variables.items() if name not in (_AUX_LOSSES, _SUMMARIES)}
+    return traverse_util.flatten_dict(kept)
+
+  def abstract_variables(self) -> dict[Path, Any]:
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+      return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
+  def apply(self, variables: dict[Path, jax.Array], arrays: list[Any]) -> Any:
+    """Returns the result, and its auxiliary losses and scalar summaries by name."""
+    with self._praxis_context():
+      y, written = self.module.apply(
+        traverse_util.unflatten_dict(variables),
+        *self._args(arrays),
+        mutable=[_AUX_LOSSES, _SUMMARIES],
+      )
+    losses, summaries = (
+      traverse_util.flatten_dict(written.get(name, {}), sep='/')
+      for name in (_AUX_LOSSES, _SUMMARIES)
+    )
+    # Praxis keeps a loss's value beside a weight that Pax only reports. `sow` keeps a tuple.
+    totals = {
+      name: sum(map(jnp.sum, jax.tree.leaves(getattr(loss, 'value', loss))))
+      for name, loss in losses.items()
+    }
+    scalars = {
+      name.removesuffix('_scalar'): jnp.mean(value)
+      for name, value in summaries.items()
+      if name.endswith('_scalar')
+    }
+    return y, (totals, scalars)
+
+  def _args(self, arrays: list[Any]) -> tuple[Any, ...]:
+    pairs = zip(arrays, self._constants, strict=True)
+    return jax.tree.unflatten(
+      self._structure, [constant if array is None else array for array, constant in pairs]
+    )
+
+  @contextlib.contextmanager
+  def _praxis_context(self) -> Iterator[None]:
+    if (praxis := sys.modules.get('praxis.base_layer')) is None:
+      yield
+      return
+    settings = praxis.JaxContext.HParams(do_eval=not self._training)
+    with praxis.JaxContext.new_context(hparams=settings):
+      yield
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Initializer:
+  """One variable of the module's own initialization. The compiler drops the rest."""
+
+  call: _Call
+  path: Path
+
+  def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return nn.meta.unbox(self.call.init(key)[self.path])
+
+
+def _logical_axes(box: Any, module: nn.Module, rank: int) -> Axes:
+  """From Praxis's split-dims mapping, or the names of `nn.with_partitioning`."""
+  names = getattr(
+    getattr(box, 'meta', None), 'tensor_split_dims_mapping', getattr(box, 'names', None)
+  )
+  mesh_names = getattr(module, 'mesh_axis_names', None) or _PAX_MESH_AXES
+
+  def logical(entry: Any) -> str | None:
+    if isinstance(entry, list | tuple):
+      return next(filter(None, map(logical, reversed(entry))), None)
+    if isinstance(entry, int):
+      return logical(mesh_names[entry]) if entry >= 0 else None
+    if entry in (None, 'replica') or entry in axes.TABLE:
+      return None if entry == 'replica' else entry
+    if entry not in _LOGICAL_AXES:
+      raise UserError(f'{type(module).__name__} splits a weight over the unknown axis {entry!r}.')
+    return _LOGICAL_AXES[entry]
+
+  return tuple(map(logical, names or [None] * rank))

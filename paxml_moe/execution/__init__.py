@@ -1,0 +1,1 @@
+"""A task bound to a mesh: its state, its objective and its step, as functions to compile."""

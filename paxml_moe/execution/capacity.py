@@ -1,0 +1,26 @@
+"""Refuses a run on CPU devices that cannot fit, which the system would only end much later."""
+
+import os
+
+from paxml_moe.errors import UserError
+from paxml_moe.execution.program import Program
+from paxml_moe.execution.state import bytes_per_device
+from paxml_moe.system.tables import format_bytes
+
+
+def check_host_memory(program: Program, training: bool) -> None:
+  """Counts only what the run is sure to need. An accelerator reports a lack of memory itself."""
+  if program.mesh_device.platform != 'cpu':
+    return
+  each = bytes_per_device(program.abstract_state.weights)
+  if training:
+    tokens = program.batch_size * program.seq_len // program.task.train.accumulation_steps
+    each = (
+      program.state_bytes_per_device + 2 * tokens * program.blueprint.width // program.mesh.size
+    )
+  needed = each * len(program.mesh.local_devices)
+  if needed > (present := os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES')):
+    raise UserError(
+      f'This run needs at least {format_bytes(needed)}, and this host has {format_bytes(present)}. '
+      'Make the model or the batch smaller, or use --mini.'
+    )

@@ -1,0 +1,178 @@
+"""The objective and its gradient, which are the same however the batch is split.
+
+Every part of a batch divides its sums by totals of the whole batch. The parts' objectives and
+gradients then simply add up, over microbatches and over replicas.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxml_moe import metrics, sharding
+from paxml_moe.base_task import BaseTask
+from paxml_moe.context import TOKEN_AXES, Context
+from paxml_moe.data.batch import Batch
+from paxml_moe.metrics import Mean, Statistic, Sum
+from paxml_moe.model.forward import Model, Outputs, Weights, frozen_prefix, step_key, under
+from paxml_moe.model.prediction import Prediction
+from paxml_moe.sharding import ops
+
+
+class Tally(NamedTuple):
+  """The statistics of a batch, or of a part of one."""
+
+  loss: Mean  # Over targets.
+  aux_losses: dict[str, Mean]  # Over real tokens.
+  task: dict[str, Statistic]
+  layers: dict[str, Statistic]  # By path, with a leading axis over layers where they are stacked.
+  update_signals: dict[str, Sum]
+
+
+class _Shared(NamedTuple):
+  """What every part of a batch gets whole."""
+
+  weights: Weights
+  step: jax.Array
+  normalizer: jax.Array
+  tokens: jax.Array
+  batch_sums: dict[str, Sum]
+
+
+_Rows = tuple[Batch, Context]
+
+
+def context_of(batch: Batch, step: jax.Array | int | None = None) -> Context:
+  """With a step, that of training on this whole batch."""
+  ctx = Context(batch.input_ids, batch.segment_ids, batch.positions)
+  if step is None:
+    return ctx
+  rows, places = (jnp.arange(size, dtype=jnp.uint32) for size in batch.input_ids.shape)
+  index = sharding.constrain(rows[:, None] * len(places) + places, TOKEN_AXES)
+  steps = jnp.zeros_like(ctx.positions) + step
+  return dataclasses.replace(ctx, training=True, step=steps, token_index=index)
+
+
+def tally(
+  task: BaseTask, model: Model, weights: Weights, batch: Batch, ctx: Context, **inputs: Any
+) -> Tally:
+  """`inputs` are further arguments of the model."""
+  layers, routes = task.reads_layer_outputs, batch.forced_routed_experts
+
+  def predict(outputs: Outputs, frozen: dict[str, Prediction]) -> Prediction:
+    return Prediction(outputs.readout, batch.labels, frozen, outputs.layer_outputs)
+
+  def read_frozen(name: str) -> Prediction:
+    own = jax.lax.stop_gradient(under(frozen_prefix(name), weights))
+    return predict(model.frozen[name](own, context_of(batch), record_layers=layers), {})
+
+  outputs = model(weights, ctx, forced_routes=routes, record_layers=layers, **inputs)
+  prediction = predict(outputs, {name: read_frozen(name) for name in model.frozen})
+  losses, statistics = task.target_losses(prediction, batch)
+  if batch.sampler_logprobs is not None:
+    gap = Mean.of(jnp.abs(prediction.logprobs - batch.sampler_logprobs), batch.weights)
+    statistics = {**statistics, 'logprob_gap': gap}
+  tokens = ctx.token_mask.sum(dtype=jnp.float32)
+  aux_losses = {name: Mean(loss.total, tokens) for name, loss in outputs.aux_losses.items()}
+  extra_losses = {
+    name: Mean(jnp.where(ctx.token_mask, loss.astype(jnp.float32), 0).sum(), tokens)
+    for name, loss in task.extra_losses(prediction, batch).items()
+  }
+  summaries = {path.rpartition('.')[2] for path in outputs.summaries}
+  metrics.check_names([*aux_losses, *extra_losses, *statistics, *summaries])
+  return Tally(
+    Mean(Mean.of(losses, batch.weights).total, _normalizer(task, batch)),
+    aux_losses | extra_losses,
+    statistics,
+    outputs.summaries,
+    outputs.update_signals,
+  )
+
+
+def gradients(
+  task: BaseTask, model: Model, weights: Weights, batch: Batch, step: jax.Array | int = 1
+) -> tuple[Weights, Tally]:
+  """The gradient of the whole batch's objective at this step, for each trained weight."""
+  paths = task.train.learner.trained(model.blueprint)
+  steps, rows = task.train.accumulation_steps, (batch, context_of(batch, step))
+  # A cast weight's gradient has that dtype. Unless it is added to, it keeps it until the update.
+  cast = {path: spec.cast for path, spec in paths.items() if spec.cast is not None and steps == 1}
+  normalizer = _normalizer(task, batch)
+  tokens = jnp.maximum((batch.segment_ids > 0).sum(dtype=jnp.float32), 1)
+  shared = _Shared(weights, jnp.asarray(step), jnp.where(normalizer > 0, normalizer, 1), tokens, {})
+
+  def forward(shared: _Shared, part: _Rows) -> tuple[Any, Tally]:
+    """The function from 1 to this part's gradient, and the part's statistics."""
+
+    def objective(trained: Weights) -> tuple[jax.Array, Tally]:
+      counted = tally(
+        task,
+        model,
+        shared.weights | {path: weight for path, weight in trained.items() if path not in cast},
+        *part,
+        gradient_sinks={path: trained[path] for path in cast},
+        key=step_key(task.train.seed, shared.step),
+        batch_sums=shared.batch_sums,
+      )
+      aux_total = sum(loss.total for loss in counted.aux_losses.values())
+      return counted.loss.total / shared.normalizer + aux_total / shared.tokens, counted
+
+    sinks = {path: jnp.zeros_like(shared.weights[path], dtype) for path, dtype in cast.items()}
+    trained = {path: shared.weights[path] for path in paths} | sinks
+    return jax.vjp(objective, trained, has_aux=True)[1:]
+
+  if steps == 1:
+    backward, counted = forward(shared, rows)
+    found = backward(1.0)[0]
+    return {path: found[path].astype(spec.dtype) for path, spec in paths.items()}, counted
+
+  def accumulate(shared: _Shared, rows: _Rows) -> tuple[Weights, Tally]:
+    # Each layer's gradient is added in place, so a microbatch's whole gradient never exists.
+    sums = {path: jax.new_ref(jnp.zeros_like(shared.weights[path])) for path in paths}
+
+    def add_part(_: None, part: _Rows) -> tuple[None, Tally]:
+      backward, counted = forward(shared, part)
+      backward.with_refs(sums)(1.0)
+      return None, counted
+
+    _, tallies = jax.lax.scan(add_part, None, _microbatches(rows, steps))
+    return {path: jax.freeze(total) for path, total in sums.items()}, metrics.reduce_tree(tallies)
+
+  if model.blueprint.pools_rows:
+    shared = shared._replace(batch_sums=_count(task, model, shared, rows))
+  # Each replica accumulates on its own, so gradients cross the data axis once a step.
+  like = ({path: weights[path] for path in paths}, None)
+  sums, tallies = ops.per_replica(accumulate, shared, rows, like)
+  counted = metrics.reduce_tree(tallies)
+  counted = counted._replace(loss=Mean(counted.loss.total, normalizer))
+  return {path: total.sum(0) for path, total in sums.items()}, counted
+
+
+def _normalizer(task: BaseTask, batch: Batch) -> jax.Array:
+  return jnp.asarray(task.loss_normalizer(batch), jnp.float32)
+
+
+def _count(task: BaseTask, model: Model, shared: _Shared, rows: _Rows) -> dict[str, Sum]:
+  """The sums of the pooled losses, by a forward pass. The compiler drops what follows the last."""
+
+  def count_replica(shared: _Shared, rows: _Rows) -> dict[str, Sum]:
+    def count_part(part: _Rows) -> dict[str, Sum]:
+      (batch, ctx), key = part, step_key(task.train.seed, shared.step)
+      return model(
+        shared.weights, ctx, forced_routes=batch.forced_routed_experts, key=key
+      ).part_sums
+
+    parts = _microbatches(rows, task.train.accumulation_steps)
+    return metrics.reduce_tree(jax.lax.map(count_part, parts))
+
+  return metrics.reduce_tree(ops.per_replica(count_replica, shared, rows))
+
+
+def _microbatches(rows: _Rows, count: int) -> _Rows:
+  """[B, ...] to [count, B / count, ...]. Each device splits its own rows, so none moves."""
+
+  def split(rows: _Rows) -> _Rows:
+    return jax.tree.map(lambda field: field.reshape(count, -1, *field.shape[1:]), rows)
+
+  return sharding.per_shard(split, (TOKEN_AXES,), (None, *TOKEN_AXES))(rows)

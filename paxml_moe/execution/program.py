@@ -1,0 +1,283 @@
+"""A task bound to a mesh: its state's shapes and shardings, and its compiled functions."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from paxml_moe.base_task import BaseTask
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.data.batch import Batch
+from paxml_moe.errors import UserError, check_choice, check_range, suggest
+from paxml_moe.execution import objective, step
+from paxml_moe.execution.state import StateLayout, TrainState, bytes_per_device
+from paxml_moe.hardware import chips
+from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, proof
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.forward import Model, Weights, frozen_prefix
+from paxml_moe.model.initialization import WeightSource, draw_weights
+from paxml_moe.sharding import axes, ops
+from paxml_moe.sharding.mesh import Division
+
+_log = logging.getLogger(__name__)
+
+
+class Program:
+  """Checks that the task fits the devices, and allocates nothing until asked.
+
+  `devices` may be just their number, for a program that is only to be described or lowered.
+  """
+
+  def __init__(
+    self, task: BaseTask, batch_size: int, seq_len: int, devices: Sequence[Any] | int
+  ) -> None:
+    check_range('The batch size', batch_size, at_least=1, at_most=2**20)
+    check_range('MAX_SEQ_LEN', seq_len, at_least=1, at_most=2**24)
+    check_range('The tokens in a batch', batch_size * seq_len, at_most=2**32)
+    for kernel in task.plain_kernels:
+      check_choice('kernel in PLAIN_KERNELS', kernel, backend.SWITCHES)
+    self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
+    self.blueprint = Blueprint.of(task.model, seq_len)
+    frozen = {
+      name: Model(other.model, Blueprint.of(other.model, seq_len))
+      for name, other in task.frozen_models.items()
+    }
+    self.model = Model(task.model, self.blueprint, frozen)
+    self.limits = self.blueprint.limits._replace(extra_fields=tuple(task.extra_fields))
+    task.mesh.check(devices if isinstance(devices, int) else len(devices), self.divisions)
+    self.mesh: Any = (
+      task.mesh.abstract(devices) if isinstance(devices, int) else task.mesh.build(devices)
+    )
+    with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+      self.backend = dataclasses.replace(backend.current(), plain=frozenset(task.plain_kernels))
+      self.layout = StateLayout.of(task, self.model)
+      self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
+    self.shardings: TrainState = jax.tree.map(self._on_mesh, self.layout.specs)
+
+  @property
+  def divisions(self) -> list[Division]:
+    """Every size that the mesh has to divide."""
+    steps = self.task.train.accumulation_steps
+    if self.batch_size % steps:
+      raise UserError(
+        f'GRADIENT_ACCUMULATION_STEPS={steps} does not divide the batch of {self.batch_size} rows.'
+      )
+    what = f'the rows of one of {steps} microbatches' if steps > 1 else 'the rows of a batch'
+    return [
+      *self.model.stored.divisions,
+      Division(what, self.batch_size // steps, axes.TABLE['batch']),
+    ]
+
+  @contextlib.contextmanager
+  def tracing(self) -> Iterator[None]:
+    """Makes the mesh and its kernels current. It need not have real devices."""
+    with (
+      jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+      backend.use(self.backend),
+      precision.true_float32(self.backend),
+    ):
+      yield
+
+  @functools.cached_property
+  def kernel_paths(self) -> list[paths.Path]:
+    """The different paths that the model's kernels take on these devices."""
+    with self.tracing():
+      return list(dict.fromkeys(use.path(self.backend) for use in self.model.stored.kernel_uses))
+
+  def log_kernels(self) -> None:
+    _log.info('Back end: %s.', self.backend)
+    for path in self.kernel_paths:
+      _log.log(logging.WARNING if path.obstacle else logging.INFO, '  %s.', path)
+
+  def kernel_trials(self) -> list[proof.Trial]:
+    """One for each use of a tuned kernel, under the training step's own flags."""
+    flags = self._compiler_options()
+    with self.tracing():
+      tuned = (use for use in self.model.stored.kernel_uses if use.path(self.backend).is_tuned)
+      return [proof.Trial(use, self.backend, flags) for use in tuned]
+
+  def prove_kernels(self) -> None:
+    """Call before anything runs. Raises if a tuned kernel is wrong on these devices."""
+    if any(path.is_tuned for path in self.kernel_paths):
+      proof.prove(self.kernel_trials())
+
+  def jit(self, fn: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` of a function that is traced on this mesh. Results are replicated by default."""
+
+    @functools.wraps(fn)
+    def on_mesh(*args: Any) -> Any:
+      with self.tracing():
+        return fn(*args)
+
+    return jax.jit(on_mesh, **{'out_shardings': self.replicated, **options})
+
+  @property
+  def replicated(self) -> NamedSharding:
+    return self._on_mesh(PartitionSpec())
+
+  @property
+  def mesh_device(self) -> Any:
+    """Has the `platform` and `device_kind` that the step is for."""
+    return self.mesh.abstract_mesh.abstract_device or jax.devices()[0]
+
+  @property
+  def chip(self) -> chips.Chip | None:
+    """The accelerator that the step is for, if it is for one that we know."""
+    return chips.of_kind(self.mesh_device.device_kind)
+
+  @property
+  def xla_flags(self) -> dict[str, Any]:
+    """The training step's compiler options: the chip's defaults, under the user's."""
+    device = self.mesh_device
+    defaults = chips.default_xla_flags(device.platform, device.device_kind, self.mesh.size)
+    given = self.task.train.xla_flags
+    for name, value in given.items():
+      if value is None and name not in defaults:
+        hint = suggest(name, defaults) if defaults else 'These devices have none.'
+        raise UserError(f'XLA_FLAGS removes {name}, which is not a default. {hint}')
+    return {name: value for name, value in {**defaults, **given}.items() if value is not None}
+
+  @property
+  def flops_per_step(self) -> int:
+    frozen = sum(other.blueprint.flops_per_row for other in self.model.frozen.values())
+    return round((3 * self.blueprint.flops_per_row + frozen) * self.batch_size)
+
+  @property
+  def abstract_state(self) -> TrainState:
+    return jax.tree.map(
+      lambda shape, sharding: shape.update(sharding=sharding), self.layout.shapes, self.shardings
+    )
+
+  @property
+  def state_bytes_per_device(self) -> int:
+    _, *arrays = self.abstract_state
+    return bytes_per_device(arrays)
+
+  def abstract_batch(self, optional_fields: Collection[str] = ()) -> Batch:
+    def field(name: str) -> Any:
+      if name == 'extras':
+        return dict.fromkeys(self.limits.extra_fields, field('weights')) or None
+      if name in Batch._field_defaults and name not in optional_fields:
+        return None
+      shape: tuple[int, ...] = (self.batch_size, self.seq_len)
+      if name == 'forced_routed_experts':
+        if (routes := self.blueprint.limits.routes) is None:
+          raise UserError('Routes cannot be forced on a model that has no experts.')
+        shape += (len(routes.moe_layers), routes.top_k)
+      dtype = np.float32 if name in ('weights', 'advantages', 'sampler_logprobs') else np.int32
+      return jax.ShapeDtypeStruct(shape, dtype, sharding=self.batch_sharding)
+
+    return Batch(*map(field, Batch._fields))
+
+  def local_rows(self, batch_size: int) -> list[int]:
+    """The rows of a batch that this host's devices hold."""
+    pieces: Any = self.batch_sharding.addressable_devices_indices_map((batch_size, self.seq_len))
+    return sorted({row for index in pieces.values() for row in range(batch_size)[index[0]]})
+
+  def put_batch(self, local: Batch, batch_size: int) -> Batch:
+    """Sends this host's `local_rows` of a batch to its devices."""
+    places = {row: place for place, row in enumerate(self.local_rows(batch_size))}
+
+    def put(field: np.ndarray) -> jax.Array:
+      def piece(index: Any) -> np.ndarray:
+        return field[[places[row] for row in range(batch_size)[index[0]]]][:, index[1]]
+
+      return jax.make_array_from_callback(
+        (batch_size, *field.shape[1:]), self.batch_sharding, piece
+      )
+
+    return jax.tree.map(put, local)
+
+  def initial_weights(self) -> Weights:
+    """Those of the task's frozen models too."""
+
+    def first(model: Model, source: WeightSource | None, prefix: str = '') -> Weights:
+      shardings = {path: self.shardings.weights[prefix + path] for path in model.blueprint.weights}
+      if source is None:
+        found = draw_weights(model.blueprint, shardings, self.task.train.seed)
+      else:
+        found = source.load(model.blueprint, shardings)
+      return {prefix + path: weight for path, weight in found.items()}
+
+    weights = first(self.model, self.task.train.initial_weights)
+    for name, other in self.task.frozen_models.items():
+      weights |= first(self.model.frozen[name], other.weights, frozen_prefix(name))
+    return weights
+
+  def new_state(self, weights: Weights) -> TrainState:
+    """The state at step 0."""
+    trained = self.task.train.learner.trained(self.blueprint)
+    optimizer = self.task.train.learner.optimizer.transformation(trained)
+
+    def start(weights: Weights) -> Any:
+      init = ops.left_to_compiler(optimizer.init, self.layout.specs.optimizer)
+      return np.int32(0), init({path: weights[path] for path in trained})
+
+    out_shardings = (self.shardings.step, self.shardings.optimizer)
+    zero, optimizer_state = self.jit(start, out_shardings=out_shardings)(weights)
+    return TrainState(zero, weights, optimizer_state)
+
+  @functools.cached_property
+  def train_step(self) -> Any:
+    """(state, batch) -> (state, StepReport). The old state's buffers are given up."""
+
+    def train_step(state: TrainState, batch: Batch) -> Any:
+      return step.train_step(self.task, self.model, self.layout, state, batch)[:2]
+
+    return self.jit(
+      train_step,
+      out_shardings=(self.shardings, self.replicated),
+      donate_argnums=0,
+      compiler_options=self._compiler_options(),
+    )
+
+  def lower(self, batch_fields: Collection[str] = ()) -> jax.stages.Lowered:
+    """`train_step` for batches with these optional fields. It needs no devices and no compiler."""
+    traced = self.train_step.trace(self.abstract_state, self.abstract_batch(batch_fields))
+    device, is_real = self.mesh_device, isinstance(self.mesh, jax.sharding.Mesh)
+    platforms = None if is_real else ('cuda' if device.platform == 'gpu' else device.platform,)
+    with contextlib.ExitStack() as stack:
+      if device.platform == 'gpu' and any(path.is_tuned for path in self.kernel_paths):
+        stack.enter_context(mosaic_gpu.building_for(device.device_kind))
+      return traced.lower(lowering_platforms=platforms)
+
+  @functools.cached_property
+  def train_step_with_gradients(self) -> Any:
+    """As `train_step`, but it returns the raw gradients too, and keeps the old state."""
+
+    def train_step(state: TrainState, batch: Batch) -> Any:
+      return step.train_step(self.task, self.model, self.layout, state, batch)
+
+    return self.jit(train_step, out_shardings=(self.shardings, self.replicated, self.replicated))
+
+  @functools.cached_property
+  def eval_step(self) -> Any:
+    """(weights, batch) -> the loss, as a `Mean`."""
+
+    def eval_step(weights: Weights, batch: Batch) -> Any:
+      return objective.tally(
+        self.task, self.model, weights, batch, objective.context_of(batch)
+      ).loss
+
+    return self.jit(eval_step)
+
+  def _compiler_options(self) -> dict[str, Any]:
+    """The user's are tried on a trivial program, so that a mistake does not wait for a trace."""
+    if not isinstance(self.mesh, jax.sharding.Mesh):
+      return {}
+    options = self.xla_flags
+    if self.task.train.xla_flags:
+      try:
+        self.jit(lambda: 0, compiler_options=options).lower().compile()
+      except jax.errors.JaxRuntimeError as error:
+        raise UserError(f'The compiler refuses XLA_FLAGS: {str(error).splitlines()[0]}') from error
+    return options
+
+  def _on_mesh(self, spec: PartitionSpec) -> NamedSharding:
+    return NamedSharding(self.mesh, spec)

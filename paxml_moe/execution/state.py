@@ -1,0 +1,79 @@
+"""What a training step carries forward, and how it lies on the mesh."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from paxml_moe.base_task import BaseTask
+from paxml_moe.model.forward import Model
+from paxml_moe.sharding import storage
+from paxml_moe.sharding.axes import as_spec
+from paxml_moe.weights import WeightSpec
+
+
+class TrainState(NamedTuple):
+  step: Any  # [] int32: how many batches have been seen, skipped ones included.
+  weights: Any  # By path.
+  optimizer: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class StateLayout:
+  """Attributes are trees like the arrays that they describe.
+
+  Attributes:
+    shapes: Of the state.
+    specs: The state's partition specs.
+    update_specs: Those in which each trained weight is updated. They differ under ZeRO-1.
+  """
+
+  shapes: TrainState
+  specs: TrainState
+  update_specs: dict[str, PartitionSpec]
+
+  @classmethod
+  def of(cls, task: BaseTask, model: Model) -> 'StateLayout':
+    """The layout on the current mesh."""
+    blueprint, trained = model.stored, task.train.learner.trained(model.blueprint)
+    weights = {
+      path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype)
+      for path, spec in blueprint.weights.items()
+    }
+    update_specs = {path: _partition(spec, task.mesh.zero1) for path, spec in trained.items()}
+    optimizer = jax.eval_shape(
+      task.train.learner.optimizer.transformation(trained).init,
+      {path: weights[path] for path in trained},
+    )
+    optimizer = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), optimizer)
+
+    def like_its_weight(keys: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
+      paths = (key.key for key in keys if getattr(key, 'key', None) in trained)
+      alike = (update_specs[path] for path in paths if weights[path].shape == leaf.shape)
+      return next(alike, PartitionSpec())
+
+    specs = TrainState(
+      PartitionSpec(),
+      {path: _partition(spec, zero1=False) for path, spec in blueprint.weights.items()},
+      jax.tree.map_with_path(like_its_weight, optimizer),
+    )
+    return cls(
+      TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer), specs, update_specs
+    )
+
+
+def bytes_per_device(arrays: Any) -> int:
+  return sum(
+    math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+    for leaf in jax.tree.leaves(arrays)
+  )
+
+
+def _partition(spec: WeightSpec, zero1: bool) -> PartitionSpec:
+  split = storage.weight_split(spec.axes, spec.shape)
+  if spec.layers is not None:
+    split = ((), *split)
+  return as_spec(storage.zero1_split(split, spec.stacked_shape) if zero1 else split)

@@ -1,0 +1,70 @@
+"""One optimizer step, as a pure function."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+
+from paxml_moe.base_task import BaseTask
+from paxml_moe.data.batch import Batch
+from paxml_moe.execution import objective
+from paxml_moe.execution.state import StateLayout, TrainState
+from paxml_moe.model.forward import Model, Weights
+from paxml_moe.sharding import ops
+
+
+class StepReport(NamedTuple):
+  tally: objective.Tally
+  grad_norm: Any  # Before clipping.
+  learning_rate: Any
+  applied: Any  # False if the loss or the gradient was not finite, and so nothing changed.
+
+
+def train_step(
+  task: BaseTask, model: Model, layout: StateLayout, state: TrainState, batch: Batch
+) -> tuple[TrainState, StepReport, Weights]:
+  """Returns the next state, the step's figures, and the raw gradients."""
+  learner = task.train.learner
+  optimizer = learner.optimizer.transformation(learner.trained(model.blueprint))
+  gradients, tally = objective.gradients(task, model, state.weights, batch, state.step + 1)
+  gradients = jax.tree.map(ops.lay_out, gradients, layout.update_specs)
+
+  partly_frozen = learner.frozen_layers(model.blueprint)
+
+  def unless_frozen(arrays: Weights, otherwise: Weights) -> Weights:
+    return arrays | {
+      path: jnp.where(is_frozen, otherwise[path], arrays[path])
+      for path, is_frozen in partly_frozen.items()
+      if path in arrays
+    }
+
+  def update(state: TrainState, gradients: Weights, tally: objective.Tally) -> Any:
+    gradients = unless_frozen(gradients, optax.tree.zeros_like(gradients))
+    norm = jnp.float32(optax.tree.norm(gradients))
+    if learner.clip_norm is not None:
+      gradients = optax.tree.scale(
+        learner.clip_norm / jnp.maximum(norm, learner.clip_norm), gradients
+      )
+    rate = learner.rate(state.step + 1, task.train.num_train_steps)
+    old = {path: ops.lay_out(state.weights[path], layout.update_specs[path]) for path in gradients}
+    direction, optimizer_state = optimizer.update(gradients, state.optimizer, old)
+    new = {path: old[path] - rate * direction[path] for path in old}
+    for path, spec in learner.unfrozen(model.blueprint).items():
+      if spec.update is not None:
+        old[path] = state.weights[path]
+        new[path] = spec.update(old[path], tally.update_signals[path].total)
+    new = unless_frozen(new, old)
+
+    losses = [tally.loss, *tally.aux_losses.values()]
+    finite = jnp.isfinite(norm + sum(loss.total for loss in losses))
+    new, optimizer_state = optax.tree.where(finite, (new, optimizer_state), (old, state.optimizer))
+    # Or the compiler would gather the parts of the update, and not just its result.
+    new |= {path: ops.lay_out(new[path], spec) for path, spec in layout.update_specs.items()}
+    next_state = TrainState(state.step + 1, state.weights | new, optimizer_state)
+    return next_state, StepReport(tally, norm, rate, finite)
+
+  with jax.named_scope('optimizer'):
+    updated = ops.left_to_compiler(update, (layout.specs, PartitionSpec()))(state, gradients, tally)
+  return *updated, gradients

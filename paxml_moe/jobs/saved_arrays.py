@@ -1,0 +1,74 @@
+"""The arrays of a checkpoint by name, for a model whose layers may be folded in another way."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from paxml_moe.jobs.checkpoint import Checkpoint, Record
+from paxml_moe.model import loading
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.names import FROZEN_MODELS, Folding, Shape
+
+
+class SavedArrays:
+  """A `loading.Source` for one item: 'weights' or 'optimizer'."""
+
+  def __init__(self, checkpoint: Checkpoint, item: str, blueprint: Blueprint) -> None:
+    self._checkpoint, self._item, self.where = checkpoint, item, str(checkpoint.path)
+    record = checkpoint.read_record()
+    weights = weight_shapes(record, blueprint)
+    ours = {path: spec.stacked_shape for path, spec in blueprint.weights.items()}
+    folding = blueprint.folding if weights == ours else Folding.of_arrays(weights)
+    self._stored = weights if item == 'weights' else record.shapes(item)
+    self._names = {key: folding.names(key, shape) for key, shape in self._stored.items()}
+    self._places = {
+      name: (key, index)
+      for key, names in self._names.items()
+      for index, name in enumerate(names or [key])
+    }
+    self.shapes: Mapping[str, Shape] = {
+      name: self._stored[key][bool(self._names[key]) :] for name, (key, _) in self._places.items()
+    }
+
+  def describe(self, name: str) -> str:
+    return f'the weight {name}'
+
+  def read(self, targets: Mapping[str, loading.Target], names: Collection[str]) -> loading.Arrays:
+    as_stored = {
+      key: target.array
+      for key, target in targets.items()
+      if self._stored.get(key) == target.array.shape and (self._names[key] or [key]) == target.names
+    }
+    arrays = self._checkpoint.read_arrays(self._item, as_stored)
+
+    places, wanted = {}, {}
+    for key in (key for key in targets if key not in as_stored):
+      array = targets[key].array
+      present = [name for name in targets[key].names if name in names]
+      # Any layer stands in for one that is missing.
+      places[key] = [
+        self._places[one if one in names else present[0]] for one in targets[key].names
+      ]
+      for source, _ in places[key]:
+        wanted[source] = _with_whole_layers(array, self._stored[source])
+    sources = self._checkpoint.read_arrays(self._item, wanted)
+    for key, layers in places.items():
+      parts = [(sources[source], index) for source, index in layers]
+      arrays[key] = loading.stack_layers(parts, targets[key].array)
+    return arrays
+
+
+def weight_shapes(record: Record, blueprint: Blueprint) -> dict[str, Shape]:
+  """Less those of the frozen models of the run's task, for a reader that has none."""
+  has_frozen = any(path.startswith(FROZEN_MODELS) for path in blueprint.weights)
+  shapes = record.shapes('weights').items()
+  return {path: shape for path, shape in shapes if has_frozen or not path.startswith(FROZEN_MODELS)}
+
+
+def _with_whole_layers(like: jax.ShapeDtypeStruct, shape: Shape) -> jax.ShapeDtypeStruct:
+  """For another number of layers, which a mesh axis need not divide."""
+  sharding: Any = like.sharding
+  spec = PartitionSpec(None, *tuple(sharding.spec)[1:])
+  return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding.update(spec=spec))

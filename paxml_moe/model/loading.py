@@ -1,0 +1,175 @@
+"""The one loader. It matches stored values to a model's by name, wherever they are stored."""
+
+import fnmatch
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from paxml_moe.errors import UserError
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.forward import Weights
+from paxml_moe.model.initialization import draw_weights
+from paxml_moe.model.names import Folding, Shape
+from paxml_moe.sharding import ops
+
+_log = logging.getLogger(__name__)
+_MOST_LISTED = 8
+
+Arrays = dict[str, jax.Array]
+
+
+class Target(NamedTuple):
+  """An array to fill: one named value, or one for each index along its first axis."""
+
+  array: jax.ShapeDtypeStruct
+  names: list[str]
+  is_stacked: bool
+
+  @classmethod
+  def of(cls, key: str, array: jax.ShapeDtypeStruct, folding: Folding) -> 'Target':
+    names = folding.names(key, array.shape)
+    return cls(array, names or [key], names is not None)
+
+  @property
+  def shape(self) -> Shape:
+    """Of each named value."""
+    return self.array.shape[self.is_stacked :]
+
+
+class Source(Protocol):
+  """Values by name.
+
+  Attributes:
+    where: What messages call it.
+    shapes: Of each value.
+  """
+
+  where: str
+  shapes: Mapping[str, Shape]
+
+  def describe(self, name: str) -> str:
+    """What messages call a value, whether or not it is there."""
+
+  def read(self, targets: Mapping[str, Target], names: Collection[str]) -> Arrays:
+    """Each target, with those of its values that `names` has. Any others may be anything."""
+
+
+class Loaded(NamedTuple):
+  arrays: Arrays
+  missing: list[str]  # The names of the values that are fresh.
+  unused: list[str]  # The names of the source's values that were left.
+
+
+def load(
+  source: Source,
+  targets: Mapping[str, Target],
+  fresh: Callable[[list[str]], Arrays],
+  allow_missing: Sequence[str] = (),
+  allow_unused: Sequence[str] = (),
+) -> Loaded:
+  """Fills the targets. A value whose shape differs is both missing and unused.
+
+  Args:
+    source: Nothing is read from it unless all is in order.
+    targets: By key.
+    fresh: Gives the targets with these keys as a new run would have them.
+    allow_missing: Globs over the names that the source need not have.
+    allow_unused: Globs over the source's names that the targets need not have.
+  """
+  wanted = {name: target.shape for target in targets.values() for name in target.names}
+  found = {name for name, shape in wanted.items() if source.shapes.get(name) == shape}
+  missing, unused = (
+    [name for name in side if name not in found] for side in (wanted, source.shapes)
+  )
+  _check(source, wanted, _not_allowed(missing, allow_missing), _not_allowed(unused, allow_unused))
+
+  arrays = source.read({key: one for key, one in targets.items() if found & {*one.names}}, found)
+  incomplete = [key for key, one in targets.items() if not found >= {*one.names}]
+  for key, new in (fresh(incomplete) if incomplete else {}).items():
+    if key in arrays:
+      names = enumerate(targets[key].names)
+      layers = [(arrays[key] if name in found else new, index) for index, name in names]
+      new = stack_layers(layers, targets[key].array)
+    arrays[key] = new
+  return Loaded({key: arrays[key] for key in targets}, missing, unused)
+
+
+def load_weights(
+  source: Source,
+  blueprint: Blueprint,
+  shardings: Mapping[str, NamedSharding],
+  allow_missing: Sequence[str] = (),
+  allow_unused: Sequence[str] = (),
+  seed: int = 0,
+) -> Weights:
+  """All of a model's weights. Those that may be missing, and are, are drawn from the seed."""
+
+  def target(path: str) -> Target:
+    spec = blueprint.weights[path]
+    array = jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype, sharding=shardings[path])
+    return Target.of(path, array, blueprint.folding)
+
+  def draw(paths: list[str]) -> Weights:
+    return draw_weights(blueprint, {path: shardings[path] for path in paths}, seed)
+
+  targets = {path: target(path) for path in blueprint.weights}
+  weights, missing, unused = load(source, targets, draw, allow_missing, allow_unused)
+  for knob, patterns, names, outcome in (
+    ('INIT_ALLOW_MISSING', allow_missing, missing, 'Drawn afresh'),
+    ('INIT_ALLOW_UNUSED', allow_unused, unused, 'Left out'),
+  ):
+    if names:
+      _log.info('%s, as %s allows: %s.', outcome, knob, listed(names))
+    for idle in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
+      _log.warning('%r in %s has no effect: no such weight needs it.', idle, knob)
+  return weights
+
+
+def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeStruct) -> jax.Array:
+  """Takes one index along the first axis of each array, and stacks these on the devices."""
+  sources: dict[int, Any] = {id(array): array for array, _ in layers}
+  picks = [(list(sources).index(id(array)), index) for array, index in layers]
+
+  def stack(*arrays: jax.Array) -> jax.Array:
+    return jnp.stack([arrays[source][index] for source, index in picks]).astype(like.dtype)
+
+  inputs = (ops.relabel(array, ops.automatic(array.sharding)) for array in sources.values())
+  stacked = jax.jit(stack, out_shardings=ops.automatic(like.sharding))(*inputs)
+  return ops.relabel(stacked, like.sharding)
+
+
+def listed(names: Sequence[str], separator: str = ', ') -> str:
+  more = [f'and {len(names) - _MOST_LISTED} more'] if len(names) > _MOST_LISTED else []
+  return separator.join([*names[:_MOST_LISTED], *more])
+
+
+def _not_allowed(names: list[str], patterns: Sequence[str]) -> list[str]:
+  return [name for name in names if not any(fnmatch.fnmatchcase(name, one) for one in patterns)]
+
+
+def _check(
+  source: Source, wanted: Mapping[str, Shape], missing: list[str], unused: list[str]
+) -> None:
+  def first(names: list[str]) -> str:
+    return source.describe(names[0]) + (f' (and {len(names) - 1} more)' if names[1:] else '')
+
+  def allow(knob: str, names: list[str]) -> str:
+    return f'give {knob} names or globs that cover {listed(names)}'
+
+  refused = list(dict.fromkeys(missing + unused))
+  if misfits := [name for name in refused if name in wanted and name in source.shapes]:
+    changes = [f'{name}: {source.shapes[name]} -> {wanted[name]}' for name in misfits]
+    problem = f'{listed(changes, "; ")}. To draw them afresh, name them in INIT_ALLOW_MISSING and '
+    problem += 'in INIT_ALLOW_UNUSED.'
+  elif missing:
+    problem = f'it lacks {first(missing)}. To draw them, {allow("INIT_ALLOW_MISSING", missing)}.'
+  elif unused:
+    problem = f'the model has no place for {first(unused)}. To leave them out, '
+    problem += f'{allow("INIT_ALLOW_UNUSED", unused)}.'
+  else:
+    return
+  raise UserError(f'The weights in {source.where} do not fit this model: {problem}')

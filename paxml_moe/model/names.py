@@ -1,0 +1,76 @@
+"""Weights' names, which are the same however the layers are folded into stacked arrays.
+
+The array at the path `stack.stage_0.block_1.mixer.query.kernel` holds the weights that are named
+`layers.1.mixer.query.kernel`, `layers.3.mixer.query.kernel` and so on. The names in any stack but
+the main one start with that stack's path. Outside a stack, a weight's name is its path.
+"""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+
+FROZEN_MODELS = 'frozen_models.'  # Starts the paths of the weights of a task's other models.
+_MAIN_STACK = 'stack.'
+_BLOCK = re.compile(r'((?:.*\.)?)stage_(\d+)\.block_(\d+)\.')
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Folding:
+  """Where the layers are.
+
+  Attributes:
+    blocks: For the path prefix of each block, its layers' numbers within their own stack.
+  """
+
+  blocks: Mapping[str, tuple[int, ...]]
+
+  @classmethod
+  def of_arrays(cls, shapes: Mapping[str, Shape]) -> 'Folding':
+    """The folding that stored weights with these paths have."""
+    stages: dict[tuple[str, int], dict[int, int]] = collections.defaultdict(dict)
+    for path, shape in shapes.items():
+      if match := _BLOCK.match(path):
+        stages[match[1], int(match[2])][int(match[3])] = shape[0]
+    blocks, ends = {}, collections.Counter[str]()
+    for (stack, stage), times in sorted(stages.items()):
+      first, period = ends[stack], max(times) + 1
+      ends[stack] += period * max(times.values())
+      for block in times:
+        layers = range(first + block, ends[stack], period)
+        blocks[f'{stack}stage_{stage}.block_{block}.'] = tuple(layers)
+    return cls(blocks)
+
+  def names(self, key: str, shape: Shape) -> list[str] | None:
+    """For each index along an array's first axis, or None if that axis is not over layers.
+
+    `key` is a weight's path, or has one in it, as those of an optimizer's arrays do.
+    """
+    prefix = max((one for one in self.blocks if f'.{one}' in f'.{key}'), key=len, default=None)
+    if prefix is None or shape[:1] != (len(self.blocks[prefix]),):
+      return None
+    stack = '' if _stack_of(prefix) == self._stacks[0] else _stack_of(prefix)
+    return [key.replace(prefix, f'{stack}layers.{layer}.', 1) for layer in self.blocks[prefix]]
+
+  def numbered_through(self) -> dict[str, tuple[int, ...]]:
+    """`blocks`, with each further stack's layers numbered after those of the stack before."""
+    numbered: dict[str, tuple[int, ...]] = {}
+    for stack in self._stacks:
+      first = sum(map(len, numbered.values()))
+      for prefix, layers in self.blocks.items():
+        if _stack_of(prefix) == stack:
+          numbered[prefix] = tuple(first + layer for layer in layers)
+    return numbered
+
+  @functools.cached_property
+  def _stacks(self) -> list[str]:
+    """Their path prefixes. The main one comes first."""
+    found = set(map(_stack_of, self.blocks))
+    return sorted(found, key=lambda one: (one.startswith(FROZEN_MODELS), one != _MAIN_STACK, one))
+
+
+def _stack_of(prefix: str) -> str:
+  return ''.join(f'{name}.' for name in prefix.split('.')[:-3])

@@ -1,0 +1,44 @@
+"""What a task sees of a forward pass."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from paxml_moe.errors import UserError
+from paxml_moe.kernels.vocabulary import Readout
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+  """A model's results on B rows of T tokens. Only what a task reads is computed.
+
+  Attributes:
+    readout: The next token's distribution, without its logits.
+    labels: [B, T], the targets.
+    frozen: The results of the task's `frozen_models` on the same rows, with no gradient.
+  """
+
+  readout: Readout
+  labels: jax.Array
+  frozen: Mapping[str, 'Prediction']
+  _layer_outputs: Mapping[int, Any]
+
+  @property
+  def hidden(self) -> jax.Array:
+    """[B, T, D]: what the head reads, after the final norm."""
+    return self.readout.hidden
+
+  @functools.cached_property
+  def logprobs(self) -> jax.Array:
+    """log p(labels), [B, T]."""
+    return self.readout.logprobs(self.labels)
+
+  @property
+  def layer_outputs(self) -> Mapping[int, Any]:
+    """What each block gave, by its layer: [B, T, D], or whatever else its residual carries."""
+    if not self._layer_outputs:
+      raise UserError('A task that reads `layer_outputs` must set `reads_layer_outputs = True`.')
+    return self._layer_outputs

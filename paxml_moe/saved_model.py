@@ -1,0 +1,132 @@
+"""A job folder's model, weights and tokenizer, for a notebook or a script."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen as nn
+
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.data import fields, tokenizers
+from paxml_moe.data.records import Example
+from paxml_moe.errors import UserError
+from paxml_moe.execution.program import Program
+from paxml_moe.inference.sampling import Sampler
+from paxml_moe.inference.scoring import Scorer, Scores
+from paxml_moe.jobs import restore
+from paxml_moe.jobs.checkpoint import Checkpoint
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.model.blueprint import Blueprint, unflatten
+from paxml_moe.model.forward import Weights
+from paxml_moe.sharding.mesh import MeshLayout, MeshShape
+from paxml_moe.system import platforms
+
+__all__ = ['SavedModel', 'load']
+
+
+class SavedModel:
+  """What `load` gives.
+
+  Attributes:
+    model: The Linen module. `model.apply(variables, ctx)` gives a `Readout`.
+    variables: Its weights, as Linen takes them.
+    weights: The same by name, such as 'layers.5.mixer.query.kernel'.
+    tokenizer: The run's, or None.
+    step: Of the checkpoint.
+  """
+
+  def __init__(
+    self, program: Program, stored: Weights, tokenizer: tokenizers.Tokenizer | None, step: int
+  ) -> None:
+    self.model: nn.Module = program.task.model
+    self.variables = {
+      'params': unflatten({path: stored[path] for path in program.blueprint.weights})
+    }
+    self.weights: Mapping[str, jax.Array] = _ByName(program.blueprint, stored)
+    self.tokenizer, self.step = tokenizer, step
+    self._program, self._stored, self._scorer = program, stored, Scorer(program)
+
+  def score(self, input_ids: np.ndarray, segment_ids: np.ndarray | None = None) -> Scores:
+    """`logprobs` [B, T - 1] and `routed_experts` for ids [B, T], as `--mode=score` gives them."""
+    return self._scorer(self._stored, input_ids, segment_ids)
+
+  def sample(self, prompts: Sequence[str | Sequence[int]]) -> list[Example]:
+    """A continuation of each prompt, as `--mode=decode` gives it."""
+    return self._sampler(self._stored, [self._ids_of(prompt) for prompt in prompts])
+
+  @functools.cached_property
+  def _sampler(self) -> Sampler:
+    return Sampler(self._program, self.tokenizer)
+
+  def _ids_of(self, prompt: str | Sequence[int]) -> np.ndarray:
+    if not isinstance(prompt, str):
+      ids = np.asarray(prompt)
+    elif self.tokenizer is None:
+      raise UserError('A prompt of text needs a TOKENIZER.')
+    else:
+      ids = self.tokenizer.encode_prompt(prompt)
+    return fields.tokenized_example({'input_ids': ids}, self._program.limits, None).input_ids
+
+
+def load(
+  job_log_dir: str | os.PathLike[str],
+  overrides: Mapping[str, Any] = {},
+  mesh: MeshShape | None = None,
+) -> SavedModel:
+  """The newest checkpoint of a job folder, or the checkpoint that is named.
+
+  Args:
+    job_log_dir: Its experiment's code is imported.
+    overrides: Knobs and config paths over the run's own, such as `{'TEMPERATURE': 0}`.
+    mesh: Takes the place of the run's mesh and topology. By default it is one device.
+  """
+  folder, layout, devices = (
+    JobFolder(job_log_dir),
+    MeshLayout(mesh or {}),
+    platforms.start_devices(),
+  )
+  recipe, devices = folder.read_recipe(), devices[: layout.fixed_size or None]
+  given = Overrides.of(overrides).over(recipe.overrides)
+  job = Job.create(recipe.experiment, given, recipe.mini, recipe.cpu_devices or len(devices))
+  train = dataclasses.replace(job.task.train, accumulation_steps=1, xla_flags={})
+  task = dataclasses.replace(job.task, mesh=layout, train=train)
+  program = Program(task, len(devices), job.train_input.seq_len, devices)
+  program.log_kernels()
+  program.prove_kernels()
+  name = job.train_input.tokenizer
+  tokenizer = None if name is None else tokenizers.load(name)
+
+  def read(checkpoint: Checkpoint) -> SavedModel:
+    record = restore.check_same_run(checkpoint, job, program)
+    restore.check_same_tokenizer(checkpoint, tokenizer)
+    return SavedModel(program, restore.read_weights(checkpoint, program), tokenizer, record.step)
+
+  if (loaded := restore.from_newest(folder.path, read)) is None:
+    raise UserError(f'{folder.path} holds no checkpoint.')
+  return loaded
+
+
+class _ByName(Mapping[str, jax.Array]):
+  """A layer's weight is cut out of its stack when it is asked for."""
+
+  def __init__(self, blueprint: Blueprint, stored: Weights) -> None:
+    self._stored = stored
+    self._places = {
+      name: (path, None if spec.layers is None else index)
+      for path, spec in blueprint.weights.items()
+      for index, name in enumerate(blueprint.layer_names(path))
+    }
+
+  def __getitem__(self, name: str) -> jax.Array:
+    path, index = self._places[name]
+    return self._stored[path] if index is None else self._stored[path][index]
+
+  def __iter__(self) -> Iterator[str]:
+    return iter(self._places)
+
+  def __len__(self) -> int:
+    return len(self._places)

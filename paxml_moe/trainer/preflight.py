@@ -1,0 +1,57 @@
+"""What is checked before a run's first step, beside its data and its checkpoint."""
+
+import logging
+import re
+
+from paxml_moe.config import tree
+from paxml_moe.errors import UserError
+from paxml_moe.execution.capacity import check_host_memory
+from paxml_moe.execution.program import Program
+from paxml_moe.jobs.checkpoint import Record
+from paxml_moe.system import processes
+
+_log = logging.getLogger(__name__)
+# Settings that change no loss of a step that has been taken. The corpus is compared by content.
+_LEAVES_RESULTS = re.compile(
+  r'task\.(decode|mesh|plain_kernels)|datasets\[0\]\.data|datasets\[\d+\]\.tokenizer'
+  r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
+)
+
+
+def check_program(program: Program) -> None:
+  check_host_memory(program, training=True)
+  train, blueprint = program.task.train, program.blueprint
+  if (warmup := getattr(train.learner.schedule, 'warmup_steps', 0)) > train.num_train_steps > 0:
+    _log.warning(
+      'WARMUP_STEPS is %d, and the run has %d steps, so it never reaches LEARNING_RATE.',
+      *(warmup, train.num_train_steps),
+    )
+  if not train.learner.trained(blueprint):
+    _log.warning('The model declares every weight frozen, so none will be trained.')
+  if blueprint.bare_keys and train.accumulation_steps > 1:
+    _log.warning(
+      '%s calls make_rng, and every microbatch gets the same key. Noise for each token comes from '
+      'token_noise, which accumulation does not change.',
+      blueprint.bare_keys[0] or 'The model',
+    )
+
+
+def changes_to_results(old: dict[str, str], new: dict[str, str]) -> list[str]:
+  """How the settings differ, knobs first, if that would have changed a run's losses."""
+  changes = tree.differences(old, new)
+  paths = [line for line in changes if not line[0].isupper() and not _LEAVES_RESULTS.match(line)]
+  knobs = [line for line in changes if line[0].isupper() and line.partition(':')[0] in old]
+  return paths and knobs + paths
+
+
+def check_processes_agree(record: Record) -> None:
+  """Each may find the data under its own path, so that is compared by content."""
+  is_compared = re.compile(r'task\.|datasets\[\d+\]\.(seed|seq_len|batch_size)$').match
+  ours = {path: text for path, text in record.settings.items() if is_compared(path)} | record.data
+  first, *others = processes.gather(ours)
+  for index, theirs in enumerate(others, 1):
+    if changes := tree.differences(first, theirs):
+      raise UserError(
+        f'Processes 0 and {index} were started differently:\n{tree.abridged(changes)}\n'
+        'Give every process the same flags, apart from --host_idx, and the same data.'
+      )

@@ -1,0 +1,67 @@
+"""The manual's four extensions, which live outside the package."""
+
+import pathlib
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from paxml_moe import experiment_registry, saved_model
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.experiments.quickstart import Quickstart
+from paxml_moe.policy import Policy
+from paxml_moe.sweep.tiers import check_experiment
+from tests.public_interface import is_public
+
+ROOT = pathlib.Path(__file__).parents[1]
+each_extension = pytest.mark.parametrize(
+  'name', ['noisy_router', 'hidden_state_loss', 'expert_biases', 'deeper_warm_start']
+)
+
+
+def experiment_in(name):
+  (entry,) = experiment_registry.select(str(ROOT / 'examples' / f'{name}.py'))
+  return entry.experiment
+
+
+@each_extension
+def test_it_is_short_uses_public_names_and_is_in_the_manual(name):
+  text = (ROOT / 'examples' / f'{name}.py').read_text()
+  assert text.count('\n') < 40 and not re.search(r'\._[a-z]', text)
+  for module, names in re.findall(r'^from (paxml_moe\S*) import (.*)', text, re.MULTILINE):
+    assert all(is_public(f'{module}.{one}') for one in names.split(', '))
+  assert f'```python\n{text}```' in (ROOT / 'docs' / 'extending.md').read_text()
+
+
+@pytest.mark.slow
+@each_extension
+def test_it_passes_the_full_tier(name):
+  assert [one for one in check_experiment(experiment_in(name), 'full') if not one.passed] == []
+
+
+@pytest.mark.slow
+def test_biases_and_noise_lower_for_a_tpu():
+  settings = {'TOPOLOGY': 'v5p-16', 'ICI_MESH_SHAPE': {'fsdp': 2, 'expert': 2, 'tensor': 2}}
+  settings |= {'MOE_DISPATCH': 'ring_3d', 'DROPOUT': 0.1, 'ROUTER_JITTER': 0.1}
+  program = Job.create(experiment_in('expert_biases'), Overrides(settings)).program(8)
+  assert 'tpu_custom_call' in program.lower().as_text()
+
+
+def test_the_warm_start_keeps_the_old_layers_and_draws_only_the_new_one(tmp_path):
+  def first_weights(**settings):
+    job = Job.create(experiment_in('deeper_warm_start'), Overrides(settings), num_devices=1)
+    program = job.program(jax.devices()[:1])
+    return {
+      name: np.reshape(weight, (-1, *program.blueprint.weights[path].shape))[index]
+      for path, weight in jax.device_get(program.initial_weights()).items()
+      for index, name in enumerate(program.blueprint.layer_names(path))
+    }
+
+  Policy(Quickstart, {'SEED': 7}).save(tmp_path)
+  old = saved_model.load(tmp_path).weights
+  warm, drawn = first_weights(INIT_FROM=str(tmp_path)), first_weights(INIT_FROM=None)
+  assert {name.split('.')[1] for name in warm.keys() - old.keys()} == {'4'}
+  for name, weight in warm.items():
+    np.testing.assert_array_equal(weight, old[name] if name in old else drawn[name], name)
+    assert name not in old or weight.ndim == 1 or not np.array_equal(weight, drawn[name])
