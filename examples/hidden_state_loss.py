@@ -28,5 +28,6 @@ class SteadyMoe(MoeTransformer):
 
   def task(self) -> fdl.Config:
     task = super().task()
-    fdl.update_callable(task, SteadyTask, drift_weight=self.DRIFT_WEIGHT)
+    fdl.update_callable(task, SteadyTask)
+    task.drift_weight = self.DRIFT_WEIGHT
     return task

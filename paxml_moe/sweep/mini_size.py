@@ -148,10 +148,9 @@ class MiniChecks:
 
   def _replay(self, variant: Variant) -> Trial:
     """Trains on the reference run's recorded routes, after checking that other routes matter."""
-    reference, batches = self._subject.reference, []
-    for batch, weights in zip(variant.batches, reference.weights[:-1], strict=True):
-      routes = self._score(batch.input_ids, batch.segment_ids, weights=weights).routed_experts
-      batches.append(batch._replace(forced_routed_experts=routes))
+    reference = self._subject.reference
+    taken = zip(variant.batches, self._subject.plain.routes_in_training(reference), strict=True)
+    batches = [batch._replace(forced_routed_experts=routes) for batch, routes in taken]
 
     first, shape = batches[0], variant.program.blueprint.limits.routes
     assert shape is not None
@@ -167,17 +166,13 @@ class MiniChecks:
     return variant.train(reference.weights[0], batches)
 
   def _score(
-    self,
-    ids: np.ndarray,
-    segments: np.ndarray,
-    routes: np.ndarray | None = None,
-    weights: dict[str, np.ndarray] | None = None,
+    self, ids: np.ndarray, segments: np.ndarray, routes: np.ndarray | None = None
   ) -> Scores:
     plain = self._subject.plain
     if routes is None and (shape := plain.program.blueprint.limits.routes):
       # Live routing spelt out, so that one compilation serves with and without forced routes.
       routes = np.full((*ids.shape, len(shape.moe_layers), shape.top_k), ROUTE_LIVE, np.int32)
-    return self._scorer(plain.put(weights or self._subject.first_weights), ids, segments, routes)
+    return self._scorer(plain.put(self._subject.first_weights), ids, segments, routes)
 
   @functools.cached_property
   def _scorer(self) -> Scorer:

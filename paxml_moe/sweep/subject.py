@@ -13,7 +13,9 @@ from paxml_moe.config import knobs
 from paxml_moe.config.job import Job, Overrides, configure
 from paxml_moe.data.batch import Batch
 from paxml_moe.execution import figures
+from paxml_moe.execution.objective import context_of
 from paxml_moe.execution.program import Program
+from paxml_moe.model.forward import Weights, step_key
 from paxml_moe.sharding.mesh import MeshLayout, mini_device_count
 from paxml_moe.sweep import features
 
@@ -74,6 +76,20 @@ class Variant:
       trial.gradients.append(gradients)
       trial.weights.append(jax.device_get(state.weights))
     return trial
+
+  def routes_in_training(self, trial: Trial) -> list[np.ndarray]:
+    """Those that each step of a trial on `batches` took. Scoring would leave its noise out."""
+    program = self.program
+
+    def record(weights: Weights, batch: Batch, step: jax.Array) -> jax.Array | None:
+      ctx, key = context_of(batch, step), step_key(program.task.train.seed, step)
+      return program.model(weights, ctx, key=key, record_routes=True).routes
+
+    run, steps = program.jit(record), enumerate(zip(trial.weights, self.batches, strict=False), 1)
+    return [
+      np.asarray(run(self.put(weights), program.put_batch(batch, program.batch_size), step))
+      for step, (weights, batch) in steps
+    ]
 
 
 class Subject:
