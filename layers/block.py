@@ -28,7 +28,8 @@ class Block(Layer):
   """A mixer and then a feed-forward layer, each as post_norm(layer(norm(x))) in a residual.
 
   Any slot but the mixer and the residual may be None. What flows from block to block is up to the
-  residual; its branch maps [B, T, D] to [B, T, D].
+  residual; its branch maps [B, T, D] to [B, T, D]. If that is no array, its `as_hidden()` gives one
+  to a task that reads the layers' outputs.
   """
 
   mixer_tpl: Template

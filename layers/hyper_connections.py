@@ -45,6 +45,11 @@ class Streams:
   def dtype(self) -> jnp.dtype:
     return self.values[0].dtype
 
+  def as_hidden(self) -> jax.Array:
+    """Their mean [B, T, D], which is what a task sees of a block's output."""
+    total = _total(value.astype(jnp.float32) for value in self.values)
+    return (total / len(self.values)).astype(self.dtype)
+
   def __mul__(self, factor: jax.Array) -> Self:
     return type(self)(tuple(value * factor for value in self.values), self.composed)
 

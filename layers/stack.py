@@ -154,7 +154,8 @@ class _Slot(Layer):
   def __call__(self, x: Any, ctx: Context) -> Any:
     y = self.apply_child(self.block_name, self.block_tpl, x, ctx)
     if self.is_mutable_collection(LAYER_OUTPUTS) and not self.is_mutable_collection(PARAMS):
-      self.put_variable(LAYER_OUTPUTS, self.block_name, {'output': y})
+      hidden = y if isinstance(y, jax.Array) else y.as_hidden()
+      self.put_variable(LAYER_OUTPUTS, self.block_name, {'output': hidden})
     return y
 
   @nn.nowrap

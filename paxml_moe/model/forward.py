@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ class Outputs(NamedTuple):
   routes: jax.Array | None  # [B, T, M, K], if asked for and the model has any.
   cache: Any  # To pass to the next decoding call.
   part_sums: dict[str, Sum]  # By the path of their pooled loss.
-  layer_outputs: dict[int, Any]  # What each block gave, by its layer, if asked for.
+  layer_outputs: dict[int, jax.Array]  # What each block gave, by its layer, if asked for.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +101,9 @@ class Model:
       self._outputs_by_layer(flat(records.LAYER_OUTPUTS)),
     )
 
-  def _outputs_by_layer(self, by_path: dict[str, Any]) -> dict[int, Any]:
+  def _outputs_by_layer(self, by_path: dict[str, Any]) -> dict[int, jax.Array]:
     outputs = {
-      layer: jax.tree.map(operator.itemgetter(index), stacked)
+      layer: stacked[index]
       for path, stacked in by_path.items()
       for index, layer in enumerate(self.blueprint.layers_of(path) or ())
     }

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 
@@ -24,7 +23,7 @@ class Prediction:
   readout: Readout
   labels: jax.Array
   frozen: Mapping[str, 'Prediction']
-  _layer_outputs: Mapping[int, Any]
+  _layer_outputs: Mapping[int, jax.Array]
 
   @property
   def hidden(self) -> jax.Array:
@@ -37,8 +36,8 @@ class Prediction:
     return self.readout.logprobs(self.labels)
 
   @property
-  def layer_outputs(self) -> Mapping[int, Any]:
-    """What each block gave, by its layer: [B, T, D], or whatever else its residual carries."""
+  def layer_outputs(self) -> Mapping[int, jax.Array]:
+    """What each block gave, by its layer: [B, T, D]. Several streams give their mean."""
     if not self._layer_outputs:
       raise UserError('A task that reads `layer_outputs` must set `reads_layer_outputs = True`.')
     return self._layer_outputs
