@@ -102,7 +102,7 @@ def load(
 
   def read(checkpoint: Checkpoint) -> SavedModel:
     record = restore.check_same_run(checkpoint, job, program)
-    restore.check_same_tokenizer(checkpoint, tokenizer)
+    restore.check_same_tokenizer(checkpoint, name)
     return SavedModel(program, restore.read_weights(checkpoint, program), tokenizer, record.step)
 
   if (loaded := restore.from_newest(folder.path, read)) is None:

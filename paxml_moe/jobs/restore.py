@@ -12,7 +12,7 @@ from etils import epath
 from paxml_moe.config import tree
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
-from paxml_moe.data.tokenizers import Tokenizer
+from paxml_moe.data import tokenizers
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.execution.program import Program
 from paxml_moe.execution.state import TrainState
@@ -84,20 +84,23 @@ def check_same_run(
   return record
 
 
-def check_same_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
-  """For a mode that reads the weights with no data of the run's."""
+def check_same_tokenizer(checkpoint: Checkpoint, name: str | None) -> None:
+  """For a mode that reads the weights with no data of the run's. `name` is its TOKENIZER."""
   record = checkpoint.read_record()
-  theirs = record.data.get('tokenizer', 'none')
-  if tokenizer is None or theirs in ('none', tokenizer.fingerprint):
+  their_name, theirs = record.settings.get('TOKENIZER'), record.data.get('tokenizer', 'none')
+  message = f'{checkpoint.path} was trained with TOKENIZER={their_name or theirs}, not {name!r}'
+  if theirs == 'none':  # Synthetic data never loaded it, so there is only its name to go by.
+    is_wrong = name == 'bytes' and their_name not in (None, 'None', repr(name))
+  elif name is None or (ours := tokenizers.load(name)).fingerprint == theirs:
     return
-  name = record.settings.get('datasets[0].tokenizer')
-  message = f'{checkpoint.path} was trained with TOKENIZER={name} ({theirs}), and this is '
-  message += f'{tokenizer.name} ({tokenizer.fingerprint}).'
-  # A run on token ids has the default, `bytes`, whatever the ids stand for.
-  if any(f'vocabulary {digest}' in theirs for digest in (tokenizer.vocabulary_digest, 'bytes')):
-    _log.warning('%s', message)
   else:
-    raise UserError(f'{message} Set TOKENIZER, or give --job_log_dir without --exp.')
+    message += f': {theirs} -> {ours.fingerprint}'
+    # A run on token ids has the default, `bytes`, whatever the ids stand for.
+    is_wrong = not any(f'vocabulary {one}' in theirs for one in (ours.vocabulary_digest, 'bytes'))
+    if not is_wrong:
+      _log.warning('%s.', message)
+  if is_wrong:
+    raise UserError(f'{message}. Set TOKENIZER, or give --job_log_dir without --exp.')
 
 
 def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:

@@ -161,8 +161,7 @@ class Launch:
 
     def load(checkpoint: Checkpoint) -> Loaded:
       record = restore.check_same_run(checkpoint, self.job, self.program)
-      if record.data.get('tokenizer', 'none') != 'none':
-        restore.check_same_tokenizer(checkpoint, self.tokenizer)
+      restore.check_same_tokenizer(checkpoint, self.job.train_input.tokenizer)
       weights = restore.read_weights(checkpoint, self.program)
       _log.info('Using the checkpoint %s.', checkpoint.path)
       return Loaded(weights, record.step)

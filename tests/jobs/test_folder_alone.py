@@ -112,6 +112,12 @@ def test_a_forgotten_tokenizer_is_refused_and_the_folder_alone_exports_it(monkey
   assert {file.name for file in pathlib.Path('out').glob('[mE]*')} == {'model.safetensors'}
 
 
+def test_a_tokenizer_that_synthetic_data_never_loaded_is_still_missed():
+  launch('job', TRAIN_DATA='synthetic', EVAL_DATA=None, TOKENIZER='mine.model')
+  error = launch('job', '--mode=eval', status=2).err
+  assert "TOKENIZER='mine.model', not 'bytes'" in error
+
+
 def test_a_finished_runs_results_are_not_passed_off_as_those_of_other_settings(job_at):
   warning = launch(job_at(9), '--json=result.json', LEARNING_RATE=0.5).err
   assert 'LEARNING_RATE: 0.002 -> 0.5' in warning
