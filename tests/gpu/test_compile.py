@@ -120,7 +120,8 @@ def test_every_generation_compiles_the_tuned_path(gpu, head_dims, tmp_path):
 def test_collectives_know_the_nodes_that_they_span_and_flops_follow_the_formula():
   mesh = {'TOPOLOGY': 'h100-16', 'ICI_MESH_SHAPE': {'data': 2, 'tensor': 8}}
   settings = PLAIN | mesh | {'GLOBAL_BATCH_SIZE': 2, 'CHECKPOINT_POLICY': 'save_everything'}
-  program = program_of('Qwen3Dense8B', mini=True, **settings, NUM_KV_HEADS=8)
+  # XLA would pad a device's piece of the MLP to a multiple of 8, and multiply the padding.
+  program = program_of('Qwen3Dense8B', mini=True, **settings, NUM_KV_HEADS=8, HIDDEN_DIMS=128)
   work = Work.of(compile_step(program).hlo, program)
   spans = {(one.group_size, one.nodes) for one in work.collectives}
   assert {(2, 2), (8, 1)} <= spans <= {(2, 2), (8, 1), (16, 2)}
