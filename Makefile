@@ -62,4 +62,5 @@ $(VENV)/praxis-installed: $(VENV)/installed
 
 $(VENV)/oracle-installed: $(VENV)/installed
 	$(PIP) $(PINS) --no-warn-conflicts torch transformers
+	$(PIP) $(PINS) --no-deps trl
 	touch $@

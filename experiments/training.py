@@ -7,8 +7,11 @@ import fiddle as fdl
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.base_task import Decode, Train, XlaFlags
+from paxml_moe.config import knobs
 from paxml_moe.config.values import Amount, Count, Size
 from paxml_moe.data.inputs import PackedInput
+from paxml_moe.data.long_examples import Choice
+from paxml_moe.data.tokenizers.base import AddBos
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import topologies
 from paxml_moe.jobs.warm_start import CheckpointWeights
@@ -25,6 +28,7 @@ class LanguageModelExperiment(BaseExperiment):
   """Trains the language model that a subclass's `model()` gives."""
 
   NUM_TRAIN_STEPS: Count = 10_000  # Optimizer steps. The schedule ends here.
+  NUM_EPOCHS: Amount | None = None  # Passes over the data, in place of NUM_TRAIN_STEPS.
   SEED: Count = 0  # Of the first weights, the order of the data, noise and sampling.
   SAVE_INTERVAL_STEPS: Size = 1000  # Between checkpoints. The last step is saved too.
   SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None is all.
@@ -59,6 +63,16 @@ class LanguageModelExperiment(BaseExperiment):
   TOKENIZER: str | None = 'bytes'  # bytes, a .model or tokenizer.json file, or a Hugging Face name.
   TEXT_FIELD: str | None = None  # Where records hold their text. None finds the one candidate.
   TEXT_UNIT: Literal['line', 'file'] | int = 'line'  # A document in plain text; a number is bytes.
+  TEXT_ENCODING: str | None = None  # Of text files that are not in Unicode, such as cp1252.
+  RENAME_FIELDS: dict[str, str | None] = {}  # New names for records' fields. None leaves one out.
+  LONG_EXAMPLES: Choice = 'split'  # A chat or pair longer than a row: split, truncate, drop, error.
+  ADD_BOS: AddBos = (
+    None  # Before each text. None follows tokenizer.json, and config its config too.
+  )
+  PARSE_SPECIAL_TOKENS: bool = False  # Makes their spellings in text and messages the tokens.
+  CHAT_DATE: str | None = (
+    None  # A chat template's today, as YYYY-MM-DD. None is the run's first day.
+  )
   ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Those in a flat payload that fits both.
   MAX_RECORD_BYTES: Size = 64 << 20  # A larger record is refused.
   SKIP_BROKEN_RECORDS: bool = False  # Counts unreadable records and goes on, instead of stopping.
@@ -67,7 +81,9 @@ class LanguageModelExperiment(BaseExperiment):
   TEMPERATURE: Amount = 1.0  # Of sampling. 0 is greedy.
   TOP_K: Size | None = None  # Samples among this many likeliest tokens.
   TOP_P: Amount | None = None  # Samples among the likeliest tokens that make up this probability.
-  STOP_TOKENS: list[int] | None = None  # Ids that end a sample. None is the end of text.
+  STOP_TOKENS: list[int] | None = (
+    None  # Ids that end a sample. None is the end of a text or a turn.
+  )
   SAMPLE_PROMPT: str | None = None  # Training ends by printing a continuation of this text.
 
   @property
@@ -134,7 +150,7 @@ class LanguageModelExperiment(BaseExperiment):
     return inputs
 
   def input(self, data: Any, batch_size: int, is_training: bool) -> fdl.Config[PackedInput]:
-    return fdl.Config(
+    config = fdl.Config(
       PackedInput,
       data=data,
       tokenizer=self.TOKENIZER,
@@ -148,6 +164,22 @@ class LanguageModelExperiment(BaseExperiment):
       max_record_bytes=self.MAX_RECORD_BYTES,
       skip_broken_records=self.SKIP_BROKEN_RECORDS,
     )
+    return with_additions(
+      config,
+      num_epochs=self._num_epochs() if is_training else None,
+      text_encoding=self.TEXT_ENCODING,
+      rename_fields=dict(self.RENAME_FIELDS),
+      long_examples=self.LONG_EXAMPLES,
+      add_bos=None if self.TOKENIZER in (None, 'bytes') else self.ADD_BOS,
+      parse_special_tokens=self.PARSE_SPECIAL_TOKENS,
+      chat_date=self.CHAT_DATE,
+    )
+
+  def _num_epochs(self) -> float | None:
+    """None under a class that sets both, as one does that derives its steps from its epochs."""
+    owners = (vars(parent) for parent in type(self).__mro__ if not knobs.only_holds_values(parent))
+    is_own = any(members.get('NUM_EPOCHS') and 'NUM_TRAIN_STEPS' in members for members in owners)
+    return None if is_own else self.NUM_EPOCHS
 
   def batch_size(self) -> int:
     if self.GLOBAL_BATCH_SIZE is not None:
@@ -215,6 +247,7 @@ class LanguageModelExperiment(BaseExperiment):
   def mini(self) -> dict[str, Any]:
     return super().mini() | {
       'NUM_TRAIN_STEPS': 3,
+      'NUM_EPOCHS': self.NUM_EPOCHS if self._num_epochs() is None else None,
       'WARMUP_STEPS': 0,
       'MAX_SEQ_LEN': 32,
       'GLOBAL_BATCH_SIZE': None,

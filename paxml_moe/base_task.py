@@ -78,7 +78,7 @@ class Decode:
     temperature: 0 is greedy.
     top_k: Samples among the k likeliest tokens only.
     top_p: Samples among the fewest likeliest tokens whose probabilities reach this.
-    stop_tokens: A row ends with the first of these. None is the tokenizer's end of text.
+    stop_tokens: A row ends with the first of these. None is the ends of a text and of a turn.
     seed: A prompt's sample depends on this and on its place in the input, not on its batch.
     sample_prompt: Training ends by printing a continuation of this text.
   """

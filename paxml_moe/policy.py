@@ -10,7 +10,7 @@ import numpy as np
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job, Overrides
-from paxml_moe.data import fields, packing, records, tokenizers
+from paxml_moe.data import fields, packing, records
 from paxml_moe.data.examples import Example
 from paxml_moe.errors import UserError
 from paxml_moe.execution import figures
@@ -51,8 +51,7 @@ class Policy:
     for each in dict.fromkeys([program, self._sampling]):
       each.log_kernels()
       each.prove_kernels()
-    name = self._job.train_input.tokenizer
-    self.tokenizer = None if name is None else tokenizers.load(name)
+    self.tokenizer = self._job.train_input.load_tokenizer()
     self._longest_prompt = program.seq_len + 1 - self._sampling.task.decode.max_steps
     self._sampler = Sampler(
       self._sampling, self.tokenizer, (program.batch_size, self._longest_prompt)
@@ -67,7 +66,9 @@ class Policy:
 
   def sample(self, prompts: Sequence[str | Sequence[int]]) -> list[Example]:
     """A rollout for each prompt, with `loss_mask`, `logprobs` and `routed_experts`."""
-    ids = [self._encoded(prompt) for prompt in prompts]
+    ids = list(map(self._sampler.encoded, prompts))
+    if (longest := max(len(one.input_ids) for one in ids)) > self._longest_prompt:
+      raise UserError(f'A prompt of {longest} tokens and MAX_DECODE_STEPS more exceed MAX_SEQ_LEN.')
     weights = jax.device_put(self._state.weights, self._sampling.shardings.weights)
     rollouts = self._sampler(weights, ids, first_index=self._sampled)
     self._sampled += len(ids)
@@ -115,19 +116,6 @@ class Policy:
       folder.write_config(job)
       with Saver(folder, job.task.train) as saver:
         saver.save(self._state, Record(model, data, job.settings(), self.step, self._skipped))
-
-  def _encoded(self, prompt: str | Sequence[int]) -> np.ndarray:
-    if not isinstance(prompt, str):
-      ids = self._checked(Example(np.asarray(prompt))).input_ids
-    elif self.tokenizer is None:
-      raise UserError('A prompt of text needs a TOKENIZER.')
-    else:
-      ids = self.tokenizer.encode_prompt(prompt)
-    if len(ids) > self._longest_prompt:
-      raise UserError(
-        f'A prompt of {len(ids)} tokens and MAX_DECODE_STEPS more exceed MAX_SEQ_LEN.'
-      )
-    return ids
 
   def _checked(self, example: Example) -> Example:
     """Held to the rules of a record in a file."""

@@ -11,7 +11,7 @@ import numpy as np
 from flax import linen as nn
 
 from paxml_moe.config.job import Job, Overrides
-from paxml_moe.data import fields, tokenizers
+from paxml_moe.data import tokenizers
 from paxml_moe.data.records import Example
 from paxml_moe.errors import UserError
 from paxml_moe.execution.program import Program
@@ -56,20 +56,11 @@ class SavedModel:
 
   def sample(self, prompts: Sequence[str | Sequence[int]]) -> list[Example]:
     """A continuation of each prompt, as `--mode=decode` gives it."""
-    return self._sampler(self._stored, [self._ids_of(prompt) for prompt in prompts])
+    return self._sampler(self._stored, prompts)
 
   @functools.cached_property
   def _sampler(self) -> Sampler:
     return Sampler(self._program, self.tokenizer)
-
-  def _ids_of(self, prompt: str | Sequence[int]) -> np.ndarray:
-    if not isinstance(prompt, str):
-      ids = np.asarray(prompt)
-    elif self.tokenizer is None:
-      raise UserError('A prompt of text needs a TOKENIZER.')
-    else:
-      ids = self.tokenizer.encode_prompt(prompt)
-    return fields.tokenized_example({'input_ids': ids}, self._program.limits, None).input_ids
 
 
 def load(
@@ -97,13 +88,13 @@ def load(
   program = Program(task, len(devices), job.train_input.seq_len, devices)
   program.log_kernels()
   program.prove_kernels()
-  name = job.train_input.tokenizer
-  tokenizer = None if name is None else tokenizers.load(name)
 
   def read(checkpoint: Checkpoint) -> SavedModel:
     record = restore.check_same_run(checkpoint, job, program)
-    restore.check_same_tokenizer(checkpoint, name)
-    return SavedModel(program, restore.read_weights(checkpoint, program), tokenizer, record.step)
+    data = job.train_input.continuing(record.input_position)
+    restore.check_same_tokenizer(checkpoint, data)
+    weights = restore.read_weights(checkpoint, program)
+    return SavedModel(program, weights, data.load_tokenizer(), record.step)
 
   if (loaded := restore.from_newest(folder.path, read)) is None:
     raise UserError(f'{folder.path} holds no checkpoint.')

@@ -38,6 +38,7 @@ class DeepSeekV2(MoeTransformer):
   SHARED_EXPERTS = 2
   RENORMALIZE_ROUTES = False
   BALANCE_LOSS_WEIGHT = 0.001
+  ADD_BOS = 'config'
 
   QUERY_RANK: Size | None = None  # Of the queries' latent. None projects them straight from x.
   KV_RANK: Size = 512  # Of the latent that keys and values share.

@@ -39,6 +39,7 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
   SHARED_EXPERTS = 1
   BALANCE_LOSS_WEIGHT = 0.0001
   MHC_EXPANSION_RATE = 4
+  ADD_BOS = 'config'
 
   FIRST_SLIDING_LAYERS: Count = 2  # Layers at the start that are 'sliding', whatever the pattern.
   INDEXED_RATE: Size = 4  # Tokens in a block of an 'indexed' layer.

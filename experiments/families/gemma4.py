@@ -32,6 +32,7 @@ class Gemma4(MoeTransformer):
   EXPERTS_PER_TOKEN = 8
   EXPERT_DIMS = 704
   BALANCE_LOSS_WEIGHT = 0.001
+  ADD_BOS = 'config'
 
   FULL_KV_HEADS: Size = 2  # NUM_KV_HEADS for the layers with full attention.
   FULL_DIMS_PER_HEAD: Size = 512  # Their DIMS_PER_HEAD.

@@ -1,5 +1,7 @@
 """The experiment that takes its architecture, weights and tokenizer from HF_MODEL."""
 
+import contextlib
+import functools
 import logging
 from typing import Any, ClassVar
 
@@ -8,6 +10,7 @@ import fiddle as fdl
 from paxml_moe import experiments
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import knobs
+from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.training import LanguageModelExperiment
@@ -83,15 +86,27 @@ class HuggingFace(LanguageModelExperiment):
 
 def _run_defaults(published: PublishedModel) -> dict[str, Any]:
   longest = published.config.settings.size('max_position_embeddings')
+  stop_tokens = functools.cache(functools.partial(_stop_tokens, published))
   values: dict[str, Any] = {
     'MAX_SEQ_LEN': min(longest, _LONGEST_DEFAULT_ROW),
-    'STOP_TOKENS': published.stop_tokens,
+    'STOP_TOKENS': property(lambda self: stop_tokens(self.TOKENIZER)),
     'FPROP_DTYPE': property(_fastest_dtype),
   }
   if not published.folder.config_only:
     # Trained weights would make no sense of bytes, so there is no such fallback for them.
     values['TOKENIZER'] = published.folder.name if published.has_tokenizer else None
   return values
+
+
+def _stop_tokens(published: PublishedModel, name: str | None) -> list[int] | None:
+  """The model's own, and those that end a turn: a base model learns them when tuned on chats."""
+  stops = published.stop_tokens
+  if stops and name not in (None, 'bytes'):
+    with contextlib.suppress(UserError):  # What needs the tokenizer will say what is wrong with it.
+      tokenizer, size = tokenizers.load(name), published.config.knobs['VOCAB_SIZE']
+      if tokenizer.has_chat_template or name != published.folder.name:
+        stops = [token for token in dict.fromkeys(stops + tokenizer.stop_ids) if token < size]
+  return stops
 
 
 def _fastest_dtype(experiment: HuggingFace) -> str:

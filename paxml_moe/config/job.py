@@ -126,6 +126,16 @@ class Job:
       configured, dataclasses.replace(self.overrides, knobs={**self.overrides.knobs, **settings})
     )
 
+  def with_steps(self, steps: int) -> 'Job':
+    """This job with a length that was worked out, and so is not among its overrides."""
+    experiment = self.experiment
+    if 'NUM_TRAIN_STEPS' in knobs.names(type(experiment)):
+      cls = knobs.with_values(type(experiment), {'NUM_TRAIN_STEPS': steps}, 'NUM_EPOCHS')
+      knobs.check_types(experiment := cls(experiment._count_devices))
+    job = Job(experiment, self.overrides)
+    tree.assign(job.config, 'task.train.num_train_steps', steps)
+    return job
+
   def log_warnings(self) -> None:
     for warning in self.warnings:
       _log.warning('%s', warning)

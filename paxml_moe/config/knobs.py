@@ -88,6 +88,10 @@ def as_written(experiment: Experiment) -> tuple[Experiment, bool]:
   return written, MINI in map(_origin_of, experiment.__mro__)
 
 
+def only_holds_values(experiment: type) -> bool:
+  return _origin_of(experiment) is not None
+
+
 def values_of(experiment: BaseExperiment) -> dict[str, Any]:
   return {name: getattr(experiment, name) for name in names(type(experiment))}
 

@@ -16,18 +16,22 @@ from paxml_moe.data import files
 from paxml_moe.system import host
 
 ENVIRONMENT_VARIABLE = 'PAXML_MOE_CACHE'
-_FORMAT_VERSION = 1  # Raise it whenever a change to the readers would change an entry.
+_FORMAT_VERSION = 2  # Raise it whenever a change to the readers would change an entry.
 _SUMMARY = 'summary.json'
 _KEEP_SECONDS = 30 * 24 * 3600
 
 
 @contextlib.contextmanager
 def entry(
-  corpus: Sequence[files.File], settings: object, build: Callable[[pathlib.Path], dict[str, Any]]
+  corpus: Sequence[files.File],
+  settings: object,
+  build: Callable[[pathlib.Path], dict[str, Any]],
+  still_holds: Callable[[dict[str, Any]], bool] = lambda summary: True,
 ) -> Iterator[tuple[pathlib.Path, dict[str, Any]]]:
   """Gives the folder that `build` filled and the summary it returned, and locks them meanwhile.
 
-  `build` runs only if these files or settings are new. Of several processes, one runs it.
+  `build` runs only if these files or settings are new, or the summary no longer holds. Of several
+  processes, one runs it.
   """
   import filelock
 
@@ -37,7 +41,7 @@ def entry(
   try:
     with filelock.FileLock(folder.with_suffix('.lock')):
       summary = _read_summary(folder, version)
-      if summary is None:
+      if summary is None or not still_holds(summary):
         _remove_unused(root)
         summary = _build(folder, version, build)
       folder.with_suffix('.lock').touch()

@@ -1,90 +1,27 @@
-"""Finds the fields of a record that matter, and checks those of a tokenized one."""
+"""Checks the fields of a tokenized record."""
 
-import collections
 import contextlib
 import difflib
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from paxml_moe import errors
 from paxml_moe.data import batch, records, routes
 
-# A record is what the first of these fields makes it, and the fields beside that go with it.
-KINDS = {
-  'input_ids': (
-    *('loss_mask', 'advantages', 'logprobs', 'routed_experts', 'routed_experts_mask'),
-    *('labels', 'attention_mask'),
-  ),
-  'messages': ('tools',),
-  'text': (),
-}
-_METADATA_NAME = re.compile(
-  r'(.*[_ ])?(id|uuid|idx|index|url|uri|date|timestamp|lang|language)|source|unnamed.*|'
+_TRL_MASKS = ('completion_mask', 'assistant_masks')
+_PER_TOKEN = (
+  *('loss_mask', 'labels', *_TRL_MASKS, 'attention_mask'),
+  *('advantages', 'logprobs', 'routed_experts', 'routed_experts_mask'),
 )
-_NOT_WORDS = re.compile(r'[\W\d]*([eE][-+]?\d+)?')
-_MEDIA = ('image', 'images', 'pixel_values', 'video', 'videos', 'audio')
+_BOUNDARIES = ('seq_lengths', 'position_ids', 'segment_ids')
+BESIDE_INPUT_IDS = (*_PER_TOKEN, *_BOUNDARIES)
 _IGNORED_LABEL = -100
-
-
-def has_known_kind(value: Any) -> bool:
-  return not isinstance(value, Mapping) or any(records.field_key(key) in KINDS for key in value)
-
-
-def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str:
-  """The one field that holds words, in records that have none of the usual names."""
-  names = list(dict.fromkeys(name for record in sample for name in record))
-  votes: collections.Counter[str] = collections.Counter()
-  for record in sample:
-    for name, value in record.items():
-      # A column of numbers may hold a few words, such as N/A.
-      if _is_given(value) and not _METADATA_NAME.fullmatch(records.field_key(name)):
-        votes[records.field_key(name)] += 1 if _holds_words(value) else -1
-  candidates = [key for key, balance in votes.items() if balance > 0]
-  if len(candidates) == 1:
-    return candidates[0]
-  if candidates:
-    raise errors.UserError(
-      f'the text could be in any of the fields {", ".join(map(repr, candidates))}. Name '
-      "one with TEXT_FIELD, or call it 'text'."
-    )
-  raise errors.UserError(
-    f"no field holds text. Expected 'text', 'messages' or 'input_ids', or the name of another "
-    f'as TEXT_FIELD, but found {", ".join(map(repr, names)) or "no fields"}.'
-  )
-
-
-def select(value: Any, text_field: str | None, extra: Sequence[str] = ()) -> dict[str, Any]:
-  """The fields of a record that matter, under the names in `KINDS` and the `extra` ones."""
-  if isinstance(value, str):
-    return {'text': value}
-  if not isinstance(value, Mapping):
-    raise records.BrokenRecordError(f'expected an object with fields, not {value!r:.40}.')
-  found = {records.field_key(name): item for name, item in value.items() if item is not None}
-  if not text_field and (media := [name for name in _MEDIA if _is_given(found.get(name))]):
-    raise records.BrokenRecordError(
-      f'the field {media[0]!r} holds an image or other media, and only text is supported. To train '
-      'on the text alone, name its field with TEXT_FIELD.'
-    )
-  for key in (text_field,) if text_field else KINDS:
-    if key not in found:
-      continue
-    if len(found) < len(value):
-      _check_named_once(key, value)
-    kind = _kind_of(found[key]) if text_field else key
-    beside = (*KINDS[kind], *map(records.field_key, extra))
-    return {kind: found[key]} | {name: found[name] for name in beside if name in found}
-  wanted = repr(text_field) if text_field else "'text', 'messages' or 'input_ids'"
-  raise records.BrokenRecordError(
-    f'the record has no value for {wanted}. Its fields are: {", ".join(map(str, value))}.'
-  )
 
 
 def misspellings(record: Mapping[str, Any]) -> list[str]:
   """Warnings about the fields of a tokenized record that nearly have a name with a meaning."""
-  known = ['input_ids', *KINDS['input_ids']]
+  known = ['input_ids', *BESIDE_INPUT_IDS]
   keys = [records.field_key(name) for name in record]
   return [
     f'the field {key!r} is ignored. Did you mean {match}?'
@@ -92,6 +29,25 @@ def misspellings(record: Mapping[str, Any]) -> list[str]:
     if 'input_ids' in keys and key not in known
     for match in difflib.get_close_matches(key, set(known) - set(keys), n=1, cutoff=0.8)
   ]
+
+
+def unpacked(fields: dict[str, Any]) -> list[dict[str, Any]]:
+  """The fields of each document in a record, which may be a packed row."""
+  if fields.keys().isdisjoint(_BOUNDARIES):
+    return [fields]
+  length = len(_token_ids(fields['input_ids'], np.iinfo(np.int32).max))
+  first, *others = (_documents(fields, name, length) for name in _BOUNDARIES if name in fields)
+  if any(other != first for other in others):
+    given = ' and '.join(name for name in _BOUNDARIES if name in fields)
+    raise records.BrokenRecordError(f'{given} put the boundaries of documents in different places.')
+  rest = {name: value for name, value in fields.items() if name not in _BOUNDARIES}
+  if first == [(0, length)]:
+    return [rest]
+  per_token = [name for name, value in rest.items() if isinstance(value, list | np.ndarray)]
+  uneven = [name for name in per_token if len(rest[name]) != length]
+  if uneven := uneven or [name for name in _PER_TOKEN if name in rest and name not in per_token]:
+    raise records.BrokenRecordError(f'in a packed row, {uneven[0]} must list a value per token.')
+  return [rest | {name: rest[name][start:end] for name in per_token} for start, end in first]
 
 
 def tokenized_example(
@@ -104,6 +60,9 @@ def tokenized_example(
   if 'attention_mask' in fields and not _mask(fields, 'attention_mask', len(ids)).all():
     raise records.BrokenRecordError('attention_mask marks padding. Remove it: rows are packed.')
   loss_mask = _loss_mask(fields, ids)
+  for name in _TRL_MASKS:
+    if name in fields:
+      loss_mask = _mask(fields, name, len(ids)) * (1 if loss_mask is None else loss_mask)
   counted = _targets(ids, loss_mask)
   routed_experts = None
   if 'routed_experts' in fields:
@@ -150,26 +109,23 @@ def _targets(ids: np.ndarray, loss_mask: np.ndarray | None) -> np.ndarray:
   return counted
 
 
-def _is_given(value: Any) -> bool:
-  return bool(value) if isinstance(value, str) else value is not None
-
-
-def _holds_words(value: Any) -> bool:
-  if isinstance(value, str):
-    return not _NOT_WORDS.fullmatch(value)
-  return isinstance(value, bytes) or _kind_of(value) == 'messages'
-
-
-def _kind_of(value: Any) -> str:
-  if not isinstance(value, list) or not value:
-    return 'text'
-  return 'messages' if isinstance(value[0], Mapping) and 'role' in value[0] else 'input_ids'
-
-
-def _check_named_once(key: str, record: Mapping[str, Any]) -> None:
-  names = [n for n, item in record.items() if records.field_key(n) == key and item is not None]
-  if len(names) > 1:
-    raise records.BrokenRecordError(f'the fields {names} have the same name. Rename all but one.')
+def _documents(fields: Mapping[str, Any], name: str, length: int) -> list[tuple[int, int]]:
+  """Where each starts and ends, according to one of the `_BOUNDARIES`."""
+  if name == 'seq_lengths':
+    sizes = fields[name] if isinstance(fields[name], list | np.ndarray) else [fields[name]]
+    sizes = _per_token({name: sizes}, name, len(sizes))
+    if (sizes < 0).any() or (sizes % 1).any() or sizes.sum() != length:
+      raise records.BrokenRecordError(f'seq_lengths must be counts that add up to {length}.')
+    edges = np.unique([0, *sizes.cumsum()]).astype(int).tolist()
+    return list(zip(edges, edges[1:], strict=False))
+  values = _per_token(fields, name, length)
+  steps = np.diff(values, prepend=np.nan)
+  starts = np.flatnonzero(steps != (1 if name == 'position_ids' else 0))
+  if name == 'position_ids' and (values[starts] != 0).any():
+    raise records.BrokenRecordError('position_ids must count up from 0 in each document.')
+  spans = zip(starts.tolist(), [*starts[1:].tolist(), length], strict=False)
+  is_padded = name == 'segment_ids' and length and values[0] and not values[-1]
+  return list(spans)[: -1 if is_padded else None]
 
 
 def _token_ids(value: Any, vocab_size: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import dataclasses
 import difflib
+import functools
 import glob
 import gzip
 import io
@@ -12,26 +13,23 @@ import os
 import posixpath
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from paxml_moe import errors
-from paxml_moe.data import records
 
 FORMAT_OF_SUFFIX = {
   **dict.fromkeys(('txt', 'text', 'md'), 'text'),
   **dict.fromkeys(('jsonl', 'ndjson', 'json'), 'json'),
   **dict.fromkeys(('tfrecord', 'tfrecords', 'tfrec'), 'tfrecord'),
   **dict.fromkeys(('parquet', 'pq'), 'parquet'),
+  'arrow': 'arrow',
   'csv': 'csv',
   'tsv': 'tsv',
 }
 # A suffix may be followed by a shard's number and by a compressor's suffix.
 _SUFFIX = re.compile(r'\.([a-z]+)(?:[-.]\d+(?:-of-\d+)?)?$')
 _COMPRESSION_SUFFIX = re.compile(r'\.(gz|gzip|zst|zstd|bz2|xz)$')
-_DESCRIPTION_FILE = re.compile(
-  r'(readme|licen[sc]e)(\.md|\.txt)?|(dataset_infos?|dataset_dict|features|state)\.json', re.I
-)
 _VERSION_KEYS = ('size', 'mtime', 'created', 'updated', 'generation', 'etag', 'ETag', 'ino')
 
 
@@ -44,13 +42,17 @@ class File:
   size: int
   version: str  # Changes whenever the file is written.
 
-  @property
+  @functools.cached_property
   def is_local(self) -> bool:
     return 'file' in self.fs.protocol
 
   @property
   def name(self) -> str:
     return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+  @property
+  def base_name(self) -> str:
+    return posixpath.basename(self.path)
 
   @property
   def named_format(self) -> str | None:
@@ -69,9 +71,28 @@ class File:
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
       raise errors.UserError(f'{self.name} is damaged or cannot be read: {error}') from None
 
+  def read_range(self, offset: int, length: int) -> bytes:
+    """Opens the file anew, since a corpus may have more files than a process can hold open."""
+    try:
+      if not self.is_local:
+        return self.fs.cat_file(self.path, start=offset, end=offset + length)
+      descriptor = os.open(self.path, os.O_RDONLY)
+      try:
+        return os.pread(descriptor, length, offset)
+      finally:
+        os.close(descriptor)
+    except OSError as error:
+      raise errors.UserError(f'{self.name} can no longer be read: {error.strerror}.') from None
+
   def is_compressed(self) -> bool:
     with self.open(decompress=False) as stream:
       return _decompressor(stream.read(10)) is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+  path: str
+  files: list[File]  # All that are below it, and not hidden.
 
 
 def locate(url: str) -> tuple[Any, str]:
@@ -84,15 +105,31 @@ def locate(url: str) -> tuple[Any, str]:
     raise errors.UserError(f'Cannot open {url}: {error}') from None
 
 
-def expand(patterns: Iterable[str]) -> list[File]:
-  """The files that some paths, globs and folders name: each once, and in a fixed order."""
-  found: dict[str, File] = {}
-  for pattern in patterns:
-    try:
-      found |= {file.name: file for file in _expand(pattern)}
-    except OSError as error:
-      raise errors.UserError(f'Cannot list {pattern}: {error}') from None
-  return list(found.values())
+def match(pattern: str) -> list[File | Folder]:
+  """What a path or a glob names, in order of name. There is at least one."""
+  fs, path = locate(pattern)
+  try:
+    if pattern.strip() and fs.exists(path):
+      matches = [fs.info(path)]
+    else:
+      found = fs.glob(path, detail=True) if glob.has_magic(path) else {}
+      matches = [found[name] for name in sorted(found) if not _is_hidden(name, path)]
+    if not matches:
+      raise errors.UserError(f'No file matches {pattern!r}. {_nearest(fs, path)}'.strip())
+    return [
+      Folder(info['name'], list(walk(fs, info['name'])))
+      if info['type'] == 'directory'
+      else _file(fs, info)
+      for info in (_followed(fs, one) for one in matches)
+    ]
+  except OSError as error:
+    raise errors.UserError(f'Cannot list {pattern}: {error}') from None
+
+
+def one(path: str) -> File:
+  if not isinstance(found := match(path)[0], File):
+    raise errors.UserError(f'{path} is a folder, not a file.')
+  return found
 
 
 def walk(fs: Any, folder: str) -> Iterator[File]:
@@ -108,49 +145,9 @@ def walk(fs: Any, folder: str) -> Iterator[File]:
       yield from walk(fs, path)
 
 
-def _expand(pattern: str) -> list[File]:
-  fs, path = locate(pattern)
-  if not pattern.strip():
-    matches = []
-  elif fs.exists(path):
-    matches = [fs.info(path)]
-  else:
-    found = fs.glob(path, detail=True) if glob.has_magic(path) else {}
-    matches = [found[name] for name in sorted(found) if not _is_hidden(name, path)]
-    matches = [info for info in matches if not _describes_a_dataset(info['name'])] or matches
-  if not matches:
-    raise errors.UserError(f'No file matches {pattern!r}. {_nearest(fs, path)}'.strip())
-  listed = []
-  for info in (_followed(fs, match) for match in matches):
-    is_folder = info['type'] == 'directory'
-    listed += _data_files(fs, info['name']) if is_folder else [_file(fs, info)]
-  if not listed:
-    suffixes = ', '.join(f'.{suffix}' for suffix in FORMAT_OF_SUFFIX)
-    raise errors.UserError(
-      f'{pattern} holds no data files ({suffixes}). Name files of other kinds with a glob.'
-    )
-  return listed
-
-
 def _is_hidden(name: str, pattern: str) -> bool:
   """As in a shell, a wildcard does not match a leading dot."""
   return posixpath.basename(name).startswith('.') > posixpath.basename(pattern).startswith('.')
-
-
-def _describes_a_dataset(path: str) -> bool:
-  return bool(_DESCRIPTION_FILE.fullmatch(posixpath.basename(path)))
-
-
-def _data_files(fs: Any, folder: str) -> list[File]:
-  found = [file for file in walk(fs, folder) if not _describes_a_dataset(file.path)]
-  # A tokenized folder's manifest stands for the .bin files beside it.
-  left_out = [f.path for f in found if f.size and not (f.named_format or f.path.endswith('.bin'))]
-  if left_out:
-    records.notify(
-      f'{folder}: left out {records.counted(len(left_out), "file")} with no known data suffix, '
-      f'such as {posixpath.basename(left_out[0])}. A glob would include them.'
-    )
-  return [file for file in found if file.named_format]
 
 
 def _followed(fs: Any, info: dict[str, Any]) -> dict[str, Any]:
@@ -177,13 +174,13 @@ def _nearest(fs: Any, path: str) -> str:
 
 
 def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
-  if head.startswith(b'\x1f\x8b\x08'):
-    return gzip.open
-  if head.startswith((b'\x28\xb5\x2f\xfd', b'\x50\x2a\x4d\x18')):
-    return _open_zstd
-  if head.startswith(b'\xfd7zXZ\x00'):
-    return lzma.open
-  return bz2.open if head.startswith(b'BZh') and head[4:] == b'1AY&SY' else None
+  openers: dict[bytes, Callable[[Any], Any]] = {
+    rb'\x1f\x8b\x08': gzip.open,
+    rb'\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18': _open_zstd,
+    rb'\xfd7zXZ\x00': lzma.open,
+    rb'BZh.1AY&SY': bz2.open,
+  }
+  return next((opener for magic, opener in openers.items() if re.match(magic, head)), None)
 
 
 def _open_zstd(stream: IO[bytes]) -> IO[bytes]:

@@ -1,31 +1,32 @@
 """The input that experiments configure: any data, packed into rows."""
 
 import dataclasses
+import datetime
 import functools
 import math
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from paxml_moe import errors
-from paxml_moe.data import batch, files, parsing, reader, records, tokenizers
+from paxml_moe.data import batch, parsing, reader, records, tokenizers
+from paxml_moe.data.long_examples import CHOICES, Choice, RowLimit
 from paxml_moe.data.reader import Cursor, Reader, merge_cursors
-from paxml_moe.data.sources import (
-  base,
-  indexed_files,
-  python_stdlib,
-  streams,
-  synthetic,
-  tokenized,
-)
+from paxml_moe.data.sources import base, naming, synthetic, tokenized
+from paxml_moe.data.tokenizers.base import AddBos
+from paxml_moe.templates import added_field
 
 __all__ = ['Cursor', 'PackedInput', 'Reader', 'merge_cursors', 'tokenize_corpus']
 
 _ANY_TOKEN = batch.ModelLimits(vocab_size=2**31 - 1)
+_MAX_EPOCHS = 10_000
+_SHAPES_THE_CORPUS = ('text_field', 'text_unit', 'text_encoding', 'rename_fields')
 _OPTION_NEEDS = {
   'text_field': 'records that have fields',
   'text_unit': 'your own plain text files',
   'route_layers': 'records that have routed_experts',
+  'text_encoding': 'files of text, JSON, CSV or TSV',
+  'chat_date': 'chat templates that write the date',
+  'parse_special_tokens': 'text and chats under a Hugging Face tokenizer',
 }
 
 
@@ -41,6 +42,14 @@ class PackedInput(records.ReadOptions):
     seq_len: Tokens in a row.
     is_training: Reshuffled epochs without end, or else one pass over the held-out split.
     seed: Picks the order of training.
+    num_epochs: Training ends after this many passes, in a batch that is padded. A fraction is that
+      share of the tokens of one more pass.
+    long_examples: What becomes of a chat or pair that is longer than a row.
+    add_bos: Whether BOS starts a text. None is as the tokenizer.json has it, and 'config' also
+      follows `add_bos_token` in the tokenizer's config.
+    parse_special_tokens: Whether their spellings in text and messages become the tokens.
+    chat_date: What a chat template takes for today, as YYYY-MM-DD. None is `first_day`.
+    first_day: When the run began, which its cursor remembers. None is today.
 
   The fields of `ReadOptions` say how records are read.
   """
@@ -51,11 +60,117 @@ class PackedInput(records.ReadOptions):
   tokenizer: str | None = None
   is_training: bool = True
   seed: int = 0
+  num_epochs: float | None = added_field(default=None)
+  long_examples: Choice = added_field(default='split')
+  add_bos: AddBos = added_field(default=None)
+  parse_special_tokens: bool = added_field(default=False)
+  chat_date: str | None = added_field(default=None)
+  first_day: str | None = added_field(default=None)
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    errors.check_choice('LONG_EXAMPLES', self.long_examples, CHOICES)
+    errors.check_choice('ADD_BOS', self.add_bos, (None, True, False, 'config'))
+    errors.check_range('NUM_EPOCHS', self.num_epochs, above=0, at_most=_MAX_EPOCHS)
+    _date_of(self.chat_date)
 
   def open(
     self, limits: batch.ModelLimits, rows: Sequence[int] | None = None, cursor: Cursor | None = None
   ) -> Reader:
     """A reader of the given rows of each global batch, by default all, from `cursor` on."""
+    data = self.continuing(cursor)
+    layout = data._layout(limits, rows)
+    parts = list(data._open_parts(limits).values())
+    return Reader(parts, layout, self.seed if self.is_training else None, cursor)
+
+  def open_each_part(
+    self, limits: batch.ModelLimits, rows: Sequence[int] | None = None
+  ) -> dict[str, Reader]:
+    """One pass in order over each entry of a dict or a short list, by its name."""
+    layout = self._layout(limits, rows)._replace(num_epochs=None)
+    parts = self._open_parts(limits, naming.listed_parts(self.data, self.is_training, self))
+    return {name: Reader([part], layout, None, None) for name, part in parts.items()}
+
+  def batch_fields(self, limits: batch.ModelLimits) -> frozenset[str]:
+    """The optional fields of `Batch` that every batch will fill."""
+    return reader.common_fields(list(self._open_parts(limits).values()))
+
+  def fingerprint(self) -> dict[str, str]:
+    """What must stay the same for a cursor to keep its meaning."""
+    sources = list(self._sources().values())
+    parts = [f'{weight:g} of {source.fingerprint()}' for source, weight in sources]
+    corpus = '; '.join(parts) if len(sources) > 1 else sources[0][0].fingerprint()
+    identity = {'corpus': corpus, 'tokenizer': 'none'}
+    if self._tokenizer:
+      identity['tokenizer'] = self._tokenizer.fingerprint
+    for name in _SHAPES_THE_CORPUS:
+      if self._is_set(name):
+        identity['corpus'] += f', {name}={getattr(self, name)}'
+    return identity
+
+  def identity(self, limits: batch.ModelLimits) -> dict[str, str]:
+    """The fingerprint, the batch size, and what decides which records are skipped."""
+    sizes = [_size_of(part.corpus) for part in self._open_parts(limits).values()]
+    found = {
+      'global batch size': str(self.batch_size),
+      'documents': '; '.join('a stream' if size is None else f'{size:,}' for size in sizes),
+    }
+    if None in sizes and self.skip_broken_records:
+      found['largest record'] = f'{self.max_record_bytes:,} bytes'
+    return self.fingerprint() | found
+
+  def in_file_order(
+    self, limits: batch.ModelLimits
+  ) -> dict[str, tuple[int | None, Iterator[records.Example]]]:
+    """For each part by name, its number of examples if that is known, and those that are packed."""
+
+    def packed(corpus: base.Corpus) -> Iterator[records.Example]:
+      fitted = (self._row_limit.fit(example) for _, example in corpus.feed((0, 0), None))
+      return (example for example in fitted if len(example.input_ids) > 1)
+
+    parts = self._open_parts(limits).items()
+    return {name: (_size_of(part.corpus), packed(part.corpus)) for name, part in parts}
+
+  def continuing(self, cursor: Cursor | None) -> Self:
+    """This input as the run that saved `cursor` read it, on the day that it began."""
+    if cursor is None:
+      return self
+    version, day = cursor.get('reading_version', 1), cursor.get('first_day')
+    if {'reading_version': version, 'first_day': day} == self.conventions:
+      return self
+    add_bos = None if version == 1 and self.add_bos == 'config' else self.add_bos
+    return dataclasses.replace(self, reading_version=version, first_day=day, add_bos=add_bos)
+
+  def load_tokenizer(self) -> tokenizers.Tokenizer | None:
+    """With this input's settings."""
+    return self._loaded_tokenizer
+
+  @functools.cached_property
+  def _loaded_tokenizer(self) -> tokenizers.Tokenizer | None:
+    if self.tokenizer is None:
+      return None
+    day = self.chat_date or self.conventions['first_day']
+    loaded = tokenizers.load(self.tokenizer)
+    return loaded.configured(self.add_bos, self.parse_special_tokens, _date_of(day))
+
+  @property
+  def conventions(self) -> dict[str, Any]:
+    """What a cursor remembers of how the records are read. Version 1 has no date."""
+    day = self.first_day or (_today() if self.reading_version > 1 else None)
+    return {'reading_version': self.reading_version, 'first_day': day}
+
+  @property
+  def _row_limit(self) -> RowLimit:
+    return RowLimit(self.seq_len, self.long_examples, self.reading_version == 1)
+
+  @property
+  def _tokenizer(self) -> tokenizers.Tokenizer | None:
+    return None if self.data == synthetic.NAME else self.load_tokenizer()
+
+  def _is_set(self, name: str) -> bool:
+    return bool(value := getattr(self, name)) and value != getattr(PackedInput, name, None)
+
+  def _layout(self, limits: batch.ModelLimits, rows: Sequence[int] | None) -> reader.Layout:
     if self.batch_size < 1 or self.seq_len < 1:
       raise errors.UserError(
         f'A batch of {self.batch_size} rows of {self.seq_len} tokens is empty.'
@@ -63,104 +178,104 @@ class PackedInput(records.ReadOptions):
     rows = range(self.batch_size) if rows is None else [int(row) for row in rows]
     if not all(0 <= row < self.batch_size for row in rows):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
-    layout = reader.Layout(self.batch_size, self.seq_len, rows, limits.routes, limits.extra_fields)
-    return Reader(self._open_parts(limits), layout, self.seed if self.is_training else None, cursor)
-
-  def batch_fields(self, limits: batch.ModelLimits) -> frozenset[str]:
-    """The optional fields of `Batch` that every batch will fill."""
-    return reader.common_fields(self._open_parts(limits))
-
-  def fingerprint(self) -> dict[str, str]:
-    """What must stay the same for a cursor to keep its meaning."""
-    sources = self._sources()
-    parts = [f'{weight:g} of {source.fingerprint()}' for source, weight in sources]
-    corpus = '; '.join(parts) if len(sources) > 1 else sources[0][0].fingerprint()
-    identity = {'corpus': corpus, 'tokenizer': 'none'}
-    if self._tokenizer:
-      identity['tokenizer'] = self._tokenizer.fingerprint
-    for name in ('text_field', 'text_unit'):
-      if getattr(self, name) != getattr(records.ReadOptions, name):
-        identity['corpus'] += f', {name}={getattr(self, name)}'
-    return identity
-
-  @functools.cached_property
-  def _tokenizer(self) -> tokenizers.Tokenizer | None:
-    if self.tokenizer is None or self.data == synthetic.NAME:
-      return None
-    return tokenizers.load(self.tokenizer)
+    return reader.Layout(
+      *(self.batch_size, self.seq_len, rows, limits.routes, limits.extra_fields),
+      *(self._row_limit, self.num_epochs if self.is_training else None, self.conventions),
+    )
 
   def _parser(self, limits: batch.ModelLimits) -> parsing.Parser:
     names = [field.name for field in dataclasses.fields(records.ReadOptions)]
     options = records.ReadOptions(**{name: getattr(self, name) for name in names})
-    return parsing.Parser(options, limits, self._tokenizer)
+    return parsing.Parser(options, limits, self._tokenizer, row_limit=self._row_limit)
 
-  def _open_parts(self, limits: batch.ModelLimits) -> list[reader.Part]:
-    sources = self._sources()
-    parts = [reader.Part(source.open(self._parser(limits)), weight) for source, weight in sources]
-    heeded = set[str]().union(*(part.corpus.heeded_options for part in parts))
-    if any(records.ROUTES_FIELD in part.corpus.batch_fields for part in parts):
+  def _open_parts(self, limits: batch.ModelLimits, data: Any = None) -> dict[str, reader.Part]:
+    sources, parser = self._sources(data), self._parser(limits)
+    parts = {name: reader.Part(one.open(parser), weight) for name, (one, weight) in sources.items()}
+    heeded = set[str]().union(*(part.corpus.heeded_options for part in parts.values()))
+    if any(records.ROUTES_FIELD in part.corpus.batch_fields for part in parts.values()):
       heeded.add('route_layers')
-    where = ', '.join(source.name for source, _ in sources)
-    for name, needs in _OPTION_NEEDS.items():
-      if name not in heeded and getattr(self, name) != getattr(records.ReadOptions, name):
-        records.notify(f'{name.upper()} has no effect on {where}: it is for {needs}.')
+    self._report_idle_options(heeded, ', '.join(source.name for source, _ in sources.values()))
+    return parts
+
+  def _report_idle_options(self, heeded: set[str], where: str) -> None:
+    idle = {name: needs for name, needs in _OPTION_NEEDS.items() if self._is_set(name)}
+    if isinstance(self.add_bos, bool):
+      idle['add_bos'] = 'text, and pairs of strings'
+    for name in idle.keys() - heeded:
+      records.notify(f'{name.upper()} has no effect on {where}: it is for {idle[name]}.')
+    for name in self.rename_fields:
+      if f'rename_fields.{records.field_key(name)}' not in heeded:
+        records.notify(f'RENAME_FIELDS names {name!r}, which the first records of {where} lack.')
     if self.data == synthetic.NAME and self.tokenizer not in (None, 'bytes'):
       records.notify(
         f'TOKENIZER={self.tokenizer} has no effect on synthetic data, and is not checked.'
       )
-    return parts
 
-  def _sources(self) -> list[tuple[base.Source, float]]:
-    if not isinstance(self.data, Mapping):
-      return [(self._source(self.data), 1.0)]
-    for name, weight in self.data.items():
-      if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-        raise errors.UserError(f'The weight of {name} must be a number from 0 up, not {weight!r}.')
-    if not any(self.data.values()):
-      raise errors.UserError('The mixture is empty: no part has a weight above 0.')
-    return [(self._source(data), weight) for data, weight in self.data.items() if weight]
-
-  def _source(self, data: Any) -> base.Source:
-    if isinstance(data, base.Source):
-      return data
-    names = list(data) if isinstance(data, list | tuple) else [data]
-    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
-      raise errors.UserError(
-        f'Data cannot be {data!r}. Give a path, a glob or a list of them, seqio:<task>, '
-        'hf:<dataset>, python-stdlib, synthetic, or a dict of those to weights.'
-      )
-    names = [os.fspath(name) for name in names]
-    for name in names:
-      if source := self._named_source(name):
-        if len(names) > 1:
+  def _sources(self, data: Any = None) -> dict[str, tuple[base.Source, float]]:
+    """By name, with their weights."""
+    data = self.data if data is None else data
+    named = functools.partial(
+      naming.source,
+      is_training=self.is_training,
+      shape=(self.batch_size, self.seq_len),
+      options=self,
+    )
+    if not isinstance(data, Mapping):
+      only = named(data)
+      sources = {only.name: (only, 1.0)}
+    else:
+      for name, weight in data.items():
+        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
           raise errors.UserError(
-            f'A list holds only files. To mix in {name}, give a dict of weights.'
+            f'The weight of {name} must be a number from 0 up, not {weight!r}.'
           )
-        return source
-    label, found = ', '.join(names), files.expand(names)
-    if any(map(tokenized.is_manifest, found)):
-      return tokenized.TokenizedSource(label, found)
-    return indexed_files.FileSource(label, found)
+      if not any(data.values()):
+        raise errors.UserError('The mixture is empty: no part has a weight above 0.')
+      found = [(named(part), weight) for part, weight in data.items() if weight]
+      names = [naming.name_of(part) for part, weight in data.items() if weight]
+      names = [f'{name} ({n})' if name in names[:n] else name for n, name in enumerate(names)]
+      sources = dict(zip(names, found, strict=True))
+    if self.is_training and self.num_epochs is not None:
+      _check_has_epochs([source for source, _ in sources.values()])
+    return sources
 
-  def _named_source(self, name: str) -> base.Source | None:
-    if name == synthetic.NAME:
-      return synthetic.Synthetic(self.is_training, self.batch_size, self.seq_len)
-    if name == python_stdlib.NAME:
-      return python_stdlib.PythonStdlib(self.is_training)
-    prefix, _, rest = name.partition(':')
-    if prefix == 'seqio' and rest:
-      return streams.SeqioSource(rest, self.is_training, self.seq_len)
-    if prefix == 'hf' and rest and not rest.startswith('//'):  # hf:// is a file system.
-      return streams.HuggingFaceSource(rest, self.is_training)
-    return None
+
+def _size_of(corpus: base.Corpus) -> int | None:
+  return len(corpus) if isinstance(corpus, base.IndexedCorpus) else None
+
+
+def _date_of(text: str | None) -> datetime.date | None:
+  try:
+    return None if text is None else datetime.date.fromisoformat(text)
+  except (ValueError, TypeError):
+    raise errors.UserError(f'CHAT_DATE must be a date such as 2025-07-31, not {text!r}.') from None
+
+
+@functools.cache
+def _today() -> str:
+  return datetime.datetime.now(datetime.UTC).date().isoformat()
+
+
+def _check_has_epochs(sources: Sequence[base.Source]) -> None:
+  if len(sources) > 1:
+    raise errors.UserError(
+      'NUM_EPOCHS is not for a mixture, whose parts are read at different rates. Set '
+      'NUM_TRAIN_STEPS, or give a list of files, which is one corpus.'
+    )
+  if not sources[0].is_finite:
+    raise errors.UserError(
+      f'NUM_EPOCHS needs data with an end, and {sources[0].name} may be endless. Set '
+      'NUM_TRAIN_STEPS. A StreamSource of your own that ends can say is_finite = True.'
+    )
 
 
 def tokenize_corpus(input: PackedInput, output: str) -> dict[str, Any]:
   """Writes the input's data, tokenized, to a folder that `data` can name. Returns its manifest."""
-  sources = input._sources()
+  sources = list(input._sources().values())
   if len(sources) > 1 or input.data == synthetic.NAME:
     raise errors.UserError(
       'Only one finite corpus can be tokenized. Tokenize each part of a mixture into its own '
       'folder, then mix the folders.'
     )
-  return tokenized.write(sources[0][0], input._parser(_ANY_TOKEN), output)
+  parser = dataclasses.replace(input._parser(_ANY_TOKEN), row_limit=None)
+  return tokenized.write(sources[0][0], parser, output)

@@ -4,8 +4,8 @@ An example of n tokens takes n - 1 places, one for each target. When it is split
 starts with the last target of the piece before, so no target is lost or seen twice.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,17 +19,27 @@ _MAX_EXAMPLES_WITHOUT_TARGETS = 100_000
 class Piece(NamedTuple):
   """The inputs [start, stop) of an example, and the targets one place later."""
 
-  example: records.Example
+  example: Any  # An Example, or its index until it has to be read.
   start: int
   stop: int
 
 
+class Entry(NamedTuple):
+  """The part of an example that a lane is to pack, and where in the lane's order it stands."""
+
+  position: base.Position
+  example: Any
+  start: int
+  stop: int
+  is_running_text: bool
+
+
 class Lane:
-  """Cuts one feed of examples into rows. Three integers say where it stands."""
+  """Cuts one sequence of examples into rows. Three integers say where it stands."""
 
   def __init__(
     self,
-    open_feed: Callable[[base.Position], base.Feed],
+    open_entries: Callable[[base.Position], Iterator[Entry]],
     cursor: Sequence[int],
     seq_len: int,
     fill_rows: bool,
@@ -37,38 +47,52 @@ class Lane:
     """With `fill_rows` false, where an example is split does not depend on its neighbours."""
     epoch, place, self._offset = cursor
     self._position = (epoch, place)
-    self._feed = open_feed(self._position)
-    self._example: records.Example | None = None
+    self._entries = open_entries(self._position)
+    self._entry: Entry | None = None
     self._seq_len, self._fill_rows = seq_len, fill_rows
 
   def cursor(self) -> list[int]:
     return [*self._position, self._offset]
 
+  @property
+  def share_done(self) -> float:
+    """Of the example that it stands in."""
+    if self._entry is None and self._offset:
+      self._advance()
+    return min(self._offset / self._entry.stop, 1) if self._entry and self._entry.stop > 0 else 0
+
   def next_row(self) -> list[Piece]:
-    """The pieces of the next row; none once the feed has ended."""
+    """The pieces of the next row; none once the examples have ended."""
     pieces: list[Piece] = []
     free = self._seq_len
-    while free and (example := self._unfinished_example()):
-      left = len(example.input_ids) - 1 - self._offset
-      may_split = self._fill_rows and (example.is_running_text or left > self._seq_len)
+    while free and (entry := self.unfinished_entry()):
+      left = entry.stop - self._offset
+      may_split = self._fill_rows and (entry.is_running_text or left > self._seq_len)
       if left > free and pieces and not may_split:
         break
       taken = min(left, free)
-      pieces.append(Piece(example, self._offset, self._offset + taken))
+      pieces.append(Piece(entry.example, self._offset, self._offset + taken))
       self._offset += taken
       free -= taken
     return pieces
 
-  def _unfinished_example(self) -> records.Example | None:
+  def unfinished_entry(self) -> Entry | None:
     for _ in range(_MAX_EXAMPLES_WITHOUT_TARGETS):
-      if self._example and self._offset < len(self._example.input_ids) - 1:
-        return self._example
-      if (entry := next(self._feed, None)) is None:
+      if self._entry and self._offset < self._entry.stop:
+        return self._entry
+      if not self._advance():
         return None
-      if self._example:  # Otherwise this is the example that the cursor points into.
-        self._offset = 0
-      self._position, self._example = entry
-    raise errors.UserError('The corpus is empty once tokenized: no document has two tokens.')
+    raise errors.UserError(
+      'The corpus is empty once tokenized: no document has two tokens, or LONG_EXAMPLES drops all.'
+    )
+
+  def _advance(self) -> bool:
+    if (entry := next(self._entries, None)) is None:
+      return False
+    is_where_it_stood = self._entry is None and entry.position == self._position
+    self._offset = max(self._offset if is_where_it_stood else 0, entry.start)
+    self._position, self._entry = entry.position, entry
+    return True
 
 
 def assemble(

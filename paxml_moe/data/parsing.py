@@ -1,157 +1,170 @@
 """Turns the records of any source into checked documents, and those into examples."""
 
-import collections
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from paxml_moe import errors
-from paxml_moe.data import batch, chat, fields, records, routes, tokenizers
+from paxml_moe.data import batch, documents, fields, records, shapes, tokenizers, unread
+from paxml_moe.data.long_examples import RowLimit
+from paxml_moe.data.survey import Survey
 
-
-class _WithExtras(NamedTuple):
-  """Text, and the numbers that the task wants beside it."""
-
-  document: str | chat.Conversation
-  extras: dict[str, np.ndarray]
-
-
-# Checking a document is cheap and tokenizing it is not, so they are separate steps.
-Document = str | chat.Conversation | _WithExtras | records.Example
+__all__ = ['Parsed', 'Parser', 'Survey']
 
 _SAMPLE_RECORDS = 20
-_MAX_WARNINGS_OF_A_KIND = 3
+_UNDECODED_BYTE = re.compile('[\udc80-\udcff]')
 
 
 class Parsed(NamedTuple):
   record: records.Record
   text_field: str | None
-  fields: dict[str, Any]
-  document: Document
-
-
-@dataclasses.dataclass
-class Survey:
-  """What a pass over some records has met so far."""
-
-  documents: int = 0
-  untokenized: int = 0
-  skipped: int = 0
-  heeded_options: frozenset[str] = frozenset()
-  warnings: list[str] = dataclasses.field(default_factory=list)
-  _counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-
-  def count(self, document: Document) -> None:
-    self.documents += 1
-    if isinstance(document, records.Example):
-      for batch_field, name in records.BATCH_FIELDS.items():
-        self._counts[batch_field] += getattr(document, name) is not None
-    else:
-      self.untokenized += 1
-
-  def warn(self, kind: str, message: str) -> None:
-    self._counts[kind] += 1
-    if self._counts[kind] <= _MAX_WARNINGS_OF_A_KIND:
-      self.warnings.append(message)
-      records.notify(message)
-
-  def batch_fields(self, corpus: str) -> frozenset[str]:
-    """The optional Batch fields that these documents can fill."""
-    filled = {field for field in records.BATCH_FIELDS if self._counts[field]}
-    for field in sorted(filled - {records.ROUTES_FIELD}):
-      if self._counts[field] < self.documents:
-        filled.remove(field)
-        self.warn(
-          'partial',
-          f'{corpus}: only {self._counts[field]} of {self.documents} examples have '
-          f'{records.BATCH_FIELDS[field]}, so that field is left out of every batch.',
-        )
-    return frozenset(filled)
+  part: int | None  # Which document of a packed row this is.
+  fields: dict[str, Any]  # In one of the four shapes.
+  document: documents.Document
 
 
 @dataclasses.dataclass(frozen=True)
 class Parser:
-  """Reads records for one model and tokenizer, as documents to learn or as prompts to continue."""
+  """Reads records for one model and tokenizer.
+
+  Attributes:
+    purpose: To `learn` from, to `score` as they stand, or as a `prompt` to continue.
+    row_limit: What examples must fit. None where they are not packed.
+  """
 
   options: records.ReadOptions
   limits: batch.ModelLimits
   tokenizer: tokenizers.Tokenizer | None
-  as_prompts: bool = False
+  purpose: Literal['learn', 'score', 'prompt'] = 'learn'
+  row_limit: RowLimit | None = None
+
+  @property
+  def settings(self) -> object:
+    """All that decides which records are documents, and their tokens."""
+    tokenizer = self.tokenizer
+    date = tokenizer.chat_date if tokenizer and tokenizer.reads_date else None
+    tokens = tokenizer and (tokenizer.fingerprint, tokenizer.parses_special_tokens, date)
+    return dataclasses.astuple(self.options), self.limits, tokens
 
   def parse_all(
     self, place: str, source: Iterable[records.Record], survey: Survey
   ) -> Iterator[Parsed]:
-    """The records that hold a document. `place` and a record's number locate it in a message."""
+    """The documents in some records. `place` and a record's number locate it in a message."""
     source = iter(source)
     sample = self._sample(source)
     text_field = self._text_field(place, sample, survey)
-    survey.heeded_options |= {'text_field'} if text_field else set()
     holds_objects = any(isinstance(record.value, Mapping) for record in sample)
-    for record in itertools.chain(sample, source):
+    names = None  # Those of the record before, which most records repeat.
+    for count, record in enumerate(itertools.chain(sample, source)):
+      where = f'{place} {record.number}'
       try:
         if isinstance(record.value, records.BrokenRecordError):
           raise record.value
-        if holds_objects and isinstance(record.value, str):
-          raise records.BrokenRecordError('expected an object with fields, not a bare string.')
-        selected = self.select(record.value, text_field)
-        document = self._parse(selected)
+        if isinstance(record.value, str):
+          if holds_objects:
+            raise records.BrokenRecordError('expected an object with fields, not a bare string.')
+          if not record.value.strip():
+            continue
+        selection = shapes.select(record.value, text_field, self.options, self.limits.extra_fields)
+        if names != (names := (*selection.read, *selection.unread)) or not count:
+          self._describe(selection, text_field, survey)
+        if selection.unread or selection.shape is shapes.PREFERENCE:
+          is_early = survey.is_first and count < _SAMPLE_RECORDS
+          self._check_unread(selection, record.value, text_field, is_early, survey, where)
+        parts = self._parts(selection)
+        found = [(part, self._document(part)) for part in parts]
+        for _, document in found:
+          if document is not None:
+            documents.review(document, self.tokenizer, self.row_limit, survey, where)
       except errors.UserError as error:
-        self._skip_or_raise(f'{place} {record.number}', error, survey)
+        self._skip_or_raise(where, error, survey)
         continue
-      if document is None:
-        continue
-      forced = getattr(document, 'routed_experts', None)
-      if forced is not None and routes.looks_uncaptured(forced):
-        survey.warn('uncaptured', f'{place} {record.number}: {routes.UNCAPTURED_WARNING}')
-      survey.count(document)
-      yield Parsed(record, text_field, selected, document)
+      for number, (part, document) in enumerate(found):
+        if document is not None:
+          yield Parsed(record, text_field, number if len(found) > 1 else None, part, document)
 
-  def select(self, value: Any, text_field: str | None) -> dict[str, Any]:
-    return fields.select(value, text_field, self.limits.extra_fields)
+  def example(self, value: Any, text_field: str | None, part: int = 0) -> records.Example:
+    """An example in a record that `parse_all` has passed."""
+    selection = shapes.select(value, text_field, self.options, self.limits.extra_fields)
+    return self.example_of(self._parts(selection)[part])
 
-  def _parse(self, selected: Mapping[str, Any]) -> Document | None:
-    """The document in the result of `select`, or None if it has nothing to predict."""
-    document: str | chat.Conversation | records.Example
-    if 'input_ids' in selected:
-      document = fields.tokenized_example(selected, self.limits, self.options.route_layers)
-      is_empty = len(document.input_ids) < (1 if self.as_prompts else 2)
-    elif 'messages' in selected:
-      template = self._usable_tokenizer().chat_template()
-      render = template.prompt if self.as_prompts else template.conversation
-      document = render(selected['messages'], selected.get('tools'))
-      is_empty = not self._checked_text(document.text)
-    else:
-      tokenizer = self._usable_tokenizer()
-      document = self._checked_text(selected['text'])
-      is_empty = not (document or tokenizer.adds_bos) if self.as_prompts else not document.strip()
-    if is_empty and self.as_prompts:
-      raise records.BrokenRecordError('the record is empty. It needs at least one token.')
-    if is_empty or not (names := self.limits.extra_fields):
-      return None if is_empty else document
-    if isinstance(document, records.Example):
-      return document._replace(extras=fields.extras(selected, names, document))
-    return _WithExtras(document, fields.extras(selected, names, None))
-
-  def example(self, selected: Mapping[str, Any]) -> records.Example:
-    """The example in a record that `parse_all` has already passed."""
-    document = self._parse(selected)
+  def example_of(self, parsed_fields: Mapping[str, Any]) -> records.Example:
+    document = self._document(parsed_fields)
     assert document is not None
     return self.encode(document)
 
-  def encode(self, document: Document) -> records.Example:
-    if isinstance(document, records.Example):
-      return document
-    if isinstance(document, _WithExtras):
-      return self.encode(document.document)._replace(extras=document.extras)
-    tokenizer = self._usable_tokenizer()
-    if isinstance(document, chat.Conversation):
-      ids, in_reply = tokenizer.encode_conversation(document)
-      return records.Example(ids, None if self.as_prompts else in_reply.astype(np.float32))
-    encode = tokenizer.encode_prompt if self.as_prompts else tokenizer.encode_document
-    return records.Example(encode(document), is_running_text=True)
+  def encode(self, document: documents.Document) -> records.Example:
+    return documents.encode(document, self.tokenizer, is_complete=self.purpose == 'learn')
+
+  def _parts(self, selection: shapes.Selection) -> list[dict[str, Any]]:
+    if selection.shape is shapes.TEXT:
+      return [selection.read]
+    if selection.shape is shapes.TOKENS:
+      is_current = self.options.reading_version > 1
+      return fields.unpacked(selection.read) if is_current else [selection.read]
+    has_template = self._usable_tokenizer().has_chat_template
+    return [shapes.normalized(selection, has_template, self.purpose == 'prompt')]
+
+  def _document(self, found: Mapping[str, Any]) -> documents.Document | None:
+    """None if it has nothing to predict."""
+    content: documents.Content
+    is_learnt = self.purpose == 'learn'
+    if 'input_ids' in found:
+      content = fields.tokenized_example(found, self.limits, self.options.route_layers)
+      is_empty = len(content.input_ids) < (2 if is_learnt else 1)
+    elif 'text' in found:
+      adds_bos = self._usable_tokenizer().adds_bos
+      content = self._checked_text(found['text'])
+      is_empty = not content.strip() if is_learnt else not (content or adds_bos)
+    elif 'messages' in found:
+      content = documents.chat_of(found, self._usable_tokenizer(), self.purpose)
+      is_empty = not self._checked_text(content.rendering.text)
+    else:
+      content = documents.Pair(*map(self._checked_text, (found['prompt'], found['completion'])))
+      is_empty = not ''.join(content).strip()
+    if is_empty and not is_learnt:
+      raise records.BrokenRecordError('the record is empty. It needs at least one token.')
+    if is_empty:
+      return None
+    extras: dict[str, np.ndarray] | None = None
+    if names := self.limits.extra_fields:
+      tokenized = content if isinstance(content, records.Example) else None
+      extras = fields.extras(found, names, tokenized)
+    return documents.Document(content, extras)
+
+  def _describe(self, selection: shapes.Selection, text_field: str | None, survey: Survey) -> None:
+    survey.unread.update(selection.unread)
+    if text_field:
+      survey.shapes.add(f'the field {text_field}')
+    elif selection.shape not in (shapes.TEXT, shapes.TOKENS) or len(selection.read) > 1:
+      survey.shapes.add(', '.join(selection.read))
+
+  def _check_unread(
+    self,
+    selection: shapes.Selection,
+    record: Mapping[str, Any],
+    text_field: str | None,
+    is_early: bool,
+    survey: Survey,
+    where: str,
+  ) -> None:
+    if self.purpose == 'prompt' or self.options.text_field:
+      return
+    if lost := unread.lost_fields(selection, text_field is not None, is_early):
+      read = [text_field] if text_field else selection.shape.needs
+      problem = unread.refusal(lost, read, record)
+      if self.options.reading_version > 1 and self.purpose == 'learn':
+        raise errors.UserError(problem)
+      survey.note(problem, where)
+    elif selection.shape is shapes.PREFERENCE:
+      survey.note("the answer in 'chosen' is learnt, and that in 'rejected' is not.", where)
+    elif selection.shape is not shapes.TEXT and selection.shape is not shapes.TOKENS:
+      for name in filter(unread.is_answer, selection.unread):
+        survey.note(f'the reply in {selection.shape.needs[-1]!r} is learnt, not {name!r}.', where)
 
   def _sample(self, source: Iterator[records.Record]) -> list[records.Record]:
     """As few of the first records as show which field holds the text."""
@@ -161,38 +174,50 @@ class Parser:
       if isinstance(record.value, records.BrokenRecordError):
         if not self.options.skip_broken_records:
           break
-      elif not self.options.text_field and fields.has_known_kind(record.value):
+      elif not self.options.text_field and self._has_known_shape(record.value):
         break
     return sample
+
+  def _has_known_shape(self, value: Any) -> bool:
+    is_object = isinstance(value, Mapping)
+    return not is_object or bool(shapes.shape_of(shapes.keys(value, self.options)))
 
   def _text_field(self, place: str, sample: list[records.Record], survey: Survey) -> str | None:
     objects = [record for record in sample if isinstance(record.value, Mapping)]
     if not objects:
       return None
     where = f'{place} {objects[0].number}'
-    values = [record.value for record in objects]
+    given = {records.field_key(name) for record in objects for name in record.value}
+    renamed = given.intersection(map(records.field_key, self.options.rename_fields))
+    survey.heeded_options.update(f'rename_fields.{name}' for name in renamed)
+    pairs = (
+      zip(shapes.keys(one.value, self.options), one.value.values(), strict=True) for one in objects
+    )
+    values = [{key: item for key, item in record if key is not None} for record in pairs]
     for warning in fields.misspellings(values[-1]):
       survey.warn('misspelling', f'{where}: {warning}')
     if named := self.options.text_field:
-      keys = {records.field_key(name) for value in values for name in value}
+      keys = {name for value in values for name in value}
       if records.field_key(named) not in keys:
         raise errors.UserError(
           f'{where}: there is no field {named!r}. {errors.suggest(named, keys)}'
         )
+      survey.heeded_options.add('text_field')
       return records.field_key(named)
-    if fields.has_known_kind(values[-1]):
+    if shapes.shape_of(values[-1]):
       return None
     try:
-      return fields.find_text_field(values)
+      return unread.find_text_field(values)
     except errors.UserError as error:
       raise errors.UserError(f'{where}: {error}') from None
 
   def _skip_or_raise(self, where: str, error: errors.UserError, survey: Survey) -> None:
-    if not isinstance(error, records.BrokenRecordError) or self.as_prompts:
+    if not isinstance(error, records.BrokenRecordError) or self.purpose != 'learn':
       raise errors.UserError(f'{where}: {error}') from None
     if not self.options.skip_broken_records:
-      hint = 'To count such records and go on, set SKIP_BROKEN_RECORDS=True.'
-      raise errors.UserError(f'{where}: {error} {hint}') from None
+      hint = ' To count such records and go on, set SKIP_BROKEN_RECORDS=True.'
+      is_mendable = isinstance(error, records.MisencodedError)
+      raise errors.UserError(f'{where}: {error}{"" if is_mendable else hint}') from None
     survey.skipped += 1
     survey.warn('skipped', f'Skipped {where}: {error}')
 
@@ -203,7 +228,11 @@ class Parser:
       encoded = text.encode() if isinstance(text, str) else text
       text = text if isinstance(text, str) else text.decode()
     except UnicodeError:
-      raise records.BrokenRecordError('the text is not valid UTF-8. Save it as UTF-8.') from None
+      if isinstance(text, str) and not _UNDECODED_BYTE.search(text):
+        raise records.BrokenRecordError(
+          'the text has half a character, so it is not UTF-8.'
+        ) from None
+      raise records.MisencodedError from None
     if len(encoded) > self.options.max_record_bytes:
       raise self.options.too_large()
     return text

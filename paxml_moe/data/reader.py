@@ -1,17 +1,17 @@
 """Batches for one host, and the cursor that lets any set of hosts continue them."""
 
 import bisect
-import functools
+import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paxml_moe import errors
-from paxml_moe.data import batch, packing, records, shuffling
+from paxml_moe.data import batch, orders, packing, records, shuffling
+from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.sources import base
 
 Cursor = dict[str, Any]
-_SHARED = 'all'
 
 
 class Part(NamedTuple):
@@ -22,13 +22,22 @@ class Part(NamedTuple):
 
 
 class Layout(NamedTuple):
-  """The global batch, and the rows of it that this host reads."""
+  """The global batch, and the rows of it that this host reads.
+
+  Attributes:
+    row_limit: None splits what is longer than a row.
+    num_epochs: Where training ends. None is nowhere.
+    conventions: What the cursor is to remember of how the records are read.
+  """
 
   batch_size: int
   seq_len: int
   rows: Sequence[int]
   routes: batch.RouteShape | None
   extra_fields: Sequence[str] = ()
+  row_limit: RowLimit | None = None
+  num_epochs: float | None = None
+  conventions: Mapping[str, Any] = {}
 
 
 def common_fields(parts: Sequence[Part]) -> frozenset[str]:
@@ -45,10 +54,7 @@ def common_fields(parts: Sequence[Part]) -> frozenset[str]:
 class Reader(Iterator[batch.Batch]):
   """This host's rows of each global batch.
 
-  In training, row r of B is a lane that takes entries r, r + B, r + 2B, ... of the shuffled epochs
-  of an indexed corpus. Rows do not depend on each other, so a host reads only its own. A stream,
-  and any corpus in evaluation, has one lane that every host follows to fill all rows in turn.
-  In a mixture each part has its own lanes, and each row of each batch draws on one part.
+  In a mixture each part has its own order, and each row of each batch draws on one part.
   """
 
   def __init__(
@@ -59,64 +65,125 @@ class Reader(Iterator[batch.Batch]):
     self._fields = common_fields(parts)
     total = sum(part.weight for part in parts)
     self._bounds = list(itertools.accumulate(part.weight / total for part in parts[:-1]))
-    if cursor and cursor['batch_size'] != layout.batch_size:
-      raise errors.UserError(
-        f'The saved input position is for a global batch of {cursor["batch_size"]} rows, not '
-        f'{layout.batch_size}.'
-      )
-    self._batches = cursor['batches'] if cursor else 0
-    self._lanes: dict[tuple[int, int | str], packing.Lane] = {}
-    for number, part in enumerate(parts):
-      by_row = seed is not None and isinstance(part.corpus, base.IndexedCorpus)
-      owners: Sequence[int | str] = layout.rows if by_row else [_SHARED]
-      self._lanes |= {(number, owner): self._lane(number, owner, cursor) for owner in owners}
     self._skipped_before = 0
     if cursor:
-      self._skipped_before = max(0, cursor['skipped_records'] - self.skipped_records)
+      self._check(cursor)
+      self._skipped_before = max(0, (cursor['skipped_records'] or 0) - self.skipped_records)
+    self._batches = cursor['batches'] if cursor else 0
+    self._resting = cursor.get('resting', []) if cursor else []
+    states = part_states(cursor) if cursor else []
+    if cursor and len(states) != len(parts):
+      raise errors.UserError('The saved input position is for another number of parts.')
+    states = states or [{'shuffle': number, 'lanes': {}} for number in range(len(parts))]
+    self._shuffles = [state['shuffle'] for state in states]
+    self._orders = list(map(self._order, parts, states))
 
   @property
   def skipped_records(self) -> int:
     """The broken records in all the files, and those that streams have met so far."""
     return self._skipped_before + sum(part.corpus.skipped_records for part in self._parts)
 
+  @property
+  def epoch(self) -> float:
+    """How many times the data has been read. In a mixture, that of the part that is least read."""
+    return min(order.epochs_done for order in self._orders)
+
   def cursor(self) -> Cursor:
     """The position after the last batch returned, for this host's rows."""
+    states = [
+      order.state() | {'shuffle': shuffle}
+      for order, shuffle in zip(self._orders, self._shuffles, strict=True)
+    ]
     return {
       'batches': self._batches,
       'batch_size': self._layout.batch_size,
       'skipped_records': self.skipped_records,
-      'lanes': {_lane_name(*key): lane.cursor() for key, lane in self._lanes.items()},
+      'resting': self._resting,
+      **self._layout.conventions,
+      **from_part_states(states),
     }
 
   def __next__(self) -> batch.Batch:
-    next_row = self._next_evaluation_row if self._seed is None else self._next_training_row
-    rows = [next_row(row) for row in range(self._layout.batch_size)]
-    if self._seed is None and not any(rows):
+    if not (rows := self._next_rows()):
       raise StopIteration
-    self._batches += 1
-    own, layout = [rows[row] for row in self._layout.rows], self._layout
+    own, layout = [rows.get(row, []) for row in self._layout.rows], self._layout
     return packing.assemble(own, layout.seq_len, self._fields, layout.routes, layout.extra_fields)
 
-  def _next_training_row(self, row: int) -> list[packing.Piece]:
-    point = shuffling.spread(self._batches * self._layout.batch_size + row, self._seed or 0)
-    number = bisect.bisect(self._bounds, point)
-    lane = self._lanes.get((number, row)) or self._lanes.get((number, _SHARED))
-    return lane.next_row() if lane else []
+  def count_batches(self) -> int:
+    """Uses up a reader that has an end."""
+    return sum(1 for _ in iter(self._next_rows, None))
 
-  def _next_evaluation_row(self, _: int) -> list[packing.Piece]:
-    return next(filter(None, (lane.next_row() for lane in self._lanes.values())), [])
+  def _next_rows(self) -> dict[int, list[packing.Piece]] | None:
+    size, rows = self._layout.batch_size, dict[int, list[packing.Piece]]()
+    if self._seed is None:
+      for order in self._orders:
+        rows |= {
+          row: pieces for row, pieces in order.fill(range(len(rows), size)).items() if pieces
+        }
+    else:
+      wanted = collections.defaultdict(list)
+      for row in range(size):
+        point = shuffling.spread(self._batches * size + row, self._seed) if self._bounds else 0
+        wanted[bisect.bisect(self._bounds, point)].append(row)
+      for number, its_rows in wanted.items():
+        rows |= self._orders[number].fill(its_rows)
+    has_end = self._seed is None or self._layout.num_epochs is not None
+    if has_end and not any(rows.values()):
+      return None
+    self._batches += 1
+    return rows or {0: []}
 
-  def _lane(self, number: int, owner: int | str, cursor: Cursor | None) -> packing.Lane:
-    seed = None if self._seed is None else shuffling.mix(self._seed, number)
-    feed: Any = functools.partial(self._parts[number].corpus.feed, seed=seed)
-    start = [0, 0, 0]
-    if isinstance(owner, int):
-      feed, start = functools.partial(feed, stride=self._layout.batch_size), [0, owner, 0]
-    if cursor and (start := cursor['lanes'].get(_lane_name(number, owner))) is None:
+  def _order(self, part: Part, state: orders.State) -> orders.Order:
+    layout = self._layout
+    plan = orders.Plan(
+      layout.batch_size,
+      frozenset(layout.rows),
+      layout.row_limit or RowLimit(layout.seq_len),
+      None if self._seed is None else shuffling.mix(self._seed, state['shuffle']),
+      layout.num_epochs,
+      avoids_copies=layout.conventions.get('reading_version') != 1,
+    )
+    if self._seed is not None and isinstance(part.corpus, base.IndexedCorpus):
+      return orders.Shuffled(part.corpus, plan, state)
+    if state['lanes'] and orders.SHARED not in state['lanes']:
+      raise errors.UserError('The saved input position is for other data.')
+    return orders.Streamed(part.corpus, plan, state if state['lanes'] else None)
+
+  def _check(self, cursor: Cursor) -> None:
+    if cursor['batch_size'] != self._layout.batch_size:
       raise errors.UserError(
-        f'The saved input position lacks row {owner}: it is for other data, or for one host only.'
+        f'The saved input position is for a global batch of {cursor["batch_size"]} rows, not '
+        f'{self._layout.batch_size}.'
       )
-    return packing.Lane(feed, start, self._layout.seq_len, fill_rows=seed is not None)
+    are_all_counted = all(isinstance(part.corpus, base.IndexedCorpus) for part in self._parts)
+    if are_all_counted and cursor['skipped_records'] not in (None, self.skipped_records):
+      raise errors.UserError(
+        f'The saved input position is for a corpus without {cursor["skipped_records"]} broken '
+        f'records, and now {self.skipped_records} are skipped, so the order would change. Put '
+        'MAX_RECORD_BYTES back as it was.'
+      )
+
+
+def part_states(cursor: Cursor) -> list[orders.State]:
+  """Where each part of the data stands."""
+  lanes: dict[int, dict[str, list[int]]] = collections.defaultdict(dict)
+  for name, lane in cursor['lanes'].items():
+    number, _, owner = name.partition('/')
+    lanes[int(number)][owner] = lane
+  parts = cursor.get('parts') or [{'shuffle': number} for number in sorted(lanes)]
+  return [part | {'lanes': lanes[number]} for number, part in enumerate(parts)]
+
+
+def from_part_states(states: Sequence[orders.State]) -> Cursor:
+  """Those fields of a cursor. Only the lanes differ between hosts."""
+  return {
+    'parts': [{key: value for key, value in state.items() if key != 'lanes'} for state in states],
+    'lanes': {
+      f'{number}/{owner}': lane
+      for number, state in enumerate(states)
+      for owner, lane in state['lanes'].items()
+    },
+  }
 
 
 def merge_cursors(cursors: Sequence[Cursor]) -> Cursor:
@@ -125,7 +192,3 @@ def merge_cursors(cursors: Sequence[Cursor]) -> Cursor:
     raise ValueError(f'Cursors must be from the same batch, not from {sorted(batches)}.')
   lanes = {name: lane for cursor in cursors for name, lane in cursor['lanes'].items()}
   return cursors[0] | {'lanes': dict(sorted(lanes.items()))}
-
-
-def _lane_name(part: int, owner: int | str) -> str:
-  return f'{part}/{owner}'

@@ -8,12 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paxml_moe import errors
+from paxml_moe.templates import added_field
 
 _log = logging.getLogger('paxml_moe.data')
 
 
 class BrokenRecordError(errors.UserError):
   """A fault in one record, which leaves the records after it readable."""
+
+
+class MisencodedError(BrokenRecordError):
+  """Text in another encoding. Skipping it would lose every record with an accent in it."""
+
+  def __init__(self) -> None:
+    super().__init__(
+      'the text is not valid UTF-8. Save the file as UTF-8, or name its encoding: a spreadsheet on '
+      'Windows writes TEXT_ENCODING=cp1252.'
+    )
 
 
 class Record(NamedTuple):
@@ -35,6 +46,20 @@ class Example(NamedTuple):
   is_running_text: bool = False  # Training may split it to fill a row, however short it is.
   extras: dict[str, np.ndarray] | None = None  # The task's `extra_fields`: [T] or [] float32
 
+  @property
+  def is_rollout(self) -> bool:
+    return self.advantages is not None or self.logprobs is not None
+
+  def first(self, count: int) -> 'Example':
+    """Its first `count` tokens."""
+
+    def cut(value: Any) -> Any:
+      if isinstance(value, dict):
+        return {name: cut(item) for name, item in value.items()}
+      return value[:count] if np.ndim(value) else value
+
+    return Example(*map(cut, self))
+
 
 # The optional fields of a Batch, and the fields of an Example that fill them.
 BATCH_FIELDS = {
@@ -44,6 +69,8 @@ BATCH_FIELDS = {
 }
 # An example without routes routes live. The other optional fields have no such neutral value.
 ROUTES_FIELD = 'forced_routed_experts'
+# Version 1 is release 0.1.0's. A run keeps the one that it began with, and so its order.
+READING_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +85,9 @@ class ReadOptions:
     route_layers: Whether flat route payloads hold 'all' layers or the 'moe' layers only. Needed
       only for a payload that fits both.
     max_record_bytes: The largest record that is read.
+    text_encoding: Of text files. None is UTF-8, or the UTF-16 or UTF-32 that a file starts in.
+    rename_fields: New names for the fields of records. A field renamed to None is not read.
+    reading_version: Decides which files and records there are, and their order.
   """
 
   text_field: str | None = None
@@ -65,11 +95,20 @@ class ReadOptions:
   skip_broken_records: bool = False
   route_layers: str | None = None
   max_record_bytes: int = 64 << 20
+  text_encoding: str | None = added_field(default=None)
+  rename_fields: dict[str, str | None] = added_field(default_factory=dict)
+  reading_version: int = added_field(default=READING_VERSION)
 
   def __post_init__(self) -> None:
     errors.check_choice('ROUTE_LAYERS', self.route_layers, (None, 'all', 'moe'))
     if not isinstance(self.text_unit, int) or self.text_unit < 1:
       errors.check_choice('TEXT_UNIT', self.text_unit, ('line', 'file'))
+    try:
+      'a'.encode(self.text_encoding or 'utf-8')
+    except LookupError:
+      raise errors.UserError(
+        f'Unknown TEXT_ENCODING {self.text_encoding!r}. Give a name such as cp1252 or shift_jis.'
+      ) from None
 
   def too_large(self) -> BrokenRecordError:
     return BrokenRecordError(
@@ -81,6 +120,18 @@ class ReadOptions:
 def field_key(name: object) -> str:
   """A field's name without its letter case and the spaces around it."""
   return str(name).strip().lower()
+
+
+def without_nested_nulls(record: dict[str, Any]) -> dict[str, Any]:
+  """A table gives every object in a column every key, with nulls."""
+
+  def clean(value: Any) -> Any:
+    if isinstance(value, dict):
+      return {key: clean(item) for key, item in value.items() if item is not None}
+    has_objects = isinstance(value, list) and value and isinstance(value[0], dict)
+    return list(map(clean, value)) if has_objects else value
+
+  return {name: clean(value) for name, value in record.items()}
 
 
 def counted(number: int, noun: str) -> str:

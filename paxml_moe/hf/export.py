@@ -1,6 +1,7 @@
 """Writes a job's model as a folder that transformers loads."""
 
 import json
+import logging
 import math
 import posixpath
 from typing import Any
@@ -16,10 +17,12 @@ from paxml_moe.hf import formats, mapping, tensor_files, transfer
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
 from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
 from paxml_moe.hf.tokenizer_files import tokenizer_files
+from paxml_moe.inference import sampling
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
 from paxml_moe.system import processes
 
+_log = logging.getLogger(__name__)
 _UNFINISHED = 'EXPORT_UNFINISHED'  # Lists the files of an export that is being written.
 
 
@@ -42,8 +45,16 @@ class Export:
     ids, generation = self._special_tokens(tokenizer)
     if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
       ids['pad_token_id'] = None  # transformers would refuse to build the embedding.
-    if (stop_tokens := job.task.decode.stop_tokens) is not None:
-      generation['eos_token_id'] = stop_tokens
+    stops, ends = sampling.stop_tokens(job.task.decode, tokenizer), generation.get('eos_token_id')
+    if self._keeps_tokenizer(tokenizer) and self._source and stops == self._source.stop_tokens:
+      generation['eos_token_id'] = stops
+    elif job.task.decode.stop_tokens is not None or stops not in ([], [ends]):
+      ids['eos_token_id'] = generation['eos_token_id'] = stops
+    if tokenizer and tokenizer.adds_bos != tokenizers.load(tokenizer.name).adds_bos:
+      _log.warning(
+        'The tokenizer is exported as it is, so it adds %s BOS to a text, unlike this run.',
+        'no' if tokenizer.adds_bos else 'a',
+      )
     self._files = tokenizer_files(tokenizer) if tokenizer else {}
     self._files[GENERATION_CONFIG] = _as_json(generation)
 
@@ -128,24 +139,26 @@ class Export:
     self, tokenizer: tokenizers.Tokenizer | None
   ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config's token ids, and the generation config: the source's, if its tokenizer is kept."""
-    source = self._source
-    if source and (tokenizer is None or tokenizer.name == source.folder.name):
-      return source.config.token_ids, dict(source.generation_config)
+    if (source := self._source) and self._keeps_tokenizer(tokenizer):
+      return dict(source.config.token_ids), dict(source.generation_config)
     bos, eos = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
     ends = {'bos_token_id': bos, 'eos_token_id': eos}
     return ends | {'pad_token_id': None}, ends
 
+  def _keeps_tokenizer(self, tokenizer: tokenizers.Tokenizer | None) -> bool:
+    return tokenizer is None or tokenizer.name == (self._source and self._source.folder.name)
+
   def _remove_leftovers(self) -> None:
     if processes.is_leader() and self._fs.exists(self._mark):
       listed = self._fs.cat_file(self._mark).decode().split()
-      for path in self._fs.ls(self._path, detail=False):
-        if posixpath.basename(path) in listed:
+      for path in self._fs.find(self._path):
+        if posixpath.relpath(path, self._path) in listed:
           self._fs.rm_file(path)
 
   def _put(self, file: str, content: bytes) -> None:
     if processes.is_leader():
       try:
-        self._fs.makedirs(self._path, exist_ok=True)
+        self._fs.makedirs(posixpath.dirname(posixpath.join(self._path, file)), exist_ok=True)
         self._written.append(file)
         self._fs.pipe_file(self._mark, '\n'.join(self._written).encode())
         self._fs.pipe_file(posixpath.join(self._path, file), content)
@@ -154,10 +167,9 @@ class Export:
 
 
 def _tokenizer_of(job: Job, vocab_size: int) -> tokenizers.Tokenizer | None:
-  if (name := job.train_input.tokenizer) is None:
+  if (tokenizer := job.train_input.load_tokenizer()) is None:
     return None
-  tokenizer = tokenizers.load(name)
-  unused_default = name == 'bytes' and tokenizer.vocab_size > vocab_size
+  unused_default = tokenizer.name == 'bytes' and tokenizer.vocab_size > vocab_size
   return None if unused_default else tokenizer
 
 

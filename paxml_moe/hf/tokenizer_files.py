@@ -16,6 +16,7 @@ _FILES = (
   'vocab.json',
   'merges.txt',
   'chat_template.jinja',
+  huggingface.TOOL_TEMPLATE,
 )
 
 

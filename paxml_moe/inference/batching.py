@@ -12,7 +12,13 @@ from paxml_moe.kernels.experts.layout import round_up
 from paxml_moe.sharding import axes
 
 
-def map_rows(program: Program, fn: Callable[[Any], Any], arrays: Any, rows: int) -> Any:
+def map_rows(
+  program: Program,
+  fn: Callable[[Any], Any],
+  arrays: Any,
+  rows: int,
+  progress: Callable[[int], None] | None = None,
+) -> Any:
   """`fn` on NumPy arrays [B, ...] that every host has whole, `rows` at a time, padded with 0."""
   total = len(jax.tree.leaves(arrays)[0])
   with program.tracing():
@@ -23,10 +29,12 @@ def map_rows(program: Program, fn: Callable[[Any], Any], arrays: Any, rows: int)
     padded = np.pad(part, [(0, size - len(part))] + [(0, 0)] * (part.ndim - 1))
     return jax.make_array_from_callback(padded.shape, by_row, padded.__getitem__)
 
-  results = [
-    jax.device_get(fn(jax.tree.map(lambda array, at=start: put(array[at : at + size]), arrays)))
-    for start in range(0, max(total, 1), size)
-  ]
+  results = []
+  for start in range(0, max(total, 1), size):
+    part = jax.tree.map(lambda array, at=start: put(array[at : at + size]), arrays)
+    results.append(jax.device_get(fn(part)))
+    if progress:
+      progress(min(size, total - start))
   return jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *results)
 
 

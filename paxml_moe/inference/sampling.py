@@ -1,7 +1,7 @@
 """Samples continuations, one cached step for each token."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from paxml_moe import sharding
 from paxml_moe.base_task import Decode
 from paxml_moe.context import Context
+from paxml_moe.data import fields
 from paxml_moe.data.examples import Example
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.errors import UserError
@@ -19,7 +20,11 @@ from paxml_moe.inference.batching import map_rows, rows_that_fit
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.sharding.axes import keep_whole
 
+Prompt = str | Sequence[int] | np.ndarray | Example
+
 _ROWS = ('batch',)
+_NARROW = 128  # Prompts of up to this many tokens are not worth sorting.
+_PADDED_BYTES = 264  # The vocabulary of a model that was made for `bytes`.
 
 
 class _Rows(NamedTuple):
@@ -32,56 +37,108 @@ class _Rows(NamedTuple):
 
 
 class Sampler:
-  """Compiles once for each number of rows and each power of two that bounds the prompts' length.
+  """Samples prompts of like length together, and compiles once for each such group's shape.
 
   Args:
     program: Its task has the decoding settings.
-    tokenizer: Its end of text stops a row, unless those settings name other tokens.
+    tokenizer: Its ends of a text and of a turn stop a row, unless those settings name other tokens.
+      No id beyond it is drawn.
     shape: (rows, longest prompt) fixes the shape, so that there is one compilation for all calls.
+    has_read_text: Shows that a `bytes` tokenizer is the model's, and no mere default.
   """
 
   def __init__(
-    self, program: Program, tokenizer: Tokenizer | None = None, shape: tuple[int, int] = (0, 0)
+    self,
+    program: Program,
+    tokenizer: Tokenizer | None = None,
+    shape: tuple[int, int] = (0, 0),
+    has_read_text: bool = False,
   ) -> None:
     self._program, self._settings, self._shape = program, program.task.decode, shape
-    stops = self._settings.stop_tokens
-    if stops is None:
-      stops = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
+    self._tokenizer, size = tokenizer, program.blueprint.vocab_size
+    stops = stop_tokens(self._settings, tokenizer)
     if problem := misplaced_stop_token(stops, program):
       raise UserError(problem)
+    self._text_limit = min(tokenizer.vocab_size, size) if tokenizer else size
+    is_default = tokenizer and tokenizer.name == 'bytes' and size > _PADDED_BYTES
+    self._id_limit = size if is_default and not has_read_text else self._text_limit
     self._sample = program.jit(
       functools.partial(_sample, program.model, self._settings, tuple(stops))
     )
 
   def __call__(
-    self, weights: Weights, prompts: Sequence[Any], first_index: int = 0
+    self,
+    weights: Weights,
+    prompts: Sequence[Prompt],
+    first_index: int = 0,
+    progress: Callable[[int], None] | None = None,
   ) -> list[Example]:
-    """A rollout for each prompt of ids, with the prompt in it.
+    """A rollout for each prompt, with the prompt in it.
 
-    Prompt i draws from the random stream `first_index + i` of the seed.
+    Prompt i draws from the random stream `first_index + i` of the seed. `progress` is told how many
+    prompts each batch has finished.
     """
-    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    examples = list(map(self.encoded, prompts))
+    lengths = np.array([len(example.input_ids) for example in examples], np.int32)
     if not lengths.all():
       raise UserError(f'Prompt {lengths.argmin() + 1} is empty. There is nothing to continue.')
-    count, width = self._shape
-    if lengths.max() > width:
-      width = 1 << int(lengths.max() - 1).bit_length()
-    padded = np.stack([np.pad(np.asarray(ids, np.int32), (width - len(ids), 0)) for ids in prompts])
-    streams = np.arange(first_index, first_index + len(prompts), dtype=np.uint32)
-    count = count or min(
-      len(prompts), rows_that_fit(self._program, width + self._settings.max_steps)
-    )
-    inputs = (padded, lengths, streams)
-    rows = map_rows(self._program, lambda part: self._sample(weights, *part), inputs, count)
-    return [
-      Example(
-        input_ids=rows.tokens[row, real],
-        loss_mask=(np.flatnonzero(real) >= width).astype(np.float32),
-        logprobs=rows.logprobs[row, real],
-        routed_experts=None if rows.routes is None else rows.routes[row, real],
+    limits = np.where([one.is_running_text for one in examples], self._text_limit, self._id_limit)
+    rollouts: dict[int, Example] = {}
+    for width, group in _by_length(lengths, self._shape[1]):
+      padded = np.stack(
+        [np.pad(examples[i].input_ids, (width - int(lengths[i]), 0)) for i in group]
       )
-      for row, real in enumerate(rows.segment_ids > 0)
-    ]
+      streams = (first_index + group).astype(np.uint32)
+      fitting = rows_that_fit(self._program, width + self._settings.max_steps)
+      rows = map_rows(
+        self._program,
+        lambda part: self._sample(weights, *part),
+        (padded, lengths[group], streams, limits[group].astype(np.int32)),
+        self._shape[0] or min(len(group), fitting),
+        progress,
+      )
+      for row, real in enumerate(rows.segment_ids > 0):
+        rollouts[group[row]] = Example(
+          input_ids=rows.tokens[row, real],
+          loss_mask=(np.flatnonzero(real) >= width).astype(np.float32),
+          logprobs=rows.logprobs[row, real],
+          routed_experts=None if rows.routes is None else rows.routes[row, real],
+        )
+    return [rollouts[index] for index in range(len(examples))]
+
+  def encoded(self, prompt: Prompt) -> Example:
+    """Its ids, checked against the model."""
+    if isinstance(prompt, Example):
+      return prompt
+    if isinstance(prompt, str) and self._tokenizer is None:
+      raise UserError('A prompt of text needs a TOKENIZER.')
+    ids = (
+      self._tokenizer.encode_prompt(prompt)
+      if self._tokenizer and isinstance(prompt, str)
+      else prompt
+    )
+    checked = fields.tokenized_example({'input_ids': ids}, self._program.limits, None)
+    return checked._replace(is_running_text=isinstance(prompt, str))
+
+
+def stop_tokens(settings: Decode, tokenizer: Tokenizer | None) -> list[int]:
+  if settings.stop_tokens is not None:
+    return list(settings.stop_tokens)
+  return tokenizer.stop_ids if tokenizer else []
+
+
+def _by_length(lengths: np.ndarray, fixed_width: int) -> Iterator[tuple[int, np.ndarray]]:
+  """Each group's width, and the indexes of its prompts. The shortest group comes first.
+
+  A group costs a compilation, so it takes prompts down to a quarter of its width.
+  """
+  longest = int(lengths.max())
+  width = fixed_width if longest <= fixed_width else 1 << (longest - 1).bit_length()
+  is_narrow = width == fixed_width or width <= _NARROW
+  is_shorter = lengths <= (0 if is_narrow else width // 4)
+  if len(shorter := np.flatnonzero(is_shorter)):
+    yield from ((size, shorter[group]) for size, group in _by_length(lengths[shorter], fixed_width))
+  yield width, np.flatnonzero(~is_shorter)
 
 
 def misplaced_stop_token(stops: Sequence[int], program: Program) -> str | None:
@@ -114,6 +171,7 @@ def _sample(
   prompts: jax.Array,
   lengths: jax.Array,
   streams: jax.Array,
+  limits: jax.Array,
 ) -> _Rows:
   width = prompts.shape[1]
   size = width + settings.max_steps
@@ -129,12 +187,15 @@ def _sample(
     ctx = newest.replace(offset=jnp.asarray(start, jnp.int32), whole=whole)
     return model(weights, ctx, record_routes=True, cache=cache)
 
-  def draw(logits: jax.Array, stream: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+  def draw(
+    logits: jax.Array, stream: jax.Array, limit: jax.Array, count: jax.Array
+  ) -> tuple[jax.Array, jax.Array]:
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(settings.seed), stream), count)
-    token = pick(logits, key, settings).astype(jnp.int32)
+    known = jnp.where(jnp.arange(len(logits)) < limit, logits, -jnp.inf)
+    token = pick(known, key, settings).astype(jnp.int32)
     return token, jax.nn.log_softmax(logits)[token]
 
-  draw_rows = sharding.per_shard(jax.vmap(draw, (0, 0, None)), (_ROWS, _ROWS, None), [_ROWS] * 2)
+  draw_rows = sharding.per_shard(jax.vmap(draw, (0, 0, 0, None)), (*[_ROWS] * 3, None), [_ROWS] * 2)
 
   def step(carry: Any) -> Any:
     place, live, rows, logits, cache = carry
@@ -142,7 +203,7 @@ def _sample(
     def put(array: jax.Array, column: jax.Array) -> jax.Array:
       return jax.lax.dynamic_update_index_in_dim(array, column.astype(array.dtype), place, 1)
 
-    token, logprob = draw_rows(logits, streams, place - width)
+    token, logprob = draw_rows(logits, streams, limits, place - width)
     tokens, segment_ids = put(rows.tokens, token), put(rows.segment_ids, live)
     outputs = forward(tokens, segment_ids, place, 1, cache)
     routes = None if rows.routes is None else put(rows.routes, outputs.routes)

@@ -1,5 +1,6 @@
 """Takes up the newest good checkpoint, if the run that is starting is the one that wrote it."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from etils import epath
 from paxml_moe.config import tree
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
-from paxml_moe.data import tokenizers
+from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.execution.program import Program
 from paxml_moe.execution.state import TrainState
@@ -24,6 +25,7 @@ from paxml_moe.system import processes
 
 _log = logging.getLogger(__name__)
 T = TypeVar('T')
+_ONLY_IN_SOME_RECORDS = ('documents', 'largest record')
 
 
 def from_newest(
@@ -52,6 +54,20 @@ def from_newest(
   return None
 
 
+def newest_record(place: epath.Path) -> Record | None:
+  """That of the newest checkpoint which has one that can be read."""
+  for checkpoint in Checkpoint.all_at(place):
+    with contextlib.suppress(DamagedCheckpointError):
+      return checkpoint.read_record()
+  return None
+
+
+def data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+  """Between two of `PackedInput.identity`."""
+  lacking = {key for key in _ONLY_IN_SOME_RECORDS if key not in old or key not in new}
+  return tree.differences(*({k: side[k] for k in side if k not in lacking} for side in (old, new)))
+
+
 def read_weights(checkpoint: Checkpoint, program: Program) -> Weights:
   blueprint = program.model.stored
   saved = SavedArrays(checkpoint, 'weights', blueprint)
@@ -71,27 +87,28 @@ def check_same_run(
   misfits = tree.differences(weight_shapes(record, program.model.stored), shapes)
   changes += misfits
   what = 'another model' if changes else 'other data'
-  changes += tree.differences(record.data, data) if data is not None else []
+  phase = '' if changes else ', or add --new_phase to go on with this data and batch size'
+  changes += data_changes(record.data, data) if data is not None else []
   if changes:
     settings = tree.differences(record.settings, job.settings())
     knobs = [line for line in settings if line[0].isupper()]
     raise UserError(
       f'{checkpoint.path} was trained with {what}:\n{tree.abridged(knobs + changes)}\n'
-      'Undo the change to go on in this folder. To start a new run from these weights, give a new '
-      f'--job_log_dir and --fdl.INIT_FROM={checkpoint.path}'
+      f'Undo the change to go on in this folder{phase}. To start a new run from these weights, '
+      f'give a new --job_log_dir and --fdl.INIT_FROM={checkpoint.path}'
       + (' (which takes each weight by its name).' if misfits else '')
     )
   return record
 
 
-def check_same_tokenizer(checkpoint: Checkpoint, name: str | None) -> None:
-  """For a mode that reads the weights with no data of the run's. `name` is its TOKENIZER."""
-  record = checkpoint.read_record()
+def check_same_tokenizer(checkpoint: Checkpoint, data: PackedInput) -> None:
+  """For a mode that reads the weights with no data of the run's."""
+  record, name = checkpoint.read_record(), data.tokenizer
   their_name, theirs = record.settings.get('TOKENIZER'), record.data.get('tokenizer', 'none')
   message = f'{checkpoint.path} was trained with TOKENIZER={their_name or theirs}, not {name!r}'
   if theirs == 'none':  # Synthetic data never loaded it, so there is only its name to go by.
     is_wrong = name == 'bytes' and their_name not in (None, 'None', repr(name))
-  elif name is None or (ours := tokenizers.load(name)).fingerprint == theirs:
+  elif (ours := data.load_tokenizer()) is None or ours.fingerprint == theirs:
     return
   else:
     message += f': {theirs} -> {ours.fingerprint}'

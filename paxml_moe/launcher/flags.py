@@ -88,6 +88,7 @@ def _parser() -> _Parser:
   flag('host_idx', 'I', 'which one this is, from 0', type=int)
   switch('enable_summary_writer', 'TensorBoard; --noenable_summary_writer for none', default=True)
   flag('profile_steps', 'A-B', 'train: capture a JAX profile of these steps', type=_steps)
+  switch('new_phase', 'train: go on with other data, mixture weights or batch size')
   flag('top', 'N', 'plan: how many of the best to compile; 3 by default', type=_whole)
   flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
   flag('against', 'NAME', 'describe: show how another experiment differs')

@@ -14,6 +14,7 @@ from paxml_moe.config import saved
 from paxml_moe.config.job import Job, configure
 from paxml_moe.config.recipe import Recipe
 from paxml_moe.data import tokenizers
+from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
 from paxml_moe.execution.capacity import check_host_memory
 from paxml_moe.execution.program import Program
@@ -150,18 +151,27 @@ class Launch:
     return JobFolder(tempfile.mkdtemp(prefix=prefix, dir='runs'))
 
   @functools.cached_property
+  def input(self) -> PackedInput:
+    """The training input, as the job folder's run reads it."""
+    record = None if self._starts_afresh else restore.newest_record(self.folder.path)
+    return self.job.train_input.continuing(record.input_position if record else None)
+
+  @functools.cached_property
   def tokenizer(self) -> tokenizers.Tokenizer | None:
-    name = self.job.train_input.tokenizer
-    return None if name is None else tokenizers.load(name)
+    return self.input.load_tokenizer()
+
+  @property
+  def _starts_afresh(self) -> bool:
+    return self.flags.mini and self.flags.job_log_dir is None
 
   def saved_weights(self) -> Loaded | None:
     """Those of the newest checkpoint in the job folder."""
-    if self.flags.mini and self.flags.job_log_dir is None:
+    if self._starts_afresh:
       return None
 
     def load(checkpoint: Checkpoint) -> Loaded:
       record = restore.check_same_run(checkpoint, self.job, self.program)
-      restore.check_same_tokenizer(checkpoint, self.job.train_input.tokenizer)
+      restore.check_same_tokenizer(checkpoint, self.input)
       weights = restore.read_weights(checkpoint, self.program)
       _log.info('Using the checkpoint %s.', checkpoint.path)
       return Loaded(weights, record.step)

@@ -1,10 +1,12 @@
 """The loss on held-out data."""
 
+import functools
 import logging
+from collections.abc import Mapping
 
 import jax
 
-from paxml_moe.data.inputs import PackedInput
+from paxml_moe.data.inputs import PackedInput, Reader
 from paxml_moe.errors import UserError
 from paxml_moe.execution.program import Program
 from paxml_moe.metrics import Mean
@@ -27,15 +29,22 @@ class Evaluator:
         f'The mesh needs evaluation batches with a multiple of {rows} rows and of {length} tokens, '
         f'not {data.batch_size} and {data.seq_len}.'
       )
-    data.batch_fields(program.limits)
+    data.open_each_part(program.limits, [])
 
-  def __call__(self, weights: Weights) -> float:
-    program, size = self._program, self._data.batch_size
-    reader = self._data.open(program.limits, program.local_rows(size))
+  def __call__(self, weights: Weights) -> dict[str, float]:
+    """`eval_loss`, over all targets, and `eval_loss/<name>` if the data has parts."""
+    program, data = self._program, self._data
+    readers = data.open_each_part(program.limits, program.local_rows(data.batch_size))
+    parts = {name: self._loss(weights, name, reader) for name, reader in readers.items()}
+    has_parts = len(parts) > 1 or isinstance(data.data, Mapping)
+    each = {f'eval_loss/{name}': loss.compute() for name, loss in parts.items() if has_parts}
+    return {'eval_loss': functools.reduce(Mean.merge, parts.values()).compute(), **each}
+
+  def _loss(self, weights: Weights, name: str, reader: Reader) -> Mean:
     loss = Mean(0.0, 0.0)
-    for fed in feed.prefetch(program, reader, size):
-      part = jax.device_get(program.eval_step(weights, fed.batch))
+    for fed in feed.prefetch(self._program, reader, self._data.batch_size):
+      part = jax.device_get(self._program.eval_step(weights, fed.batch))
       loss = loss.merge(jax.tree.map(float, part))
     if not loss.weight:
-      _log.warning('Every target of the evaluation data is masked, so its loss is 0.')
-    return loss.compute()
+      _log.warning('Every target of the evaluation data %s is masked, so its loss is 0.', name)
+    return loss

@@ -16,6 +16,7 @@ class Fed(NamedTuple):
   batch: Batch
   cursor: Cursor  # This host's position just after this batch, however far the reader has gone.
   skipped_records: int
+  epoch: float
 
 
 def prefetch(program: Program, reader: Reader, batch_size: int) -> Iterator[Fed]:
@@ -24,7 +25,8 @@ def prefetch(program: Program, reader: Reader, batch_size: int) -> Iterator[Fed]
   def read() -> Fed | None:
     if (batch := next(reader, None)) is None:
       return None
-    return Fed(program.put_batch(batch, batch_size), reader.cursor(), reader.skipped_records)
+    epoch = reader.epoch  # First, since it may move a lane on to its next example.
+    return Fed(program.put_batch(batch, batch_size), reader.cursor(), reader.skipped_records, epoch)
 
   thread = concurrent.futures.ThreadPoolExecutor(1, 'input')
   try:

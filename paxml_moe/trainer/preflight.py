@@ -13,7 +13,8 @@ from paxml_moe.system import processes
 _log = logging.getLogger(__name__)
 # Settings that change no loss of a step that has been taken. The corpus is compared by content.
 _LEAVES_RESULTS = re.compile(
-  r'task\.(decode|mesh|plain_kernels)|datasets\[0\]\.data|datasets\[\d+\]\.tokenizer'
+  r'task\.(decode|mesh|plain_kernels)|datasets\[0\]\.(data|num_epochs)'
+  r'|datasets\[\d+\]\.(tokenizer|add_bos)'
   r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
 )
 
@@ -46,7 +47,9 @@ def changes_to_results(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 def check_processes_agree(record: Record) -> None:
   """Each may find the data under its own path, so that is compared by content."""
-  is_compared = re.compile(r'task\.|datasets\[\d+\]\.(seed|seq_len|batch_size)$').match
+  is_compared = re.compile(
+    r'task\.|datasets\[\d+\]\.(seed|seq_len|batch_size|num_epochs|long_examples)$'
+  ).match
   ours = {path: text for path, text in record.settings.items() if is_compared(path)} | record.data
   first, *others = processes.gather(ours)
   for index, theirs in enumerate(others, 1):

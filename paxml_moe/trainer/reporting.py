@@ -78,8 +78,8 @@ class Reporter(contextlib.ExitStack):
         'loss %(loss).4f',
         figures,
       )
-    if 'eval_loss' in figures:
-      _log.info('step %(step)d: eval_loss %(eval_loss).4f', figures)
+    for name in (name for name in figures if name.startswith('eval_loss')):
+      _log.info('step %d: %s %.4f', figures['step'], name, figures[name])
 
 
 def _progress_bar(step: int, num_steps: int) -> tqdm:

@@ -6,7 +6,7 @@ import pathlib
 
 import numpy as np
 
-from paxml_moe.data import batch, inputs
+from paxml_moe.data import batch, inputs, tokenizers
 
 ROUTES = batch.RouteShape(num_layers=4, moe_layers=(1, 3), top_k=2, num_experts=8)
 LIMITS = batch.ModelLimits(vocab_size=1000, routes=ROUTES)
@@ -71,6 +71,17 @@ def token_lists(batches):
 def texts(batches):
   """The byte-tokenized segments as strings, without their end token."""
   return [bytes(token - 3 for token in ids if token > 2).decode() for ids in token_lists(batches)]
+
+
+def marked(batches, tokenizer='bytes'):
+  """Each segment as text, with ⟦ and ⟧ around what has a loss."""
+  spell, found = tokenizers.load(tokenizer).spell, []
+  for s in segments(batches):
+    tokens = zip([s['input_ids'][0], *s['labels']], [False, *(s['weights'] > 0)], strict=True)
+    runs = itertools.groupby(tokens, lambda token: token[1])
+    spelt = ((has_loss, spell([token for token, _ in run])) for has_loss, run in runs)
+    found.append(''.join(f'⟦{text}⟧' if has_loss else text for has_loss, text in spelt))
+  return found
 
 
 def assert_same(actual, expected):

@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import tracemalloc
@@ -33,6 +34,13 @@ def zstd(content):
 def parquet(rows):
   stream = io.BytesIO()
   pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream, row_group_size=2)
+  return stream.getvalue()
+
+
+def arrow(rows, new):
+  stream, table = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+  with new(stream, table.schema) as writer:
+    writer.write_table(table, max_chunksize=2)
   return stream.getvalue()
 
 
@@ -71,6 +79,8 @@ OTHER_FORMS = {
   'no-suffix': harness.jsonl(ROWS),
   'a.JSONL.GZ': gzip.compress(harness.jsonl(ROWS).encode()),
   'a.parquet': parquet(ROWS),
+  'stream.arrow': arrow(ROWS, pyarrow.ipc.new_stream),
+  'file.arrow': arrow(ROWS, pyarrow.ipc.new_file),
   'semicolons.csv': table(';'),
   'tabs.csv': table('\t'),
   'upper-case.csv': table(columns=['id', 'Text']),
@@ -82,6 +92,7 @@ OTHER_FORMS = {
   'wide-title-and-other-name.csv': 'Our corpus, March\n' + table(columns=['id', 'Review']),
   'title-and-one-column.csv': 'Our corpus, March export\n' + table(columns=['text']),
   'title-and-one-other-column.csv': 'Our corpus\n' + table(columns=['content']),
+  'titles-and-one-other-column.csv': 'Our corpus\nFrom March\n\n' + table(columns=['content']),
   'one-column-unquoted.csv': 'text\n' + CLEAN['a.txt'],
   'spaces.csv': 'id, text\n' + ''.join(f'1, "{t.replace(chr(34), 2 * chr(34))}"\n' for t in TEXTS),
 }
@@ -125,6 +136,45 @@ def test_records_in_a_txt_file_are_pointed_out(name, kind, caplog):
   assert f'looks like {kind}' in caplog.text
 
 
+@pytest.mark.parametrize(
+  ('header', 'word'),
+  [('text', 'Great'), *itertools.product(['review', 'Customer review'], ['Great', 'text'])],
+)
+def test_a_row_of_one_word_does_not_become_the_header(header, word):
+  rows = ['I liked it a lot.', 'Not so good', word, 'Would buy again.']
+  path = harness.write('a.csv', '\n'.join([header, *rows]))
+  try:
+    assert harness.texts(harness.evaluate(path)) == rows
+  except errors.UserError as error:
+    assert header == 'Customer review' and 'no header' in str(error)
+    assert harness.texts(harness.evaluate(path, text_field=header)) == rows
+
+
+@pytest.mark.parametrize('before', [0, 200])
+def test_lone_quote_marks_in_a_tsv_merge_no_rows(before):
+  rows = ['plain'] * before + ['"It begins', 'and goes on', 'for 5"', 'the end']
+  path = harness.write('a.tsv', 'id\ttext\n' + ''.join(f'1\t{row}\n' for row in rows))
+  if before:
+    with pytest.raises(errors.UserError, match='line 202: a quote mark joins lines'):
+      harness.evaluate(path)
+  else:
+    assert harness.texts(harness.evaluate(path)) == rows
+
+
+@pytest.mark.parametrize('name', ['a.csv', 'a.txt', 'a.jsonl'])
+def test_the_advice_for_another_encoding_keeps_its_rows(name):
+  rows = ['plain', 'café – naïve']
+  forms = {'a.csv': '\n'.join(['text', *rows]), 'a.txt': '\n'.join(rows)}
+  content = forms.get(name) or harness.jsonl({'text': row} for row in rows)
+  path = harness.write(name, content.encode('cp1252'))
+  with pytest.raises(errors.UserError, match='TEXT_ENCODING=cp1252') as refusal:
+    harness.evaluate(path)
+  assert 'SKIP' not in str(refusal.value)
+  assert harness.texts(harness.evaluate(path, text_encoding='cp1252')) == rows
+  with pytest.raises(errors.UserError, match='Unknown TEXT_ENCODING'):
+    harness.evaluate(path, text_encoding='rot13')
+
+
 def test_a_label_named_text_is_not_taken_for_the_header():
   path = harness.write('a.csv', 'body,kind\nfirst one,code\nsecond one,text\nthird one,code\n')
   with pytest.raises(errors.UserError, match="'body', 'kind'"):
@@ -159,7 +209,6 @@ BROKEN = {
     'line 2: .*same name',
   ),
   'surrogate.jsonl': ('{"text": "a"}\n{"text": "\\ud800"}\n{"text": "b"}', 'line 2: .*UTF-8'),
-  'latin.txt': (b'a\ncaf\xe9\nb\n', 'line 2: .*UTF-8'),
   'large.txt': ('a\n' + 'x' * 500 + '\nb\n', 'line 2: .*limit of 100 bytes'),
   'element.json': ('[\n{"text": "a"},\n{"text": null},\n{"text": "b"}]', 'line 3: .*no value'),
   'cells.csv': ('id,text\n1,a\n2,x,y\n3,b\n', 'line 3: the row has 3 cells'),
@@ -184,6 +233,7 @@ UNREADABLE = {
   'cut.jsonl.gz': (gzip.compress(LONG)[:-20], 'damaged'),
   'cut.jsonl.zst': (zstd(LONG)[:-20], 'damaged'),
   'cut.parquet': (parquet(ROWS)[:-20], 'not a valid Parquet'),
+  'cut.arrow': (arrow(ROWS, pyarrow.ipc.new_stream)[:-20], 'valid Arrow|damaged'),
   'cut.json': ('[\n{"text": "a"},\n{"text": "b"}', 'line 3: not valid JSON'),
   'commas.json': ('[\n{"text": "a"}\n{"text": "b"}]', 'line 3: not valid JSON'),
   'deep.json': ('[' * 100_000, 'not valid JSON|empty'),

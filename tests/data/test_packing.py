@@ -15,18 +15,19 @@ from tests.data.harness import LIMITS
 SEEDS = range(12)
 
 
-def random_corpus(seed):
+def random_corpus(seed, as_rollouts=False):
   """Documents that use each token id once, with per-token fields that follow from the id."""
   rng = np.random.default_rng(seed)
   shape = {'batch_size': int(rng.integers(1, 7)), 'seq_len': int(rng.integers(1, 20))}
   lengths = rng.choice([2, 3, 5, 9, shape['seq_len'] + 1, 45], size=rng.integers(1, 20))
+  lengths = np.minimum(lengths, shape['seq_len'] + 1) if as_rollouts else lengths
   documents = np.split(np.arange(1, lengths.sum() + 1), np.cumsum(lengths)[:-1])
   records = [
     {
       'input_ids': ids.tolist(),
       'loss_mask': (ids % 3 > 0).tolist(),
-      'advantages': (ids / 4).tolist(),
-      'logprobs': (-ids / 8).tolist(),
+      'advantages': (ids / 4).tolist() if as_rollouts else None,
+      'logprobs': (-ids / 8).tolist() if as_rollouts else None,
       'routed_experts': route_of(ids).tolist(),
     }
     for ids in documents
@@ -48,14 +49,15 @@ def test_evaluation_sees_each_target_exactly_once(seed):
 @pytest.mark.parametrize('seed', SEEDS)
 @pytest.mark.parametrize('read', [harness.train, harness.evaluate])
 def test_every_field_moves_with_its_token(seed, read):
-  path, _, shape = random_corpus(seed)
+  path, _, shape = random_corpus(seed, as_rollouts := seed % 2)
   batches = read(path, **shape)
   for s in harness.segments(batches):
     np.testing.assert_array_equal(s['labels'], s['input_ids'] + 1)
     np.testing.assert_array_equal(s['positions'], np.arange(len(s['labels'])))
     np.testing.assert_array_equal(s['weights'], s['labels'] % 3 > 0)
-    np.testing.assert_array_equal(s['advantages'], s['labels'] / 4)
-    np.testing.assert_array_equal(s['sampler_logprobs'], -s['labels'] / 8)
+    if as_rollouts:
+      np.testing.assert_array_equal(s['advantages'], s['labels'] / 4)
+      np.testing.assert_array_equal(s['sampler_logprobs'], -s['labels'] / 8)
     np.testing.assert_array_equal(s['forced_routed_experts'], route_of(s['input_ids']))
   for one in batches:
     padding = one.segment_ids == 0
@@ -163,7 +165,7 @@ def test_evaluating_a_mixture_reads_each_part_once():
 
 
 def test_a_cursor_is_refused_for_another_batch_size_or_unmerged():
-  path = harness.write_texts('text.jsonl')
+  path = harness.write_texts('text.jsonl', harness.TEXTS * 300)
   cursor = harness.packed(path).open(LIMITS, rows=[0]).cursor()
   with pytest.raises(errors.UserError, match='global batch of 2 rows, not 4'):
     harness.packed(path, batch_size=4).open(LIMITS, cursor=cursor)

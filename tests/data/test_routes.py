@@ -137,8 +137,8 @@ def test_ignored_labels_become_the_loss_mask():
 
 
 def test_a_misspelt_field_is_reported(caplog):
-  harness.train(harness.write('a.jsonl', '{"input_ids": [1, 2], "loss_masks": [0, 1]}'))
-  assert 'Did you mean loss_mask?' in caplog.text
+  harness.train(harness.write('a.jsonl', '{"input_ids": [1, 2], "advantage": [0, 1]}'))
+  assert 'Did you mean advantages?' in caplog.text
 
 
 def test_all_zero_routes_are_reported_on_every_run_but_not_for_dense_layers(caplog):

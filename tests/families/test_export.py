@@ -14,6 +14,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.hf.export import Export
 from paxml_moe.launcher.main import main
+from tests.data import chats
 from tests.families import harness
 from tests.families.harness import FIXTURES, assert_same_arrays, job_of
 
@@ -30,6 +31,26 @@ def test_an_experiment_comes_back_with_its_weights_and_tokenizer(tmp_path):
   np.testing.assert_array_equal(ids, tokenizers.load('bytes').encode_document(text))
   assert tokenizer.decode(ids) == text
   assert back.job.task.decode.stop_tokens == [1]
+
+
+def test_a_base_model_tuned_on_chats_is_exported_with_the_end_of_a_turn_in_both_configs(tmp_path):
+  tokenizer = chats.write_tokenizer(folder=tmp_path / 'chat')
+  config = harness.read_config(FIXTURES / 'llama') | {'vocab_size': 272}
+  (tmp_path / 'base.json').write_text(json.dumps(config))
+  run = harness.imported(tmp_path / 'base.json', TOKENIZER=tokenizer)
+  run.export(tmp_path / 'out')
+  stops = [config['eos_token_id'], *(256 + chats.SPECIAL.index(s) for s in ('<|eos|>', '<|end|>'))]
+  assert run.job.task.decode.stop_tokens == stops
+  for name in ('config.json', 'generation_config.json'):
+    assert json.loads((tmp_path / 'out' / name).read_text())['eos_token_id'] == stops
+
+
+@pytest.mark.parametrize('family', ['deepseek_v2', 'deepseek_v4', 'gemma4_text', 'qwen3'])
+def test_a_family_that_needs_bos_follows_its_tokenizers_config(family, tmp_path):
+  name = chats.write_tokenizer(folder=tmp_path, bos_token='<|done|>', add_bos_token=True)
+  data = job_of('HuggingFace', HF_MODEL=str(FIXTURES / family), TOKENIZER=name).train_input
+  assert data.load_tokenizer().adds_bos == (family != 'qwen3')
+  assert not data.continuing({'lanes': {}}).load_tokenizer().adds_bos  # A run of release 0.1.0.
 
 
 def test_trained_weights_are_rounded_only_on_request(tmp_path):

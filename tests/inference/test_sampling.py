@@ -3,8 +3,11 @@ import numpy as np
 import pytest
 
 from paxml_moe.base_task import Decode
+from paxml_moe.data import tokenizers
+from paxml_moe.inference import sampling
 from paxml_moe.inference.sampling import Sampler, pick
 from tests import tiny
+from tests.data import chats
 
 PROBABILITIES = np.array([0.1, 0.4, 0.2, 0.3])
 
@@ -41,3 +44,29 @@ def test_a_sample_depends_on_its_seed_and_place_but_not_its_batch_and_ends_at_a_
   assert len(set(map(len, sampled))) > 1
   for tokens in sampled:
     assert not np.isin(tokens[:-1], stops).any() and (tokens[-1] in stops or len(tokens) == 12)
+
+
+def test_a_sample_ends_with_its_turn_and_has_no_id_beyond_the_tokenizer(tmp_path):
+  tokenizer = tokenizers.load(chats.write_tokenizer(folder=tmp_path))
+  program = tiny.program_of(VOCAB_SIZE=1000, MAX_DECODE_STEPS=100, TEMPERATURE=100)
+  rollouts = Sampler(program, tokenizer)(program.initial_weights(), [[5]] * 16)
+  drawn = [tokenizer.spell(rollout.input_ids[-1:]) for rollout in rollouts]
+  assert max(rollout.input_ids.max() for rollout in rollouts) in range(256, tokenizer.vocab_size)
+  assert '<|end|>' in drawn
+  assert not any('<|end|>' in tokenizer.spell(rollout.input_ids[:-1]) for rollout in rollouts)
+
+
+def test_the_default_tokenizer_limits_only_text_and_a_long_prompt_pads_no_short_one(monkeypatch):
+  program, shapes = tiny.program_of(VOCAB_SIZE=1000, MAX_DECODE_STEPS=30, STOP_TOKENS=[]), []
+  map_rows = sampling.map_rows
+
+  def spy(program, fn, arrays, *rest):
+    shapes.append(arrays[0].shape)
+    return map_rows(program, fn, arrays, *rest)
+
+  monkeypatch.setattr(sampling, 'map_rows', spy)
+  sampler = Sampler(program, tokenizers.load('bytes'))
+  text, long, ids = sampler(program.initial_weights(), ['abc', [7] * 130, [5, 6]])
+  assert text.input_ids.max() < 259 <= ids.input_ids.max()
+  assert shapes == [(2, 4), (1, 256)]
+  assert [len(one.input_ids) - 30 for one in (text, long, ids)] == [3, 130, 2]

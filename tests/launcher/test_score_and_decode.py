@@ -23,6 +23,8 @@ def test_score_takes_any_shape_on_any_mesh_and_respects_documents(launch):
     packed['logprobs'] < 0, (np.diff(SEGMENTS) == 0) & (SEGMENTS[:, 1:] > 0)
   )
   np.testing.assert_array_equal((packed['routed_experts'] == -1).all((2, 3)), SEGMENTS == 0)
+  np.testing.assert_array_equal(packed['input_ids'], IDS * (SEGMENTS > 0))
+  np.testing.assert_array_equal(packed['loss_mask'][:, 1:], packed['logprobs'] < 0)
   alone, _ = score(launch, ONE_DEVICE, input_ids=IDS[1:2, 5:])
   np.testing.assert_allclose(packed['logprobs'][1, 5:], alone['logprobs'][0], atol=1e-5)
 
@@ -47,7 +49,10 @@ def test_rollouts_can_be_scored_and_trained_on(launch, tmp_path):
   prompts = [{'text': 'a'}, {'text': 'héllo'}, {'input_ids': [7, 8, 9]}]
   (tmp_path / 'prompts.jsonl').write_text('\n'.join(map(json.dumps, prompts)))
   model = [ONE_DEVICE, '--fdl.VOCAB_SIZE=259', '--fdl.MAX_DECODE_STEPS=5', '--fdl.TEMPERATURE=0.5']
-  assert launch(*model, '--mode=decode', '--input=prompts.jsonl', '--output=out.jsonl')[0] == 0
+  status, _, printed = launch(
+    *model, '--mode=decode', '--input=prompts.jsonl', '--output=out.jsonl'
+  )
+  assert status == 0 and 'Sampled 3 of 3 prompts' in printed
   rollouts = list(map(json.loads, (tmp_path / 'out.jsonl').read_text().splitlines()))
   assert rollouts[1]['text'].startswith('héllo') and rollouts[2]['input_ids'][:3] == [7, 8, 9]
   assert rollouts[2]['loss_mask'] == [0] * 3 + [1] * 5
@@ -59,7 +64,8 @@ def test_rollouts_can_be_scored_and_trained_on(launch, tmp_path):
     np.testing.assert_allclose(
       scores['logprobs'][row, : length - 1], rollout['logprobs'][1:], atol=1e-4
     )
-    np.testing.assert_array_equal(scores['routed_experts'][row, :length], rollout['routed_experts'])
+    for name in ('input_ids', 'loss_mask', 'routed_experts'):
+      np.testing.assert_array_equal(scores[name][row, :length], rollout[name])
 
   assert launch(*model, '--fdl.TRAIN_DATA=out.jsonl', '--fdl.LEARNING_RATE=0.1')[0] == 0
   first, _, last = map(json.loads, (tmp_path / 'runs/Tiny/metrics.jsonl').read_text().splitlines())

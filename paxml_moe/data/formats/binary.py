@@ -1,36 +1,65 @@
-"""Parquet, and TFRecord files of tf.train.Example. Neither needs TensorFlow."""
+"""Parquet, Arrow, and TFRecord files of tf.train.Example. None needs TensorFlow."""
 
 import contextlib
 import functools
 import itertools
 import struct
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
 
 from paxml_moe import errors
 from paxml_moe.data import fields, files, records
 
-_PARQUET_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 64
 _FRAME_HEADER = struct.Struct('<QI')  # A record's length, and the checksum of that length.
 _CHECKSUM = struct.Struct('<I')
 
 
+def recognize(file: files.File) -> str | None:
+  with file.open() as stream:
+    head = stream.read(_FRAME_HEADER.size)
+  return 'parquet' if head.startswith(b'PAR1\x15') else 'tfrecord' if _is_frame(head) else None
+
+
 def read_parquet(file: files.File, options: records.ReadOptions) -> Iterator[records.Record]:
-  import pyarrow
   import pyarrow.parquet
 
+  def chunks(stream: IO[bytes]) -> Iterable[Any]:
+    table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    return table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+
   del options  # A row's size shows only once it is read, and the parser checks it then.
+  return _rows(file, 'Parquet', chunks)
+
+
+def read_arrow(file: files.File, options: records.ReadOptions) -> Iterator[records.Record]:
+  import pyarrow.ipc
+
+  def chunks(stream: IO[bytes]) -> Iterable[Any]:
+    # `save_to_disk` writes a stream. A file is that stream between a header and an index.
+    stream.seek(8 if stream.read(6) == b'ARROW1' else 0)
+    for chunk in pyarrow.ipc.open_stream(stream):
+      yield from (chunk.slice(at, _ROWS_AT_ONCE) for at in range(0, len(chunk), _ROWS_AT_ONCE))
+
+  del options
+  return _rows(file, 'Arrow', chunks)
+
+
+def _rows(
+  file: files.File, kind: str, chunks: Callable[[IO[bytes]], Iterable[Any]]
+) -> Iterator[records.Record]:
+  import pyarrow
+
   with file.open() as stream:
     try:
-      table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-      chunks = table.iter_batches(_PARQUET_ROWS_AT_ONCE, use_threads=False)
-      rows = itertools.chain.from_iterable(chunk.to_pylist() for chunk in chunks)
-      yield from itertools.starmap(records.Record, enumerate(rows, 1))
+      rows = itertools.chain.from_iterable(chunk.to_pylist() for chunk in chunks(stream))
+      for number, row in enumerate(rows, 1):
+        yield records.Record(number, records.without_nested_nulls(row))
     except pyarrow.ArrowException as error:
-      raise errors.UserError(f'{file.name} is not a valid Parquet file: {error}') from None
+      raise errors.UserError(f'{file.name} is not a valid {kind} file: {error}') from None
 
 
-def is_tfrecord(head: bytes) -> bool:
+def _is_frame(head: bytes) -> bool:
   return len(head) == _FRAME_HEADER.size and _FRAME_HEADER.unpack(head)[1] == _checksum(head[:8])
 
 
@@ -40,7 +69,7 @@ def read_tfrecord(file: files.File, options: records.ReadOptions) -> Iterator[re
       where = f'{file.name}, record {number}'
       if not (header := stream.read(_FRAME_HEADER.size)):
         return
-      if not is_tfrecord(header):
+      if not _is_frame(header):
         raise errors.UserError(f'{where}: the file is damaged here, or is not a TFRecord file.')
       length, _ = _FRAME_HEADER.unpack(header)
       if length > options.max_record_bytes:
@@ -73,7 +102,7 @@ def _features(content: bytes) -> dict[str, Any] | records.BrokenRecordError:
     value: Any = strings or list(entry.feature.ints.values) or list(entry.feature.floats.values)
     if len(strings) == 1:
       value = strings[0]
-      if records.field_key(entry.name) not in fields.KINDS['input_ids']:
+      if records.field_key(entry.name) not in fields.BESIDE_INPUT_IDS:
         with contextlib.suppress(UnicodeDecodeError):
           value = value.decode()
     features[entry.name] = value

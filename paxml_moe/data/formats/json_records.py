@@ -18,8 +18,8 @@ _LONGEST_LITERAL = 16
 
 
 def read(file: files.File, options: records.ReadOptions) -> Iterator[records.Record]:
-  if _SPANS_LINES.match(text.head(file)):
-    with text.open_text(file) as stream:
+  if _SPANS_LINES.match(text.head(file, options)):
+    with text.open_text(file, options) as stream:
       yield from _Scanner(file.name, stream, options).values()
     return
   for line in text.lines(file, options):

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import json
 import math
 from collections.abc import Iterator
 from typing import IO
@@ -12,10 +13,6 @@ from paxml_moe.data import files, records
 
 _HEAD_CHARS = 1 << 16
 _MAX_BLANK_LINES = 100_000  # In a row. A tiny archive can hold billions.
-_BYTE_ORDER_MARKS = (
-  ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), 'utf-32'),
-  ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), 'utf-16'),
-)
 BOM = '\ufeff'
 # A passage prefers to end at a blank line, but does not wait for one longer than this many times
 # its size.
@@ -23,17 +20,22 @@ _PASSAGE_PATIENCE = 2
 
 
 @contextlib.contextmanager
-def open_text(file: files.File, newline: str | None = None) -> Iterator[IO[str]]:
-  """The file as text. Invalid UTF-8 becomes surrogates, so that it breaks one record only."""
+def open_text(
+  file: files.File, options: records.ReadOptions, newline: str | None = None
+) -> Iterator[IO[str]]:
+  """The file as text. An invalid byte becomes a surrogate, so that it breaks one record only."""
   with file.open() as stream:
-    encoding = _encoding(stream.read(64))
+    encoding: str = json.detect_encoding(stream.read(4))
+  if encoding == 'utf-8' and options.text_encoding:
+    encoding = codecs.lookup(options.text_encoding).name
   with file.open() as stream:
-    on_error = 'surrogateescape' if encoding == 'utf-8' else 'strict'
-    yield io.TextIOWrapper(stream, encoding, on_error, newline)
+    # UTF-8's byte-order mark stays in the text, where it counts towards the offsets of lines.
+    on_error = 'strict' if encoding.startswith(('utf-16', 'utf-32')) else 'surrogateescape'
+    yield io.TextIOWrapper(stream, encoding.removesuffix('-sig'), on_error, newline)
 
 
-def head(file: files.File, size: int = _HEAD_CHARS) -> str:
-  with open_text(file) as stream:
+def head(file: files.File, options: records.ReadOptions, size: int = _HEAD_CHARS) -> str:
+  with open_text(file, options) as stream:
     return stream.read(size).lstrip(BOM)
 
 
@@ -41,7 +43,7 @@ def lines(file: files.File, options: records.ReadOptions) -> Iterator[records.Re
   """Each line as a record of UTF-8 bytes, with its line break."""
   limit = options.max_record_bytes
   in_place = file.is_local and not file.is_compressed()
-  with open_text(file, newline='') as stream:
+  with open_text(file, options, newline='') as stream:
     in_place = in_place and getattr(stream, 'encoding', None) == 'utf-8'
     number = offset = blank = 0
     while line := stream.readline(limit + 2):
@@ -103,14 +105,3 @@ def _passages(
       yield line
   if first:
     yield passage(first)
-
-
-def _encoding(start: bytes) -> str:
-  for marks, encoding in _BYTE_ORDER_MARKS:
-    if start.startswith(marks):
-      return encoding
-  # Without a mark, UTF-16 shows as a zero beside each Latin letter.
-  even, odd = start[::2].count(0), start[1::2].count(0)
-  if max(even, odd) > len(start) // 4 and not min(even, odd):
-    return 'utf-16-le' if odd else 'utf-16-be'
-  return 'utf-8'

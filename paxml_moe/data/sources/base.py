@@ -2,15 +2,13 @@
 
 import abc
 import array
-import dataclasses
-import functools
+import bisect
 import itertools
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from paxml_moe import errors
-from paxml_moe.data import parsing, records, shuffling
+from paxml_moe.data import documents, parsing, records, shuffling
 
 # An example's epoch, and its place in that epoch's order.
 Position = tuple[int, int]
@@ -20,22 +18,27 @@ _SURVEYED_RECORDS = 256
 
 
 class Corpus(abc.ABC):
-  """Examples that have been, or will be, checked against one model."""
+  """Examples that have been, or will be, checked against one model.
+
+  Attributes:
+    heeded_options: The names of the input's fields that mattered to it.
+    cache_key: Stands for its examples, if nothing else could change them.
+  """
 
   batch_fields: frozenset[str] = frozenset()
-  heeded_options: frozenset[str] = frozenset()  # Of text_field and text_unit, those that mattered.
+  heeded_options: frozenset[str] = frozenset()
   skipped_records: int = 0
+  cache_key: object = None
 
   @abc.abstractmethod
   def feed(self, start: Position, seed: int | None) -> Feed:
     """Examples from `start` on: reshuffled epochs without end, or with no seed one plain pass."""
 
-
-@dataclasses.dataclass
-class _Held:
-  """An example that a feed stands at. A tuple itself cannot be referred to weakly."""
-
-  example: records.Example
+  def _take_over(self, survey: parsing.Survey, name: str) -> None:
+    survey.conclude(name)
+    survey.log(name)
+    self.batch_fields = survey.batch_fields(name)
+    self.heeded_options = frozenset(survey.heeded_options)
 
 
 class IndexedCorpus(Corpus):
@@ -47,21 +50,30 @@ class IndexedCorpus(Corpus):
   @abc.abstractmethod
   def example(self, index: int) -> records.Example: ...
 
-  def feed(self, start: Position, seed: int | None, stride: int = 1) -> Feed:
-    size = len(self)
-    if seed is None:
-      yield from (((0, place), self.example(place)) for place in range(start[1], size, stride))
-      return
-    for count in itertools.count(start[0] * size + start[1], stride):
-      epoch, place = divmod(count, size)
-      index = shuffling.permute(place, size, shuffling.mix(seed, epoch))
-      held = self._in_use[index] = self._in_use.get(index) or _Held(self.example(index))
-      yield (epoch, place), held.example
+  def index_at(self, count: int, seed: int) -> int:
+    """Entry `count` of the shuffled epochs."""
+    epoch, place = divmod(count, size := len(self))
+    return shuffling.permute(place, size, shuffling.mix(seed, epoch))
 
-  @functools.cached_property
-  def _in_use(self) -> weakref.WeakValueDictionary[int, _Held]:
-    """Every lane ends up inside the few longest documents, so lanes share one copy of each."""
-    return weakref.WeakValueDictionary()
+  def feed(self, start: Position, seed: int | None) -> Feed:
+    size = len(self)
+    first = start[0] * size + start[1]
+    for count in range(first, size) if seed is None else itertools.count(first):
+      yield divmod(count, size), self.example(count if seed is None else self.index_at(count, seed))
+
+
+class JoinedCorpus(IndexedCorpus):
+  """Several, one after another."""
+
+  def __init__(self, parts: Sequence[IndexedCorpus]) -> None:
+    self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
+
+  def __len__(self) -> int:
+    return self._starts[-1]
+
+  def example(self, index: int) -> records.Example:
+    number = bisect.bisect(self._starts, index) - 1
+    return self._parts[number].example(index - self._starts[number])
 
 
 class Source(abc.ABC):
@@ -71,6 +83,11 @@ class Source(abc.ABC):
   def name(self) -> str:
     """What messages call it."""
     return type(self).__name__
+
+  @property
+  def is_finite(self) -> bool:
+    """Whether an epoch ends, as NUM_EPOCHS needs."""
+    return True
 
   def fingerprint(self) -> str:
     """A readable identity, which must change when the content does. Resuming compares it."""
@@ -88,6 +105,10 @@ class Source(abc.ABC):
       skipped = f' {survey.skipped} broken records were skipped.' if survey.skipped else ''
       raise errors.UserError(
         f'The corpus {self.name} is empty: no record holds text or at least two tokens.{skipped}'
+      )
+    if survey.dropped == survey.documents:
+      raise errors.UserError(
+        f'Every example of {self.name} is longer than a row, and is dropped. Raise MAX_SEQ_LEN.'
       )
 
 
@@ -117,6 +138,11 @@ class StreamSource(Source):
   def read(self, seed: int | None) -> Iterable[Any]:
     """One epoch: the same order for the same seed, and the natural order for None."""
 
+  @property
+  def is_finite(self) -> bool:
+    """Set this to True if `read` is a generator that ends."""
+    return isinstance(self.read(None), Sized)
+
   def open(self, parser: parsing.Parser) -> Corpus:
     return _StreamCorpus(self, parser)
 
@@ -129,30 +155,31 @@ class _SequenceCorpus(IndexedCorpus):
     self._source, self._parser = source, parser
     survey = parsing.Survey()
     numbered = (records.Record(index + 1, source[index]) for index in range(len(source)))
-    self._kept = array.array('q')
+    self._kept, self._parts = array.array('q'), {}
     for parsed in parser.parse_all(f'{source.name}, record', numbered, survey):
+      if parsed.part:
+        self._parts[len(self._kept)] = parsed.part
       self._kept.append(parsed.record.number - 1)
       self._text_field = parsed.text_field
     source.check_not_empty(survey)
-    self.heeded_options = survey.heeded_options
-    self.batch_fields, self.skipped_records = survey.batch_fields(source.name), survey.skipped
+    self._take_over(survey, source.name)
+    self.skipped_records = survey.skipped
 
   def __len__(self) -> int:
     return len(self._kept)
 
   def example(self, index: int) -> records.Example:
-    return self._parser.example(
-      self._parser.select(self._source[self._kept[index]], self._text_field)
-    )
+    record = self._source[self._kept[index]]
+    return self._parser.example(record, self._text_field, self._parts.get(index, 0))
 
 
 class _StreamCorpus(Corpus):
   def __init__(self, source: StreamSource, parser: parsing.Parser) -> None:
     self._source, self._parser = source, parser
-    survey = parsing.Survey()
+    survey = parsing.Survey(stream=source.name)
     for _ in itertools.islice(_stream_documents(source, parser, None, survey), _SURVEYED_RECORDS):
       pass
-    self.batch_fields, self.heeded_options = survey.batch_fields(source.name), survey.heeded_options
+    self._take_over(survey, source.name)
 
   def feed(self, start: Position, seed: int | None) -> Feed:
     first_epoch, replayed = start
@@ -162,10 +189,10 @@ class _StreamCorpus(Corpus):
         'records. A tokenized copy (--mode=tokenize) resumes at once.'
       )
     for epoch in itertools.count(first_epoch) if seed is not None else [0]:
-      survey, counted = parsing.Survey(), 0
+      survey, counted = parsing.Survey(stream=self._source.name, is_first=False), 0
       epoch_seed = None if seed is None else shuffling.mix(seed, epoch) % 2**30
-      documents = _stream_documents(self._source, self._parser, epoch_seed, survey)
-      for place, document in enumerate(documents):
+      found = _stream_documents(self._source, self._parser, epoch_seed, survey)
+      for place, document in enumerate(found):
         if not replayed or place > replayed:
           self.skipped_records += survey.skipped - counted
         counted = survey.skipped
@@ -177,7 +204,7 @@ class _StreamCorpus(Corpus):
 
 def _stream_documents(
   source: StreamSource, parser: parsing.Parser, seed: int | None, survey: parsing.Survey
-) -> Iterator[parsing.Document]:
+) -> Iterator[documents.Document]:
   numbered = itertools.starmap(records.Record, enumerate(source.read(seed), 1))
   place = f'{source.name}, {"record" if seed is None else "shuffled record"}'
   yield from (parsed.document for parsed in parser.parse_all(place, numbered, survey))

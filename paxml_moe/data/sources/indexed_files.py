@@ -1,7 +1,7 @@
 """Files of any supported format, read through an index that one checking pass builds."""
 
 import base64
-import dataclasses
+import collections
 import hashlib
 import logging
 import os
@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 
 from paxml_moe import errors
-from paxml_moe.data import cache, files, formats, parsing, records
+from paxml_moe.data import cache, documents, files, formats, parsing, records
 from paxml_moe.data.formats import json_records, text
 from paxml_moe.data.sources import base
 
@@ -39,9 +39,13 @@ class FileSource(base.Source):
     return fingerprint(self.files)
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    tokenizer = parser.tokenizer and parser.tokenizer.fingerprint
-    settings = (dataclasses.astuple(parser.options), parser.limits, tokenizer)
-    with cache.entry(self.files, settings, lambda to: self._index(parser, to)) as (folder, summary):
+    row_limit = parser.row_limit and list(parser.row_limit)
+    with cache.entry(
+      self.files,
+      parser.settings,
+      lambda folder: self._index(parser, folder) | {'row_limit': row_limit},
+      lambda summary: not summary['whole'] or summary['row_limit'] == row_limit,
+    ) as (folder, summary):
       for warning in summary['warnings']:
         records.notify(warning)
       records.notify(self._describe(summary, parser.options), logging.INFO)
@@ -61,35 +65,42 @@ class FileSource(base.Source):
     survey, layouts = parsing.Survey(), []
     with open(folder / 'index', 'wb') as index, open(folder / 'copy', 'wb') as copy:
       for number, file in enumerate(self.files):
-        file_format, text_field = formats.detect(file), None
+        file_format, text_field = formats.detect(file, parser.options), None
         for parsed in parser.parse_all(*formats.read(file, parser.options, file_format), survey):
           text_field = parsed.text_field
-          if parsed.record.span:
+          if parsed.record.span and parsed.part is None:
             where, (offset, raw) = number, parsed.record.span
           else:
             where, offset, raw = _IN_THE_COPY, copy.tell(), _as_json(parsed)
             copy.write(raw)
           index.write(_ENTRY.pack(where, offset, len(raw), zlib.crc32(raw)))
         layouts.append((file_format, text_field))
+        if file_format in formats.TEXT_FORMATS:
+          survey.heeded_options |= {'text_encoding', *['text_unit'] * (file_format == 'text')}
     self.check_not_empty(survey)
+    survey.conclude(self.name)
     return {
       'batch_fields': sorted(survey.batch_fields(self.name)),
       'documents': survey.documents,
       'skipped': survey.skipped,
       'warnings': survey.warnings,
       'layouts': layouts,
+      'whole': survey.whole,
+      'facts': survey.describe(),
+      'heeded_options': sorted(survey.heeded_options),
     }
 
   def _describe(self, summary: dict[str, Any], options: records.ReadOptions) -> str:
-    documents = records.counted(summary['documents'], 'document')
-    facts = [f'{documents} in {records.counted(len(self.files), "file")}']
+    count = records.counted(summary['documents'], 'document')
+    facts = [f'{count} in {records.counted(len(self.files), "file")}']
     if options.text_unit == 'line' and any(kind == 'text' for kind, _ in summary['layouts']):
       facts.append('each line of text is one (see TEXT_UNIT)')
-    if text_fields := sorted({field for _, field in summary['layouts'] if field}):
-      facts.append(f'read from the field {", ".join(text_fields)}')
-    if summary['skipped']:
-      facts.append(f'skipped {records.counted(summary["skipped"], "broken record")}')
-    return f'{self.name}: {"; ".join(facts)}'
+    kinds = collections.Counter(kind for kind, _ in summary['layouts'])
+    pairs = zip(self.files, summary['layouts'], strict=True)
+    odd = [file.base_name for file, (kind, _) in pairs if kind != kinds.most_common(1)[0][0]]
+    if odd:
+      facts.append(f'among them {", ".join(odd[:5])}{", ..." * (len(odd) > 5)}, in another format')
+    return f'{self.name}: {"; ".join(facts + summary["facts"])}'
 
 
 def fingerprint(corpus: Sequence[files.File]) -> str:
@@ -109,9 +120,10 @@ def fingerprint(corpus: Sequence[files.File]) -> str:
 
 
 def _as_json(parsed: parsing.Parsed) -> bytes:
-  if isinstance(parsed.document, str):
-    return orjson.dumps({'text': parsed.document})
-  return orjson.dumps(parsed.fields, _binary_as_base64)
+  content = parsed.document.content
+  decoded = content._asdict() if isinstance(content, documents.Pair) else {}
+  decoded = {'text': content} if isinstance(content, str) else decoded
+  return orjson.dumps(parsed.fields | decoded, _binary_as_base64)
 
 
 def _binary_as_base64(value: Any) -> str:
@@ -129,11 +141,8 @@ class _FileCorpus(base.IndexedCorpus):
     self._files, self._parser = corpus, parser
     self._layouts, self._size = summary['layouts'], summary['documents']
     self.batch_fields, self.skipped_records = frozenset(summary['batch_fields']), summary['skipped']
-    heeded = {
-      'text_unit': any(kind == 'text' for kind, _ in self._layouts),
-      'text_field': any(field for _, field in self._layouts),
-    }
-    self.heeded_options = frozenset(filter(heeded.get, heeded))
+    self.heeded_options = frozenset(summary['heeded_options'])
+    self.cache_key = ([(file.name, file.version) for file in corpus], parser.settings)
     self._index, self._copy = (os.open(folder / name, os.O_RDONLY) for name in ('index', 'copy'))
     self._folder = folder
     for descriptor in (self._index, self._copy):
@@ -149,22 +158,10 @@ class _FileCorpus(base.IndexedCorpus):
       raw = os.pread(self._copy, length, offset)
       if zlib.crc32(raw) != checksum:
         raise errors.RunError(f'The cached copy of the data is damaged. Delete {self._folder}.')
-      return self._parser.example(orjson.loads(raw))
-    raw = _read_range(self._files[number].path, offset, length)
+      return self._parser.example_of(orjson.loads(raw))
+    raw = self._files[number].read_range(offset, length)
     if zlib.crc32(raw) != checksum:
       raise errors.UserError(f'{self._files[number].name} changed while the run was reading it.')
     file_format, text_field = self._layouts[number]
     decode = text.decode if file_format == 'text' else json_records.decode
-    return self._parser.example(self._parser.select(decode(raw), text_field))
-
-
-def _read_range(path: str, offset: int, length: int) -> bytes:
-  """Opens the file anew, since a corpus may have more files than a process can hold open."""
-  try:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-      return os.pread(descriptor, length, offset)
-    finally:
-      os.close(descriptor)
-  except OSError as error:
-    raise errors.UserError(f'{path} can no longer be read: {error.strerror}.') from None
+    return self._parser.example(decode(raw), text_field)

@@ -30,7 +30,7 @@ class PythonStdlib(indexed_files.FileSource):
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
     corpus = super().open(_in_passages(parser))
-    corpus.heeded_options = frozenset()  # It has its own.
+    corpus.heeded_options &= {'add_bos'}  # It has its own ways of reading.
     return corpus
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
@@ -57,7 +57,7 @@ def _split(is_training: bool) -> list[files.File]:
     raise errors.UserError(f'This Python has no library source in {root}. Set TRAIN_DATA.')
   paths.sort(key=lambda path: (zlib.crc32(path.relative_to(root).as_posix().encode()), path))
   training, held_out, held_out_bytes = [], [], 0
-  for file in files.expand(map(str, paths)):
+  for file in map(files.one, map(str, paths)):
     if held_out_bytes < _HELD_OUT_BYTES and file.size in _HELD_OUT_FILE_SIZES:
       held_out.append(file)
       held_out_bytes += file.size

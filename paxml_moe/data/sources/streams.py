@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from paxml_moe import errors
-from paxml_moe.data import files, parsing, records
+from paxml_moe.data import files, folders, parsing, records
 from paxml_moe.data.sources import base, indexed_files
 
-_HELD_OUT_SPLITS = ('validation', 'valid', 'val', 'dev', 'eval', 'test')
 _SHUFFLE_BUFFER = 1000
 
 
@@ -28,8 +27,12 @@ class _SplitStream(base.StreamSource):
   def name(self) -> str:
     return f'{self.prefix}:{self._spec}'
 
+  @property
+  def is_finite(self) -> bool:
+    return True
+
   def _choose_split(self, splits: Collection[str]) -> str:
-    usual = ('train',) if self._is_training else _HELD_OUT_SPLITS
+    usual = ('train',) if self._is_training else folders.HELD_OUT_SPLITS
     wanted = (self._named_split,) if self._named_split else usual
     for split in wanted:
       if split in splits:
@@ -52,6 +55,10 @@ class SeqioSource(_SplitStream):
   def __init__(self, spec: str, is_training: bool, seq_len: int) -> None:
     super().__init__(spec, is_training)
     self._seq_len = seq_len
+
+  @property
+  def is_finite(self) -> bool:
+    return not hasattr(self._provider, 'tasks')
 
   def fingerprint(self) -> str:
     tasks = ', '.join(task.name for task in self._tasks)
@@ -157,9 +164,9 @@ class HuggingFaceSource(_SplitStream):
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
     dataset = self._stream
     try:
-      yield from (
-        dataset if seed is None else dataset.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER)
-      )
+      if seed is not None:
+        dataset = dataset.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER)
+      yield from map(records.without_nested_nulls, dataset)
     except Exception as error:  # Each of its file formats raises its own kinds.
       raise errors.UserError(f'Cannot read {self.name}: {error}') from None
 

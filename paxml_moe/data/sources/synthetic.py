@@ -23,6 +23,10 @@ class Synthetic(base.Source):
   def name(self) -> str:
     return NAME
 
+  @property
+  def is_finite(self) -> bool:
+    return not self._is_training
+
   def open(self, parser: parsing.Parser) -> base.Corpus:
     rows = None if self._is_training else _EVALUATION_BATCHES * self._batch_size
     return _SyntheticCorpus(parser.limits, self._seq_len, rows)

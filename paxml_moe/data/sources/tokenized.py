@@ -5,10 +5,9 @@ documents.bin    For each document, an `_ENTRY`.
 tokenized.json   The manifest. It is written last, so a folder that has one is complete.
 """
 
-import bisect
 import hashlib
-import itertools
 import json
+import math
 import os
 import posixpath
 import struct
@@ -20,13 +19,22 @@ from typing import IO, Any
 import numpy as np
 
 from paxml_moe import errors
-from paxml_moe.data import files, parsing, records
+from paxml_moe.data import files, folders, parsing, records
+from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.sources import base
 
-_MANIFEST, _TOKENS, _DOCUMENTS = 'tokenized.json', 'tokens.bin', 'documents.bin'
+_MANIFEST, _TOKENS, _DOCUMENTS = (
+  folders.TOKENIZED_MANIFEST,
+  'tokens.bin',
+  folders.TOKENIZED_DOCUMENTS,
+)
 _FORMAT_VERSION = 1
 # Offset, tokens, checksum, bytes in a token id, has a loss mask, is running text.
 _ENTRY = struct.Struct('<qIIB??')
+_LENGTH_AND_MASK = np.dtype(
+  {'names': ['length', 'has_mask'], 'formats': ['<u4', '?'], 'offsets': [8, 17], 'itemsize': 19}
+)
+_ENTRIES_AT_ONCE = 1 << 16
 
 
 def is_manifest(file: files.File) -> bool:
@@ -43,6 +51,7 @@ def write(source: base.Source, parser: parsing.Parser, output: str) -> dict[str,
     raise errors.UserError(f'{output} is not empty. Name a new folder for the tokenized corpus.')
   try:
     fs.makedirs(folder, exist_ok=True)
+    fs.pipe_file(f'{folder}/{_DOCUMENTS}', b'')  # A bucket would show nothing of a killed run.
     with (
       fs.open(f'{folder}/{_TOKENS}', 'wb') as tokens,
       fs.open(f'{folder}/{_DOCUMENTS}', 'wb') as documents,
@@ -58,7 +67,7 @@ def _write_examples(
   source: base.Source, parser: parsing.Parser, tokens: IO[bytes], documents: IO[bytes]
 ) -> dict[str, Any]:
   survey, digest = parsing.Survey(), hashlib.sha256()
-  count = total = offset = largest_id = 0
+  count = total = offset = largest_id = longest_masked = 0
   for example in source.scan(parser, survey):
     if any(getattr(example, name) is not None for name in records.BATCH_FIELDS.values()):
       raise errors.UserError(
@@ -76,7 +85,9 @@ def _write_examples(
     documents.write(entry)
     digest.update(entry)
     count, total, offset = count + 1, total + len(ids), offset + len(raw)
-    largest_id = max(largest_id, largest)
+    largest_id, longest_masked = max(largest_id, largest), max(longest_masked, len(ids) * has_mask)
+  survey.conclude(source.name)
+  survey.log(source.name)
   tokenizer = parser.tokenizer if survey.untokenized else None
   return {
     'format_version': _FORMAT_VERSION,
@@ -85,6 +96,7 @@ def _write_examples(
     'tokens': total,
     'bytes': offset,
     'largest_token_id': largest_id,
+    'longest_masked_document': longest_masked,
     'skipped_records': survey.skipped,
     'tokenizer': tokenizer and tokenizer.name,
     'vocabulary': tokenizer and tokenizer.vocabulary_digest,
@@ -120,7 +132,15 @@ class TokenizedSource(base.Source):
         f'The task needs the field {wanted[0]!r}, and a tokenized folder such as {self.name} keeps '
         'only input_ids and loss_mask. Train on the files themselves.'
       )
-    return _TokenizedCorpus([_Folder(file, parser) for file in self._manifests])
+    parts = [_Folder(file, parser) for file in self._manifests]
+    corpus = base.JoinedCorpus(parts)
+    corpus.cache_key = self.fingerprint()
+    if limit := parser.row_limit:
+      counts, longest = zip(*(part.long_examples(limit) for part in parts), strict=True)
+      if any(counts):
+        limit.check(max(longest))
+        records.notify(f'{self.name}: in {sum(counts):,} of {len(corpus):,} examples, {limit.fate}')
+    return corpus
 
 
 def _read_manifest(file: files.File) -> dict[str, Any]:
@@ -138,7 +158,7 @@ def _read_manifest(file: files.File) -> dict[str, Any]:
   return manifest
 
 
-class _Folder:
+class _Folder(base.IndexedCorpus):
   def __init__(self, manifest_file: files.File, parser: parsing.Parser) -> None:
     self._name = posixpath.dirname(manifest_file.name)
     self.manifest = manifest = _read_manifest(manifest_file)
@@ -155,6 +175,24 @@ class _Folder:
       )
     self._read_tokens = self._open(manifest_file, _TOKENS, manifest['bytes'])
     self._read_entry = self._open(manifest_file, _DOCUMENTS, manifest['documents'] * _ENTRY.size)
+
+  def __len__(self) -> int:
+    return self.manifest['documents']
+
+  def long_examples(self, limit: RowLimit) -> tuple[int, int]:
+    """How many documents with a loss mask are longer than a row, and the length of the longest."""
+    manifest, count, longest = self.manifest, 0, 0
+    may_have_masks = manifest['bytes'] not in (2 * manifest['tokens'], 4 * manifest['tokens'])
+    if (
+      manifest.get('longest_masked_document', math.inf if may_have_masks else 0) > limit.seq_len + 1
+    ):
+      for start in range(0, len(self), _ENTRIES_AT_ONCE):
+        size = min(_ENTRIES_AT_ONCE, len(self) - start) * _ENTRY.size
+        entries = np.frombuffer(self._read_entry(start * _ENTRY.size, size), _LENGTH_AND_MASK)
+        lengths = entries['length'] * entries['has_mask']
+        count += int((lengths > limit.seq_len + 1).sum())
+        longest = max(longest, int(lengths.max()))
+    return count, longest
 
   def example(self, index: int) -> records.Example:
     entry = self._read_entry(index * _ENTRY.size, _ENTRY.size)
@@ -177,16 +215,3 @@ class _Folder:
     descriptor = os.open(path, os.O_RDONLY)
     weakref.finalize(self, os.close, descriptor)
     return lambda offset, length: os.pread(descriptor, length, offset)
-
-
-class _TokenizedCorpus(base.IndexedCorpus):
-  def __init__(self, folders: Sequence[_Folder]) -> None:
-    self._folders = folders
-    self._starts = [0, *itertools.accumulate(folder.manifest['documents'] for folder in folders)]
-
-  def __len__(self) -> int:
-    return self._starts[-1]
-
-  def example(self, index: int) -> records.Example:
-    number = bisect.bisect(self._starts, index) - 1
-    return self._folders[number].example(index - self._starts[number])

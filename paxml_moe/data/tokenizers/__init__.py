@@ -14,7 +14,7 @@ def load(name: str) -> Tokenizer:
     return ByteTokenizer()
   read = huggingface.file_reader(name)
   if content := read(huggingface.DEFINITION):
-    return huggingface.HuggingFaceTokenizer(name, content, read)
+    return huggingface.load(name, content, read)
   if content := read('tokenizer.model') or read('spiece.model'):
     return SentencePieceTokenizer(name, content)
   raise errors.UserError(f'TOKENIZER {name} has no tokenizer.json and no SentencePiece model.')

@@ -1,14 +1,20 @@
 """What every tokenizer does."""
 
 import abc
+import copy
+import datetime
+import functools
 import hashlib
+import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from paxml_moe import errors
 from paxml_moe.data import chat
+
+AddBos = bool | Literal['config'] | None
 
 
 class Tokenizer(abc.ABC):
@@ -20,6 +26,11 @@ class Tokenizer(abc.ABC):
   bos_id: int | None = None
   eos_id: int | None = None
   adds_bos: bool = False  # Whether the model expects `bos_id` before every document.
+  config_adds_bos: bool = False  # As `add_bos_token` in a tokenizer_config.json says.
+  overlooks_config_bos: bool = False  # It says so in vain, and the user has not chosen.
+  parses_special_tokens: bool = False  # Whether their spellings in text become the tokens.
+  chat_date: datetime.date | None = None  # What a chat template takes for today.
+  _can_parse_special_tokens = False
 
   @abc.abstractmethod
   def encode(self, text: str) -> np.ndarray:
@@ -35,17 +46,65 @@ class Tokenizer(abc.ABC):
     ends = f'BOS {self.bos_id if self.adds_bos else None}, EOS {self.eos_id}'
     return f'{self.vocab_size:,} tokens, {ends}, vocabulary {self.vocabulary_digest}'
 
+  @property
+  def stop_ids(self) -> list[int]:
+    """The end of text, and the tokens that end a turn in a chat."""
+    return [] if self.eos_id is None else [self.eos_id]
+
+  def configured(
+    self, add_bos: AddBos, parse_special_tokens: bool, chat_date: datetime.date | None
+  ) -> Self:
+    """A copy with a run's settings, which `PackedInput` explains."""
+    other = copy.copy(self)
+    other.parses_special_tokens = parse_special_tokens and self._can_parse_special_tokens
+    other.chat_date = chat_date
+    wanted = add_bos == 'config' and self.config_adds_bos
+    if add_bos is True and self.bos_id is None:
+      raise errors.UserError(f'ADD_BOS is True, but the tokenizer {self.name} has no BOS token.')
+    other.adds_bos = add_bos if isinstance(add_bos, bool) else self.adds_bos or wanted
+    other.overlooks_config_bos = add_bos is None and self.config_adds_bos and not self.adds_bos
+    return other
+
+  def spell(self, ids: Iterable[int]) -> str:
+    """As `decode`, with the special tokens written out."""
+    names = {self.bos_id: '<bos>', self.eos_id: '<eos>'}
+    runs = itertools.groupby(map(int, ids), names.get)
+    return ''.join(name * len(list(run)) if name else self.decode(run) for name, run in runs)
+
+  def special_token_in(self, text: str) -> str | None:
+    """The first whose spelling stays text."""
+    return None
+
   def encode_prompt(self, text: str) -> np.ndarray:
     """The ids of a text that is to be continued: BOS if the model expects it, and no EOS."""
     ids = self.encode(text)
-    return np.concatenate([np.array([self.bos_id], np.int32), ids]) if self.adds_bos else ids
+    if not self.adds_bos or (self.parses_special_tokens and self.bos_id in ids[:1]):
+      return ids
+    return np.concatenate([np.array([self.bos_id], np.int32), ids])
 
   def encode_document(self, text: str) -> np.ndarray:
     """The ids of a whole document, closed by EOS."""
     ids = self.encode_prompt(text)
-    return ids if self.eos_id is None else np.concatenate([ids, np.array([self.eos_id], np.int32)])
+    if self.eos_id is None or (self.parses_special_tokens and self.eos_id in ids[-1:]):
+      return ids
+    return np.concatenate([ids, np.array([self.eos_id], np.int32)])
 
-  def chat_template(self) -> chat.ChatTemplate:
+  def encode_pair(self, prompt: str, completion: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of both as one document, and which of them hold some of the completion or EOS."""
+    ids, before = self.encode_document(prompt + completion), self.encode_prompt(prompt)
+    shared = min(len(ids), len(before))
+    start = np.append(ids[:shared] != before[:shared], True).argmax()
+    return ids, np.arange(len(ids)) >= start
+
+  @property
+  def has_chat_template(self) -> bool:
+    return False
+
+  @functools.cached_property
+  def reads_date(self) -> bool:
+    return False
+
+  def chat_template(self, has_tools: bool = False) -> chat.ChatTemplate:
     raise self._no_chat_template()
 
   def encode_conversation(self, conversation: chat.Conversation) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,7 @@
 """Hugging Face tokenizers, read from their files with the `tokenizers` library alone."""
 
+import copy
+import datetime
 import functools
 import json
 import posixpath
@@ -10,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from paxml_moe import errors
-from paxml_moe.data import chat, files
+from paxml_moe.data import chat, files, records
 from paxml_moe.data.tokenizers.base import Tokenizer, digest
 from paxml_moe.system import nesting
 
 DEFINITION = 'tokenizer.json'
+TOOL_TEMPLATE = 'additional_chat_templates/tool_use.jinja'
 FileReader = Callable[[str], bytes | None]
 
+_BESIDE = ('special_tokens_map.json', 'tokenizer_config.json', 'chat_template.jinja', TOOL_TEMPLATE)
 _HUB_NAME = re.compile(r'(?!.*\.(json|model)$)\w[\w.-]*(/[\w.-]+)?')
 # A lone tokenizer.json does not say which of its tokens ends a document.
 _USUAL_EOS = (
@@ -73,8 +77,20 @@ def _not_found(name: str, reason: str) -> errors.UserError:
   )
 
 
+def load(name: str, content: bytes, read: FileReader) -> 'HuggingFaceTokenizer':
+  """A run asks for its tokenizer several times, and parsing a large one takes seconds."""
+  return copy.copy(_parsed(name, content, *map(read, _BESIDE)))
+
+
+@functools.lru_cache(2)
+def _parsed(name: str, content: bytes, *beside: bytes | None) -> 'HuggingFaceTokenizer':
+  return HuggingFaceTokenizer(name, content, dict(zip(_BESIDE, beside, strict=True)).get)
+
+
 class HuggingFaceTokenizer(Tokenizer):
   """A tokenizer.json, with the settings and the chat template that lie beside it."""
+
+  _can_parse_special_tokens = True
 
   def __init__(self, name: str, content: bytes, read: FileReader) -> None:
     import tokenizers as library
@@ -108,26 +124,61 @@ class HuggingFaceTokenizer(Tokenizer):
     by_lowercase = {token.lower(): token for token in sorted(self._special)}
     usual_eos = next((by_lowercase[token] for token in _USUAL_EOS if token in by_lowercase), '')
     self.eos_id = vocabulary.get(self._named.get('eos_token', usual_eos))
-    self._template_source = _template_source(read('chat_template.jinja'), config)
+    self.config_adds_bos = config.get('add_bos_token') is True and self.bos_id is not None
+    self.chat_date = datetime.datetime.now(datetime.UTC).date()
+    self._spellings = chat.SpecialTokens(self._special)
+    self._sources = _template_sources(read, config)
+    self._templates: dict[object, chat.ChatTemplate] = {}
     self._decoder = original
     definition = _with_marked_specials(json.loads(original.to_str()), self._special)
     self._encoder = library.Tokenizer.from_str(json.dumps(definition))
 
   @property
   def fingerprint(self) -> str:
-    source = self._template_source
+    source = self._sources.get('default')
     template = f', chat template {digest(source.encode())}' if source else ''
     return super().fingerprint + template
 
+  @property
+  def stop_ids(self) -> list[int]:
+    try:
+      ends = self.chat_template().turn_ends if self.has_chat_template else []
+    except errors.UserError as error:  # Text can be continued all the same.
+      records.notify(f'Only the end of text stops a sample, because {error}')
+      ends = []
+    ids = [token for end in ends if (token := self._decoder.token_to_id(end)) is not None]
+    return list(dict.fromkeys(super().stop_ids + ids))
+
   def encode(self, text: str) -> np.ndarray:
-    chunks = _chunks(text.replace(chat.SPECIAL, ''))
+    text = text.replace(chat.SPECIAL, '')
+    chunks = _chunks(self._spellings.mark(text) if self.parses_special_tokens else text)
     return np.concatenate([np.array(self._encoder.encode(part).ids, np.int32) for part in chunks])
 
   def decode(self, ids: Iterable[int]) -> str:
     return self._decoder.decode([int(token) for token in ids if 0 <= token < self.vocab_size])
 
-  def chat_template(self) -> chat.ChatTemplate:
-    return self._template
+  def spell(self, ids: Iterable[int]) -> str:
+    return self._decoder.decode([int(token) for token in ids if token < self.vocab_size], False)
+
+  def special_token_in(self, text: str) -> str | None:
+    return None if self.parses_special_tokens else self._spellings.first_in(text)
+
+  @property
+  def has_chat_template(self) -> bool:
+    return 'default' in self._sources
+
+  @functools.cached_property
+  def reads_date(self) -> bool:
+    return any('strftime_now' in source for source in self._sources.values())
+
+  def chat_template(self, has_tools: bool = False) -> chat.ChatTemplate:
+    name = 'tool_use' if has_tools and 'tool_use' in self._sources else 'default'
+    key = (name, self.chat_date, self.parses_special_tokens)
+    if key not in self._templates:
+      if not (source := self._sources.get(name)):
+        raise self._no_chat_template()
+      self._templates[key] = chat.ChatTemplate(source, self._special, self._named, *key[1:])
+    return self._templates[key]
 
   def encode_conversation(self, conversation: chat.Conversation) -> tuple[np.ndarray, np.ndarray]:
     encoding = self._encoder.encode(conversation.text)
@@ -137,12 +188,6 @@ class HuggingFaceTokenizer(Tokenizer):
       in_reply |= (ends > start) & (starts < end)
     return np.array(encoding.ids, np.int32), in_reply
 
-  @functools.cached_property
-  def _template(self) -> chat.ChatTemplate:
-    if not self._template_source:
-      raise self._no_chat_template()
-    return chat.ChatTemplate(self._template_source, self._special, self._named)
-
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
   """The spellings of bos_token, eos_token and their like."""
@@ -151,11 +196,13 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
   return {key: value for key, value in named.items() if isinstance(value, str)}
 
 
-def _template_source(file: bytes | None, config: dict[str, Any]) -> str | None:
-  source = file.decode() if file else config.get('chat_template')
-  if isinstance(source, list):
-    return {entry['name']: entry['template'] for entry in source}.get('default')
-  return source
+def _template_sources(read: FileReader, config: dict[str, Any]) -> dict[str, str]:
+  named = {'default': read('chat_template.jinja'), 'tool_use': read(TOOL_TEMPLATE)}
+  if any(named.values()):
+    return {name: content.decode() for name, content in named.items() if content}
+  if isinstance(source := config.get('chat_template'), list):
+    return {entry['name']: entry['template'] for entry in source}
+  return {'default': source} if source else {}
 
 
 def _with_marked_specials(definition: dict[str, Any], special: Collection[str]) -> dict[str, Any]:

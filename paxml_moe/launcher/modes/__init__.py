@@ -20,7 +20,9 @@ class Mode:
 
 
 MODES = {
-  'train': Mode('train, evaluate at intervals, and save', takes=('profile_steps',), joins=True),
+  'train': Mode(
+    'train, evaluate at intervals, and save', takes=('profile_steps', 'new_phase'), joins=True
+  ),
   'grid': Mode('train each point of a grid, and rank them', ('exp', 'grid'), ('profile_steps',)),
   'report': Mode(
     'an HTML page of the job folders that follow',
@@ -40,6 +42,7 @@ MODES = {
   'export': Mode(
     'write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',), joins=True
   ),
+  'preview': Mode('show the training examples as the model sees them, and count them'),
   'tokenize': Mode('tokenize the training data once, into a folder', ('exp', 'output')),
   'list': Mode('list the registered experiments', (), ('tags',), configures=False),
   'sweep': Mode(

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import time
 from typing import Any
 
 from paxml_moe.data.examples import Example, read_examples
+from paxml_moe.data.sources import python_stdlib
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.launcher.launch import Launch
@@ -16,11 +18,12 @@ _log = logging.getLogger(__name__)
 
 def run(launch: Launch) -> dict[str, Any]:
   flags, limits, tokenizer = launch.flags, launch.program.blueprint.limits, launch.tokenizer
-  examples = read_examples(flags.input, limits, tokenizer, launch.job.train_input)
-  prompts = [example.input_ids for example in examples]
-  sampler = Sampler(launch.program, tokenizer)
+  prompts = list(read_examples(flags.input, limits, tokenizer, launch.job.train_input))
+  has_read_text = launch.job.train_input.data == python_stdlib.NAME
+  sampler = Sampler(launch.program, tokenizer, has_read_text=has_read_text)
   loaded = launch.weights()
-  records = [_as_record(rollout, tokenizer) for rollout in sampler(loaded.weights, prompts)]
+  rollouts = sampler(loaded.weights, prompts, progress=_Progress(len(prompts)))
+  records = [_as_record(rollout, tokenizer) for rollout in rollouts]
   if not flags.output:
     for record in records:
       _log.info('%s\n', printable(str(record.get('text', record['input_ids']))))
@@ -29,6 +32,21 @@ def run(launch: Launch) -> dict[str, Any]:
       file.writelines(json.dumps(finite_or_none(record)) + '\n' for record in records)
     _log.info('Wrote %d rollouts to %s.', len(records), flags.output)
   return {'step': loaded.step, 'rollouts': len(records), 'output': flags.output}
+
+
+class _Progress:
+  """Logs the first batch, the last, and one every few seconds."""
+
+  def __init__(self, total: int) -> None:
+    self._total, self._done = total, 0
+    self._started, self._next_line = time.monotonic(), 0.0
+
+  def __call__(self, finished: int) -> None:
+    self._done += finished
+    seconds = time.monotonic() - self._started
+    if seconds >= self._next_line or self._done == self._total:
+      _log.info('Sampled %d of %d prompts in %.0f s.', self._done, self._total, seconds)
+      self._next_line = seconds + 5
 
 
 def _as_record(rollout: Example, tokenizer: Tokenizer | None) -> dict[str, Any]:

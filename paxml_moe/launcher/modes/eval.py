@@ -12,12 +12,13 @@ from paxml_moe.launcher.launch import Launch
 from paxml_moe.trainer.evaluation import Evaluator
 
 _log = logging.getLogger(__name__)
+_OTHER_OPTIONS = ('long_examples', 'add_bos', 'parse_special_tokens', 'chat_date')
 
 
 def run(launch: Launch) -> dict[str, Any]:
   if (data := _evaluation_input(launch)) is None:
     raise UserError('There is nothing to evaluate on. Set EVAL_DATA.')
-  evaluate = Evaluator(launch.program, data)
+  evaluate = Evaluator(launch.program, data.continuing(launch.input.conventions))
   pretrained = launch.job.task.train.initial_weights is not None
   if (loaded := launch.weights() if pretrained else launch.saved_weights()) is None:
     raise UserError(
@@ -25,9 +26,10 @@ def run(launch: Launch) -> dict[str, Any]:
       f'--job_log_dir of a run.{launch.folder.nearest_job()}'
     )
   _log.info('Evaluating on %s.', data.data)
-  result = {'step': loaded.step or 0, 'eval_loss': evaluate(loaded.weights)}
-  _log.info('step %(step)d: eval_loss %(eval_loss).4f', result)
-  return result
+  step, losses = loaded.step or 0, evaluate(loaded.weights)
+  for name, loss in losses.items():
+    _log.info('step %d: %s %.4f', step, name, loss)
+  return {'step': step, **losses}
 
 
 def _evaluation_input(launch: Launch) -> PackedInput | None:
@@ -44,7 +46,8 @@ def _evaluation_input(launch: Launch) -> PackedInput | None:
     return job.eval_input
   if not _held_out(run['datasets'], 'data'):  # Then only made-up tokens would mislead.
     return None if job.eval_input and job.eval_input.data == 'synthetic' else job.eval_input
-  options = {field.name: field.name.upper() for field in dataclasses.fields(ReadOptions)}
+  names = (*(field.name for field in dataclasses.fields(ReadOptions)), *_OTHER_OPTIONS)
+  options = {name: name.upper() for name in names}
   theirs = {
     name: saved.decode(value, name)
     for name, knob in {**options, 'data': 'EVAL_DATA'}.items()

@@ -19,23 +19,29 @@ _ARRAYS = ('input_ids', 'segment_ids', 'forced_routed_experts')
 
 def run(launch: Launch) -> dict[str, Any]:
   flags, limits = launch.flags, launch.program.blueprint.limits
+  examples = []
   if flags.input.lower().endswith('.npz'):
     arrays = _read_arrays(flags.input)
   else:
-    examples = read_examples(flags.input, limits, launch.tokenizer, launch.job.train_input)
-    arrays = scoring.stack_examples(list(examples))
+    options = launch.job.train_input
+    examples = list(read_examples(flags.input, limits, launch.tokenizer, options, 'score'))
+    arrays = scoring.stack_examples(examples)
   try:
-    scoring.checked_batch(limits, **arrays)
+    batch = scoring.checked_batch(limits, **arrays)
   except UserError as error:
     raise UserError(f'{flags.input}: {error}') from None
+  loss_mask = np.roll(batch.weights > 0, 1, axis=1).astype(np.int8)
+  for row, example in enumerate(examples):
+    if example.loss_mask is not None:
+      loss_mask[row, : len(example.loss_mask)] &= example.loss_mask > 0
+  scored = {'input_ids': batch.input_ids, 'segment_ids': batch.segment_ids, 'loss_mask': loss_mask}
 
   loaded = launch.weights()
   scores = scoring.Scorer(launch.program)(loaded.weights, **arrays)
   if processes.is_leader():
+    found = {name: array for name, array in scores._asdict().items() if array is not None}
     with open(flags.output, 'wb') as file:
-      np.savez(
-        file, **{name: array for name, array in scores._asdict().items() if array is not None}
-      )
+      np.savez(file, **found, **scored)
   _log.info('Wrote the scores of %d rows to %s.', len(scores.logprobs), flags.output)
   return {'step': loaded.step, 'rows': len(scores.logprobs), 'output': flags.output}
 
@@ -43,7 +49,7 @@ def run(launch: Launch) -> dict[str, Any]:
 def _read_arrays(path: str) -> dict[str, Any]:
   try:
     with (
-      files.expand([path])[0].open(decompress=False) as file,
+      files.one(path).open(decompress=False) as file,
       np.load(file, allow_pickle=False) as archive,
     ):
       arrays = dict(archive)

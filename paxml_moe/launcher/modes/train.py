@@ -10,13 +10,17 @@ from paxml_moe.inference.sampling import Sampler, misplaced_stop_token
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.system.tables import printable
-from paxml_moe.trainer import loop
+from paxml_moe.trainer import loop, phases
 
 _log = logging.getLogger(__name__)
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  program, flags = launch.program, launch.flags
+  flags = launch.flags
+  if launch.job.train_input.num_epochs is not None:
+    limits = launch.abstract_program.limits
+    launch.job = phases.with_length_in_epochs(launch.job, limits, launch.folder, flags.new_phase)
+  program = launch.program
   if (folder := launch.folder).owner.path != folder.path and Checkpoint.all_at(folder.path):
     raise UserError(
       f'{folder.path} holds checkpoints, and is no job folder. To resume, give '
@@ -28,9 +32,9 @@ def run(launch: Launch) -> dict[str, Any]:
     _log.warning('%s Sampling will be refused.', problem)
   _log.info('Training on %s, in %s.', launch.job.train_input.data, folder.path)
   trained = loop.train(
-    launch.job, program, folder, flags.enable_summary_writer, flags.profile_steps
+    launch.job, program, folder, flags.enable_summary_writer, flags.profile_steps, flags.new_phase
   )
-  if sampler is not None and launch.tokenizer is not None:
+  if sampler is not None and prompt is not None and launch.tokenizer is not None:
     (rollout,) = sampler(trained.weights, [prompt])
     _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))
   result: dict[str, Any] = {
@@ -41,12 +45,12 @@ def run(launch: Launch) -> dict[str, Any]:
   return result | ({'differences': trained.differences} if trained.differences else {})
 
 
-def _sample_prompt(launch: Launch) -> np.ndarray | None:
-  """Its ids. That there can be no sample is no reason not to train."""
+def _sample_prompt(launch: Launch) -> str | None:
+  """That there can be no sample is no reason not to train."""
   if (text := launch.job.task.decode.sample_prompt) is None:
     return None
   ids = launch.tokenizer.encode_prompt(text) if launch.tokenizer else np.zeros(0)
   if len(ids) and ids.max() < launch.program.blueprint.vocab_size:
-    return ids
+    return text
   _log.warning('There will be no sample: TOKENIZER gives SAMPLE_PROMPT no ids that the model has.')
   return None

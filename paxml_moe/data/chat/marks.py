@@ -1,0 +1,92 @@
+"""Marks that travel through a chat template inside the text, and show where each part came from.
+
+Unicode sets these code points aside for a program's own use. They are removed from all input.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+SPECIAL = '\ufdd0'  # Before a special token, which the tokenizer knows in this spelling only.
+_QUOTED = '\ufdd1'  # Before the spelling of one that is to stay text.
+_NUMBERED = re.compile('\ufdd2(-?\\d+)\ufdd3')
+_ANY = re.compile('[\ufdd0-\ufdd3]')
+# Templates trim a text, and look at its ends for such things as <think> and /no_think.
+_LEADING = re.compile(rf'(?:\s|{_QUOTED}?(?:<[^<>]{{1,40}}>|\[[^][]{{1,40}}\])|/\w+)*')
+_TRAILING_REVERSED = re.compile(rf'(?:\s|(?:>[^<>]{{1,40}}<|\][^][]{{1,40}}\[){_QUOTED}?|\w+/)*')
+
+
+class SpecialTokens:
+  """The spellings of a tokenizer's special tokens."""
+
+  def __init__(self, spellings: Collection[str]) -> None:
+    # With the openings first, text that is full of < is not tried against each of a thousand.
+    openings = '|'.join(sorted({re.escape(spelling[:2]) for spelling in spellings})) or '(?!)'
+    longest_first = '|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    self.pattern = f'(?={openings})(?:{longest_first})'
+    self._firsts = {spelling[0] for spelling in spellings}
+    self._plain = re.compile(longest_first if len(spellings) in range(1, 30) else self.pattern)
+    self.marked = re.compile(f'{SPECIAL}({self.pattern})')
+    self._units = re.compile(rf'{self.marked.pattern}|<[^<>\s]*>|\w+|.', re.DOTALL)
+
+  def first_in(self, text: str) -> str | None:
+    match = self._plain.search(text) if any(first in text for first in self._firsts) else None
+    return match[0] if match else None
+
+  def quote(self, text: str) -> str:
+    """Keeps `mark` from taking the spellings in this text for tokens."""
+    return self._plain.sub(lambda match: _QUOTED + match[0], text)
+
+  def mark(self, text: str) -> str:
+    """Puts `SPECIAL` before each spelling that is not quoted."""
+    text = self._plain.sub(lambda match: SPECIAL + match[0], text)
+    # A template may have passed the text through `repr`, or through JSON in ASCII.
+    for quoted in (_QUOTED, ascii(_QUOTED).strip("'")):
+      text = text.replace(quoted + SPECIAL, '')
+    return text.replace(_QUOTED, '')
+
+  def shared_length(self, text: str, start: int, prefix: str) -> int:
+    """How much of `prefix` stands in `text` at `start`, in whole tokens, tags and words."""
+    if text.startswith(prefix, start):
+      return len(prefix)
+    shared = len(os.path.commonprefix([text[start : start + len(prefix)], prefix]))
+    return next(unit.start() for unit in self._units.finditer(prefix) if unit.end() > shared)
+
+
+class Marked(NamedTuple):
+  """A text, and the numbered marks that were in it."""
+
+  text: str
+  places: list[tuple[int, int]]  # Each mark's number and offset, in order.
+
+  @classmethod
+  def of(cls, text: str) -> 'Marked':
+    parts, places, offset = _NUMBERED.split(text), [], 0
+    for before, number in zip(parts[::2], parts[1::2], strict=False):
+      places.append((int(number), offset := offset + len(before)))
+    return cls(''.join(parts[::2]), places)
+
+  def first_places(self) -> dict[int, int]:
+    """A template may write a text twice, such as a function's name in its call and its result."""
+    found: dict[int, int] = {}
+    for number, offset in self.places:
+      found.setdefault(number, offset)
+    return found
+
+
+def numbered(number: int) -> str:
+  return f'\ufdd2{number}\ufdd3'
+
+
+def enclose(text: str, number: int) -> str:
+  """`text` with the marks `number` and `number + 1` as near to its ends as a template allows."""
+  start = _LEADING.match(text).end()  # type: ignore[union-attr]
+  end = len(text) - _TRAILING_REVERSED.match(text[:-400:-1]).end()  # type: ignore[union-attr]
+  if start >= end:
+    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+  return f'{text[:start]}{numbered(number)}{text[start:end]}{numbered(number + 1)}{text[end:]}'
+
+
+def removed_from(text: str) -> str:
+  return text if text.isascii() else _ANY.sub('', text)

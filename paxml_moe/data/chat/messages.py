@@ -1,0 +1,171 @@
+"""Brings messages, as data sets store them, into the form that chat templates read."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from paxml_moe.data import records
+
+Message = dict[str, Any]
+
+ASSISTANT = 'assistant'
+KNOWN_ROLES = ('system', 'developer', 'user', ASSISTANT, 'tool', 'function', 'ipython')
+_ROLES = {'human': 'user', **dict.fromkeys(('gpt', 'chatgpt', 'model', 'bot', 'ai'), ASSISTANT)}
+_SHAREGPT_ROLES = {'observation': 'tool', 'function_response': 'tool', 'function_call': ASSISTANT}
+# Templates read one or another. transformers fills in the first two.
+_REASONING = ('reasoning_content', 'thinking', 'reasoning')
+_WEIGHTS = ('weight', 'train', 'training', 'loss')
+_LABELS = ('role', 'name', 'id', 'type', 'tool_call_id', 'recipient', 'channel', *_WEIGHTS)
+
+
+def is_chat(value: Any) -> bool:
+  first = value[0] if isinstance(value, list) and value else None
+  return isinstance(first, Mapping) and any(
+    records.field_key(key) in ('role', 'from') for key in first
+  )
+
+
+def checked(messages: Any) -> list[Message]:
+  """Each with a `role`, and a `content` unless it has `tool_calls`."""
+  messages = parsed(messages)
+  if not isinstance(messages, list) or not messages:
+    raise records.BrokenRecordError('messages must be a list of objects with role and content.')
+  return [_checked(number, message) for number, message in enumerate(messages, 1)]
+
+
+def is_learnt(message: Message) -> bool:
+  return message['role'] == ASSISTANT and all(message.get(name, 1) for name in _WEIGHTS)
+
+
+def parsed(value: Any) -> Any:
+  """The list or object that a string holds as JSON. Anything else stays as it is."""
+  if isinstance(value, str) and value.lstrip().startswith(('[', '{')):
+    with contextlib.suppress(ValueError, RecursionError):
+      return json.loads(value)
+  return value
+
+
+def forms(messages: list[Message], takes_parts: bool) -> Iterator[list[Message]]:
+  """The forms to offer a template, until it takes one. The first is what transformers gives it.
+
+  Some templates need a call's arguments as a string, and some a content beside every call.
+  """
+  if not takes_parts:
+    messages = list(map(_with_parts_joined, messages))
+  if not any('tool_calls' in message for message in messages):
+    yield messages
+    return
+  for form in (list(map(_with_arguments_parsed, messages)), messages):
+    yield form
+    yield [{'content': '', **message} for message in form]
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+  if isinstance(value, str):
+    return change(value)
+  if isinstance(value, Mapping):
+    return {key: map_strings(item, change) for key, item in value.items()}
+  return [map_strings(item, change) for item in value] if isinstance(value, list) else value
+
+
+def map_texts(message: Message, change: Callable[[str, str], str]) -> Message:
+  """Applies `change(what, text)` to each text of a message that is not blank."""
+
+  def apply(what: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+      return {key: item if key in _LABELS else apply(what, item) for key, item in value.items()}
+    if isinstance(value, list):
+      return [apply(what, item) for item in value]
+    return change(what, value) if isinstance(value, str) and value.strip() else value
+
+  def named(call: Any) -> Any:
+    if isinstance(call.get('function'), Mapping):
+      return call | {'function': named(call['function'])}
+    return call | {'name': apply('tool_calls', call['name'])} if 'name' in call else call
+
+  changed = dict(message)
+  for key, value in message.items():
+    if key == 'tool_calls':
+      changed[key] = list(map(named, value))
+    elif key == _REASONING[0]:
+      same = [name for name in _REASONING if message.get(name) == value]
+      changed |= dict.fromkeys(same, apply('reasoning', value))
+    elif key not in _LABELS and key not in _REASONING:
+      changed[key] = apply(key, value)
+  return changed
+
+
+def _checked(number: int, given: Any) -> Message:
+  items = given.items() if isinstance(given, Mapping) else ()
+  message = {records.field_key(key): value for key, value in items if value is not None}
+  if 'role' not in message and 'from' in message:
+    message = _from_sharegpt(number, message)
+  if isinstance(message.get('function_call'), Mapping) and not message.get('tool_calls'):
+    message['tool_calls'] = _calls(number, message.pop('function_call'), wrap=True)
+  elif 'tool_calls' in message:
+    message['tool_calls'] = _calls(number, message['tool_calls'])
+  role, content = message.get('role'), message.get('content')
+  is_result = role != ASSISTANT and isinstance(content, Mapping)
+  has_content = isinstance(content, str | list) or is_result
+  if not isinstance(role, str) or not (
+    has_content or content is None and message.get('tool_calls')
+  ):
+    raise records.BrokenRecordError(f"message {number} needs a 'role' and a 'content' of text.")
+  if isinstance(content, list) and not all(isinstance(_text_of(part), str) for part in content):
+    raise records.BrokenRecordError(
+      f'message {number} holds an image or other media, and only text is supported.'
+    )
+  role = records.field_key(role)
+  message['role'] = _ROLES.get(role, role)
+  for name in _WEIGHTS if message['role'] == ASSISTANT else ():
+    if message.get(name, 1) not in (0, 1):
+      raise records.BrokenRecordError(
+        f'the {name} of message {number} must be 0 or 1, not {message[name]!r:.40}.'
+      )
+  if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:
+    message = {'thinking': reasoning, **message, 'reasoning_content': reasoning}
+  return message
+
+
+def _from_sharegpt(number: int, message: Message) -> Message:
+  speaker = records.field_key(message.pop('from'))
+  field = 'tool_calls' if speaker == 'function_call' else 'content'
+  if (value := message.pop('value', None)) is not None:
+    message[field] = _calls(number, value, wrap=True) if field == 'tool_calls' else value
+  return {'role': _SHAREGPT_ROLES.get(speaker, speaker), **message}
+
+
+def _calls(number: int, calls: Any, wrap: bool = False) -> list[dict[str, Any]]:
+  """With `wrap`, they are bare functions: each a name and arguments."""
+  calls = parsed(calls) or []
+  calls = list(map(parsed, calls if isinstance(calls, list) else [calls]))
+  if not all(isinstance(call, Mapping) for call in calls):
+    raise records.BrokenRecordError(f'the tool calls of message {number} must be JSON objects.')
+  return [{'type': 'function', 'function': call} if wrap else dict(call) for call in calls]
+
+
+def _text_of(part: Any) -> Any:
+  if not isinstance(part, Mapping):
+    return part
+  return part.get('thinking') if part.get('text') is None else part['text']
+
+
+def _with_parts_joined(message: Message) -> Message:
+  if not isinstance(parts := message.get('content'), list):
+    return message
+  thoughts = [part for part in parts if isinstance(part, Mapping) and part.get('text') is None]
+  joined = {'content': ''.join(_text_of(part) for part in parts if part not in thoughts)}
+  if thoughts:
+    joined |= dict.fromkeys(_REASONING[:2], ''.join(map(_text_of, thoughts)))
+  return message | joined
+
+
+def _with_arguments_parsed(message: Message) -> Message:
+  def parse(call: Any) -> Any:
+    if isinstance(call.get('function'), Mapping):
+      return call | {'function': parse(call['function'])}
+    return call | {'arguments': parsed(call['arguments'])} if 'arguments' in call else call
+
+  calls = message.get('tool_calls')
+  return message | {'tool_calls': list(map(parse, calls))} if calls else message

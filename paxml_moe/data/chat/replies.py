@@ -1,0 +1,137 @@
+"""Finds what the assistant wrote in a rendered chat.
+
+Many templates rewrite earlier turns, so the rendering of a chat's beginning need not begin the
+rendering of the whole. The two are compared only from a mark that both have.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from paxml_moe.data.chat import marks, messages
+from paxml_moe.data.chat.messages import Message
+
+Span = tuple[int, int]
+# (messages, add_generation_prompt) -> the text and its marks, or None if the template refuses.
+Render = Callable[[list[Message], bool], marks.Marked | None]
+
+TAG_OPENS, TAG_CLOSES, _STAND_IN = -1, -2, -3  # Marks. The first two are {% generation %} tags.
+
+
+class Text(NamedTuple):
+  """One text of a message. Text n of a chat lies between the marks 2n and 2n + 1."""
+
+  turn: int
+  what: str  # 'content', 'reasoning', 'tool_calls', or another field's name.
+
+
+class Habits(NamedTuple):
+  """What a template does in every chat.
+
+  Attributes:
+    stops: Matches the special tokens that stop a reply of plain text.
+    closes_turns: Whether a reply has such a token of its own, or ends where the next turn opens.
+  """
+
+  has_generation_prompt: bool = True
+  stops: re.Pattern[str] = re.compile('(?!)')
+  closes_turns: bool = True
+
+  @classmethod
+  def of(
+    cls, render: Render, probe: list[Message], special: marks.SpecialTokens, eos: str | None
+  ) -> 'Habits':
+    """`probe` is two questions and their answers, with marks."""
+    has_prompt = render(probe[:1], True) != render(probe[:1], False)
+    if not (whole := render(probe, False)) or not {3, 4, 5, 6, 7} <= whole.first_places().keys():
+      return cls(has_prompt)
+    at, find = whole.first_places(), special.marked.findall
+    gap, opening, ending = whole.text[at[3] : at[4]], whole.text[at[5] : at[6]], whole.text[at[7] :]
+    # What follows a reply whether or not the chat goes on. Some templates always open another.
+    closers = [] if ending == opening else find(ending[: special.shared_length(gap, 0, ending)])
+    stops = [eos] if eos in closers else closers[-1:] or find(gap)[:1] + find(ending)[:1]
+    pattern = '|'.join(re.escape(f'{marks.SPECIAL}{stop}') for stop in stops)
+    return cls(has_prompt, re.compile(pattern or '(?!)'), bool(find(ending) or not find(gap)))
+
+
+class Finder:
+  """The replies in `whole`, which is what `render` gives for `chat`, whose `texts` have marks."""
+
+  def __init__(
+    self,
+    render: Render,
+    chat: list[Message],
+    texts: Sequence[Text],
+    whole: marks.Marked,
+    habits: Habits,
+    special: marks.SpecialTokens,
+  ) -> None:
+    self._render, self._chat, self._texts = render, chat, texts
+    self._text, self._habits, self._special = whole.text, habits, special
+    self._at = {number: at for number, at in whole.first_places().items() if number >= 0}
+    edges = [[at for mark, at in whole.places if mark == tag] for tag in (TAG_OPENS, TAG_CLOSES)]
+    self._tagged = list(zip(*edges, strict=False))
+    # The marks in order, in runs of one message each. A tool's result may interrupt a reply.
+    self._runs = [(turn, list(run)) for turn, run in itertools.groupby(self._at, self._turn_of)]
+
+  def spans(self, turn: int) -> list[Span]:
+    """From the end of the generation prompt through the token that stops the turn."""
+    found = [(start, end) for start, end in self._stretches(turn) if start < end]
+    own = [at for mark, at in self._at.items() if self._turn_of(mark) == turn]
+    if not self._tagged or all(any(a <= at <= b for a, b in self._tagged) for at in own):
+      return found
+    # The template's author has left some of the assistant's text out.
+    pairs = itertools.product(found, self._tagged)
+    return [(max(a, c), min(b, d)) for (a, b), (c, d) in pairs if max(a, c) < min(b, d)]
+
+  def _turn_of(self, mark: int) -> int:
+    return self._texts[mark // 2].turn
+
+  def _stretches(self, turn: int) -> Iterator[Span]:
+    own = [place for place, (speaker, _) in enumerate(self._runs) if speaker == turn]
+    if not own and (start := self._after_prompt(turn)) is not None:  # An empty reply.
+      later = [run[0] for speaker, run in self._runs if speaker > turn]
+      yield start, self._end(turn, None, start, self._at[later[0]] if later else len(self._text))
+    for place in own:
+      run, following = self._runs[place][1], self._runs[place + 1 :]
+      start = self._at[run[0]]
+      if place == own[0] and (prompted := self._after_prompt(turn)) is not None:
+        others_end = self._at[self._runs[place - 1][1][-1]] if place else 0
+        start = min(start, max(prompted, others_end))
+      bound = self._at[following[0][1][0]] if following else len(self._text)
+      yield start, self._end(turn, run[-1], self._at[run[-1]], bound)
+
+  def _after_prompt(self, turn: int) -> int | None:
+    earlier = self._chat[:turn]
+    prompt = self._render(earlier, True) if self._habits.has_generation_prompt else None
+    if prompt is None:  # Then it is all that comes before a reply's own text.
+      stand_in = {'role': messages.ASSISTANT, 'content': marks.numbered(_STAND_IN)}
+      answered = self._render([*earlier, stand_in], False)
+      if not answered or (end := answered.first_places().get(_STAND_IN)) is None:
+        return None
+      prompt = marks.Marked(answered.text[:end], [one for one in answered.places if one[1] <= end])
+    shared = [
+      (self._at[mark], at) for mark, at in prompt.first_places().items() if mark in self._at
+    ]
+    ours, theirs = shared[-1] if shared else (0, 0)
+    return ours + self._special.shared_length(self._text, ours, prompt.text[theirs:])
+
+  def _end(self, turn: int, mark: int | None, start: int, bound: int) -> int:
+    """Where the turn stops, between its last `mark`, at `start`, and the next message's text."""
+    text, habits, tokens = self._text, self._habits, self._special.marked
+    stop = habits.stops.search(text, start, bound)
+    if stop and not self._chat[turn].get('tool_calls'):
+      return stop.end()
+    # A call may have tokens of its own, and end in another way. See how it ends when it is last.
+    as_last = self._render(self._chat[: turn + 1], False) if mark is not None else None
+    place = as_last.first_places().get(mark) if as_last and mark is not None else None
+    ending = as_last.text[place:] if as_last and place is not None else ''
+    end = min(bound, start + self._special.shared_length(text, start, ending))
+    if stop and (stop.end() <= end or not ending):
+      return stop.end()
+    own_tokens = list(tokens.finditer(text, start, end))
+    if own_tokens and habits.closes_turns and end - start >= len(ending.rstrip()):
+      return own_tokens[-1].end()
+    following = tokens.search(text, end, bound)
+    return following.end() if following else end

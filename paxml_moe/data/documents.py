@@ -1,0 +1,152 @@
+"""A record that has been checked. That is cheap and tokenizing it is not, so they are two steps."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paxml_moe.data import chat, records, routes
+from paxml_moe.data.chat import messages
+from paxml_moe.data.long_examples import RowLimit
+from paxml_moe.data.survey import Survey
+from paxml_moe.data.tokenizers import Tokenizer
+
+_SPELT_OUT = (
+  'the text spells a special token, such as {}, which stays ordinary text. To make it the token, '
+  'set PARSE_SPECIAL_TOKENS=True.'
+)
+_NO_END = (
+  "the chat template writes no token after a chat's last reply, so that reply does not teach the "
+  'model to stop.'
+)
+_NO_BOS = (
+  "no BOS starts the text, as in transformers, though the tokenizer's config has add_bos_token. "
+  'Choose with ADD_BOS=True or False.'
+)
+
+
+class Pair(NamedTuple):
+  prompt: str
+  completion: str
+
+
+class Chat(NamedTuple):
+  rendering: chat.Rendering
+  is_prompt: bool
+
+
+Content = str | Pair | Chat | records.Example
+
+
+class Document(NamedTuple):
+  content: Content
+  extras: dict[str, np.ndarray] | None = None  # The task's `extra_fields`.
+
+
+def chat_of(found: Mapping[str, Any], tokenizer: Tokenizer, purpose: str) -> Chat:
+  variables = messages.parsed(found.get('chat_template_kwargs')) or {}
+  if not isinstance(variables, Mapping):
+    raise records.BrokenRecordError('chat_template_kwargs must be an object.')
+  variables = dict(variables)
+  for name in ('tools', 'documents'):
+    if (value := messages.parsed(found.get(name))) not in (None, ''):
+      value = [value] if isinstance(value, Mapping) else value
+      variables[name] = list(map(messages.parsed, value)) if isinstance(value, list) else value
+  if not isinstance(variables.get('tools') or [], list):
+    raise records.BrokenRecordError('tools must be a list of objects, or JSON of one.')
+  given, is_prompt = found['messages'], purpose == 'prompt'
+  if purpose == 'score':
+    is_prompt = messages.checked(given)[-1]['role'] != messages.ASSISTANT
+  template = tokenizer.chat_template(has_tools=variables.get('tools') is not None)
+  return Chat(template.render(given, variables, is_prompt), is_prompt)
+
+
+def encode(document: Document, tokenizer: Tokenizer | None, is_complete: bool) -> records.Example:
+  """Text ends with EOS if it `is_complete`."""
+  content, extras = document
+  if isinstance(content, records.Example):
+    return content._replace(extras=extras) if extras else content
+  assert tokenizer is not None
+  if isinstance(content, str):
+    ids = tokenizer.encode_document(content) if is_complete else tokenizer.encode_prompt(content)
+    return records.Example(ids, is_running_text=True, extras=extras)
+  if isinstance(content, Pair):
+    ids, has_loss = tokenizer.encode_pair(*content)
+  else:
+    ids, has_loss = tokenizer.encode_conversation(content.rendering.conversation())
+    if content.is_prompt:
+      return records.Example(ids, extras=extras)
+  return records.Example(ids, has_loss.astype(np.float32), extras=extras)
+
+
+def review(
+  document: Document,
+  tokenizer: Tokenizer | None,
+  row_limit: RowLimit | None,
+  survey: Survey,
+  where: str,
+) -> None:
+  """Counts a document, and all that is in it which the user should know of."""
+  content = document.content
+  if isinstance(content, records.Example):
+    if content.routed_experts is not None and routes.looks_uncaptured(content.routed_experts):
+      survey.warn('uncaptured', f'{where}: {routes.UNCAPTURED_WARNING}')
+    if content.loss_mask is not None or content.is_rollout:
+      _review_length(len(content.input_ids), content.is_rollout, row_limit, survey, where)
+    survey.count(content)
+    return
+
+  assert tokenizer is not None
+  if isinstance(content, Chat):
+    text, spelt_out = content.rendering.text, content.rendering.spelt_out
+    _review_chat(content, tokenizer, survey, where)
+  else:
+    text = content if isinstance(content, str) else ''.join(content)
+    spelt_out = tokenizer.special_token_in(text)
+    if tokenizer.overlooks_config_bos:
+      survey.note(_NO_BOS, where)
+    survey.heeded_options.add('add_bos')
+  if tokenizer.parses_special_tokens:
+    survey.heeded_options.add('parse_special_tokens')
+  if spelt_out:
+    survey.spelt_out = survey.spelt_out or spelt_out
+    survey.note(_SPELT_OUT.format(survey.spelt_out), where)
+  if not isinstance(content, str):
+    # No token is shorter than a byte, but for BOS and EOS, so most need not be tokenized.
+    tokens = len(text.encode()) + 3
+    if row_limit and tokens > row_limit.seq_len + 1:
+      tokens = (
+        len(tokenizer.encode_document(text))
+        if isinstance(content, Pair)
+        else _count(text, tokenizer)
+      )
+    _review_length(tokens, False, row_limit, survey, where)
+  survey.count(None)
+
+
+def _count(rendered: str, tokenizer: Tokenizer) -> int:
+  return len(tokenizer.encode_conversation(chat.Conversation(rendered))[0])
+
+
+def _review_chat(content: Chat, tokenizer: Tokenizer, survey: Survey, where: str) -> None:
+  survey.heeded_options.update(['chat_date'] * tokenizer.reads_date)
+  for what in sorted(content.rendering.dropped):
+    survey.note(f'the chat template has dropped {what}.', where)
+  if content.is_prompt:
+    return
+  for role in sorted(content.rendering.other_roles):
+    survey.note(f"a message has the role {role!r:.40}, and only 'assistant' has a loss.", where)
+  if not content.rendering.has_loss:
+    survey.note('every reply has the weight 0, so nothing is learnt.', where)
+  if not content.rendering.closes_turns:
+    survey.note(_NO_END, where)
+
+
+def _review_length(
+  tokens: int, is_rollout: bool, row_limit: RowLimit | None, survey: Survey, where: str
+) -> None:
+  survey.whole += 1
+  if row_limit and tokens > row_limit.seq_len + 1:
+    row_limit.check(tokens, is_rollout)
+    survey.note(row_limit.fate, where)
+    survey.dropped += row_limit.choice == 'drop'

@@ -1,0 +1,125 @@
+"""Decides which of the files in a folder are the data."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+from paxml_moe import errors
+from paxml_moe.data import files, records
+
+HELD_OUT_SPLITS = ('validation', 'valid', 'val', 'dev', 'eval', 'test')
+TOKENIZED_MANIFEST, TOKENIZED_DOCUMENTS = 'tokenized.json', 'documents.bin'
+
+_ALWAYS_DESCRIBES = re.compile(
+  r'(readme|licen[sc]e)(\.md|\.txt)?|(dataset_infos?|dataset_dict|features|state)\.json', re.I
+)
+_PROBABLY_DESCRIBES = re.compile(
+  r'(meta(data)?|manifest|info|stats|statistics|config|schema|croissant)\.json'
+  r'|(change(s|log)|notice|citation|authors|contributing|datasheet|requirements)\.(md|txt)',
+  re.I,
+)
+# As in train/, train-00000-of-00002.parquet, wiki.valid.txt and test_sft.jsonl.
+_SPLIT = re.compile(rf'(?:^|[-_.])(train|{"|".join(HELD_OUT_SPLITS)})(?:ing)?(?:$|[-_.\d])', re.I)
+
+
+def find(
+  patterns: Iterable[str], is_training: bool, options: records.ReadOptions
+) -> list[files.File]:
+  """The data files that some paths, globs and folders name: each once, and in a fixed order."""
+  found = (file for pattern in patterns for file in _find(pattern, is_training, options))
+  return list({file.name: file for file in found}.values())
+
+
+def is_megatron(file: files.File) -> bool:
+  stem, suffix = posixpath.splitext(file.path)
+  return suffix in ('.bin', '.idx') and all(file.fs.exists(stem + s) for s in ('.bin', '.idx'))
+
+
+def _find(pattern: str, is_training: bool, options: records.ReadOptions) -> list[files.File]:
+  fs, path = files.locate(pattern)
+  is_prefix = not fs.exists(path) and fs.exists(f'{path}.idx')  # As Megatron names its data.
+  matches = files.match(f'{pattern}.idx' if is_prefix else pattern)
+  names = {posixpath.basename(match.path) for match in matches}
+  described = {name for name in names if _ALWAYS_DESCRIBES.fullmatch(name)}
+  listed = []
+  for match in matches:
+    if described == names or posixpath.basename(match.path) not in described:
+      listed += (
+        _in_folder(match, is_training, options) if isinstance(match, files.Folder) else [match]
+      )
+  if not listed:
+    suffixes = ', '.join(f'.{suffix}' for suffix in files.FORMAT_OF_SUFFIX)
+    raise errors.UserError(
+      f'{pattern} holds no data files ({suffixes}). Name files of other kinds with a glob.'
+    )
+  if is_training and len(matches) > 1:
+    splits = {_split_of(posixpath.basename(match.path)) for match in matches}
+    if 'train' in splits and (held_out := [one for one in HELD_OUT_SPLITS if one in splits]):
+      records.notify(f'{pattern} names the {held_out[0]} split too, so it is trained on.')
+  return listed
+
+
+def _in_folder(
+  folder: files.Folder, is_training: bool, options: records.ReadOptions
+) -> list[files.File]:
+  present = [file for file in folder.files if not _ALWAYS_DESCRIBES.fullmatch(file.base_name)]
+  _check_tokenizing_finished(present, options)
+  # Arrow and Megatron files beside others are copies of those, as are a data set's caches.
+  arrow = [file for file in present if file.named_format == 'arrow']
+  data = (
+    [file for file in present if file.named_format not in (None, 'arrow')],
+    [file for file in arrow if not file.base_name.startswith('cache-')],
+    [file for file in present if is_megatron(file)],
+  )
+  sure = [
+    [file for file in kind if not _PROBABLY_DESCRIBES.fullmatch(file.base_name)] for kind in data
+  ]
+  is_current = options.reading_version > 1
+  chosen = next(filter(None, [*sure, *data] if is_current else data), [])
+  kept = {file.path for file in chosen}
+  # A tokenized folder's manifest stands for the .bin files beside it.
+  left_out = [f for f in present if f.size and f.path not in kept and not f.path.endswith('.bin')]
+  _report(folder, left_out, 'that seem not to be the data')
+  return _of_split(folder, chosen, is_training) if is_current else chosen
+
+
+def _check_tokenizing_finished(present: Sequence[files.File], options: records.ReadOptions) -> None:
+  paths = {file.path for file in present}
+  for file in present:
+    manifest = posixpath.join(posixpath.dirname(file.path), TOKENIZED_MANIFEST)
+    if file.base_name == TOKENIZED_DOCUMENTS and manifest not in paths:
+      message = (
+        f'{posixpath.dirname(file.name)} has no {TOKENIZED_MANIFEST}, so its tokenizing did not '
+        'finish. Run --mode=tokenize for it again, or remove it.'
+      )
+      if options.reading_version > 1:
+        raise errors.UserError(message)
+      records.notify(message)
+
+
+def _of_split(folder: files.Folder, data: list[files.File], is_training: bool) -> list[files.File]:
+  """In a folder with a training split and another, the one that this input is for."""
+  splits = [_split_of(posixpath.relpath(file.path, folder.path)) for file in data]
+  held_out = [split for split in HELD_OUT_SPLITS if split in splits]
+  if 'train' not in splits or not held_out:
+    return data
+  wanted = ('train', None) if is_training else held_out[:1]
+  pairs = list(zip(data, splits, strict=True))
+  others = [file for file, split in pairs if split not in wanted]
+  _report(folder, others, f'that are not its {wanted[0]} split')
+  return [file for file, split in pairs if split in wanted]
+
+
+def _split_of(relative_path: str) -> str | None:
+  """The outermost name that says one."""
+  matches = filter(None, map(_SPLIT.search, relative_path.split('/')))
+  return next((match[1].lower() for match in matches), None)
+
+
+def _report(folder: files.Folder, left_out: Sequence[files.File], reason: str) -> None:
+  if left_out:
+    names = [posixpath.relpath(file.path, folder.path) for file in left_out[:5]]
+    records.notify(
+      f'{folder.path}: left out {records.counted(len(left_out), "file")} {reason}: '
+      f'{", ".join(names)}{", ..." * (len(left_out) > 5)}. A glob would include them.'
+    )

@@ -1,0 +1,57 @@
+"""What every order does."""
+
+import abc
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from paxml_moe.data.long_examples import RowLimit
+from paxml_moe.data.packing import Entry, Piece
+from paxml_moe.data.sources.base import Position
+
+SHARED = 'all'  # The name of a lane that fills every row in turn. Any other has its row's number.
+# `lanes`, by name, and whatever else an order needs to go on. That is the same on every host.
+State = dict[str, Any]
+End = tuple[Position, int]  # An example, and the offset in it at which training ends.
+
+
+class Plan(NamedTuple):
+  """How a corpus is to be read.
+
+  Attributes:
+    own_rows: Those of a batch that this host reads.
+    seed: Of the shuffles. With None there is one pass, in order.
+    num_epochs: None is no end.
+  """
+
+  batch_size: int
+  own_rows: Collection[int]
+  row_limit: RowLimit
+  seed: int | None
+  num_epochs: float | None = None
+  avoids_copies: bool = True
+
+
+class Order(abc.ABC):
+  @abc.abstractmethod
+  def fill(self, rows: Sequence[int]) -> dict[int, list[Piece]]:
+    """The pieces for these rows of the next batch. Past the end there are none.
+
+    Another host's rows may be left out, or hold no examples.
+    """
+
+  @abc.abstractmethod
+  def state(self) -> State: ...
+
+  @property
+  @abc.abstractmethod
+  def epochs_done(self) -> float: ...
+
+
+def end_of(num_epochs: float, last_epoch: Iterable[Entry], tokens: int) -> End:
+  """Where a fraction of an epoch of `tokens` ends. Only running text is cut for it."""
+  left = max(round(num_epochs % 1 * tokens), 1)
+  for entry in last_epoch:
+    if entry.stop >= left:
+      return entry.position, left if entry.is_running_text else entry.stop
+    left -= entry.stop
+  return (int(num_epochs) + 1, 0), 0

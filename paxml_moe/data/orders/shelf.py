@@ -1,0 +1,76 @@
+"""An indexed corpus's examples as they are packed, and their lengths."""
+
+import dataclasses
+import logging
+import pathlib
+import weakref
+from typing import Any
+
+import numpy as np
+
+from paxml_moe.data import cache, records
+from paxml_moe.data.long_examples import RowLimit
+from paxml_moe.data.sources import base
+
+_UNKNOWN = -1
+_ANNOUNCED_EXAMPLES = 10_000
+
+
+@dataclasses.dataclass
+class Held:
+  """An example that is in use. A tuple itself cannot be referred to weakly."""
+
+  example: records.Example
+
+
+class Shelf:
+  def __init__(self, corpus: base.IndexedCorpus, row_limit: RowLimit) -> None:
+    self._corpus, self._row_limit = corpus, row_limit
+    # Every lane ends up inside the few longest documents, so lanes share one copy of each.
+    self._in_use: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+    self._just_read: list[Held] = []
+    self._outlines: np.ndarray | None = None  # Twice the targets, plus one for running text.
+
+  def hold(self, index: int) -> Held:
+    """The example is read once, for as long as anyone keeps the result."""
+    if (held := self._in_use.get(index)) is None:
+      held = self._in_use[index] = Held(self._row_limit.fit(self._corpus.example(index)))
+    return held
+
+  def outline(self, index: int, keep: bool = True) -> tuple[int, bool]:
+    """Its targets, and whether it is running text. With `keep` it is held until `tidy`."""
+    if self._outlines is None:
+      self._outlines = np.full(len(self._corpus), _UNKNOWN, np.int32)
+    if (outline := int(self._outlines[index])) == _UNKNOWN:
+      held = self.hold(index)
+      self._just_read += [held] * keep
+      self._outlines[index] = outline = _outline(held.example)
+    return outline >> 1, bool(outline & 1)
+
+  def tidy(self) -> None:
+    self._just_read.clear()
+
+  def measure(self) -> int:
+    """Learns every outline, and returns the targets in an epoch."""
+    corpus = self._corpus
+
+    def build(folder: pathlib.Path) -> dict[str, Any]:
+      if len(corpus) > _ANNOUNCED_EXAMPLES:
+        records.notify(f'Counting the tokens of {len(corpus):,} examples, once.', logging.INFO)
+      targets = 0
+      with open(folder / 'outlines', 'wb') as file:
+        for index in range(len(corpus)):
+          outline = _outline(self._row_limit.fit(corpus.example(index)))
+          file.write(outline.to_bytes(4, 'little'))
+          targets += outline >> 1
+      return {'targets': targets}
+
+    if corpus.cache_key is None:
+      return sum(self.outline(index, keep=False)[0] for index in range(len(corpus)))
+    with cache.entry([], (corpus.cache_key, self._row_limit), build) as (folder, summary):
+      self._outlines = np.memmap(folder / 'outlines', '<i4', 'r')
+      return summary['targets']
+
+
+def _outline(example: records.Example) -> int:
+  return 2 * max(len(example.input_ids) - 1, 0) + example.is_running_text

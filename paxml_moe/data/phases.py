@@ -1,0 +1,46 @@
+"""Carries an input position over to other data, other mixture weights or another batch size."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from paxml_moe.data import reader
+from paxml_moe.data.reader import Cursor
+
+# As `PackedInput.fingerprint` writes a corpus: its parts with their weights, then its options.
+_WEIGHT = re.compile(r'(?:^|; )[\d.e+-]+ of ')
+_OPTIONS = re.compile(r', (?:text_field|text_unit|text_encoding|rename_fields)=.*', re.DOTALL)
+
+
+def carried_over(
+  cursor: Cursor, old: Mapping[str, str], new: Mapping[str, str], batch_size: int
+) -> Cursor:
+  """`old` and `new` are `PackedInput.identity`s. A corpus that was read before goes on from there.
+
+  One that the new phase leaves out rests in the cursor, for a later phase.
+  """
+  read: list[dict[str, Any]] = [
+    {'batch_size': cursor['batch_size']} | state | corpus
+    for corpus, state in zip(_corpora(old), reader.part_states(cursor), strict=True)
+  ]
+  resting = [*read, *cursor.get('resting', ())]
+  shuffle, states = max(state['shuffle'] for state in resting), []
+  for corpus in _corpora(new):
+    if same := next((state for state in resting if _is_same(state, corpus)), None):
+      resting.remove(same)
+      states.append({key: value for key, value in same.items() if key not in corpus})
+    else:
+      states.append({'shuffle': (shuffle := shuffle + 1), 'lanes': {}})
+  counts = {'batches': cursor['batches'], 'batch_size': batch_size, 'skipped_records': None}
+  return counts | {'resting': resting} | reader.from_part_states(states)
+
+
+def _corpora(identity: Mapping[str, str]) -> list[dict[str, str | None]]:
+  options = match[0] if (match := _OPTIONS.search(identity['corpus'])) else ''
+  names = list(filter(None, _WEIGHT.split(identity['corpus'].removesuffix(options))))
+  sizes = identity['documents'].split('; ') if 'documents' in identity else [None] * len(names)
+  return [{'corpus': name + options, 'documents': n} for name, n in zip(names, sizes, strict=True)]
+
+
+def _is_same(state: Mapping[str, object], corpus: Mapping[str, str | None]) -> bool:
+  return state['corpus'] == corpus['corpus'] and state['documents'] in (None, corpus['documents'])

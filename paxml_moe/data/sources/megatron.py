@@ -1,0 +1,101 @@
+"""Megatron's indexed data sets: token ids in a .bin file, and where they lie in an .idx file."""
+
+import hashlib
+import posixpath
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from paxml_moe import errors
+from paxml_moe.data import files, parsing, records
+from paxml_moe.data.sources import base, indexed_files
+
+# Magic, version, the type of an id, the number of sequences, and of documents plus one. Then come
+# each sequence's int32 length, each one's int64 offset, and each document's int64 first sequence.
+_HEADER = struct.Struct('<9sQBQQ')
+_MAGIC = b'MMIDIDX\0\0'
+_DTYPES = {1: 'u1', 2: 'i1', 3: '<i2', 4: '<i4', 5: '<i8', 8: '<u2'}
+_CHECKED_DOCUMENTS = 256
+_HASHED_BYTES = 1 << 20
+
+
+class MegatronSource(base.Source):
+  """The documents of one or more pairs of files, as running text."""
+
+  def __init__(self, name: str, found: Sequence[files.File]) -> None:
+    self._name = name
+    stems = dict.fromkeys(posixpath.splitext(file.name)[0] for file in found)
+    self._pairs = [(files.one(f'{stem}.idx'), files.one(f'{stem}.bin')) for stem in stems]
+
+  @property
+  def name(self) -> str:
+    return self._name
+
+  def fingerprint(self) -> str:
+    """Of all of each index, and the two ends of the ids, which may be terabytes."""
+    digest = hashlib.sha256()
+    for _, ids in self._pairs:
+      for offset in (0, max(ids.size - _HASHED_BYTES, 0)):
+        digest.update(ids.read_range(offset, min(_HASHED_BYTES, ids.size)))
+    indexes = indexed_files.fingerprint([index for index, _ in self._pairs])
+    return f'Megatron ids with the ends {digest.hexdigest()[:16]}, indexed by {indexes}'
+
+  def open(self, parser: parsing.Parser) -> base.Corpus:
+    if wanted := parser.limits.extra_fields:
+      raise errors.UserError(
+        f'The task needs the field {wanted[0]!r}, and {self.name} has only ids.'
+      )
+    corpus = base.JoinedCorpus([_Pair(*pair, parser.limits.vocab_size) for pair in self._pairs])
+    if not len(corpus):
+      raise errors.UserError(f'The corpus {self.name} is empty.')
+    for index in range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1):
+      corpus.example(index)
+    corpus.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
+    return corpus
+
+
+class _Pair(base.IndexedCorpus):
+  def __init__(self, index: files.File, ids: files.File, vocab_size: int) -> None:
+    self._index, self._ids, self._vocab_size = index, ids, vocab_size
+    header = index.read_range(0, _HEADER.size).ljust(_HEADER.size)
+    magic, version, code, self._sequences, edges = _HEADER.unpack(header)
+    if (magic, version) != (_MAGIC, 1) or code not in _DTYPES:
+      raise errors.UserError(f'{index.name} is not a Megatron index of version 1, of integer ids.')
+    self._dtype, self._size = np.dtype(_DTYPES[code]), max(edges - 1, 0)
+    self._offsets_at = _HEADER.size + 4 * self._sequences
+    self._documents_at = self._offsets_at + 8 * self._sequences
+    if index.size < self._documents_at + 8 * edges:
+      raise errors.UserError(f'{index.name} is cut short.')
+    if index.size > self._documents_at + 8 * edges:
+      raise errors.UserError(f'{index.name} is multimodal, and only text is supported.')
+    if ids.size != (size := self._span(0, self._sequences)[1]):
+      raise errors.UserError(f'{ids.name} has {ids.size:,} bytes, but its index expects {size:,}.')
+
+  def __len__(self) -> int:
+    return self._size
+
+  def example(self, index: int) -> records.Example:
+    first, last = struct.unpack('<qq', self._index.read_range(self._documents_at + 8 * index, 16))
+    start, end = self._span(first, last) if 0 <= first <= last <= self._sequences else (0, -1)
+    if not 0 <= start <= end <= self._ids.size or (end - start) % self._dtype.itemsize:
+      raise errors.UserError(f'{self._index.name}: document {index + 1} is damaged.')
+    ids = np.frombuffer(self._ids.read_range(start, end - start), self._dtype)
+    for extreme in (ids.max(initial=0), ids.min(initial=0)):
+      if not 0 <= extreme < self._vocab_size:
+        raise errors.UserError(
+          f'{self._ids.name}, document {index + 1}: token id {extreme} is outside the vocabulary '
+          f'of {self._vocab_size} (VOCAB_SIZE).'
+        )
+    return records.Example(ids.astype(np.int32), is_running_text=True)
+
+  def _span(self, first: int, last: int) -> tuple[int, int]:
+    """The bytes of the sequences [first, last), which lie one after another."""
+    if first == last:
+      return 0, 0
+    offsets = self._index.read_range
+    (start,), (last_start,) = (
+      struct.unpack('<q', offsets(self._offsets_at + 8 * one, 8)) for one in (first, last - 1)
+    )
+    (length,) = struct.unpack('<i', offsets(_HEADER.size + 4 * (last - 1), 4))
+    return start, last_start + length * self._dtype.itemsize

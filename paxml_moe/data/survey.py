@@ -1,0 +1,95 @@
+"""What a pass over some records has met, and how the user is told of it."""
+
+import collections
+import dataclasses
+import logging
+import math
+
+from paxml_moe.data import records
+
+_MAX_WARNINGS_OF_A_KIND = 3
+
+
+@dataclasses.dataclass
+class Survey:
+  """Counts as the records go by.
+
+  Attributes:
+    stream: The name of the stream that they come from, whose counts are logged as they grow.
+    is_first: False for a pass that training makes, after the checks that came before it.
+    whole: How many are chats, pairs or tokenized examples with a loss mask.
+    dropped: How many of those LONG_EXAMPLES leaves out.
+    shapes: How the records were read, in words.
+    unread: The names of the fields that were not.
+    spelt_out: The first special token that some text spelt.
+  """
+
+  stream: str | None = None
+  is_first: bool = True
+  documents: int = 0
+  untokenized: int = 0
+  whole: int = 0
+  dropped: int = 0
+  skipped: int = 0
+  heeded_options: set[str] = dataclasses.field(default_factory=set)
+  shapes: set[str] = dataclasses.field(default_factory=set)
+  unread: set[str] = dataclasses.field(default_factory=set)
+  spelt_out: str | None = None
+  warnings: list[str] = dataclasses.field(default_factory=list)
+  _counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+  _firsts: dict[str, str] = dataclasses.field(default_factory=dict)
+
+  def count(self, tokenized: records.Example | None) -> None:
+    self.documents += 1
+    if tokenized is None:
+      self.untokenized += 1
+      return
+    for batch_field, name in records.BATCH_FIELDS.items():
+      if getattr(tokenized, name) is not None:
+        self._counts[batch_field] += 1
+
+  def warn(self, kind: str, message: str) -> None:
+    self._counts[kind] += 1
+    if self._counts[kind] <= _MAX_WARNINGS_OF_A_KIND:
+      self.warnings.append(message)
+      records.notify(message)
+
+  def note(self, what: str, where: str) -> None:
+    """Counts the examples of which `what` is true. It is sentences that begin in lower case."""
+    self._firsts.setdefault(what, where)
+    self._counts[what] += 1
+    if self.stream and math.log10(count := self._counts[what]).is_integer():
+      records.notify(f'{self.stream}: in {records.counted(count, "example")} so far, {what}')
+
+  def conclude(self, corpus: str) -> None:
+    """Warns of what was noted, with its counts."""
+    for what, where in self._firsts.items() if not self.stream else ():
+      share = f'{self._counts[what]:,} of {records.counted(self.documents, "example")}'
+      self.warnings.append(message := f'{corpus}: in {share}, {what} The first is {where}.')
+      records.notify(message)
+
+  def describe(self) -> list[str]:
+    """Short facts on how the records were read."""
+    facts = [f'read from {" and from ".join(sorted(self.shapes))}'] if self.shapes else []
+    if self.unread:
+      facts.append(f'not read: {", ".join(sorted(self.unread))}')
+    return facts + [f'skipped {records.counted(self.skipped, "broken record")}'] * bool(
+      self.skipped
+    )
+
+  def log(self, corpus: str) -> None:
+    if facts := self.describe():
+      records.notify(f'{corpus}: {"; ".join(facts)}', logging.INFO)
+
+  def batch_fields(self, corpus: str) -> frozenset[str]:
+    """The optional Batch fields that these documents can fill."""
+    filled = {field for field in records.BATCH_FIELDS if self._counts[field]}
+    for field in sorted(filled - {records.ROUTES_FIELD}):
+      if self._counts[field] < self.documents:
+        filled.remove(field)
+        self.warn(
+          'partial',
+          f'{corpus}: only {self._counts[field]} of {self.documents} examples have '
+          f'{records.BATCH_FIELDS[field]}, so that field is left out of every batch.',
+        )
+    return frozenset(filled)

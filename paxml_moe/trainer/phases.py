@@ -1,0 +1,111 @@
+"""Where in its data a run goes on, and whether that begins a new phase."""
+
+import dataclasses
+import json
+import logging
+from typing import Any, NamedTuple
+
+from paxml_moe.config import tree
+from paxml_moe.config.job import Job
+from paxml_moe.data import phases
+from paxml_moe.data.batch import ModelLimits
+from paxml_moe.data.inputs import Cursor, PackedInput
+from paxml_moe.errors import UserError
+from paxml_moe.jobs import restore
+from paxml_moe.jobs.checkpoint import Record
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.system import nesting, processes
+
+_log = logging.getLogger(__name__)
+_FILE_NAME = 'phases.json'
+
+
+class Start(NamedTuple):
+  data: PackedInput
+  identity: dict[str, str]
+  cursor: Cursor | None
+  is_new_phase: bool = False
+
+
+def start(
+  data: PackedInput, limits: ModelLimits, folder: JobFolder, saved: Record | None, new_phase: bool
+) -> Start:
+  """After the checkpoint whose record is `saved`. Other data than its own is refused elsewhere."""
+  cursor = saved.input_position if saved else None
+  day = (cursor or {}).get('first_day') or processes.gather(data.conventions['first_day'])[0]
+  current = dataclasses.replace(data, first_day=day)
+  if saved is None:
+    return Start(current, current.identity(limits), None)
+  same = data.continuing(cursor)
+  # A kill may have come before the new phase's first checkpoint.
+  begun = [phase for phase in _read(folder) if phase.get('after_step') == saved.step]
+  if not (new_phase or begun):
+    return Start(same, same.identity(limits), cursor)
+  has_same_files = same.fingerprint().items() <= saved.data.items()
+  if has_same_files and not restore.data_changes(saved.data, identity := same.identity(limits)):
+    return Start(same, identity, cursor)
+  identity = current.identity(limits)
+  if not new_phase and begun[-1].get('identity') != identity:
+    return Start(same, identity, cursor)
+  _check_vocabulary(saved.data.get('tokenizer', 'none'), identity['tokenizer'])
+  if cursor:
+    cursor = (
+      phases.carried_over(cursor, saved.data, identity, data.batch_size) | current.conventions
+    )
+  return Start(current, identity, cursor, is_new_phase=True)
+
+
+def record(folder: JobFolder, saved: Record, begun: Start, settings: dict[str, str]) -> None:
+  """Keeps the folder's list of phases true. A run that has had only one has no list."""
+  listed = _read(folder)
+  kept = [phase for phase in listed if phase.get('after_step', 0) < saved.step]
+  if begun.is_new_phase:
+    changes = tree.abridged(restore.data_changes(saved.data, begun.identity))
+    _log.info('A new phase begins after step %d:\n%s', saved.step, changes)
+    kept = kept or [_phase(0, saved.settings, saved.data)]
+    kept.append(_phase(saved.step, settings, begun.identity))
+  if kept != listed:
+    folder.write(_FILE_NAME, json.dumps(kept, indent=1) + '\n')
+
+
+def with_length_in_epochs(job: Job, limits: ModelLimits, folder: JobFolder, new_phase: bool) -> Job:
+  """The job with as many steps as its NUM_EPOCHS take. They count from the start of its data."""
+  given = job.overrides.knobs.keys() - job.overrides.inherited
+  if 'NUM_TRAIN_STEPS' in given:
+    raise UserError(
+      'NUM_EPOCHS sets the length of this run, so NUM_TRAIN_STEPS has no effect. Leave it out, or '
+      'set NUM_EPOCHS=None.'
+    )
+  saved = restore.newest_record(folder.checkpoints)
+  begun = start(job.train_input, limits, folder, saved, new_phase)
+  if saved and not begun.is_new_phase and restore.data_changes(saved.data, begun.identity):
+    return job  # Which will be refused.
+  steps = begun.data.open(limits, [], begun.cursor).count_batches() + (saved.step if saved else 0)
+  if not steps:
+    raise UserError('The corpus has nothing to learn: LONG_EXAMPLES drops all of it.')
+  _log.info('With NUM_EPOCHS=%g, NUM_TRAIN_STEPS is %d.', job.train_input.num_epochs, steps)
+  return job.with_steps(steps)
+
+
+def _phase(after_step: int, settings: dict[str, str], identity: dict[str, str]) -> dict[str, Any]:
+  data = settings.get('TRAIN_DATA') or settings.get('datasets[0].data')
+  return {'after_step': after_step, 'data': data, 'identity': identity}
+
+
+def _read(folder: JobFolder) -> list[dict[str, Any]]:
+  if not (path := folder.path / _FILE_NAME).exists():
+    return []
+  try:
+    listed = nesting.parse_json(path.read_bytes())
+    if all(isinstance(phase['after_step'], int) for phase in listed):
+      return listed
+  except (ValueError, TypeError, KeyError):
+    pass
+  raise UserError(f'{path} is damaged. Mend it, or remove it to lose only the list of phases.')
+
+
+def _check_vocabulary(old: str, new: str) -> None:
+  """The default, `bytes`, may have stood beside token ids of any meaning."""
+  before, now = (text.partition('vocabulary ')[2].partition(',')[0] for text in (old, new))
+  if before != now and {before, now}.isdisjoint(('', 'bytes')):
+    raise UserError(f'A new phase cannot change the vocabulary of TOKENIZER: {old} -> {new}.')

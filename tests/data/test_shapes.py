@@ -1,0 +1,261 @@
+"""Records in the shapes that people have, and fields that must not be left unread."""
+
+import csv
+import io
+import json
+import logging
+import struct
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from paxml_moe import errors
+from paxml_moe.data import examples, inputs, sources, tokenizers
+from tests.data import chats, harness
+from tests.data.chats import assistant, user
+from tests.data.harness import LIMITS
+
+HI = '<|user|>Hi<|end|><|assistant|>'
+YES, BRIEF = f'{HI}⟦Yes<|end|>⟧', '<|system|>Be brief.<|end|>'
+ASKED, AGREED, REFUSED = [user('Hi')], [assistant('Yes')], [assistant('No')]
+SHAREGPT = [{'from': 'human', 'value': 'Hi'}, {'from': 'gpt', 'value': 'Yes'}]
+SHAPES = {
+  'sharegpt': ({'system': 'Be brief.', 'conversations': SHAREGPT}, BRIEF + YES),
+  'sharegpt call': (
+    {'conversations': [SHAREGPT[0], {'from': 'function_call', 'value': '{"name": "f"}'}]},
+    HI + '⟦{"name": "f"}<|end|>⟧',
+  ),
+  'system field': ({'system': 'Be brief.', 'messages': ASKED + AGREED}, BRIEF + YES),
+  'empty system field': ({'system': '', 'messages': ASKED + AGREED}, YES),
+  'role model': ({'messages': [*ASKED, {'role': 'model', 'content': 'Yes'}]}, YES),
+  'messages as json': ({'messages': json.dumps(ASKED + AGREED)}, YES),
+  'pair': ({'prompt': '1+1?', 'completion': ' 2'}, '1+1?⟦ 2<|eos|>⟧'),
+  'pair with a number': ({'prompt': '1+1=', 'completion': 2}, '1+1=⟦2<|eos|>⟧'),
+  'pair with a system': ({'system': 'Be brief.', 'prompt': 'Hi', 'completion': 'Yes'}, BRIEF + YES),
+  'pair of chats': (
+    {'prompt': ASKED + REFUSED + ASKED, 'completion': AGREED},
+    f'{HI}No<|end|>{YES}',
+  ),
+  'alpaca': ({'instruction': 'Hi', 'input': '', 'output': 'Yes'}, YES),
+  'alpaca with input': (
+    {'instruction': 'Add', 'input': '1 1', 'output': '2'},
+    '<|user|>Add\n\n1 1<|end|><|assistant|>⟦2<|end|>⟧',
+  ),
+  'alpaca with history': (
+    {'instruction': 'Hi', 'output': 'Yes', 'history': [['Hi', 'Yes']]},
+    YES * 2,
+  ),
+  'preference': ({'prompt': 'Hi', 'chosen': ' Yes', 'rejected': ' No'}, 'Hi⟦ Yes<|eos|>⟧'),
+  'preference in one': ({'chosen': 'Hi Yes', 'rejected': 'Hi Yet'}, 'Hi⟦ Yes<|eos|>⟧'),
+  'preference of chats': ({'prompt': ASKED, 'chosen': AGREED, 'rejected': REFUSED}, YES),
+  'preference with the prompt twice': (
+    {'prompt': 'Hi', 'chosen': ASKED + AGREED, 'rejected': ASKED + REFUSED},
+    YES,
+  ),
+}
+
+
+def write_table(name, records):
+  if name.endswith('.parquet'):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), name)
+    return name
+  stream = io.StringIO()
+  cells = [[v if isinstance(v, str) else json.dumps(v) for v in r.values()] for r in records]
+  csv.writer(stream).writerows([records[0], *cells])
+  return harness.write(name, stream.getvalue())
+
+
+@pytest.mark.parametrize('shape', SHAPES)
+def test_a_shape_is_read_whole_from_every_format(shape):
+  record, expected = SHAPES[shape]
+  assert chats.learnt([record] * 2) == [expected] * 2
+  for name in ('a.parquet', 'a.csv'):
+    batches = harness.evaluate(write_table(name, [record]), tokenizer='chat', seq_len=200)
+    assert harness.marked(batches, 'chat') == [expected]
+
+
+def test_alpaca_without_a_chat_template_is_a_pair_of_texts():
+  records = [SHAPES['alpaca with input'][0]]
+  assert chats.learnt(records, tokenizer='bytes') == ['Add\n\n1 1\n\n⟦2<eos>⟧']
+
+
+def test_that_a_rejected_answer_is_not_learnt_is_reported(caplog):
+  chats.learnt([SHAPES['preference'][0]])
+  assert "that in 'rejected' is not" in caplog.text
+
+
+def test_prompts_leave_the_answer_out_and_scoring_keeps_it():
+  tokenizer = tokenizers.load(chats.write_tokenizer())
+  path = harness.write('a.jsonl', harness.jsonl(SHAPES[name][0] for name in ('pair', 'alpaca')))
+  for purpose, texts in ('prompt', ['1+1?', HI]), ('score', ['1+1? 2<|eos|>', f'{HI}Yes<|end|>']):
+    found = examples.read_examples(path, LIMITS, tokenizer, purpose=purpose)
+    assert [tokenizer.spell(example.input_ids) for example in found] == texts
+
+
+def test_a_blank_line_among_prompts_is_passed_over():
+  path, tokenizer = harness.write('a.txt', 'a\n\nb\n \n'), tokenizers.load('bytes')
+  found = examples.read_examples(path, LIMITS, tokenizer)
+  assert [tokenizer.decode(example.input_ids) for example in found] == ['a', 'b']
+
+
+@pytest.mark.parametrize(
+  ('record', 'lost'),
+  [
+    ({'question': 'What is 1+1?', 'answer': '2'}, 'answer'),
+    ({'question': 'What is 1+1?', 'Answer': 2}, 'answer'),
+    ({'text': 'Is 2 prime?', 'answers': ['2']}, 'answers'),
+    ({'text': 'Question here', 'completion': 'Answer here'}, 'completion'),
+    ({'title': 'A title', 'doc': {'text': 'Body'}}, 'doc'),
+    ({'text': 'A title', 'paragraphs': ['The first one.']}, 'paragraphs'),
+    ({'text': 'Hi', 'conversations': SHAREGPT}, 'conversations'),
+    ({'text': 'Hi', 'system': 'Be brief.'}, 'system'),
+    ({'text': 'Hi', 'loss_mask': [0, 1]}, 'loss_mask'),
+    ({'input_ids': [5, 6], 'response_mask': [0, 1]}, 'response_mask'),
+  ],
+)
+def test_what_is_to_be_learnt_is_never_left_unread(record, lost):
+  path = harness.write('a.jsonl', harness.jsonl([record]))
+  with pytest.raises(errors.UserError, match=f"line 1: .*not '{lost}'.*{', '.join(record)}"):
+    harness.evaluate(path, skip_broken_records=True)
+  assert harness.evaluate(path, text_field=next(iter(record)))
+
+
+def test_renaming_gives_fields_a_known_shape_and_a_name_that_is_not_there_is_reported(caplog):
+  record = {'Question': '1+1=', 'answer': '2', 'system': 'Be brief.'}
+  names = {'question': 'prompt', 'answer': 'completion', 'system': None, 'typo': 'text'}
+  assert chats.learnt([record], tokenizer='bytes', rename_fields=names) == ['1+1=⟦2<eos>⟧']
+  assert [line for line in caplog.messages if 'RENAME' in line and 'typo' not in line] == []
+  assert "RENAME_FIELDS names 'typo'" in caplog.text
+
+
+@pytest.mark.parametrize(
+  ('record', 'logged'),
+  [
+    ({'text': 'Do it. Done', 'meta': {'title': 'A much longer title'}, 'label': 1}, 'label, meta'),
+    ({'text': 'Do it. Done', 'instruction': 'Do it.', 'output': 'Done'}, 'instruction, output'),
+    ({'body': 'Do it. Done', 'tags': ['two words'], 'num_answers': 3}, 'num_answers, tags'),
+  ],
+)
+def test_other_fields_are_only_logged(record, logged, caplog):
+  caplog.set_level(logging.INFO, 'paxml_moe.data')
+  path = harness.write('a.jsonl', harness.jsonl([record]))
+  assert harness.texts(harness.evaluate(path)) == ['Do it. Done']
+  assert f'not read: {logged}' in caplog.text
+  assert ('read from the field body' in caplog.text) == ('body' in record)
+
+
+class Rows(sources.SequenceSource):
+  def __init__(self, *records):
+    self._records = records
+
+  def __len__(self):
+    return len(self._records)
+
+  def __getitem__(self, index):
+    return self._records[index]
+
+
+@pytest.mark.parametrize(
+  'boundaries',
+  [
+    {'seq_lengths': [2, 3]},
+    {'position_ids': [0, 1, 0, 1, 2]},
+    {'segment_ids': [1, 1, 2, 2, 2]},
+    {'seq_lengths': [2, 3], 'position_ids': [0, 1, 0, 1, 2]},
+  ],
+)
+def test_trls_packed_rows_and_masks_are_honoured(boundaries):
+  masks = {'completion_mask': [0, 1, 0, 1, 1], 'assistant_masks': [1, 1, 1, 0, 1]}
+  record = {'input_ids': [100, 101, 102, 103, 104], **masks, **boundaries}
+  for data in (harness.write('a.jsonl', harness.jsonl([record])), Rows(record)):
+    assert harness.marked(harness.evaluate(data)) == ['a⟦b⟧', 'cd⟦e⟧']
+
+
+@pytest.mark.parametrize(
+  ('fields', 'message'),
+  [
+    ({'seq_lengths': [2, 1]}, 'add up to 4'),
+    ({'position_ids': [0, 1, 5, 6]}, 'count up from 0'),
+    ({'seq_lengths': [1, 3], 'position_ids': [0, 1, 0, 1]}, 'different places'),
+    ({'seq_lengths': [2, 2], 'loss_mask': [1, 1]}, 'loss_mask must list a value per token'),
+  ],
+)
+def test_boundaries_that_make_no_sense_are_refused(fields, message):
+  with pytest.raises(errors.UserError, match=f'record 1: .*{message}'):
+    harness.evaluate(Rows({'input_ids': [5, 6, 7, 8], **fields}))
+
+
+@pytest.mark.parametrize('name', ['data/{}-00000-of-00001.parquet', '{}/a.jsonl', 'wiki.{}.jsonl'])
+def test_a_data_sets_folder_gives_each_input_its_split(name, caplog):
+  for split in ('train', 'validation', 'test'):
+    path = harness.write_texts(f'set/{name.format(split)}', [split])
+    if path.endswith('.parquet'):
+      write_table(path, [{'text': split}])
+  assert set(harness.texts(harness.train('set', seq_len=5))) == {'train'}
+  assert harness.texts(harness.evaluate('set')) == ['validation']
+  assert 'left out 2 files that are not its train split' in caplog.text
+
+
+def test_files_that_describe_a_corpus_are_left_out_and_named(caplog):
+  harness.write_texts('corpus/a.jsonl', ['a'])
+  harness.write('corpus/metadata.json', '{"description": "Our corpus"}')
+  harness.write('corpus/CHANGELOG.md', 'First version')
+  assert harness.texts(harness.evaluate('corpus')) == ['a']
+  assert 'CHANGELOG.md, metadata.json' in caplog.text
+
+
+def test_a_folder_from_save_to_disk_is_read():
+  import datasets
+
+  splits = {name: datasets.Dataset.from_dict({'text': [name]}) for name in ('train', 'test')}
+  datasets.DatasetDict(splits).save_to_disk('saved')
+  datasets.load_from_disk('saved').map(lambda _: {'text': 'cached'})
+  assert set(harness.texts(harness.train('saved', seq_len=5))) == {'train'}
+  assert harness.texts(harness.evaluate('saved')) == ['test']
+  assert len(list(examples.read_examples('saved/train', LIMITS, tokenizers.load('bytes')))) == 1
+
+
+def test_a_tokenized_part_that_was_killed_is_an_error_until_it_is_made_again():
+  data = harness.packed(harness.write_texts('a.jsonl'))
+  inputs.tokenize_corpus(data, 'tokens/0')
+  with pytest.raises(errors.UserError, match='line 2'):
+    inputs.tokenize_corpus(harness.packed(harness.write('b.jsonl', '{"text": "a"}\n{')), 'tokens/1')
+  for name in ('tokens', 'tokens/*'):
+    with pytest.raises(errors.UserError, match='tokens/1 has no tokenized.json'):
+      harness.train(name)
+  inputs.tokenize_corpus(data, 'tokens/1')
+  assert harness.texts(harness.evaluate('tokens')) == harness.TEXTS * 2
+
+
+def write_megatron(prefix, documents, dtype='<u2', code=8):
+  """Each document is a list of sequences."""
+  sequences = [np.array(ids, dtype) for document in documents for ids in document]
+  offsets = np.cumsum([0, *(ids.nbytes for ids in sequences[:-1])], dtype='<i8')
+  firsts = np.cumsum([0, *map(len, documents)], dtype='<i8')
+  index = b'MMIDIDX\0\0' + struct.pack('<QBQQ', 1, code, len(sequences), len(firsts))
+  index += np.array([*map(len, sequences)], '<i4').tobytes() + offsets.tobytes() + firsts.tobytes()
+  harness.write(f'{prefix}.idx', index)
+  return harness.write(f'{prefix}.bin', b''.join(ids.tobytes() for ids in sequences))
+
+
+@pytest.mark.parametrize('name', ['set', 'set/a', 'set/a.bin', 'set/a.idx', 'set/*'])
+@pytest.mark.parametrize('kind', [('<u2', 8), ('<i4', 4)])
+def test_megatrons_files_are_running_text(name, kind):
+  write_megatron('set/a', [[[5, 6], [7]], [], [[8, 9, 999]]], *kind)
+  assert harness.token_lists(harness.evaluate(name)) == [[5, 6, 7], [8, 9, 999]]
+  assert all(one.weights.all() for one in harness.train(name, seq_len=3))
+
+
+def test_megatrons_files_are_checked():
+  path = write_megatron('a', [[[5, 6, 1000]]])
+  before = harness.packed(path).fingerprint()
+  with pytest.raises(errors.UserError, match='document 1: token id 1000 is outside'):
+    harness.packed(path).open(LIMITS)
+  assert harness.packed(write_megatron('a', [[[5, 6, 7]]])).fingerprint() != before
+  with pytest.raises(errors.UserError, match='has 2 bytes, but its index expects 6'):
+    harness.train(harness.write(path, b'ab'))
+  harness.write('a.idx', b'TNTIDX')
+  with pytest.raises(errors.UserError, match='not a Megatron index'):
+    harness.train(path)
