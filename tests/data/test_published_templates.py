@@ -24,6 +24,10 @@ SPELLINGS = re.compile(
 # What each model's generation stops on, in any of its turns. The rest are ChatML.
 STOPS = {
   'cohere': ['<|END_OF_TURN_TOKEN|>'],
+  'deepseek(_r1|v3_v3)': [
+    '<｜end▁of▁sentence｜>',
+    '<｜tool▁call▁end｜>',
+  ],  # Never ends a lone call.
   'deepseek': ['<｜end▁of▁sentence｜>'],
   'gemma4|diffusion': ['<turn|>', '<|tool_response>'],
   'gemma': ['<end_of_turn>'],
@@ -116,18 +120,23 @@ class Subject:
     path = harness.write('a.jsonl', harness.jsonl([{'messages': messages, 'tools': tools}]))
     data = harness.packed(path, tokenizer='chat', is_training=False, batch_size=1, seq_len=16_000)
     text = self.expected(messages, tools)
+    if isinstance(messages[0]['content'], list) and (
+      not text or 'OWN1' not in text or "{'" in text
+    ):
+      text = self.expected(PLAIN, tools)  # It drops or prints a list, so it is given strings.
+    calls = [one['function'] for m in messages for one in m.get('tool_calls', ())]
+    words = [re.search(r'OWN\d+', str(one['arguments']))[0] for one in calls]
+    is_written = text and 'OWN' in text and all(re.search(rf'{word}(?!\d)', text) for word in words)
     try:
       batches = list(data.open(batch.ModelLimits(2000)))
     except errors.UserError as error:
-      assert 'chat template' in str(error)
-      calls = [one['function'] for m in messages for one in m.get('tool_calls', ())]
-      written = [re.search(r'OWN\d+\b', str(one['arguments']))[0] in (text or '') for one in calls]
-      assert text is None or 'OWN' not in text or not all(written), error
+      assert 'chat template' in str(error) and not is_written, error
       return False
-    if text is not None:
-      ids = self.reference.encode(text, add_special_tokens=False)
-      assert harness.token_lists(batches) == [ids]
     (marked,) = harness.marked(batches, 'chat')
+    # transformers drops the null content that DeepSeek R1's template needs to write a call.
+    if text and (is_written or not self.name.startswith('deepseek')):
+      assert re.sub('[⟦⟧]', '', marked) == text
+      assert harness.token_lists(batches) == [self.reference.encode(text, add_special_tokens=False)]
     self.check_mask(marked, messages, tools)
     return True
 
@@ -138,9 +147,10 @@ class Subject:
     # With thinking off, these two leave a reply's reasoning outside their tags.
     if not re.match('(laguna.*|qwen3_5_nothink)_training', self.name):
       assert 'OWN' not in rest, marked
-    has_text_after_results = self.name.startswith(('gemma4', 'diffusion')) and tools
-    is_open = marked.endswith('⟧') and self.name.startswith(('glm', 'lfm2_2_5_vl_v2'))
-    for reply in replies[: -1 if is_open else None] if not has_text_after_results else replies[-1:]:
+    # Gemma 4 writes a call's own text after its result, and the last one closes no bare call.
+    has_open_turns = self.name.startswith(('gemma4', 'diffusion', 'lfm2_2_5_vl_v2')) and tools
+    is_open = marked.endswith('⟧') and self.name.startswith('glm')
+    for reply in replies[-1:] if has_open_turns else replies[: -1 if is_open else None]:
       assert reply.endswith(tuple(self.stops)), marked
 
     text, start = re.sub('[⟦⟧]', '', marked), marked.rindex('⟦') - 2 * (len(replies) - 1)

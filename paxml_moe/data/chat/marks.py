@@ -13,7 +13,7 @@ _QUOTED = '\ufdd1'  # Before the spelling of one that is to stay text.
 _NUMBERED = re.compile('\ufdd2(-?\\d+)\ufdd3')
 _ANY = re.compile('[\ufdd0-\ufdd3]')
 # Templates trim a text, and look at its ends for such things as <think> and /no_think.
-_LEADING = re.compile(rf'(?:\s|{_QUOTED}?(?:<[^<>]{{1,40}}>|\[[^][]{{1,40}}\])|/\w+)*')
+_LEADING = re.compile(rf'(?:\s|{_QUOTED}?(?:<[^<>]{{1,40}}>|\[[^][]{{1,40}}\]))*')
 _TRAILING_REVERSED = re.compile(rf'(?:\s|(?:>[^<>]{{1,40}}<|\][^][]{{1,40}}\[){_QUOTED}?|\w+/)*')
 
 
@@ -86,6 +86,11 @@ def enclose(text: str, number: int) -> str:
   if start >= end:
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())
   return f'{text[:start]}{numbered(number)}{text[start:end]}{numbered(number + 1)}{text[end:]}'
+
+
+def lead_of(enclosed: str) -> str:
+  """What `enclose` left before its first mark."""
+  return enclosed.partition('\ufdd2')[0].lstrip().replace(_QUOTED, '')
 
 
 def removed_from(text: str) -> str:

@@ -49,7 +49,7 @@ def parsed(value: Any) -> Any:
 def forms(messages: list[Message], takes_parts: bool) -> Iterator[list[Message]]:
   """The forms to offer a template, until it takes one. The first is what transformers gives it.
 
-  Some templates need a call's arguments as a string, and some a content beside every call.
+  Some templates need a call's arguments as a string, and some a content of '' or null beside it.
   """
   if not takes_parts:
     messages = list(map(_with_parts_joined, messages))
@@ -58,7 +58,8 @@ def forms(messages: list[Message], takes_parts: bool) -> Iterator[list[Message]]
     return
   for form in (list(map(_with_arguments_parsed, messages)), messages):
     yield form
-    yield [{'content': '', **message} for message in form]
+    for blank in ('', None):
+      yield [m | {'content': m.get('content') or blank} if 'tool_calls' in m else m for m in form]
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -24,6 +24,7 @@ class Text(NamedTuple):
 
   turn: int
   what: str  # 'content', 'reasoning', 'tool_calls', or another field's name.
+  lead: str  # Its beginning, which lies before the first mark.
 
 
 class Habits(NamedTuple):
@@ -95,7 +96,8 @@ class Finder:
       yield start, self._end(turn, None, start, self._at[later[0]] if later else len(self._text))
     for place in own:
       run, following = self._runs[place][1], self._runs[place + 1 :]
-      start = self._at[run[0]]
+      start, lead = self._at[run[0]], self._texts[run[0] // 2].lead
+      start -= len(lead) if place != own[0] and self._text.endswith(lead, 0, start) else 0
       if place == own[0] and (prompted := self._after_prompt(turn)) is not None:
         others_end = self._at[self._runs[place - 1][1][-1]] if place else 0
         start = min(start, max(prompted, others_end))

@@ -19,6 +19,7 @@ _QUESTION, _ANSWER = {'role': 'user', 'content': 'a'}, {'role': 'assistant', 'co
 _PROBES = (
   [_QUESTION, _ANSWER] * 2,
   [_QUESTION, _ANSWER | {'reasoning_content': 'c'}],
+  [_QUESTION, {'role': 'assistant', 'content': '', 'tool_calls': [_CALL] * 2}],
   [
     *(_QUESTION, {'role': 'assistant', 'content': '', 'tool_calls': [_CALL]}),
     *({'role': 'tool', 'content': 'c', 'name': 'f', 'tool_call_id': _CALL['id']}, _ANSWER),
@@ -39,10 +40,10 @@ class Rendering(NamedTuple):
   text: str
   dropped: frozenset[str]  # In words, what the template left out.
   other_roles: frozenset[str]  # Those that are not known, and so have no loss.
-  spelt_out: str | None  # A special token whose spelling in a message stays text.
   has_loss: bool
   closes_turns: bool  # False if a reply ends only where the next turn opens.
   find_replies: Callable[[], list[replies.Span]]
+  spelt_out: str | None = None  # A special token whose spelling in a message stays text.
 
   def conversation(self) -> Conversation:
     return Conversation(self.text, self.find_replies())
@@ -90,25 +91,14 @@ class ChatTemplate:
     spelt_out: list[str] = []
     quote = functools.partial(self._quote, spelt_out)
     variables = messages.map_strings(variables, quote)
-    chat, text = self._first_form(chat, quote, variables, is_prompt)
-    render = functools.partial(self._with_marks, variables)
-    chat, texts, whole = _traced(chat, text, lambda marked: render(marked, is_prompt))
-
-    seen = whole.first_places()
-    lost = [one for n, one in enumerate(texts) if 2 * n not in seen or 2 * n + 1 not in seen]
-    absent = {one.turn for one in lost} - {texts[mark // 2].turn for mark in seen if mark >= 0}
-    turns = [turn for turn, one in enumerate(chat) if messages.is_learnt(one) and not is_prompt]
-    _check_replies_are_there(turns, lost, absent, texts, seen)
-    dropped = {f'{one.what} of the role {chat[one.turn]["role"]}' for one in lost}
-    dropped |= {name for name, value in variables.items() if value and name not in self._reads}
-
-    def find_replies() -> list[replies.Span]:
-      finder = replies.Finder(render, chat, texts, whole, self._habits, self._special)
-      return [span for turn in turns if turn not in absent for span in finder.spans(turn)]
-
-    roles = frozenset(message['role'] for message in chat).difference(messages.KNOWN_ROLES)
-    token, closes = next(iter(spelt_out), None), self._habits.closes_turns
-    return Rendering(text, frozenset(dropped), roles, token, bool(turns), closes, find_replies)
+    refusals = []
+    for form in messages.forms(chat, self._takes_parts):
+      try:
+        rendering = self._render(messages.map_strings(form, quote), variables, is_prompt)
+        return rendering._replace(spelt_out=next(iter(spelt_out), None))
+      except records.BrokenRecordError as refusal:
+        refusals.append(refusal)
+    raise refusals[0]
 
   @functools.cached_property
   def turn_ends(self) -> list[str]:
@@ -150,21 +140,31 @@ class ChatTemplate:
     spelt_out.append(token)
     return self._special.quote(text)
 
-  def _first_form(
-    self,
-    chat: list[Message],
-    quote: Callable[[str], str],
-    variables: Mapping[str, Any],
-    is_prompt: bool,
-  ) -> tuple[list[Message], str]:
-    refusals = []
-    for form in messages.forms(chat, self._takes_parts):
-      try:
-        form = messages.map_strings(form, quote)
-        return form, self._run(form, variables, is_prompt, has_marks=False)
-      except Exception as error:  # A template is a program, and can fail in any way.
-        refusals.append(str(error))
-    raise records.BrokenRecordError(f'the chat template refused the messages: {refusals[0]}')
+  def _render(
+    self, chat: list[Message], variables: Mapping[str, Any], is_prompt: bool
+  ) -> Rendering:
+    try:
+      text = self._run(chat, variables, is_prompt, has_marks=False)
+    except Exception as error:  # A template is a program, and can fail in any way.
+      raise records.BrokenRecordError(f'the chat template refused the messages: {error}') from None
+    render = functools.partial(self._with_marks, variables)
+    chat, texts, whole = _traced(chat, text, lambda marked: render(marked, is_prompt))
+
+    seen = whole.first_places()
+    shown = [texts[mark // 2] for mark in seen if mark >= 0]
+    lost = [one for n, one in enumerate(texts) if 2 * n not in seen or 2 * n + 1 not in seen]
+    turns = [turn for turn, one in enumerate(chat) if messages.is_learnt(one) and not is_prompt]
+    turns = _turns_that_are_written(turns, shown, lost)
+    dropped = {f'{one.what} of the role {chat[one.turn]["role"]}' for one in lost}
+    dropped |= {name for name, value in variables.items() if value and name not in self._reads}
+
+    def find_replies() -> list[replies.Span]:
+      finder = replies.Finder(render, chat, texts, whole, self._habits, self._special)
+      return [span for turn in turns for span in finder.spans(turn)]
+
+    roles = frozenset(message['role'] for message in chat).difference(messages.KNOWN_ROLES)
+    closes = self._habits.closes_turns
+    return Rendering(text, frozenset(dropped), roles, bool(turns), closes, find_replies)
 
   def _with_marks(
     self, variables: Mapping[str, Any], chat: list[Message], is_prompt: bool
@@ -211,8 +211,9 @@ def _marked(
   texts: list[replies.Text] = []
 
   def enclose(turn: int, what: str, text: str) -> str:
-    texts.append(replies.Text(turn, what))
-    return marks.enclose(text, 2 * len(texts) - 2)
+    enclosed = marks.enclose(text, 2 * len(texts))
+    texts.append(replies.Text(turn, what, marks.lead_of(enclosed)))
+    return enclosed
 
   return [
     messages.map_texts(message, functools.partial(enclose, turn))
@@ -241,26 +242,23 @@ def _traced(
   return found
 
 
-def _check_replies_are_there(
-  turns: list[int],
-  lost: list[replies.Text],
-  absent: set[int],
-  texts: list[replies.Text],
-  seen: Collection[int],
-) -> None:
-  shown = [texts[mark // 2] for mark in seen if mark >= 0]
+def _turns_that_are_written(
+  turns: list[int], shown: list[replies.Text], lost: list[replies.Text]
+) -> list[int]:
   spoken = {one.turn for one in shown if one.what != 'reasoning'}
-  for turn, what in lost:
+  for turn, what, _ in lost:
     if what == 'tool_calls' and turn in turns and turn not in spoken:
       raise records.BrokenRecordError(
         f'the chat template leaves out the tool calls of message {turn + 1}, so an empty reply '
         'would be learnt. Use a TOKENIZER whose template has tools.'
       )
+  absent = {one.turn for one in lost} - {one.turn for one in shown}
   if turns and absent.issuperset(turns):
     raise records.BrokenRecordError(
       "the chat template leaves out the assistant's replies. It may want each content as a list "
       'of parts.'
     )
+  return [turn for turn in turns if turn not in absent]
 
 
 def _in_parts(message: Message) -> Message:
