@@ -84,33 +84,32 @@ def review(
   tokenizer: Tokenizer | None,
   row_limit: RowLimit | None,
   survey: Survey,
-  where: str,
 ) -> None:
   """Counts a document, and all that is in it which the user should know of."""
   content = document.content
   if isinstance(content, records.Example):
     if content.routed_experts is not None and routes.looks_uncaptured(content.routed_experts):
-      survey.warn('uncaptured', f'{where}: {routes.UNCAPTURED_WARNING}')
+      survey.warn('uncaptured', f'{survey.where}: {routes.UNCAPTURED_WARNING}')
     if content.loss_mask is not None or content.is_rollout:
-      _review_length(len(content.input_ids), content.is_rollout, row_limit, survey, where)
+      _review_length(len(content.input_ids), content.is_rollout, row_limit, survey)
     survey.count(content)
     return
 
   assert tokenizer is not None
   if isinstance(content, Chat):
     text, spelt_out = content.rendering.text, content.rendering.spelt_out
-    _review_chat(content, tokenizer, survey, where)
+    _review_chat(content, tokenizer, survey)
   else:
     text = content if isinstance(content, str) else ''.join(content)
     spelt_out = tokenizer.special_token_in(text)
     if tokenizer.overlooks_config_bos:
-      survey.note(_NO_BOS, where)
+      survey.note(_NO_BOS)
     survey.heeded_options.add('add_bos')
   if tokenizer.parses_special_tokens:
     survey.heeded_options.add('parse_special_tokens')
   if spelt_out:
     survey.spelt_out = survey.spelt_out or spelt_out
-    survey.note(_SPELT_OUT.format(survey.spelt_out), where)
+    survey.note(_SPELT_OUT.format(survey.spelt_out))
   if not isinstance(content, str):
     # No token is shorter than a byte, but for BOS and EOS, so most need not be tokenized.
     tokens = len(text.encode()) + 3
@@ -118,35 +117,31 @@ def review(
       tokens = (
         len(tokenizer.encode_document(text))
         if isinstance(content, Pair)
-        else _count(text, tokenizer)
+        else tokenizer.count_rendered(text)
       )
-    _review_length(tokens, False, row_limit, survey, where)
+    _review_length(tokens, False, row_limit, survey)
   survey.count(None)
 
 
-def _count(rendered: str, tokenizer: Tokenizer) -> int:
-  return len(tokenizer.encode_conversation(chat.Conversation(rendered))[0])
-
-
-def _review_chat(content: Chat, tokenizer: Tokenizer, survey: Survey, where: str) -> None:
+def _review_chat(content: Chat, tokenizer: Tokenizer, survey: Survey) -> None:
   survey.heeded_options.update(['chat_date'] * tokenizer.reads_date)
   for what in sorted(content.rendering.dropped):
-    survey.note(f'the chat template has dropped {what}.', where)
+    survey.note(f'the chat template has dropped {what}.')
   if content.is_prompt:
     return
   for role in sorted(content.rendering.other_roles):
-    survey.note(f"a message has the role {role!r:.40}, and only 'assistant' has a loss.", where)
+    survey.note(f"a message has the role {role!r:.40}, and only 'assistant' has a loss.")
   if not content.rendering.has_loss:
-    survey.note('every reply has the weight 0, so nothing is learnt.', where)
+    survey.note('every reply has the weight 0, so nothing is learnt.')
   if not content.rendering.closes_turns:
-    survey.note(_NO_END, where)
+    survey.note(_NO_END)
 
 
 def _review_length(
-  tokens: int, is_rollout: bool, row_limit: RowLimit | None, survey: Survey, where: str
+  tokens: int, is_rollout: bool, row_limit: RowLimit | None, survey: Survey
 ) -> None:
   survey.whole += 1
   if row_limit and tokens > row_limit.seq_len + 1:
     row_limit.check(tokens, is_rollout)
-    survey.note(row_limit.fate, where)
+    survey.note(row_limit.fate)
     survey.dropped += row_limit.choice == 'drop'

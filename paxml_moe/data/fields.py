@@ -136,7 +136,7 @@ def _token_ids(value: Any, vocab_size: int) -> np.ndarray:
   is_whole = ids.dtype.kind in 'iu' or (ids.dtype.kind == 'f' and (np.modf(ids)[0] == 0).all())
   if ids.ndim != 1 or not is_whole:
     raise records.BrokenRecordError(f'input_ids must be a list of integers, not {value!r:.60}.')
-  for extreme in (ids.max(), ids.min()) if ids.size else ():
+  for extreme in (int(np.maximum.reduce(ids)), int(np.minimum.reduce(ids))) if ids.size else ():
     if not 0 <= extreme < vocab_size:
       raise records.BrokenRecordError(
         f'token id {extreme} is outside the vocabulary of {vocab_size} (VOCAB_SIZE). Expected 0 '

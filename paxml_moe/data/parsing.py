@@ -1,6 +1,7 @@
 """Turns the records of any source into checked documents, and those into examples."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -58,39 +59,38 @@ class Parser:
     sample = self._sample(source)
     text_field = self._text_field(place, sample, survey)
     holds_objects = any(isinstance(record.value, Mapping) for record in sample)
-    names = None  # Those of the record before, which most records repeat.
+    known, is_harmless = None, False  # Of the record before, whose fields most records repeat.
     for count, record in enumerate(itertools.chain(sample, source)):
-      where = f'{place} {record.number}'
+      value, survey.place = record.value, (place, record.number)
       try:
-        if isinstance(record.value, records.BrokenRecordError):
-          raise record.value
-        if isinstance(record.value, str):
+        if isinstance(value, records.BrokenRecordError):
+          raise value
+        if isinstance(value, str):
           if holds_objects:
             raise records.BrokenRecordError('expected an object with fields, not a bare string.')
-          if not record.value.strip():
+          if not value or value.isspace():
             continue
-        selection = shapes.select(record.value, text_field, self.options, self.limits.extra_fields)
-        if names != (names := (*selection.read, *selection.unread)) or not count:
-          self._describe(selection, text_field, survey)
-        if selection.unread or selection.shape is shapes.PREFERENCE:
-          is_early = survey.is_first and count < _SAMPLE_RECORDS
-          self._check_unread(selection, record.value, text_field, is_early, survey, where)
-        parts = self._parts(selection)
-        found = [(part, self._document(part)) for part in parts]
-        for _, document in found:
-          if document is not None:
-            documents.review(document, self.tokenizer, self.row_limit, survey, where)
+        reading, read = self._selector.select(value, text_field)
+        if reading is not known:
+          known, is_harmless = reading, unread.is_harmless(reading, text_field is not None)
+          self._describe(reading, text_field, survey)
+        is_early = count < _SAMPLE_RECORDS and survey.is_first and bool(reading.unread)
+        if is_early or not is_harmless:
+          self._check_unread(reading, value, text_field, is_early, survey)
+        parts, found = self._parts(reading.shape, read), []
+        for number, part in enumerate(parts):
+          if (document := self._document(part)) is not None:
+            documents.review(document, self.tokenizer, self.row_limit, survey)
+            found.append(Parsed(record, text_field, number if parts[1:] else None, part, document))
       except errors.UserError as error:
-        self._skip_or_raise(where, error, survey)
+        self._skip_or_raise(error, survey)
         continue
-      for number, (part, document) in enumerate(found):
-        if document is not None:
-          yield Parsed(record, text_field, number if len(found) > 1 else None, part, document)
+      yield from found
 
   def example(self, value: Any, text_field: str | None, part: int = 0) -> records.Example:
     """An example in a record that `parse_all` has passed."""
-    selection = shapes.select(value, text_field, self.options, self.limits.extra_fields)
-    return self.example_of(self._parts(selection)[part])
+    reading, read = self._selector.select(value, text_field)
+    return self.example_of(self._parts(reading.shape, read)[part])
 
   def example_of(self, parsed_fields: Mapping[str, Any]) -> records.Example:
     document = self._document(parsed_fields)
@@ -100,14 +100,17 @@ class Parser:
   def encode(self, document: documents.Document) -> records.Example:
     return documents.encode(document, self.tokenizer, is_complete=self.purpose == 'learn')
 
-  def _parts(self, selection: shapes.Selection) -> list[dict[str, Any]]:
-    if selection.shape is shapes.TEXT:
-      return [selection.read]
-    if selection.shape is shapes.TOKENS:
-      is_current = self.options.reading_version > 1
-      return fields.unpacked(selection.read) if is_current else [selection.read]
-    has_template = self._usable_tokenizer().has_chat_template
-    return [shapes.normalized(selection, has_template, self.purpose == 'prompt')]
+  @functools.cached_property
+  def _selector(self) -> shapes.Selector:
+    return shapes.Selector(self.options, self.limits.extra_fields)
+
+  def _parts(self, shape: shapes.Shape, read: dict[str, Any]) -> list[dict[str, Any]]:
+    if shape is shapes.TEXT:
+      return [read]
+    if shape is shapes.TOKENS:
+      return fields.unpacked(read) if len(read) > 1 and self.options.reading_version > 1 else [read]
+    has_template = self._usable_tokenizer.has_chat_template
+    return [shapes.normalized(shape, read, has_template, self.purpose == 'prompt')]
 
   def _document(self, found: Mapping[str, Any]) -> documents.Document | None:
     """None if it has nothing to predict."""
@@ -117,11 +120,11 @@ class Parser:
       content = fields.tokenized_example(found, self.limits, self.options.route_layers)
       is_empty = len(content.input_ids) < (2 if is_learnt else 1)
     elif 'text' in found:
-      adds_bos = self._usable_tokenizer().adds_bos
+      adds_bos = self._usable_tokenizer.adds_bos
       content = self._checked_text(found['text'])
-      is_empty = not content.strip() if is_learnt else not (content or adds_bos)
+      is_empty = not content or content.isspace() if is_learnt else not (content or adds_bos)
     elif 'messages' in found:
-      content = documents.chat_of(found, self._usable_tokenizer(), self.purpose)
+      content = documents.chat_of(found, self._usable_tokenizer, self.purpose)
       is_empty = not self._checked_text(content.rendering.text)
     else:
       content = documents.Pair(*map(self._checked_text, (found['prompt'], found['completion'])))
@@ -136,35 +139,34 @@ class Parser:
       extras = fields.extras(found, names, tokenized)
     return documents.Document(content, extras)
 
-  def _describe(self, selection: shapes.Selection, text_field: str | None, survey: Survey) -> None:
-    survey.unread.update(selection.unread)
+  def _describe(self, reading: shapes.Reading, text_field: str | None, survey: Survey) -> None:
+    survey.unread.update(reading.unread)
     if text_field:
       survey.shapes.add(f'the field {text_field}')
-    elif selection.shape not in (shapes.TEXT, shapes.TOKENS) or len(selection.read) > 1:
-      survey.shapes.add(', '.join(selection.read))
+    elif reading.shape not in (shapes.TEXT, shapes.TOKENS) or len(reading.read) > 1:
+      survey.shapes.add(', '.join(reading.read))
 
   def _check_unread(
     self,
-    selection: shapes.Selection,
+    reading: shapes.Reading,
     record: Mapping[str, Any],
     text_field: str | None,
     is_early: bool,
     survey: Survey,
-    where: str,
   ) -> None:
     if self.purpose == 'prompt' or self.options.text_field:
       return
-    if lost := unread.lost_fields(selection, text_field is not None, is_early):
-      read = [text_field] if text_field else selection.shape.needs
-      problem = unread.refusal(lost, read, record)
+    shape = reading.shape
+    if lost := unread.lost_fields(reading, record, text_field is not None, is_early):
+      problem = unread.refusal(lost, [text_field] if text_field else shape.needs, record)
       if self.options.reading_version > 1 and self.purpose == 'learn':
         raise errors.UserError(problem)
-      survey.note(problem, where)
-    elif selection.shape is shapes.PREFERENCE:
-      survey.note("the answer in 'chosen' is learnt, and that in 'rejected' is not.", where)
-    elif selection.shape is not shapes.TEXT and selection.shape is not shapes.TOKENS:
-      for name in filter(unread.is_answer, selection.unread):
-        survey.note(f'the reply in {selection.shape.needs[-1]!r} is learnt, not {name!r}.', where)
+      survey.note(problem)
+    elif shape is shapes.PREFERENCE:
+      survey.note("the answer in 'chosen' is learnt, and that in 'rejected' is not.")
+    elif shape not in (shapes.TEXT, shapes.TOKENS):
+      for name in filter(unread.is_answer, reading.unread):
+        survey.note(f'the reply in {shape.needs[-1]!r} is learnt, not {name!r}.')
 
   def _sample(self, source: Iterator[records.Record]) -> list[records.Record]:
     """As few of the first records as show which field holds the text."""
@@ -180,7 +182,7 @@ class Parser:
 
   def _has_known_shape(self, value: Any) -> bool:
     is_object = isinstance(value, Mapping)
-    return not is_object or bool(shapes.shape_of(shapes.keys(value, self.options)))
+    return not is_object or bool(shapes.shape_of(set(map(self._selector.key, value))))
 
   def _text_field(self, place: str, sample: list[records.Record], survey: Survey) -> str | None:
     objects = [record for record in sample if isinstance(record.value, Mapping)]
@@ -190,10 +192,9 @@ class Parser:
     given = {records.field_key(name) for record in objects for name in record.value}
     renamed = given.intersection(map(records.field_key, self.options.rename_fields))
     survey.heeded_options.update(f'rename_fields.{name}' for name in renamed)
-    pairs = (
-      zip(shapes.keys(one.value, self.options), one.value.values(), strict=True) for one in objects
-    )
-    values = [{key: item for key, item in record if key is not None} for record in pairs]
+    key = self._selector.key
+    keyed = ({key(name): item for name, item in one.value.items()} for one in objects)
+    values = [{name: item for name, item in one.items() if name is not None} for one in keyed]
     for warning in fields.misspellings(values[-1]):
       survey.warn('misspelling', f'{where}: {warning}')
     if named := self.options.text_field:
@@ -211,7 +212,8 @@ class Parser:
     except errors.UserError as error:
       raise errors.UserError(f'{where}: {error}') from None
 
-  def _skip_or_raise(self, where: str, error: errors.UserError, survey: Survey) -> None:
+  def _skip_or_raise(self, error: errors.UserError, survey: Survey) -> None:
+    where = survey.where
     if not isinstance(error, records.BrokenRecordError) or self.purpose != 'learn':
       raise errors.UserError(f'{where}: {error}') from None
     if not self.options.skip_broken_records:
@@ -222,6 +224,8 @@ class Parser:
     survey.warn('skipped', f'Skipped {where}: {error}')
 
   def _checked_text(self, text: Any) -> str:
+    if type(text) is str and text.isascii() and len(text) <= self.options.max_record_bytes:
+      return text
     if not isinstance(text, str | bytes):
       raise records.BrokenRecordError(f'the text must be a string, not {text!r:.40}.')
     try:
@@ -237,6 +241,7 @@ class Parser:
       raise self.options.too_large()
     return text
 
+  @functools.cached_property
   def _usable_tokenizer(self) -> tokenizers.Tokenizer:
     if self.tokenizer is None:
       raise errors.UserError('this is text, which needs a tokenizer. Set TOKENIZER.')

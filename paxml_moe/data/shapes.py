@@ -6,10 +6,11 @@ prompt and completion, as strings
 text
 """
 
+import dataclasses
 import functools
 import os
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from paxml_moe.data import fields, records
 from paxml_moe.data.chat import messages
@@ -20,7 +21,8 @@ _BESIDE_CHATS = (*SYSTEM, *TEMPLATE_INPUTS)
 _MEDIA = ('image', 'images', 'pixel_values', 'video', 'videos', 'audio')
 
 
-class Shape(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shape:
   needs: tuple[str, ...]
   beside: tuple[str, ...] = ()  # These are read too, where a record has them.
 
@@ -37,77 +39,82 @@ KNOWN_NAMES = frozenset(name for shape in _SHAPES for name in shape.needs)
 EXPECTED = "'text', 'messages', 'input_ids', or 'prompt' and 'completion'"
 
 
-class Selection(NamedTuple):
-  """A record, and what is read of it."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading:
+  """How records with some set of fields are read. Each mapping is from a plain name to theirs."""
 
   shape: Shape
-  read: dict[str, Any]
-  unread: dict[str, Any]
+  read: Mapping[str, Any]
+  unread: Mapping[str, Any]
+  media: tuple[Any, ...] = ()
 
 
-def keys(value: Mapping[str, Any], options: records.ReadOptions) -> list[str | None]:
-  """The plain names of a record's fields, after RENAME_FIELDS."""
-  return _keys(tuple(value), tuple(options.rename_fields.items()))
+_BARE_TEXT = Reading(TEXT, {'text': 'text'}, {})
 
 
-def _keyed(value: Mapping[str, Any], options: records.ReadOptions) -> dict[str, Any]:
-  """The fields that have values."""
-  plain = keys(value, options)
-  found = {
-    key: item
-    for key, item in zip(plain, value.values(), strict=True)
-    if item is not None and key is not None
-  }
-  if len(found) < len(plain):
-    for key in found.keys() & {*KNOWN_NAMES, records.field_key(options.text_field)}:
-      pairs = zip(value.items(), plain, strict=True)
-      if len(names := [n for (n, item), k in pairs if k == key and item is not None]) > 1:
+class Selector:
+  """Picks the fields of records. Their names are looked at once for all that share them."""
+
+  def __init__(self, options: records.ReadOptions, extra: Collection[str]) -> None:
+    renames = options.rename_fields.items()
+    self._renames = {records.field_key(old): new and records.field_key(new) for old, new in renames}
+    self._extra = tuple(map(records.field_key, extra))
+    self._reading = functools.lru_cache(256)(self._find_reading)
+
+  def key(self, name: object) -> str | None:
+    """A field's plain name, after RENAME_FIELDS."""
+    return self._renames.get(key := records.field_key(name), key)
+
+  def select(self, value: Any, text_field: str | None) -> tuple[Reading, dict[str, Any]]:
+    """With a `text_field`, that is what is read, whatever else the record has."""
+    if isinstance(value, str):
+      return _BARE_TEXT, {'text': value}
+    if type(value) is not dict and not isinstance(value, Mapping):
+      raise records.BrokenRecordError(f'expected an object with fields, not {value!r:.40}.')
+    names = tuple([name for name, item in value.items() if item is not None])
+    if (reading := self._reading(names, text_field, TEXT)) is None:
+      raise records.BrokenRecordError(
+        f'the record has no value for {repr(text_field) if text_field else EXPECTED}. Its fields '
+        f'are: {", ".join(map(str, value))}.'
+      )
+    if text_field and _is_list(content := value[reading.read['text']]):
+      shape = CHAT if messages.is_chat(content) else TOKENS
+      reading = self._reading(names, text_field, shape) or reading
+    for name in reading.media:
+      if is_given(value[name]):
         raise records.BrokenRecordError(
-          f'the fields {names} have the same name. Rename all but one.'
+          f'the field {name!r} holds an image or other media, and only text is supported. To '
+          'train on the text alone, name its field with TEXT_FIELD.'
         )
-  return found
+    return reading, {key: value[name] for key, name in reading.read.items()}
+
+  def _find_reading(
+    self, names: tuple[Any, ...], text_field: str | None, its_shape: Shape
+  ) -> Reading | None:
+    found = {key: name for name in names if (key := self.key(name)) is not None}
+    shape = (its_shape if text_field in found else None) if text_field else shape_of(found)
+    if shape is None:
+      return None
+    sources = [text_field] if text_field else shape.needs
+    for source in sources:
+      if len(alike := [name for name in names if self.key(name) == source]) > 1:
+        raise records.BrokenRecordError(
+          f'the fields {alike} have the same name. Rename all but one.'
+        )
+    media = tuple(found[key] for key in _MEDIA if key in found and not text_field)
+    read = {key: found.pop(source) for key, source in zip(shape.needs, sources, strict=True)}
+    read |= {key: found.pop(key) for key in (*shape.beside, *self._extra) if key in found}
+    return Reading(shape, read, found, media)
 
 
 def shape_of(names: Collection[str | None]) -> Shape | None:
   return next((shape for shape in _SHAPES if all(name in names for name in shape.needs)), None)
 
 
-def select(
-  value: Any, text_field: str | None, options: records.ReadOptions, extra: Collection[str] = ()
-) -> Selection:
-  """With a `text_field`, that is what is read, whatever else the record has."""
-  if isinstance(value, str):
-    return Selection(TEXT, {'text': value}, {})
-  if not isinstance(value, Mapping):
-    raise records.BrokenRecordError(f'expected an object with fields, not {value!r:.40}.')
-  found = _keyed(value, options)
-  if text_field and text_field in found:
-    content = found.pop(text_field)
-    shape = CHAT if messages.is_chat(content) else TOKENS if _is_list(content) else TEXT
-    read = {shape.needs[0]: content}
-  elif not text_field and (known := shape_of(found)):
-    shape, read = known, {name: found.pop(name) for name in known.needs}
-  else:
-    raise records.BrokenRecordError(
-      f'the record has no value for {repr(text_field) if text_field else EXPECTED}. Its fields '
-      f'are: {", ".join(map(str, value))}.'
-    )
-  if found:
-    if not text_field and (media := [name for name in _MEDIA if is_given(found.get(name))]):
-      raise records.BrokenRecordError(
-        f'the field {media[0]!r} holds an image or other media, and only text is supported. To '
-        'train on the text alone, name its field with TEXT_FIELD.'
-      )
-    beside = (*shape.beside, *map(records.field_key, extra))
-    read |= {name: found.pop(name) for name in beside if name in found}
-  return Selection(shape, read, found)
-
-
-def normalized(selection: Selection, has_chat_template: bool, as_prompt: bool) -> dict[str, Any]:
-  """What is read, in one of the four shapes. `as_prompt` leaves a pair's answer out."""
-  shape, read, _ = selection
-  if shape in (TOKENS, TEXT):
-    return read
+def normalized(
+  shape: Shape, read: dict[str, Any], has_chat_template: bool, as_prompt: bool
+) -> dict[str, Any]:
+  """A chat or a pair, in one of the four shapes. `as_prompt` leaves a pair's answer out."""
   rest = {name: value for name, value in read.items() if name not in (*shape.needs, *SYSTEM)}
   system = next((read[name] for name in SYSTEM if is_given(read.get(name))), None)
   if shape is PAIR:
@@ -135,12 +142,6 @@ def normalized(selection: Selection, has_chat_template: bool, as_prompt: bool) -
 
 def is_given(value: Any) -> bool:
   return bool(value) if isinstance(value, str | list | Mapping) else value is not None
-
-
-@functools.lru_cache(256)
-def _keys(names: tuple[Any, ...], renames: tuple[tuple[str, str | None], ...]) -> list[str | None]:
-  new = {records.field_key(old): name and records.field_key(name) for old, name in renames}
-  return [new.get(key, key) for key in map(records.field_key, names)]
 
 
 def _is_list(value: Any) -> bool:

@@ -17,6 +17,7 @@ class Survey:
   Attributes:
     stream: The name of the stream that they come from, whose counts are logged as they grow.
     is_first: False for a pass that training makes, after the checks that came before it.
+    place: Of the record at hand: the words before its number, and that number.
     whole: How many are chats, pairs or tokenized examples with a loss mask.
     dropped: How many of those LONG_EXAMPLES leaves out.
     shapes: How the records were read, in words.
@@ -26,6 +27,7 @@ class Survey:
 
   stream: str | None = None
   is_first: bool = True
+  place: tuple[str, int] = ('', 0)
   documents: int = 0
   untokenized: int = 0
   whole: int = 0
@@ -38,6 +40,10 @@ class Survey:
   warnings: list[str] = dataclasses.field(default_factory=list)
   _counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
   _firsts: dict[str, str] = dataclasses.field(default_factory=dict)
+
+  @property
+  def where(self) -> str:
+    return '{} {}'.format(*self.place)
 
   def count(self, tokenized: records.Example | None) -> None:
     self.documents += 1
@@ -54,9 +60,9 @@ class Survey:
       self.warnings.append(message)
       records.notify(message)
 
-  def note(self, what: str, where: str) -> None:
+  def note(self, what: str) -> None:
     """Counts the examples of which `what` is true. It is sentences that begin in lower case."""
-    self._firsts.setdefault(what, where)
+    self._firsts.setdefault(what, self.where)
     self._counts[what] += 1
     if self.stream and math.log10(count := self._counts[what]).is_integer():
       records.notify(f'{self.stream}: in {records.counted(count, "example")} so far, {what}')

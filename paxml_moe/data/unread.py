@@ -51,20 +51,20 @@ def find_text_field(sample: Sequence[Mapping[str, Any]]) -> str:
   )
 
 
-def lost_fields(selection: shapes.Selection, is_guessed: bool, look_inside: bool) -> list[str]:
+def lost_fields(
+  reading: shapes.Reading, record: Mapping[str, Any], is_guessed: bool, look_inside: bool
+) -> list[str]:
   """The fields that are not read, and yet carry something to learn.
 
   Args:
-    selection: A record.
+    reading: Of `record`.
+    record: As it is stored.
     is_guessed: Whether `find_text_field` chose what is read.
     look_inside: Also searches lists and objects for text, which is too slow for every record.
   """
-  shape, read, unread = selection
-  suspects = _suspects(shape, tuple(unread), is_guessed)
-  if not suspects and not look_inside:
-    return []
-  text = read.get('text') if shape is shapes.TEXT else None
-  lost = [name for name in suspects if shapes.is_given(unread[name])]
+  unread = {key: record[name] for key, name in reading.unread.items()}
+  text = record[reading.read['text']] if reading.shape is shapes.TEXT else None
+  lost = [name for name in _suspects(reading, is_guessed) if shapes.is_given(unread[name])]
   if isinstance(text, str):
     # Some data sets hold their parts beside the text that was made of them.
     lost = [name for name in lost if _MASK.fullmatch(name) or not _is_within(unread[name], text)]
@@ -85,13 +85,20 @@ def refusal(lost: Sequence[str], read: Sequence[str], record: Mapping[str, Any])
   )
 
 
+def is_harmless(reading: shapes.Reading, is_guessed: bool) -> bool:
+  """Whether the names alone show that there is nothing to report."""
+  is_plain = reading.shape is not shapes.PREFERENCE and not any(map(is_answer, reading.unread))
+  return is_plain and not _suspects(reading, is_guessed)
+
+
 def is_answer(name: str) -> bool:
   return bool(_ANSWER.fullmatch(name)) and not _METADATA_NAME.fullmatch(name)
 
 
 @functools.lru_cache(256)
-def _suspects(shape: shapes.Shape, names: tuple[str, ...], is_guessed: bool) -> list[str]:
+def _suspects(reading: shapes.Reading, is_guessed: bool) -> list[str]:
   """Token ids were made from any text beside them, and a chat or a pair has its own answer."""
+  shape, names = reading.shape, reading.unread
   found = [name for name in names if _MASK.fullmatch(name)]
   if shape is shapes.TEXT:
     found += [name for name in names if is_answer(name) or name in shapes.SYSTEM]

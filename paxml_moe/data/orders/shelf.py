@@ -31,10 +31,12 @@ class Shelf:
     self._just_read: list[Held] = []
     self._outlines: np.ndarray | None = None  # Twice the targets, plus one for running text.
 
-  def hold(self, index: int) -> Held:
+  def hold(self, index: int, if_longer_than: int = 0) -> Held:
     """The example is read once, for as long as anyone keeps the result."""
-    if (held := self._in_use.get(index)) is None:
-      held = self._in_use[index] = Held(self._row_limit.fit(self._corpus.example(index)))
+    if not self._in_use or (held := self._in_use.get(index)) is None:
+      held = Held(self._row_limit.fit(self._corpus.example(index)))
+      if len(held.example.input_ids) > if_longer_than:
+        self._in_use[index] = held
     return held
 
   def outline(self, index: int, keep: bool = True) -> tuple[int, bool]:

@@ -16,6 +16,7 @@ from paxml_moe.data.sources import base
 Row = list[Piece]
 # A corpus is small with up to this many examples, or this many for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
+_WORTH_SHARING = 1 << 14  # Tokens.
 
 
 class Shuffled(Order):
@@ -133,7 +134,7 @@ class Shuffled(Order):
       if by_index:
         stop, is_running_text = self._shelf.outline(index)
       else:
-        example = (held := self._shelf.hold(index)).example
+        example = (held := self._shelf.hold(index, _WORTH_SHARING)).example
         stop, is_running_text = len(held.example.input_ids) - 1, held.example.is_running_text
       if self._end and place == self._end[0]:
         stop = self._end[1]

@@ -3,6 +3,7 @@
 import abc
 import array
 import bisect
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -15,6 +16,7 @@ Position = tuple[int, int]
 Feed = Iterator[tuple[Position, records.Example]]
 
 _SURVEYED_RECORDS = 256
+_epoch_key = functools.lru_cache(64)(shuffling.mix)
 
 
 class Corpus(abc.ABC):
@@ -53,7 +55,7 @@ class IndexedCorpus(Corpus):
   def index_at(self, count: int, seed: int) -> int:
     """Entry `count` of the shuffled epochs."""
     epoch, place = divmod(count, size := len(self))
-    return shuffling.permute(place, size, shuffling.mix(seed, epoch))
+    return shuffling.permute(place, size, _epoch_key(seed, epoch))
 
   def feed(self, start: Position, seed: int | None) -> Feed:
     size = len(self)

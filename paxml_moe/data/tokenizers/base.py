@@ -111,6 +111,10 @@ class Tokenizer(abc.ABC):
     """The ids of a rendered conversation, and which of them are in a reply."""
     raise self._no_chat_template()
 
+  def count_rendered(self, text: str) -> int:
+    """The number of tokens in a rendered conversation."""
+    return len(self.encode_conversation(chat.Conversation(text))[0])
+
   def seqio_vocabulary(self) -> Any:
     """This tokenizer as a `seqio.Vocabulary`. Imports TensorFlow."""
     from paxml_moe.data.tokenizers.seqio_vocabulary import TokenizerVocabulary

@@ -152,7 +152,7 @@ class HuggingFaceTokenizer(Tokenizer):
   def encode(self, text: str) -> np.ndarray:
     text = text.replace(chat.SPECIAL, '')
     chunks = _chunks(self._spellings.mark(text) if self.parses_special_tokens else text)
-    return np.concatenate([np.array(self._encoder.encode(part).ids, np.int32) for part in chunks])
+    return np.concatenate([np.array(self._ids(part), np.int32) for part in chunks])
 
   def decode(self, ids: Iterable[int]) -> str:
     return self._decoder.decode([int(token) for token in ids if 0 <= token < self.vocab_size])
@@ -179,6 +179,13 @@ class HuggingFaceTokenizer(Tokenizer):
         raise self._no_chat_template()
       self._templates[key] = chat.ChatTemplate(source, self._special, self._named, *key[1:])
     return self._templates[key]
+
+  def count_rendered(self, text: str) -> int:
+    return len(self._ids(text))
+
+  def _ids(self, text: str) -> list[int]:
+    """This call works out no offsets."""
+    return self._encoder.encode_batch_fast([text])[0].ids
 
   def encode_conversation(self, conversation: chat.Conversation) -> tuple[np.ndarray, np.ndarray]:
     encoding = self._encoder.encode(conversation.text)
