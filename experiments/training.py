@@ -66,13 +66,9 @@ class LanguageModelExperiment(BaseExperiment):
   TEXT_ENCODING: str | None = None  # Of text files that are not in Unicode, such as cp1252.
   RENAME_FIELDS: dict[str, str | None] = {}  # New names for records' fields. None leaves one out.
   LONG_EXAMPLES: Choice = 'split'  # A chat or pair longer than a row: split, truncate, drop, error.
-  ADD_BOS: AddBos = (
-    None  # Before each text. None follows tokenizer.json, and config its config too.
-  )
+  ADD_BOS: AddBos = None  # Before each text. None is as tokenizer.json says.
   PARSE_SPECIAL_TOKENS: bool = False  # Makes their spellings in text and messages the tokens.
-  CHAT_DATE: str | None = (
-    None  # A chat template's today, as YYYY-MM-DD. None is the run's first day.
-  )
+  CHAT_DATE: str | None = None  # A chat template's today, as YYYY-MM-DD. None is the first day.
   ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Those in a flat payload that fits both.
   MAX_RECORD_BYTES: Size = 64 << 20  # A larger record is refused.
   SKIP_BROKEN_RECORDS: bool = False  # Counts unreadable records and goes on, instead of stopping.
@@ -81,9 +77,7 @@ class LanguageModelExperiment(BaseExperiment):
   TEMPERATURE: Amount = 1.0  # Of sampling. 0 is greedy.
   TOP_K: Size | None = None  # Samples among this many likeliest tokens.
   TOP_P: Amount | None = None  # Samples among the likeliest tokens that make up this probability.
-  STOP_TOKENS: list[int] | None = (
-    None  # Ids that end a sample. None is the end of a text or a turn.
-  )
+  STOP_TOKENS: list[int] | None = None  # Ids that end a sample. None is the end of a text or turn.
   SAMPLE_PROMPT: str | None = None  # Training ends by printing a continuation of this text.
 
   @property
