@@ -50,6 +50,7 @@ setuptools.setup(
     'pyarrow',
     'safetensors',
     'sentencepiece',
+    'tenacity',
     'tokenizers',
     'tqdm',
   ],
@@ -58,7 +59,16 @@ setuptools.setup(
     'cuda': ['jax[cuda12]', _TOKAMAX],
     'cuda13': ['jax[cuda13]', _TOKAMAX],
     'tpu': ['jax[tpu]'],  # libtpu runs TPUs, and compiles for them on any Linux on x86-64.
-    'dev': ['matplotlib', 'mypy', 'pytest', 'pytest-xdist', 'ruff'],
+    'wandb': ['wandb'],
+    'dev': [
+      'gcp-storage-emulator',
+      'matplotlib',
+      'mypy',
+      'pytest',
+      'pytest-xdist',
+      'ruff',
+      'wandb',
+    ],
     'oracle': ['torch', 'transformers'],
   },
 )

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.timing import TrainingStep, take_turns
 from paxml_moe.experiments.families.deepseek_sparse import DeepSeekCustomMhc
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.launcher import runtime
+from paxml_moe.launcher import compilation_cache
 from paxml_moe.launcher.main import main as launch
 
 RATES, SEEDS = (1, 4), (0, 1, 2)
@@ -105,5 +105,5 @@ if __name__ == '__main__':
   if arguments.what == 'ablation':
     ablation(arguments.folder)
   else:
-    runtime.keep_compilations()
+    compilation_cache.keep_compilations()
     cost(arguments.full_width, arguments.repeats)

@@ -15,11 +15,13 @@ from paxml_moe.data.tokenizers.base import AddBos
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import topologies
 from paxml_moe.jobs.warm_start import CheckpointWeights
+from paxml_moe.metric_writers import WeightsAndBiases
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
 from paxml_moe.tasks.language_model import LanguageModelTask
 from paxml_moe.templates import with_additions
 from paxml_moe.training import optimizers, schedules
 from paxml_moe.training.learner import Learner
+from paxml_moe.training.spikes import SpikeGuard
 
 _MINI_ROWS = 32
 
@@ -31,9 +33,14 @@ class LanguageModelExperiment(BaseExperiment):
   NUM_EPOCHS: Amount | None = None  # Passes over the data, in place of NUM_TRAIN_STEPS.
   SEED: Count = 0  # Of the first weights, the order of the data, noise and sampling.
   SAVE_INTERVAL_STEPS: Size = 1000  # Between checkpoints. The last step is saved too.
+  SAVE_INTERVAL_SECONDS: Amount | None = None  # Also saves when this long has passed since a save.
   SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None is all.
   SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Multiples of this are saved for good.
   EVAL_INTERVAL_STEPS: Size = 1000  # Between evaluations. The last step is evaluated too.
+  HANG_SECONDS: Amount | None = (
+    600.0  # A step or save that takes longer may be a hang. None is off.
+  )
+  WANDB_PROJECT: str | None = None  # Sends the metrics to this Weights & Biases project.
   INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
   INIT_ALLOW_MISSING: list[str] | str = []  # Globs: weights that those may lack, which are drawn.
   INIT_ALLOW_UNUSED: list[str] | str = []  # Globs: weights among those that the model may lack.
@@ -45,6 +52,9 @@ class LanguageModelExperiment(BaseExperiment):
   CLIP_NORM: Amount | None = 1.0  # The largest global norm of the gradient. None does not clip.
   MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # How AdamW and Muon store moments.
   FROZEN_WEIGHTS: list[str] | str = []  # Globs over the names of weights that do not change.
+  SKIP_SPIKES: bool | Amount = False  # Skips steps this many deviations above the last. True is 6.
+  Z_LOSS_WEIGHT: Amount = 0.0  # Of the squared log-sum-exp of the output's logits.
+  QK_CLIP: Amount | None = None  # Shrinks attention heads whose largest logit is above this.
 
   PERCORE_BATCH_SIZE: Amount = 1  # Rows for each JAX device. Unused if GLOBAL_BATCH_SIZE is set.
   GLOBAL_BATCH_SIZE: Size | None = None  # Rows in each optimizer step.
@@ -107,6 +117,12 @@ class LanguageModelExperiment(BaseExperiment):
       eval_interval_steps=self.EVAL_INTERVAL_STEPS,
       xla_flags=self.XLA_FLAGS,
     )
+    train = with_additions(
+      train,
+      save_interval_seconds=self.SAVE_INTERVAL_SECONDS,
+      hang_seconds=self.HANG_SECONDS,
+      metric_writers=self.metric_writers(),
+    )
     mesh = fdl.Config(
       MeshLayout,
       ici_shape=self.ICI_MESH_SHAPE,
@@ -125,7 +141,7 @@ class LanguageModelExperiment(BaseExperiment):
       seed=self.SEED,
       sample_prompt=self.SAMPLE_PROMPT,
     )
-    return fdl.Config(
+    task = fdl.Config(
       LanguageModelTask,
       model=self.model(),
       train=train,
@@ -133,6 +149,12 @@ class LanguageModelExperiment(BaseExperiment):
       decode=decode,
       plain_kernels=_as_list(self.PLAIN_KERNELS),
     )
+    return with_additions(task, z_loss_weight=self.Z_LOSS_WEIGHT)
+
+  def metric_writers(self) -> list[Any]:
+    """Callables, or configs of them, that take a `metric_writers.Run` and give a writer."""
+    project = self.WANDB_PROJECT
+    return [] if project is None else [fdl.Config(WeightsAndBiases, project=project)]
 
   def datasets(self) -> list[fdl.Config[Any]]:
     rows = self.batch_size()
@@ -209,7 +231,7 @@ class LanguageModelExperiment(BaseExperiment):
     return with_additions(weights, allow_missing=missing, allow_unused=unused, seed=seed)
 
   def learner(self) -> fdl.Config[Learner]:
-    return fdl.Config(
+    learner = fdl.Config(
       Learner,
       optimizer=self.optimizer(),
       learning_rate=self.LEARNING_RATE,
@@ -217,6 +239,9 @@ class LanguageModelExperiment(BaseExperiment):
       clip_norm=self.CLIP_NORM,
       frozen=_as_list(self.FROZEN_WEIGHTS),
     )
+    spikes = self.SKIP_SPIKES
+    guard = fdl.Config(SpikeGuard, **({} if spikes is True else {'deviations': spikes}))
+    return with_additions(learner, spike_guard=guard if spikes else None, qk_clip=self.QK_CLIP)
 
   def optimizer(self) -> fdl.Config[Any]:
     kind = {
@@ -253,6 +278,7 @@ class LanguageModelExperiment(BaseExperiment):
       'TOPOLOGY': None,
       'XLA_FLAGS': {},
       'INIT_FROM': None,
+      'WANDB_PROJECT': None,
       'TRAIN_DATA': 'synthetic',
       'EVAL_DATA': None if self.EVAL_DATA is None else 'synthetic',
       'TOKENIZER': 'bytes',

@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import check_range
+from paxml_moe.metric_writers import MakeWriter
 from paxml_moe.metrics import Statistic
 from paxml_moe.model.initialization import WeightSource
 from paxml_moe.model.prediction import Prediction
@@ -36,6 +37,9 @@ class Train:
     summary_interval_steps: Between writes of the per-layer statistics.
     max_skipped_steps: The run stops after this many steps in a row that were not finite.
     xla_flags: Compiler options for the step, over the chip's defaults. None removes one of those.
+    save_interval_seconds: A save also comes when this long has passed since the last.
+    hang_seconds: The least time for which the watchdog waits. None turns it off.
+    metric_writers: Each makes a writer for the run's figures.
   """
 
   learner: Learner
@@ -50,8 +54,13 @@ class Train:
   summary_interval_steps: int = 10
   max_skipped_steps: int = 5
   xla_flags: XlaFlags = dataclasses.field(default_factory=dict)
+  save_interval_seconds: float | None = added_field(default=None)
+  hang_seconds: float | None = added_field(default=600.0)
+  metric_writers: list[MakeWriter] = added_field(default_factory=list)
 
   def __post_init__(self) -> None:
+    check_range('SAVE_INTERVAL_SECONDS', self.save_interval_seconds, above=0)
+    check_range('HANG_SECONDS', self.hang_seconds, above=0)
     check_range('num_train_steps', self.num_train_steps, at_least=0)
     check_range('seed', self.seed, at_least=0, at_most=2**32 - 1)
     for name in (
@@ -122,6 +131,7 @@ class BaseTask:
     model: `model(ctx)` gives a `Readout`.
     plain_kernels: Those that take the plain path in place of their devices' tuned one.
     frozen_models: By name. Their results are in `prediction.frozen`.
+    z_loss_weight: Of the squared log-sum-exp of the logits, averaged over the targets.
     extra_fields: What every record must have for `batch.extras`: a number, or one for each token.
     reads_layer_outputs: Keeps what each block gives, for `prediction.layer_outputs`.
   """
@@ -132,6 +142,7 @@ class BaseTask:
   decode: Decode = dataclasses.field(default_factory=Decode)
   plain_kernels: list[str] = added_field(default_factory=list)
   frozen_models: dict[str, FrozenModel] = added_field(default_factory=dict)
+  z_loss_weight: float = added_field(default=0.0)
 
   extra_fields: ClassVar[tuple[str, ...]] = ()
   reads_layer_outputs: ClassVar[bool] = False

@@ -28,6 +28,7 @@ class Context:
   training: bool = struct.field(pytree_node=False, default=False)
   step: jax.Array | None = None  # [B, T] int32; the step that is being taken, from 1
   token_index: jax.Array | None = None  # [B, T] uint32; the token's place in the whole batch
+  logit_limit: float | None = struct.field(pytree_node=False, default=None)  # QK_CLIP
 
   @property
   def token_mask(self) -> jax.Array:

@@ -1,12 +1,16 @@
 """The masked product of queries, keys and values, for every kind of projection."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import attention
 from paxml_moe.kernels.attention import KEY_AXES
+from paxml_moe.metrics import Max
 from paxml_moe.templates import run_setting
 
 
@@ -17,6 +21,23 @@ def causal_pairs(length: int, window: int | None = None, chunk_size: int | None 
     return chunks * causal_pairs(chunk_size, window) + causal_pairs(rest, window)
   reach = min(window or length, length)
   return reach * (reach + 1) // 2 + (length - reach) * reach
+
+
+def scaled(query: jax.Array, scale: float | None) -> jax.Array:
+  """None is 1 / sqrt(H)."""
+  scale = query.shape[-1] ** -0.5 if scale is None else scale
+  return (query.astype(jnp.float32) * scale).astype(query.dtype)
+
+
+def logit_excess(
+  mixer: Layer, core: Any, query: jax.Array, key: jax.Array, ctx: Context
+) -> jax.Array:
+  """[N]: by what factor each head's largest logit is above `ctx.logit_limit`, or else 1."""
+  if not hasattr(core, 'peak_logits'):
+    raise UserError(f'QK_CLIP needs a method peak_logits in {type(core).__name__}.')
+  peaks = core.peak_logits(query, key, ctx)
+  mixer.add_summary('max_attention_logit', Max(peaks.max()))
+  return jnp.maximum(peaks / ctx.logit_limit, 1)
 
 
 class DotProductAttention(Layer):
@@ -41,17 +62,26 @@ class DotProductAttention(Layer):
       raise UserError(f'{key.shape[2]} key and value heads do not divide {heads} query heads.')
     pairs = causal_pairs(length, self.window, self.chunk_size)
     self.count_flops(2 * batch * heads * pairs * (head_dims + value.shape[-1]))
-    scale = head_dims**-0.5 if self.scale is None else self.scale
     return attention.attend(
-      (query.astype(jnp.float32) * scale).astype(query.dtype),
+      scaled(query, self.scale),
       self.history('key', key, KEY_AXES, ctx),
       self.history('value', value, KEY_AXES, ctx),
       self._groups(ctx, ctx.history),
       self._groups(ctx.history, ctx.history),
       offset=ctx.offset,
-      window=min(filter(None, (self.window, self.chunk_size)), default=None),
+      window=self._reach,
       block_size=self.block_size,
     )
+
+  @nn.nowrap
+  def peak_logits(self, query: jax.Array, key: jax.Array, ctx: Context) -> jax.Array:
+    """[N]: each head's largest."""
+    groups = self._groups(ctx, ctx)
+    return attention.peak_logits(scaled(query, self.scale), key, groups, self._reach)
+
+  @property
+  def _reach(self) -> int | None:
+    return min(filter(None, (self.window, self.chunk_size)), default=None)
 
   def _groups(self, ctx: Context, whole: Context) -> jax.Array:
     """Numbers [B, T] that are equal for tokens that may see each other."""

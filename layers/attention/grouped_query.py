@@ -1,10 +1,11 @@
 """Multi-head attention in which groups of query heads share a key and a value head."""
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer, Template, template
-from paxml_moe.layers.attention.dot_product import DotProductAttention
+from paxml_moe.layers.attention.dot_product import DotProductAttention, logit_excess
 from paxml_moe.layers.linear import Linear
 
 
@@ -53,13 +54,22 @@ class GroupedQueryAttention(Layer):
     query = project('query', self.num_heads, 'heads')
     key = project('key', self.num_kv_heads, 'kv_heads')
     value = key if self.keys_as_values else project('value', self.num_kv_heads, 'kv_heads')
-    mixed = self.child('core', self.core_tpl)(
-      self.apply_child('query_scale', self.query_tpl, norm_and_rotate('query', query), ctx),
-      norm_and_rotate('key', key),
-      self.apply_child('value_norm', self.value_norm_tpl, value, ctx),
-      ctx,
-    )
+    core = self.child('core', self.core_tpl)
+    query = self.apply_child('query_scale', self.query_tpl, norm_and_rotate('query', query), ctx)
+    key = norm_and_rotate('key', key)
+    mixed = core(query, key, self.apply_child('value_norm', self.value_norm_tpl, value, ctx), ctx)
+    if ctx.logit_limit is not None and self.qk_norm_tpl is None:
+      self._clip(logit_excess(self, core, query, key, ctx))
     if self.gate_output:
       mixed *= jax.nn.sigmoid(project('gate', self.num_heads, 'heads'))
     output_dims = self.output_dims or x.shape[-1]
     return self.child('output', self.linear_tpl)(mixed, (output_dims,), ('embed',), ('heads', None))
+
+  @nn.nowrap
+  def _clip(self, excess: jax.Array) -> None:
+    """A group of heads shrinks as its worst must. Keys that are values too stay as they are."""
+    by_group = excess.reshape(self.num_kv_heads, -1).max(1, keepdims=True)
+    share = by_group ** (1 if self.keys_as_values else 0.5) * jnp.ones(self.head_dims)
+    self.shrink_child('query', jnp.repeat(share, self.num_heads // self.num_kv_heads, 0))
+    if not self.keys_as_values:
+      self.shrink_child('key', share)

@@ -7,7 +7,7 @@ from flax import linen as nn
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.kernels.attention import QUERY_AXES
-from paxml_moe.layers.attention.dot_product import DotProductAttention
+from paxml_moe.layers.attention.dot_product import DotProductAttention, logit_excess
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
 
@@ -70,5 +70,15 @@ class LatentAttention(Layer):
     choice = {}
     if self.indexer_tpl is not None:
       choice['index'] = self.child('indexer', self.indexer_tpl)(x, query_latent, ctx)
-    mixed = self.child('core', self.core_tpl)(query, key, value, ctx, **choice)
+    core = self.child('core', self.core_tpl)
+    mixed = core(query, key, value, ctx, **choice)
+    if ctx.logit_limit is not None:
+      # All heads share the rotated key, so there the query shrinks alone.
+      excess = logit_excess(self, core, query, key, ctx)[:, None]
+      half, whole = (
+        excess**0.5 * jnp.ones(self.unrotated_dims),
+        excess * jnp.ones(self.rotated_dims),
+      )
+      self.shrink_child('query', jnp.concatenate([half, whole], 1))
+      self.shrink_child('key', half)
     return self.child('output', self.linear_tpl)(mixed, x.shape[-1:], ('embed',), ('heads', None))

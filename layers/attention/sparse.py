@@ -7,8 +7,9 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import check_range
-from paxml_moe.kernels.attention import KEY_AXES
+from paxml_moe.kernels.attention import KEY_AXES, peak_logits
 from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, sparse_attend
+from paxml_moe.layers.attention.dot_product import scaled
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant
 
@@ -55,10 +56,9 @@ class SparseAttention(Layer):
     key_sets = [tokens] if entries is None else [tokens, entries]
     self._count_products(query, key_sets, index)
 
-    heads, head_dims = query.shape[2:]
-    scale = head_dims**-0.5 if self.scale is None else self.scale
+    heads = query.shape[2]
     mixed, loss = sparse_attend(
-      (query.astype(jnp.float32) * scale).astype(query.dtype),
+      scaled(query, self.scale),
       ctx.segment_ids,
       key_sets,
       index=index,
@@ -69,6 +69,11 @@ class SparseAttention(Layer):
     if index is not None and index.loss_weight:
       self.add_aux_loss('indexer_loss', loss, ctx)
     return mixed
+
+  @nn.nowrap
+  def peak_logits(self, query: jax.Array, key: jax.Array, ctx: Context) -> jax.Array:
+    """[N]: each head's largest, over the tokens that an indexer could pick."""
+    return peak_logits(scaled(query, self.scale), key, ctx.segment_ids, self.window)
 
   @nn.nowrap
   def _count_products(self, query: jax.Array, key_sets: list[Keys], index: Index | None) -> None:

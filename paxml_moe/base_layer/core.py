@@ -32,7 +32,7 @@ from paxml_moe.base_layer.variables import (
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import NO_EXPERT, ROUTE_LIVE
 from paxml_moe.errors import UserError
-from paxml_moe.metrics import Mean, Statistic, Sum
+from paxml_moe.metrics import Max, Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
 from paxml_moe.sharding.ops import lay_out
@@ -181,6 +181,14 @@ class LayerCore(nn.Module):
   def add_update_signal(self, name: str, signal: jax.Array) -> None:
     """Feeds the `update` rule of the buffer `name`. Signals are summed over the whole batch."""
     self._emit(UPDATE_SIGNALS, name, Sum(jax.lax.stop_gradient(signal)))
+
+  @nn.nowrap
+  def shrink_child(self, name: str, divisor: jax.Array) -> None:
+    """After this step's update, divides the child's weights [..., N, H] by `divisor` [N, H].
+
+    Of the parts of a batch, the largest divisor counts.
+    """
+    self._emit(UPDATE_SIGNALS, name, Max(jax.lax.stop_gradient(divisor)))
 
   @nn.nowrap
   def count_flops(self, count: float) -> None:

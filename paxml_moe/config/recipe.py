@@ -7,13 +7,12 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import knobs, saved
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.config.values import Typed
 from paxml_moe.errors import UserError
+from paxml_moe.storage import Path
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ def dumps(job: Job, cpu_devices: int | None) -> str:
   return json.dumps(content, indent=1) + '\n'
 
 
-def load(folder: epath.Path) -> Recipe:
+def load(folder: Path) -> Recipe:
   """The folder's class and overrides, or where it has none, its saved config."""
   tree = folder / saved.FILE_NAME
   content = saved.read(str(folder / FILE_NAME), _KEYS) if (folder / FILE_NAME).exists() else {}

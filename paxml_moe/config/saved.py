@@ -12,12 +12,12 @@ from typing import Any
 
 import fiddle as fdl
 import numpy as np
-from etils import epath
 
 from paxml_moe import experiment_registry
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import tree
 from paxml_moe.errors import UserError
+from paxml_moe.storage import Path
 from paxml_moe.system import nesting
 
 FILE_NAME = 'experiment.json'
@@ -40,9 +40,9 @@ def load(path: str) -> type[BaseExperiment]:
 def read(path: str, keys: Collection[str] = ('name', 'task', 'datasets')) -> dict[str, Any]:
   """A file that has these keys, with its values still encoded."""
   try:
-    saved = nesting.parse_json(epath.Path(path).read_bytes())
+    saved = nesting.parse_json(Path.of(path).read_bytes())
   except OSError as error:
-    raise UserError(f'Cannot read {path}: {error.strerror}.') from error
+    raise UserError(f'Cannot read {path}: {error.strerror or type(error).__name__}.') from error
   except ValueError as error:
     raise UserError(f'{path} is not JSON: {error}.') from error
   if not isinstance(saved, dict) or not saved.keys() >= {'format_version', *keys}:

@@ -79,6 +79,16 @@ class Reader(Iterator[batch.Batch]):
     self._orders = list(map(self._order, parts, states))
 
   @property
+  def batches(self) -> int:
+    """How many it has given, over the whole run."""
+    return self._batches
+
+  @property
+  def streams(self) -> list[base.Corpus]:
+    """The parts that every host has to read whole, whichever rows are its own."""
+    return [part.corpus for part in self._parts if not isinstance(part.corpus, base.IndexedCorpus)]
+
+  @property
   def skipped_records(self) -> int:
     """The broken records in all the files, and those that streams have met so far."""
     return self._skipped_before + sum(part.corpus.skipped_records for part in self._parts)

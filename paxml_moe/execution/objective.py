@@ -14,6 +14,7 @@ from paxml_moe import metrics, sharding
 from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import Batch
+from paxml_moe.errors import check_range
 from paxml_moe.metrics import Mean, Statistic, Sum
 from paxml_moe.model.forward import Model, Outputs, Weights, frozen_prefix, step_key, under
 from paxml_moe.model.prediction import Prediction
@@ -24,10 +25,10 @@ class Tally(NamedTuple):
   """The statistics of a batch, or of a part of one."""
 
   loss: Mean  # Over targets.
-  aux_losses: dict[str, Mean]  # Over real tokens.
+  aux_losses: dict[str, Mean]  # Over real tokens, but for the z-loss, which is over targets.
   task: dict[str, Statistic]
   layers: dict[str, Statistic]  # By path, with a leading axis over layers where they are stacked.
-  update_signals: dict[str, Sum]
+  update_signals: dict[str, Any]
 
 
 class _Shared(NamedTuple):
@@ -37,10 +38,12 @@ class _Shared(NamedTuple):
   step: jax.Array
   normalizer: jax.Array
   tokens: jax.Array
+  targets: jax.Array
   batch_sums: dict[str, Sum]
 
 
 _Rows = tuple[Batch, Context]
+_Z_LOSS = 'z_loss'
 
 
 def context_of(batch: Batch, step: jax.Array | int | None = None) -> Context:
@@ -80,7 +83,13 @@ def tally(
     for name, loss in task.extra_losses(prediction, batch).items()
   }
   summaries = {path.rpartition('.')[2] for path in outputs.summaries}
-  metrics.check_names([*aux_losses, *extra_losses, *statistics, *summaries])
+  names = [*aux_losses, *extra_losses, *statistics, *summaries]
+  check_range('Z_LOSS_WEIGHT', task.z_loss_weight, at_least=0)
+  if task.z_loss_weight:
+    z_losses = task.z_loss_weight * jnp.square(prediction.log_normalizer)
+    extra_losses[_Z_LOSS] = Mean.of(z_losses, batch.weights)
+    names.append(_Z_LOSS)
+  metrics.check_names(names)
   return Tally(
     Mean(Mean.of(losses, batch.weights).total, _normalizer(task, batch)),
     aux_losses | extra_losses,
@@ -95,12 +104,14 @@ def gradients(
 ) -> tuple[Weights, Tally]:
   """The gradient of the whole batch's objective at this step, for each trained weight."""
   paths = task.train.learner.trained(model.blueprint)
-  steps, rows = task.train.accumulation_steps, (batch, context_of(batch, step))
+  ctx = dataclasses.replace(context_of(batch, step), logit_limit=task.train.learner.qk_clip)
+  steps, rows = task.train.accumulation_steps, (batch, ctx)
   # A cast weight's gradient has that dtype. Unless it is added to, it keeps it until the update.
   cast = {path: spec.cast for path, spec in paths.items() if spec.cast is not None and steps == 1}
   normalizer = _normalizer(task, batch)
-  tokens = jnp.maximum((batch.segment_ids > 0).sum(dtype=jnp.float32), 1)
-  shared = _Shared(weights, jnp.asarray(step), jnp.where(normalizer > 0, normalizer, 1), tokens, {})
+  tokens = (batch.segment_ids > 0).sum(dtype=jnp.float32)
+  totals = [jnp.where(total > 0, total, 1) for total in (normalizer, tokens, batch.weights.sum())]
+  shared = _Shared._make([weights, jnp.asarray(step), *totals, {}])
 
   def forward(shared: _Shared, part: _Rows) -> tuple[Any, Tally]:
     """The function from 1 to this part's gradient, and the part's statistics."""
@@ -115,8 +126,11 @@ def gradients(
         key=step_key(task.train.seed, shared.step),
         batch_sums=shared.batch_sums,
       )
-      aux_total = sum(loss.total for loss in counted.aux_losses.values())
-      return counted.loss.total / shared.normalizer + aux_total / shared.tokens, counted
+      aux = {name: loss.total for name, loss in counted.aux_losses.items()}
+      total = counted.loss.total / shared.normalizer
+      if task.z_loss_weight:
+        total += aux.pop(_Z_LOSS) / shared.targets
+      return total + sum(aux.values()) / shared.tokens, counted
 
     sinks = {path: jnp.zeros_like(shared.weights[path], dtype) for path, dtype in cast.items()}
     trained = {path: shared.weights[path] for path in paths} | sinks

@@ -221,7 +221,15 @@ class Program:
 
     out_shardings = (self.shardings.step, self.shardings.optimizer)
     zero, optimizer_state = self.jit(start, out_shardings=out_shardings)(weights)
-    return TrainState(zero, weights, optimizer_state)
+    return TrainState(zero, weights, optimizer_state, self.spike_window([]))
+
+  def spike_window(self, known: list[list[float]]) -> jax.Array | None:
+    guard = self.task.train.learner.spike_guard
+    return None if guard is None else self.put_whole(guard.start(known))
+
+  def put_whole(self, value: Any) -> jax.Array:
+    """A value that every process has, on every device."""
+    return jax.make_array_from_callback(value.shape, self.replicated, lambda _: value)
 
   @functools.cached_property
   def train_step(self) -> Any:

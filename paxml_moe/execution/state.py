@@ -19,6 +19,7 @@ class TrainState(NamedTuple):
   step: Any  # [] int32: how many batches have been seen, skipped ones included.
   weights: Any  # By path.
   optimizer: Any
+  recent: Any = None  # [window, 2]: the losses and gradient norms that a `SpikeGuard` goes by.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +56,16 @@ class StateLayout:
       alike = (update_specs[path] for path in paths if weights[path].shape == leaf.shape)
       return next(alike, PartitionSpec())
 
+    guard = task.train.learner.spike_guard
+    recent = guard and jax.ShapeDtypeStruct(guard.start([]).shape, jnp.float32)
     specs = TrainState(
       PartitionSpec(),
       {path: _partition(spec, zero1=False) for path, spec in blueprint.weights.items()},
       jax.tree.map_with_path(like_its_weight, optimizer),
+      guard and PartitionSpec(),
     )
-    return cls(
-      TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer), specs, update_specs
-    )
+    shapes = TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer, recent)
+    return cls(shapes, specs, update_specs)
 
 
 def bytes_per_device(arrays: Any) -> int:

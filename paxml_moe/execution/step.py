@@ -1,5 +1,6 @@
 """One optimizer step, as a pure function."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,10 @@ from jax.sharding import PartitionSpec
 
 from paxml_moe.base_task import BaseTask
 from paxml_moe.data.batch import Batch
+from paxml_moe.errors import UserError
 from paxml_moe.execution import objective
 from paxml_moe.execution.state import StateLayout, TrainState
+from paxml_moe.metrics import Max, Statistic
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.sharding import ops
 
@@ -19,7 +22,8 @@ class StepReport(NamedTuple):
   tally: objective.Tally
   grad_norm: Any  # Before clipping.
   learning_rate: Any
-  applied: Any  # False if the loss or the gradient was not finite, and so nothing changed.
+  applied: Any  # False if nothing changed: the step was not finite, or was a spike.
+  is_spike: Any
 
 
 def train_step(
@@ -55,16 +59,43 @@ def train_step(
       if spec.update is not None:
         old[path] = state.weights[path]
         new[path] = spec.update(old[path], tally.update_signals[path].total)
+    if learner.qk_clip is not None:
+      new = _clipped(new, tally.update_signals)
     new = unless_frozen(new, old)
 
     losses = [tally.loss, *tally.aux_losses.values()]
     finite = jnp.isfinite(norm + sum(loss.total for loss in losses))
-    new, optimizer_state = optax.tree.where(finite, (new, optimizer_state), (old, state.optimizer))
+    is_spike, recent = jnp.bool_(False), state.recent
+    if learner.spike_guard is not None:
+      is_spike, moved = learner.spike_guard.judge(recent, jnp.stack([tally.loss.compute(), norm]))
+      counts = finite & (tally.loss.weight > 0)
+      is_spike, recent = counts & is_spike, jnp.where(counts, moved, recent)
+    applied = finite & ~is_spike
+    new, optimizer_state = optax.tree.where(applied, (new, optimizer_state), (old, state.optimizer))
     # Or the compiler would gather the parts of the update, and not just its result.
     new |= {path: ops.lay_out(new[path], spec) for path, spec in layout.update_specs.items()}
-    next_state = TrainState(state.step + 1, state.weights | new, optimizer_state)
-    return next_state, StepReport(tally, norm, rate, finite)
+    next_state = TrainState(state.step + 1, state.weights | new, optimizer_state, recent)
+    return next_state, StepReport(tally, norm, rate, applied, is_spike)
 
   with jax.named_scope('optimizer'):
     updated = ops.left_to_compiler(update, (layout.specs, PartitionSpec()))(state, gradients, tally)
   return *updated, gradients
+
+
+def _clipped(weights: Weights, signals: Mapping[str, Statistic]) -> Weights:
+  """Divides the weights of each layer by what its parent gave to `shrink_child`."""
+  shrunk = {}
+  for child, divisor in signals.items():
+    if not isinstance(divisor, Max):
+      continue
+    *layers, heads, dims = divisor.value.shape
+    for path, weight in weights.items():
+      if path.startswith(f'{child}.') and weight.shape[-2:] == (heads, dims):
+        inputs = range(len(layers), weight.ndim - 2)
+        shrunk[path] = weight / jnp.expand_dims(divisor.compute(), inputs)
+  if not shrunk:
+    raise UserError(
+      'QK_CLIP has nothing to clip: no attention layer trains queries and keys that reach its '
+      'logits without a norm. A norm on them bounds the logits already.'
+    )
+  return weights | shrunk

@@ -1,8 +1,10 @@
 """One checkpoint on disk: two Orbax trees of arrays, and a record in JSON."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,17 +13,25 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from paxml_moe.errors import UserError
+from paxml_moe.errors import RunError, UserError
 from paxml_moe.jobs.orbax_library import orbax
+from paxml_moe.storage import Path, retries
 from paxml_moe.system import processes
 
 FORMAT_VERSION = 1
 Arrays = dict[str, jax.Array]
 _NAME = re.compile(r'checkpoint_(\d{8,})')
+_COMMIT_FILE = 'commit_success.txt'  # Orbax writes it last.
+_PRUNED, _ORBAX_DRAFT = '.pruned', '.orbax-checkpoint-tmp'
+# What Orbax raises, and TensorStore says, when a file was read and is wrong, or is not there.
+_DAMAGE_KINDS = (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError)
+_DAMAGE_STATUS = re.compile(
+  r'(NOT_FOUND|DATA_LOSS|OUT_OF_RANGE|INVALID_ARGUMENT|FAILED_PRECONDITION):'
+)
 
 
-class DamagedCheckpointError(Exception):
-  pass
+class DamagedCheckpointError(RunError):
+  """Its files were read, and are wrong. That they could not be read is another error."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Record:
     skipped_in_a_row: How many of those came last.
     input_position: The cursor of the training input.
     arrays: By item and name, each array's `shape`, `dtype` and `checksum`.
+    skipped_spikes: How many steps SKIP_SPIKES has skipped.
+    recent: The losses and gradient norms that it compares with.
   """
 
   model: dict[str, str]
@@ -47,6 +59,8 @@ class Record:
   skipped_in_a_row: int = 0
   input_position: Any = None
   arrays: dict[str, dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
+  skipped_spikes: int = 0
+  recent: list[list[float]] = dataclasses.field(default_factory=list)
 
   def to_json(self) -> dict[str, Any]:
     fields = json.loads(json.dumps(dataclasses.asdict(self)))
@@ -66,77 +80,162 @@ class Record:
 class Checkpoint:
   """A folder named for its step. Its items are 'weights' and 'optimizer'."""
 
-  path: epath.Path
+  path: Path
 
   @classmethod
-  def at(cls, parent: epath.Path, step: int) -> 'Checkpoint':
+  def at(cls, parent: Path, step: int) -> 'Checkpoint':
     return cls(parent / f'checkpoint_{step:08d}')
 
   @classmethod
-  def all_in(cls, parent: epath.Path) -> list['Checkpoint']:
+  def all_in(cls, parent: Path) -> list['Checkpoint']:
     """The finished ones, newest first."""
-    found = [cls(path) for path in parent.iterdir()] if parent.is_dir() else []
+    found = map(cls, parent.children())
     return sorted((one for one in found if one.is_finished), key=lambda one: -one.step)
 
   @classmethod
-  def all_at(cls, place: epath.Path) -> list['Checkpoint']:
-    """Newest first: those of a job folder or a folder of checkpoints, or the one named."""
-    if (place / 'weights').is_dir() and (place / 'record').is_dir():
-      return [cls(place)]
-    return cls.all_in(place / 'checkpoints') or cls.all_in(place)
+  def all_at(cls, place: Path) -> list['Checkpoint']:
+    """Newest first: those of a job folder or a folder of checkpoints, or the one named.
+
+    Every process must call this, and gets the leader's list.
+    """
+
+    def listed() -> list[str]:
+      if (place / 'weights').is_dir() and (place / 'record').is_dir():
+        return ['']
+      found = cls.all_in(place / 'checkpoints') or cls.all_in(place)
+      return [one.path.key.removeprefix(place.key).lstrip('/') for one in found]
+
+    return [cls(place / name) for name in processes.from_leader(listed)]
 
   @property
   def is_finished(self) -> bool:
-    """A file system gives a checkpoint its name last. In a bucket, Orbax adds a mark instead."""
-    mark = self.path / 'commit_success.txt' if '://' in str(self.path) else self.path
-    return bool(_NAME.fullmatch(self.path.name)) and mark.exists()
+    """A disk gives a checkpoint its name last. In a bucket, a file is added instead."""
+    if not _NAME.fullmatch(self.path.name):
+      return False
+    return not self.path.is_in_bucket or (self.path / _COMMIT_FILE).exists()
+
+  @property
+  def is_leftover(self) -> bool:
+    """Of a save or a pruning that was cut short."""
+    name = self.path.name
+    is_marked = _PRUNED in name or _ORBAX_DRAFT in name
+    return is_marked or (bool(_NAME.fullmatch(name)) and not self.is_finished)
 
   @property
   def step(self) -> int:
     return int(self.path.name.removeprefix('checkpoint_'))
 
+  def remove(self) -> None:
+    """It stops counting first, so that half of a checkpoint is never taken for one."""
+    doomed = self.path
+    if self.path.is_in_bucket:
+      (self.path / _COMMIT_FILE).remove()
+    else:
+      os.rename(self.path.key, (doomed := self.path.parent / (self.path.name + _PRUNED)).key)
+    doomed.remove()
+
+  def move_to(self, target: Path) -> None:
+    if self.path.is_in_bucket:
+      self.path.copy_to(target)
+      self.remove()
+    else:
+      target.parent.make_dir()
+      os.rename(self.path.key, target.key)
+
+  @functools.cached_property
+  def record(self) -> Record:
+    """As the leader reads it. Every process must ask."""
+    return _parsed(self.path, processes.from_leader(self._record_text))
+
   def read_record(self) -> Record:
+    """In this process alone."""
+    return _parsed(self.path, self._record_text())
+
+  def batches_read(self) -> int:
+    """Where the record is damaged, as many as there were steps."""
     try:
-      fields = json.loads((self.path / 'record' / 'metadata').read_text())
-      version, digest = fields.pop('format_version'), fields.pop('digest', None)
-      if version > FORMAT_VERSION:
-        raise UserError(
-          f'{self.path} has format version {version}, but this release reads versions up to '
-          f'{FORMAT_VERSION}. Upgrade paxml_moe.'
-        )
-    except PermissionError as error:
-      raise UserError(f'Cannot read {self.path}: {error.strerror}.') from error
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-      raise DamagedCheckpointError(f'its record cannot be read ({error})') from error
-    if digest != _digest(fields):
-      raise DamagedCheckpointError('its record has been altered')
-    return Record(**fields)
+      return (self.read_record().input_position or {}).get('batches', 0)
+    except DamagedCheckpointError:
+      return self.step
 
   def read_arrays(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     """Some arrays of an item, in the targets' shardings and dtypes, after a check of each."""
     if not targets:
       return {}
-    ocp, saved = orbax(), self.read_record().arrays[item]
+    try:
+      arrays = self._read_once(item, targets)
+    except DamagedCheckpointError:  # The fault may have been on the way, and not in the files.
+      arrays = {}
+    arrays = arrays or self._read_once(item, targets)
+    return {name: array.astype(targets[name].dtype) for name, array in arrays.items()}
+
+  def _read_once(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+    ocp, saved = orbax(), self.record.arrays[item]
     as_saved = {name: target.update(dtype=saved[name]['dtype']) for name, target in targets.items()}
     request = ocp.args.PyTreeRestore(
       as_saved,
       restore_args=ocp.checkpoint_utils.construct_restore_args(as_saved),
       partial_restore=len(as_saved) < len(saved),
     )
-    cause = None
-    try:
-      arrays = ocp.PyTreeCheckpointHandler().restore(self.path / item, args=request)
-    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
-      raise  # Trouble with this machine, not with the files.
-    except Exception as error:
-      cause = repr(error.__cause__ or error)[:200]
+    arrays: Arrays = {}
+
+    def read() -> str | None:
+      """Returns any proof of damage."""
+      try:
+        handler = ocp.PyTreeCheckpointHandler()
+        arrays.update(handler.restore(epath.Path(str(self.path / item)), args=request))
+      except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
+      except Exception as error:
+        # A process that cannot see the record has lost the folder, and can prove nothing.
+        if _proves_damage(error) and self._record_text():
+          return retries.one_line(error)
+        raise self._unreadable(error) from None
+      return None
+
     # A process reads only its own pieces, and the checksums need every process.
-    if cause := next(filter(None, processes.gather(cause)), None):
+    if cause := next(filter(None, processes.gather(processes.together(read))), None):
       raise DamagedCheckpointError(f'its {item} cannot be read ({cause})')
     for name, facts in describe_arrays(arrays)[0].items():
       if facts != saved[name]:
         raise DamagedCheckpointError(f'{name} does not match its checksum')
-    return {name: array.astype(targets[name].dtype) for name, array in arrays.items()}
+    return arrays
+
+  def _record_text(self) -> str:
+    try:
+      return (self.path / 'record' / 'metadata').read_text()
+    except PermissionError as error:
+      raise UserError(f'Cannot read {self.path}: {error.strerror or error}') from None
+    except OSError as error:
+      raise self._unreadable(error) from None
+
+  def _unreadable(self, error: Exception) -> RunError:
+    return RunError(
+      f'Cannot read {self.path} ({retries.one_line(error)}). That does not show it to be damaged, '
+      'so nothing was changed. Run the same command again.'
+    )
+
+
+def _parsed(path: Path, text: str) -> Record:
+  try:
+    fields = json.loads(text)
+    version, digest = fields.pop('format_version'), fields.pop('digest', None)
+    if version > FORMAT_VERSION:
+      raise UserError(
+        f'{path} has format version {version}, but this release reads versions up to '
+        f'{FORMAT_VERSION}. Upgrade paxml_moe.'
+      )
+  except (ValueError, KeyError, TypeError, AttributeError) as error:
+    raise DamagedCheckpointError(f'its record is {"not valid" if text else "missing"}') from error
+  if digest != _digest(fields):
+    raise DamagedCheckpointError('its record has been altered')
+  return Record(**fields)
+
+
+def _proves_damage(error: BaseException) -> bool:
+  while error.__cause__ is not None:
+    error = error.__cause__
+  return isinstance(error, _DAMAGE_KINDS) or bool(_DAMAGE_STATUS.match(str(error)))
 
 
 def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:

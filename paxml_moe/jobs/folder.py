@@ -4,32 +4,47 @@ import contextlib
 import difflib
 import logging
 import os
+import pathlib
 import uuid
 from collections.abc import Iterator
-
-from etils import epath
+from typing import Any
 
 from paxml_moe.config import recipe, saved, tree
 from paxml_moe.config.job import Job
 from paxml_moe.errors import UserError
 from paxml_moe.jobs.step_log import StepLog
 from paxml_moe.jobs.write_errors import explaining_write_errors
-from paxml_moe.system import processes
+from paxml_moe.storage import Path, paths, sharing
+from paxml_moe.storage.lease import Lease
+from paxml_moe.storage.mirror import Mirror
+from paxml_moe.system import nesting, processes
 
 _log = logging.getLogger(__name__)
 _SETTINGS = 'model_params.txt'
+_PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # Those that Orbax can write a checkpoint to.
 
 
 class JobFolder:
-  def __init__(self, path: str | os.PathLike[str]) -> None:
-    self.path = epath.Path(path)
-    self.is_local = '://' not in str(path)
-    if self.is_local:
-      self.path = epath.Path(os.path.abspath(os.path.expanduser(path)))
+  """On a disk, or in a bucket.
+
+  Attributes:
+    local: Where the leader writes files that grow, while the folder is locked: the folder itself,
+      or for a bucket a local one, which is uploaded.
+  """
+
+  def __init__(self, path: str | os.PathLike[str] | Path) -> None:
+    protocol, is_url, _ = str(path).partition('://')
+    if is_url and protocol not in _PROTOCOLS:
+      raise UserError(
+        f'A job folder cannot be at {protocol}://. Give a path, or a file:// or gs:// URL.'
+      )
+    self.path = Path.of(path)
+    self.local = pathlib.Path(self.path.key)
     self.checkpoints = self.path / 'checkpoints'
-    self.summaries = self.path / 'summaries'
-    self.metrics = StepLog(self.path / 'metrics.jsonl', self.is_local)
-    self.layer_metrics = StepLog(self.path / 'layer_metrics.jsonl', self.is_local)
+    self.metrics = StepLog(self.path / 'metrics.jsonl')
+    self.layer_metrics = StepLog(self.path / 'layer_metrics.jsonl')
+    self._lease: Lease | None = None
+    self._mirror: Mirror | None = None
 
   @property
   def has_job(self) -> bool:
@@ -44,9 +59,14 @@ class JobFolder:
 
   def nearest_job(self) -> str:
     """A sentence on the job folder whose path is most like this one, if there is any near."""
-    home = next((path for path in self.path.parents if path.is_dir()), self.path)
-    pattern = '*/' * (len(self.path.parts) - len(home.parts)) + saved.FILE_NAME
-    found = [str(file.parent) for file in home.glob(pattern) if file.parent != self.path]
+    home, depth = self.path.parent, 1
+    while not home.is_dir() and home.parent != home:
+      home, depth = home.parent, depth + 1
+    level = [home] if home.is_dir() else []
+    for _ in range(depth + 1):
+      level = [child for parent in level for child in _readable_children(parent)]
+    jobs = (file.parent for file in level if file.name == saved.FILE_NAME)
+    found = [str(job) for job in jobs if job != self.path]
     nearest = difflib.get_close_matches(str(self.path), found, n=1, cutoff=0)
     return f' The nearest job folder is {nearest[0]}.' if nearest else ''
 
@@ -57,36 +77,56 @@ class JobFolder:
 
   def create(self) -> None:
     with self._explaining_refusal():
-      self.path.mkdir(parents=True, exist_ok=True)
+      self.path.make_dir()
 
   @contextlib.contextmanager
   def locked(self) -> Iterator[None]:
-    """Keeps a second launcher out. The system drops the lock however this process ends."""
-    import filelock
-
+    """Keeps a second launcher out, and shows that the folder can be written."""
     self.create()
     with contextlib.ExitStack() as held:
-      in_use = False
-      if self.is_local and processes.is_leader():
-        with self._explaining_refusal():
-          try:
-            held.enter_context(filelock.FileLock(self.path / '.lock', blocking=False))
-          except filelock.Timeout:
-            in_use = True
-      if any(processes.gather(in_use)):
+      held.callback(self._forget_lease)
+      if processes.from_leader(lambda: self._take(held)) and self.path.is_local:
+        paths.bucket_mounts().add(os.path.realpath(self.path.key))
+      if (outsider := sharing.first_outsider(self.path)) is not None:
         raise UserError(
-          f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
+          f'Process {outsider} does not see the job folder of process 0. --job_log_dir must be one '
+          'folder that all of them share.'
         )
-      self._check_shared()
       yield
+
+  def check(self) -> None:
+    """Raises if the lease is lost, or an upload has failed."""
+    for part in filter(None, (self._lease, self._mirror)):
+      part.check()
+
+  def confirm_lease(self) -> None:
+    if self._lease:
+      self._lease.confirm()
+
+  def upload(self) -> None:
+    if self._mirror:
+      with explaining_write_errors(self.path):
+        self._mirror.upload()
 
   def write(self, name: str, text: str) -> None:
     """Replaces a file in one step."""
     if processes.is_leader():
       with explaining_write_errors(self.path / name):
-        draft = self.path / f'.{name}.draft'
-        draft.write_text(text)
-        draft.replace(self.path / name)
+        (self.path / name).replace(text)
+
+  def read_list(self, name: str, **kinds: type) -> list[dict[str, Any]]:
+    """A JSON list of objects that have fields of these kinds. It is empty if there is no file."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+      listed = list(nesting.parse_json((self.path / name).read_text() or '[]'))
+      if all(isinstance(entry[field], kind) for entry in listed for field, kind in kinds.items()):
+        return listed
+    raise UserError(f'{self.path / name} is damaged. Mend it, or remove it and lose what it lists.')
+
+  def run_id(self) -> str:
+    """For the leader: a name that every launch in this folder gets."""
+    if not (found := (self.path / 'run_id.txt').read_text().strip()):
+      self.write('run_id.txt', (found := uuid.uuid4().hex[:12]) + '\n')
+    return found
 
   def write_config(self, job: Job, cpu_devices: int | None = None) -> None:
     """For people to read, for `--exp` to run again, and for the folder to run alone."""
@@ -95,8 +135,7 @@ class JobFolder:
     self.write(recipe.FILE_NAME, recipe.dumps(job, cpu_devices))
 
   def read_settings(self) -> dict[str, str]:
-    path = self.path / _SETTINGS
-    text = path.read_bytes().decode('utf-8-sig', 'replace') if path.exists() else ''
+    text = (self.path / _SETTINGS).read_text()
     lines = (line.rstrip('\r').partition(' : ') for line in text.split('\n'))
     return {name: value for name, colon, value in lines if colon}
 
@@ -119,29 +158,58 @@ class JobFolder:
         "INIT_FROM's, give a new --job_log_dir."
       )
     path = self.path / 'config_changes.txt'
-    earlier = path.read_text() if path.exists() else ''
+    earlier = path.read_text()
     entry = f'After step {step}:\n' + ''.join(f'  {change}\n' for change in changes)
     if not earlier.endswith(entry):
       self.write(path.name, earlier + entry)
 
-  def _check_shared(self) -> None:
-    """Otherwise each process would keep its part of a checkpoint where the others cannot see it."""
-    if len(names := processes.gather(f'.probe-{uuid.uuid4().hex}')) == 1:
-      return
-    self.write(names[0], '')
-    processes.gather('written')
-    seen = processes.gather((self.path / names[0]).exists())
-    if processes.is_leader():
-      (self.path / names[0]).unlink()
-    if not all(seen):
-      raise UserError(
-        f'Process {seen.index(False)} does not see the job folder of process 0. --job_log_dir must '
-        'be one folder that all of them share.'
-      )
+  def _take(self, held: contextlib.ExitStack) -> bool:
+    """Returns whether the folder is in a bucket."""
+    import filelock
+
+    with self._explaining_refusal():
+      if not self.path.is_in_bucket and not _renames_folders(self.path):
+        paths.bucket_mounts().add(os.path.realpath(self.path.key))
+      if not self.path.is_in_bucket:
+        with contextlib.suppress(filelock.Timeout):  # The system drops it however a process ends.
+          held.enter_context(filelock.FileLock(self.local / '.lock', blocking=False))
+          return False
+      elif (lease := Lease(self.path / '.lease')).take():
+        held.callback(lease.release)
+        self._lease, self._mirror = lease, held.enter_context(Mirror(self.path, lease.confirm))
+        self.local = self._mirror.local
+        return True
+    raise UserError(
+      f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
+    )
+
+  def _forget_lease(self) -> None:
+    self._lease, self._mirror, self.local = None, None, pathlib.Path(self.path.key)
 
   @contextlib.contextmanager
   def _explaining_refusal(self) -> Iterator[None]:
     try:
       yield
     except OSError as error:
-      raise UserError(f'Cannot use {self.path} as the job folder: {error.strerror}.') from error
+      raise UserError(
+        f'Cannot use {self.path} as the job folder: {error.strerror or error}'
+      ) from error
+
+
+def _readable_children(folder: Path) -> list[Path]:
+  with contextlib.suppress(OSError):
+    return folder.children()
+  return []
+
+
+def _renames_folders(home: Path) -> bool:
+  """By a trial, which raises if nothing can be written."""
+  before, after = (home / f'.trial-{uuid.uuid4().hex}' for _ in range(2))
+  try:
+    (before / 'file').write('')
+    with contextlib.suppress(OSError):
+      os.rename(before.key, after.key)
+    return after.exists()
+  finally:
+    before.remove()
+    after.remove()

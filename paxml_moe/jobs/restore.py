@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from etils import epath
 
 from paxml_moe.config import tree
 from paxml_moe.config.identity import model_identity
@@ -21,6 +20,7 @@ from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError, Record
 from paxml_moe.jobs.saved_arrays import SavedArrays, weight_shapes
 from paxml_moe.model import loading
 from paxml_moe.model.forward import Weights
+from paxml_moe.storage import Path
 from paxml_moe.system import processes
 
 _log = logging.getLogger(__name__)
@@ -28,9 +28,7 @@ T = TypeVar('T')
 _ONLY_IN_SOME_RECORDS = ('documents', 'largest record')
 
 
-def from_newest(
-  place: epath.Path, load: Callable[[Checkpoint], T], set_aside: bool = False
-) -> T | None:
+def from_newest(place: Path, load: Callable[[Checkpoint], T], set_aside: bool = False) -> T | None:
   """`load` of the newest checkpoint that is not damaged. None if there are no checkpoints.
 
   With `set_aside`, the damaged ones are renamed, so that their steps can be written again.
@@ -43,8 +41,8 @@ def from_newest(
       _log.warning('%s IS DAMAGED, and is passed over: %s.', checkpoint.path, damage)
       damaged.append(checkpoint)
       continue
-    for passed_over in damaged if set_aside and processes.is_leader() else ():
-      _set_aside(passed_over.path)
+    if damaged and set_aside:
+      processes.from_leader(lambda: _set_aside(damaged))
     return loaded
   if damaged:
     raise RunError(
@@ -54,11 +52,11 @@ def from_newest(
   return None
 
 
-def newest_record(place: epath.Path) -> Record | None:
+def newest_record(place: Path) -> Record | None:
   """That of the newest checkpoint which has one that can be read."""
   for checkpoint in Checkpoint.all_at(place):
     with contextlib.suppress(DamagedCheckpointError):
-      return checkpoint.read_record()
+      return checkpoint.record
   return None
 
 
@@ -78,7 +76,7 @@ def check_same_run(
   checkpoint: Checkpoint, job: Job, program: Program, data: dict[str, str] | None = None
 ) -> Record:
   """Raises if the model, or the data where it is given, is not the checkpoint's."""
-  record, model = checkpoint.read_record(), model_identity(job.config.task.model)
+  record, model = checkpoint.record, model_identity(job.config.task.model)
   # A setting that only one side has came with a newer release, or lies under one that changed.
   old = record.settings | record.model
   shared = [path for path in model if path in old]
@@ -103,7 +101,7 @@ def check_same_run(
 
 def check_same_tokenizer(checkpoint: Checkpoint, data: PackedInput) -> None:
   """For a mode that reads the weights with no data of the run's."""
-  record, name = checkpoint.read_record(), data.tokenizer
+  record, name = checkpoint.record, data.tokenizer
   their_name, theirs = record.settings.get('TOKENIZER'), record.data.get('tokenizer', 'none')
   message = f'{checkpoint.path} was trained with TOKENIZER={their_name or theirs}, not {name!r}'
   if theirs == 'none':  # Synthetic data never loaded it, so there is only its name to go by.
@@ -121,18 +119,15 @@ def check_same_tokenizer(checkpoint: Checkpoint, data: PackedInput) -> None:
 
 
 def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
-  step, sharding = checkpoint.read_record().step, program.shardings.step
   weights = read_weights(checkpoint, program)
-  return TrainState(
-    jax.make_array_from_callback((), sharding, lambda _: np.int32(step)),
-    weights,
-    _read_optimizer(checkpoint, program, weights),
-  )
+  step = program.put_whole(np.int32(checkpoint.record.step))
+  optimizer = _read_optimizer(checkpoint, program, weights)
+  return TrainState(step, weights, optimizer, program.spike_window(checkpoint.record.recent))
 
 
 def _read_optimizer(checkpoint: Checkpoint, program: Program, weights: Weights) -> Any:
   """Each weight keeps its own state, whatever else is now frozen or trained."""
-  record, blueprint, wanted = checkpoint.read_record(), program.model.stored, program.abstract_state
+  record, blueprint, wanted = checkpoint.record, program.model.stored, program.abstract_state
   leaves = named_leaves(wanted.optimizer)
   is_alike = record.shapes('optimizer') == {key: leaf.shape for key, leaf in leaves.items()}
   kind = type(program.task.train.learner.optimizer).__qualname__
@@ -152,7 +147,9 @@ def _read_optimizer(checkpoint: Checkpoint, program: Program, weights: Weights) 
   return jax.tree.unflatten(jax.tree.structure(wanted.optimizer), arrays.values())
 
 
-def _set_aside(path: epath.Path) -> None:
-  names = (path.with_name(f'damaged_{number}_{path.name}') for number in itertools.count(1))
-  path.rename(target := next(name for name in names if not name.exists()))
-  _log.warning('The damaged checkpoint was set aside as %s.', target)
+def _set_aside(damaged: list[Checkpoint]) -> None:
+  for checkpoint in damaged:
+    path = checkpoint.path
+    names = (path.parent / f'damaged_{number}_{path.name}' for number in itertools.count(1))
+    checkpoint.move_to(target := next(name for name in names if not name.exists()))
+    _log.warning('The damaged checkpoint was set aside as %s.', target)

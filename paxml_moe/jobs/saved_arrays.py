@@ -17,7 +17,7 @@ class SavedArrays:
 
   def __init__(self, checkpoint: Checkpoint, item: str, blueprint: Blueprint) -> None:
     self._checkpoint, self._item, self.where = checkpoint, item, str(checkpoint.path)
-    record = checkpoint.read_record()
+    record = checkpoint.record
     weights = weight_shapes(record, blueprint)
     ours = {path: spec.stacked_shape for path, spec in blueprint.weights.items()}
     folding = blueprint.folding if weights == ours else Folding.of_arrays(weights)

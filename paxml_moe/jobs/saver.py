@@ -5,7 +5,10 @@ import contextlib
 import dataclasses
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
 
 from paxml_moe.base_task import Train
 from paxml_moe.errors import RunError
@@ -22,26 +25,24 @@ from paxml_moe.jobs.orbax_library import orbax
 from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.system import processes
 
-_UNFINISHED = ('.orbax-checkpoint-tmp', '.pruned')
+_LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax wants a limit. The watchdog sets the real one.
 
 
 class Saver(contextlib.ExitStack):
-  """A checkpoint gets its name only once it is whole, and older ones go only after that.
+  """A checkpoint counts only once it is whole, and older ones go only after that.
 
-  Making one clears up after a run that was killed. Leaving it waits for the last write.
+  Making one clears up after a run that was killed. Leaving it waits for the last write. Each write
+  in the background runs inside `watching()`.
   """
 
-  def __init__(self, folder: JobFolder, train: Train) -> None:
+  def __init__(
+    self, folder: JobFolder, train: Train, watching: Callable[[], Any] = contextlib.nullcontext
+  ) -> None:
     super().__init__()
-    ocp = orbax()
-    self._folder, self._train = folder, train
+    self._folder, self._train, self._watching = folder, train, watching
     self._milestones: set[int] = set()
-    # Were the folders made in the background, a failure there would leave the writers waiting.
-    options = ocp.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
-    self._checkpointer = ocp.AsyncCheckpointer(
-      ocp.CompositeCheckpointHandler(), async_options=options
-    )
-    self._remove_unfinished()
+    self._checkpointer = _checkpointer(folder.path.is_in_bucket)
+    processes.from_leader(self._remove_unfinished)
     self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1, 'saver'))
     self._background = self._thread.submit(self._prune)
     self.callback(self._wait)
@@ -53,18 +54,21 @@ class Saver(contextlib.ExitStack):
     described = {item: describe_arrays(arrays) for item, arrays in items.items()}
     if not all(finite for _, finite in described.values()):
       raise RunError(f'The state at step {record.step} is not finite, so it was not saved.')
+    recent = [] if state.recent is None else np.asarray(state.recent)
     record = dataclasses.replace(
-      record, arrays={item: facts for item, (facts, _) in described.items()}
+      record,
+      arrays={item: facts for item, (facts, _) in described.items()},
+      recent=[row.tolist() for row in recent if np.isfinite(row).all()],
     )
     request = ocp.args.Composite(
       record=ocp.args.JsonSave(record.to_json()),
       **{item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items() if arrays},
     )
     self._wait()
+    processes.from_leader(self._folder.confirm_lease)
     checkpoint = Checkpoint.at(self._folder.checkpoints, record.step)
     with self._explaining_failure():
-      # `force` is for a bucket, where an unfinished checkpoint already has its name.
-      self._checkpointer.save(checkpoint.path, args=request, force=not self._folder.is_local)
+      self._checkpointer.save(str(checkpoint.path), args=request)
     self._background = self._thread.submit(self._complete, checkpoint)
 
   def check(self) -> None:
@@ -77,10 +81,11 @@ class Saver(contextlib.ExitStack):
       self._background.result()
 
   def _complete(self, checkpoint: Checkpoint) -> None:
-    self._checkpointer.wait_until_finished()
-    if self._folder.is_local and processes.is_leader():
-      _flush_to_disk(pathlib.Path(checkpoint.path))
-    self._prune()
+    with self._watching():
+      self._checkpointer.wait_until_finished()
+      if not checkpoint.path.is_in_bucket and processes.is_leader():
+        _flush_to_disk(pathlib.Path(checkpoint.path.key))
+      self._prune()
 
   @contextlib.contextmanager
   def _explaining_failure(self) -> Iterator[None]:
@@ -89,7 +94,8 @@ class Saver(contextlib.ExitStack):
       with explaining_write_errors(self._folder.checkpoints, ValueError):
         yield
     except RunError:
-      self._remove_unfinished()
+      if processes.is_leader() and not self._folder.path.is_in_bucket:  # Frees the disk.
+        self._remove_unfinished()
       raise
 
   def _prune(self) -> None:
@@ -97,10 +103,8 @@ class Saver(contextlib.ExitStack):
       return
     for old in Checkpoint.all_in(self._folder.checkpoints)[keep:]:
       if not self._is_milestone(old):
-        # Renamed first, so that half of a checkpoint is never taken for one.
-        doomed = old.path.with_name(f'{old.path.name}.pruned')
-        old.path.rename(doomed)
-        doomed.rmtree()
+        self._folder.confirm_lease()
+        old.remove()
 
   def _is_milestone(self, checkpoint: Checkpoint) -> bool:
     if checkpoint.step not in self._milestones:
@@ -110,11 +114,28 @@ class Saver(contextlib.ExitStack):
     return checkpoint.step in self._milestones
 
   def _remove_unfinished(self) -> None:
-    if processes.is_leader() and self._folder.checkpoints.is_dir():
-      for path in self._folder.checkpoints.iterdir():
-        if any(mark in path.name for mark in _UNFINISHED):
-          with contextlib.suppress(OSError):
-            path.rmtree()
+    for path in self._folder.checkpoints.children():
+      if Checkpoint(path).is_leftover:
+        with contextlib.suppress(OSError):
+          path.remove()
+
+
+def _checkpointer(is_in_bucket: bool) -> Any:
+  ocp = orbax()
+  modes = ocp.options.AtomicityMode
+  atomicity = ocp.options.AtomicityOptions(modes.COMMIT_FILE if is_in_bucket else modes.AUTO)
+  handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+  handlers.add('record', ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+  for item in ('weights', 'optimizer'):
+    # On GPUs Orbax would copy through pinned host memory, of which XLA allows only 64 GB.
+    handler = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
+    handlers.add(item, ocp.args.PyTreeSave, handler)
+  composite = ocp.CompositeCheckpointHandler(
+    composite_options=ocp.CompositeOptions(atomicity_options=atomicity), handler_registry=handlers
+  )
+  # Were the folders made in the background, a failure there would leave the writers waiting.
+  options = ocp.AsyncOptions(_LONGEST_SAVE_SECONDS, create_directories_asynchronously=False)
+  return ocp.AsyncCheckpointer(composite, async_options=options, atomicity_options=atomicity)
 
 
 def _flush_to_disk(folder: pathlib.Path) -> None:

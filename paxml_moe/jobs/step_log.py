@@ -4,12 +4,12 @@ import itertools
 import json
 import logging
 import os
+import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from etils import epath
-
 from paxml_moe.jobs.write_errors import explaining_write_errors
+from paxml_moe.storage import Path
 
 _log = logging.getLogger(__name__)
 
@@ -17,46 +17,41 @@ _log = logging.getLogger(__name__)
 class StepLog:
   """A JSON Lines file whose lines have rising `step`s."""
 
-  def __init__(self, path: epath.Path, is_local: bool) -> None:
-    self.path, self._is_local = path, is_local
-    self._unsent: list[str] = []  # An object store cannot append, so it gets lines in batches.
+  def __init__(self, path: Path) -> None:
+    self.path, self._local = path, path.key
 
   def read(self) -> Iterator[dict[str, Any]]:
     return (row for row, _ in self._rows())
 
-  def rewind(self, step: int) -> None:
-    """Drops the lines after `step`, which the run is about to repeat. At 0 it is a new run."""
+  def rewind(self, step: int, local_folder: pathlib.Path) -> None:
+    """Drops the lines after `step`, which the run is about to repeat. At 0 it is a new run.
+
+    From now on it is written in `local_folder`, which is its own folder or stands for that.
+    """
     ends = {end: row['step'] for row, end in self._rows()}
     size = max((end for end, at in ends.items() if at <= step), default=0)
+    self._local = str(local := local_folder / self.path.name)
     with explaining_write_errors(self.path):
       if ends and not step:
         self._set_aside()
-      if not self._is_local:
-        self.path.write_bytes(self.path.read_bytes()[:size] if size else b'')
-      else:
-        self.path.touch()
-        os.truncate(self.path, size)
+      if self._local != self.path.key:
+        local.write_bytes(self.path.read_range(0, size) if size else b'')
+      local.touch()
+      os.truncate(local, size)
 
   def append(self, row: Mapping[str, Any]) -> None:
-    line = json.dumps(row, allow_nan=False) + '\n'
-    if not self._is_local:
-      self._unsent.append(line)
-      return
-    with explaining_write_errors(self.path), open(self.path, 'a') as file:
-      file.write(line)
+    with explaining_write_errors(self.path), open(self._local, 'a') as file:
+      file.write(json.dumps(row, allow_nan=False) + '\n')
 
-  def make_durable(self) -> None:
-    with explaining_write_errors(self.path):
-      if self._is_local:
-        with open(self.path, 'a') as file:
-          os.fsync(file.fileno())
-      elif self._unsent:
-        self.path.write_text(self.path.read_text() + ''.join(self._unsent))
-        self._unsent.clear()
+  def flush_to_disk(self) -> None:
+    with explaining_write_errors(self.path), open(self._local, 'a') as file:
+      os.fsync(file.fileno())
 
   def _set_aside(self) -> None:
-    names = (self.path.with_suffix(f'.{number}.jsonl') for number in itertools.count(1))
-    self.path.rename(target := next(name for name in names if not name.exists()))
+    stem = self.path.name.removesuffix('.jsonl')
+    names = (self.path.parent / f'{stem}.{number}.jsonl' for number in itertools.count(1))
+    self.path.copy_to(target := next(name for name in names if not name.exists()))
+    self.path.remove()
     _log.warning('There is no checkpoint to go on from, so the old log is now %s.', target)
 
   def _rows(self) -> Iterator[tuple[dict[str, Any], int]]:
@@ -64,7 +59,7 @@ class StepLog:
     if not self.path.exists():
       return
     end = 0
-    with self.path.open('rb') as file:
+    with self.path.open_whole() as file:
       for line in file:
         end += len(line)
         try:

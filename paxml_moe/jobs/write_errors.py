@@ -3,15 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-from etils import epath
-
 from paxml_moe.errors import RunError
 
 _FULL_DISK_SIGNS = ('No space left on device', 'Disk quota exceeded', 'File too large')
 
 
 @contextlib.contextmanager
-def explaining_write_errors(path: epath.Path, *kinds: type[Exception]) -> Iterator[None]:
+def explaining_write_errors(path: object, *kinds: type[Exception]) -> Iterator[None]:
   """`kinds` are what a library raises in the place of an `OSError`."""
   caught: tuple[type[Exception], ...] = (OSError, *kinds)
   try:

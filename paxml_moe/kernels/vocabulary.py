@@ -56,20 +56,18 @@ class Readout:
 
   def logprobs(self, labels: jax.Array) -> jax.Array:
     """log p(labels), [B, T]."""
-    return sharding.per_shard(self._local_logprobs, (HIDDEN_AXES, None, TOKEN_AXES), TOKEN_AXES)(
-      self.hidden, self.table, labels
-    )
+    return self.logprobs_and_normalizer(labels)[0]
 
   def log_normalizer(self) -> jax.Array:
     """The log-sum-exp of the logits, [B, T]."""
+    labels = sharding.zeros(self.hidden.shape[:2], jnp.int32, TOKEN_AXES)
+    return self.logprobs_and_normalizer(labels)[1]
 
-    def local(readout: Readout) -> jax.Array:
-      terms = _over_slices(lambda real, x: jax.nn.logsumexp(x, -1, where=real), [readout])
-      if names := sharding.mesh_axes('vocab'):
-        terms = jax.lax.all_gather(terms, names, tiled=True)
-      return jax.nn.logsumexp(terms, 0)
-
-    return sharding.per_shard(local, (HIDDEN_AXES,), TOKEN_AXES)(self)
+  def logprobs_and_normalizer(self, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Both, from one pass over the vocabulary."""
+    in_axes = (HIDDEN_AXES, None, TOKEN_AXES)
+    score = sharding.per_shard(self._local_scores, in_axes, [TOKEN_AXES, TOKEN_AXES])
+    return score(self.hidden, self.table, labels)
 
   def sum_over_vocabulary(self, term: Callable[..., jax.Array], *others: 'Readout') -> jax.Array:
     """[B, T]: the sum of `term(logprobs, *others' logprobs)`, which works elementwise.
@@ -104,7 +102,7 @@ class Readout:
     logits = precision.einsum('nd,vd->nv', hidden, rows) * self.scale
     return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
-  def _local_logprobs(self, hidden: jax.Array, table: Stored, labels: jax.Array) -> jax.Array:
+  def _local_scores(self, hidden: jax.Array, table: Stored, labels: jax.Array) -> Any:
     # As plain matrices, whose gradient the CPU finds without transposing all the logits.
     shape, labels = labels.shape, _local_ids(labels, table).reshape(-1, 1)
     # In float32, so that the slices' shares of its gradient are summed in float32.
@@ -121,7 +119,8 @@ class Readout:
     if names := sharding.mesh_axes('vocab'):
       chosen = jax.lax.psum(chosen, names)
       normalizers = jax.lax.all_gather(normalizers, names, tiled=True)
-    return (chosen - jax.nn.logsumexp(normalizers, 0)).reshape(shape)
+    normalizer = jax.nn.logsumexp(normalizers, 0)
+    return (chosen - normalizer).reshape(shape), normalizer.reshape(shape)
 
 
 def _over_slices(summarize: Callable[..., jax.Array], readouts: list[Readout]) -> jax.Array:

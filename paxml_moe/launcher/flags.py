@@ -89,6 +89,10 @@ def _parser() -> _Parser:
   switch('enable_summary_writer', 'TensorBoard; --noenable_summary_writer for none', default=True)
   flag('profile_steps', 'A-B', 'train: capture a JAX profile of these steps', type=_steps)
   switch('new_phase', 'train: go on with other data, mixture weights or batch size')
+  flag(
+    'rollback', 'STEP', 'train: go back to this checkpoint, and keep the later ones', type=_whole
+  )
+  flag('skip_batches', 'A-B', 'train: go back to before these, and pass over them', type=_steps)
   flag('top', 'N', 'plan: how many of the best to compile; 3 by default', type=_whole)
   flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
   flag('against', 'NAME', 'describe: show how another experiment differs')

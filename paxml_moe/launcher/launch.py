@@ -21,7 +21,7 @@ from paxml_moe.execution.program import Program
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.launcher import override_flags, runtime
+from paxml_moe.launcher import compilation_cache, override_flags, runtime
 from paxml_moe.launcher.modes import MODES
 from paxml_moe.model.forward import Weights
 from paxml_moe.sharding.mesh import mini_device_count
@@ -38,9 +38,11 @@ class Loaded(NamedTuple):
 class Launch:
   """Each part is made when a mode first asks for it."""
 
-  def __init__(self, flags: argparse.Namespace) -> None:
-    self.flags = flags
-    if flags.exp is None and 'exp' in MODES[flags.mode or 'train'].needs:
+  def __init__(self, flags: argparse.Namespace, began: float | None = None) -> None:
+    self.flags, mode = flags, MODES[flags.mode or 'train']
+    self.began = began or time.time()
+    self._leaves_tpus = mode.only_counts_devices and platforms.leave_tpus()
+    if flags.exp is None and 'exp' in mode.needs:
       self._take_up(self.folder_called('').read_recipe())
 
   def _take_up(self, recipe: Recipe) -> None:
@@ -86,6 +88,14 @@ class Launch:
         count = max(mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
     return runtime.start(count)
 
+  @functools.cached_property
+  def num_devices(self) -> int:
+    if not self._leaves_tpus or self.flags.mini or self.flags.cpu_devices:
+      return len(self.devices)
+    count = host.count_tpus()
+    _log.info("This counts the host's own %d TPU chips. For a pod, set TOPOLOGY.", count)
+    return count
+
   @property
   def has_accelerator(self) -> bool:
     return self.devices[0].platform != 'cpu'
@@ -108,7 +118,7 @@ class Launch:
   def abstract_program(self) -> Program:
     """The job on its topology, with no devices. Without one, on as many as there are."""
     target = self.job.task.mesh.target
-    return self.job.program(target.num_devices if target else len(self.devices))
+    return self.job.program(target.num_devices if target else self.num_devices)
 
   def batch_fields(self, program: Program) -> frozenset[str]:
     fields = self.job.train_input.batch_fields(program.limits)
@@ -125,7 +135,7 @@ class Launch:
         'toy version, or --mode=compile to compile it. To run it here as it is, add '
         '--fdl.TOPOLOGY=None and an ICI_MESH_SHAPE that fits.'
       )
-    runtime.keep_compilations()
+    compilation_cache.keep_compilations()
     program = self.job.program(self.devices)
     check_host_memory(program, training=False)
     if target and program.chip is not target.chip:
@@ -205,4 +215,4 @@ class Launch:
   @functools.cached_property
   def _experiment(self) -> BaseExperiment:
     knobs, mini = self.flags.overrides.knobs, self.flags.mini
-    return configure(self.experiment_class, knobs, mini, lambda: len(self.devices))
+    return configure(self.experiment_class, knobs, mini, lambda: self.num_devices)

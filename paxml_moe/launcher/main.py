@@ -4,8 +4,8 @@ import importlib
 import json
 import logging
 import os
-import pathlib
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -58,6 +58,7 @@ def run_and_exit() -> NoReturn:
 
 def run(argv: Sequence[str]) -> Any:
   """Returns the mode's result."""
+  began = time.time()
   _show_log()
   flags = flags_lib.parse(argv)
   # Only now, so that --help and a mistyped flag need not wait for JAX.
@@ -65,7 +66,7 @@ def run(argv: Sequence[str]) -> Any:
 
   importlib.import_module('paxml_moe.experiments').register_all()
   outputs.check_flags(flags)
-  launch = Launch(flags)
+  launch = Launch(flags, began)
   if MODES[flags.mode or 'train'].joins:
     launch.join()
   elif flags.server_addr is not None and flags.mode != 'grid':
@@ -100,7 +101,7 @@ def _default_mode(launch: Any) -> str:
 def _write_result(flags: Any, result: Any) -> None:
   if flags.json and result is not None:
     text = json.dumps(finite_or_none(result), indent=2, default=str)
-    pathlib.Path(flags.json).write_text(text + '\n')
+    outputs.write(flags.json, text + '\n')
 
 
 class _Console(logging.Handler):

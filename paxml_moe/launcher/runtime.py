@@ -1,24 +1,24 @@
-"""Sets JAX up for a launch: its devices, its fellow processes and its compilation cache."""
+"""Sets JAX up for a launch: its devices, and its fellow processes."""
 
 import argparse
 import contextlib
 import logging
 import os
-import pathlib
 import re
+import signal
 import sys
 import threading
-import warnings
 from typing import Any, NoReturn
 
 import jax
 
 from paxml_moe.errors import UserError
-from paxml_moe.system import host, platforms
+from paxml_moe.system import clusters, host, platforms
 
+_log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 60  # After this long without a sign of one process, the others exit.
 _FAREWELL_SECONDS = 10
-_CACHE_WARNING = r"Error (reading|writing) persistent compilation cache entry for '([^']*)'"
+_PLACE_FLAGS = ('server_addr', 'num_hosts', 'host_idx')
 
 
 def start(simulated: int | None) -> list[Any]:
@@ -34,35 +34,57 @@ def start(simulated: int | None) -> list[Any]:
 
 def join_processes(flags: argparse.Namespace) -> None:
   """Connects to the run's other processes, if the flags or the cluster say that there are any."""
-  if not (flags.mini or flags.cpu_devices):
+  if not (is_simulated := flags.mini or flags.cpu_devices):
     platforms.check_tpu_library()  # Before the other hosts are looked for.
-  given = {name: getattr(flags, name) for name in ('server_addr', 'num_hosts', 'host_idx')}
   if jax.distributed.is_initialized() or (flags.num_hosts == 1 and not flags.host_idx):
     return
-  if any(value is not None for value in given.values()):
-    if missing := [f'--{name}' for name, value in given.items() if value is None]:
-      raise UserError(f'Several processes need {" and ".join(missing)} too.')
-    if not 0 <= flags.host_idx < flags.num_hosts:
-      raise UserError(f'--host_idx must be from 0 to {flags.num_hosts - 1}, not {flags.host_idx}.')
-    if not re.fullmatch(r'.+:\d{1,5}', flags.server_addr):
-      raise UserError(f'--server_addr must be HOST:PORT, not {flags.server_addr}.')
+  place = clusters.find()
+  if place and flags.server_addr is not None and flags.num_hosts is flags.host_idx is None:
+    flags.num_hosts, flags.host_idx = place.count, place.rank
+  if any(getattr(flags, name) is not None for name in _PLACE_FLAGS):
+    _check_place(flags)
     is_loopback = flags.server_addr.startswith(('127.', 'localhost:'))
-    jax.distributed.initialize(
-      flags.server_addr,
-      flags.num_hosts,
-      flags.host_idx,
+    _initialize(
+      *(flags.server_addr, flags.num_hosts, flags.host_idx),
+      local_device_ids=clusters.own_gpus(place) if place and not is_simulated else None,
       cluster_detection_method='deactivate',
       coordinator_bind_address=flags.server_addr if is_loopback else None,
-      heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
-  elif flags.mini or flags.cpu_devices:
-    return
-  elif int(os.environ.get('SLURM_STEP_NUM_TASKS', 1)) > 1:
-    jax.distributed.initialize(
-      cluster_detection_method='slurm', heartbeat_timeout_seconds=_HEARTBEAT_SECONDS
+  elif place and is_simulated:
+    _log.warning(
+      '%s started %d processes. On simulated devices each runs alone, unless --server_addr is '
+      'given.',
+      *(place.launcher, place.count),
     )
-  elif host.has_tpu():
-    jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+  elif place and place.jax_method:
+    _initialize(
+      cluster_detection_method=place.jax_method, local_device_ids=clusters.own_gpus(place)
+    )
+  elif place:
+    raise UserError(
+      f'{place.launcher} started {place.count} processes, and does not tell them where the first '
+      'is. Add --server_addr=HOST:PORT, or for separate runs, --num_hosts=1.'
+    )
+  elif host.has_tpu() and not is_simulated and not clusters.is_lone_tpu_host():
+    _initialize()
+
+
+def _check_place(flags: argparse.Namespace) -> None:
+  if missing := [f'--{name}' for name in _PLACE_FLAGS if getattr(flags, name) is None]:
+    raise UserError(f'Several processes need {" and ".join(missing)} too.')
+  if not 0 <= flags.host_idx < flags.num_hosts:
+    raise UserError(f'--host_idx must be from 0 to {flags.num_hosts - 1}, not {flags.host_idx}.')
+  if not re.fullmatch(r'.+:\d{1,5}', flags.server_addr):
+    raise UserError(f'--server_addr must be HOST:PORT, not {flags.server_addr}.')
+
+
+def _initialize(*place: Any, **options: Any) -> None:
+  from jax._src.distributed import global_state
+
+  jax.distributed.initialize(*place, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
+  if global_state.num_processes == 1 and threading.current_thread() is threading.main_thread():
+    # JAX has taken SIGTERM, to pass it on to the other processes at a step. There are none.
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
 def leave_processes(status: int) -> NoReturn:
@@ -78,32 +100,3 @@ def leave_processes(status: int) -> NoReturn:
   (farewell := threading.Thread(target=say_farewell, daemon=True)).start()
   farewell.join(_FAREWELL_SECONDS)
   os._exit(status)
-
-
-def keep_compilations() -> None:
-  """So that a restart does not compile again. JAX_COMPILATION_CACHE_DIR names another folder."""
-  if jax.config.values['jax_compilation_cache_dir'] is None:
-    with contextlib.suppress(OSError):
-      (folder := host.cache_folder() / 'compiled').mkdir(parents=True, exist_ok=True)
-      jax.config.update('jax_compilation_cache_dir', str(folder))
-      jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)
-      _drop_torn_entries(folder)
-
-
-def _drop_torn_entries(folder: pathlib.Path) -> None:
-  """JAX writes an entry in place, and never replaces one that a kill or a full disk cut short.
-
-  It only warns, before it compiles again. So the warning is the cue to make room for a new entry.
-  """
-  show_others = warnings.showwarning
-
-  def show(message: Warning | str, *details: Any, **options: Any) -> None:
-    if match := re.match(_CACHE_WARNING, str(message)):
-      for entry in folder.glob(f'{match[2]}-*'):
-        with contextlib.suppress(OSError):
-          entry.unlink()
-    else:
-      show_others(message, *details, **options)
-
-  warnings.filterwarnings('always', _CACHE_WARNING)
-  warnings.showwarning = show

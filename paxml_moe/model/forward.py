@@ -27,7 +27,7 @@ class Outputs(NamedTuple):
   readout: Readout
   aux_losses: dict[str, Sum]  # By name: combined over layers, and summed over real tokens.
   summaries: dict[str, Statistic]  # By path.
-  update_signals: dict[str, Sum]  # By the path of their buffer.
+  update_signals: dict[str, Statistic]  # By the path of their buffer, or of a layer to shrink.
   routes: jax.Array | None  # [B, T, M, K], if asked for and the model has any.
   cache: Any  # To pass to the next decoding call.
   part_sums: dict[str, Sum]  # By the path of their pooled loss.

@@ -30,10 +30,19 @@ class Prediction:
     """[B, T, D]: what the head reads, after the final norm."""
     return self.readout.hidden
 
-  @functools.cached_property
+  @property
   def logprobs(self) -> jax.Array:
     """log p(labels), [B, T]."""
-    return self.readout.logprobs(self.labels)
+    return self._scores[0]
+
+  @property
+  def log_normalizer(self) -> jax.Array:
+    """The log-sum-exp of the logits, [B, T]. It comes with `logprobs`, at no further cost."""
+    return self._scores[1]
+
+  @functools.cached_property
+  def _scores(self) -> tuple[jax.Array, jax.Array]:
+    return self.readout.logprobs_and_normalizer(self.labels)
 
   @property
   def layer_outputs(self) -> Mapping[int, jax.Array]:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import glob
 import math
 import os
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from paxml_moe.errors import UserError
+from paxml_moe.jobs import timesheet
 from paxml_moe.jobs.folder import JobFolder
 
 _RECENT_SHARE = 0.1
@@ -24,6 +24,7 @@ class Run:
     curves: By name, [2, N]: the steps at which it is finite, and its values there.
     loads: By layer, the tokens [E] that each expert got in the summaries of `load_steps`.
     load_steps: The first and last step of those: the last tenth of the run.
+    time: `timesheet.totals`.
   """
 
   name: str
@@ -32,6 +33,7 @@ class Run:
   curves: dict[str, np.ndarray]
   loads: dict[str, np.ndarray]
   load_steps: tuple[int, int] | None
+  time: dict[str, float] | None = None
 
   @classmethod
   def read(cls, name: str, folder: JobFolder) -> 'Run':
@@ -53,7 +55,9 @@ class Run:
       for layer, load in row.get('expert_load', {}).items() if row['step'] >= recent[0] else ():
         loads[layer] = loads.get(layer, 0) + np.array(load, float)
     load_steps = (recent[0], recent[-1]) if recent else None
-    return cls(name, steps, folder.read_settings(), curves, loads, load_steps)
+    return cls(
+      name, steps, folder.read_settings(), curves, loads, load_steps, timesheet.totals(folder)
+    )
 
   def last(self, curve: str) -> float | None:
     return float(self.curves[curve][1, -1]) if curve in self.curves else None
@@ -67,7 +71,7 @@ def find(places: Sequence[str]) -> list[Run]:
   """Each place is a job folder, a folder of them, or a glob."""
   folders: dict[str, JobFolder] = {}
   for place in places:
-    matches = [place] if JobFolder(place).path.exists() else sorted(glob.glob(place))
+    matches = [path] if (path := JobFolder(place).path).exists() else path.glob()
     jobs = [job for match in matches for job in _jobs_in(JobFolder(match))]
     if not jobs:
       raise UserError(f'{place} is no job folder, and holds none: there is no metrics.jsonl.')
@@ -80,5 +84,5 @@ def find(places: Sequence[str]) -> list[Run]:
 def _jobs_in(folder: JobFolder) -> list[JobFolder]:
   if folder.metrics.path.exists():
     return [folder]
-  inside = map(JobFolder, sorted(map(str, folder.path.iterdir())) if folder.path.is_dir() else ())
+  inside = map(JobFolder, folder.path.children())
   return [job for job in inside if job.metrics.path.exists()]

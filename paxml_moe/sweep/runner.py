@@ -7,15 +7,18 @@ import importlib
 import json
 import logging
 import multiprocessing
+import os
 import pathlib
 import queue
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
 
 from paxml_moe import experiment_registry
 from paxml_moe.config.job import Overrides
 from paxml_moe.experiment_registry import Entry
+from paxml_moe.storage import Path
 from paxml_moe.sweep import tiers
 from paxml_moe.sweep.goldens import Golden
 from paxml_moe.sweep.results import Result, summary
@@ -40,10 +43,10 @@ class Sweep:
   def entries(self) -> list[Entry]:
     return experiment_registry.select(self.pattern, self.tags)
 
-  def run(self, progress_file: pathlib.Path, num_workers: int) -> list[Result]:
+  def run(self, progress_file: Path | os.PathLike[str], num_workers: int) -> list[Result]:
     """Experiments that `progress_file` holds from the same, unfinished sweep are not run again."""
     entries = self.entries()
-    progress = _Progress(progress_file, self._digest(entries))
+    progress = _Progress(file := Path.of(progress_file), self._digest(entries))
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     workers = [_Worker(self) for _ in range(min(num_workers, len(entries)))]
     for worker in workers:
@@ -67,7 +70,7 @@ class Sweep:
       threads.shutdown(wait=False, cancel_futures=True)
       for worker in workers:
         worker.close()
-    progress_file.unlink(missing_ok=True)
+    file.remove()
     return results
 
   def _digest(self, entries: Sequence[Entry]) -> str:
@@ -86,10 +89,11 @@ class Sweep:
 class _Progress:
   """One line for each experiment that is done."""
 
-  def __init__(self, file: pathlib.Path, digest: str) -> None:
+  def __init__(self, file: Path, digest: str) -> None:
     self._file, self._digest, self.closed = file, digest, False
-    lines = file.read_text().split('\n')[:-1] if file.exists() else []
-    file.write_text(''.join(f'{line}\n' for line in lines))  # Without a line that was cut short.
+    self._lines = lines = file.read_text().split('\n')[:-1]  # Without one that was cut short.
+    self._lock = threading.Lock()
+    file.replace(''.join(f'{line}\n' for line in lines))
     self.done = {
       row['name']: [Result(**result) for result in row['results']]
       for row in map(json.loads, lines)
@@ -99,8 +103,9 @@ class _Progress:
   def add(self, name: str, results: list[Result]) -> None:
     if not self.closed:
       row = {'digest': self._digest, 'name': name, 'results': list(map(vars, results))}
-      with self._file.open('a') as file:
-        file.write(json.dumps(row) + '\n')
+      with self._lock:
+        self._lines.append(json.dumps(row))
+        self._file.replace(''.join(f'{line}\n' for line in self._lines))
 
 
 class _Worker:

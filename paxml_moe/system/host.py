@@ -30,18 +30,28 @@ _TPU_PCI_DEVICES = {'0x0027', '0x0056', '0x005e', '0x0062', '0x0063', '0x006f', 
 
 
 def has_tpu() -> bool:
-  for device in map(pathlib.Path, glob.glob('/sys/bus/pci/devices/*')):
-    try:
+  return count_tpus() > 0
+
+
+def count_tpus() -> int:
+  def is_tpu(device: pathlib.Path) -> bool:
+    with contextlib.suppress(OSError):
       vendor, model = ((device / name).read_text().strip() for name in ('vendor', 'device'))
-    except OSError:
-      continue
-    if vendor == _GOOGLE_PCI_VENDOR and model in _TPU_PCI_DEVICES:
-      return True
-  return False
+      return vendor == _GOOGLE_PCI_VENDOR and model in _TPU_PCI_DEVICES
+    return False
+
+  return sum(map(is_tpu, map(pathlib.Path, glob.glob('/sys/bus/pci/devices/*'))))
 
 
 def has_gpu() -> bool:
   return bool(glob.glob('/dev/nvidia[0-9]*')) or os.path.exists('/dev/dxg')
+
+
+def count_gpus() -> int:
+  """Those that this process may use."""
+  if (visible := os.environ.get('CUDA_VISIBLE_DEVICES')) is not None:
+    return len([name for name in visible.split(',') if name not in ('', '-1')])
+  return len(glob.glob('/dev/nvidia[0-9]*'))
 
 
 def has_tpu_library() -> bool:
@@ -53,6 +63,7 @@ def prepare_environment() -> None:
   """Sets the variables that JAX, libtpu and TensorFlow read when they start."""
   os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
   os.environ.setdefault('TF_ENABLE_ONEDNN_OPTS', '0')
+  os.environ.setdefault('EPATH_USE_TF', 'false')  # So that Orbax has our client for gs://.
   if has_tpu():
     return
   os.environ['TPU_SKIP_MDS_QUERY'] = '1'
@@ -161,6 +172,13 @@ def cache_folder() -> pathlib.Path:
   """Where to keep what is costly to make and can be made again."""
   usual = pathlib.Path(os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache'))
   return pathlib.Path(os.environ.get('PAXML_MOE_CACHE') or usual / 'paxml_moe')
+
+
+def seconds_in(variable: str, default: float) -> float:
+  with contextlib.suppress(ValueError):
+    if 0 < (seconds := float(os.environ.get(variable) or default)) < math.inf:
+      return seconds
+  raise UserError(f'{variable} must be a number of seconds, not {os.environ[variable]!r}.')
 
 
 def exit_with_parent() -> None:

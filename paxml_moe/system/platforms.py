@@ -56,6 +56,13 @@ def start_simulated_devices(count: int) -> None:
   host.start_cpu_devices(count)
 
 
+def leave_tpus() -> bool:
+  """Keeps JAX on the CPU of a host whose TPUs it would take. Returns whether this is one."""
+  if would_take := host.has_tpu() and 'tpu' in (_asked_platforms() or ['tpu']):
+    jax.config.update('jax_platforms', 'cpu')
+  return would_take
+
+
 def check_tpu_library() -> None:
   """Without libtpu, JAX would leave a host's TPUs idle and train on its CPU."""
   if 'tpu' in (_asked_platforms() or ['tpu']) and host.has_tpu() and not host.has_tpu_library():

@@ -1,11 +1,20 @@
-"""What the processes of one run have to agree on. With one process, each call is trivial."""
+"""What the processes of one run have to agree on. With one process, each call is trivial.
+
+All must make each call, but for `is_leader`, at the same point and on the main thread.
+"""
 
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from paxml_moe.errors import RunError, UserError
+
+T = TypeVar('T')
+_LARGEST_MESSAGE = 1 << 27  # Every device holds a few of these while one is sent.
 
 
 def is_leader() -> bool:
@@ -14,7 +23,7 @@ def is_leader() -> bool:
 
 
 def gather(value: Any) -> list[Any]:
-  """Every process's JSON-able value. All must call this at the same point, on the main thread."""
+  """Every process's JSON-able value."""
   if jax.process_count() == 1:
     return [value]
   encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -22,3 +31,42 @@ def gather(value: Any) -> list[Any]:
   size = 1 << longest.bit_length()  # Few sizes, so few compilations.
   padded = np.pad(encoded, (0, size - len(encoded)), constant_values=ord(' '))
   return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def broadcast(content: Any, size: int) -> np.ndarray:
+  """The `size` bytes of the one process whose `content` is not None."""
+  shared = np.empty(size, np.uint8)
+  for start in range(0, size, _LARGEST_MESSAGE):
+    part = shared[start : start + _LARGEST_MESSAGE]
+    message = np.zeros(max(1 << (len(part) - 1).bit_length(), 1024), np.uint8)
+    if content is not None:
+      message[: len(part)] = np.frombuffer(content, np.uint8, len(part), start)
+    words = multihost_utils.broadcast_one_to_all(message.view(np.uint32), content is not None)
+    part[:] = words.view(np.uint8)[: len(part)]
+  return shared
+
+
+def raise_any(error: Exception | None) -> None:
+  """If any process has an error, all raise one."""
+  for index, told in enumerate(gather(error and [isinstance(error, UserError), str(error)])):
+    if told:
+      raise error or (UserError if told[0] else RunError)(f'In process {index}: {told[1]}')
+
+
+def together(call: Callable[[], T]) -> T:
+  """This process's result. An explained failure in any is raised in all."""
+  try:
+    result = call()
+  except (UserError, RunError) as error:
+    raise_any(error)
+    raise
+  raise_any(None)
+  return result
+
+
+def from_leader(call: Callable[[], T]) -> T:
+  """One process decides, and all get its JSON-able result or its failure."""
+  if jax.process_count() == 1:
+    return call()
+  encoded = together(lambda: json.dumps(call()).encode() if is_leader() else None)
+  return json.loads(broadcast(encoded, gather(len(encoded or b''))[0]).tobytes())

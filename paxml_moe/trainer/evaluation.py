@@ -1,8 +1,10 @@
 """The loss on held-out data."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 
@@ -12,6 +14,7 @@ from paxml_moe.execution.program import Program
 from paxml_moe.metrics import Mean
 from paxml_moe.model.forward import Weights
 from paxml_moe.sharding import axes
+from paxml_moe.system import processes
 from paxml_moe.trainer import feed
 
 _log = logging.getLogger(__name__)
@@ -31,19 +34,28 @@ class Evaluator:
       )
     data.open_each_part(program.limits, [])
 
-  def __call__(self, weights: Weights) -> dict[str, float]:
-    """`eval_loss`, over all targets, and `eval_loss/<name>` if the data has parts."""
+  def __call__(
+    self, weights: Weights, watching: Callable[[], Any] = contextlib.nullcontext
+  ) -> dict[str, float]:
+    """`eval_loss`, over all targets, and `eval_loss/<name>` if the data has parts.
+
+    Each batch is evaluated inside `watching()`. A fault in one host's data is raised in all.
+    """
     program, data = self._program, self._data
-    readers = data.open_each_part(program.limits, program.local_rows(data.batch_size))
-    parts = {name: self._loss(weights, name, reader) for name, reader in readers.items()}
+    rows = program.local_rows(data.batch_size)
+    readers = processes.together(lambda: data.open_each_part(program.limits, rows))
+    parts = {name: self._loss(weights, name, reader, watching) for name, reader in readers.items()}
     has_parts = len(parts) > 1 or isinstance(data.data, Mapping)
     each = {f'eval_loss/{name}': loss.compute() for name, loss in parts.items() if has_parts}
     return {'eval_loss': functools.reduce(Mean.merge, parts.values()).compute(), **each}
 
-  def _loss(self, weights: Weights, name: str, reader: Reader) -> Mean:
-    loss = Mean(0.0, 0.0)
-    for fed in feed.prefetch(self._program, reader, self._data.batch_size):
-      part = jax.device_get(self._program.eval_step(weights, fed.batch))
+  def _loss(self, weights: Weights, name: str, reader: Reader, watching: Callable[[], Any]) -> Mean:
+    loss, batches = Mean(0.0, 0.0), feed.prefetch(self._program, reader, self._data.batch_size)
+    while True:
+      with watching():
+        if (fed := processes.together(lambda: next(batches, None))) is None:
+          break
+        part = jax.device_get(self._program.eval_step(weights, fed.batch))
       loss = loss.merge(jax.tree.map(float, part))
     if not loss.weight:
       _log.warning('Every target of the evaluation data %s is masked, so its loss is 0.', name)

@@ -2,11 +2,17 @@
 
 import collections
 import concurrent.futures
-from collections.abc import Iterator
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
+
+import jax
+import numpy as np
 
 from paxml_moe.data.batch import Batch
 from paxml_moe.data.inputs import Cursor, Reader
+from paxml_moe.errors import RunError, UserError
 from paxml_moe.execution.program import Program
 
 _AHEAD = 2
@@ -17,16 +23,30 @@ class Fed(NamedTuple):
   cursor: Cursor  # This host's position just after this batch, however far the reader has gone.
   skipped_records: int
   epoch: float
+  ready: float  # By `time.perf_counter`.
+  fault: Exception | None = None  # Why the batch is only a stand-in.
 
 
-def prefetch(program: Program, reader: Reader, batch_size: int) -> Iterator[Fed]:
-  """A reader's batches, read in a thread. Its errors come out at the batch that they belong to."""
+def prefetch(
+  program: Program,
+  reader: Reader,
+  batch_size: int,
+  skipped: Collection[int] = (),
+  on_skip: Callable[[], None] = lambda: None,
+) -> Iterator[Fed]:
+  """A reader's batches, less those with the numbers `skipped`, read in a thread.
+
+  Its errors come out at the batch that they belong to.
+  """
 
   def read() -> Fed | None:
-    if (batch := next(reader, None)) is None:
+    while (batch := next(reader, None)) is not None and reader.batches in skipped:
+      on_skip()
+    if batch is None:
       return None
     epoch = reader.epoch  # First, since it may move a lane on to its next example.
-    return Fed(program.put_batch(batch, batch_size), reader.cursor(), reader.skipped_records, epoch)
+    batch = program.put_batch(batch, batch_size)
+    return Fed(batch, reader.cursor(), reader.skipped_records, epoch, time.perf_counter())
 
   thread = concurrent.futures.ThreadPoolExecutor(1, 'input')
   try:
@@ -36,3 +56,17 @@ def prefetch(program: Program, reader: Reader, batch_size: int) -> Iterator[Fed]
       yield fed
   finally:
     thread.shutdown(wait=False, cancel_futures=True)
+
+
+def with_stand_ins(batches: Iterator[Fed], program: Program, like: Batch) -> Iterator[Fed]:
+  """After a fault, batches that make a step not finite, and so change nothing.
+
+  The other hosts are already waiting in that step. This way all learn of it, and can still save.
+  """
+  try:
+    yield from batches
+  except (UserError, RunError) as fault:
+    rows = len(program.local_rows(program.batch_size))
+    empty = jax.tree.map(lambda field: np.zeros((rows, *field.shape[1:]), field.dtype), like)
+    batch = program.put_batch(empty._replace(weights=empty.weights + np.nan), program.batch_size)
+    yield from itertools.repeat(Fed(batch, {}, 0, 0, time.perf_counter(), fault))

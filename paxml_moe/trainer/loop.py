@@ -1,16 +1,17 @@
 """The training run: resume or start, then step, evaluate and save until done or told to stop."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paxml_moe.config import tree
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
-from paxml_moe.data.inputs import Reader, merge_cursors
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.execution.figures import Figures
 from paxml_moe.execution.program import Program
@@ -19,14 +20,17 @@ from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint, Record
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saver import Saver
+from paxml_moe.jobs.timesheet import Timesheet
 from paxml_moe.model.forward import Weights
 from paxml_moe.system import processes
-from paxml_moe.trainer import feed, phases, preflight
+from paxml_moe.trainer import feed, phases, preflight, rollback
 from paxml_moe.trainer.evaluation import Evaluator
 from paxml_moe.trainer.monitor import Monitor
 from paxml_moe.trainer.profiling import Profiler
 from paxml_moe.trainer.reporting import Reporter
+from paxml_moe.trainer.steps import Steps
 from paxml_moe.trainer.stopping import stop_requests
+from paxml_moe.trainer.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 
@@ -51,10 +55,15 @@ def train(
   tensorboard: bool = True,
   profile_steps: range | None = None,
   new_phase: bool = False,
+  began: float | None = None,
 ) -> Trained:
-  """Runs to the last step. A stop by a signal saves, and then raises a `RunError`."""
+  """Runs to the last step. A stop by a signal saves, and then raises a `RunError`.
+
+  `began` is the Unix time from which the launch's start-up counts.
+  """
+  began = began or time.time()
   with folder.locked():
-    return _Run(job, program, folder, new_phase).train(tensorboard, profile_steps)
+    return _Run(job, program, folder, new_phase).train(tensorboard, profile_steps, began)
 
 
 class _Run:
@@ -63,6 +72,7 @@ class _Run:
   def __init__(self, job: Job, program: Program, folder: JobFolder, new_phase: bool) -> None:
     self._job, self._program, self._folder, self._train = job, program, folder, program.task.train
     preflight.check_program(program)
+    self._skipped = rollback.skipped_batches(folder)
     self._start_after = functools.partial(
       phases.start, job.train_input, program.limits, folder, new_phase=new_phase
     )
@@ -76,42 +86,72 @@ class _Run:
     self._record = Record(model_identity(job.config.task.model), start.identity, job.settings())
     preflight.check_processes_agree(self._record)
 
-  def train(self, tensorboard: bool, profile_steps: range | None) -> Trained:
+  def train(self, tensorboard: bool, profile_steps: range | None, began: float) -> Trained:
     program, folder, last = self._program, self._folder, self._train.num_train_steps
     saved = restore.from_newest(folder.checkpoints, self._load, set_aside=True)
-    to_run = range(saved.record.step + 1 if saved else 1, last + 1)
-    profiler = Profiler(profile_steps, to_run, folder.summaries / 'train')
-    if saved and saved.record.step >= last:
+    step = saved.record.step if saved else 0
+    profiler = Profiler(profile_steps, range(step + 1, last + 1), folder)
+    if saved and step >= last:
       return self._already_trained(saved)
 
-    data = self._start.data
-    reader = data.open(program.limits, program.local_rows(program.batch_size), self._start.cursor)
+    data, rows = self._start.data, program.local_rows(program.batch_size)
+    reader = processes.together(lambda: data.open(program.limits, rows, self._start.cursor))
+    preflight.check_reader(reader)
     batch = program.abstract_batch(data.batch_fields(program.limits))
     lowered = program.train_step.lower(program.abstract_state, batch)
     state = saved.state if saved else program.new_state(program.initial_weights())
-    with Saver(folder, self._train) as saver:  # First, since it makes room on a full disk.
+    with contextlib.ExitStack() as held:
+      watchdog = held.enter_context(Watchdog(self._train.hang_seconds, folder.path / 'hangs'))
+      # First of all that writes, since it makes room on a full disk.
+      saver = held.enter_context(Saver(folder, self._train, lambda: watchdog.watching('a save')))
       if saved:
         self._go_on_from(saved.record)
       simulated = len(program.mesh.local_devices) if program.mesh_device.platform == 'cpu' else 1
       folder.write_config(self._job, simulated if simulated > 1 else None)
-      step_function = _compile(lowered) if last else None
-      with (
-        Reporter(folder, self._record.step, last, tensorboard) as reporter,
-        stop_requests() as should_stop,
-        profiler,
-      ):
-        parts = (saver, reporter, profiler, should_stop)
-        state, figures = self._run_steps(state, step_function, reader, *parts)
-        saver.close()  # While a signal still cannot cut the last write short.
-    if self._record.step < last:
+      timesheet = Timesheet(folder, began, step)
+      with timesheet.spent_on('compiling'):
+        step_function = _compile(lowered) if last else None
+      batches = feed.prefetch(
+        program, reader, program.batch_size, self._skipped, watchdog.note_progress
+      )
+      with timesheet.spent_on('start_up'):  # A stream may be slow to find its place again.
+        batches = _primed(feed.with_stand_ins(batches, program, batch), count=min(last, 1))
+      reporter = held.enter_context(Reporter(self._job, folder, timesheet, step, tensorboard))
+      steps = Steps(
+        train=self._train,
+        state=state,
+        step_function=step_function,
+        batches=batches,
+        describe=self._describe,
+        evaluate=self._evaluate,
+        should_stop=held.enter_context(stop_requests()),
+        folder=folder,
+        saver=saver,
+        reporter=reporter,
+        monitor=(monitor := Monitor(program, reporter, self._record)),
+        profiler=held.enter_context(profiler),
+        timesheet=timesheet,
+        watchdog=watchdog,
+      )
+      steps.run()
+    if monitor.record.step < last:
       raise RunError(
-        f'Stopped on request, and saved step {self._record.step} of {last}. '
+        f'Stopped on request, and saved step {monitor.record.step} of {last}. '
         f'The same command with --job_log_dir={folder.path} resumes.'
       )
-    return Trained(last, figures.get('loss'), figures.get('eval_loss'), state.weights)
+    figures = monitor.latest
+    return Trained(last, figures.get('loss'), figures.get('eval_loss'), steps.state.weights)
+
+  def _describe(self, fed: feed.Fed) -> Figures:
+    figures: Figures = {'epoch': fed.epoch}
+    if self._start.data.skip_broken_records:
+      figures['skipped_records'] = fed.skipped_records
+    if self._skipped:
+      figures['batch'] = fed.cursor.get('batches')
+    return figures
 
   def _load(self, checkpoint: Checkpoint) -> _Saved:
-    if (record := checkpoint.read_record()) != self._newest:
+    if (record := checkpoint.record) != self._newest:
       self._start = self._start_after(record)
     data = None if self._start.is_new_phase else self._start.identity
     restore.check_same_run(checkpoint, self._job, self._program, data)
@@ -142,53 +182,14 @@ class _Run:
         tree.abridged(changes),
       )
       return Trained(step, None, None, saved.state.weights, changes)
-    logged = next((row for row in self._folder.metrics.read() if row['step'] == step), {})
+    rows = (row for row in self._folder.metrics.read() if row['step'] == step)
+    logged: Figures = processes.from_leader(lambda: next(rows, {}))
     return Trained(step, logged.get('loss'), logged.get('eval_loss'), saved.state.weights)
 
-  def _run_steps(
-    self,
-    state: TrainState,
-    step_function: Any,
-    reader: Reader,
-    saver: Saver,
-    reporter: Reporter,
-    profiler: Profiler,
-    should_stop: Callable[[], bool],
-  ) -> tuple[TrainState, Figures]:
-    program, train = self._program, self._train
-    batches = feed.prefetch(program, reader, program.batch_size)
-    monitor = Monitor(program, reporter, self._record)
-    for step in range(self._record.step + 1, train.num_train_steps + 1):
-      with profiler.around(step, monitor):
-        fed = next(batches)
-        state, report = step_function(state, fed.batch)
-        known = {'step': step, 'epoch': fed.epoch}
-        if self._start.data.skip_broken_records:
-          known['skipped_records'] = fed.skipped_records
-        monitor.add(report, known)
-      saver.check()
 
-      is_last = step == train.num_train_steps
-      if self._evaluate and (is_last or step % train.eval_interval_steps == 0):
-        with monitor.paused():
-          monitor.catch_up(**self._evaluate(state.weights))
-      if stopping := should_stop():
-        _log.info('Saving step %d, and stopping.', step)
-      if is_last or stopping or step % train.save_interval_steps == 0 or train.is_milestone(step):
-        with monitor.paused():
-          monitor.catch_up()
-          reporter.make_durable()
-          self._record = dataclasses.replace(
-            self._record,
-            step=step,
-            skipped_steps=monitor.skipped_steps,
-            skipped_in_a_row=monitor.skipped_in_a_row,
-            input_position=merge_cursors(processes.gather(fed.cursor)),
-          )
-          saver.save(state, self._record)
-      if stopping:
-        break
-    return state, monitor.latest
+def _primed(batches: Iterator[feed.Fed], count: int) -> Iterator[feed.Fed]:
+  """The same batches, once the first `count` are ready."""
+  return itertools.chain(list(itertools.islice(batches, count)), batches)
 
 
 def _compile(lowered: Any) -> Any:

@@ -14,7 +14,8 @@ from paxml_moe.errors import UserError
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.system import nesting, processes
+from paxml_moe.system import processes
+from paxml_moe.trainer import rollback
 
 _log = logging.getLogger(__name__)
 _FILE_NAME = 'phases.json'
@@ -80,7 +81,10 @@ def with_length_in_epochs(job: Job, limits: ModelLimits, folder: JobFolder, new_
   begun = start(job.train_input, limits, folder, saved, new_phase)
   if saved and not begun.is_new_phase and restore.data_changes(saved.data, begun.identity):
     return job  # Which will be refused.
-  steps = begun.data.open(limits, [], begun.cursor).count_batches() + (saved.step if saved else 0)
+  reader = begun.data.open(limits, [], begun.cursor)
+  to_come = range(reader.batches + 1, reader.batches + reader.count_batches() + 1)
+  skipped = sum(batch in to_come for batch in rollback.skipped_batches(folder))
+  steps = len(to_come) - skipped + (saved.step if saved else 0)
   if not steps:
     raise UserError('The corpus has nothing to learn: LONG_EXAMPLES drops all of it.')
   _log.info('With NUM_EPOCHS=%g, NUM_TRAIN_STEPS is %d.', job.train_input.num_epochs, steps)
@@ -93,15 +97,7 @@ def _phase(after_step: int, settings: dict[str, str], identity: dict[str, str]) 
 
 
 def _read(folder: JobFolder) -> list[dict[str, Any]]:
-  if not (path := folder.path / _FILE_NAME).exists():
-    return []
-  try:
-    listed = nesting.parse_json(path.read_bytes())
-    if all(isinstance(phase['after_step'], int) for phase in listed):
-      return listed
-  except (ValueError, TypeError, KeyError):
-    pass
-  raise UserError(f'{path} is damaged. Mend it, or remove it to lose only the list of phases.')
+  return processes.from_leader(lambda: folder.read_list(_FILE_NAME, after_step=int))
 
 
 def _check_vocabulary(old: str, new: str) -> None:

@@ -3,7 +3,10 @@
 import logging
 import re
 
+import jax
+
 from paxml_moe.config import tree
+from paxml_moe.data.inputs import Reader
 from paxml_moe.errors import UserError
 from paxml_moe.execution.capacity import check_host_memory
 from paxml_moe.execution.program import Program
@@ -16,6 +19,7 @@ _LEAVES_RESULTS = re.compile(
   r'task\.(decode|mesh|plain_kernels)|datasets\[0\]\.(data|num_epochs)'
   r'|datasets\[\d+\]\.(tokenizer|add_bos)'
   r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
+  r'|task\.train\.(hang_seconds|metric_writers)'
 )
 
 
@@ -27,6 +31,11 @@ def check_program(program: Program) -> None:
       'WARMUP_STEPS is %d, and the run has %d steps, so it never reaches LEARNING_RATE.',
       *(warmup, train.num_train_steps),
     )
+  if (guard := train.learner.spike_guard) and guard.window // 2 >= train.num_train_steps > 0:
+    _log.warning(
+      'SKIP_SPIKES first watches %d steps, and the run has %d, so it will skip none.',
+      *(guard.window // 2, train.num_train_steps),
+    )
   if not train.learner.trained(blueprint):
     _log.warning('The model declares every weight frozen, so none will be trained.')
   if blueprint.bare_keys and train.accumulation_steps > 1:
@@ -34,6 +43,15 @@ def check_program(program: Program) -> None:
       '%s calls make_rng, and every microbatch gets the same key. Noise for each token comes from '
       'token_noise, which accumulation does not change.',
       blueprint.bare_keys[0] or 'The model',
+    )
+
+
+def check_reader(reader: Reader) -> None:
+  if jax.process_count() > 1 and (streams := reader.streams):
+    _log.warning(
+      '%s is a stream, so each of the %d hosts tokenizes the whole batch, on one thread. If '
+      'input_wait_seconds is above 0, write it out once with --mode=tokenize, and train on that.',
+      *(streams[0].name, jax.process_count()),
     )
 
 

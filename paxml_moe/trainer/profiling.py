@@ -2,21 +2,24 @@
 
 import contextlib
 import logging
+import tempfile
 from collections.abc import Iterator
 
 import jax
-from etils import epath
 
 from paxml_moe.errors import UserError
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.storage import Path
 from paxml_moe.trainer.monitor import Monitor
 
 _log = logging.getLogger(__name__)
+_PLACE = 'summaries/train'
 
 
 class Profiler(contextlib.ExitStack):
   """Profiles those of `steps` that are still `to_run`. Leaving it ends a profile that is open."""
 
-  def __init__(self, steps: range | None, to_run: range, folder: epath.Path) -> None:
+  def __init__(self, steps: range | None, to_run: range, folder: JobFolder) -> None:
     super().__init__()
     self._folder, self._steps = folder, range(0)
     if steps is not None:
@@ -45,5 +48,10 @@ class Profiler(contextlib.ExitStack):
   def _start(self) -> None:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # It would slow the host, and bury the devices' work.
-    self.callback(_log.info, 'The profile is in %s.', self._folder / 'plugins' / 'profile')
-    self.enter_context(jax.profiler.trace(str(self._folder), profiler_options=options))
+    place = self._folder.path / _PLACE
+    self.callback(_log.info, 'The profile is in %s.', place / 'plugins' / 'profile')
+    local = place
+    if not place.is_local:  # The profiler has a client of its own, if any.
+      local = Path.of(self.enter_context(tempfile.TemporaryDirectory()))
+      self.callback(local.copy_to, place)
+    self.enter_context(jax.profiler.trace(local.key, profiler_options=options))

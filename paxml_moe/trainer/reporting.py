@@ -1,47 +1,49 @@
-"""Where a step's figures go: the job folder's logs, TensorBoard and the console."""
+"""Where a step's figures go: the job folder's logs, the metric writers and the console."""
 
+import collections
 import contextlib
-import functools
+import datetime
 import logging
 import os
+import statistics
 import sys
 from typing import Any
 
-from etils import epath
 from tqdm import tqdm
 
+from paxml_moe.config import knobs
+from paxml_moe.config.job import Job
 from paxml_moe.execution.figures import Figures
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.jobs.write_errors import explaining_write_errors
+from paxml_moe.jobs.timesheet import Timesheet
+from paxml_moe.metric_writers import MetricWriter, Run
 from paxml_moe.system import processes
 from paxml_moe.system.tables import finite_or_none
+from paxml_moe.trainer.tensorboard import TensorBoard
 
 _log = logging.getLogger(__name__)
+_TIMED_STEPS = 100  # From which the time left is estimated.
 
 
 class Reporter(contextlib.ExitStack):
   """Reports the steps after `step`. In every process but the leader it does nothing."""
 
-  def __init__(self, folder: JobFolder, step: int, num_steps: int, tensorboard: bool) -> None:
+  def __init__(
+    self, job: Job, folder: JobFolder, timesheet: Timesheet, step: int, tensorboard: bool
+  ) -> None:
     super().__init__()
+    self._folder, self._timesheet, self._last = folder, timesheet, job.task.train.num_train_steps
     self._logs = [folder.metrics, folder.layer_metrics] if processes.is_leader() else []
-    self._board: _Board | None = None
+    self._writers: list[MetricWriter] = []
+    self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
     self._bar = None
-    for log in self._logs:
-      log.rewind(step)
-    if self._logs and tensorboard:
-      try:
-        self._board = _Board(folder.summaries / 'train')
-        self.callback(self._board.close)
-      except ModuleNotFoundError as error:
-        _log.info(
-          'No TensorBoard files are written, because %s is not installed. metrics.jsonl has the '
-          'same figures.',
-          str(error.name).partition('.')[0],
-        )
-    if self._logs and sys.stdout.isatty():
-      self._bar = self.enter_context(_progress_bar(step, num_steps))
-    self.callback(self.make_durable)
+    if self._logs:
+      self._open_writers(job, tensorboard)
+      for log in self._logs:
+        log.rewind(step, folder.local)
+      if sys.stdout.isatty():
+        self._bar = self.enter_context(_progress_bar(step, self._last))
+      self.callback(self.make_durable)
 
   def report(self, figures: Figures, by_layer: dict[str, Figures] | None) -> None:
     if not self._logs:
@@ -51,32 +53,57 @@ class Reporter(contextlib.ExitStack):
     metrics.append(finite_or_none(figures))
     if by_layer:
       layer_metrics.append(finite_or_none({'step': step, **by_layer}))
-    if self._board is not None:
-      scalars = {name: value for name, value in figures.items() if name != 'step'}
-      for name, layers in (by_layer or {}).items():
-        scalars |= {f'{name}/layer_{int(layer):02d}': value for layer, value in layers.items()}
-      numbers = {name: value for name, value in scalars.items() if not isinstance(value, list)}
-      self._board.write(step, numbers)
+    scalars = {name: value for name, value in figures.items() if name != 'step'}
+    for name, layers in (by_layer or {}).items():
+      scalars |= {f'{name}/layer_{int(layer):02d}': value for layer, value in layers.items()}
+    numbers = {name: value for name, value in scalars.items() if not isinstance(value, list)}
+    for writer in self._writers:
+      writer.write_scalars(step, numbers)
+    self._timesheet.add_step(step, figures['step_seconds'], figures['input_wait_seconds'])
     self._show(figures)
 
   def make_durable(self) -> None:
     """Call before a checkpoint, which must never be ahead of the logs."""
     for log in self._logs:
-      log.make_durable()
-    if self._board is not None:
-      self._board.flush()
+      log.flush_to_disk()
+    for writer in self._writers:
+      writer.flush()
+    self._timesheet.write()
+    self._folder.upload()
+
+  def _open_writers(self, job: Job, tensorboard: bool) -> None:
+    folder, makers = self._folder, job.task.train.metric_writers
+    run = Run(folder.run_id() if makers else '', str(folder.path), folder.local)
+    self._writers = [make(run) for make in makers]
+    try:
+      self._writers += [TensorBoard(run)] if tensorboard else []
+    except ModuleNotFoundError as error:
+      _log.info(
+        'No TensorBoard files are written, because %s is not installed. metrics.jsonl has the '
+        'same figures.',
+        str(error.name).partition('.')[0],
+      )
+    hparams = {
+      name: value if isinstance(value, int | float | str) else repr(value)
+      for name, value in knobs.values_of(job.experiment).items()
+    }
+    for writer in self._writers:
+      self.callback(writer.close)
+      writer.write_hparams(hparams)
 
   def _show(self, figures: Figures) -> None:
-    speed = figures['tokens_per_second_per_device']
+    speed = f'{figures["tokens_per_second_per_device"]:.0f} tokens/s/device'
+    speed += f', MFU {figures["mfu"]:.1%}' if 'mfu' in figures else ''
     if self._bar is not None:
-      self._bar.set_postfix_str(f'loss {figures["loss"]:.4f}, {speed:,.0f} tokens/s/device', False)
+      self._bar.set_postfix_str(f'loss {figures["loss"]:.4f}, {speed}', False)
       self._bar.update()
     else:
+      self._seconds.append(figures['step_seconds'])
+      left = statistics.median(self._seconds) * (self._last - figures['step'])
       _log.info(
         'step %(step)d: %(step_seconds).3f s, %(tflops_per_second_per_device).3f TFLOP/s/device, '
-        '%(tokens_per_second_per_device).0f tokens/s/device, total_weights %(total_weights).0f, '
-        'loss %(loss).4f',
-        figures,
+        '%(speed)s, total_weights %(total_weights).0f, loss %(loss).4f, %(left)s left',
+        figures | {'speed': speed, 'left': datetime.timedelta(seconds=round(left))},
       )
     for name in (name for name in figures if name.startswith('eval_loss')):
       _log.info('step %d: %s %.4f', figures['step'], name, figures[name])
@@ -87,31 +114,3 @@ def _progress_bar(step: int, num_steps: int) -> tqdm:
   has_size = all(os.get_terminal_size(sys.stdout.fileno()))
   size: dict[str, Any] = {'dynamic_ncols': True} if has_size else {'ncols': 100, 'nrows': 24}
   return tqdm(initial=step, total=num_steps, unit='step', file=sys.stdout, **size)
-
-
-class _Board:
-  """TensorBoard's files, written in the background."""
-
-  def __init__(self, folder: epath.Path) -> None:
-    import tensorflow as tf
-    from clu import asynclib, metric_writers
-
-    with contextlib.suppress(RuntimeError):  # Too late if TensorFlow has already used them.
-      tf.config.set_visible_devices([], 'GPU')
-    self._explaining_errors = functools.partial(
-      explaining_write_errors, folder, tf.errors.OpError, asynclib.AsyncError
-    )
-    with self._explaining_errors():
-      self._writer = metric_writers.AsyncWriter(metric_writers.SummaryWriter(str(folder)))
-
-  def write(self, step: int, scalars: Figures) -> None:
-    with self._explaining_errors():
-      self._writer.write_scalars(step, scalars)
-
-  def flush(self) -> None:
-    with self._explaining_errors():
-      self._writer.flush()
-
-  def close(self) -> None:
-    with self._explaining_errors():
-      self._writer.close()

@@ -7,8 +7,10 @@ import numpy as np
 
 from paxml_moe.errors import UserError, check_range, suggest
 from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.templates import added_field
 from paxml_moe.training.optimizers import Optimizer
 from paxml_moe.training.schedules import Schedule
+from paxml_moe.training.spikes import SpikeGuard
 from paxml_moe.weights import WeightSpec
 
 
@@ -21,6 +23,9 @@ class Learner:
     clip_norm: Gradients are scaled down to this global norm. None leaves them.
     frozen: Globs over weights' names, or over the paths that `describe` prints. These weights do
       not change. An array whose layers are all frozen has no optimizer state.
+    spike_guard: Skips the steps that it takes for spikes.
+    qk_clip: After each update, shrinks the queries and keys of any attention head whose largest
+      logit was above this, so that it would have been this.
   """
 
   optimizer: Optimizer
@@ -28,10 +33,13 @@ class Learner:
   schedule: Schedule = dataclasses.field(default_factory=Schedule)
   clip_norm: float | None = 1.0
   frozen: list[str] = dataclasses.field(default_factory=list)
+  spike_guard: SpikeGuard | None = added_field(default=None)
+  qk_clip: float | None = added_field(default=None)
 
   def __post_init__(self) -> None:
     check_range('learning_rate', self.learning_rate, at_least=0)
     check_range('clip_norm', self.clip_norm, above=0)
+    check_range('QK_CLIP', self.qk_clip, above=0)
 
   def rate(self, step: jax.Array, num_steps: int) -> jax.Array:
     return self.learning_rate * self.schedule(step, num_steps)

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import paths
+from paxml_moe.kernels.attention.blocked import blocked_peaks
 from paxml_moe.kernels.attention.choice import AttentionUse
 
 QUERY_AXES = ('batch', 'length', 'heads', None)
 KEY_AXES = ('batch', None, 'kv_heads', None)  # Each device sees all the keys of its rows.
+_PEAK_BLOCK = 512
 
 
 def attend(
@@ -43,8 +45,7 @@ def attend(
   sizes = (query.shape[2] // key.shape[2], query.shape[3], value.shape[3])
   use = AttentionUse(query.dtype.name, *sizes, window, block_size, decoding=offset is not None)
   kernel = paths.take(use).code
-  copies = math.lcm(key.shape[2], sharding.num_shards('heads')) // key.shape[2]
-  key, value = _repeat_heads(key, copies), _repeat_heads(value, copies)
+  key, value = _with_whole_heads(key), _with_whole_heads(value)
 
   def local(first_query: jax.Array, *inputs: jax.Array) -> jax.Array:
     first_query += sharding.shard_index('length') * inputs[0].shape[1]
@@ -57,9 +58,28 @@ def attend(
   )
 
 
-def _repeat_heads(x: jax.Array, copies: int) -> jax.Array:
+def peak_logits(
+  query: jax.Array, key: jax.Array, groups: jax.Array, window: int | None
+) -> jax.Array:
+  """[N]: each head's largest logit that `attend` would not mask. Group 0 is padding.
+
+  No tuned kernel gives it, so it costs another product of queries and keys, in plain tiles.
+  """
+
+  def local(query: jax.Array, key: jax.Array, *both_groups: jax.Array) -> jax.Array:
+    first_query = sharding.shard_index('length') * query.shape[1]
+    peaks = blocked_peaks(query, key, *both_groups, first_query, window, _PEAK_BLOCK, True)
+    return jnp.where(both_groups[0][..., None] > 0, peaks, 0)
+
+  query, key = jax.lax.stop_gradient((query, _with_whole_heads(key)))
+  in_axes = (QUERY_AXES, KEY_AXES, TOKEN_AXES, ('batch',))
+  peaks = sharding.per_shard(local, in_axes, QUERY_AXES[:3])(query, key, groups, groups)
+  return sharding.constrain(peaks.max((0, 1)), (None,))
+
+
+def _with_whole_heads(x: jax.Array) -> jax.Array:
   """Makes enough heads of x [B, S, K, H] for each device to get whole ones."""
-  if copies == 1:
+  if (copies := math.lcm(x.shape[2], sharding.num_shards('heads')) // x.shape[2]) == 1:
     return x
   batch, length, heads, dims = x.shape
   repeated = jnp.broadcast_to(x[:, :, :, None], (batch, length, heads, copies, dims))

@@ -50,21 +50,54 @@ def blocked_attention(
   waits for the host at each turn of any other loop.
   """
   batch, length, heads, _ = query.shape
+  where = (query_groups, key_groups, first_query, window, block_size, fixed_loops)
+  query, key, mask, tiling = _in_tiles(query, key, *where)
+  value = pad_length(value, tiling.keys).swapaxes(1, 2)
+  if (query.shape[2], key.shape[2]) == tiling[:2]:
+    weights = jax.nn.softmax(_logits(query, key, mask, tiling, 0, 0))
+    mixed = _mix(weights, value).astype(value.dtype)
+  else:
+    mixed = _tiled(query, key, value, mask, tiling)
+  mixed = mixed.swapaxes(1, 2)[:, :length].reshape(batch, length, heads, -1)
+  return checkpoint_name(mixed, 'attention_context')
+
+
+def blocked_peaks(query: jax.Array, key: jax.Array, *where: Any) -> jax.Array:
+  """The largest logit [B, T, N] of each query. `where` is as for `_in_tiles`."""
+  shape = query.shape[:3]
+  query, key, mask, tiling = _in_tiles(query, key, *where)
+
+  def of_row(row: jax.Array, over_columns: Callable[..., Any], peaks: jax.Array) -> jax.Array:
+    def add_column(column: jax.Array, peak: jax.Array) -> jax.Array:
+      queries, keys = _tile(query, row, tiling.queries), _tile(key, column, tiling.keys)
+      return jnp.maximum(peak, _logits(queries, keys, mask, tiling, row, column).max(-1))
+
+    return _set_tile(peaks, over_columns(add_column, _tile(peaks, row, tiling.queries)), row)
+
+  peaks = _over_rows(of_row, jnp.full(query.shape[:-1], _MASKED, jnp.float32), mask, tiling)
+  return peaks.swapaxes(1, 2)[:, : shape[1]].reshape(shape)
+
+
+def _in_tiles(
+  query: jax.Array,
+  key: jax.Array,
+  query_groups: jax.Array,
+  key_groups: jax.Array,
+  first_query: jax.Array,
+  window: int | None,
+  block_size: int,
+  fixed_loops: bool,
+) -> tuple[jax.Array, jax.Array, _Mask, _Tiling]:
+  """The query and the key in this module's layout, padded to whole tiles."""
+  batch, length, _, dims = query.shape
   lead = key.shape[1] - length if fixed_loops else None
   tiling = _Tiling(min(block_size, length), min(block_size, key.shape[1]), window, lead)
   query = pad_length(query, tiling.queries)
-  query = query.reshape(batch, query.shape[1], key.shape[2], -1, query.shape[-1])
-  key, value = (pad_length(x, tiling.keys).swapaxes(1, 2) for x in (key, value))
+  query = query.reshape(batch, query.shape[1], key.shape[2], -1, dims)
   mask = _Mask(
     pad_length(query_groups, tiling.queries), pad_length(key_groups, tiling.keys, -1), first_query
   )
-  if (query.shape[1], key.shape[2]) == tiling[:2]:
-    weights = jax.nn.softmax(_logits(query.swapaxes(1, 2), key, mask, tiling, 0, 0))
-    mixed = _mix(weights, value).astype(value.dtype)
-  else:
-    mixed = _tiled(query.swapaxes(1, 2), key, value, mask, tiling)
-  mixed = mixed.swapaxes(1, 2)[:, :length].reshape(batch, length, heads, -1)
-  return checkpoint_name(mixed, 'attention_context')
+  return query.swapaxes(1, 2), pad_length(key, tiling.keys).swapaxes(1, 2), mask, tiling
 
 
 def pad_length(x: jax.Array, multiple: int, fill: int = 0) -> jax.Array:

@@ -10,6 +10,7 @@ class Mode:
   Attributes:
     configures: Whether overrides mean anything.
     joins: Whether it runs on the devices of all processes.
+    only_counts_devices: If so, it leaves a host's TPUs to whoever is using them.
   """
 
   summary: str
@@ -17,11 +18,14 @@ class Mode:
   takes: tuple[str, ...] = ()
   configures: bool = True
   joins: bool = False
+  only_counts_devices: bool = False
 
 
 MODES = {
   'train': Mode(
-    'train, evaluate at intervals, and save', takes=('profile_steps', 'new_phase'), joins=True
+    'train, evaluate at intervals, and save',
+    takes=('profile_steps', 'new_phase', 'rollback', 'skip_batches'),
+    joins=True,
   ),
   'grid': Mode('train each point of a grid, and rank them', ('exp', 'grid'), ('profile_steps',)),
   'report': Mode(
@@ -29,9 +33,12 @@ MODES = {
     (),
     ('folders', 'input', 'output'),
     configures=False,
+    only_counts_devices=True,
   ),
   'eval': Mode('evaluate the newest checkpoint', joins=True),
-  'describe': Mode('print the knobs, layers, shardings and sizes', takes=('against',)),
+  'describe': Mode(
+    'print the knobs, layers, shardings and sizes', takes=('against',), only_counts_devices=True
+  ),
   'compile': Mode('compile the training step for its topology', takes=('forced_routes',)),
   'lower': Mode('the same with no compiler: lower it, and estimate', takes=('forced_routes',)),
   'plan': Mode('rank meshes for a topology, and compile the best', takes=('top',)),
@@ -42,9 +49,15 @@ MODES = {
   'export': Mode(
     'write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',), joins=True
   ),
-  'preview': Mode('show the training examples as the model sees them, and count them'),
-  'tokenize': Mode('tokenize the training data once, into a folder', ('exp', 'output')),
-  'list': Mode('list the registered experiments', (), ('tags',), configures=False),
+  'preview': Mode(
+    'show the training examples as the model sees them, and count them', only_counts_devices=True
+  ),
+  'tokenize': Mode(
+    'tokenize the training data once, into a folder', ('exp', 'output'), only_counts_devices=True
+  ),
+  'list': Mode(
+    'list the registered experiments', (), ('tags',), configures=False, only_counts_devices=True
+  ),
   'sweep': Mode(
     'run the regression checks over the registry',
     (),

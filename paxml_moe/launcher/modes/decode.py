@@ -9,6 +9,7 @@ from paxml_moe.data.examples import Example, read_examples
 from paxml_moe.data.sources import python_stdlib
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.inference.sampling import Sampler
+from paxml_moe.launcher import outputs
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.system import processes
 from paxml_moe.system.tables import finite_or_none, printable
@@ -28,8 +29,8 @@ def run(launch: Launch) -> dict[str, Any]:
     for record in records:
       _log.info('%s\n', printable(str(record.get('text', record['input_ids']))))
   elif processes.is_leader():
-    with open(flags.output, 'w', encoding='utf-8') as file:
-      file.writelines(json.dumps(finite_or_none(record)) + '\n' for record in records)
+    lines = (json.dumps(finite_or_none(record)) + '\n' for record in records)
+    outputs.write(flags.output, ''.join(lines))
     _log.info('Wrote %d rollouts to %s.', len(records), flags.output)
   return {'step': loaded.step, 'rollouts': len(records), 'output': flags.output}
 

@@ -1,11 +1,10 @@
 """`--mode=report`."""
 
-import pathlib
 from typing import Any
 
 from paxml_moe.errors import UserError
+from paxml_moe.launcher import outputs
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.launcher.outputs import make_room_for
 from paxml_moe.report import page, runs
 
 
@@ -15,8 +14,8 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   if bool(places) == bool(flags.exp):
     raise UserError('--mode=report takes job folders, as in --mode=report runs/*, or else --exp.')
   found = runs.find(places or [str(launch.folder_called(launch.experiment_class.__name__).path)])
-  make_room_for(output := flags.output or 'report.html')
-  pathlib.Path(output).write_text(page.render(found), 'utf-8', errors='backslashreplace')
+  outputs.make_room_for(output := flags.output or 'report.html')
+  outputs.write(output, page.render(found))
   print(f'Wrote {output}, with {", ".join(one.name for one in found)}.')
   return [
     {
@@ -25,6 +24,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
       'loss': one.last('loss'),
       'eval_loss': one.last('eval_loss'),
       'dead_experts': one.dead_experts,
+      'time': one.time,
     }
     for one in found
   ]

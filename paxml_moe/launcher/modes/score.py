@@ -10,7 +10,9 @@ from paxml_moe.data import files
 from paxml_moe.data.examples import read_examples
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.inference import scoring
+from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.launcher.launch import Launch
+from paxml_moe.storage import Path
 from paxml_moe.system import processes
 
 _log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ def run(launch: Launch) -> dict[str, Any]:
   scores = scoring.Scorer(launch.program)(loaded.weights, **arrays)
   if processes.is_leader():
     found = {name: array for name, array in scores._asdict().items() if array is not None}
-    with open(flags.output, 'wb') as file:
+    with explaining_write_errors(path := Path.of(flags.output)), path.open('wb') as file:
       np.savez(file, **found, **scored)
   _log.info('Wrote the scores of %d rows to %s.', len(scores.logprobs), flags.output)
   return {'step': loaded.step, 'rows': len(scores.logprobs), 'output': flags.output}

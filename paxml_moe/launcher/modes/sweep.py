@@ -1,13 +1,13 @@
 """`--mode=sweep`."""
 
 import os
-import pathlib
 import textwrap
 from typing import Any
 
 from paxml_moe.config.job import configure
 from paxml_moe.errors import RunError, UserError, check_choice
 from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.launcher import outputs
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.sweep import results as results_lib
 from paxml_moe.sweep.runner import Sweep
@@ -37,12 +37,12 @@ def run(launch: Launch) -> Any:
   folder = JobFolder(flags.job_log_dir or os.path.join('runs', 'sweep'))
   with folder.locked():
     workers = min(os.cpu_count() or 1, _MAX_WORKERS)
-    results = sweep.run(pathlib.Path(folder.path) / 'progress.jsonl', workers)
+    results = sweep.run(folder.path / 'progress.jsonl', workers)
   failures = [result for result in results if result.failed]
   for failure in failures:
     print(f'\n{failure.experiment}, {failure.check}:\n{textwrap.indent(failure.detail, "  ")}')
   print(f'\n{results_lib.table(results)}\n')
-  pathlib.Path(flags.junit or folder.path / 'junit.xml').write_text(results_lib.junit(results))
+  outputs.write(flags.junit or str(folder.path / 'junit.xml'), results_lib.junit(results))
   found = list(map(vars, results))
   if failures:
     raise RunError(f'{len(failures)} of {len(results)} checks failed.', found)

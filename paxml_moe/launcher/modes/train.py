@@ -10,29 +10,37 @@ from paxml_moe.inference.sampling import Sampler, misplaced_stop_token
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.system.tables import printable
-from paxml_moe.trainer import loop, phases
+from paxml_moe.trainer import loop, phases, rollback
 
 _log = logging.getLogger(__name__)
 
 
 def run(launch: Launch) -> dict[str, Any]:
   flags = launch.flags
-  if launch.job.train_input.num_epochs is not None:
-    limits = launch.abstract_program.limits
-    launch.job = phases.with_length_in_epochs(launch.job, limits, launch.folder, flags.new_phase)
-  program = launch.program
+  _ = launch.devices  # The processes read the folder together.
   if (folder := launch.folder).owner.path != folder.path and Checkpoint.all_at(folder.path):
     raise UserError(
       f'{folder.path} holds checkpoints, and is no job folder. To resume, give '
       f'--job_log_dir={folder.owner.path}. To start a new run from these weights, set INIT_FROM.'
     )
+  rollback.carry_out(folder, rollback.Request(flags.rollback, flags.skip_batches))
+  if launch.job.train_input.num_epochs is not None:
+    limits = launch.abstract_program.limits
+    launch.job = phases.with_length_in_epochs(launch.job, limits, folder, flags.new_phase)
+  program = launch.program
   prompt = _sample_prompt(launch)
   sampler = None if prompt is None else Sampler(program, launch.tokenizer)
   if problem := misplaced_stop_token(program.task.decode.stop_tokens or [], program):
     _log.warning('%s Sampling will be refused.', problem)
   _log.info('Training on %s, in %s.', launch.job.train_input.data, folder.path)
   trained = loop.train(
-    launch.job, program, folder, flags.enable_summary_writer, flags.profile_steps, flags.new_phase
+    launch.job,
+    program,
+    folder,
+    flags.enable_summary_writer,
+    flags.profile_steps,
+    flags.new_phase,
+    launch.began,
   )
   if sampler is not None and prompt is not None and launch.tokenizer is not None:
     (rollout,) = sampler(trained.weights, [prompt])

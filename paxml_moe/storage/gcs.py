@@ -1,0 +1,79 @@
+"""The one client for gs://. It is gcsfs, which Orbax also finds through fsspec."""
+
+import functools
+import inspect
+import os
+from typing import Any
+
+from paxml_moe.errors import UserError
+from paxml_moe.storage import retries
+
+PROTOCOLS = ('gs', 'gcs')
+
+
+class RefusedError(UserError, PermissionError):
+  pass
+
+
+@functools.cache
+def register() -> None:
+  """Leaves a file system alone that the user has registered for gs://."""
+  import fsspec
+
+  _follow_emulator()
+  if (base := fsspec.get_filesystem_class('gs')).__module__.startswith('gcsfs'):
+    client = _patient(base)
+    for protocol in PROTOCOLS:
+      fsspec.register_implementation(protocol, client, clobber=True)
+
+
+def _follow_emulator() -> None:
+  """Or a checkpoint's arrays, and questions about the bucket, would go to the real service."""
+  if (address := os.environ.get('STORAGE_EMULATOR_HOST', '')) not in ('', 'default'):
+    for name, value in {
+      'TENSORSTORE_GCS_HTTP_URL': address if '://' in address else f'http://{address}',
+      'TENSORSTORE_GCS_BACKEND': 'gcs',
+      'GOOGLE_AUTH_TOKEN_FOR_TESTING': 'none',
+      'GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT': 'false',
+    }.items():
+      os.environ.setdefault(name, value)
+
+
+def _patient(base: Any) -> type:
+  import gcsfs.retry
+  import tenacity
+
+  # Without gcsfs's own six tries, which end in a logged traceback.
+  request_once = inspect.unwrap(base._request)
+
+  def is_passing(error: BaseException) -> bool:
+    return isinstance(error, TimeoutError | ConnectionError) or gcsfs.retry.is_retriable(error)
+
+  class Gcs(base):
+    def __init__(self, *args: Any, **options: Any) -> None:
+      # A cached listing would hide what other hosts write.
+      super().__init__(*args, **{'use_listings_cache': False, **options})
+
+    async def _request(self, *args: Any, **options: Any) -> Any:
+      try:
+        try:
+          return await request_once(self, *args, **options)
+        except Exception as error:  # Most requests succeed, and a policy is costly to set up.
+          if not is_passing(error):
+            raise
+        again = tenacity.AsyncRetrying(**retries.policy('Cloud Storage', is_passing))
+        return await again(request_once, self, *args, **options)
+      except (FileNotFoundError, FileExistsError):
+        raise
+      except (OSError, gcsfs.retry.HttpError) as error:
+        # On the word Forbidden, gcsfs tries a request that needs other rights.
+        raise RefusedError(f'{retries.one_line(error)}.{_advice()}') from None
+
+  return Gcs
+
+
+def _advice() -> str:
+  is_kept_off = os.environ.get('NO_GCE_CHECK') == 'true'
+  return ' Cloud Storage refused the request. Check the credentials.' + is_kept_off * (
+    " To use a Google Cloud machine's own service account, set NO_GCE_CHECK=false."
+  )

@@ -1,0 +1,57 @@
+"""Files that grow, for a folder in a bucket: they are written on the local disk, and uploaded."""
+
+import contextlib
+import hashlib
+import pathlib
+import shutil
+import threading
+import time
+from collections.abc import Callable
+
+from paxml_moe.errors import RunError, UserError
+from paxml_moe.storage.paths import Path
+from paxml_moe.system import host
+
+_LEAST_PAUSE_SECONDS = 60
+_PAUSE_IN_UPLOADS = 50  # A file is sent whole, so a long log is sent less often.
+
+
+class Mirror(contextlib.ExitStack):
+  """`local` stands for the folder `remote`. It is uploaded now and then, each time after `ask`."""
+
+  def __init__(self, remote: Path, ask: Callable[[], None]) -> None:
+    super().__init__()
+    self._remote, self._ask, self._lock, self._failure = remote, ask, threading.Lock(), ''
+    self._uploaded: dict[pathlib.Path, tuple[int, int]] = {}
+    name = hashlib.sha256(str(remote).encode()).hexdigest()[:24]
+    self.local = host.cache_folder() / 'outgoing' / name
+    shutil.rmtree(self.local, ignore_errors=True)  # What a killed process left.
+    self.local.mkdir(parents=True)
+    self.callback(shutil.rmtree, self.local, ignore_errors=True)
+    self.callback((closed := threading.Event()).set)
+    threading.Thread(target=self._keep_up, args=[closed], name='mirror', daemon=True).start()
+
+  def upload(self) -> None:
+    """Each file that has changed. A hidden one is someone's draft."""
+    with self._lock:
+      self._ask()
+      for file in filter(pathlib.Path.is_file, self.local.rglob('[!.]*')):
+        facts = file.stat()
+        if self._uploaded.get(file) != (version := (facts.st_size, facts.st_mtime_ns)):
+          (self._remote / str(file.relative_to(self.local))).write(file.read_bytes())
+          self._uploaded[file] = version
+
+  def check(self) -> None:
+    """Raises if an upload in the background has failed."""
+    if self._failure:
+      raise RunError(self._failure)
+
+  def _keep_up(self, closed: threading.Event) -> None:
+    seconds = 0.0
+    while not closed.wait(max(_LEAST_PAUSE_SECONDS, _PAUSE_IN_UPLOADS * seconds)):
+      began = time.monotonic()
+      try:
+        self.upload()
+      except (RunError, UserError, OSError) as error:
+        self._failure = f'Cannot write to {self._remote}: {error}'
+      seconds = time.monotonic() - began

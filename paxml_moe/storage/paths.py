@@ -1,0 +1,177 @@
+"""A place on any file system that fsspec knows.
+
+fsspec's own `exists`, `isfile` and `isdir` can take any fault for "no". These answer or raise.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import os
+import pathlib
+import posixpath
+import re
+import shutil
+from typing import IO, Any, Self
+
+from paxml_moe.errors import UserError
+from paxml_moe.storage import gcs
+
+
+def locate(url: str) -> tuple[Any, str]:
+  """The file system of a path or URL, and the path within it."""
+  import fsspec
+
+  try:
+    if any(f'{protocol}://' in url for protocol in gcs.PROTOCOLS):
+      gcs.register()
+    return fsspec.core.url_to_fs(url)
+  except (ValueError, ImportError) as error:
+    raise UserError(f'Cannot open {url}: {error}') from None
+
+
+@functools.cache
+def bucket_mounts() -> set[str]:
+  """Local folders that a bucket is behind. Add any that turns out to be one."""
+  table = pathlib.Path('/proc/self/mounts')
+  mounts = table.read_text(errors='replace') if table.exists() else ''
+  found = re.findall(r'^\S+ (\S+) fuse\.gcsfuse ', mounts, re.MULTILINE)
+  return {folder.replace(r'\040', ' ') for folder in found}
+
+
+@dataclasses.dataclass(frozen=True)
+class Path:
+  fs: Any
+  key: str  # Within `fs`.
+
+  @classmethod
+  def of(cls, place: 'str | os.PathLike[str] | Path') -> Self:
+    if '://' in (text := str(place)):
+      fs, key = locate(text)
+      return cls(fs, key.rstrip('/'))
+    return cls(locate('/')[0], os.path.abspath(os.path.expanduser(text)))
+
+  def __str__(self) -> str:
+    return self.key if self.is_local else self.fs.unstrip_protocol(self.key)
+
+  def __truediv__(self, name: str) -> 'Path':
+    return Path(self.fs, posixpath.join(self.key, name) if name else self.key)
+
+  @property
+  def name(self) -> str:
+    return posixpath.basename(self.key)
+
+  @property
+  def parent(self) -> 'Path':
+    return Path(self.fs, posixpath.dirname(self.key) or self.key)
+
+  @property
+  def is_local(self) -> bool:
+    return 'file' in self.fs.protocol
+
+  @property
+  def is_in_bucket(self) -> bool:
+    """If so, a read is slow to start, a folder has no rename, and a file is written whole."""
+    return not self.is_local or any(
+      f'{os.path.realpath(self.key)}/'.startswith(f'{mount}/') for mount in bucket_mounts()
+    )
+
+  def exists(self) -> bool:
+    return self._facts() is not None
+
+  def is_dir(self) -> bool:
+    return (self._facts() or {}).get('type') == 'directory'
+
+  def is_file(self) -> bool:
+    return (self._facts() or {}).get('type') == 'file'
+
+  def size(self) -> int | None:
+    """None if it is not there."""
+    return (self._facts() or {}).get('size')
+
+  def children(self) -> list['Path']:
+    """In order of name. What is no folder has none."""
+    try:
+      keys = {key.rstrip('/') for key in self.fs.ls(self.key, detail=False)}
+    except (FileNotFoundError, NotADirectoryError):
+      return []
+    return [Path(self.fs, key) for key in sorted(keys - {self.key})]
+
+  def glob(self) -> list['Path']:
+    """What this path matches, taken as a pattern."""
+    return [Path(self.fs, key.rstrip('/')) for key in sorted(self.fs.glob(self.key))]
+
+  def read_bytes(self) -> bytes:
+    return self.fs.cat_file(self.key)
+
+  def read_text(self) -> str:
+    """'' if it is not there."""
+    try:
+      return self.read_bytes().decode('utf-8-sig', 'replace')
+    except (FileNotFoundError, NotADirectoryError):
+      return ''
+
+  def read_range(self, offset: int, length: int) -> bytes:
+    """Fewer bytes come back where the file ends."""
+    if not self.is_local:
+      return self.fs.cat_file(self.key, start=offset, end=offset + length) if length else b''
+    descriptor = os.open(self.key, os.O_RDONLY)
+    try:
+      return os.pread(descriptor, length, offset)
+    finally:
+      os.close(descriptor)
+
+  def open(self, mode: str) -> IO[bytes]:
+    return open(self.key, mode) if self.is_local else self.fs.open(self.key, mode)
+
+  def open_whole(self) -> IO[bytes]:
+    """One version of a file that someone may be replacing."""
+    return self.open('rb') if self.is_local else io.BytesIO(self.read_bytes())
+
+  def make_dir(self) -> None:
+    """A bucket needs none, and fsspec would create the bucket."""
+    if self.is_local:
+      os.makedirs(self.key, exist_ok=True)
+
+  def write(self, content: bytes | str, only_if_new: bool = False) -> None:
+    """With `only_if_new`, all but one of several writers get a `FileExistsError`."""
+    data = content.encode('utf-8', 'backslashreplace') if isinstance(content, str) else content
+    self.parent.make_dir()
+    if self.is_local:
+      with open(self.key, 'xb' if only_if_new else 'wb') as file:
+        file.write(data)
+    else:
+      self.fs.pipe_file(self.key, data, **({'mode': 'create'} if only_if_new else {}))
+
+  def replace(self, content: bytes | str) -> None:
+    """Readers see the old content or the new, whenever this process ends."""
+    if self.is_in_bucket:
+      return self.write(content)
+    (draft := self.parent / f'.{self.name}.draft').write(content)
+    return os.replace(draft.key, self.key)
+
+  def remove(self) -> None:
+    """A file, or a folder with all that is in it. It need not be there."""
+    with contextlib.suppress(FileNotFoundError):
+      if self.is_local:
+        self.fs.rm(self.key, recursive=True)
+      else:  # One by one, since fsspec would take the name for a glob.
+        for key in self.fs.find(self.key):
+          with contextlib.suppress(FileNotFoundError):  # A lost answer is followed by a retry.
+            self.fs.rm_file(key)
+
+  def copy_to(self, target: 'Path') -> None:
+    """A file or a folder. Within a bucket the service copies, and nothing is downloaded."""
+    for key in self.fs.find(self.key):
+      (copy := target / key.removeprefix(self.key).lstrip('/')).parent.make_dir()
+      if self.fs is target.fs:
+        self.fs.cp_file(key, copy.key)
+      else:
+        with Path(self.fs, key).open('rb') as source, copy.open('wb') as file:
+          shutil.copyfileobj(source, file)
+
+  def _facts(self) -> dict[str, Any] | None:
+    try:
+      return self.fs.info(os.path.realpath(self.key) if self.is_local else self.key)
+    except (FileNotFoundError, NotADirectoryError):
+      return None

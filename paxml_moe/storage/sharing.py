@@ -1,0 +1,22 @@
+"""Finds out whether a path means the same folder to every process."""
+
+import uuid
+
+from paxml_moe.storage.paths import Path
+from paxml_moe.system import processes
+
+
+def first_outsider(folder: Path) -> int | None:
+  """The first process that does not see what process 0 writes there. All must call this."""
+  if len(names := processes.gather(uuid.uuid4().hex)) == 1:
+    return None
+  # A bucket is the same for all, and a probe that a kill left there would stay.
+  if not folder.is_local:
+    urls = processes.gather(str(folder))
+    seen = [url == urls[0] for url in urls]
+  else:
+    probe = folder / f'.probe-{names[0]}'
+    processes.from_leader(lambda: probe.write(''))
+    seen = processes.gather(probe.exists())
+    processes.from_leader(probe.remove)
+  return None if all(seen) else seen.index(False)

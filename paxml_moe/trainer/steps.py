@@ -1,0 +1,120 @@
+"""The steps of one launch, with the evaluations and saves between them."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paxml_moe.base_task import Train
+from paxml_moe.data.inputs import merge_cursors
+from paxml_moe.errors import RunError, UserError
+from paxml_moe.execution.figures import Figures
+from paxml_moe.execution.state import TrainState
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.saver import Saver
+from paxml_moe.jobs.timesheet import Timesheet
+from paxml_moe.system import processes
+from paxml_moe.trainer.evaluation import Evaluator
+from paxml_moe.trainer.feed import Fed
+from paxml_moe.trainer.monitor import DataError, Monitor
+from paxml_moe.trainer.profiling import Profiler
+from paxml_moe.trainer.reporting import Reporter
+from paxml_moe.trainer.save_clock import SaveClock
+from paxml_moe.trainer.watchdog import Watchdog
+
+_log = logging.getLogger(__name__)
+_STEP = 'a step or its batch'
+
+
+@dataclasses.dataclass
+class Steps:
+  """`state` and `monitor.record` move on together.
+
+  Attributes:
+    step_function: The compiled step.
+    describe: What a batch adds to its step's figures.
+    should_stop: Is called once after every step.
+  """
+
+  train: Train
+  state: TrainState
+  step_function: Any
+  batches: Iterator[Fed]
+  describe: Callable[[Fed], Figures]
+  evaluate: Evaluator | None
+  should_stop: Callable[[], bool]
+  folder: JobFolder
+  saver: Saver
+  reporter: Reporter
+  monitor: Monitor
+  profiler: Profiler
+  timesheet: Timesheet
+  watchdog: Watchdog
+
+  def run(self) -> None:
+    """To the last step, or to a stop. It returns once all that was trained is saved."""
+    self._saved = self.monitor.record.step
+    self._clock = SaveClock(self.train.save_interval_seconds, self._saved)
+    fault = None
+    try:
+      for step in range(self._saved + 1, self.train.num_train_steps + 1):
+        if self._take(step):
+          break
+    except DataError as error:
+      fault = error.__cause__
+      if self.monitor.record.step > self._saved:
+        self._save()
+    with self.timesheet.spent_on('saves'):
+      self.saver.close()  # While a signal still cannot cut the last write short.
+    if fault:
+      kind = UserError if isinstance(fault, UserError) else RunError
+      raise kind(f'{fault} The run has stopped, and step {self._saved} is saved.') from None
+
+  def _take(self, step: int) -> bool:
+    """Returns whether the run is to stop."""
+    train, monitor, is_last = self.train, self.monitor, step == self.train.num_train_steps
+    with self.profiler.around(step, monitor), self.watchdog.watching(_STEP):
+      fed = next(self.batches)
+      self.state, report = self.step_function(self.state, fed.batch)
+      monitor.add(report, fed, {'step': step, **self.describe(fed)})
+      is_due = self._clock.is_due(step)
+    self.saver.check()
+    self.folder.check()
+    if self.evaluate and (is_last or step % train.eval_interval_steps == 0):
+      self._evaluate(self.evaluate)
+    with self.watchdog.watching('the other processes'):
+      stopping = self.should_stop()
+    if stopping:
+      _log.info('Saving step %d, and stopping.', step)
+    is_due = is_due or step % train.save_interval_steps == 0 or train.is_milestone(step)
+    if is_due or is_last or stopping:
+      with self._between_steps('saves'):
+        monitor.catch_up()
+        self._save()
+    return stopping
+
+  def _evaluate(self, evaluate: Evaluator) -> None:
+    with self._between_steps('evaluation'):
+      try:
+        losses = evaluate(self.state.weights, lambda: self.watchdog.watching('an evaluation'))
+      except (UserError, RunError) as fault:
+        self.monitor.catch_up()
+        raise DataError from fault
+      self.monitor.catch_up(**losses)
+
+  def _save(self) -> None:
+    with self.watchdog.watching('a save to begin'):
+      self.reporter.make_durable()
+      record = self.monitor.record
+      position = merge_cursors(processes.gather(record.input_position))
+      self.saver.save(self.state, dataclasses.replace(record, input_position=position))
+    self._saved = record.step
+    self._clock.restart(record.step)
+
+  @contextlib.contextmanager
+  def _between_steps(self, use: str) -> Iterator[None]:
+    with self.watchdog.watching(_STEP):
+      self.monitor.wait_for_devices()
+    with self.monitor.paused(), self.timesheet.spent_on(use):
+      yield

@@ -1,0 +1,108 @@
+"""Ends a process whose step or save takes far too long, so that a scheduler can restart it."""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from paxml_moe.storage import Path
+
+_log = logging.getLogger(__name__)
+_OF_THE_LONGEST = 10
+# The host runs two steps ahead, so the third is the first that it has to wait for.
+_UNTIMED, _WHILE_UNTIMED = 3, 6
+_COMPILING = '/jax/core/compile/'
+_LAST_WORDS_SECONDS = 10
+
+
+@dataclasses.dataclass(eq=False)
+class _Watch:
+  kind: str
+  seconds: float = 0  # Less those spent compiling, or suspended.
+
+
+class Watchdog(contextlib.ExitStack):
+  """A hang takes `seconds`, and ten times the longest of its kind. None turns the watchdog off."""
+
+  def __init__(self, seconds: float | None, folder: Path) -> None:
+    super().__init__()
+    self._folder, self._watches = folder, set[_Watch]()
+    self._longest: dict[str, float] = collections.defaultdict(float)
+    self._counts = collections.Counter[str]()
+    self._compiling, self._longest_compile = 0, 0.0
+    if seconds is None:
+      return
+    monitoring, closed = jax.monitoring, threading.Event()
+    monitoring.register_scalar_listener(self._began)
+    monitoring.register_event_duration_secs_listener(self._ended)
+    self.callback(monitoring.unregister_scalar_listener, self._began)
+    self.callback(monitoring.unregister_event_duration_listener, self._ended)
+    self.callback(closed.set)
+    threading.Thread(target=self._run, args=(seconds, closed), name='watchdog', daemon=True).start()
+
+  @contextlib.contextmanager
+  def watching(self, kind: str) -> Iterator[None]:
+    """`kind` completes 'waiting for'."""
+    self._watches.add(watch := _Watch(kind))
+    try:
+      yield
+    finally:
+      self._watches.remove(watch)
+      self._longest[kind] = max(self._longest[kind], watch.seconds)
+      self._counts[kind] += 1
+
+  def note_progress(self) -> None:
+    """For work that is long by design, and is seen to go on."""
+    for watch in self._watches.copy():
+      watch.seconds = 0
+
+  def _began(self, event: str, *_: Any, **__: Any) -> None:
+    self._compiling += event.startswith(_COMPILING)
+
+  def _ended(self, event: str, duration_secs: float, **_: Any) -> None:
+    if event.startswith(_COMPILING):
+      self._compiling = max(self._compiling - 1, 0)
+      self._longest_compile = max(self._longest_compile, duration_secs)
+
+  def _run(self, least: float, closed: threading.Event) -> None:
+    tick = min(least / 10, 1)
+    while not closed.wait(tick):  # Ticks are counted, since a clock runs on through Ctrl-Z.
+      for watch in () if self._compiling else self._watches.copy():
+        watch.seconds += tick
+        limit = max(least, _OF_THE_LONGEST * self._longest[watch.kind])
+        if self._counts[watch.kind] < _UNTIMED:  # Another host may also be compiling still.
+          limit = max(limit, _WHILE_UNTIMED * least + self._longest_compile)
+        if watch.seconds > limit:
+          self._end_process(watch)
+
+  def _end_process(self, watch: _Watch) -> None:
+    index = jax.process_index()
+    file = self._folder / f'{time.strftime("%Y%m%d-%H%M%S")}-process-{index}.txt'
+    verdict = f'Process {index} has hung: it has waited {watch.seconds:.0f} s for {watch.kind}.'
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    stacks = ''.join(
+      f'\nThread {names.get(ident, ident)}:\n{"".join(traceback.format_stack(frame))}'
+      for ident, frame in sys._current_frames().items()
+    )
+    advice = 'The same command resumes. If that was no hang, raise HANG_SECONDS.'
+
+    def say() -> None:
+      _log.warning('%s\n%s\n%s These stacks are in %s. %s', verdict, stacks, verdict, file, advice)
+
+    # In threads, since the storage or the console may be what hangs.
+    writers = [say, lambda: file.write(f'{verdict}\n{stacks}')]
+    threads = [threading.Thread(target=write, daemon=True) for write in writers]
+    for thread in threads:
+      thread.start()
+    for thread in threads:
+      thread.join(_LAST_WORDS_SECONDS)
+    os._exit(1)

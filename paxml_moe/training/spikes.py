@@ -1,0 +1,35 @@
+"""Tells a step whose loss or gradient stands far above those of the steps before it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxml_moe.errors import check_range
+
+
+@dataclasses.dataclass(frozen=True)
+class SpikeGuard:
+  """A spike is more than `deviations` standard deviations above the mean of `window` steps.
+
+  It waits for half a window. A spike enters the window too, so a lasting rise is soon accepted.
+  """
+
+  deviations: float = 6.0
+  window: int = 128
+
+  def __post_init__(self) -> None:
+    check_range('The deviations of SKIP_SPIKES', self.deviations, above=0)
+    check_range('The window of SKIP_SPIKES', self.window, at_least=4, at_most=100_000)
+
+  def start(self, known: list[list[float]]) -> np.ndarray:
+    """[window, 2]: recent losses and gradient norms, oldest first, after NaN for those to come."""
+    blank = np.full((self.window, 2), np.nan)
+    return np.concatenate([blank, np.reshape(known, (-1, 2))], dtype=np.float32)[-self.window :]
+
+  def judge(self, recent: jax.Array, figures: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether this step's figures [2] are a spike, and the window with them in it."""
+    limits = jnp.nanmean(recent, 0) + self.deviations * jnp.nanstd(recent, 0)
+    is_armed = jnp.isfinite(recent[:, 0]).sum() >= self.window // 2
+    return is_armed & (figures > limits).any(), jnp.concatenate([recent[1:], figures[None]])
