@@ -11,7 +11,8 @@ import pkgutil
 PUBLIC = (
   *('experiment_registry', 'base_experiment', 'base_layer', 'base_task', 'context', 'errors'),
   *('sharding', 'weights', 'metrics', 'policy', 'saved_model', 'experiments*', 'layers*', 'tasks*'),
-  *('training.learner', 'training.optimizers', 'training.schedules'),
+  *('training.learner', 'training.optimizers', 'training.schedules', 'training.spikes'),
+  'metric_writers',
   *('data.inputs', 'data.sources', 'data.tokenizers'),
   *('sharding.mesh.MeshLayout', 'jobs.warm_start.CheckpointWeights'),
   'hf.published.PublishedWeights',

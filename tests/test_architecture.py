@@ -15,7 +15,8 @@ FOLDERS = ['paxml_moe', 'layers', 'tasks', 'experiments']
 # Each package or module imports only from the levels before its own.
 LEVELS = [
   'errors context',
-  'system base_experiment templates metrics',
+  'system base_experiment templates metrics metric_writers',
+  'storage',
   'experiment_registry hardware data',
   'sharding',
   'weights kernels',
@@ -34,7 +35,12 @@ LEVELS = [
 FENCED = {
   ('base_layer/layer.py', 'nn.module._context'): 'test_a_template_is_built_outside_its_parent',
   ('kernels/mosaic_gpu.py', 'tokamax._src'): 'test_quickstart_compiles_for_one_h100',
-  ('launcher/runtime.py', 'warnings.showwarning'): 'test_a_torn_entry_of_the_compilation_cache',
+  (
+    'launcher/compilation_cache.py',
+    'warnings.showwarning',
+  ): 'test_a_torn_entry_of_the_compilation_cache',
+  ('launcher/runtime.py', 'jax._src'): 'test_a_sigterm_ends_a_lone_process_that_has_joined',
+  ('trainer/watchdog.py', 'sys._current_frames'): 'test_a_hang_ends_with_the_stacks',
   ('jobs/orbax_library.py', 'sys.unraisablehook'): 'test_a_full_disk_is_a_clear_error',
   ('data/sources/streams.py', 'datasets.config.HF_UPDATE_DOWNLOAD_COUNTS'): 'test_no_download',
 }

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from paxml_moe import errors
+from paxml_moe.storage import Path, locate
 
 FORMAT_OF_SUFFIX = {
   **dict.fromkeys(('txt', 'text', 'md'), 'text'),
@@ -43,12 +44,16 @@ class File:
   version: str  # Changes whenever the file is written.
 
   @functools.cached_property
+  def place(self) -> Path:
+    return Path(self.fs, self.path)
+
+  @functools.cached_property
   def is_local(self) -> bool:
-    return 'file' in self.fs.protocol
+    return self.place.is_local
 
   @property
   def name(self) -> str:
-    return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+    return str(self.place)
 
   @property
   def base_name(self) -> str:
@@ -64,7 +69,7 @@ class File:
   def open(self, decompress: bool = True) -> Iterator[IO[bytes]]:
     """Its bytes. The content shows whether it is compressed, whatever the name says."""
     try:
-      with open(self.path, 'rb') if self.is_local else self.fs.open(self.path, 'rb') as stream:
+      with self.place.open('rb') as stream:
         decompressor = _decompressor(stream.read(10)) if decompress else None
         stream.seek(0)
         yield decompressor(stream) if decompressor else stream
@@ -73,16 +78,7 @@ class File:
 
   def read_range(self, offset: int, length: int) -> bytes:
     """Opens the file anew, since a corpus may have more files than a process can hold open."""
-    try:
-      if not self.is_local:
-        return self.fs.cat_file(self.path, start=offset, end=offset + length)
-      descriptor = os.open(self.path, os.O_RDONLY)
-      try:
-        return os.pread(descriptor, length, offset)
-      finally:
-        os.close(descriptor)
-    except OSError as error:
-      raise errors.UserError(f'{self.name} can no longer be read: {error.strerror}.') from None
+    return read_exactly(self.place, offset, max(min(length, self.size - offset), 0))
 
   def is_compressed(self) -> bool:
     with self.open(decompress=False) as stream:
@@ -95,21 +91,24 @@ class Folder:
   files: list[File]  # All that are below it, and not hidden.
 
 
-def locate(url: str) -> tuple[Any, str]:
-  """The file system of a path or URL, and the path within it."""
-  import fsspec
-
+def read_exactly(path: Path, offset: int, length: int) -> bytes:
+  """Bytes that the file had when the run began."""
   try:
-    return fsspec.core.url_to_fs(url)
-  except (ValueError, ImportError) as error:
-    raise errors.UserError(f'Cannot open {url}: {error}') from None
+    content = path.read_range(offset, length)
+  except OSError as error:
+    raise errors.UserError(
+      f'{path} can no longer be read: {error.strerror or "it is gone"}.'
+    ) from None
+  if len(content) != length:
+    raise errors.UserError(f'{path} has changed since it was opened: it is shorter.')
+  return content
 
 
 def match(pattern: str) -> list[File | Folder]:
   """What a path or a glob names, in order of name. There is at least one."""
   fs, path = locate(pattern)
   try:
-    if pattern.strip() and fs.exists(path):
+    if pattern.strip() and Path(fs, path).exists():
       matches = [fs.info(path)]
     else:
       found = fs.glob(path, detail=True) if glob.has_magic(path) else {}
@@ -168,7 +167,7 @@ def _file(fs: Any, info: dict[str, Any]) -> File:
 
 def _nearest(fs: Any, path: str) -> str:
   folder, name = posixpath.split(path)
-  siblings = map(posixpath.basename, fs.ls(folder, detail=False)) if fs.isdir(folder) else ()
+  siblings = (child.name for child in Path(fs, folder).children())
   nearest = difflib.get_close_matches(name, [*siblings, 'python-stdlib', 'synthetic'], n=1)
   return f'Did you mean {nearest[0]}?' if nearest else ''
 

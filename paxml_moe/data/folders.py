@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from paxml_moe import errors
 from paxml_moe.data import files, records
+from paxml_moe.storage import Path, locate
 
 HELD_OUT_SPLITS = ('validation', 'valid', 'val', 'dev', 'eval', 'test')
 TOKENIZED_MANIFEST, TOKENIZED_DOCUMENTS = 'tokenized.json', 'documents.bin'
@@ -32,12 +33,15 @@ def find(
 
 def is_megatron(file: files.File) -> bool:
   stem, suffix = posixpath.splitext(file.path)
-  return suffix in ('.bin', '.idx') and all(file.fs.exists(stem + s) for s in ('.bin', '.idx'))
+  return suffix in ('.bin', '.idx') and all(
+    Path(file.fs, stem + s).exists() for s in ('.bin', '.idx')
+  )
 
 
 def _find(pattern: str, is_training: bool, options: records.ReadOptions) -> list[files.File]:
-  fs, path = files.locate(pattern)
-  is_prefix = not fs.exists(path) and fs.exists(f'{path}.idx')  # As Megatron names its data.
+  fs, path = locate(pattern)
+  # As Megatron names its data.
+  is_prefix = not Path(fs, path).exists() and Path(fs, f'{path}.idx').exists()
   matches = files.match(f'{pattern}.idx' if is_prefix else pattern)
   names = {posixpath.basename(match.path) for match in matches}
   described = {name for name in names if _ALWAYS_DESCRIBES.fullmatch(name)}

@@ -84,9 +84,9 @@ class Reader(Iterator[batch.Batch]):
     return self._batches
 
   @property
-  def streams(self) -> list[base.Corpus]:
-    """The parts that every host has to read whole, whichever rows are its own."""
-    return [part.corpus for part in self._parts if not isinstance(part.corpus, base.IndexedCorpus)]
+  def has_stream(self) -> bool:
+    """Every host has to read such a part whole, whichever rows are its own."""
+    return not all(isinstance(part.corpus, base.IndexedCorpus) for part in self._parts)
 
   @property
   def skipped_records(self) -> int:
@@ -165,8 +165,7 @@ class Reader(Iterator[batch.Batch]):
         f'The saved input position is for a global batch of {cursor["batch_size"]} rows, not '
         f'{self._layout.batch_size}.'
       )
-    are_all_counted = all(isinstance(part.corpus, base.IndexedCorpus) for part in self._parts)
-    if are_all_counted and cursor['skipped_records'] not in (None, self.skipped_records):
+    if not self.has_stream and cursor['skipped_records'] not in (None, self.skipped_records):
       raise errors.UserError(
         f'The saved input position is for a corpus without {cursor["skipped_records"]} broken '
         f'records, and now {self.skipped_records} are skipped, so the order would change. Put '

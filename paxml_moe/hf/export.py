@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import posixpath
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,32 +10,26 @@ import numpy as np
 
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Job
-from paxml_moe.data import files, tokenizers
+from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
 from paxml_moe.hf import formats, mapping, tensor_files, transfer
+from paxml_moe.hf.export_folder import ExportFolder
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
 from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
 from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.inference import sampling
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
-from paxml_moe.system import processes
 
 _log = logging.getLogger(__name__)
-_UNFINISHED = 'EXPORT_UNFINISHED'  # Lists the files of an export that is being written.
 
 
 class Export:
   """Checks that the job can be written to `folder`, before any weight exists."""
 
   def __init__(self, job: Job, folder: str) -> None:
-    self._fs, self._path = files.locate(folder)
-    self._mark = posixpath.join(self._path, _UNFINISHED)
-    is_taken = self._fs.exists(self._path) and self._fs.ls(self._path)
-    if self._fs.isfile(self._path) or (is_taken and not self._fs.exists(self._mark)):
-      raise UserError(f'{folder} already exists and is not empty. Choose another --output.')
+    self._folder = ExportFolder(folder)
     self.format = formats.for_experiment(job.experiment)
-    self._written: list[str] = []
     self._source: PublishedModel | None = getattr(job.experiment, 'published', None)
     first = job.task.train.initial_weights
     self._starts_from_source = isinstance(first, PublishedWeights) and not first.allow_missing
@@ -71,7 +64,7 @@ class Export:
     dtype: str | None = None,
     max_file_bytes: int = 2**30,
   ) -> dict[str, Any]:
-    """Every host must call this. The first writes. Returns a summary.
+    """Every host must call this. Returns a summary.
 
     Args:
       blueprint: The model's.
@@ -96,18 +89,15 @@ class Export:
     }
     main_dtype = dtypes[max(sizes, key=sizes.__getitem__)].name
 
-    self._remove_leftovers()
+    shards, index = tensor_files.divide(sizes, max_file_bytes)
+    config = _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype})
     gather = transfer.Gatherer(weights)
-    for file, content in tensor_files.serialize(
-      sizes, lambda name: gather(placements[name], dtypes[name]), max_file_bytes
-    ):
-      self._put(file, content)
-    for file, content in self._files.items():
-      self._put(file, content)
-    # Last, so that a folder whose writing was cut short is not taken for a model.
-    self._put(CONFIG, _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype}))
-    if processes.is_leader():
-      self._fs.rm_file(self._mark)
+    # The config comes last, so that a folder whose writing was cut short is not taken for a model.
+    self._folder.write(
+      shards,
+      lambda name: gather(placements[name], dtypes[name]),
+      index | self._files | {CONFIG: config},
+    )
     return {
       'model_type': self.format.model_type,
       'dtype': main_dtype,
@@ -147,23 +137,6 @@ class Export:
 
   def _keeps_tokenizer(self, tokenizer: tokenizers.Tokenizer | None) -> bool:
     return tokenizer is None or tokenizer.name == (self._source and self._source.folder.name)
-
-  def _remove_leftovers(self) -> None:
-    if processes.is_leader() and self._fs.exists(self._mark):
-      listed = self._fs.cat_file(self._mark).decode().split()
-      for path in self._fs.find(self._path):
-        if posixpath.relpath(path, self._path) in listed:
-          self._fs.rm_file(path)
-
-  def _put(self, file: str, content: bytes) -> None:
-    if processes.is_leader():
-      try:
-        self._fs.makedirs(posixpath.dirname(posixpath.join(self._path, file)), exist_ok=True)
-        self._written.append(file)
-        self._fs.pipe_file(self._mark, '\n'.join(self._written).encode())
-        self._fs.pipe_file(posixpath.join(self._path, file), content)
-      except OSError as error:
-        raise UserError(f'Cannot write {file} to {self._path}: {error}') from None
 
 
 def _tokenizer_of(job: Job, vocab_size: int) -> tokenizers.Tokenizer | None:

@@ -1,17 +1,20 @@
 """Sharded safetensors files, read one tensor at a time and written one file at a time."""
 
-import dataclasses
 import json
 import math
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import ml_dtypes
 import numpy as np
 
+from paxml_moe.data import files
 from paxml_moe.errors import UserError
 from paxml_moe.hf.folder import ModelFolder
+from paxml_moe.storage import Path
+from paxml_moe.system import processes
 
 _SINGLE_FILE = 'model.safetensors'
 _INDEX = 'model.safetensors.index.json'
@@ -30,9 +33,8 @@ _DTYPES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-  path: str
+class _Entry(NamedTuple):
+  file: str
   start: int
   size: int
   dtype: str
@@ -44,16 +46,22 @@ class TensorReader:
 
   It maps the files itself, because the library's NumPy reader has no fp8, and copies a tensor whole
   where a host may need a slice of it.
+
+  Each file is downloaded and read by one process, which hands its tensors to the others. So all
+  must make a reader, and call `read`, alike.
   """
 
   def __init__(self, folder: ModelFolder, block_shape: Sequence[int] | None = None) -> None:
-    self._fs, self._block_shape = folder.fs, block_shape
-    self._entries: dict[str, _Entry] = {}
-    for path in weight_files(folder):
-      for name, entry in self._read_header(path).items():
+    self._block_shape, self._entries = block_shape, dict[str, _Entry]()
+    self._own: dict[str, Path] = {}
+    if len(set(processes.gather(folder.revision))) > 1:
+      raise UserError(f'The processes see different revisions of {folder.name}. Start them again.')
+    headers = processes.gather(processes.together(lambda: self._read_own_headers(folder)))
+    for file, header in sorted(item for share in headers for item in share.items()):
+      for name, (*facts, shape) in header.items():
         if name in self._entries:
-          raise UserError(f'The tensor {name} is in both {self._entries[name].path} and {path}.')
-        self._entries[name] = entry
+          raise UserError(f'The tensor {name} is in both {self._entries[name].file} and {file}.')
+        self._entries[name] = _Entry._make([*facts, tuple(shape)])
     scales = {name + _SCALE_SUFFIX for name in self._entries if self.is_quantized(name)}
     self.names = [name for name in self._entries if name not in scales]
 
@@ -68,7 +76,6 @@ class TensorReader:
     return self._entries[name].dtype.startswith('F8')
 
   def read(self, name: str) -> np.ndarray:
-    """Where it can, a view of the file, so that only the parts that are used are read."""
     if not self.is_quantized(name):
       return self._stored(name)
     if name + _SCALE_SUFFIX not in self._entries:
@@ -101,36 +108,47 @@ class TensorReader:
   def _stored(self, name: str) -> np.ndarray:
     entry, dtype = self._entries[name], self._stored_dtype(name)
     if entry.size != math.prod(entry.shape) * dtype.itemsize:
-      raise UserError(f'{entry.path} is damaged: the size of {name} does not fit its shape.')
-    if 'file' in self._fs.protocol:
-      data: Any = np.memmap(entry.path, np.uint8, 'r', entry.start, entry.size)
-    else:
-      data = self._fs.cat_file(entry.path, entry.start, entry.start + entry.size)
+      raise UserError(f'{entry.file} is damaged: the size of {name} does not fit its shape.')
+
+    def read() -> Any:
+      if (path := self._own.get(entry.file)) is None:
+        return None
+      if path.is_local:
+        return np.memmap(path.key, np.uint8, 'r', entry.start, entry.size)
+      return files.read_exactly(path, entry.start, entry.size)
+
+    data = processes.together(read)
+    if jax.process_count() > 1:
+      data = processes.broadcast(data, entry.size)
     return np.frombuffer(data, dtype).reshape(entry.shape)
 
-  def _read_header(self, path: str) -> dict[str, _Entry]:
-    """A file is the header's length in 8 bytes, the header in JSON, and then the data."""
-    entries = {}
-    try:
-      length = int.from_bytes(self._fs.cat_file(path, 0, 8), 'little')
-      header = json.loads(self._fs.cat_file(path, 8, 8 + min(length, _MAX_HEADER_BYTES)))
-      for name, item in header.items():
-        if name != '__metadata__':
-          start, end = (8 + length + offset for offset in item['data_offsets'])
-          entries[name] = _Entry(path, start, end - start, item['dtype'], tuple(item['shape']))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-      raise UserError(f'{path} is not a safetensors file. Is it a Git LFS pointer?') from None
-    if max((entry.start + entry.size for entry in entries.values()), default=0) > self._fs.size(
-      path
-    ):
-      raise UserError(f'{path} is cut short. Download it again.')
-    return entries
+  def _read_own_headers(self, folder: ModelFolder) -> dict[str, dict[str, _Entry]]:
+    for file in weight_files(folder)[jax.process_index() :: jax.process_count()]:
+      self._own[file] = _required(folder, file)
+    return {file: _read_header(file, path) for file, path in self._own.items()}
+
+
+def _read_header(file: str, path: Path) -> dict[str, _Entry]:
+  """A file is the header's length in 8 bytes, the header in JSON, and then the data."""
+  entries, size = {}, path.size() or 0
+  try:
+    length = int.from_bytes(path.read_range(0, min(8, size)), 'little')
+    header = json.loads(path.read_range(8, max(min(length, _MAX_HEADER_BYTES, size - 8), 0)))
+    for name, item in header.items():
+      if name != '__metadata__':
+        start, end = (8 + length + offset for offset in item['data_offsets'])
+        entries[name] = _Entry(file, start, end - start, item['dtype'], tuple(item['shape']))
+  except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    raise UserError(f'{path} is not a safetensors file. Is it a Git LFS pointer?') from None
+  if max((entry.start + entry.size for entry in entries.values()), default=0) > size:
+    raise UserError(f'{path} is cut short. Download it again.')
+  return entries
 
 
 def weight_files(folder: ModelFolder) -> list[str]:
-  """The paths of a model's safetensors files."""
-  if path := folder.find(_SINGLE_FILE):
-    return [path]
+  """The names of a model's safetensors files. None is downloaded, unless it is the only one."""
+  if folder.find(_SINGLE_FILE):
+    return [_SINGLE_FILE]
   if (index := folder.read_json(_INDEX)) is None:
     raise UserError(
       f'{folder.name} has no weights: it lacks {_SINGLE_FILE} and {_INDEX}, and pickled .bin files '
@@ -138,30 +156,36 @@ def weight_files(folder: ModelFolder) -> list[str]:
     )
   if not isinstance(index.get('weight_map'), dict):
     raise UserError(f'The {_INDEX} of {folder.name} has no weight_map.')
-  paths = []
-  for file in sorted(set(map(str, index['weight_map'].values()))):
-    if (path := folder.find(file)) is None:
-      raise UserError(f'{folder.name} lacks {file}, which its {_INDEX} lists.')
-    paths.append(path)
-  return paths
+  names = sorted(set(map(str, index['weight_map'].values())))
+  for file in () if folder.on_hub else names:
+    _required(folder, file)
+  return names
 
 
-def serialize(
-  sizes: Mapping[str, int], fetch: Callable[[str], np.ndarray], max_file_bytes: int
-) -> Iterator[tuple[str, bytes]]:
-  """The name and content of each file for tensors of these sizes, fetched in order."""
+def _required(folder: ModelFolder, file: str) -> Path:
+  if (path := folder.find(file)) is None:
+    raise UserError(f'{folder.name} lacks {file}, which its {_INDEX} lists.')
+  return path
+
+
+def divide(
+  sizes: Mapping[str, int], max_file_bytes: int
+) -> tuple[dict[str, list[str]], dict[str, bytes]]:
+  """For tensors of these sizes, in order: the names in each file, and the index if one is due."""
+  groups = list(_group(sizes.items(), max_file_bytes))
+  if len(groups) == 1:
+    return {_SINGLE_FILE: groups[0]}, {}
+  stem, suffix = posixpath.splitext(_SINGLE_FILE)
+  shards = {f'{stem}-{n:05}-of-{len(groups):05}{suffix}': one for n, one in enumerate(groups, 1)}
+  weight_map = {name: file for file, names in shards.items() for name in names}
+  index = {'metadata': {'total_size': sum(sizes.values())}, 'weight_map': weight_map}
+  return shards, {_INDEX: json.dumps(index, indent=2).encode()}
+
+
+def serialize(tensors: dict[str, np.ndarray]) -> bytes:
   import safetensors.numpy
 
-  shards = list(_group(sizes.items(), max_file_bytes))
-  stem, suffix = posixpath.splitext(_SINGLE_FILE)
-  weight_map: dict[str, str] = {}
-  for number, names in enumerate(shards, 1):
-    file = f'{stem}-{number:05}-of-{len(shards):05}{suffix}' if len(shards) > 1 else _SINGLE_FILE
-    yield file, safetensors.numpy.save({name: fetch(name) for name in names}, {'format': 'pt'})
-    weight_map |= dict.fromkeys(names, file)
-  if len(shards) > 1:
-    index = {'metadata': {'total_size': sum(sizes.values())}, 'weight_map': weight_map}
-    yield _INDEX, json.dumps(index, indent=2).encode()
+  return safetensors.numpy.save(tensors, {'format': 'pt'})
 
 
 def _group(sizes: Iterable[tuple[str, int]], limit: int) -> Iterator[list[str]]:

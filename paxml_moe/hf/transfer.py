@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from paxml_moe.hf.mapping import Part, Placement
 from paxml_moe.model.forward import Weights
 
 _Box = tuple[tuple[int, int], ...]  # A start and a stop along each axis.
+_BLOCK_BYTES = 1 << 28
 
 
 def scatter(
@@ -20,7 +22,10 @@ def scatter(
   read: Callable[[str], np.ndarray],
   shardings: Mapping[str, NamedSharding],
 ) -> Weights:
-  """Builds each weight from its tensors. A host holds one tensor and its pieces of one weight."""
+  """Builds each weight from its tensors. A host holds one tensor and its pieces of one weight.
+
+  Every host calls `read` for every tensor, in the same order.
+  """
   sources = collections.defaultdict(list)
   for placement in placements:
     for number, part in enumerate(placement.parts):
@@ -41,11 +46,10 @@ def _assemble(
   pieces = {box: np.empty(sharding.shard_shape(shape), spec.dtype) for box in boxes}
   for placement, number in sources:
     part = placement.parts[number]
-    if holders := [box for box in boxes if _holds(box, part)]:
-      values = placement.views(read(placement.name))[number].reshape(part.shape)
-      for box in holders:
-        place = tuple(index - start for index, (start, _) in zip(part.indices, box, strict=False))
-        pieces[box][place] = values[tuple(slice(*ends) for ends in box[len(place) :])]
+    values = placement.views(read(placement.name))[number].reshape(part.shape)
+    for box in (box for box in boxes if _holds(box, part)):
+      place = tuple(index - start for index, (start, _) in zip(part.indices, box, strict=False))
+      pieces[box][place] = values[tuple(slice(*ends) for ends in box[len(place) :])]
   weight = jax.make_array_from_callback(shape, sharding, lambda index: pieces[box_of(index)])
   return weight.block_until_ready()
 
@@ -55,29 +59,49 @@ def _holds(box: _Box, part: Part) -> bool:
 
 
 class Gatherer:
-  """Builds tensors from weights, a layer of a weight at a time. All hosts must ask alike."""
+  """Builds tensors from weights, a block of rows of one layer at a time. All hosts must ask alike.
+
+  A row is what lies along a layer's first axis, such as an expert.
+  """
 
   def __init__(self, weights: Weights) -> None:
     self._weights = weights
-    self._layer = functools.lru_cache(maxsize=1)(self._fetch)  # Its experts come one by one.
+    self._block = functools.lru_cache(maxsize=1)(self._fetch)  # Its experts come one by one.
 
   def __call__(self, placement: Placement, dtype: np.dtype) -> np.ndarray:
     tensor = np.empty(placement.shape, dtype)
     for part, view in zip(placement.parts, placement.views(tensor), strict=True):
-      stacked = part.spec.layers is not None
-      layer = self._layer(part.path, part.indices[:stacked])
-      view[...] = layer[part.indices[stacked:]].reshape(view.shape)
+      view[...] = self._values(part).reshape(view.shape)
     return tensor
 
-  def _fetch(self, path: str, index: tuple[int, ...]) -> np.ndarray:
+  def _values(self, part: Part) -> np.ndarray:
+    stacked, weight = part.spec.layers is not None, self._weights[part.path]
+    layer, inside, shape = part.indices[:stacked], part.indices[stacked:], weight.shape[stacked:]
+    if math.prod(shape) * weight.itemsize <= _BLOCK_BYTES:
+      return self._block(part.path, layer, None)[inside]
+    step = max(_BLOCK_BYTES // (math.prod(shape[1:]) * weight.itemsize), 1)
+    blocks = [range(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+    if not inside:
+      return np.concatenate([self._block(part.path, layer, rows) for rows in blocks])
+    number, row = divmod(inside[0], step)
+    return self._block(part.path, layer, blocks[number])[row][inside[1:]]
+
+  def _fetch(self, path: str, layer: tuple[int, ...], rows: range | None) -> np.ndarray:
     weight = self._weights[path]
-    whole = _picker(cast(NamedSharding, weight.sharding).mesh)(weight, index)
+    index = layer if rows is None else (*layer, np.array(rows))
+    whole = picker(cast(NamedSharding, weight.sharding).mesh)(weight, index)
     return np.asarray(whole.addressable_data(0))
 
 
 @functools.cache
-def _picker(mesh: Any) -> Any:
-  def pick(weight: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(weight, *index, keepdims=False) if index else weight
+def picker(mesh: Any) -> Any:
+  """`weight[index]` on every device, none of which gathers more than that."""
+  whole = NamedSharding(mesh, PartitionSpec())
 
-  return jax.jit(pick, out_shardings=NamedSharding(mesh, PartitionSpec()))
+  def pick(weight: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
+    # The devices' parts are added up, which only as integers leaves every value as it is.
+    bits = jax.lax.bitcast_convert_type(weight, f'uint{8 * weight.itemsize}')
+    picked = bits.at[index].get(out_sharding=whole) if index else bits
+    return jax.lax.bitcast_convert_type(picked, weight.dtype)
+
+  return jax.jit(pick, out_shardings=whole)

@@ -96,8 +96,9 @@ class JobFolder:
 
   def check(self) -> None:
     """Raises if the lease is lost, or an upload has failed."""
-    for part in filter(None, (self._lease, self._mirror)):
-      part.check()
+    if self._lease and self._mirror:
+      self._lease.check()
+      self._mirror.check()
 
   def confirm_lease(self) -> None:
     if self._lease:

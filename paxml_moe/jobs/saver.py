@@ -54,7 +54,7 @@ class Saver(contextlib.ExitStack):
     described = {item: describe_arrays(arrays) for item, arrays in items.items()}
     if not all(finite for _, finite in described.values()):
       raise RunError(f'The state at step {record.step} is not finite, so it was not saved.')
-    recent = [] if state.recent is None else np.asarray(state.recent)
+    recent = np.zeros(0) if state.recent is None else np.asarray(state.recent)
     record = dataclasses.replace(
       record,
       arrays={item: facts for item, (facts, _) in described.items()},

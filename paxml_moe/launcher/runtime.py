@@ -40,7 +40,7 @@ def join_processes(flags: argparse.Namespace) -> None:
     return
   place = clusters.find()
   if place and flags.server_addr is not None and flags.num_hosts is flags.host_idx is None:
-    flags.num_hosts, flags.host_idx = place.count, place.rank
+    flags.num_hosts, flags.host_idx = place.size, place.rank
   if any(getattr(flags, name) is not None for name in _PLACE_FLAGS):
     _check_place(flags)
     is_loopback = flags.server_addr.startswith(('127.', 'localhost:'))
@@ -54,7 +54,7 @@ def join_processes(flags: argparse.Namespace) -> None:
     _log.warning(
       '%s started %d processes. On simulated devices each runs alone, unless --server_addr is '
       'given.',
-      *(place.launcher, place.count),
+      *(place.launcher, place.size),
     )
   elif place and place.jax_method:
     _initialize(
@@ -62,7 +62,7 @@ def join_processes(flags: argparse.Namespace) -> None:
     )
   elif place:
     raise UserError(
-      f'{place.launcher} started {place.count} processes, and does not tell them where the first '
+      f'{place.launcher} started {place.size} processes, and does not tell them where the first '
       'is. Add --server_addr=HOST:PORT, or for separate runs, --num_hosts=1.'
     )
   elif host.has_tpu() and not is_simulated and not clusters.is_lone_tpu_host():
@@ -81,7 +81,8 @@ def _check_place(flags: argparse.Namespace) -> None:
 def _initialize(*place: Any, **options: Any) -> None:
   from jax._src.distributed import global_state
 
-  jax.distributed.initialize(*place, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
+  options['heartbeat_timeout_seconds'] = _HEARTBEAT_SECONDS
+  jax.distributed.initialize(*place, **options)
   if global_state.num_processes == 1 and threading.current_thread() is threading.main_thread():
     # JAX has taken SIGTERM, to pass it on to the other processes at a step. There are none.
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)

@@ -5,14 +5,9 @@ import inspect
 import os
 from typing import Any
 
-from paxml_moe.errors import UserError
 from paxml_moe.storage import retries
 
 PROTOCOLS = ('gs', 'gcs')
-
-
-class RefusedError(UserError, PermissionError):
-  pass
 
 
 @functools.cache
@@ -67,7 +62,7 @@ def _patient(base: Any) -> type:
         raise
       except (OSError, gcsfs.retry.HttpError) as error:
         # On the word Forbidden, gcsfs tries a request that needs other rights.
-        raise RefusedError(f'{retries.one_line(error)}.{_advice()}') from None
+        raise retries.RefusedError(f'{retries.one_line(error)}.{_advice()}') from None
 
   return Gcs
 

@@ -5,6 +5,7 @@ fsspec's own `exists`, `isfile` and `isdir` can take any fault for "no". These a
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import io
 import os
@@ -16,6 +17,7 @@ from typing import IO, Any, Self
 
 from paxml_moe.errors import UserError
 from paxml_moe.storage import gcs
+from paxml_moe.storage.retries import RefusedError
 
 
 def locate(url: str) -> tuple[Any, str]:
@@ -175,3 +177,7 @@ class Path:
       return self.fs.info(os.path.realpath(self.key) if self.is_local else self.key)
     except (FileNotFoundError, NotADirectoryError):
       return None
+    except OSError as error:
+      if error.errno == errno.ENAMETOOLONG:
+        return None
+      raise RefusedError(f'Cannot look at {self}: {error.strerror or error}') from None

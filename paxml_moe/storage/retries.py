@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from paxml_moe.errors import RunError
+from paxml_moe.errors import RunError, UserError
 from paxml_moe.system import host
 
 _log = logging.getLogger(__name__)
@@ -15,6 +15,10 @@ PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 class StorageError(RunError):
   """A service did not answer. That says nothing about the files in it."""
+
+
+class RefusedError(UserError, PermissionError):
+  """A request that would fail again."""
 
 
 def policy(what: str, is_passing: Callable[[BaseException], bool]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 class Place(NamedTuple):
   launcher: str
-  count: int
+  size: int
   rank: int
   local_count: int  # On this node.
   local_rank: int
@@ -37,7 +37,7 @@ def find() -> Place | None:
   elif int(os.environ.get('SLURM_STEP_NUM_TASKS', 1)) > 1:
     count, rank, local_rank = numbers('SLURM_STEP_NUM_TASKS', 'SLURM_PROCID', 'SLURM_LOCALID')
     place = Place('Slurm', count, rank, _slurm_tasks_here(), local_rank, 'slurm')
-  return place if place and place.count > 1 else None
+  return place if place and place.size > 1 else None
 
 
 def own_gpus(place: Place) -> list[int] | None:

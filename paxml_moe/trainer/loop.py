@@ -82,7 +82,7 @@ class _Run:
       why = 'has this data and batch size already' if self._newest else 'has no checkpoint'
       _log.info('--new_phase begins no phase: the job folder %s.', why)
     held_out = job.eval_input and job.eval_input.continuing(start.data.conventions)
-    self._evaluate = held_out and Evaluator(program, held_out)
+    self._evaluate = Evaluator(program, held_out) if held_out else None
     self._record = Record(model_identity(job.config.task.model), start.identity, job.settings())
     preflight.check_processes_agree(self._record)
 

@@ -26,7 +26,7 @@ _LAG = 2
 
 
 class DataError(Exception):
-  """Raised in every process, from what one could not read. The state is that of `Monitor.record`."""
+  """Raised in every process, from what one could not read. The state is `Monitor.record`'s."""
 
 
 class Monitor:

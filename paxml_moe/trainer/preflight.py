@@ -47,11 +47,11 @@ def check_program(program: Program) -> None:
 
 
 def check_reader(reader: Reader) -> None:
-  if jax.process_count() > 1 and (streams := reader.streams):
+  if jax.process_count() > 1 and reader.has_stream:
     _log.warning(
-      '%s is a stream, so each of the %d hosts tokenizes the whole batch, on one thread. If '
+      'TRAIN_DATA is a stream, so each of the %d hosts tokenizes the whole batch, on one thread. If '
       'input_wait_seconds is above 0, write it out once with --mode=tokenize, and train on that.',
-      *(streams[0].name, jax.process_count()),
+      jax.process_count(),
     )
 
 

@@ -40,7 +40,7 @@ def skipped_batches(folder: JobFolder) -> frozenset[int]:
 
 
 def carry_out(folder: JobFolder, request: Request) -> None:
-  """Once: a restart with the same flags only resumes. It also finishes one that a kill cut short."""
+  """Once: a restart with the same flags only resumes, or finishes what a kill cut short."""
 
   def on_leader() -> None:
     entries = _read(folder)

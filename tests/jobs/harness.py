@@ -21,7 +21,12 @@ from paxml_moe.launcher import main
 HERE = pathlib.Path(__file__).parent
 ENDLESS = 10**6
 PATIENCE_SECONDS = 600
-_TIMINGS = ('step_seconds', 'tokens_per_second_per_device', 'tflops_per_second_per_device')
+_TIMINGS = (
+  'step_seconds',
+  'input_wait_seconds',
+  'tokens_per_second_per_device',
+  'tflops_per_second_per_device',
+)
 
 
 class Ended(NamedTuple):

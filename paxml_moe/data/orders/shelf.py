@@ -49,6 +49,9 @@ class Shelf:
       self._outlines[index] = outline = _outline(held.example)
     return outline >> 1, bool(outline & 1)
 
+  def has_outline(self, index: int) -> bool:
+    return self._outlines is not None and self._outlines[index] != _UNKNOWN
+
   def tidy(self) -> None:
     self._just_read.clear()
 
@@ -61,7 +64,7 @@ class Shelf:
         records.notify(f'Counting the tokens of {len(corpus):,} examples, once.', logging.INFO)
       targets = 0
       with open(folder / 'outlines', 'wb') as file:
-        for index in range(len(corpus)):
+        for index in corpus.announced(range(len(corpus))):
           outline = _outline(self._row_limit.fit(corpus.example(index)))
           file.write(outline.to_bytes(4, 'little'))
           targets += outline >> 1

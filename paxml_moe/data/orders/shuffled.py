@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from paxml_moe import errors
 from paxml_moe.data import records
@@ -17,6 +18,15 @@ Row = list[Piece]
 # A corpus is small with up to this many examples, or this many for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
 _WORTH_SHARING = 1 << 14  # Tokens.
+
+
+class _Turn(NamedTuple):
+  """An entry of a lane, before its example is read."""
+
+  number: int
+  example: int
+  packed: int
+  end: int | None  # Where training ends in it.
 
 
 class Shuffled(Order):
@@ -70,8 +80,11 @@ class Shuffled(Order):
         records.notify(message, logging.INFO)
         self._share(before)
         return self.fill(rows)
-    for row in filled.keys() & self._plan.own_rows:
-      held = [self._shelf.hold(piece.example) for piece in filled[row]]
+    own = filled.keys() & self._plan.own_rows
+    wanted = self._corpus.announced(piece.example for row in own for piece in filled[row])
+    holding = {index: self._shelf.hold(index) for index in wanted}
+    for row in own:
+      held = [holding[piece.example] for piece in filled[row]]
       filled[row] = [
         Piece(one.example, *piece[1:]) for one, piece in zip(held, filled[row], strict=True)
       ]
@@ -104,7 +117,10 @@ class Shuffled(Order):
   def _open(self, cursors: dict[str, list[int]]) -> None:
     is_shared = SHARED in cursors
     entries = functools.partial(
-      self._entries, 1 if is_shared else self._plan.batch_size, is_shared or self._follows_all
+      self._entries,
+      1 if is_shared else self._plan.batch_size,
+      is_shared or self._follows_all,
+      len(cursors),
     )
     seq_len = self._plan.row_limit.seq_len
     self._lanes = {name: Lane(entries, cursor, seq_len, True) for name, cursor in cursors.items()}
@@ -118,27 +134,38 @@ class Shuffled(Order):
       self._backlogs.append(Backlog([(self._count(lane), lane[2]) for lane in lanes.values()]))
     return {}
 
-  def _entries(self, stride: int, by_index: bool, start: base.Position) -> Iterator[Entry]:
-    for count in itertools.count(self._count(start), stride):
-      true_count, packed, is_behind = count, 0, False
-      for backlog in reversed(self._backlogs):
-        is_behind |= true_count < len(backlog)
-        true_count, offset = backlog.earlier(true_count)
-        packed = max(packed, offset)
-      if self._end and (place := divmod(true_count, self._size)) > self._end[0]:
-        if is_behind:
-          continue
-        return
-      index = self._corpus.index_at(true_count, self._plan.seed or 0)
+  def _entries(
+    self, stride: int, by_index: bool, lanes: int, start: base.Position
+  ) -> Iterator[Entry]:
+    def to_read(turn: _Turn) -> int | None:
+      return None if by_index and self._shelf.has_outline(turn.example) else turn.example
+
+    turns, seq_len = self._turns(self._count(start), stride), self._plan.row_limit.seq_len
+    for count, index, packed, end in self._corpus.announced(turns, to_read, lanes, seq_len):
       example: int | records.Example = index
       if by_index:
         stop, is_running_text = self._shelf.outline(index)
       else:
         example = (held := self._shelf.hold(index, _WORTH_SHARING)).example
         stop, is_running_text = len(held.example.input_ids) - 1, held.example.is_running_text
-      if self._end and place == self._end[0]:
-        stop = self._end[1]
+      stop = stop if end is None else end
       yield Entry(divmod(count, self._size), example, packed, stop, is_running_text)
+
+  def _turns(self, first: int, stride: int) -> Iterator[_Turn]:
+    for count in itertools.count(first, stride):
+      true_count, packed, is_behind, end = count, 0, False, None
+      for backlog in reversed(self._backlogs):
+        is_behind |= true_count < len(backlog)
+        true_count, offset = backlog.earlier(true_count)
+        packed = max(packed, offset)
+      if self._end and (place := divmod(true_count, self._size)) >= self._end[0]:
+        if place == self._end[0]:
+          end = self._end[1]
+        elif is_behind:
+          continue
+        else:
+          return
+      yield _Turn(count, self._corpus.index_at(true_count, self._plan.seed or 0), packed, end)
 
   def _find_end(self, num_epochs: float) -> End:
     tokens, whole = self._shelf.measure(), int(num_epochs)

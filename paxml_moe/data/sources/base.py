@@ -5,8 +5,9 @@ import array
 import bisect
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, TypeVar
 
 from paxml_moe import errors
 from paxml_moe.data import documents, parsing, records, shuffling
@@ -15,6 +16,7 @@ from paxml_moe.data import documents, parsing, records, shuffling
 Position = tuple[int, int]
 Feed = Iterator[tuple[Position, records.Example]]
 
+T = TypeVar('T')
 _SURVEYED_RECORDS = 256
 _epoch_key = functools.lru_cache(64)(shuffling.mix)
 
@@ -52,16 +54,40 @@ class IndexedCorpus(Corpus):
   @abc.abstractmethod
   def example(self, index: int) -> records.Example: ...
 
+  def fetch(self, index: int) -> Callable[[], records.Example]:
+    """The part of `example` that waits for storage, for any thread. Its result does the rest."""
+    example = self.example(index)
+    return lambda: example
+
   def index_at(self, count: int, seed: int) -> int:
     """Entry `count` of the shuffled epochs."""
     epoch, place = divmod(count, size := len(self))
     return shuffling.permute(place, size, _epoch_key(seed, epoch))
 
+  def announced(
+    self,
+    items: Iterable[T],
+    index_of: Callable[[Any], int | None] = int,
+    readers: int = 1,
+    tokens_at_once: int = 0,
+  ) -> Iterable[T]:
+    """The same items. A corpus that is slow to answer starts on their examples before they come.
+
+    Args:
+      items: Each stands for an example that is about to be asked for.
+      index_of: An item's example, or None if it needs none.
+      readers: How many such sequences take turns.
+      tokens_at_once: How much of this one is used in a turn.
+    """
+    return items
+
   def feed(self, start: Position, seed: int | None) -> Feed:
     size = len(self)
     first = start[0] * size + start[1]
-    for count in range(first, size) if seed is None else itertools.count(first):
-      yield divmod(count, size), self.example(count if seed is None else self.index_at(count, seed))
+    counts = range(first, size) if seed is None else itertools.count(first)
+    entries = ((n, n if seed is None else self.index_at(n, seed)) for n in counts)
+    for count, index in self.announced(entries, operator.itemgetter(1)):
+      yield divmod(count, size), self.example(index)
 
 
 class JoinedCorpus(IndexedCorpus):

@@ -9,7 +9,7 @@ import pathlib
 import struct
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -17,7 +17,7 @@ import orjson
 from paxml_moe import errors
 from paxml_moe.data import cache, documents, files, formats, parsing, records
 from paxml_moe.data.formats import json_records, text
-from paxml_moe.data.sources import base
+from paxml_moe.data.sources import base, read_ahead
 
 _ENTRY = struct.Struct('<iqII')  # A record's file, offset, length and checksum.
 # Records that cannot be read in place (compressed, remote, or in tables) are copied, as JSON.
@@ -49,7 +49,7 @@ class FileSource(base.Source):
       for warning in summary['warnings']:
         records.notify(warning)
       records.notify(self._describe(summary, parser.options), logging.INFO)
-      return _FileCorpus(self.files, parser, folder, summary)
+      return read_ahead.if_distant(_FileCorpus(self.files, parser, folder, summary), self.files)
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
     for file in self.files:
@@ -152,16 +152,19 @@ class _FileCorpus(base.IndexedCorpus):
     return self._size
 
   def example(self, index: int) -> records.Example:
+    return self.fetch(index)()
+
+  def fetch(self, index: int) -> Callable[[], records.Example]:
     entry = os.pread(self._index, _ENTRY.size, index * _ENTRY.size)
     number, offset, length, checksum = _ENTRY.unpack(entry)
     if number == _IN_THE_COPY:
       raw = os.pread(self._copy, length, offset)
       if zlib.crc32(raw) != checksum:
         raise errors.RunError(f'The cached copy of the data is damaged. Delete {self._folder}.')
-      return self._parser.example_of(orjson.loads(raw))
+      return lambda: self._parser.example_of(orjson.loads(raw))
     raw = self._files[number].read_range(offset, length)
     if zlib.crc32(raw) != checksum:
       raise errors.UserError(f'{self._files[number].name} changed while the run was reading it.')
     file_format, text_field = self._layouts[number]
     decode = text.decode if file_format == 'text' else json_records.decode
-    return self._parser.example(decode(raw), text_field)
+    return lambda: self._parser.example(decode(raw), text_field)

@@ -9,7 +9,7 @@ import numpy as np
 
 from paxml_moe import errors
 from paxml_moe.data import files, parsing, records
-from paxml_moe.data.sources import base, indexed_files
+from paxml_moe.data.sources import base, indexed_files, read_ahead
 
 # Magic, version, the type of an id, the number of sequences, and of documents plus one. Then come
 # each sequence's int32 length, each one's int64 offset, and each document's int64 first sequence.
@@ -46,12 +46,13 @@ class MegatronSource(base.Source):
       raise errors.UserError(
         f'The task needs the field {wanted[0]!r}, and {self.name} has only ids.'
       )
-    corpus = base.JoinedCorpus([_Pair(*pair, parser.limits.vocab_size) for pair in self._pairs])
-    if not len(corpus):
+    joined = base.JoinedCorpus([_Pair(*pair, parser.limits.vocab_size) for pair in self._pairs])
+    if not len(joined):
       raise errors.UserError(f'The corpus {self.name} is empty.')
-    for index in range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1):
+    joined.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
+    corpus = read_ahead.if_distant(joined, [ids for _, ids in self._pairs])
+    for index in corpus.announced(range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1)):
       corpus.example(index)
-    corpus.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
     return corpus
 
 
@@ -93,9 +94,10 @@ class _Pair(base.IndexedCorpus):
     """The bytes of the sequences [first, last), which lie one after another."""
     if first == last:
       return 0, 0
-    offsets = self._index.read_range
-    (start,), (last_start,) = (
-      struct.unpack('<q', offsets(self._offsets_at + 8 * one, 8)) for one in (first, last - 1)
-    )
-    (length,) = struct.unpack('<i', offsets(_HEADER.size + 4 * (last - 1), 4))
+    read = self._index.read_range
+    offsets = np.frombuffer(read(self._offsets_at + 8 * first, 8 * min(last - first, 64)), '<i8')
+    start, last_start = int(offsets[0]), int(offsets[-1])
+    if last - first > len(offsets):
+      (last_start,) = struct.unpack('<q', read(self._offsets_at + 8 * (last - 1), 8))
+    (length,) = struct.unpack('<i', read(_HEADER.size + 4 * (last - 1), 4))
     return start, last_start + length * self._dtype.itemsize

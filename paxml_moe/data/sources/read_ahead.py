@@ -3,42 +3,69 @@
 import collections
 import concurrent.futures
 import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from paxml_moe.data import records
+from paxml_moe.data import files, records
 from paxml_moe.data.sources import base
 
-# An example takes two requests, one after the other. At 30 ms each, 64 give 1,000 a second.
+# An example takes two requests, one after the other. At 30 ms each, 60 threads give 1,000 a second.
 _THREADS = 96
-_AHEAD = 384
+_TOKENS_AHEAD, _TURNS_AHEAD = 1 << 18, 2
+_Coming = concurrent.futures.Future[Callable[[], records.Example]]
 
 
-class ReadAhead(base.IndexedCorpus):
-  """It keeps nothing once it has been asked for, so it is no cache."""
+def if_distant(corpus: base.IndexedCorpus, found: Sequence[files.File]) -> base.IndexedCorpus:
+  """Several threads must be able to `fetch` from `corpus` at once."""
+  return _ReadAhead(corpus) if any(file.place.is_in_bucket for file in found) else corpus
 
-  lookahead = _AHEAD
+
+class _ReadAhead(base.IndexedCorpus):
+  """It keeps no example that has been used, so it is no cache."""
 
   def __init__(self, corpus: base.IndexedCorpus) -> None:
     self._corpus, self.cache_key = corpus, corpus.cache_key
-    self._coming = collections.OrderedDict[int, concurrent.futures.Future[records.Example]]()
+    self.batch_fields, self.heeded_options = corpus.batch_fields, corpus.heeded_options
+    self.skipped_records = corpus.skipped_records
+    self._coming = weakref.WeakValueDictionary[int, _Coming]()
+    self._examples, self._tokens = 1, 4096  # So far, after a cautious guess.
 
   def __len__(self) -> int:
     return len(self._corpus)
 
-  def expect(self, index: int) -> None:
-    if index not in self._coming:
-      self._coming[index] = _threads().submit(self._corpus.example, index)
-      if len(self._coming) > 16 * _AHEAD:  # Some are never asked for.
-        self._coming.popitem(last=False)[1].cancel()
+  def announced(
+    self,
+    items: Iterable[base.T],
+    index_of: Callable[[Any], int | None] = int,
+    readers: int = 1,
+    tokens_at_once: int = 0,
+  ) -> Iterator[base.T]:
+    tokens = max(_TOKENS_AHEAD // readers, _TURNS_AHEAD * tokens_at_once)
+    waiting = collections.deque[tuple[base.T, _Coming | None]]()
+    for item in items:
+      waiting.append((item, None if (index := index_of(item)) is None else self._start(index)))
+      while len(waiting) > 1 + tokens * self._examples // self._tokens:
+        yield waiting[0][0]
+        waiting.popleft()
+    while waiting:
+      yield waiting[0][0]
+      waiting.popleft()
 
   def example(self, index: int) -> records.Example:
-    if (coming := self._coming.pop(index, None)) is None:
-      return self._corpus.example(index)
     try:
-      return coming.result()
+      example = self._start(index).result()()
     except Exception:  # The rest would fail as slowly, and keep the process from ending.
-      while self._coming:
-        self._coming.popitem()[1].cancel()
+      for coming in list(self._coming.values()):
+        coming.cancel()
       raise
+    self._examples, self._tokens = self._examples + 1, self._tokens + len(example.input_ids) + 1
+    return example
+
+  def _start(self, index: int) -> _Coming:
+    if (coming := self._coming.get(index)) is None or coming.cancelled():
+      self._coming[index] = coming = _threads().submit(self._corpus.fetch, index)
+    return coming
 
 
 @functools.cache

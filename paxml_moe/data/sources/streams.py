@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paxml_moe import errors
+from paxml_moe import errors, storage
 from paxml_moe.data import files, folders, parsing, records
 from paxml_moe.data.sources import base, indexed_files
 
@@ -158,7 +158,7 @@ class HuggingFaceSource(_SplitStream):
   def fingerprint(self) -> str:
     path, configuration = self._path_and_configuration
     if os.path.isdir(path):
-      path = indexed_files.fingerprint(list(files.walk(*files.locate(path))))
+      path = indexed_files.fingerprint(list(files.walk(*storage.locate(path))))
     return ', '.join(filter(None, (f'hf: {path}', configuration, self._named_split)))
 
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:

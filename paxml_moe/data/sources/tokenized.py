@@ -5,13 +5,12 @@ documents.bin    For each document, an `_ENTRY`.
 tokenized.json   The manifest. It is written last, so a folder that has one is complete.
 """
 
+import functools
 import hashlib
 import json
 import math
-import os
 import posixpath
 import struct
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import IO, Any
@@ -21,7 +20,8 @@ import numpy as np
 from paxml_moe import errors
 from paxml_moe.data import files, folders, parsing, records
 from paxml_moe.data.long_examples import RowLimit
-from paxml_moe.data.sources import base
+from paxml_moe.data.sources import base, read_ahead
+from paxml_moe.storage import Path
 
 _MANIFEST, _TOKENS, _DOCUMENTS = (
   folders.TOKENIZED_MANIFEST,
@@ -39,25 +39,19 @@ _ENTRIES_AT_ONCE = 1 << 16
 
 def is_manifest(file: files.File) -> bool:
   """Whether this file marks a tokenized folder."""
-  folder, name = posixpath.split(file.path)
-  return name == _MANIFEST and file.fs.exists(f'{folder}/{_DOCUMENTS}')
+  return file.base_name == _MANIFEST and (file.place.parent / _DOCUMENTS).exists()
 
 
 def write(source: base.Source, parser: parsing.Parser, output: str) -> dict[str, Any]:
   """Tokenizes a source into the folder `output`, and returns the manifest."""
-  fs, folder = files.locate(output)
-  present = fs.ls(folder, detail=False) if fs.exists(folder) else []
-  if set(map(posixpath.basename, present)) - {_TOKENS, _DOCUMENTS}:
+  folder = Path.of(output)
+  if folder.is_file() or {file.name for file in folder.children()} - {_TOKENS, _DOCUMENTS}:
     raise errors.UserError(f'{output} is not empty. Name a new folder for the tokenized corpus.')
   try:
-    fs.makedirs(folder, exist_ok=True)
-    fs.pipe_file(f'{folder}/{_DOCUMENTS}', b'')  # A bucket would show nothing of a killed run.
-    with (
-      fs.open(f'{folder}/{_TOKENS}', 'wb') as tokens,
-      fs.open(f'{folder}/{_DOCUMENTS}', 'wb') as documents,
-    ):
+    (folder / _DOCUMENTS).write(b'')  # A bucket would show nothing of a killed run.
+    with (folder / _TOKENS).open('wb') as tokens, (folder / _DOCUMENTS).open('wb') as documents:
       manifest = _write_examples(source, parser, tokens, documents)
-    fs.pipe_file(f'{folder}/{_MANIFEST}', json.dumps(manifest, indent=2).encode())
+    (folder / _MANIFEST).write(json.dumps(manifest, indent=2))
   except OSError as error:
     raise errors.RunError(f'Cannot write to {output}: {error}') from None
   return manifest
@@ -140,7 +134,7 @@ class TokenizedSource(base.Source):
       if any(counts):
         limit.check(max(longest))
         records.notify(f'{self.name}: in {sum(counts):,} of {len(corpus):,} examples, {limit.fate}')
-    return corpus
+    return read_ahead.if_distant(corpus, self._manifests)
 
 
 def _read_manifest(file: files.File) -> dict[str, Any]:
@@ -207,11 +201,7 @@ class _Folder(base.IndexedCorpus):
 
   def _open(self, manifest_file: files.File, name: str, size: int) -> Callable[[int, int], bytes]:
     """A function of offset and length. Mapping the file would count it as this process's memory."""
-    fs, path = manifest_file.fs, f'{posixpath.dirname(manifest_file.path)}/{name}'
-    if not fs.exists(path) or fs.size(path) != size:
+    path = manifest_file.place.parent / name
+    if path.size() != size:
       raise errors.UserError(f'{self._name}/{name} is missing or damaged: expected {size:,} bytes.')
-    if not manifest_file.is_local:
-      return lambda offset, length: fs.cat_file(path, start=offset, end=offset + length)
-    descriptor = os.open(path, os.O_RDONLY)
-    weakref.finalize(self, os.close, descriptor)
-    return lambda offset, length: os.pread(descriptor, length, offset)
+    return functools.partial(files.read_exactly, path)

@@ -4,7 +4,6 @@ import copy
 import datetime
 import functools
 import json
-import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from paxml_moe import errors
-from paxml_moe.data import chat, files, records
+from paxml_moe.data import chat, records
 from paxml_moe.data.tokenizers.base import Tokenizer, digest
+from paxml_moe.storage import Path, hub
 from paxml_moe.system import nesting
 
 DEFINITION = 'tokenizer.json'
@@ -21,7 +21,6 @@ TOOL_TEMPLATE = 'additional_chat_templates/tool_use.jinja'
 FileReader = Callable[[str], bytes | None]
 
 _BESIDE = ('special_tokens_map.json', 'tokenizer_config.json', 'chat_template.jinja', TOOL_TEMPLATE)
-_HUB_NAME = re.compile(r'(?!.*\.(json|model)$)\w[\w.-]*(/[\w.-]+)?')
 # A lone tokenizer.json does not say which of its tokens ends a document.
 _USUAL_EOS = (
   '<|endoftext|>',
@@ -40,34 +39,28 @@ _BETWEEN_WORDS = re.compile(r'(?<=\w) (?=\w)')
 
 def file_reader(name: str) -> FileReader:
   """A function that gives the content of the tokenizer's files by their usual names."""
-  fs, path = files.locate(name)
+  path = Path.of(name)
 
-  def in_folder(folder: str, file: str) -> bytes | None:
-    return fs.cat_file(f'{folder}/{file}') if fs.isfile(f'{folder}/{file}') else None
+  def in_folder(folder: Path, file: str) -> bytes | None:
+    return (folder / file).read_bytes() if (folder / file).is_file() else None
 
-  if fs.isdir(path):
+  if path.is_dir():
     return functools.partial(in_folder, path)
-  if fs.isfile(path):
-    if posixpath.basename(path) == DEFINITION:
-      return functools.partial(in_folder, posixpath.dirname(path))
-    return {DEFINITION if path.endswith('.json') else 'tokenizer.model': fs.cat_file(path)}.get
-  if not _HUB_NAME.fullmatch(name):
+  if path.is_file():
+    if path.name == DEFINITION:
+      return functools.partial(in_folder, path.parent)
+    return {DEFINITION if path.name.endswith('.json') else 'tokenizer.model': path.read_bytes()}.get
+  if not hub.NAME.fullmatch(name):
     raise _not_found(name, 'There is no such file or folder.')
   return functools.partial(_from_hub, name)
 
 
 def _from_hub(name: str, file: str) -> bytes | None:
-  import huggingface_hub
-
   try:
-    with open(huggingface_hub.hf_hub_download(name, file), 'rb') as stream:
-      return stream.read()
-  except huggingface_hub.errors.RemoteEntryNotFoundError:
-    return None
-  except Exception as error:  # The client raises many kinds.
-    if file == DEFINITION or not isinstance(error, huggingface_hub.errors.EntryNotFoundError):
-      raise _not_found(name, f'The hub said: {str(error).strip().splitlines()[0]}') from None
-    return None  # Offline, and an optional file is not in the cache.
+    path = hub.download(name, file)
+  except hub.NotOnHubError as error:
+    raise _not_found(name, f'The hub said: {error}') from None
+  return None if path is None else path.read_bytes()
 
 
 def _not_found(name: str, reason: str) -> errors.UserError:
