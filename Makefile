@@ -10,7 +10,7 @@ PINS = $$($(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.versio
 WORKERS ?= 2
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: setup praxis train test test-full test-newest test-gpu lint typecheck always
+.PHONY: setup praxis train test test-bucket test-full test-newest test-gpu lint typecheck always
 
 setup: $(VENV)/installed
 
@@ -18,10 +18,17 @@ train: setup
 	$(BIN)/python main.py --exp=Quickstart $(ARGS)
 
 test: praxis
-	$(BIN)/python $(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) --ignore tests/bucket $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-bucket)
+
+# gs:// on an emulator, cut off from the network. With status 77, the script has said why not.
+test-bucket: setup
+	$(BIN)/python scripts/loopback_only.py $(BIN)/python $(PYTEST) tests/bucket $(MARKS) $(ARGS) \
+	|| test $$? = 77
 
 test-full: praxis $(VENV)/oracle-installed
-	$(BIN)/python $(PYTEST) -m '' $(ARGS)
+	$(BIN)/python $(PYTEST) --ignore tests/bucket -m '' $(ARGS)
+	$(MAKE) test-bucket MARKS="-m ''"
 	$(MAKE) test-newest
 	$(MAKE) test-gpu MARKS="-m ''"
 

@@ -15,16 +15,18 @@ def register() -> None:
   """Leaves a file system alone that the user has registered for gs://."""
   import fsspec
 
-  _follow_emulator()
+  # A cached listing would hide what other hosts write. An emulator is given no credentials.
+  defaults = {'use_listings_cache': False, **({'token': 'anon'} if _follow_emulator() else {})}
   if (base := fsspec.get_filesystem_class('gs')).__module__.startswith('gcsfs'):
-    client = _patient(base)
+    client = _patient(base, defaults)
     for protocol in PROTOCOLS:
       fsspec.register_implementation(protocol, client, clobber=True)
 
 
-def _follow_emulator() -> None:
+def _follow_emulator() -> bool:
   """Or a checkpoint's arrays, and questions about the bucket, would go to the real service."""
-  if (address := os.environ.get('STORAGE_EMULATOR_HOST', '')) not in ('', 'default'):
+  address = os.environ.get('STORAGE_EMULATOR_HOST', '')
+  if is_emulated := address not in ('', 'default'):
     for name, value in {
       'TENSORSTORE_GCS_HTTP_URL': address if '://' in address else f'http://{address}',
       'TENSORSTORE_GCS_BACKEND': 'gcs',
@@ -32,9 +34,10 @@ def _follow_emulator() -> None:
       'GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT': 'false',
     }.items():
       os.environ.setdefault(name, value)
+  return is_emulated
 
 
-def _patient(base: Any) -> type:
+def _patient(base: Any, defaults: dict[str, Any]) -> type:
   import gcsfs.retry
   import tenacity
 
@@ -46,8 +49,7 @@ def _patient(base: Any) -> type:
 
   class Gcs(base):
     def __init__(self, *args: Any, **options: Any) -> None:
-      # A cached listing would hide what other hosts write.
-      super().__init__(*args, **{'use_listings_cache': False, **options})
+      super().__init__(*args, **(defaults | options))
 
     async def _request(self, *args: Any, **options: Any) -> Any:
       try:

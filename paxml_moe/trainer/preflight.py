@@ -49,8 +49,8 @@ def check_program(program: Program) -> None:
 def check_reader(reader: Reader) -> None:
   if jax.process_count() > 1 and reader.has_stream:
     _log.warning(
-      'TRAIN_DATA is a stream, so each of the %d hosts tokenizes the whole batch, on one thread. If '
-      'input_wait_seconds is above 0, write it out once with --mode=tokenize, and train on that.',
+      'TRAIN_DATA is a stream, so each of the %d hosts tokenizes the whole batch, on one thread. '
+      'If input_wait_seconds is above 0, write it once with --mode=tokenize, and train on that.',
       jax.process_count(),
     )
 

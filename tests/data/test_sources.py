@@ -6,6 +6,8 @@ import pathlib
 import shutil
 import subprocess
 import sys
+import threading
+import time
 
 import fsspec
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 
 from paxml_moe import errors
 from paxml_moe.data import batch, cache, inputs, sources
+from paxml_moe.storage import Path
 from tests.data import harness
 from tests.data.harness import LIMITS, TEXTS
 
@@ -242,3 +245,26 @@ assert 190_000 < sum(one.weights.sum() for one in source.open(batch.ModelLimits(
 assert not {'tensorflow', 'seqio', 'jax', 'pyarrow', 'datasets', 'torch'} & set(sys.modules)
 """
   subprocess.run([sys.executable, '-c', script], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize('kind', ['tokenized', 'json'])
+@pytest.mark.parametrize('options', [{}, {'num_epochs': 1}], ids=str)
+def test_a_distant_corpus_is_read_many_documents_at_a_time(kind, options, monkeypatch):
+  data = harness.write_ids('ids.jsonl', [[3 + n % 50, 3 + n // 50] * 4 for n in range(1500)])
+  if kind == 'tokenized':
+    inputs.tokenize_corpus(harness.packed(data), data := 'tokens')
+
+  def batches():
+    return harness.take(harness.packed(data, **options).open(LIMITS), 20)
+
+  expected, read, threads = batches(), Path.read_range, []
+
+  def note(*given):
+    threads.append(threading.current_thread().name)
+    time.sleep(0.002)
+    return read(*given)
+
+  monkeypatch.setattr(Path, 'is_in_bucket', True)
+  monkeypatch.setattr(Path, 'read_range', note)
+  harness.assert_same(batches(), expected)
+  assert 'MainThread' not in threads and len(set(threads)) > 8

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.hf import transfer
 from paxml_moe.hf.export import Export
 from paxml_moe.launcher.main import main
 from tests.data import chats
@@ -124,3 +126,16 @@ def test_two_processes_import_and_export_the_same_tensors(tmp_path):
     for host in hosts:
       host.kill()
   assert_same_arrays(*map(harness.read_tensors, (tmp_path / 'out', FIXTURES / 'qwen3_moe')))
+
+
+@pytest.mark.parametrize('kind', [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_no_device_gathers_more_of_a_layer_than_the_experts_that_are_asked_for(kind):
+  mesh = jax.make_mesh((4, 2), ('expert', 'fsdp'), (kind, kind))
+  values = np.random.default_rng(0).normal(size=(3, 64, 32, 32)).astype(np.float32)
+  values[1, 17, 0, 0] = -0.0
+  sharding = jax.sharding.NamedSharding(mesh, jax.P(None, 'expert', 'fsdp'))
+  arguments = jax.device_put(values, sharding), (1, np.array([17, 18]))
+  pick = transfer.picker(mesh)
+  assert np.asarray(pick(*arguments)).tobytes() == values[1, 17:19].tobytes()
+  memory = pick.lower(*arguments).compile().memory_analysis()
+  assert memory.temp_size_in_bytes + memory.output_size_in_bytes < values[1].nbytes / 4

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import os
 import pathlib
 import shutil
+import socket
 
 import jax
 import pytest
@@ -55,3 +57,15 @@ def start(tmp_path):
       return process
 
     yield start_one
+
+
+@pytest.fixture
+def start_two(start):
+  def start_both(folder, *flags, only_second=(), variables=({}, {}), **knobs):
+    with socket.create_server(('127.0.0.1', 0)) as free:
+      address = f'127.0.0.1:{free.getsockname()[1]}'
+    common = harness.arguments(folder, f'--server_addr={address}', '--num_hosts=2', *flags, **knobs)
+    own = ['--host_idx=0'], ['--host_idx=1', *only_second]
+    return [start([*common, *own[index]], env=os.environ | variables[index]) for index in (0, 1)]
+
+  return start_both

@@ -1,5 +1,6 @@
 """Two real processes on the loopback interface."""
 
+import os
 import pathlib
 import signal
 import socket
@@ -7,18 +8,7 @@ import socket
 import pytest
 
 from tests.jobs import harness
-from tests.jobs.harness import ENDLESS, arguments, launch, metrics, saved_steps, steps_logged
-
-
-@pytest.fixture
-def start_two(start):
-  def start_both(folder, *flags, only_second=(), **knobs):
-    with socket.create_server(('127.0.0.1', 0)) as free:
-      address = f'127.0.0.1:{free.getsockname()[1]}'
-    common = arguments(folder, f'--server_addr={address}', '--num_hosts=2', *flags, **knobs)
-    return start([*common, '--host_idx=0']), start([*common, '--host_idx=1', *only_second])
-
-  return start_both
+from tests.jobs.harness import ENDLESS, launch, metrics, saved_steps, steps_logged
 
 
 def assert_both_stopped_and_saved(processes):
@@ -132,3 +122,32 @@ def test_processes_that_were_started_differently_are_refused(start_two, flag, me
 )
 def test_flags_that_cannot_join_processes_are_refused(flags, message):
   assert message in launch('job', *flags, status=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('is_shared', [True, False])
+def test_compiled_programs_are_kept_only_where_every_process_finds_them(start_two, is_shared):
+  caches = [pathlib.Path(name).absolute() for name in ('a', 'a' if is_shared else 'b')]
+  each = [{'PAXML_MOE_CACHE': str(cache)} for cache in caches]
+  first, second = (one.ended() for one in start_two('job', variables=each, NUM_TRAIN_STEPS=1))
+  assert (first.status, second.status) == (0, 0)
+  assert ('Compiled programs are not kept' in first.out) != is_shared
+  assert [any(cache.glob('compiled/*step*')) for cache in caches] == [is_shared] * 2
+
+
+@pytest.mark.slow
+def test_processes_of_mpirun_train_as_one_and_are_warned_of_a_stream(start):
+  with socket.create_server(('127.0.0.1', 0)) as free:
+    address = f'--server_addr=127.0.0.1:{free.getsockname()[1]}'
+  common = harness.arguments(
+    'job', address, f'--exp={harness.HERE}/tiny.py:Streaming', NUM_TRAIN_STEPS=2
+  )
+  places = [
+    {'PMI_SIZE': '2', 'PMI_RANK': rank, 'MPI_LOCALNRANKS': '2', 'MPI_LOCALRANKID': rank}
+    for rank in '01'
+  ]
+  processes = [start(common, env=os.environ | place) for place in places]
+  first, second = (process.ended() for process in processes)
+  assert (first.status, second.status, '2 devices' in first.out) == (0, 0, True)
+  assert 'each of the 2 hosts tokenizes the whole batch' in first.err
+  assert '--mode=tokenize' in first.err

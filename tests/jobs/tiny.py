@@ -1,15 +1,20 @@
 """The experiment of these tests. It reads its data from the folder that it is started in."""
 
 import dataclasses
+import json
+import os
+import time
 
 import fiddle as fdl
 import jax
 import jax.numpy as jnp
 
+from paxml_moe.data.sources import StreamSource
 from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.jobs import saver
 from paxml_moe.tasks.language_model import LanguageModelTask
 
-INFINITE_LOSS, INFINITE_GRADIENT = 250, 251
+INFINITE_LOSS, INFINITE_GRADIENT, SPIKE = 250, 251, 252
 
 
 class Tiny(MoeTransformer):
@@ -64,3 +69,84 @@ class Poisoned(Tiny):
     task = super().task()
     fdl.update_callable(task, PoisonedTask)
     return task
+
+
+@dataclasses.dataclass(frozen=True)
+class SpikingTask(LanguageModelTask):
+  def token_losses(self, logprobs, batch):
+    losses, statistics = super().token_losses(logprobs, batch)
+    return losses * jnp.where(batch.labels == SPIKE, 300, 1), statistics
+
+
+class Spiking(Tiny):
+  """One token, as a target, makes a loss and a gradient that are huge, and finite."""
+
+  EVAL_DATA = None
+  TRAIN_DATA = 'spiked.jsonl'
+
+  def task(self):
+    task = super().task()
+    fdl.update_callable(task, SpikingTask)
+    return task
+
+
+def _wait_while_told_to(name):
+  while os.path.exists(name):
+    time.sleep(0.05)
+
+
+@dataclasses.dataclass(frozen=True)
+class HangingTask(LanguageModelTask):
+  def token_losses(self, logprobs, batch):
+    jax.debug.callback(lambda: _wait_while_told_to('hang_in_step'))
+    return super().token_losses(logprobs, batch)
+
+
+class Hanging(Tiny):
+  """Its steps, or its saves, stand still for as long as a file is there."""
+
+  HANG_SECONDS = 1.0
+
+  def task(self):
+    saver._flush_to_disk = lambda _: _wait_while_told_to('hang_in_save')
+    task = super().task()
+    fdl.update_callable(task, HangingTask)
+    return task
+
+
+class Notebook:
+  """A metric writer with CLU's methods."""
+
+  def __init__(self, run):
+    self._note('run', run.id)
+
+  def write_hparams(self, hparams):
+    self._note('hparams', hparams)
+
+  def write_scalars(self, step, scalars):
+    self._note(step, scalars)
+
+  def flush(self):
+    pass
+
+  def close(self):
+    self._note('closed', None)
+
+  def _note(self, key, value):
+    with open('notebook.jsonl', 'a') as file:
+      file.write(json.dumps([key, value]) + '\n')
+
+
+class Noting(Tiny):
+  def metric_writers(self):
+    return [*super().metric_writers(), Notebook]
+
+
+class Counting(StreamSource):
+  def read(self, seed):
+    return [{'input_ids': list(range(3, length))} for length in range(6, 40)]
+
+
+class Streaming(Tiny):
+  def datasets(self):
+    return [fdl.copy_with(super().datasets()[0], data=fdl.Config(Counting))]

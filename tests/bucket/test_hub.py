@@ -1,0 +1,130 @@
+"""The real hub client, against a stand-in for the hub on the loopback address."""
+
+import hashlib
+import http.server
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from paxml_moe.hf.tokenizer_files import _byte_definition
+from tests.jobs import harness
+from tests.jobs.harness import launch
+
+FIRST, SECOND = 'a' * 40, 'b' * 40
+_PRINT_EOS = """
+from paxml_moe.data import tokenizers
+from paxml_moe.errors import RunError
+try:
+  print(tokenizers.load('owner/model').eos_id)
+except RunError as error:
+  print(error)
+"""
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+  """Its main branch moves on after the first request."""
+
+  def do_HEAD(self):
+    hub, (revision, _, name) = self.server, self.path.partition('/resolve/')[2].partition('/')
+    revision = revision if revision != 'main' else SECOND if hub.requests and hub.moves else FIRST
+    hub.requests.append((self.command, revision, name))
+    content, status = hub.files.get(name, b''), 200 if name in hub.files else 404
+    if name == 'tokenizer_config.json' and hub.failures:
+      status = hub.failures.pop()
+    self.send_response(status)
+    self.send_header('X-Repo-Commit', revision)
+    self.send_header('ETag', hashlib.sha1(content).hexdigest())
+    self.send_header('Content-Length', len(content))
+    if status == 404:
+      self.send_header('X-Error-Code', 'EntryNotFound')
+    self.end_headers()
+    self.wfile.write(content * (self.command == 'GET'))
+
+  do_GET = do_HEAD
+
+  def log_message(self, *_):
+    pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+  with http.server.ThreadingHTTPServer(('127.0.0.1', 0), Hub) as server:
+    server.requests, server.failures, server.moves = [], [], True
+    settings = json.dumps({'eos_token': '<unk>'}).encode()  # Without these, it would be </s>.
+    server.files = {'tokenizer.json': _byte_definition(), 'tokenizer_config.json': settings}
+    monkeypatch.setenv('HF_ENDPOINT', f'http://127.0.0.1:{server.server_port}')
+    monkeypatch.setenv('HF_HOME', str(tmp_path / 'home'))
+    monkeypatch.delenv('HF_HUB_OFFLINE', raising=False)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+def eos_id():
+  return subprocess.check_output([sys.executable, '-c', _PRINT_EOS], text=True).strip()
+
+
+def test_a_passing_fault_is_retried_and_every_file_is_of_one_revision(hub):
+  hub.failures = [503, 429]
+  assert eos_id() == '2'
+  assert not hub.failures
+  assert {revision for _, revision, _ in hub.requests} == {FIRST}
+
+
+def test_a_lasting_fault_is_not_taken_for_a_missing_file(hub, monkeypatch):
+  monkeypatch.setenv('PAXML_MOE_RETRY_SECONDS', '0.5')
+  hub.failures = [503] * 1000
+  assert eos_id().startswith('The hub, for owner/model, has failed for')
+
+
+_SMALL_FILES = """
+from paxml_moe.experiments.huggingface.experiment import HuggingFace
+from paxml_moe.hf import export, export_folder, transfer
+import jax
+
+transfer._BLOCK_BYTES = 1100
+export.Export.write.__defaults__ = (None, 8000)
+put = export_folder.ExportFolder._put_tensors
+
+def note(folder, file, tensors):
+  print('Process', jax.process_index(), 'writes', file)
+  put(folder, file, tensors)
+
+export_folder.ExportFolder._put_tensors = note
+
+class Small(HuggingFace):
+  pass
+"""
+
+
+def tensors_in(folder):
+  files = pathlib.Path(folder).glob('*.safetensors')
+  return {name: one for file in files for name, one in safetensors.numpy.load_file(file).items()}
+
+
+@pytest.mark.slow
+def test_each_of_two_processes_downloads_and_writes_its_own_share(hub, start, start_two):
+  launch('job', f'--exp={harness.HERE}/tiny.py:Exportable', '--mode=export', '--output=whole')
+  pathlib.Path('small.py').write_text(_SMALL_FILES)
+  export = ('--exp=small.py:Small', '--mode=export', '--fdl.TOKENIZER=None')
+  split = start(harness.arguments('job', *export, '--output=split', HF_MODEL='whole')).ended()
+  assert split.status == 0, split.err
+  hub.files = {file.name: file.read_bytes() for file in pathlib.Path('split').iterdir()}
+  hub.moves, shards = False, sorted(name for name in hub.files if name.endswith('.safetensors'))
+
+  homes = [{'HF_HOME': os.path.abspath(name)} for name in 'ab']
+  mesh = {'ICI_MESH_SHAPE': {'fsdp': 2, 'expert': 2}, 'HF_MODEL': 'owner/model'}
+  pod = start_two('job', *export, '--cpu_devices=2', '--output=again', variables=homes, **mesh)
+  for index, ended in enumerate([process.ended() for process in pod]):
+    assert ended.status == 0, ended.err
+    downloaded = sorted(file.name for file in pathlib.Path('ab'[index]).rglob('*.safetensors'))
+    written = [line.split()[-1] for line in ended.out.splitlines() if ' writes ' in line]
+    assert downloaded == written == shards[index::2] != []
+  np.testing.assert_equal(tensors_in('again'), tensors_in('whole'))
