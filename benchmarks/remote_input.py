@@ -3,7 +3,8 @@
   python scripts/loopback_only.py python -m benchmarks.remote_input
 
 The real gs:// client asks a server in another process, which waits before each answer. No document
-is read twice, and the reader keeps no cache. Times are by the clock.
+is cached, or read twice. The index is copied unless it is too large, so both ways are measured.
+Times are by the clock.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import numpy as np
 from aiohttp import web
 
 from paxml_moe.data import batch, inputs, sources
+from paxml_moe.data.sources import read_ahead
 
 LIMITS = batch.ModelLimits(vocab_size=50_000)
 _WARM_UP_BATCHES = 3
@@ -83,14 +85,19 @@ def main() -> None:
   parser.add_argument('--seq_len', type=int, default=8192)
   flags = parser.parse_args()
   with tempfile.TemporaryDirectory() as home, socket.create_server(('127.0.0.1', 0)) as listener:
+    os.environ['PAXML_MOE_CACHE'] = home
     os.environ['STORAGE_EMULATOR_HOST'] = f'http://127.0.0.1:{listener.getsockname()[1]}'
     source = inputs.PackedInput(data=Documents(flags.documents), batch_size=1, seq_len=8)
     manifest = inputs.tokenize_corpus(source, str(folder := pathlib.Path(home, 'tokens')))
     print(f'{manifest["documents"]:,} documents, {manifest["tokens"]:,} tokens')
     given = (listener, folder, flags.milliseconds / 1000)
     multiprocessing.get_context('spawn').Process(target=serve, args=given, daemon=True).start()
-    for data in str(folder), 'gs://bucket/tokens':
-      print(f'{data}: {tokens_per_second(data, flags):,.0f} tokens/s')
+    print(f'From the disk: {tokens_per_second(str(folder), flags):,.0f} tokens/s')
+    share = (folder / 'documents.bin').stat().st_size / manifest['bytes']
+    rate = tokens_per_second('gs://bucket/tokens', flags)
+    print(f'From the bucket, with a copy of the index ({share:.1%} of it): {rate:,.0f} tokens/s')
+    read_ahead._LARGEST_COPY = 0
+    print(f'With no copy: {tokens_per_second("gs://bucket/tokens", flags):,.0f} tokens/s')
 
 
 if __name__ == '__main__':

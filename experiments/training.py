@@ -37,9 +37,7 @@ class LanguageModelExperiment(BaseExperiment):
   SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None is all.
   SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Multiples of this are saved for good.
   EVAL_INTERVAL_STEPS: Size = 1000  # Between evaluations. The last step is evaluated too.
-  HANG_SECONDS: Amount | None = (
-    600.0  # A step or save that takes longer may be a hang. None is off.
-  )
+  HANG_SECONDS: Amount | None = 600.0  # A longer step or save may be a hang. None is off.
   WANDB_PROJECT: str | None = None  # Sends the metrics to this Weights & Biases project.
   INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
   INIT_ALLOW_MISSING: list[str] | str = []  # Globs: weights that those may lack, which are drawn.

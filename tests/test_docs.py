@@ -11,6 +11,7 @@ import pytest
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.launcher import flags
+from paxml_moe.metric_writers import MetricWriter, Run
 from paxml_moe.sweep.tiers import check_experiment
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -68,6 +69,13 @@ def test_the_example_task_traces(monkeypatch):
   program = Job.create(run_examples('tasks.md', monkeypatch).Student).program(1)
   jax.eval_shape(program.eval_step, program.abstract_state.weights, program.abstract_batch())
   assert 'frozen_models.teacher.stack.layers.3.ffn.router.kernel' in program.model.stored.names
+
+
+def test_the_example_metric_writer_has_clus_own_methods(monkeypatch):
+  (make,) = Job.create(run_examples('jobs.md', monkeypatch).Logged).task.train.metric_writers
+  writers = pytest.importorskip('clu.metric_writers')
+  assert isinstance(make(Run('id', 'job', pathlib.Path())), writers.MetricWriter)
+  assert all(hasattr(writers.MetricWriter, name) for name in vars(MetricWriter) if name[0] != '_')
 
 
 def test_the_example_policy_builds(monkeypatch):

@@ -13,6 +13,7 @@ from paxml_moe import saved_model
 from paxml_moe.context import Context
 from paxml_moe.errors import UserError
 from paxml_moe.hf.export import Export
+from paxml_moe.hf.export_folder import ExportFolder
 from paxml_moe.launcher import main
 from paxml_moe.policy import Policy
 from tests.families import harness as families
@@ -98,12 +99,12 @@ def test_a_forgotten_tokenizer_is_refused_and_the_folder_alone_exports_it(monkey
     error = launch('job', f'--exp={name}', f'--mode={mode}', *files, status=2).err
     assert 'trained with TOKENIZER=' in error
 
-  def put_and_die(self, file, content, put=Export._put):
-    put(self, file.replace('model.', 'model-00001-of-00002.'), content)
+  def die(*_):
     raise KeyboardInterrupt
 
   with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-    patch.setattr(Export, '_put', put_and_die)
+    patch.setattr(Export.write, '__defaults__', (None, 8000))  # In several files.
+    patch.setattr(ExportFolder, '_finish', die)
     alone('job', '--mode=export', '--output=out')
   alone('job', '--mode=export', '--output=out')
   assert (

@@ -1,5 +1,7 @@
 """The output's z-loss, QK-clip and the spike guard, against plain formulas."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,8 +32,7 @@ def test_the_z_loss_adds_the_gradient_of_its_formula():
     squares = jax.nn.logsumexp(hidden @ weights['head.table'].T, -1) ** 2
     return 0.1 * (squares * batch.weights).sum() / batch.weights.sum()
 
-  with program.tracing():
-    value, added = jax.device_get(jax.jit(jax.value_and_grad(plain))(weights))
+  value, added = jax.device_get(program.jit(jax.value_and_grad(plain))(weights))
   before, without, _ = tiny.one_step(program)
   figures, gradients, _ = tiny.one_step(tiny.program_of(Z_LOSS_WEIGHT=0.1, **SPREAD))
   assert (figures['z_loss'], figures['loss']) == pytest.approx((value, before['loss']), rel=1e-5)
@@ -47,8 +48,8 @@ def test_peak_logits_are_those_of_the_plain_product(window):
   behind = at[:, None] - at
   is_seen = (groups[:, :, None] == groups[:, None]) & (groups[:, None] > 0)
   is_seen &= (behind >= 0) & (behind < (window or 24))
-  with tiny.plain_program().tracing():
-    peaks = jax.jit(attention.peak_logits, static_argnums=3)(query, key, groups, window)
+  peak_logits = functools.partial(attention.peak_logits, window=window)
+  peaks = tiny.plain_program().jit(peak_logits)(query, key, groups)
   np.testing.assert_allclose(peaks, np.where(is_seen, logits, -np.inf).max((1, 2, 3)), rtol=1e-5)
 
 

@@ -46,7 +46,11 @@ class MegatronSource(base.Source):
       raise errors.UserError(
         f'The task needs the field {wanted[0]!r}, and {self.name} has only ids.'
       )
-    joined = base.JoinedCorpus([_Pair(*pair, parser.limits.vocab_size) for pair in self._pairs])
+    readers = read_ahead.index_readers([index for index, _ in self._pairs])
+    pairs = zip(self._pairs, readers, strict=True)
+    joined = base.JoinedCorpus(
+      [_Pair(*pair, read, parser.limits.vocab_size) for pair, read in pairs]
+    )
     if not len(joined):
       raise errors.UserError(f'The corpus {self.name} is empty.')
     joined.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
@@ -57,9 +61,12 @@ class MegatronSource(base.Source):
 
 
 class _Pair(base.IndexedCorpus):
-  def __init__(self, index: files.File, ids: files.File, vocab_size: int) -> None:
+  def __init__(
+    self, index: files.File, ids: files.File, read_index: read_ahead.ReadRange, vocab_size: int
+  ) -> None:
+    self._read_index = read_index
     self._index, self._ids, self._vocab_size = index, ids, vocab_size
-    header = index.read_range(0, _HEADER.size).ljust(_HEADER.size)
+    header = read_index(0, _HEADER.size).ljust(_HEADER.size)
     magic, version, code, self._sequences, edges = _HEADER.unpack(header)
     if (magic, version) != (_MAGIC, 1) or code not in _DTYPES:
       raise errors.UserError(f'{index.name} is not a Megatron index of version 1, of integer ids.')
@@ -77,7 +84,7 @@ class _Pair(base.IndexedCorpus):
     return self._size
 
   def example(self, index: int) -> records.Example:
-    first, last = struct.unpack('<qq', self._index.read_range(self._documents_at + 8 * index, 16))
+    first, last = struct.unpack('<qq', self._read_index(self._documents_at + 8 * index, 16))
     start, end = self._span(first, last) if 0 <= first <= last <= self._sequences else (0, -1)
     if not 0 <= start <= end <= self._ids.size or (end - start) % self._dtype.itemsize:
       raise errors.UserError(f'{self._index.name}: document {index + 1} is damaged.')
@@ -94,10 +101,9 @@ class _Pair(base.IndexedCorpus):
     """The bytes of the sequences [first, last), which lie one after another."""
     if first == last:
       return 0, 0
-    read = self._index.read_range
-    offsets = np.frombuffer(read(self._offsets_at + 8 * first, 8 * min(last - first, 64)), '<i8')
-    start, last_start = int(offsets[0]), int(offsets[-1])
-    if last - first > len(offsets):
-      (last_start,) = struct.unpack('<q', read(self._offsets_at + 8 * (last - 1), 8))
+    read = self._read_index
+    (start,), (last_start,) = (
+      struct.unpack('<q', read(self._offsets_at + 8 * one, 8)) for one in (first, last - 1)
+    )
     (length,) = struct.unpack('<i', read(_HEADER.size + 4 * (last - 1), 4))
     return start, last_start + length * self._dtype.itemsize

@@ -3,15 +3,20 @@
 import collections
 import concurrent.futures
 import functools
+import itertools
+import os
+import pathlib
+import shutil
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from paxml_moe.data import files, records
+from paxml_moe.data import cache, files, records
 from paxml_moe.data.sources import base
 
-# An example takes two requests, one after the other. At 30 ms each, 60 threads give 1,000 a second.
-_THREADS = 96
+_THREADS = 96  # At 30 ms a request, more than one core can serve.
+_LARGEST_COPY = 4 << 30
+ReadRange = Callable[[int, int], bytes]  # Of an offset and a length.
 _TOKENS_AHEAD, _TURNS_AHEAD = 1 << 18, 2
 _Coming = concurrent.futures.Future[Callable[[], records.Example]]
 
@@ -19,6 +24,35 @@ _Coming = concurrent.futures.Future[Callable[[], records.Example]]
 def if_distant(corpus: base.IndexedCorpus, found: Sequence[files.File]) -> base.IndexedCorpus:
   """Several threads must be able to `fetch` from `corpus` at once."""
   return _ReadAhead(corpus) if any(file.place.is_in_bucket for file in found) else corpus
+
+
+def index_readers(indexes: Sequence[files.File]) -> list[ReadRange]:
+  """Distant ones are copied to the cache if they fit, so that a document takes one request."""
+  starts = [0, *itertools.accumulate(index.size for index in indexes)]
+  if starts[-1] > _LARGEST_COPY or not any(index.place.is_in_bucket for index in indexes):
+    return [index.read_range for index in indexes]
+
+  def copy(folder: pathlib.Path) -> dict[str, Any]:
+    with open(folder / 'indexes', 'wb') as copied:
+      for index in indexes:
+        with index.open(decompress=False) as stream:
+          shutil.copyfileobj(stream, copied)
+    return {}
+
+  with cache.entry(indexes, 'copy', copy) as (folder, _):
+    file = _Open(folder / 'indexes')
+  return [functools.partial(file.read, *ends) for ends in itertools.pairwise(starts)]
+
+
+class _Open:
+  """A file that stays readable if the cache is emptied."""
+
+  def __init__(self, path: pathlib.Path) -> None:
+    self._descriptor = os.open(path, os.O_RDONLY)
+    weakref.finalize(self, os.close, self._descriptor)
+
+  def read(self, start: int, stop: int, offset: int, length: int) -> bytes:
+    return os.pread(self._descriptor, max(min(length, stop - start - offset), 0), start + offset)
 
 
 class _ReadAhead(base.IndexedCorpus):

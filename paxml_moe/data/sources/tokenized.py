@@ -5,14 +5,13 @@ documents.bin    For each document, an `_ENTRY`.
 tokenized.json   The manifest. It is written last, so a folder that has one is complete.
 """
 
-import functools
 import hashlib
 import json
 import math
 import posixpath
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -127,6 +126,9 @@ class TokenizedSource(base.Source):
         'only input_ids and loss_mask. Train on the files themselves.'
       )
     parts = [_Folder(file, parser) for file in self._manifests]
+    readers = read_ahead.index_readers([part.index for part in parts])
+    for part, read in zip(parts, readers, strict=True):
+      part.read_entry = read
     corpus = base.JoinedCorpus(parts)
     corpus.cache_key = self.fingerprint()
     if limit := parser.row_limit:
@@ -167,8 +169,9 @@ class _Folder(base.IndexedCorpus):
         f'{self._name} was tokenized with {manifest["tokenizer"]}, but TOKENIZER is '
         f'{tokenizer.name}. Set it to that tokenizer, or to None.'
       )
-    self._read_tokens = self._open(manifest_file, _TOKENS, manifest['bytes'])
-    self._read_entry = self._open(manifest_file, _DOCUMENTS, manifest['documents'] * _ENTRY.size)
+    self._read_tokens = self._beside(manifest_file, _TOKENS, manifest['bytes']).read_range
+    self.index = self._beside(manifest_file, _DOCUMENTS, manifest['documents'] * _ENTRY.size)
+    self.read_entry: read_ahead.ReadRange = self.index.read_range
 
   def __len__(self) -> int:
     return self.manifest['documents']
@@ -182,14 +185,14 @@ class _Folder(base.IndexedCorpus):
     ):
       for start in range(0, len(self), _ENTRIES_AT_ONCE):
         size = min(_ENTRIES_AT_ONCE, len(self) - start) * _ENTRY.size
-        entries = np.frombuffer(self._read_entry(start * _ENTRY.size, size), _LENGTH_AND_MASK)
+        entries = np.frombuffer(self.read_entry(start * _ENTRY.size, size), _LENGTH_AND_MASK)
         lengths = entries['length'] * entries['has_mask']
         count += int((lengths > limit.seq_len + 1).sum())
         longest = max(longest, int(lengths.max()))
     return count, longest
 
   def example(self, index: int) -> records.Example:
-    entry = self._read_entry(index * _ENTRY.size, _ENTRY.size)
+    entry = self.read_entry(index * _ENTRY.size, _ENTRY.size)
     offset, length, checksum, width, has_mask, is_running_text = _ENTRY.unpack(entry)
     size = length * (width + has_mask)
     is_inside = 0 <= offset <= self.manifest['bytes'] - size
@@ -199,9 +202,7 @@ class _Folder(base.IndexedCorpus):
     mask = np.frombuffer(raw[length * width :], np.uint8).astype(np.float32) if has_mask else None
     return records.Example(ids, mask, is_running_text=is_running_text)
 
-  def _open(self, manifest_file: files.File, name: str, size: int) -> Callable[[int, int], bytes]:
-    """A function of offset and length. Mapping the file would count it as this process's memory."""
-    path = manifest_file.place.parent / name
-    if path.size() != size:
+  def _beside(self, manifest_file: files.File, name: str, size: int) -> files.File:
+    if (path := manifest_file.place.parent / name).size() != size:
       raise errors.UserError(f'{self._name}/{name} is missing or damaged: expected {size:,} bytes.')
-    return functools.partial(files.read_exactly, path)
+    return files.File(path.fs, path.key, size, self.manifest['digest'])
