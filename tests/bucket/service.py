@@ -1,6 +1,7 @@
 """A Cloud Storage emulator on the loopback address, behind a proxy that makes trouble.
 
-The emulator ignores conditions on a generation, and lacks some headers. The proxy adds those.
+The emulator ignores conditions on a generation, lacks some headers, and forgets a finished upload,
+whose last request the real service answers again. The proxy adds those.
 """
 
 import contextlib
@@ -37,7 +38,7 @@ class Fault:
 class Service(contextlib.ExitStack):
   def __init__(self):
     super().__init__()
-    self.faults, self.requests = [], []
+    self.faults, self.requests, self._finished = [], [], {}
     self._lock, self._random = threading.RLock(), random.Random(0)
     with socket.create_server(('127.0.0.1', 0)) as free:
       self._port = free.getsockname()[1]
@@ -81,6 +82,8 @@ class Service(contextlib.ExitStack):
     query = dict(urllib.parse.parse_qsl(target.partition('?')[2]))
     is_download = method == 'GET' and query.get('alt') == 'media'
     with self._lock:
+      if (upload := query.get('upload_id')) in self._finished:
+        return self._finished[upload]
       generation = '0'
       if is_download or 'ifGenerationMatch' in query:
         status, _, facts = self._ask('GET', f'{_OBJECTS}/{_quoted(name)}')
@@ -91,6 +94,8 @@ class Service(contextlib.ExitStack):
         return _error(412)
       if not is_download:
         status, kind, content = self._ask(method, target, body, headers)
+        if upload and status == 200:
+          self._finished[upload] = status, kind, content
         return _error(status) if status >= 400 else (status, kind, content)
       if query.get('ifGenerationNotMatch') == generation:
         return 304, {}, b''

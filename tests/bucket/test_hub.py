@@ -29,12 +29,14 @@ except RunError as error:
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-  """Its main branch moves on after the first request."""
+  """Its main branch moves on after the first download."""
 
   def do_HEAD(self):
     hub, (revision, _, name) = self.server, self.path.partition('/resolve/')[2].partition('/')
-    revision = revision if revision != 'main' else SECOND if hub.requests and hub.moves else FIRST
-    hub.requests.append((self.command, revision, name))
+    has_moved = hub.moves and any(method == 'GET' for method, *_ in hub.requests)
+    revision = revision if revision != 'main' else SECOND if has_moved else FIRST
+    if name:  # The client also asks for lists of its own.
+      hub.requests.append((self.command, revision, name))
     content, status = hub.files.get(name, b''), 200 if name in hub.files else 404
     if name == 'tokenizer_config.json' and hub.failures:
       status = hub.failures.pop()
@@ -124,7 +126,8 @@ def test_each_of_two_processes_downloads_and_writes_its_own_share(hub, start, st
   pod = start_two('job', *export, '--cpu_devices=2', '--output=again', variables=homes, **mesh)
   for index, ended in enumerate([process.ended() for process in pod]):
     assert ended.status == 0, ended.err
-    downloaded = sorted(file.name for file in pathlib.Path('ab'[index]).rglob('*.safetensors'))
+    cached = pathlib.Path('ab'[index]).rglob('snapshots/*/*.safetensors')
+    downloaded = sorted(file.name for file in cached)
     written = [line.split()[-1] for line in ended.out.splitlines() if ' writes ' in line]
     assert downloaded == written == shards[index::2] != []
   np.testing.assert_equal(tensors_in('again'), tensors_in('whole'))
