@@ -40,6 +40,8 @@ class MoeTransformer(DenseTransformer):
   MOE_GRADIENT_QUANTIZATION: str | None = None  # rowwise or fixed,<bound>: the same, backward.
   MOE_BUFFER_FACTOR: Amount | None = None  # Rows that a device takes in a pass, in mean loads.
   MOE_DROP_OVERFLOW: bool = False  # Drops what overflows the buffer, instead of further passes.
+  MOE_CHUNK_TOKENS: Size | None = None  # The most of a device's tokens that pass at once.
+  MOE_CHUNK_EXPERTS: Size | None = None  # How many of a device's experts are gathered at once.
 
   @property
   def EXPERT_DIMS(self) -> Size:
@@ -90,12 +92,15 @@ class MoeTransformer(DenseTransformer):
     return self.mlp(self.SHARED_EXPERTS * self.SHARED_EXPERT_DIMS)
 
   def dispatch(self) -> Config:
-    return fdl.Config(
+    config = fdl.Config(
       DISPATCHES[self.MOE_DISPATCH],
       token_dtype=self.MOE_TOKEN_DTYPE,
       gradient_quantization=self.MOE_GRADIENT_QUANTIZATION,
       buffer_factor=self.MOE_BUFFER_FACTOR,
       drop_overflow=self.MOE_DROP_OVERFLOW,
+    )
+    return with_additions(
+      config, chunk_tokens=self.MOE_CHUNK_TOKENS, chunk_experts=self.MOE_CHUNK_EXPERTS
     )
 
   def mini(self) -> dict[str, Any]:
@@ -106,5 +111,7 @@ class MoeTransformer(DenseTransformer):
       'NUM_EXPERTS': 8,
       'EXPERTS_PER_TOKEN': min(self.EXPERTS_PER_TOKEN, 2),
       'EXPERT_DIMS': 32,
+      'MOE_CHUNK_TOKENS': self.MOE_CHUNK_TOKENS and 48,
+      'MOE_CHUNK_EXPERTS': self.MOE_CHUNK_EXPERTS and 2,
       'SHARED_EXPERT_DIMS': 32,
     }

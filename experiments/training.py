@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 import fiddle as fdl
+from fiddle import selectors
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.base_task import Decode, Train, XlaFlags
@@ -15,6 +16,7 @@ from paxml_moe.data.tokenizers.base import AddBos
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import topologies
 from paxml_moe.jobs.warm_start import CheckpointWeights
+from paxml_moe.layers.stack import Stack
 from paxml_moe.metric_writers import WeightsAndBiases
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
 from paxml_moe.tasks.language_model import LanguageModelTask
@@ -24,6 +26,7 @@ from paxml_moe.training.learner import Learner
 from paxml_moe.training.spikes import SpikeGuard
 
 _MINI_ROWS = 32
+_OPTIMIZER = 'optimizer'
 
 
 class LanguageModelExperiment(BaseExperiment):
@@ -49,6 +52,7 @@ class LanguageModelExperiment(BaseExperiment):
   WEIGHT_DECAY: Amount = 0.1  # Decoupled, on matrices only, and on no bias.
   CLIP_NORM: Amount | None = 1.0  # The largest global norm of the gradient. None does not clip.
   MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # How AdamW and Muon store moments.
+  SECOND_MOMENT_DTYPE: Literal['float32', 'bfloat16'] | None = None  # None is MOMENT_DTYPE.
   FROZEN_WEIGHTS: list[str] | str = []  # Globs over the names of weights that do not change.
   SKIP_SPIKES: bool | Amount = False  # Skips steps this many deviations above the last. True is 6.
   Z_LOSS_WEIGHT: Amount = 0.0  # Of the squared log-sum-exp of the output's logits.
@@ -63,6 +67,7 @@ class LanguageModelExperiment(BaseExperiment):
   ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # Over data, fsdp, expert, context and tensor.
   DCN_MESH_SHAPE: MeshShape | None = None  # The same axes, across slices.
   ZERO1: bool = False  # Spreads the optimizer's state over the data axis too.
+  OFFLOAD: list[str] | str = []  # To the host: optimizer, layer_inputs, or names that remat keeps.
   TOPOLOGY: str | None = None  # What to run on or compile for, such as v5p-256 or h100-64.
   XLA_FLAGS: XlaFlags = {}  # For the step, over the chip's defaults. None removes one.
   PLAIN_KERNELS: list[str] | str = []  # attention, experts: those that are not to be tuned ones.
@@ -120,6 +125,7 @@ class LanguageModelExperiment(BaseExperiment):
       save_interval_seconds=self.SAVE_INTERVAL_SECONDS,
       hang_seconds=self.HANG_SECONDS,
       metric_writers=self.metric_writers(),
+      offload_optimizer=_OPTIMIZER in _as_list(self.OFFLOAD),
     )
     mesh = fdl.Config(
       MeshLayout,
@@ -141,13 +147,21 @@ class LanguageModelExperiment(BaseExperiment):
     )
     task = fdl.Config(
       LanguageModelTask,
-      model=self.model(),
+      model=self._offloading(self.model()),
       train=train,
       mesh=mesh,
       decode=decode,
       plain_kernels=_as_list(self.PLAIN_KERNELS),
     )
     return with_additions(task, z_loss_weight=self.Z_LOSS_WEIGHT)
+
+  def _offloading(self, model: fdl.Config[Any]) -> fdl.Config[Any]:
+    if names := tuple(name for name in _as_list(self.OFFLOAD) if name != _OPTIMIZER):
+      if not (stacks := list(selectors.select(model, Stack, check_nonempty=False))):
+        raise UserError(f'OFFLOAD cannot move {names[0]}, since this model has no Stack.')
+      for stack in stacks:
+        stack.offload = names
+    return model
 
   def metric_writers(self) -> list[Any]:
     """Callables, or configs of them, that take a `metric_writers.Run` and give a writer."""
@@ -251,6 +265,7 @@ class LanguageModelExperiment(BaseExperiment):
     config: fdl.Config[Any] = fdl.Config(kind, weight_decay=self.WEIGHT_DECAY)
     if issubclass(kind, optimizers.AdamW):
       config.moment_dtype = self.MOMENT_DTYPE
+      with_additions(config, second_moment_dtype=self.SECOND_MOMENT_DTYPE)
     return config
 
   def schedule(self) -> fdl.Config[Any]:

@@ -21,6 +21,9 @@ from paxml_moe.layers.transformer import TransformerLm
 from paxml_moe.templates import with_additions
 
 Config: TypeAlias = fdl.Config[Any]
+_Policy: TypeAlias = Literal[
+  'save_nothing', 'save_context', 'save_out_proj', 'save_dot_only', 'save_everything'
+]
 
 
 class DenseTransformer(LanguageModelExperiment):
@@ -52,10 +55,9 @@ class DenseTransformer(LanguageModelExperiment):
 
   FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # Of activations. Weights are float32.
   USE_REPEATED_LAYER: bool = True  # Scans over repeated layers, which compiles faster.
-  # What a block keeps for the backward pass. The rest is computed again.
-  CHECKPOINT_POLICY: Literal[
-    'save_nothing', 'save_context', 'save_out_proj', 'save_dot_only', 'save_everything'
-  ] = 'save_nothing'
+  CHECKPOINT_POLICY: _Policy | list[str] = 'save_nothing'  # What a block keeps: a policy, or names.
+  MATMUL_DTYPE: Literal['float8_e4m3fn', 'int8'] | None = None  # Of the blocks' matmuls' operands.
+  PREFETCH_WEIGHTS: bool = False  # Gathers a layer's weights while the one before it runs.
 
   @property
   def NUM_KV_HEADS(self) -> Size:
@@ -83,6 +85,7 @@ class DenseTransformer(LanguageModelExperiment):
       scan=self.USE_REPEATED_LAYER,
       checkpoint_policy=self.CHECKPOINT_POLICY,
     )
+    with_additions(stack, matmul_dtype=self.MATMUL_DTYPE, prefetch=self.PREFETCH_WEIGHTS)
     model = fdl.Config(
       TransformerLm,
       embedding_tpl=self.embedding(),

@@ -7,8 +7,6 @@ import jax
 from flax import linen as nn
 
 from paxml_moe.base_layer import Layer
-from paxml_moe.context import TOKEN_AXES
-from paxml_moe.kernels import dense
 from paxml_moe.sharding import Axes
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant, scaled_normal
@@ -28,11 +26,12 @@ class Linear(Layer):
     init = scaled_normal(math.prod(inputs), self.init_std)
     dims = tuple(range(len(inputs) + len(shape)))
     matrix = (dims[: len(inputs)], dims[len(inputs) :])
-    kernel = self.weight(
+    kernel = self.stored_weight(
       'kernel', (*inputs, *shape), (*in_axes, *axes), init, x.dtype, matrix=matrix
     )
     self.count_flops(2 * x.size * math.prod(shape))
-    y = dense.project(x, kernel, (*TOKEN_AXES, *axes))
+    source, target = 'ijk'[: len(inputs)], 'mno'[: len(shape)]
+    y = self._times_weight(f'bt{source},{source}{target}->bt{target}', x, 'kernel', kernel)
     if self.use_bias:
       y += self.weight('bias', shape, axes, Constant(0), cast=x.dtype)
     return y

@@ -1,5 +1,6 @@
 """The stack of blocks: stages, each of which repeats one period."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,25 +10,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
+from flax import traverse_util
 from flax.core import unfreeze
+from jax.ad_checkpoint import checkpoint_name
 
-from paxml_moe.base_layer import Context, Layer, Template
-from paxml_moe.base_layer.variables import COLLECTIONS, LAYER_OUTPUTS, PARAMS, RANDOM, Stacked
+from paxml_moe import sharding
+from paxml_moe.base_layer import Context, Layer, Template, remat
+from paxml_moe.base_layer.core import RunOptions
+from paxml_moe.base_layer.variables import (
+  COLLECTIONS,
+  FACTS,
+  FETCHED,
+  LAYER_OUTPUTS,
+  PARAMS,
+  RANDOM,
+  Stacked,
+)
 from paxml_moe.errors import check_choice, check_range
-from paxml_moe.kernels import backend
-from paxml_moe.templates import run_setting
+from paxml_moe.kernels import backend, eight_bit, paths
+from paxml_moe.layers import prefetch
+from paxml_moe.templates import added_field, run_setting
 
 MAX_LAYERS = 2048
-_policies = jax.checkpoint_policies
-
-# What each block keeps for the backward pass, beside its input. The rest is computed again.
 CHECKPOINT_POLICIES: dict[str, Callable[..., bool] | None] = {
-  'save_nothing': _policies.nothing_saveable,
-  'save_context': _policies.save_only_these_names('attention_context'),
-  'save_out_proj': _policies.save_only_these_names('mixer_output', 'ffn_output'),
-  'save_dot_only': _policies.dots_with_no_batch_dims_saveable,
-  'save_everything': None,
+  name: remat.Remat(name) if name != remat.EVERYTHING else None for name in remat.POLICIES
 }
+
+
+_Block = Callable[[Any, prefetch.Weights, Any], tuple[Any, Any]]
 
 
 class Repeat(Layer):
@@ -42,16 +52,19 @@ class Repeat(Layer):
 
   @nn.compact
   def __call__(
-    self, x: Any, ctx: Context, first_layer: int, scan: bool, checkpoint_policy: str
+    self, x: Any, ctx: Context, first_layer: int, scan: bool, checkpoint_policy: str | Sequence[str]
   ) -> Any:
     names = [f'block_{index}' for index in range(len(self.block_tpls))]
     mutable = [name for name in COLLECTIONS if self.is_mutable_collection(name)]
     initializing = PARAMS in mutable
-    policy = CHECKPOINT_POLICIES[checkpoint_policy] if ctx.training else None
+    options = self._options()
+    self.record('_remat', policy := remat.Remat.of(checkpoint_policy, options.remat.offload))
+    policy = remat.in_force(policy) if ctx.training else remat.Remat(remat.EVERYTHING)
+    options = dataclasses.replace(options, remat=policy)
     # Remat fences its inputs, so that XLA cannot reuse the forward pass. A loop does that as well,
     # and a GPU would copy a block's float32 weights to bring them to the fence.
     fenced = not (scan and self.times > 1 and backend.current().name == 'gpu')
-    remat = functools.partial(jax.checkpoint, prevent_cse=fenced or (True, False, False))
+    checkpoint = functools.partial(jax.checkpoint, prevent_cse=fenced or (True, False, False))
 
     keys = {PARAMS: self.make_rng(PARAMS)} if initializing else {}
     keys |= {RANDOM: self._next_key()} if self.has_rng(RANDOM) else {}
@@ -59,27 +72,41 @@ class Repeat(Layer):
       -1, len(names)
     )
 
-    def as_function(name: str, tpl: Template) -> Callable[..., tuple[Any, Any]]:
-      slot = _Slot(name, tpl, self.is_frozen(), parent=None)
+    def as_function(name: str, tpl: Template, mutable: list[str] = mutable) -> _Block:
+      slot = _Slot(name, tpl, self.is_frozen(), options, parent=None)
 
-      def run_block(x: Any, variables: Any, layer: jax.Array) -> tuple[Any, Any]:
+      def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
+        variables, layer, ctx, keys = others
+        variables = variables | {FETCHED: traverse_util.unflatten_dict(fetched)}
         rngs = {stream: jax.random.fold_in(key, layer) for stream, key in keys.items()}
+        x = checkpoint_name(x, remat.LAYER_INPUTS)
         return slot.apply(variables, x, ctx, rngs=rngs, mutable=mutable)
 
-      return run_block if policy is None else remat(run_block, policy=policy)
+      return checkpoint(run_block, policy=policy) if policy.recomputes else run_block
 
     blocks = list(map(as_function, names, self.block_tpls))
+    inputs = [(self._variables_of(name), layers[:, index]) for index, name in enumerate(names)]
+    loop = jax.lax.scan if scan or initializing else _unrolled
 
-    def run_period(x: Any, inputs: list[tuple[Any, Any]]) -> tuple[Any, list[Any]]:
+    def run_blocks(blocks: list[_Block], x: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
       outputs = []
-      for block, (variables, layer) in zip(blocks, inputs, strict=True):
-        x, written = block(x, variables, layer)
+      for block, own in zip(blocks, inputs, strict=True):
+        x, written = block(x, {}, (*own, ctx, keys))
         outputs.append(written)
       return x, outputs
 
-    inputs = [(self._variables_of(name), layers[:, index]) for index, name in enumerate(names)]
-    loop = jax.lax.scan if scan or initializing else _unrolled
-    x, outputs = loop(run_period, x, inputs, self.times)
+    if (
+      options.prefetch
+      and not initializing
+      and self.times > 1
+      and sharding.num_shards('storage') > 1
+    ):
+      # The compiler can overlap the gathers of a period's later blocks by itself.
+      describe = as_function(names[0], self.block_tpls[0], [*mutable, FACTS])
+      rest = functools.partial(run_blocks, blocks[1:])
+      x, outputs = _loop_ahead(loop, blocks[0], describe, rest, x, inputs, (ctx, keys))
+    else:
+      x, outputs = loop(functools.partial(run_blocks, blocks), x, inputs, self.times)
 
     for index, (name, written) in enumerate(zip(names, outputs, strict=True)):
       for collection, tree in written.items():
@@ -98,15 +125,27 @@ class Repeat(Layer):
 
 
 class Stack(Layer):
-  """All the blocks of a model."""
+  """All the blocks of a model.
+
+  Attributes:
+    checkpoint_policy: What each block keeps for the backward pass: a policy, or a list of names.
+    offload: The names that wait for it on the host.
+    matmul_dtype: The 8 bits in which the blocks' projections and experts multiply.
+    prefetch: Gathers a layer's weights while the one before it runs.
+  """
 
   stage_tpls: Sequence[Template]
   scan: bool = run_setting(default=True)
-  checkpoint_policy: str = run_setting(default='save_nothing')
+  checkpoint_policy: str | Sequence[str] = run_setting(default='save_nothing')
+  offload: Sequence[str] = added_field(default=(), in_identity=False)
+  matmul_dtype: str | None = added_field(default=None, in_identity=False)
+  prefetch: bool = added_field(default=False, in_identity=False)
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
-    check_choice('checkpoint policy', self.checkpoint_policy, CHECKPOINT_POLICIES)
+    check_choice('MATMUL_DTYPE', self.matmul_dtype, (None, *eight_bit.DTYPES))
+    if self.prefetch:
+      paths.take(prefetch.PrefetchUse())
     first_layer = 0
     for index, tpl in enumerate(self.stage_tpls):
       stage = self.child(f'stage_{index}', tpl)
@@ -114,6 +153,11 @@ class Stack(Layer):
       check_range('The number of layers', end, at_most=MAX_LAYERS)
       x, first_layer = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy), end
     return x
+
+  @nn.nowrap
+  def _options(self) -> RunOptions:
+    policy = remat.Remat.of(self.checkpoint_policy, self.offload)
+    return RunOptions(policy, self.matmul_dtype, self.prefetch)
 
 
 def fold_into_stages(blocks: Sequence[Template]) -> list[fdl.Config[Repeat]]:
@@ -148,7 +192,8 @@ class _Slot(Layer):
 
   block_name: str
   block_tpl: Template
-  frozen: bool  # It has no parent to ask.
+  frozen: bool  # It has no parent to ask for this, or for the options.
+  options: RunOptions
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
@@ -161,6 +206,46 @@ class _Slot(Layer):
   @nn.nowrap
   def is_frozen(self) -> bool:
     return self.frozen
+
+  @nn.nowrap
+  def _options(self) -> RunOptions:
+    return self.options
+
+
+def _loop_ahead(
+  loop: Callable[..., Any],
+  first: _Block,
+  describe: _Block,
+  rest: Callable[[Any, list[Any]], tuple[Any, list[Any]]],
+  x: Any,
+  inputs: list[Any],
+  shared: tuple[Context, Any],
+) -> tuple[Any, list[Any]]:
+  """The loop over periods, with the first block's weights fetched a turn ahead.
+
+  `describe` is that block as it writes its facts too, and `rest` runs the period's other blocks.
+  """
+  (variables, layers), *_ = inputs
+  one_turn = jax.tree.map(lambda stacked: stacked[0], inputs[0])
+  facts = jax.eval_shape(describe, x, {}, (*one_turn, *shared))[1][FACTS]
+  specs = {
+    path: fact
+    for path, fact in traverse_util.flatten_dict(facts).items()
+    if prefetch.is_worth_fetching(fact)
+  }
+  weights = traverse_util.flatten_dict(variables[PARAMS])
+  stacked = jax.lax.stop_gradient({path: weights[path] for path in specs})
+  fetcher = prefetch.Prefetcher(first, specs, len(layers))
+
+  def run_period(carry: Any, step: Any) -> tuple[Any, list[Any]]:
+    (own, *others), turn = step
+    (x, written), fetched = fetcher.run(*carry, (*own, *shared), stacked, turn)
+    x, outputs = rest(x, others)
+    return (x, fetched), [written, *outputs]
+
+  steps = (inputs, np.arange(len(layers), dtype=np.int32))
+  carry, outputs = loop(run_period, (x, fetcher.fetch(stacked, 0)), steps, len(layers))
+  return fetcher.finish(*carry, stacked), outputs
 
 
 def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:

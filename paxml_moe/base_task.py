@@ -40,6 +40,7 @@ class Train:
     save_interval_seconds: A save also comes when this long has passed since the last.
     hang_seconds: The least time for which the watchdog waits. None turns it off.
     metric_writers: Each makes a writer for the run's figures.
+    offload_optimizer: Its state rests in the host's memory, and visits the device for the update.
   """
 
   learner: Learner
@@ -57,6 +58,7 @@ class Train:
   save_interval_seconds: float | None = added_field(default=None)
   hang_seconds: float | None = added_field(default=600.0)
   metric_writers: list[MakeWriter] = added_field(default_factory=list)
+  offload_optimizer: bool = added_field(default=False)
 
   def __post_init__(self) -> None:
     check_range('SAVE_INTERVAL_SECONDS', self.save_interval_seconds, above=0)

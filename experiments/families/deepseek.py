@@ -156,3 +156,15 @@ class DeepSeekV3Ring3D(DeepSeekV3):
   ICI_MESH_SHAPE = {'fsdp': 64, 'expert': 16}
   MOE_DISPATCH = 'ring_3d'
   MOE_TOKEN_DTYPE = 'float8_e4m3fn'
+
+
+@register(tags=['deepseek_v3', 'moe'])
+class DeepSeekV3Fsdp(DeepSeekV3):
+  """deepseek-v3 as in Google's recipe for 128 chips: FSDP alone, with layer inputs on the host."""
+
+  TOPOLOGY = 'tpu7x-256'
+  ICI_MESH_SHAPE = {'fsdp': 256}
+  PERCORE_BATCH_SIZE = 8
+  MOMENT_DTYPE = 'bfloat16'
+  SECOND_MOMENT_DTYPE = 'float32'
+  OFFLOAD = ['layer_inputs']

@@ -81,8 +81,10 @@ class CompressedAttention(Layer):
       raise UserError(f"{self.output_groups} groups do not divide the heads' {channels} channels.")
     shape = (self.output_groups, channels // self.output_groups, self.output_rank)
     init = scaled_normal(shape[1], self.init_std)
-    kernel = self.weight('group_kernel', shape, _GROUP_AXES, init, mixed.dtype, matrix=((1,), (2,)))
+    kernel = self.stored_weight(
+      'group_kernel', shape, _GROUP_AXES, init, mixed.dtype, matrix=((1,), (2,))
+    )
     self.count_flops(2 * mixed.size * self.output_rank)
     axes = (*TOKEN_AXES, *_GROUP_AXES)
     grouped = sharding.reshape(mixed, (*mixed.shape[:2], *shape[:2]), axes)
-    return sharding.einsum('btgi,gir->btgr', grouped, kernel, out=axes)
+    return self._times_weight('btgi,gir->btgr', grouped, 'group_kernel', kernel)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import jax
 from flax import linen as nn
 from flax import struct
+from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.base_layer import Layer
 from paxml_moe.layers.activations import Glu
@@ -43,6 +44,11 @@ class Rows(Protocol):
 
   def output_bias(self, vectors: Stored) -> jax.Array:
     """An output: each row's own of vectors [E, D], times the router's weight."""
+
+
+def named(product: jax.Array, matrices: Stored) -> jax.Array:
+  """A result of `Rows.matmul`, under the name by which remat can keep it."""
+  return checkpoint_name(product, matrices.name)
 
 
 @struct.dataclass

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
-from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import check_choice
 from paxml_moe.layers.moe.balance import add_balance_loss, token_loads
 from paxml_moe.layers.moe.choice import TopK
@@ -95,7 +93,7 @@ class Router(Layer):
     learns = (
       self.top_k > 1 or not self.renormalize or self.balance_loss_weight or self.z_loss_weight
     )
-    kernel = self.weight(
+    kernel = self.stored_weight(
       'kernel',
       (x.shape[-1], self.num_experts),
       ('embed', None),
@@ -103,7 +101,7 @@ class Router(Layer):
       role='trained' if learns else 'frozen',
     )
     self.count_flops(2 * x.size * self.num_experts)
-    return sharding.einsum('btd,de->bte', x, kernel, out=TOKEN_AXES, precision='highest')
+    return self._times_weight('btd,de->bte', x, 'kernel', kernel, exact=True)
 
   def _ranks(self, log_scores: jax.Array) -> jax.Array:
     log_scores = jax.lax.stop_gradient(log_scores)

@@ -7,14 +7,17 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from paxml_moe import sharding
+from paxml_moe.base_layer.remat import EVERYTHING, ROUTE_IDS, Remat
 from paxml_moe.base_layer.variables import (
   AUX_LOSSES,
   BATCH_SUMS,
   CACHE,
   FACTS,
+  FETCHED,
   FORCED_ROUTES,
   GRADIENT_SINKS,
   PARAMS,
@@ -32,11 +35,21 @@ from paxml_moe.base_layer.variables import (
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import NO_EXPERT, ROUTE_LIVE
 from paxml_moe.errors import UserError
+from paxml_moe.kernels import dense
 from paxml_moe.metrics import Max, Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
 from paxml_moe.sharding.ops import lay_out
 from paxml_moe.weights import Initializer, WeightSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+  """How the stack runs the layers in it. The defaults are for those outside any stack."""
+
+  remat: Remat = Remat(EVERYTHING)
+  matmul_dtype: str | None = None
+  prefetch: bool = False
 
 
 class LayerCore(nn.Module):
@@ -62,8 +75,7 @@ class LayerCore(nn.Module):
       cast: The dtype to compute in. It is cast before it is gathered from other devices.
       **spec: Further fields of `WeightSpec`, such as `role`.
     """
-    stored = self.stored_weight(name, shape, axes, init, cast, **spec)
-    return sharding.constrain(stored.value, axes)
+    return self._gathered(name, self.stored_weight(name, shape, axes, init, cast, **spec))
 
   @nn.nowrap
   def stored_weight(
@@ -94,11 +106,22 @@ class LayerCore(nn.Module):
       raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
     if declared.role != 'trained':
       value = jax.lax.stop_gradient(value)
-    value = value if declared.cast is None else _cast_here(value, declared.cast)
+    value = cast_for_use(value, declared)
     if self.has_variable(GRADIENT_SINKS, name):
       value = _send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
-    stored = Stored.of(value, axes)
-    return stored.replace(value=lay_out(stored.value, as_spec(stored.split)))
+    return at_rest(value, axes).replace(name=self._name_in_block(name))
+
+  @nn.nowrap
+  def _times_weight(
+    self, subscripts: str, x: jax.Array, name: str, weight: Stored, exact: bool = False
+  ) -> jax.Array:
+    """An einsum of x [B, T, ...] and the weight `name`, in the stack's 8 bits unless `exact`.
+
+    Remat knows the result by the weight's name, less any '.kernel'.
+    """
+    dtype = None if exact else self._options().matmul_dtype
+    y = dense.project(subscripts, x, weight, self._gathered(name, weight), dtype, exact)
+    return checkpoint_name(y, weight.name.removesuffix('.kernel'))
 
   @nn.nowrap
   def is_frozen(self) -> bool:
@@ -210,7 +233,7 @@ class LayerCore(nn.Module):
       agreed = (forced[..., :, None] == ids[..., None, :]).any(-1)
       self.add_summary('replay_mismatch', Mean.of(~agreed, real & (forced >= 0)))
       ids = jnp.where(forced == ROUTE_LIVE, ids, forced)
-    ids = jnp.where(real, ids, NO_EXPERT)
+    ids = checkpoint_name(jnp.where(real, ids, NO_EXPERT), ROUTE_IDS)
     self._emit(ROUTES, 'ids', ids)
     return ids
 
@@ -244,6 +267,19 @@ class LayerCore(nn.Module):
       self.put_variable(FACTS, name, fact)
 
   @nn.nowrap
+  def _options(self) -> RunOptions:
+    return self.parent._options() if isinstance(self.parent, LayerCore) else RunOptions()
+
+  @nn.nowrap
+  def _name_in_block(self, name: str) -> str:
+    return '.'.join((*self.path[1:], name))  # A stack applies each block as a root's child.
+
+  @nn.nowrap
+  def _gathered(self, name: str, weight: Stored) -> jax.Array:
+    whole, fetched = sharding.constrain(weight.value, weight.axes), self.get_variable(FETCHED, name)
+    return whole if fetched is None else _send_gradient(fetched, whole)
+
+  @nn.nowrap
   def _next_key(self) -> jax.Array:
     return super().make_rng(RANDOM)
 
@@ -256,11 +292,16 @@ class LayerCore(nn.Module):
     self.put_variable(collection, name, value)
 
 
-def _cast_here(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+def cast_for_use(value: jax.Array, spec: WeightSpec) -> jax.Array:
   """XLA would move a plain cast to bfloat16 out of the loop over layers, and copy the stack."""
-  if (value.dtype, dtype) == (jnp.float32, jnp.bfloat16):
+  if (value.dtype, spec.cast) == (jnp.float32, jnp.bfloat16):
     value = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
-  return value.astype(dtype)
+  return value if spec.cast is None else value.astype(spec.cast)
+
+
+def at_rest(value: jax.Array, axes: Axes) -> Stored:
+  stored = Stored.of(value, axes)
+  return stored.replace(value=lay_out(value, as_spec(stored.split)))
 
 
 @jax.custom_jvp

@@ -25,6 +25,7 @@ COLLECTIONS = (
   *(PARAMS, FORCED_ROUTES, GRADIENT_SINKS, BATCH_SUMS),
   *(FACTS, AUX_LOSSES, SUMMARIES, UPDATE_SIGNALS, ROUTES, CACHE, PART_SUMS, LAYER_OUTPUTS),
 )
+FETCHED = 'fetched'  # Weights that were gathered while the block before this one ran.
 RANDOM = 'dropout'  # The one stream of random keys, under the name that Linen's own layers use.
 
 

@@ -25,6 +25,7 @@ class CompiledStep:
     hlo: The optimized program. None if the compiler gave up because it does not fit.
     capacity_bytes: None without a topology.
     refusal: The compiler's account of why it gave up.
+    host_bytes: What is offloaded. `peak_bytes` leaves it out.
   """
 
   hlo: str | None
@@ -32,6 +33,7 @@ class CompiledStep:
   capacity_bytes: int | None
   seconds: float
   refusal: str = ''
+  host_bytes: int = 0
 
   @property
   def fits(self) -> bool:
@@ -95,4 +97,8 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
     return CompiledStep(None, peak, capacity, time.perf_counter() - started, str(error))
   seconds = time.perf_counter() - started
   memory: Any = compiled.memory_analysis()
-  return CompiledStep(compiled.as_text(), memory.peak_memory_in_bytes, capacity, seconds)
+  peak, on_host = memory.peak_memory_in_bytes, memory.host_temp_size_in_bytes
+  if program.backend.name == 'gpu':  # Its compiler counts the host's bytes too.
+    peak -= on_host + program.offloaded_state_bytes
+  on_host += program.offloaded_state_bytes
+  return CompiledStep(compiled.as_text(), peak, capacity, seconds, host_bytes=on_host)

@@ -15,9 +15,8 @@ def check_host_memory(program: Program, training: bool) -> None:
   each = bytes_per_device(program.abstract_state.weights)
   if training:
     tokens = program.batch_size * program.seq_len // program.task.train.accumulation_steps
-    each = (
-      program.state_bytes_per_device + 2 * tokens * program.blueprint.width // program.mesh.size
-    )
+    each = program.state_bytes_per_device + program.offloaded_state_bytes
+    each += 2 * tokens * program.blueprint.width // program.mesh.size
   needed = each * len(program.mesh.local_devices)
   if needed > (present := os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES')):
     raise UserError(

@@ -16,7 +16,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import UserError, check_choice, check_range, suggest
 from paxml_moe.execution import objective, step
-from paxml_moe.execution.state import StateLayout, TrainState, bytes_per_device
+from paxml_moe.execution.state import HOST_MEMORY, StateLayout, TrainState, bytes_per_device
 from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, proof
 from paxml_moe.model.blueprint import Blueprint
@@ -59,6 +59,9 @@ class Program:
       self.layout = StateLayout.of(task, self.model)
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
     self.shardings: TrainState = jax.tree.map(self._on_mesh, self.layout.specs)
+    if task.train.offload_optimizer:
+      on_host = jax.tree.map(_on_host, self.shardings.optimizer, self.layout.shapes.optimizer)
+      self.shardings = self.shardings._replace(optimizer=on_host)
 
   @property
   def divisions(self) -> list[Division]:
@@ -94,6 +97,11 @@ class Program:
     _log.info('Back end: %s.', self.backend)
     for path in self.kernel_paths:
       _log.log(logging.WARNING if path.obstacle else logging.INFO, '  %s.', path)
+    offloads = self.task.train.offload_optimizer or getattr(self.blueprint.remat, 'offload', ())
+    if offloads and self.backend.name == 'cpu':
+      _log.warning("  OFFLOAD saves nothing, because a CPU's memory is the host's.")
+    if self.task.train.offload_optimizer and not self.offloaded_state_bytes:
+      _log.warning('  The optimizer has no state for OFFLOAD to move.')
 
   def kernel_trials(self) -> list[proof.Trial]:
     """One for each use of a tuned kernel, under the training step's own flags."""
@@ -158,6 +166,11 @@ class Program:
   def state_bytes_per_device(self) -> int:
     _, *arrays = self.abstract_state
     return bytes_per_device(arrays)
+
+  @property
+  def offloaded_state_bytes(self) -> int:
+    """Those that the host holds for each device."""
+    return bytes_per_device(self.abstract_state, on_host=True)
 
   def abstract_batch(self, optional_fields: Collection[str] = ()) -> Batch:
     def field(name: str) -> Any:
@@ -289,3 +302,7 @@ class Program:
 
   def _on_mesh(self, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(self.mesh, spec)
+
+
+def _on_host(sharding: NamedSharding, array: jax.ShapeDtypeStruct) -> NamedSharding:
+  return sharding.with_memory_kind(HOST_MEMORY) if array.ndim else sharding

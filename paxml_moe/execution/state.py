@@ -14,6 +14,8 @@ from paxml_moe.sharding import storage
 from paxml_moe.sharding.axes import as_spec
 from paxml_moe.weights import WeightSpec
 
+HOST_MEMORY = 'pinned_host'
+
 
 class TrainState(NamedTuple):
   step: Any  # [] int32: how many batches have been seen, skipped ones included.
@@ -68,10 +70,12 @@ class StateLayout:
     return cls(shapes, specs, update_specs)
 
 
-def bytes_per_device(arrays: Any) -> int:
+def bytes_per_device(arrays: Any, on_host: bool = False) -> int:
+  """Those in its own memory, or else those that the host holds for it."""
   return sum(
     math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
     for leaf in jax.tree.leaves(arrays)
+    if (leaf.sharding.memory_kind == HOST_MEMORY) == on_host
   )
 
 

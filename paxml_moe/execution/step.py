@@ -78,6 +78,7 @@ def train_step(
     return next_state, StepReport(tally, norm, rate, applied, is_spike)
 
   with jax.named_scope('optimizer'):
+    state = state._replace(optimizer=ops.fetch(state.optimizer))
     updated = ops.left_to_compiler(update, (layout.specs, PartitionSpec()))(state, gradients, tally)
   return *updated, gradients
 

@@ -50,6 +50,7 @@ class Chip:
     flops_per_second: In bfloat16.
     hbm_bytes: For a TPU, what the compiler lets a program use. For a GPU, all that it has.
     link_bytes_per_second: Over all its links within a slice or a node, in both directions.
+    fast_dtypes: The 8-bit dtypes that it multiplies twice as fast.
     xla_flags: Compiler options for the training step.
   """
 
@@ -60,6 +61,7 @@ class Chip:
   hbm_bytes: int
   hbm_bytes_per_second: float
   link_bytes_per_second: float
+  fast_dtypes: tuple[str, ...] = ('int8',)
   xla_flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
   platform: ClassVar[str]  # As JAX's devices report it.
@@ -155,6 +157,7 @@ TPUS = (
     hbm_bytes=int(94.74 * GIB),
     hbm_bytes_per_second=7380e9 / 2,
     link_bytes_per_second=1200e9 / 2,
+    fast_dtypes=('float8_e4m3fn',),
     devices_per_chip=2,
     config_name='default',
     torus_dims=3,
@@ -170,6 +173,7 @@ _H100 = Gpu(
   hbm_bytes_per_second=3352e9,
   link_bytes_per_second=900e9,
   network_bytes_per_second=100e9,
+  fast_dtypes=('float8_e4m3fn', 'int8'),
   capability=9,
   multiprocessors=132,
   shared_memory_bytes=228 * 2**10,
@@ -207,6 +211,7 @@ GPUS = (
     hbm_bytes_per_second=7672e9,
     link_bytes_per_second=1800e9,
     network_bytes_per_second=100e9,
+    fast_dtypes=('float8_e4m3fn', 'int8'),
     capability=10,
     multiprocessors=148,
     shared_memory_bytes=228 * 2**10,

@@ -15,6 +15,7 @@ from etils import epath
 
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.jobs.orbax_library import orbax
+from paxml_moe.sharding import ops
 from paxml_moe.storage import Path, retries
 from paxml_moe.system import processes
 
@@ -167,7 +168,7 @@ class Checkpoint:
     except DamagedCheckpointError:  # The fault may have been on the way, and not in the files.
       arrays = {}
     arrays = arrays or self._read_once(item, targets)
-    return {name: array.astype(targets[name].dtype) for name, array in arrays.items()}
+    return {name: _as_target(array, targets[name]) for name, array in arrays.items()}
 
   def _read_once(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     ocp, saved = orbax(), self.record.arrays[item]
@@ -238,6 +239,12 @@ def _proves_damage(error: BaseException) -> bool:
   return isinstance(error, _DAMAGE_KINDS) or bool(_DAMAGE_STATUS.match(str(error)))
 
 
+def _as_target(array: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
+  if array.dtype == target.dtype:
+    return array
+  return jax.jit(lambda x: ops.fetch(x).astype(target.dtype), out_shardings=target.sharding)(array)
+
+
 def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:
   """Each array's entry in a record, and whether all values are finite."""
   checksums, finite = jax.device_get(_inspect(arrays))
@@ -254,6 +261,7 @@ def _inspect(arrays: Arrays) -> tuple[Arrays, list[jax.Array]]:
     # A wrapping sum of the bits, which is the same for any sharding.
     return array.view(f'uint{8 * array.itemsize}').sum(dtype=jnp.uint32)
 
+  arrays = ops.fetch(arrays)
   return jax.tree.map(checksum, arrays), [jnp.isfinite(array).all() for array in arrays.values()]
 
 

@@ -1,34 +1,114 @@
 """Tokens times a weight."""
 
+import dataclasses
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from paxml_moe import sharding
-from paxml_moe.kernels import backend
-from paxml_moe.sharding import Axes
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels import backend, paths
+from paxml_moe.kernels.eight_bit import DenseUse, Rounding
+from paxml_moe.sharding import Axes, Stored, storage
+from paxml_moe.sharding.axes import as_spec, split_by
 
 
-def project(x: jax.Array, kernel: jax.Array, out: Axes) -> jax.Array:
-  """x [B, T, *inputs] times kernel [*inputs, *outputs], with the logical axes `out`."""
-  inputs, outputs = x.shape[2:], kernel.shape[x.ndim - 2 :]
-  if backend.current().name == 'cpu' and jax.sharding.get_abstract_mesh().size <= 1:
+def project(
+  subscripts: str, x: Array, weight: Stored, whole: Array, dtype: str | None, exact: bool
+) -> Array:
+  """An einsum of x [B, T, ...] and a weight, such as 'bti,imn->btmn'.
+
+  Args:
+    subscripts: The result's dimensions have the logical axes that they have in the weight.
+    x: The tokens.
+    weight: As stored. Its gradient is reduce-scattered, which a compiler might not choose.
+    whole: The same, gathered.
+    dtype: The 8 bits that all three matmuls are to take, or None.
+    exact: Keeps a TPU from rounding float32 to bfloat16.
+  """
+  rounding = paths.take(DenseUse(dtype)).code if dtype else None
+  product = _Product(subscripts, weight.replace(value=None), rounding, exact)
+  if rounding or any(weight.spread):
+    return _project(product, x, weight.value, jax.lax.stop_gradient(whole))
+  source, both, target = product.letters
+  is_alone = backend.current().name == 'cpu' and jax.sharding.get_abstract_mesh().size <= 1
+  if is_alone and both == source[2:] + target[2:]:
     # XLA's CPU back end is a third faster on plain matrices, which only a lone device can make.
-    fan_in = math.prod(inputs)
-    return _matmul(x.reshape(-1, fan_in), kernel.reshape(fan_in, -1)).reshape(
-      *x.shape[:2], *outputs
-    )
-  source, target = 'ijk'[: len(inputs)], 'mno'[: len(outputs)]
-  return sharding.einsum(f'bt{source},{source}{target}->bt{target}', x, kernel, out=out)
+    fan_in = math.prod(x.shape[2:])
+    y = _matmul(x.reshape(-1, fan_in), whole.reshape(fan_in, -1))
+    return y.reshape(*x.shape[:2], *whole.shape[x.ndim - 2 :])
+  return product.result(x, whole)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+  """The three matmuls of one projection. `layout` is the weight without its value."""
+
+  subscripts: str
+  layout: Stored
+  rounding: Rounding | None
+  exact: bool
+
+  @property
+  def letters(self) -> list[str]:
+    return self.subscripts.replace('->', ',').split(',')
+
+  def result(self, x: Array, weight: Array) -> Array:
+    multiply = functools.partial(sharding.einsum, out=self._axes(self.letters[2]))
+    return self._einsum(multiply, self.subscripts, x, weight)
+
+  def input_gradient(self, grad: Array, weight: Array) -> Array:
+    source, both, target = self.letters
+    multiply = functools.partial(sharding.einsum, out=self._axes(source))
+    return self._einsum(multiply, f'{target},{both}->{source}', grad, weight)
+
+  def weight_gradient(self, x: Array, grad: Array) -> Array:
+    """In the layout at rest."""
+    (source, both, target), summed = self.letters, sum(split_by(TOKEN_AXES), ())
+
+    def local(x: Array, grad: Array) -> Array:
+      term = self._einsum(jnp.einsum, f'{source},{target}->{both}', x, grad)
+      return storage.scatter(term, self.layout.spread, summed)
+
+    in_axes = self._axes(source), self._axes(target)
+    return sharding.per_shard(local, in_axes, as_spec(self.layout.split))(x, grad)
+
+  def _axes(self, letters: str) -> Axes:
+    known = dict(zip(self.letters[1], self.layout.axes, strict=True))
+    return (*TOKEN_AXES, *(known[letter] for letter in letters[2:]))
+
+  def _einsum(self, multiply: Callable[..., Array], subscripts: str, *operands: Array) -> Array:
+    if self.rounding:
+      return self.rounding.einsum(multiply, subscripts, *operands)
+    return multiply(subscripts, *operands, precision='highest' if self.exact else None)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project(product: _Product, x: Array, stored: Array, whole: Array) -> Array:
+  return product.result(x, whole)
+
+
+def _project_backward(product: _Product, saved: tuple[Array, Array], grad: Array) -> Any:
+  x, whole = saved
+  return product.input_gradient(grad, whole), product.weight_gradient(x, grad), None
+
+
+_project.defvjp(
+  lambda product, x, _, whole: (product.result(x, whole), (x, whole)), _project_backward
+)
 
 
 @jax.custom_vjp
-def _matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _matmul(x: Array, kernel: Array) -> Array:
   return x @ kernel
 
 
-def _backward(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
   x, kernel = saved
   # A dot that contracts its left operand's first axis runs at half speed, so x is really turned.
   return d_y @ kernel.T, jnp.matmul(jax.lax.optimization_barrier(x.T), d_y)

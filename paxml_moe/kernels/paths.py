@@ -62,9 +62,10 @@ class OnlyPath(Use):
 
   kernel: str
   name: str
+  obstacle: str | None = None
 
   def path(self, target: Backend) -> Path:
-    return Path(self.kernel, self.name)
+    return Path(self.kernel, self.name, obstacle=self.obstacle)
 
 
 def take(use: Use) -> Path:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
 
+from paxml_moe.base_layer import remat
 from paxml_moe.base_layer import variables as records
 from paxml_moe.context import Context
 from paxml_moe.data.batch import ModelLimits, RouteShape
@@ -64,6 +65,8 @@ class Blueprint:
     width: D, the numbers in the activation that the head reads.
     pools_rows: Whether a loss needs sums over the whole batch.
     bare_keys: The paths of the layers that draw from a key that is not tied to their tokens.
+    remat: The policy of its first stack, if it has one.
+    activations: The bytes, in one row and all layers, of what has each name that remat can keep.
   """
 
   weights: dict[str, WeightSpec]
@@ -77,6 +80,8 @@ class Blueprint:
   width: int
   pools_rows: bool
   bare_keys: tuple[str, ...]
+  remat: remat.Remat | None
+  activations: dict[str, int]
 
   @classmethod
   def of(cls, model: nn.Module, seq_len: int) -> 'Blueprint':
@@ -86,7 +91,8 @@ class Blueprint:
       return model.init_with_output(keys, ctx)
 
     with on_no_devices(), axes.observe_sizes() as sizes, paths.observe_uses() as uses:
-      readout, variables = jax.eval_shape(initialize, jax.ShapeDtypeStruct((1, seq_len), jnp.int32))
+      row = jax.ShapeDtypeStruct((1, seq_len), jnp.int32)
+      trace, (readout, variables) = jax.make_jaxpr(initialize, return_shape=True)(row)
     facts = flatten(variables[records.FACTS])
 
     def of_kind(kind: type) -> dict[str, Any]:
@@ -113,6 +119,9 @@ class Blueprint:
       fact.count * len(_layers_of(path, stacks) or [None])
       for path, fact in of_kind(records.Flops).items()
     )
+    policies, activations = of_kind(remat.Remat).values(), remat.named_bytes(trace.jaxpr)
+    for policy in policies:
+      policy.check(list(activations))
     return cls(
       weights=weights,
       stacks=stacks,
@@ -125,6 +134,8 @@ class Blueprint:
       width=readout.hidden.shape[-1],
       pools_rows=bool(of_kind(records.PooledLoss)),
       bare_keys=tuple(path.rpartition('.')[0] for path in of_kind(records.BareKey)),
+      remat=next(iter(policies), None),
+      activations=activations,
     )
 
   def with_frozen(self, prefix: str, other: 'Blueprint') -> 'Blueprint':

@@ -135,6 +135,7 @@ def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeSt
   picks = [(list(sources).index(id(array)), index) for array, index in layers]
 
   def stack(*arrays: jax.Array) -> jax.Array:
+    arrays = ops.fetch(arrays)
     return jnp.stack([arrays[source][index] for source, index in picks]).astype(like.dtype)
 
   inputs = (ops.relabel(array, ops.automatic(array.sharding)) for array in sources.values())

@@ -71,7 +71,9 @@ def zeros(shape: Sequence[int], dtype: DTypeLike, axes: Axes) -> jax.Array:
 
 
 def per_shard(
-  fn: Callable[..., Any], in_axes: Sequence[Axes | None], out_axes: Axes | list[Axes]
+  fn: Callable[..., Any],
+  in_axes: Sequence[Axes | None],
+  out_axes: Axes | list[Axes] | PartitionSpec,
 ) -> Callable[..., Any]:
   """Runs `fn` on each device's piece of its arguments: `shard_map` over logical axes.
 
@@ -81,7 +83,7 @@ def per_shard(
     in_axes: The leading logical axes of each argument, shared by all its leaves; None for an
       argument that every device gets whole. A `Stored` leaf arrives as it is stored.
     out_axes: The same for the result, or a list of them for a tuple of results. A result must be
-      equal on all devices that these axes do not tell apart.
+      equal on all devices that these axes do not tell apart. A spec gives mesh axes instead.
   """
 
   def is_stored(node: Any) -> bool:
@@ -99,8 +101,11 @@ def per_shard(
     in_specs = tuple(specs_of(*pair) for pair in zip(args, in_axes, strict=True))
     if not _free_axes():
       return fn(*args)
-    several = isinstance(out_axes, list)
-    out_specs = tuple(map(table.spec, out_axes)) if several else table.spec(out_axes)  # type: ignore[arg-type]
+    out_specs: Any = out_axes
+    if isinstance(out_axes, list):
+      out_specs = tuple(map(table.spec, out_axes))
+    elif not isinstance(out_axes, PartitionSpec):
+      out_specs = table.spec(out_axes)
     mapped = jax.shard_map(
       fn, in_specs=in_specs, out_specs=out_specs, axis_names=_free_axes(), check_vma=False
     )
@@ -163,6 +168,16 @@ def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., An
     return jax.tree.map(lay_out, result, jax.tree.broadcast(out_specs, result))
 
   return constrained
+
+
+def fetch(arrays: Any) -> Any:
+  """Inside `jit`: brings to the devices those arrays of a tree that are in the host's memory."""
+
+  def one(x: jax.Array) -> jax.Array:
+    is_here = jax.typeof(x).memory_space == jax.memory.Space.Device
+    return x if is_here else jax.device_put(x, jax.memory.Space.Device)
+
+  return jax.tree.map(one, arrays)
 
 
 def automatic(sharding: NamedSharding) -> NamedSharding:

@@ -64,6 +64,7 @@ class Stored(struct.PyTreeNode):
   split: Split = struct.field(pytree_node=False)
   spread: Split = struct.field(pytree_node=False)  # The part of `split` that `gather` undoes.
   axes: Axes = struct.field(pytree_node=False, default=())
+  name: str = struct.field(pytree_node=False, default='')  # Within its block, for remat.
 
   @classmethod
   def of(cls, value: jax.Array, axes: Axes) -> 'Stored':
@@ -84,3 +85,14 @@ class Stored(struct.PyTreeNode):
       if names:
         value = jax.lax.all_gather(value, names, axis=dim, tiled=True)
     return value
+
+
+def scatter(term: jax.Array, spread: Split, summed: Sequence[str]) -> jax.Array:
+  """Inside `per_shard`: this device's piece of the sum of a gathered weight's gradients.
+
+  There is a term on each device along the mesh axes `summed`, which include those of `spread`.
+  """
+  for dim, names in enumerate(spread):
+    if names:
+      term = jax.lax.psum_scatter(term, names, scatter_dimension=dim, tiled=True)
+  return jax.lax.psum(term, tuple(name for name in summed if name not in sum(spread, ())))

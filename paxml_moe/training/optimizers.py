@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import optax
 
+from paxml_moe.templates import added_field
 from paxml_moe.weights import WeightSpec
 
 _log = logging.getLogger(__name__)
@@ -49,18 +50,25 @@ class AdamW(Optimizer):
   beta2: float = 0.95
   epsilon: float = 1e-8
   moment_dtype: Literal['float32', 'bfloat16'] = 'float32'
+  second_moment_dtype: Literal['float32', 'bfloat16'] | None = added_field(default=None)
 
   def __post_init__(self) -> None:
     for name in ('beta1', 'beta2', 'momentum'):
-      if self._dtype_for(decay := getattr(self, name, 0)) != self.moment_dtype:
+      if self._dtype_for(name) != self._wanted_for(name):
+        decay = getattr(self, name)
         _log.warning('With %s=%s a moment cannot decay in bfloat16, so it is float32.', name, decay)
 
   def direction(self, specs: Specs) -> optax.GradientTransformation:
     adam = optax.scale_by_adam(self.beta1, self.beta2, self.epsilon)
-    return _stored_as(self._dtype_for(self.beta1), self._dtype_for(self.beta2), adam)
+    return _stored_as(self._dtype_for('beta1'), self._dtype_for('beta2'), adam)
 
-  def _dtype_for(self, decay: float) -> str:
-    return self.moment_dtype if decay <= _SLOWEST_DECAY_IN_BFLOAT16 else 'float32'
+  def _wanted_for(self, decay: str) -> str:
+    return (decay == 'beta2' and self.second_moment_dtype) or self.moment_dtype
+
+  def _dtype_for(self, decay: str) -> str:
+    """Of the moment whose decay has this name."""
+    is_too_slow = getattr(self, decay, 0) > _SLOWEST_DECAY_IN_BFLOAT16
+    return 'float32' if is_too_slow else self._wanted_for(decay)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +106,7 @@ class Muon(AdamW):
       learning_rate=-1.0,  # The direction itself, which optax would negate.
       ns_steps=self.newton_schulz_steps,
       beta=self.momentum,
-      mu_dtype=self._dtype_for(self.momentum),
+      mu_dtype=self._dtype_for('momentum'),
       consistent_rms=0.2,
       muon_weight_dimension_numbers=lambda tree: {
         path: matrices.get(path, leaf) for path, leaf in tree.items()

@@ -35,7 +35,9 @@ def test_the_z_loss_adds_the_gradient_of_its_formula():
   value, added = jax.device_get(program.jit(jax.value_and_grad(plain))(weights))
   before, without, _ = tiny.one_step(program)
   figures, gradients, _ = tiny.one_step(tiny.program_of(Z_LOSS_WEIGHT=0.1, **SPREAD))
-  assert (figures['z_loss'], figures['loss']) == pytest.approx((value, before['loss']), rel=1e-5)
+  assert (figures['z_loss'], figures['loss']) == pytest.approx(
+    (float(value), before['loss']), rel=1e-5
+  )
   tiny.assert_same_gradients(gradients, {path: without[path] + added[path] for path in without})
 
 

@@ -1,6 +1,7 @@
 """What every dispatch has: its call, its settings and its statistics."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from paxml_moe import sharding
 from paxml_moe.base_layer import Layer
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
+from paxml_moe.kernels import paths
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.metrics import Sum
+from paxml_moe.templates import added_field
 
 
 class Dispatch(Layer):
@@ -25,19 +28,27 @@ class Dispatch(Layer):
     gradient_quantization: 'rowwise' or 'fixed,<bound>' sends the result's gradient in fp8 too.
     buffer_factor: The rows that a device takes in one pass, in mean loads. None is 2.
     drop_overflow: Drop what the first pass has no room for, instead of making further passes.
+    chunk_tokens: The most of a device's tokens that pass at once. None is all.
+    chunk_experts: How many of a device's experts are gathered and run at once. None is all.
   """
 
   token_dtype: str | None = None
   gradient_quantization: str | None = None
   buffer_factor: float | None = None
   drop_overflow: bool = False
+  chunk_tokens: int | None = added_field(default=None, in_identity=False)
+  chunk_experts: int | None = added_field(default=None, in_identity=False)
+
+  _sorts_rows: ClassVar[bool] = False  # Chunks and 8-bit matmuls need that.
 
   def __post_init__(self) -> None:
-    if reasons := list(self._objections()):
+    if reasons := [*self._objections(), *self._objections_to_chunks()]:
       raise UserError(f'{type(self).__name__} cannot work: {" ".join(reasons)}')
     super().__post_init__()
 
   def __call__(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> jax.Array:
+    if (dtype := self._options().matmul_dtype) and not self._sorts_rows:
+      paths.take(paths.OnlyPath('experts', f'not in {dtype}', 'their dispatch does not sort rows'))
     y, dropped, extra_passes = self._dispatch(x, routing, experts)
     self.add_summary('dropped_tokens', Sum(jnp.asarray(dropped, jnp.int32)))
     self.add_summary('extra_dispatch_passes', Sum(jnp.asarray(extra_passes, jnp.int32)))
@@ -54,6 +65,12 @@ class Dispatch(Layer):
   def _objections(self) -> Iterator[str]:
     """A sentence for each setting that cannot work."""
     return iter(())
+
+  @nn.nowrap
+  def _objections_to_chunks(self) -> Iterator[str]:
+    for name in ('chunk_tokens', 'chunk_experts'):
+      if (size := getattr(self, name)) is not None and (size < 1 or not self._sorts_rows):
+        yield f'{name}={size} must be positive, and needs a dispatch that sorts rows, such as ring.'
 
   @nn.nowrap
   def _refuse_quantization(self) -> Iterator[str]:

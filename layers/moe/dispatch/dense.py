@@ -11,7 +11,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import paths
 from paxml_moe.layers.moe.dispatch.base import Dispatch
-from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.layers.moe.experts import ExpertBank, Routing, named
 from paxml_moe.sharding import Stored
 
 
@@ -48,7 +48,7 @@ class _Choices:
       of_all = sharding.einsum(f'{rows}i,eif->{rows}ef', x, _of_all_experts(weight), out=axes)
       return sharding.einsum(f'{rows}ef,btke->btkf', of_all, self.chosen, out=_hidden_axes(weight))
 
-    return list(map(product, matrices))
+    return [named(product(weight), weight) for weight in matrices]
 
   def look_up(self, vectors: Stored) -> jax.Array:
     table = _of_all_experts(vectors)

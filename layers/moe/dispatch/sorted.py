@@ -1,6 +1,7 @@
 """The core of the sparse dispatches: sort rows by expert, multiply, combine, in bounded passes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import ClassVar
@@ -16,12 +17,13 @@ from paxml_moe.kernels.experts import layout, passes
 from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.ring import Ring
+from paxml_moe.layers.moe.dispatch import chunks
 from paxml_moe.layers.moe.dispatch.base import Dispatch
 from paxml_moe.layers.moe.dispatch.sorted_rows import SortedRows
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding.axes import split_by
 
-_DEFAULT_BUFFER_FACTOR = 2.0
+DEFAULT_BUFFER_FACTOR = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,7 @@ class SortedDispatch(Dispatch):
   tpu_inner_tile: int | None = None
   tpu_column_tile: int | None = None
 
+  _sorts_rows: ClassVar[bool] = True
   _three_d: ClassVar[bool] = False  # Whether tokens travel in that layout, where kernels take it.
 
   @nn.nowrap
@@ -59,37 +62,22 @@ class SortedDispatch(Dispatch):
   def _dispatch(
     self, x: jax.Array, routing: Routing, experts: ExpertBank
   ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    tiles = (self.row_tile, self.tpu_inner_tile, self.tpu_column_tile)
+    tiles, options = (self.row_tile, self.tpu_inner_tile, self.tpu_column_tile), self._options()
     _, width, hidden = experts.shape
-    use = ExpertsUse(x.dtype.name, width, hidden, *tiles, self._three_d, self.token_dtype)
-    kernels = paths.take(use).code
-    expert_axes = sharding.mesh_axes('experts')
+    dtypes = self.token_dtype, options.matmul_dtype
+    kernels = paths.take(
+      ExpertsUse(x.dtype.name, width, hidden, *tiles, self._three_d, *dtypes)
+    ).code
     peers = tuple(dict.fromkeys(sum(split_by((*TOKEN_AXES, 'experts')), ())))
 
     def on_device(x: jax.Array, routing: Routing, experts: ExpertBank) -> tuple[jax.Array, ...]:
+      turns = chunks.count_expert_chunks(experts.shape[0], self.chunk_experts)
+      serve: chunks.Serve = functools.partial(self._in_passes, kernels, peers, 1 / turns)
+      if self.chunk_tokens:
+        serve = chunks.by_tokens(serve, self.chunk_tokens, options.remat)
+      serve = chunks.by_experts(serve, turns, options.remat)
       tokens, ids, weights = (array.reshape(-1, array.shape[-1]) for array in (x, *routing))
-      most_slots = ids.size * sharding.num_shards('experts')
-      wanted = ids.size * (self.buffer_factor or _DEFAULT_BUFFER_FACTOR)
-      capacity = math.ceil(min(wanted, most_slots))
-      fill = min(ids.size / capacity, 1)
-      shard = Shard(dataclasses.replace(kernels, fill=fill), expert_axes, capacity)
-
-      def one_pass(ids: jax.Array, inputs: tuple[jax.Array, jax.Array, ExpertBank]) -> jax.Array:
-        tokens, weights, experts = inputs
-        return self.one_pass(shard, tokens, Routing(ids, weights), experts)
-
-      inputs = (tokens, weights, experts)
-      dropped = extra = jnp.zeros((), jnp.int32)
-      if shard.capacity == most_slots:
-        y = one_pass(ids, inputs)
-      else:
-        pass_of = passes.pass_of_slot(ids // experts.shape[0], shard.capacity, expert_axes)
-        if self.drop_overflow:
-          dropped = jax.lax.psum(jnp.sum(pass_of > 0), peers)
-          y = one_pass(jnp.where(pass_of > 0, -1, ids), inputs)
-        else:
-          extra = jax.lax.pmax(pass_of.max(), peers)
-          y = passes.sum_of_passes(one_pass, ids, pass_of, 1 + extra, inputs)
+      y, dropped, extra = serve(tokens, Routing(ids, weights), experts)
       return y.reshape(1, *x.shape), dropped, extra
 
     # Each piece of the hidden width gives a term. A psum inside would be repeated going backward.
@@ -97,6 +85,39 @@ class SortedDispatch(Dispatch):
       on_device, (TOKEN_AXES, TOKEN_AXES, None), [('mlp', *TOKEN_AXES), (), ()]
     )(x, routing, experts)
     return terms.sum(axis=0, dtype=x.dtype), dropped, extra
+
+  @nn.nowrap
+  def _in_passes(
+    self,
+    kernels: Kernels,
+    peers: tuple[str, ...],
+    share: float,
+    tokens: jax.Array,
+    routing: Routing,
+    experts: ExpertBank,
+  ) -> chunks.Served:
+    """On one device. Under an even load, this `share` of the slots names an expert."""
+    ids, expert_axes = routing.ids, sharding.mesh_axes('experts')
+    most_slots, mean_slots = ids.size * sharding.num_shards('experts'), ids.size * share
+    wanted = mean_slots * (self.buffer_factor or DEFAULT_BUFFER_FACTOR)
+    capacity = math.ceil(min(wanted, most_slots))
+    kernels = dataclasses.replace(kernels, fill=min(mean_slots / capacity, 1))
+    shard = Shard(kernels, expert_axes, capacity)
+
+    def one_pass(ids: jax.Array, inputs: tuple[jax.Array, jax.Array, ExpertBank]) -> jax.Array:
+      tokens, weights, experts = inputs
+      return self.one_pass(shard, tokens, Routing(ids, weights), experts)
+
+    inputs, none = (tokens, routing.weights, experts), jnp.zeros((), jnp.int32)
+    if capacity == most_slots:
+      return chunks.Served(one_pass(ids, inputs), none, none)
+    pass_of = passes.pass_of_slot(ids // experts.shape[0], capacity, expert_axes)
+    if self.drop_overflow:
+      dropped = jax.lax.psum(jnp.sum(pass_of > 0), peers)
+      return chunks.Served(one_pass(jnp.where(pass_of > 0, -1, ids), inputs), dropped, none)
+    extra = jax.lax.pmax(pass_of.max(), peers)
+    y = passes.sum_of_passes(one_pass, ids, pass_of, 1 + extra, inputs)
+    return chunks.Served(y, none, extra)
 
   @nn.nowrap
   def _objections(self) -> Iterator[str]:

@@ -11,6 +11,7 @@ from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.matmul import grouped_matmul
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan, take
+from paxml_moe.layers.moe.experts import named
 from paxml_moe.sharding import Stored
 
 _OTHER_SIZES = paths.OnlyPath("experts' matrices of other sizes", 'plain tiles')
@@ -33,12 +34,12 @@ class SortedRows:
   sides: frozenset[int]
 
   def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
-    gathered = [weight.gather() for weight in matrices]
-    kernels = self._kernels_for(gathered[0])
-    products = grouped_matmul(kernels, [x], [gathered], self.plan, gathered[0].shape[-1:])
+    whole = [weight.gather() for weight in matrices]
+    kernels = self._kernels_for(whole[0])
+    products = grouped_matmul(kernels, [x], [whole], self.plan, whole[0].shape[-1:])
     if split := sharding.mesh_axes(matrices[0].axes[1]):
-      return [jax.lax.psum(product, split) for product in products]
-    return products
+      products = [jax.lax.psum(product, split) for product in products]
+    return list(map(named, products, matrices))
 
   def look_up(self, vectors: Stored) -> jax.Array:
     plan, table = self.plan, vectors.gather()
@@ -51,9 +52,8 @@ class SortedRows:
     return (hidden * self.weights[:, None]).astype(hidden.dtype)
 
   def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
-    # A TPU gathers along the last axis by transposing the whole weight. So transpose the piece.
-    transposed = bool(matrices.spread[-1])
-    weight = (_transpose(matrices) if transposed else matrices).gather()
+    matrices = gathered(matrices)
+    weight, transposed = matrices.value, isinstance(matrices, _Turned)
     kernels = self._kernels_for(weight)
     (y,) = grouped_matmul(kernels, [hidden], [[weight]], self.plan, self.token_shape, transposed)
     return y if matrices.axes[1] == 'mlp' else _once(y)
@@ -65,7 +65,8 @@ class SortedRows:
     if set(matrices.shape[1:]) == self.sides:
       return self.kernels
     paths.take(_OTHER_SIZES)
-    return Kernels(self.kernels.row_tile, self.kernels.has_ragged_exchange)
+    own = self.kernels
+    return Kernels(own.row_tile, own.has_ragged_exchange, rounding=own.rounding)
 
 
 def _once(y: jax.Array) -> jax.Array:
@@ -73,6 +74,18 @@ def _once(y: jax.Array) -> jax.Array:
   return jnp.where(sharding.shard_index('mlp') == 0, y, 0)
 
 
-def _transpose(stored: Stored) -> Stored:
-  split, spread = ((first, third, second) for first, second, third in (stored.split, stored.spread))
-  return Stored(stored.value.mT, split, spread)
+class _Turned(Stored):
+  """Matrices [E, F, D], gathered, whose value is [E, D, F]."""
+
+
+def gathered(weight: Stored) -> Stored:
+  """The weight as `SortedRows` takes it with no further traffic."""
+  if not any(weight.spread):
+    return weight
+  nowhere = ((),) * len(weight.spread)
+  if len(weight.shape) < 3 or weight.axes[-1] != 'embed' or not weight.spread[-1]:
+    return weight.replace(value=weight.gather(), spread=nowhere)
+  # A TPU gathers along the last axis by transposing the whole weight. So transpose the piece.
+  first, second, third = weight.spread
+  piece = weight.replace(value=weight.value.mT, spread=(first, third, second))
+  return _Turned(piece.gather(), weight.split, nowhere, weight.axes, weight.name)

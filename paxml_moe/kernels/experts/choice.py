@@ -11,6 +11,7 @@ import numpy as np
 
 from paxml_moe import sharding
 from paxml_moe.hardware import chips
+from paxml_moe.kernels import eight_bit
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.experts import gpu, layout
 from paxml_moe.kernels.experts.cpu import CpuKernels
@@ -32,6 +33,7 @@ class ExpertsUse(Use):
   Attributes:
     wants_3d: Whether tokens are to travel in the 3D layout.
     token_dtype: The fp8 dtype in which they arrive, if they do.
+    matmul_dtype: The 8 bits in which they are to multiply, if any.
   """
 
   dtype: str
@@ -42,6 +44,7 @@ class ExpertsUse(Use):
   tpu_column_tile: int | None = None
   wants_3d: bool = False
   token_dtype: str | None = None
+  matmul_dtype: str | None = None
 
   def path(self, target: Backend) -> Path:
     ragged = target.name != 'cpu' and target.device_kind != 'cpu' and not target.interpret
@@ -51,6 +54,8 @@ class ExpertsUse(Use):
       path = _path('a loop over live tiles', CpuKernels(self.row_tile or CPU_ROW_TILE, ragged))
     else:
       path = self._on_tpu(target, ragged) if target.name == 'tpu' else self._on_gpu(target, ragged)
+    if self.matmul_dtype:
+      path = _in_eight_bits(path, target, self.matmul_dtype)
     if self.wants_3d and not path.code.takes_3d:
       return dataclasses.replace(path, notes=(*path.notes, 'ring_3d acts as ring'))
     return path
@@ -109,3 +114,15 @@ class ExpertsUse(Use):
       interpret=target.interpret,
     )
     return _path('Pallas grouped matmul', kernels, is_tuned=True)
+
+
+def _in_eight_bits(path: Path, target: Backend, dtype: str) -> Path:
+  reason = eight_bit.obstacle(target, dtype)
+  if not reason and isinstance(path.code, gpu.MosaicKernels):
+    reason = 'tokamax has no kernel for two 8-bit operands (PLAIN_KERNELS=experts has one)'
+  if reason:
+    obstacle = ' and '.join(filter(None, (path.obstacle, reason)))
+    return dataclasses.replace(path, name=f'{path.name}, not in {dtype}', obstacle=obstacle)
+  rounding = eight_bit.Rounding.on(target, dtype)
+  kernels = dataclasses.replace(path.code, rounding=rounding)
+  return dataclasses.replace(path, code=kernels, notes=(*path.notes, eight_bit.describe(rounding)))

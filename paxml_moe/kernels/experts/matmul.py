@@ -6,6 +6,7 @@ from jax import Array
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan
+from paxml_moe.kernels.experts.rounded import Rounded
 from paxml_moe.kernels.experts.tiles import Blocks
 
 
@@ -28,9 +29,13 @@ _Settings = tuple[Kernels, layout.RowShape, bool]
 _Operands = tuple[list[Array], Blocks]
 
 
+def _products(kernels: Kernels) -> Kernels | Rounded:
+  return Rounded(kernels, kernels.rounding) if kernels.rounding else kernels
+
+
 def _forward(settings: _Settings, operands: _Operands, plan: Plan) -> list[Array]:
   kernels, row_shape, transposed = settings
-  return kernels.matmul(*operands, plan, row_shape, transposed)
+  return _products(kernels).matmul(*operands, plan, row_shape, transposed)
 
 
 def _backward(
@@ -40,14 +45,16 @@ def _backward(
   (xs, weights), plan = saved
   shape = weights[0][0].shape
   if transposed:
-    weight_grads = _columns(kernels.outer_products(grads, xs, plan, shape))
+    weight_grads = _columns(_products(kernels).outer_products(grads, xs, plan, shape))
   else:
-    weight_grads = kernels.outer_products(xs, grads, plan, shape)
+    weight_grads = _products(kernels).outer_products(xs, grads, plan, shape)
   if kernels.runs_one_at_a_time:
     # Each buffer of rows is then freed before the next is made, and while the weights' gradients
     # travel there is a matmul to do.
     weight_grads, grads = jax.lax.optimization_barrier((weight_grads, grads))
-  x_grads = kernels.matmul(grads, _columns(weights), plan, xs[0].shape[1:], not transposed)
+  x_grads = _products(kernels).matmul(
+    grads, _columns(weights), plan, xs[0].shape[1:], not transposed
+  )
   return (x_grads, weight_grads), None
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from paxml_moe.kernels.eight_bit import Rounding
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan, sort_slots, take
 from paxml_moe.kernels.experts.tiles import Blocks, TileLoop
@@ -23,11 +24,13 @@ class Kernels:
     row_tile: The most rows in a tile. Small loads get smaller tiles.
     has_ragged_exchange: Whether the devices have `jax.lax.ragged_all_to_all`.
     fill: The share of a buffer that an even load takes. It only tells a compiler what to expect.
+    rounding: Of the operands that `grouped_matmul` gives them.
   """
 
   row_tile: int
   has_ragged_exchange: bool
   fill: float = dataclasses.field(default=1.0, kw_only=True)
+  rounding: Rounding | None = dataclasses.field(default=None, kw_only=True)
 
   min_group_tiles: ClassVar[int] = 0
   takes_3d: ClassVar[bool] = False

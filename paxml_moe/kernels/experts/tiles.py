@@ -4,7 +4,6 @@ XLA's ragged dot multiplies every row by every expert, on CPUs and GPUs alike.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from paxml_moe.kernels.eight_bit import result_dtype, sum_dtype
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
 
 Blocks = list[list[Array]]  # The blocks of a matrix, by row and column. Each has all G groups.
 
-_multiply = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+def _multiply(left: Array, right: Array) -> Array:
+  return jnp.matmul(left, right, preferred_element_type=sum_dtype(left.dtype)).astype(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +51,8 @@ class TileLoop:
       ]
 
     dtype = self._dtype_for(xs[0])
-    empty = [jnp.zeros((len(xs[0]), *row_shape), dtype)] * len(weights[0])
-    return [out.astype(xs[0].dtype) for out in self._run(step, empty, plan, dtype)]
+    empty = [jnp.zeros((len(xs[0]), *row_shape), result_dtype(dtype))] * len(weights[0])
+    return [out.astype(result_dtype(xs[0].dtype)) for out in self._run(step, empty, plan, dtype)]
 
   @jax.jit(static_argnames=('self', 'shape'))
   def outer_products(
@@ -66,7 +68,7 @@ class TileLoop:
 
     empty = [[jnp.zeros(shape)] * len(ys)] * len(xs)
     totals = self._run(step, empty, plan, self._dtype_for(xs[0]))
-    return jax.tree.map(lambda total: total.astype(xs[0].dtype), totals)
+    return jax.tree.map(lambda total: total.astype(result_dtype(xs[0].dtype)), totals)
 
   def _dtype_for(self, x: Array) -> Any:
     return jnp.float32 if self.for_cpu else x.dtype

@@ -13,6 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from paxml_moe.kernels.eight_bit import result_dtype, sum_dtype
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
 
@@ -83,7 +84,7 @@ def matmul(
     _Axis(inner_size, x.shape[1:], settings.inner_tile * 2 // x.itemsize),
     _Axis(outer_size, row_shape, settings.column_tile),
   )
-  inputs, outputs = len(xs), len(weights[0])
+  inputs, outputs, dtype = len(xs), len(weights[0]), result_dtype(x.dtype)
 
   def kernel(_: Ref, xs: list[Ref], weights: list[list[Ref]], *written: Ref) -> None:
     *outs, sums = written
@@ -111,7 +112,7 @@ def matmul(
   blocks_size += inputs * outputs * inner.block * outer.block
   results = pl.pallas_call(
     kernel,
-    out_shape=[jax.ShapeDtypeStruct((len(x), *row_shape), x.dtype)] * outputs,
+    out_shape=[jax.ShapeDtypeStruct((len(x), *row_shape), dtype)] * outputs,
     grid_spec=pltpu.PrefetchScalarGridSpec(
       num_scalar_prefetch=1,
       grid=(outer.steps, plan.live_tiles, inner.steps),
@@ -122,7 +123,7 @@ def matmul(
       out_specs=[outer.rows_spec(tile, lambda n, t, k, _: (t, n))] * outputs,
       scratch_shapes=[pltpu.VMEM((outputs, tile, outer.block), jnp.float32)],
     ),
-    compiler_params=_compiler_params(blocks_size * x.itemsize, outputs * tile * outer.block),
+    compiler_params=_compiler_params(blocks_size * dtype.itemsize, outputs * tile * outer.block),
     cost_estimate=_cost(
       len(x) * settings.fill, weight.shape, x.itemsize, matrices=inputs * outputs
     ),
@@ -137,7 +138,7 @@ def outer_product(
   x: Array, y: Array, plan: Plan, shape: tuple[int, ...], settings: Settings
 ) -> Array:
   """See `Kernels.outer_products`. Every group must have a tile, or its result is not written."""
-  tile, target = plan.tile, settings.column_tile
+  tile, target, dtype = plan.tile, settings.column_tile, result_dtype(x.dtype)
   left, right = _fit(_Axis(shape[1], x.shape[1:], target), _Axis(shape[2], y.shape[1:], target))
 
   def kernel(group: Ref, x: Ref, y: Ref, out: Ref, total: Ref) -> None:
@@ -158,7 +159,7 @@ def outer_product(
   blocks_size = tile * sum(block) + math.prod(block)
   return pl.pallas_call(
     kernel,
-    out_shape=jax.ShapeDtypeStruct(shape, x.dtype),
+    out_shape=jax.ShapeDtypeStruct(shape, dtype),
     grid_spec=pltpu.PrefetchScalarGridSpec(
       num_scalar_prefetch=1,
       grid=(left.steps, right.steps, plan.live_tiles),
@@ -169,7 +170,7 @@ def outer_product(
       out_specs=pl.BlockSpec((None, *block), lambda i, j, t, group: (group[t], i, j)),
       scratch_shapes=[pltpu.VMEM(block, jnp.float32)],
     ),
-    compiler_params=_compiler_params(blocks_size * x.itemsize, math.prod(block)),
+    compiler_params=_compiler_params(blocks_size * dtype.itemsize, math.prod(block)),
     cost_estimate=_cost(len(x) * settings.fill, shape, x.itemsize, matrices=1),
     interpret=settings.interpret,
     name='grouped_outer_product',
@@ -178,7 +179,8 @@ def outer_product(
 
 def _contract(x: Array, x_axis: int, y: Array, y_axis: int) -> Array:
   axes = (((x_axis,), (y_axis,)), ((), ()))
-  return jax.lax.dot_general(x, y, axes, preferred_element_type=jnp.float32)
+  sums = jax.lax.dot_general(x, y, axes, preferred_element_type=sum_dtype(x.dtype))
+  return sums.astype(jnp.float32)
 
 
 def _compiler_params(block_bytes: int, accumulator_size: int) -> pltpu.CompilerParams:

@@ -1,0 +1,97 @@
+"""Gathers each layer's weights while the layer before it runs, forward and backward.
+
+The loop over layers carries the gathered weights. Going backward it carries them too, in the place
+of their gradient, which nothing needs: a weight's own gradient goes straight to its stored form.
+So no layer's gathered weights are kept for the backward pass.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from paxml_moe import sharding
+from paxml_moe.base_layer.core import at_rest, cast_for_use
+from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.paths import Path, Use
+from paxml_moe.weights import WeightSpec
+
+Weights = Mapping[tuple[str, ...], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class PrefetchUse(Use):
+  def path(self, target: Backend) -> Path:
+    if sharding.num_shards('storage') == 1:
+      return Path('weights', 'not prefetched', obstacle='this mesh spreads none')
+    return Path('weights', "gathered a layer ahead, but for the experts'")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prefetcher:
+  """For one block in a loop. `stacked` has its weights for all the turns.
+
+  Attributes:
+    block: `block(x, fetched, others)` runs it. It must close over no traced array.
+    specs: Of the weights to fetch, by path.
+    turns: Of the loop.
+  """
+
+  block: Callable[[Any, Weights, Any], Any]
+  specs: Mapping[tuple[str, ...], WeightSpec]
+  turns: int
+
+  def fetch(self, stacked: Weights, turn: Any) -> Weights:
+    """Past either end of the loop, those of the nearest turn."""
+
+    def gather(layers: jax.Array, spec: WeightSpec) -> jax.Array:
+      index = jax.lax.clamp(0, turn, self.turns - 1)
+      layer = jax.lax.dynamic_index_in_dim(layers, index, keepdims=False)
+      return sharding.constrain(at_rest(cast_for_use(layer, spec), spec.axes).value, spec.axes)
+
+    return {path: gather(stacked[path], spec) for path, spec in self.specs.items()}
+
+  def run(self, x: Any, fetched: Weights, others: Any, stacked: Weights, turn: jax.Array) -> Any:
+    """The block's results, and the next turn's weights."""
+    return _run(self, x, fetched, others, stacked, turn)
+
+  def finish(self, x: Any, fetched: Weights, stacked: Weights) -> Any:
+    """The loop's result must pass through this, where the backward pass makes its first fetch."""
+    return _finish(self, x, fetched, stacked)
+
+
+def is_worth_fetching(spec: Any) -> bool:
+  """Experts are too large to hold twice, and can travel while their block's mixer runs."""
+  return isinstance(spec, WeightSpec) and len(spec.shape) > 1 and 'experts' not in spec.axes
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _run(own: Prefetcher, x: Any, fetched: Weights, others: Any, stacked: Any, turn: Any) -> Any:
+  return own.block(x, fetched, others), own.fetch(stacked, turn + 1)
+
+
+def _run_forward(
+  own: Prefetcher, x: Any, fetched: Weights, others: Any, stacked: Any, turn: Any
+) -> Any:
+  pullback: Any
+  results, pullback = jax.vjp(own.block, x, fetched, others)
+  pullback.args_res[1] = None
+  return (results, own.fetch(stacked, turn + 1)), (pullback, stacked, turn)
+
+
+def _run_backward(own: Prefetcher, saved: Any, grads: Any) -> Any:
+  (pullback, stacked, turn), (result_grads, fetched) = saved, grads
+  pullback.args_res[1] = fetched
+  x_grad, _, other_grads = pullback(result_grads)
+  return x_grad, own.fetch(stacked, turn - 1), other_grads, None, None
+
+
+_run.defvjp(_run_forward, _run_backward)
+
+_finish = jax.custom_vjp(lambda own, x, fetched, stacked: x, nondiff_argnums=(0,))
+_finish.defvjp(
+  lambda own, x, fetched, stacked: (x, stacked),
+  lambda own, stacked, grad: (grad, own.fetch(stacked, own.turns - 1), None),
+)

@@ -1,0 +1,133 @@
+"""What a block keeps for its backward pass, on the device or on the host."""
+
+import contextlib
+import contextvars
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from paxml_moe.errors import UserError, check_choice, suggest
+
+LAYER_INPUTS = 'layer_inputs'
+ROUTE_IDS = '_route_ids'
+NOTHING, DOTS, EVERYTHING = 'save_nothing', 'save_dot_only', 'save_everything'
+# The names that each ready-made policy keeps.
+POLICIES = {
+  NOTHING: (),
+  'save_context': ('attention_context',),
+  'save_out_proj': ('mixer_output', 'ffn_output'),
+  DOTS: (),
+  EVERYTHING: ('*',),
+}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Remat:
+  """A policy for `jax.checkpoint`. Names are those of `checkpoint_name`, or globs over them.
+
+  Attributes:
+    policy: One of `POLICIES`, or the names that stay on the device.
+    offload: The names that wait on the host, whether or not the policy keeps them.
+  """
+
+  policy: str | tuple[str, ...] = NOTHING
+  offload: tuple[str, ...] = ()
+
+  @classmethod
+  def of(cls, policy: str | Sequence[str], offload: Sequence[str] = ()) -> 'Remat':
+    if isinstance(policy, str):
+      check_choice('checkpoint policy', policy, POLICIES)
+    if policy == EVERYTHING and offload:
+      raise UserError(
+        f'{EVERYTHING} has no use for {offload[0]} in OFFLOAD: it keeps all that follows on the '
+        "device. Give CHECKPOINT_POLICY another policy, or a list of names such as ['*']."
+      )
+    return cls(policy if isinstance(policy, str) else tuple(policy), tuple(offload))
+
+  @property
+  def recomputes(self) -> bool:
+    return self.policy != EVERYTHING
+
+  def keeps(self, name: str) -> bool:
+    """In either memory."""
+    if name == ROUTE_IDS:
+      # Rounding could change a route that is found again, and so the order of the kept rows.
+      return bool({*self._listed} - {LAYER_INPUTS})
+    kept = POLICIES[self.policy] if isinstance(self.policy, str) else self.policy
+    return _matches(name, kept) or self.offloads(name)
+
+  def offloads(self, name: str) -> bool:
+    return name != ROUTE_IDS and _matches(name, self.offload)
+
+  def on_device(self) -> 'Remat':
+    """Keeps the same names, and moves none."""
+    kept = POLICIES[self.policy] if isinstance(self.policy, str) else self.policy
+    return Remat((*kept, *self.offload)) if self.offload else self
+
+  def check(self, names: Sequence[str]) -> None:
+    """Raises unless each name or glob that the user has listed matches one of these."""
+    for pattern in self._listed:
+      if not fnmatch.filter(names, pattern):
+        knob = 'OFFLOAD' if pattern in self.offload else 'CHECKPOINT_POLICY'
+        choices = [*names, *['optimizer'] * (knob == 'OFFLOAD')]
+        raise UserError(
+          f'{pattern!r} in {knob} names nothing in this model. {suggest(pattern, choices)}'
+        )
+
+  def __call__(self, primitive: Any, *inputs: Any, **params: Any) -> Any:
+    if primitive.name != 'name':
+      dots = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+      return self.policy == DOTS and dots(primitive, *inputs, **params)
+    if self.offloads(params['name']):
+      return jax.ad_checkpoint.Offloadable('device', 'pinned_host')
+    return self.keeps(params['name'])
+
+  @property
+  def _listed(self) -> tuple[str, ...]:
+    return self.offload if isinstance(self.policy, str) else self.policy + self.offload
+
+
+_forced: contextvars.ContextVar[Remat | None] = contextvars.ContextVar('remat', default=None)
+
+
+def in_force(own: Remat) -> Remat:
+  return _forced.get() or own
+
+
+@contextlib.contextmanager
+def forcing(remat: Remat) -> Iterator[None]:
+  """Stacks that are traced in this block take this policy, whatever their own."""
+  token = _forced.set(remat)
+  try:
+    yield
+  finally:
+    _forced.reset(token)
+
+
+def named_bytes(jaxpr: Any, only_recomputed: bool = False) -> dict[str, int]:
+  """The size of what has each name in a trace, over all layers, in the order of their use."""
+  sizes: dict[str, int] = {}
+
+  def visit(jaxpr: Any, times: int, counts: bool) -> None:
+    for step in jaxpr.eqns:
+      if step.primitive.name == 'name' and counts and (name := step.params['name']) != ROUTE_IDS:
+        array = step.outvars[0].aval
+        sizes[name] = sizes.get(name, 0) + times * array.size * array.dtype.itemsize
+      # A block's policy reaches into no loop of unknown length, and into no other policy's code.
+      is_foreign = 'policy' in step.params and not isinstance(step.params['policy'], Remat)
+      if not is_foreign and step.primitive.name != 'while':
+        turns = step.params['length'] if step.primitive.name == 'scan' else 1
+        for inner in core.jaxprs_in_params(step.params):
+          visit(inner, times * turns, counts or step.params.get('differentiated', False))
+
+  visit(jaxpr, 1, not only_recomputed)
+  return sizes
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+  return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
