@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paxml_moe.hardware.chips import Chip, Gpu, Tpu
+from paxml_moe.hardware.chips import Chip, Tpu
 
 # The share of its published speed at which a unit is taken to work. For matmuls, the rest stands
 # for the elementwise work around them.
-_EFFICIENCY = 0.7
+EFFICIENCY = 0.7
+_FORWARD_SHARE = 0.25
 _TORUS_SIDE = 4  # The shortest side of a torus that wraps around.
 
 
@@ -18,7 +19,7 @@ class Transfer(NamedTuple):
   bytes: float
   group_size: int
   overlapped: bool  # Whether computation goes on meanwhile.
-  nodes: int = 1  # How many nodes of GPUs the group spans.
+  nodes: int = 1  # How many slices, or nodes of GPUs, the group spans.
   is_all_to_all: bool = False
 
   @property
@@ -30,10 +31,21 @@ class Transfer(NamedTuple):
     return self.bytes * peers_elsewhere / (self.group_size - 1)
 
 
+class Offloaded(NamedTuple):
+  """Bytes that go to the host and back in a step."""
+
+  activations: float = 0
+  state: float = 0
+
+
 def step_seconds(
-  chip: Chip, flops: float, memory_bytes: float, transfers: Sequence[Transfer]
+  chip: Chip,
+  flops: float,
+  memory_bytes: float,
+  transfers: Sequence[Transfer],
+  offloaded: Offloaded = Offloaded(),
 ) -> float:
-  """Overlapped transfers hide behind the matmuls. All else adds to them.
+  """Overlapped transfers hide behind the matmuls, as do offloaded activations. All else adds.
 
   `memory_bytes` is what a device reads and writes in work that is not a matmul.
   """
@@ -41,8 +53,14 @@ def step_seconds(
   def sending(overlapped: bool) -> float:
     return sum(_sending_seconds(chip, one) for one in transfers if one.overlapped == overlapped)
 
+  to_host = chip.host_bytes_per_second / 2
   busy = max(flops / chip.flops_per_second, sending(True))
-  return (busy + sending(False) + memory_bytes / chip.hbm_bytes_per_second) / _EFFICIENCY
+  # The activations have to leave within the forward pass, and come back within the backward.
+  forward, one_way = busy * _FORWARD_SHARE, offloaded.activations / to_host
+  busy = max(forward, one_way) + max(busy - forward, one_way)
+  moved = memory_bytes + 2 * (offloaded.activations + offloaded.state)
+  waiting = sending(False) + moved / chip.hbm_bytes_per_second + 2 * offloaded.state / to_host
+  return (busy + waiting) / EFFICIENCY
 
 
 def mean_hops(chip: Chip, group_size: int) -> float:
@@ -61,7 +79,6 @@ def _torus_axes(chip: Tpu, group_size: int) -> float:
 def _sending_seconds(chip: Chip, transfer: Transfer) -> float:
   one_way = chip.link_bytes_per_second / 2
   if isinstance(chip, Tpu):
-    return transfer.bytes / (one_way * _torus_axes(chip, transfer.group_size) / chip.torus_dims)
-  assert isinstance(chip, Gpu)
+    one_way *= _torus_axes(chip, transfer.group_size // transfer.nodes) / chip.torus_dims
   between = transfer.bytes_between_nodes
   return max((transfer.bytes - between) / one_way, between / (chip.network_bytes_per_second / 2))

@@ -31,7 +31,7 @@ class Collective:
     in_loop: Whether a loop encloses it.
     overlapped: Whether the compiler has made it asynchronous.
     name: Its instruction.
-    nodes: How many nodes of GPUs its group spans. 1 for other devices.
+    nodes: How many nodes of GPUs, or else slices, its group spans.
   """
 
   op: str

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from paxml_moe.compilation import hlo, hlo_flops
-from paxml_moe.compilation.estimate import Transfer, step_seconds
+from paxml_moe.compilation.estimate import Offloaded, Transfer, step_seconds
 from paxml_moe.execution.program import Program
 from paxml_moe.hardware.chips import Gpu
 
@@ -49,12 +49,15 @@ class Work:
   estimated_seconds: float | None  # None for a chip whose figures we lack.
 
   @classmethod
-  def of(cls, hlo_text: str, program: Program) -> 'Work':
+  def of(cls, hlo_text: str, program: Program, host_bytes: int = 0) -> 'Work':
     collectives, flops = hlo.collectives(hlo_text, _nodes(program)), hlo_flops.count(hlo_text)
     if program.chip is None:
       return cls(collectives, flops, None)
     updating, transfers = 2 * program.state_bytes_per_device, list(map(_transfer, collectives))
-    return cls(collectives, flops, step_seconds(program.chip, flops.executed, updating, transfers))
+    state, steps = program.offloaded_state_bytes, program.task.train.accumulation_steps
+    offloaded = Offloaded(steps * max(host_bytes - state, 0), state)
+    seconds = step_seconds(program.chip, flops.executed, updating, transfers, offloaded)
+    return cls(collectives, flops, seconds)
 
   @property
   def bytes_sent(self) -> int:
@@ -70,10 +73,10 @@ def _transfer(one: hlo.Collective) -> Transfer:
   return Transfer(one.bytes_sent, one.group_size, one.overlapped, one.nodes, 'all-to-all' in one.op)
 
 
-def _nodes(program: Program) -> list[int] | None:
-  """The node of each GPU, in the mesh's order. Each slice has nodes of its own."""
+def _nodes(program: Program) -> list[int]:
+  """The node of each GPU, or else the slice, in the mesh's order. Each slice has its own nodes."""
   if not isinstance(program.chip, Gpu):
-    return None
+    return [getattr(device, 'slice_index', 0) for device in program.mesh.devices.flat]
   target = program.task.mesh.target
   per_node = min(target.num_chips if target else program.mesh.size, Gpu.per_node)
   return [device.id // per_node for device in program.mesh.devices.flat]

@@ -50,6 +50,8 @@ class Chip:
     flops_per_second: In bfloat16.
     hbm_bytes: For a TPU, what the compiler lets a program use. For a GPU, all that it has.
     link_bytes_per_second: Over all its links within a slice or a node, in both directions.
+    network_bytes_per_second: To other slices or nodes, in both directions.
+    host_bytes_per_second: To its host's memory, in both directions.
     fast_dtypes: The 8-bit dtypes that it multiplies twice as fast.
     xla_flags: Compiler options for the training step.
   """
@@ -61,6 +63,8 @@ class Chip:
   hbm_bytes: int
   hbm_bytes_per_second: float
   link_bytes_per_second: float
+  network_bytes_per_second: float
+  host_bytes_per_second: float
   fast_dtypes: tuple[str, ...] = ('int8',)
   xla_flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -93,12 +97,10 @@ class Tpu(Chip):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Gpu(Chip):
-  """An NVIDIA GPU in its SXM form, eight to a node.
+  """An NVIDIA GPU in its SXM form, eight to a node, each with a network adapter as in a DGX.
 
   Attributes:
     capability: The major number of its compute capability.
-    network_bytes_per_second: To other nodes, in both directions, with an adapter for each GPU as
-      in NVIDIA's DGX systems.
   """
 
   capability: int
@@ -106,7 +108,6 @@ class Gpu(Chip):
   shared_memory_bytes: int  # Of one multiprocessor.
   l2_bytes: int
   clock_ghz: float
-  network_bytes_per_second: float
   xla_flags: Mapping[str, Any] = dataclasses.field(default_factory=_GPU_FLAGS.copy)
 
   platform: ClassVar[str] = 'gpu'
@@ -125,6 +126,8 @@ TPUS = (
     hbm_bytes=int(15.75 * GIB),
     hbm_bytes_per_second=819e9,
     link_bytes_per_second=400e9,
+    network_bytes_per_second=6.25e9,
+    host_bytes_per_second=32e9,
     xla_flags=_FUSE_GATHERS,
   ),
   Tpu(
@@ -134,6 +137,8 @@ TPUS = (
     hbm_bytes=95 * GIB,
     hbm_bytes_per_second=2765e9,
     link_bytes_per_second=1200e9,
+    network_bytes_per_second=12.5e9,
+    host_bytes_per_second=32e9,
     cores_per_device=2,
     config_name='megacore',
     torus_dims=3,
@@ -147,6 +152,8 @@ TPUS = (
     hbm_bytes=int(31.24 * GIB),
     hbm_bytes_per_second=1638e9,
     link_bytes_per_second=800e9,
+    network_bytes_per_second=25e9,
+    host_bytes_per_second=64e9,
     expert_tiles=(512, 2048, 1024),
     xla_flags=_USE_SPARSE_CORES,
   ),
@@ -157,6 +164,8 @@ TPUS = (
     hbm_bytes=int(94.74 * GIB),
     hbm_bytes_per_second=7380e9 / 2,
     link_bytes_per_second=1200e9 / 2,
+    network_bytes_per_second=25e9 / 2,
+    host_bytes_per_second=64e9 / 2,
     fast_dtypes=('float8_e4m3fn',),
     devices_per_chip=2,
     config_name='default',
@@ -173,6 +182,7 @@ _H100 = Gpu(
   hbm_bytes_per_second=3352e9,
   link_bytes_per_second=900e9,
   network_bytes_per_second=100e9,
+  host_bytes_per_second=128e9,
   fast_dtypes=('float8_e4m3fn', 'int8'),
   capability=9,
   multiprocessors=132,
@@ -189,6 +199,7 @@ GPUS = (
     hbm_bytes_per_second=2039e9,
     link_bytes_per_second=600e9,
     network_bytes_per_second=50e9,
+    host_bytes_per_second=32e9,  # Two share a link.
     capability=8,
     multiprocessors=108,
     shared_memory_bytes=164 * 2**10,
@@ -211,6 +222,7 @@ GPUS = (
     hbm_bytes_per_second=7672e9,
     link_bytes_per_second=1800e9,
     network_bytes_per_second=100e9,
+    host_bytes_per_second=128e9,
     fast_dtypes=('float8_e4m3fn', 'int8'),
     capability=10,
     multiprocessors=148,

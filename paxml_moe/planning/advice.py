@@ -5,9 +5,13 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from paxml_moe.base_layer.remat import NOTHING, Remat
 from paxml_moe.config.job import Job
 from paxml_moe.execution.program import Program
+from paxml_moe.hardware import chips
+from paxml_moe.planning import tuning
 from paxml_moe.planning.layout import Layout
+from paxml_moe.planning.setting import Setting
 from paxml_moe.planning.workload import Workload
 from paxml_moe.sharding.axes import TABLE
 from paxml_moe.sharding.mesh import named_sizes
@@ -22,37 +26,51 @@ _PARTS = {
 }
 
 
-def layout_of(job: Job, program: Program, batch_fields: Collection[str]) -> Layout:
+def setting_of(job: Job, program: Program, batch_fields: Collection[str]) -> Setting:
   """The job as it is configured."""
-  task = program.task
-  return Layout(
+  task, experiment = program.task, job.experiment
+  layout = Layout(
     Workload.of(program, batch_fields),
+    program.chip or chips.GPUS[0],  # Memory is alike on all.
     dict(program.mesh.shape),
     task.train.accumulation_steps,
     task.mesh.zero1,
-    getattr(job.experiment, 'MOE_DISPATCH', None),
+    getattr(experiment, 'MOE_DISPATCH', None),
     named_sizes(task.mesh.dcn_shape),
+    getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Layout.buffer_factor,
+  )
+  return Setting(
+    layout,
+    program.blueprint.remat or Remat(),
+    task.train.offload_optimizer,
+    getattr(experiment, 'MOE_CHUNK_TOKENS', None),
+    getattr(experiment, 'MOE_CHUNK_EXPERTS', None),
   )
 
 
 def explain(job: Job, program: Program, batch_fields: Collection[str]) -> str:
-  layout = layout_of(job, program, batch_fields)
-  parts = [(_PARTS[name], format_bytes(size)) for name, size in layout.memory._asdict().items()]
+  setting = setting_of(job, program, batch_fields)
+  parts = [(_PARTS[name], format_bytes(size)) for name, size in setting.memory._asdict().items()]
   sections = {"Where a device's memory goes, by estimate": parts}
-  remedies = sorted(_remedies(job, layout), reverse=True)
+  remedies = sorted(_remedies(job, setting), reverse=True)
   sections['What would help, by estimate'] = [
     *((change, f'saves {format_bytes(saved)}') for saved, change in remedies if saved > 0),
-    ('--mode=plan', 'tries every mesh and accumulation'),
+    ('--mode=plan', 'tries every mesh, and all of these'),
   ]
   return '\n'.join(f'{title}:\n{format_table(rows, "  ")}' for title, rows in sections.items())
 
 
-def _remedies(job: Job, layout: Layout) -> Iterator[tuple[float, str]]:
+def as_flag(knob: str, value: Any) -> str:
+  return f'--fdl.{knob}={value}'.replace("'", '')
+
+
+def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
   """The bytes that each change would save, and the change."""
-  memory, sizes, work = layout.memory, layout.sizes, layout.workload
+  layout, sizes, work = setting.layout, setting.layout.sizes, setting.layout.workload
 
   def saved_by(**changes: Any) -> float:
-    return sum(memory) - sum(dataclasses.replace(layout, **changes).memory)
+    other = dataclasses.replace(setting, layout=dataclasses.replace(layout, **changes))
+    return setting.peak_bytes - other.peak_bytes
 
   def knob(name: str) -> object:
     return getattr(job.experiment, name, None)
@@ -67,9 +85,15 @@ def _remedies(job: Job, layout: Layout) -> Iterator[tuple[float, str]]:
   steps = 2 * layout.accumulation_steps
   if work.rows % (steps * math.prod(sizes[axis] for axis in TABLE['batch'])) == 0:
     yield saved_by(accumulation_steps=steps), f'--fdl.GRADIENT_ACCUMULATION_STEPS={steps}'
-  if knob('CHECKPOINT_POLICY') not in (None, 'save_nothing'):
-    inputs_only = work.num_layers * work.seq_len * work.token_bytes
-    lean = dataclasses.replace(work, saved_bytes_per_row=inputs_only)
-    yield saved_by(workload=lean), '--fdl.CHECKPOINT_POLICY=save_nothing'
   if knob('OPTIMIZER') in ('adamw', 'muon') and knob('MOMENT_DTYPE') == 'float32':
-    yield memory.optimizer / 2, '--fdl.MOMENT_DTYPE=bfloat16'
+    yield setting.memory.optimizer / 2, '--fdl.MOMENT_DTYPE=bfloat16'
+
+  lean = dataclasses.replace(setting, remat=Remat(NOTHING, setting.remat.offload))
+  own, best = tuning.knobs_of(setting), {}
+  # Of the sizes of a chunk, only the one that saves most.
+  for other in sorted([lean, *tuning.savings(setting)], key=lambda one: -one.peak_bytes):
+    for name, value in tuning.knobs_of(other).items():
+      if value != own[name] and hasattr(job.experiment, name):
+        kind = str(value) if name == 'OFFLOAD' else name
+        best[kind] = setting.peak_bytes - other.peak_bytes, as_flag(name, value)
+  yield from best.values()

@@ -9,10 +9,10 @@ from paxml_moe.config.job import Job
 from paxml_moe.errors import UserError
 from paxml_moe.hardware.chips import Chip, Tpu
 from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.planning.layout import Layout
-from paxml_moe.planning.workload import Workload
+from paxml_moe.planning import advice, tuning
+from paxml_moe.planning.setting import Setting
 from paxml_moe.sharding.axes import TABLE
-from paxml_moe.sharding.mesh import Division, named_sizes
+from paxml_moe.sharding.mesh import Division
 
 _DISPATCHES = ('ring', 'ring_3d', 'all_to_all')
 _MAX_ACCUMULATION_STEPS = 64
@@ -21,9 +21,7 @@ _MAX_ACCUMULATION_STEPS = 64
 @dataclasses.dataclass(frozen=True)
 class Candidate:
   knobs: Mapping[str, Any]
-  layout: Layout
-  estimated_seconds: float
-  estimated_bytes: float
+  setting: Setting
 
 
 def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -> list[Candidate]:
@@ -55,8 +53,12 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   if not settings:
     job.program(num_devices)  # Its error names the size that the mesh does not divide.
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
-  program = job.with_knobs(settings[0]).program(num_devices)
-  workload = Workload.of(program, data.batch_fields(program.limits))
+  fixed = {*fixed, *(name for name in tuning.KNOBS if name not in job.knobs_in_use)}
+  # The experiment's own chunks of experts may not suit this mesh.
+  free = {} if 'MOE_CHUNK_EXPERTS' in fixed else {'MOE_CHUNK_EXPERTS': None}
+  first = job.with_knobs(settings[0] | free)
+  program = first.program(num_devices)
+  given = advice.setting_of(first, program, data.batch_fields(program.limits))
   dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
   found = []
@@ -65,12 +67,23 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     if sizes['expert'] == 1 and dispatch != dispatches[0]:
       continue  # No token leaves its device, so they are all alike.
     zero1 = sizes['data'] > 1 and (mesh.zero1 or 'ZERO1' not in fixed)
-    microbatches, slices = knobs['GRADIENT_ACCUMULATION_STEPS'], named_sizes(mesh.dcn_shape)
-    layout = Layout(workload, sizes, microbatches, zero1, dispatch, slices)
+    layout = dataclasses.replace(
+      given.layout,
+      chip=chip,
+      sizes=sizes,
+      accumulation_steps=knobs['GRADIENT_ACCUMULATION_STEPS'],
+      zero1=zero1,
+      dispatch=dispatch,
+    )
+    if layout.own_experts > (chunk := given.chunk_experts or 1) and layout.own_experts % chunk:
+      continue
+    setting = tuning.tuned(dataclasses.replace(given, layout=layout), fixed)
     knobs = knobs | ({'ZERO1': zero1} if zero1 != mesh.zero1 else {})
     knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
-    found.append(Candidate(knobs, layout, layout.step_seconds(chip), sum(layout.memory)))
-  return sorted(found, key=lambda one: (one.estimated_seconds, one.estimated_bytes))
+    for name, value in tuning.knobs_of(setting).items():
+      knobs |= {} if name in fixed or value == getattr(job.experiment, name) else {name: value}
+    found.append(Candidate(knobs, setting))
+  return sorted(found, key=lambda one: (one.setting.step_seconds, one.setting.peak_bytes))
 
 
 def _dispatches(job: Job, chip: Chip, fixed: Collection[str]) -> Iterator[str | None]:

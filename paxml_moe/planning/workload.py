@@ -1,18 +1,47 @@
 """What a training step asks of any mesh, found once."""
 
+import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from paxml_moe.base_layer import remat
 from paxml_moe.data.batch import Batch
 from paxml_moe.execution import objective
 from paxml_moe.execution.program import Program
+from paxml_moe.kernels.eight_bit import DenseUse
+from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.model.blueprint import Blueprint, on_no_devices
 from paxml_moe.model.forward import Weights
+from paxml_moe.sharding.axes import TABLE
 from paxml_moe.weights import WeightSpec
+
+_CONTEXT = 'attention_context'
+
+
+class Activation(NamedTuple):
+  """What full remat computes again. Figures are for one row and all layers.
+
+  Attributes:
+    names: Any of which keeps it.
+    bytes: With one row of the experts' buffer for each choice of an expert.
+    flops: Those that keeping it saves.
+    is_split: Whether tensor parallelism splits it.
+    is_of_experts: Whether it lies in their buffer.
+    is_dense_product: Whether `save_dot_only` keeps it.
+  """
+
+  names: tuple[str, ...]
+  bytes: float
+  flops: float
+  is_split: bool = False
+  is_of_experts: bool = False
+  is_dense_product: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +51,10 @@ class Workload:
   Attributes:
     trained: The paths of the weights that get a gradient.
     optimizer_share: The optimizer's bytes for each byte of those weights.
-    saved_bytes_per_row: What the forward pass keeps for the backward pass.
-    recomputes: Whether the backward pass runs each block again.
+    activations: Those that remat can keep.
+    input_bytes_per_row: Of the blocks' inputs.
+    other_bytes_per_row: What the forward pass keeps besides: outside the stack, or without remat.
+    narrow_flops_per_row: The part of the forward pass whose operands have 8 bits.
     width: D, the numbers in a token's activation.
     token_bytes: Their size.
   """
@@ -33,8 +64,10 @@ class Workload:
   seq_len: int
   trained: frozenset[str]
   optimizer_share: float
-  saved_bytes_per_row: int
-  recomputes: bool
+  activations: tuple[Activation, ...]
+  input_bytes_per_row: int
+  other_bytes_per_row: Mapping[bool, int]  # By whether blocks are computed again.
+  narrow_flops_per_row: float
   width: int
   token_bytes: int
 
@@ -43,31 +76,44 @@ class Workload:
     blueprint, shapes = program.model.stored, program.layout.shapes
     trained = program.task.train.learner.trained(program.blueprint)
 
-    def backward_pass(weights: Weights, batch: Batch) -> object:
+    def both_passes(weights: Weights, batch: Batch) -> Any:
       def loss(some: Weights) -> jax.Array:
         ctx = objective.context_of(batch, step=1)
         return objective.tally(program.task, program.model, weights | some, batch, ctx).loss.total
 
-      return jax.vjp(loss, {path: weights[path] for path in trained})[1]
+      pullback = jax.vjp(loss, {path: weights[path] for path in trained})[1]
+      return pullback, pullback(1.0)
 
-    def saved_bytes(rows: int) -> int:
+    def trace(policy: str, rows: int) -> tuple[Any, int]:
+      """The step under this policy, and the bytes that pass from forward to backward."""
       batch = jax.tree.map(
         lambda field: jax.ShapeDtypeStruct((rows, *field.shape[1:]), field.dtype),
         program.abstract_batch(batch_fields),
       )
-      with on_no_devices():
-        return _bytes_of(jax.eval_shape(backward_pass, shapes.weights, batch))
+      with on_no_devices(), remat.forcing(remat.Remat(policy)):
+        # A new function each time, since JAX's cache of traces cannot see the policy.
+        traced = jax.make_jaxpr(functools.partial(both_passes), return_shape=True)
+        step, (saved, _) = traced(shapes.weights, batch)
+      return step.jaxpr, _bytes_of(saved)
 
+    step, saved = trace(remat.NOTHING, 1)
+    needed = remat.named_bytes(step, only_recomputed=True)
+    inputs = needed.pop(remat.LAYER_INPUTS, 0)
+    # The difference leaves the weights out.
+    others = {True: trace(remat.NOTHING, 2)[1] - saved - inputs}
+    if not (blueprint.remat or remat.Remat()).recomputes:
+      others[False] = trace(remat.EVERYTHING, 2)[1] - trace(remat.EVERYTHING, 1)[1] - inputs
     table = next(spec for spec in blueprint.weights.values() if 'vocab' in spec.axes)
-    stack = getattr(program.task.model, 'stack_tpl', None)
     return cls(
       blueprint,
       program.batch_size,
       program.seq_len,
       frozenset(trained),
       _bytes_of(shapes.optimizer) / max(_bytes_of([shapes.weights[path] for path in trained]), 1),
-      saved_bytes(2) - saved_bytes(1),  # The difference leaves the weights out.
-      getattr(stack, 'checkpoint_policy', None) != 'save_everything',
+      _activations(program.blueprint, needed, program.seq_len),
+      inputs,
+      others,
+      _narrow_flops(program),
       table.shape[-1],
       table.shape[-1] * itemsize_in_use(table),
     )
@@ -84,9 +130,78 @@ class Workload:
   def num_layers(self) -> int:
     return sum(map(len, self.blueprint.stacks.values()))
 
+  @functools.cached_property
+  def top_k(self) -> int:
+    return max((router.top_k for router in self.blueprint.routers.values()), default=0)
+
+  @functools.cached_property
+  def head_flops_per_row(self) -> float:
+    """The loss always finds the logits again."""
+    return _head_flops(self.blueprint, self.seq_len)
+
 
 def itemsize_in_use(spec: WeightSpec) -> int:
   return np.dtype(spec.dtype if spec.cast is None else spec.cast).itemsize
+
+
+def output_width(spec: WeightSpec) -> float:
+  """The numbers that a matrix gives for each token."""
+  fan_in = math.prod(spec.shape[dim] for dim in spec.matrix[0]) if spec.matrix else spec.shape[0]
+  return spec.active_share * math.prod(spec.shape) / fan_in
+
+
+def _flops_per_token(spec: WeightSpec) -> float:
+  return 2 * spec.size * spec.active_share
+
+
+def _activations(
+  blueprint: Blueprint, needed: Mapping[str, int], length: int
+) -> tuple[Activation, ...]:
+  """From the bytes of each name that the backward pass needs."""
+  matrices: dict[str, list[WeightSpec]] = collections.defaultdict(list)
+  for prefix in blueprint.stacks:
+    for path, spec in blueprint.weights.items():
+      if path.startswith(prefix) and len(spec.shape) > 1:
+        matrices[path.removeprefix(prefix).removesuffix('.kernel')].append(spec)
+
+  def flops(names: Iterable[str]) -> float:
+    return length * sum(_flops_per_token(spec) for name in names for spec in matrices[name])
+
+  # A branch's result stands for that of each matmul which ends the branch.
+  ends: dict[str, list[str]] = collections.defaultdict(list)
+  for name, (spec, *_) in matrices.items():
+    if spec.axes[-1] == 'embed':
+      ends[f'{name.partition(".")[0]}_output'].append(name)
+  last = set().union(*ends.values())
+
+  def describe(name: str, size: float) -> Activation:
+    if name == _CONTEXT:
+      attention = blueprint.flops_per_row - flops(matrices) - _head_flops(blueprint, length)
+      return Activation((name,), size, max(attention, 0), is_split=True)
+    if name not in matrices:
+      names = (name, *ends[name]) if len(ends[name]) == 1 else (name,)
+      return Activation(names, size, flops(ends[name]), is_dense_product=len(names) > 1)
+    specs = matrices[name]
+    if is_of_experts := 'experts' in specs[0].axes:  # The trace's buffer has a CPU's padding.
+      sizes = (output_width(one) * itemsize_in_use(one) * len(one.layers or ()) for one in specs)
+      size = length * sum(sizes)
+    is_split = any('tensor' in TABLE[axis] for axis in specs[0].axes if axis)
+    return Activation((name,), size, flops([name]), is_split, is_of_experts, not is_of_experts)
+
+  return tuple(describe(name, size) for name, size in needed.items() if name not in last)
+
+
+def _head_flops(blueprint: Blueprint, length: int) -> float:
+  return 2 * length * blueprint.vocab_size * blueprint.width
+
+
+def _narrow_flops(program: Program) -> float:
+  with program.tracing():
+    codes = {type(use): use.path(program.backend).code for use in program.blueprint.kernel_uses}
+  is_narrow = {False: codes.get(DenseUse), True: getattr(codes.get(ExpertsUse), 'rounding', None)}
+  matrices = (spec for spec in program.blueprint.weights.values() if spec.matrix and spec.layers)
+  narrow = (spec for spec in matrices if is_narrow['experts' in spec.axes])
+  return program.seq_len * sum(map(_flops_per_token, narrow))
 
 
 def _bytes_of(arrays: object) -> int:

@@ -31,7 +31,7 @@ def test_a_hang_ends_with_the_stacks_and_the_run_resumes(start, where):
 
 @pytest.mark.slow
 def test_when_one_process_stands_still_the_other_ends_with_its_stacks(start_two):
-  first, second = start_two('job', NUM_TRAIN_STEPS=ENDLESS, HANG_SECONDS=2, EVAL_DATA=None)
+  first, second = start_two('job', NUM_TRAIN_STEPS=ENDLESS, HANG_SECONDS=2)
   second.freeze_when(lambda: len(saved_steps('job')) >= 4)
   assert (first.ended().status, 'Process 0 has hung' in first.ended().err) == (1, True)
   second.kill()

@@ -51,7 +51,9 @@ def test_thirty_kills_at_random_moments_lose_nothing(start, tmp_path):
       start_up = min(time.monotonic() - began, 1.5 * start_up)
       time.sleep(draw.uniform(0, 0.2))
     process.kill()
-    assert process.ended()[::2] == (-signal.SIGKILL, '')
+    status, _, errors = process.ended()
+    assert status == -signal.SIGKILL
+    assert [line for line in errors.splitlines() if 'no checkpoint to go on' not in line] == []
     in_mid_save += bool(set(harness.leftovers('job')) - earlier)
   print(f'{in_mid_save} kills fell in mid-save; the last checkpoint is {saved_steps("job")}.')
   assert in_mid_save

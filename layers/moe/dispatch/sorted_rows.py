@@ -11,6 +11,7 @@ from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.matmul import grouped_matmul
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan, take
+from paxml_moe.layers.moe.dispatch.gathering import Turned, gathered
 from paxml_moe.layers.moe.experts import named
 from paxml_moe.sharding import Stored
 
@@ -34,7 +35,7 @@ class SortedRows:
   sides: frozenset[int]
 
   def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
-    whole = [weight.gather() for weight in matrices]
+    whole = [gathered(self.kernels, weight).value for weight in matrices]
     kernels = self._kernels_for(whole[0])
     products = grouped_matmul(kernels, [x], [whole], self.plan, whole[0].shape[-1:])
     if split := sharding.mesh_axes(matrices[0].axes[1]):
@@ -52,8 +53,8 @@ class SortedRows:
     return (hidden * self.weights[:, None]).astype(hidden.dtype)
 
   def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
-    matrices = gathered(matrices)
-    weight, transposed = matrices.value, isinstance(matrices, _Turned)
+    matrices = gathered(self.kernels, matrices)
+    weight, transposed = matrices.value, isinstance(matrices, Turned)
     kernels = self._kernels_for(weight)
     (y,) = grouped_matmul(kernels, [hidden], [[weight]], self.plan, self.token_shape, transposed)
     return y if matrices.axes[1] == 'mlp' else _once(y)
@@ -72,20 +73,3 @@ class SortedRows:
 def _once(y: jax.Array) -> jax.Array:
   """For an output that every piece of F has whole."""
   return jnp.where(sharding.shard_index('mlp') == 0, y, 0)
-
-
-class _Turned(Stored):
-  """Matrices [E, F, D], gathered, whose value is [E, D, F]."""
-
-
-def gathered(weight: Stored) -> Stored:
-  """The weight as `SortedRows` takes it with no further traffic."""
-  if not any(weight.spread):
-    return weight
-  nowhere = ((),) * len(weight.spread)
-  if len(weight.shape) < 3 or weight.axes[-1] != 'embed' or not weight.spread[-1]:
-    return weight.replace(value=weight.gather(), spread=nowhere)
-  # A TPU gathers along the last axis by transposing the whole weight. So transpose the piece.
-  first, second, third = weight.spread
-  piece = weight.replace(value=weight.value.mT, spread=(first, third, second))
-  return _Turned(piece.gather(), weight.split, nowhere, weight.axes, weight.name)

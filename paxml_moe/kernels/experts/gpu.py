@@ -1,7 +1,6 @@
 """A GPU's tuned expert kernels: tokamax's grouped matmuls between XLA's sort and combine."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +37,9 @@ class MosaicKernels(Kernels):
     """Without it, the weights' gradients take the plain path."""
     return mosaic_gpu.generation(self.device_kind) == mosaic_gpu.HOPPER
 
+  def before_gather(self, piece: Array) -> Array:
+    return _by_rows(piece)
+
   def tile_for(self, mean_rows: float) -> int:
     if self.has_outer_product:
       return _ROW_BLOCK
@@ -47,12 +49,14 @@ class MosaicKernels(Kernels):
   def matmul(
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
-    def product(x: Array, weight: Array) -> Array:
-      weight = _as_laid_out(weight).mT if transposed else _as_laid_out(weight)
+    def product(column: tuple[Array, ...]) -> Array:
+      matrices = [_by_rows(weight).mT if transposed else _by_rows(weight) for weight in column]
+      weight = jnp.concatenate(matrices, axis=1)
       return mosaic_gpu.grouped_matmul(self.device_kind, x, weight, plan.group_rows, self.fill)
 
-    columns = zip(*weights, strict=True)
-    return [functools.reduce(jnp.add, map(product, xs, column)) for column in columns]
+    # Side by side, blocks are summed in the kernel, and not through a buffer of rows for each.
+    x = jnp.concatenate(xs, axis=1)
+    return list(map(product, zip(*weights, strict=True)))
 
   @jax.jit(static_argnames=('self', 'shape'))
   def outer_products(
@@ -60,12 +64,12 @@ class MosaicKernels(Kernels):
   ) -> Blocks:
     if not self.has_outer_product:
       return super().outer_products(xs, ys, plan, shape)
-    rows = (plan.group_rows, plan.tile, self.fill)
+    rows, xs = (plan.group_rows, plan.tile, self.fill), list(map(_by_rows, xs))
     return [
       [mosaic_gpu.grouped_outer_product(self.device_kind, x, y, *rows) for y in ys] for x in xs
     ]
 
 
-def _as_laid_out(weight: Array) -> Array:
-  """Or XLA would give a kernel its transpose by copying all layers' float32 weights beforehand."""
-  return with_layout_constraint(weight, Layout(major_to_minor=(0, 1, 2)))
+def _by_rows(x: Array) -> Array:
+  """Or XLA would give a kernel its transpose by turning all that it is made from."""
+  return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from paxml_moe.compilation import relayouts
-from paxml_moe.compilation.step import Work, compile_step
+from paxml_moe.compilation.step import CompiledStep, Work, compile_step
 from paxml_moe.errors import RunError
 from paxml_moe.execution.program import Program
 from paxml_moe.hardware.chips import Gpu
@@ -31,9 +31,10 @@ def run(launch: Launch) -> dict[str, Any]:
     'compiled': True,
     'peak_hbm_bytes': step.peak_bytes,
     'hbm_capacity_bytes': step.capacity_bytes,
+    'host_bytes_per_device': step.host_bytes,
     'fits': step.fits,
     'compile_seconds': step.seconds,
-    **_read_work(step.hlo, program),
+    **_read_work(step, program),
   }
   describe.print_sizes(result, program)
   if not launch.folder.checkpoints.exists():  # A run's own record of its config stays.
@@ -51,10 +52,10 @@ def run(launch: Launch) -> dict[str, Any]:
   return result
 
 
-def _read_work(text: str | None, program: Program) -> dict[str, Any]:
+def _read_work(step: CompiledStep, program: Program) -> dict[str, Any]:
   """A figure is None where there is no program to read it from, or it is not for this chip."""
-  work = Work.of(text, program) if text else None
-  copies = relayouts.of_tokens(text) if text else None
+  work = Work.of(step.hlo, program, step.host_bytes) if step.hlo else None
+  copies = relayouts.of_tokens(step.hlo) if step.hlo else None
   on_gpus = isinstance(program.chip, Gpu)
   flops, seconds, mfu = None, None, None
   if work and program.backend.name != 'cpu':
@@ -80,6 +81,8 @@ def _work_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
     rows = [('Sent per device', sent), ('Token relayouts', result['token_relayouts'])]
   else:
     rows = [('Sent per device', f'{sent}, of which {format_bytes(between)} leave its node')]
+  if result['host_bytes_per_device']:
+    rows.insert(0, ('On the host, per device', format_bytes(result['host_bytes_per_device'])))
   if result['executed_flops_per_device']:
     flops = '{executed_flops_per_device:.4g} a step, {recomputed_flops_per_device:.4g} recomputed'
     rows.append(('FLOPs per device', flops.format(**result)))

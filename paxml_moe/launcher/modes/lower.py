@@ -18,10 +18,8 @@ def run(launch: Launch) -> dict[str, Any]:
   launch.announce(program)
   program.lower(fields)
 
-  peak, capacity = (
-    round(sum(advice.layout_of(launch.job, program, fields).memory)),
-    target.chip.capacity_bytes,
-  )
+  peak = round(advice.setting_of(launch.job, program, fields).peak_bytes)
+  capacity = target.chip.capacity_bytes
   result = describe.sizes(launch, program) | {'compiled': False, 'estimated_peak_hbm_bytes': peak}
   describe.print_sizes(result, program)
   print(f'Estimated peak per device: {format_bytes(peak)} of {format_bytes(capacity)}.')

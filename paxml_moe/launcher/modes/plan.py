@@ -4,19 +4,22 @@ import logging
 import shlex
 from typing import Any
 
+from paxml_moe.compilation import estimate
 from paxml_moe.compilation.step import CompiledStep, compile_step
 from paxml_moe.config.job import Overrides
 from paxml_moe.errors import RunError, UserError
+from paxml_moe.hardware.chips import Chip, Gpu
 from paxml_moe.hardware.topologies import MissingCompiler, Topology
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.override_flags import as_flags
-from paxml_moe.planning import advice
+from paxml_moe.planning import advice, tuning
 from paxml_moe.planning.search import Candidate, candidates
 from paxml_moe.system.tables import format_bytes, format_table
 
 _log = logging.getLogger(__name__)
 _DEFAULT_TOP = 3
 _SHOWN = 12
+_SECONDS_PER_DAY = 24 * 3600
 
 
 def run(launch: Launch) -> list[dict[str, Any]]:
@@ -26,21 +29,22 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   chip, topology, top = target.chip, target.name, _how_many_to_compile(launch.flags.top, target)
   launch.start_jax_for_compiling()
   valid = candidates(job, target.num_devices, chip, fixed=launch.flags.overrides.knobs)
-  ranked = [one for one in valid if one.estimated_bytes <= chip.capacity_bytes]
+  ranked = [one for one in valid if one.setting.peak_bytes <= chip.capacity_bytes]
   _log.info(
     '%s has %d valid settings on %s. By estimate, %d fit.',
     *(job.name, len(valid), topology, len(ranked)),
   )
-  smallest = min(valid, key=lambda one: one.estimated_bytes)
+  smallest = min(valid, key=lambda one: one.setting.peak_bytes)
   ranked = ranked or [smallest]
   compiled = _compile_the_best(launch, ranked, top, chip.capacity_bytes)
   rows = [_row(launch, one, compiled.get(place)) for place, one in enumerate(ranked)]
-  _print_table(ranked, compiled)
+  _print_table(ranked, rows)
+  print(f'\n{_assumptions(launch, chip)}')
 
   if compiled:
     best = next((row for row in rows if row['fits']), None)
   else:
-    best = rows[0] if smallest.estimated_bytes <= chip.capacity_bytes else None
+    best = rows[0] if smallest.setting.peak_bytes <= chip.capacity_bytes else None
   if best is None:
     tightest = job.with_knobs(smallest.knobs)
     program = tightest.program(target.num_devices)
@@ -67,15 +71,15 @@ def _compile_the_best(
   """By place: the best setting of each of the best meshes, and as many again while none fits."""
   compiled: dict[int, CompiledStep] = {}
   for place, candidate in enumerate(ranked):
-    fitting = [ranked[at].layout.sizes for at, step in compiled.items() if step.fits]
-    too_large = [ranked[at].estimated_bytes for at, step in compiled.items() if not step.fits]
+    fitting = [ranked[at].setting.layout.sizes for at, step in compiled.items() if step.fits]
+    too_large = [ranked[at].setting.peak_bytes for at, step in compiled.items() if not step.fits]
     if len(compiled) >= (top if fitting else 2 * top):
       break
-    memory = candidate.layout.memory
+    memory = candidate.setting.memory
     hopeless = memory.weights + memory.optimizer > capacity or any(
-      candidate.estimated_bytes >= size for size in too_large
+      candidate.setting.peak_bytes >= size for size in too_large
     )
-    if not hopeless and candidate.layout.sizes not in fitting:
+    if not hopeless and candidate.setting.layout.sizes not in fitting:
       _log.info('Compiling %s', shlex.join(_flags(candidate)))
       program = launch.job.with_knobs(candidate.knobs).program(launch.compiler_devices)
       compiled[place] = compile_step(program, launch.batch_fields(program))
@@ -83,37 +87,79 @@ def _compile_the_best(
 
 
 def _flags(candidate: Candidate) -> list[str]:
-  return [f'--fdl.{name}={value}'.replace("'", '') for name, value in candidate.knobs.items()]
+  return [advice.as_flag(name, value) for name, value in candidate.knobs.items()]
 
 
 def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dict[str, Any]:
-  given = launch.flags.overrides
+  given, setting = launch.flags.overrides, candidate.setting
+  layout, work, seconds = setting.layout, setting.layout.workload, setting.step_seconds
+  speed = work.rows * work.seq_len / seconds
+  peak_flops = layout.size(list(layout.sizes)) * layout.chip.flops_per_second
   kept = {name: value for name, value in given.knobs.items() if name not in candidate.knobs}
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
     'overrides': as_flags(Overrides(kept, given.edits)) + _flags(candidate),
     'peak_hbm_bytes': step and step.peak_bytes,
     'fits': step and step.fits,
-    'estimated_step_seconds': candidate.estimated_seconds,
-    'estimated_hbm_bytes': round(candidate.estimated_bytes),
+    'estimated_step_seconds': seconds,
+    'estimated_hbm_bytes': round(setting.peak_bytes),
+    'estimated_host_bytes': round(setting.host_bytes),
+    'estimated_recomputed_share': setting.recomputed_share,
+    'estimated_tokens_per_second': speed,
+    'estimated_mfu': 3 * work.blueprint.flops_per_row * work.rows / (seconds * peak_flops),
+    'estimated_days': _token_budget(launch) / speed / _SECONDS_PER_DAY,
   }
 
 
-def _print_table(ranked: list[Candidate], compiled: dict[int, CompiledStep]) -> None:
-  rows = [('', 'mesh', 'dispatch', 'microbatches', 'estimated step', 'estimated peak', 'compiled')]
-  for place, candidate in enumerate(ranked):
-    if (step := compiled.get(place)) or place < _SHOWN:
-      layout = candidate.layout
-      mesh = ', '.join(f'{axis} {size}' for axis, size in candidate.knobs['ICI_MESH_SHAPE'].items())
-      rows.append(
-        (
-          str(place + 1),
-          mesh + ', ZeRO-1' * layout.zero1,
-          layout.dispatch or '-',
-          str(layout.accumulation_steps),
-          f'{candidate.estimated_seconds:.3g} s',
-          format_bytes(candidate.estimated_bytes),
-          f'{format_bytes(step.peak_bytes)}, {"fits" if step.fits else "too much"}' if step else '',
-        )
+def _token_budget(launch: Launch) -> float:
+  data = launch.job.train_input
+  return launch.flags.tokens or launch.job.task.train.num_train_steps * data.batch_size * data.seq_len
+
+
+def _print_table(ranked: list[Candidate], results: list[dict[str, Any]]) -> None:
+  rows = [
+    (
+      *('', 'mesh', 'dispatch', 'microbatches', 'recomputed', 'on host', 'chunks', 'step'),
+      *('tokens/s', 'MFU', 'days', 'peak', 'compiled'),
+    )
+  ]
+  for place, (candidate, result) in enumerate(zip(ranked, results, strict=True)):
+    if (peak := result['peak_hbm_bytes']) is None and place >= _SHOWN:
+      continue
+    setting, layout = candidate.setting, candidate.setting.layout
+    mesh = ', '.join(f'{axis} {size}' for axis, size in result['mesh'].items())
+    chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
+    rows.append(
+      (
+        str(place + 1),
+        mesh + ', ZeRO-1' * layout.zero1,
+        layout.dispatch or '-',
+        str(layout.accumulation_steps),
+        f'{setting.recomputed_share:.0%}',
+        format_bytes(setting.host_bytes) if setting.host_bytes else '-',
+        ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',
+        f'{setting.step_seconds:.3g} s',
+        f'{result["estimated_tokens_per_second"]:,.0f}',
+        f'{result["estimated_mfu"]:.0%}',
+        f'{result["estimated_days"]:.3g}',
+        format_bytes(setting.peak_bytes),
+        '' if peak is None else f'{format_bytes(peak)}, {"fits" if result["fits"] else "too much"}',
       )
+    )
   print(format_table(rows))
+
+
+def _assumptions(launch: Launch, chip: Chip) -> str:
+  links = (chip.link_bytes_per_second, chip.network_bytes_per_second, chip.host_bytes_per_second)
+  within, between, host = (f'{speed / 2e9:g}' for speed in links)
+  unit = 'node' if isinstance(chip, Gpu) else 'slice'
+  source = '--tokens' if launch.flags.tokens else "the run's length; --tokens sets another"
+  rows = [
+    ('Days', f'for {_token_budget(launch):.4g} tokens ({source}), with no stop and no padding'),
+    ('Speed', f'{estimate.EFFICIENCY:.0%} of {chip.flops_per_second / 1e12:g} TFLOP/s, and of links'),
+    ('Links', f'GB/s each way: {within} in a {unit}, {between} between them, {host} to the host'),
+    ('Memory', f'remat fills up to {tuning.FILL:.0%} of {format_bytes(chip.capacity_bytes)}'),
+    ('Host', f'up to {format_bytes(tuning.HOST_BYTES)} for each device'),
+    ('Experts', 'even loads'),
+  ]
+  return f'All but the last column is estimated, and assumes:\n{format_table(rows, "  ")}'

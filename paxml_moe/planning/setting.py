@@ -1,0 +1,187 @@
+"""A layout with a way to spend its memory, and the estimates of its peak and its step."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from paxml_moe.base_layer.remat import DOTS, LAYER_INPUTS, Remat
+from paxml_moe.compilation import estimate
+from paxml_moe.compilation.estimate import Offloaded, Transfer
+from paxml_moe.hardware.chips import Tpu
+from paxml_moe.kernels.experts.layout import WIDTH_UNIT
+from paxml_moe.planning.layout import Block, Layout
+from paxml_moe.planning.workload import Activation
+
+_LIVE_COPIES = 2.5  # Of a matmul's result in a block: itself, what follows it, and gradients.
+_LOGIT_BYTES = 3 * 4 * 2**25  # The same for one slice of the vocabulary.
+_TOKEN_EXCHANGES = 4  # To the experts and back, in both passes. Remat adds one.
+
+
+class Memory(NamedTuple):
+  """Bytes on one device."""
+
+  weights: float
+  optimizer: float
+  gradients: float
+  saved_activations: float
+  one_block: float  # Its gathered weights, their gradients, and its activations.
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+  layout: Layout
+  remat: Remat = Remat()
+  offloads_optimizer: bool = False
+  chunk_tokens: int | None = None
+  chunk_experts: int | None = None
+
+  @functools.cached_property
+  def memory(self) -> Memory:
+    layout, work = self.layout, self.layout.workload
+    weights, optimizer, gradients = layout.state
+    saved = self._kept_bytes(on_host=False)
+    saved += work.other_bytes_per_row[self.remat.recomputes] * self._rows
+    if not self.remat.recomputes and layout.gathers:
+      saved += sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in layout.blocks)
+    block = max(map(self._block_bytes, layout.blocks), default=0) + _LOGIT_BYTES
+    if self.offloads_optimizer:  # It visits the device when the activations have gone.
+      optimizer = max(optimizer - saved - block, 0)
+    return Memory(weights, optimizer, gradients, saved, block)
+
+  @property
+  def peak_bytes(self) -> float:
+    return sum(self.memory)
+
+  @property
+  def host_bytes(self) -> float:
+    return self._kept_bytes(on_host=True) + self.offloads_optimizer * self.layout.state.optimizer
+
+  @property
+  def recomputed_share(self) -> float:
+    """Of the matmuls that a step runs."""
+    return self._recomputed / (3 * self.layout.workload.blueprint.flops_per_row + self._recomputed)
+
+  @functools.cached_property
+  def step_seconds(self) -> float:
+    layout, work, chip = self.layout, self.layout.workload, self.layout.chip
+    forward, steps = work.blueprint.flops_per_row, layout.accumulation_steps
+    passes = 3 + self._recomputed / forward
+    # The last piece of a split row has nearly twice the mean attention to do.
+    attention = sum(one.flops for one in work.activations if 'attention_context' in one.names)
+    forward += attention * (1 - 1 / layout.sizes['context']) - work.narrow_flops_per_row / 2
+    flops = passes * forward * work.rows / layout.size(list(layout.sizes))
+    # With few tokens for each weight, matmuls wait for the weights.
+    reading = passes * steps * self._token_chunks * layout.bytes_in_use
+    flops = max(flops, reading / chip.hbm_bytes_per_second * chip.flops_per_second)
+    offloaded = Offloaded(
+      steps * self._kept_bytes(on_host=True), self.offloads_optimizer * layout.state.optimizer
+    )
+    transfers = [*self._weight_transfers(), *self._token_transfers()]
+    return estimate.step_seconds(chip, flops, self._moved_bytes, transfers, offloaded)
+
+  def keeps(self, activation: Activation) -> bool:
+    is_dot = self.remat.policy == DOTS and activation.is_dense_product
+    return is_dot or any(map(self.remat.keeps, activation.names))
+
+  def bytes_of(self, activation: Activation) -> float:
+    """On one device, in all layers."""
+    size = activation.bytes * self._rows / (self.layout.sizes['tensor'] ** activation.is_split)
+    return size * (self._buffer_factor if activation.is_of_experts else 1)
+
+  @property
+  def _rows(self) -> float:
+    return self.layout.tokens / self.layout.workload.seq_len
+
+  @property
+  def _token_chunks(self) -> float:
+    return -(-self.layout.tokens // (self.chunk_tokens or self.layout.tokens))
+
+  @property
+  def _expert_chunks(self) -> float:
+    return max(self.layout.own_experts / self.chunk_experts, 1) if self.chunk_experts else 1
+
+  @property
+  def _buffer_factor(self) -> float:
+    return min(self.layout.buffer_factor, self.layout.sizes['expert'] * self._expert_chunks)
+
+  @functools.cached_property
+  def _recomputed(self) -> float:
+    """FLOPs for one row."""
+    work = self.layout.workload
+    lost = (one.flops for one in work.activations if not self.keeps(one))
+    return work.head_flops_per_row + sum(lost)
+
+  def _kept_bytes(self, on_host: bool) -> float:
+    work, remat = self.layout.workload, self.remat
+    inputs = work.input_bytes_per_row * self._rows * (remat.offloads(LAYER_INPUTS) == on_host)
+    kept = (one for one in work.activations if remat.recomputes and self.keeps(one))
+    here = (one for one in kept if any(map(remat.offloads, one.names)) == on_host)
+    return inputs + sum(map(self.bytes_of, here))
+
+  def _block_bytes(self, block: Block) -> float:
+    layout, work = self.layout, self.layout.workload
+    dense = 2 * block.dense_bytes + _LIVE_COPIES * block.dense_product_bytes * layout.tokens
+    if not block.expert_bytes:
+      return dense
+    rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
+    if layout.dispatch in ('ring', 'ring_3d'):
+      rows += 2 * layout.sizes['expert'] * work.token_bytes
+    # Chunks of tokens add up their gradients in a further copy.
+    weights = (2 + (self._token_chunks > 1)) * block.expert_bytes / self._expert_chunks
+    experts = weights + rows * layout.tokens / self._token_chunks
+    return max(dense, experts) + min(dense, experts) / 2
+
+  @property
+  def _moved_bytes(self) -> float:
+    """Read or written in a step by work that is no matmul."""
+    layout, steps = self.layout, self.layout.accumulation_steps
+    weights, optimizer, gradients = layout.state
+    moved = 2 * (weights + optimizer + steps * (gradients + self._kept_bytes(on_host=False)))
+    experts = sum(block.layers * block.expert_bytes for block in layout.blocks)
+    moved += 3 * steps * experts * (self._token_chunks - 1)
+    moved += 3 * self._exchanged_token_bytes * (1 - 1 / self._expert_chunks)
+    if layout.dispatch == 'ring' and isinstance(layout.chip, Tpu):
+      # It lays the gathered tokens out again around each exchange.
+      moved += 2 * self._exchanged_token_bytes * layout.sizes['expert']
+    return moved
+
+  @property
+  def _exchanged_token_bytes(self) -> float:
+    """Of a device's own tokens, once for each exchange with the experts in a step."""
+    layout, work = self.layout, self.layout.workload
+    layers = sum(block.layers for block in layout.blocks if block.expert_bytes)
+    exchanges = (_TOKEN_EXCHANGES + self.remat.recomputes) * layers * self._expert_chunks
+    return exchanges * layout.accumulation_steps * layout.tokens * work.token_bytes
+
+  def _weight_transfers(self) -> Iterator[Transfer]:
+    layout, steps = self.layout, self.layout.accumulation_steps
+    for once in layout.gathers:
+      # A chunk of experts has to arrive before there is anything to compute.
+      waits = self._expert_chunks > 1 and once == max(layout.gathers)
+      size = (1 + self.remat.recomputes) * steps * once.bytes
+      yield once._replace(bytes=size, overlapped=not waits)
+      yield once._replace(bytes=steps * once.bytes)
+    weights, _, gradients = layout.state
+    size = gradients + (weights if layout.zero1 else gradients)
+    yield layout.transfer(size * (1 - 1 / layout.sizes['data']), ['data'])
+
+  def _token_transfers(self) -> Iterator[Transfer]:
+    layout, work, chip = self.layout, self.layout.workload, self.layout.chip
+    tensor, context, expert = (layout.sizes[axis] for axis in ('tensor', 'context', 'expert'))
+    tokens = layout.accumulation_steps * layout.tokens
+    in_layers = (2 + self.remat.recomputes) * work.num_layers * tokens * work.token_bytes
+    # Both halves of a block end in an all-reduce. Keys and values are taken as one token's width.
+    yield layout.transfer(2 * 2 * in_layers * (1 - 1 / tensor), ['tensor'])
+    yield layout.transfer(in_layers * (context - 1) / tensor, ['context'])
+    if not layout.own_experts:
+      return
+    is_all_to_all = layout.dispatch == 'all_to_all'
+    if is_all_to_all:
+      copies = work.top_k * (1 - 1 / expert) * estimate.mean_hops(chip, expert) / self._expert_chunks
+    else:
+      copies = expert - 1
+    if layout.dispatch != 'ring' and isinstance(chip, Tpu):
+      copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
+    sent = layout.transfer(copies * self._exchanged_token_bytes, ['expert'])
+    yield sent._replace(is_all_to_all=is_all_to_all)

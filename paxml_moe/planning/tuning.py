@@ -1,0 +1,110 @@
+"""The fastest way, by estimate, to spend a layout's memory."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from paxml_moe.base_layer.remat import LAYER_INPUTS, NOTHING, Remat
+from paxml_moe.planning.setting import Setting
+
+KNOBS = ('CHECKPOINT_POLICY', 'OFFLOAD', 'MOE_CHUNK_TOKENS', 'MOE_CHUNK_EXPERTS')
+HOST_BYTES = 40 * 2**30  # For each device. Every chip's usual host has this much to spare.
+FILL = 0.9  # Of a device's memory. The rest is for what the estimate misses.
+_WORTHWHILE = 0.998  # A change has to shorten the step to this.
+_FEWEST_TOKENS = 1024
+
+
+def tuned(given: Setting, fixed: Collection[str]) -> Setting:
+  """Changes only the `KNOBS` that are not fixed. If nothing fits, the smallest that was found."""
+  policy = given.remat.policy if 'CHECKPOINT_POLICY' in fixed else NOTHING
+  lean = Setting(
+    given.layout,
+    Remat(policy, given.remat.offload if 'OFFLOAD' in fixed else ()),
+    given.offloads_optimizer and 'OFFLOAD' in fixed,
+    given.chunk_tokens if 'MOE_CHUNK_TOKENS' in fixed else None,
+    given.chunk_experts if 'MOE_CHUNK_EXPERTS' in fixed else None,
+  )
+  # Offloading the inputs costs little, and may make room to keep more.
+  roomy = _offloading(lean, LAYER_INPUTS)
+  is_free = 'OFFLOAD' not in fixed and lean.remat.recomputes and roomy.host_bytes <= HOST_BYTES
+  found = [_spend(_save(start, fixed), fixed) for start in [lean, roomy][: 1 + is_free]]
+  if not (fitting := list(filter(_fits, found))):
+    return min(found, key=lambda one: one.peak_bytes)
+  return functools.reduce(_faster, fitting)
+
+
+def knobs_of(setting: Setting) -> dict[str, Any]:
+  policy, offload = setting.remat.policy, setting.remat.offload
+  values = (
+    policy if isinstance(policy, str) else list(policy),
+    [*offload, *['optimizer'] * setting.offloads_optimizer],
+    setting.chunk_tokens,
+    setting.chunk_experts,
+  )
+  return dict(zip(KNOBS, values, strict=True))
+
+
+def savings(setting: Setting, fixed: Collection[str] = ()) -> Iterator[Setting]:
+  """Each differs in one knob, in a way that may take less of the device's memory."""
+  layout = setting.layout
+  if 'OFFLOAD' not in fixed:
+    if setting.remat.recomputes and not setting.remat.offloads(LAYER_INPUTS):
+      yield _offloading(setting, LAYER_INPUTS)
+    if not setting.offloads_optimizer:
+      yield dataclasses.replace(setting, offloads_optimizer=True)
+  if layout.dispatch in (None, 'dense'):
+    return
+  for count in 2, 4, 8, 16:
+    tokens, experts = round(layout.tokens / count), layout.own_experts // count
+    if 'MOE_CHUNK_TOKENS' not in fixed and tokens >= _FEWEST_TOKENS:
+      yield dataclasses.replace(setting, chunk_tokens=tokens)
+    if 'MOE_CHUNK_EXPERTS' not in fixed and layout.own_experts % count == 0:
+      yield dataclasses.replace(setting, chunk_experts=experts)
+
+
+def _fits(setting: Setting) -> bool:
+  return setting.peak_bytes <= FILL * setting.layout.chip.capacity_bytes
+
+
+def _faster(old: Setting, new: Setting) -> Setting:
+  return new if new.step_seconds < _WORTHWHILE * old.step_seconds else old
+
+
+def _save(setting: Setting, fixed: Collection[str]) -> Setting:
+  """Until it fits, takes what saves the most bytes for its time."""
+  while not _fits(setting):
+    excess = setting.peak_bytes - FILL * setting.layout.chip.capacity_bytes
+    worth = {
+      min(saved, excess) / max(one.step_seconds - setting.step_seconds, 1e-6): one
+      for one in savings(setting, fixed)
+      if (saved := setting.peak_bytes - one.peak_bytes) > 0 and one.host_bytes <= HOST_BYTES
+    }
+    if not worth:
+      break
+    setting = worth[max(worth)]
+  return setting
+
+
+def _spend(setting: Setting, fixed: Collection[str]) -> Setting:
+  """Keeps first what saves the most FLOPs for its bytes: on the device, or else on the host."""
+  if not (_fits(setting) and setting.remat.recomputes):
+    return setting
+  activations = setting.layout.workload.activations
+  for one in sorted(activations, key=lambda one: -one.flops / setting.bytes_of(one)):
+    name, policy = one.names[0], setting.remat.policy
+    kept = Remat((*(() if isinstance(policy, str) else policy), name), setting.remat.offload)
+    options = {
+      'CHECKPOINT_POLICY': dataclasses.replace(setting, remat=kept),
+      'OFFLOAD': _offloading(setting, name),
+    }
+    for knob, option in options.items():
+      if knob not in fixed and _fits(option) and option.host_bytes <= HOST_BYTES:
+        setting = _faster(setting, option)
+        break
+  return setting
+
+
+def _offloading(setting: Setting, name: str) -> Setting:
+  remat = Remat(setting.remat.policy, (*setting.remat.offload, name))
+  return dataclasses.replace(setting, remat=remat)
