@@ -23,7 +23,11 @@ Weights = Mapping[tuple[str, ...], jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class PrefetchUse(Use):
+  has_loop: bool
+
   def path(self, target: Backend) -> Path:
+    if not self.has_loop:
+      return Path('weights', 'not prefetched', obstacle='no layer repeats')
     if sharding.num_shards('storage') == 1:
       return Path('weights', 'not prefetched', obstacle='this mesh spreads none')
     return Path('weights', "gathered a layer ahead, but for the experts'")

@@ -144,14 +144,15 @@ class Stack(Layer):
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
     check_choice('MATMUL_DTYPE', self.matmul_dtype, (None, *eight_bit.DTYPES))
-    if self.prefetch:
-      paths.take(prefetch.PrefetchUse())
-    first_layer = 0
+    first_layer, has_loop = 0, False
     for index, tpl in enumerate(self.stage_tpls):
       stage = self.child(f'stage_{index}', tpl)
       end = first_layer + stage.times * len(stage.block_tpls)
       check_range('The number of layers', end, at_most=MAX_LAYERS)
       x, first_layer = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy), end
+      has_loop |= stage.times > 1
+    if self.prefetch:
+      paths.take(prefetch.PrefetchUse(has_loop))
     return x
 
   @nn.nowrap

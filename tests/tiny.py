@@ -36,6 +36,12 @@ def program_of(experiment=Tiny, **overrides):
   return job.program(jax.devices()[:count])
 
 
+def abstract_program_of(experiment=Tiny, **overrides):
+  """For its TOPOLOGY, with no devices."""
+  job = Job.create(experiment, Overrides.of(overrides))
+  return job.program(job.task.mesh.target.num_devices)
+
+
 @functools.cache
 def plain_program():
   return program_of()

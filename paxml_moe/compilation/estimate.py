@@ -38,12 +38,15 @@ class Offloaded(NamedTuple):
   state: float = 0
 
 
+_NOTHING = Offloaded()
+
+
 def step_seconds(
   chip: Chip,
   flops: float,
   memory_bytes: float,
   transfers: Sequence[Transfer],
-  offloaded: Offloaded = Offloaded(),
+  offloaded: Offloaded = _NOTHING,
 ) -> float:
   """Overlapped transfers hide behind the matmuls, as do offloaded activations. All else adds.
 

@@ -1,6 +1,7 @@
 """The command line, read strictly."""
 
 import argparse
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -45,6 +46,12 @@ def _whole(text: str) -> int:
   if not text.isdecimal():
     raise argparse.ArgumentTypeError(f'expected a whole number, not {text!r}')
   return int(text)
+
+
+def _amount(text: str) -> float:
+  if type(value := values.parse(text)) not in (int, float) or not 0 < value < math.inf:
+    raise argparse.ArgumentTypeError(f'expected a positive number, such as 1e12, not {text!r}')
+  return float(value)
 
 
 def _steps(text: str) -> range:
@@ -94,6 +101,9 @@ def _parser() -> _Parser:
   )
   flag('skip_batches', 'A-B', 'train: go back to before these, and pass over them', type=_steps)
   flag('top', 'N', 'plan: how many of the best to compile; 3 by default', type=_whole)
+  flag(
+    'tokens', 'N', "plan: the budget to give days for, as 1e12; the run's by default", type=_amount
+  )
   flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
   flag('against', 'NAME', 'describe: show how another experiment differs')
   switch('forced_routes', 'compile, lower: with forced routes in the batch')

@@ -178,7 +178,9 @@ class Setting:
       return
     is_all_to_all = layout.dispatch == 'all_to_all'
     if is_all_to_all:
-      copies = work.top_k * (1 - 1 / expert) * estimate.mean_hops(chip, expert) / self._expert_chunks
+      copies = (
+        work.top_k * (1 - 1 / expert) * estimate.mean_hops(chip, expert) / self._expert_chunks
+      )
     else:
       copies = expert - 1
     if layout.dispatch != 'ring' and isinstance(chip, Tpu):

@@ -23,12 +23,17 @@ REFERENCE: dict[str, Any] = {
   'GRADIENT_ACCUMULATION_STEPS': 1,
   'USE_REPEATED_LAYER': True,
   'CHECKPOINT_POLICY': 'save_everything',
+  'OFFLOAD': [],
+  'PREFETCH_WEIGHTS': False,
   'MOE_DISPATCH': 'dense',
+  'MOE_CHUNK_TOKENS': None,
+  'MOE_CHUNK_EXPERTS': None,
   'MOE_BUFFER_FACTOR': None,
   'PLAIN_KERNELS': [],
 }
 EXACT: dict[str, Any] = {
   'FPROP_DTYPE': 'float32',
+  'MATMUL_DTYPE': None,
   'MOE_TOKEN_DTYPE': None,
   'MOE_GRADIENT_QUANTIZATION': None,
   'MOE_DROP_OVERFLOW': False,
@@ -52,6 +57,13 @@ FEATURES = {
   'overflow': Feature({'MOE_DISPATCH': 'ring', 'MOE_BUFFER_FACTOR': 0.5}, ('expert',)),
   'plain': Feature({'PLAIN_KERNELS': ['attention', 'experts']}),
   'replay': Feature(replays=True),
+  'names': Feature({'CHECKPOINT_POLICY': ['*']}),
+  'offload': Feature(
+    {'CHECKPOINT_POLICY': 'save_nothing', 'OFFLOAD': ['optimizer', 'layer_inputs', 'mixer.*']}
+  ),
+  'prefetch': Feature({'PREFETCH_WEIGHTS': True}, ('fsdp',)),
+  'token_chunks': Feature({'MOE_DISPATCH': 'ring', 'MOE_CHUNK_TOKENS': 24}, ('expert',)),
+  'expert_chunks': Feature({'MOE_DISPATCH': 'ring', 'MOE_CHUNK_EXPERTS': 2}, ('fsdp',)),
 }
 
 # Each run has several features, to keep compilations few. Every mesh axis meets both modes.
@@ -63,6 +75,7 @@ RUNS = (
   ('data', 'expert', 'context', 'zero1', 'accumulation', 'remat', 'overflow', 'all_to_all'),
   ('slices', 'context', 'auto', 'zero1', 'accumulation', 'unrolled', 'remat', 'ring_3d', 'replay'),
   ('fsdp', 'expert', 'context', 'remat', 'overflow', 'plain'),
+  ('fsdp', 'expert', 'tensor', 'offload', 'names', 'prefetch', 'token_chunks', 'expert_chunks'),
 )
 
 

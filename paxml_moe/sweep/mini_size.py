@@ -8,13 +8,20 @@ import numpy as np
 from paxml_moe.data.batch import ROUTE_LIVE
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.inference.scoring import Scorer, Scores, stack_examples
-from paxml_moe.sweep import compare, features, goldens
+from paxml_moe.sweep import compare, evidence, features, goldens
 from paxml_moe.sweep.compare import Mismatch
 from paxml_moe.sweep.results import attempt
 from paxml_moe.sweep.subject import Subject, Trial, Variant
 
 _GOLDEN_TOLERANCES = {'loss': 1e-5, 'aux_loss': 1e-4, 'grad_norm': 1e-4}
 _ROUNDED_LOSS_TOLERANCE = 1e-2
+_EVIDENCE = {
+  'names': evidence.keeps_names,
+  'offload': evidence.offloads,
+  'prefetch': evidence.prefetches,
+  'token_chunks': evidence.chunks_tokens,
+  'expert_chunks': evidence.chunks_experts,
+}
 
 
 class MiniChecks:
@@ -108,16 +115,14 @@ class MiniChecks:
       'MOE_TOKEN_DTYPE': 'float8_e4m3fn',
       'MOE_GRADIENT_QUANTIZATION': 'rowwise',
     }
-    variant = self._subject.variant(
-      features.settings(self._applicable(['expert', 'ring'])) | rounded
-    )
-    got, expected = variant.train(self._subject.first_weights), self._subject.reference
-    if np.array_equal(got.series('loss'), expected.series('loss')):
-      raise Mismatch('Lower precision changed nothing.')
-    compare.relative('grad_norm', got.series('grad_norm')[0], expected.series('grad_norm')[0], 0.2)
-    scale = np.maximum(np.abs(expected.series('loss')), 1)  # A policy's loss may be near zero.
-    error = (got.series('loss') - expected.series('loss')) / scale
-    return compare.relative('loss', 1 + error, np.ones_like(error), _ROUNDED_LOSS_TOLERANCE)
+    settings = features.settings(self._applicable(['expert', 'ring']))
+    return self._check_rounded(self._subject.variant(settings | rounded))
+
+  def fp8_matmuls(self) -> str:
+    return self._check_eight_bits('float8_e4m3fn', ['fsdp', 'expert', 'tensor', 'ring', 'remat'])
+
+  def int8_matmuls(self) -> str:
+    return self._check_eight_bits('int8', ['context', 'auto', 'accumulation', 'all_to_all'])
 
   def mhc(self) -> str:
     """With three residual streams, a mesh gives what one device gives, and all weights learn."""
@@ -134,12 +139,29 @@ class MiniChecks:
   def _applicable(self, names: list[str] | tuple[str, ...]) -> tuple[str, ...]:
     return features.applicable(names, self._subject.knobs, self.has_experts)
 
+  def _check_eight_bits(self, dtype: str, run: list[str]) -> str:
+    settings = features.settings(self._applicable(run))
+    variant = self._subject.variant(settings | {'MATMUL_DTYPE': dtype})
+    evidence.rounds_operands(variant)
+    return self._check_rounded(variant)
+
+  def _check_rounded(self, variant: Variant) -> str:
+    got, expected = variant.train(self._subject.first_weights), self._subject.reference
+    if np.array_equal(got.series('loss'), expected.series('loss')):
+      raise Mismatch('Lower precision changed nothing.')
+    compare.relative('grad_norm', got.series('grad_norm')[0], expected.series('grad_norm')[0], 0.2)
+    scale = np.maximum(np.abs(expected.series('loss')), 1)  # A policy's loss may be near zero.
+    error = (got.series('loss') - expected.series('loss')) / scale
+    return compare.relative('loss', 1 + error, np.ones_like(error), _ROUNDED_LOSS_TOLERANCE)
+
   def _check_run(self, run: tuple[str, ...]) -> str:
     return compare.trials(self._trial(run), self._subject.reference)
 
   def _trial(self, run: tuple[str, ...]) -> Trial:
     if run not in self._trials:
       variant = self._subject.variant(features.settings(run))
+      for name in filter(_EVIDENCE.__contains__, run):
+        _EVIDENCE[name](variant)
       replays = any(features.FEATURES[name].replays for name in run)
       self._trials[run] = (
         self._replay(variant) if replays else variant.train(self._subject.first_weights)

@@ -65,6 +65,17 @@ class Variant:
     reader = self.job.train_input.open(self.program.limits)
     return [next(reader) for _ in range(_STEPS)]
 
+  @functools.cached_property
+  def knobs(self) -> dict[str, Any]:
+    return knobs.values_of(self.job.experiment)
+
+  @functools.cached_property
+  def trace(self) -> Any:
+    """The jaxpr of its training step."""
+    program = self.program
+    batch = program.abstract_batch(self.job.train_input.batch_fields(program.limits))
+    return program.train_step_with_gradients.trace(program.abstract_state, batch).jaxpr.jaxpr
+
   def train(self, weights: Mapping[str, np.ndarray], batches: Sequence[Batch] = ()) -> Trial:
     program, trial = self.program, Trial([], [], [dict(weights)])
     state = program.new_state(self.put(weights))

@@ -43,4 +43,6 @@ def check_experiment(
     if runs:
       yield from (Result(experiment.__name__, *outcome) for outcome in mini.features())
       yield from results(mini.modes, mini.packing, mini.decoding, mini.rounding)
+      if 'MATMUL_DTYPE' in subject.knobs:
+        yield from results(mini.fp8_matmuls, mini.int8_matmuls)
       yield from results(mini.mhc) if 'MHC_EXPANSION_RATE' in subject.knobs else ()

@@ -62,6 +62,13 @@ def test_a_finished_run_trains_no_more_and_gives_its_result_again(job_at, baseli
   assert result == {name: last[name] for name in ('step', 'loss', 'eval_loss')}
 
 
+def test_the_optimizer_moves_to_the_host_and_back_between_resumes(job_at, baseline):
+  saving = {'OFFLOAD': ['optimizer', 'layer_inputs'], 'CHECKPOINT_POLICY': ['mixer.*']}
+  launch(job_at(3), NUM_TRAIN_STEPS=6, **saving)
+  assert 'Resuming after step 6.' in launch('job').out
+  harness.assert_same_training(metrics('job'), metrics(baseline))
+
+
 def test_a_run_moves_between_meshes_modes_and_scan_settings(baseline):
   launch('job', '--cpu_devices=8', ICI_MESH_SHAPE={'fsdp': 2, 'expert': 4}, NUM_TRAIN_STEPS=3)
   other = {'SHARD_MODE': 'auto', 'ZERO1': True, 'USE_REPEATED_LAYER': False}

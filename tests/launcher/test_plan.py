@@ -6,10 +6,9 @@ from paxml_moe.compilation import estimate
 from paxml_moe.compilation.estimate import Transfer
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.experiments.families.llama4 import Llama4Explicit128E
+from paxml_moe.experiments.families.qwen3 import Qwen3Moe30B
 from paxml_moe.hardware import topologies
-from paxml_moe.planning import advice
-from paxml_moe.planning.workload import Workload
-from tests import tiny
+from paxml_moe.planning import advice, tuning
 from tests.compilers import needs_tpu_compiler
 
 SMALL = ['MODEL_DIMS=128', 'NUM_HEADS=1', 'NUM_KV_HEADS=1', 'MAX_SEQ_LEN=128', 'EXPERT_DIMS=128']
@@ -53,14 +52,52 @@ def test_the_best_plan_compiles_to_the_peak_that_it_reports(launch):
   assert compiled['peak_hbm_bytes'] == best['peak_hbm_bytes']
 
 
-def test_a_rematerialized_block_keeps_its_input_and_little_else():
-  def saved(policy, layers):
-    program = tiny.program_of(CHECKPOINT_POLICY=policy, NUM_LAYERS=layers)
-    return Workload.of(program).saved_bytes_per_row
+def test_tokens_a_second_mfu_and_days_follow_from_the_step(launch):
+  flags = ['--fdl.TOPOLOGY=v5p-8', '--fdl.ICI_MESH_SHAPE={fsdp: 4}']
+  _, (best, *_), printed = launch('--mode=plan', '--top=0', '--tokens=1e12', *flags)
+  _, described, _ = launch('--mode=describe', *flags)
+  seconds, tokens = best['estimated_step_seconds'], 16 * 16
+  assert best['estimated_tokens_per_second'] == pytest.approx(tokens / seconds)
+  assert best['estimated_days'] == pytest.approx(1e12 / tokens * seconds / 86_400)
+  assert best['estimated_mfu'] == pytest.approx(described['flops_per_step'] / seconds / 4 / 459e12)
+  assert 'for 1e+12 tokens' in printed and 'GB/s each way' in printed
 
-  one_input = 4 * tiny.Tiny.MAX_SEQ_LEN * tiny.Tiny.MODEL_DIMS
-  assert saved('save_nothing', 3) - saved('save_nothing', 2) == one_input
-  assert saved('save_everything', 3) - saved('save_everything', 2) > 10 * one_input
+
+def tuned(experiment, fixed=(), **overrides):
+  job = Job.create(experiment, Overrides(overrides))
+  return tuning.tuned(
+    advice.setting_of(job, job.program(job.task.mesh.target.num_devices), ()), fixed
+  )
+
+
+def test_spare_memory_is_spent_on_names_and_a_shortage_is_met_by_offload_or_chunks():
+  roomy = tuned(Llama4Explicit128E, NUM_LAYERS=8)
+  assert roomy.recomputed_share < 0.1 and 'attention_context' in roomy.remat.policy
+  assert not (roomy.host_bytes or roomy.chunk_tokens or roomy.chunk_experts)
+  tight = tuned(Llama4Explicit128E, PERCORE_BATCH_SIZE=16)
+  assert tight.peak_bytes < tight.layout.chip.capacity_bytes
+  assert tight.host_bytes or tight.chunk_tokens or tight.chunk_experts
+  given = tuned(Llama4Explicit128E, tuning.KNOBS, NUM_LAYERS=8)
+  assert tuning.knobs_of(given) == dict(
+    zip(tuning.KNOBS, ['save_nothing', [], None, None], strict=True)
+  )
+
+
+@pytest.mark.parametrize(
+  ('topology', 'inner', 'outer'),
+  [
+    ('h100-16', {'ICI_MESH_SHAPE': {'fsdp': 2, 'expert': 8}}, {'ICI_MESH_SHAPE': {'expert': 16}}),
+    (
+      'v5p-16',
+      {'ICI_MESH_SHAPE': {'expert': 8}, 'DCN_MESH_SHAPE': {'data': 2}},
+      {'ICI_MESH_SHAPE': {'data': 2, 'expert': 4}, 'DCN_MESH_SHAPE': {'expert': 2}},
+    ),
+  ],
+)
+def test_tokens_that_leave_their_node_or_slice_take_longer(topology, inner, outer):
+  common = {'TOPOLOGY': topology, 'NUM_LAYERS': 4, 'PERCORE_BATCH_SIZE': 8}
+  near, far = (tuned(Qwen3Moe30B, tuning.KNOBS, **common, **mesh) for mesh in (inner, outer))
+  assert far.step_seconds > 1.2 * near.step_seconds
 
 
 def test_advice_gives_the_state_that_the_real_layout_has_and_the_largest_saving_first():

@@ -25,5 +25,5 @@ def test_layers_fold_into_the_fewest_blocks(layers, expected):
 
 
 def test_the_knob_offers_every_checkpoint_policy():
-  offered = typing.get_args(DenseTransformer.__annotations__['CHECKPOINT_POLICY'])
-  assert set(offered) == set(CHECKPOINT_POLICIES)
+  policies, _ = typing.get_args(DenseTransformer.__annotations__['CHECKPOINT_POLICY'])
+  assert set(typing.get_args(policies)) == set(CHECKPOINT_POLICIES)

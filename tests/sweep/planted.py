@@ -56,6 +56,20 @@ class UnusedWeight(Sound):
     return fdl.Config(NormWithSpareWeight)
 
 
+class Deaf(Sound):
+  """Reads each way to spend memory or bits, and then builds the model without it."""
+
+  def task(self):
+    task = super().task()
+    stack = task.model.stack_tpl
+    stack.checkpoint_policy, stack.offload = 'save_nothing', ()
+    stack.prefetch, stack.matmul_dtype = False, None
+    return task
+
+  def dispatch(self):
+    return fdl.copy_with(super().dispatch(), chunk_tokens=None, chunk_experts=None)
+
+
 class Crashing(Sound):
   def task(self):
     os._exit(3)

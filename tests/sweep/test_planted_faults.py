@@ -51,6 +51,15 @@ def test_the_full_tier_splits_a_failed_run_to_find_the_feature():
   assert not {'fsdp', 'tensor', 'expert', 'auto', 'ring_3d', 'accumulation'} & set(found)
 
 
+@pytest.mark.slow
+def test_a_setting_that_is_ignored_is_caught_although_the_results_are_right():
+  found = failures(planted.Deaf, 'full', NO_GOLDENS)
+  assert set(found) == {
+    *('names', 'offload', 'prefetch', 'token_chunks', 'expert_chunks'),
+    *('fp8_matmuls', 'int8_matmuls'),
+  }
+
+
 def sweep_command(folder, names):
   lines = ['from paxml_moe.experiment_registry import register', 'from tests.sweep import planted']
   lines += [f'@register\nclass {name}(planted.{parent}): pass' for name, parent in names.items()]

@@ -1,6 +1,7 @@
 """A GPU's tuned expert kernels: tokamax's grouped matmuls between XLA's sort and combine."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -49,14 +50,17 @@ class MosaicKernels(Kernels):
   def matmul(
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
-    def product(column: tuple[Array, ...]) -> Array:
-      matrices = [_by_rows(weight).mT if transposed else _by_rows(weight) for weight in column]
-      weight = jnp.concatenate(matrices, axis=1)
+    def product(x: Array, weight: Array) -> Array:
       return mosaic_gpu.grouped_matmul(self.device_kind, x, weight, plan.group_rows, self.fill)
 
-    # Side by side, blocks are summed in the kernel, and not through a buffer of rows for each.
-    x = jnp.concatenate(xs, axis=1)
-    return list(map(product, zip(*weights, strict=True)))
+    def total(column: tuple[Array, ...]) -> Array:
+      matrices = [_by_rows(weight).mT if transposed else _by_rows(weight) for weight in column]
+      # Side by side, blocks are summed in the kernel. That pays if it copies less than it spares.
+      if sum(part.size for part in (*xs, *column)) < (len(xs) - 1) * len(xs[0]) * row_shape[0]:
+        return product(jnp.concatenate(xs, axis=1), jnp.concatenate(matrices, axis=1))
+      return functools.reduce(jnp.add, map(product, xs, matrices))
+
+    return list(map(total, zip(*weights, strict=True)))
 
   @jax.jit(static_argnames=('self', 'shape'))
   def outer_products(

@@ -41,7 +41,9 @@ MODES = {
   ),
   'compile': Mode('compile the training step for its topology', takes=('forced_routes',)),
   'lower': Mode('the same with no compiler: lower it, and estimate', takes=('forced_routes',)),
-  'plan': Mode('rank meshes for a topology, and compile the best', takes=('top',)),
+  'plan': Mode(
+    'find the fastest mesh, remat, offload and chunks for a topology', takes=('top', 'tokens')
+  ),
   'score': Mode(
     'log-probabilities and routes of given tokens', ('exp', 'input', 'output'), joins=True
   ),

@@ -28,6 +28,10 @@ def run(launch: Launch) -> dict[str, Any]:
   print(*tree.outline(job.config.task.model, 'task.model'), sep='\n')
   header = ('path', 'shape', 'logical axes', 'stored over', 'per device', '', 'names')
   print(f'\nWeights\n{format_table([header, *_weight_rows(program)], "  ")}\n')
+  if activations := program.blueprint.activations:
+    named = [(name, format_bytes(size)) for name, size in activations.items()]
+    title = 'Names for CHECKPOINT_POLICY and OFFLOAD, with their size for one row in all layers'
+    print(f'{title}\n{format_table(named, "  ")}\n')
   print_sizes(result, program)
   return result
 

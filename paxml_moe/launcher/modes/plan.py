@@ -113,7 +113,9 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
 
 def _token_budget(launch: Launch) -> float:
   data = launch.job.train_input
-  return launch.flags.tokens or launch.job.task.train.num_train_steps * data.batch_size * data.seq_len
+  return (
+    launch.flags.tokens or launch.job.task.train.num_train_steps * data.batch_size * data.seq_len
+  )
 
 
 def _print_table(ranked: list[Candidate], results: list[dict[str, Any]]) -> None:
@@ -156,7 +158,10 @@ def _assumptions(launch: Launch, chip: Chip) -> str:
   source = '--tokens' if launch.flags.tokens else "the run's length; --tokens sets another"
   rows = [
     ('Days', f'for {_token_budget(launch):.4g} tokens ({source}), with no stop and no padding'),
-    ('Speed', f'{estimate.EFFICIENCY:.0%} of {chip.flops_per_second / 1e12:g} TFLOP/s, and of links'),
+    (
+      'Speed',
+      f'{estimate.EFFICIENCY:.0%} of {chip.flops_per_second / 1e12:g} TFLOP/s, and of links',
+    ),
     ('Links', f'GB/s each way: {within} in a {unit}, {between} between them, {host} to the host'),
     ('Memory', f'remat fills up to {tuning.FILL:.0%} of {format_bytes(chip.capacity_bytes)}'),
     ('Host', f'up to {format_bytes(tuning.HOST_BYTES)} for each device'),
