@@ -36,9 +36,10 @@ def kept(**settings):
 
   with program.tracing():
     trace = jax.make_jaxpr(pullback)(program.abstract_state.weights, program.abstract_batch())
-  sizes, given = collections.Counter(), set(map(id, trace.jaxpr.invars))
-  for array in {id(one): one for one in trace.jaxpr.outvars if id(one) not in given}.values():
-    sizes[array.aval.memory_space] += array.aval.size * array.aval.dtype.itemsize
+  # An array's type has its sharding, so a gathered weight is not taken for a stored one.
+  sizes, stored = collections.Counter(), [one for one in trace.in_avals if one.dtype == 'float32']
+  for array in {id(one): one.aval for one in trace.jaxpr.outvars}.values():
+    sizes[array.memory_space] += array.size * array.dtype.itemsize * (array not in stored)
   return sizes
 
 
