@@ -15,8 +15,8 @@ from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import UserError, check_choice, check_range, suggest
-from paxml_moe.execution import objective, step
-from paxml_moe.execution.state import HOST_MEMORY, StateLayout, TrainState, bytes_per_device
+from paxml_moe.execution import objective, offload, step
+from paxml_moe.execution.state import StateLayout, TrainState, bytes_per_device
 from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, proof
 from paxml_moe.model.blueprint import Blueprint
@@ -60,7 +60,9 @@ class Program:
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
     self.shardings: TrainState = jax.tree.map(self._on_mesh, self.layout.specs)
     if task.train.offload_optimizer:
-      on_host = jax.tree.map(_on_host, self.shardings.optimizer, self.layout.shapes.optimizer)
+      on_host = jax.tree.map(
+        offload.on_host, self.shardings.optimizer, self.layout.shapes.optimizer
+      )
       self.shardings = self.shardings._replace(optimizer=on_host)
 
   @property
@@ -249,11 +251,12 @@ class Program:
     """(state, batch) -> (state, StepReport). The old state's buffers are given up."""
 
     def train_step(state: TrainState, batch: Batch) -> Any:
-      return step.train_step(self.task, self.model, self.layout, state, batch)[:2]
+      state, report, _ = step.train_step(self.task, self.model, self.layout, state, batch)
+      return jax.tree.map(offload.as_result, state, self.shardings), report
 
     return self.jit(
       train_step,
-      out_shardings=(self.shardings, self.replicated),
+      out_shardings=(jax.tree.map(offload.for_results, self.shardings), self.replicated),
       donate_argnums=0,
       compiler_options=self._compiler_options(),
     )
@@ -302,7 +305,3 @@ class Program:
 
   def _on_mesh(self, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(self.mesh, spec)
-
-
-def _on_host(sharding: NamedSharding, array: jax.ShapeDtypeStruct) -> NamedSharding:
-  return sharding.with_memory_kind(HOST_MEMORY) if array.ndim else sharding

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from paxml_moe.base_task import BaseTask
+from paxml_moe.execution.offload import HOST_MEMORY
 from paxml_moe.model.forward import Model
 from paxml_moe.sharding import storage
 from paxml_moe.sharding.axes import as_spec
 from paxml_moe.weights import WeightSpec
-
-HOST_MEMORY = 'pinned_host'
 
 
 class TrainState(NamedTuple):
