@@ -75,6 +75,7 @@ def compile_maxtext(bench: Bench, name: str) -> dict[str, Any]:
 
 def compile_ours(bench: Bench, name: str) -> dict[str, Any]:
   flags = [f'--exp={name}', '--mode=compile', f'--job_log_dir={bench.folder / name}']
+  flags += ['--fdl.CHECKPOINT_POLICY=save_nothing', '--fdl.OFFLOAD=[]']  # As MaxText runs.
   command = [bench.python('paxml_moe'), 'main.py', *flags, *WORKLOADS[name].overrides]
   return bench.measure(f'{name}.ours', command, reuse=True)
 

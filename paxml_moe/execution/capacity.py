@@ -1,10 +1,9 @@
 """Refuses a run on CPU devices that cannot fit, which the system would only end much later."""
 
-import os
-
 from paxml_moe.errors import UserError
 from paxml_moe.execution.program import Program
 from paxml_moe.execution.state import bytes_per_device
+from paxml_moe.system import host
 from paxml_moe.system.tables import format_bytes
 
 
@@ -18,7 +17,7 @@ def check_host_memory(program: Program, training: bool) -> None:
     each = program.state_bytes_per_device + program.offloaded_state_bytes
     each += 2 * tokens * program.blueprint.width // program.mesh.size
   needed = each * len(program.mesh.local_devices)
-  if needed > (present := os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES')):
+  if needed > (present := host.memory_bytes()):
     raise UserError(
       f'This run needs at least {format_bytes(needed)}, and this host has {format_bytes(present)}. '
       'Make the model or the batch smaller, or use --mini.'

@@ -112,9 +112,19 @@ def gpu_memory_share() -> float:
   raise UserError(f"{name} must be a share of a GPU's memory, such as 0.9, not {value!r}.")
 
 
-def default_gpu_memory_share() -> contextlib.AbstractContextManager[None]:
-  """A GPU back end that starts inside this takes `gpu_memory_share`."""
-  return _default_variable(_GPU_MEMORY_SHARE, *_GPU_MEMORY_VARIABLES)
+@contextlib.contextmanager
+def default_gpu_memory_limits() -> Iterator[None]:
+  """A GPU back end that starts inside this takes `gpu_memory_share`, and may offload freely."""
+  with (
+    _default_variable(_GPU_MEMORY_SHARE, *_GPU_MEMORY_VARIABLES),
+    # XLA's own limit is 64 GiB for all the GPUs of a process. It pins only what it uses.
+    _default_variable(memory_bytes() // 2**30, 'XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB'),
+  ):
+    yield
+
+
+def memory_bytes() -> int:
+  return os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES')
 
 
 def start_cpu_devices(count: int) -> None:

@@ -26,7 +26,7 @@ def start_devices() -> list[Any]:
   asked = _asked_platforms()
   wanted = asked or _usual_platforms()
   share = host.gpu_memory_share() if host.has_gpu() and set(wanted) & set(_NVIDIA) else None
-  with host.default_gpu_memory_share():
+  with host.default_gpu_memory_limits():
     failures = _start_first_that_works()
   devices = jax.devices()
   if missed := list(itertools.takewhile(lambda name: not _is_running(name), wanted)):

@@ -131,11 +131,22 @@ def test_simulated_devices_win_over_another_platform_with_a_warning(launch, monk
 
 def test_the_users_memory_share_wins_under_either_name(monkeypatch):
   monkeypatch.setenv(OLD_SHARE, '.5')
-  with host.default_gpu_memory_share():
+  with host.default_gpu_memory_limits():
     assert host.gpu_memory_share() == 0.5 and SHARE not in os.environ
   monkeypatch.setenv(SHARE, '.5')
   with pytest.raises(UserError, match='together'):
     host.gpu_memory_share()
+
+
+def test_gpus_may_offload_to_all_the_hosts_memory_unless_the_user_sets_a_limit(monkeypatch):
+  limit = 'XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB'
+  monkeypatch.delenv(limit, raising=False)
+  total_kib = int(pathlib.Path('/proc/meminfo').read_text().split()[1])
+  with host.default_gpu_memory_limits():
+    assert int(os.environ[limit]) == total_kib // 2**20
+  monkeypatch.setenv(limit, '5')
+  with host.default_gpu_memory_limits():
+    assert os.environ[limit] == '5'
 
 
 @pytest.mark.parametrize('value', ['90%', '0', '-1', 'nan'])
