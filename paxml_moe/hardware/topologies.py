@@ -198,6 +198,7 @@ def _target_config(gpu: Gpu) -> str:
     platform_name: "CUDA"
     device_description_str: "{gpu.device_kinds[0]}"
     dnn_version_info {{ major: 9 minor: 12 }}
+    runtime_version {{ major: 13 }}  # With none, XLA widens fp8 operands for cuBLAS.
     gpu_device_info {{
       cuda_compute_capability {{ major: {gpu.capability} feature_extension: {features} }}
       core_count: {gpu.multiprocessors}

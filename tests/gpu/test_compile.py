@@ -9,40 +9,18 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
-from paxml_moe import experiment_registry, experiments
 from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.compilation.step import Work, compile_step
-from paxml_moe.config.job import Job, Overrides
 from paxml_moe.hardware import topologies
 from paxml_moe.hardware.chips import GIB
 from paxml_moe.kernels.experts import passes
 from paxml_moe.layers.moe.dispatch.problem import mesh_of
 from tests.compilers import needs_gpu_compiler, needs_tokamax
+from tests.gpu.programs import FULL_REMAT, PLAIN, all_reduced_bytes, compiled, program_of, scope_of
 
 pytestmark = needs_gpu_compiler
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-experiments.register_all()
-
-PLAIN = {'PLAIN_KERNELS': ['attention', 'experts']}
 SLURM_EXAMPLE = {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': -1}, 'GLOBAL_BATCH_SIZE': 64}
-
-
-def program_of(name, mini=False, **settings):
-  job = Job.create(experiment_registry.get(name), Overrides(settings), mini)
-  return job.program(job.task.mesh.target.devices())
-
-
-def compiled(program):
-  """With `-rP`, pytest shows the figures that the manual gives."""
-  step = compile_step(program)
-  work, model = Work.of(step.hlo, program), program.flops_per_step / program.mesh.size
-  sizes = program.state_bytes_per_device, step.peak_bytes, work.bytes_sent, work.bytes_between_nodes
-  print(*(f'{size / GIB:.2f}' for size in sizes), f'{work.flops.executed / model:.2f}')
-  return step
-
-
-def scope_of(instruction):
-  return instruction.attribute(r'op_name="([^"]*)"') or ''
 
 
 def assert_suits_a_gpu(text):
@@ -144,7 +122,7 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
 ):
   alone = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'PERCORE_BATCH_SIZE': 2, 'NUM_LAYERS': 2}
   program = program_of('Qwen3Moe30B', **alone, **settings)
-  step = compiled(program)
+  step, _ = compiled(program)
   assert step.peak_bytes <= most_gib * GIB
   assert 4 / 3 - 0.1 < hlo_flops.count(step.hlo).executed / program.flops_per_step <= most_flops
   assert_suits_a_gpu(step.hlo)
@@ -155,17 +133,20 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
 @pytest.mark.parametrize(
   ('name', 'settings'),
   [
-    ('Qwen3Moe30BH100', {}),
+    ('Qwen3Moe30BH100', FULL_REMAT),
     ('Mixtral8x7B', {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': 4, 'expert': 8}}),
     ('Qwen35Dense', {'TOPOLOGY': 'h100-8'}),
     ('DeepSeekV2Lite', SLURM_EXAMPLE),
+    ('Llama4Explicit128E', {'TOPOLOGY': 'h200-512'}),
   ],
 )
 def test_whole_models_compile_on_the_tuned_path_and_fit(name, settings):
   program = program_of(name, **settings)
   assert all(path.is_tuned for path in program.kernel_paths if path.kernel != 'delta rule')
-  step = compiled(program)
+  step, work = compiled(program)
   assert step.fits
+  # Every axis here shards the weights, so only vectors' gradients may be all-reduced.
+  assert all_reduced_bytes(work) < 0.01 * GIB
   assert_suits_a_gpu(step.hlo)
 
 
