@@ -100,8 +100,9 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
     return CompiledStep(None, peak, capacity, time.perf_counter() - started, str(error))
   seconds = time.perf_counter() - started
   memory: Any = compiled.memory_analysis()
-  peak, on_host = memory.peak_memory_in_bytes, memory.host_temp_size_in_bytes
-  if program.backend.name == 'gpu':  # Its compiler counts the host's bytes too.
-    peak -= on_host + program.offloaded_state_bytes
-  on_host += program.offloaded_state_bytes
+  peak = memory.peak_memory_in_bytes
+  if program.backend.name == 'gpu':  # There that peak mixes in the host's bytes, and not as a sum.
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = kept + memory.temp_size_in_bytes
+  on_host = memory.host_temp_size_in_bytes + program.offloaded_state_bytes
   return CompiledStep(compiled.as_text(), peak, capacity, seconds, host_bytes=on_host)
