@@ -35,7 +35,7 @@ from paxml_moe.base_layer.variables import (
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import NO_EXPERT, ROUTE_LIVE
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import dense
+from paxml_moe.kernels import backend, dense, memory_order
 from paxml_moe.metrics import Max, Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
@@ -301,7 +301,10 @@ def cast_for_use(value: jax.Array, spec: WeightSpec) -> jax.Array:
 
 def at_rest(value: jax.Array, axes: Axes) -> Stored:
   stored = Stored.of(value, axes)
-  return stored.replace(value=lay_out(value, as_spec(stored.split)))
+  value = lay_out(value, as_spec(stored.split))
+  if any(stored.spread) and backend.current().name == 'gpu':
+    value = memory_order.by_rows(value)  # Or a gather along the last axis turns the whole stack.
+  return stored.replace(value=value)
 
 
 @jax.custom_jvp

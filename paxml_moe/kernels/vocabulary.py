@@ -32,9 +32,7 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
 
     def add_rows(found: jax.Array, rows: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
       index = jnp.where(ids >= start, ids - start, len(rows))
-      # Through float32, so that the gradient of a frequent token is summed in float32.
-      picked = rows.astype(jnp.float32).at[index].get(mode='fill', fill_value=0)
-      return found + picked.astype(found.dtype), None
+      return found + _rows_at(rows, index), None
 
     nothing = jnp.zeros((*ids.shape, width), table.value.dtype)
     max_rows = _MAX_GATHERED_ENTRIES // width if any(table.spread) else table.shape[0]
@@ -42,6 +40,24 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
     return jax.lax.psum(found, sharding.mesh_axes('vocab'))
 
   return sharding.per_shard(local, (None, TOKEN_AXES), HIDDEN_AXES)(table, ids)
+
+
+@jax.custom_vjp
+def _rows_at(rows: jax.Array, index: jax.Array) -> jax.Array:
+  """Zeros for an index past the end."""
+  return rows.at[index].get(mode='fill', fill_value=0)
+
+
+def _sum_by_row(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, None]:
+  """In float32, for a frequent token's sake."""
+  rows, index = saved
+  # Or XLA may fill the table of sums before the backward pass, and hold it throughout.
+  zero, grad = jax.lax.optimization_barrier((jnp.float32(0), grad))
+  sums = jnp.full(rows.shape, zero).at[index].add(grad.astype(jnp.float32), mode='drop')
+  return sums.astype(rows.dtype), None
+
+
+_rows_at.defvjp(lambda rows, index: (_rows_at(rows, index), (rows, index)), _sum_by_row)
 
 
 @struct.dataclass

@@ -6,13 +6,13 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from paxml_moe.kernels import mosaic_gpu
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan
 from paxml_moe.kernels.experts.tiles import Blocks
+from paxml_moe.kernels.memory_order import by_rows
 
 _ROW_BLOCK = 128
 _WIDTH_UNIT = 64
@@ -39,7 +39,7 @@ class MosaicKernels(Kernels):
     return mosaic_gpu.generation(self.device_kind) == mosaic_gpu.HOPPER
 
   def before_gather(self, piece: Array) -> Array:
-    return _by_rows(piece)
+    return by_rows(piece)
 
   def tile_for(self, mean_rows: float) -> int:
     if self.has_outer_product:
@@ -54,7 +54,7 @@ class MosaicKernels(Kernels):
       return mosaic_gpu.grouped_matmul(self.device_kind, x, weight, plan.group_rows, self.fill)
 
     def total(column: tuple[Array, ...]) -> Array:
-      matrices = [_by_rows(weight).mT if transposed else _by_rows(weight) for weight in column]
+      matrices = [by_rows(weight).mT if transposed else by_rows(weight) for weight in column]
       # Side by side, blocks are summed in the kernel. That pays if it copies less than it spares.
       if sum(part.size for part in (*xs, *column)) < (len(xs) - 1) * len(xs[0]) * row_shape[0]:
         return product(jnp.concatenate(xs, axis=1), jnp.concatenate(matrices, axis=1))
@@ -68,12 +68,7 @@ class MosaicKernels(Kernels):
   ) -> Blocks:
     if not self.has_outer_product:
       return super().outer_products(xs, ys, plan, shape)
-    rows, xs = (plan.group_rows, plan.tile, self.fill), list(map(_by_rows, xs))
+    rows, xs = (plan.group_rows, plan.tile, self.fill), list(map(by_rows, xs))
     return [
       [mosaic_gpu.grouped_outer_product(self.device_kind, x, y, *rows) for y in ys] for x in xs
     ]
-
-
-def _by_rows(x: Array) -> Array:
-  """Or XLA would give a kernel its transpose by turning all that it is made from."""
-  return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
