@@ -73,7 +73,8 @@ class _Product:
 
     def local(x: Array, grad: Array) -> Array:
       term = self._einsum(jnp.einsum, f'{source},{target}->{both}', x, grad)
-      return storage.scatter(term, self.layout.spread, summed)
+      # Or a GPU leaves the scatter to the next layer's turn, and holds the whole gradient for it.
+      return jax.lax.optimization_barrier(storage.scatter(term, self.layout.spread, summed))
 
     in_axes = self._axes(source), self._axes(target)
     return sharding.per_shard(local, in_axes, as_spec(self.layout.split))(x, grad)
