@@ -15,6 +15,7 @@ from paxml_moe.planning.workload import Activation
 
 _LIVE_COPIES = 2.5  # Of a matmul's result in a block: itself, what follows it, and gradients.
 _LOGIT_BYTES = 3 * 4 * 2**25  # The same for one slice of the vocabulary.
+_OPTIMIZER_AT_ONCE = 0.75  # Of one that is offloaded, the share on the device at the worst moment.
 _TOKEN_EXCHANGES = 4  # To the experts and back, in both passes. Remat adds one.
 
 
@@ -46,7 +47,7 @@ class Setting:
       saved += sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in layout.blocks)
     block = max(map(self._block_bytes, layout.blocks), default=0) + _LOGIT_BYTES
     if self.offloads_optimizer:  # It visits the device when the activations have gone.
-      optimizer = max(optimizer - saved - block, 0)
+      optimizer = max(_OPTIMIZER_AT_ONCE * optimizer - saved - block, 0)
     return Memory(weights, optimizer, gradients, saved, block)
 
   @property
@@ -127,10 +128,11 @@ class Setting:
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
     if layout.dispatch in ('ring', 'ring_3d'):
       rows += 2 * layout.sizes['expert'] * work.token_bytes
-    # Chunks of tokens add up their gradients in a further copy.
-    weights = (2 + (self._token_chunks > 1)) * block.expert_bytes / self._expert_chunks
-    experts = weights + rows * layout.tokens / self._token_chunks
-    return max(dense, experts) + min(dense, experts) / 2
+    # Chunks of tokens add up their gradients in a further copy. In a loop over chunks of experts,
+    # one chunk's gradient leaves and the next one's weights arrive.
+    copies = 2 + (self._token_chunks > 1) + 2 * (self._expert_chunks > 1)
+    weights = copies * block.expert_bytes / self._expert_chunks
+    return _together(dense, _together(weights, rows * layout.tokens / self._token_chunks))
 
   @property
   def _moved_bytes(self) -> float:
@@ -187,3 +189,8 @@ class Setting:
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
     sent = layout.transfer(copies * self._exchanged_token_bytes, ['expert'])
     yield sent._replace(is_all_to_all=is_all_to_all)
+
+
+def _together(one: float, other: float) -> float:
+  """The peak of two needs for memory that overlap only in part."""
+  return max(one, other) + min(one, other) / 2

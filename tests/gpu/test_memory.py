@@ -70,7 +70,7 @@ def test_deepseek_v3_under_fsdp_alone_fits_in_less_than_its_tpu_has():
   assert step.fits and step.peak_bytes < 94 * GIB and step.host_bytes > 0
 
 
-# The memory model's constants were not chosen on these, so they must not be changed to suit them.
+# Held out: the memory model's constants are chosen on other settings, never to suit these.
 UNSEEN = [
   ('Qwen3Dense8B', on('h100-8', 2, fsdp=8) | {'CHECKPOINT_POLICY': ['*']}),
   ('Qwen3Dense8B', on('h100-8', 0.5, fsdp=4, context=2) | {'MAX_SEQ_LEN': 32768}),
