@@ -239,14 +239,14 @@ def _loop_ahead(
   fetcher = prefetch.Prefetcher(first, specs, len(layers))
 
   def run_period(carry: Any, step: Any) -> tuple[Any, list[Any]]:
-    (own, *others), turn = step
-    (x, written), fetched = fetcher.run(*carry, (*own, *shared), stacked, turn)
+    (x, fetched), ((own, *others), turn) = carry, step
+    (x, written), fetched = fetcher.run(x, fetched, (*own, *shared), stacked, turn)
     x, outputs = rest(x, others)
     return (x, fetched), [written, *outputs]
 
   steps = (inputs, np.arange(len(layers), dtype=np.int32))
-  carry, outputs = loop(run_period, (x, fetcher.fetch(stacked, 0)), steps, len(layers))
-  return fetcher.finish(*carry, stacked), outputs
+  (x, fetched), outputs = loop(run_period, (x, fetcher.fetch(stacked, 0)), steps, len(layers))
+  return fetcher.finish(x, fetched, stacked), outputs
 
 
 def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:

@@ -276,7 +276,8 @@ class LayerCore(nn.Module):
 
   @nn.nowrap
   def _gathered(self, name: str, weight: Stored) -> jax.Array:
-    whole, fetched = sharding.constrain(weight.value, weight.axes), self.get_variable(FETCHED, name)
+    whole = sharding.constrain(weight.value, weight.axes)
+    fetched: jax.Array | None = self.get_variable(FETCHED, name)
     return whole if fetched is None else _send_gradient(fetched, whole)
 
   @nn.nowrap

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import Offloadable
 from jax.extend import core
 
 from paxml_moe.errors import UserError, check_choice, suggest
@@ -84,7 +85,7 @@ class Remat:
       dots = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
       return self.policy == DOTS and dots(primitive, *inputs, **params)
     if self.offloads(params['name']):
-      return jax.ad_checkpoint.Offloadable('device', 'pinned_host')
+      return Offloadable('device', 'pinned_host')
     return self.keeps(params['name'])
 
   @property

@@ -99,7 +99,8 @@ class Program:
     _log.info('Back end: %s.', self.backend)
     for path in self.kernel_paths:
       _log.log(logging.WARNING if path.obstacle else logging.INFO, '  %s.', path)
-    offloads = self.task.train.offload_optimizer or getattr(self.blueprint.remat, 'offload', ())
+    remat = self.blueprint.remat
+    offloads = self.task.train.offload_optimizer or (remat and remat.offload)
     if offloads and self.backend.name == 'cpu':
       _log.warning("  OFFLOAD saves nothing, because a CPU's memory is the host's.")
     if self.task.train.offload_optimizer and not self.offloaded_state_bytes:

@@ -54,11 +54,11 @@ class Saver(contextlib.ExitStack):
     described = {item: describe_arrays(arrays) for item, arrays in items.items()}
     if not all(finite for _, finite in described.values()):
       raise RunError(f'The state at step {record.step} is not finite, so it was not saved.')
-    recent = np.zeros(0) if state.recent is None else np.asarray(state.recent)
+    recent = [] if state.recent is None else np.asarray(state.recent).tolist()
     record = dataclasses.replace(
       record,
       arrays={item: facts for item, (facts, _) in described.items()},
-      recent=[row.tolist() for row in recent if np.isfinite(row).all()],
+      recent=[row for row in recent if np.isfinite(row).all()],
     )
     request = ocp.args.Composite(
       record=ocp.args.JsonSave(record.to_json()),

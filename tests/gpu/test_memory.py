@@ -29,7 +29,7 @@ def on(topology, rows, **mesh):
 def test_the_compiler_leaves_projections_and_plain_experts_in_8_bits(dtype, in_hlo):
   sizes = {'NUM_LAYERS': 1, 'FFN_PATTERN': ['moe'], 'TOPOLOGY': 'h100-1'}
   text = compile_step(program_of('Quickstart', **sizes, **PLAIN, MATMUL_DTYPE=dtype)).hlo
-  assert operands_of(text, *PROJECTIONS) == operands_of(text, 'experts') == {in_hlo}
+  assert operands_of(text, *PROJECTIONS) == operands_of(text, 'dispatch') == {in_hlo}
   assert operands_of(text, 'router') == {'f32'}
 
 

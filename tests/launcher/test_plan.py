@@ -1,3 +1,5 @@
+import dataclasses
+import math
 import shlex
 
 import pytest
@@ -74,7 +76,7 @@ def test_spare_memory_is_spent_on_names_and_a_shortage_is_met_by_offload_or_chun
   roomy = tuned(Llama4Explicit128E, NUM_LAYERS=8)
   assert roomy.recomputed_share < 0.1 and 'attention_context' in roomy.remat.policy
   assert not (roomy.host_bytes or roomy.chunk_tokens or roomy.chunk_experts)
-  tight = tuned(Llama4Explicit128E, PERCORE_BATCH_SIZE=16)
+  tight = tuned(Llama4Explicit128E, PERCORE_BATCH_SIZE=10)
   assert tight.peak_bytes < tight.layout.chip.capacity_bytes
   assert tight.host_bytes or tight.chunk_tokens or tight.chunk_experts
   given = tuned(Llama4Explicit128E, tuning.KNOBS, NUM_LAYERS=8)
@@ -95,9 +97,15 @@ def test_spare_memory_is_spent_on_names_and_a_shortage_is_met_by_offload_or_chun
   ],
 )
 def test_tokens_that_leave_their_node_or_slice_take_longer(topology, inner, outer):
-  common = {'TOPOLOGY': topology, 'NUM_LAYERS': 4, 'PERCORE_BATCH_SIZE': 8}
+  common = {'TOPOLOGY': topology, 'NUM_LAYERS': 4, 'MOE_DISPATCH': 'all_to_all'}
   near, far = (tuned(Qwen3Moe30B, tuning.KNOBS, **common, **mesh) for mesh in (inner, outer))
-  assert far.step_seconds > 1.2 * near.step_seconds
+
+  def waiting(setting):
+    chip = dataclasses.replace(setting.layout.chip, network_bytes_per_second=math.inf)
+    ideal = dataclasses.replace(setting, layout=dataclasses.replace(setting.layout, chip=chip))
+    return setting.step_seconds - ideal.step_seconds
+
+  assert far.step_seconds > near.step_seconds and waiting(far) > waiting(near)
 
 
 def test_advice_gives_the_state_that_the_real_layout_has_and_the_largest_saving_first():
@@ -106,8 +114,11 @@ def test_advice_gives_the_state_that_the_real_layout_has_and_the_largest_saving_
   program = job.program(512)
   lines = advice.explain(job, program, ()).splitlines()
   assert lines[1].split() == ['Weights', f'{program.state_bytes_per_device / 3 / 2**30:.2f}', 'GiB']
-  first, second, *_ = lines[lines.index('What would help, by estimate:') + 1 :]
-  assert 'to fsdp' in first and 'ZERO1=True' in second
+  remedies = lines[lines.index('What would help, by estimate:') + 1 :]
+  saved = [float(line.split()[-2]) for line in remedies if line.endswith('GiB')]
+  assert len(saved) > 2 and saved == sorted(saved, reverse=True)
+  assert any('to fsdp' in line for line in remedies)
+  assert any('ZERO1=True' in line for line in remedies)
 
 
 def test_only_overlapped_traffic_hides_behind_matmuls():

@@ -36,7 +36,7 @@ def by_tokens(serve: Serve, most: int, kernels: Kernels, remat: Remat) -> Serve:
       x = jnp.pad(x, [(0, -len(x) % count), (0, 0)], constant_values=fill)
       return x.reshape(count, -1, x.shape[1])
 
-    def step(experts: ExpertBank, _: None, chunk: Any) -> tuple[None, Served]:
+    def step(experts: ExpertBank, _: None, chunk: tuple[jax.Array, Routing]) -> tuple[None, Served]:
       return None, serve(*chunk, experts)
 
     parts = cut(tokens, 0), Routing(cut(routing.ids, -1), cut(routing.weights, 0))
