@@ -7,6 +7,7 @@ depend on each other through a triangular system, which matmuls solve for all of
 Shapes: B rows, N chunks of C tokens, G key heads of width K, and H value heads of width V.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -25,6 +26,24 @@ STATE_AXES = ('batch', 'heads', None, None)
 _KEY_AXES = (*TOKEN_AXES, 'kv_heads')
 _VALUE_AXES = (*TOKEN_AXES, 'heads')
 _EXACT = jax.lax.Precision.HIGHEST  # Accelerators otherwise round float32 operands.
+
+
+@dataclasses.dataclass(frozen=True)
+class _DeltaRuleUse(paths.Use):
+  heads: int
+  key_dims: int
+  value_dims: int
+  chunk_size: int
+
+  def path(self, target: backend.Backend) -> paths.Path:
+    return paths.Path('delta rule', 'plain JAX, in chunks')
+
+  def scratch_bytes(self, target: backend.Backend) -> float:
+    state = self.key_dims * self.value_dims / self.chunk_size
+    if target.name != 'gpu':
+      return self.heads * (4 * state + 2 * self.chunk_size)
+    # The factors are read from a compiled step, which works on all chunks at once.
+    return self.heads * (18 * state + 27 * (self.key_dims + self.value_dims + self.chunk_size))
 
 
 def delta_rule(
@@ -50,7 +69,7 @@ def delta_rule(
   Returns:
     What each token reads, [B, T, H, V], and the state after the last.
   """
-  paths.take(paths.OnlyPath('delta rule', 'plain JAX, in chunks'))
+  paths.take(_DeltaRuleUse(value.shape[2], key.shape[3], value.shape[3], chunk_size))
   group_size = value.shape[2] // key.shape[2]
 
   def local(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:

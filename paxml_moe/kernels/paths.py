@@ -48,6 +48,10 @@ class Use:
     """On the current mesh."""
     raise NotImplementedError
 
+  def scratch_bytes(self, target: Backend) -> float:
+    """For each token, what its backward pass holds beyond copies of its inputs and its result."""
+    return 0
+
   def trial(self, target: Backend) -> tuple[Callable[..., Any], list[tuple[int, ...]]]:
     """For a use with a tuned path: a small job like it for one device, and its inputs' shapes.
 

@@ -123,6 +123,7 @@ class Setting:
   def _block_bytes(self, block: Block) -> float:
     layout, work = self.layout, self.layout.workload
     dense = 2 * block.dense_bytes + _LIVE_COPIES * block.dense_product_bytes * layout.tokens
+    dense += work.scratch_bytes * layout.tokens / layout.sizes['tensor']
     if not block.expert_bytes:
       return dense
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks

@@ -55,6 +55,7 @@ class Workload:
     input_bytes_per_row: Of the blocks' inputs.
     other_bytes_per_row: What the forward pass keeps besides: outside the stack, or without remat.
     narrow_flops_per_row: The part of the forward pass whose operands have 8 bits.
+    scratch_bytes: For each token, the most that one kernel holds beside the matmuls' results.
     width: D, the numbers in a token's activation.
     token_bytes: Their size.
   """
@@ -68,6 +69,7 @@ class Workload:
   input_bytes_per_row: int
   other_bytes_per_row: Mapping[bool, int]  # By whether blocks are computed again.
   narrow_flops_per_row: float
+  scratch_bytes: float
   width: int
   token_bytes: int
 
@@ -114,6 +116,7 @@ class Workload:
       inputs,
       others,
       _narrow_flops(program),
+      max((use.scratch_bytes(program.backend) for use in blueprint.kernel_uses), default=0),
       table.shape[-1],
       table.shape[-1] * itemsize_in_use(table),
     )

@@ -81,7 +81,7 @@ UNSEEN = [
   ('Llama4Explicit16EZero1', on('h100-256', 4, data=4, fsdp=4, expert=16)),
   ('Gemma4Moe26B', on('h100-16', 2, fsdp=4, expert=4)),
   ('EnvySwitchLarge', on('h100-16', 4, fsdp=2, expert=8) | {'OFFLOAD': ['optimizer']}),
-  ('Qwen35Moe35B', on('h100-32', 4, fsdp=4, expert=8) | {'MOE_CHUNK_TOKENS': 4096}),
+  ('Qwen3Next80B', on('h100-64', 3, fsdp=8, expert=8) | {'MOE_CHUNK_TOKENS': 6144}),
 ]
 
 
