@@ -28,6 +28,7 @@ class State(NamedTuple):
 class Block(NamedTuple):
   """One kind of block on one device: its gathered weights, and their products for one token."""
 
+  stage: str  # Blocks of one stage share a turn of its loop.
   layers: int
   dense_bytes: float
   dense_product_bytes: float
@@ -89,11 +90,13 @@ class Layout:
 
     return [
       Block(
+        prefix.rsplit('.', 2)[0],
         len(block[0].layers or ()),
         *sizes([spec for spec in block if 'experts' not in spec.axes]),
         *sizes([spec for spec in block if 'experts' in spec.axes]),
       )
-      for block in filter(None, self.workload.blocks)
+      for prefix, block in self.workload.blocks.items()
+      if block
     ]
 
   @functools.cached_property

@@ -16,6 +16,7 @@ from paxml_moe.planning.workload import Activation
 _LIVE_COPIES = 2.5  # Of a matmul's result in a block: itself, what follows it, and gradients.
 _LOGIT_BYTES = 3 * 4 * 2**25  # The same for one slice of the vocabulary.
 _OPTIMIZER_AT_ONCE = 0.75  # Of one that is offloaded, the share on the device at the worst moment.
+_MOST_WAITING = 2**30  # Of one block. In compiled steps, larger gradients leave at once.
 _TOKEN_EXCHANGES = 4  # To the experts and back, in both passes. Remat adds one.
 
 
@@ -45,7 +46,8 @@ class Setting:
     saved += work.other_bytes_per_row[self.remat.recomputes] * self._rows
     if not self.remat.recomputes and layout.gathers:
       saved += sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in layout.blocks)
-    block = max(map(self._block_bytes, layout.blocks), default=0) + _LOGIT_BYTES
+    turns = (self._block_bytes(one) + self._waiting_bytes(one) for one in layout.blocks)
+    block = max(turns, default=0) + _LOGIT_BYTES
     if self.offloads_optimizer:  # It visits the device when the activations have gone.
       optimizer = max(_OPTIMIZER_AT_ONCE * optimizer - saved - block, 0)
     return Memory(weights, optimizer, gradients, saved, block)
@@ -134,6 +136,11 @@ class Setting:
     copies = 2 + (self._token_chunks > 1) + 2 * (self._expert_chunks > 1)
     weights = copies * block.expert_bytes / self._expert_chunks
     return _together(dense, _together(weights, rows * layout.tokens / self._token_chunks))
+
+  def _waiting_bytes(self, block: Block) -> float:
+    """The gradients of a period's other blocks, which XLA scatters only at the end of a turn."""
+    others = (one for one in self.layout.blocks if one.stage == block.stage and one is not block)
+    return sum(min(2 * (one.dense_bytes + one.expert_bytes), _MOST_WAITING) for one in others)
 
   @property
   def _moved_bytes(self) -> float:

@@ -122,12 +122,12 @@ class Workload:
     )
 
   @property
-  def blocks(self) -> list[list[WeightSpec]]:
-    """The weights of each kind of block."""
-    return [
-      [spec for path, spec in self.blueprint.weights.items() if path.startswith(prefix)]
+  def blocks(self) -> dict[str, list[WeightSpec]]:
+    """The weights of each kind of block, by the prefix of their paths."""
+    return {
+      prefix: [spec for path, spec in self.blueprint.weights.items() if path.startswith(prefix)]
       for prefix in self.blueprint.stacks
-    ]
+    }
 
   @property
   def num_layers(self) -> int:

@@ -78,10 +78,10 @@ UNSEEN = [
   ('Mixtral8x7B', on('h100-16', 4, fsdp=2, expert=8) | {'OFFLOAD': ['layer_inputs']}),
   ('Qwen3CustomMoe30B', on('h100-32', 2, fsdp=32) | {'MOE_CHUNK_EXPERTS': 8}),
   ('DeepSeekV2Lite', on('h100-8', 2, expert=8) | {'CHECKPOINT_POLICY': 'save_dot_only'}),
-  ('Llama4Explicit16EZero1', on('h100-256', 4, data=4, fsdp=4, expert=16)),
-  ('Gemma4Moe26B', on('h100-16', 2, fsdp=4, expert=4)),
-  ('EnvySwitchLarge', on('h100-16', 4, fsdp=2, expert=8) | {'OFFLOAD': ['optimizer']}),
-  ('Qwen3Next80B', on('h100-64', 3, fsdp=8, expert=8) | {'MOE_CHUNK_TOKENS': 6144}),
+  ('Llama4Explicit16EZero1', on('h100-128', 8, data=2, fsdp=8, expert=8)),
+  ('Gemma4Moe26B', on('h100-32', 4, fsdp=4, expert=8)),
+  ('EnvySwitchBase', on('h100-8', 4, expert=8) | {'OFFLOAD': ['optimizer']}),
+  ('Qwen35Moe35B', on('h100-16', 2, fsdp=2, expert=8) | {'MOE_CHUNK_TOKENS': 4096}),
 ]
 
 
