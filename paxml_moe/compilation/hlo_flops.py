@@ -27,7 +27,7 @@ def count(hlo_text: str) -> Flops:
     for part in step.with_contents():
       flops = calls * _flops_of(part)
       executed += flops
-      recomputed += flops * (_RECOMPUTED in (part.attribute(r'op_name="([^"]*)"') or ''))
+      recomputed += flops * (_RECOMPUTED in part.scope)
   return Flops(executed, recomputed)
 
 

@@ -67,6 +67,11 @@ class Instruction:
     found = re.search(pattern, self.attributes)
     return found[1] if found else None
 
+  @property
+  def scope(self) -> str:
+    """The layers and transformations that it was traced in, joined by slashes."""
+    return self.attribute(r'op_name="([^"]*)"') or ''
+
   def with_contents(self) -> Iterator['Instruction']:
     """Itself, and all that is fused into it or that it calls, at any depth."""
     yield self

@@ -42,7 +42,3 @@ def all_reduced_bytes(work):
 
 def recomputed_share(work):
   return work.flops.recomputed / work.flops.executed
-
-
-def scope_of(instruction):
-  return instruction.attribute(r'op_name="([^"]*)"') or ''

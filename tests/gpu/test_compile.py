@@ -16,7 +16,7 @@ from paxml_moe.hardware.chips import GIB
 from paxml_moe.kernels.experts import passes
 from paxml_moe.layers.moe.dispatch.problem import mesh_of
 from tests.compilers import needs_gpu_compiler, needs_tokamax
-from tests.gpu.programs import FULL_REMAT, PLAIN, all_reduced_bytes, compiled, program_of, scope_of
+from tests.gpu.programs import FULL_REMAT, PLAIN, all_reduced_bytes, compiled, program_of
 
 pytestmark = needs_gpu_compiler
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -28,7 +28,7 @@ def assert_suits_a_gpu(text):
   module = hlo._parse(text)
   everything = [one for part in module.computations.values() for one in part.instructions.values()]
   waits = [
-    scope_of(one)
+    one.scope
     for one in everything
     if one.opcode == 'conditional' or (one.opcode == 'while' and module.trip_count(one) is None)
   ]
@@ -36,7 +36,7 @@ def assert_suits_a_gpu(text):
   matmuls = list(filter(hlo_flops.is_gpu_matmul, everything))
   wide = [one for one in matmuls if 'f32' in [x.arrays[0].dtype for x in one.operands[:2]]]
   assert matmuls and all('highest' in one.attributes.lower() for one in wide)
-  assert [scope for scope in map(scope_of, wide) if '/router/' not in scope] == []
+  assert [one.scope for one in wide if '/router/' not in one.scope] == []
 
 
 @needs_tokamax

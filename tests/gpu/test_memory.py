@@ -7,7 +7,7 @@ from paxml_moe.compilation.step import compile_step
 from paxml_moe.hardware.chips import GIB
 from paxml_moe.planning import advice
 from tests.compilers import needs_gpu_compiler, needs_tokamax
-from tests.gpu.programs import PLAIN, compiled, job_of, program_of, recomputed_share, scope_of
+from tests.gpu.programs import PLAIN, compiled, job_of, program_of, recomputed_share
 
 pytestmark = needs_gpu_compiler
 PROJECTIONS = ('query', 'key', 'value', 'output')
@@ -17,7 +17,7 @@ def operands_of(text, *layers):
   """The dtypes that the matmuls of these layers multiply."""
   steps = (part for step, _, _ in hlo.schedule(text) for part in step.with_contents())
   matmuls = filter(hlo_flops.is_gpu_matmul, steps)
-  chosen = (one for one in matmuls if set(layers) & set(scope_of(one).split('/')))
+  chosen = (one for one in matmuls if set(layers) & set(one.scope.split('/')))
   return {operand.arrays[0].dtype for one in chosen for operand in one.operands[:2]}
 
 

@@ -105,7 +105,7 @@ def test_tokens_that_leave_their_node_or_slice_take_longer(topology, inner, oute
     ideal = dataclasses.replace(setting, layout=dataclasses.replace(setting.layout, chip=chip))
     return setting.step_seconds - ideal.step_seconds
 
-  assert far.step_seconds > near.step_seconds and waiting(far) > waiting(near)
+  assert far.step_seconds > 1.2 * near.step_seconds and waiting(far) > waiting(near)
 
 
 def test_advice_gives_the_state_that_the_real_layout_has_and_the_largest_saving_first():

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from paxml_moe.base_layer.remat import Remat
 from paxml_moe.errors import UserError
-from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.layers.moe.dispatch.gathering import gathered
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
@@ -25,7 +24,7 @@ Serve = Callable[[jax.Array, Routing, ExpertBank], Served]
 """On one device: from tokens [n, D], their routing [n, K] and its piece of the experts."""
 
 
-def by_tokens(serve: Serve, most: int, kernels: Kernels, remat: Remat) -> Serve:
+def by_tokens(serve: Serve, most: int, remat: Remat) -> Serve:
   """In equal chunks of at most this many tokens. The experts are gathered once for all."""
 
   def chunked(tokens: jax.Array, routing: Routing, experts: ExpertBank) -> Served:
@@ -40,13 +39,13 @@ def by_tokens(serve: Serve, most: int, kernels: Kernels, remat: Remat) -> Serve:
       return None, serve(*chunk, experts)
 
     parts = cut(tokens, 0), Routing(cut(routing.ids, -1), cut(routing.weights, 0))
-    _, (y, *counts) = _scan(step, remat, _gathered(kernels, experts), None, parts)
+    _, (y, *counts) = _scan(step, remat, _gathered(experts), None, parts)
     return Served(y.reshape(-1, y.shape[-1])[: len(tokens)], *map(jnp.sum, counts))
 
   return chunked
 
 
-def by_experts(serve: Serve, count: int, kernels: Kernels, remat: Remat) -> Serve:
+def by_experts(serve: Serve, count: int, remat: Remat) -> Serve:
   """In this many chunks of the device's experts. Only one chunk's weights are whole at a time."""
 
   def chunked(tokens: jax.Array, routing: Routing, experts: ExpertBank) -> Served:
@@ -57,7 +56,7 @@ def by_experts(serve: Serve, count: int, kernels: Kernels, remat: Remat) -> Serv
       # They are numbered as if each device had only these experts.
       device, chunk_of, within = ids // (count * size), ids // size % count, ids % size
       ids = jnp.where((ids >= 0) & (chunk_of == index), device * size + within, -1)
-      part = serve(tokens, Routing(ids, weights), _gathered(kernels, some))
+      part = serve(tokens, Routing(ids, weights), _gathered(some))
       return jax.tree.map(jnp.add, total, part), None
 
     parts = jax.tree.map(lambda weight: weight.reshape(count, size, *weight.shape[1:]), experts)
@@ -74,9 +73,8 @@ def count_expert_chunks(own: int, most: int | None) -> int:
   return max(own // (most or own), 1)
 
 
-def _gathered(kernels: Kernels, experts: ExpertBank) -> ExpertBank:
-  gather = functools.partial(gathered, kernels)
-  return jax.tree.map(gather, experts, is_leaf=lambda node: isinstance(node, Stored))
+def _gathered(experts: ExpertBank) -> ExpertBank:
+  return jax.tree.map(gathered, experts, is_leaf=lambda node: isinstance(node, Stored))
 
 
 def _scan(step: Callable[..., Any], remat: Remat, shared: Any, carry: Any, parts: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import jax
 
-from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 
@@ -13,12 +12,11 @@ class Turned(Stored):
   """Matrices [E, F, D], gathered, whose value is [E, D, F]."""
 
 
-def gathered(kernels: Kernels, weight: Stored) -> Stored:
+def gathered(weight: Stored) -> Stored:
   """Inside `per_shard`: the weight, spread over no axis."""
   if not any(weight.spread):
     return weight
   nowhere = ((),) * len(weight.spread)
-  weight = weight.replace(value=kernels.before_gather(weight.value))
   (dim, names), *others = [(dim, names) for dim, names in enumerate(weight.spread) if names]
   devices = mesh_size(names)
   if not others and devices >= _FEWEST_TO_REGROUP and len(weight.value) % devices == 0:

@@ -74,8 +74,8 @@ class SortedDispatch(Dispatch):
       turns = chunks.count_expert_chunks(experts.shape[0], self.chunk_experts)
       serve: chunks.Serve = functools.partial(self._in_passes, kernels, peers, 1 / turns)
       if self.chunk_tokens:
-        serve = chunks.by_tokens(serve, self.chunk_tokens, kernels, options.remat)
-      serve = chunks.by_experts(serve, turns, kernels, options.remat)
+        serve = chunks.by_tokens(serve, self.chunk_tokens, options.remat)
+      serve = chunks.by_experts(serve, turns, options.remat)
       tokens, ids, weights = (array.reshape(-1, array.shape[-1]) for array in (x, *routing))
       y, dropped, extra = serve(tokens, Routing(ids, weights), experts)
       return y.reshape(1, *x.shape), dropped, extra

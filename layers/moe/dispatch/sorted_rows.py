@@ -35,7 +35,7 @@ class SortedRows:
   sides: frozenset[int]
 
   def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
-    whole = [gathered(self.kernels, weight).value for weight in matrices]
+    whole = [gathered(weight).value for weight in matrices]
     kernels = self._kernels_for(whole[0])
     products = grouped_matmul(kernels, [x], [whole], self.plan, whole[0].shape[-1:])
     if split := sharding.mesh_axes(matrices[0].axes[1]):
@@ -53,7 +53,7 @@ class SortedRows:
     return (hidden * self.weights[:, None]).astype(hidden.dtype)
 
   def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
-    matrices = gathered(self.kernels, matrices)
+    matrices = gathered(matrices)
     weight, transposed = matrices.value, isinstance(matrices, Turned)
     kernels = self._kernels_for(weight)
     (y,) = grouped_matmul(kernels, [hidden], [[weight]], self.plan, self.token_shape, transposed)

@@ -38,9 +38,6 @@ class MosaicKernels(Kernels):
     """Without it, the weights' gradients take the plain path."""
     return mosaic_gpu.generation(self.device_kind) == mosaic_gpu.HOPPER
 
-  def before_gather(self, piece: Array) -> Array:
-    return by_rows(piece)
-
   def tile_for(self, mean_rows: float) -> int:
     if self.has_outer_product:
       return _ROW_BLOCK

@@ -45,10 +45,6 @@ class Kernels:
     """
     return layout.round_up(math.ceil(mean_rows / 2), 8)
 
-  def before_gather(self, piece: Array) -> Array:
-    """A step on a device's piece of the matrices. It may pin their layout in memory."""
-    return piece
-
   def plan(self, ids: Array, groups: int, capacity: int) -> Plan:
     """Plans a buffer for `ids` [N, K], of which at most `capacity` name one of the groups."""
     tile = min(self.row_tile, self.tile_for(capacity / groups))
