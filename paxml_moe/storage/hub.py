@@ -4,6 +4,7 @@ import functools
 import logging
 import pathlib
 import re
+from http import HTTPStatus
 
 from paxml_moe.errors import UserError
 from paxml_moe.storage import retries
@@ -22,6 +23,10 @@ def revision(repository: str) -> str | None:
   return _revisions.get(repository)
 
 
+def _status_of(error: BaseException) -> int | None:
+  return getattr(getattr(error.__cause__ or error, 'response', None), 'status_code', None)
+
+
 @functools.cache
 def download(repository: str, file: str) -> Path | None:
   """None only if the hub has said that there is no such file, now or before."""
@@ -29,9 +34,9 @@ def download(repository: str, file: str) -> Path | None:
   import tenacity
 
   def is_passing(error: BaseException) -> bool:
+    if (status := _status_of(error)) is not None:
+      return status in retries.PASSING_STATUSES
     cause = error.__cause__ or error
-    if (response := getattr(cause, 'response', None)) is not None:
-      return response.status_code in retries.PASSING_STATUSES
     # With no first answer, this is more likely a mistyped folder on a host with no network.
     is_transport = type(cause).__module__.startswith(('httpx', 'httpcore', 'requests'))
     return is_transport and repository in _revisions
@@ -42,7 +47,9 @@ def download(repository: str, file: str) -> Path | None:
       return huggingface_hub.hf_hub_download(repository, file, revision=pinned)
     except huggingface_hub.errors.RemoteEntryNotFoundError:
       return None
-    except huggingface_hub.errors.LocalEntryNotFoundError:
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
+      if pinned and _status_of(error) == HTTPStatus.NOT_FOUND:
+        return None  # A mirror need not say whether the file or the repository is missing.
       if huggingface_hub.try_to_load_from_cache(repository, file, revision=pinned):
         return None  # The cache remembers that the hub had none.
       if not (pinned and huggingface_hub.constants.HF_HUB_OFFLINE):
