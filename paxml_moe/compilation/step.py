@@ -101,7 +101,8 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
   seconds = time.perf_counter() - started
   memory: Any = compiled.memory_analysis()
   peak = memory.peak_memory_in_bytes
-  if program.backend.name == 'gpu':  # There that peak mixes in the host's bytes, and not as a sum.
+  # On a CPU that peak leaves out the working memory, and on a GPU it mixes in the host's bytes.
+  if program.backend.name != 'tpu':
     kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     peak = kept + memory.temp_size_in_bytes
   on_host = memory.host_temp_size_in_bytes + program.offloaded_state_bytes

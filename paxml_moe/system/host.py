@@ -20,7 +20,7 @@ from collections.abc import Iterator
 
 from paxml_moe.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _THREADS_PER_SIMULATED_DEVICE = 4
 _GPU_MEMORY_SHARE = 0.9  # JAX's own is 0.75. The rest is for CUDA itself and NCCL's buffers.
 _GPU_MEMORY_VARIABLES = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
@@ -170,11 +170,16 @@ def favor_compile_time() -> None:
 
 
 def reuse_freed_memory() -> None:
-  """Makes glibc keep large freed blocks, so a CPU step does not fault its buffers in afresh."""
+  """Makes glibc keep freed blocks, so a CPU step does not fault its buffers in afresh.
+
+  The very largest go back to the system. Kept, each step's would add to the heap, as small blocks
+  split the one that the step before has freed.
+  """
   if platform.libc_ver()[0] == 'glibc':
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_ARENA_MAX, 1)
-    mallopt(_M_MMAP_MAX, 0)
+    for threshold in (32 << 20, 256 << 20):  # Before 2.35, glibc takes only the first.
+      mallopt(_M_MMAP_THRESHOLD, threshold)
     mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
 
 
