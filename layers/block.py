@@ -41,6 +41,7 @@ class Block(Layer):
   residual_tpl: Template = template(Residual)
   output_tpl: Template | None = None
   branch_dropout: float = added_field(default=0.0, in_identity=False)  # On each branch's result.
+  branch_scale: float = added_field(default=1.0)  # Multiplies that result.
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
@@ -62,6 +63,8 @@ class Block(Layer):
       y = self.apply_child(f'{name}_norm', norm_tpl, x, ctx)
       y = checkpoint_name(self.apply_child(name, tpl, y, ctx), f'{name}_output')
       y = self.apply_child(f'{name}_post_norm', post_norm_tpl, y, ctx)
+      if self.branch_scale != 1:
+        y *= self.branch_scale
       if self.branch_dropout:
         y = self.child(f'{name}_dropout', Dropout(self.branch_dropout, parent=None))(y, ctx)
       return sharding.constrain(y.astype(x.dtype), HIDDEN_AXES)

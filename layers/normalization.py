@@ -32,6 +32,19 @@ class RmsNorm(Layer):
     return y.astype(x.dtype)
 
 
+class AllHeadsNorm(Layer):
+  """`RmsNorm` over all the heads of x [B, T, N, H] together."""
+
+  epsilon: float = 1e-6
+
+  @nn.compact
+  def __call__(self, x: jax.Array) -> jax.Array:
+    wide, (heads, dims) = x.astype(jnp.float32), x.shape[2:]
+    gain = self.weight('gain', (heads * dims,), (None,), Constant(1)).reshape(heads, dims)
+    mean_square = jnp.square(wide).mean((2, 3), keepdims=True)
+    return (wide * jax.lax.rsqrt(mean_square + self.epsilon) * gain).astype(x.dtype)
+
+
 class LayerNorm(Layer):
   """x less its mean, over its standard deviation, with a learned gain and bias."""
 

@@ -11,7 +11,8 @@ from paxml_moe.errors import UserError
 from paxml_moe.kernels import attention
 from paxml_moe.kernels.attention import KEY_AXES
 from paxml_moe.metrics import Max
-from paxml_moe.templates import run_setting
+from paxml_moe.templates import added_field, run_setting
+from paxml_moe.weights import Constant
 
 
 def causal_pairs(length: int, window: int | None = None, chunk_size: int | None = None) -> int:
@@ -48,12 +49,14 @@ class DotProductAttention(Layer):
     chunk_size: A token sees only its own chunk. Chunks count from the start of the document.
     scale: Multiplies the logits. None is 1 / sqrt(H).
     block_size: The kernel's tile along both lengths. None suits the device.
+    use_sinks: Each head learns a logit that takes a share of the softmax and adds nothing.
   """
 
   window: int | None = None
   chunk_size: int | None = None
   scale: float | None = None
   block_size: int | None = run_setting(default=None)
+  use_sinks: bool = added_field(default=False)
 
   def __call__(self, query: jax.Array, key: jax.Array, value: jax.Array, ctx: Context) -> jax.Array:
     """Maps query [B, T, N, H], key [B, T, K, H] and value [B, T, K, V] to [B, T, N, V]."""
@@ -71,6 +74,7 @@ class DotProductAttention(Layer):
       offset=ctx.offset,
       window=self._reach,
       block_size=self.block_size,
+      sinks=self.weight('sinks', (heads,), ('heads',), Constant(0)) if self.use_sinks else None,
     )
 
   @nn.nowrap

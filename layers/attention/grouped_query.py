@@ -1,5 +1,7 @@
 """Multi-head attention in which groups of query heads share a key and a value head."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -7,6 +9,7 @@ from flax import linen as nn
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.layers.attention.dot_product import DotProductAttention, logit_excess
 from paxml_moe.layers.linear import Linear
+from paxml_moe.templates import added_field
 
 
 class GroupedQueryAttention(Layer):
@@ -24,6 +27,8 @@ class GroupedQueryAttention(Layer):
     query_tpl: A last step on the queries.
     keys_as_values: Values are the raw key projection, and have no weights of their own.
     gate_output: Multiplies the heads' results by the sigmoid of a projection of x.
+    output_linear_tpl: For the last projection. None is `linear_tpl`.
+    projection_limit: Bounds queries, keys and values on both sides, after their norms.
   """
 
   num_heads: int
@@ -39,17 +44,23 @@ class GroupedQueryAttention(Layer):
   gate_output: bool = False
   core_tpl: Template = template(DotProductAttention)
   linear_tpl: Template = template(Linear)
+  output_linear_tpl: Template | None = added_field(default=None)
+  projection_limit: float | None = added_field(default=None)
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
     def project(name: str, heads: int, axis: str) -> jax.Array:
       return self.child(name, self.linear_tpl)(x, (heads, self.head_dims), (axis, None))
 
+    def norm(name: str, tpl: Template | None, heads: jax.Array) -> jax.Array:
+      heads, limit = self.apply_child(f'{name}_norm', tpl, heads, ctx), self.projection_limit
+      return heads if limit is None else jnp.clip(heads, -limit, limit)
+
     def norm_and_rotate(name: str, heads: jax.Array) -> jax.Array:
-      steps = [(f'{name}_norm', self.qk_norm_tpl), (f'{name}_rope', self.rope_tpl)]
-      for step, tpl in reversed(steps) if self.norm_after_rope else steps:
-        heads = self.apply_child(step, tpl, heads, ctx)
-      return heads
+      rotate = functools.partial(self.apply_child, f'{name}_rope', self.rope_tpl, ctx=ctx)
+      if self.norm_after_rope:
+        return norm(name, self.qk_norm_tpl, rotate(heads))
+      return rotate(norm(name, self.qk_norm_tpl, heads))
 
     query = project('query', self.num_heads, 'heads')
     key = project('key', self.num_kv_heads, 'kv_heads')
@@ -57,13 +68,13 @@ class GroupedQueryAttention(Layer):
     core = self.child('core', self.core_tpl)
     query = self.apply_child('query_scale', self.query_tpl, norm_and_rotate('query', query), ctx)
     key = norm_and_rotate('key', key)
-    mixed = core(query, key, self.apply_child('value_norm', self.value_norm_tpl, value, ctx), ctx)
+    mixed = core(query, key, norm('value', self.value_norm_tpl, value), ctx)
     if ctx.logit_limit is not None and self.qk_norm_tpl is None:
       self._clip(logit_excess(self, core, query, key, ctx))
     if self.gate_output:
       mixed *= jax.nn.sigmoid(project('gate', self.num_heads, 'heads'))
-    output_dims = self.output_dims or x.shape[-1]
-    return self.child('output', self.linear_tpl)(mixed, (output_dims,), ('embed',), ('heads', None))
+    output = self.child('output', self.output_linear_tpl or self.linear_tpl)
+    return output(mixed, (self.output_dims or x.shape[-1],), ('embed',), ('heads', None))
 
   @nn.nowrap
   def _clip(self, excess: jax.Array) -> None:

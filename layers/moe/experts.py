@@ -9,10 +9,11 @@ from flax import struct
 from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.base_layer import Layer
+from paxml_moe.errors import UserError
 from paxml_moe.layers.activations import Glu
 from paxml_moe.sharding import Stored
-from paxml_moe.templates import run_setting
-from paxml_moe.weights import scaled_normal
+from paxml_moe.templates import added_field, run_setting
+from paxml_moe.weights import Constant, scaled_normal
 
 
 class Routing(NamedTuple):
@@ -79,6 +80,19 @@ class ExpertBank:
     return rows.output(rows.weigh(self.activation(gate, up)), self.down)
 
 
+@struct.dataclass
+class BiasedExpertBank(ExpertBank):
+  """With a bias on each projection. The router's weight multiplies the last one too."""
+
+  biases: tuple[Stored, ...] = ()  # [E, F], [E, F] and [E, D]
+
+  def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
+    gate_bias, up_bias, down_bias = self.biases
+    gate, up = rows.matmul(x, self.gate, self.up)
+    hidden = self.activation(gate + rows.look_up(gate_bias), up + rows.look_up(up_bias))
+    return rows.output(rows.weigh(hidden), self.down) + rows.output_bias(down_bias)
+
+
 class Experts(Layer):
   """Declares the bank of experts for tokens x [B, T, D], each of which visits K of E."""
 
@@ -87,6 +101,8 @@ class Experts(Layer):
   activation_limit: float | None = None
   weight_input: bool = False
   init_std: float | None = run_setting(default=None)
+  use_bias: bool = added_field(default=False)
+  up_offset: float = added_field(default=0.0)
 
   @nn.compact
   def __call__(self, x: jax.Array, num_experts: int, top_k: int) -> ExpertBank:
@@ -104,10 +120,20 @@ class Experts(Layer):
         matrix=((1,), (2,)),
       )
 
-    return ExpertBank(
+    def vectors(name: str, axis: str) -> Stored:
+      shape, axes, share = (num_experts, sizes[axis]), ('experts', axis), top_k / num_experts
+      return self.stored_weight(name, shape, axes, Constant(0), x.dtype, active_share=share)
+
+    bank = ExpertBank(
       gate=matrices('gate', 'embed', 'mlp'),
       up=matrices('up', 'embed', 'mlp'),
       down=matrices('down', 'mlp', 'embed'),
-      activation=Glu(self.activation, self.activation_limit),
+      activation=Glu(self.activation, self.activation_limit, self.up_offset),
       weight_input=self.weight_input,
     )
+    if not self.use_bias:
+      return bank
+    if self.weight_input:
+      raise UserError('Experts with biases cannot take the routing weight on their input.')
+    biases = vectors('gate_bias', 'mlp'), vectors('up_bias', 'mlp'), vectors('down_bias', 'embed')
+    return BiasedExpertBank(**vars(bank), biases=biases)

@@ -61,6 +61,7 @@ class Router(Layer):
     input_tpl: A first step on x, such as a norm.
     choice_tpl: Picks ids from ranks: the biased scores, or the scores' logs if there is no bias.
     balance_scope: The balance loss counts loads in each 'row', or over the whole 'batch'.
+    use_logit_bias: Learns a bias on the logits.
   """
 
   num_experts: int
@@ -76,6 +77,7 @@ class Router(Layer):
   input_tpl: Template | None = None
   choice_tpl: Template = template(TopK)
   balance_scope: str = added_field(default='row', in_identity=False)
+  use_logit_bias: bool = added_field(default=False)
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> Routing:
@@ -93,15 +95,14 @@ class Router(Layer):
     learns = (
       self.top_k > 1 or not self.renormalize or self.balance_loss_weight or self.z_loss_weight
     )
-    kernel = self.stored_weight(
-      'kernel',
-      (x.shape[-1], self.num_experts),
-      ('embed', None),
-      scaled_normal(x.shape[-1], self.init_std),
-      role='trained' if learns else 'frozen',
-    )
+    role, init = 'trained' if learns else 'frozen', scaled_normal(x.shape[-1], self.init_std)
+    shape = (x.shape[-1], self.num_experts)
+    kernel = self.stored_weight('kernel', shape, ('embed', None), init, role=role)
     self.count_flops(2 * x.size * self.num_experts)
-    return self._times_weight('btd,de->bte', x, 'kernel', kernel, exact=True)
+    logits = self._times_weight('btd,de->bte', x, 'kernel', kernel, exact=True)
+    if self.use_logit_bias:
+      logits += self.weight('logit_bias', shape[1:], (None,), Constant(0), role=role)
+    return logits
 
   def _ranks(self, log_scores: jax.Array) -> jax.Array:
     log_scores = jax.lax.stop_gradient(log_scores)

@@ -64,7 +64,7 @@ def building_for(device_kind: str) -> contextlib.AbstractContextManager[Any]:
 def attention(
   device_kind: str, query: Array, key: Array, value: Array, keys: KeyRange
 ) -> tuple[Array, Any]:
-  """softmax(query · key) · value, with shapes as in `attend`, and the softmax's statistics."""
+  """softmax(query · key) · value, with shapes as in `attend`, and its (peak, total) [B, N, T]."""
   flops = _pairs(query, key) * (key.shape[-1] + value.shape[-1])  # Half of the pairs are live.
   with _calling(device_kind, flops):
     return _attention_op()(query, key, value, **_attention_options(keys), return_residuals=True)

@@ -26,17 +26,32 @@ def install(monkeypatch, kind, generation=mosaic_gpu.HOPPER):
   return Backend('gpu', f'{kind} {generation}', interpret=True)
 
 
-def attention(_, query, key, value, keys):
+def _logits(query, key, keys):
   places = jnp.arange(key.shape[1])
   end = places[None, None] + 1 if keys.end is None else keys.end
   visible = (keys.start[..., None] <= places) & (places < end[..., None])
-  key, value = (x.repeat(query.shape[2] // key.shape[2], 2) for x in (key, value))
-  weights = jax.nn.softmax(jnp.einsum('btnh,bsnh->bnts', query, key), where=visible)
-  return jnp.einsum('bnts,bsnh->btnh', weights, value), ()
+  logits = jnp.einsum('btnh,bsnh->bnts', query, key.repeat(query.shape[2] // key.shape[2], 2))
+  return jnp.where(visible, logits, -jnp.inf)
+
+
+def _mix(weights, value):
+  return jnp.einsum('bnts,bsnh->btnh', weights, value.repeat(weights.shape[1] // value.shape[2], 2))
+
+
+def attention(_, query, key, value, keys):
+  logits = _logits(query, key, keys)
+  peak = logits.max(-1)
+  total = jnp.exp(logits - peak[..., None]).sum(-1)
+  return _mix(jax.nn.softmax(logits), value), (peak, total)
 
 
 def attention_gradients(_, inputs, keys, outputs, grad):
-  return jax.vjp(lambda *arrays: attention(_, *arrays, keys)[0], *inputs)[1](grad)
+  """From the result and the statistics that it is given, as the real kernel works."""
+  (query, key, value), (mixed, (peak, total)) = inputs, outputs
+  logits, through_logits = jax.vjp(lambda *arrays: _logits(*arrays, keys), query, key)
+  weights = jnp.exp(logits - peak[..., None]) / total[..., None]
+  d_weights, d_value = jax.vjp(_mix, weights, value)[1](grad)
+  return *through_logits(weights * (d_weights - (grad * mixed).sum(-1).mT[..., None])), d_value
 
 
 def grouped_matmul(_, x, weight, sizes, fill):

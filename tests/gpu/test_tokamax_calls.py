@@ -12,7 +12,7 @@ from tests.compilers import needs_tokamax
 from tests.dispatch.test_dispatch import assert_matches_formula
 from tests.gpu import stand_ins
 from tests.layers.harness import set_mesh
-from tests.layers.test_attention import MASKS, check
+from tests.layers.test_attention import MASKS, check, check_sinks
 
 each_stand_in = pytest.mark.parametrize(
   'kind', ['formulas', pytest.param('tokamax', marks=needs_tokamax)]
@@ -33,6 +33,14 @@ def test_a_querys_keys_start_with_its_document_or_its_window():
 def test_attention_on_packed_rows(kind, mask, monkeypatch):
   with backend.use(stand_ins.install(monkeypatch, kind)):
     check(150, mask, block_size=None)
+
+
+@each_stand_in
+def test_attention_with_sinks(kind, monkeypatch):
+  # tokamax's XLA reference ignores the statistics that its kernels work from.
+  monkeypatch.setattr(mosaic_gpu, 'attention_gradients', stand_ins.attention_gradients)
+  with backend.use(stand_ins.install(monkeypatch, kind)):
+    check_sinks(150, block_size=None)
 
 
 @each_stand_in

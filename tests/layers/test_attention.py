@@ -39,6 +39,40 @@ def check(length, mask, block_size):
   assert_close(got, expected, 1e-5)
 
 
+def check_sinks(length, block_size):
+  def ours(query, key, value, sinks, ctx):
+    layer = DotProductAttention(window=40, block_size=block_size, use_sinks=True)
+    return layer.apply({'params': {'sinks': sinks}}, query, key, value, ctx)
+
+  def formula(query, key, value, sinks, ctx):
+    distance = ctx.positions[..., None] - ctx.positions[:, None]
+    visible = (ctx.segment_ids[..., None] == ctx.segment_ids[:, None]) & (distance >= 0)
+    logits = jnp.einsum('btnh,bsnh->bnts', query, key.repeat(2, 2)) / 4
+    scores = jnp.where(visible & (distance < 40), jnp.exp(logits), 0)
+    weights = scores / (scores.sum(-1, keepdims=True) + jnp.exp(sinks)[:, None, None])
+    return jnp.einsum('bnts,bsnh->btnh', weights, value.repeat(2, 2))
+
+  arrays, ctx = packed_problem(length)
+  arrays.append(np.array([-3, 0, 2, 6], np.float32))  # The last is above every logit.
+  got = output_and_gradients(ours, arrays, ctx)
+  with jax.set_mesh(None):
+    assert_close(got, output_and_gradients(formula, arrays, ctx), 1e-5)
+
+
+@pytest.mark.parametrize(
+  ('target', 'length', 'block_size', 'mesh'),
+  [
+    (backend.Backend('cpu'), 30, 32, {}),
+    (backend.Backend('cpu'), 150, 32, {'context': 2, 'tensor': 4}),
+    (backend.Backend('gpu'), 150, 32, {}),
+    (INTERPRETED_TPU, 256, 128, {'context': 2, 'tensor': 2}),
+  ],
+)
+def test_sinks_take_their_share_of_the_softmax(target, length, block_size, mesh):
+  with set_mesh('auto', mesh), backend.use(target):
+    check_sinks(length, block_size)
+
+
 @pytest.mark.parametrize('name', ['cpu', 'gpu'])
 @pytest.mark.parametrize('mask', MASKS)
 def test_blocked_attention_matches_the_formula_on_packed_rows(mask, name):

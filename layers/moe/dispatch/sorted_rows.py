@@ -16,6 +16,7 @@ from paxml_moe.layers.moe.experts import named
 from paxml_moe.sharding import Stored
 
 _OTHER_SIZES = paths.OnlyPath("experts' matrices of other sizes", 'plain tiles')
+_VECTORS = paths.OnlyPath("experts' biases", 'plain JAX, between the grouped matmuls')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +44,12 @@ class SortedRows:
     return list(map(named, products, matrices))
 
   def look_up(self, vectors: Stored) -> jax.Array:
+    paths.take(_VECTORS)
     plan, table = self.plan, vectors.gather()
-    has_token = plan.slot_of_row < plan.row_of_slot.size
-    experts = jnp.where(has_token, jnp.repeat(plan.tile_group, plan.tile), len(table))
-    # Through float32, so that the gradient is summed in float32.
-    return take(table.astype(jnp.float32), experts).astype(table.dtype)
+    has_token = (plan.slot_of_row < plan.row_of_slot.size).reshape(-1, plan.tile, 1)
+    # A vector for each tile, through float32, so that the gradient is a float32 sum over the tile.
+    of_tiles = take(table.astype(jnp.float32), plan.tile_group)[:, None]
+    return jnp.where(has_token, of_tiles, 0).astype(table.dtype).reshape(-1, table.shape[-1])
 
   def weigh(self, hidden: jax.Array) -> jax.Array:
     return (hidden * self.weights[:, None]).astype(hidden.dtype)

@@ -26,6 +26,7 @@ def attend(
   offset: jax.Array | None = None,
   window: int | None = None,
   block_size: int | None = None,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   """softmax(query · key) · value, over the keys of the query's group that do not come after it.
 
@@ -38,23 +39,25 @@ def attend(
     offset: When decoding, the place among the keys of the first query. None means T = S.
     window: How many keys, up to its own, a query sees at most.
     block_size: The tile along both lengths. None suits the device.
+    sinks: [N] float32: for each head, a logit that takes a share of the softmax and adds nothing.
 
   Returns:
     [B, T, N, V].
   """
   sizes = (query.shape[2] // key.shape[2], query.shape[3], value.shape[3])
-  use = AttentionUse(query.dtype.name, *sizes, window, block_size, decoding=offset is not None)
+  kind = offset is not None, sinks is not None
+  use = AttentionUse(query.dtype.name, *sizes, window, block_size, *kind)
   kernel = paths.take(use).code
   key, value = _with_whole_heads(key), _with_whole_heads(value)
 
-  def local(first_query: jax.Array, *inputs: jax.Array) -> jax.Array:
+  def local(first_query: jax.Array, sinks: jax.Array | None, *inputs: jax.Array) -> jax.Array:
     first_query += sharding.shard_index('length') * inputs[0].shape[1]
-    return kernel(*inputs, first_query=first_query)
+    return kernel(*inputs, first_query=first_query, sinks=sinks)
 
-  in_axes = (None, QUERY_AXES, KEY_AXES, KEY_AXES, TOKEN_AXES, ('batch',))
+  in_axes = (None, ('heads',), QUERY_AXES, KEY_AXES, KEY_AXES, TOKEN_AXES, ('batch',))
   first_query = jnp.int32(0) if offset is None else offset
   return sharding.per_shard(local, in_axes, QUERY_AXES)(
-    first_query, query, key, value, query_groups, key_groups
+    first_query, sinks, query, key, value, query_groups, key_groups
   )
 
 

@@ -43,6 +43,7 @@ def blocked_attention(
   window: int | None,
   block_size: int,
   fixed_loops: bool,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   """`attend` on one device's arrays. `first_query` is the place of query 0 among the keys.
 
@@ -53,11 +54,15 @@ def blocked_attention(
   where = (query_groups, key_groups, first_query, window, block_size, fixed_loops)
   query, key, mask, tiling = _in_tiles(query, key, *where)
   value = pad_length(value, tiling.keys).swapaxes(1, 2)
+  sinks = None if sinks is None else sinks.reshape(key.shape[1], 1, -1, 1)
   if (query.shape[2], key.shape[2]) == tiling[:2]:
-    weights = jax.nn.softmax(_logits(query, key, mask, tiling, 0, 0))
-    mixed = _mix(weights, value).astype(value.dtype)
+    logits = _logits(query, key, mask, tiling, 0, 0)
+    mixed = _mix(jax.nn.softmax(logits), value)
+    if sinks is not None:
+      mixed *= jax.nn.sigmoid(jax.nn.logsumexp(logits, -1, keepdims=True) - sinks)
+    mixed = mixed.astype(value.dtype)
   else:
-    mixed = _tiled(query, key, value, mask, tiling)
+    mixed = _tiled(query, key, value, sinks, mask, tiling)
   mixed = mixed.swapaxes(1, 2)[:, :length].reshape(batch, length, heads, -1)
   return checkpoint_name(mixed, 'attention_context')
 
@@ -179,15 +184,15 @@ def _over_rows(step: Callable[..., Any], carry: Any, mask: _Mask, tiling: _Tilin
   return carry
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _tiled(
-  query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask, tiling: _Tiling
+  query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, mask: _Mask, tiling: _Tiling
 ) -> jax.Array:
-  return _forward(query, key, value, mask, tiling)[0]
+  return _forward(query, key, value, sinks, mask, tiling)[0]
 
 
 def _forward(
-  query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask, tiling: _Tiling
+  query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, mask: _Mask, tiling: _Tiling
 ) -> tuple[jax.Array, Any]:
   def attend_row(row: jax.Array, over_columns: Callable[..., Any], results: Any) -> Any:
     queries = _tile(query, row, tiling.queries)
@@ -201,7 +206,9 @@ def _forward(
       return new_peak, decay * total + weights.sum(-1, keepdims=True), mixed
 
     zero = jnp.zeros((*queries.shape[:-1], 1))
-    start = (zero + _MASKED, zero, jnp.zeros((*queries.shape[:-1], value.shape[-1])))
+    # A sink is a first key whose value is zero.
+    so_far = (zero + _MASKED, zero) if sinks is None else (zero + sinks, zero + 1)
+    start = (*so_far, jnp.zeros((*queries.shape[:-1], value.shape[-1])))
     peak, total, mixed = over_columns(add_column, start)
     total = jnp.maximum(total, 1)  # Below 1 only for a padded query that met no tile.
     return _set_tile(results[0], mixed / total, row), _set_tile(
@@ -214,11 +221,11 @@ def _forward(
   )
   results = _over_rows(attend_row, empty, mask, tiling)
   mixed, normalizer = checkpoint_name(results, 'attention_context')
-  return mixed, (query, key, value, mask, mixed, normalizer)
+  return mixed, (query, key, value, sinks, mask, mixed, normalizer)
 
 
 def _backward(tiling: _Tiling, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
-  query, key, value, mask, mixed, normalizer = saved
+  query, key, value, sinks, mask, mixed, normalizer = saved
   baseline = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
 
   def differentiate_row(row: jax.Array, over_columns: Callable[..., Any], gradients: Any) -> Any:
@@ -245,7 +252,9 @@ def _backward(tiling: _Tiling, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...
 
   empty = (jnp.zeros_like(query), jnp.zeros(key.shape), jnp.zeros(value.shape))
   d_query, d_key, d_value = _over_rows(differentiate_row, empty, mask, tiling)
-  return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), None
+  if sinks is not None:
+    sinks = -(jnp.exp(sinks - normalizer) * baseline).sum((0, 2))[:, None]
+  return d_query, d_key.astype(key.dtype), d_value.astype(value.dtype), sinks, None
 
 
 _tiled.defvjp(_forward, _backward)

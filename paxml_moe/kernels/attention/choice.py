@@ -1,7 +1,7 @@
 """The attention kernel for a back end.
 
-Each takes `attend`'s five arrays as one device has them, and `first_query`, the place of its first
-query among the keys.
+Each takes `attend`'s five arrays and its `sinks` as one device has them, and `first_query`, the
+place of its first query among the keys.
 """
 
 import dataclasses
@@ -33,8 +33,13 @@ class AttentionUse(Use):
   window: int | None
   block_size: int | None
   decoding: bool = False
+  has_sinks: bool = False
 
   def path(self, target: Backend) -> Path:
+    path = self._path(target)
+    return dataclasses.replace(path, name=f'{path.name}, with sinks') if self.has_sinks else path
+
+  def _path(self, target: Backend) -> Path:
     if 'attention' in target.plain:
       return self._plain()
     if target.name == 'gpu':
@@ -54,17 +59,20 @@ class AttentionUse(Use):
     window = self.window and min(self.window, _TRIAL_LENGTH // 3)
 
     def job(code: Callable[..., jax.Array], *arrays: jax.Array) -> Any:
-      query, key, value, grad = (x.astype(self.dtype) for x in arrays)
+      query, key, value, grad = (x.astype(self.dtype) for x in arrays[:4])
       where = {'query_groups': groups[:, first:], 'key_groups': groups, 'window': window}
-      attend = functools.partial(code, **where, first_query=jnp.int32(first))
-      mixed, pullback = jax.vjp(attend, query * self.head_dims**-0.5, key, value)
+
+      def attend(inputs: tuple[jax.Array, ...], sinks: jax.Array | None) -> jax.Array:
+        return code(*inputs, **where, first_query=jnp.int32(first), sinks=sinks)
+
+      sinks = 4 + arrays[4] if self.has_sinks else None  # As heavy as some hundred keys.
+      mixed, pullback = jax.vjp(attend, (query * self.head_dims**-0.5, key, value), sinks)
       return mixed, pullback(grad)
 
     queries, keys = (2, _TRIAL_LENGTH, 2 * self.heads_per_key), (2, length, 2)
     widths = (self.head_dims, self.head_dims, self.value_dims, self.value_dims)
-    return job, [
-      (*x, width) for x, width in zip((queries, keys, keys, queries), widths, strict=True)
-    ]
+    shapes = [(*x, width) for x, width in zip((queries, keys, keys, queries), widths, strict=True)]
+    return job, [*shapes, *[queries[2:]] * self.has_sinks]
 
   def _on_gpu(self, target: Backend) -> Path:
     widest = max(self.head_dims, self.value_dims)

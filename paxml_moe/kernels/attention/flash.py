@@ -36,10 +36,11 @@ def flash_attention(
   first_query: Array,
   window: int | None,
   device_kind: str,
+  sinks: Array | None = None,
 ) -> Array:
   """`attend` on one device's arrays. `first_query` is the place of query 0 among the keys."""
   keys = key_range(key_groups, query_groups.shape[1], first_query, window)
-  return _attend(device_kind, (query, key, value), keys)
+  return _attend(device_kind, (query, key, value), sinks, keys)
 
 
 def key_range(groups: Array, length: int, first_query: Array, window: int | None) -> KeyRange:
@@ -55,22 +56,34 @@ def key_range(groups: Array, length: int, first_query: Array, window: int | None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(device_kind: str, inputs: Any, keys: KeyRange) -> Array:
-  return _forward(device_kind, inputs, keys)[0]
+def _attend(device_kind: str, inputs: Any, sinks: Array | None, keys: KeyRange) -> Array:
+  return _forward(device_kind, inputs, sinks, keys)[0]
 
 
 @jax.jit(static_argnums=0, inline=True)  # Layers alike are traced once.
-def _forward(device_kind: str, inputs: Any, keys: KeyRange) -> tuple[Array, Any]:
+def _forward(
+  device_kind: str, inputs: Any, sinks: Array | None, keys: KeyRange
+) -> tuple[Array, Any]:
   query, key, value = inputs
-  outputs = mosaic_gpu.attention(device_kind, query, key, value, keys)
-  outputs = checkpoint_name(outputs, 'attention_context')
-  return outputs[0], (inputs, keys, outputs)
+  mixed, (peak, total) = mosaic_gpu.attention(device_kind, query, key, value, keys)
+  if sinks is not None:
+    # The kernel knows no sinks. Its gradient is right if its softmax's total includes them.
+    highest = jnp.maximum(peak, sinks[:, None])
+    of_keys = total * jnp.exp(peak - highest)
+    peak, total = highest, of_keys + jnp.exp(sinks[:, None] - highest)
+    mixed = (mixed * (of_keys / total).mT[..., None]).astype(mixed.dtype)
+  outputs = checkpoint_name((mixed, (peak, total)), 'attention_context')
+  return outputs[0], (inputs, sinks, keys, outputs)
 
 
 @jax.jit(static_argnums=0, inline=True)
-def _backward(device_kind: str, saved: Any, grad: Array) -> tuple[Any, None]:
-  inputs, keys, outputs = saved
-  return mosaic_gpu.attention_gradients(device_kind, inputs, keys, outputs, grad), None
+def _backward(device_kind: str, saved: Any, grad: Array) -> tuple[Any, Array | None, None]:
+  inputs, sinks, keys, outputs = saved
+  if sinks is not None:
+    mixed, (peak, total) = outputs
+    share = jnp.exp(sinks[:, None] - peak) / total
+    sinks = -(share * (grad.astype(jnp.float32) * mixed).sum(-1).mT).sum((0, 2))
+  return mosaic_gpu.attention_gradients(device_kind, inputs, keys, outputs, grad), sinks, None
 
 
 _attend.defvjp(_forward, _backward)

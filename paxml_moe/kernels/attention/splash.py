@@ -1,5 +1,6 @@
 """Attention on a TPU, by JAX's splash kernel."""
 
+import functools
 import math
 from typing import Any
 
@@ -28,6 +29,7 @@ def splash_attention(
   window: int | None,
   block_size: int | None,
   target: Backend,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   """`attend` on one device's arrays: its piece of the queries, and all the keys."""
   length, heads = query.shape[1:3]
@@ -41,9 +43,8 @@ def splash_attention(
       return jax.lax.dynamic_update_slice_in_dim(fill, x, start, 1)
 
     query = in_place(query, jnp.zeros((*key.shape[:2], *query.shape[2:]), query.dtype))
-    mixed = splash_attention(
-      query, key, value, key_groups, key_groups, window=window, block_size=block_size, target=target
-    )
+    options: Any = {'window': window, 'block_size': block_size, 'target': target, 'sinks': sinks}
+    mixed = splash_attention(query, key, value, key_groups, key_groups, **options)
     return jax.lax.dynamic_slice_in_dim(mixed, start, length, 1)
 
   block = math.gcd(block_size or _DEFAULT_BLOCK, padded)
@@ -52,7 +53,7 @@ def splash_attention(
     kernel = _own_piece(kernel, pieces)
   groups = splash.SegmentIds(pad_length(query_groups, _LANES), pad_length(key_groups, _LANES))
   by_head = (pad_length(x, _LANES).swapaxes(1, 2) for x in (query, key, value))
-  results: Any = jax.vmap(kernel)(*by_head, groups)
+  results: Any = jax.vmap(functools.partial(kernel, sinks=sinks))(*by_head, groups)
   return results.swapaxes(1, 2)[:, :length]
 
 
