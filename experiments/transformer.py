@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import fiddle as fdl
 
 from paxml_moe.config.values import Amount, Size
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, check_range
 from paxml_moe.experiments import patterns, rope_settings
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.layers import hyper_connections as mhc
@@ -15,6 +15,7 @@ from paxml_moe.layers.block import Block, Residual
 from paxml_moe.layers.embedding import Embedding, Head
 from paxml_moe.layers.feed_forward import GatedMlp
 from paxml_moe.layers.linear import Linear
+from paxml_moe.layers.multi_token import PredictionLayer
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.layers.stack import MAX_LAYERS, Stack, fold_into_stages
 from paxml_moe.layers.transformer import TransformerLm
@@ -52,6 +53,8 @@ class DenseTransformer(LanguageModelExperiment):
   DROPOUT: Amount = 0.0  # In training, the share of each sub-layer's output that is zeroed.
   MHC_EXPANSION_RATE: Size = 1  # Residual streams. Above 1, hyper-connections mix them.
   MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How the streams' mixing matrix is made.
+  MTP_DEPTH: Annotated[int, 0, 8] = 0  # In training, further blocks predict this many more tokens.
+  MTP_LOSS_WEIGHT: Amount = 0.1  # Of their mean cross-entropy.
 
   FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # Of activations. Weights are float32.
   USE_REPEATED_LAYER: bool = True  # Scans over repeated layers, which compiles faster.
@@ -78,26 +81,51 @@ class DenseTransformer(LanguageModelExperiment):
     pattern = self.ATTENTION_PATTERN
     return patterns.kind_at('ATTENTION_PATTERN', pattern, layer, self.attention_kinds)
 
+  def task(self) -> Config:
+    task = super().task()
+    return with_additions(task, mtp_loss_weight=self.MTP_LOSS_WEIGHT) if self.MTP_DEPTH else task
+
   def model(self) -> Config:
-    stack = fdl.Config(
-      Stack,
-      stage_tpls=fold_into_stages([self.block(layer) for layer in range(self.NUM_LAYERS)]),
-      scan=self.USE_REPEATED_LAYER,
-      checkpoint_policy=self.CHECKPOINT_POLICY,
-    )
-    with_additions(stack, matmul_dtype=self.MATMUL_DTYPE, prefetch=self.PREFETCH_WEIGHTS)
+    stack = self._stack([self.block(layer) for layer in range(self.NUM_LAYERS)])
     model = fdl.Config(
       TransformerLm,
       embedding_tpl=self.embedding(),
-      stack_tpl=stack,
+      stack_tpl=with_additions(stack, prefetch=self.PREFETCH_WEIGHTS),
       final_norm_tpl=self.norm(),
       head_tpl=self.head(),
       fprop_dtype=self.FPROP_DTYPE,
+      **self._streams(),
     )
-    if self.MHC_EXPANSION_RATE > 1:
-      model.expand_tpl = fdl.Config(mhc.ExpandStreams, rate=self.MHC_EXPANSION_RATE)
-      model.reduce_tpl = self.stream_reduction()
-    return model
+    further = tuple(self.prediction_layer() for _ in range(self.MTP_DEPTH))
+    return with_additions(model, mtp_tpls=further)
+
+  def prediction_layer(self) -> Config:
+    """One depth of multi-token prediction. Its block is the last with full attention, if any."""
+    layer = max(range(self.NUM_LAYERS), key=lambda at: (self.attention_kind(at) == 'full', at))
+    return fdl.Config(
+      PredictionLayer,
+      stack_tpl=self._stack([self.block(layer)]),
+      embedding_norm_tpl=self.norm(),
+      hidden_norm_tpl=self.norm(),
+      linear_tpl=self.linear(),
+      final_norm_tpl=self.norm(),
+      **self._streams(),
+    )
+
+  def _stack(self, blocks: list[Config]) -> Config:
+    stack = fdl.Config(
+      Stack,
+      stage_tpls=fold_into_stages(blocks),
+      scan=self.USE_REPEATED_LAYER,
+      checkpoint_policy=self.CHECKPOINT_POLICY,
+    )
+    return with_additions(stack, matmul_dtype=self.MATMUL_DTYPE)
+
+  def _streams(self) -> dict[str, Config]:
+    if self.MHC_EXPANSION_RATE == 1:
+      return {}
+    expand = fdl.Config(mhc.ExpandStreams, rate=self.MHC_EXPANSION_RATE)
+    return {'expand_tpl': expand, 'reduce_tpl': self.stream_reduction()}
 
   def embedding(self) -> Config:
     config = fdl.Config(Embedding, vocab_size=self.VOCAB_SIZE, model_dims=self.MODEL_DIMS)
@@ -177,3 +205,13 @@ class DenseTransformer(LanguageModelExperiment):
       'DIMS_PER_HEAD': 16,
       'VOCAB_SIZE': 512,
     }
+
+
+class PartialRope(DenseTransformer):
+  """RoPE rotates only the first channels of each head."""
+
+  ROPE_SHARE: float = 0.5  # The share of an attention head's channels that RoPE rotates.
+
+  def rope(self) -> Config:
+    check_range('ROPE_SHARE', self.ROPE_SHARE, above=0, at_most=1)
+    return fdl.copy_with(super().rope(), rotated_dims=int(self.DIMS_PER_HEAD * self.ROPE_SHARE))

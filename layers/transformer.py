@@ -1,14 +1,17 @@
 """The decoder-only language model. Every family is this class with other templates."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.base_layer.lookahead import context_ahead
 from paxml_moe.errors import check_choice
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.layers.embedding import Head
 from paxml_moe.layers.normalization import RmsNorm
-from paxml_moe.templates import run_setting
+from paxml_moe.templates import added_field, run_setting
 
 
 class TransformerLm(Layer):
@@ -26,15 +29,21 @@ class TransformerLm(Layer):
   expand_tpl: Template | None = None
   reduce_tpl: Template | None = None
   fprop_dtype: str = run_setting(default='bfloat16')
+  mtp_tpls: Sequence[Template] = added_field(default=())  # A `PredictionLayer` for each depth.
 
   @nn.compact
   def __call__(self, ctx: Context) -> Readout:
     check_choice('fprop_dtype', self.fprop_dtype, ('bfloat16', 'float32'))
-    x, table = self.child('embedding', self.embedding_tpl)(
-      ctx.token_ids, jnp.dtype(self.fprop_dtype)
-    )
+    embed, dtype = self.child('embedding', self.embedding_tpl), jnp.dtype(self.fprop_dtype)
+    x, table = embed(ctx.token_ids, dtype)
     x = self.apply_child('expand', self.expand_tpl, x, ctx)
     x = self.apply_child('stack', self.stack_tpl, x, ctx)
     x = self.apply_child('reduce', self.reduce_tpl, x, ctx)
     x = self.apply_child('final_norm', self.final_norm_tpl, x, ctx)
-    return self.child('head', self.head_tpl)(x, table)
+    head = self.child('head', self.head_tpl)
+    readout, further = head(x, table), []
+    for index, tpl in enumerate(self.mtp_tpls if ctx.training else ()):
+      ahead = context_ahead(ctx, index + 1)
+      x = self.child(f'mtp_{index}', tpl)(x, embed(ahead.token_ids, dtype)[0], ahead)
+      further.append(head(x, table))
+    return readout.replace(further=tuple(further)) if further else readout

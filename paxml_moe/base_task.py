@@ -134,6 +134,7 @@ class BaseTask:
     plain_kernels: Those that take the plain path in place of their devices' tuned one.
     frozen_models: By name. Their results are in `prediction.frozen`.
     z_loss_weight: Of the squared log-sum-exp of the logits, averaged over the targets.
+    mtp_loss_weight: Of the cross-entropy of the model's further predictions, if it makes any.
     extra_fields: What every record must have for `batch.extras`: a number, or one for each token.
     reads_layer_outputs: Keeps what each block gives, for `prediction.layer_outputs`.
   """
@@ -145,6 +146,7 @@ class BaseTask:
   plain_kernels: list[str] = added_field(default_factory=list)
   frozen_models: dict[str, FrozenModel] = added_field(default_factory=dict)
   z_loss_weight: float = added_field(default=0.0)
+  mtp_loss_weight: float = added_field(default=0.1)
 
   extra_fields: ClassVar[tuple[str, ...]] = ()
   reads_layer_outputs: ClassVar[bool] = False

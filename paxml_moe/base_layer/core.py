@@ -52,6 +52,9 @@ class RunOptions:
   prefetch: bool = False
 
 
+_OUTSIDE = RunOptions()
+
+
 class LayerCore(nn.Module):
   """All of `Layer` but its children."""
 
@@ -117,10 +120,12 @@ class LayerCore(nn.Module):
   ) -> jax.Array:
     """An einsum of x [B, T, ...] and the weight `name`, in the stack's 8 bits unless `exact`.
 
-    Remat knows the result by the weight's name, less any '.kernel'.
+    In a block, remat knows the result by the weight's name, less any '.kernel'.
     """
     dtype = None if exact else self._options().matmul_dtype
     y = dense.project(subscripts, x, weight, self._gathered(name, weight), dtype, exact)
+    if self._options() is _OUTSIDE:
+      return y
     return checkpoint_name(y, weight.name.removesuffix('.kernel'))
 
   @nn.nowrap
@@ -268,7 +273,7 @@ class LayerCore(nn.Module):
 
   @nn.nowrap
   def _options(self) -> RunOptions:
-    return self.parent._options() if isinstance(self.parent, LayerCore) else RunOptions()
+    return self.parent._options() if isinstance(self.parent, LayerCore) else _OUTSIDE
 
   @nn.nowrap
   def _name_in_block(self, name: str) -> str:

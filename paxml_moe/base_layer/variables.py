@@ -65,6 +65,12 @@ class BareKey:
   """Says that a layer draws from a key that is not tied to its tokens."""
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Lookahead:
+  """Says that a layer, with all its children, serves only multi-token prediction."""
+
+
 @struct.dataclass
 class AuxLoss:
   total: jax.Array  # Summed over real tokens; the trainer divides by those of the whole batch.

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from paxml_moe.execution.objective import MTP_LOSS
 from paxml_moe.execution.step import StepReport
 from paxml_moe.metrics import Statistic
 from paxml_moe.model.blueprint import Blueprint
@@ -28,6 +29,8 @@ def of_step(report: StepReport, blueprint: Blueprint) -> tuple[Figures, dict[str
     **aux_losses,
     **{name: statistic.compute().tolist() for name, statistic in tally.task.items()},
   }
+  if by_depth := {name: float(loss.compute()) for name, loss in tally.mtp_losses.items()}:
+    figures |= by_depth | {MTP_LOSS: sum(by_depth.values()) / len(by_depth)}
   by_layer: dict[str, Figures] = {}
   for name, layers in _by_layer(tally.layers, blueprint).items():
     values = {str(layer): np.asarray(part.compute()).tolist() for layer, part in layers.items()}

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from paxml_moe import metrics, sharding
+from paxml_moe.base_layer.lookahead import ahead
 from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import Batch
@@ -25,10 +26,11 @@ class Tally(NamedTuple):
   """The statistics of a batch, or of a part of one."""
 
   loss: Mean  # Over targets.
-  aux_losses: dict[str, Mean]  # Over real tokens, but for the z-loss, which is over targets.
+  aux_losses: dict[str, Mean]  # Over real tokens, unless `_target_weights` names them.
   task: dict[str, Statistic]
   layers: dict[str, Statistic]  # By path, with a leading axis over layers where they are stacked.
   update_signals: dict[str, Any]
+  mtp_losses: dict[str, Mean]  # Those of `aux_losses` by the same names, before their weight.
 
 
 class _Shared(NamedTuple):
@@ -38,12 +40,12 @@ class _Shared(NamedTuple):
   step: jax.Array
   normalizer: jax.Array
   tokens: jax.Array
-  targets: jax.Array
+  targets: dict[str, jax.Array]
   batch_sums: dict[str, Sum]
 
 
 _Rows = tuple[Batch, Context]
-_Z_LOSS = 'z_loss'
+_Z_LOSS, MTP_LOSS = 'z_loss', 'mtp_loss'
 
 
 def context_of(batch: Batch, step: jax.Array | int | None = None) -> Context:
@@ -64,7 +66,8 @@ def tally(
   layers, routes = task.reads_layer_outputs, batch.forced_routed_experts
 
   def predict(outputs: Outputs, frozen: dict[str, Prediction]) -> Prediction:
-    return Prediction(outputs.readout, batch.labels, frozen, outputs.layer_outputs)
+    readout = dataclasses.replace(outputs.readout, further=())
+    return Prediction(readout, batch.labels, frozen, outputs.layer_outputs)
 
   def read_frozen(name: str) -> Prediction:
     own = jax.lax.stop_gradient(under(frozen_prefix(name), weights))
@@ -85,10 +88,17 @@ def tally(
   summaries = {path.rpartition('.')[2] for path in outputs.summaries}
   names = [*aux_losses, *extra_losses, *statistics, *summaries]
   check_range('Z_LOSS_WEIGHT', task.z_loss_weight, at_least=0)
+  check_range('MTP_LOSS_WEIGHT', task.mtp_loss_weight, at_least=0)
+  targets, further, mtp_losses = _target_weights(task, model, batch), outputs.readout.further, {}
   if task.z_loss_weight:
     z_losses = task.z_loss_weight * jnp.square(prediction.log_normalizer)
-    extra_losses[_Z_LOSS] = Mean.of(z_losses, batch.weights)
+    extra_losses[_Z_LOSS] = Mean.of(z_losses, targets[_Z_LOSS])
     names.append(_Z_LOSS)
+  for depth, readout in enumerate(further, 1):
+    name, labels = _mtp_name(depth), ahead(batch.labels, ctx, depth)
+    mtp_losses[name] = plain = Mean.of(-readout.logprobs(labels), targets[name])
+    extra_losses[name] = Mean(plain.total * task.mtp_loss_weight / len(further), plain.weight)
+  names += [MTP_LOSS] * bool(further)
   metrics.check_names(names)
   return Tally(
     Mean(Mean.of(losses, batch.weights).total, _normalizer(task, batch)),
@@ -96,6 +106,7 @@ def tally(
     statistics,
     outputs.summaries,
     outputs.update_signals,
+    mtp_losses,
   )
 
 
@@ -110,7 +121,8 @@ def gradients(
   cast = {path: spec.cast for path, spec in paths.items() if spec.cast is not None and steps == 1}
   normalizer = _normalizer(task, batch)
   tokens = (batch.segment_ids > 0).sum(dtype=jnp.float32)
-  totals = [jnp.where(total > 0, total, 1) for total in (normalizer, tokens, batch.weights.sum())]
+  targets = {name: one.sum() for name, one in _target_weights(task, model, batch).items()}
+  totals = jax.tree.map(lambda total: jnp.where(total > 0, total, 1), (normalizer, tokens, targets))
   shared = _Shared._make([weights, jnp.asarray(step), *totals, {}])
 
   def forward(shared: _Shared, part: _Rows) -> tuple[Any, Tally]:
@@ -128,8 +140,8 @@ def gradients(
       )
       aux = {name: loss.total for name, loss in counted.aux_losses.items()}
       total = counted.loss.total / shared.normalizer
-      if task.z_loss_weight:
-        total += aux.pop(_Z_LOSS) / shared.targets
+      for name, count in shared.targets.items():
+        total += aux.pop(name) / count
       return total + sum(aux.values()) / shared.tokens, counted
 
     sinks = {path: jnp.zeros_like(shared.weights[path], dtype) for path, dtype in cast.items()}
@@ -161,6 +173,17 @@ def gradients(
   counted = metrics.reduce_tree(tallies)
   counted = counted._replace(loss=Mean(counted.loss.total, normalizer))
   return {path: total.sum(0) for path, total in sums.items()}, counted
+
+
+def _target_weights(task: BaseTask, model: Model, batch: Batch) -> dict[str, jax.Array]:
+  """[B, T] for each auxiliary loss that is a mean over targets."""
+  depths = range(1, len(model.blueprint.lookaheads) + 1)
+  further = {_mtp_name(depth): ahead(batch.weights, context_of(batch), depth) for depth in depths}
+  return further | ({_Z_LOSS: batch.weights} if task.z_loss_weight else {})
+
+
+def _mtp_name(depth: int) -> str:
+  return f'{MTP_LOSS}/{depth}'
 
 
 def _normalizer(task: BaseTask, batch: Batch) -> jax.Array:

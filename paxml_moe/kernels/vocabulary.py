@@ -69,6 +69,7 @@ class Readout:
   scale: float = struct.field(pytree_node=False)
   cap: float | None = struct.field(pytree_node=False)
   max_logits: int = struct.field(pytree_node=False)
+  further: tuple['Readout', ...] = ()  # Of the tokens after the next, in multi-token prediction.
 
   def logprobs(self, labels: jax.Array) -> jax.Array:
     """log p(labels), [B, T]."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -67,6 +67,7 @@ class Blueprint:
     bare_keys: The paths of the layers that draw from a key that is not tied to their tokens.
     remat: The policy of its first stack, if it has one.
     activations: The bytes, in one row and all layers, of what has each name that remat can keep.
+    lookaheads: The path prefixes of multi-token-prediction layers, whose routes are not forced.
   """
 
   weights: dict[str, WeightSpec]
@@ -82,6 +83,7 @@ class Blueprint:
   bare_keys: tuple[str, ...]
   remat: remat.Remat | None
   activations: dict[str, int]
+  lookaheads: tuple[str, ...]
 
   @classmethod
   def of(cls, model: nn.Module, seq_len: int) -> 'Blueprint':
@@ -122,10 +124,12 @@ class Blueprint:
     policies, activations = of_kind(remat.Remat).values(), remat.named_bytes(trace.jaxpr)
     for policy in policies:
       policy.check(list(activations))
+    lookaheads = tuple(f'{path.rpartition(".")[0]}.' for path in of_kind(records.Lookahead))
+    routers = of_kind(records.RouteSpec)
     return cls(
       weights=weights,
       stacks=stacks,
-      routers=of_kind(records.RouteSpec),
+      routers={path: spec for path, spec in routers.items() if not path.startswith(lookaheads)},
       flops_per_row=flops,
       split_sizes=frozenset(sizes),
       vocab_size=readout.table.shape[0],
@@ -136,6 +140,7 @@ class Blueprint:
       bare_keys=tuple(path.rpartition('.')[0] for path in of_kind(records.BareKey)),
       remat=next(iter(policies), None),
       activations=activations,
+      lookaheads=lookaheads,
     )
 
   def with_frozen(self, prefix: str, other: 'Blueprint') -> 'Blueprint':
@@ -152,6 +157,11 @@ class Blueprint:
       kernel_uses=tuple(dict.fromkeys(self.kernel_uses + other.kernel_uses)),
       folding=Folding({**self.folding.blocks, **blocks}),
     )
+
+  def without(self, prefixes: Sequence[str]) -> 'Blueprint':
+    """Less the weights under these path prefixes."""
+    kept = (path for path in self.weights if not path.startswith(tuple(prefixes)))
+    return dataclasses.replace(self, weights={path: self.weights[path] for path in kept})
 
   def layers_of(self, path: str) -> tuple[int, ...] | None:
     """The layers along the leading axis of the variable at `path`. None outside the stack."""
@@ -178,6 +188,12 @@ class Blueprint:
     return next((number for number, prefix in numbered if path.startswith(prefix)), None)
 
   @property
+  def num_layers(self) -> int:
+    """Those of multi-token prediction apart."""
+    stacks = self.stacks.items()
+    return sum(len(layers) for path, layers in stacks if not path.startswith(self.lookaheads))
+
+  @property
   def parameters(self) -> int:
     return sum(spec.size for spec in self.weights.values() if spec.role != 'buffer')
 
@@ -200,7 +216,7 @@ class Blueprint:
     if not self.routers:
       return ModelLimits(self.vocab_size)
     routes = RouteShape(
-      num_layers=max(sum(map(len, self.stacks.values())), self.route_slots[-1][0] + 1),
+      num_layers=max(self.num_layers, self.route_slots[-1][0] + 1),
       moe_layers=tuple(layer for layer, _, _ in self.route_slots),
       top_k=max(router.top_k for router in self.routers.values()),
       num_experts=min(router.num_experts for router in self.routers.values()),

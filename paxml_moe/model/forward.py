@@ -117,7 +117,7 @@ class Model:
     return by_path
 
   def _routes_by_layer(self, by_path: dict[str, jax.Array]) -> jax.Array | None:
-    if not by_path:
+    if not (by_path and self.blueprint.routers):
       return None
     stacks = self.blueprint.layers_of
     by_path = {path: ids if stacks(path) else ids[None] for path, ids in by_path.items()}

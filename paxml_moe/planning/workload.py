@@ -164,7 +164,7 @@ def _activations(
   matrices: dict[str, list[WeightSpec]] = collections.defaultdict(list)
   for prefix in blueprint.stacks:
     for path, spec in blueprint.weights.items():
-      if path.startswith(prefix) and len(spec.shape) > 1:
+      if path.startswith(prefix) and len(spec.shape) > 1 and not path.endswith('bias'):
         matrices[path.removeprefix(prefix).removesuffix('.kernel')].append(spec)
 
   def flops(names: Iterable[str]) -> float:
@@ -195,7 +195,7 @@ def _activations(
 
 
 def _head_flops(blueprint: Blueprint, length: int) -> float:
-  return 2 * length * blueprint.vocab_size * blueprint.width
+  return 2 * length * blueprint.vocab_size * blueprint.width * (1 + len(blueprint.lookaheads))
 
 
 def _narrow_flops(program: Program) -> float:

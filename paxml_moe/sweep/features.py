@@ -77,6 +77,10 @@ RUNS = (
   ('fsdp', 'expert', 'context', 'remat', 'overflow', 'plain'),
   ('fsdp', 'expert', 'tensor', 'offload', 'names', 'prefetch', 'token_chunks', 'expert_chunks'),
 )
+MTP_RUNS = (
+  ('fsdp', 'expert', 'tensor', 'ring', 'remat', 'replay'),
+  ('data', 'context', 'auto', 'zero1', 'accumulation'),
+)
 
 
 def applicable(names: Iterable[str], knobs: Collection[str], has_experts: bool) -> tuple[str, ...]:

@@ -132,6 +132,13 @@ class MiniChecks:
     trial = subject.variant(features.settings(run)).train(subject.first_weights)
     return compare.trials(trial, subject.reference)
 
+  def mtp(self) -> str:
+    """With two more tokens predicted, meshes and replayed routes give what one device gives."""
+    subject = Subject(self._subject.experiment, self._subject.overrides, {'MTP_DEPTH': 2})
+    _check_connected(subject.plain, subject.reference)
+    checks = MiniChecks(subject, None)
+    return '; '.join(checks._check_run(self._applicable(run)) for run in features.MTP_RUNS)
+
   @functools.cached_property
   def _as_configured(self) -> Trial:
     return self._subject.variant().train(self._subject.first_weights)

@@ -1,0 +1,57 @@
+"""Ways of routing that several families share."""
+
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe.config.values import Amount, Count, Size
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import Config
+from paxml_moe.layers.moe.choice import TopK
+
+
+class GroupedRouting(MoeTransformer):
+  """A few dense layers, then experts in groups, of which a token may use only some."""
+
+  group_rank_terms = 1  # A group's rank is the sum of this many of its best experts'.
+
+  FIRST_DENSE_LAYERS: Count = 1  # Layers at the start that have no experts.
+  EXPERT_GROUPS: Size = 1  # Groups of consecutive experts.
+  GROUPS_PER_TOKEN: Size = 1  # How many of them a token's experts may come from.
+  ROUTE_SCALE: Amount = 1.0  # Multiplies the weights of a token's routed experts.
+
+  def is_moe(self, layer: int) -> bool:
+    return layer >= self.FIRST_DENSE_LAYERS and super().is_moe(layer)
+
+  def router(self, layer: int) -> Config:
+    choice = fdl.Config(
+      TopK,
+      num_groups=self.EXPERT_GROUPS,
+      groups_per_token=self.GROUPS_PER_TOKEN,
+      group_rank_terms=self.group_rank_terms,
+    )
+    return fdl.copy_with(super().router(layer), weight_scale=self.ROUTE_SCALE, choice_tpl=choice)
+
+  def mini(self) -> dict[str, Any]:
+    small, dense = super().mini(), min(self.FIRST_DENSE_LAYERS, 1)
+    limited = self.GROUPS_PER_TOKEN < self.EXPERT_GROUPS
+    return small | {
+      'NUM_LAYERS': dense + small['NUM_LAYERS'],
+      'FIRST_DENSE_LAYERS': dense,
+      'EXPERT_GROUPS': 4 if limited else 1,
+      'GROUPS_PER_TOKEN': 2 if limited else 1,
+      # With two experts, the best groups would nearly always hold the best experts anyway.
+      **({'EXPERTS_PER_TOKEN': min(self.EXPERTS_PER_TOKEN, 3)} if limited else {}),
+    }
+
+
+class BiasedRouting(MoeTransformer):
+  """Sigmoid scores, and a bias on the choice of experts that evens their loads."""
+
+  group_rank_terms = 2
+
+  ROUTER_BIAS_UPDATE_RATE: Amount = 0.001  # How far a router's bias moves each step. 0 fixes it.
+
+  def router(self, layer: int) -> Config:
+    rate = self.ROUTER_BIAS_UPDATE_RATE
+    return fdl.copy_with(super().router(layer), scoring='sigmoid', bias_update_rate=rate)
