@@ -1,1 +1,1 @@
-"""One module for each model family: its templates, and its published sizes."""
+"""One module for each model family: its templates, its published sizes and its published format."""

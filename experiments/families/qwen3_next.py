@@ -5,16 +5,27 @@ from typing import Any
 import fiddle as fdl
 
 from paxml_moe.config.values import Count, Size
-from paxml_moe.errors import check_range
 from paxml_moe.experiment_registry import register
+from paxml_moe.experiments import patterns
 from paxml_moe.experiments.families.qwen3 import Qwen3
+from paxml_moe.experiments.huggingface import transformer
+from paxml_moe.experiments.huggingface.qwen import (
+  QWEN_DEFAULTS,
+  GatedSharedFormat,
+  SparseStepFormat,
+)
+from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat
 from paxml_moe.experiments.moe import MoeTransformer
-from paxml_moe.experiments.transformer import Config
+from paxml_moe.experiments.transformer import Config, PartialRope
+from paxml_moe.hf import formats
+from paxml_moe.hf.mapping import Rule, linear, norm, same, under
+from paxml_moe.hf.prediction_layout import UNDER_MTP
+from paxml_moe.hf.settings import Settings
 from paxml_moe.layers.combinators import Gated, Parallel
 from paxml_moe.layers.gated_delta_net import GatedDeltaNet
 
 
-class DeltaNetHybrid(Qwen3):
+class DeltaNetHybrid(PartialRope, Qwen3):
   """Gated DeltaNets, and now and then gated attention with partial RoPE. Norm gains are 1 + w."""
 
   attention_kinds = ('full', 'linear')
@@ -24,8 +35,8 @@ class DeltaNetHybrid(Qwen3):
   NUM_KV_HEADS = 2
   DIMS_PER_HEAD = 256
   ROPE_THETA = 1e7
+  ROPE_SHARE = 0.25
 
-  ROPE_SHARE: float = 0.25  # The share of an attention head's channels that RoPE rotates.
   DELTA_KEY_HEADS: Size = 16  # Query and key heads of a Gated DeltaNet.
   DELTA_VALUE_HEADS: Size = 32  # Its value heads.
   DELTA_KEY_DIMS: Size = 128  # The width of its query and key heads.
@@ -49,10 +60,6 @@ class DeltaNetHybrid(Qwen3):
       linear_tpl=self.linear(),
     )
 
-  def rope(self) -> Config:
-    check_range('ROPE_SHARE', self.ROPE_SHARE, above=0, at_most=1)
-    return fdl.copy_with(super().rope(), rotated_dims=int(self.DIMS_PER_HEAD * self.ROPE_SHARE))
-
   def norm(self) -> Config:
     return fdl.copy_with(super().norm(), gain_offset=1.0)
 
@@ -73,7 +80,7 @@ class DeltaNetHybrid(Qwen3):
 
 
 class Qwen3Next(DeltaNetHybrid, MoeTransformer):
-  """The hybrid with experts, and a shared expert that each token gates."""
+  """Gated DeltaNets and gated attention, with experts and a shared one that each token gates."""
 
   NUM_LAYERS = 48
   MODEL_DIMS = 2048
@@ -98,7 +105,7 @@ class Qwen35Moe(Qwen3Next):
 
 
 class Qwen35(DeltaNetHybrid):
-  """The hybrid with one MLP in each layer."""
+  """Qwen3-Next's mixers, with one MLP in each layer."""
 
   NUM_LAYERS = 32
   MODEL_DIMS = 4096
@@ -140,3 +147,127 @@ class Qwen35Moe35B(Qwen35Moe):
   TOPOLOGY = 'v5p-16'
   ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 4}
   MOE_DISPATCH = 'ring_3d'
+
+
+class _HybridFormat(TransformerFormat):
+  defaults = QWEN_DEFAULTS | {
+    'hidden_size': 2048,
+    'num_attention_heads': 16,
+    'num_key_value_heads': 2,
+    'head_dim': 256,
+    'partial_rotary_factor': 0.25,
+    'full_attention_interval': 4,
+    'linear_num_key_heads': 16,
+    'linear_num_value_heads': 32,
+    'linear_key_head_dim': 128,
+    'linear_value_head_dim': 128,
+    'linear_conv_kernel_dim': 4,
+  }
+  inert = MoeFormat.inert | {'mamba_ssm_dtype'}  # The state is always float32.
+  fields = GatedSharedFormat.fields | {
+    'linear_num_key_heads': 'DELTA_KEY_HEADS',
+    'linear_num_value_heads': 'DELTA_VALUE_HEADS',
+    'linear_key_head_dim': 'DELTA_KEY_DIMS',
+    'linear_value_head_dim': 'DELTA_VALUE_DIMS',
+    'linear_conv_kernel_dim': 'DELTA_CONV_WIDTH',
+  }
+  fixed = MoeFormat.fixed | {'attn_output_gate': True}
+  prediction = UNDER_MTP
+
+  def read_attention(self, config: Settings) -> dict[str, Any]:
+    interval = config.size('full_attention_interval')
+    kinds = transformer.read_attention_kinds(
+      config, Qwen35.attention_kinds, lambda layer: 'linear' if (layer + 1) % interval else 'full'
+    )
+    return super().read_attention(config) | {'ATTENTION_PATTERN': patterns.period_of(kinds)}
+
+  def write(self, experiment: Any) -> dict[str, Any]:
+    return super().write(experiment) | {'layer_types': transformer.layer_types(experiment)}
+
+  def mixer_tensors(self) -> list[Rule]:
+    taps = ('query_conv', 'key_conv', 'value_conv')
+    query = linear('q_proj', 'query', 'gate', per_head=True)
+    return transformer.attention_tensors(query, when='query_norm.gain') + under(
+      'linear_attn',
+      'mixer',
+      self.delta_projections(),
+      [Rule('conv1d.weight', taps, 'out_in', reshape=lambda shape: (shape[0], 1, shape[1]))],
+      same('A_log', 'decay_log_rate'),
+      same('dt_bias', 'decay_bias'),
+      norm('norm', 'output_norm'),
+      linear('out_proj', 'output'),
+      when='decay_bias',
+    )
+
+  def delta_projections(self) -> list[Rule]:
+    return [
+      *linear('in_proj_qkv', 'query', 'key', 'value'),
+      *linear('in_proj_z', 'gate'),
+      *linear('in_proj_b', 'beta'),
+      *linear('in_proj_a', 'decay'),
+    ]
+
+
+class _HybridMoeFormat(_HybridFormat, GatedSharedFormat):
+  defaults = _HybridFormat.defaults | {
+    'moe_intermediate_size': 512,
+    'shared_expert_intermediate_size': 512,
+    'router_aux_loss_coef': 0.001,
+  }
+
+
+@formats.register
+class Qwen3NextFormat(_HybridMoeFormat, SparseStepFormat):
+  model_type = 'qwen3_next'
+  architecture = 'Qwen3NextForCausalLM'
+  family = Qwen3Next
+  defaults = _HybridMoeFormat.defaults | {
+    'intermediate_size': 5632,
+    'num_hidden_layers': 48,
+    'decoder_sparse_step': 1,
+    'num_experts': 512,
+    'num_experts_per_tok': 10,
+    'norm_topk_prob': True,
+  }
+
+  def delta_projections(self) -> list[Rule]:
+    return [
+      *linear('in_proj_qkvz', 'query', 'key', 'value', 'gate', per_head='key'),
+      *linear('in_proj_ba', 'beta', 'decay', per_head='key'),
+    ]
+
+
+@formats.register
+class Qwen35Format(_HybridFormat):
+  model_type = 'qwen3_5_text'
+  multimodal_type = 'qwen3_5'
+  architecture = 'Qwen3_5ForCausalLM'
+  family = Qwen35
+  defaults = _HybridFormat.defaults | {
+    'vocab_size': 248_320,
+    'hidden_size': 4096,
+    'intermediate_size': 12_288,
+    'num_hidden_layers': 32,
+    'num_key_value_heads': 4,
+  }
+  inert = _HybridFormat.inert | {'mlp_only_layers'}
+
+
+@formats.register
+class Qwen35MoeFormat(_HybridMoeFormat):
+  model_type = 'qwen3_5_moe_text'
+  multimodal_type = 'qwen3_5_moe'
+  architecture = 'Qwen3_5MoeForCausalLM'
+  family = Qwen35Moe
+  defaults = _HybridMoeFormat.defaults | {
+    'vocab_size': 248_320,
+    'num_hidden_layers': 40,
+    'num_experts': 256,
+    'num_experts_per_tok': 8,
+  }
+  inert = _HybridFormat.inert | {'intermediate_size'}  # It has no dense layers.
+  fixed = _HybridFormat.fixed | {
+    'mlp_only_layers': [],
+    'decoder_sparse_step': 1,
+    'norm_topk_prob': True,
+  }

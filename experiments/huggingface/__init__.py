@@ -1,1 +1,1 @@
-"""Each family's published config fields and tensor names, and the experiment that reads them."""
+"""What the families' published formats share, and the experiment that reads any of them."""

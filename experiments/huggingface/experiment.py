@@ -17,6 +17,7 @@ from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.hf import tensor_files
 from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
 from paxml_moe.system import host
+from paxml_moe.templates import with_additions
 
 _log = logging.getLogger('paxml_moe.hf')
 
@@ -75,7 +76,8 @@ class HuggingFace(LanguageModelExperiment):
         'architecture from fresh weights.'
       )
     weights = fdl.Config(PublishedWeights, model=self.HF_MODEL, ignored_fields=ignored)
-    return self.with_allowances(weights)
+    weights = self.with_allowances(weights)
+    return with_additions(weights, seed=self.SEED) if self.MTP_DEPTH else weights
 
   def mini(self) -> dict[str, Any]:
     return super().mini() | self.stand_ins() | {'HF_WEIGHTS': False}

@@ -10,6 +10,7 @@ from paxml_moe.config.identity import model_identity
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.huggingface import rope_fields
+from paxml_moe.experiments.transformer import PartialRope
 from paxml_moe.hf.formats import Format
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.settings import Settings
@@ -41,6 +42,7 @@ class TransformerFormat(Format):
     'rope_theta': 10_000.0,
   }
   inert = frozenset({'pretraining_tp'})
+  fixed = {'attention_dropout': 0}
   fields: ClassVar[dict[str, str]] = {
     'vocab_size': 'VOCAB_SIZE',
     'hidden_size': 'MODEL_DIMS',
@@ -55,7 +57,6 @@ class TransformerFormat(Format):
   activation_field: ClassVar[str] = 'hidden_act'
 
   def read(self, config: Settings) -> dict[str, Any]:
-    config.require('attention_dropout', 0)
     activation = config.get(self.activation_field, str)
     check_choice(self.activation_field, activation, _ACTIVATIONS)
     copied = {knob: self._copy(config, field, knob) for field, knob in self._copied_fields()}
@@ -74,7 +75,10 @@ class TransformerFormat(Format):
     }
 
   def read_rope(self, config: Settings) -> dict[str, Any]:
-    theta, scaling = rope_fields.read(config).whole_heads()
+    rope = rope_fields.read(config)
+    if issubclass(self.family, PartialRope):
+      return {'ROPE_THETA': rope.theta, 'ROPE_SCALING': rope.scaling, 'ROPE_SHARE': rope.share}
+    theta, scaling = rope.whole_heads()
     return {'ROPE_THETA': theta, 'ROPE_SCALING': scaling}
 
   def write(self, experiment: Any) -> dict[str, Any]:
@@ -96,7 +100,10 @@ class TransformerFormat(Format):
 
   def write_rope(self, experiment: Any) -> dict[str, Any]:
     # In the older spelling, which every release of transformers reads.
-    return {'rope_theta': experiment.ROPE_THETA, 'rope_scaling': experiment.ROPE_SCALING}
+    fields = {'rope_theta': experiment.ROPE_THETA, 'rope_scaling': experiment.ROPE_SCALING}
+    if issubclass(self.family, PartialRope):
+      fields['partial_rotary_factor'] = experiment.ROPE_SHARE
+    return fields
 
   def tensors(self) -> list[Rule]:
     return [
@@ -104,6 +111,7 @@ class TransformerFormat(Format):
       *under('model.layers.{layer}', 'layers.{layer}', self.block_tensors()),
       *norm('model.norm', 'final_norm'),
       *same('lm_head.weight', 'head.table'),
+      *(self.prediction.rules(self.block_tensors()) if self.prediction else ()),
     ]
 
   def block_tensors(self) -> list[Rule]:
@@ -138,30 +146,44 @@ class TransformerFormat(Format):
 
 
 class MoeFormat(TransformerFormat):
-  """Qwen's names for experts."""
+  """Qwen's and DeepSeek's names for experts."""
 
   inert = TransformerFormat.inert | {'output_router_logits', 'router_aux_loss_coef'}
+  fixed = TransformerFormat.fixed | {'router_jitter_noise': 0}
   fields = TransformerFormat.fields | {
     'num_experts': 'NUM_EXPERTS',
     'num_local_experts': 'NUM_EXPERTS',
     'num_experts_per_tok': 'EXPERTS_PER_TOKEN',
     'moe_intermediate_size': 'EXPERT_DIMS',
     'norm_topk_prob': 'RENORMALIZE_ROUTES',
+    'n_routed_experts': 'NUM_EXPERTS',
+    'n_shared_experts': 'SHARED_EXPERTS',
+    'first_k_dense_replace': 'FIRST_DENSE_LAYERS',
+    'n_group': 'EXPERT_GROUPS',
+    'topk_group': 'GROUPS_PER_TOKEN',
+    'routed_scaling_factor': 'ROUTE_SCALE',
   }
 
   def read(self, config: Settings) -> dict[str, Any]:
-    config.require('router_jitter_noise', 0)
     values, weight = super().read(config), 0.0
     if 'router_aux_loss_coef' in self.defaults and config.get('output_router_logits'):
       # Its loads sum to K, and ours to 1.
       weight = config.get('router_aux_loss_coef', float) * values['EXPERTS_PER_TOKEN']
+    if hasattr(self.family, 'ROUTER_BIAS_UPDATE_RATE'):
+      values['ROUTER_BIAS_UPDATE_RATE'] = 0.0
     return values | {'BALANCE_LOSS_WEIGHT': weight}
 
   def ffn_tensors(self) -> list[Rule]:
     return super().ffn_tensors() + under('mlp', 'ffn', self.moe_tensors())
 
   def moe_tensors(self) -> list[Rule]:
-    return router_tensor('gate') + expert_tensors() + fused_expert_tensors()
+    return [
+      *router_tensor('gate'),
+      *same('gate.e_score_correction_bias', 'router.bias'),
+      *expert_tensors(),
+      *fused_expert_tensors(),
+      *mlp_tensors('shared_experts', 'shared'),
+    ]
 
 
 def attention_tensors(query: list[Rule], when: str | None = None) -> list[Rule]:

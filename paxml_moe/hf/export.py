@@ -1,10 +1,12 @@
 """Writes a job's model as a folder that transformers loads."""
 
+import functools
 import json
 import logging
-import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
+import fiddle as fdl
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,15 +15,18 @@ from paxml_moe.config.job import Job
 from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
 from paxml_moe.hf import formats, mapping, tensor_files, transfer
+from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_folder import ExportFolder
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
+from paxml_moe.hf.prediction_layout import PredictionLayout, published_name
 from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
+from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.inference import sampling
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger('paxml_moe.hf')
 
 
 class Export:
@@ -33,7 +38,12 @@ class Export:
     self._source: PublishedModel | None = getattr(job.experiment, 'published', None)
     first = job.task.train.initial_weights
     self._starts_from_source = isinstance(first, PublishedWeights) and not first.allow_missing
-    fields = self._faithful_fields(job)
+    self._depths = self._publishable_depths(job)
+    fields, exported = self._faithful_fields(job)
+    descends = getattr(job.experiment, 'HF_WEIGHTS', False)
+    self._carried = CarriedLayers(self._source if descends else None, self._depths, exported)
+    self._layers = exported.knobs['NUM_LAYERS']
+    fields |= self._prediction_fields()
     tokenizer = _tokenizer_of(job, fields['vocab_size'])
     ids, generation = self._special_tokens(tokenizer)
     if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
@@ -75,55 +85,86 @@ class Export:
       max_file_bytes: A file is larger only if one tensor is.
     """
     source = self._source if self._starts_from_source and not trained else None
-    stored = source.stored_names if source else {}
-    placements, dtypes = {}, {}
-    for placement in mapping.place(self.format.tensors(), blueprint, stored):
-      name = stored[placement.name] if source and not source.config.nested else placement.name
-      placements[name] = placement
-      if source and dtype is None:
-        dtypes[name] = source.reader.dtype(stored[placement.name])
-      else:
-        dtypes[name] = _dtype_for(placement, dtype)
-    sizes = {
-      name: math.prod(item.shape) * dtypes[name].itemsize for name, item in placements.items()
-    }
-    main_dtype = dtypes[max(sizes, key=sizes.__getitem__)].name
+    stored = source.stored_names | source.predictions if source else {}
+    gather, tensors = transfer.Gatherer(weights), {}
+    published = blueprint.without(blueprint.lookaheads[self._depths :])
+    for placement in mapping.place(self.format.tensors(), published, stored):
+      kind = _dtype_for(placement, dtype)
+      if source and dtype is None and placement.name in stored:
+        kind = source.reader.dtype(stored[placement.name])
+      fetch = functools.partial(gather, placement, kind)
+      tensors[placement.name] = Tensor(placement.shape, kind, fetch)
+    main_dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
+    tensors |= self._prediction_tensors(tensors, dtype)
 
-    shards, index = tensor_files.divide(sizes, max_file_bytes)
+    names = source.stored_names if source and not source.config.nested else {}
+    tensors = {
+      names.get(name) or published_name(name, self._layers): tensor
+      for name, tensor in tensors.items()
+    }
+    shards, index = tensor_files.divide(tensors, max_file_bytes)
     config = _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype})
-    gather = transfer.Gatherer(weights)
     # The config comes last, so that a folder whose writing was cut short is not taken for a model.
-    self._folder.write(
-      shards,
-      lambda name: gather(placements[name], dtypes[name]),
-      index | self._files | {CONFIG: config},
-    )
+    self._folder.write(shards, index | self._files | {CONFIG: config})
     return {
-      'model_type': self.format.model_type,
+      'model_type': self._config['model_type'],
       'dtype': main_dtype,
-      'tensors': len(sizes),
-      'bytes': sum(sizes.values()),
+      'tensors': len(tensors),
+      'bytes': sum(tensor.size for tensor in tensors.values()),
     }
 
-  def _faithful_fields(self, job: Job) -> dict[str, Any]:
+  def _publishable_depths(self, job: Job) -> int:
+    """How many of the model's own prediction layers are written."""
+    own = len(getattr(job.task.model, 'mtp_tpls', ()))
+    most = self.format.prediction.most if self.format.prediction else 0
+    if own > most:
+      _log.warning(
+        "%s has no names for this model's prediction layers from depth %d on. They stay in the "
+        'checkpoint, and are not exported.',
+        self.format.architecture,
+        most + 1,
+      )
+    return min(own, most)
+
+  def _prediction_fields(self) -> dict[str, Any]:
+    if (layout := self.format.prediction) is None:
+      return {}
+    depths, source = self._carried.depths, self._source
+    return (source.config.prediction_fields if source and depths else {}) | {
+      layout.fields[0]: depths
+    }
+
+  def _prediction_tensors(self, own: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
+    """The source's further layers, and every layer's copies of the tables."""
+    tensors = self._carried.tensors(dtype)
+    for depth in range(self._carried.depths):
+      for name, table in cast(PredictionLayout, self.format.prediction).copies_at(depth).items():
+        tensor = own.get(table, own[mapping.EMBEDDING])
+        if depth < self._depths or self._carried.follows(name, table, tensor.shape):
+          tensors[name] = tensor
+    return tensors
+
+  def _faithful_fields(self, job: Job) -> tuple[dict[str, Any], ModelConfig]:
     """The config's fields, if a model built from them computes what the job's model does."""
-    kind = self.format
-    fields = {'architectures': [kind.architecture], 'model_type': kind.model_type}
+    kind, own = self.format, job.config.task.model
+    fields = {'architectures': [kind.architecture], 'model_type': kind.known_as or kind.model_type}
+    if further := getattr(own, 'mtp_tpls', ()):
+      own = fdl.copy_with(own, mtp_tpls=further[: self._depths])
     try:
       fields |= kind.write(job.experiment)
-      written = ModelConfig(json.loads(_as_json(fields))).knobs
-      rebuilt: Any = knobs.with_values(kind.family, written, 'the written config')()
+      written = ModelConfig(json.loads(_as_json(fields)))
+      values = written.knobs | ({'MTP_DEPTH': self._depths} if self._depths else {})
+      rebuilt: Any = knobs.with_values(kind.family, values, 'the written config')()
       model = tree.unshared(rebuilt.model())
       tree.fill_defaults(model)
-      changes = tree.differences(kind.computation(job.config.task.model), kind.computation(model))
-      if changes:
+      if changes := tree.differences(kind.computation(own), kind.computation(model)):
         raise UserError(
           f'It would compute something else, from {changes[0]}'
           + (f' (and {len(changes) - 1} more).' if len(changes) > 1 else '.')
         )
     except UserError as error:
       raise UserError(f'{job.name} cannot be exported as {kind.architecture}. {error}') from None
-    return fields
+    return fields, written
 
   def _special_tokens(
     self, tokenizer: tokenizers.Tokenizer | None

@@ -1,13 +1,12 @@
 """The folder of an export. Where the processes share it, they take turns with its tensor files."""
 
 import concurrent.futures
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
-import numpy as np
 
 from paxml_moe.errors import UserError
-from paxml_moe.hf import tensor_files
+from paxml_moe.hf.tensor_files import Tensor, serialize
 from paxml_moe.storage import Path, sharing
 from paxml_moe.system import processes
 
@@ -23,25 +22,28 @@ class ExportFolder:
     if processes.from_leader(self._is_taken):
       raise UserError(f'{name} already exists and is not empty. Choose another --output.')
 
-  def write(
-    self,
-    shards: Mapping[str, Sequence[str]],
-    fetch: Callable[[str], np.ndarray],
-    others: Mapping[str, bytes],
-  ) -> None:
-    """First the files of `shards`, with the tensors that they name, and then `others`, in order."""
+  def write(self, shards: Mapping[str, Mapping[str, Tensor]], others: Mapping[str, bytes]) -> None:
+    """First the files of `shards`, and then `others`, in order."""
     processes.from_leader(lambda: self._begin([*shards, *others]))
+    if jax.process_count() > 1:
+      self._take_turns(shards)
+    else:
+      for file, tensors in shards.items():
+        self._put(file, serialize(tensors, (tensor.fetch() for tensor in tensors.values())))
+    processes.from_leader(lambda: self._finish(others))
+
+  def _take_turns(self, shards: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """All gather each tensor, so a writer holds its whole file and lets the others go on."""
     writers = jax.process_count() if sharing.first_outsider(self._path) is None else 1
     with concurrent.futures.ThreadPoolExecutor(1, 'export') as thread:
       writing = thread.submit(lambda: None)
-      for number, (file, names) in enumerate(shards.items()):
+      for number, (file, tensors) in enumerate(shards.items()):
         is_own = number % writers == jax.process_index()
-        tensors = {name: tensor for name in names for tensor in [fetch(name)] if is_own}
+        values = [array for tensor in tensors.values() for array in [tensor.fetch()] if is_own]
         processes.together(writing.result if is_own else lambda: None)
         if is_own:
-          writing = thread.submit(self._put_tensors, file, tensors)
+          writing = thread.submit(self._put, file, serialize(tensors, values))
       processes.together(writing.result)
-    processes.from_leader(lambda: self._finish(others))
 
   def _is_taken(self) -> bool:
     return self._path.is_file() or (bool(self._path.children()) and not self._mark.exists())
@@ -51,18 +53,15 @@ class ExportFolder:
     for key in self._path.fs.find(self._path.key):
       if key.removeprefix(f'{self._path.key}/') in listed:
         Path(self._path.fs, key).remove()
-    self._put(_UNFINISHED, '\n'.join(files).encode())
+    self._put(_UNFINISHED, ['\n'.join(files).encode()])
 
   def _finish(self, files: Mapping[str, bytes]) -> None:
     for file, content in files.items():
-      self._put(file, content)
+      self._put(file, [content])
     self._mark.remove()
 
-  def _put_tensors(self, file: str, tensors: dict[str, np.ndarray]) -> None:
-    self._put(file, tensor_files.serialize(tensors))
-
-  def _put(self, file: str, content: bytes) -> None:
+  def _put(self, file: str, pieces: Iterable[bytes | memoryview]) -> None:
     try:
-      (self._path / file).write(content)
+      (self._path / file).write_pieces(pieces)
     except OSError as error:
       raise UserError(f'Cannot write {file} to {self._path}: {error}') from None

@@ -8,6 +8,7 @@ from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config.saved import SavedExperiment
 from paxml_moe.errors import UserError, suggest
 from paxml_moe.hf.mapping import Rule
+from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
 
 
@@ -16,6 +17,7 @@ class Format(abc.ABC):
 
   Attributes:
     model_type: Of the text model.
+    known_as: The `model_type` that transformers reads it as, if it lacks this one. Exports say so.
     architecture: The transformers class that runs it.
     family: The experiment whose knobs its config sets.
     fallback_for: A base class whose subclasses, if they are of no family, are exported as this.
@@ -24,9 +26,12 @@ class Format(abc.ABC):
     defaults: What transformers takes for the fields that a config leaves out.
     aliases: Other names of fields.
     inert: Fields that change nothing that the model computes. An export keeps them.
+    fixed: Fields of which one value is implemented. An export keeps these too.
+    prediction: Where its multi-token-prediction layers are, if it publishes any.
   """
 
   model_type: ClassVar[str]
+  known_as: ClassVar[str | None] = None
   architecture: ClassVar[str]
   family: ClassVar[type[BaseExperiment]]
   fallback_for: ClassVar[type[BaseExperiment] | None] = None
@@ -35,6 +40,8 @@ class Format(abc.ABC):
   defaults: ClassVar[dict[str, Any]] = {}
   aliases: ClassVar[dict[str, str]] = {}
   inert: ClassVar[frozenset[str]] = frozenset()
+  fixed: ClassVar[dict[str, Any]] = {}
+  prediction: ClassVar[PredictionLayout | None] = None
 
   @abc.abstractmethod
   def read(self, config: Settings) -> dict[str, Any]:
@@ -55,7 +62,7 @@ class Format(abc.ABC):
   def skipped(self, config: Settings) -> Mapping[str, str]:
     """What is stored beside the text model, by a regular expression for its tensors' names."""
     return {
-      r'(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector)\.': 'the vision tower',
+      r'(model\.)?(visual|vision_\w+|embed_vision|m(ulti_modal|m)_projector)\.': 'the vision tower',
       r'(model\.)?(audio_tower|embed_audio)\.': 'the audio tower',
       r'(model\.)?mtp\.': 'the multi-token-prediction layers',
       r'.*rotary_emb\.inv_freq$': 'stored RoPE frequencies',
@@ -72,6 +79,10 @@ def register(cls: _F) -> _F:
     raise UserError(f'The format of {cls.model_type} is registered twice.')
   _formats[cls.model_type] = cls()
   return cls
+
+
+def registered() -> list[Format]:
+  return list(_formats.values())
 
 
 def for_model_type(model_type: Any) -> Format:

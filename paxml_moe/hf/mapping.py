@@ -13,6 +13,7 @@ from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.weights import WeightSpec
 
 Shape = tuple[int, ...]
+EMBEDDING, HEAD = 'model.embed_tokens.weight', 'lm_head.weight'
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from jax.sharding import NamedSharding
@@ -13,11 +13,15 @@ from jax.sharding import NamedSharding
 from paxml_moe.errors import UserError
 from paxml_moe.hf import formats, mapping, transfer
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG, ModelFolder
+from paxml_moe.hf.mapping import EMBEDDING, HEAD
+from paxml_moe.hf.prediction_layout import PredictionLayout, depth_of
+from paxml_moe.hf.quantized import Quantization
 from paxml_moe.hf.settings import Settings
-from paxml_moe.hf.tensor_files import TensorReader
+from paxml_moe.hf.tensor_files import TensorReader, indexed_files
 from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
+from paxml_moe.model.initialization import draw_weights
 from paxml_moe.model.names import Shape
 from paxml_moe.templates import added_field
 
@@ -31,7 +35,7 @@ _BOOKKEEPING = re.compile(
   r'|task_specific_params|transformers\.js_config|(max|min)_length|temperature|top_[kp]|typical_p'
   r'|do_sample|num_(beams|beam_groups|return_sequences)|.*_penalty|tie_encoder_decoder|unsloth_.*'
 )
-_HEAD, _EMBEDDING = 'lm_head.weight', 'model.embed_tokens.weight'
+_DECODER = {'is_causal': True, 'is_encoder_decoder': False}
 
 
 class ModelConfig:
@@ -42,7 +46,8 @@ class ModelConfig:
     settings: Its fields, less the ignored ones.
     knobs: What they set.
     nested: Whether it lay inside a multimodal config.
-    block_shape: Of the fp8 tensors' scales.
+    quantization: How its tensors are packed.
+    prediction_fields: Those that describe its multi-token-prediction layers.
   """
 
   def __init__(self, content: Mapping[str, Any], ignored: Collection[str] = ()) -> None:
@@ -56,15 +61,18 @@ class ModelConfig:
       if alias in given:
         given[name] = given.pop(alias)
     self.settings = Settings(given, self.format.defaults)
-    self.block_shape = _block_shape(self.settings.get('quantization_config', dict | None))
-    self.settings.require('is_causal', True)
-    self.settings.require('is_encoder_decoder', False)
+    self.quantization = Quantization.of(self.settings.get('quantization_config', dict | None))
+    for name, value in (_DECODER | self.format.fixed).items():
+      self.settings.require(name, value)
+    described = self.format.prediction.fields if self.format.prediction else ()
+    self.prediction_fields = {name: self.settings.get(name) for name in described if name in given}
     self.knobs = self.format.read(self.settings)
     self._check_nothing_is_left()
 
   @property
   def inert_fields(self) -> dict[str, Any]:
-    return {name: value for name, value in self.settings.given.items() if name in self.format.inert}
+    kept = self.format.inert | self.format.fixed.keys()
+    return {name: value for name, value in self.settings.given.items() if name in kept}
 
   @property
   def token_ids(self) -> dict[str, Any]:
@@ -72,7 +80,7 @@ class ModelConfig:
 
   def _text_config(self, outer: Mapping[str, Any]) -> dict[str, Any]:
     text = Settings(outer, {}).get('text_config', dict | None) or {}
-    if text.get('model_type', self.format.model_type) != self.format.model_type:
+    if text.get('model_type') not in (None, self.format.model_type, self.format.known_as):
       raise UserError(f'text_config has the unknown model_type {text["model_type"]!r}.')
     outer_fields = ['quantization_config', 'eos_token_id']
     outer_fields += ['tie_word_embeddings'] if self.format.ties_outside else []
@@ -124,27 +132,53 @@ class PublishedModel:
 
   @functools.cached_property
   def reader(self) -> TensorReader:
-    return TensorReader(self.folder, self.config.block_shape)
+    return TensorReader(self.folder, self.config.quantization)
+
+  def tensor_names(self) -> list[str]:
+    """As they are stored. An index gives them without a download."""
+    return list(indexed_files(self.folder) or self.reader.names)
+
+  @staticmethod
+  def text_name(stored: str) -> str:
+    """What the tensor is called in a text-only folder."""
+    return re.sub(r'^(model\.)?language_model\.', r'\1', stored)
 
   @functools.cached_property
   def stored_names(self) -> dict[str, str]:
-    """The stored name of each of the text model's tensors, by its name in a text-only folder."""
+    """The stored name of each of the text model's tensors, by its `text_name`."""
     names: dict[str, str] = {}
+    predictions = set(self.predictions.values())
     for stored in self.reader.names:
-      name = re.sub(r'^(model\.)?language_model\.', r'\1', stored)
-      if self._skipped_as(name) is None and 0 not in self.reader.shape(stored):
+      name = self.text_name(stored)
+      if not (stored in predictions or self._skipped_as(name) or 0 in self.reader.shape(stored)):
         if name in names:
           raise UserError(f'{self.folder.name} has both the tensors {stored} and {names[name]}.')
         names[name] = stored
+    if self.config.knobs.get('TIE_EMBEDDINGS') and HEAD in names and EMBEDDING not in names:
+      names[EMBEDDING] = names.pop(HEAD)
     return names
 
-  def read(self, name: str) -> np.ndarray:
-    return self.reader.read(self.stored_names[name])
+  @functools.cached_property
+  def predictions(self) -> dict[str, str]:
+    return self.predictions_among(self.reader.names)
+
+  def predictions_among(self, stored_names: Iterable[str]) -> dict[str, str]:
+    """Those of the multi-token-prediction layers, by our names for them."""
+    if (layout := self.config.format.prediction) is None:
+      return {}
+    layers = self.config.knobs['NUM_LAYERS']
+    count = self.config.settings.get(layout.fields[0], int | None) or 0
+    return {
+      name: stored
+      for stored in stored_names
+      if (name := layout.our_name(self.text_name(stored), layers, count))
+    }
 
   @property
   def skipped_parts(self) -> list[str]:
-    """What it has beside the text model."""
-    return sorted({self._skipped_as(name) or '' for name in self.reader.names} - {''})
+    """What it has beside the text model and the prediction layers that its format knows."""
+    others = set(self.reader.names) - set(self.predictions.values())
+    return sorted({self._skipped_as(self.text_name(name)) or '' for name in others} - {''})
 
   @functools.cached_property
   def _skipped(self) -> Mapping[str, str]:
@@ -157,8 +191,8 @@ class PublishedModel:
 class _Tensors:
   """A `loading.Source`. A tensor that holds no weight goes by its own name, less `model.`."""
 
-  def __init__(self, model: PublishedModel, blueprint: Blueprint) -> None:
-    self._model, self.where, stored = model, model.folder.name, model.stored_names
+  def __init__(self, model: PublishedModel, stored: dict[str, str], blueprint: Blueprint) -> None:
+    self._reader, self._stored, self.where = model.reader, stored, model.folder.name
     placements = mapping.place(model.config.format.tensors(), blueprint, stored, partial=True)
     self._tensor_of: dict[str, str] = {}
     for placement in reversed(placements):
@@ -183,29 +217,32 @@ class _Tensors:
 
   def read(self, targets: Mapping[str, loading.Target], names: Collection[str]) -> Weights:
     shardings = {path: target.array.sharding for path, target in targets.items()}
-    return transfer.scatter(self._placements, self._model.read, shardings)
+    return transfer.scatter(self._placements, self._read, shardings)
+
+  def _read(self, name: str) -> np.ndarray:
+    return self._reader.read(self._stored[name])
 
   def _check(self, placement: mapping.Placement) -> None:
-    reader, stored, where = self._model.reader, self._model.stored_names[placement.name], self.where
+    reader, stored, where = self._reader, self._stored[placement.name], self.where
     if (shape := reader.shape(stored)) != placement.shape:
       raise UserError(
         f'The tensor {stored} of {where} has shape {list(shape)}, but the model needs '
         f'{list(placement.shape)}.'
       )
     dtype, needed = reader.dtype(stored), np.dtype(placement.parts[0].spec.dtype)
-    if (dtype.kind == 'i') != (needed.kind == 'i'):
+    if (dtype.kind in 'iu') != (needed.kind in 'iu'):
       raise UserError(f'The tensor {stored} of {where} is {dtype}, but the model needs {needed}.')
 
   def _left_over(self) -> list[str]:
     used = {placement.name for placement in self._placements}
-    extra = self._model.stored_names.keys() - used
-    if _HEAD in extra and _EMBEDDING in used:
-      if not np.array_equal(self._model.read(_HEAD), self._model.read(_EMBEDDING)):
+    extra = self._stored.keys() - used
+    if HEAD in extra and EMBEDDING in used:
+      if not np.array_equal(self._read(HEAD), self._read(EMBEDDING)):
         raise UserError(
-          f'The model ties its head, but the tensor {_HEAD} of {self.where} differs from '
-          f'{_EMBEDDING}. Set TIE_EMBEDDINGS=False.'
+          f'The model ties its head, but the tensor {HEAD} of {self.where} differs from '
+          f'{EMBEDDING}. Set TIE_EMBEDDINGS=False.'
         )
-      extra.remove(_HEAD)
+      extra.remove(HEAD)
     return sorted(extra)
 
 
@@ -223,20 +260,39 @@ class PublishedWeights:
     model = PublishedModel(self.model, self.ignored_fields)
     for what in model.skipped_parts:
       _log.warning('Skipping %s of %s.', what, model.folder.name)
+    predictions, absent = _predictions_for(model, blueprint)
+    loaded = blueprint.without(absent)
+    source = _Tensors(model, model.stored_names | predictions, loaded)
     allowed = (self.allow_missing, self.allow_unused)
-    return loading.load_weights(
-      _Tensors(model, blueprint), blueprint, shardings, *allowed, self.seed
+    weights = loading.load_weights(source, loaded, shardings, *allowed, self.seed)
+    fresh = {path: shardings[path] for path in blueprint.weights if path not in weights}
+    weights |= draw_weights(blueprint, fresh, self.seed)
+    return {path: weights[path] for path in blueprint.weights}
+
+
+def _predictions_for(
+  model: PublishedModel, blueprint: Blueprint
+) -> tuple[dict[str, str], tuple[str, ...]]:
+  """The prediction layers' tensors to load, and the prefixes of the layers that have none."""
+  layout, names, where = model.config.format.prediction, model.predictions, model.folder.name
+  depths = min(layout.depths_in(names), layout.most, len(blueprint.lookaheads)) if layout else 0
+  used = {name: stored for name, stored in names.items() if depth_of(name) in range(depths)}
+  if len(used) < len(names):
+    _log.warning(
+      'Not loading the multi-token-prediction layers of %s from depth %d on. An export keeps them.',
+      where,
+      depths + 1,
     )
-
-
-def _block_shape(quantization: Mapping[str, Any] | None) -> list[int] | None:
-  settings = Settings(quantization or {}, {'quant_method': 'unnamed' if quantization else None})
-  try:
-    settings.require('quant_method', 'fp8')
-    settings.require('activation_scheme', 'dynamic')
-    shape = settings.get('weight_block_size', list[int] | None)
-    if shape is not None and (len(shape) != 2 or min(shape) < 1):
-      raise UserError(f'weight_block_size must be two sizes, not {shape}.')
-  except UserError as error:
-    raise UserError(f'quantization_config: {error}') from None
-  return shape
+  if absent := blueprint.lookaheads[depths:]:
+    _log.warning(
+      'The multi-token-prediction layers from depth %d on are drawn afresh: %s has none that load.',
+      depths + 1,
+      where,
+    )
+  for depth in range(depths):
+    for name, table in cast(PredictionLayout, layout).copies_at(depth).items():
+      own = model.stored_names.get(table) or model.stored_names.get(EMBEDDING)
+      copy, read = used.pop(name, None), model.reader.read
+      if copy and own and not np.array_equal(read(copy), read(own)):
+        _log.warning('%s differs from %s, which the layer uses in its place.', copy, own)
+  return used, absent

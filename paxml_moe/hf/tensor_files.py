@@ -1,9 +1,9 @@
-"""Sharded safetensors files, read one tensor at a time and written one file at a time."""
+"""Sharded safetensors files, read and written one tensor at a time."""
 
 import json
 import math
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,12 @@ import numpy as np
 from paxml_moe.data import files
 from paxml_moe.errors import UserError
 from paxml_moe.hf.folder import ModelFolder
+from paxml_moe.hf.quantized import Quantization
 from paxml_moe.storage import Path
 from paxml_moe.system import processes
 
 _SINGLE_FILE = 'model.safetensors'
 _INDEX = 'model.safetensors.index.json'
-_SCALE_SUFFIX = '_scale_inv'
 _MAX_HEADER_BYTES = 100 << 20
 _DTYPES = {
   'F64': np.float64,
@@ -30,7 +30,21 @@ _DTYPES = {
   'F8_E8M0': ml_dtypes.float8_e8m0fnu,
   'I64': np.int64,
   'I32': np.int32,
+  'I8': np.int8,
+  'U8': np.uint8,
 }
+
+
+class Tensor(NamedTuple):
+  """One to be written. `fetch` gives its values."""
+
+  shape: tuple[int, ...]
+  dtype: np.dtype
+  fetch: Callable[[], np.ndarray]
+
+  @property
+  def size(self) -> int:
+    return math.prod(self.shape) * self.dtype.itemsize
 
 
 class _Entry(NamedTuple):
@@ -42,17 +56,22 @@ class _Entry(NamedTuple):
 
 
 class TensorReader:
-  """The tensors of a folder, with block-scaled fp8 ones multiplied out.
+  """The tensors of a folder, with quantized ones multiplied out.
 
   It maps the files itself, because the library's NumPy reader has no fp8, and copies a tensor whole
   where a host may need a slice of it.
 
   Each file is downloaded and read by one process, which hands its tensors to the others. So all
-  must make a reader, and call `read`, alike.
+  must make a reader, and call `read`, alike. A file with no `wanted` tensor is left alone.
   """
 
-  def __init__(self, folder: ModelFolder, block_shape: Sequence[int] | None = None) -> None:
-    self._block_shape, self._entries = block_shape, dict[str, _Entry]()
+  def __init__(
+    self,
+    folder: ModelFolder,
+    quantization: Quantization,
+    wanted: Callable[[str], bool] = lambda name: True,
+  ) -> None:
+    self._entries, self._wanted = dict[str, _Entry](), wanted
     self._own: dict[str, Path] = {}
     if len(set(processes.gather(folder.revision))) > 1:
       raise UserError(f'The processes see different revisions of {folder.name}. Start them again.')
@@ -62,43 +81,30 @@ class TensorReader:
         if name in self._entries:
           raise UserError(f'The tensor {name} is in both {self._entries[name].file} and {file}.')
         self._entries[name] = _Entry._make([*facts, tuple(shape)])
-    scales = {name + _SCALE_SUFFIX for name in self._entries if self.is_quantized(name)}
-    self.names = [name for name in self._entries if name not in scales]
+    self._quantized = quantization.find(self._entries)
+    parts = {part for one in self._quantized.values() for part in one.parts}
+    plain = [name for name in self._entries if name not in parts]
+    if twice := self._quantized.keys() & plain:
+      raise UserError(f'{folder.name} has the tensor {min(twice)} both plain and quantized.')
+    self.names = [*plain, *self._quantized]
 
   def shape(self, name: str) -> tuple[int, ...]:
-    return self._entries[name].shape
+    return (self._quantized.get(name) or self._entries[name]).shape
 
   def dtype(self, name: str) -> np.dtype:
     """That of `read(name)`."""
-    return np.dtype(np.float32) if self.is_quantized(name) else self._stored_dtype(name)
-
-  def is_quantized(self, name: str) -> bool:
-    return self._entries[name].dtype.startswith('F8')
+    return np.dtype(np.float32) if name in self._quantized else self._stored_dtype(name)
 
   def read(self, name: str) -> np.ndarray:
-    if not self.is_quantized(name):
+    if (quantized := self._quantized.get(name)) is None:
       return self._stored(name)
-    if name + _SCALE_SUFFIX not in self._entries:
-      raise UserError(f'The fp8 tensor {name} lacks its scales, {name}{_SCALE_SUFFIX}.')
-    values = self._stored(name).astype(np.float32)
-    values *= self._scales(name + _SCALE_SUFFIX, values.shape)
-    return values
-
-  def _scales(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """One for each value of a tensor [..., rows, columns]. The last blocks may be cut short."""
-    scales = self._stored(name).astype(np.float32)
-    if self._block_shape is None and scales.size == 1:
-      return scales.reshape(())
-    blocks = (*[1] * (len(shape) - 2), *(self._block_shape or (128, 128)))[-len(shape) :]
-    expected = tuple(-(-size // block) for size, block in zip(shape, blocks, strict=True))
-    if scales.shape != expected:
-      raise UserError(
-        f'The tensor {name} has shape {list(scales.shape)}, but blocks of {list(blocks[-2:])} in '
-        f'{list(shape)} need {list(expected)}.'
-      )
-    for axis, (size, block) in enumerate(zip(shape, blocks, strict=True)):
-      scales = scales.take(np.arange(size) // block, axis)
-    return scales
+    if absent := [part for part in quantized.parts if part not in self._entries]:
+      raise UserError(f'The quantized tensor {name} lacks {absent[0]}.')
+    parts = list(map(self._stored, quantized.parts))
+    try:
+      return quantized.unpack(*parts)
+    except UserError as error:
+      raise UserError(f'Cannot unpack {" and ".join(quantized.parts)}: {error}.') from None
 
   def _stored_dtype(self, name: str) -> np.dtype:
     if (dtype := self._entries[name].dtype) not in _DTYPES:
@@ -123,7 +129,7 @@ class TensorReader:
     return np.frombuffer(data, dtype).reshape(entry.shape)
 
   def _read_own_headers(self, folder: ModelFolder) -> dict[str, dict[str, _Entry]]:
-    for file in weight_files(folder)[jax.process_index() :: jax.process_count()]:
+    for file in weight_files(folder, self._wanted)[jax.process_index() :: jax.process_count()]:
       self._own[file] = _required(folder, file)
     return {file: _read_header(file, path) for file, path in self._own.items()}
 
@@ -145,10 +151,22 @@ def _read_header(file: str, path: Path) -> dict[str, _Entry]:
   return entries
 
 
-def weight_files(folder: ModelFolder) -> list[str]:
+def weight_files(
+  folder: ModelFolder, wanted: Callable[[str], bool] = lambda name: True
+) -> list[str]:
   """The names of a model's safetensors files. None is downloaded, unless it is the only one."""
-  if folder.find(_SINGLE_FILE):
+  if (files := indexed_files(folder)) is None:
     return [_SINGLE_FILE]
+  names = sorted({str(file) for tensor, file in files.items() if wanted(tensor)})
+  for file in () if folder.on_hub else names:
+    _required(folder, file)
+  return names
+
+
+def indexed_files(folder: ModelFolder) -> dict[str, Any] | None:
+  """The file of each stored tensor. None if there is only one."""
+  if folder.find(_SINGLE_FILE):
+    return None
   if (index := folder.read_json(_INDEX)) is None:
     raise UserError(
       f'{folder.name} has no weights: it lacks {_SINGLE_FILE} and {_INDEX}, and pickled .bin files '
@@ -156,10 +174,7 @@ def weight_files(folder: ModelFolder) -> list[str]:
     )
   if not isinstance(index.get('weight_map'), dict):
     raise UserError(f'The {_INDEX} of {folder.name} has no weight_map.')
-  names = sorted(set(map(str, index['weight_map'].values())))
-  for file in () if folder.on_hub else names:
-    _required(folder, file)
-  return names
+  return index['weight_map']
 
 
 def _required(folder: ModelFolder, file: str) -> Path:
@@ -169,10 +184,14 @@ def _required(folder: ModelFolder, file: str) -> Path:
 
 
 def divide(
-  sizes: Mapping[str, int], max_file_bytes: int
-) -> tuple[dict[str, list[str]], dict[str, bytes]]:
-  """For tensors of these sizes, in order: the names in each file, and the index if one is due."""
-  groups = list(_group(sizes.items(), max_file_bytes))
+  tensors: Mapping[str, Tensor], max_file_bytes: int
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, bytes]]:
+  """The tensors of each file, in the order to write them, and the index if one is due."""
+  sizes = {name: tensor.size for name, tensor in tensors.items()}
+  groups = [  # The widest types come first, so that all are aligned.
+    {name: tensors[name] for name in sorted(names, key=lambda one: -tensors[one].dtype.itemsize)}
+    for names in _group(sizes.items(), max_file_bytes)
+  ]
   if len(groups) == 1:
     return {_SINGLE_FILE: groups[0]}, {}
   stem, suffix = posixpath.splitext(_SINGLE_FILE)
@@ -182,10 +201,23 @@ def divide(
   return shards, {_INDEX: json.dumps(index, indent=2).encode()}
 
 
-def serialize(tensors: dict[str, np.ndarray]) -> bytes:
-  import safetensors.numpy
-
-  return safetensors.numpy.save(tensors, {'format': 'pt'})
+def serialize(tensors: Mapping[str, Tensor], values: Iterable[np.ndarray]) -> Iterator[Any]:
+  """A file's bytes, in pieces. The library would need all the values at once, and copy them."""
+  codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+  header: dict[str, Any] = {'__metadata__': {'format': 'pt'}}
+  end = 0
+  for name, tensor in tensors.items():
+    start, end = end, end + tensor.size
+    header[name] = {
+      'dtype': codes[tensor.dtype],
+      'shape': tensor.shape,
+      'data_offsets': [start, end],
+    }
+  text = json.dumps(header).encode()
+  text += b' ' * (-len(text) % 8)
+  yield len(text).to_bytes(8, 'little') + text
+  for array in values:
+    yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _group(sizes: Iterable[tuple[str, int]], limit: int) -> Iterator[list[str]]:

@@ -13,6 +13,7 @@ import pathlib
 import posixpath
 import re
 import shutil
+from collections.abc import Iterable
 from typing import IO, Any, Self
 
 from paxml_moe.errors import UserError
@@ -144,6 +145,14 @@ class Path:
         file.write(data)
     else:
       self.fs.pipe_file(self.key, data, **({'mode': 'create'} if only_if_new else {}))
+
+  def write_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
+    """Only an upload holds them all at once, so that it can be tried again."""
+    if not self.is_local:
+      return self.write(b''.join(pieces))
+    self.parent.make_dir()
+    with open(self.key, 'wb') as file:
+      return file.writelines(pieces)
 
   def replace(self, content: bytes | str) -> None:
     """Readers see the old content or the new, whenever this process ends."""

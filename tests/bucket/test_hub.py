@@ -44,7 +44,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     self.send_header('X-Repo-Commit', revision)
     self.send_header('ETag', hashlib.sha1(content).hexdigest())
     self.send_header('Content-Length', len(content))
-    if status == 404:
+    if status == 404 and hub.explains:
       self.send_header('X-Error-Code', 'EntryNotFound')
     self.end_headers()
     self.wfile.write(content * (self.command == 'GET'))
@@ -58,7 +58,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
   with http.server.ThreadingHTTPServer(('127.0.0.1', 0), Hub) as server:
-    server.requests, server.failures, server.moves = [], [], True
+    server.requests, server.failures, server.moves, server.explains = [], [], True, True
     settings = json.dumps({'eos_token': '<unk>'}).encode()  # Without these, it would be </s>.
     server.files = {'tokenizer.json': _byte_definition(), 'tokenizer_config.json': settings}
     monkeypatch.setenv('HF_ENDPOINT', f'http://127.0.0.1:{server.server_port}')
@@ -80,6 +80,11 @@ def test_a_passing_fault_is_retried_and_every_file_is_of_one_revision(hub):
   assert {revision for _, revision, _ in hub.requests} == {FIRST}
 
 
+def test_a_mirror_may_answer_for_a_missing_file_with_a_bare_404(hub):
+  hub.explains = False
+  assert eos_id() == '2'
+
+
 def test_a_lasting_fault_is_not_taken_for_a_missing_file(hub, monkeypatch):
   monkeypatch.setenv('PAXML_MOE_RETRY_SECONDS', '0.5')
   hub.failures = [503] * 1000
@@ -93,13 +98,14 @@ import jax
 
 transfer._BLOCK_BYTES = 1100
 export.Export.write.__defaults__ = (None, 8000)
-put = export_folder.ExportFolder._put_tensors
+put = export_folder.ExportFolder._put
 
-def note(folder, file, tensors):
-  print('Process', jax.process_index(), 'writes', file)
-  put(folder, file, tensors)
+def note(folder, file, pieces):
+  if file.endswith('.safetensors'):
+    print('Process', jax.process_index(), 'writes', file)
+  put(folder, file, pieces)
 
-export_folder.ExportFolder._put_tensors = note
+export_folder.ExportFolder._put = note
 
 class Small(HuggingFace):
   pass

@@ -1,5 +1,6 @@
 """The committed fixtures, and a job with its weights on one device."""
 
+import functools
 import json
 import pathlib
 import shutil
@@ -9,13 +10,30 @@ import numpy as np
 
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Job, Overrides
+from paxml_moe.data.batch import Batch
+from paxml_moe.execution import objective
+from paxml_moe.hf import formats
 from paxml_moe.hf.export import Export
 from paxml_moe.inference.scoring import Scorer
+from tests.layers.harness import context
 
 experiments.register_all()
 
 FIXTURES = pathlib.Path(__file__).parent / 'fixtures'
-FAMILIES = sorted(folder.name for folder in FIXTURES.glob('*/'))
+# The built-in ones. Each needs a fixture: see make_fixtures.py.
+FORMATS = {
+  one.model_type: one for one in formats.registered() if one.__module__.startswith('paxml_moe.')
+}
+FAMILIES = sorted(FORMATS)
+# The first registered experiment of each. Its first tag names the family.
+EXPERIMENTS = {
+  family: next(
+    entry.experiment.__name__
+    for entry in experiment_registry.select('paxml_moe.experiments.families.*')
+    if family.removesuffix('_text') == entry.tags[0] and 'Custom' not in entry.name
+  )
+  for family in FAMILIES
+}
 
 # One document of 40 tokens; then three, which start inside chunks and windows, and some padding.
 SEGMENT_IDS = np.array([[1] * 40, [1] * 11 + [2] * 3 + [3] * 21 + [0] * 5], np.int32)
@@ -40,14 +58,30 @@ class Run:
   def logprobs(self, input_ids=INPUT_IDS, segment_ids=SEGMENT_IDS):
     return self._score(self.weights, input_ids, segment_ids).logprobs
 
+  def gradients(self, input_ids=INPUT_IDS, segment_ids=SEGMENT_IDS):
+    """Those of the training objective, and its tally."""
+    program, batch = self.program, batch_of(input_ids, segment_ids)
+    run = program.jit(functools.partial(objective.gradients, program.task, program.model))
+    return run(self.weights, program.put_batch(batch, len(input_ids)))
+
   def export(self, folder, trained=False, **options):
     return Export(self.job, str(folder)).write(
       self.program.blueprint, self.weights, trained, **options
     )
 
 
+def batch_of(input_ids, segment_ids):
+  has_next = (np.diff(segment_ids, append=-1) == 0) & (segment_ids > 0)
+  labels, positions = np.roll(input_ids, -1, 1) * has_next, context(segment_ids).positions
+  return Batch(input_ids, labels, has_next.astype(np.float32), segment_ids, positions)
+
+
 def imported(folder, **settings):
   return Run(HF_MODEL=str(folder), **{'GLOBAL_BATCH_SIZE': 8, **settings})
+
+
+def files_of(family):
+  return read_config(FIXTURES / family), read_tensors(FIXTURES / family)
 
 
 def read_config(folder):

@@ -3,6 +3,7 @@
 Run it from the repository's root: python -m tests.families.make_fixtures [FAMILY ...]
 """
 
+import json
 import shutil
 import sys
 
@@ -52,7 +53,11 @@ _LATENT = _COMMON | {
 }
 # With few heads, ReLU makes scores tie at 0, and torch breaks ties in no fixed order.
 _INDEXER = {'index_n_heads': 26, 'index_head_dim': 12, 'index_topk': 4}
+_GROUPED = {'n_routed_experts': 12, 'n_group': 4, 'topk_group': 2, 'routed_scaling_factor': 1.7}
+_LOCAL = {'num_local_experts': 8, 'num_experts_per_tok': 3}
+_WINDOW = {'use_sliding_window': True, 'sliding_window': 5, 'max_window_layers': 1}
 
+# Settings that no default hides. A family that is not here gets its --mini model.
 CONFIGS = {
   'llama': _HEADS
   | {
@@ -127,18 +132,49 @@ CONFIGS = {
     'top_k_experts': 3,
     'moe_intermediate_size': 20,
   },
+  'granitemoe': _COMMON
+  | _LOCAL
+  | {'num_key_value_heads': 2, 'attention_bias': True, 'tie_word_embeddings': True}
+  | {'embedding_multiplier': 3.0, 'attention_multiplier': 0.8, 'residual_multiplier': 0.6}
+  | {'logits_scaling': 1.5},
+  'gpt_oss': _HEADS
+  | _LOCAL
+  | {'sliding_window': 5, 'swiglu_limit': 1.2, 'rope_scaling': _YARN | {'truncate': False}},
+  'glm4_moe': _HEADS
+  | _GROUPED
+  | {'num_experts_per_tok': 3, 'moe_intermediate_size': 20}
+  | {'attention_bias': True, 'use_qk_norm': True},
+  'kimi_k2': _LATENT | {'q_lora_rank': 22, 'n_group': 1, 'topk_group': 1, 'attention_bias': False},
+  'qwen2': _HEADS | _WINDOW,
+  'qwen2_moe': _HEADS | _SHARED | _WINDOW | {'decoder_sparse_step': 2},
+  'olmoe': _COMMON
+  | {'num_key_value_heads': 2, 'num_experts': 8, 'num_experts_per_tok': 3, 'clip_qkv': 1.1},
+  'minimax_m2': _HEADS | _LOCAL | {'partial_rotary_factor': 0.5},
 }
+
+
+def config_of(family):
+  """As transformers takes it."""
+  kind = harness.FORMATS[family]
+  fields = CONFIGS.get(family) or kind.write(harness.job_of(kind.family, mini=True).experiment)
+  return {'model_type': kind.known_as or family, **fields}
+
+
+def name_the_family(folder, family):
+  config = harness.read_config(folder) | {'model_type': family}
+  (folder / 'config.json').write_text(json.dumps(config, indent=2, sort_keys=True) + '\n')
 
 
 def main(families):
   from tests.families import oracle
 
-  for family in families or CONFIGS:
+  for family in families or harness.FAMILIES:
     folder = harness.FIXTURES / family
     shutil.rmtree(folder, ignore_errors=True)
-    model = oracle.random_model({'model_type': family, **CONFIGS[family]})
+    model = oracle.random_model(config_of(family))
     expected = oracle.logprobs(model, harness.INPUT_IDS, harness.SEGMENT_IDS)
     model.bfloat16().save_pretrained(folder)
+    name_the_family(folder, family)
     (folder / 'generation_config.json').unlink()
     np.save(folder / 'logprobs.npy', expected)
 

@@ -13,6 +13,7 @@ def random_model(config, seed=0, auto_class=transformers.AutoModelForCausalLM):
   model = auto_class.from_config(
     transformers.AutoConfig.for_model(fields.pop('model_type'), **fields), dtype=torch.float32
   )
+  model.get_input_embeddings().padding_idx = None  # Or that one token's look-ups get no gradient.
   generator = torch.Generator().manual_seed(seed)
   for name, tensor in model.state_dict().items():
     if name.endswith('tid2eid'):  # Distinct experts for each token.
@@ -40,14 +41,59 @@ def load(folder):
   return model.eval()
 
 
+def are_ids(tensor):
+  return tensor.dtype == torch.int64
+
+
+def documents(input_ids, segment_ids):
+  """Each one's row, places and tokens."""
+  for row, (ids, segments) in enumerate(zip(input_ids, segment_ids, strict=True)):
+    for segment in set(segments) - {0}:
+      places = np.flatnonzero(segments == segment)
+      yield row, places, torch.tensor(ids[places], dtype=torch.long)
+
+
+def _logprobs_of(model, tokens):
+  scores = model(tokens[None], use_cache=False).logits[0].log_softmax(-1)
+  return scores[:-1].gather(1, tokens[1:, None])[:, 0]
+
+
 @torch.no_grad()
 def logprobs(model, input_ids, segment_ids):
   """As `score` gives them, [B, T-1], from each document run alone."""
   result = np.zeros((len(input_ids), input_ids.shape[1] - 1), np.float32)
-  for row, (ids, segments) in enumerate(zip(input_ids, segment_ids, strict=True)):
-    for segment in set(segments) - {0}:
-      places = np.flatnonzero(segments == segment)
-      tokens = torch.tensor(ids[places], dtype=torch.long)
-      scores = model(tokens[None], use_cache=False).logits[0].log_softmax(-1)
-      result[row, places[:-1]] = scores[:-1].gather(1, tokens[1:, None])[:, 0].numpy()
+  for row, places, tokens in documents(input_ids, segment_ids):
+    result[row, places[:-1]] = _logprobs_of(model, tokens).numpy()
   return result
+
+
+def loss(model, input_ids, segment_ids):
+  """The mean cross-entropy."""
+  each = [_logprobs_of(model, tokens) for *_, tokens in documents(input_ids, segment_ids)]
+  return -torch.cat(each).mean()
+
+
+def load_with_predictor(folder, depths):
+  """A model, and its multi-token-prediction layers as transformers finds them in the folder."""
+  model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+  # It looks for them only at the layer numbers of the published sizes.
+  layers = model.config.num_hidden_layers
+  numbered = [rf'model\.layers\.{layers + depth}\.' for depth in range(depths)]
+  model._keys_to_ignore_on_load_unexpected = ['^mtp', *numbered]
+  model.config.num_mtp_layers, model.config.mtp_layer_types = depths, ['full_attention'] * depths
+  return model, transformers.modeling_layers.MtpModel.from_pretrained(model).eval()
+
+
+def prediction_losses(model, predictor, input_ids, segment_ids):
+  """The mean cross-entropy at each depth."""
+  losses = [[] for _ in predictor.layers]
+  for *_, tokens in documents(input_ids, segment_ids):
+    hidden = model.model(tokens[None], use_cache=False).last_hidden_state
+    for depth in range(1, min(len(losses), len(tokens) - 2) + 1):
+      places = torch.arange(depth, len(tokens))[None]
+      hidden = predictor.forward_layer(
+        depth - 1, hidden[:, :-1], places, None, input_ids=tokens[None, depth:]
+      )
+      logits, targets = predictor.shared_head(hidden)[0, :-1], tokens[depth + 1 :]
+      losses[depth - 1].append(torch.nn.functional.cross_entropy(logits, targets, reduction='none'))
+  return [torch.cat(each).mean() for each in losses]

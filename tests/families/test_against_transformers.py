@@ -1,5 +1,6 @@
 """Live comparisons with transformers, beyond the committed fixtures. They need torch."""
 
+import copy
 import json
 import random
 
@@ -8,14 +9,16 @@ import pytest
 
 from paxml_moe.hf import formats
 from paxml_moe.inference.sampling import Sampler
+from paxml_moe.inference.scoring import Scorer
 from paxml_moe.launcher.main import main
 from tests.families import harness
 from tests.families.harness import INPUT_IDS, SEGMENT_IDS
-from tests.families.make_fixtures import CONFIGS
+from tests.families.make_fixtures import CONFIGS, config_of, name_the_family
 
 pytestmark = pytest.mark.slow
 
 _SMOL = 'HuggingFaceTB/SmolLM2-135M-Instruct'
+_GRANITE = 'ibm-granite/granite-3.1-1b-a400m-instruct'
 _YARN = {'type': 'yarn', 'factor': 3.0}
 _LEFT_OUT = object()
 _PLAIN = dict.fromkeys(
@@ -104,6 +107,17 @@ _VARIANTS = [
       },
     },
   ),
+  ('granitemoe', _PLAIN | {'tie_word_embeddings': False, 'logits_scaling': _LEFT_OUT}),
+  (
+    'gpt_oss',
+    {'rope_scaling': _LEFT_OUT, 'max_position_embeddings': _LEFT_OUT, 'attention_bias': False}
+    | {'layer_types': ['full_attention', 'sliding_attention'], 'swiglu_limit': _LEFT_OUT},
+  ),
+  ('glm4_moe', _PLAIN | {'use_qk_norm': False, 'partial_rotary_factor': 0.25, 'n_group': 2}),
+  ('qwen2', _PLAIN | {'head_dim': _LEFT_OUT, 'use_sliding_window': False}),
+  ('qwen2_moe', {'qkv_bias': False, 'norm_topk_prob': True, 'decoder_sparse_step': 1}),
+  ('olmoe', {'clip_qkv': None, 'norm_topk_prob': True, 'attention_bias': True}),
+  ('minimax_m2', {'partial_rotary_factor': _LEFT_OUT, 'rotary_dim': 4}),
   ('gemma4_text', {'enable_moe_block': False, 'attention_k_eq_v': False, 'attention_bias': True}),
   (
     'gemma4_text',
@@ -155,34 +169,74 @@ def test_other_configs_match_in_both_spellings_and_both_ways(family, changes, or
   )
 
 
+def export_gradients(run, folder):
+  """As if they were weights, so that transformers itself puts each beside its parameter."""
+  gradients, tally = run.gradients()
+  with_gradients = copy.copy(run)
+  with_gradients.weights = {
+    path: gradients.get(path, 0 * weight) for path, weight in run.weights.items()
+  }
+  with_gradients.export(folder, trained=True)
+  return tally
+
+
+def assert_gradients_match(ours, model):
+  ours, errors = dict(ours.named_parameters()), {}
+  for name, parameter in model.named_parameters():
+    expected = 0 * parameter if parameter.grad is None else parameter.grad
+    # The floor is for those that are zero but for rounding, such as a key's bias without RoPE.
+    errors[name] = ((ours[name] - expected).norm() / max(expected.norm(), 1e-3)).item()
+  print(f'{len(errors)} gradients, within {max(errors.values()):.1e} of their norms')
+  assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+
+
 @pytest.mark.parametrize('family', harness.FAMILIES)
-def test_defaults_are_those_of_transformers(family, oracle):
-  config = oracle.transformers.AutoConfig.for_model(family, use_sliding_window=True).to_dict()
-  rope = config.get('rope_parameters', {})
-  for name, default in formats.for_model_type(family).defaults.items():
-    assert (rope | config).get(name, default) == default, name
+def test_each_weights_gradient_matches(family, oracle, tmp_path):
+  model = oracle.random_model(config_of(family))
+  model.save_pretrained(tmp_path / 'model')
+  name_the_family(tmp_path / 'model', family)
+  run = harness.imported(tmp_path / 'model')
+  assert_match(run, oracle, model)
+  export_gradients(run, tmp_path / 'gradients')
+  oracle.loss(model, INPUT_IDS, SEGMENT_IDS).backward()
+  assert_gradients_match(oracle.load(tmp_path / 'gradients'), model)
 
 
 @pytest.mark.parametrize(
-  'experiment',
-  [
-    'Quickstart',
-    'SmolLM2',
-    'Mistral7B',
-    'Mixtral8x7B',
-    'Llama4Explicit16EZero1',
-    'Qwen3Dense8B',
-    'Qwen3Moe30B',
-    'Qwen3Next80B',
-    'Qwen35Dense',
-    'Qwen35Moe35B',
-    'DeepSeekV2Lite',
-    'DeepSeekV3Ring3D',
-    'DeepSeekV32Sparse',
-    'DeepSeekV4Flash',
-    'Gemma4Moe26B',
-  ],
+  ('family', 'depths'),
+  [('deepseek_v3', 2), ('glm4_moe', 1), ('qwen3_5_text', 1), ('qwen3_5_moe_text', 1)],
 )
+def test_multi_token_prediction_matches_in_losses_and_gradients(family, depths, oracle, tmp_path):
+  run = harness.imported(harness.FIXTURES / family, MTP_DEPTH=depths, MTP_LOSS_WEIGHT=0.3)
+  random = np.random.default_rng(0)
+  for path in (path for path in run.weights if path.startswith('mtp_')):  # No gain stays at 1.
+    run.weights[path] += 0.2 * random.standard_normal(run.weights[path].shape, np.float32)
+  run.export(tmp_path / 'model', trained=True)
+  tally = export_gradients(run, tmp_path / 'gradients')
+
+  model, predictor = oracle.load_with_predictor(tmp_path / 'model', depths)
+  expected = oracle.prediction_losses(model, predictor, INPUT_IDS, SEGMENT_IDS)
+  got = [loss.compute() for loss in tally.mtp_losses.values()]
+  np.testing.assert_allclose(got, [loss.item() for loss in expected], rtol=1e-5)
+  (oracle.loss(model, INPUT_IDS, SEGMENT_IDS) + 0.3 * sum(expected) / depths).backward()
+  ours = oracle.load_with_predictor(tmp_path / 'gradients', depths)
+  assert_gradients_match(ours[0], model)
+  assert_gradients_match(ours[1].layers, predictor.layers)
+
+
+@pytest.mark.parametrize('family', harness.FAMILIES)
+def test_defaults_are_those_of_transformers(family, oracle):
+  model_type = config_of(family)['model_type']
+  config = oracle.transformers.AutoConfig.for_model(model_type, use_sliding_window=True).to_dict()
+  rope = config.get('rope_parameters', {})
+  for name, default in formats.for_model_type(family).defaults.items():
+    expected = (rope | config).get(name, default)
+    assert default.items() <= expected.items() if type(default) is dict else default == expected, (
+      name
+    )
+
+
+@pytest.mark.parametrize('experiment', ['Quickstart', *harness.EXPERIMENTS.values()])
 def test_an_exported_experiment_gives_the_same_in_transformers(experiment, oracle, tmp_path):
   job = harness.job_of(experiment, mini=True)
   exact = {'MOE_TOKEN_DTYPE': None} if hasattr(job.experiment, 'MOE_TOKEN_DTYPE') else {}
@@ -209,15 +263,27 @@ def test_the_text_model_of_a_multimodal_one_matches(family, oracle, tmp_path):
   assert_match(harness.imported(tmp_path), oracle, model)
 
 
-def test_smollm2_loads_by_name_and_decodes_as_transformers_does(oracle):
-  model, run = oracle.load(_SMOL), harness.imported(_SMOL, TEMPERATURE=0, MAX_DECODE_STEPS=24)
-  tokenizer = oracle.transformers.AutoTokenizer.from_pretrained(_SMOL)
-  chat = [{'role': 'user', 'content': 'What is the capital of France?'}]
+@pytest.mark.parametrize(('name', 'tolerance'), [(_SMOL, 2e-4), (_GRANITE, 1e-3)])
+def test_a_published_model_gives_the_same_scores_routes_and_reply(name, tolerance, oracle):
+  model, tokenizer = oracle.load(name), oracle.transformers.AutoTokenizer.from_pretrained(name)
+  chat = [{'role': 'user', 'content': 'Why is the sky blue? Answer in two sentences.'}]
   prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors='pt')
-  expected = model.generate(**prompt, do_sample=False, max_new_tokens=24).numpy()
+  ids = model.generate(**prompt, do_sample=False, max_new_tokens=32).numpy()
+  routers = [module for module in model.modules() if type(module).__name__.endswith('Router')]
+  routes = []
+  for router in routers:
+    router.register_forward_hook(lambda _, x, y: routes.append(next(filter(oracle.are_ids, y))))
+  expected = oracle.logprobs(model, ids, np.ones_like(ids))
+  del model, routers
+
+  run = harness.imported(name, TEMPERATURE=0, MAX_DECODE_STEPS=32, GLOBAL_BATCH_SIZE=1)
   [sample] = Sampler(run.program)(run.weights, prompt['input_ids'].numpy())
-  np.testing.assert_array_equal(sample.input_ids, expected[0])
-  assert_match(run, oracle, model, expected, np.ones_like(expected))
+  np.testing.assert_array_equal(sample.input_ids, ids[0])
+  scores = Scorer(run.program)(run.weights, ids, np.ones_like(ids))
+  print(tokenizer.decode(ids[0]), f'{np.abs(scores.logprobs - expected).max():.1e}', ids.shape)
+  np.testing.assert_allclose(scores.logprobs, expected, atol=tolerance, rtol=0)
+  if name == _GRANITE:
+    np.testing.assert_array_equal(np.sort(scores.routed_experts[0]), np.sort(np.stack(routes, 1)))
 
 
 def test_smollm2_fine_tunes_on_a_text_file_and_exports(oracle, tmp_path):

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+from paxml_moe.hf.published import PublishedModel
 from paxml_moe.inference.sampling import Sampler
 from tests.families import harness
 from tests.families.harness import FAMILIES, FIXTURES
@@ -30,6 +31,13 @@ def test_cached_decoding_gives_the_scores_of_a_whole_pass(family):
     ids[places], segments[places], logprobs[places] = sample.input_ids, 1, sample.logprobs
   expected = run.logprobs(ids.astype(int), segments.astype(int))
   np.testing.assert_allclose(logprobs[:, 1:], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize('family', FAMILIES)
+def test_trained_weights_get_the_names_that_transformers_saves(family, tmp_path):
+  run_of(family).export(tmp_path, trained=True)
+  saved = harness.read_tensors(FIXTURES / family)
+  assert harness.read_tensors(tmp_path).keys() == set(map(PublishedModel.text_name, saved))
 
 
 @pytest.mark.parametrize('family', FAMILIES)

@@ -9,14 +9,17 @@ import pytest
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
 from tests.families import harness
-from tests.families.harness import FIXTURES, assert_same_arrays, imported, job_of, write_model
+from tests.families.harness import (
+  FIXTURES,
+  assert_same_arrays,
+  files_of,
+  imported,
+  job_of,
+  write_model,
+)
 from tests.families.make_fixtures import CONFIGS
 
 _QUERY = 'model.layers.1.self_attn.q_proj.weight'
-
-
-def files_of(family):
-  return harness.read_config(FIXTURES / family), harness.read_tensors(FIXTURES / family)
 
 
 def model_of(folder, **settings):
@@ -46,6 +49,12 @@ def test_the_published_spelling_builds_what_the_saved_one_does(family, tmp_path)
     ('qwen3_next', {'layer_types': ['sliding_attention'] * 2}, 'layer_types'),
     ('qwen3_5_text', {'attn_output_gate': False}, 'attn_output_gate'),
     ('deepseek_v3', {'scoring_func': 'softmax'}, 'scoring_func'),
+    ('glm4_moe', {'scoring_func': 'softmax'}, 'scoring_func'),
+    ('gpt_oss', {'swiglu_alpha': 1.0}, 'swiglu_alpha'),
+    ('gpt_oss', {'experts_per_token': 2}, 'experts_per_token'),
+    ('minimax_m2', {'qk_norm_type': 'per_head'}, 'qk_norm_type'),
+    ('minimax_m2', {'attn_type_list': [1, 0]}, 'attn_type_list'),
+    ('olmoe', {'head_dim': 16}, 'head_dim'),
     ('gemma4_text', {'num_kv_shared_layers': 1}, 'num_kv_shared_layers'),
     ('gemma4_text', {'per_layer_config': {'0': {'sliding_window': 3}}}, 'per_layer_config'),
   ],
@@ -98,22 +107,34 @@ def test_missing_or_damaged_files_are_clear_errors(tmp_path):
       imported(folder)
 
 
-def test_block_scaled_fp8_is_multiplied_out(tmp_path):
-  config, tensors = files_of('deepseek_v3')
-  random, quantized, plain = np.random.default_rng(0), dict(tensors), dict(tensors)
-  for name, tensor in tensors.items():
-    if '_proj' in name and tensor.ndim == 2:
-      rows, columns = tensor.shape  # Blocks of 16 x 10 divide few of them.
-      scales = random.uniform(0.5, 2, (-(-rows // 16), -(-columns // 10))).astype(np.float32)
-      quantized[name] = tensor.astype(ml_dtypes.float8_e4m3fn)
-      quantized[f'{name}_scale_inv'] = scales
-      spread = np.kron(scales, np.ones((16, 10), np.float32))[:rows, :columns]
-      plain[name] = quantized[name].astype(np.float32) * spread
-  fp8 = {'quantization_config': {'quant_method': 'fp8', 'weight_block_size': [16, 10]}}
-  assert_same_arrays(
-    imported(write_model(tmp_path / 'fp8', config | fp8, quantized)).weights,
-    imported(write_model(tmp_path / 'plain', config, plain)).weights,
-  )
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+  config, tensors = files_of('llama')
+  tensors['lm_head.weight'] = tensors.pop('model.embed_tokens.weight')
+  run = imported(write_model(tmp_path / 'm', config, tensors))
+  assert_same_arrays(run.weights, imported(FIXTURES / 'llama').weights)
+  run.export(tmp_path / 'out')
+  assert_same_arrays(harness.read_tensors(tmp_path / 'out'), tensors)
+
+
+@pytest.mark.parametrize(
+  ('family', 'kept', 'dropped'),
+  [
+    ('qwen3_moe', {'use_qk_norm': True}, {}),
+    ('deepseek_v4', {'topk_method': 'noaux_tc'}, {'expert_dtype': 'fp4'}),
+    ('kimi_k2', {'moe_layer_freq': 1, 'ep_size': 1, 'seq_aux': True, 'aux_loss_alpha': 0.001}, {}),
+    ('gpt_oss', {'initial_context_length': 4096, 'experts_per_token': 3}, {}),
+    ('minimax_m2', {'use_routing_bias': True}, {'use_mtp': True, 'mtp_transformer_layers': 1}),
+  ],
+)
+def test_a_harmless_field_is_accepted_and_exported_while_it_is_true(
+  family, kept, dropped, tmp_path
+):
+  config, tensors = files_of(family)
+  folder = write_model(tmp_path / 'm', config | kept | dropped, tensors)
+  assert model_of(folder) == model_of(FIXTURES / family)
+  imported(folder).export(tmp_path / 'out')
+  written = harness.read_config(tmp_path / 'out')
+  assert kept.items() <= written.items() and not dropped.keys() & written.keys()
 
 
 def test_a_vision_tower_and_prediction_layers_are_skipped_with_a_notice(tmp_path, caplog):

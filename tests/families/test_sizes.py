@@ -6,6 +6,7 @@ from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.errors import UserError
 from paxml_moe.model.blueprint import Blueprint
+from tests.families import harness
 
 experiments.register_all()
 
@@ -48,6 +49,18 @@ def test_sizes_are_the_published_ones(name, knobs, parameters, buffers):
   blueprint = Blueprint.of(job_of(name, **knobs).task.model, seq_len=64)
   assert blueprint.parameters == parameters
   assert sum(spec.size for spec in blueprint.weights.values()) - parameters == buffers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(('family', 'name'), harness.EXPERIMENTS.items())
+def test_transformers_counts_as_many_parameters(family, name):
+  from tests.families.oracle import torch, transformers
+
+  job, kind = job_of(name), harness.FORMATS[family]
+  config = transformers.AutoConfig.for_model(kind.known_as or family, **kind.write(job.experiment))
+  with torch.device('meta'):
+    model = transformers.AutoModelForCausalLM.from_config(config)
+  assert Blueprint.of(job.task.model, seq_len=64).parameters == model.num_parameters()
 
 
 @pytest.mark.parametrize(

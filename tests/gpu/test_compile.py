@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
+from paxml_moe import experiment_registry
 from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.compilation.step import Work, compile_step
 from paxml_moe.hardware import topologies
@@ -133,6 +134,7 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
 @pytest.mark.parametrize(
   ('name', 'settings'),
   [
+    *((entry.experiment.__name__, {}) for entry in experiment_registry.select(tags=['gpu'])),
     ('Qwen3Moe30BH100', FULL_REMAT),
     ('Mixtral8x7B', {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': 4, 'expert': 8}}),
     ('Qwen35Dense', {'TOPOLOGY': 'h100-8'}),
@@ -148,6 +150,23 @@ def test_whole_models_compile_on_the_tuned_path_and_fit(name, settings):
   # Every axis here shards the weights, so only vectors' gradients may be all-reduced.
   assert all_reduced_bytes(work) < 0.01 * GIB
   assert_suits_a_gpu(step.hlo)
+
+
+@needs_tokamax
+def test_sinks_and_biases_keep_the_tuned_kernels():
+  settings = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'EXPERT_DIMS': 64, 'DIMS_PER_HEAD': 64}
+  program = program_of('GptOss120B', mini=True, ATTENTION_PATTERN=['sliding'], **settings)
+  names = [path.name for path in program.kernel_paths if path.is_tuned]
+  assert names == ["tokamax's flash attention, with sinks", "tokamax's grouped matmul"]
+  text = compile_step(program).hlo
+  assert 'flash_attention_sm90' in text and 'ragged_dot_sm90' in text
+
+
+@pytest.mark.slow
+@needs_tokamax
+def test_gpt_oss_on_as_many_h200s_needs_less_than_its_tpu_has():
+  step, _ = compiled(program_of('GptOss120B', TOPOLOGY='h200-128'))
+  assert step.peak_bytes < 94.74 * GIB
 
 
 @pytest.mark.parametrize('name', ['a100-1', 'h100-64', 'h200-4', 'b200-24'])

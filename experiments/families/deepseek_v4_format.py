@@ -1,0 +1,295 @@
+"""The format of DeepSeek V4."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from paxml_moe.errors import UserError, check_choice
+from paxml_moe.experiments import patterns
+from paxml_moe.experiments.families.deepseek_sparse import INDEXER_FIELDS
+from paxml_moe.experiments.families.deepseek_v4 import DeepSeekV4
+from paxml_moe.experiments.huggingface import rope_fields
+from paxml_moe.experiments.huggingface.transformer import (
+  MoeFormat,
+  expert_tensors,
+  fused_expert_tensors,
+  mlp_tensors,
+  read_kinds,
+)
+from paxml_moe.hf import formats
+from paxml_moe.hf.mapping import Rule, linear, norm, same, under
+from paxml_moe.hf.prediction_layout import PredictionLayout
+from paxml_moe.hf.settings import Settings
+
+_SPARSE, _HEAVY = 'compressed_sparse_attention', 'heavily_compressed_attention'
+# Ours by theirs.
+_KINDS = {'sliding_attention': 'sliding', _SPARSE: 'indexed', _HEAVY: 'compressed'}
+_KINDS_BY_RATIO = {0: 'sliding', 4: 'indexed', 128: 'compressed'}
+_SCORINGS = {'sqrtsoftplus': 'sqrt_softplus', 'sigmoid': 'sigmoid'}
+_RATES = {
+  _SPARSE: ('INDEXED_RATE', 'compress_rate_csa'),
+  _HEAVY: ('COMPRESSED_RATE', 'compress_rate_hca'),
+}
+_ROPES, _SHARE = ('main', 'compress'), 'partial_rotary_factor'
+_MLP_NAMES = ('w1', 'w3', 'w2')
+# What transformers makes of the saved names, in this order. It can save these too.
+_HELD_NAMES = {
+  '.attn.': '.self_attn.',
+  '.ffn.': '.mlp.',
+  '.attn_norm.': '.input_layernorm.',
+  '.ffn_norm.': '.post_attention_layernorm.',
+  '.hc_attn_': '.attn_hc.',
+  '.hc_ffn_': '.ffn_hc.',
+  '.indexer.compressor.': '.indexer.',
+  '.indexer.': '.compressor.indexer.',
+  '.weights_proj.': '.scorer.weights_proj.',
+  '.attn_sink': '.sinks',
+  '.ape': '.position_bias',
+  '.norm.': '.kv_norm.',
+  '.q_norm.': '.q_a_norm.',
+  '.wq_a.': '.q_a_proj.',
+  '.wq_b.': '.q_b_proj.',
+  '.wkv.': '.kv_proj.',
+  '.wgate.': '.gate_proj.',
+  '.wo_a.': '.o_a_proj.',
+  '.wo_b.': '.o_b_proj.',
+  '.gate.bias': '.gate.e_score_correction_bias',
+  '.w1.': '.gate_proj.',
+  '.w2.': '.down_proj.',
+  '.w3.': '.up_proj.',
+}
+
+
+@formats.register
+class DeepSeekV4Format(MoeFormat):
+  model_type = 'deepseek_v4'
+  architecture = 'DeepseekV4ForCausalLM'
+  family = DeepSeekV4
+  defaults = MoeFormat.defaults | {
+    'vocab_size': 129_280,
+    'hidden_size': 4096,
+    'num_hidden_layers': 43,
+    'num_attention_heads': 64,
+    'max_position_embeddings': 1_048_576,
+    'eos_token_id': 1,
+    'mlp_bias': False,
+    'head_dim': 512,
+    'q_lora_rank': 1024,
+    'o_groups': 8,
+    'o_lora_rank': 1024,
+    'sliding_window': 128,
+    'compress_rates': {_SPARSE: 4, _HEAVY: 128},
+    'compress_rope_theta': 160_000.0,
+    'index_n_heads': 64,
+    'index_head_dim': 128,
+    'index_topk': 512,
+    'n_routed_experts': 256,
+    'num_experts_per_tok': 6,
+    'moe_intermediate_size': 2048,
+    'num_hash_layers': 3,
+    'scoring_func': 'sqrtsoftplus',
+    'routed_scaling_factor': 1.5,
+    'router_aux_loss_coef': 0.001,
+    'swiglu_limit': 10.0,
+    'hc_mult': 4,
+    'hc_sinkhorn_iters': 20,
+    'hc_eps': 1e-6,
+  }
+  aliases = {'num_local_experts': 'n_routed_experts', 'intermediate_size': 'moe_intermediate_size'}
+  fields = MoeFormat.fields | {
+    **INDEXER_FIELDS,
+    'head_dim': 'DIMS_PER_HEAD',
+    'q_lora_rank': 'QUERY_RANK',
+    'o_groups': 'OUTPUT_GROUPS',
+    'o_lora_rank': 'OUTPUT_RANK',
+    'sliding_window': 'SLIDING_WINDOW',
+    'swiglu_limit': 'ACTIVATION_LIMIT',
+    'hc_mult': 'MHC_EXPANSION_RATE',
+    'hc_sinkhorn_iters': 'MHC_SINKHORN_ITERATIONS',
+    'hc_eps': 'MHC_EPSILON',
+  }
+  fixed = MoeFormat.fixed | {  # transformers takes other values for these, and then ignores them.
+    'attention_bias': False,
+    'num_key_value_heads': 1,
+    'n_shared_experts': 1,
+    'norm_topk_prob': True,
+    'topk_method': 'noaux_tc',
+  }
+  prediction = PredictionLayout(('num_nextn_predict_layers',))
+
+  def read(self, config: Settings) -> dict[str, Any]:
+    config.require('expert_dtype', 'fp4', 'fp8')  # The tensors say so themselves.
+    if config.size('hc_mult') == 1:
+      raise UserError('hc_mult=1 is not implemented: here one stream is a plain residual.')
+    check_choice('scoring_func', scoring := config.get('scoring_func', str), _SCORINGS)
+    layers, first = config.size('num_hidden_layers'), config.get('num_hash_layers', int)
+    hashed = read_kinds(config, 'mlp_layer_types', {'hash_moe': True, 'moe': False}, cut=True)
+    return super().read(config) | {
+      'HASH_LAYERS': [i for i in range(layers) if (hashed[i] if hashed else i < first)],
+      'ROUTER_SCORING': _SCORINGS[scoring],
+      'INDEXER_LOSS_WEIGHT': 0.0,
+    }
+
+  def read_attention(self, config: Settings) -> dict[str, Any]:
+    config.size('sliding_window')
+    by_ratio = read_kinds(config, 'compress_ratios', _KINDS_BY_RATIO, cut=True)
+    layers = range(config.size('num_hidden_layers'))
+    otherwise = ['indexed' if layer > 1 and layer % 2 else 'compressed' for layer in layers]
+    kinds = read_kinds(config, 'layer_types', _KINDS, cut=True) or by_ratio or otherwise
+    sliding = next((layer for layer, kind in enumerate(kinds) if kind != 'sliding'), 0)
+    values = {
+      'FIRST_SLIDING_LAYERS': sliding,
+      'ATTENTION_PATTERN': patterns.period_of(kinds[sliding:]),
+    }
+    usual = self.defaults['compress_rates']
+    rates = Settings(config.get('compress_rates', dict | None) or {}, usual)
+    for name, (knob, older_field) in _RATES.items():
+      values[knob] = config.size(older_field, rates.size(name))
+    for name in rates.unread:
+      check_choice('key of compress_rates', name, _RATES)
+    return values
+
+  def read_rope(self, config: Settings) -> dict[str, Any]:
+    head_dims = config.size('head_dim')
+    old, new = (config.get(name, dict | None) for name in ('rope_scaling', 'rope_parameters'))
+    field, given = ('rope_scaling', old) if old else ('rope_parameters', new or {})
+    main, compress = (
+      rope_fields.parse(f'{field}.{name}', parameters, config)
+      for name, parameters in _both_ropes(config, given).items()
+    )
+    if int(head_dims * main.share) != int(head_dims * compress.share):
+      raise UserError(f'{field}: main and compress need the same partial_rotary_factor.')
+    return {
+      'ROPE_THETA': main.theta,
+      'ROPE_SCALING': main.scaling,
+      'COMPRESSED_ROPE_THETA': compress.theta,
+      'COMPRESSED_ROPE_SCALING': compress.scaling,
+      'ROTATED_DIMS': int(head_dims * main.share),
+    }
+
+  def write(self, experiment: Any) -> dict[str, Any]:
+    layers = range(experiment.NUM_LAYERS)
+    return super().write(experiment) | {
+      'mlp_layer_types': ['hash_moe' if i in experiment.HASH_LAYERS else 'moe' for i in layers],
+      'scoring_func': _theirs(_SCORINGS, experiment.ROUTER_SCORING),
+    }
+
+  def write_attention(self, experiment: Any) -> dict[str, Any]:
+    kinds = map(experiment.attention_kind, range(experiment.NUM_LAYERS))
+    return {
+      'layer_types': [_theirs(_KINDS, kind) for kind in kinds],
+      'compress_rates': {name: getattr(experiment, knob) for name, (knob, _) in _RATES.items()},
+    }
+
+  def write_rope(self, experiment: Any) -> dict[str, Any]:
+    share = {_SHARE: experiment.ROTATED_DIMS / experiment.DIMS_PER_HEAD}
+
+    def parameters(theta: float, scaling: dict[str, Any] | None) -> dict[str, Any]:
+      return {**(scaling or {'rope_type': 'default'}), 'rope_theta': theta, **share}
+
+    return share | {
+      'rope_theta': experiment.ROPE_THETA,
+      'compress_rope_theta': experiment.COMPRESSED_ROPE_THETA,
+      'rope_parameters': {
+        'main': parameters(experiment.ROPE_THETA, experiment.ROPE_SCALING),
+        'compress': parameters(
+          experiment.COMPRESSED_ROPE_THETA, experiment.COMPRESSED_ROPE_SCALING
+        ),
+      },
+    }
+
+  def tensors(self) -> list[Rule]:
+    """As transformers saves them, then as it holds them, then as DeepSeek publishes them."""
+    saved = under('layers.{layer}', 'layers.{layer}', self.block_tensors())
+    held = [dataclasses.replace(rule, name=_as_held(rule.name)) for rule in saved]
+    held += under('layers.{layer}.mlp', 'layers.{layer}.ffn', fused_expert_tensors())
+    return [
+      *same('model.embed_tokens.weight', 'embedding.table'),
+      *under('model', '', saved, held, norm('norm', 'final_norm')),
+      *_stream_tensors('model.hc_head.hc', 'reduce'),
+      *same('head.weight', 'head.table'),
+      *same('lm_head.weight', 'head.table'),
+      *same('embed.weight', 'embedding.table'),
+      *saved,
+      *norm('norm', 'final_norm'),
+      *_stream_tensors('hc_head', 'reduce'),
+    ]
+
+  def block_tensors(self) -> list[Rule]:
+    return [
+      *_stream_tensors('hc_attn', 'mixer_residual'),
+      *norm('attn_norm', 'mixer_norm'),
+      *under('attn', 'mixer', self.mixer_tensors()),
+      *_stream_tensors('hc_ffn', 'ffn_residual'),
+      *norm('ffn_norm', 'ffn_norm'),
+      *under('ffn', 'ffn', self.moe_tensors()),
+    ]
+
+  def mixer_tensors(self) -> list[Rule]:
+    compressor = under(
+      'compressor',
+      'compressor',
+      linear('wkv', 'value'),
+      linear('wgate', 'gate'),
+      same('ape', 'offset_bias'),
+      norm('norm', 'norm'),
+    )
+    indexer = compressor + linear('wq_b', 'query') + linear('weights_proj', 'head_weights')
+    return [
+      *linear('wq_a', 'query_latent'),
+      *norm('q_norm', 'query_norm'),
+      *linear('wq_b', 'query'),
+      *linear('wkv', 'key'),
+      *norm('norm', 'key_norm'),
+      *norm('kv_norm', 'key_norm'),
+      *compressor,
+      *under('indexer', 'indexer', indexer),
+      *same('attn_sink', 'core.sinks'),
+      Rule('wo_a.weight', ('group_kernel',), 'out_in', reshape=lambda s: (s[0] * s[1], s[2])),
+      *linear('wo_b', 'output'),
+    ]
+
+  def moe_tensors(self) -> list[Rule]:
+    return [
+      Rule('gate.weight', ('router.kernel',), 'out_in'),
+      *same('gate.bias', 'router.bias'),
+      *same('gate.tid2eid', 'router.choice.table'),
+      *expert_tensors(_MLP_NAMES),
+      *mlp_tensors('shared_experts', 'shared', _MLP_NAMES),
+    ]
+
+
+def _both_ropes(config: Settings, given: dict[str, Any]) -> dict[str, dict[str, Any]]:
+  """The whole parameters of 'main' and of 'compress', from either spelling."""
+  theta, compress_theta = (
+    config.get(name, float) for name in ('rope_theta', 'compress_rope_theta')
+  )
+  rotated, share = config.get('qk_rope_head_dim', int | None), config.get(_SHARE, float | None)
+  if all(isinstance(given.get(name), dict) for name in _ROPES):
+    ropes = {name: {'rope_theta': theta, _SHARE: share} | given[name] for name in _ROPES}
+    if any(parameters[_SHARE] is None for parameters in ropes.values()):
+      raise UserError(f'The RoPE parameters of main and compress need a {_SHARE}.')
+    return ropes
+  if share is None:
+    share = 64 / 512 if rotated is None else rotated / config.size('head_dim')
+  # One dict is for the layers that compress, and there YaRN leaves magnitudes alone.
+  yarn = {'attention_factor': 1.0} if given.get('rope_type', given.get('type')) == 'yarn' else {}
+  return {
+    'main': {'rope_theta': theta, _SHARE: share},
+    'compress': yarn | given | {'rope_theta': compress_theta, _SHARE: share},
+  }
+
+
+def _stream_tensors(prefix: str, layer: str) -> list[Rule]:
+  names = {'fn': 'kernel', 'base': 'bias', 'scale': 'scale'}
+  return [Rule(f'{prefix}_{theirs}', (f'{layer}.{ours}',)) for theirs, ours in names.items()]
+
+
+def _as_held(name: str) -> str:
+  for saved, held in _HELD_NAMES.items():
+    name = name.replace(saved, held)
+  return name
+
+
+def _theirs(ours_by_theirs: Mapping[str, str], ours: str) -> str:
+  return next(name for name, value in ours_by_theirs.items() if value == ours)

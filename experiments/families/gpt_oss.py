@@ -1,0 +1,131 @@
+"""GPT-OSS."""
+
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe.config.values import Amount
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments import patterns
+from paxml_moe.experiments.huggingface import transformer
+from paxml_moe.experiments.huggingface.transformer import MoeFormat
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import Config
+from paxml_moe.hf import formats
+from paxml_moe.hf.mapping import Rule, same
+from paxml_moe.hf.settings import Settings
+
+_YARN = {
+  'rope_type': 'yarn',
+  'factor': 32.0,
+  'original_max_position_embeddings': 4096,
+  'truncate': False,
+}
+
+
+class GptOss(MoeTransformer):
+  """Attention sinks, a window in every second layer, and biases everywhere, experts included."""
+
+  NUM_LAYERS = 36
+  MODEL_DIMS = 2880
+  NUM_HEADS = 64
+  NUM_KV_HEADS = 8
+  DIMS_PER_HEAD = 64
+  VOCAB_SIZE = 201_088
+  ACTIVATION = 'quick_gelu'
+  NORM_EPSILON = 1e-5
+  ATTENTION_BIAS = True
+  ATTENTION_PATTERN = ['sliding', 'full']
+  SLIDING_WINDOW = 128
+  ROPE_THETA = 150_000.0
+  ROPE_SCALING: dict[str, Any] | None = _YARN
+  NUM_EXPERTS = 128
+  EXPERTS_PER_TOKEN = 4
+  EXPERT_DIMS = 2880
+
+  ACTIVATION_LIMIT: Amount | None = 7.0  # Caps an expert's gate above, and `up` on both sides.
+
+  def attention_core(self, layer: int) -> Config:
+    return fdl.copy_with(super().attention_core(layer), use_sinks=True)
+
+  def router(self, layer: int) -> Config:
+    return fdl.copy_with(super().router(layer), use_logit_bias=True)
+
+  def experts(self) -> Config:
+    limit = self.ACTIVATION_LIMIT
+    return fdl.copy_with(super().experts(), use_bias=True, up_offset=1.0, activation_limit=limit)
+
+
+@register(tags=['gpt_oss', 'moe'])
+class GptOss120B(GptOss):
+  """gpt-oss-120b as in Google's recipe for 64 chips, with layer inputs on the host."""
+
+  TOPOLOGY = 'tpu7x-128'
+  ICI_MESH_SHAPE = {'data': 2, 'fsdp': 64}
+  PERCORE_BATCH_SIZE = 10
+  MAX_SEQ_LEN = 8192
+  OFFLOAD = ['layer_inputs']
+
+
+@formats.register
+class GptOssFormat(MoeFormat):
+  model_type = 'gpt_oss'
+  architecture = 'GptOssForCausalLM'
+  family = GptOss
+  defaults = MoeFormat.defaults | {
+    'vocab_size': 201_088,
+    'hidden_size': 2880,
+    'intermediate_size': 2880,
+    'num_hidden_layers': 36,
+    'num_attention_heads': 64,
+    'num_key_value_heads': 8,
+    'head_dim': 64,
+    'max_position_embeddings': 131_072,
+    'rms_norm_eps': 1e-5,
+    'rope_theta': 150_000.0,
+    'rope_parameters': _YARN,
+    'attention_bias': True,
+    'sliding_window': 128,
+    'num_local_experts': 128,
+    'num_experts_per_tok': 4,
+    'router_aux_loss_coef': 0.001,
+    'swiglu_limit': 7.0,
+  }
+  aliases = {'num_experts': 'num_local_experts'}
+  inert = MoeFormat.inert | {'initial_context_length'}
+  fixed = MoeFormat.fixed | {'swiglu_alpha': 1.702, 'hidden_act': 'silu'}
+  fields = MoeFormat.fields | {
+    'intermediate_size': 'EXPERT_DIMS',
+    'sliding_window': 'SLIDING_WINDOW',
+    'swiglu_limit': 'ACTIVATION_LIMIT',
+  }
+
+  def read(self, config: Settings) -> dict[str, Any]:
+    config.require('experts_per_token', config.size('num_experts_per_tok'))
+    kinds = transformer.read_attention_kinds(
+      config, GptOss.attention_kinds, lambda layer: 'full' if layer % 2 else 'sliding'
+    )
+    own = {'ACTIVATION': 'quick_gelu', 'ATTENTION_PATTERN': patterns.period_of(kinds)}
+    return super().read(config) | own
+
+  def write(self, experiment: Any) -> dict[str, Any]:
+    return super().write(experiment) | {
+      'hidden_act': 'silu',
+      'layer_types': transformer.layer_types(experiment),
+      'experts_per_token': experiment.EXPERTS_PER_TOKEN,
+      'rope_scaling': experiment.ROPE_SCALING or {'rope_type': 'default'},  # Null would be YaRN.
+    }
+
+  def mixer_tensors(self) -> list[Rule]:
+    return super().mixer_tensors() + same('self_attn.sinks', 'mixer.core.sinks')
+
+  def moe_tensors(self) -> list[Rule]:
+    units = 'experts.gate_bias'  # Joined unit by unit, the gates are the even columns.
+    return [
+      *transformer.router_tensor('router'),
+      *same('router.bias', 'router.logit_bias'),
+      Rule('experts.gate_up_proj', ('experts.gate', 'experts.up'), 'in_out', units),
+      Rule('experts.gate_up_proj_bias', ('experts.gate_bias', 'experts.up_bias'), 'in_out', units),
+      *same('experts.down_proj', 'experts.down'),
+      *same('experts.down_proj_bias', 'experts.down_bias'),
+    ]

@@ -1,0 +1,95 @@
+"""Granite MoE."""
+
+import fiddle as fdl
+
+from paxml_moe.config.values import Amount
+from paxml_moe.errors import check_range
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.huggingface import transformer
+from paxml_moe.experiments.huggingface.transformer import MoeFormat
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import Config
+from paxml_moe.hf import formats
+from paxml_moe.hf.mapping import Rule, under
+
+
+class GraniteMoe(MoeTransformer):
+  """Mixtral's block, with constant factors on the embedding, the branches and all logits."""
+
+  NUM_LAYERS = 24
+  MODEL_DIMS = 1024
+  NUM_HEADS = 16
+  NUM_KV_HEADS = 8
+  VOCAB_SIZE = 49_155
+  TIE_EMBEDDINGS = True
+  ROPE_THETA = 1.5e6
+  NUM_EXPERTS = 32
+  EXPERTS_PER_TOKEN = 8
+  EXPERT_DIMS = 512
+
+  EMBEDDING_SCALE: Amount = 12.0  # Multiplies the embeddings.
+  ATTENTION_SCALE: Amount = 1 / 64  # Multiplies attention's logits, in place of 1 / sqrt(width).
+  BRANCH_SCALE: Amount = 0.22  # Multiplies what each sub-layer adds to the residual stream.
+  LOGIT_DIVISOR: Amount = 6.0  # Divides the output's logits.
+
+  def embedding(self) -> Config:
+    return fdl.copy_with(super().embedding(), scale=self.EMBEDDING_SCALE)
+
+  def attention_core(self, layer: int) -> Config:
+    return fdl.copy_with(super().attention_core(layer), scale=self.ATTENTION_SCALE)
+
+  def block(self, layer: int) -> Config:
+    return fdl.copy_with(super().block(layer), branch_scale=self.BRANCH_SCALE)
+
+  def head(self) -> Config:
+    check_range('LOGIT_DIVISOR', self.LOGIT_DIVISOR, above=0)
+    return fdl.copy_with(super().head(), logit_scale=1 / self.LOGIT_DIVISOR)
+
+
+@register(tags=['granitemoe', 'moe', 'gpu'])
+class GraniteMoe1B(GraniteMoe):
+  """granite-3.1-1b-a400m, from fresh weights."""
+
+  TOPOLOGY = 'h100-8'
+  ICI_MESH_SHAPE = {'fsdp': 8}
+  CHECKPOINT_POLICY = ['*']
+
+
+@formats.register
+class GraniteMoeFormat(MoeFormat):
+  model_type = 'granitemoe'
+  architecture = 'GraniteMoeForCausalLM'
+  family = GraniteMoe
+  defaults = MoeFormat.defaults | {
+    'vocab_size': 32_000,
+    'hidden_size': 4096,
+    'intermediate_size': 11_008,
+    'num_hidden_layers': 32,
+    'num_attention_heads': 32,
+    'max_position_embeddings': 2048,
+    'eos_token_id': 2,
+    'attention_bias': False,
+    'num_local_experts': 8,
+    'num_experts_per_tok': 2,
+    'router_aux_loss_coef': 0.001,
+    'embedding_multiplier': 1.0,
+    'attention_multiplier': 1.0,
+    'residual_multiplier': 1.0,
+    'logits_scaling': 1.0,
+  }
+  fields = MoeFormat.fields | {
+    'intermediate_size': 'EXPERT_DIMS',
+    'embedding_multiplier': 'EMBEDDING_SCALE',
+    'attention_multiplier': 'ATTENTION_SCALE',
+    'residual_multiplier': 'BRANCH_SCALE',
+    'logits_scaling': 'LOGIT_DIVISOR',
+  }
+
+  def ffn_tensors(self) -> list[Rule]:
+    published = [
+      *transformer.router_tensor('router.layer'),
+      Rule('input_linear.weight', ('experts.gate', 'experts.up'), 'out_in'),
+      Rule('output_linear.weight', ('experts.down',), 'out_in'),
+    ]
+    held = transformer.router_tensor('router') + transformer.fused_expert_tensors()
+    return under('block_sparse_moe', 'ffn', published, held)

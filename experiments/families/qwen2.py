@@ -1,0 +1,112 @@
+"""Qwen2, which Qwen2.5 is too, and Qwen2-MoE, which Qwen1.5-MoE is too."""
+
+import fiddle as fdl
+
+from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.huggingface.qwen import GatedSharedFormat, SparseStepFormat, WindowFormat
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import Config, DenseTransformer
+from paxml_moe.hf import formats
+from paxml_moe.layers.combinators import Gated
+
+
+class Qwen2(DenseTransformer):
+  """Llama's block, with biases on queries, keys and values."""
+
+  VOCAB_SIZE = 151_936
+  ATTENTION_BIAS = True
+  ROPE_THETA = 1e6
+
+  def mixer(self, layer: int) -> Config:
+    return fdl.copy_with(super().mixer(layer), output_linear_tpl=self.linear())
+
+
+class Qwen2Moe(Qwen2, MoeTransformer):
+  """Qwen2 with experts, and a wide shared expert that each token gates."""
+
+  NUM_LAYERS = 24
+  MODEL_DIMS = 2048
+  HIDDEN_DIMS = 5632
+  NUM_HEADS = 16
+  NUM_EXPERTS = 60
+  EXPERTS_PER_TOKEN = 4
+  EXPERT_DIMS = 1408
+  SHARED_EXPERTS = 1
+  SHARED_EXPERT_DIMS = 5632
+  RENORMALIZE_ROUTES = False
+  BALANCE_LOSS_WEIGHT = 0.001
+
+  def shared_expert(self) -> Config:
+    return fdl.Config(Gated, body_tpl=super().shared_expert(), linear_tpl=self.linear())
+
+
+@register(tags=['qwen2', 'dense', 'gpu'])
+class Qwen2Dense7B(Qwen2):
+  """qwen2.5-7b."""
+
+  NUM_LAYERS = 28
+  MODEL_DIMS = 3584
+  HIDDEN_DIMS = 18_944
+  NUM_HEADS = 28
+  NUM_KV_HEADS = 4
+  VOCAB_SIZE = 152_064
+  TOPOLOGY = 'h100-8'
+  ICI_MESH_SHAPE = {'fsdp': 8}
+  CHECKPOINT_POLICY = ['*']
+
+
+@register(tags=['qwen2_moe', 'moe', 'gpu'])
+class Qwen2Moe14B(Qwen2Moe):
+  """qwen1.5-moe-a2.7b."""
+
+  TOPOLOGY = 'h100-8'
+  ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 4}
+  CHECKPOINT_POLICY = ['*']
+
+
+_DEFAULTS = WindowFormat.defaults | {
+  'vocab_size': 151_936,
+  'max_position_embeddings': 32_768,
+  'sliding_window': 4096,
+  'max_window_layers': 28,
+}
+
+
+@formats.register
+class Qwen2Format(WindowFormat):
+  model_type = 'qwen2'
+  architecture = 'Qwen2ForCausalLM'
+  family = Qwen2
+  defaults = _DEFAULTS | {
+    'hidden_size': 4096,
+    'intermediate_size': 22_016,
+    'num_hidden_layers': 32,
+    'num_attention_heads': 32,
+    'num_key_value_heads': 32,
+  }
+
+
+@formats.register
+class Qwen2MoeFormat(WindowFormat, SparseStepFormat, GatedSharedFormat):
+  model_type = 'qwen2_moe'
+  architecture = 'Qwen2MoeForCausalLM'
+  family = Qwen2Moe
+  defaults = _DEFAULTS | {
+    'hidden_size': 2048,
+    'intermediate_size': 5632,
+    'num_hidden_layers': 24,
+    'num_attention_heads': 16,
+    'num_key_value_heads': 16,
+    'qkv_bias': True,
+    'decoder_sparse_step': 1,
+    'num_experts': 60,
+    'num_experts_per_tok': 4,
+    'moe_intermediate_size': 1408,
+    'shared_expert_intermediate_size': 5632,
+    'norm_topk_prob': False,
+    'router_aux_loss_coef': 0.001,
+  }
+  fields = GatedSharedFormat.fields | {'qkv_bias': 'ATTENTION_BIAS'}
+
+  def slides(self, layer: int, max_window_layers: int) -> bool:
+    return layer < max_window_layers and layer % 2 == 0

@@ -1,0 +1,79 @@
+"""The prediction layers of an export's source that its model does not have. They are kept."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from paxml_moe import templates
+from paxml_moe.config import knobs
+from paxml_moe.errors import UserError
+from paxml_moe.hf import mapping
+from paxml_moe.hf.prediction_layout import depth_of
+from paxml_moe.hf.published import ModelConfig, PublishedModel
+from paxml_moe.hf.tensor_files import Tensor, TensorReader
+from paxml_moe.model.blueprint import Blueprint
+
+_log = logging.getLogger('paxml_moe.hf')
+
+
+class CarriedLayers:
+  """Those from the depth `first` on. All hosts must make one, and ask it alike.
+
+  Attributes:
+    depths: How many the export then has in all.
+  """
+
+  def __init__(self, source: PublishedModel | None, first: int, exported: ModelConfig) -> None:
+    self.depths, self._stored = first, dict[str, str]()
+    if source is None or source.folder.config_only or not (layout := exported.format.prediction):
+      return
+    try:
+      names = source.predictions_among(source.tensor_names())
+      if (depths := layout.depths_in(names)) <= first:
+        return
+      if not _would_fit(source.config, exported):
+        raise UserError("The model's sizes have changed.")
+      wanted = {mapping.EMBEDDING, mapping.HEAD, *map(source.text_name, names.values())}
+      self._reader = TensorReader(  # It downloads only the files that have these.
+        source.folder, source.config.quantization, lambda name: source.text_name(name) in wanted
+      )
+    except UserError as error:
+      _log.warning('The export takes no prediction layers from %s. %s', source.folder.name, error)
+      return
+    self.depths = depths
+    self._by_text_name = {source.text_name(name): name for name in self._reader.names}
+    for name, stored in source.predictions_among(self._reader.names).items():
+      if depth_of(name) in range(first, depths):
+        self._stored[name] = stored
+
+  def tensors(self, dtype: str | None) -> dict[str, Tensor]:
+    """By our names. `dtype` rounds the matrices."""
+
+    def tensor(stored: str) -> Tensor:
+      shape, kind = self._reader.shape(stored), self._reader.dtype(stored)
+      if dtype is not None and len(shape) > 1 and jnp.issubdtype(kind, jnp.floating):
+        kind = jnp.dtype(dtype)
+      return Tensor(shape, kind, lambda: self._reader.read(stored).astype(kind, copy=False))
+
+    return {name: tensor(stored) for name, stored in self._stored.items()}
+
+  def follows(self, name: str, table: str, shape: mapping.Shape) -> bool:
+    """Whether the source has that tensor, as a copy of its table or in a shape that is outdated."""
+    if (stored := self._stored.get(name)) is None:
+      return False
+    tables = map(self._by_text_name.get, (table, mapping.EMBEDDING, mapping.HEAD))
+    original, read = next(filter(None, tables), stored), self._reader.read
+    return self._reader.shape(stored) != shape or np.array_equal(read(stored), read(original))
+
+
+def _would_fit(source: ModelConfig, exported: ModelConfig) -> bool:
+  def shapes(values: Mapping[str, Any]) -> dict[str, mapping.Shape]:
+    family: Any = knobs.with_values(source.format.family, {**values, 'MTP_DEPTH': 1}, 'the config')
+    blueprint = Blueprint.of(templates.instantiate(family().model()), seq_len=8)
+    weights = blueprint.weights.items()
+    return {path: spec.shape for path, spec in weights if path.startswith(blueprint.lookaheads)}
+
+  return source.knobs == exported.knobs or shapes(source.knobs) == shapes(exported.knobs)

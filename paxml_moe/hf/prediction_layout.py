@@ -1,0 +1,98 @@
+"""Where a family publishes its multi-token-prediction layers.
+
+Some number them on from the last layer. In our names those are `model.layers.+0`, `+1` and so on,
+which stay right when the number of layers changes.
+"""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from paxml_moe.hf.mapping import EMBEDDING, HEAD, Rule, linear, norm, under
+
+_LAYER = re.compile(r'(?<=^model\.layers\.)\+?\d+(?=\.)')
+_DEPTH = re.compile(r'model\.layers\.\+(\d+)\.|(?:model\.)?mtp\.(?:(?:layers\.)?(\d+)\.)?')
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictionLayout:
+  """With `fields` alone, the tensors under `mtp.` are carried to an export, and never loaded.
+
+  Attributes:
+    fields: Those of the config that describe the layers. The first counts them.
+    block: The module that has a usual block's tensors. `{depth}` counts from 0.
+    parts: The module for each other child of a `PredictionLayer`. It may start with `{block}`.
+    copies: For each tensor that repeats one of the model's tables, that table.
+    most: How many depths have names.
+  """
+
+  fields: tuple[str, ...]
+  block: str = ''
+  parts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  copies: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  most: int = 0
+
+  def rules(self, block: Sequence[Rule]) -> list[Rule]:
+    rules: list[Rule] = []
+    for depth in range(self.most):
+      rules += under(self._at('{block}', depth), f'mtp_{depth}.stack.layers.0', block)
+      for ours, theirs in self.parts.items():
+        rule = linear if ours == 'projection' else norm
+        rules += rule(self._at(theirs, depth), f'mtp_{depth}.{ours}')
+    return rules
+
+  def copies_at(self, depth: int) -> dict[str, str]:
+    return {self._at(name, depth): table for name, table in self.copies.items()}
+
+  def our_name(self, name: str, layers: int, count: int) -> str | None:
+    """That of a tensor beside so many layers and prediction layers, if it is of the latter."""
+    if '+' in self.block and (number := _LAYER.search(name)):
+      depth = int(number[0]) - layers
+      return _LAYER.sub(f'+{depth}', name) if 0 <= depth < count else None
+    return name if _DEPTH.match(name) else None
+
+  def depths_in(self, names: Collection[str]) -> int:
+    """How many depths these tensors hold. A stray block, without a projection, is none."""
+    depth, found = 0, set(map(depth_of, names))
+    projection = self.parts.get('projection')
+    while depth in found and (not projection or f'{self._at(projection, depth)}.weight' in names):
+      depth += 1
+    return depth
+
+  def _at(self, name: str, depth: int) -> str:
+    return name.format(block=self.block.format(depth=depth))
+
+
+def depth_of(name: str) -> int | None:
+  """From 0. None for a tensor of the model itself."""
+  match = _DEPTH.match(name)
+  return match and int(match[1] or match[2] or 0)
+
+
+def published_name(name: str, layers: int) -> str:
+  return _LAYER.sub(lambda number: str(int(number[0]) + layers * ('+' in number[0])), name)
+
+
+AFTER_THE_LAST_LAYER = PredictionLayout(
+  fields=('num_nextn_predict_layers',),
+  block='model.layers.+{depth}',
+  parts={
+    'embedding_norm': '{block}.enorm',
+    'hidden_norm': '{block}.hnorm',
+    'projection': '{block}.eh_proj',
+    'final_norm': '{block}.shared_head.norm',
+  },
+  copies={'{block}.embed_tokens.weight': EMBEDDING, '{block}.shared_head.head.weight': HEAD},
+  most=8,
+)
+UNDER_MTP = PredictionLayout(
+  fields=('mtp_num_hidden_layers', 'mtp_use_dedicated_embeddings', 'mtp_layer_types'),
+  block='mtp.layers.{depth}',
+  parts={
+    'embedding_norm': 'mtp.pre_fc_norm_embedding',
+    'hidden_norm': 'mtp.pre_fc_norm_hidden',
+    'projection': 'mtp.fc',
+    'final_norm': 'mtp.norm',
+  },
+  most=1,
+)

@@ -1,0 +1,160 @@
+"""Weights that are published in 8 or 4 bits, with scales. Each is multiplied out to float32."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import ml_dtypes
+import numpy as np
+
+from paxml_moe.errors import UserError
+from paxml_moe.hf.settings import Settings
+
+Shape = tuple[int, ...]
+_FP4_BLOCK = 32
+
+
+class _Stored(Protocol):
+  @property
+  def dtype(self) -> str: ...
+  @property
+  def shape(self) -> Shape: ...
+
+
+class Quantized(NamedTuple):
+  """A tensor that `unpack` makes of the stored tensors `parts`: its codes, its scales, and more."""
+
+  shape: Shape
+  parts: tuple[str, ...]
+  unpack: Callable[..., np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+  """What a config's `quantization_config` says that the tensors do not.
+
+  Attributes:
+    method: Its `quant_method`.
+    block_shape: The rows and columns that share an fp8 scale.
+    group_size: The inputs that share an int4 scale. None is a whole row.
+  """
+
+  method: str | None = None
+  block_shape: tuple[int, ...] | None = None
+  group_size: int | None = None
+
+  @classmethod
+  def of(cls, config: Mapping[str, Any] | None) -> 'Quantization':
+    settings = Settings(config or {}, {'quant_method': 'unnamed' if config else None})
+    try:
+      settings.require('quant_method', 'fp8', 'mxfp4', 'compressed-tensors')
+      settings.require('activation_scheme', 'dynamic')
+      method, shape = (
+        settings.get('quant_method'),
+        settings.get('weight_block_size', list[int] | None),
+      )
+      if shape is not None and (len(shape) != 2 or min(shape) < 1):
+        raise UserError(f'weight_block_size must be two sizes, not {shape}.')
+      group_size = _int4_group_size(settings) if method == 'compressed-tensors' else None
+    except UserError as error:
+      raise UserError(f'quantization_config: {error}') from None
+    return cls(method, shape and tuple(shape), group_size)
+
+  def find(self, stored: Mapping[str, _Stored]) -> dict[str, Quantized]:
+    """By the name that each would have if it were not quantized. Its other parts may be absent."""
+    found = {}
+    for name, codes in stored.items():
+      if len(shape := codes.shape) < 1:
+        continue
+      beside = f'{name.removesuffix("weight")}scale'
+      scales = beside if name.endswith('.weight') and beside in stored else f'{name}_scale_inv'
+      if codes.dtype in ('F8_E4M3', 'F8_E5M2'):
+        found[name] = Quantized(shape, (name, scales), self._from_fp8)
+      elif codes.dtype in ('I8', 'U8') and scales in stored:
+        found[name] = Quantized((*shape[:-1], 2 * shape[-1]), (name, scales), _from_fp4)
+      elif codes.dtype == 'U8' and name.endswith('_blocks') and len(shape) > 2:
+        stem, (*stacked, outputs, blocks, pairs) = name.removesuffix('_blocks'), shape
+        whole = (*stacked, 2 * blocks * pairs, outputs)
+        found[stem] = Quantized(whole, (name, f'{stem}_scales'), _from_mxfp4)
+      elif codes.dtype == 'I32' and name.endswith('_packed'):
+        stem, whole = name.removesuffix('_packed'), (*shape[:-1], 8 * shape[-1])
+        found[stem] = Quantized(whole, (name, f'{stem}_scale', f'{stem}_shape'), self._from_int4)
+    return found
+
+  def _from_fp8(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    values = codes.astype(np.float32)
+    if self.block_shape is None and scales.size == 1:
+      return values * _as_float(scales).reshape(())
+    return _scaled(values, scales, self.block_shape or (128, 128))
+
+  def _from_int4(self, codes: np.ndarray, scales: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    if self.method != 'compressed-tensors':
+      raise UserError('the config has no quantization_config that says how many bits they have')
+    values = _nibbles(codes, np.arange(-8, 8))
+    if values.shape != tuple(shape):
+      raise UserError(f'4-bit codes make {list(values.shape)}, and it says {shape.tolist()}')
+    return _scaled(values, scales, (1, self.group_size or values.shape[-1]))
+
+
+def _from_fp4(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+  meanings = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn)
+  return _scaled(_nibbles(codes, meanings), scales, (1, _FP4_BLOCK))
+
+
+def _from_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
+  """[..., outputs, blocks, 16] to [..., inputs, outputs]."""
+  return _from_fp4(blocks.reshape(*blocks.shape[:-2], -1), scales).swapaxes(-1, -2)
+
+
+def _nibbles(codes: np.ndarray, meanings: np.ndarray) -> np.ndarray:
+  """The meaning of every four bits along the last axis, from the lowest."""
+  byte = np.arange(256)
+  pairs = meanings.astype(np.float32)[np.stack([byte & 15, byte >> 4], -1)]
+  return pairs[codes.view(np.uint8)].reshape(*codes.shape[:-1], -1)
+
+
+def _as_float(scales: np.ndarray) -> np.ndarray:
+  """A plain byte is an exponent, as in E8M0."""
+  is_exponent = scales.dtype == np.uint8
+  return (scales.view(ml_dtypes.float8_e8m0fnu) if is_exponent else scales).astype(np.float32)
+
+
+def _scaled(values: np.ndarray, scales: np.ndarray, block: Shape) -> np.ndarray:
+  """Scales the blocks of values [..., rows, columns] in place. The last may be cut short."""
+  shape = values.shape
+  blocks = (*[1] * (len(shape) - 2), *block)[-len(shape) :]
+  expected = tuple(-(-size // one) for size, one in zip(shape, blocks, strict=True))
+  if scales.shape != expected:
+    raise UserError(
+      f'the scales have shape {list(scales.shape)}, but blocks of {list(blocks[-2:])} in '
+      f'{list(shape)} need {list(expected)}'
+    )
+  for index in np.ndindex(shape[:-2]):  # A matrix at a time, as all experts may be in one tensor.
+    spread = functools.reduce(
+      lambda x, axis: x.take(np.arange(shape[axis]) // blocks[axis], axis),
+      range(-min(len(shape), 2), 0),
+      _as_float(scales[index]),
+    )
+    values[index] *= spread
+  return values
+
+
+def _int4_group_size(settings: Settings) -> int | None:
+  settings.require('format', 'pack-quantized')
+  settings.require('transform_config', {})
+  sizes = set()
+  for group in settings.get('config_groups', dict[str, dict]).values():
+    for name in ('input_activations', 'output_activations'):
+      Settings(group, {}).require(name, None)
+    weights = Settings(Settings(group, {}).get('weights', dict), {'num_bits': 8})
+    weights.require('num_bits', 4)
+    weights.require('type', 'int')
+    weights.require('symmetric', True)
+    weights.require('strategy', 'group', 'channel')
+    weights.require('actorder', False, 'weight', 'static')
+    size = weights.get('group_size', int | None)
+    sizes.add(size if size and size > 0 else None)
+  if len(sizes) != 1:
+    raise UserError(f'config_groups must have one group_size, not {len(sizes)}.')
+  return sizes.pop()
