@@ -15,7 +15,9 @@ PUBLIC = (
   'metric_writers',
   *('data.inputs', 'data.sources', 'data.tokenizers'),
   *('sharding.mesh.MeshLayout', 'jobs.warm_start.CheckpointWeights'),
-  'hf.published.PublishedWeights',
+  *('hf.published.PublishedWeights', 'hf.formats', 'hf.settings'),
+  *(f'hf.mapping.{name}' for name in ('Rule', 'same', 'norm', 'linear', 'under')),
+  'hf.prediction_layout.PredictionLayout',
 )
 
 

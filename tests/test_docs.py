@@ -10,9 +10,11 @@ import pytest
 
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Job, Overrides
+from paxml_moe.hf import formats
 from paxml_moe.launcher import flags
 from paxml_moe.metric_writers import MetricWriter, Run
 from paxml_moe.sweep.tiers import check_experiment
+from scripts import family_table
 
 ROOT = pathlib.Path(__file__).parents[1]
 each_page = pytest.mark.parametrize(
@@ -50,7 +52,12 @@ def test_the_example_experiments_build(monkeypatch):
   assert Job.create(page.Wide, mini=True).experiment.HEAD_DIMS == 16
 
 
+def test_the_table_of_families_is_that_of_the_registry():
+  assert family_table.PAGE.read_text() == family_table.updated_page(), family_table.__doc__
+
+
 def test_the_example_family_builds(monkeypatch):
+  monkeypatch.setattr(formats, '_formats', {})
   blueprint = (
     Job.create(run_examples('families.md', monkeypatch).SandwichSmall).program(8).blueprint
   )

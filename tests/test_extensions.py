@@ -1,4 +1,4 @@
-"""The manual's four extensions, which live outside the package."""
+"""The manual's extensions, which live outside the package."""
 
 import pathlib
 import re
@@ -10,11 +10,14 @@ import pytest
 from paxml_moe import experiment_registry, saved_model
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.experiments.quickstart import Quickstart
+from paxml_moe.launcher.main import main
 from paxml_moe.policy import Policy
 from paxml_moe.sweep.tiers import check_experiment
+from tests.families import harness
 from tests.public_interface import is_public
 
 ROOT = pathlib.Path(__file__).parents[1]
+ERNIE = ROOT / 'examples' / 'ernie.py'
 each_extension = pytest.mark.parametrize(
   'name', ['noisy_router', 'hidden_state_loss', 'expert_biases', 'deeper_warm_start']
 )
@@ -25,13 +28,39 @@ def experiment_in(name):
   return entry.experiment
 
 
-@each_extension
-def test_it_is_short_uses_public_names_and_is_in_the_manual(name):
+def assert_public_and_shown(name, page, most_lines):
   text = (ROOT / 'examples' / f'{name}.py').read_text()
-  assert text.count('\n') < 40 and not re.search(r'\._[a-z]', text)
+  assert text.count('\n') < most_lines and not re.search(r'\._[a-z]', text)
   for module, names in re.findall(r'^from (paxml_moe\S*) import (.*)', text, re.MULTILINE):
     assert all(is_public(f'{module}.{one}') for one in names.split(', '))
-  assert f'```python\n{text}```' in (ROOT / 'docs' / 'extending.md').read_text()
+  assert f'```python\n{text}```' in (ROOT / 'docs' / page).read_text()
+
+
+@each_extension
+def test_it_is_short_uses_public_names_and_is_in_the_manual(name):
+  assert_public_and_shown(name, 'extending.md', 40)
+
+
+def test_a_family_from_outside_goes_out_and_in_as_a_published_folder(tmp_path):
+  assert_public_and_shown('ernie', 'families.md', 50)
+  export = ['--mode=export', f'--job_log_dir={tmp_path}/job', '--cpu_devices=8']
+  small = [f'--exp={ERNIE}:ErnieSmall', '--mini', f'--output={tmp_path}/first']
+  again = [f'--exp={ERNIE}:Published', f'--fdl.HF_MODEL={tmp_path}/first']
+  assert main([*export, *small]) == main([*export, *again, f'--output={tmp_path}/second']) == 0
+  assert harness.read_config(tmp_path / 'second')['model_type'] == 'ernie4_5'
+  harness.assert_same_arrays(*(harness.read_tensors(tmp_path / n) for n in ('first', 'second')))
+
+
+@pytest.mark.slow
+def test_that_family_matches_transformers(tmp_path):
+  from tests.families import make_fixtures, oracle
+
+  experiment_registry.get(f'{ERNIE}:Published')
+  model = oracle.random_model({'model_type': 'ernie4_5', **make_fixtures.CONFIGS['mistral']})
+  del model.config.sliding_window
+  model.save_pretrained(tmp_path)
+  expected = oracle.logprobs(model, harness.INPUT_IDS, harness.SEGMENT_IDS)
+  np.testing.assert_allclose(harness.imported(tmp_path).logprobs(), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.slow
