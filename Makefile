@@ -68,6 +68,6 @@ $(VENV)/praxis-installed: $(VENV)/installed
 	touch $@
 
 $(VENV)/oracle-installed: $(VENV)/installed
-	$(PIP) $(PINS) --no-warn-conflicts torch transformers
+	$(PIP) $(PINS) --no-warn-conflicts torch transformers peft lm-eval
 	$(PIP) $(PINS) --no-deps trl
 	touch $@

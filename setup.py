@@ -60,6 +60,7 @@ setuptools.setup(
     'cuda13': ['jax[cuda13]', _TOKAMAX],
     'tpu': ['jax[tpu]'],  # libtpu runs TPUs, and compiles for them on any Linux on x86-64.
     'wandb': ['wandb'],
+    'eval': ['lm-eval>=0.4.13'],
     'dev': [
       'gcp-storage-emulator',
       'matplotlib',

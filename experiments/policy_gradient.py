@@ -9,6 +9,7 @@ import numpy as np
 from paxml_moe.config.values import Amount
 from paxml_moe.data import parsing, records
 from paxml_moe.data.sources import base, synthetic
+from paxml_moe.errors import UserError
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.quickstart import Quickstart
 from paxml_moe.experiments.training import LanguageModelExperiment
@@ -31,13 +32,15 @@ class PolicyGradientTraining(LanguageModelExperiment):
 
   def task(self) -> fdl.Config[Any]:
     task = super().task()
-    fdl.update_callable(task, PolicyGradientTask)
+    if self.OBJECTIVE in ('dpo', 'distillation'):
+      raise UserError(f'{type(self).__name__} learns from rollouts, and not by {self.OBJECTIVE}.')
+    if self.OBJECTIVE == 'next_token':
+      fdl.update_callable(task, PolicyGradientTask)
     task.clip_low, task.clip_high = self.CLIP_LOW, self.CLIP_HIGH
     return task
 
   def mini(self) -> dict[str, Any]:
-    rollouts = property(lambda self: fdl.Config(_MadeUpRollouts, self.MAX_SEQ_LEN))
-    return super().mini() | {'TRAIN_DATA': rollouts, 'EVAL_DATA': None}
+    return super().mini() | made_up_rollouts()
 
 
 @register(tags=['llama4', 'moe', 'laptop', 'rl'])
@@ -45,6 +48,12 @@ class PolicyGradient(PolicyGradientTraining, Quickstart):
   """Quickstart's model, trained on rollouts with a clipped ratio and replayed routes."""
 
   LEARNING_RATE = 3e-4
+
+
+def made_up_rollouts() -> dict[str, Any]:
+  """The data knobs of a mini version."""
+  rollouts = property(lambda self: fdl.Config(_MadeUpRollouts, self.MAX_SEQ_LEN))
+  return {'TRAIN_DATA': rollouts, 'EVAL_DATA': None}
 
 
 class _MadeUpRollouts(synthetic.Synthetic):

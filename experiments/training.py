@@ -1,7 +1,7 @@
 """The knobs of a run that have nothing to do with the model's shape."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import fiddle as fdl
 from fiddle import selectors
@@ -14,10 +14,12 @@ from paxml_moe.data.inputs import PackedInput
 from paxml_moe.data.long_examples import Choice
 from paxml_moe.data.tokenizers.base import AddBos
 from paxml_moe.errors import UserError
+from paxml_moe.experiment_registry import full_name
 from paxml_moe.hardware import topologies
 from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.layers.stack import Stack
 from paxml_moe.metric_writers import WeightsAndBiases
+from paxml_moe.model.growing import GrownVocabulary
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
 from paxml_moe.tasks.language_model import LanguageModelTask
 from paxml_moe.templates import with_additions
@@ -27,6 +29,12 @@ from paxml_moe.training.spikes import SpikeGuard
 
 _MINI_ROWS = 32
 _OPTIMIZER = 'optimizer'
+_Objective: TypeAlias = Literal['next_token', 'dpo', 'distillation', 'grpo', 'gspo']
+_OBJECTIVES = {
+  'dpo': 'preferences.PreferenceTraining',
+  'distillation': 'distillation.Distillation',
+  **dict.fromkeys(('grpo', 'gspo'), 'group_policy.GroupPolicyTraining'),
+}
 
 
 class LanguageModelExperiment(BaseExperiment):
@@ -45,6 +53,14 @@ class LanguageModelExperiment(BaseExperiment):
   INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
   INIT_ALLOW_MISSING: list[str] | str = []  # Globs: weights that those may lack, which are drawn.
   INIT_ALLOW_UNUSED: list[str] | str = []  # Globs: weights among those that the model may lack.
+  ADDED_TOKENS: Count = 0  # The last rows of VOCAB_SIZE, which the initial weights lack.
+
+  OBJECTIVE: _Objective = 'next_token'  # What is learnt. Each of the others brings its own knobs.
+  LORA_RANK: Count = 0  # Trains adapters of this rank, and nothing else. It brings their knobs.
+  LORA_FROM: str | None = (
+    None  # A PEFT folder or name, or a job folder, that the adapters start as.
+  )
+  UPCYCLE_EXPERTS: Count = 0  # Turns each MLP into this many experts. It brings the MoE knobs.
 
   OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The update rule.
   LEARNING_RATE: Amount = 3e-4  # The schedule's peak.
@@ -99,6 +115,11 @@ class LanguageModelExperiment(BaseExperiment):
     return min(self.NUM_TRAIN_STEPS // 20, 2000)
 
   @property
+  def FROZEN_DTYPE(self) -> Literal['bfloat16', 'float32']:
+    """Of the matrices under adapters, and in a teacher or reference. By default FPROP_DTYPE."""
+    return getattr(self, 'FPROP_DTYPE', 'float32')
+
+  @property
   def EVAL_DATA(self) -> Any:
     """As TRAIN_DATA. None turns evaluation off. A built-in corpus brings its own held-out part."""
     return self.TRAIN_DATA if self.TRAIN_DATA in ('python-stdlib', 'synthetic') else None
@@ -106,14 +127,24 @@ class LanguageModelExperiment(BaseExperiment):
   def model(self) -> fdl.Config[Any]:
     raise NotImplementedError
 
+  def mixins(self) -> list[str]:
+    wanted = [
+      _OBJECTIVES.get(self.OBJECTIVE),
+      (self.LORA_RANK or self.LORA_FROM) and 'lora.LoraTraining',
+      self.UPCYCLE_EXPERTS and 'upcycling.Upcycled',
+    ]
+    return [*super().mixins(), *(f'{__package__}.post_training.{one}' for one in wanted if one)]
+
   def task(self) -> fdl.Config[Any]:
+    for name in set(self.mixins()) - set(map(full_name, type(self).__mro__)):
+      raise UserError(f'These knobs call for {name}, which only the launcher or a Job can add.')
     train = fdl.Config(
       Train,
       learner=self.learner(),
       num_train_steps=self.NUM_TRAIN_STEPS,
       accumulation_steps=self.GRADIENT_ACCUMULATION_STEPS,
       seed=self.SEED,
-      initial_weights=self.initial_weights(),
+      initial_weights=self.derived_weights(self.initial_weights()),
       save_interval_steps=self.SAVE_INTERVAL_STEPS,
       save_max_to_keep=self.SAVE_MAX_TO_KEEP,
       save_keep_interval_steps=self.SAVE_KEEP_INTERVAL_STEPS,
@@ -125,7 +156,7 @@ class LanguageModelExperiment(BaseExperiment):
       save_interval_seconds=self.SAVE_INTERVAL_SECONDS,
       hang_seconds=self.HANG_SECONDS,
       metric_writers=self.metric_writers(),
-      offload_optimizer=_OPTIMIZER in _as_list(self.OFFLOAD),
+      offload_optimizer=_OPTIMIZER in as_list(self.OFFLOAD),
     )
     mesh = fdl.Config(
       MeshLayout,
@@ -151,12 +182,12 @@ class LanguageModelExperiment(BaseExperiment):
       train=train,
       mesh=mesh,
       decode=decode,
-      plain_kernels=_as_list(self.PLAIN_KERNELS),
+      plain_kernels=as_list(self.PLAIN_KERNELS),
     )
     return with_additions(task, z_loss_weight=self.Z_LOSS_WEIGHT)
 
   def _offloading(self, model: fdl.Config[Any]) -> fdl.Config[Any]:
-    if names := tuple(name for name in _as_list(self.OFFLOAD) if name != _OPTIMIZER):
+    if names := tuple(name for name in as_list(self.OFFLOAD) if name != _OPTIMIZER):
       if not (stacks := list(selectors.select(model, Stack, check_nonempty=False))):
         raise UserError(f'OFFLOAD cannot move {names[0]}, since this model has no Stack.')
       for stack in stacks:
@@ -236,9 +267,15 @@ class LanguageModelExperiment(BaseExperiment):
       return None
     return self.with_allowances(fdl.Config(CheckpointWeights, path=self.INIT_FROM))
 
+  def derived_weights(self, weights: fdl.Config[Any] | None) -> fdl.Config[Any] | None:
+    """The source of this model's weights, from that of `initial_weights`, which may be smaller."""
+    if weights is None or not self.ADDED_TOKENS:
+      return weights
+    return fdl.Config(GrownVocabulary, source=weights, added=self.ADDED_TOKENS)
+
   def with_allowances(self, weights: fdl.Config[Any]) -> fdl.Config[Any]:
     """Tells a source of initial weights what it may lack or leave."""
-    missing, unused = _as_list(self.INIT_ALLOW_MISSING), _as_list(self.INIT_ALLOW_UNUSED)
+    missing, unused = as_list(self.INIT_ALLOW_MISSING), as_list(self.INIT_ALLOW_UNUSED)
     seed = self.SEED if missing else 0
     return with_additions(weights, allow_missing=missing, allow_unused=unused, seed=seed)
 
@@ -249,7 +286,7 @@ class LanguageModelExperiment(BaseExperiment):
       learning_rate=self.LEARNING_RATE,
       schedule=self.schedule(),
       clip_norm=self.CLIP_NORM,
-      frozen=_as_list(self.FROZEN_WEIGHTS),
+      frozen=as_list(self.FROZEN_WEIGHTS),
     )
     spikes = self.SKIP_SPIKES
     guard = fdl.Config(SpikeGuard, **({} if spikes is True else {'deviations': spikes}))
@@ -301,7 +338,7 @@ class LanguageModelExperiment(BaseExperiment):
     }
 
 
-def _as_list(names: list[str] | str) -> list[str]:
+def as_list(names: list[str] | str) -> list[str]:
   return [names] if isinstance(names, str) else list(names)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax
 from flax import linen as nn
 
-from paxml_moe.base_layer import Layer
+from paxml_moe.base_layer import Layer, Template
 from paxml_moe.sharding import Axes
-from paxml_moe.templates import run_setting
+from paxml_moe.templates import added_field, run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
 
@@ -17,6 +17,7 @@ class Linear(Layer):
 
   use_bias: bool = False
   init_std: float | None = run_setting(default=None)  # None is 1 / sqrt(fan-in).
+  lora_tpl: Template | None = added_field(default=None)
 
   @nn.compact
   def __call__(
@@ -32,6 +33,8 @@ class Linear(Layer):
     self.count_flops(2 * x.size * math.prod(shape))
     source, target = 'ijk'[: len(inputs)], 'mno'[: len(shape)]
     y = self._times_weight(f'bt{source},{source}{target}->bt{target}', x, 'kernel', kernel)
+    if self.lora_tpl is not None:
+      y += self.child('lora', self.lora_tpl)(x, kernel)
     if self.use_bias:
       y += self.weight('bias', shape, axes, Constant(0), cast=x.dtype)
     return y

@@ -45,6 +45,13 @@ class BaseExperiment:
     """The class to use in place of this one, for an experiment whose knobs choose its parents."""
     return type(self)
 
+  def mixins(self) -> list[str]:
+    """The dotted names of further parents, with knobs of their own, that these knobs call for.
+
+    They go behind this class, and before the parents that they share with it.
+    """
+    return []
+
   @property
   def available_devices(self) -> int:
     """How many JAX devices this run has, over all its hosts."""

@@ -1,7 +1,7 @@
 """A task: a model, what it is to learn, and how it is trained, spread and sampled."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 from flax import linen as nn
@@ -17,7 +17,7 @@ from paxml_moe.templates import added_field
 from paxml_moe.training.learner import Learner
 
 __all__ = [
-  *('BaseTask', 'Decode', 'FrozenModel', 'Train', 'XlaFlags'),
+  *('BaseTask', 'Decode', 'FrozenModel', 'Rollouts', 'Train', 'XlaFlags'),
   *('Batch', 'Prediction', 'Readout', 'WeightSource'),
 ]
 
@@ -41,6 +41,7 @@ class Train:
     hang_seconds: The least time for which the watchdog waits. None turns it off.
     metric_writers: Each makes a writer for the run's figures.
     offload_optimizer: Its state rests in the host's memory, and visits the device for the update.
+    initial_adapters: Where a new run takes its adapters from. None draws them.
   """
 
   learner: Learner
@@ -59,6 +60,7 @@ class Train:
   hang_seconds: float | None = added_field(default=600.0)
   metric_writers: list[MakeWriter] = added_field(default_factory=list)
   offload_optimizer: bool = added_field(default=False)
+  initial_adapters: WeightSource | None = added_field(default=None)
 
   def __post_init__(self) -> None:
     check_range('SAVE_INTERVAL_SECONDS', self.save_interval_seconds, above=0)
@@ -123,6 +125,21 @@ class FrozenModel:
 
 
 @dataclasses.dataclass(frozen=True)
+class Rollouts:
+  """How a run that samples its own batches scores them.
+
+  Attributes:
+    reward: A function of lists by keyword that gives a number for each completion, or its name.
+    steps: How many in a row sample from the same weights. Saves wait for the last of them.
+    scales_advantages: Whether a group's are divided by the deviation of its rewards.
+  """
+
+  reward: Any
+  steps: int = 1
+  scales_advantages: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
 class BaseTask:
   """Subclasses say what each target costs. The trainer does the rest, alike for all.
 
@@ -135,8 +152,13 @@ class BaseTask:
     frozen_models: By name. Their results are in `prediction.frozen`.
     z_loss_weight: Of the squared log-sum-exp of the logits, averaged over the targets.
     mtp_loss_weight: Of the cross-entropy of the model's further predictions, if it makes any.
+    frozen_dtype: Of the matrices under adapters, and of those of the frozen models.
+    rollouts: For a training input of prompts.
     extra_fields: What every record must have for `batch.extras`: a number, or one for each token.
     reads_layer_outputs: Keeps what each block gives, for `prediction.layer_outputs`.
+    reads_base: Runs the model without its adapters too, for `prediction.frozen['base']`.
+    reads_pairs: Each record has two answers, which follow each other in a row, the chosen first.
+    reads_temperatures: Where rollouts have one, predictions and `sampler_logprobs` are at it.
   """
 
   model: nn.Module
@@ -147,9 +169,14 @@ class BaseTask:
   frozen_models: dict[str, FrozenModel] = added_field(default_factory=dict)
   z_loss_weight: float = added_field(default=0.0)
   mtp_loss_weight: float = added_field(default=0.1)
+  frozen_dtype: str = added_field(default='float32')
+  rollouts: Rollouts | None = added_field(default=None)
 
   extra_fields: ClassVar[tuple[str, ...]] = ()
   reads_layer_outputs: ClassVar[bool] = False
+  reads_base: ClassVar[bool] = False
+  reads_pairs: ClassVar[bool] = False
+  reads_temperatures: ClassVar[bool] = False
 
   def token_losses(
     self, logprobs: jax.Array, batch: Batch

@@ -1,5 +1,6 @@
 """Sampling, scoring and updating in one process, for reinforcement learning."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -79,18 +80,29 @@ class Policy:
     examples = list(map(self._checked, examples))
     rows = scoring.stack_examples(examples, self._program.seq_len + 1)
     logprobs, routes = self._scorer(self._state.weights, **rows)
-    return [
-      example._replace(
-        logprobs=np.concatenate([np.zeros(1, np.float32), logprobs[row, : length - 1]]),
+    temperatures, tempered = np.zeros(rows['input_ids'].shape, np.float32), logprobs
+    for row, example in zip(temperatures, examples, strict=True):
+      if example.sampling_temperature is not None:
+        row[: len(example.input_ids)] = example.sampling_temperature
+    if temperatures.any():
+      tempered = self._scorer(self._state.weights, **rows, temperatures=temperatures).logprobs
+
+    def scored(row: int, example: Example) -> Example:
+      length = len(example.input_ids)
+      own, at_temperature = (np.pad(one[row, : length - 1], (1, 0)) for one in (logprobs, tempered))
+      return example._replace(
+        logprobs=own,
+        tempered_logprobs=None if example.sampling_temperature is None else at_temperature,
         routed_experts=None if routes is None else routes[row, :length],
       )
-      for row, example in enumerate(examples)
-      for length in [len(example.input_ids)]
-    ]
+
+    return list(itertools.starmap(scored, enumerate(examples)))
 
   def update(self, examples: Sequence[Example]) -> dict[str, Any]:
     """One optimizer step on all the examples. Returns the figures of `metrics.jsonl`."""
     program, examples = self._program, list(map(self._with_extras, examples))
+    if program.limits.pairs:
+      raise UserError('Preference pairs are learnt from files, by the launcher.')
     given = frozenset(
       field
       for field, name in records.BATCH_FIELDS.items()
@@ -115,7 +127,8 @@ class Policy:
     with folder.locked():
       folder.write_config(job)
       with Saver(folder, job.task.train) as saver:
-        saver.save(self._state, Record(model, data, job.settings(), self.step, self._skipped))
+        record = Record(model, data, job.settings(), self.step, self._skipped)
+        saver.save(self._state, record, self._program.blueprint.base_paths)
 
   def _checked(self, example: Example) -> Example:
     """Held to the rules of a record in a file."""

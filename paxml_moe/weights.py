@@ -30,6 +30,16 @@ class Constant:
     return jnp.full(shape, self.value, dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class DrawnInFloat32:
+  """So that a narrower dtype rounds the same values."""
+
+  init: Initializer
+
+  def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return self.init(key, shape, jnp.float32).astype(dtype)
+
+
 def scaled_normal(fan_in: int, std: float | None = None) -> Normal:
   """Keeps a matmul's output at the variance of its input, unless `std` is given."""
   return Normal(fan_in**-0.5 if std is None else std)
@@ -73,6 +83,11 @@ class WeightSpec:
   @property
   def decays(self) -> bool:
     return len(self.shape) > 1 if self.decay is None else self.decay
+
+  @property
+  def is_held_narrow(self) -> bool:
+    """Whether it is frozen in a narrower dtype than its layer declares."""
+    return isinstance(self.init, DrawnInFloat32)
 
   @property
   def stacked_shape(self) -> tuple[int, ...]:

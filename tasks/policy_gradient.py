@@ -1,6 +1,7 @@
 """Learning from scored rollouts."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,8 @@ class PolicyGradientTask(BaseTask):
   clip_low: float = 0.2
   clip_high: float = 0.2
 
+  reads_temperatures: ClassVar[bool] = True
+
   def __post_init__(self) -> None:
     check_range('clip_low', self.clip_low, at_least=0, at_most=1)
     check_range('clip_high', self.clip_high, at_least=0)
@@ -30,10 +33,19 @@ class PolicyGradientTask(BaseTask):
   def token_losses(
     self, logprobs: jax.Array, batch: Batch
   ) -> tuple[jax.Array, dict[str, Statistic]]:
+    self.check_rollouts(batch)
+    # A masked target may hold any log-probability, and must not overflow into the gradient.
+    log_ratios = jnp.where(batch.weights > 0, logprobs - batch.sampler_logprobs, 0)
+    return self.clipped_losses(log_ratios, batch)
+
+  def check_rollouts(self, batch: Batch) -> None:
     if batch.advantages is None or batch.sampler_logprobs is None:
       raise UserError('A policy-gradient task needs `advantages` and `logprobs` in its examples.')
-    # A masked target may hold any log-probability, and must not overflow into the gradient.
-    ratio = jnp.exp(jnp.where(batch.weights > 0, logprobs - batch.sampler_logprobs, 0))
+
+  def clipped_losses(
+    self, log_ratios: jax.Array, batch: Batch
+  ) -> tuple[jax.Array, dict[str, Statistic]]:
+    ratio = jnp.exp(log_ratios)
     plain = ratio * batch.advantages
     clipped = jnp.clip(ratio, 1 - self.clip_low, 1 + self.clip_high) * batch.advantages
     is_clipped = clipped < plain

@@ -18,3 +18,11 @@ def cache_folder():
   with tempfile.TemporaryDirectory() as folder:
     os.environ['PAXML_MOE_CACHE'] = folder
     yield folder
+
+
+@pytest.fixture(scope='session')
+def oracle():
+  """transformers, for the slow tests."""
+  from tests.families import oracle
+
+  return oracle

@@ -17,7 +17,8 @@ PUBLIC = (
   *('sharding.mesh.MeshLayout', 'jobs.warm_start.CheckpointWeights'),
   *('hf.published.PublishedWeights', 'hf.formats', 'hf.settings'),
   *(f'hf.mapping.{name}' for name in ('Rule', 'same', 'norm', 'linear', 'under')),
-  'hf.prediction_layout.PredictionLayout',
+  *('hf.prediction_layout.PredictionLayout', 'hf.peft.PeftAdapters', 'model.growing'),
+  *('model.initialization.DrawnWeights', 'data.prompts.PromptInput'),
 )
 
 

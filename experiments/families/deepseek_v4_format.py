@@ -215,6 +215,11 @@ class DeepSeekV4Format(MoeFormat):
       *_stream_tensors('hc_head', 'reduce'),
     ]
 
+  def module_tensors(self) -> list[Rule]:
+    saved = under('model.layers.{layer}', 'layers.{layer}', self.block_tensors())
+    renamed = {rule.name for rule in saved if _as_held(rule.name) != rule.name}
+    return [rule for rule in super().module_tensors() if rule.name not in renamed]
+
   def block_tensors(self) -> list[Rule]:
     return [
       *_stream_tensors('hc_attn', 'mixer_residual'),

@@ -84,6 +84,7 @@ class LlamaFormat(TransformerFormat):
   model_type = 'llama'
   architecture = 'LlamaForCausalLM'
   family = Llama
+  upcycled_as = 'mixtral'
   fallback_for = DenseTransformer
   defaults = TransformerFormat.defaults | _SIZES
   defaults |= {
@@ -101,6 +102,7 @@ class MistralFormat(TransformerFormat):
   model_type = 'mistral'
   architecture = 'MistralForCausalLM'
   family = Mistral
+  upcycled_as = 'mixtral'
   defaults = TransformerFormat.defaults | _SIZES
   defaults |= {
     'intermediate_size': 14_336,

@@ -129,6 +129,7 @@ class Llama4Format(MoeFormat):
   ties_outside = False
   architecture = 'Llama4ForCausalLM'
   family = Llama4
+  peft_turns_experts = True
   defaults = MoeFormat.defaults | {
     'vocab_size': 202_048,
     'hidden_size': 5120,

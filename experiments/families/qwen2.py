@@ -77,6 +77,7 @@ class Qwen2Format(WindowFormat):
   model_type = 'qwen2'
   architecture = 'Qwen2ForCausalLM'
   family = Qwen2
+  upcycled_as = 'qwen2_moe'
   defaults = _DEFAULTS | {
     'hidden_size': 4096,
     'intermediate_size': 22_016,

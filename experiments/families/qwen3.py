@@ -118,6 +118,7 @@ class Qwen3Format(WindowFormat):
   model_type = 'qwen3'
   architecture = 'Qwen3ForCausalLM'
   family = Qwen3
+  upcycled_as = 'qwen3_moe'
   defaults = QWEN_DEFAULTS | {
     'hidden_size': 4096,
     'intermediate_size': 22_016,

@@ -116,7 +116,7 @@ class Qwen35(DeltaNetHybrid):
   SHARED_EXPERTS: Count = 0  # Adds a gated MLP of that many times HIDDEN_DIMS beside the plain one.
 
   def ffn(self, layer: int) -> Config:
-    if not self.SHARED_EXPERTS:
+    if not self.SHARED_EXPERTS or self.UPCYCLE_EXPERTS:
       return super().ffn(layer)
     shared = self.gated(self.mlp(self.SHARED_EXPERTS * self.HIDDEN_DIMS))
     return fdl.Config(Parallel, branch_tpls={'dense': super().ffn(layer), 'shared': shared})
@@ -243,6 +243,7 @@ class Qwen35Format(_HybridFormat):
   multimodal_type = 'qwen3_5'
   architecture = 'Qwen3_5ForCausalLM'
   family = Qwen35
+  upcycled_as = 'qwen3_5_moe_text'
   defaults = _HybridFormat.defaults | {
     'vocab_size': 248_320,
     'hidden_size': 4096,

@@ -23,6 +23,7 @@ class MixtureOfExperts(Layer):
     shared_tpl: An expert that every token visits. With None there is no trace of one.
     expert_input_tpl: A step on x that the experts see and the router does not.
     router_jitter: In training, each number of the router's x is scaled by 1 ± up to this.
+    lora_tpl: Adapts the routed experts.
   """
 
   router_tpl: Template
@@ -31,6 +32,7 @@ class MixtureOfExperts(Layer):
   shared_tpl: Template | None = None
   expert_input_tpl: Template | None = None
   router_jitter: float = added_field(default=0.0, in_identity=False)
+  lora_tpl: Template | None = added_field(default=None)
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
@@ -47,6 +49,8 @@ class MixtureOfExperts(Layer):
       )
     x = self.apply_child('expert_input', self.expert_input_tpl, x, ctx)
     experts = self.child('experts', self.experts_tpl)(x, router.num_experts, routing.ids.shape[-1])
+    if self.lora_tpl is not None:
+      experts = self.child('lora', self.lora_tpl)(experts, x, routing.ids.shape[-1])
     y = self.child('dispatch', self.dispatch_tpl)(x, routing, experts)
     if self.shared_tpl is not None:
       y += self.apply_child('shared', self.shared_tpl, x, ctx)

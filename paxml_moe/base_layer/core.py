@@ -300,9 +300,17 @@ class LayerCore(nn.Module):
 
 def cast_for_use(value: jax.Array, spec: WeightSpec) -> jax.Array:
   """XLA would move a plain cast to bfloat16 out of the loop over layers, and copy the stack."""
+  if value.dtype == jnp.uint16 != spec.dtype:  # See `as_bits`.
+    value = value.view(jnp.bfloat16)
   if (value.dtype, spec.cast) == (jnp.float32, jnp.bfloat16):
     value = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
-  return value if spec.cast is None else value.astype(spec.cast)
+  return value.astype(spec.dtype if spec.cast is None else spec.cast)
+
+
+def as_bits(stacked: jax.Array) -> jax.Array:
+  """For a frozen weight. To take one layer of bfloat16, a CPU would make float32 of them all."""
+  is_widened = stacked.dtype == jnp.bfloat16 and backend.current().name == 'cpu'
+  return stacked.view(jnp.uint16) if is_widened else stacked
 
 
 def at_rest(value: jax.Array, axes: Axes) -> Stored:

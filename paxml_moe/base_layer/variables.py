@@ -71,6 +71,17 @@ class Lookahead:
   """Says that a layer, with all its children, serves only multi-token prediction."""
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+  """Says that the weight `base` acts as base + scale * a · b."""
+
+  base: str
+  a: str
+  b: str
+  scale: float
+
+
 @struct.dataclass
 class AuxLoss:
   total: jax.Array  # Summed over real tokens; the trainer divides by those of the whole batch.

@@ -77,6 +77,10 @@ def configure(
   provisional = knobs.with_values(experiment, known, knobs.COMMAND_LINE)()
   if (specialized := provisional.specialized()) is not type(provisional):
     experiment = specialized
+  for name in provisional.mixins():
+    if not issubclass(experiment, mixin := experiment_registry.import_object(name)):
+      members = {'__module__': experiment.__module__, '_origin': mixin.__name__}
+      experiment = type(experiment.__name__, (experiment, mixin), members)
   if mini:
     small = knobs.with_values(experiment, settings, knobs.COMMAND_LINE)().mini()
     experiment = knobs.with_values(experiment, small, knobs.MINI)

@@ -18,7 +18,8 @@ _log = logging.getLogger(__name__)
 
 FILE_NAME = 'launch.json'
 _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'absolute_paths')
-_PATH_KNOBS = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
+_PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
+_PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD')
 _BUILT_IN_NAMES = ('bytes', 'synthetic', 'python-stdlib')
 
 
@@ -95,5 +96,7 @@ def _absolute(value: Any) -> Any:
     return type(value)(map(_absolute, value))
   if not isinstance(value, str) or value in _BUILT_IN_NAMES:
     return value
-  is_here = os.path.exists(value) or next(glob.iglob(value, recursive=True), None)
+  is_here = os.path.exists(value.partition('.py:')[0] + '.py' * ('.py:' in value)) or next(
+    glob.iglob(value, recursive=True), None
+  )
   return os.path.abspath(value) if is_here else value

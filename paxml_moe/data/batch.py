@@ -10,8 +10,8 @@ ROUTE_LIVE = -2
 class Batch(NamedTuple):
   """B packed rows of T tokens, as NumPy arrays on the host or JAX arrays on the devices.
 
-  Entry t of `labels`, `weights`, `advantages`, `sampler_logprobs` and `extras` is about the token
-  that follows `input_ids[t]` in its document. A field that the data lacks is None in every batch.
+  Entry t of `labels`, `weights` and the fields of float32 is about the token that follows
+  `input_ids[t]` in its document. A field that the data lacks is None in every batch.
   """
 
   input_ids: Any  # [B, T] int32
@@ -23,6 +23,11 @@ class Batch(NamedTuple):
   advantages: Any = None  # [B, T] float32
   sampler_logprobs: Any = None  # [B, T] float32
   extras: Any = None  # By name, [B, T] float32 for each of the task's `extra_fields`
+  temperatures: Any = None  # [B, T] float32; the sampler's, and 0 on padding
+  tempered_logprobs: Any = None  # [B, T] float32; the sampler's, at those temperatures
+
+
+INTEGER_FIELDS = ('input_ids', 'labels', 'segment_ids', 'positions', 'forced_routed_experts')
 
 
 class RouteShape(NamedTuple):
@@ -40,3 +45,4 @@ class ModelLimits(NamedTuple):
   vocab_size: int
   routes: RouteShape | None = None  # None for a dense model.
   extra_fields: tuple[str, ...] = ()  # What the task needs of every record.
+  pairs: bool = False  # Whether it needs a rejected answer after each chosen one.

@@ -1,6 +1,6 @@
 """A record that has been checked. That is cheap and tokenizing it is not, so they are two steps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,12 @@ class Chat(NamedTuple):
   is_prompt: bool
 
 
-Content = str | Pair | Chat | records.Example
+class Preference(NamedTuple):
+  chosen: 'Document'
+  rejected: 'Document'
+
+
+Content = str | Pair | Chat | Preference | records.Example
 
 
 class Document(NamedTuple):
@@ -66,6 +71,9 @@ def encode(document: Document, tokenizer: Tokenizer | None, is_complete: bool) -
   content, extras = document
   if isinstance(content, records.Example):
     return content._replace(extras=extras) if extras else content
+  if isinstance(content, Preference):
+    chosen, rejected = (encode(one, tokenizer, is_complete) for one in content)
+    return preference_pair(chosen, rejected)._replace(extras=extras)
   assert tokenizer is not None
   if isinstance(content, str):
     ids = tokenizer.encode_document(content) if is_complete else tokenizer.encode_prompt(content)
@@ -77,6 +85,19 @@ def encode(document: Document, tokenizer: Tokenizer | None, is_complete: bool) -
     if content.is_prompt:
       return records.Example(ids, extras=extras)
   return records.Example(ids, has_loss.astype(np.float32), extras=extras)
+
+
+def preference_pair(chosen: records.Example, rejected: records.Example) -> records.Example:
+  """Both documents, end to end. Nothing predicts the first token of the second."""
+  masks = [
+    np.append(0, np.ones(len(one.input_ids) - 1) if one.loss_mask is None else one.loss_mask[1:])
+    for one in (chosen, rejected)
+  ]
+  return records.Example(
+    np.concatenate([chosen.input_ids, rejected.input_ids]),
+    np.concatenate(masks, dtype=np.float32),
+    rejected_start=len(chosen.input_ids),
+  )
 
 
 def review(
@@ -91,11 +112,35 @@ def review(
     if content.routed_experts is not None and routes.looks_uncaptured(content.routed_experts):
       survey.warn('uncaptured', f'{survey.where}: {routes.UNCAPTURED_WARNING}')
     if content.loss_mask is not None or content.is_rollout:
-      _review_length(len(content.input_ids), content.is_rollout, row_limit, survey)
+      _review_length(len(content.input_ids), content.whole_kind, row_limit, survey)
     survey.count(content)
     return
 
   assert tokenizer is not None
+  if isinstance(content, Preference):
+    texts = [_review_text(one.content, tokenizer, survey) for one in content]
+    tokens = _at_most(texts, row_limit, lambda: len(encode(document, tokenizer, True).input_ids))
+    _review_length(tokens, records.PREFERENCE_PAIR, row_limit, survey)
+  elif isinstance(content, str):
+    _review_text(content, tokenizer, survey)
+  else:
+    text = _review_text(content, tokenizer, survey)
+
+    def count() -> int:
+      is_pair = isinstance(content, Pair)
+      return len(tokenizer.encode_document(text)) if is_pair else tokenizer.count_rendered(text)
+
+    _review_length(_at_most([text], row_limit, count), None, row_limit, survey)
+  survey.count(None)
+
+
+def _at_most(texts: list[str], row_limit: RowLimit | None, count: Callable[[], int]) -> int:
+  """No token is shorter than a byte, but for BOS and EOS, so most need not be tokenized."""
+  tokens = sum(len(text.encode()) + 3 for text in texts)
+  return count() if row_limit and tokens > row_limit.seq_len + 1 else tokens
+
+
+def _review_text(content: Any, tokenizer: Tokenizer, survey: Survey) -> str:
   if isinstance(content, Chat):
     text, spelt_out = content.rendering.text, content.rendering.spelt_out
     _review_chat(content, tokenizer, survey)
@@ -110,17 +155,7 @@ def review(
   if spelt_out:
     survey.spelt_out = survey.spelt_out or spelt_out
     survey.note(_SPELT_OUT.format(survey.spelt_out))
-  if not isinstance(content, str):
-    # No token is shorter than a byte, but for BOS and EOS, so most need not be tokenized.
-    tokens = len(text.encode()) + 3
-    if row_limit and tokens > row_limit.seq_len + 1:
-      tokens = (
-        len(tokenizer.encode_document(text))
-        if isinstance(content, Pair)
-        else tokenizer.count_rendered(text)
-      )
-    _review_length(tokens, False, row_limit, survey)
-  survey.count(None)
+  return text
 
 
 def _review_chat(content: Chat, tokenizer: Tokenizer, survey: Survey) -> None:
@@ -138,10 +173,10 @@ def _review_chat(content: Chat, tokenizer: Tokenizer, survey: Survey) -> None:
 
 
 def _review_length(
-  tokens: int, is_rollout: bool, row_limit: RowLimit | None, survey: Survey
+  tokens: int, whole_kind: str | None, row_limit: RowLimit | None, survey: Survey
 ) -> None:
   survey.whole += 1
   if row_limit and tokens > row_limit.seq_len + 1:
-    row_limit.check(tokens, is_rollout)
+    row_limit.check(tokens, whole_kind)
     survey.note(row_limit.fate)
     survey.dropped += row_limit.choice == 'drop'

@@ -12,10 +12,10 @@ from paxml_moe.data import batch, records, routes
 _TRL_MASKS = ('completion_mask', 'assistant_masks')
 _PER_TOKEN = (
   *('loss_mask', 'labels', *_TRL_MASKS, 'attention_mask'),
-  *('advantages', 'logprobs', 'routed_experts', 'routed_experts_mask'),
+  *('advantages', 'logprobs', 'routed_experts', 'routed_experts_mask', 'tempered_logprobs'),
 )
 _BOUNDARIES = ('seq_lengths', 'position_ids', 'segment_ids')
-BESIDE_INPUT_IDS = (*_PER_TOKEN, *_BOUNDARIES)
+BESIDE_INPUT_IDS = (*_PER_TOKEN, *_BOUNDARIES, 'sampling_temperature')
 _IGNORED_LABEL = -100
 
 
@@ -71,7 +71,22 @@ def tokenized_example(
     if 'routed_experts_mask' in fields:
       routed_experts[_mask(fields, 'routed_experts_mask', len(ids)) == 0] = batch.ROUTE_LIVE
   advantages, logprobs = (_finite(fields, name, counted) for name in ('advantages', 'logprobs'))
-  return records.Example(ids, loss_mask, advantages, logprobs, routed_experts)
+  example = records.Example(ids, loss_mask, advantages, logprobs, routed_experts)
+  return example._replace(**_tempered(fields, counted))
+
+
+def _tempered(fields: Mapping[str, Any], counted: np.ndarray) -> dict[str, Any]:
+  names = [records.BATCH_FIELDS[field] for field in records.TEMPERED_FIELDS]
+  if not (given := {name: fields[name] for name in names if name in fields}):
+    return {}
+  if len(given) < len(names):
+    raise records.BrokenRecordError(f'{" and ".join(names)} mean something only together.')
+  if not isinstance(given[names[0]], list | np.ndarray):
+    given[names[0]] = [_number(names[0], given[names[0]])] * len(counted)
+  found = {name: cast(np.ndarray, _finite(given, name, counted)) for name in names}
+  if not (found[names[0]][counted] > 0).all():
+    raise records.BrokenRecordError(f'{names[0]} must be above 0.')
+  return found
 
 
 def extras(

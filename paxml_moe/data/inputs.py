@@ -181,6 +181,7 @@ class PackedInput(records.ReadOptions):
     return reader.Layout(
       *(self.batch_size, self.seq_len, rows, limits.routes, limits.extra_fields),
       *(self._row_limit, self.num_epochs if self.is_training else None, self.conventions),
+      pairs=limits.pairs,
     )
 
   def _parser(self, limits: batch.ModelLimits) -> parsing.Parser:

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple, get_args
 
+import numpy as np
+
 from paxml_moe import errors
 from paxml_moe.data import records
 
@@ -25,15 +27,14 @@ class RowLimit(NamedTuple):
     is_whole = example.loss_mask is not None or example.is_rollout
     return is_whole and len(example.input_ids) > self.seq_len + 1
 
-  def check(self, tokens: int, is_rollout: bool = False) -> None:
+  def check(self, tokens: int, whole_kind: str | None = None) -> None:
     """Raises unless an example that is too long can be split, truncated or dropped."""
-    if self.choice == 'error' or (
-      self.choice == 'split' and is_rollout and not self.splits_rollouts
-    ):
+    may_split = whole_kind is None or (whole_kind == records.ROLLOUT and self.splits_rollouts)
+    if self.choice == 'error' or (self.choice == 'split' and not may_split):
       raise errors.UserError(
-        f'{"a rollout" if is_rollout else "an example"} of {tokens:,} tokens is longer than a row. '
-        f'Raise MAX_SEQ_LEN from {self.seq_len:,} to {tokens - 1:,}, or set LONG_EXAMPLES to '
-        f'truncate or drop.{" A rollout is never split." * is_rollout}'
+        f'{f"a {whole_kind}" if whole_kind else "an example"} of {tokens:,} tokens is longer than '
+        f'a row. Raise MAX_SEQ_LEN from {self.seq_len:,} to {tokens - 1:,}, or set LONG_EXAMPLES '
+        f'to truncate or drop.{f" A {whole_kind} is never split." if whole_kind else ""}'
       )
 
   @property
@@ -48,9 +49,12 @@ class RowLimit(NamedTuple):
     """What is packed. One that is dropped has no tokens."""
     if len(example.input_ids) <= self.seq_len + 1 or not self.is_exceeded_by(example):
       return example
-    self.check(len(example.input_ids), example.is_rollout)
+    self.check(len(example.input_ids), example.whole_kind)
     if self.choice == 'split':
       return example
     kept = example.first(self.seq_len + 1)
-    has_loss = kept.loss_mask is None or kept.loss_mask[1:].any()
+    starts = [] if kept.rejected_start is None else [kept.rejected_start]
+    has_loss = kept.loss_mask is None or all(
+      one[1:].any() for one in np.split(kept.loss_mask, starts)
+    )
     return kept if self.choice == 'truncate' and has_loss else example.first(0)

@@ -114,7 +114,7 @@ def assemble(
   counting = np.arange(seq_len, dtype=np.int32)
   for row, pieces in enumerate(rows):
     end = 0
-    for segment, (example, start, stop) in enumerate(pieces, 1):
+    for segment, (example, start, stop) in enumerate(_documents(pieces), 1):
       inputs, targets = slice(start, stop), slice(start + 1, stop + 1)
       places = row, slice(end, end := end + stop - start)
       input_ids[places] = example.input_ids[inputs]
@@ -137,6 +137,15 @@ def assemble(
   return batch.Batch(
     input_ids, labels, weights, segment_ids, positions, forced, **per_target, extras=extras or None
   )
+
+
+def _documents(pieces: Sequence[Piece]) -> Iterator[Piece]:
+  """A pair is two. So in a row of pairs the chosen answers have odd segments, the others even."""
+  for piece in pieces:
+    if (middle := piece.example.rejected_start) is None:
+      yield piece
+    else:
+      yield from (piece._replace(stop=middle), piece._replace(start=middle))
 
 
 def _uneven_stream(field: str) -> errors.UserError:

@@ -102,9 +102,13 @@ class Parser:
 
   @functools.cached_property
   def _selector(self) -> shapes.Selector:
-    return shapes.Selector(self.options, self.limits.extra_fields)
+    return shapes.Selector(self.options, self.limits.extra_fields, self.limits.pairs)
 
   def _parts(self, shape: shapes.Shape, read: dict[str, Any]) -> list[dict[str, Any]]:
+    if self.limits.pairs:
+      if shape is not shapes.PREFERENCE:
+        raise records.BrokenRecordError("the task needs both a 'chosen' and a 'rejected' answer.")
+      return [shapes.both_answers(read, self._usable_tokenizer.has_chat_template)]
     if shape is shapes.TEXT:
       return [read]
     if shape is shapes.TOKENS:
@@ -116,7 +120,12 @@ class Parser:
     """None if it has nothing to predict."""
     content: documents.Content
     is_learnt = self.purpose == 'learn'
-    if 'input_ids' in found:
+    if shapes.BOTH_ANSWERS in found:
+      chosen, rejected = map(self._document, found[shapes.BOTH_ANSWERS])
+      if chosen is None or rejected is None:
+        raise records.BrokenRecordError('one of its answers is empty, and so is its prompt.')
+      content, is_empty = documents.Preference(chosen, rejected), False
+    elif 'input_ids' in found:
       content = fields.tokenized_example(found, self.limits, self.options.route_layers)
       is_empty = len(content.input_ids) < (2 if is_learnt else 1)
     elif 'text' in found:
@@ -163,7 +172,8 @@ class Parser:
         raise errors.UserError(problem)
       survey.note(problem)
     elif shape is shapes.PREFERENCE:
-      survey.note("the answer in 'chosen' is learnt, and that in 'rejected' is not.")
+      if not self.limits.pairs:
+        survey.note("the answer in 'chosen' is learnt, and that in 'rejected' is not.")
     elif shape not in (shapes.TEXT, shapes.TOKENS):
       for name in filter(unread.is_answer, reading.unread):
         survey.note(f'the reply in {shape.needs[-1]!r} is learnt, not {name!r}.')
@@ -207,6 +217,8 @@ class Parser:
       return records.field_key(named)
     if shapes.shape_of(values[-1]):
       return None
+    if self.purpose == 'prompt' and values[-1].get('prompt') is not None:
+      return 'prompt'
     try:
       return unread.find_text_field(values)
     except errors.UserError as error:

@@ -38,6 +38,7 @@ class Layout(NamedTuple):
   row_limit: RowLimit | None = None
   num_epochs: float | None = None
   conventions: Mapping[str, Any] = {}
+  pairs: bool = False
 
 
 def common_fields(parts: Sequence[Part]) -> frozenset[str]:
@@ -117,6 +118,8 @@ class Reader(Iterator[batch.Batch]):
     if not (rows := self._next_rows()):
       raise StopIteration
     own, layout = [rows.get(row, []) for row in self._layout.rows], self._layout
+    if layout.pairs and any(one.example.rejected_start is None for row in own for one in row):
+      raise errors.UserError("The task needs records with a 'chosen' and a 'rejected' answer.")
     return packing.assemble(own, layout.seq_len, self._fields, layout.routes, layout.extra_fields)
 
   def count_batches(self) -> int:

@@ -35,6 +35,9 @@ class Record(NamedTuple):
   span: tuple[int, bytes] | None = None  # Its offset and bytes, if the file can be read there.
 
 
+ROLLOUT, PREFERENCE_PAIR = 'rollout', 'preference pair'
+
+
 class Example(NamedTuple):
   """A document of T tokens. Entry t of the per-token arrays is about predicting token t."""
 
@@ -45,20 +48,35 @@ class Example(NamedTuple):
   routed_experts: np.ndarray | None = None  # [T, M, K] int32; row t routes input token t
   is_running_text: bool = False  # Training may split it to fill a row, however short it is.
   extras: dict[str, np.ndarray] | None = None  # The task's `extra_fields`: [T] or [] float32
+  sampling_temperature: np.ndarray | None = None  # [T] float32
+  tempered_logprobs: np.ndarray | None = None  # [T] float32; `logprobs`, at that temperature
+  rejected_start: int | None = None  # In a preference pair, where the second document begins.
 
   @property
   def is_rollout(self) -> bool:
     return self.advantages is not None or self.logprobs is not None
 
+  @property
+  def whole_kind(self) -> str | None:
+    """What it is, if it is of a kind that is never split."""
+    return (
+      PREFERENCE_PAIR if self.rejected_start is not None else ROLLOUT if self.is_rollout else None
+    )
+
   def first(self, count: int) -> 'Example':
-    """Its first `count` tokens."""
+    """Its first `count` tokens. The two documents of a pair share them, as evenly as they can."""
+    places, start = np.arange(len(self.input_ids)), self.rejected_start
+    kept = np.sort(
+      np.argsort(places - (start or 0) * (places >= (start or 0)), kind='stable')[:count]
+    )
 
     def cut(value: Any) -> Any:
       if isinstance(value, dict):
         return {name: cut(item) for name, item in value.items()}
-      return value[:count] if np.ndim(value) else value
+      return value[kept] if np.ndim(value) else value
 
-    return Example(*map(cut, self))
+    shorter = Example(*map(cut, self))
+    return shorter if start is None else shorter._replace(rejected_start=int((kept < start).sum()))
 
 
 # The optional fields of a Batch, and the fields of an Example that fill them.
@@ -66,7 +84,10 @@ BATCH_FIELDS = {
   'forced_routed_experts': 'routed_experts',
   'advantages': 'advantages',
   'sampler_logprobs': 'logprobs',
+  'temperatures': 'sampling_temperature',
+  'tempered_logprobs': 'tempered_logprobs',
 }
+TEMPERED_FIELDS = ('temperatures', 'tempered_logprobs')
 # An example without routes routes live. The other optional fields have no such neutral value.
 ROUTES_FIELD = 'forced_routed_experts'
 # Version 1 is release 0.1.0's. A run keeps the one that it began with, and so its order.

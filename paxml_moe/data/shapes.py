@@ -35,6 +35,7 @@ PAIR = Shape(('prompt', 'completion'), ('label', *_BESIDE_CHATS))
 ALPACA = Shape(('instruction', 'output'), ('input', 'history', *_BESIDE_CHATS))
 # A record has the first of these whose fields it has.
 _SHAPES = (TOKENS, CHAT, TEXT, Shape(('conversations',), _BESIDE_CHATS), PREFERENCE, PAIR, ALPACA)
+BOTH_ANSWERS = 'both answers'
 KNOWN_NAMES = frozenset(name for shape in _SHAPES for name in shape.needs)
 EXPECTED = "'text', 'messages', 'input_ids', or 'prompt' and 'completion'"
 
@@ -55,7 +56,10 @@ _BARE_TEXT = Reading(TEXT, {'text': 'text'}, {})
 class Selector:
   """Picks the fields of records. Their names are looked at once for all that share them."""
 
-  def __init__(self, options: records.ReadOptions, extra: Collection[str]) -> None:
+  def __init__(
+    self, options: records.ReadOptions, extra: Collection[str], wants_pairs: bool = False
+  ) -> None:
+    self._wants_pairs = wants_pairs
     renames = options.rename_fields.items()
     self._renames = {records.field_key(old): new and records.field_key(new) for old, new in renames}
     self._extra = tuple(map(records.field_key, extra))
@@ -93,6 +97,8 @@ class Selector:
   ) -> Reading | None:
     found = {key: name for name in names if (key := self.key(name)) is not None}
     shape = (its_shape if text_field in found else None) if text_field else shape_of(found)
+    if self._wants_pairs and not text_field and found.keys() >= {*PREFERENCE.needs}:
+      shape = PREFERENCE  # Such records often have the chosen chat as `messages` too.
     if shape is None:
       return None
     sources = [text_field] if text_field else shape.needs
@@ -138,6 +144,15 @@ def normalized(
   earlier = [_without_loss(message) for message in _as_chat(prompt, 'user')]
   chat = earlier + ([] if as_prompt else _as_chat(answer, messages.ASSISTANT))
   return rest | {'messages': _with_system(chat, system)}
+
+
+def both_answers(read: dict[str, Any], has_chat_template: bool) -> dict[str, Any]:
+  """A preference record, with each answer as a chat or pair of its own."""
+  swapped = read | {'chosen': read['rejected'], 'rejected': read['chosen']}
+  both = [normalized(PREFERENCE, one, has_chat_template, False) for one in (read, swapped)]
+  return {name: read[name] for name in read.keys() - {*PREFERENCE.needs, *PREFERENCE.beside}} | {
+    BOTH_ANSWERS: both
+  }
 
 
 def is_given(value: Any) -> bool:

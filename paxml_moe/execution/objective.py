@@ -64,17 +64,27 @@ def tally(
 ) -> Tally:
   """`inputs` are further arguments of the model."""
   layers, routes = task.reads_layer_outputs, batch.forced_routed_experts
+  is_tempered = task.reads_temperatures and batch.temperatures is not None
+  if is_tempered:
+    batch = batch._replace(sampler_logprobs=batch.tempered_logprobs)
 
   def predict(outputs: Outputs, frozen: dict[str, Prediction]) -> Prediction:
     readout = dataclasses.replace(outputs.readout, further=())
+    if is_tempered:
+      readout = readout.at_temperatures(batch.temperatures)
     return Prediction(readout, batch.labels, frozen, outputs.layer_outputs)
 
-  def read_frozen(name: str) -> Prediction:
-    own = jax.lax.stop_gradient(under(frozen_prefix(name), weights))
-    return predict(model.frozen[name](own, context_of(batch), record_layers=layers), {})
+  def read(other: Model, own: Weights) -> Prediction:
+    return predict(other(jax.lax.stop_gradient(own), context_of(batch), record_layers=layers), {})
 
+  frozen = {
+    name: read(one, under(frozen_prefix(name), weights)) for name, one in model.frozen.items()
+  }
+  if task.reads_base:
+    idle = {one.b: jnp.zeros_like(weights[one.b]) for one in model.blueprint.adapters.values()}
+    frozen['base'] = read(model, weights | idle)
   outputs = model(weights, ctx, forced_routes=routes, record_layers=layers, **inputs)
-  prediction = predict(outputs, {name: read_frozen(name) for name in model.frozen})
+  prediction = predict(outputs, frozen)
   losses, statistics = task.target_losses(prediction, batch)
   if batch.sampler_logprobs is not None:
     gap = Mean.of(jnp.abs(prediction.logprobs - batch.sampler_logprobs), batch.weights)

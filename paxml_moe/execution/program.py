@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.data.batch import Batch
+from paxml_moe.data.batch import INTEGER_FIELDS, Batch
 from paxml_moe.errors import UserError, check_choice, check_range, suggest
 from paxml_moe.execution import objective, offload, step
 from paxml_moe.execution.state import StateLayout, TrainState, bytes_per_device
@@ -21,7 +21,7 @@ from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, proof
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Model, Weights, frozen_prefix
-from paxml_moe.model.initialization import WeightSource, draw_weights
+from paxml_moe.model.initialization import DrawnWeights, WeightSource, draw_weights
 from paxml_moe.sharding import axes, ops
 from paxml_moe.sharding.mesh import Division
 
@@ -43,13 +43,20 @@ class Program:
     for kernel in task.plain_kernels:
       check_choice('kernel in PLAIN_KERNELS', kernel, backend.SWITCHES)
     self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
-    self.blueprint = Blueprint.of(task.model, seq_len)
+    check_choice('FROZEN_DTYPE', task.frozen_dtype, ('bfloat16', 'float32'))
+    whole = Blueprint.of(task.model, seq_len)
+    self.blueprint = whole.with_matrices_in(task.frozen_dtype, whole.base_paths)
+    if whole.adapters and task.train.learner.qk_clip is not None:
+      raise UserError('QK_CLIP shrinks weights that LoRA keeps frozen. Choose one.')
     frozen = {
-      name: Model(other.model, Blueprint.of(other.model, seq_len))
+      name: Model(other.model, theirs.with_matrices_in(task.frozen_dtype, theirs.weights))
       for name, other in task.frozen_models.items()
+      for theirs in [Blueprint.of(other.model, seq_len)]
     }
     self.model = Model(task.model, self.blueprint, frozen)
-    self.limits = self.blueprint.limits._replace(extra_fields=tuple(task.extra_fields))
+    self.limits = self.blueprint.limits._replace(
+      extra_fields=tuple(task.extra_fields), pairs=task.reads_pairs
+    )
     task.mesh.check(devices if isinstance(devices, int) else len(devices), self.divisions)
     self.mesh: Any = (
       task.mesh.abstract(devices) if isinstance(devices, int) else task.mesh.build(devices)
@@ -157,7 +164,9 @@ class Program:
   @property
   def flops_per_step(self) -> int:
     frozen = sum(other.blueprint.flops_per_row for other in self.model.frozen.values())
-    return round((3 * self.blueprint.flops_per_row + frozen) * self.batch_size)
+    passes = 2 if self.blueprint.adapters else 3  # A frozen weight has no gradient.
+    passes += self.task.reads_base
+    return round((passes * self.blueprint.flops_per_row + frozen) * self.batch_size)
 
   @property
   def abstract_state(self) -> TrainState:
@@ -186,7 +195,7 @@ class Program:
         if (routes := self.blueprint.limits.routes) is None:
           raise UserError('Routes cannot be forced on a model that has no experts.')
         shape += (len(routes.moe_layers), routes.top_k)
-      dtype = np.float32 if name in ('weights', 'advantages', 'sampler_logprobs') else np.int32
+      dtype = np.int32 if name in INTEGER_FIELDS else np.float32
       return jax.ShapeDtypeStruct(shape, dtype, sharding=self.batch_sharding)
 
     return Batch(*map(field, Batch._fields))
@@ -212,19 +221,24 @@ class Program:
 
   def initial_weights(self) -> Weights:
     """Those of the task's frozen models too."""
-
-    def first(model: Model, source: WeightSource | None, prefix: str = '') -> Weights:
-      shardings = {path: self.shardings.weights[prefix + path] for path in model.blueprint.weights}
-      if source is None:
-        found = draw_weights(model.blueprint, shardings, self.task.train.seed)
-      else:
-        found = source.load(model.blueprint, shardings)
-      return {prefix + path: weight for path, weight in found.items()}
-
-    weights = first(self.model, self.task.train.initial_weights)
+    blueprint, train = self.blueprint, self.task.train
+    adapters = {path: self.shardings.weights[path] for path in blueprint.adapter_paths}
+    weights = self.loaded(blueprint.without(adapters), train.initial_weights)
+    if train.initial_adapters is None:
+      weights |= draw_weights(blueprint, adapters, train.seed)
+    elif not adapters:
+      raise UserError('There are initial adapters, and the model has no place for any.')
+    else:
+      weights |= train.initial_adapters.load(blueprint, adapters)
     for name, other in self.task.frozen_models.items():
-      weights |= first(self.model.frozen[name], other.weights, frozen_prefix(name))
-    return weights
+      weights |= self.loaded(self.model.frozen[name].blueprint, other.weights, frozen_prefix(name))
+    return {path: weights[path] for path in self.model.stored.weights}
+
+  def loaded(self, blueprint: Blueprint, source: WeightSource | None, prefix: str = '') -> Weights:
+    """The weights of one model, or of a part of one, under its path prefix."""
+    shardings = {path: self.shardings.weights[prefix + path] for path in blueprint.weights}
+    found = (source or DrawnWeights(self.task.train.seed)).load(blueprint, shardings)
+    return {prefix + path: weight for path, weight in found.items()}
 
   def new_state(self, weights: Weights) -> TrainState:
     """The state at step 0."""
@@ -283,12 +297,11 @@ class Program:
 
   @functools.cached_property
   def eval_step(self) -> Any:
-    """(weights, batch) -> the loss, as a `Mean`."""
+    """(weights, batch) -> the loss and the task's statistics, by name."""
 
     def eval_step(weights: Weights, batch: Batch) -> Any:
-      return objective.tally(
-        self.task, self.model, weights, batch, objective.context_of(batch)
-      ).loss
+      tally = objective.tally(self.task, self.model, weights, batch, objective.context_of(batch))
+      return {'loss': tally.loss, **tally.task}
 
     return self.jit(eval_step)
 

@@ -13,7 +13,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hf import mapping
 from paxml_moe.hf.prediction_layout import depth_of
 from paxml_moe.hf.published import ModelConfig, PublishedModel
-from paxml_moe.hf.tensor_files import Tensor, TensorReader
+from paxml_moe.hf.tensor_files import Tensor, TensorReader, weight_files
 from paxml_moe.model.blueprint import Blueprint
 
 _log = logging.getLogger('paxml_moe.hf')
@@ -37,9 +37,8 @@ class CarriedLayers:
       if not _would_fit(source.config, exported):
         raise UserError("The model's sizes have changed.")
       wanted = {mapping.EMBEDDING, mapping.HEAD, *map(source.text_name, names.values())}
-      self._reader = TensorReader(  # It downloads only the files that have these.
-        source.folder, source.config.quantization, lambda name: source.text_name(name) in wanted
-      )
+      files = weight_files(source.folder, lambda name: source.text_name(name) in wanted)
+      self._reader = TensorReader(source.folder, source.config.quantization, files)
     except UserError as error:
       _log.warning('The export takes no prediction layers from %s. %s', source.folder.name, error)
       return

@@ -9,12 +9,13 @@ from typing import Any, cast
 import fiddle as fdl
 import jax.numpy as jnp
 import numpy as np
+from fiddle import daglish
 
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Job
 from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
-from paxml_moe.hf import formats, mapping, tensor_files, transfer
+from paxml_moe.hf import formats, mapping, peft, tensor_files, transfer
 from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_folder import ExportFolder
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
@@ -38,6 +39,7 @@ class Export:
     self._source: PublishedModel | None = getattr(job.experiment, 'published', None)
     first = job.task.train.initial_weights
     self._starts_from_source = isinstance(first, PublishedWeights) and not first.allow_missing
+    self._has_given_adapters = job.task.train.initial_adapters is not None
     self._depths = self._publishable_depths(job)
     fields, exported = self._faithful_fields(job)
     descends = getattr(job.experiment, 'HF_WEIGHTS', False)
@@ -64,7 +66,8 @@ class Export:
     source = self._source
     longest = source.config.settings.size('max_position_embeddings') if source else 0
     length = {'max_position_embeddings': max(longest, job.train_input.seq_len)}
-    self._config = (source.config.inert_fields if source else {}) | ids | length | fields
+    inert = source.config.inert_fields if source and source.config.format is self.format else {}
+    self._config = inert | ids | length | fields
 
   def write(
     self,
@@ -84,10 +87,11 @@ class Export:
         their own dtype, and all else is float32.
       max_file_bytes: A file is larger only if one tensor is.
     """
-    source = self._source if self._starts_from_source and not trained else None
+    is_unchanged = self._starts_from_source and not (trained or self._has_given_adapters)
+    source = self._source if is_unchanged else None
     stored = source.stored_names | source.predictions if source else {}
-    gather, tensors = transfer.Gatherer(weights), {}
-    published = blueprint.without(blueprint.lookaheads[self._depths :])
+    gather, tensors = transfer.Gatherer(weights, blueprint.adapters), {}
+    published = blueprint.without([*blueprint.lookaheads[self._depths :], *blueprint.adapter_paths])
     for placement in mapping.place(self.format.tensors(), published, stored):
       kind = _dtype_for(placement, dtype)
       if source and dtype is None and placement.name in stored:
@@ -106,9 +110,30 @@ class Export:
     config = _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype})
     # The config comes last, so that a folder whose writing was cut short is not taken for a model.
     self._folder.write(shards, index | self._files | {CONFIG: config})
+    return self._summary(tensors, main_dtype)
+
+  def write_adapter(
+    self, blueprint: Blueprint, weights: Weights, dtype: str | None = None
+  ) -> dict[str, Any]:
+    """The adapters alone, as PEFT stores them. Every host must call this."""
+    base = self._source.folder.name if self._source and self._starts_from_source else None
+    if base is None:
+      _log.warning('The base of these adapters is no published model, so their config names none.')
+    if blueprint.lookaheads:
+      _log.warning('A PEFT folder has no place for the multi-token-prediction layers.')
+    arrays, config = peft.to_files(self.format, blueprint, weights, base)
+    kind = jnp.dtype(dtype or 'float32')
+    tensors = {
+      name: Tensor(array.shape, kind, functools.partial(array.astype, kind))
+      for name, array in arrays.items()
+    }
+    self._folder.write({peft.TENSORS: tensors}, {peft.CONFIG: config})
+    return self._summary(tensors, kind.name)
+
+  def _summary(self, tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Any]:
     return {
       'model_type': self._config['model_type'],
-      'dtype': main_dtype,
+      'dtype': dtype,
       'tensors': len(tensors),
       'bytes': sum(tensor.size for tensor in tensors.values()),
     }
@@ -146,7 +171,7 @@ class Export:
 
   def _faithful_fields(self, job: Job) -> tuple[dict[str, Any], ModelConfig]:
     """The config's fields, if a model built from them computes what the job's model does."""
-    kind, own = self.format, job.config.task.model
+    kind, own = self.format, _without_adapters(job.config.task.model)
     fields = {'architectures': [kind.architecture], 'model_type': kind.known_as or kind.model_type}
     if further := getattr(own, 'mtp_tpls', ()):
       own = fdl.copy_with(own, mtp_tpls=further[: self._depths])
@@ -180,6 +205,14 @@ class Export:
     return tokenizer is None or tokenizer.name == (self._source and self._source.folder.name)
 
 
+def _without_adapters(model: fdl.Config[Any]) -> fdl.Config[Any]:
+  model = tree.unshared(model)
+  for node in list(daglish.iterate(model)):
+    if isinstance(node[0], fdl.Buildable) and fdl.ordered_arguments(node[0]).get('lora_tpl'):
+      node[0].lora_tpl = None
+  return model
+
+
 def _tokenizer_of(job: Job, vocab_size: int) -> tokenizers.Tokenizer | None:
   if (tokenizer := job.train_input.load_tokenizer()) is None:
     return None
@@ -192,7 +225,8 @@ def _dtype_for(placement: mapping.Placement, dtype: str | None) -> np.dtype:
   if jnp.issubdtype(spec.dtype, jnp.integer):
     return np.dtype(np.int64)  # What torch indexes with.
   # A router's bias moves in steps that bfloat16 cannot hold.
-  return jnp.dtype(spec.dtype if dtype is None or spec.role == 'buffer' else dtype)
+  widest = jnp.promote_types(spec.dtype, np.float32)
+  return jnp.dtype(widest if dtype is None or spec.role == 'buffer' else dtype)
 
 
 def _as_json(content: Any) -> bytes:

@@ -13,8 +13,8 @@ GENERATION_CONFIG = 'generation_config.json'
 class ModelFolder:
   """A folder, a repository on the hub, or a lone config file that stands for a folder's config."""
 
-  def __init__(self, name: str) -> None:
-    self.name = name
+  def __init__(self, name: str, knob: str = 'HF_MODEL') -> None:
+    self.name, self._knob = name, knob
     self._path = Path.of(name)
     self.config_only = self._path.is_file()
     self.on_hub = not self._path.exists()
@@ -53,6 +53,6 @@ class ModelFolder:
 
   def _not_found(self, reason: str) -> UserError:
     return UserError(
-      f'Cannot find HF_MODEL {self.name!r}. Give a hub name, a folder or a config .json file. '
+      f'Cannot find {self._knob} {self.name!r}. Give a hub name, a folder or a config .json file. '
       f'{reason}'
     )

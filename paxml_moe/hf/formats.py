@@ -1,6 +1,7 @@
 """What a family has to say about its published files, and the registry of those that do."""
 
 import abc
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -28,6 +29,8 @@ class Format(abc.ABC):
     inert: Fields that change nothing that the model computes. An export keeps them.
     fixed: Fields of which one value is implemented. An export keeps these too.
     prediction: Where its multi-token-prediction layers are, if it publishes any.
+    peft_turns_experts: Whether PEFT takes its experts' inputs for their outputs.
+    upcycled_as: The `model_type` of the same model with experts.
   """
 
   model_type: ClassVar[str]
@@ -42,6 +45,8 @@ class Format(abc.ABC):
   inert: ClassVar[frozenset[str]] = frozenset()
   fixed: ClassVar[dict[str, Any]] = {}
   prediction: ClassVar[PredictionLayout | None] = None
+  peft_turns_experts: ClassVar[bool] = False
+  upcycled_as: ClassVar[str | None] = None
 
   @abc.abstractmethod
   def read(self, config: Settings) -> dict[str, Any]:
@@ -54,6 +59,14 @@ class Format(abc.ABC):
   @abc.abstractmethod
   def tensors(self) -> Sequence[Rule]:
     """Where each weight is stored."""
+
+  def module_tensors(self) -> Sequence[Rule]:
+    """Those of `tensors` that transformers' modules hold under these names: experts are fused."""
+    return [
+      rule
+      for rule in self.tensors()
+      if '.experts.' not in rule.weights[0] or re.search(r'\.experts\.\w+$', rule.name)
+    ]
 
   @abc.abstractmethod
   def computation(self, model: Any) -> dict[str, str]:
@@ -97,7 +110,8 @@ def for_experiment(experiment: BaseExperiment) -> Format:
   for parent in type(experiment).__mro__:
     for found in _formats.values():
       if parent in (found.family, found.fallback_for):
-        return found
+        is_upcycled = bool(getattr(experiment, 'UPCYCLE_EXPERTS', 0)) and found.upcycled_as
+        return for_model_type(found.upcycled_as) if is_upcycled else found
   if isinstance(experiment, SavedExperiment):
     raise UserError("An export is described by a family's knobs, so --exp must name the class.")
   raise UserError(

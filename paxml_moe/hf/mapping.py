@@ -102,7 +102,7 @@ class Placement:
 
   @property
   def shape(self) -> Shape:
-    stacked, inputs, outputs = self._sizes()
+    stacked, inputs, outputs = self.sizes
     shape = {
       'same': self.parts[0].shape,
       'flat': (sum(outputs),),
@@ -113,14 +113,15 @@ class Placement:
 
   def views(self, tensor: np.ndarray) -> list[np.ndarray]:
     """For each part, a view of the tensor that has the part's values in the part's order."""
-    stacked, inputs, outputs = self._sizes()
+    stacked, inputs, outputs = self.sizes
     if self.rule.layout == 'out_in':
       joined = np.moveaxis(tensor.reshape(*stacked, self.heads, -1, inputs), -1, -3)
     else:
       joined = tensor.reshape(*stacked, inputs, self.heads, -1)
     return np.split(joined, np.cumsum(outputs[:-1], dtype=int) // self.heads, axis=-1)
 
-  def _sizes(self) -> tuple[Shape, int, list[int]]:
+  @property
+  def sizes(self) -> tuple[Shape, int, list[int]]:
     """The parts as [*stacked, inputs, outputs]. Only their outputs differ."""
     sizes = [math.prod(part.shape) for part in self.parts]
     if self.rule.layout in ('same', 'flat'):

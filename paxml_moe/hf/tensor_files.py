@@ -3,7 +3,7 @@
 import json
 import math
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -62,16 +62,16 @@ class TensorReader:
   where a host may need a slice of it.
 
   Each file is downloaded and read by one process, which hands its tensors to the others. So all
-  must make a reader, and call `read`, alike. A file with no `wanted` tensor is left alone.
+  must make a reader, and call `read`, alike. `files` are by default all of a model's.
   """
 
   def __init__(
     self,
     folder: ModelFolder,
     quantization: Quantization,
-    wanted: Callable[[str], bool] = lambda name: True,
+    files: Sequence[str] | None = None,
   ) -> None:
-    self._entries, self._wanted = dict[str, _Entry](), wanted
+    self._entries, self._files = dict[str, _Entry](), files
     self._own: dict[str, Path] = {}
     if len(set(processes.gather(folder.revision))) > 1:
       raise UserError(f'The processes see different revisions of {folder.name}. Start them again.')
@@ -129,7 +129,7 @@ class TensorReader:
     return np.frombuffer(data, dtype).reshape(entry.shape)
 
   def _read_own_headers(self, folder: ModelFolder) -> dict[str, dict[str, _Entry]]:
-    for file in weight_files(folder, self._wanted)[jax.process_index() :: jax.process_count()]:
+    for file in (self._files or weight_files(folder))[jax.process_index() :: jax.process_count()]:
       self._own[file] = _required(folder, file)
     return {file: _read_header(file, path) for file, path in self._own.items()}
 
@@ -179,7 +179,7 @@ def indexed_files(folder: ModelFolder) -> dict[str, Any] | None:
 
 def _required(folder: ModelFolder, file: str) -> Path:
   if (path := folder.find(file)) is None:
-    raise UserError(f'{folder.name} lacks {file}, which its {_INDEX} lists.')
+    raise UserError(f'{folder.name} lacks {file}, which should hold some of its tensors.')
   return path
 
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from paxml_moe.base_layer.variables import Adapter
 from paxml_moe.hf.mapping import Part, Placement
 from paxml_moe.model.forward import Weights
 
@@ -61,18 +62,27 @@ def _holds(box: _Box, part: Part) -> bool:
 class Gatherer:
   """Builds tensors from weights, a block of rows of one layer at a time. All hosts must ask alike.
 
-  A row is what lies along a layer's first axis, such as an expert.
+  A row is what lies along a layer's first axis, such as an expert. Adapters are merged.
   """
 
-  def __init__(self, weights: Weights) -> None:
-    self._weights = weights
+  def __init__(self, weights: Weights, adapters: Mapping[str, Adapter]) -> None:
+    self._weights, self._adapters = weights, adapters
+    self._factor = functools.cache(lambda path: whole(weights[path]))
     self._block = functools.lru_cache(maxsize=1)(self._fetch)  # Its experts come one by one.
 
   def __call__(self, placement: Placement, dtype: np.dtype) -> np.ndarray:
     tensor = np.empty(placement.shape, dtype)
     for part, view in zip(placement.parts, placement.views(tensor), strict=True):
-      view[...] = self._values(part).reshape(view.shape)
+      view[...] = self._merged(part).reshape(view.shape)
     return tensor
+
+  def _merged(self, part: Part) -> np.ndarray:
+    if (adapter := self._adapters.get(part.path)) is None:
+      return self._values(part)
+    a, b = (self._factor(path)[part.indices] for path in (adapter.a, adapter.b))
+    stacked = a.shape[: a.ndim + b.ndim - 2 - len(part.shape)]
+    change = a.reshape(*stacked, -1, a.shape[-1]) @ b.reshape(*stacked, a.shape[-1], -1)
+    return self._values(part) + adapter.scale * change.reshape(part.shape)
 
   def _values(self, part: Part) -> np.ndarray:
     stacked, weight = part.spec.layers is not None, self._weights[part.path]
@@ -89,19 +99,24 @@ class Gatherer:
   def _fetch(self, path: str, layer: tuple[int, ...], rows: range | None) -> np.ndarray:
     weight = self._weights[path]
     index = layer if rows is None else (*layer, np.array(rows))
-    whole = picker(cast(NamedSharding, weight.sharding).mesh)(weight, index)
-    return np.asarray(whole.addressable_data(0))
+    return whole(weight, index)
+
+
+def whole(weight: jax.Array, index: tuple[Any, ...] = ()) -> np.ndarray:
+  """`weight[index]` on every host."""
+  picked = picker(cast(NamedSharding, weight.sharding).mesh)(weight, index)
+  return np.asarray(picked.addressable_data(0))
 
 
 @functools.cache
 def picker(mesh: Any) -> Any:
   """`weight[index]` on every device, none of which gathers more than that."""
-  whole = NamedSharding(mesh, PartitionSpec())
+  everywhere = NamedSharding(mesh, PartitionSpec())
 
   def pick(weight: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
     # The devices' parts are added up, which only as integers leaves every value as it is.
     bits = jax.lax.bitcast_convert_type(weight, f'uint{8 * weight.itemsize}')
-    picked = bits.at[index].get(out_sharding=whole) if index else bits
+    picked = bits.at[index].get(out_sharding=everywhere) if index else bits
     return jax.lax.bitcast_convert_type(picked, weight.dtype)
 
-  return jax.jit(pick, out_shardings=whole)
+  return jax.jit(pick, out_shardings=everywhere)

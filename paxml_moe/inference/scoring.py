@@ -33,7 +33,10 @@ class Scorer:
       batch = jax.tree.map(lambda field: sharding.constrain(field, TOKEN_AXES), batch)
       routes = batch.forced_routed_experts
       outputs = program.model(weights, context_of(batch), forced_routes=routes, record_routes=True)
-      return Scores(outputs.readout.logprobs(batch.labels), outputs.routes)  # type: ignore[arg-type]
+      readout = outputs.readout
+      if batch.temperatures is not None:
+        readout = readout.at_temperatures(batch.temperatures)
+      return Scores(readout.logprobs(batch.labels), outputs.routes)  # type: ignore[arg-type]
 
     self._score = program.jit(score)
 
@@ -43,10 +46,16 @@ class Scorer:
     input_ids: np.ndarray,
     segment_ids: np.ndarray | None = None,
     forced_routed_experts: np.ndarray | None = None,
+    temperatures: np.ndarray | None = None,
   ) -> Scores:
-    """Scores `input_ids` [B, T], for any B and T. Segment 0 is padding."""
+    """Scores `input_ids` [B, T], for any B and T. Segment 0 is padding.
+
+    `temperatures` [B, T] are those at which each token is scored.
+    """
     program = self._program
     batch = checked_batch(program.blueprint.limits, input_ids, segment_ids, forced_routed_experts)
+    if temperatures is not None:
+      batch = batch._replace(temperatures=np.roll(temperatures, -1, axis=1))
     length = batch.input_ids.shape[1]
     with program.tracing():
       extra = -length % sharding.num_shards('length')

@@ -47,7 +47,8 @@ class Record:
     skipped_steps: How many of them were not finite.
     skipped_in_a_row: How many of those came last.
     input_position: The cursor of the training input.
-    arrays: By item and name, each array's `shape`, `dtype` and `checksum`.
+    arrays: By item and name, each array's `shape`, `dtype` and `checksum`. The item 'base' has no
+      files: it is what is frozen under adapters, and is read again from where the run took it.
     skipped_spikes: How many steps SKIP_SPIKES has skipped.
     recent: The losses and gradient norms that it compares with.
   """
@@ -74,7 +75,7 @@ class Record:
     return interval.isdecimal() and self.step % int(interval) == 0
 
   def shapes(self, item: str) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(facts['shape']) for name, facts in self.arrays[item].items()}
+    return {name: tuple(facts['shape']) for name, facts in self.arrays.get(item, {}).items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +169,7 @@ class Checkpoint:
     except DamagedCheckpointError:  # The fault may have been on the way, and not in the files.
       arrays = {}
     arrays = arrays or self._read_once(item, targets)
-    return {name: _as_target(array, targets[name]) for name, array in arrays.items()}
+    return {name: as_target(array, targets[name]) for name, array in arrays.items()}
 
   def _read_once(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     ocp, saved = orbax(), self.record.arrays[item]
@@ -239,7 +240,7 @@ def _proves_damage(error: BaseException) -> bool:
   return isinstance(error, _DAMAGE_KINDS) or bool(_DAMAGE_STATUS.match(str(error)))
 
 
-def _as_target(array: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
+def as_target(array: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
   if array.dtype == target.dtype:
     return array
   return jax.jit(lambda x: ops.fetch(x).astype(target.dtype), out_shardings=target.sharding)(array)
@@ -253,6 +254,11 @@ def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:
     for name, array in arrays.items()
   }
   return facts, all(finite)
+
+
+def describe_base(arrays: Arrays) -> dict[str, dict[str, Any]]:
+  """One at a time, since a CPU makes copies of what it sums."""
+  return {name: describe_arrays({'': array})[0][''] for name, array in arrays.items()}
 
 
 @jax.jit

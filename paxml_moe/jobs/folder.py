@@ -153,10 +153,15 @@ class JobFolder:
       _log.warning(
         'The learning-rate schedule has %s from %s to %s steps.', verb, old[steps], new[steps]
       )
-    if any(change.startswith('task.train.initial_weights') for change in changes):
+    if any(change.startswith('task.train.initial_') for change in changes):
       _log.warning(
         'A run that resumes keeps its own weights. To start from other initial weights, such as '
         "INIT_FROM's, give a new --job_log_dir."
+      )
+    if any(change.startswith(('task.frozen_models', 'task.reference')) for change in changes):
+      _log.warning(
+        'A run that resumes keeps the teacher or the reference that it began with, which under '
+        'LoRA is the base. For another, give a new --job_log_dir.'
       )
     path = self.path / 'config_changes.txt'
     earlier = path.read_text()

@@ -16,7 +16,14 @@ from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.execution.program import Program
 from paxml_moe.execution.state import TrainState
-from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError, Record, named_leaves
+from paxml_moe.jobs.checkpoint import (
+  Checkpoint,
+  DamagedCheckpointError,
+  Record,
+  as_target,
+  describe_base,
+  named_leaves,
+)
 from paxml_moe.jobs.saved_arrays import SavedArrays, weight_shapes
 from paxml_moe.model import loading
 from paxml_moe.model.forward import Weights
@@ -67,9 +74,29 @@ def data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 
 def read_weights(checkpoint: Checkpoint, program: Program) -> Weights:
-  blueprint = program.model.stored
+  blueprint = program.model.stored.without(base := checkpoint.record.shapes('base'))
   saved = SavedArrays(checkpoint, 'weights', blueprint)
-  return loading.load_weights(saved, blueprint, program.shardings.weights)
+  weights = loading.load_weights(saved, blueprint, program.shardings.weights)
+  weights |= _read_base(checkpoint, program) if base else {}
+  return {path: weights[path] for path in program.model.stored.weights}
+
+
+def _read_base(checkpoint: Checkpoint, program: Program) -> Weights:
+  """What the run's adapters were trained on, from where a new run would take it."""
+  facts, whole = checkpoint.record.arrays['base'], program.blueprint
+  as_trained = whole.held_in({path: one['dtype'] for path, one in facts.items()})
+  source = program.task.train.initial_weights
+  weights = program.loaded(as_trained.without(whole.adapter_paths), source)
+  weights = {path: weights[path] for path in facts}
+  if changed := [path for path, one in describe_base(weights).items() if one != facts[path]]:
+    raise UserError(
+      f'{checkpoint.path} holds adapters for other weights than those of {source or "this SEED"}: '
+      f'{loading.listed(changed)} differ. Name the model that the run started from. To put the '
+      f'adapters on this one, give a new --job_log_dir and --fdl.LORA_FROM={checkpoint.path}'
+    )
+  return {
+    path: as_target(one, program.abstract_state.weights[path]) for path, one in weights.items()
+  }
 
 
 def check_same_run(
@@ -82,7 +109,8 @@ def check_same_run(
   shared = [path for path in model if path in old]
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
   shapes = {path: weight.shape for path, weight in program.abstract_state.weights.items()}
-  misfits = tree.differences(weight_shapes(record, program.model.stored), shapes)
+  theirs = weight_shapes(record, program.model.stored) | record.shapes('base')
+  misfits = tree.differences(theirs, shapes)
   changes += misfits
   what = 'another model' if changes else 'other data'
   phase = '' if changes else ', or add --new_phase to go on with this data and batch size'

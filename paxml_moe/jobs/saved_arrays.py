@@ -20,7 +20,8 @@ class SavedArrays:
     record = checkpoint.record
     weights = weight_shapes(record, blueprint)
     ours = {path: spec.stacked_shape for path, spec in blueprint.weights.items()}
-    folding = blueprint.folding if weights == ours else Folding.of_arrays(weights)
+    whole = weights | record.shapes('base')
+    folding = blueprint.folding if ours in (weights, whole) else Folding.of_arrays(whole)
     self._stored = weights if item == 'weights' else record.shapes(item)
     self._names = {key: folding.names(key, shape) for key, shape in self._stored.items()}
     self._places = {

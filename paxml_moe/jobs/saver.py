@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from paxml_moe.jobs.checkpoint import (
   DamagedCheckpointError,
   Record,
   describe_arrays,
+  describe_base,
   named_leaves,
 )
 from paxml_moe.jobs.folder import JobFolder
@@ -47,11 +48,14 @@ class Saver(contextlib.ExitStack):
     self._background = self._thread.submit(self._prune)
     self.callback(self._wait)
 
-  def save(self, state: TrainState, record: Record) -> None:
-    """Returns once the arrays are off the devices."""
+  def save(self, state: TrainState, record: Record, base: Collection[str] = ()) -> None:
+    """Returns once the arrays are off the devices. Of the `base`, only checksums are kept."""
     ocp = orbax()
-    items = {'weights': state.weights, 'optimizer': named_leaves(state.optimizer)}
+    own = {path: weight for path, weight in state.weights.items() if path not in base}
+    items = {'weights': own, 'optimizer': named_leaves(state.optimizer)}
     described = {item: describe_arrays(arrays) for item, arrays in items.items()}
+    if base:
+      described['base'] = describe_base({path: state.weights[path] for path in base}), True
     if not all(finite for _, finite in described.values()):
       raise RunError(f'The state at step {record.step} is not finite, so it was not saved.')
     recent = [] if state.recent is None else np.asarray(state.recent).tolist()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
 
 from jax.sharding import NamedSharding
@@ -37,10 +38,27 @@ class CheckpointWeights:
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     def read(checkpoint: Checkpoint) -> Weights:
       _log.info('Taking the weights of %s.', checkpoint.path)
-      saved = SavedArrays(checkpoint, 'weights', blueprint)
+      wanted = blueprint.without(blueprint.weights.keys() - shardings.keys())
+      if checkpoint.record.shapes('base'):
+        _check_adapters(checkpoint, wanted)
+      saved = SavedArrays(checkpoint, 'weights', wanted)
       allowed = (self.allow_missing, self.allow_unused)
-      return loading.load_weights(saved, blueprint, shardings, *allowed, self.seed)
+      return loading.load_weights(saved, wanted, shardings, *allowed, self.seed)
 
     if (weights := restore.from_newest(JobFolder(self.path).path, read)) is None:
       raise UserError(f'There is no checkpoint in {self.path} to take weights from.')
     return weights
+
+
+def _check_adapters(checkpoint: Checkpoint, wanted: Blueprint) -> None:
+  if wanted.weights.keys() - {*wanted.adapter_paths}:
+    raise UserError(
+      f'{checkpoint.path} holds adapters, and not the model under them. Merge them with '
+      '--mode=export, and name that folder. To go on training the adapters, set LORA_FROM.'
+    )
+  settings = checkpoint.record.model.items()
+  theirs = {float(text) for path, text in settings if path.endswith('.lora_tpl.alpha')}
+  for adapter in wanted.adapters.values():
+    ours = adapter.scale * wanted.weights[adapter.a].shape[-1]
+    if not any(math.isclose(ours, alpha) for alpha in theirs):
+      raise UserError(f'The adapters of {checkpoint.path} need LORA_ALPHA={min(theirs):g}.')

@@ -4,6 +4,7 @@ A slice is gathered from storage, used and dropped, and its gradient is scattere
 So no device holds a whole table, its gradient, or all the logits.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -70,6 +71,12 @@ class Readout:
   cap: float | None = struct.field(pytree_node=False)
   max_logits: int = struct.field(pytree_node=False)
   further: tuple['Readout', ...] = ()  # Of the tokens after the next, in multi-token prediction.
+  temperatures: jax.Array | None = None  # [B, T, 1]
+
+  def at_temperatures(self, temperatures: jax.Array) -> 'Readout':
+    """The distribution whose logits are divided by these [B, T]. Padding's 0 counts as 1."""
+    divisors = jnp.where(temperatures > 0, temperatures, 1)
+    return dataclasses.replace(self, temperatures=divisors[..., None])
 
   def logprobs(self, labels: jax.Array) -> jax.Array:
     """log p(labels), [B, T]."""
@@ -82,9 +89,28 @@ class Readout:
 
   def logprobs_and_normalizer(self, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Both, from one pass over the vocabulary."""
-    in_axes = (HIDDEN_AXES, None, TOKEN_AXES)
-    score = sharding.per_shard(self._local_scores, in_axes, [TOKEN_AXES, TOKEN_AXES])
-    return score(self.hidden, self.table, labels)
+    score = sharding.per_shard(Readout._local_scores, (HIDDEN_AXES, TOKEN_AXES), [TOKEN_AXES] * 2)
+    return score(dataclasses.replace(self, further=()), labels)
+
+  def likeliest(self) -> jax.Array:
+    """The id [B, T] with the highest logit."""
+
+    def local(readout: Readout) -> jax.Array:
+      hidden, table = readout.hidden.reshape(-1, readout.hidden.shape[-1]), readout.table
+
+      def best(_: None, rows: jax.Array, start: jax.Array) -> tuple[None, Any]:
+        is_real = start + jnp.arange(len(rows)) < table.shape[0]
+        logits = jnp.where(is_real, readout._logits(hidden, rows), -jnp.inf)
+        first = sharding.shard_index('vocab') * table.shape[0] + start
+        return None, (logits.max(-1), first + logits.argmax(-1))
+
+      _, bests = _scan_slices(best, None, table, self.max_logits // len(hidden))
+      if names := sharding.mesh_axes('vocab'):
+        bests = jax.lax.all_gather(bests, names, tiled=True)
+      logits, ids = bests
+      return jnp.take_along_axis(ids, logits.argmax(0)[None], 0).reshape(readout.hidden.shape[:2])
+
+    return sharding.per_shard(local, (HIDDEN_AXES,), TOKEN_AXES)(self)
 
   def sum_over_vocabulary(self, term: Callable[..., jax.Array], *others: 'Readout') -> jax.Array:
     """[B, T]: the sum of `term(logprobs, *others' logprobs)`, which works elementwise.
@@ -117,9 +143,11 @@ class Readout:
 
   def _logits(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
     logits = precision.einsum('nd,vd->nv', hidden, rows) * self.scale
-    return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
+    logits = logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
+    return logits if self.temperatures is None else logits / self.temperatures.reshape(-1, 1)
 
-  def _local_scores(self, hidden: jax.Array, table: Stored, labels: jax.Array) -> Any:
+  def _local_scores(self, labels: jax.Array) -> Any:
+    hidden, table = self.hidden, self.table
     # As plain matrices, whose gradient the CPU finds without transposing all the logits.
     shape, labels = labels.shape, _local_ids(labels, table).reshape(-1, 1)
     # In float32, so that the slices' shares of its gradient are summed in float32.

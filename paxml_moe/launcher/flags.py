@@ -100,11 +100,16 @@ def _parser() -> _Parser:
     'rollback', 'STEP', 'train: go back to this checkpoint, and keep the later ones', type=_whole
   )
   flag('skip_batches', 'A-B', 'train: go back to before these, and pass over them', type=_steps)
+  flag('tasks', 'A,B', "eval: lm-evaluation-harness's tasks to run", type=_words, default=[])
+  flag('task_dir', 'DIR', 'eval: a folder with task files of your own')
+  flag('limit', 'N', 'eval: only the first N items of each task', type=_count)
+  flag('num_fewshot', 'N', "eval: examples before each item; the task's by default", type=_whole)
   flag('top', 'N', 'plan: how many of the best to compile; 3 by default', type=_whole)
   flag(
     'tokens', 'N', "plan: the budget to give days for, as 1e12; the run's by default", type=_amount
   )
   flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
+  switch('adapter', 'export: write the adapters alone, as a PEFT folder')
   flag('against', 'NAME', 'describe: show how another experiment differs')
   switch('forced_routes', 'compile, lower: with forced routes in the batch')
   flag('tags', 'A,B', 'list, sweep: only experiments with all these tags', type=_words, default=[])

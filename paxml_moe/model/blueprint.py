@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import fnmatch
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
 import jax
@@ -20,7 +21,7 @@ from paxml_moe.kernels import backend, paths
 from paxml_moe.model.names import Folding
 from paxml_moe.sharding import axes, storage
 from paxml_moe.sharding.mesh import Division
-from paxml_moe.weights import WeightSpec
+from paxml_moe.weights import DrawnInFloat32, WeightSpec
 
 _AXIS_MEANINGS = {
   'length': 'the sequence length',
@@ -68,6 +69,7 @@ class Blueprint:
     remat: The policy of its first stack, if it has one.
     activations: The bytes, in one row and all layers, of what has each name that remat can keep.
     lookaheads: The path prefixes of multi-token-prediction layers, whose routes are not forced.
+    adapters: By the path of the weight that each adapts. They name weights by path too.
   """
 
   weights: dict[str, WeightSpec]
@@ -84,6 +86,7 @@ class Blueprint:
   remat: remat.Remat | None
   activations: dict[str, int]
   lookaheads: tuple[str, ...]
+  adapters: dict[str, records.Adapter]
 
   @classmethod
   def of(cls, model: nn.Module, seq_len: int) -> 'Blueprint':
@@ -126,6 +129,13 @@ class Blueprint:
       policy.check(list(activations))
     lookaheads = tuple(f'{path.rpartition(".")[0]}.' for path in of_kind(records.Lookahead))
     routers = of_kind(records.RouteSpec)
+    adapters = {
+      one.base: one for one in itertools.starmap(_by_path, of_kind(records.Adapter).items())
+    }
+    if factors := {path for one in adapters.values() for path in (one.a, one.b)}:
+      for path in (one for one in weights if one not in factors and not one.startswith(lookaheads)):
+        role = 'buffer' if weights[path].role == 'buffer' else 'frozen'
+        weights[path] = dataclasses.replace(weights[path], role=role, update=None)
     return cls(
       weights=weights,
       stacks=stacks,
@@ -141,6 +151,7 @@ class Blueprint:
       remat=next(iter(policies), None),
       activations=activations,
       lookaheads=lookaheads,
+      adapters=adapters,
     )
 
   def with_frozen(self, prefix: str, other: 'Blueprint') -> 'Blueprint':
@@ -158,10 +169,38 @@ class Blueprint:
       folding=Folding({**self.folding.blocks, **blocks}),
     )
 
-  def without(self, prefixes: Sequence[str]) -> 'Blueprint':
-    """Less the weights under these path prefixes."""
-    kept = (path for path in self.weights if not path.startswith(tuple(prefixes)))
+  def without(self, paths: Collection[str]) -> 'Blueprint':
+    """Less these weights. A path that ends in a dot stands for all under it."""
+    prefixes = tuple(path for path in paths if path.endswith('.'))
+    kept = (path for path in self.weights if path not in paths and not path.startswith(prefixes))
     return dataclasses.replace(self, weights={path: self.weights[path] for path in kept})
+
+  def held_in(self, dtypes: Mapping[str, Any]) -> 'Blueprint':
+    """With the weights at these paths stored in other dtypes. They are drawn as they were."""
+
+    def held(spec: WeightSpec, dtype: Any) -> WeightSpec:
+      if jnp.dtype(dtype) == spec.dtype:
+        return spec
+      return dataclasses.replace(spec, dtype=jnp.dtype(dtype), init=DrawnInFloat32(spec.init))
+
+    changed = {path: held(self.weights[path], dtype) for path, dtype in dtypes.items()}
+    return dataclasses.replace(self, weights=self.weights | changed)
+
+  def with_matrices_in(self, dtype: str, among: Collection[str]) -> 'Blueprint':
+    """Tables count as matrices. Routers, norms and biases stay as they are."""
+    specs = ((path, self.weights[path]) for path in among)
+    return self.held_in({path: dtype for path, one in specs if one.matrix or 'vocab' in one.axes})
+
+  @property
+  def adapter_paths(self) -> list[str]:
+    return list(dict.fromkeys(path for one in self.adapters.values() for path in (one.a, one.b)))
+
+  @property
+  def base_paths(self) -> list[str]:
+    """Those of the weights that are frozen under adapters. Empty if there are no adapters."""
+    return list(
+      self.without([*self.adapter_paths, *self.lookaheads]).weights if self.adapters else ()
+    )
 
   def layers_of(self, path: str) -> tuple[int, ...] | None:
     """The layers along the leading axis of the variable at `path`. None outside the stack."""
@@ -236,6 +275,13 @@ class Blueprint:
         what = 'the model width, along which weights are stored'
         found.add(Division(what, spec.shape[dim], storage.storage_axes(spec.axes)))
     return sorted(found, key=lambda item: (len(item.axes), item.size, item.what))
+
+
+def _by_path(path: str, adapter: records.Adapter) -> records.Adapter:
+  """A layer knows its weights' names only within its block."""
+  layer, own = path.rpartition('.')[0], adapter.b.rpartition('.')[0]
+  block = layer.removesuffix(own)
+  return records.Adapter(block + adapter.base, block + adapter.a, block + adapter.b, adapter.scale)
 
 
 def _layers_of(path: str, stacks: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:

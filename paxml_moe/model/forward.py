@@ -12,6 +12,7 @@ import numpy as np
 from flax import linen as nn
 
 from paxml_moe.base_layer import variables as records
+from paxml_moe.base_layer.core import as_bits
 from paxml_moe.context import Context
 from paxml_moe.data.batch import NO_EXPERT
 from paxml_moe.kernels.vocabulary import Readout
@@ -69,7 +70,9 @@ class Model:
     dtype that the weight is cast to, and gets that weight's gradient. `key` is the step's, and
     fixed outside training. `batch_sums` are the whole batch's `part_sums`, for a part of it.
     """
-    variables = {records.PARAMS: unflatten(weights)}
+    specs = self.blueprint.weights.items()
+    held = {path: as_bits(weights[path]) for path, one in specs if one.is_held_narrow}
+    variables = {records.PARAMS: unflatten(weights | held)}
     if gradient_sinks:
       variables[records.GRADIENT_SINKS] = unflatten(gradient_sinks)
     mutable = [records.AUX_LOSSES, records.SUMMARIES, records.UPDATE_SIGNALS, records.PART_SUMS]

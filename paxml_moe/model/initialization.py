@@ -1,5 +1,6 @@
 """First weights. They depend on the seed and each weight's name, and on nothing about the run."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Mapping
@@ -20,6 +21,16 @@ class WeightSource(Protocol):
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     """Every weight of the blueprint, laid out as `shardings` says. A mismatch is a `UserError`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DrawnWeights:
+  """A `WeightSource` that draws them."""
+
+  seed: int
+
+  def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
+    return draw_weights(blueprint, {path: shardings[path] for path in blueprint.weights}, self.seed)
 
 
 def draw_weights(

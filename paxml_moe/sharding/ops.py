@@ -170,6 +170,13 @@ def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., An
   return constrained
 
 
+def keeping_layout(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
+  """`fn(x, *others)`, for code that knows nothing of sharding. The result is laid out as x is."""
+  if not _is_explicit():
+    return fn(x, *others)
+  return left_to_compiler(fn, jax.typeof(x).sharding.spec)(x, *others)
+
+
 def fetch(arrays: Any) -> Any:
   """Inside `jit`: brings to the devices those arrays of a tree that are in the host's memory."""
 

@@ -77,10 +77,26 @@ RUNS = (
   ('fsdp', 'expert', 'context', 'remat', 'overflow', 'plain'),
   ('fsdp', 'expert', 'tensor', 'offload', 'names', 'prefetch', 'token_chunks', 'expert_chunks'),
 )
-MTP_RUNS = (
-  ('fsdp', 'expert', 'tensor', 'ring', 'remat', 'replay'),
-  ('data', 'context', 'auto', 'zero1', 'accumulation'),
-)
+_ROWS_SPLIT = ('data', 'context', 'auto', 'zero1', 'accumulation')
+_WEIGHTS_SPLIT = ('fsdp', 'expert', 'tensor', 'ring', 'remat', 'replay')
+_BOTH_SPLIT = ('expert', 'context', 'tensor', 'ring', 'accumulation')
+_RL = {'KL_WEIGHT': 0.1, 'SAMPLER_CORRECTION': 'token_truncate'}
+# Settings that do change the answer, each with its runs. The first knob is the one that it needs.
+VARIATIONS: dict[str, tuple[dict[str, Any], tuple[tuple[str, ...], ...]]] = {
+  'mtp': ({'MTP_DEPTH': 2}, (_WEIGHTS_SPLIT, _ROWS_SPLIT)),
+  'lora': (
+    {'LORA_RANK': 4},
+    (
+      ('fsdp', 'expert', 'tensor', 'ring_3d', 'remat', 'token_chunks', 'expert_chunks', 'replay'),
+      ('expert', 'data', 'context', 'auto', 'zero1', 'accumulation', 'all_to_all', 'replay'),
+    ),
+  ),
+  'upcycling': ({'UPCYCLE_EXPERTS': 4}, (_WEIGHTS_SPLIT,)),
+  'dpo': ({'OBJECTIVE': 'dpo'}, (_BOTH_SPLIT, _ROWS_SPLIT)),
+  'distillation': ({'OBJECTIVE': 'distillation', 'DISTILLATION_BETA': 0.5}, (_BOTH_SPLIT,)),
+  'grpo': ({'OBJECTIVE': 'grpo', **_RL}, (_ROWS_SPLIT,)),
+  'gspo': ({'OBJECTIVE': 'gspo', 'CLIP_LOW': 0.5, 'CLIP_HIGH': 0.5}, (_BOTH_SPLIT,)),
+}
 
 
 def applicable(names: Iterable[str], knobs: Collection[str], has_experts: bool) -> tuple[str, ...]:

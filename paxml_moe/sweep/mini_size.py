@@ -1,10 +1,12 @@
 """Checks of an experiment's mini version, against golden losses and against one device."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from paxml_moe.config.job import Overrides
 from paxml_moe.data.batch import ROUTE_LIVE
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.inference.scoring import Scorer, Scores, stack_examples
@@ -132,12 +134,23 @@ class MiniChecks:
     trial = subject.variant(features.settings(run)).train(subject.first_weights)
     return compare.trials(trial, subject.reference)
 
-  def mtp(self) -> str:
-    """With two more tokens predicted, meshes and replayed routes give what one device gives."""
-    subject = Subject(self._subject.experiment, self._subject.overrides, {'MTP_DEPTH': 2})
+  def variations(self) -> Iterator[tuple[str, bool | None, str]]:
+    """Each other way to train, on meshes and against one device."""
+    own, is_plain = self._subject.knobs, self._subject.plain.job.task.train.initial_weights is None
+    is_free = {
+      'OBJECTIVE': type(self._subject.plain.job.task).__name__ == 'LanguageModelTask',
+      'UPCYCLE_EXPERTS': is_plain and 'NUM_EXPERTS' not in own and 'HIDDEN_DIMS' in own,
+    }
+    for name, (knobs, runs) in features.VARIATIONS.items():
+      if (first := next(iter(knobs))) in own and is_free.get(first, not own[first]):
+        yield name, *attempt(functools.partial(self._check_variation, knobs, runs))
+
+  def _check_variation(self, knobs: dict[str, Any], runs: Sequence[tuple[str, ...]]) -> str:
+    given = self._subject.overrides
+    subject = Subject(self._subject.experiment, Overrides({**given.knobs, **knobs}, given.edits))
     _check_connected(subject.plain, subject.reference)
     checks = MiniChecks(subject, None)
-    return '; '.join(checks._check_run(self._applicable(run)) for run in features.MTP_RUNS)
+    return '; '.join(checks._check_run(checks._applicable(run)) for run in runs)
 
   @functools.cached_property
   def _as_configured(self) -> Trial:

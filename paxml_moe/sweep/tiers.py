@@ -46,4 +46,4 @@ def check_experiment(
       if 'MATMUL_DTYPE' in subject.knobs:
         yield from results(mini.fp8_matmuls, mini.int8_matmuls)
       yield from results(mini.mhc) if 'MHC_EXPANSION_RATE' in subject.knobs else ()
-      yield from results(mini.mtp) if 'MTP_DEPTH' in subject.knobs else ()
+      yield from (Result(experiment.__name__, *outcome) for outcome in mini.variations())

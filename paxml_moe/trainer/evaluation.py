@@ -4,20 +4,22 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 
 from paxml_moe.data.inputs import PackedInput, Reader
 from paxml_moe.errors import UserError
 from paxml_moe.execution.program import Program
-from paxml_moe.metrics import Mean
+from paxml_moe.metrics import Mean, Statistic
 from paxml_moe.model.forward import Weights
 from paxml_moe.sharding import axes
 from paxml_moe.system import processes
 from paxml_moe.trainer import feed
 
 _log = logging.getLogger(__name__)
+_Tally = dict[str, Statistic]
 
 
 class Evaluator:
@@ -37,26 +39,39 @@ class Evaluator:
   def __call__(
     self, weights: Weights, watching: Callable[[], Any] = contextlib.nullcontext
   ) -> dict[str, float]:
-    """`eval_loss`, over all targets, and `eval_loss/<name>` if the data has parts.
+    """`eval_loss`, `eval_<name>` for the task's statistics, and `eval_loss/<part>`.
 
     Each batch is evaluated inside `watching()`. A fault in one host's data is raised in all.
     """
     program, data = self._program, self._data
     rows = program.local_rows(data.batch_size)
     readers = processes.together(lambda: data.open_each_part(program.limits, rows))
-    parts = {name: self._loss(weights, name, reader, watching) for name, reader in readers.items()}
+    parts = {name: self._tally(weights, name, reader, watching) for name, reader in readers.items()}
     has_parts = len(parts) > 1 or isinstance(data.data, Mapping)
-    each = {f'eval_loss/{name}': loss.compute() for name, loss in parts.items() if has_parts}
-    return {'eval_loss': functools.reduce(Mean.merge, parts.values()).compute(), **each}
+    each = {
+      f'eval_loss/{name}': float(one['loss'].compute()) for name, one in parts.items() if has_parts
+    }
+    whole = functools.reduce(_merged, parts.values())
+    return {
+      f'eval_{name}': np.asarray(one.compute()).tolist() for name, one in whole.items()
+    } | each
 
-  def _loss(self, weights: Weights, name: str, reader: Reader, watching: Callable[[], Any]) -> Mean:
-    loss, batches = Mean(0.0, 0.0), feed.prefetch(self._program, reader, self._data.batch_size)
+  def _tally(
+    self, weights: Weights, name: str, reader: Reader, watching: Callable[[], Any]
+  ) -> _Tally:
+    tally: _Tally = {'loss': Mean(0.0, 0.0)}
+    batches = feed.prefetch(self._program, reader, self._data.batch_size)
     while True:
       with watching():
         if (fed := processes.together(lambda: next(batches, None))) is None:
           break
         part = jax.device_get(self._program.eval_step(weights, fed.batch))
-      loss = loss.merge(jax.tree.map(float, part))
-    if not loss.weight:
+      tally = _merged(tally, jax.tree.map(lambda value: np.asarray(value, np.float64)[()], part))
+    if not cast(Mean, tally['loss']).weight:
       _log.warning('Every target of the evaluation data %s is masked, so its loss is 0.', name)
-    return loss
+    return tally
+
+
+def _merged(first: _Tally, second: _Tally) -> _Tally:
+  both = {name: one.merge(second[name]) for name, one in first.items() if name in second}
+  return first | second | both

@@ -4,8 +4,8 @@ import collections
 import concurrent.futures
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,12 +19,13 @@ _AHEAD = 2
 
 
 class Fed(NamedTuple):
-  batch: Batch
+  batch: Any  # A `Batch` on the devices, or the prompts that one is to be sampled from.
   cursor: Cursor  # This host's position just after this batch, however far the reader has gone.
   skipped_records: int
   epoch: float
   ready: float  # By `time.perf_counter`.
   fault: Exception | None = None  # Why the batch is only a stand-in.
+  figures: Mapping[str, float] = {}
 
 
 def prefetch(
@@ -45,7 +46,7 @@ def prefetch(
     if batch is None:
       return None
     epoch = reader.epoch  # First, since it may move a lane on to its next example.
-    batch = program.put_batch(batch, batch_size)
+    batch = program.put_batch(batch, batch_size) if isinstance(batch, Batch) else batch
     return Fed(batch, reader.cursor(), reader.skipped_records, epoch, time.perf_counter())
 
   thread = concurrent.futures.ThreadPoolExecutor(1, 'input')

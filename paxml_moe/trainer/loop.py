@@ -23,8 +23,7 @@ from paxml_moe.jobs.saver import Saver
 from paxml_moe.jobs.timesheet import Timesheet
 from paxml_moe.model.forward import Weights
 from paxml_moe.system import processes
-from paxml_moe.trainer import feed, phases, preflight, rollback
-from paxml_moe.trainer.evaluation import Evaluator
+from paxml_moe.trainer import feed, phases, preflight, rollback, rollouts
 from paxml_moe.trainer.monitor import Monitor
 from paxml_moe.trainer.profiling import Profiler
 from paxml_moe.trainer.reporting import Reporter
@@ -82,7 +81,8 @@ class _Run:
       why = 'has this data and batch size already' if self._newest else 'has no checkpoint'
       _log.info('--new_phase begins no phase: the job folder %s.', why)
     held_out = job.eval_input and job.eval_input.continuing(start.data.conventions)
-    self._evaluate = Evaluator(program, held_out) if held_out else None
+    self._rollouts = rollouts.maker_for(program, start.data)
+    self._evaluate = rollouts.evaluator_for(program, held_out, self._rollouts) if held_out else None
     self._record = Record(model_identity(job.config.task.model), start.identity, job.settings())
     preflight.check_processes_agree(self._record)
 
@@ -132,6 +132,8 @@ class _Run:
         profiler=held.enter_context(profiler),
         timesheet=timesheet,
         watchdog=watchdog,
+        base=program.blueprint.base_paths,
+        rollouts=self._rollouts,
       )
       steps.run()
     if monitor.record.step < last:

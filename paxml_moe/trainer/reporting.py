@@ -9,6 +9,7 @@ import statistics
 import sys
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from paxml_moe.config import knobs
@@ -94,6 +95,7 @@ class Reporter(contextlib.ExitStack):
   def _show(self, figures: Figures) -> None:
     speed = f'{figures["tokens_per_second_per_device"]:.0f} tokens/s/device'
     speed += f', MFU {figures["mfu"]:.1%}' if 'mfu' in figures else ''
+    speed += f', reward {figures["reward"]:.3f}' if isinstance(figures.get('reward'), float) else ''
     if self._bar is not None:
       self._bar.set_postfix_str(f'loss {figures["loss"]:.4f}, {speed}', False)
       self._bar.update()
@@ -105,7 +107,9 @@ class Reporter(contextlib.ExitStack):
         '%(speed)s, total_weights %(total_weights).0f, loss %(loss).4f, %(left)s left',
         figures | {'speed': speed, 'left': datetime.timedelta(seconds=round(left))},
       )
-    for name in (name for name in figures if name.startswith('eval_loss')):
+    for name in (
+      name for name in figures if name.startswith('eval_') and np.isscalar(figures[name])
+    ):
       _log.info('step %d: %s %.4f', figures['step'], name, figures[name])
 
 

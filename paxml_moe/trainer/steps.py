@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from paxml_moe.base_task import Train
@@ -15,16 +15,17 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saver import Saver
 from paxml_moe.jobs.timesheet import Timesheet
 from paxml_moe.system import processes
-from paxml_moe.trainer.evaluation import Evaluator
 from paxml_moe.trainer.feed import Fed
 from paxml_moe.trainer.monitor import DataError, Monitor
 from paxml_moe.trainer.profiling import Profiler
 from paxml_moe.trainer.reporting import Reporter
+from paxml_moe.trainer.rollouts import RolloutMaker
 from paxml_moe.trainer.save_clock import SaveClock
 from paxml_moe.trainer.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _STEP = 'a step or its batch'
+Evaluate = Callable[[Any, Callable[[], Any]], dict[str, float]]
 
 
 @dataclasses.dataclass
@@ -35,6 +36,8 @@ class Steps:
     step_function: The compiled step.
     describe: What a batch adds to its step's figures.
     should_stop: Is called once after every step.
+    base: The paths of the weights that are not saved.
+    rollouts: Makes batches of prompts.
   """
 
   train: Train
@@ -42,7 +45,7 @@ class Steps:
   step_function: Any
   batches: Iterator[Fed]
   describe: Callable[[Fed], Figures]
-  evaluate: Evaluator | None
+  evaluate: Evaluate | None
   should_stop: Callable[[], bool]
   folder: JobFolder
   saver: Saver
@@ -51,11 +54,14 @@ class Steps:
   profiler: Profiler
   timesheet: Timesheet
   watchdog: Watchdog
+  base: Collection[str] = ()
+  rollouts: RolloutMaker | None = None
 
   def run(self) -> None:
     """To the last step, or to a stop. It returns once all that was trained is saved."""
     self._saved = self.monitor.record.step
     self._clock = SaveClock(self.train.save_interval_seconds, self._saved)
+    self._is_due = self._is_stopping = False
     fault = None
     try:
       for step in range(self._saved + 1, self.train.num_train_steps + 1):
@@ -75,26 +81,38 @@ class Steps:
     """Returns whether the run is to stop."""
     train, monitor, is_last = self.train, self.monitor, step == self.train.num_train_steps
     with self.profiler.around(step, monitor), self.watchdog.watching(_STEP):
-      fed = next(self.batches)
+      fed = self._next_batch(step)
       self.state, report = self.step_function(self.state, fed.batch)
-      monitor.add(report, fed, {'step': step, **self.describe(fed)})
-      is_due = self._clock.is_due(step)
+      monitor.add(report, fed, {'step': step, **self.describe(fed), **fed.figures})
+      self._is_due |= self._clock.is_due(step)
     self.saver.check()
     self.folder.check()
     if self.evaluate and (is_last or step % train.eval_interval_steps == 0):
       self._evaluate(self.evaluate)
     with self.watchdog.watching('the other processes'):
-      stopping = self.should_stop()
-    if stopping:
+      self._is_stopping |= self.should_stop()
+    self._is_due |= step % train.save_interval_steps == 0 or train.is_milestone(step)
+    if self.rollouts and step % self.rollouts.steps and not is_last:
+      return False  # A checkpoint here would lack the weights that the next samples come from.
+    if self._is_stopping:
       _log.info('Saving step %d, and stopping.', step)
-    is_due = is_due or step % train.save_interval_steps == 0 or train.is_milestone(step)
-    if is_due or is_last or stopping:
+    if self._is_due or is_last or self._is_stopping:
       with self._between_steps('saves'):
         monitor.catch_up()
         self._save()
-    return stopping
+    return self._is_stopping
 
-  def _evaluate(self, evaluate: Evaluator) -> None:
+  def _next_batch(self, step: int) -> Fed:
+    fed = next(self.batches)
+    if self.rollouts is None or fed.fault:
+      return fed
+    try:
+      return self.rollouts(self.state.weights, step, fed)
+    except (UserError, RunError) as fault:
+      self.monitor.catch_up()
+      raise DataError from fault
+
+  def _evaluate(self, evaluate: Evaluate) -> None:
     with self._between_steps('evaluation'):
       try:
         losses = evaluate(self.state.weights, lambda: self.watchdog.watching('an evaluation'))
@@ -108,8 +126,8 @@ class Steps:
       self.reporter.make_durable()
       record = self.monitor.record
       position = merge_cursors(processes.gather(record.input_position))
-      self.saver.save(self.state, dataclasses.replace(record, input_position=position))
-    self._saved = record.step
+      self.saver.save(self.state, dataclasses.replace(record, input_position=position), self.base)
+    self._saved, self._is_due = record.step, False
     self._clock.restart(record.step)
 
   @contextlib.contextmanager

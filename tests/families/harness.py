@@ -58,11 +58,11 @@ class Run:
   def logprobs(self, input_ids=INPUT_IDS, segment_ids=SEGMENT_IDS):
     return self._score(self.weights, input_ids, segment_ids).logprobs
 
-  def gradients(self, input_ids=INPUT_IDS, segment_ids=SEGMENT_IDS):
+  def gradients(self, batch=None):
     """Those of the training objective, and its tally."""
-    program, batch = self.program, batch_of(input_ids, segment_ids)
+    program, batch = self.program, batch or batch_of(INPUT_IDS, SEGMENT_IDS)
     run = program.jit(functools.partial(objective.gradients, program.task, program.model))
-    return run(self.weights, program.put_batch(batch, len(input_ids)))
+    return run(self.weights, program.put_batch(batch, len(batch.input_ids)))
 
   def export(self, folder, trained=False, **options):
     return Export(self.job, str(folder)).write(

@@ -136,13 +136,6 @@ _VARIANTS = [
 ]
 
 
-@pytest.fixture(scope='module')
-def oracle():
-  from tests.families import oracle
-
-  return oracle
-
-
 def assert_match(run, oracle, model, ids=INPUT_IDS, segments=SEGMENT_IDS):
   expected = oracle.logprobs(model, ids, segments)
   np.testing.assert_allclose(run.logprobs(ids, segments), expected, atol=2e-4, rtol=0)
@@ -169,9 +162,9 @@ def test_other_configs_match_in_both_spellings_and_both_ways(family, changes, or
   )
 
 
-def export_gradients(run, folder):
+def export_gradients(run, folder, batch=None):
   """As if they were weights, so that transformers itself puts each beside its parameter."""
-  gradients, tally = run.gradients()
+  gradients, tally = run.gradients(batch)
   with_gradients = copy.copy(run)
   with_gradients.weights = {
     path: gradients.get(path, 0 * weight) for path, weight in run.weights.items()

@@ -164,6 +164,15 @@ def test_sinks_and_biases_keep_the_tuned_kernels():
 
 @pytest.mark.slow
 @needs_tokamax
+def test_lora_with_dpo_keeps_the_tuned_kernels_for_the_base():
+  program = program_of('Olmoe7B', LORA_RANK=16, OBJECTIVE='dpo')
+  step, _ = compiled(program)
+  assert step.fits and 'flash_attention_sm90' in step.hlo and 'ragged_dot_sm90' in step.hlo
+  assert program.state_bytes_per_device < 3 * program.blueprint.parameters / 8
+
+
+@pytest.mark.slow
+@needs_tokamax
 def test_gpt_oss_on_as_many_h200s_needs_less_than_its_tpu_has():
   step, _ = compiled(program_of('GptOss120B', TOPOLOGY='h200-128'))
   assert step.peak_bytes < 94.74 * GIB

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paxml_moe.data import batch, parsing, records, shuffling
+from paxml_moe.data import batch, documents, parsing, records, shuffling
 from paxml_moe.data.sources import base
 
 NAME = 'synthetic'
@@ -13,7 +13,7 @@ _EVALUATION_BATCHES = 2
 class Synthetic(base.Source):
   """Documents of uneven length that count upwards from a random token, which a model can learn.
 
-  A task's extra fields are random numbers from 0 to 1.
+  A task's extra fields are random numbers from 0 to 1. A rejected answer counts downwards.
   """
 
   def __init__(self, is_training: bool, batch_size: int, seq_len: int) -> None:
@@ -35,7 +35,7 @@ class Synthetic(base.Source):
 class _SyntheticCorpus(base.IndexedCorpus):
   def __init__(self, limits: batch.ModelLimits, seq_len: int, rows: int | None) -> None:
     self._vocab_size, self._seq_len, self._seed = limits.vocab_size, seq_len, int(rows is None)
-    self._extra_fields = limits.extra_fields
+    self._extra_fields, self._pairs = limits.extra_fields, limits.pairs
     self._size = _TRAINING_DOCUMENTS if rows is None else self._documents_in(rows)
 
   def __len__(self) -> int:
@@ -48,7 +48,13 @@ class _SyntheticCorpus(base.IndexedCorpus):
       name: np.random.default_rng([index, number]).random(len(ids), np.float32)
       for number, name in enumerate(self._extra_fields)
     }
-    return records.Example(ids.astype(np.int32), extras=extras or None)
+    example = records.Example(ids.astype(np.int32), extras=extras or None)
+    if not self._pairs:
+      return example
+    kept = example.input_ids[: max(len(ids) - 1, 2)]  # So that both fit a row.
+    answers = records.Example(kept), records.Example(kept[::-1])
+    numbers = {name: np.asarray(values[0]) for name, values in extras.items()}
+    return documents.preference_pair(*answers)._replace(extras=numbers or None)
 
   def _num_targets(self, index: int) -> int:
     """From a sixteenth of a row to half a row."""

@@ -120,7 +120,7 @@ class TokenizedSource(base.Source):
     return f'{sum(each["tokens"] for each in manifests):,} tokens, digest {digest[:16]}'
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    if wanted := parser.limits.extra_fields:
+    if wanted := ('rejected',) * parser.limits.pairs + parser.limits.extra_fields:
       raise errors.UserError(
         f'The task needs the field {wanted[0]!r}, and a tokenized folder such as {self.name} keeps '
         'only input_ids and loss_mask. Train on the files themselves.'

@@ -35,7 +35,11 @@ MODES = {
     configures=False,
     only_counts_devices=True,
   ),
-  'eval': Mode('evaluate the newest checkpoint', joins=True),
+  'eval': Mode(
+    'evaluate the newest checkpoint',
+    takes=('tasks', 'task_dir', 'limit', 'num_fewshot'),
+    joins=True,
+  ),
   'describe': Mode(
     'print the knobs, layers, shardings and sizes', takes=('against',), only_counts_devices=True
   ),
@@ -49,7 +53,7 @@ MODES = {
   ),
   'decode': Mode('sample continuations', ('exp', 'input'), ('output',), joins=True),
   'export': Mode(
-    'write a Hugging Face model folder', ('exp', 'output'), ('output_dtype',), joins=True
+    'write a Hugging Face model folder', ('exp', 'output'), ('output_dtype', 'adapter'), joins=True
   ),
   'preview': Mode(
     'show the training examples as the model sees them, and count them', only_counts_devices=True

@@ -8,17 +8,23 @@ from paxml_moe.config import saved
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.data.records import ReadOptions
 from paxml_moe.errors import UserError
+from paxml_moe.launcher import benchmarks
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.trainer.evaluation import Evaluator
+from paxml_moe.trainer.rollouts import evaluator_for
 
 _log = logging.getLogger(__name__)
 _OTHER_OPTIONS = ('long_examples', 'add_bos', 'parse_special_tokens', 'chat_date')
 
 
 def run(launch: Launch) -> dict[str, Any]:
+  if launch.flags.tasks:
+    return benchmarks.run(launch)
+  for name in ('task_dir', 'limit', 'num_fewshot'):
+    if getattr(launch.flags, name) is not None:
+      raise UserError(f'--{name} is for --tasks.')
   if (data := _evaluation_input(launch)) is None:
     raise UserError('There is nothing to evaluate on. Set EVAL_DATA.')
-  evaluate = Evaluator(launch.program, data.continuing(launch.input.conventions))
+  evaluate = evaluator_for(launch.program, data.continuing(launch.input.conventions))
   pretrained = launch.job.task.train.initial_weights is not None
   if (loaded := launch.weights() if pretrained else launch.saved_weights()) is None:
     raise UserError(
@@ -28,7 +34,7 @@ def run(launch: Launch) -> dict[str, Any]:
   _log.info('Evaluating on %s.', data.data)
   step, losses = loaded.step or 0, evaluate(loaded.weights)
   for name, loss in losses.items():
-    _log.info('step %d: %s %.4f', step, name, loss)
+    _log.info('step %d: %s %s', step, name, f'{loss:.4f}' if isinstance(loss, float) else loss)
   return {'step': step, **losses}
 
 

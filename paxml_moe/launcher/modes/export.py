@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from paxml_moe.errors import UserError
 from paxml_moe.hf.export import Export
 from paxml_moe.launcher.launch import Launch
 
@@ -12,8 +13,13 @@ _log = logging.getLogger(__name__)
 def run(launch: Launch) -> dict[str, Any]:
   flags = launch.flags
   blueprint = launch.program.blueprint
+  if flags.adapter and not blueprint.adapters:
+    raise UserError('--adapter is for a model that has adapters. This one has no LORA_RANK.')
   export = Export(launch.job, flags.output)
   weights, step = launch.weights()
-  summary = export.write(blueprint, weights, trained=step is not None, dtype=flags.output_dtype)
+  if flags.adapter:
+    summary = export.write_adapter(blueprint, weights, flags.output_dtype)
+  else:
+    summary = export.write(blueprint, weights, trained=step is not None, dtype=flags.output_dtype)
   _log.info('Wrote %(tensors)d tensors of a %(model_type)s model, in %(dtype)s.', summary)
   return {'step': step, 'output': flags.output, **summary}

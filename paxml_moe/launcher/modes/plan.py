@@ -52,7 +52,9 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     print(advice.explain(tightest, program, launch.batch_fields(program)))
     raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
   print(f'\nThe fastest by estimate{" that fits" if compiled else "; it was not compiled"}:')
-  print(f'  {shlex.join([f"--exp={launch.flags.exp}", *best["overrides"]])}')
+  flags = launch.flags
+  named = f'--exp={flags.exp}' if flags.exp else f'--job_log_dir={flags.job_log_dir}'
+  print(f'  {shlex.join([named, *best["overrides"]])}')
   return rows
 
 

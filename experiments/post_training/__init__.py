@@ -1,0 +1,1 @@
+"""What the knobs of post-training bring to any experiment."""

@@ -1,0 +1,82 @@
+"""OBJECTIVE=distillation."""
+
+import logging
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe.base_task import FrozenModel
+from paxml_moe.config import knobs, tree
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.config.values import Amount
+from paxml_moe.data import tokenizers
+from paxml_moe.errors import UserError
+from paxml_moe.experiments.huggingface.experiment import HuggingFace
+from paxml_moe.experiments.training import LanguageModelExperiment
+from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.warm_start import CheckpointWeights
+from paxml_moe.model.initialization import DrawnWeights
+from paxml_moe.tasks.distillation import DistillationTask
+from paxml_moe.templates import with_additions
+
+_log = logging.getLogger(__name__)
+_DRAWN = '(drawn)'  # For --mini and the sweep: the student's own model, from another seed.
+
+
+class Distillation(LanguageModelExperiment):
+  """Learns a teacher's distribution at every target."""
+
+  TEACHER: str | None = None  # A hub name, a model's folder, a job folder or a checkpoint.
+  DISTILLATION_WEIGHT: Amount = 0.5  # Of the divergence. The cross-entropy has the rest.
+  DISTILLATION_TEMPERATURE: Amount = 1.0  # Divides both models' logits.
+  DISTILLATION_BETA: Amount = 0.0  # 0 is KL(teacher‖student), 1 the reverse, and 0.5 the JSD.
+
+  def task(self) -> fdl.Config[Any]:
+    task = super().task()
+    fdl.update_callable(task, DistillationTask)
+    task.weight, task.beta = self.DISTILLATION_WEIGHT, self.DISTILLATION_BETA
+    task.temperature = self.DISTILLATION_TEMPERATURE
+    teacher = self.teacher()
+    return with_additions(task, frozen_models={'teacher': teacher}, frozen_dtype=self.FROZEN_DTYPE)
+
+  def teacher(self) -> fdl.Config[FrozenModel]:
+    """It computes in the student's dtype."""
+    if not self.TEACHER:
+      raise UserError('OBJECTIVE=distillation needs a TEACHER, named as HF_MODEL or INIT_FROM is.')
+    if self.TEACHER == _DRAWN:
+      return fdl.Config(FrozenModel, self.model(), fdl.Config(DrawnWeights, self.SEED ^ 1))
+    try:
+      job, weights = _job_and_weights(self.TEACHER)
+    except UserError as error:
+      raise UserError(f'TEACHER={self.TEACHER}: {error}') from None
+    self._check_vocabulary(job.config.datasets[0].tokenizer)
+    model = tree.unshared(job.config.task.model)
+    if 'FPROP_DTYPE' in knobs.names(type(self)) and 'fprop_dtype' in fdl.ordered_arguments(model):
+      model.fprop_dtype = self.FPROP_DTYPE
+    return fdl.Config(FrozenModel, model, weights)
+
+  def _check_vocabulary(self, theirs: str | None) -> None:
+    if not (theirs and self.TOKENIZER) or theirs == self.TOKENIZER:
+      return
+    first, second = map(tokenizers.load, (theirs, self.TOKENIZER))
+    problem = f"The teacher's tokenizer, {theirs}, gives ids other meanings than TOKENIZER."
+    if 'bytes' not in (theirs, self.TOKENIZER):
+      if first.vocabulary_digest != second.vocabulary_digest:
+        raise UserError(problem)
+    elif list(first.encode(problem)) != list(second.encode(problem)):
+      # `bytes` is the default, and may stand beside token ids of any meaning.
+      _log.warning('%s That is right only if the data is token ids.', problem)
+
+  def mini(self) -> dict[str, Any]:
+    return super().mini() | {'TEACHER': _DRAWN}
+
+
+def _job_and_weights(name: str) -> tuple[Job, fdl.Config[Any]]:
+  if (folder := JobFolder(name)).owner.has_job:
+    recipe = folder.read_recipe()
+    job = Job.create(recipe.experiment, recipe.overrides, recipe.mini, recipe.cpu_devices or 1)
+    return job, fdl.Config(CheckpointWeights, path=name)
+  job = Job.create(HuggingFace, Overrides({'HF_MODEL': name}), num_devices=1)
+  if (weights := job.config.task.train.initial_weights) is None:
+    raise UserError('It has no weights.')
+  return job, weights

@@ -1,0 +1,21 @@
+"""OBJECTIVE=dpo."""
+
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe.config.values import Amount
+from paxml_moe.experiments.post_training.reference import WithReference
+from paxml_moe.tasks.preferences import PreferenceTask
+
+
+class PreferenceTraining(WithReference):
+  """TRAIN_DATA has `chosen` and `rejected`. A row holds both answers, each with its prompt."""
+
+  DPO_BETA: Amount = 0.1  # The higher, the nearer the model stays to the reference.
+
+  def task(self) -> fdl.Config[Any]:
+    task = super().task()
+    fdl.update_callable(task, PreferenceTask)
+    task.beta = self.DPO_BETA
+    return self.with_reference(task)

@@ -1,0 +1,33 @@
+"""The policy that an objective keeps the model near to."""
+
+from typing import Any, Literal
+
+import fiddle as fdl
+
+from paxml_moe.base_task import FrozenModel
+from paxml_moe.config import tree
+from paxml_moe.errors import UserError
+from paxml_moe.experiments.training import LanguageModelExperiment
+from paxml_moe.templates import with_additions
+
+
+class WithReference(LanguageModelExperiment):
+  # The run's initial weights, the model under its adapters, or for DPO two fields of each record.
+  REFERENCE: Literal['initial', 'base', 'stored'] = 'initial'
+
+  def with_reference(self, task: fdl.Config[Any]) -> fdl.Config[Any]:
+    reference, has_adapters = self.REFERENCE, self.LORA_RANK or self.LORA_FROM
+    if reference == 'initial' and self.LORA_FROM:
+      raise UserError(
+        'The adapters of LORA_FROM are part of the initial weights, and no copy of them is kept. '
+        'Set REFERENCE=base, or merge them with --mode=export and start from that.'
+      )
+    if reference == 'base' and not has_adapters:
+      raise UserError('REFERENCE=base is the model without its adapters, so it needs LORA_RANK.')
+    task.reference = 'base' if reference == 'initial' and has_adapters else reference
+    if task.reference != 'initial':
+      return task
+    first = fdl.Config(
+      FrozenModel, tree.unshared(task.model), tree.unshared(task.train.initial_weights)
+    )
+    return with_additions(task, frozen_models={'initial': first}, frozen_dtype=self.FROZEN_DTYPE)

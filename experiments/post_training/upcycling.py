@@ -1,0 +1,73 @@
+"""Any dense model, with experts made of its MLPs."""
+
+import logging
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe.config.values import Amount, Size
+from paxml_moe.errors import UserError
+from paxml_moe.experiments.moe import MoeTransformer
+from paxml_moe.experiments.transformer import Config
+from paxml_moe.layers.combinators import Gated
+from paxml_moe.model.growing import UpcycledWeights
+from paxml_moe.templates import with_additions
+
+_log = logging.getLogger(__name__)
+
+
+class Upcycled(MoeTransformer):
+  """UPCYCLE_EXPERTS brings this."""
+
+  UPCYCLE_SHARDS: Size = 1  # Cuts each copy of an MLP into this many narrower experts.
+  UPCYCLE_REDRAW: Amount = 0.0  # The share of each expert's units that is drawn again.
+
+  @property
+  def NUM_EXPERTS(self) -> Size:  # type: ignore[override]
+    return self.UPCYCLE_EXPERTS
+
+  @property
+  def EXPERTS_PER_TOKEN(self) -> Size:  # type: ignore[override]
+    return min(2 * self.UPCYCLE_SHARDS, self.NUM_EXPERTS)
+
+  @property
+  def EXPERT_DIMS(self) -> Size:
+    return self.HIDDEN_DIMS // self.UPCYCLE_SHARDS
+
+  def derived_weights(self, weights: Config | None) -> Config:
+    self._check()
+    return fdl.Config(
+      UpcycledWeights,
+      source=super().derived_weights(weights),
+      shards=self.UPCYCLE_SHARDS,
+      redrawn=self.UPCYCLE_REDRAW,
+      seed=self.SEED,
+      init_std=self.INIT_STD,
+    )
+
+  def experts(self) -> Config:
+    return with_additions(super().experts(), use_bias=self.MLP_BIAS)
+
+  def shared_expert(self) -> Config:
+    return fdl.Config(Gated, body_tpl=super().shared_expert(), linear_tpl=self.linear())
+
+  def mini(self) -> dict[str, Any]:
+    derived = ('NUM_EXPERTS', 'EXPERTS_PER_TOKEN', 'EXPERT_DIMS')
+    return {name: value for name, value in super().mini().items() if name not in derived}
+
+  def _check(self) -> None:
+    others = (one for one in type(self).__mro__ if not issubclass(one, Upcycled))
+    if any(issubclass(one, MoeTransformer) and one is not MoeTransformer for one in others):
+      raise UserError(
+        f'UPCYCLE_EXPERTS is for a dense family, and {type(self).__name__} is of none.'
+      )
+    shards = self.UPCYCLE_SHARDS
+    for name in ('HIDDEN_DIMS', 'UPCYCLE_EXPERTS', 'EXPERTS_PER_TOKEN'):
+      if getattr(self, name) % shards:
+        raise UserError(f'UPCYCLE_SHARDS={shards} must divide {name}={getattr(self, name)}.')
+    if (self.NUM_EXPERTS, self.EXPERT_DIMS * shards) != (self.UPCYCLE_EXPERTS, self.HIDDEN_DIMS):
+      raise UserError('UPCYCLE_EXPERTS and UPCYCLE_SHARDS decide NUM_EXPERTS and EXPERT_DIMS.')
+    if not self.RENORMALIZE_ROUTES:
+      _log.warning(
+        'Without RENORMALIZE_ROUTES, the upcycled model does not start as the dense one.'
+      )

@@ -1,0 +1,149 @@
+"""Low-rank adapters. A model that has any trains only them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax import struct
+
+from paxml_moe.base_layer import Layer
+from paxml_moe.base_layer.variables import Adapter
+from paxml_moe.errors import check_range
+from paxml_moe.kernels import dense
+from paxml_moe.layers.moe.experts import ExpertBank, Rows
+from paxml_moe.sharding import Stored
+from paxml_moe.weights import Constant
+
+
+@dataclasses.dataclass(frozen=True)
+class _Uniform:
+  bound: float
+
+  def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype, -self.bound, self.bound)
+
+
+class _LowRank(Layer):
+  """A weight W acts as W + alpha / rank * A · B. As in PEFT, A starts uniform and B at zero."""
+
+  rank: int
+  alpha: float
+
+  @property
+  def scale(self) -> float:
+    check_range('LORA_ALPHA', self.alpha, above=0)
+    return self.alpha / self.rank
+
+  @nn.nowrap
+  def _down(self, name: str, base: Stored, dims: int, fan_in: int, **spec: Any) -> Stored:
+    """A: the first `dims` dimensions of the base, and then the rank."""
+    shape, axes = (*base.shape[:dims], self.rank), base.axes[:dims]
+    return self.stored_weight(name, shape, axes, _Uniform(fan_in**-0.5), base.value.dtype, **spec)
+
+  @nn.nowrap
+  def _up(self, name: str, base: Stored, a: Stored, stacked: int, **spec: Any) -> Stored:
+    """B: any stacked dimensions, the rank, and the base's outputs."""
+    outputs = slice(len(a.shape) - 1, None)
+    shape = (*base.shape[:stacked], self.rank, *base.shape[outputs])
+    axes = (*base.axes[:stacked], None, *base.axes[outputs])
+    b = self.stored_weight(name, shape, axes, Constant(0), base.value.dtype, **spec)
+    self.record(f'_{name}', Adapter(base.name, a.name, b.name, self.scale))
+    return b
+
+
+class Lora(_LowRank):
+  """What a `Linear` adds to x [B, T, *inputs] times its kernel [*inputs, *outputs]."""
+
+  @nn.compact
+  def __call__(self, x: jax.Array, kernel: Stored) -> jax.Array:
+    inputs = x.ndim - 2
+    a = self._down('a', kernel, inputs, math.prod(x.shape[2:]))
+    b = self._up('b', kernel, a, stacked=0)
+    self.count_flops(2 * math.prod(x.shape[:2]) * (a.value.size + b.value.size))
+    source, target = 'ijk'[:inputs], 'mno'[: len(b.shape) - 1]
+    low = dense.project(f'bt{source},{source}r->btr', x, a, self._gathered('a', a), None, False)
+    return dense.project(
+      f'btr,r{target}->bt{target}', low * self.scale, b, self._gathered('b', b), None, False
+    )
+
+
+class ExpertLora(_LowRank):
+  """Adapts each expert of a bank, whatever its maths. The gate and `up` share an A, as in PEFT."""
+
+  @nn.compact
+  def __call__(self, bank: ExpertBank, x: jax.Array, top_k: int) -> ExpertBank:
+    share, factors = top_k / bank.shape[0], {}
+    for name, matrices in {'in': ('gate', 'up'), 'out': ('down',)}.items():
+      bases = {one: base for one in matrices if (base := getattr(bank, one)) is not None}
+      first, *_ = bases.values()
+      a = self._down(f'{name}_a', first, 2, first.shape[1], active_share=share)
+      ups = {
+        base.name: self._up(f'{one}_b', base, a, stacked=1, active_share=share)
+        for one, base in bases.items()
+      }
+      factors[name] = a, ups
+      size = sum(factor.value.size for factor in (a, *ups.values()))
+      self.count_flops(2 * share * math.prod(x.shape[:2]) * size)
+    nothing: Any = None
+    return _AdaptedBank(
+      nothing, nothing, nothing, nothing, bank=bank, factors=factors, scale=self.scale
+    )
+
+
+_Factors = Mapping[str, tuple[Stored, Mapping[str, Stored]]]  # An A, and each B by its base's name.
+
+
+@struct.dataclass
+class _AdaptedBank(ExpertBank):
+  bank: Any = None
+  factors: _Factors = dataclasses.field(default_factory=dict)
+  scale: float = struct.field(pytree_node=False, default=1.0)
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return self.bank.shape
+
+  def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
+    return self.bank(_AdaptedRows(rows, self.factors, self.scale), x)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AdaptedRows:
+  """`Rows` on which the adapted matrices bring their low-rank terms."""
+
+  rows: Rows
+  factors: _Factors
+  scale: float
+
+  def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
+    products = self.rows.matmul(x, *matrices)
+    for index, low, b in self._lows(x, matrices):
+      products[index] += self.rows.matmul(low, b)[0]
+    return products
+
+  def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
+    y = self.rows.output(hidden, matrices)
+    for _, low, b in self._lows(hidden, [matrices]):
+      y += self.rows.output(low, b)
+    return y
+
+  def look_up(self, vectors: Stored) -> jax.Array:
+    return self.rows.look_up(vectors)
+
+  def weigh(self, hidden: jax.Array) -> jax.Array:
+    return self.rows.weigh(hidden)
+
+  def output_bias(self, vectors: Stored) -> jax.Array:
+    return self.rows.output_bias(vectors)
+
+  def _lows(self, x: jax.Array, matrices: Sequence[Stored]) -> list[tuple[int, jax.Array, Stored]]:
+    """For each adapted one: its place, x times its A, and its B."""
+    found = []
+    for a, ups in self.factors.values():
+      if own := [(index, ups[one.name]) for index, one in enumerate(matrices) if one.name in ups]:
+        low = self.rows.matmul(x, a)[0] * self.scale
+        found += [(index, low, b) for index, b in own]
+    return found

@@ -1,0 +1,170 @@
+"""The input of a run that samples its own examples: prompts, each with the rest of its record."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paxml_moe import errors
+from paxml_moe.data import batch, formats, parsing, records, shapes
+from paxml_moe.data.inputs import Cursor, PackedInput
+from paxml_moe.data.sources.indexed_files import FileSource
+
+_FIELD = 'prompt'
+
+
+class Prompt(NamedTuple):
+  example: records.Example
+  given: Any  # As its record has it: text, messages or ids.
+  fields: Mapping[str, Any]  # The record's others.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PromptInput(PackedInput):
+  """Files of prompts, which every host holds in memory. Each row of a batch is to be one sample.
+
+  Attributes:
+    group_size: Samples of each prompt.
+    new_tokens: What a row must have room for, after its prompt.
+    temperature: Of the samples.
+    replays: Whether batches have their routes.
+  """
+
+  group_size: int = 8
+  new_tokens: int = 64
+  temperature: float = 1.0
+  replays: bool = True
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    errors.check_range('GROUP_SIZE', self.group_size, at_least=2)
+    errors.check_range('MAX_DECODE_STEPS', self.new_tokens, at_most=self.seq_len)
+    if self.batch_size % self.group_size:
+      raise errors.UserError(
+        f'GROUP_SIZE={self.group_size} must divide the batch of {self.batch_size} rows, each of '
+        'which is one sample. Set GLOBAL_BATCH_SIZE.'
+      )
+
+  @property
+  def shape(self) -> tuple[int, int]:
+    """The prompts of a batch, and the most tokens in one."""
+    return self.batch_size // self.group_size, self.seq_len + 1 - self.new_tokens
+
+  def open(  # type: ignore[override]
+    self, limits: batch.ModelLimits, rows: Sequence[int] | None = None, cursor: Cursor | None = None
+  ) -> 'PromptReader':
+    data = self.continuing(cursor)
+    return PromptReader(data, data.prompts(limits), cursor or {})
+
+  def batch_fields(self, limits: batch.ModelLimits) -> frozenset[str]:
+    routes = [records.ROUTES_FIELD] if limits.routes and self.replays else []
+    tempered = records.TEMPERED_FIELDS if self.temperature != 1 else ()
+    return frozenset({'advantages', 'sampler_logprobs', *routes, *tempered})
+
+  def identity(self, limits: batch.ModelLimits) -> dict[str, str]:
+    return self.fingerprint() | {
+      'global batch size': f'{self.batch_size}, in groups of {self.group_size}',
+      'documents': f'{len(self.prompts(limits)):,} prompts',
+    }
+
+  def in_file_order(
+    self, limits: batch.ModelLimits
+  ) -> dict[str, tuple[int | None, Iterator[records.Example]]]:
+    found = [one.example for one in self.prompts(limits)]
+    without_loss = (one._replace(loss_mask=np.zeros(len(one.input_ids))) for one in found)
+    return {self._source.name: (len(found), without_loss)}
+
+  def prompts(self, limits: batch.ModelLimits) -> list[Prompt]:
+    if limits not in self._read:
+      self._read[limits] = self._fitting(list(self._each(limits)))
+    return self._read[limits]
+
+  @functools.cached_property
+  def _read(self) -> dict[batch.ModelLimits, list[Prompt]]:
+    return {}
+
+  @property
+  def _source(self) -> FileSource:
+    (source, _), *others = self._sources().values()
+    if others or not isinstance(source, FileSource):
+      raise errors.UserError(f'With a REWARD, the data must be files of prompts, not {self.data}.')
+    return source
+
+  def _each(self, limits: batch.ModelLimits) -> Iterator[Prompt]:
+    survey, plain = parsing.Survey(), self._parser(limits)
+    key = shapes.Selector(plain.options, ()).key
+    for file in self._source.files:
+      place, found = formats.read(file, plain.options)
+      first, found = itertools.tee(found)
+      keys = [key(name) for one in itertools.islice(first, 1) for name in _as_fields(one.value)]
+      field = self.text_field or (_FIELD if _FIELD in keys else None)
+      options = dataclasses.replace(plain.options, text_field=field)
+      parser = dataclasses.replace(plain, options=options, purpose='prompt', row_limit=None)
+      for parsed in parser.parse_all(place, found, survey):
+        (given,) = (
+          parsed.fields[one] for one in ('input_ids', 'messages', 'text') if one in parsed.fields
+        )
+        others = {key(name): value for name, value in _as_fields(parsed.record.value).items()}
+        others = {
+          name: one for name, one in others.items() if name not in (None, parsed.text_field)
+        }
+        yield Prompt(parser.encode(parsed.document), given, others)  # type: ignore[arg-type]
+    survey.conclude(self._source.name)
+
+  def _fitting(self, prompts: list[Prompt]) -> list[Prompt]:
+    name, longest = self._source.name, self.shape[1]
+    kept = [one for one in prompts if len(one.example.input_ids) <= longest]
+    if long := len(prompts) - len(kept):
+      most = max(len(one.example.input_ids) for one in prompts)
+      problem = f'{name}: {long:,} of {len(prompts):,} prompts leave no room for MAX_DECODE_STEPS'
+      if self.long_examples != 'drop':
+        raise errors.UserError(
+          f'{problem}. Raise MAX_SEQ_LEN to {most + self.new_tokens - 1}, or set '
+          'LONG_EXAMPLES=drop.'
+        )
+      records.notify(f'{problem}, and are dropped.')
+    if not kept:
+      raise errors.UserError(f'{name} has no prompts.')
+    return kept
+
+
+class PromptReader(Iterator[list[Prompt]]):
+  """Each batch's prompts, from epochs that are shuffled anew. The last epoch ends with a batch."""
+
+  has_stream, skipped_records = False, 0
+
+  def __init__(self, data: PromptInput, prompts: Sequence[Prompt], cursor: Cursor) -> None:
+    self._data, self._prompts, self.batches = data, prompts, cursor.get('batches', 0)
+    self._part = cursor.get('parts', [{'shuffle': 0}])[0]
+    self._taken, self._resting = self._part.get('taken', 0), cursor.get('resting', [])
+    self._order = functools.lru_cache(1)(
+      lambda epoch: np.random.default_rng([data.seed, epoch]).permutation(len(prompts))
+    )
+
+  @property
+  def epoch(self) -> float:
+    return self._taken / len(self._prompts)
+
+  def cursor(self) -> Cursor:
+    place = {'batches': self.batches, 'batch_size': self._data.batch_size, 'lanes': {}}
+    parts = {'parts': [self._part | {'taken': self._taken}], 'resting': self._resting}
+    return place | parts | self._data.conventions
+
+  def count_batches(self) -> int:
+    return sum(1 for _ in self)
+
+  def __next__(self) -> list[Prompt]:
+    if self.epoch >= (self._data.num_epochs or math.inf):
+      raise StopIteration
+    places = range(self._taken, self._taken + self._data.shape[0])
+    self._taken, self.batches = places.stop, self.batches + 1
+    turns = (divmod(place, len(self._prompts)) for place in places)
+    return [self._prompts[self._order(epoch)[place]] for epoch, place in turns]
+
+
+def _as_fields(value: Any) -> Mapping[Any, Any]:
+  return value if isinstance(value, Mapping) else {}

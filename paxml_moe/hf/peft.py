@@ -1,0 +1,259 @@
+"""Adapters as PEFT stores them: two matrices for each of transformers' modules or expert tensors.
+
+A published tensor may join several of our weights. Their adapters then stand side by side, in one
+of a higher rank whose B is zero between them.
+"""
+
+import collections
+import dataclasses
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from paxml_moe.errors import UserError
+from paxml_moe.hf import formats, mapping, transfer
+from paxml_moe.hf.folder import ModelFolder
+from paxml_moe.hf.quantized import Quantization
+from paxml_moe.hf.settings import Settings
+from paxml_moe.hf.tensor_files import TensorReader
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.forward import Weights
+from paxml_moe.model.initialization import draw_weights
+from paxml_moe.model.loading import listed
+from paxml_moe.storage import Path, hub
+
+_log = logging.getLogger('paxml_moe.hf')
+
+CONFIG, TENSORS = 'adapter_config.json', 'adapter_model.safetensors'
+_PREFIX = 'base_model.model.'
+_FIRST, _SECOND = 'gate_up_proj', 'down_proj'  # PEFT wraps the experts in this order.
+# These only choose the modules, or say how the adapter was trained or started.
+_INERT = re.compile(
+  r'.*_(path|version|mapping|config)|(target|exclude)_.*|layers_.*|revision|task_type|fan_in_fan_out'
+  r'|inference_mode|lora_dropout|megatron_core|qalora_group_size|modules_to_save'
+)
+
+
+class _Factors(NamedTuple):
+  """A · B, where a leading axis is over experts."""
+
+  a: np.ndarray  # [..., rank, inputs]
+  b: np.ndarray  # [..., outputs, rank]
+
+
+def is_adapter(name: str) -> bool:
+  """Whether this is a PEFT folder, or can only be a name on the hub."""
+  path = Path.of(name)
+  return (path / CONFIG).is_file() or (not path.exists() and bool(hub.NAME.fullmatch(name)))
+
+
+class AdapterFolder:
+  """Its config. A field that would change the maths is refused."""
+
+  def __init__(self, name: str) -> None:
+    self.folder = ModelFolder(name, 'LORA_FROM')
+    if (content := self.folder.read_json(CONFIG)) is None:
+      raise UserError(f'LORA_FROM {name} has no {CONFIG}.')
+    self._settings = config = Settings(content, {'r': 8, 'lora_alpha': 8})
+    try:
+      config.require('peft_type', 'LORA')
+      config.require('bias', 'none')
+      # Other ways to start, such as PiSSA, also change the base.
+      config.require('init_lora_weights', True, False, 'gaussian', 'eva', 'orthogonal')
+      self.rank, self._alpha = config.size('r'), config.get('lora_alpha', float)
+      self._alphas = config.get('alpha_pattern', dict[str, float] | None) or {}
+      self._is_stabilized = config.get('use_rslora', bool | None)
+      config.get('rank_pattern')  # The tensors' shapes say as much.
+      for field, value in config.unread.items():
+        if value and not _INERT.fullmatch(field):
+          raise UserError(f'{field}={value!r} is not implemented.')
+    except UserError as error:
+      raise UserError(f'In the {CONFIG} of {name}: {error}') from None
+
+  def scale(self, module: str, rank: int) -> float:
+    own = (alpha for key, alpha in self._alphas.items() if re.fullmatch(rf'(.*\.)?({key})', module))
+    return next(own, self._alpha) / (math.sqrt(rank) if self._is_stabilized else rank)
+
+  def read(self) -> dict[str, _Factors]:
+    """By the name of the tensor that each adapts, as they are stored."""
+    reader = TensorReader(self.folder, Quantization(), files=[TENSORS])
+    parts: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    for name in reader.names:
+      match = re.fullmatch(rf'{re.escape(_PREFIX)}(.*)\.lora_([AB])\.weight', name)
+      if not match or len(reader.shape(name)) != 2:
+        raise UserError(f'{self.folder.name} has the tensor {name}, which is no part of a LoRA.')
+      parts[match[1]][match[2].lower()] = reader.read(name).astype(np.float32)
+    for module, pair in parts.items():
+      if len(pair) < 2 or pair['a'].shape[0] != pair['b'].shape[1]:
+        raise UserError(f'{self.folder.name} lacks a fitting lora_A and lora_B for {module}.')
+    return {self._tensor_of(module, parts): _Factors(**pair) for module, pair in parts.items()}
+
+  def _tensor_of(self, module: str, modules: Mapping[str, Any]) -> str:
+    if module.endswith('.experts.base_layer'):
+      return f'{module.removesuffix("base_layer")}{_FIRST}'
+    if not module.endswith('.experts'):
+      return f'{module}.weight'
+    targets = self._settings.given.get('target_parameters') or ()
+    is_first = f'{module}.base_layer' not in modules and any(_FIRST in one for one in targets)
+    return f'{module}.{_FIRST if is_first else _SECOND}'
+
+
+@dataclasses.dataclass(frozen=True)
+class PeftAdapters:
+  """A source of adapters alone. One that the folder lacks is drawn, and so changes nothing yet."""
+
+  path: str
+  model_type: str
+  seed: int = 0
+
+  def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
+    kind, folder = formats.for_model_type(self.model_type), AdapterFolder(self.path)
+    theirs, drawn = folder.read(), draw_weights(blueprint, shardings, self.seed)
+    ours = {path: np.array(transfer.whole(weight)) for path, weight in drawn.items()}
+    used: collections.Counter[Any] = collections.Counter()  # The ranks that are taken in each A.
+    left = dict(theirs)
+    for placement in _placements(kind, blueprint, theirs):
+      if (stored := left.pop(placement.name, None)) is None:
+        continue
+      a, b = self._fitted(_from_stored(stored, placement, kind), placement)
+      b = b * folder.scale(placement.name.removesuffix('.weight'), a.shape[-2])
+      pieces = zip(placement.parts, _low_rank(placement, a.shape[-2]).views(b), strict=True)
+      by_a = collections.defaultdict(list)
+      for part, piece in pieces:
+        by_a[blueprint.adapters[part.path].a, part.indices].append((part, piece))
+      for (path, at), sharing in by_a.items():
+        ranks = _ranks_in_use([piece for _, piece in sharing], a.ndim - 2, ours[path].shape[-1])
+        places = used[path, at] + np.arange(len(ranks))
+        used[path, at] += len(ranks)
+        if used[path, at] > ours[path].shape[-1]:
+          raise UserError(f'{placement.name} of {self.path} needs LORA_RANK={used[path, at]}.')
+        own = ours[path][at]
+        own[..., places] = a.take(ranks, -2).mT.reshape(*own.shape[:-1], -1)
+        for part, piece in sharing:
+          adapter = blueprint.adapters[part.path]
+          own = np.moveaxis(ours[adapter.b][at], a.ndim - 2, 0)
+          piece = np.moveaxis(piece, a.ndim - 2, 0)[ranks] / adapter.scale
+          own[places] = piece.reshape(-1, *own.shape[1:])
+    if left:
+      raise UserError(
+        f'{self.path} adapts {listed(list(left))}, for which the model has no adapter. Those are '
+        'on the LORA_TARGETS, and never on routers, gates or tables.'
+      )
+    _log.info('Took the adapters of %d tensors from %s.', len(theirs), self.path)
+    return {
+      path: jax.make_array_from_callback(array.shape, shardings[path], array.__getitem__)
+      for path, array in ours.items()
+    }
+
+  def _fitted(self, factors: _Factors, placement: mapping.Placement) -> _Factors:
+    stacked, inputs, outputs = placement.sizes
+    got = (*factors.a.shape[:-2], factors.a.shape[-1], factors.b.shape[-2])
+    if got != (wanted := (*stacked, inputs, sum(outputs))):
+      raise UserError(f'{placement.name} of {self.path} has the sizes {got}, not {wanted}.')
+    return factors
+
+
+def to_files(
+  kind: formats.Format, blueprint: Blueprint, weights: Weights, base: str | None
+) -> tuple[dict[str, np.ndarray], bytes]:
+  """The tensors by name, and the config. Every host must call this."""
+  tensors, ranks, modules, parameters = {}, {}, set(), set()
+  ours = {path: transfer.whole(weights[path]) for path in blueprint.adapter_paths}
+  for placement in _placements(kind, blueprint):
+    factors = _joined(placement, blueprint, ours)
+    module, _, last = placement.name.rpartition('.')
+    ranks[placement.name.removesuffix('.weight')] = factors.a.shape[-2]
+    if last == 'weight':
+      modules.add(module)
+    else:
+      parameters.add('.'.join(placement.name.split('.')[-3:]))
+      module += '.base_layer' * (last == _FIRST)
+    for letter, factor in zip('AB', _as_stored(factors, kind), strict=True):
+      tensors[f'{_PREFIX}{module}.lora_{letter}.weight'] = factor
+  scale, rank = next(iter(blueprint.adapters.values())).scale, min(ranks.values())
+  higher = {re.escape(name): own for name, own in ranks.items() if own != rank}
+  config = {
+    'peft_type': 'LORA',
+    'task_type': 'CAUSAL_LM',
+    'base_model_name_or_path': base,
+    'r': rank,
+    'lora_alpha': scale * rank,
+    'rank_pattern': higher,
+    'alpha_pattern': {name: scale * own for name, own in higher.items()},
+    'target_modules': sorted(modules),
+    'target_parameters': sorted(parameters) or None,
+  }
+  return tensors, json.dumps(config, indent=2).encode() + b'\n'
+
+
+def _placements(
+  kind: formats.Format, blueprint: Blueprint, present: Mapping[str, Any] = {}
+) -> Iterator[mapping.Placement]:
+  """Of the adapted weights, as matrices. Without `present`, they have transformers' own names."""
+  rules = [*kind.module_tensors(), *(kind.tensors() if present else ())]
+  base = blueprint.without([*blueprint.adapter_paths, *blueprint.lookaheads])
+  for placement in mapping.place(rules, base, present, partial=bool(present)):
+    if not all(part.path in blueprint.adapters for part in placement.parts):
+      continue
+    if placement.rule.reshape is not None:
+      raise UserError(f'PEFT has no adapter for a tensor such as {placement.name}.')
+    yield dataclasses.replace(placement, rule=dataclasses.replace(placement.rule, layout='out_in'))
+
+
+def _low_rank(placement: mapping.Placement, rank: int) -> mapping.Placement:
+  """The same joining of outputs, for a B [..., outputs, rank]."""
+
+  def narrowed(part: mapping.Part) -> mapping.Part:
+    assert part.spec.matrix is not None
+    (first, *_), outputs = part.spec.matrix
+    shape = (*part.spec.shape[:first], rank, *part.spec.shape[outputs[0] :])
+    matrix = (first,), tuple(range(first + 1, len(shape)))
+    return part._replace(spec=dataclasses.replace(part.spec, shape=shape, matrix=matrix))
+
+  return dataclasses.replace(placement, parts=tuple(map(narrowed, placement.parts)))
+
+
+def _joined(
+  placement: mapping.Placement, blueprint: Blueprint, ours: Mapping[str, np.ndarray]
+) -> _Factors:
+  (stacked, inputs, _), at = placement.sizes, placement.parts[0].indices
+  adapters = [blueprint.adapters[part.path] for part in placement.parts]
+  paths = list(dict.fromkeys(adapter.a for adapter in adapters))
+  rank = ours[paths[0]].shape[-1]
+  a = np.concatenate([ours[path][at].reshape(*stacked, inputs, rank).mT for path in paths], -2)
+  low = _low_rank(placement, len(paths) * rank)
+  b = np.zeros(low.shape, np.float32)
+  for adapter, view in zip(adapters, low.views(b), strict=True):
+    first = paths.index(adapter.a) * rank
+    own = view[..., first : first + rank, :, :]
+    own[...] = ours[adapter.b][at].reshape(own.shape)
+  return _Factors(a, b)
+
+
+def _ranks_in_use(pieces: list[np.ndarray], axis: int, at_most: int) -> np.ndarray:
+  """All, if they fit. Else those whose B is not zero, which makes our own folders load."""
+  is_used = np.any([np.moveaxis(one, axis, 0).any((*range(1, one.ndim),)) for one in pieces], 0)
+  return np.arange(len(is_used)) if len(is_used) <= at_most else np.flatnonzero(is_used)
+
+
+def _as_stored(factors: _Factors, kind: formats.Format) -> _Factors:
+  """Experts' A is [E · r, inputs], by expert, and their B is [outputs, r · E], by rank."""
+  if factors.a.ndim == 2:
+    return factors
+  a, b = _Factors(factors.b.mT, factors.a.mT) if kind.peft_turns_experts else factors
+  return _Factors(a.reshape(-1, a.shape[-1]), b.transpose(1, 2, 0).reshape(b.shape[1], -1))
+
+
+def _from_stored(stored: _Factors, placement: mapping.Placement, kind: formats.Format) -> _Factors:
+  if not (stacked := placement.sizes[0]) or len(stored.a) % stacked[0]:
+    return stored
+  a = stored.a.reshape(*stacked, -1, stored.a.shape[-1])
+  b = stored.b.reshape(len(stored.b), -1, *stacked).transpose(2, 0, 1)
+  return _Factors(b.mT, a.mT) if kind.peft_turns_experts else _Factors(a, b)

@@ -1,0 +1,147 @@
+"""A model as lm-evaluation-harness takes one. Importing this needs the `eval` extra."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+
+from paxml_moe import sharding
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.data import packing
+from paxml_moe.data.batch import Batch
+from paxml_moe.data.records import Example
+from paxml_moe.data.tokenizers import Tokenizer
+from paxml_moe.errors import UserError
+from paxml_moe.execution.objective import context_of
+from paxml_moe.execution.program import Program
+from paxml_moe.inference.batching import map_rows, rows_that_fit
+from paxml_moe.inference.sampling import Sampler
+from paxml_moe.model.forward import Weights
+
+_log = logging.getLogger(__name__)
+_GENERATED_TOKENS = 256  # The harness's own default.
+
+
+class HarnessModel(TemplateLM):
+  """Requests are packed into rows of the program's length. A longer one loses its beginning."""
+
+  backend = 'causal'
+
+  def __init__(self, program: Program, weights: Weights, tokenizer: Tokenizer) -> None:
+    super().__init__()
+    self._program, self._weights, self._tokenizer = program, weights, tokenizer
+
+    def score(weights: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
+      batch = jax.tree.map(lambda field: sharding.constrain(field, TOKEN_AXES), batch)
+      readout = program.model(weights, context_of(batch)).readout
+      return readout.logprobs(batch.labels), readout.likeliest() == batch.labels
+
+    self._score = program.jit(score)
+
+  @property
+  def eot_token_id(self) -> int | None:
+    return self._tokenizer.eos_id
+
+  @property
+  def prefix_token_id(self) -> int:
+    for token in (self._tokenizer.bos_id, self.eot_token_id):
+      if token is not None:
+        return token
+    raise UserError('This task starts a text with BOS or EOS, and TOKENIZER has neither.')
+
+  def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+    encode = (
+      self._tokenizer.encode if add_special_tokens is False else self._tokenizer.encode_prompt
+    )
+    return encode(string).tolist()
+
+  def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
+    totals, owners, windows = [0.0] * len(requests), [], []
+    for number, request in enumerate(requests):
+      tokens, length = self.tok_encode(*request.args), self._program.seq_len
+      for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, length, 1):
+        owners.append(number)
+        windows.append((None, *utils.make_disjoint_window(window)))
+    for number, scored in zip(owners, self._loglikelihood_tokens(windows), strict=True):
+      totals[number] += scored[0]
+    return totals
+
+  def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+    by_options, texts = collections.defaultdict(list), [''] * len(requests)
+    for number, request in enumerate(requests):
+      by_options[repr(request.args[1])].append(number)
+    for numbers in by_options.values():
+      options = dict(requests[numbers[0]].args[1])
+      ends = options.pop('until', None) or []
+      contexts = [self.tok_encode(requests[number].args[0]) for number in numbers]
+      for number, text in zip(numbers, self._continued(contexts, options), strict=True):
+        for end in filter(None, [ends] if isinstance(ends, str) else ends):
+          text = text.partition(end)[0]
+        texts[number] = text
+    return texts
+
+  def _continued(self, contexts: list[list[int]], options: dict[str, Any]) -> list[str]:
+    steps = options.pop('max_gen_toks', options.pop('max_new_tokens', _GENERATED_TOKENS))
+    samples, temperature = options.pop('do_sample', None), options.pop('temperature', None)
+    settings = dataclasses.replace(
+      self._program.task.decode,
+      max_steps=steps,
+      temperature=0.0 if samples is False else temperature or float(bool(samples)),
+      top_k=options.pop('top_k', None),
+      top_p=options.pop('top_p', None),
+    )
+    if options:
+      raise UserError(f'The task generates with {min(options)}, which is not implemented.')
+    if (room := self._program.seq_len - steps) < 1:
+      raise UserError(f'The task generates {steps} tokens, so MAX_SEQ_LEN must be more than that.')
+    _warn_of_cuts(sum(len(ids) > room for ids in contexts), len(contexts))
+    prompts = [
+      Example(np.array(ids[-room:] or [self.prefix_token_id], np.int32), is_running_text=True)
+      for ids in contexts
+    ]
+    rollouts = Sampler(self._program, self._tokenizer, settings=settings)(self._weights, prompts)
+    pairs = zip(rollouts, prompts, strict=True)
+    return [self._tokenizer.decode(one.input_ids[len(start.input_ids) :]) for one, start in pairs]
+
+  def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+    program, length = self._program, self._program.seq_len
+    if (longest := max((len(answer) for *_, answer in requests), default=0)) > length:
+      raise UserError(f'A continuation has {longest} tokens, which is more than MAX_SEQ_LEN.')
+    whole = [np.array(context + answer, np.int32) for _, context, answer in requests]
+    _warn_of_cuts(sum(len(ids) > length + 1 for ids in whole), len(whole))
+    rows: list[list[packing.Piece]] = []
+    free, ends = np.zeros(len(whole), int), {}
+    for number in sorted(range(len(whole)), key=lambda one: -len(whole[one])):
+      ids = whole[number][-length - 1 :]
+      fitting = np.flatnonzero(free[: len(rows)] >= len(ids) - 1)
+      if (row := fitting[0] if len(fitting) else len(rows)) == len(rows):
+        rows.append([])
+        free[row] = length
+      rows[row].append(packing.Piece(Example(ids), 0, len(ids) - 1))
+      free[row] -= len(ids) - 1
+      ends[number] = row, length - free[row]
+    logprobs, is_greedy = map_rows(
+      program,
+      lambda part: self._score(self._weights, part),
+      packing.assemble(rows, length, frozenset(), None),
+      rows_that_fit(program, length),
+    )
+    places = [
+      (row, slice(end - len(answer), end))
+      for number, (*_, answer) in enumerate(requests)
+      for row, end in [ends[number]]
+    ]
+    return [(float(logprobs[at].sum()), bool(is_greedy[at].all())) for at in places]
+
+
+def _warn_of_cuts(count: int, total: int) -> None:
+  if count:
+    _log.warning(
+      '%d of %d requests are longer than MAX_SEQ_LEN, and lose their start.', count, total
+    )

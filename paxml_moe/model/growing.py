@@ -1,0 +1,161 @@
+"""Sources of weights that make a larger model of a smaller one's."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from paxml_moe.errors import UserError, check_range
+from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.forward import Weights
+from paxml_moe.model.initialization import DrawnWeights, WeightSource, draw_weights
+from paxml_moe.sharding import ops
+from paxml_moe.weights import WeightSpec, scaled_normal
+
+# For each weight of the experts: the MLP's, and which axis of that is over hidden units.
+_FROM_MLP = {
+  'gate': ('gate.kernel', 1),
+  'up': ('up.kernel', 1),
+  'down': ('down.kernel', 0),
+  'gate_bias': ('gate.bias', 0),
+  'up_bias': ('up.bias', 0),
+  'down_bias': ('down.bias', None),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class GrownVocabulary:
+  """The source's weights, with further rows in each table. They start as the mean of its own."""
+
+  source: WeightSource
+  added: int
+
+  def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
+    check_range('ADDED_TOKENS', self.added, at_most=blueprint.vocab_size - 1)
+    tables = {path: spec for path, spec in blueprint.weights.items() if spec.axes[:1] == ('vocab',)}
+    smaller = {
+      path: dataclasses.replace(spec, shape=(spec.shape[0] - self.added, *spec.shape[1:]))
+      for path, spec in tables.items()
+    }
+    whole_rows = {path: _respecified(shardings[path], 0, None) for path in tables}
+    weights = self.source.load(
+      dataclasses.replace(blueprint, weights=blueprint.weights | smaller),
+      {**shardings, **whole_rows},
+    )
+
+    def grow(table: jax.Array) -> jax.Array:
+      mean = table.mean(0, jnp.float32).astype(table.dtype)
+      return jnp.concatenate([table, jnp.broadcast_to(mean, (self.added, *mean.shape))])
+
+    return weights | {path: _derived(grow, weights[path], shardings[path]) for path in tables}
+
+
+@dataclasses.dataclass(frozen=True)
+class UpcycledWeights:
+  """A dense model's weights, with each MLP copied into the experts that stand in its place.
+
+  Expert e holds the e % shards-th slice of the hidden units, and a set of slices shares its
+  router's column. With route weights that sum to 1, the model computes what the dense one does.
+
+  Attributes:
+    source: Of the dense model. None draws it.
+    shards: Into how many experts one copy is cut.
+    redrawn: The share of each expert's units that are drawn again, like those that they replace.
+    init_std: As the dense model's, where that is drawn.
+  """
+
+  source: WeightSource | None
+  shards: int = 1
+  redrawn: float = 0.0
+  seed: int = 0
+  init_std: float | None = None
+
+  def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
+    check_range('UPCYCLE_REDRAW', self.redrawn, at_least=0, at_most=1)
+    banks = [
+      path.removesuffix('experts.up') for path in blueprint.weights if path.endswith('.experts.up')
+    ]
+    copies = {
+      path: (bank + theirs, axis)
+      for bank in banks
+      for ours, (theirs, axis) in _FROM_MLP.items()
+      if (path := f'{bank}experts.{ours}') in blueprint.weights
+    }
+    fresh = [
+      path for path in blueprint.weights if path.startswith(tuple(banks)) and path not in copies
+    ]
+    kept = blueprint.without([*fresh, *copies])
+    specs, layouts = dict(kept.weights), dict(shardings)
+    for path, (theirs, axis) in copies.items():
+      specs[theirs] = self._dense_spec(blueprint.weights[path], axis)
+      layouts[theirs] = _respecified(shardings[path], 1)
+    dense = dataclasses.replace(kept, weights=specs)
+    weights = (self.source or DrawnWeights(self.seed)).load(dense, layouts)
+
+    for path, (theirs, axis) in copies.items():
+      names = [name.rpartition('.')[0] for name in blueprint.layer_names(path)]
+      streams = np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
+      experts = blueprint.weights[path].shape[0]
+      copy = functools.partial(self._copied, path.rpartition('.')[2], axis, experts)
+      weights[path] = _derived(
+        lambda mlp, copy=copy, streams=streams: jax.vmap(copy)(mlp, streams),
+        weights.pop(theirs),
+        shardings[path],
+      )
+    drawn = draw_weights(blueprint, {path: shardings[path] for path in fresh}, self.seed)
+    for path, weight in drawn.items():
+      if path.endswith('router.kernel'):
+        weight = _derived(self._tied, weight, shardings[path])
+      elif '.shared.' in path and '.down.' in path:
+        weight = _derived(jnp.zeros_like, weight, shardings[path])
+      weights[path] = weight
+    return weights
+
+  def _dense_spec(self, spec: WeightSpec, axis: int | None) -> WeightSpec:
+    shape = tuple(size * self.shards ** (dim == axis) for dim, size in enumerate(spec.shape[1:]))
+    spec = dataclasses.replace(spec, shape=shape, axes=spec.axes[1:])
+    if spec.matrix is None:
+      return spec
+    init = scaled_normal(shape[0], self.init_std)
+    return dataclasses.replace(spec, matrix=((0,), (1,)), init=init)
+
+  def _copied(
+    self, name: str, axis: int | None, experts: int, mlp: jax.Array, stream: jax.Array
+  ) -> jax.Array:
+    """One layer's weight, as [E, ...]."""
+    if axis is None:
+      return jnp.broadcast_to(mlp, (experts, *mlp.shape))
+    slices = jnp.stack(jnp.split(mlp, self.shards, axis)) * (self.shards if name == 'down' else 1)
+    copies = jnp.tile(slices, (experts // self.shards, *[1] * mlp.ndim))
+    if not self.redrawn or mlp.ndim == 1:
+      return copies
+    key = jax.random.wrap_key_data(jnp.stack([np.uint32(self.seed), stream]), impl='threefry2x32')
+    units = copies.shape[1 + axis]
+    lots = jax.random.uniform(key, (experts, units))  # The same for all of an expert's matrices.
+    is_new = jnp.expand_dims(lots.argsort().argsort() < round(self.redrawn * units), 2 - axis)
+    like: dict[str, Any] = {'axis': (1, 2), 'keepdims': True, 'where': is_new}
+    wide = copies.astype(jnp.float32)
+    noise = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), copies.shape)
+    return jnp.where(is_new, wide.mean(**like) + wide.std(**like) * noise, wide).astype(mlp.dtype)
+
+  def _tied(self, router: jax.Array) -> jax.Array:
+    if router.shape[-1] % self.shards:
+      raise UserError(f'UPCYCLE_SHARDS={self.shards} must divide the {router.shape[-1]} experts.')
+    return router[..., :: self.shards].repeat(self.shards, -1)
+
+
+def _respecified(sharding: NamedSharding, dim: int, *entries: Any) -> NamedSharding:
+  """With these entries in place of that of one dimension."""
+  spec = (*sharding.spec, *[None] * (dim + 1 - len(sharding.spec)))
+  return sharding.update(spec=PartitionSpec(*spec[:dim], *entries, *spec[dim + 1 :]))
+
+
+def _derived(make: Callable[..., jax.Array], weight: Any, target: NamedSharding) -> jax.Array:
+  source = ops.relabel(weight, ops.automatic(weight.sharding))
+  return ops.relabel(jax.jit(make, out_shardings=ops.automatic(target))(source), target)
