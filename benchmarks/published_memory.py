@@ -3,39 +3,30 @@
 python -m benchmarks.published_memory
 """
 
-import json
-import os
 import pathlib
-import subprocess
-import sys
 import tempfile
+from typing import Any
 
-_SMOL = 'HuggingFaceTB/SmolLM2-135M-Instruct'
-_GRANITE = 'ibm-granite/granite-3.1-1b-a400m-instruct'
-_ROWS = ('--fdl.MAX_SEQ_LEN=64', '--fdl.GLOBAL_BATCH_SIZE=4')
+from benchmarks import launching
+from benchmarks.launching import GRANITE, SMOL
+
+_ROWS = {'MAX_SEQ_LEN': 64, 'GLOBAL_BATCH_SIZE': 4}
 
 
-def launch(model: str, *flags: str) -> tuple[int, dict]:
-  """The peak in bytes, and the mode's result."""
+def launch(model: str, *flags: str, **knobs: Any) -> launching.Ended:
   with tempfile.TemporaryDirectory() as folder:
-    command = [sys.executable, '-m', 'paxml_moe', '--exp=HuggingFace', f'--fdl.HF_MODEL={model}']
-    command += ['--job_log_dir=job', '--json=result.json', *flags]
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-      sys.exit(f'{" ".join(command)} failed.')
-    return usage.ru_maxrss * 1024, json.loads(pathlib.Path(folder, 'result.json').read_text())
+    return launching.launch(pathlib.Path(folder), model, *flags, **knobs)
 
 
 def main() -> None:
   rows = []
-  for model in (_GRANITE, _SMOL):
-    weights = 4 * launch(model, '--mode=describe')[1]['parameters']
+  for model in (GRANITE, SMOL):
+    weights = 4 * launch(model, '--mode=describe').result['parameters']
     peak, _ = launch(model, '--mode=export', '--output=out', '--output_dtype=float32')
     rows.append((f'{model}, import and export', peak, 'float32 weights', weights))
-  compiled = launch(_SMOL, '--mode=compile', *_ROWS)[1]['peak_hbm_bytes']
-  peak, _ = launch(_SMOL, '--fdl.NUM_TRAIN_STEPS=6', '--noenable_summary_writer', *_ROWS)
-  rows.append((f'{_SMOL}, training and a save', peak, 'compiled peak', compiled))
+  compiled = launch(SMOL, '--mode=compile', **_ROWS).result['peak_hbm_bytes']
+  peak, _ = launch(SMOL, NUM_TRAIN_STEPS=6, **_ROWS)
+  rows.append((f'{SMOL}, training and a save', peak, 'compiled peak', compiled))
   for what, peak, against, size in rows:
     print(f'{what}: {peak / 1e9:.2f} GB, {peak / size:.2f} times its {against} ({size / 1e9:.2f})')
 
