@@ -57,9 +57,7 @@ class LanguageModelExperiment(BaseExperiment):
 
   OBJECTIVE: _Objective = 'next_token'  # What is learnt. Each of the others brings its own knobs.
   LORA_RANK: Count = 0  # Trains adapters of this rank, and nothing else. It brings their knobs.
-  LORA_FROM: str | None = (
-    None  # A PEFT folder or name, or a job folder, that the adapters start as.
-  )
+  LORA_FROM: str | None = None  # A PEFT folder or name, or a job folder, with first adapters.
   UPCYCLE_EXPERTS: Count = 0  # Turns each MLP into this many experts. It brings the MoE knobs.
 
   OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The update rule.

@@ -18,6 +18,8 @@ SWEPT = (
   'Gemma4Moe26B',
   'Llama4Explicit16EZero1',
   'DeepSeekV2Lite',
+  'Olmoe7B',
+  'GptOss120B',
 )
 # Twice the estimates in docs/gpu-benchmark.md. A stage that hangs leaves time for the others.
 _LIMIT_SECONDS = {
