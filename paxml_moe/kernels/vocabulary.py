@@ -16,7 +16,7 @@ from flax import struct
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import precision
+from paxml_moe.kernels import backend, precision
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 
@@ -30,10 +30,11 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
   def local(table: Stored, ids: jax.Array) -> jax.Array:
     width = table.shape[1] * mesh_size(table.spread[1])
     ids = _local_ids(ids, table)
+    rows_at = _rows_at_on_gpu if backend.current().name == 'gpu' else _rows_at
 
     def add_rows(found: jax.Array, rows: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
       index = jnp.where(ids >= start, ids - start, len(rows))
-      return found + _rows_at(rows, index), None
+      return found + rows_at(rows, index), None
 
     nothing = jnp.zeros((*ids.shape, width), table.value.dtype)
     max_rows = _MAX_GATHERED_ENTRIES // width if any(table.spread) else table.shape[0]
@@ -43,22 +44,27 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
   return sharding.per_shard(local, (None, TOKEN_AXES), HIDDEN_AXES)(table, ids)
 
 
-@jax.custom_vjp
-def _rows_at(rows: jax.Array, index: jax.Array) -> jax.Array:
+def _gather(rows: jax.Array, index: jax.Array) -> jax.Array:
   """Zeros for an index past the end."""
   return rows.at[index].get(mode='fill', fill_value=0)
 
 
 def _sum_by_row(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, None]:
-  """In float32, for a frequent token's sake."""
   rows, index = saved
-  # Or XLA may fill the table of sums before the backward pass, and hold it throughout.
+  # Or a GPU may fill the table of sums before the backward pass, and hold it throughout.
   zero, grad = jax.lax.optimization_barrier((jnp.float32(0), grad))
   sums = jnp.full(rows.shape, zero).at[index].add(grad.astype(jnp.float32), mode='drop')
   return sums.astype(rows.dtype), None
 
 
-_rows_at.defvjp(lambda rows, index: (_rows_at(rows, index), (rows, index)), _sum_by_row)
+# Both sum the gradient in float32, for a frequent token's sake. Only the first has a forward mode.
+_rows_at = jax.custom_jvp(_gather)
+_rows_at.defjvps(
+  lambda change, found, _, index: _gather(change.astype(jnp.float32), index).astype(found.dtype),
+  None,
+)
+_rows_at_on_gpu = jax.custom_vjp(_gather)
+_rows_at_on_gpu.defvjp(lambda rows, index: (_gather(rows, index), (rows, index)), _sum_by_row)
 
 
 @struct.dataclass

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from paxml_moe.kernels import vocabulary
+from paxml_moe.kernels import backend, vocabulary
 from paxml_moe.sharding import Stored
 from tests.layers.harness import assert_close, set_mesh
 
@@ -30,6 +30,25 @@ def test_slices_of_an_awkward_vocabulary_give_the_plain_loss_and_gradient(mesh, 
   with set_mesh('explicit', mesh):
     got = jax.jit(jax.value_and_grad(lambda table: tied_loss(table, ids, 1)))(table)
   assert_close(got, expected, 1e-5)
+
+
+def look_up(table, ids):
+  return vocabulary.look_up(Stored.of(table, ('vocab', 'embed')), ids)
+
+
+@pytest.mark.parametrize('name', ['cpu', 'gpu'])
+def test_a_frequent_tokens_gradient_is_summed_in_float32(name):
+  table, ids = jnp.zeros((4, 8), jnp.bfloat16), np.ones((1, 1024), np.int32)
+  with backend.use(backend.Backend(name)):
+    grad = jax.grad(lambda table: look_up(table, ids).sum())(table)
+  np.testing.assert_array_equal(grad[:, 0], [0, 1024, 0, 0])  # Sums in bfloat16 stop at 256.
+
+
+def test_a_look_up_has_a_forward_mode():
+  table, change = jax.random.normal(jax.random.key(0), (2, 5, 8))
+  ids = np.array([[3, 0, 3]])
+  _, got = jax.jvp(lambda table: look_up(table, ids), (table,), (change,))
+  np.testing.assert_array_equal(got, change[ids])
 
 
 def test_the_loss_never_holds_all_the_logits():
