@@ -5,7 +5,7 @@ python -m benchmarks.expert_layer [--experts 32] [--tokens 2048]
 
 import argparse
 
-from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import heap  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument(f'--{name}', type=int, default=default)
   parser.add_argument('--row_tile', type=int)
   flags = parser.parse_args()
-  host.reuse_freed_memory()  # As training does.
+  heap.reuse_freed_memory()  # As training does.
 
   problem = Problem(1, flags.tokens, flags.width, flags.hidden, flags.experts, flags.top_k)
   inputs, ids, y_grad = jax.device_put(problem.draw())

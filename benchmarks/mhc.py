@@ -8,7 +8,7 @@ import argparse
 import pathlib
 from typing import Any
 
-from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import heap  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax
@@ -101,7 +101,7 @@ if __name__ == '__main__':
   parser.add_argument('--full_width', action='store_true', help='cost: of deepseek-custom itself')
   parser.add_argument('--repeats', type=int, default=15)
   arguments = parser.parse_args()
-  host.reuse_freed_memory()  # As training does.
+  heap.reuse_freed_memory()  # As training does.
   if arguments.what == 'ablation':
     ablation(arguments.folder)
   else:

@@ -8,11 +8,13 @@ import jax
 import numpy as np
 
 from paxml_moe.config.job import Job, Overrides
+from paxml_moe.system import heap
 
 
 def seconds_of(function: Callable[..., Any], *args: Any) -> float:
   start = time.perf_counter()
-  jax.block_until_ready(function(*args))
+  with heap.keeping_large_blocks():  # As the trainer runs a step.
+    jax.block_until_ready(function(*args))
   return time.perf_counter() - start
 
 

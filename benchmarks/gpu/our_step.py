@@ -9,7 +9,7 @@ import logging
 import pathlib
 from typing import Any
 
-from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import heap  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax
@@ -57,7 +57,7 @@ def main() -> None:
   logging.basicConfig(format='%(message)s')
   logging.getLogger('paxml_moe').setLevel(logging.INFO)
   if jax.default_backend() == 'cpu':
-    host.reuse_freed_memory()  # As training does.
+    heap.reuse_freed_memory()  # As training does.
   step = TrainingStep(HuggingFace, json.loads(flags.settings.read_text()))
   save(flags.json, measure(step))
   if flags.profile:  # Last, so that it neither slows the timed steps nor can lose their figures.

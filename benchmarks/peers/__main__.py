@@ -6,7 +6,7 @@ python -m benchmarks.peers [--python python3.12] [tpu | cpu | scaling | WORKLOAD
 import argparse
 import pathlib
 
-from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import heap  # Sets JAX's environment, so it comes first.
 
 # isort: split
 from benchmarks.peers import cpu, tpu
@@ -30,7 +30,7 @@ def main() -> None:
   known = {word for part, name, _ in _MEASUREMENTS for word in (part, name)}
   if unknown := set(flags.only) - known:
     parser.error(f'{min(unknown)} is none of {", ".join(sorted(known))}')
-  host.reuse_freed_memory()  # As training does.
+  heap.reuse_freed_memory()  # As training does.
   flags.folder.mkdir(parents=True, exist_ok=True)
   bench = Bench(flags.folder.resolve(), flags.python)
 

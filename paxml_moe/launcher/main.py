@@ -16,7 +16,7 @@ from paxml_moe.errors import RunError, UserError
 from paxml_moe.launcher import flags as flags_lib
 from paxml_moe.launcher import outputs
 from paxml_moe.launcher.modes import MODES
-from paxml_moe.system import host
+from paxml_moe.system import heap, host
 from paxml_moe.system.tables import finite_or_none
 
 _log = logging.getLogger('paxml_moe')
@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
 
 def prepare_process() -> None:
   if not (host.has_tpu() or host.has_gpu()):
-    host.reuse_freed_memory()
+    heap.reuse_freed_memory()
 
 
 def run_and_exit() -> NoReturn:

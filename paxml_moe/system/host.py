@@ -5,7 +5,6 @@ host that request can only hang or leak, so the package switches it off before J
 """
 
 import contextlib
-import ctypes
 import glob
 import importlib.metadata
 import importlib.util
@@ -13,14 +12,12 @@ import math
 import multiprocessing
 import os
 import pathlib
-import platform
 import sys
 import threading
 from collections.abc import Iterator
 
 from paxml_moe.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _THREADS_PER_SIMULATED_DEVICE = 4
 _GPU_MEMORY_SHARE = 0.9  # JAX's own is 0.75. The rest is for CUDA itself and NCCL's buffers.
 _GPU_MEMORY_VARIABLES = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
@@ -167,20 +164,6 @@ def favor_compile_time() -> None:
     flags += ' --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
   if flags not in (theirs := os.environ.get('XLA_FLAGS', '')):
     os.environ['XLA_FLAGS'] = f'{flags} {theirs}'.strip()
-
-
-def reuse_freed_memory() -> None:
-  """Makes glibc keep freed blocks, so a CPU step does not fault its buffers in afresh.
-
-  The very largest go back to the system. Kept, each step's would add to the heap, as small blocks
-  split the one that the step before has freed.
-  """
-  if platform.libc_ver()[0] == 'glibc':
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_ARENA_MAX, 1)
-    for threshold in (32 << 20, 256 << 20):  # Before 2.35, glibc takes only the first.
-      mallopt(_M_MMAP_THRESHOLD, threshold)
-    mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
 
 
 def cache_folder() -> pathlib.Path:

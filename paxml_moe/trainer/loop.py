@@ -121,6 +121,7 @@ class _Run:
         train=self._train,
         state=state,
         step_function=step_function,
+        working_bytes=self._working_bytes(step_function),
         batches=batches,
         describe=self._describe,
         evaluate=self._evaluate,
@@ -143,6 +144,10 @@ class _Run:
       )
     figures = monitor.latest
     return Trained(last, figures.get('loss'), figures.get('eval_loss'), steps.state.weights)
+
+  def _working_bytes(self, step_function: Any) -> int:
+    is_on_host = step_function and self._program.mesh_device.platform == 'cpu'
+    return step_function.memory_analysis().temp_size_in_bytes if is_on_host else 0
 
   def _describe(self, fed: feed.Fed) -> Figures:
     figures: Figures = {'epoch': fed.epoch}

@@ -14,7 +14,7 @@ from paxml_moe.execution.state import TrainState
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saver import Saver
 from paxml_moe.jobs.timesheet import Timesheet
-from paxml_moe.system import processes
+from paxml_moe.system import heap, processes
 from paxml_moe.trainer.feed import Fed
 from paxml_moe.trainer.monitor import DataError, Monitor
 from paxml_moe.trainer.profiling import Profiler
@@ -34,6 +34,7 @@ class Steps:
 
   Attributes:
     step_function: The compiled step.
+    working_bytes: What it needs of the host's memory, beside its arguments and results.
     describe: What a batch adds to its step's figures.
     should_stop: Is called once after every step.
     base: The paths of the weights that are not saved.
@@ -43,6 +44,7 @@ class Steps:
   train: Train
   state: TrainState
   step_function: Any
+  working_bytes: int
   batches: Iterator[Fed]
   describe: Callable[[Fed], Figures]
   evaluate: Evaluate | None
@@ -62,11 +64,13 @@ class Steps:
     self._saved = self.monitor.record.step
     self._clock = SaveClock(self.train.save_interval_seconds, self._saved)
     self._is_due = self._is_stopping = False
+    self._working = heap.WorkingMemory(self.working_bytes, self.monitor.wait_for_devices)
     fault = None
     try:
-      for step in range(self._saved + 1, self.train.num_train_steps + 1):
-        if self._take(step):
-          break
+      with heap.keeping_large_blocks():
+        for step in range(self._saved + 1, self.train.num_train_steps + 1):
+          if self._take(step):
+            break
     except DataError as error:
       fault = error.__cause__
       if self.monitor.record.step > self._saved:
@@ -82,6 +86,7 @@ class Steps:
     train, monitor, is_last = self.train, self.monitor, step == self.train.num_train_steps
     with self.profiler.around(step, monitor), self.watchdog.watching(_STEP):
       fed = self._next_batch(step)
+      self._working.prepare()
       self.state, report = self.step_function(self.state, fed.batch)
       monitor.add(report, fed, {'step': step, **self.describe(fed), **fed.figures})
       self._is_due |= self._clock.is_due(step)
@@ -134,5 +139,6 @@ class Steps:
   def _between_steps(self, use: str) -> Iterator[None]:
     with self.watchdog.watching(_STEP):
       self.monitor.wait_for_devices()
+    self._working.release()
     with self.monitor.paused(), self.timesheet.spent_on(use):
       yield
