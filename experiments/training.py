@@ -20,6 +20,7 @@ from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.layers.stack import Stack
 from paxml_moe.metric_writers import WeightsAndBiases
 from paxml_moe.model.growing import GrownVocabulary
+from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape, count_slices, named_sizes
 from paxml_moe.tasks.language_model import LanguageModelTask
 from paxml_moe.templates import with_additions
@@ -78,8 +79,9 @@ class LanguageModelExperiment(BaseExperiment):
   GRADIENT_ACCUMULATION_STEPS: Size = 1  # Into how many microbatches the batch is split.
 
   SHARD_MODE: Literal['explicit', 'auto'] = 'explicit'  # explicit puts shardings in the types.
-  ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # Over data, fsdp, expert, context and tensor.
+  ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # data, pipeline, fsdp, expert, context, tensor.
   DCN_MESH_SHAPE: MeshShape | None = None  # The same axes, across slices.
+  PIPELINE_REPEATS: Size = 1  # Laps of a pipeline's stages. More make its bubble smaller.
   ZERO1: bool = False  # Spreads the optimizer's state over the data axis too.
   OFFLOAD: list[str] | str = []  # To the host: optimizer, layer_inputs, or names that remat keeps.
   TOPOLOGY: str | None = None  # What to run on or compile for, such as v5p-256 or h100-64.
@@ -178,7 +180,7 @@ class LanguageModelExperiment(BaseExperiment):
       LanguageModelTask,
       model=self._offloading(self.model()),
       train=train,
-      mesh=mesh,
+      mesh=with_additions(mesh, pipeline_repeats=self.PIPELINE_REPEATS),
       decode=decode,
       plain_kernels=as_list(self.PLAIN_KERNELS),
     )
@@ -201,8 +203,9 @@ class LanguageModelExperiment(BaseExperiment):
     rows = self.batch_size()
     inputs = [self.input(self.TRAIN_DATA, rows, is_training=True)]
     if self.EVAL_DATA is not None:
-      # One microbatch at a time, which is what is known to fit.
-      rows = max(rows // max(self.GRADIENT_ACCUMULATION_STEPS, 1), 1)
+      # One microbatch at a time, which is what is known to fit. A pipeline cuts its own.
+      if not MeshLayout(self.ICI_MESH_SHAPE, self.DCN_MESH_SHAPE).has_axis(PIPELINE):
+        rows = max(rows // max(self.GRADIENT_ACCUMULATION_STEPS, 1), 1)
       inputs.append(self.input(self.EVAL_DATA, rows, is_training=False))
     return inputs
 
@@ -323,6 +326,7 @@ class LanguageModelExperiment(BaseExperiment):
       'GRADIENT_ACCUMULATION_STEPS': min(self.GRADIENT_ACCUMULATION_STEPS, 2),
       'ICI_MESH_SHAPE': _mini_mesh(self.ICI_MESH_SHAPE, fill=True),
       'DCN_MESH_SHAPE': _mini_mesh(self.DCN_MESH_SHAPE, fill=False) or None,
+      'PIPELINE_REPEATS': min(self.PIPELINE_REPEATS, 2),
       'TOPOLOGY': None,
       'XLA_FLAGS': {},
       'INIT_FROM': None,

@@ -7,12 +7,13 @@ A TPU pads an array's last two dimensions to whole tiles, so k is never one of t
 an array of its own, and the maps that mix them are [..., B, T].
 """
 
+import dataclasses
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,10 @@ class Streams:
     """Their mean [B, T, D], which is what a task sees of a block's output."""
     total = _total(value.astype(jnp.float32) for value in self.values)
     return (total / len(self.values)).astype(self.dtype)
+
+  def row_dims(self) -> Any:
+    """Where each array has its [B, T], for a pipeline to cut it into microbatches."""
+    return dataclasses.replace(self, values=(0,) * len(self.values), composed=2)  # type: ignore[arg-type]
 
   def __mul__(self, factor: jax.Array) -> Self:
     return type(self)(tuple(value * factor for value in self.values), self.composed)

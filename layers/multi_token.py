@@ -8,6 +8,7 @@ from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.base_layer.variables import Lookahead
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
+from paxml_moe.sharding import placement
 
 
 class PredictionLayer(Layer):
@@ -33,6 +34,7 @@ class PredictionLayer(Layer):
     both = jnp.concatenate([embedded, hidden], axis=-1)
     x = self.child('projection', self.linear_tpl)(both, hidden.shape[-1:], ('embed',), (None,))
     x = self.apply_child('expand', self.expand_tpl, x, ctx)
-    x = self.apply_child('stack', self.stack_tpl, x, ctx)
+    with placement.within(None):  # One block would leave all stages but one idle.
+      x = self.apply_child('stack', self.stack_tpl, x, ctx)
     x = self.apply_child('reduce', self.reduce_tpl, x, ctx)
     return self.apply_child('final_norm', self.final_norm_tpl, x, ctx)

@@ -30,6 +30,9 @@ class PrefetchUse(Use):
       return Path('weights', 'not prefetched', obstacle='no layer repeats')
     if sharding.num_shards('storage') == 1:
       return Path('weights', 'not prefetched', obstacle='this mesh spreads none')
+    if sharding.num_shards('stages') > 1:
+      obstacle = 'a stage takes its layers one by one'
+      return Path('weights', 'prefetched only outside the pipeline', obstacle=obstacle)
     return Path('weights', "gathered a layer ahead, but for the experts'")
 
 

@@ -1,5 +1,6 @@
 """The stack of blocks: stages, each of which repeats one period."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,23 +13,18 @@ import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 from flax.core import unfreeze
-from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe import sharding
-from paxml_moe.base_layer import Context, Layer, Template, remat
+from paxml_moe.base_layer import Context, Layer, Template, pipeline, remat
 from paxml_moe.base_layer.core import RunOptions
-from paxml_moe.base_layer.variables import (
-  COLLECTIONS,
-  FACTS,
-  FETCHED,
-  LAYER_OUTPUTS,
-  PARAMS,
-  RANDOM,
-  Stacked,
-)
-from paxml_moe.errors import check_choice, check_range
+from paxml_moe.base_layer.layer import build_unbound
+from paxml_moe.base_layer.slot import Keys, Slot, Variables
+from paxml_moe.base_layer.variables import COLLECTIONS, FACTS, FETCHED, PARAMS, RANDOM, Stacked
+from paxml_moe.errors import UserError, check_choice, check_range
 from paxml_moe.kernels import backend, eight_bit, paths
 from paxml_moe.layers import prefetch
+from paxml_moe.sharding import placement
+from paxml_moe.sharding.placement import Fold, Placement
 from paxml_moe.templates import added_field, run_setting
 
 MAX_LAYERS = 2048
@@ -37,6 +33,8 @@ CHECKPOINT_POLICIES: dict[str, Callable[..., bool] | None] = {
 }
 
 
+# One set for all of a stack's stages, so that a layer's noise does not depend on its folding.
+_stack_keys: contextvars.ContextVar[Keys | None] = contextvars.ContextVar('keys', default=None)
 _Block = Callable[[Any, prefetch.Weights, Any], tuple[Any, Any]]
 
 
@@ -55,37 +53,27 @@ class Repeat(Layer):
     self, x: Any, ctx: Context, first_layer: int, scan: bool, checkpoint_policy: str | Sequence[str]
   ) -> Any:
     names = [f'block_{index}' for index in range(len(self.block_tpls))]
-    mutable = [name for name in COLLECTIONS if self.is_mutable_collection(name)]
-    initializing = PARAMS in mutable
-    options = self._options()
+    initializing, options = self.is_mutable_collection(PARAMS), self._options()
     self.record('_remat', policy := remat.Remat.of(checkpoint_policy, options.remat.offload))
-    policy = remat.in_force(policy) if ctx.training else remat.Remat(remat.EVERYTHING)
-    options = dataclasses.replace(options, remat=policy)
+    slots = [Slot.under(self, tpl, policy, ctx) for tpl in self.block_tpls]
     # Remat fences its inputs, so that XLA cannot reuse the forward pass. A loop does that as well,
     # and a GPU would copy a block's float32 weights to bring them to the fence.
     fenced = not (scan and self.times > 1 and backend.current().name == 'gpu')
-    checkpoint = functools.partial(jax.checkpoint, prevent_cse=fenced or (True, False, False))
-
-    keys = {PARAMS: self.make_rng(PARAMS)} if initializing else {}
-    keys |= {RANDOM: self._next_key()} if self.has_rng(RANDOM) else {}
+    keys = _stack_keys.get() or _keys_of(self)
     layers = first_layer + np.arange(self.times * len(names), dtype=np.int32).reshape(
       -1, len(names)
     )
 
-    def as_function(name: str, tpl: Template, mutable: list[str] = mutable) -> _Block:
-      slot = _Slot(name, tpl, self.is_frozen(), options, parent=None)
-
+    def as_function(name: str, slot: Slot) -> _Block:
+      @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
-        variables, layer, ctx, keys = others
-        variables = variables | {FETCHED: traverse_util.unflatten_dict(fetched)}
-        rngs = {stream: jax.random.fold_in(key, layer) for stream, key in keys.items()}
-        x = checkpoint_name(x, remat.LAYER_INPUTS)
-        return slot.apply(variables, x, ctx, rngs=rngs, mutable=mutable)
+        variables, *rest = others
+        return slot(x, variables | {FETCHED: traverse_util.unflatten_dict(fetched)}, *rest)
 
-      return checkpoint(run_block, policy=policy) if policy.recomputes else run_block
+      return slot.rematted(run_block, prevent_cse=fenced or (True, False, False))
 
-    blocks = list(map(as_function, names, self.block_tpls))
-    inputs = [(self._variables_of(name), layers[:, index]) for index, name in enumerate(names)]
+    blocks = list(map(as_function, names, slots))
+    inputs = [(_variables_at(self, name), layers[:, index]) for index, name in enumerate(names)]
     loop = jax.lax.scan if scan or initializing else _unrolled
 
     def run_blocks(blocks: list[_Block], x: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
@@ -102,7 +90,9 @@ class Repeat(Layer):
       and sharding.num_shards('storage') > 1
     ):
       # The compiler can overlap the gathers of a period's later blocks by itself.
-      describe = as_function(names[0], self.block_tpls[0], [*mutable, FACTS])
+      describe = as_function(
+        names[0], dataclasses.replace(slots[0], mutable=[*slots[0].mutable, FACTS])
+      )
       rest = functools.partial(run_blocks, blocks[1:])
       x, outputs = _loop_ahead(loop, blocks[0], describe, rest, x, inputs, (ctx, keys))
     else:
@@ -110,18 +100,9 @@ class Repeat(Layer):
 
     for index, (name, written) in enumerate(zip(names, outputs, strict=True)):
       for collection, tree in written.items():
-        if name in tree:
-          self.put_variable(collection, name, tree[name])
+        self.put_variable(collection, name, tree)
       self.record(f'_{name}', Stacked(name, tuple(layers[:, index].tolist())))
     return x
-
-  @nn.nowrap
-  def _variables_of(self, name: str) -> dict[str, Any]:
-    return {
-      collection: {name: unfreeze(self.get_variable(collection, name))}
-      for collection in COLLECTIONS
-      if self.has_variable(collection, name)
-    }
 
 
 class Stack(Layer):
@@ -144,16 +125,67 @@ class Stack(Layer):
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
     check_choice('MATMUL_DTYPE', self.matmul_dtype, (None, *eight_bit.DTYPES))
+    scope = contextvars.copy_context()
+    scope.run(_stack_keys.set, _keys_of(self))
+    return scope.run(self._run_stages, x, ctx)
+
+  @nn.nowrap
+  def _run_stages(self, x: Any, ctx: Context) -> Any:
+    tpls, placed = self.stage_tpls, None
+    if placement.current().stages > 1:
+      blocks = self._blocks()
+      self.record('_placement', placed := Placement.of(_kinds_of(blocks), placement.current()))
+      tpls = [_as_repeat(blocks, fold) for fold in placed.folds]
+    elif self.is_mutable_collection(FACTS) and self._is_plain():
+      self.record('_placement', Placement(_kinds_of(self._blocks())))
+    # A decoded token has no microbatches to overlap, and a model's first pass has no mesh.
+    piped = placed.piped if placed and sharding.mesh_axes('stages') and not ctx.decoding else ()
+
     first_layer, has_loop = 0, False
-    for index, tpl in enumerate(self.stage_tpls):
+    for index, tpl in enumerate(tpls):
       stage = self.child(f'stage_{index}', tpl)
       end = first_layer + stage.times * len(stage.block_tpls)
       check_range('The number of layers', end, at_most=MAX_LAYERS)
-      x, first_layer = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy), end
-      has_loop |= stage.times > 1
+      if first_layer not in piped:
+        x = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy)
+      elif placed and first_layer == piped[0]:
+        x = self._run_piped(placed, blocks, x, ctx)
+      first_layer, has_loop = end, has_loop or stage.times > 1
     if self.prefetch:
       paths.take(prefetch.PrefetchUse(has_loop))
     return x
+
+  @nn.nowrap
+  def _run_piped(self, placed: Placement, blocks: list[Template], x: Any, ctx: Context) -> Any:
+    homes = {
+      fold.layers(block): (f'stage_{index}', f'block_{block}')
+      for index, fold in enumerate(placed.folds)
+      if fold.first in placed.piped
+      for block in range(fold.period)
+    }
+    variables = {layers: _variables_at(self, *home) for layers, home in homes.items()}
+    slots = [Slot.under(self, blocks[kind], self._options().remat, ctx) for kind in placed.frame]
+    loop = jax.lax.scan if self.scan else _unrolled
+    x, written = pipeline.run(placed, slots, loop, x, variables, ctx, _stack_keys.get() or {})
+    for layers, (stage, block) in homes.items():
+      for collection, tree in written[layers].items():
+        so_far = self.get_variable(collection, stage, {})
+        self.put_variable(collection, stage, {**so_far, block: tree})
+    return x
+
+  @nn.nowrap
+  def _is_plain(self) -> bool:
+    return all(type(build_unbound(tpl)) is Repeat for tpl in self.stage_tpls)
+
+  @nn.nowrap
+  def _blocks(self) -> list[Template]:
+    """A template for each layer."""
+    if not self._is_plain():
+      raise UserError("A pipeline runs a stack's blocks itself, so each stage must be a Repeat.")
+    stages: list[Any] = list(map(build_unbound, self.stage_tpls))
+    count = sum(stage.times * len(stage.block_tpls) for stage in stages)
+    check_range('The number of layers', count, at_most=MAX_LAYERS)
+    return [tpl for stage in stages for tpl in list(stage.block_tpls) * stage.times]
 
   @nn.nowrap
   def _options(self) -> RunOptions:
@@ -163,54 +195,34 @@ class Stack(Layer):
 
 def fold_into_stages(blocks: Sequence[Template]) -> list[fdl.Config[Repeat]]:
   """Turns one template for each layer into the `Repeat`s that have the fewest blocks to compile."""
+  return [_as_repeat(blocks, fold) for fold in placement.fold(_kinds_of(blocks))]
+
+
+def _kinds_of(blocks: Sequence[Template]) -> placement.Kinds:
+  """For each layer, the first that is like it."""
   kinds: list[int] = []
   for block in blocks:
-    kinds.append(next((kind for kind in set(kinds) if blocks[kind] == block), len(kinds)))
-
-  def cost(plan: list[tuple[int, int, int]]) -> tuple[int, int, int]:
-    # Weights are stored by their stages, so these tie-breaks are part of the checkpoint format.
-    (_, first_period, first_times), *_ = plan
-    return sum(period for _, period, _ in plan), len(plan), -first_period * first_times
-
-  # best[start] is the cheapest list of (start, period, times) that covers the layers from there.
-  best: dict[int, list[tuple[int, int, int]]] = {len(blocks): []}
-  for start in reversed(range(len(blocks))):
-    candidates = []
-    for period in range(1, len(blocks) - start + 1):
-      pattern, end = kinds[start : start + period], start
-      while kinds[end : end + period] == pattern:
-        end += period
-        candidates.append([(start, period, (end - start) // period), *best[end]])
-    best[start] = min(candidates, key=cost)
-  return [
-    fdl.Config(Repeat, block_tpls=list(blocks[start : start + period]), times=times)
-    for start, period, times in best[0]
-  ]
+    alike = (kind for kind in set(kinds) if blocks[kind] is block or blocks[kind] == block)
+    kinds.append(next(alike, len(kinds)))
+  return tuple(kinds)
 
 
-class _Slot(Layer):
-  """The root under which `Repeat` applies one block as a pure function."""
+def _as_repeat(blocks: Sequence[Template], fold: Fold) -> fdl.Config[Repeat]:
+  period = list(blocks[fold.first : fold.first + fold.period])
+  return fdl.Config(Repeat, block_tpls=period, times=fold.times)
 
-  block_name: str
-  block_tpl: Template
-  frozen: bool  # It has no parent to ask for this, or for the options.
-  options: RunOptions
 
-  @nn.compact
-  def __call__(self, x: Any, ctx: Context) -> Any:
-    y = self.apply_child(self.block_name, self.block_tpl, x, ctx)
-    if self.is_mutable_collection(LAYER_OUTPUTS) and not self.is_mutable_collection(PARAMS):
-      hidden = y if isinstance(y, jax.Array) else y.as_hidden()
-      self.put_variable(LAYER_OUTPUTS, self.block_name, {'output': hidden})
-    return y
+def _keys_of(layer: Layer) -> Keys:
+  keys = {PARAMS: layer.make_rng(PARAMS)} if layer.is_mutable_collection(PARAMS) else {}
+  return keys | ({RANDOM: layer._next_key()} if layer.has_rng(RANDOM) else {})
 
-  @nn.nowrap
-  def is_frozen(self) -> bool:
-    return self.frozen
 
-  @nn.nowrap
-  def _options(self) -> RunOptions:
-    return self.options
+def _variables_at(layer: Layer, *names: str) -> Variables:
+  """Those of the block at this path under the layer."""
+  found = {collection: layer.get_variable(collection, names[0]) for collection in COLLECTIONS}
+  for name in names[1:]:
+    found = {collection: tree and tree.get(name) for collection, tree in found.items()}
+  return {collection: unfreeze(tree) for collection, tree in found.items() if tree is not None}
 
 
 def _loop_ahead(

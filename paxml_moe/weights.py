@@ -64,6 +64,7 @@ class WeightSpec:
     matrix: For a hidden matmul's weight, its input dimensions and its output dimensions.
     layers: The index in the model of each stacked layer; None for a weight outside the stack.
     decay: Whether weight decay applies. None is for matrices only.
+    is_staged: Whether each of its layers rests on its own stage of a pipeline.
   """
 
   shape: tuple[int, ...]
@@ -79,6 +80,7 @@ class WeightSpec:
   matrix: tuple[tuple[int, ...], tuple[int, ...]] | None = None
   layers: tuple[int, ...] | None = None
   decay: bool | None = None
+  is_staged: bool = False
 
   @property
   def decays(self) -> bool:

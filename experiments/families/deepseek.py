@@ -148,6 +148,22 @@ class DeepSeekV3Fsdp(DeepSeekV3):
   OFFLOAD = ['layer_inputs']
 
 
+@register(tags=['deepseek_v3', 'moe'])
+class DeepSeekV3Pipeline(DeepSeekV3):
+  """deepseek-v3 on four slices, each a stage. Only activations and five layers cross them."""
+
+  TOPOLOGY = 'v5p-256'
+  DCN_MESH_SHAPE = {'pipeline': 4}
+  ICI_MESH_SHAPE = {'fsdp': 8, 'expert': 16}
+  PIPELINE_REPEATS = 2
+  PERCORE_BATCH_SIZE = 4
+  GRADIENT_ACCUMULATION_STEPS = 16
+  MOE_DISPATCH = 'ring_3d'
+
+  def mini(self) -> dict[str, Any]:
+    return super().mini() | {'NUM_LAYERS': 5}
+
+
 class _LatentFormat(MoeFormat):
   defaults = MoeFormat.defaults | {
     'attention_bias': False,

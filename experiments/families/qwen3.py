@@ -101,6 +101,18 @@ class Qwen3Moe30BH100(Qwen3Moe):
   CHECKPOINT_POLICY = ['*']
 
 
+@register(tags=['qwen3_moe', 'moe'])
+class Qwen3Moe30BLong(Qwen3Moe):
+  """qwen3-30b-a3b on rows of 131,072 tokens, each of which is split among 16 chips."""
+
+  TOPOLOGY = 'v5p-128'
+  ICI_MESH_SHAPE = {'expert': 4, 'context': 16}
+  MAX_SEQ_LEN = 131_072
+  PERCORE_BATCH_SIZE = 1 / 16
+  MOE_DISPATCH = 'ring_3d'
+  CHECKPOINT_POLICY = 'save_context'
+
+
 @register(tags=['qwen3_custom_moe', 'moe'])
 class Qwen3CustomMoe30B(Qwen3CustomMoe):
   """qwen3-custom-30b-a3b."""

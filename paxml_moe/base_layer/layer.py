@@ -16,7 +16,7 @@ class Layer(LayerCore):
   @nn.nowrap
   def child(self, name: str, tpl: Template) -> Any:
     """Builds a child from its template. Linen modules from elsewhere, such as Praxis, work too."""
-    module = tpl if isinstance(tpl, nn.Module) else _build_unbound(tpl)
+    module = build_unbound(tpl)
     if isinstance(module, Layer):
       return module.clone(parent=self, name=name)
     return Foreign.around(module, parent=self, name=name)
@@ -30,7 +30,9 @@ class Layer(LayerCore):
     return child(x, ctx) if takes_context(child) else child(x)
 
 
-def _build_unbound(tpl: Template) -> nn.Module:
+def build_unbound(tpl: Template) -> nn.Module:
+  if isinstance(tpl, nn.Module):
+    return tpl
   # Linen adopts every module that is made inside a compact method, under a name of its own.
   stack = nn.module._context.module_stack
   stack.append(None)

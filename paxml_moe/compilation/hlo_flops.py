@@ -9,6 +9,7 @@ import numpy as np
 from paxml_moe.compilation import hlo
 from paxml_moe.compilation.hlo_text import Instruction
 from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.attention import ring
 
 _RECOMPUTED = 'rematted_computation'  # JAX's scope for what a backward pass computes again.
 # How many products of the size of query · key, and of weights · value, each kernel makes.
@@ -60,7 +61,7 @@ def _gpu_matmul_flops(matmul: Instruction) -> int:
 def _splash_flops(kernel: Instruction, key_products: int, value_products: int) -> int:
   arrays = (array for operand in kernel.operands for array in operand.arrays)
   query, key, value, *_ = (array.dims for array in arrays if array.dtype in ('bf16', 'f32'))
-  pairs = math.prod(query[:-1]) * key[-2] // 2
+  pairs = math.prod(query[:-1]) * key[-2] // (1 if ring.UNMASKED_SCOPE in kernel.scope else 2)
   return 2 * pairs * (key_products * key[-1] + value_products * value[-1])
 
 

@@ -5,6 +5,7 @@ gradients then simply add up, over microbatches and over replicas.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from paxml_moe.errors import check_range
 from paxml_moe.metrics import Mean, Statistic, Sum
 from paxml_moe.model.forward import Model, Outputs, Weights, frozen_prefix, step_key, under
 from paxml_moe.model.prediction import Prediction
-from paxml_moe.sharding import ops
+from paxml_moe.sharding import manual
 
 
 class Tally(NamedTuple):
@@ -127,8 +128,10 @@ def gradients(
   paths = task.train.learner.trained(model.blueprint)
   ctx = dataclasses.replace(context_of(batch, step), logit_limit=task.train.learner.qk_clip)
   steps, rows = task.train.accumulation_steps, (batch, ctx)
+  is_piped = model.blueprint.pipeline.stages > 1  # Then the stack takes the microbatches itself.
   # A cast weight's gradient has that dtype. Unless it is added to, it keeps it until the update.
-  cast = {path: spec.cast for path, spec in paths.items() if spec.cast is not None and steps == 1}
+  cast = {path: spec.cast for path, spec in paths.items() if spec.cast is not None}
+  cast = cast if steps == 1 and not is_piped else {}
   normalizer = _normalizer(task, batch)
   tokens = (batch.segment_ids > 0).sum(dtype=jnp.float32)
   targets = {name: one.sum() for name, one in _target_weights(task, model, batch).items()}
@@ -158,7 +161,9 @@ def gradients(
     trained = {path: shared.weights[path] for path in paths} | sinks
     return jax.vjp(objective, trained, has_aux=True)[1:]
 
-  if steps == 1:
+  if model.blueprint.pools_rows and steps > 1:
+    shared = shared._replace(batch_sums=_count(task, model, shared, rows))
+  if steps == 1 or is_piped:
     backward, counted = forward(shared, rows)
     found = backward(1.0)[0]
     return {path: found[path].astype(spec.dtype) for path, spec in paths.items()}, counted
@@ -175,11 +180,9 @@ def gradients(
     _, tallies = jax.lax.scan(add_part, None, _microbatches(rows, steps))
     return {path: jax.freeze(total) for path, total in sums.items()}, metrics.reduce_tree(tallies)
 
-  if model.blueprint.pools_rows:
-    shared = shared._replace(batch_sums=_count(task, model, shared, rows))
   # Each replica accumulates on its own, so gradients cross the data axis once a step.
   like = ({path: weights[path] for path in paths}, None)
-  sums, tallies = ops.per_replica(accumulate, shared, rows, like)
+  sums, tallies = manual.per_replica(accumulate, shared, rows, like)
   counted = metrics.reduce_tree(tallies)
   counted = counted._replace(loss=Mean(counted.loss.total, normalizer))
   return {path: total.sum(0) for path, total in sums.items()}, counted
@@ -203,17 +206,17 @@ def _normalizer(task: BaseTask, batch: Batch) -> jax.Array:
 def _count(task: BaseTask, model: Model, shared: _Shared, rows: _Rows) -> dict[str, Sum]:
   """The sums of the pooled losses, by a forward pass. The compiler drops what follows the last."""
 
+  def count_part(shared: _Shared, part: _Rows) -> dict[str, Sum]:
+    (batch, ctx), key = part, step_key(task.train.seed, shared.step)
+    return model(shared.weights, ctx, forced_routes=batch.forced_routed_experts, key=key).part_sums
+
   def count_replica(shared: _Shared, rows: _Rows) -> dict[str, Sum]:
-    def count_part(part: _Rows) -> dict[str, Sum]:
-      (batch, ctx), key = part, step_key(task.train.seed, shared.step)
-      return model(
-        shared.weights, ctx, forced_routes=batch.forced_routed_experts, key=key
-      ).part_sums
-
     parts = _microbatches(rows, task.train.accumulation_steps)
-    return metrics.reduce_tree(jax.lax.map(count_part, parts))
+    return metrics.reduce_tree(jax.lax.map(functools.partial(count_part, shared), parts))
 
-  return metrics.reduce_tree(ops.per_replica(count_replica, shared, rows))
+  if model.blueprint.pipeline.stages > 1:
+    return count_part(shared, rows)
+  return metrics.reduce_tree(manual.per_replica(count_replica, shared, rows))
 
 
 def _microbatches(rows: _Rows, count: int) -> _Rows:

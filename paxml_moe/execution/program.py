@@ -23,9 +23,10 @@ from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Model, Weights, frozen_prefix
 from paxml_moe.model.initialization import DrawnWeights, WeightSource, draw_weights
 from paxml_moe.sharding import axes, ops
-from paxml_moe.sharding.mesh import Division
+from paxml_moe.sharding.mesh import Division, row_divisions
 
 _log = logging.getLogger(__name__)
+_LARGE_BUBBLE = 0.25
 
 
 class Program:
@@ -44,20 +45,24 @@ class Program:
       check_choice('kernel in PLAIN_KERNELS', kernel, backend.SWITCHES)
     self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
     check_choice('FROZEN_DTYPE', task.frozen_dtype, ('bfloat16', 'float32'))
-    whole = Blueprint.of(task.model, seq_len)
+    num_devices = devices if isinstance(devices, int) else len(devices)
+    pipeline = task.mesh.pipeline(num_devices, task.train.accumulation_steps)
+    whole = Blueprint.of(task.model, seq_len, pipeline)
+    if pipeline.stages > 1 and not whole.placements:
+      raise UserError('The pipeline axis takes the layers of a Stack, and this model has none.')
     self.blueprint = whole.with_matrices_in(task.frozen_dtype, whole.base_paths)
     if whole.adapters and task.train.learner.qk_clip is not None:
       raise UserError('QK_CLIP shrinks weights that LoRA keeps frozen. Choose one.')
     frozen = {
       name: Model(other.model, theirs.with_matrices_in(task.frozen_dtype, theirs.weights))
       for name, other in task.frozen_models.items()
-      for theirs in [Blueprint.of(other.model, seq_len)]
+      for theirs in [Blueprint.of(other.model, seq_len, pipeline)]
     }
     self.model = Model(task.model, self.blueprint, frozen)
     self.limits = self.blueprint.limits._replace(
       extra_fields=tuple(task.extra_fields), pairs=task.reads_pairs
     )
-    task.mesh.check(devices if isinstance(devices, int) else len(devices), self.divisions)
+    task.mesh.check(num_devices, self.divisions)
     self.mesh: Any = (
       task.mesh.abstract(devices) if isinstance(devices, int) else task.mesh.build(devices)
     )
@@ -80,11 +85,7 @@ class Program:
       raise UserError(
         f'GRADIENT_ACCUMULATION_STEPS={steps} does not divide the batch of {self.batch_size} rows.'
       )
-    what = f'the rows of one of {steps} microbatches' if steps > 1 else 'the rows of a batch'
-    return [
-      *self.model.stored.divisions,
-      Division(what, self.batch_size // steps, axes.TABLE['batch']),
-    ]
+    return [*self.model.stored.divisions, *row_divisions(self.batch_size, steps)]
 
   @contextlib.contextmanager
   def tracing(self) -> Iterator[None]:
@@ -106,6 +107,12 @@ class Program:
     _log.info('Back end: %s.', self.backend)
     for path in self.kernel_paths:
       _log.log(logging.WARNING if path.obstacle else logging.INFO, '  %s.', path)
+    for stack, placed in self.blueprint.placements.items():
+      if placed.piped:
+        level = logging.WARNING if placed.bubble > _LARGE_BUBBLE else logging.INFO
+        _log.log(level, '  Pipeline, in %s: %s.', stack[:-1] or 'the model', placed)
+    if self.task.mesh.pipeline_repeats > 1 and self.blueprint.pipeline.stages == 1:
+      _log.warning('  PIPELINE_REPEATS has no effect, because the mesh has no pipeline axis.')
     remat = self.blueprint.remat
     offloads = self.task.train.offload_optimizer or (remat and remat.offload)
     if offloads and self.backend.name == 'cpu':

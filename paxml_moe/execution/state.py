@@ -81,5 +81,5 @@ def bytes_per_device(arrays: Any, on_host: bool = False) -> int:
 def _partition(spec: WeightSpec, zero1: bool) -> PartitionSpec:
   split = storage.weight_split(spec.axes, spec.shape)
   if spec.layers is not None:
-    split = ((), *split)
+    split = storage.stack_split(spec.axes, spec.shape, spec.is_staged)
   return as_spec(storage.zero1_split(split, spec.stacked_shape) if zero1 else split)

@@ -204,7 +204,7 @@ def _sample(
 ) -> _Rows:
   """Each array is [prompts, copies, ...]."""
   width, shards = prompts.shape[1], sharding.num_shards('batch')
-  size = width + settings.max_steps
+  size, weights = width + settings.max_steps, model.unstaged(weights)
 
   def extend(array: jax.Array) -> jax.Array:
     return jnp.pad(array, [(0, 0), (0, size - array.shape[1])] + [(0, 0)] * (array.ndim - 2))

@@ -24,9 +24,10 @@ from paxml_moe.jobs.checkpoint import (
   describe_base,
   named_leaves,
 )
-from paxml_moe.jobs.saved_arrays import SavedArrays, weight_shapes
+from paxml_moe.jobs.saved_arrays import SavedArrays, folding_of, weight_shapes
 from paxml_moe.model import loading
 from paxml_moe.model.forward import Weights
+from paxml_moe.model.names import in_any_layer
 from paxml_moe.storage import Path
 from paxml_moe.system import processes
 
@@ -74,21 +75,34 @@ def data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 
 def read_weights(checkpoint: Checkpoint, program: Program) -> Weights:
-  blueprint = program.model.stored.without(base := checkpoint.record.shapes('base'))
+  base = _read_base(checkpoint, program) if checkpoint.record.shapes('base') else {}
+  blueprint = program.model.stored.without(base)
   saved = SavedArrays(checkpoint, 'weights', blueprint)
-  weights = loading.load_weights(saved, blueprint, program.shardings.weights)
-  weights |= _read_base(checkpoint, program) if base else {}
+  weights = loading.load_weights(saved, blueprint, program.shardings.weights) | base
   return {path: weights[path] for path in program.model.stored.weights}
 
 
 def _read_base(checkpoint: Checkpoint, program: Program) -> Weights:
   """What the run's adapters were trained on, from where a new run would take it."""
   facts, whole = checkpoint.record.arrays['base'], program.blueprint
-  as_trained = whole.held_in({path: one['dtype'] for path, one in facts.items()})
+  # Checksums add up, so arrays that hold other layers are compared over all layers together.
+  is_alike = folding_of(checkpoint.record, program.model.stored) == program.model.stored.folding
+  group: Callable[[str], str] = str if is_alike else in_any_layer
+  dtypes = {group(path): one['dtype'] for path, one in facts.items()}
+  paths = [path for path in whole.weights if group(path) in dtypes]
+
+  def checksums(facts: dict[str, dict[str, Any]]) -> dict[str, int]:
+    totals = dict.fromkeys(dtypes, 0)
+    for path, one in facts.items():
+      totals[group(path)] = (totals[group(path)] + one['checksum']) % 2**32
+    return totals
+
+  as_trained = whole.held_in({path: dtypes[group(path)] for path in paths})
   source = program.task.train.initial_weights
   weights = program.loaded(as_trained.without(whole.adapter_paths), source)
-  weights = {path: weights[path] for path in facts}
-  if changed := [path for path, one in describe_base(weights).items() if one != facts[path]]:
+  weights = {path: weights[path] for path in paths}
+  theirs, ours = checksums(facts), checksums(describe_base(weights))
+  if changed := [name for name in theirs if ours[name] != theirs[name]]:
     raise UserError(
       f'{checkpoint.path} holds adapters for other weights than those of {source or "this SEED"}: '
       f'{loading.listed(changed)} differ. Name the model that the run started from. To put the '
@@ -110,7 +124,10 @@ def check_same_run(
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
   shapes = {path: weight.shape for path, weight in program.abstract_state.weights.items()}
   theirs = weight_shapes(record, program.model.stored) | record.shapes('base')
-  misfits = tree.differences(theirs, shapes)
+  # A pipeline stores the same weights in other arrays.
+  by_name = folding_of(record, program.model.stored).shapes_by_name(theirs)
+  fits = by_name == program.model.stored.folding.shapes_by_name(shapes)
+  misfits = [] if fits else tree.differences(theirs, shapes)
   changes += misfits
   what = 'another model' if changes else 'other data'
   phase = '' if changes else ', or add --new_phase to go on with this data and batch size'

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
 
 from paxml_moe.jobs.checkpoint import Checkpoint, Record
 from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.names import FROZEN_MODELS, Folding, Shape
+from paxml_moe.sharding import axes, storage
 
 
 class SavedArrays:
@@ -19,9 +19,7 @@ class SavedArrays:
     self._checkpoint, self._item, self.where = checkpoint, item, str(checkpoint.path)
     record = checkpoint.record
     weights = weight_shapes(record, blueprint)
-    ours = {path: spec.stacked_shape for path, spec in blueprint.weights.items()}
-    whole = weights | record.shapes('base')
-    folding = blueprint.folding if ours in (weights, whole) else Folding.of_arrays(whole)
+    folding = folding_of(record, blueprint)
     self._stored = weights if item == 'weights' else record.shapes(item)
     self._names = {key: folding.names(key, shape) for key, shape in self._stored.items()}
     self._places = {
@@ -29,9 +27,7 @@ class SavedArrays:
       for key, names in self._names.items()
       for index, name in enumerate(names or [key])
     }
-    self.shapes: Mapping[str, Shape] = {
-      name: self._stored[key][bool(self._names[key]) :] for name, (key, _) in self._places.items()
-    }
+    self.shapes: Mapping[str, Shape] = folding.shapes_by_name(self._stored)
 
   def describe(self, name: str) -> str:
     return f'the weight {name}'
@@ -61,6 +57,14 @@ class SavedArrays:
     return arrays
 
 
+def folding_of(record: Record, blueprint: Blueprint) -> Folding:
+  """That of the record's arrays."""
+  weights = weight_shapes(record, blueprint)
+  ours = {path: spec.stacked_shape for path, spec in blueprint.weights.items()}
+  whole = weights | record.shapes('base')
+  return blueprint.folding if ours in (weights, whole) else Folding.of_arrays(whole)
+
+
 def weight_shapes(record: Record, blueprint: Blueprint) -> dict[str, Shape]:
   """Less those of the frozen models of the run's task, for a reader that has none."""
   has_frozen = any(path.startswith(FROZEN_MODELS) for path in blueprint.weights)
@@ -71,5 +75,7 @@ def weight_shapes(record: Record, blueprint: Blueprint) -> dict[str, Shape]:
 def _with_whole_layers(like: jax.ShapeDtypeStruct, shape: Shape) -> jax.ShapeDtypeStruct:
   """For another number of layers, which a mesh axis need not divide."""
   sharding: Any = like.sharding
-  spec = PartitionSpec(None, *tuple(sharding.spec)[1:])
+  of_layers, *split = axes.split_of(sharding.spec, len(shape))
+  with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+    spec = axes.as_spec(storage.spread_over([(), *split], shape, of_layers, range(1, len(shape))))
   return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding.update(spec=spec))

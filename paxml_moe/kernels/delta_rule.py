@@ -36,7 +36,9 @@ class _DeltaRuleUse(paths.Use):
   chunk_size: int
 
   def path(self, target: backend.Backend) -> paths.Path:
-    return paths.Path('delta rule', 'plain JAX, in chunks')
+    notes = ['the pieces of a row run at once, and exchange one summary of their state each']
+    is_split = sharding.num_shards('length') > 1
+    return paths.Path('delta rule', 'plain JAX, in chunks', notes=tuple(notes * is_split))
 
   def scratch_bytes(self, target: backend.Backend) -> float:
     state = self.key_dims * self.value_dims / self.chunk_size

@@ -65,7 +65,9 @@ def attention(
   device_kind: str, query: Array, key: Array, value: Array, keys: KeyRange
 ) -> tuple[Array, Any]:
   """softmax(query · key) · value, with shapes as in `attend`, and its (peak, total) [B, N, T]."""
-  flops = _pairs(query, key) * (key.shape[-1] + value.shape[-1])  # Half of the pairs are live.
+  # Half of the pairs are taken to be live, unless all the keys come before the queries.
+  is_full = keys.end is not None and key.shape[1] == query.shape[1]
+  flops = _pairs(query, key) * (1 + is_full) * (key.shape[-1] + value.shape[-1])
   with _calling(device_kind, flops):
     return _attention_op()(query, key, value, **_attention_options(keys), return_residuals=True)
 

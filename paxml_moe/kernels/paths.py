@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from paxml_moe import sharding
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.backend import Backend
 
@@ -67,9 +68,11 @@ class OnlyPath(Use):
   kernel: str
   name: str
   obstacle: str | None = None
+  on_split_rows: str | None = None  # What it does under the context axis.
 
   def path(self, target: Backend) -> Path:
-    return Path(self.kernel, self.name, obstacle=self.obstacle)
+    notes = (self.on_split_rows,) if self.on_split_rows and sharding.mesh_axes('length') else ()
+    return Path(self.kernel, self.name, obstacle=self.obstacle, notes=notes)
 
 
 def take(use: Use) -> Path:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import itertools
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
@@ -19,8 +20,9 @@ from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend, paths
 from paxml_moe.model.names import Folding
-from paxml_moe.sharding import axes, storage
+from paxml_moe.sharding import axes, placement, storage
 from paxml_moe.sharding.mesh import Division
+from paxml_moe.sharding.placement import Pipeline, Placement
 from paxml_moe.weights import DrawnInFloat32, WeightSpec
 
 _AXIS_MEANINGS = {
@@ -70,6 +72,8 @@ class Blueprint:
     activations: The bytes, in one row and all layers, of what has each name that remat can keep.
     lookaheads: The path prefixes of multi-token-prediction layers, whose routes are not forced.
     adapters: By the path of the weight that each adapts. They name weights by path too.
+    pipeline: The one that it is folded for.
+    placements: Of each stack, by its path prefix. Those of multi-token prediction are left out.
   """
 
   weights: dict[str, WeightSpec]
@@ -87,13 +91,16 @@ class Blueprint:
   activations: dict[str, int]
   lookaheads: tuple[str, ...]
   adapters: dict[str, records.Adapter]
+  pipeline: Pipeline
+  placements: dict[str, Placement]
 
   @classmethod
-  def of(cls, model: nn.Module, seq_len: int) -> 'Blueprint':
+  def of(cls, model: nn.Module, seq_len: int, pipeline: Pipeline | None = None) -> 'Blueprint':
     def initialize(ids: jax.Array) -> Any:
       ctx = Context(ids, ids, ids, training=True, step=ids, token_index=ids.astype(jnp.uint32))
       keys = dict.fromkeys((records.PARAMS, records.RANDOM), jax.random.key(0))
-      return model.init_with_output(keys, ctx)
+      with placement.within(pipeline):
+        return model.init_with_output(keys, ctx)
 
     with on_no_devices(), axes.observe_sizes() as sizes, paths.observe_uses() as uses:
       row = jax.ShapeDtypeStruct((1, seq_len), jnp.int32)
@@ -111,8 +118,17 @@ class Blueprint:
       raise UserError(f'{nested[0][:-1]} is in a stack inside a stack, which is not supported.')
     folding = Folding(blocks)
     stacks = folding.numbered_through()
+    placements = {path.removesuffix('_placement'): one for path, one in of_kind(Placement).items()}
+    staged = tuple(
+      block
+      for stack, one in placements.items()
+      for block, layers in blocks.items()
+      if block.startswith(stack) and layers[0] in one.staged
+    )
     weights = {
-      path: dataclasses.replace(spec, layers=_layers_of(path, stacks))
+      path: dataclasses.replace(
+        spec, layers=_layers_of(path, stacks), is_staged=path.startswith(staged)
+      )
       for path, spec in of_kind(WeightSpec).items()
     }
     if strays := sorted(flatten(variables[records.PARAMS]).keys() - weights.keys()):
@@ -152,6 +168,8 @@ class Blueprint:
       activations=activations,
       lookaheads=lookaheads,
       adapters=adapters,
+      pipeline=pipeline or Pipeline(),
+      placements={path: one for path, one in placements.items() if not path.startswith(lookaheads)},
     )
 
   def with_frozen(self, prefix: str, other: 'Blueprint') -> 'Blueprint':
@@ -216,6 +234,11 @@ class Blueprint:
 
   def names_matching(self, pattern: str) -> list[str]:
     """A glob that matches paths stands for all the layers in them. Any other is over names."""
+    if self.pipeline.stages > 1 and re.search(r'(stage|block)_[\d?[]', pattern):
+      raise UserError(
+        f'{pattern!r} names arrays, and a pipeline stores other layers in them. Name the layers '
+        "instead, as in 'layers.3.*'."
+      )
     found = fnmatch.filter(self.weights, pattern)
     by_path = [name for path in found for name in self.layer_names(path)]
     return by_path or fnmatch.filter(self.names, pattern)

@@ -19,6 +19,7 @@ from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.metrics import Statistic, Sum
 from paxml_moe.model.blueprint import Blueprint, flatten, unflatten
 from paxml_moe.model.names import FROZEN_MODELS
+from paxml_moe.sharding import axes, ops, placement, storage
 
 Weights = dict[str, jax.Array]
 """By path. Those of the stack have a leading axis over their layers."""
@@ -88,7 +89,8 @@ class Model:
       variables[records.CACHE] = cache or {}
       mutable.append(records.CACHE)
     rngs = {records.RANDOM: step_key(0, 0) if key is None else key}
-    readout, written = self.module.apply(variables, ctx, rngs=rngs, mutable=mutable)
+    with placement.within(self.blueprint.pipeline):
+      readout, written = self.module.apply(variables, ctx, rngs=rngs, mutable=mutable)
 
     def flat(collection: str) -> dict[str, Any]:
       return flatten(written.get(collection, {}))
@@ -103,6 +105,16 @@ class Model:
       flat(records.PART_SUMS),
       self._outputs_by_layer(flat(records.LAYER_OUTPUTS)),
     )
+
+  def unstaged(self, weights: Weights) -> Weights:
+    """Laid out for decoding, in which all stages of a pipeline run every layer."""
+    return weights | {
+      path: ops.lay_out(
+        weights[path], axes.as_spec(storage.stack_split(one.axes, one.shape, False))
+      )
+      for path, one in self.blueprint.weights.items()
+      if one.is_staged
+    }
 
   def _outputs_by_layer(self, by_path: dict[str, Any]) -> dict[int, jax.Array]:
     outputs = {

@@ -55,6 +55,15 @@ class Folding:
     stack = '' if _stack_of(prefix) == self._stacks[0] else _stack_of(prefix)
     return [key.replace(prefix, f'{stack}layers.{layer}.', 1) for layer in self.blocks[prefix]]
 
+  def shapes_by_name(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Of each value in arrays of these shapes."""
+    return {
+      name: shape[bool(names) :]
+      for key, shape in shapes.items()
+      for names in [self.names(key, shape)]
+      for name in names or [key]
+    }
+
   def numbered_through(self) -> dict[str, tuple[int, ...]]:
     """`blocks`, with each further stack's layers numbered after those of the stack before."""
     numbered: dict[str, tuple[int, ...]] = {}
@@ -70,6 +79,11 @@ class Folding:
     """Their path prefixes. The main one comes first."""
     found = set(map(_stack_of, self.blocks))
     return sorted(found, key=lambda one: (one.startswith(FROZEN_MODELS), one != _MAIN_STACK, one))
+
+
+def in_any_layer(path: str) -> str:
+  """The glob over the names of this weight in all the layers of its stack."""
+  return _BLOCK.sub(lambda match: f'{match[1].removeprefix(_MAIN_STACK)}layers.*.', path)
 
 
 def _stack_of(prefix: str) -> str:

@@ -13,10 +13,11 @@ from paxml_moe.errors import check_choice
 Axes = tuple[str | None, ...]
 """A logical name, or None, for each dimension of an array. Missing trailing ones are None."""
 
-MESH_AXES = ('data', 'fsdp', 'expert', 'context', 'tensor')
+PIPELINE = 'pipeline'
+MESH_AXES = ('data', PIPELINE, 'fsdp', 'expert', 'context', 'tensor')
 
 TABLE: Mapping[str, tuple[str, ...]] = {
-  'batch': ('data', 'fsdp', 'expert'),
+  'batch': ('data', PIPELINE, 'fsdp', 'expert'),  # Inside a pipeline, stages take turns instead.
   'length': ('context',),
   'embed': (),
   'heads': ('tensor',),
@@ -25,8 +26,9 @@ TABLE: Mapping[str, tuple[str, ...]] = {
   'vocab': ('tensor',),
   'experts': ('expert',),
   # Not dimensions: what weights at rest are spread over, and what holds whole copies of them.
-  'storage': ('fsdp', 'expert', 'context'),
+  'storage': ('fsdp', 'expert', 'context', PIPELINE),
   'replicas': ('data',),
+  'stages': (PIPELINE,),
 }
 
 # Dimensions that stay whole when the mesh does not divide them. Any other is then an error.
@@ -79,6 +81,12 @@ def split_by(axes: Axes, shape: Sequence[int] | None = None) -> list[tuple[str, 
 
 def as_spec(split: Sequence[tuple[str, ...]]) -> PartitionSpec:
   return PartitionSpec(*(names or None for names in split))
+
+
+def split_of(spec: PartitionSpec, rank: int = 0) -> list[tuple[str, ...]]:
+  """The inverse of `as_spec`, for at least this many dimensions."""
+  split = [(names,) if isinstance(names, str) else tuple(names or ()) for names in spec]
+  return split + [()] * (rank - len(split))
 
 
 def spec(axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:

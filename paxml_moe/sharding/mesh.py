@@ -10,10 +10,12 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from paxml_moe.errors import UserError, check_choice
+from paxml_moe.errors import UserError, check_choice, check_range
 from paxml_moe.hardware import topologies
-from paxml_moe.sharding.axes import MESH_AXES
+from paxml_moe.sharding.axes import MESH_AXES, PIPELINE, TABLE
 from paxml_moe.sharding.ops import AXIS_TYPES
+from paxml_moe.sharding.placement import Pipeline
+from paxml_moe.templates import added_field
 
 MeshShape = dict[str, int] | list[int]
 """Sizes by axis name, or Pax's [replica, data, mdl]. A missing axis is 1; one may be -1."""
@@ -44,6 +46,7 @@ class MeshLayout:
     mode: 'explicit' puts shardings in the types; 'auto' leaves their propagation to the compiler.
     zero1: Spreads the optimizer's state over the data axis too.
     topology: The TPU slice or the GPUs that the run is meant for. None is whatever there is.
+    pipeline_repeats: How many times a microbatch goes round the stages of the pipeline axis.
   """
 
   ici_shape: MeshShape = dataclasses.field(default_factory=lambda: {'fsdp': -1})
@@ -51,9 +54,11 @@ class MeshLayout:
   mode: Literal['explicit', 'auto'] = 'explicit'
   zero1: bool = False
   topology: str | None = None
+  pipeline_repeats: int = added_field(default=1)
 
   def __post_init__(self) -> None:
     check_choice('SHARD_MODE', self.mode, AXIS_TYPES)
+    check_range('PIPELINE_REPEATS', self.pipeline_repeats, at_least=1, at_most=1024)
 
   @property
   def target(self) -> topologies.Topology | None:
@@ -63,9 +68,15 @@ class MeshLayout:
     return topologies.find(self.topology, count_slices(self.dcn_shape))
 
   def sizes(self, num_devices: int) -> dict[str, int]:
-    """Each axis's size over all slices."""
+    """Each axis's size over all slices. A mesh has the pipeline axis only if it uses it."""
     ici, dcn = self._resolve(num_devices)
-    return {axis: ici[axis] * dcn[axis] for axis in MESH_AXES}
+    sizes = {axis: ici[axis] * dcn[axis] for axis in MESH_AXES}
+    return {axis: size for axis, size in sizes.items() if axis != PIPELINE or size > 1}
+
+  def pipeline(self, num_devices: int, microbatches: int) -> Pipeline:
+    stages = named_sizes(self.ici_shape)[PIPELINE] * named_sizes(self.dcn_shape)[PIPELINE]
+    stages = stages if stages > 0 else self.sizes(num_devices).get(PIPELINE, 1)
+    return Pipeline(stages, self.pipeline_repeats, microbatches) if stages > 1 else Pipeline()
 
   @property
   def fixed_size(self) -> int | None:
@@ -87,7 +98,7 @@ class MeshLayout:
       broken = next((division for division in divisions if not division.holds(sizes)), None)
       if broken is None:
         return
-      axes = ' x '.join(f'{axis}={sizes[axis]}' for axis in broken.axes if sizes[axis] > 1)
+      axes = ' x '.join(f'{axis}={sizes[axis]}' for axis in broken.axes if sizes.get(axis, 1) > 1)
       problem = f'The mesh does not divide {broken.what}: {broken.size} is no multiple of {axes}.'
 
     def distance(shape: dict[str, int]) -> float:
@@ -101,34 +112,32 @@ class MeshLayout:
     )
 
   def working_shapes(self, num_devices: int, divisions: Sequence[Division]) -> list[dict[str, int]]:
-    """Every shape within a slice that could take the place of `ici_shape`."""
-    dcn = named_sizes(self.dcn_shape)
+    """Every shape within a slice that could take the place of `ici_shape`, and has its stages."""
+    dcn, others = named_sizes(self.dcn_shape), [axis for axis in MESH_AXES if axis != PIPELINE]
     per_slice, rest = divmod(num_devices, count_slices(self.dcn_shape))
+    stages = math.gcd(named_sizes(self.ici_shape)[PIPELINE], per_slice)
     return [
-      {axis: size for axis, size in ici.items() if size > 1}
-      for factors in (() if rest else _factorizations(per_slice, len(MESH_AXES)))
-      for ici in [dict(zip(MESH_AXES, factors, strict=True))]
+      {axis: ici[axis] for axis in MESH_AXES if ici[axis] > 1}
+      for factors in (() if rest else _factorizations(per_slice // stages, len(others)))
+      for ici in [dict(zip(others, factors, strict=True), pipeline=stages)]
       if all(item.holds({axis: ici[axis] * dcn[axis] for axis in ici}) for item in divisions)
     ]
 
   def build(self, devices: Sequence[Any]) -> jax.sharding.Mesh:
-    ici, dcn = (tuple(sizes.values()) for sizes in self._resolve(len(devices)))
+    names = tuple(self.sizes(len(devices)))
+    ici, dcn = ([sizes[axis] for axis in names] for sizes in self._resolve(len(devices)))
     grid = np.empty(np.multiply(ici, dcn), object)
     places = itertools.product(*map(range, dcn))
     for place, members in zip(places, _slices(devices, math.prod(dcn)), strict=True):
       region = tuple(slice(at * size, (at + 1) * size) for at, size in zip(place, ici, strict=True))
       grid[region] = mesh_utils.create_device_mesh(ici, members, allow_split_physical_axes=True)
-    return jax.sharding.Mesh(grid, MESH_AXES, axis_types=self._axis_types)
+    return jax.sharding.Mesh(grid, names, axis_types=(AXIS_TYPES[self.mode],) * len(names))
 
   def abstract(self, num_devices: int) -> jax.sharding.AbstractMesh:
     """A mesh of no real devices. They are of the topology's kind, if there is one."""
-    sizes = tuple(self.sizes(num_devices).values())
-    device = self.target.abstract_device if self.target else None
-    return jax.sharding.AbstractMesh(sizes, MESH_AXES, self._axis_types, abstract_device=device)
-
-  @property
-  def _axis_types(self) -> tuple[jax.sharding.AxisType, ...]:
-    return (AXIS_TYPES[self.mode],) * len(MESH_AXES)
+    names, sizes = zip(*self.sizes(num_devices).items(), strict=True)
+    device, types = self.target and self.target.abstract_device, (AXIS_TYPES[self.mode],)
+    return jax.sharding.AbstractMesh(sizes, names, types * len(names), abstract_device=device)
 
   def _resolve(self, num_devices: int) -> tuple[dict[str, int], dict[str, int]]:
     ici, dcn = named_sizes(self.ici_shape), named_sizes(self.dcn_shape)
@@ -142,6 +151,16 @@ class MeshLayout:
         '(--cpu_devices=N simulates N.)'
       )
     return {axis: size if size > 0 else num_devices // fixed for axis, size in ici.items()}, dcn
+
+
+def row_divisions(rows: int, microbatches: int) -> list[Division]:
+  """All stages of a pipeline see every microbatch, and share the batch outside it."""
+  what = f'one of {microbatches} microbatches' if microbatches > 1 else 'a batch'
+  within_stage = tuple(axis for axis in TABLE['batch'] if axis != PIPELINE)
+  return [
+    Division(f'the rows of {what}', rows // microbatches, within_stage),
+    Division('the rows of a batch', rows, TABLE['batch']),
+  ]
 
 
 def named_sizes(shape: MeshShape | None) -> dict[str, int]:

@@ -20,7 +20,7 @@ from paxml_moe.sharding.storage import Stored
 AXIS_TYPES = {'explicit': AxisType.Explicit, 'auto': AxisType.Auto}
 
 
-def _is_explicit() -> bool:
+def is_explicit() -> bool:
   return bool(jax.sharding.get_abstract_mesh().explicit_axes)
 
 
@@ -34,7 +34,7 @@ def lay_out(x: jax.Array, spec: PartitionSpec) -> jax.Array:
   """Moves x to a layout given in mesh axes."""
   if not _free_axes():
     return x
-  if _is_explicit():
+  if is_explicit():
     return jax.sharding.reshard(x, spec)
   return jax.lax.with_sharding_constraint(x, spec)
 
@@ -46,7 +46,7 @@ def constrain(x: jax.Array, axes: Axes) -> jax.Array:
 
 def _produce(operation: Callable[..., jax.Array], shape: Sequence[int], out: Axes) -> jax.Array:
   spec = table.spec(out, shape)
-  return operation(out_sharding=spec) if _is_explicit() else lay_out(operation(), spec)
+  return operation(out_sharding=spec) if is_explicit() else lay_out(operation(), spec)
 
 
 def einsum(subscripts: str, *operands: jax.Array, out: Axes, **options: Any) -> jax.Array:
@@ -114,51 +114,9 @@ def per_shard(
   return sharded
 
 
-def per_replica(fn: Callable[[Any, Any], Any], shared: Any, batch: Any, like: Any = None) -> Any:
-  """Runs `fn(shared, rows)` on each data-parallel replica, with no traffic between replicas.
-
-  `fn` is written as for a mesh without them. Its results come back stacked: [replicas, ...].
-  `like` is a tree prefix of them: an array that each is laid out as, or None for a whole one.
-  """
-  replicas = table.mesh_axes('replicas')
-
-  def stacked(shared: Any, rows: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[None], fn(shared, rows))
-
-  def mapped(body: Callable[..., Any]) -> Callable[..., Any]:
-    split = PartitionSpec(replicas)
-    specs: dict[str, Any] = {'in_specs': (PartitionSpec(), split), 'out_specs': split}
-    return jax.shard_map(body, **specs, axis_names=frozenset(replicas), check_vma=False)
-
-  if not replicas:
-    return stacked(shared, batch)
-  if not _is_explicit():
-    return mapped(stacked)(shared, batch)
-
-  # JAX 0.10 gathers arrays along every explicit axis at the edge of a partial `shard_map`. So the
-  # other axes are left to the compiler at the edge, and are explicit again inside.
-  others = tuple(name for name in table.MESH_AXES if name not in replicas)
-  in_specs = jax.tree.map(lambda x: PartitionSpec(*_split_along(x, others)), (shared, batch))
-  out_specs = jax.tree.map(
-    lambda x: PartitionSpec(replicas, *([] if x is None else _split_along(x, others))),
-    like,
-    is_leaf=lambda x: x is None,
-  )
-  inside = jax.sharding.explicit_axes(stacked, axes=others, in_sharding=in_specs)
-  return jax.sharding.auto_axes(mapped(inside), axes=others, out_sharding=out_specs)(shared, batch)
-
-
-def _split_along(x: jax.Array, kept: Sequence[str]) -> list[tuple[str, ...] | None]:
-  """Those of these mesh axes that the type of x has on each dimension."""
-  split = (
-    [names] if isinstance(names, str) else names or () for names in jax.typeof(x).sharding.spec
-  )
-  return [tuple(name for name in names if name in kept) or None for names in split]
-
-
 def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
   """Wraps code that knows nothing of sharding. `out_specs` is a tree prefix of its result."""
-  if _is_explicit():
+  if is_explicit():
     return jax.sharding.auto_axes(
       fn, axes=jax.sharding.get_abstract_mesh().explicit_axes, out_sharding=out_specs
     )
@@ -172,7 +130,7 @@ def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., An
 
 def keeping_layout(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
   """`fn(x, *others)`, for code that knows nothing of sharding. The result is laid out as x is."""
-  if not _is_explicit():
+  if not is_explicit():
     return fn(x, *others)
   return left_to_compiler(fn, jax.typeof(x).sharding.spec)(x, *others)
 

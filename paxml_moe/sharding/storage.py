@@ -26,21 +26,28 @@ def storage_dim(axes: Axes, shape: Sequence[int]) -> int | None:
 def weight_split(axes: Axes, shape: Sequence[int]) -> Split:
   """A weight's layout at rest. Vectors stay whole; a matrix is spread as FSDP spreads it."""
   split = table.split_by(axes, shape)
-  spread = [name for name in table.mesh_axes('storage') if name in storage_axes(axes)]
+  spread = [name for name in table.split_by(('storage',))[0] if name in storage_axes(axes)]
   if (dim := storage_dim(axes, shape)) is not None:
     split[dim] += tuple(spread)
   elif len(shape) > 1:
     free = [dim for dim, axis in enumerate(axes) if axis is None]
-    split = _spread(split, shape, spread, free)
+    split = spread_over(split, shape, spread, free)
   return tuple(split)
+
+
+def stack_split(axes: Axes, shape: Sequence[int], is_staged: bool) -> Split:
+  """The same for a stack of weights of this shape. Staged layers rest on their own stages."""
+  stages = table.mesh_axes('stages') if is_staged else ()
+  split = weight_split(axes, shape)
+  return (stages, *(tuple(name for name in names if name not in stages) for names in split))
 
 
 def zero1_split(split: Split, shape: Sequence[int]) -> Split:
   """The layout of a weight's optimizer state under ZeRO-1: also spread over the replicas."""
-  return tuple(_spread(list(split), shape, table.mesh_axes('replicas'), range(len(shape))))
+  return tuple(spread_over(list(split), shape, table.mesh_axes('replicas'), range(len(shape))))
 
 
-def _spread(
+def spread_over(
   split: list[tuple[str, ...]], shape: Sequence[int], names: Sequence[str], dims: Sequence[int]
 ) -> list[tuple[str, ...]]:
   """Puts each mesh axis on the first of `dims` that it divides, if there is one."""

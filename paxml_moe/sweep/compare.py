@@ -40,7 +40,8 @@ def gradient_errors(got: Trial, expected: Trial) -> dict[str, float]:
   floor = _SMALLEST_SHARE_OF_NORM * expected.steps[0]['grad_norm']
   return {
     path: float(
-      np.linalg.norm(got.gradients[0][path] - gradient) / max(np.linalg.norm(gradient), floor)
+      np.linalg.norm(np.ma.filled(got.gradients[0][path] - gradient, 0))
+      / max(np.linalg.norm(gradient), floor)
     )
     for path, gradient in expected.gradients[0].items()
   }

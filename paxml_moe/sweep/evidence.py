@@ -10,6 +10,7 @@ import jax
 from jax.extend import core
 
 from paxml_moe.base_layer import remat
+from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sweep.compare import Mismatch
 from paxml_moe.sweep.subject import Variant
 
@@ -46,6 +47,15 @@ def prefetches(variant: Variant) -> None:
   # Whatever else a loop gives has a leading axis of its turns.
   if shapes and not any(result.aval.shape in shapes for loop in loops for result in loop.outvars):
     raise Mismatch("No loop hands a layer's weights to its next turn.")
+
+
+def pipes(variant: Variant) -> None:
+  ticks = variant.program.blueprint.pipeline.ticks
+  loops = (one.equation for one in _operations(variant.trace, 'scan'))
+  bodies = (loop.params['jaxpr'].jaxpr for loop in loops if loop.params['length'] == ticks)
+  sends = (one.equation for body in bodies for one in _operations(body, 'ppermute'))
+  if not any(PIPELINE in send.params['axis_name'] for send in sends):
+    raise Mismatch(f'No loop of {ticks} ticks hands activations from stage to stage.')
 
 
 def chunks_tokens(variant: Variant) -> None:

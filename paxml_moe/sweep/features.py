@@ -20,6 +20,7 @@ REFERENCE: dict[str, Any] = {
   'DCN_MESH_SHAPE': None,
   'SHARD_MODE': 'explicit',
   'ZERO1': False,
+  'PIPELINE_REPEATS': 1,
   'GRADIENT_ACCUMULATION_STEPS': 1,
   'USE_REPEATED_LAYER': True,
   'CHECKPOINT_POLICY': 'save_everything',
@@ -45,6 +46,7 @@ FEATURES = {
   'expert': Feature(mesh=('expert',)),
   'tensor': Feature(mesh=('tensor',)),
   'context': Feature(mesh=('context',)),
+  'pipeline': Feature({'GRADIENT_ACCUMULATION_STEPS': 2}, ('pipeline',)),
   'slices': Feature({'DCN_MESH_SHAPE': {'data': 2}}),
   'auto': Feature({'SHARD_MODE': 'auto'}, ('fsdp',)),
   'zero1': Feature({'ZERO1': True}, ('data',)),
@@ -76,26 +78,33 @@ RUNS = (
   ('slices', 'context', 'auto', 'zero1', 'accumulation', 'unrolled', 'remat', 'ring_3d', 'replay'),
   ('fsdp', 'expert', 'context', 'remat', 'overflow', 'plain'),
   ('fsdp', 'expert', 'tensor', 'offload', 'names', 'prefetch', 'token_chunks', 'expert_chunks'),
+  ('pipeline', 'expert', 'context', 'overflow', 'offload', 'replay'),
+  ('pipeline', 'data', 'tensor', 'auto', 'zero1', 'unrolled', 'ring_3d'),
 )
+PIPED_RUN = ('pipeline', 'fsdp', 'expert', 'all_to_all', 'remat')
 _ROWS_SPLIT = ('data', 'context', 'auto', 'zero1', 'accumulation')
 _WEIGHTS_SPLIT = ('fsdp', 'expert', 'tensor', 'ring', 'remat', 'replay')
 _BOTH_SPLIT = ('expert', 'context', 'tensor', 'ring', 'accumulation')
 _RL = {'KL_WEIGHT': 0.1, 'SAMPLER_CORRECTION': 'token_truncate'}
 # Settings that do change the answer, each with its runs. The first knob is the one that it needs.
 VARIATIONS: dict[str, tuple[dict[str, Any], tuple[tuple[str, ...], ...]]] = {
-  'mtp': ({'MTP_DEPTH': 2}, (_WEIGHTS_SPLIT, _ROWS_SPLIT)),
+  'mtp': ({'MTP_DEPTH': 2}, (_WEIGHTS_SPLIT, _ROWS_SPLIT, PIPED_RUN)),
   'lora': (
     {'LORA_RANK': 4},
     (
       ('fsdp', 'expert', 'tensor', 'ring_3d', 'remat', 'token_chunks', 'expert_chunks', 'replay'),
       ('expert', 'data', 'context', 'auto', 'zero1', 'accumulation', 'all_to_all', 'replay'),
+      PIPED_RUN,
     ),
   ),
-  'upcycling': ({'UPCYCLE_EXPERTS': 4}, (_WEIGHTS_SPLIT,)),
-  'dpo': ({'OBJECTIVE': 'dpo'}, (_BOTH_SPLIT, _ROWS_SPLIT)),
-  'distillation': ({'OBJECTIVE': 'distillation', 'DISTILLATION_BETA': 0.5}, (_BOTH_SPLIT,)),
-  'grpo': ({'OBJECTIVE': 'grpo', **_RL}, (_ROWS_SPLIT,)),
-  'gspo': ({'OBJECTIVE': 'gspo', 'CLIP_LOW': 0.5, 'CLIP_HIGH': 0.5}, (_BOTH_SPLIT,)),
+  'upcycling': ({'UPCYCLE_EXPERTS': 4}, (_WEIGHTS_SPLIT, PIPED_RUN)),
+  'dpo': ({'OBJECTIVE': 'dpo'}, (_BOTH_SPLIT, _ROWS_SPLIT, PIPED_RUN)),
+  'distillation': (
+    {'OBJECTIVE': 'distillation', 'DISTILLATION_BETA': 0.5},
+    (_BOTH_SPLIT, PIPED_RUN),
+  ),
+  'grpo': ({'OBJECTIVE': 'grpo', **_RL}, (_ROWS_SPLIT, PIPED_RUN)),
+  'gspo': ({'OBJECTIVE': 'gspo', 'CLIP_LOW': 0.5, 'CLIP_HIGH': 0.5}, (_BOTH_SPLIT, PIPED_RUN)),
 }
 
 

@@ -21,6 +21,7 @@ _EVIDENCE = {
   'names': evidence.keeps_names,
   'offload': evidence.offloads,
   'prefetch': evidence.prefetches,
+  'pipeline': evidence.pipes,
   'token_chunks': evidence.chunks_tokens,
   'expert_chunks': evidence.chunks_experts,
 }
@@ -34,6 +35,10 @@ class MiniChecks:
   @property
   def has_experts(self) -> bool:
     return bool(self._subject.plain.program.blueprint.routers)
+
+  @property
+  def has_stages(self) -> bool:
+    return 'NUM_LAYERS' in self._subject.knobs and bool(self._applicable(['pipeline']))
 
   def losses(self) -> str:
     """Three steps, as the experiment is configured, give what one device gives.
@@ -134,6 +139,16 @@ class MiniChecks:
     trial = subject.variant(features.settings(run)).train(subject.first_weights)
     return compare.trials(trial, subject.reference)
 
+  def circular(self) -> str:
+    """Two stages, twice round, on layers that they do not divide, and with any residual streams."""
+    layers = self._subject.knobs['NUM_LAYERS']
+    more = {'NUM_LAYERS': 4 * -(-layers // 4) + 1, 'MHC_EXPANSION_RATE': 2}
+    subject = Subject(self._subject.experiment, self._subject.overrides, more)
+    settings = features.settings(self._applicable(features.PIPED_RUN))
+    variant = subject.variant(settings | {'PIPELINE_REPEATS': 2})
+    evidence.pipes(variant)
+    return compare.trials(variant.train(subject.first_weights), subject.reference)
+
   def variations(self) -> Iterator[tuple[str, bool | None, str]]:
     """Each other way to train, on meshes and against one device."""
     own, is_plain = self._subject.knobs, self._subject.plain.job.task.train.initial_weights is None
@@ -157,6 +172,8 @@ class MiniChecks:
     return self._subject.variant().train(self._subject.first_weights)
 
   def _applicable(self, names: list[str] | tuple[str, ...]) -> tuple[str, ...]:
+    has_stack = bool(self._subject.plain.program.blueprint.placements)
+    names = [name for name in names if has_stack or name != 'pipeline']
     return features.applicable(names, self._subject.knobs, self.has_experts)
 
   def _check_eight_bits(self, dtype: str, run: list[str]) -> str:

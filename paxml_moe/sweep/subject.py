@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from paxml_moe.data.batch import Batch
 from paxml_moe.execution import figures
 from paxml_moe.execution.objective import context_of
 from paxml_moe.execution.program import Program
+from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights, step_key
 from paxml_moe.sharding.mesh import MeshLayout, mini_device_count
 from paxml_moe.sweep import features
@@ -51,14 +52,22 @@ class Trial:
 
 
 class Variant:
-  """The mini experiment under some settings. It compiles its step once."""
+  """The mini experiment under some settings. It compiles its step once.
 
-  def __init__(self, job: Job, num_devices: int) -> None:
+  Arrays come and go by the paths of `unpiped()`, which a pipeline stores in its own way.
+  """
+
+  def __init__(
+    self, job: Job, num_devices: int, unpiped: Callable[[], Blueprint] | None = None
+  ) -> None:
     self.job = job
     self.program: Program = job.program(jax.devices()[:num_devices])
+    self._own = self.program.model.stored
+    self._usual = unpiped() if unpiped and self._own.pipeline.stages > 1 else self._own
 
   def put(self, weights: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
-    return jax.device_put(dict(weights), self.program.shardings.weights)
+    own = refolded(weights, self._usual, self._own)
+    return jax.device_put(own, self.program.shardings.weights)
 
   @functools.cached_property
   def batches(self) -> list[Batch]:
@@ -84,8 +93,8 @@ class Variant:
       state, *results = program.train_step_with_gradients(state, on_devices)
       report, gradients = jax.device_get(results)
       trial.steps.append(figures.of_step(report, program.blueprint)[0])
-      trial.gradients.append(gradients)
-      trial.weights.append(jax.device_get(state.weights))
+      trial.gradients.append(refolded(gradients, self._own, self._usual))
+      trial.weights.append(refolded(jax.device_get(state.weights), self._own, self._usual))
     return trial
 
   def routes_in_training(self, trial: Trial) -> list[np.ndarray]:
@@ -101,6 +110,27 @@ class Variant:
       np.asarray(run(self.put(weights), program.put_batch(batch, program.batch_size), step))
       for step, (weights, batch) in steps
     ]
+
+
+def refolded(
+  arrays: Mapping[str, np.ndarray], source: Blueprint, target: Blueprint
+) -> dict[str, np.ndarray]:
+  """The same values by name, in another folding. A layer that `arrays` lack is masked."""
+  if source.folding == target.folding:
+    return dict(arrays)
+  by_name = {
+    name: array[index] if source.weights[path].layers else array
+    for path, array in arrays.items()
+    for index, name in enumerate(source.layer_names(path))
+  }
+  found = {}
+  for path, spec in target.weights.items():
+    if by_name.keys() & (names := target.layer_names(path)):
+      absent = np.ma.masked_all(spec.shape, spec.dtype)
+      layers = [by_name.get(name, absent) for name in names]
+      stack = np.stack if by_name.keys() >= {*names} else np.ma.stack
+      found[path] = stack(layers).reshape(spec.stacked_shape)
+  return found
 
 
 class Subject:
@@ -131,7 +161,8 @@ class Subject:
     count = MeshLayout(ici or {}, dcn).fixed_size or mini_device_count(ici, dcn)
     experiment = configure(self.experiment, self._knobs | ours, True, lambda: count)
     # Whether each override takes effect is checked at full size.
-    return Variant(Job(experiment, Overrides(edits=self.overrides.edits)), count)
+    job = Job(experiment, Overrides(edits=self.overrides.edits))
+    return Variant(job, count, lambda: self.plain.program.model.stored)
 
   @functools.cached_property
   def plain(self) -> Variant:

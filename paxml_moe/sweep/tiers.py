@@ -46,4 +46,5 @@ def check_experiment(
       if 'MATMUL_DTYPE' in subject.knobs:
         yield from results(mini.fp8_matmuls, mini.int8_matmuls)
       yield from results(mini.mhc) if 'MHC_EXPANSION_RATE' in subject.knobs else ()
+      yield from results(mini.circular) if mini.has_stages else ()
       yield from (Result(experiment.__name__, *outcome) for outcome in mini.variations())

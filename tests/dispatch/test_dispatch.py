@@ -21,7 +21,7 @@ from paxml_moe.layers.moe.dispatch import (
   RingDispatch,
 )
 from paxml_moe.layers.moe.dispatch.problem import Outcome, Problem, mesh_of
-from paxml_moe.sharding.ops import per_replica
+from paxml_moe.sharding.manual import per_replica
 
 PROBLEM = Problem(batch=8, length=6, width=24, hidden=16, experts=8, top_k=2)
 LLAMA4 = dataclasses.replace(PROBLEM, weight_input=True)

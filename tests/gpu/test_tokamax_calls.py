@@ -51,6 +51,13 @@ def test_attention_on_split_rows_with_fewer_key_heads_than_shards(kind, monkeypa
 
 
 @each_stand_in
+def test_attention_whose_keys_go_round_the_ring(kind, monkeypatch):
+  monkeypatch.setattr(mosaic_gpu, 'attention_gradients', stand_ins.attention_gradients)
+  with set_mesh('auto', {'context': 4}), backend.use(stand_ins.install(monkeypatch, kind)):
+    check(160, {}, block_size=None)
+
+
+@each_stand_in
 @pytest.mark.parametrize(
   ('dispatch', 'mesh', 'generation'),
   [

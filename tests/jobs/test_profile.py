@@ -13,7 +13,7 @@ def test_a_profile_has_the_chosen_steps_and_the_layers_names(baseline):
   )
   steps = [dict(e.stats)['step_num'] for line in lines for e in line.events if e.name == 'train']
   assert steps == [2, 3]
-  assert b'block_0/ffn_residual/ffn/router' in file.read_bytes()
+  assert b'block/ffn_residual/ffn/router' in file.read_bytes()
   assert metrics('job') == metrics(baseline)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES, Context
 from paxml_moe.sharding.axes import MESH_AXES
-from paxml_moe.sharding.ops import AXIS_TYPES, per_replica
+from paxml_moe.sharding.manual import per_replica
+from paxml_moe.sharding.ops import AXIS_TYPES
 
 
 def context(segment_ids):

@@ -100,6 +100,31 @@ def test_queries_can_be_split_and_key_heads_can_be_fewer_than_shards(target, len
     check(length, {'window': 140}, block_size=128 if target.name == 'tpu' else 32)
 
 
+@pytest.mark.parametrize(
+  ('target', 'length', 'mode', 'mesh'),
+  [
+    (backend.Backend('cpu'), 280, 'explicit', {'context': 4, 'tensor': 2}),
+    (backend.Backend('cpu'), 45, 'explicit', {'context': 3}),  # Pieces that have no halves.
+    (backend.Backend('gpu'), 150, 'auto', {'context': 2, 'tensor': 4}),
+    (INTERPRETED_TPU, 600, 'auto', {'context': 3}),
+  ],
+)
+def test_keys_that_go_round_the_ring_give_the_formula(target, length, mode, mesh):
+  with set_mesh(mode, mesh), backend.use(target):
+    check(length, {}, block_size=128 if target.name == 'tpu' else 16)
+
+
+def test_sinks_join_the_rings_softmax_once():
+  with set_mesh('auto', {'context': 4}):
+    check_sinks(32, None)  # The window spans the row.
+
+
+@pytest.mark.parametrize('mask', MASKS)
+def test_a_window_or_a_chunk_may_span_several_devices(mask):
+  with set_mesh('auto', {'context': 8}):
+    check(144, mask, block_size=16)
+
+
 def test_flops_count_only_the_pairs_that_the_mask_allows():
   assert causal_pairs(2048) == 2_098_176
   assert causal_pairs(2048, window=512) == 917_760

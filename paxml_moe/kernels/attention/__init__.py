@@ -1,6 +1,9 @@
 """Causal attention over packed rows, in memory linear in their length."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +11,14 @@ import jax.numpy as jnp
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import paths
+from paxml_moe.kernels.attention import ring
 from paxml_moe.kernels.attention.blocked import blocked_peaks
 from paxml_moe.kernels.attention.choice import AttentionUse
+from paxml_moe.sharding import axes, ops
 
 QUERY_AXES = ('batch', 'length', 'heads', None)
-KEY_AXES = ('batch', None, 'kv_heads', None)  # Each device sees all the keys of its rows.
+KEY_AXES = ('batch', None, 'kv_heads', None)  # For all the keys of a device's rows.
+_OWN_KEY_AXES = ('batch', 'length', 'kv_heads', None)
 _PEAK_BLOCK = 512
 
 
@@ -36,7 +42,8 @@ def attend(
     value: [B, S, K, V].
     query_groups: [B, T] int32, not negative.
     key_groups: [B, S] int32. Each group's keys are one run, except that of padding.
-    offset: When decoding, the place among the keys of the first query. None means T = S.
+    offset: When decoding, the place among the keys of the first query. None means that the keys are
+      the queries' own. Only then may the length be split.
     window: How many keys, up to its own, a query sees at most.
     block_size: The tile along both lengths. None suits the device.
     sinks: [N] float32: for each head, a logit that takes a share of the softmax and adds nothing.
@@ -45,20 +52,16 @@ def attend(
     [B, T, N, V].
   """
   sizes = (query.shape[2] // key.shape[2], query.shape[3], value.shape[3])
-  kind = offset is not None, sinks is not None
-  use = AttentionUse(query.dtype.name, *sizes, window, block_size, *kind)
-  kernel = paths.take(use).code
-  key, value = _with_whole_heads(key), _with_whole_heads(value)
+  kind = offset is not None, sinks is not None, _is_narrow(window, key)
+  kernel = paths.take(AttentionUse(query.dtype.name, *sizes, window, block_size, *kind)).code
 
-  def local(first_query: jax.Array, sinks: jax.Array | None, *inputs: jax.Array) -> jax.Array:
-    first_query += sharding.shard_index('length') * inputs[0].shape[1]
-    return kernel(*inputs, first_query=first_query, sinks=sinks)
+  def in_reach(query: jax.Array, groups: jax.Array, keys: ring.Keys, others: Any) -> jax.Array:
+    sinks, first = others
+    return kernel.attend(query, *keys[:2], groups, keys.groups, first_query=first, sinks=sinks)
 
-  in_axes = (None, ('heads',), QUERY_AXES, KEY_AXES, KEY_AXES, TOKEN_AXES, ('batch',))
-  first_query = jnp.int32(0) if offset is None else offset
-  return sharding.per_shard(local, in_axes, QUERY_AXES)(
-    first_query, sinks, query, key, value, query_groups, key_groups
-  )
+  keys = ring.Keys(key, value, key_groups)
+  in_ring = functools.partial(ring.attend, kernel.parts)
+  return _on_devices(in_reach, in_ring, query, query_groups, keys, window, sinks, offset)
 
 
 def peak_logits(
@@ -69,15 +72,70 @@ def peak_logits(
   No tuned kernel gives it, so it costs another product of queries and keys, in plain tiles.
   """
 
-  def local(query: jax.Array, key: jax.Array, *both_groups: jax.Array) -> jax.Array:
-    first_query = sharding.shard_index('length') * query.shape[1]
-    peaks = blocked_peaks(query, key, *both_groups, first_query, window, _PEAK_BLOCK, True)
-    return jnp.where(both_groups[0][..., None] > 0, peaks, 0)
+  def in_reach(query: jax.Array, groups: jax.Array, keys: ring.Keys, others: Any) -> jax.Array:
+    return blocked_peaks(query, keys.key, groups, keys.groups, others[1], window, _PEAK_BLOCK, True)
 
-  query, key = jax.lax.stop_gradient((query, _with_whole_heads(key)))
-  in_axes = (QUERY_AXES, KEY_AXES, TOKEN_AXES, ('batch',))
-  peaks = sharding.per_shard(local, in_axes, QUERY_AXES[:3])(query, key, groups, groups)
-  return sharding.constrain(peaks.max((0, 1)), (None,))
+  def of_part(query: jax.Array, groups: jax.Array, keys: ring.Keys, causal: bool) -> jax.Array:
+    first = 0 if causal else groups.shape[1]
+    return blocked_peaks(query, keys.key, groups, keys.groups, first, None, _PEAK_BLOCK, True)
+
+  def in_ring(query: jax.Array, keys: ring.Keys, _: None) -> jax.Array:
+    return ring.peaks(of_part, query, keys)
+
+  query, key = jax.lax.stop_gradient((query, key))
+  peaks = _on_devices(in_reach, in_ring, query, groups, ring.Keys(key, key, groups), window)
+  return sharding.constrain(jnp.where(groups[..., None] > 0, peaks, 0).max((0, 1)), (None,))
+
+
+def _is_narrow(window: int | None, key: jax.Array) -> bool:
+  return window is not None and window < key.shape[1]
+
+
+def _on_devices(
+  in_reach: Callable[..., jax.Array],
+  in_ring: Callable[..., jax.Array],
+  query: jax.Array,
+  groups: jax.Array,
+  keys: ring.Keys,
+  window: int | None,
+  sinks: jax.Array | None = None,
+  offset: jax.Array | None = None,
+) -> jax.Array:
+  """[B, T, N, ...], from one of two functions of a device's arrays.
+
+  `in_reach(query, groups, keys, (sinks, first query))` gets every key that its queries can see.
+  `in_ring(query, keys, sinks)` gets only their own.
+  """
+  length, shards = query.shape[1], sharding.num_shards('length')
+  goes_round = shards > 1 and not _is_narrow(window, keys.key)
+
+  def local(query: jax.Array, pair: Any, both_groups: Any, sinks: Any, offset: Any) -> jax.Array:
+    keys = ring.Keys(*pair, both_groups[1])
+    if goes_round:
+      return in_ring(query, keys, sinks)
+    keys = ring.with_window(keys, window) if window and shards > 1 else keys
+    first = keys.key.shape[1] - query.shape[1] if offset is None else offset
+    return in_reach(query, both_groups[0], keys, (sinks, first))
+
+  arrays = (
+    query,
+    (_with_whole_heads(keys.key), _with_whole_heads(keys.value)),
+    (groups, keys.groups),
+  )
+  in_axes = (QUERY_AXES, _OWN_KEY_AXES, TOKEN_AXES, ('heads',), None)
+  run = sharding.per_shard(local, in_axes, QUERY_AXES[:3])
+  if not (goes_round and length % (2 * shards)):
+    return run(*arrays, sinks, offset)
+  # The ring halves each device's piece, so the row gains a token of padding for each.
+  longer = jax.tree.map(lambda x: _with_length(x, length + shards), arrays)
+  return sharding.constrain(_with_length(run(*longer, sinks, None), length), QUERY_AXES[:3])
+
+
+def _with_length(x: jax.Array, length: int) -> jax.Array:
+  """x [B, T, ...], cut or padded on the right. The compiler shifts the pieces."""
+  widths = [(0, 0, 0), (0, length - x.shape[1], 0), *[(0, 0, 0)] * (x.ndim - 2)]
+  spec = axes.spec(_OWN_KEY_AXES[: x.ndim], x.shape)
+  return ops.left_to_compiler(lambda x: jax.lax.pad(x, x.dtype.type(0), widths), spec)(x)
 
 
 def _with_whole_heads(x: jax.Array) -> jax.Array:
@@ -86,4 +144,4 @@ def _with_whole_heads(x: jax.Array) -> jax.Array:
     return x
   batch, length, heads, dims = x.shape
   repeated = jnp.broadcast_to(x[:, :, :, None], (batch, length, heads, copies, dims))
-  return sharding.reshape(repeated, (batch, length, heads * copies, dims), KEY_AXES)
+  return sharding.reshape(repeated, (batch, length, heads * copies, dims), _OWN_KEY_AXES)

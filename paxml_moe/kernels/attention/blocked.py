@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.kernels import precision
+from paxml_moe.kernels.attention.ring import Keys, Parts, Softmax
 
 _MASKED = -1e30
 _SPANS = 4  # With fixed loops, a quarter more tiles than are live. Each span is compiled apart.
@@ -22,7 +23,7 @@ _SPANS = 4  # With fixed loops, a quarter more tiles than are live. Each span is
 class _Mask(NamedTuple):
   query_groups: jax.Array  # [B, T]
   key_groups: jax.Array  # [B, S]
-  first_query: jax.Array  # []
+  first_query: jax.Array | int  # []
 
 
 class _Tiling(NamedTuple):
@@ -39,7 +40,7 @@ def blocked_attention(
   query_groups: jax.Array,
   key_groups: jax.Array,
   *,
-  first_query: jax.Array,
+  first_query: jax.Array | int,
   window: int | None,
   block_size: int,
   fixed_loops: bool,
@@ -67,6 +68,37 @@ def blocked_attention(
   return checkpoint_name(mixed, 'attention_context')
 
 
+def blocked_parts(block_size: int, fixed_loops: bool) -> Parts:
+  """The same tiles, for the ring."""
+
+  def laid_out(query: jax.Array, groups: jax.Array, keys: Keys, causal: bool) -> Any:
+    where = (groups, keys.groups, 0 if causal else groups.shape[1], None, block_size, fixed_loops)
+    query, key, mask, tiling = _in_tiles(query, keys.key, *where)
+    return query, key, pad_length(keys.value, tiling.keys).swapaxes(1, 2), None, mask, tiling
+
+  def restored(x: jax.Array, like: jax.Array) -> jax.Array:
+    return x.swapaxes(1, 2)[:, : like.shape[1]].reshape(*like.shape[:3], -1)
+
+  def attend(query: jax.Array, *others: Any) -> Softmax:
+    mixed, normalizer = _softmax(*laid_out(query, *others))
+    return Softmax(restored(mixed, query), restored(normalizer, query)[..., 0])
+
+  def gradients(
+    query: jax.Array, groups: jax.Array, keys: Keys, causal: bool, whole: Softmax, grad: jax.Array
+  ) -> Any:
+    *saved, tiling = laid_out(query, groups, keys, causal)
+
+    def by_key_head(x: jax.Array) -> jax.Array:
+      x = pad_length(x, tiling.queries)
+      return x.reshape(*x.shape[:2], keys.key.shape[2], -1, x.shape[3]).swapaxes(1, 2)
+
+    *results, grad = map(by_key_head, (whole.mixed, whole.normalizer[..., None], grad))
+    found = _backward(tiling, (*saved, *results), grad)
+    return tuple(map(restored, found, (query, keys.key, keys.value)))
+
+  return Parts(attend, gradients)
+
+
 def blocked_peaks(query: jax.Array, key: jax.Array, *where: Any) -> jax.Array:
   """The largest logit [B, T, N] of each query. `where` is as for `_in_tiles`."""
   shape = query.shape[:3]
@@ -88,15 +120,16 @@ def _in_tiles(
   key: jax.Array,
   query_groups: jax.Array,
   key_groups: jax.Array,
-  first_query: jax.Array,
+  first_query: jax.Array | int,
   window: int | None,
   block_size: int,
   fixed_loops: bool,
 ) -> tuple[jax.Array, jax.Array, _Mask, _Tiling]:
   """The query and the key in this module's layout, padded to whole tiles."""
   batch, length, _, dims = query.shape
-  lead = key.shape[1] - length if fixed_loops else None
-  tiling = _Tiling(min(block_size, length), min(block_size, key.shape[1]), window, lead)
+  lead = first_query if isinstance(first_query, int) else key.shape[1] - length
+  sizes = min(block_size, length), min(block_size, key.shape[1])
+  tiling = _Tiling(*sizes, window, lead if fixed_loops else None)
   query = pad_length(query, tiling.queries)
   query = query.reshape(batch, query.shape[1], key.shape[2], -1, dims)
   mask = _Mask(
@@ -194,6 +227,16 @@ def _tiled(
 def _forward(
   query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, mask: _Mask, tiling: _Tiling
 ) -> tuple[jax.Array, Any]:
+  results = _softmax(query, key, value, sinks, mask, tiling)
+  mixed, normalizer = checkpoint_name(results, 'attention_context')
+  return mixed, (query, key, value, sinks, mask, mixed, normalizer)
+
+
+def _softmax(
+  query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, mask: _Mask, tiling: _Tiling
+) -> tuple[jax.Array, jax.Array]:
+  """The result, and the log-sum-exp of the logits."""
+
   def attend_row(row: jax.Array, over_columns: Callable[..., Any], results: Any) -> Any:
     queries = _tile(query, row, tiling.queries)
 
@@ -219,9 +262,7 @@ def _forward(
     jnp.zeros((*query.shape[:-1], value.shape[-1]), value.dtype),
     jnp.zeros((*query.shape[:-1], 1)),
   )
-  results = _over_rows(attend_row, empty, mask, tiling)
-  mixed, normalizer = checkpoint_name(results, 'attention_context')
-  return mixed, (query, key, value, sinks, mask, mixed, normalizer)
+  return _over_rows(attend_row, empty, mask, tiling)
 
 
 def _backward(tiling: _Tiling, saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:

@@ -1,27 +1,36 @@
-"""The attention kernel for a back end.
-
-Each takes `attend`'s five arrays and its `sinks` as one device has them, and `first_query`, the
-place of its first query among the keys.
-"""
+"""The attention kernel for a back end."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe import sharding
-from paxml_moe.kernels.attention import flash
-from paxml_moe.kernels.attention.blocked import blocked_attention
+from paxml_moe.kernels.attention import flash, ring
+from paxml_moe.kernels.attention.blocked import blocked_attention, blocked_parts
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.paths import Path, Use
 
 _SMALL_BLOCK, _PLAIN_BLOCK = 128, 512
 _TRIAL_LENGTH = 1024  # Of a device's queries. It spans several tiles of every kernel.
 _path = functools.partial(Path, 'attention')
+
+
+class Kernel(NamedTuple):
+  """For one device's arrays.
+
+  Attributes:
+    attend: Takes `attend`'s five arrays and its `sinks`, and `first_query`, the place of the first
+      query among the keys.
+    parts: For a row whose keys go round a ring.
+  """
+
+  attend: Callable[..., jax.Array]
+  parts: ring.Parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +43,20 @@ class AttentionUse(Use):
   block_size: int | None
   decoding: bool = False
   has_sinks: bool = False
+  is_narrow: bool = False  # Whether the window is shorter than the row.
 
   def path(self, target: Backend) -> Path:
     path = self._path(target)
-    return dataclasses.replace(path, name=f'{path.name}, with sinks') if self.has_sinks else path
+    name, notes = path.name + ', with sinks' * self.has_sinks, path.notes
+    if self._goes_round:
+      notes += ('keys go round a ring, and every device has the same work',)
+    elif sharding.num_shards('length') > 1:
+      notes += (f'each device also holds the keys of the {self.window} tokens before its own',)
+    return dataclasses.replace(path, name=name, notes=notes)
+
+  @property
+  def _goes_round(self) -> bool:
+    return sharding.num_shards('length') > 1 and not self.is_narrow
 
   def _path(self, target: Backend) -> Path:
     if 'attention' in target.plain:
@@ -46,27 +65,33 @@ class AttentionUse(Use):
       return self._on_gpu(target)
     if target.name == 'cpu' or self.decoding:
       return _path('a loop over live tiles', self._blocked(_SMALL_BLOCK, fixed_loops=False))
-    code = functools.partial(_splash, window=self.window, block_size=self.block_size, target=target)
+    attend, *parts = (
+      functools.partial(_splash, name, block_size=self.block_size, target=target)
+      for name in ('splash_attention', 'attend_part', 'part_gradients')
+    )
+    code = Kernel(functools.partial(attend, window=self.window), ring.Parts(*parts))
     return _path('splash kernel', code, is_tuned=True, notes=('decoding is plain JAX',))
 
   def trial(self, target: Backend) -> tuple[Callable[..., Any], list[tuple[int, ...]]]:
     """Two rows of three documents, whose edges lie inside tiles."""
-    # A TPU finds its piece of a split row from the mesh, so it is tried on whole rows.
-    first = _TRIAL_LENGTH * (target.name == 'gpu' and sharding.num_shards('length') > 1)
+    first, goes_round = _TRIAL_LENGTH * (sharding.num_shards('length') > 1), self._goes_round
     length = first + _TRIAL_LENGTH
     edges = np.array([[0.1, 0.7], [0.55, 0.97]]) * length
     groups = np.asarray(1 + np.sum(np.arange(length) > edges[..., None], axis=1), np.int32)
     window = self.window and min(self.window, _TRIAL_LENGTH // 3)
 
-    def job(code: Callable[..., jax.Array], *arrays: jax.Array) -> Any:
+    def job(code: Kernel, *arrays: jax.Array) -> Any:
       query, key, value, grad = (x.astype(self.dtype) for x in arrays[:4])
       where = {'query_groups': groups[:, first:], 'key_groups': groups, 'window': window}
 
       def attend(inputs: tuple[jax.Array, ...], sinks: jax.Array | None) -> jax.Array:
-        return code(*inputs, **where, first_query=jnp.int32(first), sinks=sinks)
+        return code.attend(*inputs, **where, first_query=first, sinks=sinks)
 
+      query *= self.head_dims**-0.5
       sinks = 4 + arrays[4] if self.has_sinks else None  # As heavy as some hundred keys.
-      mixed, pullback = jax.vjp(attend, (query * self.head_dims**-0.5, key, value), sinks)
+      if goes_round:
+        return _in_two_parts(code.parts, query, ring.Keys(key, value, groups), sinks, grad)
+      mixed, pullback = jax.vjp(attend, (query, key, value), sinks)
       return mixed, pullback(grad)
 
     queries, keys = (2, _TRIAL_LENGTH, 2 * self.heads_per_key), (2, length, 2)
@@ -80,26 +105,33 @@ class AttentionUse(Use):
     if obstacle or self.decoding:
       return self._plain(obstacle)
     notes = ['decoding is plain JAX']
-    if sharding.num_shards('length') > 1:
-      notes.append('on a split row its gradient visits every key')
     if self.block_size is not None:
       notes.append(f'it picks its own tiles, so block_size={self.block_size} is for decoding only')
-    code = functools.partial(
-      flash.flash_attention, window=self.window, device_kind=target.device_kind
-    )
+    kind = target.device_kind
+    attend = functools.partial(flash.flash_attention, window=self.window, device_kind=kind)
+    code = Kernel(attend, flash.flash_parts(kind))
     return _path("tokamax's flash attention", code, is_tuned=True, notes=tuple(notes))
 
   def _plain(self, obstacle: str | None = None) -> Path:
     return _path('plain tiles', self._blocked(_PLAIN_BLOCK, fixed_loops=True), obstacle=obstacle)
 
-  def _blocked(self, default_block: int, fixed_loops: bool) -> Callable[..., jax.Array]:
-    block = self.block_size or default_block
-    return functools.partial(
-      blocked_attention, window=self.window, block_size=block, fixed_loops=fixed_loops
-    )
+  def _blocked(self, default_block: int, fixed_loops: bool) -> Kernel:
+    tiles: Any = {'block_size': self.block_size or default_block, 'fixed_loops': fixed_loops}
+    attend = functools.partial(blocked_attention, window=self.window, **tiles)
+    return Kernel(attend, blocked_parts(**tiles))
 
 
-def _splash(*args: Any, first_query: jax.Array, **options: Any) -> jax.Array:
-  from paxml_moe.kernels.attention.splash import splash_attention  # Pallas is slow to import.
+def _splash(name: str, *args: Any, **options: Any) -> Any:
+  from paxml_moe.kernels.attention import splash  # Pallas is slow to import.
 
-  return splash_attention(*args, **options)
+  return getattr(splash, name)(*args, **options)
+
+
+def _in_two_parts(
+  parts: ring.Parts, query: jax.Array, keys: ring.Keys, sinks: jax.Array | None, grad: jax.Array
+) -> Any:
+  """A ring's work on one device, for queries that have the second half of the keys."""
+  before, own = (jax.tree.map(lambda x, at=at: jnp.split(x, 2, 1)[at], keys) for at in (0, 1))
+  calls = [(query, own.groups, own, True), (query, own.groups, before, False)]
+  whole = ring.finish(ring.merge(*(parts.attend(*call) for call in calls)), sinks, query.dtype)
+  return whole.mixed, [parts.gradients(*call, whole, grad) for call in calls]

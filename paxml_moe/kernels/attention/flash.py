@@ -9,9 +9,11 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.attention.ring import Keys, Parts, Softmax
 from paxml_moe.kernels.mosaic_gpu import KeyRange
 
 _MAX_HEAD_DIMS = {mosaic_gpu.AMPERE: 256, mosaic_gpu.HOPPER: 256, mosaic_gpu.BLACKWELL: 256}
+_FAR = 1e30  # A logit so far from any other that the lower of the two has no weight.
 
 
 def obstacle(device_kind: str, dtype: str, head_dims: int) -> str | None:
@@ -33,7 +35,7 @@ def flash_attention(
   query_groups: Array,
   key_groups: Array,
   *,
-  first_query: Array,
+  first_query: Array | int,
   window: int | None,
   device_kind: str,
   sinks: Array | None = None,
@@ -43,7 +45,36 @@ def flash_attention(
   return _attend(device_kind, (query, key, value), sinks, keys)
 
 
-def key_range(groups: Array, length: int, first_query: Array, window: int | None) -> KeyRange:
+def flash_parts(device_kind: str) -> Parts:
+  """The same kernels, for the ring."""
+
+  def visible(groups: Array, keys: Keys, causal: bool) -> tuple[KeyRange, Array]:
+    """Also which queries [B, T, 1] see no key. Each is given some, since no range may be empty."""
+    own = key_range(keys.groups, groups.shape[1], 0, None)
+    if causal:
+      return own, jnp.zeros((1, 1, 1), bool)
+    # Only the last key's group can go on into later queries.
+    start = jnp.broadcast_to(own.start[..., -1:], own.start.shape)
+    is_blind = groups != keys.groups[:, -1:]
+    return KeyRange(start, jnp.full_like(start, groups.shape[1])), is_blind[..., None]
+
+  def attend(query: Array, groups: Array, keys: Keys, causal: bool) -> Softmax:
+    seen, is_blind = visible(groups, keys, causal)
+    mixed, (peak, total) = mosaic_gpu.attention(device_kind, query, *keys[:2], seen)
+    return Softmax(mixed, jnp.where(is_blind, -_FAR, (peak + jnp.log(total)).mT))
+
+  def gradients(
+    query: Array, groups: Array, keys: Keys, causal: bool, whole: Softmax, grad: Array
+  ) -> tuple[Array, Array, Array]:
+    seen, is_blind = visible(groups, keys, causal)
+    peak = jnp.where(is_blind, _FAR, whole.normalizer).mT
+    outputs = whole.mixed, (peak, jnp.ones_like(peak))
+    return mosaic_gpu.attention_gradients(device_kind, (query, *keys[:2]), seen, outputs, grad)
+
+  return Parts(attend, gradients)
+
+
+def key_range(groups: Array, length: int, first_query: Array | int, window: int | None) -> KeyRange:
   """The keys that each of `length` queries sees, where each of `groups` [B, S] is one run."""
   places = jnp.arange(groups.shape[1])
   start = jax.lax.cummax(jnp.where(groups != jnp.roll(groups, 1, axis=1), places, 0), axis=1)

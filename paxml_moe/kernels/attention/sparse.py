@@ -25,6 +25,11 @@ _DEFAULT_BLOCK = 128
 # Runs of blocks, each compiled apart with only the keys that come before its end. Two skip a
 # quarter of all pairs. Four would skip three eighths, and take twice as long to compile.
 _SPANS = 2
+_USE = paths.OnlyPath(
+  'sparse attention',
+  'plain JAX, a block of queries at a time',
+  on_split_rows="every device gathers all of a row's keys, and does as much work as the last",
+)
 
 
 class Reach(struct.PyTreeNode):
@@ -92,7 +97,7 @@ def sparse_attend(
     The result [B, T, N, V], and the index's weighted loss [B, T], which has no gradient by anything
     but the index.
   """
-  paths.take(paths.OnlyPath('sparse attention', 'plain JAX, a block of queries at a time'))
+  paths.take(_USE)
 
   def local(*arrays: Any) -> tuple[jax.Array, jax.Array]:
     query, (segment_ids, chooser), heads, (reaches, index_key), sinks, first = arrays

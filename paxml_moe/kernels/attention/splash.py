@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import (
-  SplashAttentionKernel,
-)
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
 
-from paxml_moe import sharding
 from paxml_moe.kernels.attention.blocked import pad_length
+from paxml_moe.kernels.attention.ring import UNMASKED_SCOPE, Keys, Softmax
 from paxml_moe.kernels.backend import Backend
 
 _LANES = 128
@@ -26,44 +24,77 @@ def splash_attention(
   query_groups: jax.Array,
   key_groups: jax.Array,
   *,
+  first_query: int,
   window: int | None,
   block_size: int | None,
   target: Backend,
   sinks: jax.Array | None = None,
 ) -> jax.Array:
-  """`attend` on one device's arrays: its piece of the queries, and all the keys."""
-  length, heads = query.shape[1:3]
-  pieces = key.shape[1] // length
-  padded = length + -length % _LANES
-  if padded != length and pieces > 1:
-    # Padding each piece would shift its queries against the keys. Every device takes all places.
-    start = sharding.shard_index('length') * length
-
-    def in_place(x: jax.Array, fill: jax.Array) -> jax.Array:
-      return jax.lax.dynamic_update_slice_in_dim(fill, x, start, 1)
-
-    query = in_place(query, jnp.zeros((*key.shape[:2], *query.shape[2:]), query.dtype))
-    options: Any = {'window': window, 'block_size': block_size, 'target': target, 'sinks': sinks}
-    mixed = splash_attention(query, key, value, key_groups, key_groups, **options)
-    return jax.lax.dynamic_slice_in_dim(mixed, start, length, 1)
-
-  block = math.gcd(block_size or _DEFAULT_BLOCK, padded)
-  kernel = _kernel(padded, pieces, heads, window, block, target.interpret)
-  if pieces > 1:
-    kernel = _own_piece(kernel, pieces)
+  """`attend` on one device's arrays. `first_query` is the place of query 0 among the keys."""
+  by_head = list(map(_by_head, (query, key, value)))
+  shape = by_head[0].shape[2], by_head[1].shape[2]
+  mask: splash.Mask = splash.CausalMask(shape, offset=first_query)
+  if window is not None and window < shape[1]:
+    mask = splash.LocalMask(shape, window_size=(window - 1, 0), offset=first_query)
+  naming = {'residual_checkpoint_name': 'attention_context'}
+  kernel = _kernel(mask, query.shape[2], block_size, target, **naming)
   groups = splash.SegmentIds(pad_length(query_groups, _LANES), pad_length(key_groups, _LANES))
-  by_head = (pad_length(x, _LANES).swapaxes(1, 2) for x in (query, key, value))
   results: Any = jax.vmap(functools.partial(kernel, sinks=sinks))(*by_head, groups)
-  return results.swapaxes(1, 2)[:, :length]
+  return _by_token(results, query)
+
+
+def attend_part(
+  query: jax.Array, groups: jax.Array, keys: Keys, causal: bool, **options: Any
+) -> Softmax:
+  """As `ring.Parts.attend`."""
+  kernel, arrays = _part(query, groups, keys, causal, **options, save_residuals=True)
+  with jax.named_scope('causal' if causal else UNMASKED_SCOPE):
+    mixed, (normalizer,) = jax.vmap(kernel)(*arrays)
+  return Softmax(_by_token(mixed, query), _by_token(normalizer, query))
+
+
+def part_gradients(
+  query: jax.Array,
+  groups: jax.Array,
+  keys: Keys,
+  causal: bool,
+  whole: Softmax,
+  grad: jax.Array,
+  **options: Any,
+) -> Any:
+  """As `ring.Parts.gradients`. Only a private function of JAX takes another normalizer."""
+  kernel, arrays = _part(query, groups, keys, causal, **options)
+
+  def of_row(arrays: Any, whole: Softmax, grad: jax.Array) -> Any:
+    saved = (*arrays, None, *whole, kernel.dq_mask_info, kernel.dkv_mask_info)
+    return splash_attention_kernel._splash_attention_bwd(**kernel.kwargs, res=saved, do=grad)[3:6]
+
+  with jax.named_scope('causal' if causal else UNMASKED_SCOPE):
+    found = jax.vmap(of_row)(arrays, *jax.tree.map(_by_head, (whole, grad)))
+  return tuple(_by_token(one, query) for one in found)
+
+
+def _part(
+  query: jax.Array, groups: jax.Array, keys: Keys, causal: bool, **options: Any
+) -> tuple[Any, Any]:
+  by_head = list(map(_by_head, (query, *keys[:2])))
+  mask = (splash.CausalMask if causal else splash.FullMask)((by_head[0].shape[2],) * 2)
+  ids = splash.SegmentIds(pad_length(groups, _LANES, -2), pad_length(keys.groups, _LANES, -1))
+  return _kernel(mask, query.shape[2], **options), (*by_head, ids)
+
+
+def _by_head(x: jax.Array) -> jax.Array:
+  return pad_length(x, _LANES).swapaxes(1, 2)
+
+
+def _by_token(x: jax.Array, like: jax.Array) -> jax.Array:
+  return jnp.swapaxes(x, 1, 2)[:, : like.shape[1]]
 
 
 def _kernel(
-  length: int, pieces: int, heads: int, window: int | None, block: int, interpret: bool
-) -> SplashAttentionKernel:
-  shape = (length * pieces,) * 2
-  mask: splash.Mask = splash.CausalMask(shape)
-  if window is not None and window < shape[0]:
-    mask = splash.LocalMask(shape, window_size=(window - 1, 0), offset=0)
+  mask: splash.Mask, heads: int, block_size: int | None, target: Backend, **options: Any
+) -> Any:
+  block = math.gcd(block_size or _DEFAULT_BLOCK, *mask.shape)
   # The fused backward kernel would hold a copy of the queries' gradient for each block of keys.
   blocks = splash.BlockSizes(
     block_q=block,
@@ -73,33 +104,7 @@ def _kernel(
     block_q_dq=block,
     block_kv_dq=block,
   )
-  return splash.make_splash_mha(
-    splash.MultiHeadMask([mask] * heads),
-    block_sizes=blocks,
-    head_shards=1,
-    q_seq_shards=pieces,
-    residual_checkpoint_name='attention_context',
-    interpret=interpret,
+  masks = splash.MultiHeadMask([mask] * heads)
+  return splash.make_splash_mha_single_device(
+    masks, block_sizes=blocks, interpret=target.interpret, **options
   )
-
-
-def _own_piece(kernel: SplashAttentionKernel, pieces: int) -> SplashAttentionKernel:
-  """Cuts the kernel's tables of live blocks down to this device's queries."""
-
-  def cut(table: Any, axis: int) -> Any:
-    if table is None:
-      return None
-    size = table.shape[axis] // pieces
-    return jax.lax.dynamic_slice_in_dim(table, sharding.shard_index('length') * size, size, axis)
-
-  tables = [
-    info._replace(
-      data_next=cut(info.data_next, 1),
-      mask_next=cut(info.mask_next, 1),
-      block_mask=cut(info.block_mask, 1),
-      q_sequence=cut(info.q_sequence, 0),
-    )
-    for info in (kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info)
-    if info is not None
-  ]
-  return SplashAttentionKernel(*tables, **kernel.kwargs)

@@ -1,0 +1,83 @@
+"""A block as a pure function of one layer's variables, which is how a stack runs it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
+
+from paxml_moe.base_layer import remat
+from paxml_moe.base_layer.core import RunOptions
+from paxml_moe.base_layer.layer import Layer
+from paxml_moe.base_layer.variables import COLLECTIONS, LAYER_OUTPUTS, PARAMS
+from paxml_moe.context import Context
+from paxml_moe.templates import Template
+
+Variables = dict[str, Any]
+"""Those of one block, by collection."""
+
+Keys = Mapping[str, jax.Array]
+_BLOCK = 'block'  # Linen derives keys from names, so a layer's must not depend on its folding.
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+  """Runs any layer that is made from one template."""
+
+  tpl: Template
+  frozen: bool
+  options: RunOptions
+  mutable: Sequence[str]
+
+  @classmethod
+  def under(cls, parent: Layer, tpl: Template, policy: remat.Remat, ctx: Context) -> 'Slot':
+    policy = remat.in_force(policy) if ctx.training else remat.Remat(remat.EVERYTHING)
+    mutable = [name for name in COLLECTIONS if parent.is_mutable_collection(name)]
+    options = dataclasses.replace(parent._options(), remat=policy)
+    return cls(tpl, parent.is_frozen(), options, mutable)
+
+  def __call__(
+    self, x: Any, variables: Variables, layer: jax.Array, ctx: Context, keys: Keys
+  ) -> tuple[Any, Variables]:
+    """Returns the block's result, and what it wrote."""
+    rngs = {stream: jax.random.fold_in(key, layer) for stream, key in keys.items()}
+    root = _Root(self.tpl, self.frozen, self.options, parent=None)
+    named = {collection: {_BLOCK: tree} for collection, tree in variables.items()}
+    y, written = root.apply(named, x, ctx, rngs=rngs, mutable=self.mutable)
+    return y, {collection: tree[_BLOCK] for collection, tree in written.items() if _BLOCK in tree}
+
+  def rematted(self, run: Callable[..., Any], prevent_cse: Any) -> Callable[..., Any]:
+    """`run(x, ...)` under the stack's policy."""
+
+    @functools.wraps(run)
+    def named(x: Any, *others: Any) -> Any:
+      return run(checkpoint_name(x, remat.LAYER_INPUTS), *others)
+
+    if not (policy := self.options.remat).recomputes:
+      return named
+    return jax.checkpoint(named, prevent_cse=prevent_cse, policy=policy)
+
+
+class _Root(Layer):
+  block_tpl: Template
+  frozen: bool  # It has no parent to ask for this, or for the options.
+  options: RunOptions
+
+  @nn.compact
+  def __call__(self, x: Any, ctx: Context) -> Any:
+    y = self.apply_child(_BLOCK, self.block_tpl, x, ctx)
+    if self.is_mutable_collection(LAYER_OUTPUTS) and not self.is_mutable_collection(PARAMS):
+      hidden = y if isinstance(y, jax.Array) else y.as_hidden()
+      self.put_variable(LAYER_OUTPUTS, _BLOCK, {'output': hidden})
+    return y
+
+  @nn.nowrap
+  def is_frozen(self) -> bool:
+    return self.frozen
+
+  @nn.nowrap
+  def _options(self) -> RunOptions:
+    return self.options

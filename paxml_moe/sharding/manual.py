@@ -1,0 +1,111 @@
+"""Code that is written for each device along some mesh axes, and as usual along the others."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from paxml_moe.sharding import axes as table
+from paxml_moe.sharding.ops import is_explicit
+
+
+def per_replica(fn: Callable[[Any, Any], Any], shared: Any, batch: Any, like: Any = None) -> Any:
+  """Runs `fn(shared, rows)` on each data-parallel replica, with no traffic between replicas.
+
+  `fn` is written as for a mesh without them. Its results come back stacked: [replicas, ...].
+  `like` is a tree prefix of them: an array that each is laid out as, or None for a whole one.
+  """
+  replicas = table.mesh_axes('replicas')
+
+  def stacked(shared: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[None], fn(shared, rows))
+
+  def laid_out(x: jax.Array | None) -> PartitionSpec:
+    return PartitionSpec(replicas, *(() if x is None else _spec_of(x)))
+
+  if not replicas:
+    return stacked(shared, batch)
+  out_specs = jax.tree.map(laid_out, like, is_leaf=lambda x: x is None)
+  return along(replicas, stacked, (PartitionSpec(), PartitionSpec(replicas)), out_specs)(
+    shared, batch
+  )
+
+
+def along(
+  names: Sequence[str], fn: Callable[..., Any], in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+  """A `shard_map` over only these mesh axes, whose specs are tree prefixes.
+
+  `out_specs` give the results' whole layout, along the other axes too.
+  """
+
+  def mapped(body: Callable[..., Any]) -> Callable[..., Any]:
+    ins, outs = jax.tree.map(functools.partial(_only, names), (in_specs, out_specs))
+    manual = frozenset(names)
+    return jax.shard_map(body, in_specs=ins, out_specs=outs, axis_names=manual, check_vma=False)
+
+  # JAX 0.10 gathers arrays along every explicit axis at the edge of a partial `shard_map`. So the
+  # other axes are left to the compiler at the edge, and are explicit again inside.
+  def explicit(*args: Any) -> Any:
+    others = tuple(one for one in jax.sharding.get_abstract_mesh().axis_names if one not in names)
+    specs = jax.tree.map(lambda x: _only(others, _spec_of(x)), args)
+    args = jax.sharding.reshard(
+      args, jax.tree.map(_joined, jax.tree.broadcast(in_specs, args), specs)
+    )
+    inside = mapped(_explicit_again(fn, others, specs))
+    return jax.sharding.auto_axes(inside, axes=others, out_sharding=out_specs)(*args)
+
+  return explicit if is_explicit() else mapped(fn)
+
+
+def _explicit_again(fn: Callable[..., Any], names: tuple[str, ...], in_specs: Any) -> Any:
+  """What the backward pass needs has to cross the same edge, so it too drops its types there."""
+
+  def typed(body: Callable[..., Any], specs: Any) -> Callable[..., Any]:
+    return jax.sharding.explicit_axes(body, axes=names, in_sharding=specs)
+
+  def forward(*args: Any) -> Any:
+    specs = []
+
+    def with_pullback(*args: Any) -> Any:
+      results, pullback = jax.vjp(fn, *args)
+      specs.append(jax.tree.map(_spec_of, (pullback, _inexact(results))))
+      return results, pullback
+
+    results, pullback = typed(with_pullback, in_specs)(*args)
+    return results, jax.tree_util.Partial(functools.partial(backward, specs[0]), pullback)
+
+  def backward(specs: Any, pullback: Any, grads: Any) -> Any:
+    def pull(pullback: Any, inexact: Any) -> Any:
+      whole = jax.tree.map(lambda given, own: given if own is None else own, grads, inexact)
+      return _inexact(pullback(whole))
+
+    return typed(pull, specs)(pullback, _inexact(grads))
+
+  again = jax.custom_vjp(typed(fn, in_specs))
+  again.defvjp(forward, lambda pull, grads: pull(grads))
+  return again
+
+
+def _inexact(arrays: Any) -> Any:
+  """With None for those that have no gradient."""
+  return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, arrays)
+
+
+def _spec_of(x: jax.Array) -> PartitionSpec:
+  return jax.typeof(x).sharding.spec
+
+
+def _only(kept: Sequence[str], spec: PartitionSpec) -> PartitionSpec:
+  return table.as_spec(
+    [tuple(name for name in names if name in kept) for names in table.split_of(spec)]
+  )
+
+
+def _joined(major: PartitionSpec, minor: PartitionSpec) -> PartitionSpec:
+  pairs = itertools.zip_longest(table.split_of(major), table.split_of(minor), fillvalue=())
+  return table.as_spec([first + second for first, second in pairs])

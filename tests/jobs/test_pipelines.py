@@ -1,0 +1,43 @@
+"""A run moves between pipelines, and its stages may be processes."""
+
+import pytest
+
+from tests.jobs import harness
+from tests.jobs.harness import launch, metrics
+
+PLAIN = {'ICI_MESH_SHAPE': {'pipeline': 2}, 'GRADIENT_ACCUMULATION_STEPS': 4}
+CIRCULAR = PLAIN | {'PIPELINE_REPEATS': 2}
+
+
+@pytest.mark.parametrize(
+  'knobs',
+  [
+    {},
+    pytest.param({'LORA_RANK': 2}, marks=pytest.mark.slow),
+    pytest.param({'OBJECTIVE': 'distillation', 'TEACHER': 'teacher'}, marks=pytest.mark.slow),
+    pytest.param({'OPTIMIZER': 'adafactor', 'OFFLOAD': 'optimizer'}, marks=pytest.mark.slow),
+    pytest.param({'OPTIMIZER': 'muon', 'FROZEN_WEIGHTS': 'layers.[012].*'}, marks=pytest.mark.slow),
+  ],
+  ids=str,
+)
+def test_checkpoints_move_into_a_pipeline_and_out_of_it(knobs):
+  if 'TEACHER' in knobs:
+    launch('teacher', NUM_LAYERS=3, NUM_TRAIN_STEPS=1)
+  launch('unbroken', NUM_LAYERS=5, **knobs)
+  for steps, mesh in (3, {}), (6, CIRCULAR), (9, {}):
+    devices = f'--cpu_devices={1 + bool(mesh)}'
+    ended = launch('job', devices, NUM_LAYERS=5, NUM_TRAIN_STEPS=steps, **mesh, **knobs)
+    assert ('2 times round' in ended.out) == bool(mesh) and 'afresh' not in ended.err
+  harness.assert_same_training(metrics('job'), metrics('unbroken'))
+  assert harness.arrays('job', 6).keys() != harness.arrays('job', 9).keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  'mesh', [{}, {'ICI_MESH_SHAPE': {}, 'DCN_MESH_SHAPE': {'pipeline': 2}}], ids=['within', 'across']
+)
+def test_two_processes_with_a_stage_each_give_the_losses_of_one(start_two, baseline, mesh):
+  first, second = (process.ended() for process in start_two('job', **PLAIN | mesh))
+  assert (first.status, first.err, second.status, second.err) == (0, '', 0, '')
+  assert 'layers 0 to 1 on 2 stages' in first.out
+  harness.assert_same_training(metrics('job'), metrics(baseline))
