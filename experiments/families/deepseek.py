@@ -154,7 +154,7 @@ class DeepSeekV3Pipeline(DeepSeekV3):
 
   TOPOLOGY = 'v5p-256'
   DCN_MESH_SHAPE = {'pipeline': 4}
-  ICI_MESH_SHAPE = {'fsdp': 8, 'expert': 16}
+  ICI_MESH_SHAPE = {'fsdp': 16, 'expert': 8}
   PIPELINE_REPEATS = 2
   PERCORE_BATCH_SIZE = 4
   GRADIENT_ACCUMULATION_STEPS = 16

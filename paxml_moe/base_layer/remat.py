@@ -4,7 +4,8 @@ import contextlib
 import contextvars
 import dataclasses
 import fnmatch
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -130,5 +131,6 @@ def named_bytes(jaxpr: Any, only_recomputed: bool = False) -> dict[str, int]:
   return sizes
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+@functools.lru_cache(maxsize=2**16)  # The planner asks millions of times.
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
   return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

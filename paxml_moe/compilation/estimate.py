@@ -30,6 +30,10 @@ class Transfer(NamedTuple):
     peers_elsewhere = (self.nodes - 1) * (self.group_size / self.nodes if self.is_all_to_all else 1)
     return self.bytes * peers_elsewhere / (self.group_size - 1)
 
+  def in_turn(self, size: float) -> 'Transfer':
+    """This many bytes, each device of the group to the next. The slowest link sets the pace."""
+    return Transfer(size, 2, self.overlapped, min(self.nodes, 2))
+
 
 class Offloaded(NamedTuple):
   """Bytes that go to the host and back in a step."""

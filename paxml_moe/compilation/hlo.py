@@ -31,7 +31,8 @@ class Collective:
     in_loop: Whether a loop encloses it.
     overlapped: Whether the compiler has made it asynchronous.
     name: Its instruction.
-    nodes: How many nodes of GPUs, or else slices, its group spans.
+    nodes: How many nodes of GPUs, or else slices, its group spans. For a permute, 2 if any
+      message leaves its node.
   """
 
   op: str
@@ -75,7 +76,8 @@ def collectives(hlo_text: str, node_of: Sequence[int] | None = None) -> list[Col
       for array in results:
         by_dtype[array.dtype] += array.bytes
       name, group = instruction.name, replica_groups.first_group(source)
-      nodes = len({node_of[device] for device in group}) if node_of else 1
+      talks = replica_groups.pairs(source) or [group]
+      nodes = max(len({node_of[device] for device in one}) for one in talks) if node_of else 1
       found += [
         Collective(op, dtype, size, len(group), calls, in_loop, _overlaps(instruction), name, nodes)
         for dtype, size in by_dtype.items()

@@ -21,6 +21,12 @@ def first_group(collective: Instruction) -> list[int]:
   return list(range(collective.computation.module.num_devices))
 
 
+def pairs(permute: Instruction) -> list[list[int]]:
+  """The source and the target of each message of a collective permute. Empty for any other."""
+  listed = permute.attribute(r'source_target_pairs=\{\{([\d,{}]+)\}\}')
+  return list(map(_numbers, listed.split('},{'))) if listed else []
+
+
 def _along_axes(text: str) -> list[int]:
   """From `['a'=2,'b'=4] {'b'}`. A part of an axis is written `'b':(parts before it)size`."""
   sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", text)}

@@ -7,11 +7,13 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import numpy as np
 
 from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.compilation.estimate import Offloaded, Transfer, step_seconds
 from paxml_moe.execution.program import Program
 from paxml_moe.hardware.chips import Gpu
+from paxml_moe.sharding.mesh import named_sizes
 
 _UNITS = {'K': 2**10, 'M': 2**20, 'G': 2**30, 'T': 2**40}
 _OUT_OF_MEMORY = re.compile(r'(?:Used|temporaries \(|required[^(]*\() ?([\d.]+)([KMGT])')
@@ -55,6 +57,7 @@ class Work:
       return cls(collectives, flops, None)
     updating, transfers = 2 * program.state_bytes_per_device, list(map(_transfer, collectives))
     state, steps = program.offloaded_state_bytes, program.task.train.accumulation_steps
+    steps = 1 if program.blueprint.pipeline.stages > 1 else steps  # It holds them all at once.
     offloaded = Offloaded(steps * max(host_bytes - state, 0), state)
     seconds = step_seconds(program.chip, flops.executed, updating, transfers, offloaded)
     return cls(collectives, flops, seconds)
@@ -66,11 +69,25 @@ class Work:
   @property
   def bytes_between_nodes(self) -> int:
     """The part of `bytes_sent` that leaves a node of GPUs."""
-    return round(sum(_transfer(one).bytes_between_nodes for one in self.collectives))
+    return _bytes_between(self.collectives)
+
+
+def bytes_between_slices(hlo_text: str, program: Program) -> int:
+  """The part of what a device sends in a step that leaves its slice."""
+  sizes, across = program.mesh.shape, named_sizes(program.task.mesh.dcn_shape)
+  places = np.indices(tuple(sizes.values())).reshape(len(sizes), -1)
+  slices = [place * across[axis] // sizes[axis] for axis, place in zip(sizes, places, strict=True)]
+  slice_of = np.ravel_multi_index(slices, [across[axis] for axis in sizes])
+  return _bytes_between(hlo.collectives(hlo_text, slice_of.tolist()))
+
+
+def _bytes_between(collectives: list[hlo.Collective]) -> int:
+  return round(sum(_transfer(one).bytes_between_nodes for one in collectives))
 
 
 def _transfer(one: hlo.Collective) -> Transfer:
-  return Transfer(one.bytes_sent, one.group_size, one.overlapped, one.nodes, 'all-to-all' in one.op)
+  size = 2 if one.op == 'collective-permute' else one.group_size
+  return Transfer(one.bytes_sent, size, one.overlapped, one.nodes, 'all-to-all' in one.op)
 
 
 def _nodes(program: Program) -> list[int]:

@@ -256,6 +256,11 @@ class Blueprint:
     return sum(len(layers) for path, layers in stacks if not path.startswith(self.lookaheads))
 
   @property
+  def bubble(self) -> float:
+    """That of its pipeline, in the stack where it is largest. 0 if there is none."""
+    return max((placed.bubble for placed in self.placements.values()), default=0.0)
+
+  @property
   def parameters(self) -> int:
     return sum(spec.size for spec in self.weights.values() if spec.role != 'buffer')
 

@@ -1,7 +1,6 @@
 """For a step that does not fit: where its memory goes, and what would help."""
 
 import dataclasses
-import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -13,8 +12,7 @@ from paxml_moe.planning import tuning
 from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.setting import Setting
 from paxml_moe.planning.workload import Workload
-from paxml_moe.sharding.axes import TABLE
-from paxml_moe.sharding.mesh import named_sizes
+from paxml_moe.sharding.mesh import named_sizes, row_divisions
 from paxml_moe.system.tables import format_bytes, format_table
 
 _PARTS = {
@@ -38,6 +36,7 @@ def setting_of(job: Job, program: Program, batch_fields: Collection[str]) -> Set
     getattr(experiment, 'MOE_DISPATCH', None),
     named_sizes(task.mesh.dcn_shape),
     getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Layout.buffer_factor,
+    program.blueprint.pipeline.repeats,
   )
   return Setting(
     layout,
@@ -83,7 +82,7 @@ def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
   larger = dataclasses.replace(work, rows=2 * work.rows)
   yield saved_by(sizes=doubled, workload=larger), 'A TOPOLOGY twice as large, with twice the fsdp'
   steps = 2 * layout.accumulation_steps
-  if work.rows % (steps * math.prod(sizes[axis] for axis in TABLE['batch'])) == 0:
+  if work.rows % steps == 0 and all(one.holds(sizes) for one in row_divisions(work.rows, steps)):
     yield saved_by(accumulation_steps=steps), f'--fdl.GRADIENT_ACCUMULATION_STEPS={steps}'
   if knob('OPTIMIZER') in ('adamw', 'muon') and knob('MOMENT_DTYPE') == 'float32':
     yield setting.memory.optimizer / 2, '--fdl.MOMENT_DTYPE=bfloat16'

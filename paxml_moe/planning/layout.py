@@ -12,7 +12,8 @@ import numpy as np
 from paxml_moe.compilation.estimate import Transfer
 from paxml_moe.hardware.chips import Chip, Gpu
 from paxml_moe.planning.workload import Workload, itemsize_in_use, output_width
-from paxml_moe.sharding.axes import MESH_AXES, TABLE
+from paxml_moe.sharding.axes import MESH_AXES, PIPELINE, TABLE, Axes
+from paxml_moe.sharding.placement import Pipeline, Placement
 from paxml_moe.sharding.storage import storage_axes
 from paxml_moe.weights import WeightSpec
 
@@ -45,6 +46,7 @@ class Layout:
     dispatch: None for a model with no experts.
     slices: The part of each axis's size that lies across slices. A missing one is 1.
     buffer_factor: The dispatch's.
+    repeats: The pipeline's.
   """
 
   workload: Workload
@@ -55,12 +57,51 @@ class Layout:
   dispatch: str | None = None
   slices: Mapping[str, int] = dataclasses.field(default_factory=dict)
   buffer_factor: float = 2.0
+  repeats: int = 1
 
   @functools.cached_property
   def tokens(self) -> float:
     """On one device in one microbatch."""
     total = self.workload.rows * self.workload.seq_len / self.accumulation_steps
-    return total / self.size(TABLE['batch'] + TABLE['length'])
+    return total * self.stages / self.size(TABLE['batch'] + TABLE['length'])
+
+  @functools.cached_property
+  def stages(self) -> int:
+    return self.size([PIPELINE])
+
+  @functools.cached_property
+  def placement(self) -> Placement:
+    """That of the model's largest stack."""
+    stacks = (one.kinds for one in self.workload.blueprint.placements.values())
+    pipeline = Pipeline(self.stages, self.repeats, self.accumulation_steps)
+    return Placement.of(max(stacks, key=len, default=()), pipeline)
+
+  @functools.cached_property
+  def piped_share(self) -> float:
+    """Of the layers."""
+    return len(self.placement.piped) / max(self.workload.num_layers, 1)
+
+  @functools.cached_property
+  def at_once(self) -> float:
+    """How many microbatches' tokens a device takes at once, outside a pipeline's stages."""
+    return self.accumulation_steps / self.stages if self.stages > 1 else 1
+
+  @functools.cached_property
+  def rounds(self) -> float:
+    """How often in a step a device takes a microbatch through the mean layer, bubbles included."""
+    slowed = 1 + self.piped_share * (1 / (1 - self.placement.bubble) - 1)
+    return self.accumulation_steps / self.stages * slowed
+
+  @functools.cached_property
+  def weight_rounds(self) -> float:
+    """How often in a step a device needs the mean layer's weights."""
+    outside = self.accumulation_steps / self.stages * (1 - self.piped_share)
+    return self.rounds - outside + outside / self.at_once
+
+  @functools.cached_property
+  def in_flight(self) -> float:
+    """How many of `rounds` keep their activations at once. A pipeline runs all forward first."""
+    return self.rounds if self.stages > 1 else 1
 
   @functools.cached_property
   def own_experts(self) -> int:
@@ -73,7 +114,7 @@ class Layout:
     stored = {path: spec.size / self._stored_shards(spec) for path, spec in weights.items()}
     wide = {path: size * np.dtype(weights[path].dtype).itemsize for path, size in stored.items()}
     narrow = {path: size * itemsize_in_use(weights[path]) for path, size in stored.items()}
-    gradients = narrow if self.accumulation_steps == 1 else wide
+    gradients = narrow if self.accumulation_steps == self.stages == 1 else wide
     optimizer = work.optimizer_share * sum(wide[path] for path in work.trained)
     return State(
       sum(wide.values()),
@@ -101,11 +142,15 @@ class Layout:
 
   @functools.cached_property
   def gathers(self) -> list[Transfer]:
-    """What gathering every weight once takes."""
+    """What gathering the weights takes, for one pass over all the microbatches of a step."""
     sizes: dict[tuple[str, ...], float] = collections.defaultdict(float)
+    outside = self.accumulation_steps / self.stages / self.at_once
     for spec in self.workload.blueprint.weights.values():
-      axes = _spread_over(spec)
-      sizes[axes] += spec.size * self._bytes_in_use(spec) * (1 - 1 / self.size(axes))
+      axes, piped = _spread_over(spec), self.piped_share * (spec.layers is not None)
+      within_stage = tuple(axis for axis in axes if axis != PIPELINE)
+      inside = (self.weight_rounds - outside * (1 - self.piped_share)) * bool(piped)
+      for over, times in (axes, outside * (1 - piped)), (within_stage, inside):
+        sizes[over] += times * spec.size * self._bytes_in_use(spec) * (1 - 1 / self.size(over))
     return [self.transfer(size, axes) for axes, size in sizes.items() if size]
 
   @functools.cached_property
@@ -115,18 +160,20 @@ class Layout:
     return sum(spec.size * self._bytes_in_use(spec) for spec in weights)
 
   def size(self, mesh_axes: Sequence[str]) -> int:
-    return math.prod(self.sizes[axis] for axis in mesh_axes)
+    return math.prod([self.sizes.get(axis, 1) for axis in mesh_axes])
 
   def transfer(self, size: float, axes: Sequence[str]) -> Transfer:
     """Of this many bytes, to the devices along these mesh axes."""
-    sizes = tuple((self.slices.get(axis, 1), self.sizes[axis]) for axis in MESH_AXES)
     per_node = Gpu.per_node if isinstance(self.chip, Gpu) else None
-    return Transfer(size, self.size(axes), False, _nodes_spanned(sizes, tuple(axes), per_node))
+    group, nodes = _group(self._extents, tuple(axes), per_node)
+    return Transfer(size, group, False, nodes)
+
+  @functools.cached_property
+  def _extents(self) -> '_Extents':
+    return tuple((self.slices.get(axis, 1), self.size([axis])) for axis in MESH_AXES)
 
   def _used_shards(self, spec: WeightSpec) -> int:
-    named = (pair for pair in zip(spec.axes, spec.shape, strict=True) if pair[0])
-    shards = ((self.size(TABLE[str(axis)]), size) for axis, size in named)
-    return math.prod(count for count, size in shards if size % count == 0)
+    return _shards_in_use(self._extents, spec.axes, spec.shape)
 
   def _stored_shards(self, spec: WeightSpec) -> int:
     return self._used_shards(spec) * self.size(_spread_over(spec))
@@ -136,17 +183,30 @@ class Layout:
     return itemsize_in_use(spec) / self._used_shards(spec)
 
 
+_Extents = tuple[tuple[int, int], ...]  # Each mesh axis's (slices, size).
+
+
 def _spread_over(spec: WeightSpec) -> tuple[str, ...]:
-  return storage_axes(spec.axes) if len(spec.shape) > 1 else ()
+  return _storage_axes(spec.axes) if len(spec.shape) > 1 else ()
+
+
+# A search asks the same of these many times.
+_storage_axes = functools.cache(storage_axes)
 
 
 @functools.cache
-def _nodes_spanned(
-  sizes: tuple[tuple[int, int], ...], axes: tuple[str, ...], per_node: int | None
-) -> int:
-  """By a group along `axes`. `sizes` has each axis's (slices, size). None makes a slice a node."""
-  across, within = [count for count, _ in sizes], [size // count for count, size in sizes]
+def _shards_in_use(extents: _Extents, axes: Axes, shape: tuple[int, ...]) -> int:
+  named = (pair for pair in zip(axes, shape, strict=True) if pair[0])
+  shards = ((_group(extents, TABLE[str(axis)], None)[0], size) for axis, size in named)
+  return math.prod(count for count, size in shards if size % count == 0)
+
+
+@functools.cache
+def _group(extents: _Extents, axes: tuple[str, ...], per_node: int | None) -> tuple[int, int]:
+  """The devices of a group along `axes`, and the nodes that it spans. None makes a slice a node."""
+  across, within = [count for count, _ in extents], [size // count for count, size in extents]
   per_slice = math.prod(within)
   nodes = np.arange(per_slice * math.prod(across)) // min(per_slice, per_node or per_slice)
   group = tuple(slice(None) if axis in axes else 0 for axis in MESH_AXES)
-  return len(np.unique(nodes.reshape(*across, *within)[group * 2]))
+  members = nodes.reshape(*across, *within)[group * 2]
+  return members.size, len(np.unique(members))

@@ -1,7 +1,7 @@
 """Every valid way to run a job on its topology, fastest first by estimate."""
 
+import collections
 import dataclasses
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -10,12 +10,17 @@ from paxml_moe.errors import UserError
 from paxml_moe.hardware.chips import Chip, Tpu
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.planning import advice, tuning
+from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.setting import Setting
-from paxml_moe.sharding.axes import TABLE
-from paxml_moe.sharding.mesh import Division
+from paxml_moe.sharding.axes import PIPELINE
+from paxml_moe.sharding.mesh import MeshLayout, count_slices, named_sizes, row_divisions
 
 _DISPATCHES = ('ring', 'ring_3d', 'all_to_all')
+_ACROSS_SLICES = ('data', PIPELINE, 'fsdp')
 _MAX_ACCUMULATION_STEPS = 64
+_MAX_STAGES, _MAX_REPEATS = 16, 8
+_SHORTLIST = 8  # Meshes for each number of stages and of microbatches.
+_MAX_BUBBLE = 1 / 3  # Of a pipeline that the user has not asked for.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,64 +31,135 @@ class Candidate:
 
 def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -> list[Candidate]:
   """The knobs in `fixed` stay as they are, and so does the global batch."""
-  mesh, data = job.task.mesh, job.train_input
+  own, data = job.task.mesh, job.train_input
   blueprint = Blueprint.of(job.task.model, data.seq_len)
-  steps = [job.task.train.accumulation_steps]
-  if 'GRADIENT_ACCUMULATION_STEPS' not in fixed:
-    steps = [n for n in range(1, _MAX_ACCUMULATION_STEPS + 1) if data.batch_size % n == 0]
-
-  def shapes_for(count: int) -> list[dict[str, int]]:
-    rows = Division('the rows of a microbatch', data.batch_size // count, TABLE['batch'])
-    shapes = mesh.working_shapes(num_devices, [*blueprint.divisions, rows])
-    if 'ICI_MESH_SHAPE' in fixed:
-      shapes = [shape for shape in shapes if sizes_of(shape) == mesh.sizes(num_devices)]
-    if 'ZERO1' in fixed and mesh.zero1:
-      shapes = [shape for shape in shapes if sizes_of(shape)['data'] > 1]
-    # With no experts, that axis would only be a second name for FSDP.
-    return [shape for shape in shapes if blueprint.routers or 'expert' not in shape]
-
-  def sizes_of(shape: dict[str, int]) -> dict[str, int]:
-    return dataclasses.replace(mesh, ici_shape=shape).sizes(num_devices)
-
-  settings: list[dict[str, Any]] = [
-    {'ICI_MESH_SHAPE': shape, 'GRADIENT_ACCUMULATION_STEPS': count}
-    for count in steps
-    for shape in shapes_for(count)
-  ]
-  if not settings:
+  optional = (*tuning.KNOBS, 'PIPELINE_REPEATS', 'DCN_MESH_SHAPE')
+  fixed = {*fixed, *(name for name in optional if name not in job.knobs_in_use)}
+  if not (splits := list(_splits(job, blueprint, num_devices, fixed))):
     job.program(num_devices)  # Its error names the size that the mesh does not divide.
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
-  fixed = {*fixed, *(name for name in tuning.KNOBS if name not in job.knobs_in_use)}
+
+  def knobs_for(mesh: MeshLayout, steps: int, repeats: int) -> dict[str, Any]:
+    changed = {'DCN_MESH_SHAPE': mesh.dcn_shape} if mesh.dcn_shape != own.dcn_shape else {}
+    changed |= {'PIPELINE_REPEATS': repeats} if repeats != own.pipeline_repeats else {}
+    return {'ICI_MESH_SHAPE': mesh.ici_shape, **changed, 'GRADIENT_ACCUMULATION_STEPS': steps}
+
   # The experiment's own chunks of experts may not suit this mesh.
   free = {} if 'MOE_CHUNK_EXPERTS' in fixed else {'MOE_CHUNK_EXPERTS': None}
-  first = job.with_knobs(settings[0] | free)
+  first = job.with_knobs(knobs_for(*splits[0], splits[0][0].pipeline_repeats) | free)
   program = first.program(num_devices)
   given = advice.setting_of(first, program, data.batch_fields(program.limits))
   dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
-  found = []
-  for knobs, dispatch in itertools.product(settings, dispatches):
-    sizes = sizes_of(knobs['ICI_MESH_SHAPE'])
-    if sizes['expert'] == 1 and dispatch != dispatches[0]:
-      continue  # No token leaves its device, so they are all alike.
-    zero1 = sizes['data'] > 1 and (mesh.zero1 or 'ZERO1' not in fixed)
-    layout = dataclasses.replace(
+  def layout_of(mesh: MeshLayout, steps: int) -> Layout:
+    sizes = mesh.sizes(num_devices)
+    return dataclasses.replace(
       given.layout,
       chip=chip,
       sizes=sizes,
-      accumulation_steps=knobs['GRADIENT_ACCUMULATION_STEPS'],
-      zero1=zero1,
-      dispatch=dispatch,
+      accumulation_steps=steps,
+      zero1=sizes['data'] > 1 and (own.zero1 or 'ZERO1' not in fixed),
+      dispatch=dispatches[0],
+      slices=named_sizes(mesh.dcn_shape),
+      repeats=mesh.pipeline_repeats if PIPELINE in sizes else 1,
     )
-    if layout.own_experts > (chunk := given.chunk_experts or 1) and layout.own_experts % chunk:
+
+  chunk = given.chunk_experts or 1
+  options = [(mesh, layout_of(mesh, steps)) for mesh, steps in splits]
+  options = [(mesh, one) for mesh, one in options if max(one.own_experts, chunk) % chunk == 0]
+  found = []
+  for mesh, layout in _shortlist(options, own):
+    sizes, steps = layout.sizes, layout.accumulation_steps
+    if layout.stages > 1 and 'PIPELINE_REPEATS' not in fixed:
+      layout = _with_best_repeats(layout)
+    is_asked_for = 'ICI_MESH_SHAPE' in fixed or named_sizes(own.dcn_shape)[PIPELINE] > 1
+    if layout.placement.bubble > _MAX_BUBBLE and not is_asked_for:
       continue
-    setting = tuning.tuned(dataclasses.replace(given, layout=layout), fixed)
-    knobs = knobs | ({'ZERO1': zero1} if zero1 != mesh.zero1 else {})
-    knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
-    for name, value in tuning.knobs_of(setting).items():
-      knobs |= {} if name in fixed or value == getattr(job.experiment, name) else {name: value}
-    found.append(Candidate(knobs, setting))
+    # With no expert axis no token leaves its device, so the dispatches are all alike.
+    for dispatch in dispatches if sizes['expert'] > 1 else dispatches[:1]:
+      start = dataclasses.replace(given, layout=dataclasses.replace(layout, dispatch=dispatch))
+      setting = tuning.tuned(start, fixed)
+      knobs = knobs_for(mesh, steps, max(layout.repeats, mesh.pipeline_repeats))
+      knobs |= {'ZERO1': layout.zero1} if layout.zero1 != own.zero1 else {}
+      knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
+      for name, value in tuning.knobs_of(setting).items():
+        knobs |= {} if name in fixed or value == getattr(job.experiment, name) else {name: value}
+      found.append(Candidate(knobs, setting))
+  if not found:
+    raise UserError(
+      f'No mesh of {num_devices} devices suits the knobs that are set for {job.name}.'
+    )
   return sorted(found, key=lambda one: (one.setting.step_seconds, one.setting.peak_bytes))
+
+
+def _splits(
+  job: Job, blueprint: Blueprint, num_devices: int, fixed: Collection[str]
+) -> Iterator[tuple[MeshLayout, int]]:
+  """Each mesh that divides the model, with each number of microbatches that it allows."""
+  own, rows = job.task.mesh, job.train_input.batch_size
+  counts = [job.task.train.accumulation_steps]
+  if 'GRADIENT_ACCUMULATION_STEPS' not in fixed:
+    counts = [n for n in range(1, _MAX_ACCUMULATION_STEPS + 1) if rows % n == 0]
+  for mesh in _meshes(own, blueprint, num_devices, fixed):
+    sizes = mesh.sizes(num_devices)
+    if 'ZERO1' in fixed and own.zero1 and sizes['data'] == 1:
+      continue
+    if sizes['expert'] > named_sizes(mesh.dcn_shape)['expert'] and not blueprint.routers:
+      continue  # That axis would only be a second name for FSDP.
+    for count in counts:
+      comes_round = mesh.pipeline_repeats == 1 or count >= sizes.get(PIPELINE, 1)
+      if comes_round and all(one.holds(sizes) for one in row_divisions(rows, count)):
+        yield mesh, count
+
+
+def _meshes(
+  own: MeshLayout, blueprint: Blueprint, num_devices: int, fixed: Collection[str]
+) -> Iterator[MeshLayout]:
+  slices, across = count_slices(own.dcn_shape), [own.dcn_shape]
+  if slices > 1 and 'DCN_MESH_SHAPE' not in fixed:
+    others = ({axis: slices} for axis in _ACROSS_SLICES)
+    across += [shape for shape in others if named_sizes(shape) != named_sizes(own.dcn_shape)]
+  layers = max((len(one.kinds) for one in blueprint.placements.values()), default=1)
+  repeats = own.pipeline_repeats if 'PIPELINE_REPEATS' in fixed else 1
+  for dcn in across:
+    start = dataclasses.replace(own, dcn_shape=dcn, pipeline_repeats=repeats)
+    room = max(min(layers, _MAX_STAGES) // named_sizes(dcn)[PIPELINE], 1)
+    stages = [n for n in range(1, room + 1) if num_devices // slices % n == 0]
+    if 'ICI_MESH_SHAPE' in fixed:
+      stages = [start.sizes(num_devices).get(PIPELINE, 1) // named_sizes(dcn)[PIPELINE]]
+    for count in stages:
+      piped = dataclasses.replace(start, ici_shape={PIPELINE: count})
+      for shape in piped.working_shapes(num_devices, blueprint.divisions):
+        mesh = dataclasses.replace(start, ici_shape=shape)
+        if 'ICI_MESH_SHAPE' not in fixed or mesh.sizes(num_devices) == start.sizes(num_devices):
+          yield mesh
+
+
+def _shortlist(
+  options: list[tuple[MeshLayout, Layout]], own: MeshLayout
+) -> Iterator[tuple[MeshLayout, Layout]]:
+  """Stages and other uses of the slices multiply the meshes, so only their best are tuned."""
+
+  def promise(option: tuple[MeshLayout, Layout]) -> tuple[bool, float]:
+    setting = Setting(option[1])
+    return setting.peak_bytes > setting.layout.chip.capacity_bytes, setting.step_seconds
+
+  groups = collections.defaultdict(list)
+  for mesh, layout in options:
+    if layout.stages == 1 and mesh.dcn_shape == own.dcn_shape:
+      yield mesh, layout
+    else:
+      groups[str(mesh.dcn_shape), layout.stages, layout.accumulation_steps].append((mesh, layout))
+  for group in groups.values():
+    yield from sorted(group, key=promise)[:_SHORTLIST]
+
+
+def _with_best_repeats(layout: Layout) -> Layout:
+  """By the estimate under full remat. More repeats make the bubble smaller, and send more."""
+  most = min(len(layout.placement.kinds) // layout.stages, _MAX_REPEATS)
+  most = most if layout.accumulation_steps >= layout.stages else 1
+  options = [dataclasses.replace(layout, repeats=count) for count in range(1, max(most, 1) + 1)]
+  return min(options, key=lambda option: Setting(option).step_seconds)
 
 
 def _dispatches(job: Job, chip: Chip, fixed: Collection[str]) -> Iterator[str | None]:

@@ -12,11 +12,13 @@ from paxml_moe.hardware.chips import Tpu
 from paxml_moe.kernels.experts.layout import WIDTH_UNIT
 from paxml_moe.planning.layout import Block, Layout
 from paxml_moe.planning.workload import Activation
+from paxml_moe.sharding.axes import PIPELINE
 
 _LIVE_COPIES = 2.5  # Of a matmul's result in a block: itself, what follows it, and gradients.
 _LOGIT_BYTES = 3 * 4 * 2**25  # The same for one slice of the vocabulary.
 _OPTIMIZER_AT_ONCE = 0.75  # Of one that is offloaded, the share on the device at the worst moment.
 _MOST_WAITING = 2**30  # Of one block. In compiled steps, larger gradients leave at once.
+_STORES = 3  # Of all microbatches, on each stage of a pipeline: inputs, results and a gradient.
 _TOKEN_EXCHANGES = 4  # To the experts and back, in both passes. Remat adds one.
 
 
@@ -43,9 +45,15 @@ class Setting:
     layout, work = self.layout, self.layout.workload
     weights, optimizer, gradients = layout.state
     saved = self._kept_bytes(on_host=False)
-    saved += work.other_bytes_per_row[self.remat.recomputes] * self._rows
+    others = layout.at_once if self.remat.recomputes else layout.in_flight
+    saved += work.other_bytes_per_row[self.remat.recomputes] * self._rows * others
     if not self.remat.recomputes and layout.gathers:
-      saved += sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in layout.blocks)
+      whole = sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in layout.blocks)
+      saved += whole * (layout.weight_rounds if layout.stages > 1 else 1)
+    if layout.stages > 1:
+      saved += _STORES * layout.accumulation_steps * layout.tokens * work.carried_bytes
+      fetched = self._fetched_share / layout.placement.fill
+      weights, gradients = weights * (1 + fetched), gradients * (1 + fetched)
     turns = (self._block_bytes(one) + self._waiting_bytes(one) for one in layout.blocks)
     block = max(turns, default=0) + _LOGIT_BYTES
     if self.offloads_optimizer:  # It visits the device when the activations have gone.
@@ -68,20 +76,26 @@ class Setting:
   @functools.cached_property
   def step_seconds(self) -> float:
     layout, work, chip = self.layout, self.layout.workload, self.layout.chip
-    forward, steps = work.blueprint.flops_per_row, layout.accumulation_steps
+    forward = work.blueprint.flops_per_row
     passes = 3 + self._recomputed / forward
-    # The last piece of a split row has nearly twice the mean attention to do.
-    attention = sum(one.flops for one in work.activations if 'attention_context' in one.names)
-    forward += attention * (1 - 1 / layout.sizes['context']) - work.narrow_flops_per_row / 2
-    flops = passes * forward * work.rows / layout.size(list(layout.sizes))
+    if not work.has_ring:  # Every piece of a split row does the work of the last.
+      attention = sum(one.flops for one in work.activations if 'attention_context' in one.names)
+      forward += attention * (1 - 1 / layout.sizes['context'])
+    forward -= work.narrow_flops_per_row / 2
+    in_layers = (forward - work.head_flops_per_row) * layout.rounds
+    of_head = work.head_flops_per_row * layout.accumulation_steps / layout.stages
+    flops = passes * (in_layers + of_head) * self._rows / layout.sizes['tensor']
     # With few tokens for each weight, matmuls wait for the weights.
-    reading = passes * steps * self._token_chunks * layout.bytes_in_use
+    reading = passes * layout.weight_rounds * self._token_chunks * layout.bytes_in_use
     flops = max(flops, reading / chip.hbm_bytes_per_second * chip.flops_per_second)
-    offloaded = Offloaded(
-      steps * self._kept_bytes(on_host=True), self.offloads_optimizer * layout.state.optimizer
-    )
-    transfers = [*self._weight_transfers(), *self._token_transfers()]
-    return estimate.step_seconds(chip, flops, self._moved_bytes, transfers, offloaded)
+    moving = self._kept_bytes(on_host=True) * layout.rounds / layout.in_flight
+    offloaded = Offloaded(moving, self.offloads_optimizer * layout.state.optimizer)
+    return estimate.step_seconds(chip, flops, self._moved_bytes, self.transfers, offloaded)
+
+  @functools.cached_property
+  def transfers(self) -> list[Transfer]:
+    """All that a device sends in a step."""
+    return [*self._weight_transfers(), *self._token_transfers(), *self._stage_transfers()]
 
   def keeps(self, activation: Activation) -> bool:
     is_dot = self.remat.policy == DOTS and activation.is_dense_product
@@ -92,15 +106,20 @@ class Setting:
     size = activation.bytes * self._rows / (self.layout.sizes['tensor'] ** activation.is_split)
     return size * (self._buffer_factor if activation.is_of_experts else 1)
 
-  @property
+  @functools.cached_property
   def _rows(self) -> float:
     return self.layout.tokens / self.layout.workload.seq_len
+
+  @property
+  def _fetched_share(self) -> float:
+    """Of the layers, those whose weights travel to their stages in each step."""
+    return 0 if self.layout.placement.staged else self.layout.piped_share
 
   @property
   def _token_chunks(self) -> float:
     return -(-self.layout.tokens // (self.chunk_tokens or self.layout.tokens))
 
-  @property
+  @functools.cached_property
   def _expert_chunks(self) -> float:
     return max(self.layout.own_experts / self.chunk_experts, 1) if self.chunk_experts else 1
 
@@ -109,23 +128,28 @@ class Setting:
     return min(self.layout.buffer_factor, self.layout.sizes['expert'] * self._expert_chunks)
 
   @functools.cached_property
+  def _kept(self) -> list[Activation]:
+    return list(filter(self.keeps, self.layout.workload.activations))
+
+  @functools.cached_property
   def _recomputed(self) -> float:
     """FLOPs for one row."""
     work = self.layout.workload
-    lost = (one.flops for one in work.activations if not self.keeps(one))
+    lost = (one.flops for one in work.activations if one not in self._kept)
     return work.head_flops_per_row + sum(lost)
 
   def _kept_bytes(self, on_host: bool) -> float:
     work, remat = self.layout.workload, self.remat
     inputs = work.input_bytes_per_row * self._rows * (remat.offloads(LAYER_INPUTS) == on_host)
-    kept = (one for one in work.activations if remat.recomputes and self.keeps(one))
+    kept = self._kept if remat.recomputes else []
     here = (one for one in kept if any(map(remat.offloads, one.names)) == on_host)
-    return inputs + sum(map(self.bytes_of, here))
+    return (inputs + sum(map(self.bytes_of, here))) * self.layout.in_flight
 
   def _block_bytes(self, block: Block) -> float:
     layout, work = self.layout, self.layout.workload
-    dense = 2 * block.dense_bytes + _LIVE_COPIES * block.dense_product_bytes * layout.tokens
-    dense += work.scratch_bytes * layout.tokens / layout.sizes['tensor']
+    tokens = layout.tokens * (max(layout.at_once, 1) if layout.piped_share < 1 else 1)
+    dense = 2 * block.dense_bytes + _LIVE_COPIES * block.dense_product_bytes * tokens
+    dense += work.scratch_bytes * tokens / layout.sizes['tensor']
     if not block.expert_bytes:
       return dense
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
@@ -135,7 +159,8 @@ class Setting:
     # one chunk's gradient leaves and the next one's weights arrive.
     copies = 2 + (self._token_chunks > 1) + 2 * (self._expert_chunks > 1)
     weights = copies * block.expert_bytes / self._expert_chunks
-    return _together(dense, _together(weights, rows * layout.tokens / self._token_chunks))
+    chunks = -(-tokens // (self.chunk_tokens or tokens))
+    return _together(dense, _together(weights, rows * tokens / chunks))
 
   def _waiting_bytes(self, block: Block) -> float:
     """The gradients of a period's other blocks, which XLA scatters only at the end of a turn."""
@@ -145,9 +170,12 @@ class Setting:
   @property
   def _moved_bytes(self) -> float:
     """Read or written in a step by work that is no matmul."""
-    layout, steps = self.layout, self.layout.accumulation_steps
+    layout, steps = self.layout, self.layout.weight_rounds
     weights, optimizer, gradients = layout.state
-    moved = 2 * (weights + optimizer + steps * (gradients + self._kept_bytes(on_host=False)))
+    kept = self._kept_bytes(on_host=False) * layout.rounds / layout.in_flight
+    moved = 2 * (weights + optimizer + steps * layout.stages * gradients + kept)
+    # A stage reads a layer's weights for every lap, and picks one.
+    moved += 2 * steps * layout.stages * weights * (layout.repeats - 1)
     experts = sum(block.layers * block.expert_bytes for block in layout.blocks)
     moved += 3 * steps * experts * (self._token_chunks - 1)
     moved += 3 * self._exchanged_token_bytes * (1 - 1 / self._expert_chunks)
@@ -156,22 +184,22 @@ class Setting:
       moved += 2 * self._exchanged_token_bytes * layout.sizes['expert']
     return moved
 
-  @property
+  @functools.cached_property
   def _exchanged_token_bytes(self) -> float:
     """Of a device's own tokens, once for each exchange with the experts in a step."""
     layout, work = self.layout, self.layout.workload
     layers = sum(block.layers for block in layout.blocks if block.expert_bytes)
     exchanges = (_TOKEN_EXCHANGES + self.remat.recomputes) * layers * self._expert_chunks
-    return exchanges * layout.accumulation_steps * layout.tokens * work.token_bytes
+    return exchanges * layout.rounds * layout.tokens * work.token_bytes
 
   def _weight_transfers(self) -> Iterator[Transfer]:
-    layout, steps = self.layout, self.layout.accumulation_steps
+    layout = self.layout
     for once in layout.gathers:
       # A chunk of experts has to arrive before there is anything to compute.
       waits = self._expert_chunks > 1 and once == max(layout.gathers)
-      size = (1 + self.remat.recomputes) * steps * once.bytes
+      size = (1 + self.remat.recomputes) * once.bytes
       yield once._replace(bytes=size, overlapped=not waits)
-      yield once._replace(bytes=steps * once.bytes)
+      yield once
     weights, _, gradients = layout.state
     size = gradients + (weights if layout.zero1 else gradients)
     yield layout.transfer(size * (1 - 1 / layout.sizes['data']), ['data'])
@@ -179,11 +207,17 @@ class Setting:
   def _token_transfers(self) -> Iterator[Transfer]:
     layout, work, chip = self.layout, self.layout.workload, self.layout.chip
     tensor, context, expert = (layout.sizes[axis] for axis in ('tensor', 'context', 'expert'))
-    tokens = layout.accumulation_steps * layout.tokens
+    tokens = layout.rounds * layout.tokens
     in_layers = (2 + self.remat.recomputes) * work.num_layers * tokens * work.token_bytes
     # Both halves of a block end in an all-reduce. Keys and values are taken as one token's width.
     yield layout.transfer(2 * 2 * in_layers * (1 - 1 / tensor), ['tensor'])
-    yield layout.transfer(in_layers * (context - 1) / tensor, ['context'])
+    keys = layout.transfer(in_layers * (context - 1) / tensor, ['context'])
+    if work.has_ring and context > 1:
+      # Their gradients follow them in float32, and all travel during the work. Queries, keys and
+      # results wait while they move to their chunks' devices.
+      yield keys.in_turn(2 * keys.bytes)._replace(overlapped=True)
+      keys = keys.in_turn(3 * in_layers / tensor)
+    yield keys
     if not layout.own_experts:
       return
     is_all_to_all = layout.dispatch == 'all_to_all'
@@ -197,6 +231,17 @@ class Setting:
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
     sent = layout.transfer(copies * self._exchanged_token_bytes, ['expert'])
     yield sent._replace(is_all_to_all=is_all_to_all)
+
+  def _stage_transfers(self) -> Iterator[Transfer]:
+    layout, (weights, _, gradients) = self.layout, self.layout.state
+    if layout.stages == 1:
+      return
+    both_ways = 2 * layout.tokens * layout.workload.carried_bytes
+    # The microbatches are gathered before the first tick, and returned after the last.
+    ends = 2 * both_ways * layout.accumulation_steps + (weights + gradients) * self._fetched_share
+    exchange = layout.transfer(ends * (1 - 1 / layout.stages), [PIPELINE])
+    yield exchange._replace(is_all_to_all=True)
+    yield exchange.in_turn(both_ways * layout.placement.pipeline.ticks)
 
 
 def _together(one: float, other: float) -> float:

@@ -14,6 +14,7 @@ from paxml_moe.base_layer import remat
 from paxml_moe.data.batch import Batch
 from paxml_moe.execution import objective
 from paxml_moe.execution.program import Program
+from paxml_moe.kernels.attention.choice import AttentionUse
 from paxml_moe.kernels.eight_bit import DenseUse
 from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.model.blueprint import Blueprint, on_no_devices
@@ -121,7 +122,7 @@ class Workload:
       table.shape[-1] * itemsize_in_use(table),
     )
 
-  @property
+  @functools.cached_property
   def blocks(self) -> dict[str, list[WeightSpec]]:
     """The weights of each kind of block, by the prefix of their paths."""
     return {
@@ -129,9 +130,19 @@ class Workload:
       for prefix in self.blueprint.stacks
     }
 
-  @property
+  @functools.cached_property
   def num_layers(self) -> int:
     return sum(map(len, self.blueprint.stacks.values()))
+
+  @functools.cached_property
+  def carried_bytes(self) -> float:
+    """Of what passes from block to block, for one token."""
+    return self.input_bytes_per_row / (self.seq_len * max(self.num_layers, 1))
+
+  @functools.cached_property
+  def has_ring(self) -> bool:
+    """Whether the keys of a split row go round a ring, and are not gathered."""
+    return any(isinstance(use, AttentionUse) for use in self.blueprint.kernel_uses)
 
   @functools.cached_property
   def top_k(self) -> int:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from paxml_moe.compilation import relayouts
-from paxml_moe.compilation.step import CompiledStep, Work, compile_step
+from paxml_moe.compilation.step import CompiledStep, Work, bytes_between_slices, compile_step
 from paxml_moe.errors import RunError
 from paxml_moe.execution.program import Program
 from paxml_moe.hardware.chips import Gpu
@@ -66,6 +66,7 @@ def _read_work(step: CompiledStep, program: Program) -> dict[str, Any]:
     'collectives': list(map(vars, work.collectives if work else [])),
     'exchanged_bytes_per_device': work and work.bytes_sent,
     'exchanged_bytes_between_nodes': work.bytes_between_nodes if work and on_gpus else None,
+    'exchanged_bytes_between_slices': step.hlo and bytes_between_slices(step.hlo, program),
     'token_relayouts': copies and copies.count,
     'token_relayout_bytes': copies and copies.bytes,
     'executed_flops_per_device': flops and flops.executed,
@@ -81,6 +82,8 @@ def _work_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
     rows = [('Sent per device', sent), ('Token relayouts', result['token_relayouts'])]
   else:
     rows = [('Sent per device', f'{sent}, of which {format_bytes(between)} leave its node')]
+  if result['exchanged_bytes_between_slices']:
+    rows.insert(1, ('Between slices', format_bytes(result['exchanged_bytes_between_slices'])))
   if result['host_bytes_per_device']:
     rows.insert(0, ('On the host, per device', format_bytes(result['host_bytes_per_device'])))
   if result['executed_flops_per_device']:

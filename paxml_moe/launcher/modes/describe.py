@@ -42,6 +42,7 @@ def sizes(launch: Launch, program: Program) -> dict[str, Any]:
     'active_parameters': program.blueprint.active_parameters,
     'flops_per_step': program.flops_per_step,
     'state_bytes_per_device': program.state_bytes_per_device,
+    'pipeline_bubble': program.blueprint.bubble,
     'knobs': knobs.values_of(launch.job.experiment),
   }
 
@@ -55,6 +56,8 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
     ('FLOPs per step', f'{result["flops_per_step"]:.4g}'),
     ('State per device', format_bytes(result['state_bytes_per_device'])),
   ]
+  placements = program.blueprint.placements.values()
+  rows += [('Pipeline', str(placed)) for placed in placements if placed.piped]
   if isinstance(program.chip, Tpu) and program.blueprint.routers:
     rows.append(
       ('Default expert tiles', '{} rows, {} inner, {} columns'.format(*program.chip.expert_tiles))

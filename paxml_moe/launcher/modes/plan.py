@@ -101,11 +101,18 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
     'overrides': as_flags(Overrides(kept, given.edits)) + _flags(candidate),
+    'pipeline_stages': layout.stages,
+    'pipeline_repeats': layout.repeats,
+    'microbatches': layout.accumulation_steps,
+    'pipeline_bubble': layout.placement.bubble,
     'peak_hbm_bytes': step and step.peak_bytes,
     'fits': step and step.fits,
     'estimated_step_seconds': seconds,
     'estimated_hbm_bytes': round(setting.peak_bytes),
     'estimated_host_bytes': round(setting.host_bytes),
+    'estimated_bytes_between_nodes': round(
+      sum(one.bytes_between_nodes for one in setting.transfers)
+    ),
     'estimated_recomputed_share': setting.recomputed_share,
     'estimated_tokens_per_second': speed,
     'estimated_mfu': 3 * work.blueprint.flops_per_row * work.rows / (seconds * peak_flops),
@@ -123,22 +130,25 @@ def _token_budget(launch: Launch) -> float:
 def _print_table(ranked: list[Candidate], results: list[dict[str, Any]]) -> None:
   rows = [
     (
-      *('', 'mesh', 'dispatch', 'microbatches', 'recomputed', 'on host', 'chunks', 'step'),
-      *('tokens/s', 'MFU', 'days', 'peak', 'compiled'),
+      *('', 'mesh', 'dispatch', 'microbatches', 'bubble', 'recomputed', 'on host', 'chunks'),
+      *('step', 'tokens/s', 'MFU', 'days', 'peak', 'compiled'),
     )
   ]
   for place, (candidate, result) in enumerate(zip(ranked, results, strict=True)):
     if (peak := result['peak_hbm_bytes']) is None and place >= _SHOWN:
       continue
     setting, layout = candidate.setting, candidate.setting.layout
-    mesh = ', '.join(f'{axis} {size}' for axis, size in result['mesh'].items())
+    mesh = [f'{axis} {size} across slices' for axis, size in layout.slices.items() if size > 1]
+    mesh += [f'{axis} {size}' for axis, size in result['mesh'].items()]
+    mesh += [f'{layout.repeats} repeats'] * (layout.repeats > 1) + ['ZeRO-1'] * layout.zero1
     chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
     rows.append(
       (
         str(place + 1),
-        mesh + ', ZeRO-1' * layout.zero1,
+        ', '.join(mesh),
         layout.dispatch or '-',
         str(layout.accumulation_steps),
+        f'{layout.placement.bubble:.1%}' if layout.stages > 1 else '-',
         f'{setting.recomputed_share:.0%}',
         format_bytes(setting.host_bytes) if setting.host_bytes else '-',
         ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',
