@@ -139,7 +139,9 @@ class Stack(Layer):
     elif self.is_mutable_collection(FACTS) and self._is_plain():
       self.record('_placement', Placement(_kinds_of(self._blocks())))
     # A decoded token has no microbatches to overlap, and a model's first pass has no mesh.
-    piped = placed.piped if placed and sharding.mesh_axes('stages') and not ctx.decoding else ()
+    piped = (
+      placed.piped if placed and sharding.mesh_axes('stages') and not ctx.decoding else range(0)
+    )
 
     first_layer, has_loop = 0, False
     for index, tpl in enumerate(tpls):
@@ -157,7 +159,7 @@ class Stack(Layer):
 
   @nn.nowrap
   def _run_piped(self, placed: Placement, blocks: list[Template], x: Any, ctx: Context) -> Any:
-    homes = {
+    homes: dict[pipeline.Layers, tuple[str, str]] = {
       fold.layers(block): (f'stage_{index}', f'block_{block}')
       for index, fold in enumerate(placed.folds)
       if fold.first in placed.piped
@@ -169,7 +171,7 @@ class Stack(Layer):
     x, written = pipeline.run(placed, slots, loop, x, variables, ctx, _stack_keys.get() or {})
     for layers, (stage, block) in homes.items():
       for collection, tree in written[layers].items():
-        so_far = self.get_variable(collection, stage, {})
+        so_far: Variables = self.get_variable(collection, stage, {})
         self.put_variable(collection, stage, {**so_far, block: tree})
     return x
 
@@ -219,7 +221,9 @@ def _keys_of(layer: Layer) -> Keys:
 
 def _variables_at(layer: Layer, *names: str) -> Variables:
   """Those of the block at this path under the layer."""
-  found = {collection: layer.get_variable(collection, names[0]) for collection in COLLECTIONS}
+  found: Variables = {
+    collection: layer.get_variable(collection, names[0]) for collection in COLLECTIONS
+  }
   for name in names[1:]:
     found = {collection: tree and tree.get(name) for collection, tree in found.items()}
   return {collection: unfreeze(tree) for collection, tree in found.items() if tree is not None}

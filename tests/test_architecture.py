@@ -33,6 +33,10 @@ LEVELS = [
 ]
 # What reaches into another library, and the test that shows when that library changes.
 FENCED = {
+  (
+    'kernels/attention/splash.py',
+    'splash_attention_kernel._splash_attention_bwd',
+  ): 'test_keys_that_go_round_the_ring_give_the_formula',
   ('base_layer/layer.py', 'nn.module._context'): 'test_a_template_is_built_outside_its_parent',
   ('kernels/mosaic_gpu.py', 'tokamax._src'): 'test_quickstart_compiles_for_one_h100',
   (

@@ -1,5 +1,6 @@
 """Runs the layers that a placement gives to a pipeline, each on its own stage."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -141,7 +142,7 @@ def _run_block(
   sinks, weights = (jax.tree.unflatten(structure, [pair[at] for pair in pairs]) for at in (0, 1))
 
   # As padding, a bubble's tokens give the experts no work.
-  ctx = ctx.replace(segment_ids=jnp.where(is_live, ctx.segment_ids, 0))
+  ctx = dataclasses.replace(ctx, segment_ids=jnp.where(is_live, ctx.segment_ids, 0))
   idle = jax.tree.map(lambda leaf: jnp.asarray(_IDLE_INPUT).astype(leaf.dtype), x)
   y, written = slot(ticks.select(is_live, x, idle), weights | forced, layer, ctx, keys)
   return ticks.select(is_live, y, x), sinks, written
@@ -214,4 +215,4 @@ def _row_movers(x: Any, ctx: Context) -> tuple[Callable[[Any], Any], Callable[[A
   def back(dim: int, leaf: jax.Array) -> jax.Array:
     return jnp.moveaxis(leaf, (0, 1), (dim, dim + 1))
 
-  return (functools.partial(jax.tree.map, move, dims) for move in (to_front, back))
+  return (lambda x: jax.tree.map(to_front, dims, x)), (lambda x: jax.tree.map(back, dims, x))

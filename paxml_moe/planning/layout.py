@@ -144,12 +144,17 @@ class Layout:
   def gathers(self) -> list[Transfer]:
     """What gathering the weights takes, for one pass over all the microbatches of a step."""
     sizes: dict[tuple[str, ...], float] = collections.defaultdict(float)
-    outside = self.accumulation_steps / self.stages / self.at_once
+    each = self.accumulation_steps / self.stages
+    outside, inside, taken = (
+      each / self.at_once,
+      each / (1 - self.placement.bubble),
+      self.placement.piped,
+    )
     for spec in self.workload.blueprint.weights.values():
-      axes, piped = _spread_over(spec), self.piped_share * (spec.layers is not None)
+      axes, layers = _spread_over(spec), spec.layers or (-1,)
+      piped = sum(map(taken.__contains__, layers)) / len(layers) if taken else 0
       within_stage = tuple(axis for axis in axes if axis != PIPELINE)
-      inside = (self.weight_rounds - outside * (1 - self.piped_share)) * bool(piped)
-      for over, times in (axes, outside * (1 - piped)), (within_stage, inside):
+      for over, times in (axes, outside * (1 - piped)), (within_stage, inside * piped):
         sizes[over] += times * spec.size * self._bytes_in_use(spec) * (1 - 1 / self.size(over))
     return [self.transfer(size, axes) for axes, size in sizes.items() if size]
 

@@ -40,7 +40,8 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
 
   def knobs_for(mesh: MeshLayout, steps: int, repeats: int) -> dict[str, Any]:
-    changed = {'DCN_MESH_SHAPE': mesh.dcn_shape} if mesh.dcn_shape != own.dcn_shape else {}
+    changed: dict[str, Any] = {}
+    changed |= {'DCN_MESH_SHAPE': mesh.dcn_shape} if mesh.dcn_shape != own.dcn_shape else {}
     changed |= {'PIPELINE_REPEATS': repeats} if repeats != own.pipeline_repeats else {}
     return {'ICI_MESH_SHAPE': mesh.ici_shape, **changed, 'GRADIENT_ACCUMULATION_STEPS': steps}
 

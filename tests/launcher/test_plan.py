@@ -7,6 +7,7 @@ import pytest
 from paxml_moe.compilation import estimate
 from paxml_moe.compilation.estimate import Transfer
 from paxml_moe.config.job import Job, Overrides
+from paxml_moe.experiments.families.deepseek import DeepSeekV3Pipeline
 from paxml_moe.experiments.families.llama4 import Llama4Explicit128E
 from paxml_moe.experiments.families.qwen3 import Qwen3Moe30B
 from paxml_moe.hardware import topologies
@@ -23,12 +24,42 @@ def test_every_listed_setting_is_valid_and_they_come_fastest_first(launch):
   assert status == 0 and seconds == sorted(seconds) and 'not compiled' in printed
   assert {(row['fits'], row['peak_hbm_bytes']) for row in rows} == {(None, None)}
   # Four devices over five axes: one axis takes them all, or two take two each.
-  assert len({str(row['mesh']) for row in rows}) == 5 + 10
+  assert len({str(row['mesh']) for row in rows if 'pipeline' not in row['mesh']}) == 5 + 10
   assert any('--fdl.MOE_DISPATCH=all_to_all' in row['overrides'] for row in rows)
   assert shlex.split(printed.splitlines()[-1])[1:] == rows[0]['overrides']
   for row in rows[0], rows[-1]:
     _, described, _ = launch('--mode=describe', *row['overrides'])
     assert described['knobs']['ICI_MESH_SHAPE'] == row['mesh']
+
+
+def test_plan_chooses_stages_repeats_and_microbatches_and_gives_their_bubble(launch):
+  flags = ['--fdl.TOPOLOGY=v5p-8', '--fdl.NUM_LAYERS=8']
+  _, rows, printed = launch('--mode=plan', '--top=0', *flags)
+  piped = [row for row in rows if row['pipeline_stages'] > 1]
+  assert 'bubble' in printed and {row['pipeline_stages'] for row in piped} == {2, 4}
+  assert max(row['pipeline_repeats'] for row in piped) > 1
+  for row in piped:
+    stages, live = row['mesh']['pipeline'], row['microbatches'] * row['pipeline_repeats']
+    assert row['pipeline_bubble'] == pytest.approx((stages - 1) / (live + stages - 1))
+  circular = max(piped, key=lambda row: row['pipeline_repeats'])
+  _, described, _ = launch('--mode=describe', *circular['overrides'])
+  assert described['pipeline_bubble'] == circular['pipeline_bubble'] > 0
+
+
+def test_the_estimate_of_a_pipeline_has_its_state_and_spares_the_slow_links():
+  def setting(**knobs):
+    job = Job.create(DeepSeekV3Pipeline, Overrides({'NUM_LAYERS': 19, **knobs}))
+    return advice.setting_of(job, program := job.program(512), ()), program
+
+  (piped, program), (plain, _) = (
+    setting(),
+    setting(DCN_MESH_SHAPE={'data': 4}, PIPELINE_REPEATS=1, GRADIENT_ACCUMULATION_STEPS=4),
+  )
+  assert sum(piped.memory[:2]) == pytest.approx(program.state_bytes_per_device, rel=0.01)
+  crossing = [sum(one.bytes_between_nodes for one in each.transfers) for each in (piped, plain)]
+  row = 2 * 4096 * 7168 * 2  # Forward and backward, in bfloat16.
+  assert crossing[0] == pytest.approx((35 + 2 * 16 * 3 / 4) * row, rel=0.03)
+  assert crossing[1] > crossing[0]
 
 
 def test_plan_keeps_what_the_user_has_fixed_and_skips_what_cannot_work(launch):

@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from paxml_moe import sharding
 from paxml_moe.kernels import backend
+from paxml_moe.kernels.attention import blocked
 from paxml_moe.layers.attention.dot_product import DotProductAttention, causal_pairs
 from paxml_moe.layers.attention.rope import BandedScaling, Rope
 from paxml_moe.layers.attention.selfcheck import plain_attention
@@ -123,6 +125,37 @@ def test_sinks_join_the_rings_softmax_once():
 def test_a_window_or_a_chunk_may_span_several_devices(mask):
   with set_mesh('auto', {'context': 8}):
     check(144, mask, block_size=16)
+
+
+@pytest.mark.parametrize('mask', [{}, {'window': 40}])
+def test_on_one_document_every_device_multiplies_as_many_tiles(mask, monkeypatch):
+  tiles, logits = np.zeros(4, int), blocked._logits
+
+  def counted(query, *others):
+    device = sharding.shard_index('length')
+    jax.debug.callback(lambda device: np.add.at(tiles, device, len(query)), device)
+    return logits(query, *others)
+
+  monkeypatch.setattr(blocked, '_logits', counted)
+  layer, arrays = DotProductAttention(**mask, block_size=16), packed_problem(512)[0]
+  with set_mesh('auto', {'context': 4}):
+    output_and_gradients(lambda *x: layer.apply({}, *x), arrays, context([[1] * 512]))
+  jax.effects_barrier()
+  # Both passes over the 32 by 32 tiles' triangle, or over four tiles for each row of them.
+  assert tiles.tolist() == [2 * (32 * 4 if mask else 32 * 33 // 2) // 4] * 4
+
+
+@pytest.mark.parametrize('mask', MASKS)
+def test_a_devices_memory_does_not_grow_with_the_devices_that_share_a_row(mask):
+  def working_bytes(devices):
+    (query, *others), ctx = packed_problem(256 * devices)
+    layer = DotProductAttention(**mask, block_size=32)
+    with set_mesh('explicit', {'context': devices}):
+      arrays = jax.device_put(((query, *others), ctx), jax.P(None, 'context'))
+      gradients = jax.grad(lambda x, ctx: jnp.sin(layer.apply({}, *x, ctx)).sum())
+      return jax.jit(gradients).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+  assert working_bytes(8) == pytest.approx(working_bytes(4), rel=0.02)
 
 
 def test_flops_count_only_the_pairs_that_the_mask_allows():

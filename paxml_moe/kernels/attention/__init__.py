@@ -110,7 +110,7 @@ def _on_devices(
   goes_round = shards > 1 and not _is_narrow(window, keys.key)
 
   def local(query: jax.Array, pair: Any, both_groups: Any, sinks: Any, offset: Any) -> jax.Array:
-    keys = ring.Keys(*pair, both_groups[1])
+    keys = ring.Keys(pair[0], pair[1], both_groups[1])
     if goes_round:
       return in_ring(query, keys, sinks)
     keys = ring.with_window(keys, window) if window and shards > 1 else keys

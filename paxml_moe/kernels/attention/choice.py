@@ -77,7 +77,7 @@ class AttentionUse(Use):
     first, goes_round = _TRIAL_LENGTH * (sharding.num_shards('length') > 1), self._goes_round
     length = first + _TRIAL_LENGTH
     edges = np.array([[0.1, 0.7], [0.55, 0.97]]) * length
-    groups = np.asarray(1 + np.sum(np.arange(length) > edges[..., None], axis=1), np.int32)
+    groups: Any = np.asarray(1 + np.sum(np.arange(length) > edges[..., None], axis=1), np.int32)
     window = self.window and min(self.window, _TRIAL_LENGTH // 3)
 
     def job(code: Kernel, *arrays: jax.Array) -> Any:

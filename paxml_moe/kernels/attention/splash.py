@@ -66,7 +66,7 @@ def part_gradients(
   kernel, arrays = _part(query, groups, keys, causal, **options)
 
   def of_row(arrays: Any, whole: Softmax, grad: jax.Array) -> Any:
-    saved = (*arrays, None, *whole, kernel.dq_mask_info, kernel.dkv_mask_info)
+    saved: Any = (*arrays, None, *whole, kernel.dq_mask_info, kernel.dkv_mask_info)
     return splash_attention_kernel._splash_attention_bwd(**kernel.kwargs, res=saved, do=grad)[3:6]
 
   with jax.named_scope('causal' if causal else UNMASKED_SCOPE):
