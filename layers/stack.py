@@ -131,17 +131,14 @@ class Stack(Layer):
 
   @nn.nowrap
   def _run_stages(self, x: Any, ctx: Context) -> Any:
-    tpls, placed = self.stage_tpls, None
-    if placement.current().stages > 1:
+    tpls, placed = self.stage_tpls, Placement(())
+    is_refolded = placement.current().stages > 1
+    if is_refolded or (self.is_mutable_collection(FACTS) and self._is_plain()):
       blocks = self._blocks()
       self.record('_placement', placed := Placement.of(_kinds_of(blocks), placement.current()))
-      tpls = [_as_repeat(blocks, fold) for fold in placed.folds]
-    elif self.is_mutable_collection(FACTS) and self._is_plain():
-      self.record('_placement', Placement(_kinds_of(self._blocks())))
+      tpls = [_as_repeat(blocks, fold) for fold in placed.folds] if is_refolded else tpls
     # A decoded token has no microbatches to overlap, and a model's first pass has no mesh.
-    piped = (
-      placed.piped if placed and sharding.mesh_axes('stages') and not ctx.decoding else range(0)
-    )
+    piped = placed.piped if sharding.mesh_axes('stages') and not ctx.decoding else range(0)
 
     first_layer, has_loop = 0, False
     for index, tpl in enumerate(tpls):
@@ -150,7 +147,7 @@ class Stack(Layer):
       check_range('The number of layers', end, at_most=MAX_LAYERS)
       if first_layer not in piped:
         x = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy)
-      elif placed and first_layer == piped[0]:
+      elif first_layer == piped[0]:
         x = self._run_piped(placed, blocks, x, ctx)
       first_layer, has_loop = end, has_loop or stage.times > 1
     if self.prefetch:
@@ -204,9 +201,16 @@ def _kinds_of(blocks: Sequence[Template]) -> placement.Kinds:
   """For each layer, the first that is like it."""
   kinds: list[int] = []
   for block in blocks:
-    alike = (kind for kind in set(kinds) if blocks[kind] is block or blocks[kind] == block)
+    alike = (kind for kind in set(kinds) if _are_alike(blocks[kind], block))
     kinds.append(next(alike, len(kinds)))
   return tuple(kinds)
+
+
+def _are_alike(one: Template, other: Template) -> bool:
+  try:
+    return one is other or one == other
+  except ValueError:  # They hold arrays. To take them as unlike costs only a compilation.
+    return False
 
 
 def _as_repeat(blocks: Sequence[Template], fold: Fold) -> fdl.Config[Repeat]:

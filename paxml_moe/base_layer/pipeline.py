@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import PartitionSpec as P
 
 from paxml_moe import metrics, sharding
 from paxml_moe.base_layer.slot import Keys, Slot, Variables
@@ -17,7 +17,7 @@ from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.errors import UserError
 from paxml_moe.sharding import axes, manual, ops, ticks
 from paxml_moe.sharding.axes import PIPELINE
-from paxml_moe.sharding.placement import Placement
+from paxml_moe.sharding.placement import Pipeline, Placement
 
 Layers = tuple[int | None, ...]
 ByLayers = Mapping[Layers, Variables]
@@ -25,6 +25,13 @@ ByLayers = Mapping[Layers, Variables]
 
 _WITH_ROWS = (FORCED_ROUTES, ROUTES, LAYER_OUTPUTS)  # Their arrays are [B, T, ...] in one layer.
 _IDLE_INPUT = 0.0  # What a block gets in a bubble. Nothing that it makes of this is kept.
+
+
+class _Block(NamedTuple):
+  """What one block of the frame is given, for all stages or for one."""
+
+  numbers: Any  # [R, S * turns]: its layers. -1 is none.
+  laps: Any  # For each lap, variables [S * turns, ...].
 
 
 def run(
@@ -40,93 +47,106 @@ def run(
 
   There is a slot for each block of the frame. `loop` is as `jax.lax.scan`, for a chunk's turns.
   """
-  replicas = axes.mesh_axes('replicas')
-  by_hand = (*replicas, PIPELINE)  # With the replicas, so that gradients cross them once a step.
   lines = sharding.num_shards('batch') // placement.pipeline.stages
   pipeline = placement.pipeline.for_rows(len(ctx.token_ids) // lines)
-  to_rows, from_rows = _row_movers(x, ctx)
-  blocks = [slot.rematted(functools.partial(_run_block, slot), False) for slot in slots]
-  turns = np.arange(placement.turns, dtype=np.int32)
+  stage = _Stage(pipeline, placement.turns, slots, loop, *_row_movers(x, ctx))
+  blocks, routes = zip(
+    *(_inputs(placement, at, variables) for at in range(len(slots))), strict=True
+  )
 
-  def on_stage(rows: Any, own: Any, keys: Keys) -> Any:
-    (x, ctx, routes), (stage, numbers, weights) = rows, own
-    stage = stage[0]
-    ctx, routes = ticks.gather_rows((ctx, routes), pipeline.microbatches)
+  # The replicas run apart too, so that gradients cross them once a step and not once a tick.
+  replicas = axes.mesh_axes('replicas')
+  apart, by_stage, by_row = (*replicas, PIPELINE), P(PIPELINE), axes.spec(TOKEN_AXES)
+  in_specs = P(apart), by_stage, (_Block(P(None, PIPELINE), by_stage),) * len(slots), P()
+  out_specs = by_row, by_row, P(replicas or None, None, PIPELINE)
+  x, of_rows, others = manual.along(apart, stage.run, in_specs, out_specs)(
+    (stage.to_rows(x), ctx, routes), np.arange(pipeline.stages, dtype=np.int32), blocks, keys
+  )
 
-    def chunk(x: Any, sinks: Any, tick: ticks.Tick) -> tuple[Any, Any, Any]:
-      part, forced = ticks.at((ctx, routes), tick.microbatch)
-
-      def turn(carry: Any, turn: jax.Array) -> tuple[Any, Any]:
-        (x, sinks), written = carry, []
-        sinks = list(sinks)
-        for index, block in enumerate(blocks):
-          layer = numbers[index][tick.lap, turn]
-          place = tick.lap, turn, tick.is_live & (layer >= 0)
-          given = ticks.at(ticks.at(forced[index], tick.lap, 2), stage * len(turns) + turn, 2)
-          inputs = weights[index], given, place, layer, part, keys
-          x, sinks[index], outputs = block(x, sinks[index], *inputs)
-          written.append(outputs)
-        return (x, sinks), written
-
-      (x, sinks), written = loop(turn, (from_rows(x), sinks), turns, len(turns))
-      return to_rows(x), sinks, written
-
-    sinks = [jax.tree.map(lambda *laps: jnp.stack(laps), *laps) for laps in weights]
-    weights = jax.lax.stop_gradient(weights)
-    x, written = ticks.run(pipeline, stage, chunk, x, sinks)
-    of_rows, others = zip(*map(_parted, written), strict=True)
-    others = jax.tree.map(lambda leaf: leaf[None], _reduced(others))
-    # [M, R, turns, rows, T, ...] to [rows, T, S, R, turns, ...]
-    of_rows = ticks.return_rows(
-      jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (3, 4), (1, 2)), of_rows)
-    )
-    return x, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, 2), of_rows), others
-
-  def variables_of(layers: Layers, kind: int) -> tuple[Variables, Variables]:
-    spare = placement.kinds.index(kind, placement.piped.start)  # For a block with no layer.
-    return _parted(_pick(variables, tuple(spare if one is None else one for one in layers)))
-
-  frame = zip(placement.slots, placement.frame, strict=True)
-  given = [[variables_of(lap, kind) for lap in slot] for slot, kind in frame]
-  weights = [[others for _, others in slot] for slot in given]
-  # [S * turns, B, T, K] for each lap to [B, T, R, S * turns, K]
-  routes = [
-    jax.tree.map(
-      lambda *laps: jnp.moveaxis(jnp.stack(laps), (2, 3), (0, 1)), *(one for one, _ in slot)
-    )
-    for slot in given
-  ]
-  numbers = [
-    np.array([[-1 if layer is None else layer for layer in lap] for lap in slot], np.int32)
-    for slot in placement.slots
-  ]
-  by_stage, by_row = PartitionSpec(PIPELINE), axes.spec(TOKEN_AXES)
-  x, of_rows, others = manual.along(
-    by_hand,
-    on_stage,
-    in_specs=(
-      PartitionSpec(by_hand),
-      (by_stage, PartitionSpec(None, PIPELINE), by_stage),
-      PartitionSpec(),
-    ),
-    out_specs=(by_row, by_row, PartitionSpec(replicas or None, None, PIPELINE)),
-  )((to_rows(x), ctx, routes), (np.arange(pipeline.stages, dtype=np.int32), numbers, weights), keys)
-
-  others = _reduced(jax.tree.map(lambda leaf: ops.lay_out(leaf, PartitionSpec()), others))
+  others = _reduced(jax.tree.map(lambda leaf: ops.lay_out(leaf, P()), others))
   written = {
-    layers: jax.tree.map(functools.partial(_of_lap, lap), of_rows[index])
-    | ticks.at(others[index], lap)
-    for index, slot in enumerate(placement.slots)
+    layers: jax.tree.map(functools.partial(_of_lap, lap), with_rows) | ticks.at(without, lap)
+    for slot, with_rows, without in zip(placement.slots, of_rows, others, strict=True)
     for lap, layers in enumerate(slot)
   }
-  return from_rows(x), {layers: _pick(written, layers) for layers in variables}
+  return stage.from_rows(x), {layers: _pick(written, layers) for layers in variables}
+
+
+def _inputs(placement: Placement, block: int, variables: ByLayers) -> tuple[_Block, Variables]:
+  """For one block of the frame. Its forced routes come apart, as [B, T, R, S * turns, K]."""
+  numbers = np.array(
+    [[-1 if one is None else one for one in lap] for lap in placement.slots[block]]
+  )
+  spare = placement.kinds.index(placement.frame[block], placement.piped.start)
+  laps = (_pick(variables, tuple(lap)) for lap in np.where(numbers < 0, spare, numbers).tolist())
+  routes, weights = zip(*map(_parted, laps), strict=True)
+  routes = jax.tree.map(lambda *each: jnp.moveaxis(jnp.stack(each), (2, 3), (0, 1)), *routes)
+  return _Block(numbers.astype(np.int32), weights), routes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+  """The code that every stage runs."""
+
+  pipeline: Pipeline
+  turns: int
+  slots: Sequence[Slot]
+  loop: Callable[..., Any]
+  to_rows: Callable[[Any], Any]
+  from_rows: Callable[[Any], Any]
+
+  def run(self, rows: Any, number: jax.Array, blocks: Sequence[_Block], keys: Keys) -> Any:
+    """Returns x, and what each block wrote.
+
+    That is [rows, T, S, R, turns, ...] where it has rows, and else [1, R, turns, ...].
+    """
+    (x, *given), stage = rows, number[0]
+    given = ticks.gather_rows(given, self.pipeline.microbatches)
+    sinks = [jax.tree.map(lambda *laps: jnp.stack(laps), *block.laps) for block in blocks]
+    chunk = functools.partial(self._chunk, stage, jax.lax.stop_gradient(blocks), given, keys)
+    x, written = ticks.run(self.pipeline, stage, chunk, x, sinks)
+
+    of_rows, others = zip(*map(_parted, written), strict=True)
+    of_rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (3, 4), (1, 2)), of_rows)
+    of_rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, 2), ticks.return_rows(of_rows))
+    return x, of_rows, jax.tree.map(lambda leaf: leaf[None], _reduced(others))
+
+  def _chunk(
+    self,
+    stage: jax.Array,
+    blocks: Sequence[_Block],
+    given: Any,
+    keys: Keys,
+    x: Any,
+    sinks: list[Variables],
+    tick: ticks.Tick,
+  ) -> tuple[Any, list[Variables], list[Variables]]:
+    ctx, routes = ticks.at(given, tick.microbatch)
+    routes = ticks.at(routes, tick.lap, axis=2)
+
+    def run_turn(carry: Any, turn: jax.Array) -> tuple[Any, list[Variables]]:
+      x, sinks, written = carry[0], list(carry[1]), []
+      for index, (slot, block) in enumerate(zip(self.slots, blocks, strict=True)):
+        layer = block.numbers[tick.lap, turn]
+        place = tick.lap, turn, tick.is_live & (layer >= 0)
+        forced = ticks.at(routes[index], stage * self.turns + turn, axis=2)
+        run_block = slot.rematted(functools.partial(_run_block, slot), prevent_cse=False)
+        x, sinks[index], wrote = run_block(
+          x, sinks[index], block.laps, forced, place, layer, ctx, keys
+        )
+        written.append(wrote)
+      return (x, sinks), written
+
+    turns = np.arange(self.turns, dtype=np.int32)
+    (x, sinks), written = self.loop(run_turn, (self.from_rows(x), sinks), turns, self.turns)
+    return self.to_rows(x), sinks, written
 
 
 def _run_block(
   slot: Slot,
   x: Any,
   sinks: Variables,
-  laps: list[Variables],
+  laps: Sequence[Variables],
   forced: Variables,
   place: tuple[jax.Array, jax.Array, jax.Array],
   layer: jax.Array,
