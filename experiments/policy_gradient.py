@@ -62,6 +62,9 @@ class _MadeUpRollouts(synthetic.Synthetic):
   def __init__(self, seq_len: int) -> None:
     super().__init__(is_training=True, batch_size=1, seq_len=seq_len)
 
+  def __str__(self) -> str:
+    return 'synthetic rollouts'
+
   def open(self, parser: parsing.Parser) -> base.Corpus:
     documents = super().open(parser)
     assert isinstance(documents, base.IndexedCorpus)

@@ -114,7 +114,12 @@ class _ByName(Mapping[str, jax.Array]):
 
   def __getitem__(self, name: str) -> jax.Array:
     path, index = self._places[name]
-    return self._stored[path] if index is None else self._stored[path][index]
+    stored: Any = self._stored[path]
+    if index is None:
+      return stored
+    layout = stored.sharding.update(spec=jax.P(None, *stored.sharding.spec[1:]))
+    with jax.set_mesh(layout.mesh):  # The layer may lie on one stage of a pipeline.
+      return stored.at[np.array([index])].get(out_sharding=layout)[0]
 
   def __iter__(self) -> Iterator[str]:
     return iter(self._places)

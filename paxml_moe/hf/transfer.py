@@ -116,7 +116,9 @@ def picker(mesh: Any) -> Any:
   def pick(weight: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
     # The devices' parts are added up, which only as integers leaves every value as it is.
     bits = jax.lax.bitcast_convert_type(weight, f'uint{8 * weight.itemsize}')
-    picked = bits.at[index].get(out_sharding=everywhere) if index else bits
+    # With an array for the layer, since a plain slice would gather all the stages of a pipeline.
+    lifted = tuple(one[None] for one in index)
+    picked = bits.at[lifted].get(out_sharding=everywhere)[0] if index else bits
     return jax.lax.bitcast_convert_type(picked, weight.dtype)
 
   return jax.jit(pick, out_shardings=everywhere)

@@ -135,8 +135,9 @@ class Launch:
         'toy version, or --mode=compile to compile it. To run it here as it is, add '
         '--fdl.TOPOLOGY=None and an ICI_MESH_SHAPE that fits.'
       )
+    devices = self.devices  # First, or the cache would start JAX before --cpu_devices can act.
     compilation_cache.keep_compilations()
-    program = self.job.program(self.devices)
+    program = self.job.program(devices)
     check_host_memory(program, training=False)
     if target and program.chip is not target.chip:
       _log.warning('TOPOLOGY is %s, but these devices are %s.', target.name, program.backend)

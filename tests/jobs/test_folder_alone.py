@@ -153,3 +153,14 @@ def test_lines_without_a_step_are_passed_over(job_at, baseline):
   launch('job')
   assert json.loads(log.read_text().splitlines()[-1])['loss'] == metrics(baseline)[-1]['loss']
   assert main.run(['--mode=report', 'job'])[0]['step'] == 9
+
+
+def test_a_mode_that_never_counts_devices_still_gets_those_of_cpu_devices(start):
+  flags = [
+    f'--exp={harness.HERE}/tiny.py:Exportable',
+    '--mode=export',
+    '--output=out',
+    '--cpu_devices=2',
+  ]
+  ended = start(harness.arguments('job', *flags)).ended()
+  assert ended.status == 0 and '2 devices' in ended.out
