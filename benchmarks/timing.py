@@ -45,4 +45,4 @@ class TrainingStep:
   @property
   def loss(self) -> float:
     """The last step's."""
-    return float(jax.device_get(self._report.tally.loss).compute())
+    return float(jax.device_get(self._report.stats.loss).compute())

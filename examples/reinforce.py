@@ -56,10 +56,10 @@ def main(rounds: int) -> list[float]:
     rewards = np.array([reward(rollout) for rollout in rollouts])
     for replay, found in gap.items():
       found.extend(gaps(policy, rollouts, replay))
-    figures = policy.update(with_advantages(rollouts, rewards))
+    metrics = policy.update(with_advantages(rollouts, rewards))
     history.append(rewards.mean())
     if number == 1 or number % 10 == 0:
-      differing = figures['replay_mismatch']
+      differing = metrics['replay_mismatch']
       print(f'round {number}: reward {history[-1]:.3f}, routes that differ {differing:.2%}')
   for replay, found in gap.items():
     print(

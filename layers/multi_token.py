@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer, Template, template
-from paxml_moe.base_layer.variables import Lookahead
+from paxml_moe.base_layer.variables import MtpMarker
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.sharding import placement
@@ -28,7 +28,7 @@ class PredictionLayer(Layer):
 
   @nn.compact
   def __call__(self, hidden: jax.Array, embedded: jax.Array, ctx: Context) -> jax.Array:
-    self.record('_lookahead', Lookahead())
+    self.record('_mtp', MtpMarker())
     embedded = self.apply_child('embedding_norm', self.embedding_norm_tpl, embedded, ctx)
     hidden = self.apply_child('hidden_norm', self.hidden_norm_tpl, hidden, ctx)
     both = jnp.concatenate([embedded, hidden], axis=-1)

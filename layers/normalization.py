@@ -39,10 +39,10 @@ class AllHeadsNorm(Layer):
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
-    wide, (heads, dims) = x.astype(jnp.float32), x.shape[2:]
+    upcast, (heads, dims) = x.astype(jnp.float32), x.shape[2:]
     gain = self.weight('gain', (heads * dims,), (None,), Constant(1)).reshape(heads, dims)
-    mean_square = jnp.square(wide).mean((2, 3), keepdims=True)
-    return (wide * jax.lax.rsqrt(mean_square + self.epsilon) * gain).astype(x.dtype)
+    mean_square = jnp.square(upcast).mean((2, 3), keepdims=True)
+    return (upcast * jax.lax.rsqrt(mean_square + self.epsilon) * gain).astype(x.dtype)
 
 
 class LayerNorm(Layer):
@@ -52,7 +52,7 @@ class LayerNorm(Layer):
 
   @nn.compact
   def __call__(self, x: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    y = rms_normalize(wide - wide.mean(-1, keepdims=True), self.epsilon)
+    upcast = x.astype(jnp.float32)
+    y = rms_normalize(upcast - upcast.mean(-1, keepdims=True), self.epsilon)
     y *= self.weight('gain', x.shape[-1:], (None,), Constant(1))
     return (y + self.weight('bias', x.shape[-1:], (None,), Constant(0))).astype(x.dtype)

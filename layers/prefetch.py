@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from paxml_moe import sharding
-from paxml_moe.base_layer.core import at_rest, cast_for_use
+from paxml_moe.base_layer.core import as_stored, cast_for_use
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.paths import Path, Use
 from paxml_moe.weights import WeightSpec
@@ -56,7 +56,7 @@ class Prefetcher:
     def gather(layers: jax.Array, spec: WeightSpec) -> jax.Array:
       index = jax.lax.clamp(0, turn, self.turns - 1)
       layer = jax.lax.dynamic_index_in_dim(layers, index, keepdims=False)
-      return sharding.constrain(at_rest(cast_for_use(layer, spec), spec.axes).value, spec.axes)
+      return sharding.constrain(as_stored(cast_for_use(layer, spec), spec.axes).value, spec.axes)
 
     return {path: gather(stacked[path], spec) for path, spec in self.specs.items()}
 

@@ -39,7 +39,7 @@ class Train:
     xla_flags: Compiler options for the step, over the chip's defaults. None removes one of those.
     save_interval_seconds: A save also comes when this long has passed since the last.
     hang_seconds: The least time for which the watchdog waits. None turns it off.
-    metric_writers: Each makes a writer for the run's figures.
+    metric_writers: Each makes a writer for the run's metrics.
     offload_optimizer: Its state rests in the host's memory, and visits the device for the update.
     initial_adapters: Where a new run takes its adapters from. None draws them.
   """

@@ -1,4 +1,4 @@
-"""Where a run's figures go, beside the job folder's own logs."""
+"""Where a run's metrics go, beside the job folder's own logs."""
 
 import dataclasses
 import importlib.util

@@ -14,7 +14,7 @@ from paxml_moe.config.job import Job, Overrides
 from paxml_moe.data import fields, packing, records
 from paxml_moe.data.examples import Example
 from paxml_moe.errors import UserError
-from paxml_moe.execution import figures
+from paxml_moe.execution import step_metrics
 from paxml_moe.inference import scoring
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.jobs.checkpoint import Record
@@ -99,7 +99,7 @@ class Policy:
     return list(itertools.starmap(scored, enumerate(examples)))
 
   def update(self, examples: Sequence[Example]) -> dict[str, Any]:
-    """One optimizer step on all the examples. Returns the figures of `metrics.jsonl`."""
+    """One optimizer step on all the examples. Returns the metrics of `metrics.jsonl`."""
     program, examples = self._program, list(map(self._with_extras, examples))
     if program.limits.pairs:
       raise UserError('Preference pairs are learnt from files, by the launcher.')
@@ -115,7 +115,7 @@ class Policy:
     )
     self._state, report = program.train_step(self._state, program.put_batch(batch, len(rows)))
     self._skipped += not report.applied
-    found = figures.of_step(jax.device_get(report), program.blueprint)[0]
+    found = step_metrics.of_step(jax.device_get(report), program.blueprint)[0]
     return {'step': self.step, **found, 'skipped_steps': self._skipped}
 
   def save(self, job_log_dir: str | os.PathLike[str]) -> None:

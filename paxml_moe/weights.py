@@ -87,7 +87,7 @@ class WeightSpec:
     return len(self.shape) > 1 if self.decay is None else self.decay
 
   @property
-  def is_held_narrow(self) -> bool:
+  def is_low_precision(self) -> bool:
     """Whether it is frozen in a narrower dtype than its layer declares."""
     return isinstance(self.init, DrawnInFloat32)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from paxml_moe.config.job import Job, Overrides
-from paxml_moe.execution import figures
+from paxml_moe.execution import step_metrics
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.sharding.mesh import MeshLayout
 
@@ -59,13 +59,13 @@ def first_batch():
 
 
 def one_step(program, batch=None, weights=None):
-  """The figures, the raw gradients and the new weights of one training step."""
+  """The metrics, the raw gradients and the new weights of one training step."""
   batch, weights = batch or first_batch(), weights or first_weights()
   state = program.new_state(jax.device_put(weights, program.shardings.weights))
   state, report, gradients = jax.device_get(
     program.train_step_with_gradients(state, program.put_batch(batch, program.batch_size))
   )
-  whole, by_layer = figures.of_step(report, program.blueprint)
+  whole, by_layer = step_metrics.of_step(report, program.blueprint)
   return whole | {'by_layer': by_layer}, gradients, state.weights
 
 

@@ -51,17 +51,17 @@ class CompressedAttention(Layer):
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
-    def narrow(name: str, dims: int, norm: str) -> jax.Array:
+    def down_project(name: str, dims: int, norm: str) -> jax.Array:
       latent = self.child(name, self.linear_tpl)(x, (dims,), (None,))
       return self.apply_child(norm, self.norm_tpl, latent, ctx)
 
     rope = self.child('rope', self.rope_tpl)
-    query_latent = narrow('query_latent', self.query_rank, 'query_norm')
+    query_latent = down_project('query_latent', self.query_rank, 'query_norm')
     query = self.child('query', self.linear_tpl)(
       query_latent, (self.num_heads, self.head_dims), ('heads', None), (None,)
     )
     query = rope(self.apply_child('head_norm', self.head_norm_tpl, query, ctx), ctx)
-    key = rope(narrow('key', self.head_dims, 'key_norm')[:, :, None], ctx)
+    key = rope(down_project('key', self.head_dims, 'key_norm')[:, :, None], ctx)
 
     index = entries = None
     if self.compressor_tpl is not None:

@@ -1,4 +1,4 @@
-"""Multi-head latent attention: keys and values, and often queries, pass through a narrow rank."""
+"""Multi-head latent attention: keys and values, and often queries, pass through a low rank."""
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class LatentAttention(Layer):
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
-    def narrow(name: str, dims: int) -> jax.Array:
+    def down_project(name: str, dims: int) -> jax.Array:
       return self.child(name, self.linear_tpl)(x, (dims,), (None,))
 
     def to_heads(name: str, source: jax.Array, dims: int, axis: str | None = None) -> jax.Array:
@@ -53,13 +53,15 @@ class LatentAttention(Layer):
       query_latent = x
       query = to_heads('query', x, head_dims, 'embed')
     else:
-      query_latent = narrow('query_latent', self.query_rank)
+      query_latent = down_project('query_latent', self.query_rank)
       query_latent = self.apply_child('query_norm', self.norm_tpl, query_latent, ctx)
       query = to_heads('query', query_latent, head_dims)
     query = self.apply_child('query_rope', self.rope_tpl, query, ctx)
 
-    latent = self.apply_child('kv_norm', self.norm_tpl, narrow('kv_latent', self.kv_rank), ctx)
-    shared_key = narrow('shared_key', self.rotated_dims)[:, :, None]
+    latent = self.apply_child(
+      'kv_norm', self.norm_tpl, down_project('kv_latent', self.kv_rank), ctx
+    )
+    shared_key = down_project('shared_key', self.rotated_dims)[:, :, None]
     shared_key = self.apply_child('key_rope', self.rope_tpl, shared_key, ctx)
     shared_key = jnp.broadcast_to(shared_key, (*query.shape[:3], self.rotated_dims))
     key = jnp.concatenate(

@@ -39,7 +39,7 @@ from paxml_moe.kernels import backend, dense, memory_order
 from paxml_moe.metrics import Max, Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
-from paxml_moe.sharding.ops import lay_out
+from paxml_moe.sharding.ops import reshard
 from paxml_moe.weights import Initializer, WeightSpec
 
 
@@ -112,7 +112,7 @@ class LayerCore(nn.Module):
     value = cast_for_use(value, declared)
     if self.has_variable(GRADIENT_SINKS, name):
       value = _send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
-    return at_rest(value, axes).replace(name=self._name_in_block(name))
+    return as_stored(value, axes).replace(name=self._name_in_block(name))
 
   @nn.nowrap
   def _times_weight(
@@ -313,9 +313,9 @@ def as_bits(stacked: jax.Array) -> jax.Array:
   return stacked.view(jnp.uint16) if is_widened else stacked
 
 
-def at_rest(value: jax.Array, axes: Axes) -> Stored:
+def as_stored(value: jax.Array, axes: Axes) -> Stored:
   stored = Stored.of(value, axes)
-  value = lay_out(value, as_spec(stored.split))
+  value = reshard(value, as_spec(stored.split))
   if any(stored.spread) and backend.current().name == 'gpu':
     value = memory_order.by_rows(value)  # Or a gather along the last axis turns the whole stack.
   return stored.replace(value=value)

@@ -53,7 +53,7 @@ class Foreign(LayerCore):
       paths.take(paths.OnlyPath(type(module).__name__, f'not in {dtype}', 'it is not a Layer'))
     arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in jax.tree.leaves(args)]
     out_specs = (axes.spec(TOKEN_AXES), PartitionSpec())
-    y, (losses, summaries) = ops.left_to_compiler(call.apply, out_specs)(variables, arrays)
+    y, (losses, summaries) = ops.auto_sharded(call.apply, out_specs)(variables, arrays)
     if losses and not is_context:
       raise UserError(
         f'{type(module).__name__} has auxiliary losses, which this slot cannot weigh.'

@@ -63,7 +63,7 @@ def run(
     (stage.to_rows(x), ctx, routes), np.arange(pipeline.stages, dtype=np.int32), blocks, keys
   )
 
-  others = _reduced(jax.tree.map(lambda leaf: ops.lay_out(leaf, P()), others))
+  others = _reduced(jax.tree.map(lambda leaf: ops.reshard(leaf, P()), others))
   written = {
     layers: jax.tree.map(functools.partial(_of_lap, lap), with_rows) | ticks.at(without, lap)
     for slot, with_rows, without in zip(placement.slots, of_rows, others, strict=True)

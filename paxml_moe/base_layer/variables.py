@@ -67,7 +67,7 @@ class BareKey:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Lookahead:
+class MtpMarker:
   """Says that a layer, with all its children, serves only multi-token prediction."""
 
 

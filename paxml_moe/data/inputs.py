@@ -79,17 +79,17 @@ class PackedInput(records.ReadOptions):
   ) -> Reader:
     """A reader of the given rows of each global batch, by default all, from `cursor` on."""
     data = self.continuing(cursor)
-    layout = data._layout(limits, rows)
+    spec = data._batch_spec(limits, rows)
     parts = list(data._open_parts(limits).values())
-    return Reader(parts, layout, self.seed if self.is_training else None, cursor)
+    return Reader(parts, spec, self.seed if self.is_training else None, cursor)
 
   def open_each_part(
     self, limits: batch.ModelLimits, rows: Sequence[int] | None = None
   ) -> dict[str, Reader]:
     """One pass in order over each entry of a dict or a short list, by its name."""
-    layout = self._layout(limits, rows)._replace(num_epochs=None)
+    spec = self._batch_spec(limits, rows)._replace(num_epochs=None)
     parts = self._open_parts(limits, naming.listed_parts(self.data, self.is_training, self))
-    return {name: Reader([part], layout, None, None) for name, part in parts.items()}
+    return {name: Reader([part], spec, None, None) for name, part in parts.items()}
 
   def batch_fields(self, limits: batch.ModelLimits) -> frozenset[str]:
     """The optional fields of `Batch` that every batch will fill."""
@@ -170,7 +170,7 @@ class PackedInput(records.ReadOptions):
   def _is_set(self, name: str) -> bool:
     return bool(value := getattr(self, name)) and value != getattr(PackedInput, name, None)
 
-  def _layout(self, limits: batch.ModelLimits, rows: Sequence[int] | None) -> reader.Layout:
+  def _batch_spec(self, limits: batch.ModelLimits, rows: Sequence[int] | None) -> reader.BatchSpec:
     if self.batch_size < 1 or self.seq_len < 1:
       raise errors.UserError(
         f'A batch of {self.batch_size} rows of {self.seq_len} tokens is empty.'
@@ -178,7 +178,7 @@ class PackedInput(records.ReadOptions):
     rows = range(self.batch_size) if rows is None else [int(row) for row in rows]
     if not all(0 <= row < self.batch_size for row in rows):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
-    return reader.Layout(
+    return reader.BatchSpec(
       *(self.batch_size, self.seq_len, rows, limits.routes, limits.extra_fields),
       *(self._row_limit, self.num_epochs if self.is_training else None, self.conventions),
       pairs=limits.pairs,

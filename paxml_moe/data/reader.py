@@ -21,7 +21,7 @@ class Part(NamedTuple):
   weight: float
 
 
-class Layout(NamedTuple):
+class BatchSpec(NamedTuple):
   """The global batch, and the rows of it that this host reads.
 
   Attributes:
@@ -59,10 +59,10 @@ class Reader(Iterator[batch.Batch]):
   """
 
   def __init__(
-    self, parts: Sequence[Part], layout: Layout, seed: int | None, cursor: Cursor | None
+    self, parts: Sequence[Part], layout: BatchSpec, seed: int | None, cursor: Cursor | None
   ) -> None:
     """Without a seed it evaluates: one pass over each part in turn."""
-    self._parts, self._layout, self._seed = parts, layout, seed
+    self._parts, self._batch_spec, self._seed = parts, layout, seed
     self._fields = common_fields(parts)
     total = sum(part.weight for part in parts)
     self._bounds = list(itertools.accumulate(part.weight / total for part in parts[:-1]))
@@ -107,27 +107,27 @@ class Reader(Iterator[batch.Batch]):
     ]
     return {
       'batches': self._batches,
-      'batch_size': self._layout.batch_size,
+      'batch_size': self._batch_spec.batch_size,
       'skipped_records': self.skipped_records,
       'resting': self._resting,
-      **self._layout.conventions,
+      **self._batch_spec.conventions,
       **from_part_states(states),
     }
 
   def __next__(self) -> batch.Batch:
     if not (rows := self._next_rows()):
       raise StopIteration
-    own, layout = [rows.get(row, []) for row in self._layout.rows], self._layout
-    if layout.pairs and any(one.example.rejected_start is None for row in own for one in row):
+    own, spec = [rows.get(row, []) for row in self._batch_spec.rows], self._batch_spec
+    if spec.pairs and any(one.example.rejected_start is None for row in own for one in row):
       raise errors.UserError("The task needs records with a 'chosen' and a 'rejected' answer.")
-    return packing.assemble(own, layout.seq_len, self._fields, layout.routes, layout.extra_fields)
+    return packing.assemble(own, spec.seq_len, self._fields, spec.routes, spec.extra_fields)
 
   def count_batches(self) -> int:
     """Uses up a reader that has an end."""
     return sum(1 for _ in iter(self._next_rows, None))
 
   def _next_rows(self) -> dict[int, list[packing.Piece]] | None:
-    size, rows = self._layout.batch_size, dict[int, list[packing.Piece]]()
+    size, rows = self._batch_spec.batch_size, dict[int, list[packing.Piece]]()
     if self._seed is None:
       for order in self._orders:
         rows |= {
@@ -140,21 +140,21 @@ class Reader(Iterator[batch.Batch]):
         wanted[bisect.bisect(self._bounds, point)].append(row)
       for number, its_rows in wanted.items():
         rows |= self._orders[number].fill(its_rows)
-    has_end = self._seed is None or self._layout.num_epochs is not None
+    has_end = self._seed is None or self._batch_spec.num_epochs is not None
     if has_end and not any(rows.values()):
       return None
     self._batches += 1
     return rows or {0: []}
 
   def _order(self, part: Part, state: orders.State) -> orders.Order:
-    layout = self._layout
+    spec = self._batch_spec
     plan = orders.Plan(
-      layout.batch_size,
-      frozenset(layout.rows),
-      layout.row_limit or RowLimit(layout.seq_len),
+      spec.batch_size,
+      frozenset(spec.rows),
+      spec.row_limit or RowLimit(spec.seq_len),
       None if self._seed is None else shuffling.mix(self._seed, state['shuffle']),
-      layout.num_epochs,
-      avoids_copies=layout.conventions.get('reading_version') != 1,
+      spec.num_epochs,
+      avoids_copies=spec.conventions.get('reading_version') != 1,
     )
     if self._seed is not None and isinstance(part.corpus, base.IndexedCorpus):
       return orders.Shuffled(part.corpus, plan, state)
@@ -163,10 +163,10 @@ class Reader(Iterator[batch.Batch]):
     return orders.Streamed(part.corpus, plan, state if state['lanes'] else None)
 
   def _check(self, cursor: Cursor) -> None:
-    if cursor['batch_size'] != self._layout.batch_size:
+    if cursor['batch_size'] != self._batch_spec.batch_size:
       raise errors.UserError(
         f'The saved input position is for a global batch of {cursor["batch_size"]} rows, not '
-        f'{self._layout.batch_size}.'
+        f'{self._batch_spec.batch_size}.'
       )
     if not self.has_stream and cursor['skipped_records'] not in (None, self.skipped_records):
       raise errors.UserError(

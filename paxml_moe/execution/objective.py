@@ -23,7 +23,7 @@ from paxml_moe.model.prediction import Prediction
 from paxml_moe.sharding import manual
 
 
-class Tally(NamedTuple):
+class LossStats(NamedTuple):
   """The statistics of a batch, or of a part of one."""
 
   loss: Mean  # Over targets.
@@ -60,9 +60,9 @@ def context_of(batch: Batch, step: jax.Array | int | None = None) -> Context:
   return dataclasses.replace(ctx, training=True, step=steps, token_index=index)
 
 
-def tally(
+def loss_stats(
   task: BaseTask, model: Model, weights: Weights, batch: Batch, ctx: Context, **inputs: Any
-) -> Tally:
+) -> LossStats:
   """`inputs` are further arguments of the model."""
   layers, routes = task.reads_layer_outputs, batch.forced_routed_experts
   is_tempered = task.reads_temperatures and batch.temperatures is not None
@@ -111,7 +111,7 @@ def tally(
     extra_losses[name] = Mean(plain.total * task.mtp_loss_weight / len(further), plain.weight)
   names += [MTP_LOSS] * bool(further)
   metrics.check_names(names)
-  return Tally(
+  return LossStats(
     Mean(Mean.of(losses, batch.weights).total, _normalizer(task, batch)),
     aux_losses | extra_losses,
     statistics,
@@ -123,7 +123,7 @@ def tally(
 
 def gradients(
   task: BaseTask, model: Model, weights: Weights, batch: Batch, step: jax.Array | int = 1
-) -> tuple[Weights, Tally]:
+) -> tuple[Weights, LossStats]:
   """The gradient of the whole batch's objective at this step, for each trained weight."""
   paths = task.train.learner.trained(model.blueprint)
   ctx = dataclasses.replace(context_of(batch, step), logit_limit=task.train.learner.qk_clip)
@@ -138,11 +138,11 @@ def gradients(
   totals = jax.tree.map(lambda total: jnp.where(total > 0, total, 1), (normalizer, tokens, targets))
   shared = _Shared._make([weights, jnp.asarray(step), *totals, {}])
 
-  def forward(shared: _Shared, part: _Rows) -> tuple[Any, Tally]:
+  def forward(shared: _Shared, part: _Rows) -> tuple[Any, LossStats]:
     """The function from 1 to this part's gradient, and the part's statistics."""
 
-    def objective(trained: Weights) -> tuple[jax.Array, Tally]:
-      counted = tally(
+    def objective(trained: Weights) -> tuple[jax.Array, LossStats]:
+      stats = loss_stats(
         task,
         model,
         shared.weights | {path: weight for path, weight in trained.items() if path not in cast},
@@ -151,11 +151,11 @@ def gradients(
         key=step_key(task.train.seed, shared.step),
         batch_sums=shared.batch_sums,
       )
-      aux = {name: loss.total for name, loss in counted.aux_losses.items()}
-      total = counted.loss.total / shared.normalizer
+      aux = {name: loss.total for name, loss in stats.aux_losses.items()}
+      total = stats.loss.total / shared.normalizer
       for name, count in shared.targets.items():
         total += aux.pop(name) / count
-      return total + sum(aux.values()) / shared.tokens, counted
+      return total + sum(aux.values()) / shared.tokens, stats
 
     sinks = {path: jnp.zeros_like(shared.weights[path], dtype) for path, dtype in cast.items()}
     trained = {path: shared.weights[path] for path in paths} | sinks
@@ -164,33 +164,33 @@ def gradients(
   if model.blueprint.pools_rows and steps > 1:
     shared = shared._replace(batch_sums=_count(task, model, shared, rows))
   if steps == 1 or is_piped:
-    backward, counted = forward(shared, rows)
+    backward, stats = forward(shared, rows)
     found = backward(1.0)[0]
-    return {path: found[path].astype(spec.dtype) for path, spec in paths.items()}, counted
+    return {path: found[path].astype(spec.dtype) for path, spec in paths.items()}, stats
 
-  def accumulate(shared: _Shared, rows: _Rows) -> tuple[Weights, Tally]:
+  def accumulate(shared: _Shared, rows: _Rows) -> tuple[Weights, LossStats]:
     # Each layer's gradient is added in place, so a microbatch's whole gradient never exists.
     sums = {path: jax.new_ref(jnp.zeros_like(shared.weights[path])) for path in paths}
 
-    def add_part(_: None, part: _Rows) -> tuple[None, Tally]:
-      backward, counted = forward(shared, part)
+    def add_part(_: None, part: _Rows) -> tuple[None, LossStats]:
+      backward, stats = forward(shared, part)
       backward.with_refs(sums)(1.0)
-      return None, counted
+      return None, stats
 
-    _, tallies = jax.lax.scan(add_part, None, _microbatches(rows, steps))
-    return {path: jax.freeze(total) for path, total in sums.items()}, metrics.reduce_tree(tallies)
+    _, stacked = jax.lax.scan(add_part, None, _microbatches(rows, steps))
+    return {path: jax.freeze(total) for path, total in sums.items()}, metrics.reduce_tree(stacked)
 
   # Each replica accumulates on its own, so gradients cross the data axis once a step.
   like = ({path: weights[path] for path in paths}, None)
-  sums, tallies = manual.per_replica(accumulate, shared, rows, like)
-  counted = metrics.reduce_tree(tallies)
-  counted = counted._replace(loss=Mean(counted.loss.total, normalizer))
-  return {path: total.sum(0) for path, total in sums.items()}, counted
+  sums, stacked = manual.per_replica(accumulate, shared, rows, like)
+  stats = metrics.reduce_tree(stacked)
+  stats = stats._replace(loss=Mean(stats.loss.total, normalizer))
+  return {path: total.sum(0) for path, total in sums.items()}, stats
 
 
 def _target_weights(task: BaseTask, model: Model, batch: Batch) -> dict[str, jax.Array]:
   """[B, T] for each auxiliary loss that is a mean over targets."""
-  depths = range(1, len(model.blueprint.lookaheads) + 1)
+  depths = range(1, len(model.blueprint.mtp_prefixes) + 1)
   further = {_mtp_name(depth): ahead(batch.weights, context_of(batch), depth) for depth in depths}
   return further | ({_Z_LOSS: batch.weights} if task.z_loss_weight else {})
 

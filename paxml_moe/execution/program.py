@@ -16,7 +16,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import INTEGER_FIELDS, Batch
 from paxml_moe.errors import UserError, check_choice, check_range, suggest
 from paxml_moe.execution import objective, offload, step
-from paxml_moe.execution.state import StateLayout, TrainState, bytes_per_device
+from paxml_moe.execution.state import StatePartitioning, TrainState, bytes_per_device
 from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, proof
 from paxml_moe.model.blueprint import Blueprint
@@ -68,12 +68,12 @@ class Program:
     )
     with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
       self.backend = dataclasses.replace(backend.current(), plain=frozenset(task.plain_kernels))
-      self.layout = StateLayout.of(task, self.model)
+      self.partitioning = StatePartitioning.of(task, self.model)
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
-    self.shardings: TrainState = jax.tree.map(self._on_mesh, self.layout.specs)
+    self.shardings: TrainState = jax.tree.map(self._on_mesh, self.partitioning.specs)
     if task.train.offload_optimizer:
       on_host = jax.tree.map(
-        offload.on_host, self.shardings.optimizer, self.layout.shapes.optimizer
+        offload.on_host, self.shardings.optimizer, self.partitioning.shapes.optimizer
       )
       self.shardings = self.shardings._replace(optimizer=on_host)
 
@@ -178,7 +178,9 @@ class Program:
   @property
   def abstract_state(self) -> TrainState:
     return jax.tree.map(
-      lambda shape, sharding: shape.update(sharding=sharding), self.layout.shapes, self.shardings
+      lambda shape, sharding: shape.update(sharding=sharding),
+      self.partitioning.shapes,
+      self.shardings,
     )
 
   @property
@@ -253,7 +255,7 @@ class Program:
     optimizer = self.task.train.learner.optimizer.transformation(trained)
 
     def start(weights: Weights) -> Any:
-      init = ops.left_to_compiler(optimizer.init, self.layout.specs.optimizer)
+      init = ops.auto_sharded(optimizer.init, self.partitioning.specs.optimizer)
       return np.int32(0), init({path: weights[path] for path in trained})
 
     out_shardings = (self.shardings.step, self.shardings.optimizer)
@@ -262,9 +264,9 @@ class Program:
 
   def spike_window(self, known: list[list[float]]) -> jax.Array | None:
     guard = self.task.train.learner.spike_guard
-    return None if guard is None else self.put_whole(guard.start(known))
+    return None if guard is None else self.replicate(guard.start(known))
 
-  def put_whole(self, value: Any) -> jax.Array:
+  def replicate(self, value: Any) -> jax.Array:
     """A value that every process has, on every device."""
     return jax.make_array_from_callback(value.shape, self.replicated, lambda _: value)
 
@@ -273,7 +275,7 @@ class Program:
     """(state, batch) -> (state, StepReport). The old state's buffers are given up."""
 
     def train_step(state: TrainState, batch: Batch) -> Any:
-      state, report, _ = step.train_step(self.task, self.model, self.layout, state, batch)
+      state, report, _ = step.train_step(self.task, self.model, self.partitioning, state, batch)
       return jax.tree.map(offload.as_result, state, self.shardings), report
 
     return self.jit(
@@ -298,7 +300,7 @@ class Program:
     """As `train_step`, but it returns the raw gradients too, and keeps the old state."""
 
     def train_step(state: TrainState, batch: Batch) -> Any:
-      return step.train_step(self.task, self.model, self.layout, state, batch)
+      return step.train_step(self.task, self.model, self.partitioning, state, batch)
 
     return self.jit(train_step, out_shardings=(self.shardings, self.replicated, self.replicated))
 
@@ -307,8 +309,10 @@ class Program:
     """(weights, batch) -> the loss and the task's statistics, by name."""
 
     def eval_step(weights: Weights, batch: Batch) -> Any:
-      tally = objective.tally(self.task, self.model, weights, batch, objective.context_of(batch))
-      return {'loss': tally.loss, **tally.task}
+      stats = objective.loss_stats(
+        self.task, self.model, weights, batch, objective.context_of(batch)
+      )
+      return {'loss': stats.loss, **stats.task}
 
     return self.jit(eval_step)
 

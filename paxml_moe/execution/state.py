@@ -24,7 +24,7 @@ class TrainState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class StateLayout:
+class StatePartitioning:
   """Attributes are trees like the arrays that they describe.
 
   Attributes:
@@ -38,7 +38,7 @@ class StateLayout:
   update_specs: dict[str, PartitionSpec]
 
   @classmethod
-  def of(cls, task: BaseTask, model: Model) -> 'StateLayout':
+  def of(cls, task: BaseTask, model: Model) -> 'StatePartitioning':
     """The layout on the current mesh."""
     blueprint, trained = model.stored, task.train.learner.trained(model.blueprint)
     weights = {

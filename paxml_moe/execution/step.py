@@ -12,14 +12,14 @@ from paxml_moe.base_task import BaseTask
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import UserError
 from paxml_moe.execution import objective
-from paxml_moe.execution.state import StateLayout, TrainState
+from paxml_moe.execution.state import StatePartitioning, TrainState
 from paxml_moe.metrics import Max, Statistic
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.sharding import ops
 
 
 class StepReport(NamedTuple):
-  tally: objective.Tally
+  stats: objective.LossStats
   grad_norm: Any  # Before clipping.
   learning_rate: Any
   applied: Any  # False if nothing changed: the step was not finite, or was a spike.
@@ -27,13 +27,13 @@ class StepReport(NamedTuple):
 
 
 def train_step(
-  task: BaseTask, model: Model, layout: StateLayout, state: TrainState, batch: Batch
+  task: BaseTask, model: Model, partitioning: StatePartitioning, state: TrainState, batch: Batch
 ) -> tuple[TrainState, StepReport, Weights]:
-  """Returns the next state, the step's figures, and the raw gradients."""
+  """Returns the next state, the step's metrics, and the raw gradients."""
   learner = task.train.learner
   optimizer = learner.optimizer.transformation(learner.trained(model.blueprint))
-  gradients, tally = objective.gradients(task, model, state.weights, batch, state.step + 1)
-  gradients = jax.tree.map(ops.lay_out, gradients, layout.update_specs)
+  gradients, stats = objective.gradients(task, model, state.weights, batch, state.step + 1)
+  gradients = jax.tree.map(ops.reshard, gradients, partitioning.update_specs)
 
   partly_frozen = learner.frozen_layers(model.blueprint)
 
@@ -44,7 +44,7 @@ def train_step(
       if path in arrays
     }
 
-  def update(state: TrainState, gradients: Weights, tally: objective.Tally) -> Any:
+  def update(state: TrainState, gradients: Weights, stats: objective.LossStats) -> Any:
     gradients = unless_frozen(gradients, optax.tree.zeros_like(gradients))
     norm = jnp.float32(optax.tree.norm(gradients))
     if learner.clip_norm is not None:
@@ -52,34 +52,38 @@ def train_step(
         learner.clip_norm / jnp.maximum(norm, learner.clip_norm), gradients
       )
     rate = learner.rate(state.step + 1, task.train.num_train_steps)
-    old = {path: ops.lay_out(state.weights[path], layout.update_specs[path]) for path in gradients}
+    old = {
+      path: ops.reshard(state.weights[path], partitioning.update_specs[path]) for path in gradients
+    }
     direction, optimizer_state = optimizer.update(gradients, state.optimizer, old)
     new = {path: old[path] - rate * direction[path] for path in old}
     for path, spec in learner.unfrozen(model.blueprint).items():
       if spec.update is not None:
         old[path] = state.weights[path]
-        new[path] = spec.update(old[path], tally.update_signals[path].total)
+        new[path] = spec.update(old[path], stats.update_signals[path].total)
     if learner.qk_clip is not None:
-      new = _clipped(new, tally.update_signals)
+      new = _clipped(new, stats.update_signals)
     new = unless_frozen(new, old)
 
-    losses = [tally.loss, *tally.aux_losses.values()]
+    losses = [stats.loss, *stats.aux_losses.values()]
     finite = jnp.isfinite(norm + sum(loss.total for loss in losses))
     is_spike, recent = jnp.bool_(False), state.recent
     if learner.spike_guard is not None:
-      is_spike, moved = learner.spike_guard.judge(recent, jnp.stack([tally.loss.compute(), norm]))
-      counts = finite & (tally.loss.weight > 0)
+      is_spike, moved = learner.spike_guard.judge(recent, jnp.stack([stats.loss.compute(), norm]))
+      counts = finite & (stats.loss.weight > 0)
       is_spike, recent = counts & is_spike, jnp.where(counts, moved, recent)
     applied = finite & ~is_spike
     new, optimizer_state = optax.tree.where(applied, (new, optimizer_state), (old, state.optimizer))
     # Or the compiler would gather the parts of the update, and not just its result.
-    new |= {path: ops.lay_out(new[path], spec) for path, spec in layout.update_specs.items()}
+    new |= {path: ops.reshard(new[path], spec) for path, spec in partitioning.update_specs.items()}
     next_state = TrainState(state.step + 1, state.weights | new, optimizer_state, recent)
-    return next_state, StepReport(tally, norm, rate, applied, is_spike)
+    return next_state, StepReport(stats, norm, rate, applied, is_spike)
 
   with jax.named_scope('optimizer'):
     state = state._replace(optimizer=ops.fetch(state.optimizer))
-    updated = ops.left_to_compiler(update, (layout.specs, PartitionSpec()))(state, gradients, tally)
+    updated = ops.auto_sharded(update, (partitioning.specs, PartitionSpec()))(
+      state, gradients, stats
+    )
   return *updated, gradients
 
 

@@ -73,6 +73,6 @@ def _would_fit(source: ModelConfig, exported: ModelConfig) -> bool:
     family: Any = knobs.with_values(source.format.family, {**values, 'MTP_DEPTH': 1}, 'the config')
     blueprint = Blueprint.of(templates.instantiate(family().model()), seq_len=8)
     weights = blueprint.weights.items()
-    return {path: spec.shape for path, spec in weights if path.startswith(blueprint.lookaheads)}
+    return {path: spec.shape for path, spec in weights if path.startswith(blueprint.mtp_prefixes)}
 
   return source.knobs == exported.knobs or shapes(source.knobs) == shapes(exported.knobs)

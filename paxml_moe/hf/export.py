@@ -91,7 +91,9 @@ class Export:
     source = self._source if is_unchanged else None
     stored = source.stored_names | source.predictions if source else {}
     gather, tensors = transfer.Gatherer(weights, blueprint.adapters), {}
-    published = blueprint.without([*blueprint.lookaheads[self._depths :], *blueprint.adapter_paths])
+    published = blueprint.without(
+      [*blueprint.mtp_prefixes[self._depths :], *blueprint.adapter_paths]
+    )
     for placement in mapping.place(self.format.tensors(), published, stored):
       kind = _dtype_for(placement, dtype)
       if source and dtype is None and placement.name in stored:
@@ -119,7 +121,7 @@ class Export:
     base = self._source.folder.name if self._source and self._starts_from_source else None
     if base is None:
       _log.warning('The base of these adapters is no published model, so their config names none.')
-    if blueprint.lookaheads:
+    if blueprint.mtp_prefixes:
       _log.warning('A PEFT folder has no place for the multi-token-prediction layers.')
     arrays, config = peft.to_files(self.format, blueprint, weights, base)
     kind = jnp.dtype(dtype or 'float32')

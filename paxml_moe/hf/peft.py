@@ -116,7 +116,7 @@ class PeftAdapters:
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     kind, folder = formats.for_model_type(self.model_type), AdapterFolder(self.path)
     theirs, drawn = folder.read(), draw_weights(blueprint, shardings, self.seed)
-    ours = {path: np.array(transfer.whole(weight)) for path, weight in drawn.items()}
+    ours = {path: np.array(transfer.to_host(weight)) for path, weight in drawn.items()}
     used: collections.Counter[Any] = collections.Counter()  # The ranks that are taken in each A.
     left = dict(theirs)
     for placement in _placements(kind, blueprint, theirs):
@@ -165,7 +165,7 @@ def to_files(
 ) -> tuple[dict[str, np.ndarray], bytes]:
   """The tensors by name, and the config. Every host must call this."""
   tensors, ranks, modules, parameters = {}, {}, set(), set()
-  ours = {path: transfer.whole(weights[path]) for path in blueprint.adapter_paths}
+  ours = {path: transfer.to_host(weights[path]) for path in blueprint.adapter_paths}
   for placement in _placements(kind, blueprint):
     factors = _joined(placement, blueprint, ours)
     module, _, last = placement.name.rpartition('.')
@@ -198,7 +198,7 @@ def _placements(
 ) -> Iterator[mapping.Placement]:
   """Of the adapted weights, as matrices. Without `present`, they have transformers' own names."""
   rules = [*kind.module_tensors(), *(kind.tensors() if present else ())]
-  base = blueprint.without([*blueprint.adapter_paths, *blueprint.lookaheads])
+  base = blueprint.without([*blueprint.adapter_paths, *blueprint.mtp_prefixes])
   for placement in mapping.place(rules, base, present, partial=bool(present)):
     if not all(part.path in blueprint.adapters for part in placement.parts):
       continue
@@ -210,14 +210,14 @@ def _placements(
 def _low_rank(placement: mapping.Placement, rank: int) -> mapping.Placement:
   """The same joining of outputs, for a B [..., outputs, rank]."""
 
-  def narrowed(part: mapping.Part) -> mapping.Part:
+  def with_rank(part: mapping.Part) -> mapping.Part:
     assert part.spec.matrix is not None
     (first, *_), outputs = part.spec.matrix
     shape = (*part.spec.shape[:first], rank, *part.spec.shape[outputs[0] :])
     matrix = (first,), tuple(range(first + 1, len(shape)))
     return part._replace(spec=dataclasses.replace(part.spec, shape=shape, matrix=matrix))
 
-  return dataclasses.replace(placement, parts=tuple(map(narrowed, placement.parts)))
+  return dataclasses.replace(placement, parts=tuple(map(with_rank, placement.parts)))
 
 
 def _joined(

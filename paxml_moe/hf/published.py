@@ -275,7 +275,7 @@ def _predictions_for(
 ) -> tuple[dict[str, str], tuple[str, ...]]:
   """The prediction layers' tensors to load, and the prefixes of the layers that have none."""
   layout, names, where = model.config.format.prediction, model.predictions, model.folder.name
-  depths = min(layout.depths_in(names), layout.most, len(blueprint.lookaheads)) if layout else 0
+  depths = min(layout.depths_in(names), layout.most, len(blueprint.mtp_prefixes)) if layout else 0
   used = {name: stored for name, stored in names.items() if depth_of(name) in range(depths)}
   if len(used) < len(names):
     _log.warning(
@@ -283,7 +283,7 @@ def _predictions_for(
       where,
       depths + 1,
     )
-  if absent := blueprint.lookaheads[depths:]:
+  if absent := blueprint.mtp_prefixes[depths:]:
     _log.warning(
       'The multi-token-prediction layers from depth %d on are drawn afresh: %s has none that load.',
       depths + 1,

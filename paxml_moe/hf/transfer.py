@@ -67,7 +67,7 @@ class Gatherer:
 
   def __init__(self, weights: Weights, adapters: Mapping[str, Adapter]) -> None:
     self._weights, self._adapters = weights, adapters
-    self._factor = functools.cache(lambda path: whole(weights[path]))
+    self._factor = functools.cache(lambda path: to_host(weights[path]))
     self._block = functools.lru_cache(maxsize=1)(self._fetch)  # Its experts come one by one.
 
   def __call__(self, placement: Placement, dtype: np.dtype) -> np.ndarray:
@@ -99,10 +99,10 @@ class Gatherer:
   def _fetch(self, path: str, layer: tuple[int, ...], rows: range | None) -> np.ndarray:
     weight = self._weights[path]
     index = layer if rows is None else (*layer, np.array(rows))
-    return whole(weight, index)
+    return to_host(weight, index)
 
 
-def whole(weight: jax.Array, index: tuple[Any, ...] = ()) -> np.ndarray:
+def to_host(weight: jax.Array, index: tuple[Any, ...] = ()) -> np.ndarray:
   """`weight[index]` on every host."""
   picked = picker(cast(NamedSharding, weight.sharding).mesh)(weight, index)
   return np.asarray(picked.addressable_data(0))

@@ -20,7 +20,7 @@ from paxml_moe.execution.program import Program
 from paxml_moe.inference.batching import map_rows, rows_that_fit
 from paxml_moe.model.forward import Model, Weights
 from paxml_moe.sharding import ops
-from paxml_moe.sharding.axes import keep_whole
+from paxml_moe.sharding.axes import keep_unsharded
 
 Prompt = str | Sequence[int] | np.ndarray | Example
 
@@ -190,7 +190,7 @@ def pick(logits: jax.Array, key: jax.Array, settings: Decode) -> jax.Array:
   return ids[jax.random.categorical(key, logits)]
 
 
-@keep_whole('length')
+@keep_unsharded('length')
 def _sample(
   model: Model,
   settings: Decode,
@@ -296,6 +296,6 @@ def _some_rows(state: _State, chosen: jax.Array, model: Model) -> _State:
     axis = int(keys[0].name == 'cache' and model.blueprint.layers_of(path) is not None)
     if x.shape[axis : axis + 1] != (count,):
       raise UserError(f'To sample in groups, what {path} remembers must have its rows first.')
-    return ops.keeping_layout(functools.partial(take, axis), x, chosen)
+    return ops.keeping_sharding(functools.partial(take, axis), x, chosen)
 
   return jax.tree.map_with_path(of_leaf, state)

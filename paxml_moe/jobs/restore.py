@@ -165,7 +165,7 @@ def check_same_tokenizer(checkpoint: Checkpoint, data: PackedInput) -> None:
 
 def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
   weights = read_weights(checkpoint, program)
-  step = program.put_whole(np.int32(checkpoint.record.step))
+  step = program.replicate(np.int32(checkpoint.record.step))
   optimizer = _read_optimizer(checkpoint, program, weights)
   return TrainState(step, weights, optimizer, program.spike_window(checkpoint.record.recent))
 

@@ -111,7 +111,7 @@ def _scan_across_shards(
 
   def cross_piece(state: jax.Array, transition: jax.Array) -> tuple[jax.Array, jax.Array]:
     written, kept = jnp.split(transition, [value_dims], axis=-1)
-    return written + precision.fine_matmul(kept, state, value.dtype, _EXACT), state
+    return written + precision.precise_matmul(kept, state, value.dtype, _EXACT), state
 
   transitions = jax.lax.all_gather(transition, sharding.mesh_axes('length'))
   state, entering = jax.lax.scan(cross_piece, state, transitions)
@@ -211,7 +211,7 @@ def _decays(log_decay: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Arra
   """
   lower = np.tri(log_decay.shape[-1], dtype=np.float32)
   up_to = log_decay[..., None, :] * lower
-  spans = precision.fine_matmul(up_to, jnp.tril(lower, -1), dtype, _EXACT)
+  spans = precision.precise_matmul(up_to, jnp.tril(lower, -1), dtype, _EXACT)
   return jnp.exp(spans) * lower, jnp.exp(up_to.sum(-1, keepdims=True))
 
 
@@ -237,7 +237,7 @@ def _invert(lower: jax.Array, dtype: jnp.dtype) -> jax.Array:
   size = lower.shape[-1]
   apart = jnp.arange(size)[:, None] ^ jnp.arange(size)  # Its top bit: the level where two meet.
   enough = _EXACT if dtype == jnp.float32 else jax.lax.Precision.HIGH
-  matmul = functools.partial(precision.fine_matmul, dtype=dtype, precision=enough)
+  matmul = functools.partial(precision.precise_matmul, dtype=dtype, precision=enough)
 
   def join_blocks(level: jax.Array, inverse: jax.Array) -> jax.Array:
     between = jnp.where(apart >> level == 1, lower, 0)

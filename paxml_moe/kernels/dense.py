@@ -68,7 +68,7 @@ class _Product:
     return self._einsum(multiply, f'{target},{both}->{source}', grad, weight)
 
   def weight_gradient(self, x: Array, grad: Array) -> Array:
-    """In the layout at rest."""
+    """In the sharding that the weight is stored in."""
     (source, both, target), summed = self.letters, sum(split_by(TOKEN_AXES), ())
 
     def local(x: Array, grad: Array) -> Array:

@@ -56,9 +56,9 @@ class Rounding:
       scales = self.scales(jnp.abs(x).max(summed, keepdims=True))
       values.append(self.values(x, scales))
       factors.append(_lined_up(scales.squeeze(summed), letters, result))
-    # Sums of floats can leave the matmul in the narrow dtype, which has the range for them.
-    wide = dtype if values[0].dtype == jnp.float8_e4m3fn else sum_dtype(values[0].dtype)
-    sums = multiply(subscripts, *values, preferred_element_type=wide)
+    # Sums of floats can leave the matmul in the operands' own dtype, which has the range for them.
+    accumulator = dtype if values[0].dtype == jnp.float8_e4m3fn else sum_dtype(values[0].dtype)
+    sums = multiply(subscripts, *values, preferred_element_type=accumulator)
     return (sums.astype(jnp.float32) * factors[0] * factors[1]).astype(dtype)
 
   @property

@@ -40,7 +40,7 @@ def einsum(subscripts: str, left: Array, right: Array) -> Array:
   return product(functools.partial(jnp.einsum, subscripts), left, right)
 
 
-def fine_matmul(left: Array, right: Array, dtype: Any, precision: jax.lax.Precision) -> Array:
+def precise_matmul(left: Array, right: Array, dtype: Any, precision: jax.lax.Precision) -> Array:
   """left @ right of float32 arrays that bfloat16 is too coarse for, in a model of `dtype`."""
   if _is_bfloat16_on_gpu(dtype):
     return _split_matmul(left, jnp.broadcast_to(right, (*left.shape[:-2], *right.shape[-2:])))

@@ -70,7 +70,7 @@ class Blueprint:
     bare_keys: The paths of the layers that draw from a key that is not tied to their tokens.
     remat: The policy of its first stack, if it has one.
     activations: The bytes, in one row and all layers, of what has each name that remat can keep.
-    lookaheads: The path prefixes of multi-token-prediction layers, whose routes are not forced.
+    mtp_prefixes: The path prefixes of multi-token-prediction layers, whose routes are not forced.
     adapters: By the path of the weight that each adapts. They name weights by path too.
     pipeline: The one that it is folded for.
     placements: Of each stack, by its path prefix. Those of multi-token prediction are left out.
@@ -89,7 +89,7 @@ class Blueprint:
   bare_keys: tuple[str, ...]
   remat: remat.Remat | None
   activations: dict[str, int]
-  lookaheads: tuple[str, ...]
+  mtp_prefixes: tuple[str, ...]
   adapters: dict[str, records.Adapter]
   pipeline: Pipeline
   placements: dict[str, Placement]
@@ -143,19 +143,21 @@ class Blueprint:
     policies, activations = of_kind(remat.Remat).values(), remat.named_bytes(trace.jaxpr)
     for policy in policies:
       policy.check(list(activations))
-    lookaheads = tuple(f'{path.rpartition(".")[0]}.' for path in of_kind(records.Lookahead))
+    mtp_prefixes = tuple(f'{path.rpartition(".")[0]}.' for path in of_kind(records.MtpMarker))
     routers = of_kind(records.RouteSpec)
     adapters = {
       one.base: one for one in itertools.starmap(_by_path, of_kind(records.Adapter).items())
     }
     if factors := {path for one in adapters.values() for path in (one.a, one.b)}:
-      for path in (one for one in weights if one not in factors and not one.startswith(lookaheads)):
+      for path in (
+        one for one in weights if one not in factors and not one.startswith(mtp_prefixes)
+      ):
         role = 'buffer' if weights[path].role == 'buffer' else 'frozen'
         weights[path] = dataclasses.replace(weights[path], role=role, update=None)
     return cls(
       weights=weights,
       stacks=stacks,
-      routers={path: spec for path, spec in routers.items() if not path.startswith(lookaheads)},
+      routers={path: spec for path, spec in routers.items() if not path.startswith(mtp_prefixes)},
       flops_per_row=flops,
       split_sizes=frozenset(sizes),
       vocab_size=readout.table.shape[0],
@@ -166,10 +168,12 @@ class Blueprint:
       bare_keys=tuple(path.rpartition('.')[0] for path in of_kind(records.BareKey)),
       remat=next(iter(policies), None),
       activations=activations,
-      lookaheads=lookaheads,
+      mtp_prefixes=mtp_prefixes,
       adapters=adapters,
       pipeline=pipeline or Pipeline(),
-      placements={path: one for path, one in placements.items() if not path.startswith(lookaheads)},
+      placements={
+        path: one for path, one in placements.items() if not path.startswith(mtp_prefixes)
+      },
     )
 
   def with_frozen(self, prefix: str, other: 'Blueprint') -> 'Blueprint':
@@ -217,7 +221,7 @@ class Blueprint:
   def base_paths(self) -> list[str]:
     """Those of the weights that are frozen under adapters. Empty if there are no adapters."""
     return list(
-      self.without([*self.adapter_paths, *self.lookaheads]).weights if self.adapters else ()
+      self.without([*self.adapter_paths, *self.mtp_prefixes]).weights if self.adapters else ()
     )
 
   def layers_of(self, path: str) -> tuple[int, ...] | None:
@@ -253,7 +257,7 @@ class Blueprint:
   def num_layers(self) -> int:
     """Those of multi-token prediction apart."""
     stacks = self.stacks.items()
-    return sum(len(layers) for path, layers in stacks if not path.startswith(self.lookaheads))
+    return sum(len(layers) for path, layers in stacks if not path.startswith(self.mtp_prefixes))
 
   @property
   def bubble(self) -> float:

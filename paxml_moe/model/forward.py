@@ -72,7 +72,7 @@ class Model:
     fixed outside training. `batch_sums` are the whole batch's `part_sums`, for a part of it.
     """
     specs = self.blueprint.weights.items()
-    held = {path: as_bits(weights[path]) for path, one in specs if one.is_held_narrow}
+    held = {path: as_bits(weights[path]) for path, one in specs if one.is_low_precision}
     variables = {records.PARAMS: unflatten(weights | held)}
     if gradient_sinks:
       variables[records.GRADIENT_SINKS] = unflatten(gradient_sinks)
@@ -109,7 +109,7 @@ class Model:
   def unstaged(self, weights: Weights) -> Weights:
     """Laid out for decoding, in which all stages of a pipeline run every layer."""
     return weights | {
-      path: ops.lay_out(
+      path: ops.reshard(
         weights[path], axes.as_spec(storage.stack_split(one.axes, one.shape, False))
       )
       for path, one in self.blueprint.weights.items()

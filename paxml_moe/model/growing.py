@@ -140,9 +140,11 @@ class UpcycledWeights:
     lots = jax.random.uniform(key, (experts, units))  # The same for all of an expert's matrices.
     is_new = jnp.expand_dims(lots.argsort().argsort() < round(self.redrawn * units), 2 - axis)
     like: dict[str, Any] = {'axis': (1, 2), 'keepdims': True, 'where': is_new}
-    wide = copies.astype(jnp.float32)
+    upcast = copies.astype(jnp.float32)
     noise = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), copies.shape)
-    return jnp.where(is_new, wide.mean(**like) + wide.std(**like) * noise, wide).astype(mlp.dtype)
+    return jnp.where(is_new, upcast.mean(**like) + upcast.std(**like) * noise, upcast).astype(
+      mlp.dtype
+    )
 
   def _tied(self, router: jax.Array) -> jax.Array:
     if router.shape[-1] % self.shards:

@@ -9,8 +9,8 @@ from paxml_moe.config.job import Job
 from paxml_moe.execution.program import Program
 from paxml_moe.hardware import chips
 from paxml_moe.planning import tuning
-from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.setting import Setting
+from paxml_moe.planning.strategy import Strategy
 from paxml_moe.planning.workload import Workload
 from paxml_moe.sharding.mesh import named_sizes, row_divisions
 from paxml_moe.system.tables import format_bytes, format_table
@@ -27,7 +27,7 @@ _PARTS = {
 def setting_of(job: Job, program: Program, batch_fields: Collection[str]) -> Setting:
   """The job as it is configured."""
   task, experiment = program.task, job.experiment
-  layout = Layout(
+  strategy = Strategy(
     Workload.of(program, batch_fields),
     program.chip or chips.GPUS[0],  # Memory is alike on all.
     dict(program.mesh.shape),
@@ -35,11 +35,11 @@ def setting_of(job: Job, program: Program, batch_fields: Collection[str]) -> Set
     task.mesh.zero1,
     getattr(experiment, 'MOE_DISPATCH', None),
     named_sizes(task.mesh.dcn_shape),
-    getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Layout.buffer_factor,
+    getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Strategy.buffer_factor,
     program.blueprint.pipeline.repeats,
   )
   return Setting(
-    layout,
+    strategy,
     program.blueprint.remat or Remat(),
     task.train.offload_optimizer,
     getattr(experiment, 'MOE_CHUNK_TOKENS', None),
@@ -65,10 +65,10 @@ def as_flag(knob: str, value: Any) -> str:
 
 def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
   """The bytes that each change would save, and the change."""
-  layout, sizes, work = setting.layout, setting.layout.sizes, setting.layout.workload
+  strategy, sizes, work = setting.strategy, setting.strategy.sizes, setting.strategy.workload
 
   def saved_by(**changes: Any) -> float:
-    other = dataclasses.replace(setting, layout=dataclasses.replace(layout, **changes))
+    other = dataclasses.replace(setting, strategy=dataclasses.replace(strategy, **changes))
     return setting.peak_bytes - other.peak_bytes
 
   def knob(name: str) -> object:
@@ -81,7 +81,7 @@ def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
   doubled = {**sizes, 'fsdp': 2 * sizes['fsdp']}
   larger = dataclasses.replace(work, rows=2 * work.rows)
   yield saved_by(sizes=doubled, workload=larger), 'A TOPOLOGY twice as large, with twice the fsdp'
-  steps = 2 * layout.accumulation_steps
+  steps = 2 * strategy.accumulation_steps
   if work.rows % steps == 0 and all(one.holds(sizes) for one in row_divisions(work.rows, steps)):
     yield saved_by(accumulation_steps=steps), f'--fdl.GRADIENT_ACCUMULATION_STEPS={steps}'
   if knob('OPTIMIZER') in ('adamw', 'muon') and knob('MOMENT_DTYPE') == 'float32':

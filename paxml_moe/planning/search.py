@@ -10,8 +10,8 @@ from paxml_moe.errors import UserError
 from paxml_moe.hardware.chips import Chip, Tpu
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.planning import advice, tuning
-from paxml_moe.planning.layout import Layout
 from paxml_moe.planning.setting import Setting
+from paxml_moe.planning.strategy import Strategy
 from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.mesh import MeshLayout, count_slices, named_sizes, row_divisions
 
@@ -52,10 +52,10 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   given = advice.setting_of(first, program, data.batch_fields(program.limits))
   dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
-  def layout_of(mesh: MeshLayout, steps: int) -> Layout:
+  def strategy_of(mesh: MeshLayout, steps: int) -> Strategy:
     sizes = mesh.sizes(num_devices)
     return dataclasses.replace(
-      given.layout,
+      given.strategy,
       chip=chip,
       sizes=sizes,
       accumulation_steps=steps,
@@ -66,22 +66,22 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     )
 
   chunk = given.chunk_experts or 1
-  options = [(mesh, layout_of(mesh, steps)) for mesh, steps in splits]
+  options = [(mesh, strategy_of(mesh, steps)) for mesh, steps in splits]
   options = [(mesh, one) for mesh, one in options if max(one.own_experts, chunk) % chunk == 0]
   found = []
-  for mesh, layout in _shortlist(options, own):
-    sizes, steps = layout.sizes, layout.accumulation_steps
-    if layout.stages > 1 and 'PIPELINE_REPEATS' not in fixed:
-      layout = _with_best_repeats(layout)
+  for mesh, strategy in _shortlist(options, own):
+    sizes, steps = strategy.sizes, strategy.accumulation_steps
+    if strategy.stages > 1 and 'PIPELINE_REPEATS' not in fixed:
+      strategy = _with_best_repeats(strategy)
     is_asked_for = 'ICI_MESH_SHAPE' in fixed or named_sizes(own.dcn_shape)[PIPELINE] > 1
-    if layout.placement.bubble > _MAX_BUBBLE and not is_asked_for:
+    if strategy.placement.bubble > _MAX_BUBBLE and not is_asked_for:
       continue
     # With no expert axis no token leaves its device, so the dispatches are all alike.
     for dispatch in dispatches if sizes['expert'] > 1 else dispatches[:1]:
-      start = dataclasses.replace(given, layout=dataclasses.replace(layout, dispatch=dispatch))
+      start = dataclasses.replace(given, strategy=dataclasses.replace(strategy, dispatch=dispatch))
       setting = tuning.tuned(start, fixed)
-      knobs = knobs_for(mesh, steps, max(layout.repeats, mesh.pipeline_repeats))
-      knobs |= {'ZERO1': layout.zero1} if layout.zero1 != own.zero1 else {}
+      knobs = knobs_for(mesh, steps, max(strategy.repeats, mesh.pipeline_repeats))
+      knobs |= {'ZERO1': strategy.zero1} if strategy.zero1 != own.zero1 else {}
       knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
       for name, value in tuning.knobs_of(setting).items():
         knobs |= {} if name in fixed or value == getattr(job.experiment, name) else {name: value}
@@ -137,29 +137,31 @@ def _meshes(
 
 
 def _shortlist(
-  options: list[tuple[MeshLayout, Layout]], own: MeshLayout
-) -> Iterator[tuple[MeshLayout, Layout]]:
+  options: list[tuple[MeshLayout, Strategy]], own: MeshLayout
+) -> Iterator[tuple[MeshLayout, Strategy]]:
   """Stages and other uses of the slices multiply the meshes, so only their best are tuned."""
 
-  def promise(option: tuple[MeshLayout, Layout]) -> tuple[bool, float]:
+  def promise(option: tuple[MeshLayout, Strategy]) -> tuple[bool, float]:
     setting = Setting(option[1])
-    return setting.peak_bytes > setting.layout.chip.capacity_bytes, setting.step_seconds
+    return setting.peak_bytes > setting.strategy.chip.capacity_bytes, setting.step_seconds
 
   groups = collections.defaultdict(list)
-  for mesh, layout in options:
-    if layout.stages == 1 and mesh.dcn_shape == own.dcn_shape:
-      yield mesh, layout
+  for mesh, strategy in options:
+    if strategy.stages == 1 and mesh.dcn_shape == own.dcn_shape:
+      yield mesh, strategy
     else:
-      groups[str(mesh.dcn_shape), layout.stages, layout.accumulation_steps].append((mesh, layout))
+      groups[str(mesh.dcn_shape), strategy.stages, strategy.accumulation_steps].append(
+        (mesh, strategy)
+      )
   for group in groups.values():
     yield from sorted(group, key=promise)[:_SHORTLIST]
 
 
-def _with_best_repeats(layout: Layout) -> Layout:
+def _with_best_repeats(strategy: Strategy) -> Strategy:
   """By the estimate under full remat. More repeats make the bubble smaller, and send more."""
-  most = min(len(layout.placement.kinds) // layout.stages, _MAX_REPEATS)
-  most = most if layout.accumulation_steps >= layout.stages else 1
-  options = [dataclasses.replace(layout, repeats=count) for count in range(1, max(most, 1) + 1)]
+  most = min(len(strategy.placement.kinds) // strategy.stages, _MAX_REPEATS)
+  most = most if strategy.accumulation_steps >= strategy.stages else 1
+  options = [dataclasses.replace(strategy, repeats=count) for count in range(1, max(most, 1) + 1)]
   return min(options, key=lambda option: Setting(option).step_seconds)
 
 

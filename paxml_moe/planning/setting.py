@@ -1,4 +1,4 @@
-"""A layout with a way to spend its memory, and the estimates of its peak and its step."""
+"""A strategy with a way to spend its memory, and the estimates of its peak and its step."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from paxml_moe.compilation import estimate
 from paxml_moe.compilation.estimate import Offloaded, Transfer
 from paxml_moe.hardware.chips import Tpu
 from paxml_moe.kernels.experts.layout import WIDTH_UNIT
-from paxml_moe.planning.layout import Block, Layout
+from paxml_moe.planning.strategy import Block, Strategy
 from paxml_moe.planning.workload import Activation
 from paxml_moe.sharding.axes import PIPELINE
 
@@ -34,7 +34,7 @@ class Memory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-  layout: Layout
+  strategy: Strategy
   remat: Remat = Remat()
   offloads_optimizer: bool = False
   chunk_tokens: int | None = None
@@ -42,19 +42,19 @@ class Setting:
 
   @functools.cached_property
   def memory(self) -> Memory:
-    layout, work = self.layout, self.layout.workload
-    weights, optimizer, gradients = layout.state
+    strategy, work = self.strategy, self.strategy.workload
+    weights, optimizer, gradients = strategy.state
     saved = self._kept_bytes(on_host=False)
-    others = layout.at_once if self.remat.recomputes else layout.in_flight
+    others = strategy.at_once if self.remat.recomputes else strategy.in_flight
     saved += work.other_bytes_per_row[self.remat.recomputes] * self._rows * others
-    if not self.remat.recomputes and layout.gathers:
-      whole = sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in layout.blocks)
-      saved += whole * (layout.weight_rounds if layout.stages > 1 else 1)
-    if layout.stages > 1:
-      saved += _STORES * layout.accumulation_steps * layout.tokens * work.carried_bytes
-      fetched = self._fetched_share / layout.placement.fill
+    if not self.remat.recomputes and strategy.gathers:
+      whole = sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in strategy.blocks)
+      saved += whole * (strategy.weight_rounds if strategy.stages > 1 else 1)
+    if strategy.stages > 1:
+      saved += _STORES * strategy.accumulation_steps * strategy.tokens * work.carried_bytes
+      fetched = self._fetched_share / strategy.placement.fill
       weights, gradients = weights * (1 + fetched), gradients * (1 + fetched)
-    turns = (self._block_bytes(one) + self._waiting_bytes(one) for one in layout.blocks)
+    turns = (self._block_bytes(one) + self._waiting_bytes(one) for one in strategy.blocks)
     block = max(turns, default=0) + _LOGIT_BYTES
     if self.offloads_optimizer:  # It visits the device when the activations have gone.
       optimizer = max(_OPTIMIZER_AT_ONCE * optimizer - saved - block, 0)
@@ -66,30 +66,32 @@ class Setting:
 
   @property
   def host_bytes(self) -> float:
-    return self._kept_bytes(on_host=True) + self.offloads_optimizer * self.layout.state.optimizer
+    return self._kept_bytes(on_host=True) + self.offloads_optimizer * self.strategy.state.optimizer
 
   @property
   def recomputed_share(self) -> float:
     """Of the matmuls that a step runs."""
-    return self._recomputed / (3 * self.layout.workload.blueprint.flops_per_row + self._recomputed)
+    return self._recomputed / (
+      3 * self.strategy.workload.blueprint.flops_per_row + self._recomputed
+    )
 
   @functools.cached_property
   def step_seconds(self) -> float:
-    layout, work, chip = self.layout, self.layout.workload, self.layout.chip
+    strategy, work, chip = self.strategy, self.strategy.workload, self.strategy.chip
     forward = work.blueprint.flops_per_row
     passes = 3 + self._recomputed / forward
     if not work.has_ring:  # Every piece of a split row does the work of the last.
       attention = sum(one.flops for one in work.activations if 'attention_context' in one.names)
-      forward += attention * (1 - 1 / layout.sizes['context'])
-    forward -= work.narrow_flops_per_row / 2
-    in_layers = (forward - work.head_flops_per_row) * layout.rounds
-    of_head = work.head_flops_per_row * layout.accumulation_steps / layout.stages
-    flops = passes * (in_layers + of_head) * self._rows / layout.sizes['tensor']
+      forward += attention * (1 - 1 / strategy.sizes['context'])
+    forward -= work.eight_bit_flops_per_row / 2
+    in_layers = (forward - work.head_flops_per_row) * strategy.rounds
+    of_head = work.head_flops_per_row * strategy.accumulation_steps / strategy.stages
+    flops = passes * (in_layers + of_head) * self._rows / strategy.sizes['tensor']
     # With few tokens for each weight, matmuls wait for the weights.
-    reading = passes * layout.weight_rounds * self._token_chunks * layout.bytes_in_use
+    reading = passes * strategy.weight_rounds * self._token_chunks * strategy.bytes_in_use
     flops = max(flops, reading / chip.hbm_bytes_per_second * chip.flops_per_second)
-    moving = self._kept_bytes(on_host=True) * layout.rounds / layout.in_flight
-    offloaded = Offloaded(moving, self.offloads_optimizer * layout.state.optimizer)
+    moving = self._kept_bytes(on_host=True) * strategy.rounds / strategy.in_flight
+    offloaded = Offloaded(moving, self.offloads_optimizer * strategy.state.optimizer)
     return estimate.step_seconds(chip, flops, self._moved_bytes, self.transfers, offloaded)
 
   @functools.cached_property
@@ -103,58 +105,58 @@ class Setting:
 
   def bytes_of(self, activation: Activation) -> float:
     """On one device, in all layers."""
-    size = activation.bytes * self._rows / (self.layout.sizes['tensor'] ** activation.is_split)
+    size = activation.bytes * self._rows / (self.strategy.sizes['tensor'] ** activation.is_split)
     return size * (self._buffer_factor if activation.is_of_experts else 1)
 
   @functools.cached_property
   def _rows(self) -> float:
-    return self.layout.tokens / self.layout.workload.seq_len
+    return self.strategy.tokens / self.strategy.workload.seq_len
 
   @property
   def _fetched_share(self) -> float:
     """Of the layers, those whose weights travel to their stages in each step."""
-    return 0 if self.layout.placement.staged else self.layout.piped_share
+    return 0 if self.strategy.placement.staged else self.strategy.piped_share
 
   @property
   def _token_chunks(self) -> float:
-    return -(-self.layout.tokens // (self.chunk_tokens or self.layout.tokens))
+    return -(-self.strategy.tokens // (self.chunk_tokens or self.strategy.tokens))
 
   @functools.cached_property
   def _expert_chunks(self) -> float:
-    return max(self.layout.own_experts / self.chunk_experts, 1) if self.chunk_experts else 1
+    return max(self.strategy.own_experts / self.chunk_experts, 1) if self.chunk_experts else 1
 
   @property
   def _buffer_factor(self) -> float:
-    return min(self.layout.buffer_factor, self.layout.sizes['expert'] * self._expert_chunks)
+    return min(self.strategy.buffer_factor, self.strategy.sizes['expert'] * self._expert_chunks)
 
   @functools.cached_property
   def _kept(self) -> list[Activation]:
-    return list(filter(self.keeps, self.layout.workload.activations))
+    return list(filter(self.keeps, self.strategy.workload.activations))
 
   @functools.cached_property
   def _recomputed(self) -> float:
     """FLOPs for one row."""
-    work = self.layout.workload
+    work = self.strategy.workload
     lost = (one.flops for one in work.activations if one not in self._kept)
     return work.head_flops_per_row + sum(lost)
 
   def _kept_bytes(self, on_host: bool) -> float:
-    work, remat = self.layout.workload, self.remat
+    work, remat = self.strategy.workload, self.remat
     inputs = work.input_bytes_per_row * self._rows * (remat.offloads(LAYER_INPUTS) == on_host)
     kept = self._kept if remat.recomputes else []
     here = (one for one in kept if any(map(remat.offloads, one.names)) == on_host)
-    return (inputs + sum(map(self.bytes_of, here))) * self.layout.in_flight
+    return (inputs + sum(map(self.bytes_of, here))) * self.strategy.in_flight
 
   def _block_bytes(self, block: Block) -> float:
-    layout, work = self.layout, self.layout.workload
-    tokens = layout.tokens * (max(layout.at_once, 1) if layout.piped_share < 1 else 1)
+    strategy, work = self.strategy, self.strategy.workload
+    tokens = strategy.tokens * (max(strategy.at_once, 1) if strategy.piped_share < 1 else 1)
     dense = 2 * block.dense_bytes + _LIVE_COPIES * block.dense_product_bytes * tokens
-    dense += work.scratch_bytes * tokens / layout.sizes['tensor']
+    dense += work.scratch_bytes * tokens / strategy.sizes['tensor']
     if not block.expert_bytes:
       return dense
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
-    if layout.dispatch in ('ring', 'ring_3d'):
-      rows += 2 * layout.sizes['expert'] * work.token_bytes
+    if strategy.dispatch in ('ring', 'ring_3d'):
+      rows += 2 * strategy.sizes['expert'] * work.token_bytes
     # Chunks of tokens add up their gradients in a further copy. In a loop over chunks of experts,
     # one chunk's gradient leaves and the next one's weights arrive.
     copies = 2 + (self._token_chunks > 1) + 2 * (self._expert_chunks > 1)
@@ -164,84 +166,84 @@ class Setting:
 
   def _waiting_bytes(self, block: Block) -> float:
     """The gradients of a period's other blocks, which XLA scatters only at the end of a turn."""
-    others = (one for one in self.layout.blocks if one.stage == block.stage and one is not block)
+    others = (one for one in self.strategy.blocks if one.stage == block.stage and one is not block)
     return sum(min(2 * (one.dense_bytes + one.expert_bytes), _MOST_WAITING) for one in others)
 
   @property
   def _moved_bytes(self) -> float:
     """Read or written in a step by work that is no matmul."""
-    layout, steps = self.layout, self.layout.weight_rounds
-    weights, optimizer, gradients = layout.state
-    kept = self._kept_bytes(on_host=False) * layout.rounds / layout.in_flight
-    moved = 2 * (weights + optimizer + steps * layout.stages * gradients + kept)
+    strategy, steps = self.strategy, self.strategy.weight_rounds
+    weights, optimizer, gradients = strategy.state
+    kept = self._kept_bytes(on_host=False) * strategy.rounds / strategy.in_flight
+    moved = 2 * (weights + optimizer + steps * strategy.stages * gradients + kept)
     # A stage reads a layer's weights for every lap, and picks one.
-    moved += 2 * steps * layout.stages * weights * (layout.repeats - 1)
-    experts = sum(block.layers * block.expert_bytes for block in layout.blocks)
+    moved += 2 * steps * strategy.stages * weights * (strategy.repeats - 1)
+    experts = sum(block.layers * block.expert_bytes for block in strategy.blocks)
     moved += 3 * steps * experts * (self._token_chunks - 1)
     moved += 3 * self._exchanged_token_bytes * (1 - 1 / self._expert_chunks)
-    if layout.dispatch == 'ring' and isinstance(layout.chip, Tpu):
+    if strategy.dispatch == 'ring' and isinstance(strategy.chip, Tpu):
       # It lays the gathered tokens out again around each exchange.
-      moved += 2 * self._exchanged_token_bytes * layout.sizes['expert']
+      moved += 2 * self._exchanged_token_bytes * strategy.sizes['expert']
     return moved
 
   @functools.cached_property
   def _exchanged_token_bytes(self) -> float:
     """Of a device's own tokens, once for each exchange with the experts in a step."""
-    layout, work = self.layout, self.layout.workload
-    layers = sum(block.layers for block in layout.blocks if block.expert_bytes)
+    strategy, work = self.strategy, self.strategy.workload
+    layers = sum(block.layers for block in strategy.blocks if block.expert_bytes)
     exchanges = (_TOKEN_EXCHANGES + self.remat.recomputes) * layers * self._expert_chunks
-    return exchanges * layout.rounds * layout.tokens * work.token_bytes
+    return exchanges * strategy.rounds * strategy.tokens * work.token_bytes
 
   def _weight_transfers(self) -> Iterator[Transfer]:
-    layout = self.layout
-    for once in layout.gathers:
+    strategy = self.strategy
+    for once in strategy.gathers:
       # A chunk of experts has to arrive before there is anything to compute.
-      waits = self._expert_chunks > 1 and once == max(layout.gathers)
+      waits = self._expert_chunks > 1 and once == max(strategy.gathers)
       size = (1 + self.remat.recomputes) * once.bytes
       yield once._replace(bytes=size, overlapped=not waits)
       yield once
-    weights, _, gradients = layout.state
-    size = gradients + (weights if layout.zero1 else gradients)
-    yield layout.transfer(size * (1 - 1 / layout.sizes['data']), ['data'])
+    weights, _, gradients = strategy.state
+    size = gradients + (weights if strategy.zero1 else gradients)
+    yield strategy.transfer(size * (1 - 1 / strategy.sizes['data']), ['data'])
 
   def _token_transfers(self) -> Iterator[Transfer]:
-    layout, work, chip = self.layout, self.layout.workload, self.layout.chip
-    tensor, context, expert = (layout.sizes[axis] for axis in ('tensor', 'context', 'expert'))
-    tokens = layout.rounds * layout.tokens
+    strategy, work, chip = self.strategy, self.strategy.workload, self.strategy.chip
+    tensor, context, expert = (strategy.sizes[axis] for axis in ('tensor', 'context', 'expert'))
+    tokens = strategy.rounds * strategy.tokens
     in_layers = (2 + self.remat.recomputes) * work.num_layers * tokens * work.token_bytes
     # Both halves of a block end in an all-reduce. Keys and values are taken as one token's width.
-    yield layout.transfer(2 * 2 * in_layers * (1 - 1 / tensor), ['tensor'])
-    keys = layout.transfer(in_layers * (context - 1) / tensor, ['context'])
+    yield strategy.transfer(2 * 2 * in_layers * (1 - 1 / tensor), ['tensor'])
+    keys = strategy.transfer(in_layers * (context - 1) / tensor, ['context'])
     if work.has_ring and context > 1:
       # Their gradients follow them in float32, and all travel during the work. Queries, keys and
       # results wait while they move to their chunks' devices.
       yield keys.in_turn(2 * keys.bytes)._replace(overlapped=True)
       keys = keys.in_turn(3 * in_layers / tensor)
     yield keys
-    if not layout.own_experts:
+    if not strategy.own_experts:
       return
-    is_all_to_all = layout.dispatch == 'all_to_all'
+    is_all_to_all = strategy.dispatch == 'all_to_all'
     if is_all_to_all:
       copies = (
         work.top_k * (1 - 1 / expert) * estimate.mean_hops(chip, expert) / self._expert_chunks
       )
     else:
       copies = expert - 1
-    if layout.dispatch != 'ring' and isinstance(chip, Tpu):
+    if strategy.dispatch != 'ring' and isinstance(chip, Tpu):
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
-    sent = layout.transfer(copies * self._exchanged_token_bytes, ['expert'])
+    sent = strategy.transfer(copies * self._exchanged_token_bytes, ['expert'])
     yield sent._replace(is_all_to_all=is_all_to_all)
 
   def _stage_transfers(self) -> Iterator[Transfer]:
-    layout, (weights, _, gradients) = self.layout, self.layout.state
-    if layout.stages == 1:
+    strategy, (weights, _, gradients) = self.strategy, self.strategy.state
+    if strategy.stages == 1:
       return
-    both_ways = 2 * layout.tokens * layout.workload.carried_bytes
+    both_ways = 2 * strategy.tokens * strategy.workload.carried_bytes
     # The microbatches are gathered before the first tick, and returned after the last.
-    ends = 2 * both_ways * layout.accumulation_steps + (weights + gradients) * self._fetched_share
-    exchange = layout.transfer(ends * (1 - 1 / layout.stages), [PIPELINE])
+    ends = 2 * both_ways * strategy.accumulation_steps + (weights + gradients) * self._fetched_share
+    exchange = strategy.transfer(ends * (1 - 1 / strategy.stages), [PIPELINE])
     yield exchange._replace(is_all_to_all=True)
-    yield exchange.in_turn(both_ways * layout.placement.pipeline.ticks)
+    yield exchange.in_turn(both_ways * strategy.placement.pipeline.ticks)
 
 
 def _together(one: float, other: float) -> float:

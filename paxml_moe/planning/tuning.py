@@ -1,4 +1,4 @@
-"""The fastest way, by estimate, to spend a layout's memory."""
+"""The fastest way, by estimate, to spend a strategy's memory."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ def tuned(given: Setting, fixed: Collection[str]) -> Setting:
   """Changes only the `KNOBS` that are not fixed. If nothing fits, the smallest that was found."""
   policy = given.remat.policy if 'CHECKPOINT_POLICY' in fixed else NOTHING
   lean = Setting(
-    given.layout,
+    given.strategy,
     Remat(policy, given.remat.offload if 'OFFLOAD' in fixed else ()),
     given.offloads_optimizer and 'OFFLOAD' in fixed,
     given.chunk_tokens if 'MOE_CHUNK_TOKENS' in fixed else None,
@@ -47,24 +47,24 @@ def knobs_of(setting: Setting) -> dict[str, Any]:
 
 def savings(setting: Setting, fixed: Collection[str] = ()) -> Iterator[Setting]:
   """Each differs in one knob, in a way that may take less of the device's memory."""
-  layout = setting.layout
+  strategy = setting.strategy
   if 'OFFLOAD' not in fixed:
     if setting.remat.recomputes and not setting.remat.offloads(LAYER_INPUTS):
       yield _offloading(setting, LAYER_INPUTS)
     if not setting.offloads_optimizer:
       yield dataclasses.replace(setting, offloads_optimizer=True)
-  if layout.dispatch in (None, 'dense'):
+  if strategy.dispatch in (None, 'dense'):
     return
   for count in 2, 4, 8, 16:
-    tokens, experts = round(layout.tokens / count), layout.own_experts // count
+    tokens, experts = round(strategy.tokens / count), strategy.own_experts // count
     if 'MOE_CHUNK_TOKENS' not in fixed and tokens >= _FEWEST_TOKENS:
       yield dataclasses.replace(setting, chunk_tokens=tokens)
-    if 'MOE_CHUNK_EXPERTS' not in fixed and layout.own_experts % count == 0:
+    if 'MOE_CHUNK_EXPERTS' not in fixed and strategy.own_experts % count == 0:
       yield dataclasses.replace(setting, chunk_experts=experts)
 
 
 def _fits(setting: Setting) -> bool:
-  return setting.peak_bytes <= FILL * setting.layout.chip.capacity_bytes
+  return setting.peak_bytes <= FILL * setting.strategy.chip.capacity_bytes
 
 
 def _faster(old: Setting, new: Setting) -> Setting:
@@ -74,7 +74,7 @@ def _faster(old: Setting, new: Setting) -> Setting:
 def _save(setting: Setting, fixed: Collection[str]) -> Setting:
   """Until it fits, takes what saves the most bytes for its time."""
   while not _fits(setting):
-    excess = setting.peak_bytes - FILL * setting.layout.chip.capacity_bytes
+    excess = setting.peak_bytes - FILL * setting.strategy.chip.capacity_bytes
     worth = {
       min(saved, excess) / max(one.step_seconds - setting.step_seconds, 1e-6): one
       for one in savings(setting, fixed)
@@ -90,7 +90,7 @@ def _spend(setting: Setting, fixed: Collection[str]) -> Setting:
   """Keeps first what saves the most FLOPs for its bytes: on the device, or else on the host."""
   if not (_fits(setting) and setting.remat.recomputes):
     return setting
-  activations = setting.layout.workload.activations
+  activations = setting.strategy.workload.activations
   for one in sorted(activations, key=lambda one: -one.flops / setting.bytes_of(one)):
     name, policy = one.names[0], setting.remat.policy
     kept = Remat((*(() if isinstance(policy, str) else policy), name), setting.remat.offload)

@@ -55,7 +55,7 @@ class Workload:
     activations: Those that remat can keep.
     input_bytes_per_row: Of the blocks' inputs.
     other_bytes_per_row: What the forward pass keeps besides: outside the stack, or without remat.
-    narrow_flops_per_row: The part of the forward pass whose operands have 8 bits.
+    eight_bit_flops_per_row: The part of the forward pass whose operands have 8 bits.
     scratch_bytes: For each token, the most that one kernel holds beside the matmuls' results.
     width: D, the numbers in a token's activation.
     token_bytes: Their size.
@@ -69,20 +69,22 @@ class Workload:
   activations: tuple[Activation, ...]
   input_bytes_per_row: int
   other_bytes_per_row: Mapping[bool, int]  # By whether blocks are computed again.
-  narrow_flops_per_row: float
+  eight_bit_flops_per_row: float
   scratch_bytes: float
   width: int
   token_bytes: int
 
   @classmethod
   def of(cls, program: Program, batch_fields: Collection[str] = ()) -> 'Workload':
-    blueprint, shapes = program.model.stored, program.layout.shapes
+    blueprint, shapes = program.model.stored, program.partitioning.shapes
     trained = program.task.train.learner.trained(program.blueprint)
 
     def both_passes(weights: Weights, batch: Batch) -> Any:
       def loss(some: Weights) -> jax.Array:
         ctx = objective.context_of(batch, step=1)
-        return objective.tally(program.task, program.model, weights | some, batch, ctx).loss.total
+        return objective.loss_stats(
+          program.task, program.model, weights | some, batch, ctx
+        ).loss.total
 
       pullback = jax.vjp(loss, {path: weights[path] for path in trained})[1]
       return pullback, pullback(1.0)
@@ -116,7 +118,7 @@ class Workload:
       _activations(program.blueprint, needed, program.seq_len),
       inputs,
       others,
-      _narrow_flops(program),
+      _eight_bit_flops(program),
       max((use.scratch_bytes(program.backend) for use in blueprint.kernel_uses), default=0),
       table.shape[-1],
       table.shape[-1] * itemsize_in_use(table),
@@ -206,16 +208,16 @@ def _activations(
 
 
 def _head_flops(blueprint: Blueprint, length: int) -> float:
-  return 2 * length * blueprint.vocab_size * blueprint.width * (1 + len(blueprint.lookaheads))
+  return 2 * length * blueprint.vocab_size * blueprint.width * (1 + len(blueprint.mtp_prefixes))
 
 
-def _narrow_flops(program: Program) -> float:
+def _eight_bit_flops(program: Program) -> float:
   with program.tracing():
     codes = {type(use): use.path(program.backend).code for use in program.blueprint.kernel_uses}
-  is_narrow = {False: codes.get(DenseUse), True: getattr(codes.get(ExpertsUse), 'rounding', None)}
+  is_rounded = {False: codes.get(DenseUse), True: getattr(codes.get(ExpertsUse), 'rounding', None)}
   matrices = (spec for spec in program.blueprint.weights.values() if spec.matrix and spec.layers)
-  narrow = (spec for spec in matrices if is_narrow['experts' in spec.axes])
-  return program.seq_len * sum(map(_flops_per_token, narrow))
+  rounded = (spec for spec in matrices if is_rounded['experts' in spec.axes])
+  return program.seq_len * sum(map(_flops_per_token, rounded))
 
 
 def _bytes_of(arrays: object) -> int:

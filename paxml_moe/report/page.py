@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from paxml_moe.jobs import timesheet
+from paxml_moe.jobs import goodput
 from paxml_moe.report import charts
 from paxml_moe.report.runs import Run
 
@@ -41,7 +41,7 @@ def render(runs: Sequence[Run]) -> str:
   return environment.from_string(template).render(
     runs=runs,
     pens=pens,
-    uses=timesheet.USES,
+    uses=goodput.USES,
     lines=lines,
     charts=charts,
     knobs={name: texts for name, texts in differences.items() if name.isupper()},

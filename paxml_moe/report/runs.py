@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from paxml_moe.errors import UserError
-from paxml_moe.jobs import timesheet
+from paxml_moe.jobs import goodput
 from paxml_moe.jobs.folder import JobFolder
 
 _RECENT_SHARE = 0.1
@@ -24,7 +24,7 @@ class Run:
     curves: By name, [2, N]: the steps at which it is finite, and its values there.
     loads: By layer, the tokens [E] that each expert got in the summaries of `load_steps`.
     load_steps: The first and last step of those: the last tenth of the run.
-    time: `timesheet.totals`.
+    time: `goodput.totals`.
   """
 
   name: str
@@ -56,7 +56,7 @@ class Run:
         loads[layer] = loads.get(layer, 0) + np.array(load, float)
     load_steps = (recent[0], recent[-1]) if recent else None
     return cls(
-      name, steps, folder.read_settings(), curves, loads, load_steps, timesheet.totals(folder)
+      name, steps, folder.read_settings(), curves, loads, load_steps, goodput.totals(folder)
     )
 
   def last(self, curve: str) -> float | None:

@@ -32,15 +32,15 @@ TABLE: Mapping[str, tuple[str, ...]] = {
 }
 
 # Dimensions that stay whole when the mesh does not divide them. Any other is then an error.
-MAY_STAY_WHOLE = frozenset({'kv_heads'})
+MAY_BE_REPLICATED = frozenset({'kv_heads'})
 
-_kept_whole: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar('whole', default=())
+_unsharded: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar('whole', default=())
 _observed: contextvars.ContextVar[set[tuple[str, int]]] = contextvars.ContextVar('observed')
 
 
 def mesh_axes(logical: str | None) -> tuple[str, ...]:
   """The axes of the current mesh that really split `logical`. Names collectives in `per_shard`."""
-  if logical is None or logical in _kept_whole.get():
+  if logical is None or logical in _unsharded.get():
     return ()
   check_choice('logical axis', logical, TABLE)
   sizes = jax.sharding.get_abstract_mesh().shape
@@ -72,7 +72,7 @@ def split_by(axes: Axes, shape: Sequence[int] | None = None) -> list[tuple[str, 
   if len(axes) > len(shape):
     raise ValueError(f'Axes {axes} are too many for an array of shape {tuple(shape)}.')
   for dim, (axis, size) in enumerate(zip(axes, shape, strict=False)):
-    if axis in MAY_STAY_WHOLE:
+    if axis in MAY_BE_REPLICATED:
       split[dim] = () if size % mesh_size(split[dim]) else split[dim]
     elif axis is not None:
       _observed.get(set()).add((axis, size))
@@ -94,13 +94,13 @@ def spec(axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:
 
 
 @contextlib.contextmanager
-def keep_whole(*logical: str) -> Iterator[None]:
+def keep_unsharded(*logical: str) -> Iterator[None]:
   """Code traced in this block does not split these axes. One decoded token has no length to cut."""
-  token = _kept_whole.set(_kept_whole.get() + logical)
+  token = _unsharded.set(_unsharded.get() + logical)
   try:
     yield
   finally:
-    _kept_whole.reset(token)
+    _unsharded.reset(token)
 
 
 @contextlib.contextmanager

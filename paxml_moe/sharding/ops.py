@@ -30,7 +30,7 @@ def _free_axes() -> frozenset[str]:
   return frozenset(mesh.axis_names if mesh.size > 1 else ()) - frozenset(mesh.manual_axes)
 
 
-def lay_out(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+def reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
   """Moves x to a layout given in mesh axes."""
   if not _free_axes():
     return x
@@ -41,12 +41,12 @@ def lay_out(x: jax.Array, spec: PartitionSpec) -> jax.Array:
 
 def constrain(x: jax.Array, axes: Axes) -> jax.Array:
   """Moves x to the layout that its logical axes give."""
-  return lay_out(x, table.spec(axes, x.shape))
+  return reshard(x, table.spec(axes, x.shape))
 
 
 def _produce(operation: Callable[..., jax.Array], shape: Sequence[int], out: Axes) -> jax.Array:
   spec = table.spec(out, shape)
-  return operation(out_sharding=spec) if is_explicit() else lay_out(operation(), spec)
+  return operation(out_sharding=spec) if is_explicit() else reshard(operation(), spec)
 
 
 def einsum(subscripts: str, *operands: jax.Array, out: Axes, **options: Any) -> jax.Array:
@@ -109,12 +109,12 @@ def per_shard(
     mapped = jax.shard_map(
       fn, in_specs=in_specs, out_specs=out_specs, axis_names=_free_axes(), check_vma=False
     )
-    return mapped(*jax.tree.map(lay_out, args, in_specs))
+    return mapped(*jax.tree.map(reshard, args, in_specs))
 
   return sharded
 
 
-def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+def auto_sharded(fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
   """Wraps code that knows nothing of sharding. `out_specs` is a tree prefix of its result."""
   if is_explicit():
     return jax.sharding.auto_axes(
@@ -123,16 +123,16 @@ def left_to_compiler(fn: Callable[..., Any], out_specs: Any) -> Callable[..., An
 
   def constrained(*args: Any) -> Any:
     result = fn(*args)
-    return jax.tree.map(lay_out, result, jax.tree.broadcast(out_specs, result))
+    return jax.tree.map(reshard, result, jax.tree.broadcast(out_specs, result))
 
   return constrained
 
 
-def keeping_layout(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
+def keeping_sharding(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
   """`fn(x, *others)`, for code that knows nothing of sharding. The result is laid out as x is."""
   if not is_explicit():
     return fn(x, *others)
-  return left_to_compiler(fn, jax.typeof(x).sharding.spec)(x, *others)
+  return auto_sharded(fn, jax.typeof(x).sharding.spec)(x, *others)
 
 
 def fetch(arrays: Any) -> Any:

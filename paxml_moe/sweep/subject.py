@@ -12,7 +12,7 @@ from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import knobs
 from paxml_moe.config.job import Job, Overrides, configure
 from paxml_moe.data.batch import Batch
-from paxml_moe.execution import figures
+from paxml_moe.execution import step_metrics
 from paxml_moe.execution.objective import context_of
 from paxml_moe.execution.program import Program
 from paxml_moe.model.blueprint import Blueprint
@@ -32,12 +32,12 @@ class Trial:
   """What a few training steps gave.
 
   Attributes:
-    steps: Each step's figures.
+    steps: Each step's metrics.
     gradients: Each step's raw gradients, by path.
     weights: Those that each step started from, and those after the last.
   """
 
-  steps: list[figures.Figures]
+  steps: list[step_metrics.Metrics]
   gradients: list[dict[str, np.ndarray]]
   weights: list[dict[str, np.ndarray]]
 
@@ -92,7 +92,7 @@ class Variant:
       on_devices = program.put_batch(batch, program.batch_size)
       state, *results = program.train_step_with_gradients(state, on_devices)
       report, gradients = jax.device_get(results)
-      trial.steps.append(figures.of_step(report, program.blueprint)[0])
+      trial.steps.append(step_metrics.of_step(report, program.blueprint)[0])
       trial.gradients.append(refolded(gradients, self._own, self._usual))
       trial.weights.append(refolded(jax.device_get(state.weights), self._own, self._usual))
     return trial

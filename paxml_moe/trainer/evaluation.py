@@ -19,7 +19,7 @@ from paxml_moe.system import processes
 from paxml_moe.trainer import feed
 
 _log = logging.getLogger(__name__)
-_Tally = dict[str, Statistic]
+_Stats = dict[str, Statistic]
 
 
 class Evaluator:
@@ -46,7 +46,9 @@ class Evaluator:
     program, data = self._program, self._data
     rows = program.local_rows(data.batch_size)
     readers = processes.together(lambda: data.open_each_part(program.limits, rows))
-    parts = {name: self._tally(weights, name, reader, watching) for name, reader in readers.items()}
+    parts = {
+      name: self._evaluate_part(weights, name, reader, watching) for name, reader in readers.items()
+    }
     has_parts = len(parts) > 1 or isinstance(data.data, Mapping)
     each = {
       f'eval_loss/{name}': float(one['loss'].compute()) for name, one in parts.items() if has_parts
@@ -56,22 +58,22 @@ class Evaluator:
       f'eval_{name}': np.asarray(one.compute()).tolist() for name, one in whole.items()
     } | each
 
-  def _tally(
+  def _evaluate_part(
     self, weights: Weights, name: str, reader: Reader, watching: Callable[[], Any]
-  ) -> _Tally:
-    tally: _Tally = {'loss': Mean(0.0, 0.0)}
+  ) -> _Stats:
+    stats: _Stats = {'loss': Mean(0.0, 0.0)}
     batches = feed.prefetch(self._program, reader, self._data.batch_size)
     while True:
       with watching():
         if (fed := processes.together(lambda: next(batches, None))) is None:
           break
         part = jax.device_get(self._program.eval_step(weights, fed.batch))
-      tally = _merged(tally, jax.tree.map(lambda value: np.asarray(value, np.float64)[()], part))
-    if not cast(Mean, tally['loss']).weight:
+      stats = _merged(stats, jax.tree.map(lambda value: np.asarray(value, np.float64)[()], part))
+    if not cast(Mean, stats['loss']).weight:
       _log.warning('Every target of the evaluation data %s is masked, so its loss is 0.', name)
-    return tally
+    return stats
 
 
-def _merged(first: _Tally, second: _Tally) -> _Tally:
+def _merged(first: _Stats, second: _Stats) -> _Stats:
   both = {name: one.merge(second[name]) for name, one in first.items() if name in second}
   return first | second | both

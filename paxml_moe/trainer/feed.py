@@ -18,14 +18,14 @@ from paxml_moe.execution.program import Program
 _AHEAD = 2
 
 
-class Fed(NamedTuple):
+class InputBatch(NamedTuple):
   batch: Any  # A `Batch` on the devices, or the prompts that one is to be sampled from.
   cursor: Cursor  # This host's position just after this batch, however far the reader has gone.
   skipped_records: int
   epoch: float
   ready: float  # By `time.perf_counter`.
   fault: Exception | None = None  # Why the batch is only a stand-in.
-  figures: Mapping[str, float] = {}
+  metrics: Mapping[str, float] = {}
 
 
 def prefetch(
@@ -34,20 +34,20 @@ def prefetch(
   batch_size: int,
   skipped: Collection[int] = (),
   on_skip: Callable[[], None] = lambda: None,
-) -> Iterator[Fed]:
+) -> Iterator[InputBatch]:
   """A reader's batches, less those with the numbers `skipped`, read in a thread.
 
   Its errors come out at the batch that they belong to.
   """
 
-  def read() -> Fed | None:
+  def read() -> InputBatch | None:
     while (batch := next(reader, None)) is not None and reader.batches in skipped:
       on_skip()
     if batch is None:
       return None
     epoch = reader.epoch  # First, since it may move a lane on to its next example.
     batch = program.put_batch(batch, batch_size) if isinstance(batch, Batch) else batch
-    return Fed(batch, reader.cursor(), reader.skipped_records, epoch, time.perf_counter())
+    return InputBatch(batch, reader.cursor(), reader.skipped_records, epoch, time.perf_counter())
 
   thread = concurrent.futures.ThreadPoolExecutor(1, 'input')
   try:
@@ -59,7 +59,9 @@ def prefetch(
     thread.shutdown(wait=False, cancel_futures=True)
 
 
-def with_stand_ins(batches: Iterator[Fed], program: Program, like: Batch) -> Iterator[Fed]:
+def with_stand_ins(
+  batches: Iterator[InputBatch], program: Program, like: Batch
+) -> Iterator[InputBatch]:
   """After a fault, batches that make a step not finite, and so change nothing.
 
   The other hosts are already waiting in that step. This way all learn of it, and can still save.
@@ -70,4 +72,4 @@ def with_stand_ins(batches: Iterator[Fed], program: Program, like: Batch) -> Ite
     rows = len(program.local_rows(program.batch_size))
     empty = jax.tree.map(lambda field: np.zeros((rows, *field.shape[1:]), field.dtype), like)
     batch = program.put_batch(empty._replace(weights=empty.weights + np.nan), program.batch_size)
-    yield from itertools.repeat(Fed(batch, {}, 0, 0, time.perf_counter(), fault))
+    yield from itertools.repeat(InputBatch(batch, {}, 0, 0, time.perf_counter(), fault))

@@ -13,14 +13,14 @@ from paxml_moe.config import tree
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
 from paxml_moe.errors import RunError, UserError
-from paxml_moe.execution.figures import Figures
 from paxml_moe.execution.program import Program
 from paxml_moe.execution.state import TrainState
+from paxml_moe.execution.step_metrics import Metrics
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint, Record
 from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.goodput import GoodputLog
 from paxml_moe.jobs.saver import Saver
-from paxml_moe.jobs.timesheet import Timesheet
 from paxml_moe.model.forward import Weights
 from paxml_moe.system import processes
 from paxml_moe.trainer import feed, phases, preflight, rollback, rollouts
@@ -108,15 +108,15 @@ class _Run:
         self._go_on_from(saved.record)
       simulated = len(program.mesh.local_devices) if program.mesh_device.platform == 'cpu' else 1
       folder.write_config(self._job, simulated if simulated > 1 else None)
-      timesheet = Timesheet(folder, began, step)
-      with timesheet.spent_on('compiling'):
+      goodput = GoodputLog(folder, began, step)
+      with goodput.spent_on('compiling'):
         step_function = _compile(lowered) if last else None
       batches = feed.prefetch(
         program, reader, program.batch_size, self._skipped, watchdog.note_progress
       )
-      with timesheet.spent_on('start_up'):  # A stream may be slow to find its place again.
+      with goodput.spent_on('start_up'):  # A stream may be slow to find its place again.
         batches = _primed(feed.with_stand_ins(batches, program, batch), count=min(last, 1))
-      reporter = held.enter_context(Reporter(self._job, folder, timesheet, step, tensorboard))
+      reporter = held.enter_context(Reporter(self._job, folder, goodput, step, tensorboard))
       steps = Steps(
         train=self._train,
         state=state,
@@ -131,7 +131,7 @@ class _Run:
         reporter=reporter,
         monitor=(monitor := Monitor(program, reporter, self._record)),
         profiler=held.enter_context(profiler),
-        timesheet=timesheet,
+        goodput=goodput,
         watchdog=watchdog,
         base=program.blueprint.base_paths,
         rollouts=self._rollouts,
@@ -142,20 +142,20 @@ class _Run:
         f'Stopped on request, and saved step {monitor.record.step} of {last}. '
         f'The same command with --job_log_dir={folder.path} resumes.'
       )
-    figures = monitor.latest
-    return Trained(last, figures.get('loss'), figures.get('eval_loss'), steps.state.weights)
+    metrics = monitor.latest
+    return Trained(last, metrics.get('loss'), metrics.get('eval_loss'), steps.state.weights)
 
   def _working_bytes(self, step_function: Any) -> int:
     is_on_host = step_function and self._program.mesh_device.platform == 'cpu'
     return step_function.memory_analysis().temp_size_in_bytes if is_on_host else 0
 
-  def _describe(self, fed: feed.Fed) -> Figures:
-    figures: Figures = {'epoch': fed.epoch}
+  def _describe(self, fed: feed.InputBatch) -> Metrics:
+    metrics: Metrics = {'epoch': fed.epoch}
     if self._start.data.skip_broken_records:
-      figures['skipped_records'] = fed.skipped_records
+      metrics['skipped_records'] = fed.skipped_records
     if self._skipped:
-      figures['batch'] = fed.cursor.get('batches')
-    return figures
+      metrics['batch'] = fed.cursor.get('batches')
+    return metrics
 
   def _load(self, checkpoint: Checkpoint) -> _Saved:
     if (record := checkpoint.record) != self._newest:
@@ -190,11 +190,11 @@ class _Run:
       )
       return Trained(step, None, None, saved.state.weights, changes)
     rows = (row for row in self._folder.metrics.read() if row['step'] == step)
-    logged: Figures = processes.from_leader(lambda: next(rows, {}))
+    logged: Metrics = processes.from_leader(lambda: next(rows, {}))
     return Trained(step, logged.get('loss'), logged.get('eval_loss'), saved.state.weights)
 
 
-def _primed(batches: Iterator[feed.Fed], count: int) -> Iterator[feed.Fed]:
+def _primed(batches: Iterator[feed.InputBatch], count: int) -> Iterator[feed.InputBatch]:
   """The same batches, once the first `count` are ready."""
   return itertools.chain(list(itertools.islice(batches, count)), batches)
 

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 
 from paxml_moe.errors import RunError, UserError
-from paxml_moe.execution import figures as figures_lib
-from paxml_moe.execution.figures import Figures
+from paxml_moe.execution import step_metrics
 from paxml_moe.execution.program import Program
 from paxml_moe.execution.step import StepReport
+from paxml_moe.execution.step_metrics import Metrics
 from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.system import processes
-from paxml_moe.trainer.feed import Fed
+from paxml_moe.trainer.feed import InputBatch
 from paxml_moe.trainer.reporting import Reporter
 
 _log = logging.getLogger(__name__)
@@ -34,18 +34,18 @@ class Monitor:
 
   Attributes:
     record: As of the last step that was reported, with this host's own position in the data.
-    latest: The figures of that step.
+    latest: The metrics of that step.
   """
 
   def __init__(self, program: Program, reporter: Reporter, start: Record) -> None:
     self.record = start
-    self.latest: Figures = {}
+    self.latest: Metrics = {}
     self._program, self._reporter = program, reporter
-    self._pending: collections.deque[tuple[Figures, Fed, Any]] = collections.deque()
+    self._pending: collections.deque[tuple[Metrics, InputBatch, Any]] = collections.deque()
     self._waiter = concurrent.futures.ThreadPoolExecutor(1, 'monitor')
     self._clock = self._resumed = time.perf_counter()
 
-  def add(self, report: StepReport, fed: Fed, known: Figures) -> None:
+  def add(self, report: StepReport, fed: InputBatch, known: Metrics) -> None:
     """Takes a step that has been launched. `known` holds its `step`."""
 
     def wait() -> tuple[StepReport, float]:
@@ -57,10 +57,10 @@ class Monitor:
     while len(self._pending) > _LAG:
       self._report_oldest()
 
-  def catch_up(self, **last_figures: float) -> None:
-    """Reports all steps so far, with further figures for the last one."""
-    if last_figures:
-      self._pending[-1][0].update(last_figures)
+  def catch_up(self, **last_metrics: float) -> None:
+    """Reports all steps so far, with further metrics for the last one."""
+    if last_metrics:
+      self._pending[-1][0].update(last_metrics)
     while self._pending:
       self._report_oldest()
 
@@ -86,7 +86,7 @@ class Monitor:
     started = max(self._clock, self._resumed) if self._resumed < finished else self._clock
     self._clock = finished
     program, train, step = self._program, self._program.task.train, known['step']
-    figures, by_layer = figures_lib.of_step(report, program.blueprint)
+    metrics, by_layer = step_metrics.of_step(report, program.blueprint)
     self.record = record = dataclasses.replace(
       self.record,
       step=step,
@@ -102,17 +102,17 @@ class Monitor:
       **({'skipped_spikes': record.skipped_spikes} if train.learner.spike_guard else {}),
       **known,
     }
-    if not self.latest and (taken := ', '.join(own.keys() & figures.keys())):
+    if not self.latest and (taken := ', '.join(own.keys() & metrics.keys())):
       _log.warning("The model's or the task's %s is logged in place of the trainer's.", taken)
-    self.latest = {'step': step, **figures, **own} | figures
+    self.latest = {'step': step, **metrics, **own} | metrics
     summarize = step % train.summary_interval_steps == 0 or step in (1, train.num_train_steps)
     self._reporter.report(self.latest, by_layer if summarize else None)
-    if not figures['total_weights']:
+    if not metrics['total_weights']:
       _log.warning('Step %d has no target: all are masked, so its loss is 0.', step)
     if report.is_spike:
       _log.warning(
         'Step %d was skipped as a spike: its loss is %.4g, and its gradient norm %.4g.',
-        *(step, figures['loss'], figures['grad_norm']),
+        *(step, metrics['loss'], metrics['grad_norm']),
       )
     if not is_finite:
       _log.warning('Step %d was skipped: its loss or gradient is not finite.', step)
@@ -124,7 +124,7 @@ class Monitor:
         'task.train.max_skipped_steps.'
       )
 
-  def _speed(self, seconds: float) -> Figures:
+  def _speed(self, seconds: float) -> Metrics:
     program = self._program
     rate = 1 / (seconds * program.mesh.size)
     flops = program.flops_per_step * rate

@@ -1,4 +1,4 @@
-"""Where a step's figures go: the job folder's logs, the metric writers and the console."""
+"""Where a step's metrics go: the job folder's logs, the metric writers and the console."""
 
 import collections
 import contextlib
@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from paxml_moe.config import knobs
 from paxml_moe.config.job import Job
-from paxml_moe.execution.figures import Figures
+from paxml_moe.execution.step_metrics import Metrics
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.jobs.timesheet import Timesheet
+from paxml_moe.jobs.goodput import GoodputLog
 from paxml_moe.metric_writers import MetricWriter, Run
 from paxml_moe.system import processes
 from paxml_moe.system.tables import finite_or_none
@@ -30,10 +30,10 @@ class Reporter(contextlib.ExitStack):
   """Reports the steps after `step`. In every process but the leader it does nothing."""
 
   def __init__(
-    self, job: Job, folder: JobFolder, timesheet: Timesheet, step: int, tensorboard: bool
+    self, job: Job, folder: JobFolder, goodput: GoodputLog, step: int, tensorboard: bool
   ) -> None:
     super().__init__()
-    self._folder, self._timesheet, self._last = folder, timesheet, job.task.train.num_train_steps
+    self._folder, self._goodput, self._last = folder, goodput, job.task.train.num_train_steps
     self._logs = [folder.metrics, folder.layer_metrics] if processes.is_leader() else []
     self._writers: list[MetricWriter] = []
     self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
@@ -46,22 +46,22 @@ class Reporter(contextlib.ExitStack):
         self._bar = self.enter_context(_progress_bar(step, self._last))
       self.callback(self.make_durable)
 
-  def report(self, figures: Figures, by_layer: dict[str, Figures] | None) -> None:
+  def report(self, metrics: Metrics, by_layer: dict[str, Metrics] | None) -> None:
     if not self._logs:
       return
-    step = figures['step']
-    metrics, layer_metrics = self._logs
-    metrics.append(finite_or_none(figures))
+    step = metrics['step']
+    log, layer_log = self._logs
+    log.append(finite_or_none(metrics))
     if by_layer:
-      layer_metrics.append(finite_or_none({'step': step, **by_layer}))
-    scalars = {name: value for name, value in figures.items() if name != 'step'}
+      layer_log.append(finite_or_none({'step': step, **by_layer}))
+    scalars = {name: value for name, value in metrics.items() if name != 'step'}
     for name, layers in (by_layer or {}).items():
       scalars |= {f'{name}/layer_{int(layer):02d}': value for layer, value in layers.items()}
     numbers = {name: value for name, value in scalars.items() if not isinstance(value, list)}
     for writer in self._writers:
       writer.write_scalars(step, numbers)
-    self._timesheet.add_step(step, figures['step_seconds'], figures['input_wait_seconds'])
-    self._show(figures)
+    self._goodput.add_step(step, metrics['step_seconds'], metrics['input_wait_seconds'])
+    self._show(metrics)
 
   def make_durable(self) -> None:
     """Call before a checkpoint, which must never be ahead of the logs."""
@@ -69,7 +69,7 @@ class Reporter(contextlib.ExitStack):
       log.flush_to_disk()
     for writer in self._writers:
       writer.flush()
-    self._timesheet.write()
+    self._goodput.write()
     self._folder.upload()
 
   def _open_writers(self, job: Job, tensorboard: bool) -> None:
@@ -81,7 +81,7 @@ class Reporter(contextlib.ExitStack):
     except ModuleNotFoundError as error:
       _log.info(
         'No TensorBoard files are written, because %s is not installed. metrics.jsonl has the '
-        'same figures.',
+        'same metrics.',
         str(error.name).partition('.')[0],
       )
     hparams = {
@@ -92,25 +92,25 @@ class Reporter(contextlib.ExitStack):
       self.callback(writer.close)
       writer.write_hparams(hparams)
 
-  def _show(self, figures: Figures) -> None:
-    speed = f'{figures["tokens_per_second_per_device"]:.0f} tokens/s/device'
-    speed += f', MFU {figures["mfu"]:.1%}' if 'mfu' in figures else ''
-    speed += f', reward {figures["reward"]:.3f}' if isinstance(figures.get('reward'), float) else ''
+  def _show(self, metrics: Metrics) -> None:
+    speed = f'{metrics["tokens_per_second_per_device"]:.0f} tokens/s/device'
+    speed += f', MFU {metrics["mfu"]:.1%}' if 'mfu' in metrics else ''
+    speed += f', reward {metrics["reward"]:.3f}' if isinstance(metrics.get('reward'), float) else ''
     if self._bar is not None:
-      self._bar.set_postfix_str(f'loss {figures["loss"]:.4f}, {speed}', False)
+      self._bar.set_postfix_str(f'loss {metrics["loss"]:.4f}, {speed}', False)
       self._bar.update()
     else:
-      self._seconds.append(figures['step_seconds'])
-      left = statistics.median(self._seconds) * (self._last - figures['step'])
+      self._seconds.append(metrics['step_seconds'])
+      left = statistics.median(self._seconds) * (self._last - metrics['step'])
       _log.info(
         'step %(step)d: %(step_seconds).3f s, %(tflops_per_second_per_device).3f TFLOP/s/device, '
         '%(speed)s, total_weights %(total_weights).0f, loss %(loss).4f, %(left)s left',
-        figures | {'speed': speed, 'left': datetime.timedelta(seconds=round(left))},
+        metrics | {'speed': speed, 'left': datetime.timedelta(seconds=round(left))},
       )
     for name in (
-      name for name in figures if name.startswith('eval_') and np.isscalar(figures[name])
+      name for name in metrics if name.startswith('eval_') and np.isscalar(metrics[name])
     ):
-      _log.info('step %d: %s %.4f', figures['step'], name, figures[name])
+      _log.info('step %d: %s %.4f', metrics['step'], name, metrics[name])
 
 
 def _progress_bar(step: int, num_steps: int) -> tqdm:

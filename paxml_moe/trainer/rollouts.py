@@ -22,7 +22,7 @@ from paxml_moe.inference.sampling import Sampler
 from paxml_moe.model.forward import Weights
 from paxml_moe.system import processes
 from paxml_moe.trainer.evaluation import Evaluator
-from paxml_moe.trainer.feed import Fed
+from paxml_moe.trainer.feed import InputBatch
 
 _log = logging.getLogger(__name__)
 _PATIENCE = 3
@@ -67,7 +67,7 @@ class RolloutMaker:
   def steps(self) -> int:
     return self._settings.steps
 
-  def __call__(self, weights: Weights, step: int, fed: Fed) -> Fed:
+  def __call__(self, weights: Weights, step: int, fed: InputBatch) -> InputBatch:
     """`fed` has prompts for a batch. What it gives has the batch."""
     program, data = self._program, self._data
     if self.steps > 1 and ((step - 1) % self.steps == 0 or not self._held):
@@ -89,16 +89,16 @@ class RolloutMaker:
       as_row(rollouts[row], advantages.flat[row]) for row in program.local_rows(data.batch_size)
     ]
     batch = packing.assemble(rows, program.seq_len, self._fields, program.limits.routes)
-    figures = {
+    metrics = {
       'reward': float(rewards.mean()),
       'uniform_groups': float((np.ptp(rewards, 1) == 0).mean()),
       'completion_tokens': float(np.mean([len(_completion(one)) for one in rollouts])),
     }
-    self._idle_steps = (self._idle_steps + 1) * (figures['uniform_groups'] == 1)
+    self._idle_steps = (self._idle_steps + 1) * (metrics['uniform_groups'] == 1)
     if self._idle_steps == _PATIENCE:
       _log.warning('For %d steps no group has had two rewards, so nothing is learnt.', _PATIENCE)
     batch = program.put_batch(batch, data.batch_size)
-    return fed._replace(batch=batch, figures=figures, ready=time.perf_counter())
+    return fed._replace(batch=batch, metrics=metrics, ready=time.perf_counter())
 
   def evaluator(self, held_out: PromptInput) -> Callable[..., dict[str, float]]:
     """It gives the mean reward over a group for each prompt, with the same random streams."""

@@ -9,13 +9,13 @@ from typing import Any
 from paxml_moe.base_task import Train
 from paxml_moe.data.inputs import merge_cursors
 from paxml_moe.errors import RunError, UserError
-from paxml_moe.execution.figures import Figures
 from paxml_moe.execution.state import TrainState
+from paxml_moe.execution.step_metrics import Metrics
 from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.goodput import GoodputLog
 from paxml_moe.jobs.saver import Saver
-from paxml_moe.jobs.timesheet import Timesheet
 from paxml_moe.system import heap, processes
-from paxml_moe.trainer.feed import Fed
+from paxml_moe.trainer.feed import InputBatch
 from paxml_moe.trainer.monitor import DataError, Monitor
 from paxml_moe.trainer.profiling import Profiler
 from paxml_moe.trainer.reporting import Reporter
@@ -35,7 +35,7 @@ class Steps:
   Attributes:
     step_function: The compiled step.
     working_bytes: What it needs of the host's memory, beside its arguments and results.
-    describe: What a batch adds to its step's figures.
+    describe: What a batch adds to its step's metrics.
     should_stop: Is called once after every step.
     base: The paths of the weights that are not saved.
     rollouts: Makes batches of prompts.
@@ -45,8 +45,8 @@ class Steps:
   state: TrainState
   step_function: Any
   working_bytes: int
-  batches: Iterator[Fed]
-  describe: Callable[[Fed], Figures]
+  batches: Iterator[InputBatch]
+  describe: Callable[[InputBatch], Metrics]
   evaluate: Evaluate | None
   should_stop: Callable[[], bool]
   folder: JobFolder
@@ -54,7 +54,7 @@ class Steps:
   reporter: Reporter
   monitor: Monitor
   profiler: Profiler
-  timesheet: Timesheet
+  goodput: GoodputLog
   watchdog: Watchdog
   base: Collection[str] = ()
   rollouts: RolloutMaker | None = None
@@ -75,7 +75,7 @@ class Steps:
       fault = error.__cause__
       if self.monitor.record.step > self._saved:
         self._save()
-    with self.timesheet.spent_on('saves'):
+    with self.goodput.spent_on('saves'):
       self.saver.close()  # While a signal still cannot cut the last write short.
     if fault:
       kind = UserError if isinstance(fault, UserError) else RunError
@@ -88,7 +88,7 @@ class Steps:
       fed = self._next_batch(step)
       self._working.prepare()
       self.state, report = self.step_function(self.state, fed.batch)
-      monitor.add(report, fed, {'step': step, **self.describe(fed), **fed.figures})
+      monitor.add(report, fed, {'step': step, **self.describe(fed), **fed.metrics})
       self._is_due |= self._clock.is_due(step)
     self.saver.check()
     self.folder.check()
@@ -107,7 +107,7 @@ class Steps:
         self._save()
     return self._is_stopping
 
-  def _next_batch(self, step: int) -> Fed:
+  def _next_batch(self, step: int) -> InputBatch:
     fed = next(self.batches)
     if self.rollouts is None or fed.fault:
       return fed
@@ -140,5 +140,5 @@ class Steps:
     with self.watchdog.watching(_STEP):
       self.monitor.wait_for_devices()
     self._working.release()
-    with self.monitor.paused(), self.timesheet.spent_on(use):
+    with self.monitor.paused(), self.goodput.spent_on(use):
       yield

@@ -95,12 +95,12 @@ class Muon(AdamW):
   newton_schulz_steps: int = 5
 
   def direction(self, specs: Specs) -> optax.GradientTransformation:
-    def layout(spec: WeightSpec) -> Any:
+    def dimension_numbers(spec: WeightSpec) -> Any:
       stacked = spec.layers is not None
       inputs, outputs = ([dim + stacked for dim in dims] for dims in spec.matrix or ((), ()))
       return optax.contrib.MuonDimensionNumbers(inputs, outputs)
 
-    matrices = {path: layout(spec) for path, spec in specs.items() if spec.matrix}
+    matrices = {path: dimension_numbers(spec) for path, spec in specs.items() if spec.matrix}
     labels = {path: 'muon' if path in matrices else 'adam' for path in specs}
     muon = optax.contrib.muon(
       learning_rate=-1.0,  # The direction itself, which optax would negate.

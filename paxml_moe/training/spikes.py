@@ -28,8 +28,8 @@ class SpikeGuard:
     blank = np.full((self.window, 2), np.nan)
     return np.concatenate([blank, np.reshape(known, (-1, 2))], dtype=np.float32)[-self.window :]
 
-  def judge(self, recent: jax.Array, figures: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Whether this step's figures [2] are a spike, and the window with them in it."""
+  def judge(self, recent: jax.Array, latest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether a step's loss and gradient norm [2] are a spike, and the window with them added."""
     limits = jnp.nanmean(recent, 0) + self.deviations * jnp.nanstd(recent, 0)
     is_armed = jnp.isfinite(recent[:, 0]).sum() >= self.window // 2
-    return is_armed & (figures > limits).any(), jnp.concatenate([recent[1:], figures[None]])
+    return is_armed & (latest > limits).any(), jnp.concatenate([recent[1:], latest[None]])

@@ -59,7 +59,7 @@ class Run:
     return self._score(self.weights, input_ids, segment_ids).logprobs
 
   def gradients(self, batch=None):
-    """Those of the training objective, and its tally."""
+    """Those of the training objective, and its stats."""
     program, batch = self.program, batch or batch_of(INPUT_IDS, SEGMENT_IDS)
     run = program.jit(functools.partial(objective.gradients, program.task, program.model))
     return run(self.weights, program.put_batch(batch, len(batch.input_ids)))

@@ -164,13 +164,13 @@ def test_other_configs_match_in_both_spellings_and_both_ways(family, changes, or
 
 def export_gradients(run, folder, batch=None):
   """As if they were weights, so that transformers itself puts each beside its parameter."""
-  gradients, tally = run.gradients(batch)
+  gradients, stats = run.gradients(batch)
   with_gradients = copy.copy(run)
   with_gradients.weights = {
     path: gradients.get(path, 0 * weight) for path, weight in run.weights.items()
   }
   with_gradients.export(folder, trained=True)
-  return tally
+  return stats
 
 
 def assert_gradients_match(ours, model):
@@ -205,11 +205,11 @@ def test_multi_token_prediction_matches_in_losses_and_gradients(family, depths, 
   for path in (path for path in run.weights if path.startswith('mtp_')):  # No gain stays at 1.
     run.weights[path] += 0.2 * random.standard_normal(run.weights[path].shape, np.float32)
   run.export(tmp_path / 'model', trained=True)
-  tally = export_gradients(run, tmp_path / 'gradients')
+  stats = export_gradients(run, tmp_path / 'gradients')
 
   model, predictor = oracle.load_with_predictor(tmp_path / 'model', depths)
   expected = oracle.prediction_losses(model, predictor, INPUT_IDS, SEGMENT_IDS)
-  got = [loss.compute() for loss in tally.mtp_losses.values()]
+  got = [loss.compute() for loss in stats.mtp_losses.values()]
   np.testing.assert_allclose(got, [loss.item() for loss in expected], rtol=1e-5)
   (oracle.loss(model, INPUT_IDS, SEGMENT_IDS) + 0.3 * sum(expected) / depths).backward()
   ours = oracle.load_with_predictor(tmp_path / 'gradients', depths)

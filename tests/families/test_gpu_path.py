@@ -25,8 +25,8 @@ def loss_and_gradient_norm(variant, weights):
   program = variant.program
 
   def run(weights, batch):
-    gradients, tally = objective.gradients(program.task, program.model, weights, batch)
-    return tally.loss, gradients
+    gradients, stats = objective.gradients(program.task, program.model, weights, batch)
+    return stats.loss, gradients
 
   batch = program.put_batch(variant.batches[0], program.batch_size)
   loss, gradients = jax.device_get(program.jit(run)(variant.put(weights), batch))

@@ -35,8 +35,8 @@ def test_a_product_sums_in_float32_and_rounds_only_its_gradients():
   assert result < 1e-6 and max(gradients) < 2**-8
 
 
-def test_a_fine_matmul_keeps_sixteen_bits():
+def test_a_precise_matmul_keeps_sixteen_bits():
   def multiply(left, right):
-    return precision.fine_matmul(left, right, jnp.bfloat16, jax.lax.Precision.HIGH)
+    return precision.precise_matmul(left, right, jnp.bfloat16, jax.lax.Precision.HIGH)
 
   assert max(errors(with_gradients(multiply, LEFT, RIGHT), LEFT, RIGHT)) < 2**-16

@@ -61,7 +61,7 @@ def test_plan_keeps_tokens_within_a_node_and_offers_one_ring():
   job = Job.create(Qwen3Moe30BH100, Overrides({'NUM_LAYERS': 4}))
   found = candidates(job, 16, job.task.mesh.target.chip, fixed=['GRADIENT_ACCUMULATION_STEPS'])
   seconds = {
-    (str(one.knobs['ICI_MESH_SHAPE']), one.setting.layout.dispatch): one.setting.step_seconds
+    (str(one.knobs['ICI_MESH_SHAPE']), one.setting.strategy.dispatch): one.setting.step_seconds
     for one in found
   }
   within, across = "{'fsdp': 2, 'expert': 8}", "{'expert': 16}"

@@ -36,10 +36,10 @@ def test_rounds_compile_once_and_raise_the_probability_of_what_was_rewarded(tmp_
 
   def play(prompts):
     rollouts = policy.sample(prompts)
-    figures = policy.update(
+    metrics = policy.update(
       [one._replace(advantages=np.ones(len(one.input_ids))) for one in rollouts]
     )
-    assert figures['logprob_gap'] < 1e-5 and figures['replay_mismatch'] == 0
+    assert metrics['logprob_gap'] < 1e-5 and metrics['replay_mismatch'] == 0
     pairs = zip(policy.score(rollouts), rollouts, strict=True)
     assert sum((new.logprobs - old.logprobs) @ old.loss_mask for new, old in pairs) > 0
 

@@ -23,9 +23,9 @@ HARMS = {
 def at_step(step, monkeypatch, action):
   report = Reporter.report
 
-  def report_and_act(reporter, figures, by_layer):
-    report(reporter, figures, by_layer)
-    if figures['step'] == step:
+  def report_and_act(reporter, step_metrics, by_layer):
+    report(reporter, step_metrics, by_layer)
+    if step_metrics['step'] == step:
       action()
 
   monkeypatch.setattr(Reporter, 'report', report_and_act)

@@ -10,7 +10,7 @@ import pytest
 
 from paxml_moe.execution.program import Program
 from paxml_moe.hardware import topologies
-from paxml_moe.jobs import timesheet
+from paxml_moe.jobs import goodput
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import main
 from paxml_moe.trainer import feed, save_clock
@@ -35,7 +35,7 @@ def test_goodput_counts_the_steps_that_were_trained_again_as_lost():
   second = {'after_step': 6, 'last_step': 12, 'seconds': {'training': 30, 'saves': 5, 'input': 15}}
   folder = JobFolder('job')
   folder.write('launches.json', json.dumps([first, second]))
-  assert timesheet.totals(folder) == {
+  assert goodput.totals(folder) == {
     'training': 60,
     'lost_steps': 20,
     'compiling': 20,
@@ -63,7 +63,7 @@ def test_the_report_shows_where_the_time_of_all_launches_went(job_at, monkeypatc
   assert main.main(['--mode=report', str(job), '--json=report.json']) == 0
   (spent,) = (run['time'] for run in json.loads(pathlib.Path('report.json').read_text()))
   assert spent['launches'] == 2
-  assert min(spent[use] for use in timesheet.USES) > 0
+  assert min(spent[use] for use in goodput.USES) > 0
   assert f'{spent["goodput"]:.1%}' in pathlib.Path('report.html').read_text()
 
 

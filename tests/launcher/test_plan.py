@@ -108,7 +108,7 @@ def test_spare_memory_is_spent_on_names_and_a_shortage_is_met_by_offload_or_chun
   assert roomy.recomputed_share < 0.1 and 'attention_context' in roomy.remat.policy
   assert not (roomy.host_bytes or roomy.chunk_tokens or roomy.chunk_experts)
   tight = tuned(Llama4Explicit128E, PERCORE_BATCH_SIZE=10)
-  assert tight.peak_bytes < tight.layout.chip.capacity_bytes
+  assert tight.peak_bytes < tight.strategy.chip.capacity_bytes
   assert tight.host_bytes or tight.chunk_tokens or tight.chunk_experts
   given = tuned(Llama4Explicit128E, tuning.KNOBS, NUM_LAYERS=8)
   assert tuning.knobs_of(given) == dict(
@@ -132,8 +132,8 @@ def test_tokens_that_leave_their_node_or_slice_take_longer(topology, inner, oute
   near, far = (tuned(Qwen3Moe30B, tuning.KNOBS, **common, **mesh) for mesh in (inner, outer))
 
   def waiting(setting):
-    chip = dataclasses.replace(setting.layout.chip, network_bytes_per_second=math.inf)
-    ideal = dataclasses.replace(setting, layout=dataclasses.replace(setting.layout, chip=chip))
+    chip = dataclasses.replace(setting.strategy.chip, network_bytes_per_second=math.inf)
+    ideal = dataclasses.replace(setting, strategy=dataclasses.replace(setting.strategy, chip=chip))
     return setting.step_seconds - ideal.step_seconds
 
   assert far.step_seconds > 1.2 * near.step_seconds and waiting(far) > waiting(near)

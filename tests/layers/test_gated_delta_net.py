@@ -12,7 +12,7 @@ import pytest
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend
 from paxml_moe.layers.gated_delta_net import GatedDeltaNet
-from paxml_moe.sharding.axes import keep_whole
+from paxml_moe.sharding.axes import keep_unsharded
 from tests.layers import harness
 
 LAYER = GatedDeltaNet(
@@ -103,7 +103,7 @@ def test_decoding_continues_the_prompt(mesh):
   @jax.jit
   def decode(cache, x, part):
     variables = {'params': slowly_forgetting_weights(), **cache}
-    with keep_whole('length') if cache else contextlib.nullcontext():
+    with keep_unsharded('length') if cache else contextlib.nullcontext():
       return LAYER.apply(variables, x, part.replace(whole=ctx), mutable=['cache'])
 
   cache, pieces = {}, []

@@ -40,8 +40,8 @@ def moved_run(folder, oracle, **settings):
 
 
 def assert_match(run, batch, loss, model, oracle, folder):
-  tally = export_gradients(run, folder / 'gradients', batch)
-  assert tally.loss.compute() == pytest.approx(loss.item(), rel=1e-5)
+  stats = export_gradients(run, folder / 'gradients', batch)
+  assert stats.loss.compute() == pytest.approx(loss.item(), rel=1e-5)
   loss.backward()
   assert_gradients_match(oracle.load(folder / 'gradients'), model)
 
@@ -146,6 +146,6 @@ def test_grpo_and_gspo(ours, theirs, correction, oracle, tmp_path):
 
   rows = [list(map(piece, range(first, 12, 4))) for first in range(4)]
   batch = packing.assemble(rows, 96, frozenset(BATCH_FIELDS), None, ['old_logprobs'])
-  figures = run.gradients(batch)[1].task
-  assert 0.05 < figures['clipped_share'].compute() < 0.95
+  metrics = run.gradients(batch)[1].task
+  assert 0.05 < metrics['clipped_share'].compute() < 0.95
   assert_match(run, batch, loss, model, oracle, tmp_path)

@@ -165,8 +165,8 @@ def test_equal_advantages_give_only_noise_at_any_temperature():
   for sampled, scored in zip(rollouts[:9], policy.score(rollouts[:9]), strict=True):
     np.testing.assert_allclose(sampled.logprobs, scored.logprobs, atol=1e-5)
     np.testing.assert_allclose(sampled.tempered_logprobs[1], scored.tempered_logprobs[1], atol=1e-5)
-  figures = policy.update(rollouts)
+  step_metrics = policy.update(rollouts)
   plain = [one._replace(sampling_temperature=None, tempered_logprobs=None) for one in rollouts]
   # The logits' gradient is 1 / 0.3 times as large, so the noise is too.
-  assert figures['logprob_gap'] < 1e-5
-  assert 0.3 * figures['grad_norm'] < policy.update(plain)['grad_norm'] / 4
+  assert step_metrics['logprob_gap'] < 1e-5
+  assert 0.3 * step_metrics['grad_norm'] < policy.update(plain)['grad_norm'] / 4

@@ -32,10 +32,10 @@ def test_an_sgd_step_clips_scales_and_decays_matrices_only_and_leaves_frozen_wei
   program = tiny.program_of(
     OPTIMIZER='sgd', LEARNING_RATE=0.5, CLIP_NORM=0.25, WARMUP_STEPS=2, FROZEN_WEIGHTS='*.mixer.*'
   )
-  figures, gradients, weights = tiny.one_step(program)
+  metrics, gradients, weights = tiny.one_step(program)
   norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
-  assert figures['grad_norm'] == pytest.approx(norm, 1e-5) and norm > 0.25
-  assert figures['learning_rate'] == 0.25
+  assert metrics['grad_norm'] == pytest.approx(norm, 1e-5) and norm > 0.25
+  assert metrics['learning_rate'] == 0.25
   for path, old in tiny.first_weights().items():
     decay = 0 if path.endswith('gain') else 0.1 * old
     change = 0 if '.mixer.' in path else 0.25 * (gradients[path] * 0.25 / norm + decay)

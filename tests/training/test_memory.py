@@ -30,7 +30,7 @@ def kept(**settings):
   def pullback(weights, batch):
     def loss(weights):
       ctx = objective.context_of(batch, step=1)
-      return objective.tally(program.task, program.model, weights, batch, ctx).loss.total
+      return objective.loss_stats(program.task, program.model, weights, batch, ctx).loss.total
 
     return jax.vjp(loss, weights)[1]
 

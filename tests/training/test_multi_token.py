@@ -54,9 +54,9 @@ def test_a_packed_row_gives_what_its_documents_give_alone():
     own = document == SEGMENTS
     order = np.argsort(~own, axis=1, kind='stable')  # To the front of otherwise empty rows.
     alone = (np.take_along_axis(one, order, 1) for one in (IDS * own, own.astype(np.int32)))
-    figures = step(*alone)[0]
+    metrics = step(*alone)[0]
     targets = np.maximum(own.sum(1) - np.array([[2], [3]]), 0).sum(1)
-    totals, counts = totals + targets * [figures[name] for name in DEPTHS], counts + targets
+    totals, counts = totals + targets * [metrics[name] for name in DEPTHS], counts + targets
   assert counts.tolist() == [8 * (5 + 0 + 1 + 2 + 11), 8 * (4 + 0 + 0 + 1 + 10)]
   np.testing.assert_allclose([packed()[0][name] for name in DEPTHS], totals / counts, rtol=1e-6)
 
@@ -65,20 +65,20 @@ def test_a_target_counts_by_its_own_weight():
   """A document's second token is the target of no further depth, and its third only of depth 1."""
   positions = context(SEGMENTS).positions
   for place, has_loss in [(0, [False, False]), (1, [True, False]), (2, [True, True])]:
-    figures = step(scored=positions == place)[0]
-    assert [figures[name] > 0 for name in DEPTHS] == has_loss
+    metrics = step(scored=positions == place)[0]
+    assert [metrics[name] > 0 for name in DEPTHS] == has_loss
 
 
 def test_the_mean_over_depths_joins_the_objective_with_its_weight():
-  figures = packed()[0]
-  assert figures['mtp_loss'] == pytest.approx(np.mean([figures[name] for name in DEPTHS]))
-  assert figures['aux_loss'] == pytest.approx(0.3 * figures['mtp_loss'])
+  metrics = packed()[0]
+  assert metrics['mtp_loss'] == pytest.approx(np.mean([metrics[name] for name in DEPTHS]))
+  assert metrics['aux_loss'] == pytest.approx(0.3 * metrics['mtp_loss'])
 
 
 def test_its_routers_biases_move_against_their_own_loads():
-  figures, _, after = packed()
+  metrics, _, after = packed()
   for depth, layer in enumerate('23'):
-    load = np.array(figures['by_layer']['expert_load'][layer])
+    load = np.array(metrics['by_layer']['expert_load'][layer])
     (bias,) = after[f'mtp_{depth}.stack.stage_0.block_0.ffn.router.bias']
     assert bias.any()
     np.testing.assert_allclose(bias, 0.001 * np.sign(load.mean() - load), atol=1e-9)
@@ -86,8 +86,8 @@ def test_its_routers_biases_move_against_their_own_loads():
 
 def test_split_rows_and_microbatches_change_nothing():
   settings = {'ICI_MESH_SHAPE': {'context': 4, 'expert': 2}, 'GRADIENT_ACCUMULATION_STEPS': 2}
-  figures, gradients, _ = step(on=tiny.program_of(Predicting, **settings))
-  assert figures['mtp_loss'] == pytest.approx(packed()[0]['mtp_loss'], 1e-6)
+  metrics, gradients, _ = step(on=tiny.program_of(Predicting, **settings))
+  assert metrics['mtp_loss'] == pytest.approx(packed()[0]['mtp_loss'], 1e-6)
   tiny.assert_same_gradients(gradients, packed()[1])
 
 

@@ -53,9 +53,9 @@ def test_a_second_stack_and_a_router_outside_any_have_names_weights_routes_and_l
   routes = Scorer(program)(weights, batch.input_ids, None, forced).routed_experts
   np.testing.assert_array_equal(routes, forced)
 
-  figures, _, _ = tiny.one_step(program, weights=weights)
-  loads = figures['by_layer']['expert_load']
-  assert list(loads) == list('01234') and figures['by_layer']['idle_experts']['4'] >= 5
+  metrics, _, _ = tiny.one_step(program, weights=weights)
+  loads = metrics['by_layer']['expert_load']
+  assert list(loads) == list('01234') and metrics['by_layer']['idle_experts']['4'] >= 5
   assert sum(loads['4']) == (batch.segment_ids > 0).sum()
 
 
@@ -72,9 +72,9 @@ def test_the_shapes_of_stored_arrays_give_their_names(pattern):
 
 
 def test_a_glob_freezes_one_layer_of_a_stacked_array():
-  figures, gradients, weights = tiny.one_step(tiny.program_of(FROZEN_WEIGHTS='layers.0.*'))
+  metrics, gradients, weights = tiny.one_step(tiny.program_of(FROZEN_WEIGHTS='layers.0.*'))
   live = [one[1] if 'stack' in path else one for path, one in gradients.items()]
-  assert figures['grad_norm'] == pytest.approx(np.sqrt(sum((one**2).sum() for one in live)), 1e-5)
+  assert metrics['grad_norm'] == pytest.approx(np.sqrt(sum((one**2).sum() for one in live)), 1e-5)
   for path, old in tiny.first_weights().items():
     changed = (weights[path] != old).reshape(len(old), -1).any(1)
     assert changed.tolist() == [False, True] if 'stack' in path else changed.any()
@@ -97,8 +97,8 @@ def test_a_frozen_model_freezes_its_blocks():
       fdl.update_callable(model := super().model(), FrozenLm)
       return model
 
-  figures, gradients, weights = tiny.one_step(tiny.program_of(Frozen))
-  assert not gradients and figures['loss'] > 0
+  metrics, gradients, weights = tiny.one_step(tiny.program_of(Frozen))
+  assert not gradients and metrics['loss'] > 0
   np.testing.assert_equal(weights, tiny.first_weights())
 
 

@@ -40,10 +40,10 @@ def test_the_loss_is_the_mean_cross_entropy_with_weight_one_in_every_document():
   same_document = np.diff(batch.segment_ids, append=-1) == 0
   batch = batch._replace(weights=batch.weights * same_document)
   scores = Scorer(tiny.plain_program())(tiny.first_weights(), batch.input_ids, batch.segment_ids)
-  figures, _, _ = tiny.one_step(tiny.plain_program(), batch)
-  assert figures['loss'] == pytest.approx(-scores.logprobs.sum() / batch.weights.sum(), 1e-6)
-  assert figures['aux_loss'] == pytest.approx(figures['balance_loss'] + figures['router_z_loss'])
-  assert 0.01 <= figures['balance_loss'] < 0.02  # Averaged over the two layers, not summed.
+  metrics, _, _ = tiny.one_step(tiny.plain_program(), batch)
+  assert metrics['loss'] == pytest.approx(-scores.logprobs.sum() / batch.weights.sum(), 1e-6)
+  assert metrics['aux_loss'] == pytest.approx(metrics['balance_loss'] + metrics['router_z_loss'])
+  assert 0.01 <= metrics['balance_loss'] < 0.02  # Averaged over the two layers, not summed.
 
 
 @pytest.mark.parametrize(
@@ -73,10 +73,10 @@ def test_no_way_of_running_changes_the_losses_or_the_raw_gradients(settings):
 
 def test_an_empty_batch_has_loss_zero_and_only_the_auxiliary_gradient():
   batch = tiny.first_batch()
-  figures, gradients, _ = tiny.one_step(
+  metrics, gradients, _ = tiny.one_step(
     tiny.plain_program(), batch._replace(weights=0 * batch.weights)
   )
-  assert figures['loss'] == 0 and np.isfinite(figures['grad_norm'])
+  assert metrics['loss'] == 0 and np.isfinite(metrics['grad_norm'])
   assert np.abs(gradients[ROUTER]).max() > 0
   assert not gradients['head.table'].any()
 
@@ -141,8 +141,8 @@ def test_gradients_that_stay_in_bfloat16_until_the_update_are_those_of_plain_aut
   task, model, weights, batch = program.task, program.model, tiny.first_weights(), uneven_batch()
 
   def plain(weights):
-    tally = objective.tally(task, model, weights, batch, objective.context_of(batch, step=1))
-    return tally.loss.compute() + sum(loss.compute() for loss in tally.aux_losses.values())
+    stats = objective.loss_stats(task, model, weights, batch, objective.context_of(batch, step=1))
+    return stats.loss.compute() + sum(loss.compute() for loss in stats.aux_losses.values())
 
   ours = jax.jit(lambda weights: objective.gradients(task, model, weights, batch)[0])
   got, expected = ours(weights), jax.jit(jax.grad(plain))(weights)

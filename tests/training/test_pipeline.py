@@ -60,14 +60,14 @@ def weights_for(program, experiment):
 
 
 def assert_like_one_device(experiment, **settings):
-  plain, _, (figures, gradients, _) = alone(experiment)
+  plain, _, (metrics, gradients, _) = alone(experiment)
   program = tiny.program_of(experiment, **settings)
   got, found, _ = tiny.one_step(program, weights=weights_for(program, experiment))
   tiny.assert_same_gradients(refolded(found, program.blueprint, plain.blueprint), gradients)
   for name in ('loss', 'aux_loss', 'total_weights'):
-    assert got[name] == pytest.approx(figures[name], rel=1e-5)
-  assert got['by_layer']['expert_load'] == figures['by_layer']['expert_load']
-  entropies = (one['by_layer']['router_entropy'] for one in (got, figures))
+    assert got[name] == pytest.approx(metrics[name], rel=1e-5)
+  assert got['by_layer']['expert_load'] == metrics['by_layer']['expert_load']
+  entropies = (one['by_layer']['router_entropy'] for one in (got, metrics))
   assert next(entropies) == pytest.approx(next(entropies), rel=1e-5)
 
 

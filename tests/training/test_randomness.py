@@ -79,7 +79,7 @@ def test_noise_differs_between_layers_and_steps_and_follows_the_states_step():
   state = state._replace(step=jax.device_put(np.int32(40), program.shardings.step))
   batch = program.put_batch(tiny.first_batch(), program.batch_size)
   report = jax.device_get(program.train_step_with_gradients(state, batch)[1])
-  later, by_layer = tiny.figures.of_step(report, program.blueprint)
+  later, by_layer = tiny.step_metrics.of_step(report, program.blueprint)
   assert (first['seen_step'], later['seen_step']) == (1, 41)
   for name in ('bare_draw', 'token_draws'):
     assert len({*first['by_layer'][name].values(), *by_layer[name].values()}) == 4

@@ -34,8 +34,8 @@ def test_the_z_loss_adds_the_gradient_of_its_formula():
 
   value, added = jax.device_get(program.jit(jax.value_and_grad(plain))(weights))
   before, without, _ = tiny.one_step(program)
-  figures, gradients, _ = tiny.one_step(tiny.program_of(Z_LOSS_WEIGHT=0.1, **SPREAD))
-  assert (figures['z_loss'], figures['loss']) == pytest.approx(
+  metrics, gradients, _ = tiny.one_step(tiny.program_of(Z_LOSS_WEIGHT=0.1, **SPREAD))
+  assert (metrics['z_loss'], metrics['loss']) == pytest.approx(
     (float(value), before['loss']), rel=1e-5
   )
   tiny.assert_same_gradients(gradients, {path: without[path] + added[path] for path in without})
@@ -55,9 +55,9 @@ def test_peak_logits_are_those_of_the_plain_product(window):
   np.testing.assert_allclose(peaks, np.where(is_seen, logits, -np.inf).max((1, 2, 3)), rtol=1e-5)
 
 
-def first_peak(figures):
+def first_peak(metrics):
   """Of the first layer that is clipped. The input of a later one changes with it."""
-  peaks = figures['by_layer']['max_attention_logit']
+  peaks = metrics['by_layer']['max_attention_logit']
   return peaks[min(peaks, key=int)]
 
 
@@ -118,8 +118,8 @@ def test_a_spike_is_six_deviations_above_the_mean_once_half_a_window_has_passed(
 
   def is_spike(count, deviations):
     seen = known[:count][-128:]
-    figures = jnp.array(seen.mean(0) + np.array(deviations) * seen.std(0), jnp.float32)
-    return bool(guard.judge(jnp.array(guard.start(known[:count].tolist())), figures)[0])
+    metrics = jnp.array(seen.mean(0) + np.array(deviations) * seen.std(0), jnp.float32)
+    return bool(guard.judge(jnp.array(guard.start(known[:count].tolist())), metrics)[0])
 
   cases = [(200, [6.1, 0]), (200, [0, 6.1]), (200, [5.9, 5.9]), (200, [-9, -9])]
   assert [is_spike(*case) for case in cases] == [True, True, False, False]

@@ -75,8 +75,8 @@ def test_a_task_with_a_teacher_its_own_field_and_its_own_normalizer_follows_the_
     return loss + aux / real.sum(), (loss, aux / real.sum())
 
   expected, (loss, aux_loss) = jax.device_get(jax.jit(jax.grad(plain, has_aux=True))(own))
-  figures, gradients, after = tiny.one_step(program, batch, weights)
-  assert (figures['loss'], figures['aux_loss']) == pytest.approx(
+  metrics, gradients, after = tiny.one_step(program, batch, weights)
+  assert (metrics['loss'], metrics['aux_loss']) == pytest.approx(
     (float(loss), float(aux_loss)), 1e-5
   )
   assert gradients.keys() == own.keys()

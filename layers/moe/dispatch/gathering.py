@@ -1,4 +1,4 @@
-"""Gathers a device's experts from where they rest, with as few copies as can be."""
+"""Gathers a device's experts from their stored sharding, with as few copies as can be."""
 
 import jax
 

@@ -29,7 +29,7 @@ class _Dialect(NamedTuple):
   padded: bool = False  # A space follows each delimiter.
 
 
-class _Layout(NamedTuple):
+class _Table(NamedTuple):
   dialect: _Dialect
   header: records.Record
   has_title: bool
@@ -42,7 +42,7 @@ def read(file: files.File, options: records.ReadOptions) -> Iterator[records.Rec
   sample = text.head(file, options, _SAMPLE_CHARS)
   if not sample.strip():
     return
-  dialect, header, has_title, (is_certain, _, _) = _find_layout(file, sample, options)
+  dialect, header, has_title, (is_certain, _, _) = _find_table(file, sample, options)
   if has_title:
     message = f'{file.name}: the header is on line {header.number}; what is above it is not read.'
     records.notify(message, logging.INFO if is_certain else logging.WARNING)
@@ -126,7 +126,7 @@ def _width(cells: list[str]) -> int:
   return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
-def _find_layout(file: files.File, sample: str, options: records.ReadOptions) -> _Layout:
+def _find_table(file: files.File, sample: str, options: records.ReadOptions) -> _Table:
   named = (
     [options.text_field] if options.text_field else [*shapes.KNOWN_NAMES, *options.rename_fields]
   )
@@ -134,23 +134,22 @@ def _find_layout(file: files.File, sample: str, options: records.ReadOptions) ->
   dialects = [_Dialect(delimiter) for delimiter in _DELIMITERS]
   if file.named_format == 'tsv':  # Such files often leave quotes as ordinary characters.
     dialects = [_Dialect('\t'), _Dialect('\t', quoted=False), *dialects]
-  layouts = [layout for dialect in dialects if (layout := _layout(sample, dialect, known))]
-  if not layouts:
+  tables = [table for dialect in dialects if (table := _read_as(sample, dialect, known))]
+  if not tables:
     raise errors.UserError(
       f"{file.name}, line 1: found no header row. Add one that names a column 'text', name "
       'its column with TEXT_FIELD, or rename the file to .txt if each line is a document.'
     )
-  layout = max(layouts, key=lambda layout: layout.likelihood)
-  names = [name for name in map(records.field_key, layout.header.value) if name]
+  table = max(tables, key=lambda table: table.likelihood)
+  names = [name for name in map(records.field_key, table.header.value) if name]
   if repeated := [name for name in names if names.count(name) > 1]:
     raise errors.UserError(
-      f'{file.name}, line {layout.header.number}: two columns are named {repeated[0]!r}. '
-      'Rename one.'
+      f'{file.name}, line {table.header.number}: two columns are named {repeated[0]!r}. Rename one.'
     )
-  return layout
+  return table
 
 
-def _layout(sample: str, dialect: _Dialect, known: set[str]) -> _Layout | None:
+def _read_as(sample: str, dialect: _Dialect, known: set[str]) -> _Table | None:
   """How the sample reads in one dialect, or None if it has no header in that one."""
   rows = list(itertools.islice(_rows(io.StringIO(sample), dialect), _SAMPLE_ROWS))
   if len(sample) >= _SAMPLE_CHARS - 1 and len(rows) > 1:
@@ -160,7 +159,7 @@ def _layout(sample: str, dialect: _Dialect, known: set[str]) -> _Layout | None:
     return None
   has_columns = len(header.value) > 1
   if has_columns and not dialect.padded and all(name[:1] == ' ' for name in header.value[1:]):
-    return _layout(sample, dialect._replace(padded=True), known)
+    return _read_as(sample, dialect._replace(padded=True), known)
   body = [row.value for row in rows if row.number > header.number]
   fitting = [
     isinstance(cells, list)
@@ -169,7 +168,7 @@ def _layout(sample: str, dialect: _Dialect, known: set[str]) -> _Layout | None:
     for cells in body
   ] or [True]
   likelihood = (bool(_columns_named(header, known)), has_columns, sum(fitting) / len(fitting))
-  return _Layout(dialect, header, header is not rows[0], likelihood)
+  return _Table(dialect, header, header is not rows[0], likelihood)
 
 
 def _header(rows: list[records.Record], known: set[str]) -> records.Record | None:

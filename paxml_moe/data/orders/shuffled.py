@@ -10,7 +10,7 @@ from paxml_moe import errors
 from paxml_moe.data import records
 from paxml_moe.data.orders.backlog import Backlog
 from paxml_moe.data.orders.base import SHARED, End, Order, Plan, State, end_of
-from paxml_moe.data.orders.shelf import Held, Shelf
+from paxml_moe.data.orders.example_store import ExampleStore, Held
 from paxml_moe.data.packing import Entry, Lane, Piece
 from paxml_moe.data.sources import base
 
@@ -40,7 +40,7 @@ class Shuffled(Order):
 
   def __init__(self, corpus: base.IndexedCorpus, plan: Plan, state: State | None) -> None:
     self._corpus, self._plan, self._size = corpus, plan, len(corpus)
-    self._shelf = Shelf(corpus, plan.row_limit)
+    self._store = ExampleStore(corpus, plan.row_limit)
     self._holding: dict[int, Held] = {}  # The last example of each own row, which may go on.
     state = state or {'lanes': {}}
     self._backlogs = list(map(Backlog, state.get('backlogs', ())))
@@ -82,14 +82,14 @@ class Shuffled(Order):
         return self.fill(rows)
     own = filled.keys() & self._plan.own_rows
     wanted = self._corpus.announced(piece.example for row in own for piece in filled[row])
-    holding = {index: self._shelf.hold(index) for index in wanted}
+    holding = {index: self._store.hold(index) for index in wanted}
     for row in own:
       held = [holding[piece.example] for piece in filled[row]]
       filled[row] = [
         Piece(one.example, *piece[1:]) for one, piece in zip(held, filled[row], strict=True)
       ]
       self._holding |= {row: held[-1]} if held else {}
-    self._shelf.tidy()
+    self._store.tidy()
     return filled
 
   def state(self) -> State:
@@ -138,15 +138,15 @@ class Shuffled(Order):
     self, stride: int, by_index: bool, lanes: int, start: base.Position
   ) -> Iterator[Entry]:
     def to_read(turn: _Turn) -> int | None:
-      return None if by_index and self._shelf.has_outline(turn.example) else turn.example
+      return None if by_index and self._store.has_outline(turn.example) else turn.example
 
     turns, seq_len = self._turns(self._count(start), stride), self._plan.row_limit.seq_len
     for count, index, packed, end in self._corpus.announced(turns, to_read, lanes, seq_len):
       example: int | records.Example = index
       if by_index:
-        stop, is_running_text = self._shelf.outline(index)
+        stop, is_running_text = self._store.outline(index)
       else:
-        example = (held := self._shelf.hold(index, _WORTH_SHARING)).example
+        example = (held := self._store.hold(index, _WORTH_SHARING)).example
         stop, is_running_text = len(held.example.input_ids) - 1, held.example.is_running_text
       stop = stop if end is None else end
       yield Entry(divmod(count, self._size), example, packed, stop, is_running_text)
@@ -168,13 +168,13 @@ class Shuffled(Order):
       yield _Turn(count, self._corpus.index_at(true_count, self._plan.seed or 0), packed, end)
 
   def _find_end(self, num_epochs: float) -> End:
-    tokens, whole = self._shelf.measure(), int(num_epochs)
+    tokens, whole = self._store.measure(), int(num_epochs)
     if not num_epochs % 1:
       return (whole, 0), 0
     first, seed = whole * self._size, self._plan.seed or 0
     last_epoch = (
       Entry(
-        (whole, place), None, 0, *self._shelf.outline(self._corpus.index_at(first + place, seed))
+        (whole, place), None, 0, *self._store.outline(self._corpus.index_at(first + place, seed))
       )
       for place in range(self._size)
     )
@@ -196,7 +196,7 @@ class Shuffled(Order):
     """Also where two rows are nearly the same stretch of a text that could fill the batch."""
     seq_len, targets = (
       self._plan.row_limit.seq_len,
-      lambda index: self._shelf.outline(index, False)[0],
+      lambda index: self._store.outline(index, False)[0],
     )
     alone = sorted(row[0] for row in rows if len(row) == 1)
     if len(set(map(tuple, rows))) == len(rows) and not any(
@@ -217,7 +217,7 @@ class Shuffled(Order):
     """A saved row, which is several if MAX_SEQ_LEN has been lowered since."""
     seq_len = self._plan.row_limit.seq_len
     row = [
-      Piece(index, start, min(stop, self._shelf.outline(index)[0])) for index, start, stop in saved
+      Piece(index, start, min(stop, self._store.outline(index)[0])) for index, start, stop in saved
     ]
     if all(piece.start < piece.stop for piece in row) and sum(b - a for _, a, b in row) <= seq_len:
       return [row]

@@ -52,7 +52,7 @@ def attend(
     [B, T, N, V].
   """
   sizes = (query.shape[2] // key.shape[2], query.shape[3], value.shape[3])
-  kind = offset is not None, sinks is not None, _is_narrow(window, key)
+  kind = offset is not None, sinks is not None, _is_windowed(window, key)
   kernel = paths.take(AttentionUse(query.dtype.name, *sizes, window, block_size, *kind)).code
 
   def in_reach(query: jax.Array, groups: jax.Array, keys: ring.Keys, others: Any) -> jax.Array:
@@ -87,7 +87,7 @@ def peak_logits(
   return sharding.constrain(jnp.where(groups[..., None] > 0, peaks, 0).max((0, 1)), (None,))
 
 
-def _is_narrow(window: int | None, key: jax.Array) -> bool:
+def _is_windowed(window: int | None, key: jax.Array) -> bool:
   return window is not None and window < key.shape[1]
 
 
@@ -107,7 +107,7 @@ def _on_devices(
   `in_ring(query, keys, sinks)` gets only their own.
   """
   length, shards = query.shape[1], sharding.num_shards('length')
-  goes_round = shards > 1 and not _is_narrow(window, keys.key)
+  goes_round = shards > 1 and not _is_windowed(window, keys.key)
 
   def local(query: jax.Array, pair: Any, both_groups: Any, sinks: Any, offset: Any) -> jax.Array:
     keys = ring.Keys(pair[0], pair[1], both_groups[1])
@@ -135,7 +135,7 @@ def _with_length(x: jax.Array, length: int) -> jax.Array:
   """x [B, T, ...], cut or padded on the right. The compiler shifts the pieces."""
   widths = [(0, 0, 0), (0, length - x.shape[1], 0), *[(0, 0, 0)] * (x.ndim - 2)]
   spec = axes.spec(_OWN_KEY_AXES[: x.ndim], x.shape)
-  return ops.left_to_compiler(lambda x: jax.lax.pad(x, x.dtype.type(0), widths), spec)(x)
+  return ops.auto_sharded(lambda x: jax.lax.pad(x, x.dtype.type(0), widths), spec)(x)
 
 
 def _with_whole_heads(x: jax.Array) -> jax.Array:

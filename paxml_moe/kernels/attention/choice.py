@@ -43,7 +43,7 @@ class AttentionUse(Use):
   block_size: int | None
   decoding: bool = False
   has_sinks: bool = False
-  is_narrow: bool = False  # Whether the window is shorter than the row.
+  is_windowed: bool = False  # Whether the window is shorter than the row.
 
   def path(self, target: Backend) -> Path:
     path = self._path(target)
@@ -56,7 +56,7 @@ class AttentionUse(Use):
 
   @property
   def _goes_round(self) -> bool:
-    return sharding.num_shards('length') > 1 and not self.is_narrow
+    return sharding.num_shards('length') > 1 and not self.is_windowed
 
   def _path(self, target: Backend) -> Path:
     if 'attention' in target.plain:

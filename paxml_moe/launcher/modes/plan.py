@@ -73,7 +73,7 @@ def _compile_the_best(
   """By place: the best setting of each of the best meshes, and as many again while none fits."""
   compiled: dict[int, CompiledStep] = {}
   for place, candidate in enumerate(ranked):
-    fitting = [ranked[at].setting.layout.sizes for at, step in compiled.items() if step.fits]
+    fitting = [ranked[at].setting.strategy.sizes for at, step in compiled.items() if step.fits]
     too_large = [ranked[at].setting.peak_bytes for at, step in compiled.items() if not step.fits]
     if len(compiled) >= (top if fitting else 2 * top):
       break
@@ -81,7 +81,7 @@ def _compile_the_best(
     hopeless = memory.weights + memory.optimizer > capacity or any(
       candidate.setting.peak_bytes >= size for size in too_large
     )
-    if not hopeless and candidate.setting.layout.sizes not in fitting:
+    if not hopeless and candidate.setting.strategy.sizes not in fitting:
       _log.info('Compiling %s', shlex.join(_flags(candidate)))
       program = launch.job.with_knobs(candidate.knobs).program(launch.compiler_devices)
       compiled[place] = compile_step(program, launch.batch_fields(program))
@@ -94,17 +94,17 @@ def _flags(candidate: Candidate) -> list[str]:
 
 def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dict[str, Any]:
   given, setting = launch.flags.overrides, candidate.setting
-  layout, work, seconds = setting.layout, setting.layout.workload, setting.step_seconds
+  strategy, work, seconds = setting.strategy, setting.strategy.workload, setting.step_seconds
   speed = work.rows * work.seq_len / seconds
-  peak_flops = layout.size(list(layout.sizes)) * layout.chip.flops_per_second
+  peak_flops = strategy.size(list(strategy.sizes)) * strategy.chip.flops_per_second
   kept = {name: value for name, value in given.knobs.items() if name not in candidate.knobs}
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
     'overrides': as_flags(Overrides(kept, given.edits)) + _flags(candidate),
-    'pipeline_stages': layout.stages,
-    'pipeline_repeats': layout.repeats,
-    'microbatches': layout.accumulation_steps,
-    'pipeline_bubble': layout.placement.bubble,
+    'pipeline_stages': strategy.stages,
+    'pipeline_repeats': strategy.repeats,
+    'microbatches': strategy.accumulation_steps,
+    'pipeline_bubble': strategy.placement.bubble,
     'peak_hbm_bytes': step and step.peak_bytes,
     'fits': step and step.fits,
     'estimated_step_seconds': seconds,
@@ -137,18 +137,18 @@ def _print_table(ranked: list[Candidate], results: list[dict[str, Any]]) -> None
   for place, (candidate, result) in enumerate(zip(ranked, results, strict=True)):
     if (peak := result['peak_hbm_bytes']) is None and place >= _SHOWN:
       continue
-    setting, layout = candidate.setting, candidate.setting.layout
-    mesh = [f'{axis} {size} across slices' for axis, size in layout.slices.items() if size > 1]
+    setting, strategy = candidate.setting, candidate.setting.strategy
+    mesh = [f'{axis} {size} across slices' for axis, size in strategy.slices.items() if size > 1]
     mesh += [f'{axis} {size}' for axis, size in result['mesh'].items()]
-    mesh += [f'{layout.repeats} repeats'] * (layout.repeats > 1) + ['ZeRO-1'] * layout.zero1
+    mesh += [f'{strategy.repeats} repeats'] * (strategy.repeats > 1) + ['ZeRO-1'] * strategy.zero1
     chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
     rows.append(
       (
         str(place + 1),
         ', '.join(mesh),
-        layout.dispatch or '-',
-        str(layout.accumulation_steps),
-        f'{layout.placement.bubble:.1%}' if layout.stages > 1 else '-',
+        strategy.dispatch or '-',
+        str(strategy.accumulation_steps),
+        f'{strategy.placement.bubble:.1%}' if strategy.stages > 1 else '-',
         f'{setting.recomputed_share:.0%}',
         format_bytes(setting.host_bytes) if setting.host_bytes else '-',
         ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',

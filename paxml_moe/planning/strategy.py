@@ -38,7 +38,7 @@ class Block(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Strategy:
   """A workload on a mesh of these chips.
 
   Attributes:
@@ -112,12 +112,14 @@ class Layout:
   def state(self) -> State:
     work, weights = self.workload, self.workload.blueprint.weights
     stored = {path: spec.size / self._stored_shards(spec) for path, spec in weights.items()}
-    wide = {path: size * np.dtype(weights[path].dtype).itemsize for path, size in stored.items()}
-    narrow = {path: size * itemsize_in_use(weights[path]) for path, size in stored.items()}
-    gradients = narrow if self.accumulation_steps == self.stages == 1 else wide
-    optimizer = work.optimizer_share * sum(wide[path] for path in work.trained)
+    as_stored = {
+      path: size * np.dtype(weights[path].dtype).itemsize for path, size in stored.items()
+    }
+    as_cast = {path: size * itemsize_in_use(weights[path]) for path, size in stored.items()}
+    gradients = as_cast if self.accumulation_steps == self.stages == 1 else as_stored
+    optimizer = work.optimizer_share * sum(as_stored[path] for path in work.trained)
     return State(
-      sum(wide.values()),
+      sum(as_stored.values()),
       optimizer / (self.sizes['data'] if self.zero1 else 1),
       sum(gradients[path] for path in work.trained),
     )

@@ -12,37 +12,37 @@ from paxml_moe.execution.step import StepReport
 from paxml_moe.metrics import Statistic
 from paxml_moe.model.blueprint import Blueprint
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
-def of_step(report: StepReport, blueprint: Blueprint) -> tuple[Figures, dict[str, Figures]]:
-  """The model's figures by name, and each layer's by name and then by layer."""
-  tally = report.tally
-  aux_losses = {name: float(loss.compute()) for name, loss in tally.aux_losses.items()}
-  figures: Figures = {
-    'loss': float(tally.loss.compute()),
+def of_step(report: StepReport, blueprint: Blueprint) -> tuple[Metrics, dict[str, Metrics]]:
+  """The model's metrics by name, and each layer's by name and then by layer."""
+  stats = report.stats
+  aux_losses = {name: float(loss.compute()) for name, loss in stats.aux_losses.items()}
+  metrics: Metrics = {
+    'loss': float(stats.loss.compute()),
     'aux_loss': float(sum(aux_losses.values())),
     'grad_norm': float(report.grad_norm),
     'learning_rate': float(report.learning_rate),
-    'total_weights': float(tally.loss.weight),
+    'total_weights': float(stats.loss.weight),
     'dropped_tokens': 0,
     **aux_losses,
-    **{name: statistic.compute().tolist() for name, statistic in tally.task.items()},
+    **{name: statistic.compute().tolist() for name, statistic in stats.task.items()},
   }
-  if by_depth := {name: float(loss.compute()) for name, loss in tally.mtp_losses.items()}:
-    figures |= by_depth | {MTP_LOSS: sum(by_depth.values()) / len(by_depth)}
-  by_layer: dict[str, Figures] = {}
-  for name, layers in _by_layer(tally.layers, blueprint).items():
+  if by_depth := {name: float(loss.compute()) for name, loss in stats.mtp_losses.items()}:
+    metrics |= by_depth | {MTP_LOSS: sum(by_depth.values()) / len(by_depth)}
+  by_layer: dict[str, Metrics] = {}
+  for name, layers in _by_layer(stats.layers, blueprint).items():
     values = {str(layer): np.asarray(part.compute()).tolist() for layer, part in layers.items()}
     by_layer[name] = {layer: value for layer, value in values.items() if layer != 'None'}
     if not any(isinstance(value, list) for value in values.values()):
-      figures[name] = _merged(list(layers.values())).compute().tolist()
+      metrics[name] = _merged(list(layers.values())).compute().tolist()
   if loads := by_layer.get('expert_load'):
     peaks = {layer: max(load) * len(load) / max(sum(load), 1) for layer, load in loads.items()}
     idle = {layer: load.count(0) for layer, load in loads.items()}
     by_layer |= {'peak_expert_load': peaks, 'idle_experts': idle}
-    figures |= {'peak_expert_load': max(peaks.values()), 'idle_experts': sum(idle.values())}
-  return figures, by_layer
+    metrics |= {'peak_expert_load': max(peaks.values()), 'idle_experts': sum(idle.values())}
+  return metrics, by_layer
 
 
 def _by_layer(

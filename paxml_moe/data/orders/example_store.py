@@ -23,7 +23,7 @@ class Held:
   example: records.Example
 
 
-class Shelf:
+class ExampleStore:
   def __init__(self, corpus: base.IndexedCorpus, row_limit: RowLimit) -> None:
     self._corpus, self._row_limit = corpus, row_limit
     # Every lane ends up inside the few longest documents, so lanes share one copy of each.

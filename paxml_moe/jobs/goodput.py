@@ -17,7 +17,7 @@ _WRITE_EVERY_SECONDS = 5
 USES = ('training', 'start_up', 'compiling', 'input', 'evaluation', 'saves', 'lost_steps')
 
 
-class Timesheet:
+class GoodputLog:
   """Of a launch that began at the Unix time `began`, and goes on after `step`."""
 
   def __init__(self, folder: JobFolder, began: float, step: int) -> None:
