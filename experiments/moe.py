@@ -24,23 +24,23 @@ DISPATCHES = {
 class MoeTransformer(DenseTransformer):
   """A transformer whose feed-forward layers, or some of them, are mixtures of experts."""
 
-  FFN_PATTERN: list[str] = ['moe']  # Each layer of one period is 'dense' or 'moe'.
+  FFN_PATTERN: list[str] = ['moe']  # A repeating list that makes each layer 'dense' or 'moe'.
   NUM_EXPERTS: Size = 8  # Routed experts in each MoE layer.
-  EXPERTS_PER_TOKEN: Size = 2  # How many of them a token visits.
-  SHARED_EXPERTS: Count = 0  # Experts that every token visits, as one MLP of that many widths.
+  EXPERTS_PER_TOKEN: Size = 2  # The router's top-k: how many routed experts a token visits.
+  SHARED_EXPERTS: Count = 0  # Experts that every token visits. They are fused into one wider MLP.
   RENORMALIZE_ROUTES: bool = True  # Makes the weights of a token's experts sum to 1.
-  BALANCE_LOSS_WEIGHT: Amount = 0.01  # Of the loss that evens the experts' loads.
-  BALANCE_SCOPE: Literal['row', 'batch'] = 'row'  # Over what that loss counts the loads.
+  BALANCE_LOSS_WEIGHT: Amount = 0.01  # The weight of the auxiliary load-balancing loss.
+  BALANCE_SCOPE: Literal['row', 'batch'] = 'row'  # Balances loads per sequence or per batch.
   ROUTER_JITTER: Amount = 0.0  # In training, the router's input is scaled by 1 ± up to this.
-  ROUTER_Z_LOSS_WEIGHT: Amount = 0.0  # Of the loss that keeps the router's logits small.
+  ROUTER_Z_LOSS_WEIGHT: Amount = 0.0  # The weight of the router z-loss, which keeps logits small.
 
   # How tokens reach their experts. All give the same result.
   MOE_DISPATCH: Literal['dense', 'ring', 'ring_3d', 'all_to_all'] = 'ring'
   MOE_TOKEN_DTYPE: Literal['float8_e4m3fn'] | None = None  # Quantizes a ring's token all-gather.
-  MOE_GRADIENT_QUANTIZATION: str | None = None  # rowwise or fixed,<bound>: the same, backward.
-  MOE_BUFFER_FACTOR: Amount | None = None  # Rows that a device takes in a pass, in mean loads.
-  MOE_DROP_OVERFLOW: bool = False  # Drops what overflows the buffer, instead of further passes.
-  MOE_CHUNK_TOKENS: Size | None = None  # The most of a device's tokens that pass at once.
+  MOE_GRADIENT_QUANTIZATION: str | None = None  # fp8 for ring gradients: rowwise or fixed,<bound>.
+  MOE_BUFFER_FACTOR: Amount | None = None  # A pass's capacity factor on each device. None is 2.
+  MOE_DROP_OVERFLOW: bool = False  # Drops tokens over capacity, instead of running more passes.
+  MOE_CHUNK_TOKENS: Size | None = None  # Dispatches a device's tokens in chunks of at most this.
   MOE_CHUNK_EXPERTS: Size | None = None  # How many of a device's experts are gathered at once.
 
   @property

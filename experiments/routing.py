@@ -16,8 +16,8 @@ class GroupedRouting(MoeTransformer):
   group_rank_terms = 1  # A group's rank is the sum of this many of its best experts'.
 
   FIRST_DENSE_LAYERS: Count = 1  # Layers at the start that have no experts.
-  EXPERT_GROUPS: Size = 1  # Groups of consecutive experts.
-  GROUPS_PER_TOKEN: Size = 1  # How many of them a token's experts may come from.
+  EXPERT_GROUPS: Size = 1  # Group-limited routing splits the experts into this many groups.
+  GROUPS_PER_TOKEN: Size = 1  # How many expert groups a token's experts may come from.
   ROUTE_SCALE: Amount = 1.0  # Multiplies the weights of a token's routed experts.
 
   def is_moe(self, layer: int) -> bool:

@@ -41,71 +41,71 @@ _OBJECTIVES = {
 class LanguageModelExperiment(BaseExperiment):
   """Trains the language model that a subclass's `model()` gives."""
 
-  NUM_TRAIN_STEPS: Count = 10_000  # Optimizer steps. The schedule ends here.
+  NUM_TRAIN_STEPS: Count = 10_000  # Optimizer steps. The learning-rate schedule ends here.
   NUM_EPOCHS: Amount | None = None  # Passes over the data, in place of NUM_TRAIN_STEPS.
-  SEED: Count = 0  # Of the first weights, the order of the data, noise and sampling.
-  SAVE_INTERVAL_STEPS: Size = 1000  # Between checkpoints. The last step is saved too.
+  SEED: Count = 0  # Seeds the initial weights, the data order, dropout and sampling.
+  SAVE_INTERVAL_STEPS: Size = 1000  # Steps between checkpoints. The last step is saved too.
   SAVE_INTERVAL_SECONDS: Amount | None = None  # Also saves when this long has passed since a save.
-  SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None is all.
-  SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Multiples of this are saved for good.
-  EVAL_INTERVAL_STEPS: Size = 1000  # Between evaluations. The last step is evaluated too.
-  HANG_SECONDS: Amount | None = 600.0  # A longer step or save may be a hang. None is off.
+  SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None keeps all.
+  SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Checkpoints at multiples of this are never pruned.
+  EVAL_INTERVAL_STEPS: Size = 1000  # Steps between evaluations. The last step is evaluated too.
+  HANG_SECONDS: Amount | None = 600.0  # The watchdog's least timeout for a step. None disables it.
   WANDB_PROJECT: str | None = None  # Sends the metrics to this Weights & Biases project.
   INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
-  INIT_ALLOW_MISSING: list[str] | str = []  # Globs: weights that those may lack, which are drawn.
-  INIT_ALLOW_UNUSED: list[str] | str = []  # Globs: weights among those that the model may lack.
-  ADDED_TOKENS: Count = 0  # The last rows of VOCAB_SIZE, which the initial weights lack.
+  INIT_ALLOW_MISSING: list[str] | str = []  # Globs of weights that start at random if not found.
+  INIT_ALLOW_UNUSED: list[str] | str = []  # Globs of pretrained weights that the model may lack.
+  ADDED_TOKENS: Count = 0  # How many of the last token ids are new since the initial weights.
 
-  OBJECTIVE: _Objective = 'next_token'  # What is learnt. Each of the others brings its own knobs.
-  LORA_RANK: Count = 0  # Trains adapters of this rank, and nothing else. It brings their knobs.
-  LORA_FROM: str | None = None  # A PEFT folder or name, or a job folder, with first adapters.
-  UPCYCLE_EXPERTS: Count = 0  # Turns each MLP into this many experts. It brings the MoE knobs.
+  OBJECTIVE: _Objective = 'next_token'  # The training objective. Some add knobs of their own.
+  LORA_RANK: Count = 0  # Above 0, only LoRA adapters of this rank train. Adds the LORA knobs.
+  LORA_FROM: str | None = None  # A PEFT folder, hub name or job folder to take adapters from.
+  UPCYCLE_EXPERTS: Count = 0  # Upcycles each dense MLP into this many experts. Adds MoE knobs.
 
   OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The update rule.
-  LEARNING_RATE: Amount = 3e-4  # The schedule's peak.
+  LEARNING_RATE: Amount = 3e-4  # The peak learning rate of the schedule.
   LR_SCHEDULE: Literal['cosine', 'wsd', 'constant'] = 'cosine'  # wsd is warmup-stable-decay.
-  WEIGHT_DECAY: Amount = 0.1  # Decoupled, on matrices only, and on no bias.
+  WEIGHT_DECAY: Amount = 0.1  # Decoupled weight decay. It applies to matrices, and not to biases.
   CLIP_NORM: Amount | None = 1.0  # The largest global norm of the gradient. None does not clip.
-  MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # How AdamW and Muon store moments.
+  MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # The dtype of optimizer moments.
   SECOND_MOMENT_DTYPE: Literal['float32', 'bfloat16'] | None = None  # None is MOMENT_DTYPE.
   FROZEN_WEIGHTS: list[str] | str = []  # Globs over the names of weights that do not change.
-  SKIP_SPIKES: bool | Amount = False  # Skips steps this many deviations above the last. True is 6.
-  Z_LOSS_WEIGHT: Amount = 0.0  # Of the squared log-sum-exp of the output's logits.
+  SKIP_SPIKES: bool | Amount = False  # Skips spikes of this many standard deviations. True is 6.
+  Z_LOSS_WEIGHT: Amount = 0.0  # The weight of the z-loss, the logits' squared log-sum-exp.
   QK_CLIP: Amount | None = None  # Shrinks attention heads whose largest logit is above this.
 
-  PERCORE_BATCH_SIZE: Amount = 1  # Rows for each JAX device. Unused if GLOBAL_BATCH_SIZE is set.
-  GLOBAL_BATCH_SIZE: Size | None = None  # Rows in each optimizer step.
-  MAX_SEQ_LEN: Size = 4096  # Tokens in a row.
+  PERCORE_BATCH_SIZE: Amount = 1  # Sequences per device. Unused if GLOBAL_BATCH_SIZE is set.
+  GLOBAL_BATCH_SIZE: Size | None = None  # Packed sequences (rows) in each optimizer step.
+  MAX_SEQ_LEN: Size = 4096  # The sequence length: tokens in each packed row.
   GRADIENT_ACCUMULATION_STEPS: Size = 1  # Into how many microbatches the batch is split.
 
-  SHARD_MODE: Literal['explicit', 'auto'] = 'explicit'  # explicit puts shardings in the types.
-  ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # data, pipeline, fsdp, expert, context, tensor.
-  DCN_MESH_SHAPE: MeshShape | None = None  # The same axes, across slices.
-  PIPELINE_REPEATS: Size = 1  # Laps of a pipeline's stages. More make its bubble smaller.
-  ZERO1: bool = False  # Spreads the optimizer's state over the data axis too.
-  OFFLOAD: list[str] | str = []  # To the host: optimizer, layer_inputs, or names that remat keeps.
+  SHARD_MODE: Literal['explicit', 'auto'] = 'explicit'  # JAX's explicit or automatic sharding.
+  ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # Axes: data, pipeline, fsdp, expert, context, tensor.
+  DCN_MESH_SHAPE: MeshShape | None = None  # The sizes of the same mesh axes across slices.
+  PIPELINE_REPEATS: Size = 1  # Circular repeats of the pipeline. More shrink its bubble.
+  ZERO1: bool = False  # Shards the optimizer's state over the data axis too (ZeRO-1).
+  OFFLOAD: list[str] | str = []  # What to keep on the host: optimizer, layer_inputs, activations.
   TOPOLOGY: str | None = None  # What to run on or compile for, such as v5p-256 or h100-64.
-  XLA_FLAGS: XlaFlags = {}  # For the step, over the chip's defaults. None removes one.
-  PLAIN_KERNELS: list[str] | str = []  # attention, experts: those that are not to be tuned ones.
+  XLA_FLAGS: XlaFlags = {}  # Compiler flags over the chip's defaults. A None removes a default.
+  PLAIN_KERNELS: list[str] | str = []  # Uses plain JAX in place of these: attention, experts.
 
   TRAIN_DATA: Any = 'synthetic'  # Paths, globs, seqio:<task>, hf:<dataset> or python-stdlib.
   TOKENIZER: str | None = 'bytes'  # bytes, a .model or tokenizer.json file, or a Hugging Face name.
-  TEXT_FIELD: str | None = None  # Where records hold their text. None finds the one candidate.
-  TEXT_UNIT: Literal['line', 'file'] | int = 'line'  # A document in plain text; a number is bytes.
-  TEXT_ENCODING: str | None = None  # Of text files that are not in Unicode, such as cp1252.
-  RENAME_FIELDS: dict[str, str | None] = {}  # New names for records' fields. None leaves one out.
-  LONG_EXAMPLES: Choice = 'split'  # A chat or pair longer than a row: split, truncate, drop, error.
-  ADD_BOS: AddBos = None  # Before each text. None is as tokenizer.json says.
-  PARSE_SPECIAL_TOKENS: bool = False  # Makes their spellings in text and messages the tokens.
-  CHAT_DATE: str | None = None  # A chat template's today, as YYYY-MM-DD. None is the first day.
-  ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Those in a flat payload that fits both.
+  TEXT_FIELD: str | None = None  # The field of a record that holds its text. None detects it.
+  TEXT_UNIT: Literal['line', 'file'] | int = 'line'  # A text document: line, file, or N bytes.
+  TEXT_ENCODING: str | None = None  # The encoding of text files, such as cp1252. None is Unicode.
+  RENAME_FIELDS: dict[str, str | None] = {}  # Renames fields of records. A None drops the field.
+  LONG_EXAMPLES: Choice = 'split'  # For chats longer than a row: split, truncate, drop or error.
+  ADD_BOS: AddBos = None  # Whether each text starts with BOS. None follows tokenizer.json.
+  PARSE_SPECIAL_TOKENS: bool = False  # Encodes special tokens spelt in text as those tokens.
+  CHAT_DATE: str | None = None  # The YYYY-MM-DD for chat templates. None is the run's first day.
+  ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Which layers flat routed_experts cover.
   MAX_RECORD_BYTES: Size = 64 << 20  # A larger record is refused.
   SKIP_BROKEN_RECORDS: bool = False  # Counts unreadable records and goes on, instead of stopping.
 
-  MAX_DECODE_STEPS: Size = 64  # New tokens for each prompt, at most.
-  TEMPERATURE: Amount = 1.0  # Of sampling. 0 is greedy.
+  MAX_DECODE_STEPS: Size = 64  # The most new tokens that are sampled for a prompt.
+  TEMPERATURE: Amount = 1.0  # The sampling temperature. 0 is greedy.
   TOP_K: Size | None = None  # Samples among this many likeliest tokens.
-  TOP_P: Amount | None = None  # Samples among the likeliest tokens that make up this probability.
+  TOP_P: Amount | None = None  # Nucleus sampling: keeps the likeliest tokens up to this mass.
   STOP_TOKENS: list[int] | None = None  # Ids that end a sample. None is the end of a text or turn.
   SAMPLE_PROMPT: str | None = None  # Training ends by printing a continuation of this text.
 
@@ -116,12 +116,12 @@ class LanguageModelExperiment(BaseExperiment):
 
   @property
   def FROZEN_DTYPE(self) -> Literal['bfloat16', 'float32']:
-    """Of the matrices under adapters, and in a teacher or reference. By default FPROP_DTYPE."""
+    """The dtype of a LoRA base, a teacher or a reference model. By default FPROP_DTYPE."""
     return getattr(self, 'FPROP_DTYPE', 'float32')
 
   @property
   def EVAL_DATA(self) -> Any:
-    """As TRAIN_DATA. None turns evaluation off. A built-in corpus brings its own held-out part."""
+    """Held-out data, named as TRAIN_DATA is. None skips evaluation. Built-in data has its own."""
     return self.TRAIN_DATA if self.TRAIN_DATA in ('python-stdlib', 'synthetic') else None
 
   def model(self) -> fdl.Config[Any]:
@@ -236,7 +236,7 @@ class LanguageModelExperiment(BaseExperiment):
     )
 
   def _num_epochs(self) -> float | None:
-    """None under a class that sets both, as one does that derives its steps from its epochs."""
+    """NUM_EPOCHS, or None if one class sets both it and NUM_TRAIN_STEPS, and so counts itself."""
     owners = (vars(parent) for parent in type(self).__mro__ if not knobs.only_holds_values(parent))
     is_own = any(members.get('NUM_EPOCHS') and 'NUM_TRAIN_STEPS' in members for members in owners)
     return None if is_own else self.NUM_EPOCHS
@@ -258,7 +258,7 @@ class LanguageModelExperiment(BaseExperiment):
     return topologies.find(self.TOPOLOGY, count_slices(self.DCN_MESH_SHAPE)).num_devices
 
   def platform(self) -> str:
-    """'cpu', 'gpu' or 'tpu': that of the TOPOLOGY, or else of the devices that there are."""
+    """'cpu', 'gpu' or 'tpu': the platform of the TOPOLOGY, or else of this run's devices."""
     if self.TOPOLOGY is None:
       return self.available_platform
     return topologies.find(self.TOPOLOGY).chip.platform
@@ -269,13 +269,13 @@ class LanguageModelExperiment(BaseExperiment):
     return self.with_allowances(fdl.Config(CheckpointWeights, path=self.INIT_FROM))
 
   def derived_weights(self, weights: fdl.Config[Any] | None) -> fdl.Config[Any] | None:
-    """The source of this model's weights, from that of `initial_weights`, which may be smaller."""
+    """Wraps the source from `initial_weights`, if its model is smaller than this one."""
     if weights is None or not self.ADDED_TOKENS:
       return weights
     return fdl.Config(GrownVocabulary, source=weights, added=self.ADDED_TOKENS)
 
   def with_allowances(self, weights: fdl.Config[Any]) -> fdl.Config[Any]:
-    """Tells a source of initial weights what it may lack or leave."""
+    """Tells a source of initial weights which weights may be missing or unused."""
     missing, unused = as_list(self.INIT_ALLOW_MISSING), as_list(self.INIT_ALLOW_UNUSED)
     seed = self.SEED if missing else 0
     return with_additions(weights, allow_missing=missing, allow_unused=unused, seed=seed)

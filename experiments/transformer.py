@@ -36,35 +36,35 @@ class DenseTransformer(LanguageModelExperiment):
 
   attention_kinds: tuple[str, ...] = ('full', 'sliding')  # What ATTENTION_PATTERN may hold.
 
-  NUM_LAYERS: Annotated[int, 1, MAX_LAYERS] = 4  # Blocks. The stack may end inside a period.
+  NUM_LAYERS: Annotated[int, 1, MAX_LAYERS] = 4  # Transformer blocks. A pattern may end early.
   MODEL_DIMS: Size = 512  # The width of the residual stream.
   HIDDEN_DIMS: Size = 2048  # The width of a dense MLP.
-  NUM_HEADS: Size = 8  # Query heads.
-  VOCAB_SIZE: Size = 32_000  # Rows of the embedding.
+  NUM_HEADS: Size = 8  # The number of attention query heads.
+  VOCAB_SIZE: Size = 32_000  # The vocabulary size, which is the embedding's number of rows.
   TIE_EMBEDDINGS: bool = False  # The head uses the embedding's table.
-  ACTIVATION: str = 'silu'  # On the gate of every MLP and expert.
+  ACTIVATION: str = 'silu'  # The activation function on the gate of every MLP and expert.
   NORM_EPSILON: Amount = 1e-6  # Added to the mean square in every norm.
   ATTENTION_BIAS: bool = False  # Attention's projections have biases.
   MLP_BIAS: bool = False  # Dense MLPs and shared experts have biases.
   SLIDING_WINDOW: Size | None = None  # Tokens that a 'sliding' layer sees, its own included.
   ROPE_THETA: Amount = 10_000.0  # The base of RoPE's wavelengths.
-  ROPE_SCALING: dict[str, Any] | None = None  # As `rope_scaling` in a Hugging Face config.
-  INIT_STD: Amount | None = None  # Of every first matrix. None is 1 / sqrt(fan-in).
+  ROPE_SCALING: dict[str, Any] | None = None  # RoPE scaling, as `rope_scaling` in a config.json.
+  INIT_STD: Amount | None = None  # The std of the initial weights. None is 1 / sqrt(fan-in).
   DROPOUT: Amount = 0.0  # In training, the share of each sub-layer's output that is zeroed.
   MHC_EXPANSION_RATE: Size = 1  # Residual streams. Above 1, hyper-connections mix them.
   MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How the streams' mixing matrix is made.
-  MTP_DEPTH: Annotated[int, 0, 8] = 0  # In training, further blocks predict this many more tokens.
-  MTP_LOSS_WEIGHT: Amount = 0.1  # Of their mean cross-entropy.
+  MTP_DEPTH: Annotated[int, 0, 8] = 0  # Multi-token prediction: extra tokens predicted in training.
+  MTP_LOSS_WEIGHT: Amount = 0.1  # The weight of the multi-token-prediction loss.
 
-  FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # Of activations. Weights are float32.
+  FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # For activations. Weights stay float32.
   USE_REPEATED_LAYER: bool = True  # Scans over repeated layers, which compiles faster.
-  CHECKPOINT_POLICY: _Policy | list[str] = 'save_nothing'  # What a block keeps: a policy, or names.
-  MATMUL_DTYPE: Literal['float8_e4m3fn', 'int8'] | None = None  # Of the blocks' matmuls' operands.
+  CHECKPOINT_POLICY: _Policy | list[str] = 'save_nothing'  # A remat policy, or activations to save.
+  MATMUL_DTYPE: Literal['float8_e4m3fn', 'int8'] | None = None  # Quantizes the blocks' matmuls.
   PREFETCH_WEIGHTS: bool = False  # Gathers a layer's weights while the one before it runs.
 
   @property
   def NUM_KV_HEADS(self) -> Size:
-    """Key and value heads."""
+    """The number of key and value heads, for grouped-query attention."""
     return self.NUM_HEADS
 
   @property

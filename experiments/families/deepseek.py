@@ -51,10 +51,10 @@ class DeepSeekV2(GroupedRouting):
   BALANCE_LOSS_WEIGHT = 0.001
   ADD_BOS: bool | Literal['config'] | None = 'config'
 
-  QUERY_RANK: Size | None = None  # Of the queries' latent. None projects them straight from x.
-  KV_RANK: Size = 512  # Of the latent that keys and values share.
+  QUERY_RANK: Size | None = None  # The rank of MLA's query latent. None projects without one.
+  KV_RANK: Size = 512  # The rank of MLA's latent, which keys and values share.
   UNROTATED_DIMS: Count = 128  # Channels of a query or key head that RoPE leaves alone.
-  ROTATED_DIMS: Size = 64  # Channels that it rotates.
+  ROTATED_DIMS: Size = 64  # Channels of a query or key head that RoPE rotates.
   VALUE_DIMS: Size = 128  # The width of a value head.
   ROPE_PAIRING: Literal['adjacent', 'halves'] = 'adjacent'  # Which channels rotate together.
 

@@ -21,9 +21,9 @@ class IndexedTransformer(DenseTransformer):
   """A transformer in which an indexer picks the keys that attention sees."""
 
   INDEXER_HEADS: Size = 64  # The indexer's query heads. They share one key head.
-  INDEXER_DIMS: Size = 128  # The width of each.
+  INDEXER_DIMS: Size = 128  # The width of each of the indexer's heads.
   INDEXER_TOP_K: Size = 2048  # How many keys the indexer keeps for a query.
-  INDEXER_LOSS_WEIGHT: Amount = 0.01  # Of the loss that trains the indexer. 0 freezes it.
+  INDEXER_LOSS_WEIGHT: Amount = 0.01  # The weight of the indexer's KL loss. 0 freezes the indexer.
 
   def indexer(self, rope: Config) -> Config:
     return fdl.Config(

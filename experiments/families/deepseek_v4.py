@@ -44,12 +44,12 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
   FIRST_SLIDING_LAYERS: Count = 2  # Layers at the start that are 'sliding', whatever the pattern.
   INDEXED_RATE: Size = 4  # Tokens in a block of an 'indexed' layer.
   COMPRESSED_RATE: Size = 128  # Tokens in a block of a 'compressed' layer.
-  QUERY_RANK: Size = 1024  # Of the queries' latent.
+  QUERY_RANK: Size = 1024  # The rank of the queries' latent.
   OUTPUT_GROUPS: Size = 8  # Groups of heads, each with an output projection of its own.
-  OUTPUT_RANK: Size = 1024  # The width that each group is projected to.
+  OUTPUT_RANK: Size = 1024  # The width that each group of heads is projected to.
   ROTATED_DIMS: Size = 64  # RoPE rotates this many channels at the end of a head.
-  COMPRESSED_ROPE_THETA: Amount = 160_000.0  # ROPE_THETA for the layers that see summaries.
-  # Their ROPE_SCALING.
+  COMPRESSED_ROPE_THETA: Amount = 160_000.0  # ROPE_THETA for 'indexed' and 'compressed' layers.
+  # ROPE_SCALING for 'indexed' and 'compressed' layers.
   COMPRESSED_ROPE_SCALING: dict[str, Any] | None = {
     'rope_type': 'yarn',
     'factor': 16.0,
@@ -57,7 +57,7 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
     'attention_factor': 1.0,
   }
   HASH_LAYERS: list[int] = [0, 1, 2]  # The layers whose experts are fixed for each token id.
-  ROUTER_SCORING: Literal['sqrt_softplus', 'sigmoid'] = 'sqrt_softplus'  # Of logits.
+  ROUTER_SCORING: Literal['sqrt_softplus', 'sigmoid'] = 'sqrt_softplus'  # Turns logits into scores.
   ROUTE_SCALE: Amount = 1.5  # Multiplies the weights of a token's routed experts.
   ROUTER_BIAS_UPDATE_RATE: Amount = 0.001  # How far a router's bias moves each step. 0 fixes it.
   ACTIVATION_LIMIT: Amount | None = 10.0  # Caps both halves of every expert's hidden layer.

@@ -40,14 +40,14 @@ class Gemma4(MoeTransformer):
   ADD_BOS = 'config'
 
   FULL_KV_HEADS: Size = 2  # NUM_KV_HEADS for the layers with full attention.
-  FULL_DIMS_PER_HEAD: Size = 512  # Their DIMS_PER_HEAD.
-  FULL_ROPE_THETA: Amount = 1e6  # Their ROPE_THETA.
-  # Their ROPE_SCALING.
+  FULL_DIMS_PER_HEAD: Size = 512  # DIMS_PER_HEAD for the layers with full attention.
+  FULL_ROPE_THETA: Amount = 1e6  # ROPE_THETA for the layers with full attention.
+  # ROPE_SCALING for the layers with full attention.
   FULL_ROPE_SCALING: dict[str, Any] | None = {
     'rope_type': 'proportional',
     'partial_rotary_factor': 0.25,
   }
-  FULL_KEYS_AS_VALUES: bool = True  # Their values are their keys, before the norm and RoPE.
+  FULL_KEYS_AS_VALUES: bool = True  # Full-attention layers use their raw keys as their values.
   LOGIT_CAP: float | None = 30.0  # Logits become cap * tanh(logits / cap).
 
   def attention_kind(self, layer: int) -> str:

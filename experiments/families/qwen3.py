@@ -1,4 +1,4 @@
-"""Qwen3: dense, with experts, and with experts in a narrow latent space."""
+"""Qwen3: dense, with experts, and with experts in a low-dimensional latent space."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ class Qwen3(DenseTransformer):
 
 
 class Qwen3Moe(Qwen3, MoeTransformer):
-  """Qwen3 with many narrow experts."""
+  """Qwen3 with many fine-grained experts."""
 
   NUM_LAYERS = 48
   MODEL_DIMS = 2048

@@ -38,11 +38,11 @@ class DeltaNetHybrid(PartialRope, Qwen3):
   ROPE_SHARE = 0.25
 
   DELTA_KEY_HEADS: Size = 16  # Query and key heads of a Gated DeltaNet.
-  DELTA_VALUE_HEADS: Size = 32  # Its value heads.
-  DELTA_KEY_DIMS: Size = 128  # The width of its query and key heads.
-  DELTA_VALUE_DIMS: Size = 128  # The width of its value heads.
-  DELTA_CONV_WIDTH: Size = 4  # Tokens that its convolution spans.
-  DELTA_CHUNK_SIZE: Size = 64  # Tokens that its scan takes at a step. Any gives the same result.
+  DELTA_VALUE_HEADS: Size = 32  # Value heads of a Gated DeltaNet.
+  DELTA_KEY_DIMS: Size = 128  # The width of a Gated DeltaNet's query and key heads.
+  DELTA_VALUE_DIMS: Size = 128  # The width of a Gated DeltaNet's value heads.
+  DELTA_CONV_WIDTH: Size = 4  # Tokens that a Gated DeltaNet's short convolution spans.
+  DELTA_CHUNK_SIZE: Size = 64  # Tokens per chunk of the delta rule. Any gives the same result.
 
   def mixer(self, layer: int) -> Config:
     if self.attention_kind(layer) == 'full':

@@ -35,7 +35,7 @@ class HuggingFace(LanguageModelExperiment):
   """
 
   HF_MODEL: str | None = None  # A hub name, a model's folder, or a config .json for fresh weights.
-  HF_WEIGHTS: bool = True  # Starts from the weights of HF_MODEL. False draws fresh ones.
+  HF_WEIGHTS: bool = True  # Starts from the weights of HF_MODEL. False starts from random ones.
   HF_IGNORED_FIELDS: list[str] = []  # Fields of its config to treat as if they were left out.
 
   published: ClassVar[PublishedModel | None] = None

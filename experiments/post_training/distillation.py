@@ -27,7 +27,7 @@ class Distillation(LanguageModelExperiment):
   """Learns a teacher's distribution at every target."""
 
   TEACHER: str | None = None  # A hub name, a model's folder, a job folder or a checkpoint.
-  DISTILLATION_WEIGHT: Amount = 0.5  # Of the divergence. The cross-entropy has the rest.
+  DISTILLATION_WEIGHT: Amount = 0.5  # The divergence's share of the loss, against cross-entropy.
   DISTILLATION_TEMPERATURE: Amount = 1.0  # Divides both models' logits.
   DISTILLATION_BETA: Amount = 0.0  # 0 is KL(teacher‖student), 1 the reverse, and 0.5 the JSD.
 

@@ -19,13 +19,13 @@ class GroupPolicyTraining(WithReference):
   """With a REWARD, TRAIN_DATA has prompts, and the run samples. Else it has scored rollouts."""
 
   REWARD: Any = None  # A function, or its name as file.py:name, that scores completions.
-  GROUP_SIZE: Size = 8  # Samples of each prompt. Each takes a row of the batch.
+  GROUP_SIZE: Size = 8  # Samples per prompt. Each takes a row of the batch.
   ROLLOUT_STEPS: Size = 1  # Steps whose samples come from the same weights.
   REPLAY_ROUTES: bool = True  # Training sends each token to the experts that sampling did.
-  SCALE_ADVANTAGES: bool = True  # Divides a group's advantages by the deviation of its rewards.
-  KL_WEIGHT: Amount = 0.0  # Of the divergence from the REFERENCE.
-  SAMPLER_CORRECTION: _Correction | None = None  # For a sampler that computes otherwise than we do.
-  SAMPLER_CORRECTION_CAP: Amount = 3.0  # Above this, that correction is truncated or masked.
+  SCALE_ADVANTAGES: bool = True  # Divides a group's advantages by the std of its rewards.
+  KL_WEIGHT: Amount = 0.0  # The weight of the KL penalty against the REFERENCE.
+  SAMPLER_CORRECTION: _Correction | None = None  # Importance sampling for a sampler's mismatch.
+  SAMPLER_CORRECTION_CAP: Amount = 3.0  # Importance weights above this are truncated or masked.
 
   @property
   def CLIP_LOW(self) -> Amount:
@@ -39,12 +39,12 @@ class GroupPolicyTraining(WithReference):
 
   @property
   def LOSS_AVERAGING(self) -> Literal['token', 'sequence', 'constant']:
-    """Over all tokens, within each sequence first, or over MAX_DECODE_STEPS for each."""
+    """Averages the loss over all tokens, in each sequence first, or over MAX_DECODE_STEPS."""
     return 'sequence' if self.OBJECTIVE == 'gspo' else 'token'
 
   @property
   def OLD_POLICY(self) -> Literal['current', 'sampler', 'stored']:
-    """What the ratio divides by. 'stored' is each record's `old_logprobs`."""
+    """The denominator of the probability ratio. 'stored' is each record's `old_logprobs`."""
     is_fresh = self.REWARD is not None and self.ROLLOUT_STEPS == 1
     return 'current' if is_fresh or self.SAMPLER_CORRECTION else 'sampler'
 

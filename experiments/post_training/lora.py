@@ -24,7 +24,7 @@ _TARGETS = ('attention', 'mlp', 'experts')
 
 
 class LoraTraining(LanguageModelExperiment):
-  """LORA_RANK or LORA_FROM brings this."""
+  """The mixin that LORA_RANK or LORA_FROM adds to an experiment."""
 
   LORA_ALPHA: Amount = 8.0  # An adapter's product is multiplied by this over LORA_RANK.
   LORA_TARGETS: list[str] | str = list(_TARGETS)  # attention, mlp (shared experts too), experts.

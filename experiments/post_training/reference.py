@@ -12,7 +12,7 @@ from paxml_moe.templates import with_additions
 
 
 class WithReference(LanguageModelExperiment):
-  # The run's initial weights, the model under its adapters, or for DPO two fields of each record.
+  # The reference model: the initial weights, the LoRA base, or (DPO) log-probabilities in the data.
   REFERENCE: Literal['initial', 'base', 'stored'] = 'initial'
 
   def with_reference(self, task: fdl.Config[Any]) -> fdl.Config[Any]:

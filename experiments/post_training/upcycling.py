@@ -17,10 +17,10 @@ _log = logging.getLogger(__name__)
 
 
 class Upcycled(MoeTransformer):
-  """UPCYCLE_EXPERTS brings this."""
+  """The mixin that UPCYCLE_EXPERTS adds to an experiment."""
 
-  UPCYCLE_SHARDS: Size = 1  # Cuts each copy of an MLP into this many narrower experts.
-  UPCYCLE_REDRAW: Amount = 0.0  # The share of each expert's units that is drawn again.
+  UPCYCLE_SHARDS: Size = 1  # Cuts each copy of an MLP into this many fine-grained experts.
+  UPCYCLE_REDRAW: Amount = 0.0  # The share of each expert's units that is reinitialized.
 
   @property
   def NUM_EXPERTS(self) -> Size:  # type: ignore[override]
