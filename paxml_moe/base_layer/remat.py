@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import fnmatch
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax.ad_checkpoint import Offloadable
 from jax.extend import core
 
 from paxml_moe.errors import UserError, check_choice, suggest
+from paxml_moe.system import scopes
 
 LAYER_INPUTS = 'layer_inputs'
 ROUTE_IDS = '_route_ids'
@@ -101,14 +102,9 @@ def in_force(own: Remat) -> Remat:
   return _forced.get() or own
 
 
-@contextlib.contextmanager
-def forcing(remat: Remat) -> Iterator[None]:
+def forcing(remat: Remat) -> contextlib.AbstractContextManager[object]:
   """Stacks that are traced in this block take this policy, whatever their own."""
-  token = _forced.set(remat)
-  try:
-    yield
-  finally:
-    _forced.reset(token)
+  return scopes.bound(_forced, remat)
 
 
 def named_bytes(jaxpr: Any, only_recomputed: bool = False) -> dict[str, int]:

@@ -7,12 +7,13 @@ end. The model's one abstract pass collects the uses, so their paths are known b
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from paxml_moe import sharding
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.backend import Backend
+from paxml_moe.system import scopes
 
 _observed: contextvars.ContextVar[list['Use']] = contextvars.ContextVar('uses')
 
@@ -82,12 +83,6 @@ def take(use: Use) -> Path:
   return use.path(backend.current())
 
 
-@contextlib.contextmanager
-def observe_uses() -> Iterator[list[Use]]:
+def observe_uses() -> contextlib.AbstractContextManager[list[Use]]:
   """Collects the different uses in the code that is traced in this block."""
-  uses: list[Use] = []
-  token = _observed.set(uses)
-  try:
-    yield uses
-  finally:
-    _observed.reset(token)
+  return scopes.bound(_observed, [])

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from paxml_moe.errors import check_choice
+from paxml_moe.system import scopes
 
 Axes = tuple[str | None, ...]
 """A logical name, or None, for each dimension of an array. Missing trailing ones are None."""
@@ -96,19 +97,10 @@ def spec(axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:
 @contextlib.contextmanager
 def keep_unsharded(*logical: str) -> Iterator[None]:
   """Code traced in this block does not split these axes. One decoded token has no length to cut."""
-  token = _unsharded.set(_unsharded.get() + logical)
-  try:
+  with scopes.bound(_unsharded, _unsharded.get() + logical):
     yield
-  finally:
-    _unsharded.reset(token)
 
 
-@contextlib.contextmanager
-def observe_sizes() -> Iterator[set[tuple[str, int]]]:
+def observe_sizes() -> contextlib.AbstractContextManager[set[tuple[str, int]]]:
   """Collects every (logical axis, size) that code traced in this block asks to have split."""
-  sizes: set[tuple[str, int]] = set()
-  token = _observed.set(sizes)
-  try:
-    yield sizes
-  finally:
-    _observed.reset(token)
+  return scopes.bound(_observed, set())

@@ -10,12 +10,13 @@ import contextvars
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 
 from paxml_moe.errors import UserError
+from paxml_moe.system import scopes
 
 Kinds = tuple[int, ...]
 """A number for each layer, which is the same for layers that are alike."""
@@ -172,14 +173,9 @@ def current() -> Pipeline:
   return _current.get() or Pipeline()
 
 
-@contextlib.contextmanager
-def within(pipeline: Pipeline | None) -> Iterator[None]:
+def within(pipeline: Pipeline | None) -> contextlib.AbstractContextManager[object]:
   """Stacks that are traced in this block are placed in this pipeline."""
-  token = _current.set(pipeline)
-  try:
-    yield
-  finally:
-    _current.reset(token)
+  return scopes.bound(_current, pipeline)
 
 
 def _cut(kinds: Kinds, count: int) -> tuple[int, int]:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 import jax
 from jax.experimental import multihost_utils
 
+from paxml_moe.system import scopes
+
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
@@ -36,9 +38,5 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     numbers.append(signal.SIGHUP)
   if threading.current_thread() is not threading.main_thread():
     numbers = []
-  previous = {number: signal.signal(number, on_signal) for number in numbers}
-  try:
+  with scopes.handling_signals(numbers, on_signal):
     yield should_stop
-  finally:
-    for number, handler in previous.items():
-      signal.signal(number, signal.SIG_DFL if handler is None else handler)

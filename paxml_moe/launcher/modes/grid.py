@@ -18,7 +18,7 @@ from paxml_moe.config.job import Job, Overrides, configure
 from paxml_moe.errors import RunError, UserError, check_range
 from paxml_moe.launcher import main
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.system import host
+from paxml_moe.system import host, scopes
 from paxml_moe.system.tables import format_table, printable
 
 _log = logging.getLogger(__name__)
@@ -128,12 +128,8 @@ def _passing_on_stops(process: Any) -> Iterator[list[int]]:
 
   numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
   heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-  earlier = {number: signal.signal(number, stop) for number in heeded}
-  try:
+  with scopes.handling_signals(heeded, stop):
     yield stops
-  finally:
-    for number, handler in earlier.items():
-      signal.signal(number, handler)
 
 
 def _or_worst(loss: float | None) -> float:
