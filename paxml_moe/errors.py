@@ -1,8 +1,9 @@
 """Errors that the launcher reports as a short message instead of a traceback."""
 
+import contextlib
 import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UserError(Exception):
@@ -19,6 +20,15 @@ class RunError(Exception):
   def __init__(self, message: str, result: object = None) -> None:
     super().__init__(message)
     self.result = result
+
+
+@contextlib.contextmanager
+def prefixed(prefix: str) -> Iterator[None]:
+  """Puts `prefix` before the message of a `UserError` from this block, to say where it arose."""
+  try:
+    yield
+  except UserError as error:
+    raise UserError(f'{prefix} {error}') from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

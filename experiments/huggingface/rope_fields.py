@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.experiments import rope_settings
 from paxml_moe.hf.settings import Settings
 
@@ -36,7 +36,7 @@ def parse(field: str, parameters: Mapping[str, Any], config: Settings) -> RopeFi
   """From one dict, as `rope_parameters` holds it."""
   settings = Settings(parameters, {})
   longest = config.size('max_position_embeddings')
-  try:
+  with prefixed(f'{field}:'):
     old_kind = settings.get('type', str | None)
     kind = settings.get('rope_type', str | None) or old_kind or 'default'
     theta = settings.get('rope_theta', float)
@@ -50,7 +50,5 @@ def parse(field: str, parameters: Mapping[str, Any], config: Settings) -> RopeFi
     if kind == 'yarn':
       scaling.setdefault('factor', longest / length)
     rope_settings.rope(theta, {'rope_type': kind, **scaling})
-  except UserError as error:
-    raise UserError(f'{field}: {error}') from None
   scaled = None if kind == 'default' else {'rope_type': kind, **scaling}
   return RopeFields(theta, scaled, 1.0 if share is None else share)

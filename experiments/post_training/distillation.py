@@ -10,7 +10,7 @@ from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.config.values import Amount
 from paxml_moe.data import tokenizers
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.jobs.folder import JobFolder
@@ -45,10 +45,8 @@ class Distillation(LanguageModelExperiment):
       raise UserError('OBJECTIVE=distillation needs a TEACHER, named as HF_MODEL or INIT_FROM is.')
     if self.TEACHER == _DRAWN:
       return fdl.Config(FrozenModel, self.model(), fdl.Config(DrawnWeights, self.SEED ^ 1))
-    try:
+    with prefixed(f'TEACHER={self.TEACHER}:'):
       job, weights = _job_and_weights(self.TEACHER)
-    except UserError as error:
-      raise UserError(f'TEACHER={self.TEACHER}: {error}') from None
     self._check_vocabulary(job.config.datasets[0].tokenizer)
     model = tree.unshared(job.config.task.model)
     if 'FPROP_DTYPE' in knobs.names(type(self)) and 'fprop_dtype' in fdl.ordered_arguments(model):

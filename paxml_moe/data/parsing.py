@@ -219,10 +219,8 @@ class Parser:
       return None
     if self.purpose == 'prompt' and values[-1].get('prompt') is not None:
       return 'prompt'
-    try:
+    with errors.prefixed(f'{where}:'):
       return unread.find_text_field(values)
-    except errors.UserError as error:
-      raise errors.UserError(f'{where}: {error}') from None
 
   def _skip_or_raise(self, error: errors.UserError, survey: Survey) -> None:
     where = survey.where

@@ -14,7 +14,7 @@ from fiddle import daglish
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Job
 from paxml_moe.data import tokenizers
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats, mapping, peft, tensor_files, transfer
 from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_folder import ExportFolder
@@ -177,7 +177,7 @@ class Export:
     fields = {'architectures': [kind.architecture], 'model_type': kind.known_as or kind.model_type}
     if further := getattr(own, 'mtp_tpls', ()):
       own = fdl.copy_with(own, mtp_tpls=further[: self._depths])
-    try:
+    with prefixed(f'{job.name} cannot be exported as {kind.architecture}.'):
       fields |= kind.write(job.experiment)
       written = ModelConfig(json.loads(_as_json(fields)))
       values = written.knobs | ({'MTP_DEPTH': self._depths} if self._depths else {})
@@ -189,8 +189,6 @@ class Export:
           f'It would compute something else, from {changes[0]}'
           + (f' (and {len(changes) - 1} more).' if len(changes) > 1 else '.')
         )
-    except UserError as error:
-      raise UserError(f'{job.name} cannot be exported as {kind.architecture}. {error}') from None
     return fields, written
 
   def _special_tokens(

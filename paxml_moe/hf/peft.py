@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats, mapping, transfer
 from paxml_moe.hf.folder import ModelFolder
 from paxml_moe.hf.quantized import Quantization
@@ -62,7 +62,7 @@ class AdapterFolder:
     if (content := self.folder.read_json(CONFIG)) is None:
       raise UserError(f'LORA_FROM {name} has no {CONFIG}.')
     self._settings = config = Settings(content, {'r': 8, 'lora_alpha': 8})
-    try:
+    with prefixed(f'In the {CONFIG} of {name}:'):
       config.require('peft_type', 'LORA')
       config.require('bias', 'none')
       # Other ways to start, such as PiSSA, also change the base.
@@ -74,8 +74,6 @@ class AdapterFolder:
       for field, value in config.unread.items():
         if value and not _INERT.fullmatch(field):
           raise UserError(f'{field}={value!r} is not implemented.')
-    except UserError as error:
-      raise UserError(f'In the {CONFIG} of {name}: {error}') from None
 
   def scale(self, module: str, rank: int) -> float:
     own = (alpha for key, alpha in self._alphas.items() if re.fullmatch(rf'(.*\.)?({key})', module))

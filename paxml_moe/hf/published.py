@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from jax.sharding import NamedSharding
 
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats, mapping, transfer
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG, ModelFolder
 from paxml_moe.hf.mapping import EMBEDDING, HEAD
@@ -108,10 +108,8 @@ class PublishedModel:
     self.folder = ModelFolder(name)
     if (content := self.folder.read_json(CONFIG)) is None:
       raise UserError(f'HF_MODEL {name} has no {CONFIG}.')
-    try:
+    with prefixed(f'In the config of {name}:'):
       self.config = ModelConfig(content, ignored_fields)
-    except UserError as error:
-      raise UserError(f'In the config of {name}: {error}') from None
 
   @property
   def has_tokenizer(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import ml_dtypes
 import numpy as np
 
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf.settings import Settings
 
 Shape = tuple[int, ...]
@@ -47,7 +47,7 @@ class Quantization:
   @classmethod
   def of(cls, config: Mapping[str, Any] | None) -> 'Quantization':
     settings = Settings(config or {}, {'quant_method': 'unnamed' if config else None})
-    try:
+    with prefixed('quantization_config:'):
       settings.require('quant_method', 'fp8', 'mxfp4', 'compressed-tensors')
       settings.require('activation_scheme', 'dynamic')
       method, shape = (
@@ -57,8 +57,6 @@ class Quantization:
       if shape is not None and (len(shape) != 2 or min(shape) < 1):
         raise UserError(f'weight_block_size must be two sizes, not {shape}.')
       group_size = _int4_group_size(settings) if method == 'compressed-tensors' else None
-    except UserError as error:
-      raise UserError(f'quantization_config: {error}') from None
     return cls(method, shape and tuple(shape), group_size)
 
   def find(self, stored: Mapping[str, _Stored]) -> dict[str, Quantized]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from paxml_moe.data import files
 from paxml_moe.data.examples import read_examples
-from paxml_moe.errors import UserError, check_choice
+from paxml_moe.errors import UserError, check_choice, prefixed
 from paxml_moe.inference import scoring
 from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.launcher.launch import Launch
@@ -28,10 +28,8 @@ def run(launch: Launch) -> dict[str, Any]:
     options = launch.job.train_input
     examples = list(read_examples(flags.input, limits, launch.tokenizer, options, 'score'))
     arrays = scoring.stack_examples(examples)
-  try:
+  with prefixed(f'{flags.input}:'):
     batch = scoring.checked_batch(limits, **arrays)
-  except UserError as error:
-    raise UserError(f'{flags.input}: {error}') from None
   loss_mask = np.roll(batch.weights > 0, 1, axis=1).astype(np.int8)
   for row, example in enumerate(examples):
     if example.loss_mask is not None:
