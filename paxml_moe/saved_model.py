@@ -105,24 +105,19 @@ class _ByName(Mapping[str, jax.Array]):
   """A layer's weight is cut out of its stack when it is asked for."""
 
   def __init__(self, blueprint: Blueprint, stored: Weights) -> None:
-    self._stored = stored
-    self._places = {
-      name: (path, None if spec.layers is None else index)
-      for path, spec in blueprint.weights.items()
-      for index, name in enumerate(blueprint.layer_names(path))
-    }
+    self._stored, self._locations = stored, blueprint.locations
 
   def __getitem__(self, name: str) -> jax.Array:
-    path, index = self._places[name]
+    path, indices = self._locations[name]
     stored: Any = self._stored[path]
-    if index is None:
+    if not indices:
       return stored
     layout = stored.sharding.update(spec=jax.P(None, *stored.sharding.spec[1:]))
     with jax.set_mesh(layout.mesh):  # The layer may lie on one stage of a pipeline.
-      return stored.at[np.array([index])].get(out_sharding=layout)[0]
+      return stored.at[np.array(indices)].get(out_sharding=layout)[0]
 
   def __iter__(self) -> Iterator[str]:
-    return iter(self._places)
+    return iter(self._locations)
 
   def __len__(self) -> int:
-    return len(self._places)
+    return len(self._locations)

@@ -10,9 +10,9 @@ import numpy as np
 
 from paxml_moe.errors import UserError
 from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.names import Shape
 from paxml_moe.weights import WeightSpec
 
-Shape = tuple[int, ...]
 EMBEDDING, HEAD = 'model.embed_tokens.weight', 'lm_head.weight'
 
 
@@ -142,9 +142,8 @@ def place(
   A weight that no rule can hold is an error, unless the placement may be `partial`.
   """
   parts = {
-    name: Part(path, () if spec.layers is None else (index,), spec)
-    for path, spec in blueprint.weights.items()
-    for index, name in enumerate(blueprint.layer_names(path))
+    name: Part(path, indices, blueprint.weights[path])
+    for name, (path, indices) in blueprint.locations.items()
   }
   layers = sum(map(len, blueprint.stacks.values()))
   fitting = [

@@ -10,8 +10,8 @@ import numpy as np
 
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf.settings import Settings
+from paxml_moe.model.names import Shape
 
-Shape = tuple[int, ...]
 _FP4_BLOCK = 32
 
 

@@ -15,12 +15,12 @@ from etils import epath
 
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.jobs.orbax_library import orbax
+from paxml_moe.model.loading import Arrays
 from paxml_moe.sharding import ops
 from paxml_moe.storage import Path, retries
 from paxml_moe.system import processes
 
 FORMAT_VERSION = 1
-Arrays = dict[str, jax.Array]
 _NAME = re.compile(r'checkpoint_(\d{8,})')
 _COMMIT_FILE = 'commit_success.txt'  # Orbax writes it last.
 _PRUNED, _ORBAX_DRAFT = '.pruned', '.orbax-checkpoint-tmp'

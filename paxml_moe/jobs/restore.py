@@ -122,7 +122,7 @@ def check_same_run(
   old = record.settings | record.model
   shared = [path for path in model if path in old]
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
-  shapes = {path: weight.shape for path, weight in program.abstract_state.weights.items()}
+  shapes = program.model.stored.shapes
   theirs = weight_shapes(record, program.model.stored) | record.shapes('base')
   # A pipeline stores the same weights in other arrays.
   by_name = folding_of(record, program.model.stored).shapes_by_name(theirs)

@@ -22,11 +22,7 @@ class SavedArrays:
     folding = folding_of(record, blueprint)
     self._stored = weights if item == 'weights' else record.shapes(item)
     self._names = {key: folding.names(key, shape) for key, shape in self._stored.items()}
-    self._places = {
-      name: (key, index)
-      for key, names in self._names.items()
-      for index, name in enumerate(names or [key])
-    }
+    self._locations = folding.locations(self._stored)
     self.shapes: Mapping[str, Shape] = folding.shapes_by_name(self._stored)
 
   def describe(self, name: str) -> str:
@@ -46,13 +42,13 @@ class SavedArrays:
       present = [name for name in targets[key].names if name in names]
       # Any layer stands in for one that is missing.
       places[key] = [
-        self._places[one if one in names else present[0]] for one in targets[key].names
+        self._locations[one if one in names else present[0]] for one in targets[key].names
       ]
       for source, _ in places[key]:
         wanted[source] = _with_whole_layers(array, self._stored[source])
     sources = self._checkpoint.read_arrays(self._item, wanted)
     for key, layers in places.items():
-      parts = [(sources[source], index) for source, index in layers]
+      parts = [(sources[source], index) for source, (index,) in layers]
       arrays[key] = loading.stack_layers(parts, targets[key].array)
     return arrays
 
@@ -60,9 +56,8 @@ class SavedArrays:
 def folding_of(record: Record, blueprint: Blueprint) -> Folding:
   """That of the record's arrays."""
   weights = weight_shapes(record, blueprint)
-  ours = {path: spec.stacked_shape for path, spec in blueprint.weights.items()}
   whole = weights | record.shapes('base')
-  return blueprint.folding if ours in (weights, whole) else Folding.of_arrays(whole)
+  return blueprint.folding if blueprint.shapes in (weights, whole) else Folding.of_arrays(whole)
 
 
 def weight_shapes(record: Record, blueprint: Blueprint) -> dict[str, Shape]:

@@ -19,7 +19,7 @@ from paxml_moe.context import Context
 from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend, paths
-from paxml_moe.model.names import Folding
+from paxml_moe.model.names import Folding, Location, Shape
 from paxml_moe.sharding import axes, placement, storage
 from paxml_moe.sharding.mesh import Division
 from paxml_moe.sharding.placement import Pipeline, Placement
@@ -233,8 +233,18 @@ class Blueprint:
     return self.folding.names(path, self.weights[path].stacked_shape) or [path]
 
   @property
+  def shapes(self) -> dict[str, Shape]:
+    """The shape of each stored array, by path."""
+    return {path: spec.stacked_shape for path, spec in self.weights.items()}
+
+  @property
+  def locations(self) -> dict[str, Location]:
+    """For each weight's name, the path of its array and its index there."""
+    return self.folding.locations(self.shapes)
+
+  @property
   def names(self) -> list[str]:
-    return [name for path in self.weights for name in self.layer_names(path)]
+    return list(self.locations)
 
   def names_matching(self, pattern: str) -> list[str]:
     """A glob that matches paths stands for all the layers in them. Any other is over names."""

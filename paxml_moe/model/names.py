@@ -10,12 +10,20 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 FROZEN_MODELS = 'frozen_models.'  # Starts the paths of the weights of a task's other models.
 _MAIN_STACK = 'stack.'
 _BLOCK = re.compile(r'((?:.*\.)?)stage_(\d+)\.block_(\d+)\.')
 
 Shape = tuple[int, ...]
+
+
+class Location(NamedTuple):
+  """Where a named value is stored: it is `arrays[key][indices]`."""
+
+  key: str
+  indices: tuple[int, ...]  # Empty for a value outside any stack.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +63,18 @@ class Folding:
     stack = '' if _stack_of(prefix) == self._stacks[0] else _stack_of(prefix)
     return [key.replace(prefix, f'{stack}layers.{layer}.', 1) for layer in self.blocks[prefix]]
 
-  def shapes_by_name(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Of each value in arrays of these shapes."""
+  def locations(self, shapes: Mapping[str, Shape]) -> dict[str, Location]:
+    """Where each named value lies in arrays of these shapes."""
     return {
-      name: shape[bool(names) :]
+      name: Location(key, (index,) if names else ())
       for key, shape in shapes.items()
       for names in [self.names(key, shape)]
-      for name in names or [key]
+      for index, name in enumerate(names or [key])
     }
+
+  def shapes_by_name(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """The shape of each named value in arrays of these shapes."""
+    return {name: shapes[key][len(at) :] for name, (key, at) in self.locations(shapes).items()}
 
   def numbered_through(self) -> dict[str, tuple[int, ...]]:
     """`blocks`, with each further stack's layers numbered after those of the stack before."""
