@@ -5,11 +5,24 @@ import jax.numpy as jnp
 
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import check_choice
+from paxml_moe.metrics import Sum
+
+EXPERT_LOAD = 'expert_load'
 
 
 def token_loads(ids: jax.Array, num_experts: int) -> jax.Array:
   """[B, T, E]: how often each token of ids [B, T, K] visits each expert."""
   return (ids[..., None] == jnp.arange(num_experts)).sum(2, dtype=jnp.int32)
+
+
+def report_load(router: Layer, ids: jax.Array, num_experts: int) -> jax.Array:
+  """Returns how many tokens each expert got, [E], and makes that the router's `expert_load`.
+
+  `Router` reports it wherever it is used, and `MixtureOfExperts` for a router that has not.
+  """
+  load = token_loads(ids, num_experts).sum((0, 1))
+  router.add_summary(EXPERT_LOAD, Sum(load))
+  return load
 
 
 def add_balance_loss(

@@ -7,9 +7,8 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import FACTS, SUMMARIES, Context, Layer, Template
 from paxml_moe.errors import UserError, check_range
-from paxml_moe.layers.moe.balance import token_loads
+from paxml_moe.layers.moe.balance import EXPERT_LOAD, report_load
 from paxml_moe.layers.moe.dispatch import RingDispatch
-from paxml_moe.metrics import Sum
 from paxml_moe.templates import added_field, run_setting
 
 
@@ -43,10 +42,8 @@ class MixtureOfExperts(Layer):
         f'{type(router).__name__} must be a Layer that passes its ids through `self.replayable`, '
         'or padding would load experts and forced routes would be ignored.'
       )
-    if 'expert_load' not in self.get_variable(SUMMARIES, 'router', {}):
-      router.add_summary(
-        'expert_load', Sum(token_loads(routing.ids, router.num_experts).sum((0, 1)))
-      )
+    if EXPERT_LOAD not in self.get_variable(SUMMARIES, 'router', {}):
+      report_load(router, routing.ids, router.num_experts)
     x = self.apply_child('expert_input', self.expert_input_tpl, x, ctx)
     experts = self.child('experts', self.experts_tpl)(x, router.num_experts, routing.ids.shape[-1])
     if self.lora_tpl is not None:

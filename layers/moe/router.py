@@ -9,10 +9,10 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.errors import check_choice
-from paxml_moe.layers.moe.balance import add_balance_loss, token_loads
+from paxml_moe.layers.moe.balance import add_balance_loss, report_load
 from paxml_moe.layers.moe.choice import TopK
 from paxml_moe.layers.moe.experts import Routing
-from paxml_moe.metrics import Mean, Sum
+from paxml_moe.metrics import Mean
 from paxml_moe.templates import added_field, run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
@@ -129,8 +129,7 @@ class Router(Layer):
     probabilities = jnp.exp(log_probabilities)
     entropy = -(probabilities * log_probabilities).sum(-1)
     self.add_summary('router_entropy', Mean.of(entropy, ctx.token_mask))
-    loads = token_loads(ids, self.num_experts).sum((0, 1))
-    self.add_summary('expert_load', Sum(loads))
+    loads = report_load(self, ids, self.num_experts)
     if self.bias_update_rate:
       self.add_update_signal('bias', loads)
     add_balance_loss(self, ids, probabilities, ctx, self.balance_loss_weight, self.balance_scope)
