@@ -164,7 +164,7 @@ class Launch:
   @functools.cached_property
   def input(self) -> PackedInput:
     """The training input, as the job folder's run reads it."""
-    record = None if self._starts_afresh else restore.newest_record(self.folder.path)
+    record = None if self.starts_afresh else restore.newest_record(self.folder.path)
     return self.job.train_input.continuing(record.input_position if record else None)
 
   @functools.cached_property
@@ -172,12 +172,12 @@ class Launch:
     return self.input.load_tokenizer()
 
   @property
-  def _starts_afresh(self) -> bool:
+  def starts_afresh(self) -> bool:
     return self.flags.mini and self.flags.job_log_dir is None
 
   def saved_weights(self) -> Loaded | None:
     """Those of the newest checkpoint in the job folder."""
-    if self._starts_afresh:
+    if self.starts_afresh:
       return None
 
     def load(checkpoint: Checkpoint) -> Loaded:

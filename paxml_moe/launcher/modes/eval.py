@@ -1,5 +1,6 @@
 """`--mode=eval`."""
 
+import argparse
 import dataclasses
 import logging
 from typing import Any
@@ -13,7 +14,11 @@ from paxml_moe.launcher.launch import Launch
 from paxml_moe.trainer.rollouts import evaluator_for
 
 _log = logging.getLogger(__name__)
-_OTHER_OPTIONS = ('long_examples', 'add_bos', 'parse_special_tokens', 'chat_date')
+# The fields of an input that say what is read, and how. A flag for a field's knob overrides it.
+_READING_FIELDS = (
+  *(field.name for field in dataclasses.fields(ReadOptions)),
+  *('long_examples', 'add_bos', 'parse_special_tokens', 'chat_date', 'data'),
+)
 
 
 def run(launch: Launch) -> dict[str, Any]:
@@ -39,34 +44,34 @@ def run(launch: Launch) -> dict[str, Any]:
 
 
 def _evaluation_input(launch: Launch) -> PackedInput | None:
-  """That of the run in the job folder, unless a flag or another class chooses the data."""
-  job, flags = launch.job, launch.flags
-  edited = (edit if isinstance(edit, str) else edit[0] for edit in flags.overrides.edits)
-  is_chosen = flags.exp is None or flags.overrides.knobs.keys() & {'TRAIN_DATA', 'EVAL_DATA'}
-  is_chosen = is_chosen or any(not path.startswith('task') for path in edited)
-  if is_chosen or (flags.mini and flags.job_log_dir is None) or not launch.folder.owner.has_job:
+  """The job's own, unless the run in the job folder had other data, and no flag chooses any."""
+  job = launch.job
+  if _flags_choose_data(launch.flags) or launch.starts_afresh or not launch.folder.owner.has_job:
     return job.eval_input
   run = saved.read(str(launch.folder.owner.path / saved.FILE_NAME))
-  ours = saved.encode(job.config.datasets)
-  if run['name'] != job.name or _held_out(run['datasets'], 'data') == _held_out(ours, 'data'):
+  theirs, ours = _held_out(run['datasets']), _held_out(saved.encode(job.config.datasets))
+  if run['name'] != job.name or theirs.get('data') == ours.get('data'):
     return job.eval_input
-  if not _held_out(run['datasets'], 'data'):  # Then only made-up tokens would mislead.
+  if 'data' not in theirs:  # The run had none, so only a loss on synthetic data would mislead.
     return None if job.eval_input and job.eval_input.data == 'synthetic' else job.eval_input
-  names = (*(field.name for field in dataclasses.fields(ReadOptions)), *_OTHER_OPTIONS)
-  options = {name: name.upper() for name in names}
-  theirs = {
-    name: saved.decode(value, name)
-    for name, knob in {**options, 'data': 'EVAL_DATA'}.items()
-    if knob not in flags.overrides.knobs
-    for value in _held_out(run['datasets'], name)
-  }
   _log.info("No flag names the data, so it is the run's own.")
-  return dataclasses.replace(job.eval_input or job.train_input, **theirs, is_training=False)
+  settings = {
+    name: saved.decode(theirs[name], name)
+    for name in _READING_FIELDS
+    if name in theirs and name.upper() not in launch.flags.overrides.knobs
+  }
+  return dataclasses.replace(job.eval_input or job.train_input, **settings, is_training=False)
 
 
-def _held_out(datasets: list[Any], field: str) -> list[Any]:
-  """A field of the evaluation input among encoded configs, if there is one."""
+def _flags_choose_data(flags: argparse.Namespace) -> bool:
+  """Without --exp, the job is the folder's own run. A fiddler may change anything."""
+  if flags.exp is None or flags.overrides.knobs.keys() & {'TRAIN_DATA', 'EVAL_DATA'}:
+    return True
+  edited = (edit if isinstance(edit, str) else edit[0] for edit in flags.overrides.edits)
+  return any(not path.startswith('task') for path in edited)
+
+
+def _held_out(datasets: list[Any]) -> dict[str, Any]:
+  """The fields of the evaluation input among encoded configs. Empty if there is none."""
   each = (dataset.get('fields', {}) for dataset in datasets)
-  return [
-    fields[field] for fields in each if fields.get('is_training') is False and field in fields
-  ]
+  return next((fields for fields in each if fields.get('is_training') is False), {})
