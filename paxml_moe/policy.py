@@ -152,7 +152,7 @@ class Policy:
     rows: list[list[packing.Piece]] = [[] for _ in range(self._program.batch_size)]
     used = np.zeros(len(rows), int)
     for example in sorted(examples, key=lambda example: -len(example.input_ids)):
-      rows[emptiest := used.argmin()].append(packing.Piece(example, 0, len(example.input_ids) - 1))
+      rows[emptiest := used.argmin()].append(packing.Piece.of(example))
       used[emptiest] += len(example.input_ids) - 1
     if used.max() > self._program.seq_len:
       raise UserError(f'{len(examples)} examples do not fit one batch. Raise GLOBAL_BATCH_SIZE.')

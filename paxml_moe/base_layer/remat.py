@@ -61,16 +61,14 @@ class Remat:
     if name == ROUTE_IDS:
       # Rounding could change a route that is found again, and so the order of the kept rows.
       return bool({*self._listed} - {LAYER_INPUTS})
-    kept = POLICIES[self.policy] if isinstance(self.policy, str) else self.policy
-    return _matches(name, kept) or self.offloads(name)
+    return _matches(name, self._saved) or self.offloads(name)
 
   def offloads(self, name: str) -> bool:
     return name != ROUTE_IDS and _matches(name, self.offload)
 
   def on_device(self) -> 'Remat':
     """Keeps the same names, and moves none."""
-    kept = POLICIES[self.policy] if isinstance(self.policy, str) else self.policy
-    return Remat((*kept, *self.offload)) if self.offload else self
+    return Remat((*self._saved, *self.offload)) if self.offload else self
 
   def check(self, names: Sequence[str]) -> None:
     """Raises unless each name or glob that the user has listed matches one of these."""
@@ -89,6 +87,10 @@ class Remat:
     if self.offloads(params['name']):
       return Offloadable('device', 'pinned_host')
     return self.keeps(params['name'])
+
+  @property
+  def _saved(self) -> tuple[str, ...]:
+    return POLICIES[self.policy] if isinstance(self.policy, str) else self.policy
 
   @property
   def _listed(self) -> tuple[str, ...]:

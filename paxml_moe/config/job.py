@@ -58,6 +58,11 @@ class Overrides:
     inherited = frozenset(earlier.knobs.keys() - self.knobs.keys())
     return Overrides({**earlier.knobs, **self.knobs}, [*earlier.edits, *self.edits], inherited)
 
+  @property
+  def given(self) -> set[str]:
+    """The knobs that this launch sets, as against those that it inherits."""
+    return self.knobs.keys() - self.inherited
+
   def __bool__(self) -> bool:
     return bool(self.knobs or self.edits)
 
@@ -98,7 +103,7 @@ class Job:
     experiment._knobs_read.clear()
     self.config = fdl.Config(Root, task=experiment.task(), datasets=list(experiment.datasets()))
     self.knobs_in_use = frozenset(experiment._knobs_read)
-    self.warnings = knobs.without_effect(experiment, overrides.knobs.keys() - overrides.inherited)
+    self.warnings = knobs.without_effect(experiment, overrides.given)
     try:
       experiment.validate()
     except (ValueError, AssertionError) as error:

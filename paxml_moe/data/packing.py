@@ -23,6 +23,11 @@ class Piece(NamedTuple):
   start: int
   stop: int
 
+  @classmethod
+  def of(cls, example: records.Example) -> 'Piece':
+    """The whole example."""
+    return cls(example, 0, len(example.input_ids) - 1)
+
 
 class Entry(NamedTuple):
   """The part of an example that a lane is to pack, and where in the lane's order it stands."""

@@ -123,7 +123,7 @@ class HarnessModel(TemplateLM):
       if (row := fitting[0] if len(fitting) else len(rows)) == len(rows):
         rows.append([])
         free[row] = length
-      rows[row].append(packing.Piece(Example(ids), 0, len(ids) - 1))
+      rows[row].append(packing.Piece.of(Example(ids)))
       free[row] -= len(ids) - 1
       ends[number] = row, length - free[row]
     logprobs, is_greedy = map_rows(

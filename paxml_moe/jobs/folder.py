@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 import logging
 import os
 import pathlib
@@ -114,6 +115,9 @@ class JobFolder:
     if processes.is_leader():
       with explaining_write_errors(self.path / name):
         (self.path / name).replace(text)
+
+  def write_list(self, name: str, entries: list[dict[str, Any]]) -> None:
+    self.write(name, json.dumps(entries, indent=1) + '\n')
 
   def read_list(self, name: str, **kinds: type) -> list[dict[str, Any]]:
     """A JSON list of objects that have fields of these kinds. It is empty if there is no file."""

@@ -39,10 +39,10 @@ class Launch:
   """Each part is made when a mode first asks for it."""
 
   def __init__(self, flags: argparse.Namespace, began: float | None = None) -> None:
-    self.flags, mode = flags, MODES[flags.mode or 'train']
+    self.flags, self.mode = flags, MODES[flags.mode or 'train']
     self.began = began or time.time()
-    self._leaves_tpus = mode.only_counts_devices and platforms.leave_tpus()
-    if flags.exp is None and 'exp' in mode.needs:
+    self._leaves_tpus = self.mode.only_counts_devices and platforms.leave_tpus()
+    if flags.exp is None and 'exp' in self.mode.needs:
       self._take_up(self.folder_called('').read_recipe())
 
   def _take_up(self, recipe: Recipe) -> None:
@@ -61,7 +61,7 @@ class Launch:
 
   def join(self) -> None:
     """Connects to the run's other processes. Nothing else does."""
-    if MODES[self.flags.mode or 'train'].configures:
+    if self.mode.configures:
       _ = self._experiment  # A mistyped knob need not wait for them.
     runtime.join_processes(self.flags)
 
@@ -69,8 +69,8 @@ class Launch:
   def job(self) -> Job:
     job = Job(self._experiment, self.flags.overrides)
     job.log_warnings()
-    mesh, given = job.task.mesh, job.overrides.knobs.keys() - job.overrides.inherited
-    if mesh.zero1 and 'ZERO1' in given and not mesh.has_axis('data'):
+    mesh = job.task.mesh
+    if mesh.zero1 and 'ZERO1' in job.overrides.given and not mesh.has_axis('data'):
       raise UserError(
         'ZERO1 spreads the optimizer over the data axis, and this mesh has none. Add one, as in '
         "--fdl.ICI_MESH_SHAPE=\"{'data': 2, 'fsdp': -1}\"."

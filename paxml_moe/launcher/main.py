@@ -15,7 +15,6 @@ from tqdm import tqdm
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.launcher import flags as flags_lib
 from paxml_moe.launcher import outputs
-from paxml_moe.launcher.modes import MODES
 from paxml_moe.system import heap, host
 from paxml_moe.system.tables import finite_or_none
 
@@ -67,7 +66,7 @@ def run(argv: Sequence[str]) -> Any:
   importlib.import_module('paxml_moe.experiments').register_all()
   outputs.check_flags(flags)
   launch = Launch(flags, began)
-  if MODES[flags.mode or 'train'].joins:
+  if launch.mode.joins:
     launch.join()
   elif flags.server_addr is not None and flags.mode != 'grid':
     _log.warning(

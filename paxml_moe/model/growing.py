@@ -14,7 +14,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxml_moe.errors import UserError, check_range
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Weights
-from paxml_moe.model.initialization import DrawnWeights, WeightSource, draw_weights
+from paxml_moe.model.initialization import (
+  DrawnWeights,
+  WeightSource,
+  draw_weights,
+  random_streams,
+  stream_key,
+)
 from paxml_moe.sharding import ops
 from paxml_moe.weights import WeightSpec, scaled_normal
 
@@ -99,8 +105,7 @@ class UpcycledWeights:
     weights = (self.source or DrawnWeights(self.seed)).load(dense, layouts)
 
     for path, (theirs, axis) in copies.items():
-      names = [name.rpartition('.')[0] for name in blueprint.layer_names(path)]
-      streams = np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
+      streams = random_streams(name.rpartition('.')[0] for name in blueprint.layer_names(path))
       experts = blueprint.weights[path].shape[0]
       copy = functools.partial(self._copied, path.rpartition('.')[2], axis, experts)
       weights[path] = _derived(
@@ -135,7 +140,7 @@ class UpcycledWeights:
     copies = jnp.tile(slices, (experts // self.shards, *[1] * mlp.ndim))
     if not self.redrawn or mlp.ndim == 1:
       return copies
-    key = jax.random.wrap_key_data(jnp.stack([np.uint32(self.seed), stream]), impl='threefry2x32')
+    key = stream_key(np.uint32(self.seed), stream)
     units = copies.shape[1 + axis]
     lots = jax.random.uniform(key, (experts, units))  # The same for all of an expert's matrices.
     is_new = jnp.expand_dims(lots.argsort().argsort() < round(self.redrawn * units), 2 - axis)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -39,8 +39,7 @@ def draw_weights(
   """Those at the paths of `shardings`."""
   weights: Weights = {}
   for path, target in shardings.items():
-    spec, names = blueprint.weights[path], blueprint.layer_names(path)
-    streams = np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
+    spec, streams = blueprint.weights[path], random_streams(blueprint.layer_names(path))
     # Initializers know nothing of explicit shardings, so the compiler lays their results out.
     draw = _drawer(spec.init, spec.shape, spec.dtype, ops.automatic(target))
     drawn = draw(np.uint32(seed), streams[0] if spec.layers is None else streams)
@@ -48,13 +47,21 @@ def draw_weights(
   return weights
 
 
+def random_streams(names: Iterable[str]) -> np.ndarray:
+  """A number for each name, from which `stream_key` makes a random key of its own."""
+  return np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
+
+
+def stream_key(seed: Any, stream: jax.Array) -> jax.Array:
+  # Threefry gives the same bits however the result is sharded.
+  return jax.random.wrap_key_data(jax.numpy.stack([seed, stream]), impl='threefry2x32')
+
+
 @functools.lru_cache(maxsize=256)
 def _drawer(init: Initializer, shape: tuple[int, ...], dtype: Any, target: NamedSharding) -> Any:
   def draw(seed: jax.Array, stream: jax.Array) -> jax.Array:
     if stream.ndim:
       return jax.vmap(functools.partial(draw, seed))(stream)
-    # Threefry gives the same bits however the result is sharded.
-    key = jax.random.wrap_key_data(jax.numpy.stack([seed, stream]), impl='threefry2x32')
-    return init(key, shape, dtype)
+    return init(stream_key(seed, stream), shape, dtype)
 
   return jax.jit(draw, out_shardings=target)

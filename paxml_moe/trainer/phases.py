@@ -1,7 +1,6 @@
 """Where in its data a run goes on, and whether that begins a new phase."""
 
 import dataclasses
-import json
 import logging
 from typing import Any, NamedTuple
 
@@ -66,13 +65,12 @@ def record(folder: JobFolder, saved: Record, begun: Start, settings: dict[str, s
     kept = kept or [_phase(0, saved.settings, saved.data)]
     kept.append(_phase(saved.step, settings, begun.identity))
   if kept != listed:
-    folder.write(_FILE_NAME, json.dumps(kept, indent=1) + '\n')
+    folder.write_list(_FILE_NAME, kept)
 
 
 def with_length_in_epochs(job: Job, limits: ModelLimits, folder: JobFolder, new_phase: bool) -> Job:
   """The job with as many steps as its NUM_EPOCHS take. They count from the start of its data."""
-  given = job.overrides.knobs.keys() - job.overrides.inherited
-  if 'NUM_TRAIN_STEPS' in given:
+  if 'NUM_TRAIN_STEPS' in job.overrides.given:
     raise UserError(
       'NUM_EPOCHS sets the length of this run, so NUM_TRAIN_STEPS has no effect. Leave it out, or '
       'set NUM_EPOCHS=None.'

@@ -3,7 +3,6 @@
 Batches are numbered from 1, as the data gives them. Until some are skipped, batch n is step n's.
 """
 
-import json
 import logging
 from typing import Any, NamedTuple
 
@@ -50,7 +49,7 @@ def carry_out(folder: JobFolder, request: Request) -> None:
       _log.info('This rollback has been made already, so the run only resumes.')
     elif request != NONE:
       entries.append(_planned(folder, request, len(entries) + 1))
-      _write(folder, entries)
+      folder.write_list(_FILE_NAME, entries)
       _finish(folder, entries)
 
   if len(request.batches or ()) > _MOST_SKIPPED:
@@ -97,7 +96,7 @@ def _finish(folder: JobFolder, entries: list[dict[str, Any]]) -> None:
       if checkpoint.step > entry['to_step']:
         checkpoint.move_to(kept / folder.checkpoints.name / checkpoint.path.name)
   entry['is_done'] = True
-  _write(folder, entries)
+  folder.write_list(_FILE_NAME, entries)
   _log.info(
     'Went back to step %d. The later checkpoints and logs are in %s.', entry['to_step'], kept
   )
@@ -105,7 +104,3 @@ def _finish(folder: JobFolder, entries: list[dict[str, Any]]) -> None:
 
 def _read(folder: JobFolder) -> list[dict[str, Any]]:
   return folder.read_list(_FILE_NAME, asked=dict, to_step=int, kept_in=str, is_done=bool)
-
-
-def _write(folder: JobFolder, entries: list[dict[str, Any]]) -> None:
-  folder.write(_FILE_NAME, json.dumps(entries, indent=1) + '\n')

@@ -83,7 +83,7 @@ class RolloutMaker:
         advantages=np.full(len(rollout.input_ids), advantage, np.float32),
         routed_experts=rollout.routed_experts if data.replays else None,
       )
-      return [packing.Piece(example, 0, len(example.input_ids) - 1)]
+      return [packing.Piece.of(example)]
 
     rows = [
       as_row(rollouts[row], advantages.flat[row]) for row in program.local_rows(data.batch_size)
