@@ -12,7 +12,7 @@ from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.data import fields, packing, records
-from paxml_moe.data.examples import Example
+from paxml_moe.data.records import Example
 from paxml_moe.errors import UserError
 from paxml_moe.execution import step_metrics
 from paxml_moe.inference import scoring

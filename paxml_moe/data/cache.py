@@ -8,6 +8,7 @@ import pathlib
 import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,17 @@ def entry(
       f'Cannot write the index of the data in {root}: {error}. Free some space there, or set '
       f'{ENVIRONMENT_VARIABLE} to another folder.'
     ) from None
+
+
+class OpenFile:
+  """A file of an entry, which stays readable if the cache is emptied."""
+
+  def __init__(self, path: pathlib.Path) -> None:
+    self._descriptor = os.open(path, os.O_RDONLY)
+    weakref.finalize(self, os.close, self._descriptor)
+
+  def read_range(self, offset: int, length: int) -> bytes:
+    return os.pread(self._descriptor, length, offset)
 
 
 def _root() -> pathlib.Path:

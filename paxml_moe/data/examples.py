@@ -6,9 +6,6 @@ from typing import Literal
 from paxml_moe import errors
 from paxml_moe.data import batch, folders, formats, parsing, records, tokenizers
 from paxml_moe.data.records import Example
-from paxml_moe.data.routes import check_routes
-
-__all__ = ['Example', 'check_routes', 'read_examples']
 
 
 def read_examples(

@@ -70,7 +70,7 @@ class Reader(Iterator[batch.Batch]):
     if cursor:
       self._check(cursor)
       self._skipped_before = max(0, (cursor['skipped_records'] or 0) - self.skipped_records)
-    self._batches = cursor['batches'] if cursor else 0
+    self.batches = cursor['batches'] if cursor else 0  # How many it has given in the whole run.
     self._resting = cursor.get('resting', []) if cursor else []
     states = part_states(cursor) if cursor else []
     if cursor and len(states) != len(parts):
@@ -78,11 +78,6 @@ class Reader(Iterator[batch.Batch]):
     states = states or [{'shuffle': number, 'lanes': {}} for number in range(len(parts))]
     self._shuffles = [state['shuffle'] for state in states]
     self._orders = list(map(self._order, parts, states))
-
-  @property
-  def batches(self) -> int:
-    """How many it has given, over the whole run."""
-    return self._batches
 
   @property
   def has_stream(self) -> bool:
@@ -106,7 +101,7 @@ class Reader(Iterator[batch.Batch]):
       for order, shuffle in zip(self._orders, self._shuffles, strict=True)
     ]
     return {
-      'batches': self._batches,
+      'batches': self.batches,
       'batch_size': self._batch_spec.batch_size,
       'skipped_records': self.skipped_records,
       'resting': self._resting,
@@ -136,14 +131,14 @@ class Reader(Iterator[batch.Batch]):
     else:
       wanted = collections.defaultdict(list)
       for row in range(size):
-        point = shuffling.spread(self._batches * size + row, self._seed) if self._bounds else 0
+        point = shuffling.spread(self.batches * size + row, self._seed) if self._bounds else 0
         wanted[bisect.bisect(self._bounds, point)].append(row)
       for number, its_rows in wanted.items():
         rows |= self._orders[number].fill(its_rows)
     has_end = self._seed is None or self._batch_spec.num_epochs is not None
     if has_end and not any(rows.values()):
       return None
-    self._batches += 1
+    self.batches += 1
     return rows or {0: []}
 
   def _order(self, part: Part, state: orders.State) -> orders.Order:
@@ -160,7 +155,7 @@ class Reader(Iterator[batch.Batch]):
       return orders.Shuffled(part.corpus, plan, state)
     if state['lanes'] and orders.SHARED not in state['lanes']:
       raise errors.UserError('The saved input position is for other data.')
-    return orders.Streamed(part.corpus, plan, state if state['lanes'] else None)
+    return orders.Streamed(part.corpus, plan, state)
 
   def _check(self, cursor: Cursor) -> None:
     if cursor['batch_size'] != self._batch_spec.batch_size:

@@ -67,12 +67,10 @@ def decode_routes(
 
 
 def check_routes(
-  routes: np.ndarray,
-  shape: batch.RouteShape | None,
-  real_tokens: np.ndarray,
-  name: str = 'forced_routed_experts',
+  routes: np.ndarray, shape: batch.RouteShape | None, real_tokens: np.ndarray
 ) -> np.ndarray:
   """Checks [B, T, M, K] routes for the tokens that `real_tokens` [B, T] marks; returns int32."""
+  name = records.ROUTES_FIELD
   if shape is None:
     raise errors.UserError(f'{name}: {_DENSE_MODEL}')
   expected = [*real_tokens.shape, len(shape.moe_layers), shape.top_k]

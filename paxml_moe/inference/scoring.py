@@ -10,7 +10,8 @@ import numpy as np
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import ROUTE_LIVE, Batch, ModelLimits
-from paxml_moe.data.examples import Example, check_routes
+from paxml_moe.data.records import Example
+from paxml_moe.data.routes import check_routes
 from paxml_moe.errors import UserError
 from paxml_moe.execution.objective import context_of
 from paxml_moe.execution.program import Program

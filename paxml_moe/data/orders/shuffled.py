@@ -38,11 +38,10 @@ class Shuffled(Order):
   next batch. NUM_EPOCHS has that lane from the start, so that all rows end together.
   """
 
-  def __init__(self, corpus: base.IndexedCorpus, plan: Plan, state: State | None) -> None:
+  def __init__(self, corpus: base.IndexedCorpus, plan: Plan, state: State) -> None:
     self._corpus, self._plan, self._size = corpus, plan, len(corpus)
     self._store = ExampleStore(corpus, plan.row_limit)
     self._holding: dict[int, Held] = {}  # The last example of each own row, which may go on.
-    state = state or {'lanes': {}}
     self._backlogs = list(map(Backlog, state.get('backlogs', ())))
     self._postponed = [row for saved in state.get('postponed', ()) for row in self._refitted(saved)]
     self._end: End | None = None

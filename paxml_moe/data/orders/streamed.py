@@ -9,13 +9,13 @@ from paxml_moe.data.sources import base
 
 
 class Streamed(Order):
-  def __init__(self, corpus: base.Corpus, plan: Plan, state: State | None) -> None:
+  def __init__(self, corpus: base.Corpus, plan: Plan, state: State) -> None:
     self._corpus, self._plan = corpus, plan
     self._end: End | None = None
     self._size = 0  # Examples in an epoch, which only NUM_EPOCHS has reason to count.
     if plan.num_epochs is not None:
       self._end = self._find_end(plan.num_epochs)
-    cursor = state['lanes'][SHARED] if state else [0, 0, 0]
+    cursor = state['lanes'][SHARED] if state['lanes'] else [0, 0, 0]
     self._lane = Lane(self._entries, cursor, plan.row_limit.seq_len, plan.seed is not None)
 
   def fill(self, rows: Sequence[int]) -> dict[int, list[Piece]]:

@@ -140,6 +140,17 @@ class Source(abc.ABC):
       )
 
 
+class NamedSource(Source):
+  """A source that messages call by the paths that the user gave."""
+
+  def __init__(self, name: str) -> None:
+    self._name = name
+
+  @property
+  def name(self) -> str:
+    return self._name
+
+
 class SequenceSource(Source):
   """Records that are read by index. Each is a string, or a dict like a line of JSON Lines.
 

@@ -4,10 +4,8 @@ import base64
 import collections
 import hashlib
 import logging
-import os
 import pathlib
 import struct
-import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,15 +23,12 @@ _IN_THE_COPY = -1
 _ANNOUNCED_BYTES = 100 << 20
 
 
-class FileSource(base.Source):
+class FileSource(base.NamedSource):
   """The records of some files, in order. Their format and encoding do not affect that order."""
 
   def __init__(self, name: str, corpus: Sequence[files.File]) -> None:
-    self._name, self.files = name, corpus
-
-  @property
-  def name(self) -> str:
-    return self._name
+    super().__init__(name)
+    self.files = corpus
 
   def fingerprint(self) -> str:
     return fingerprint(self.files)
@@ -143,10 +138,8 @@ class _FileCorpus(base.IndexedCorpus):
     self.batch_fields, self.skipped_records = frozenset(summary['batch_fields']), summary['skipped']
     self.heeded_options = frozenset(summary['heeded_options'])
     self.cache_key = ([(file.name, file.version) for file in corpus], parser.settings)
-    self._index, self._copy = (os.open(folder / name, os.O_RDONLY) for name in ('index', 'copy'))
+    self._index, self._copy = (cache.OpenFile(folder / name) for name in ('index', 'copy'))
     self._folder = folder
-    for descriptor in (self._index, self._copy):
-      weakref.finalize(self, os.close, descriptor)
 
   def __len__(self) -> int:
     return self._size
@@ -155,10 +148,10 @@ class _FileCorpus(base.IndexedCorpus):
     return self.fetch(index)()
 
   def fetch(self, index: int) -> Callable[[], records.Example]:
-    entry = os.pread(self._index, _ENTRY.size, index * _ENTRY.size)
+    entry = self._index.read_range(index * _ENTRY.size, _ENTRY.size)
     number, offset, length, checksum = _ENTRY.unpack(entry)
     if number == _IN_THE_COPY:
-      raw = os.pread(self._copy, length, offset)
+      raw = self._copy.read_range(offset, length)
       if zlib.crc32(raw) != checksum:
         raise errors.RunError(f'The cached copy of the data is damaged. Delete {self._folder}.')
       return lambda: self._parser.example_of(orjson.loads(raw))

@@ -20,17 +20,13 @@ _CHECKED_DOCUMENTS = 256
 _HASHED_BYTES = 1 << 20
 
 
-class MegatronSource(base.Source):
+class MegatronSource(base.NamedSource):
   """The documents of one or more pairs of files, as running text."""
 
   def __init__(self, name: str, found: Sequence[files.File]) -> None:
-    self._name = name
+    super().__init__(name)
     stems = dict.fromkeys(posixpath.splitext(file.name)[0] for file in found)
     self._pairs = [(files.one(f'{stem}.idx'), files.one(f'{stem}.bin')) for stem in stems]
-
-  @property
-  def name(self) -> str:
-    return self._name
 
   def fingerprint(self) -> str:
     """Of all of each index, and the two ends of the ids, which may be terabytes."""

@@ -52,9 +52,7 @@ def name_of(data: Any) -> str:
 
 def listed_parts(data: Any, is_training: bool, options: records.ReadOptions) -> Any:
   """A short list as a dict of parts, unless one is empty or two share a file."""
-  if not isinstance(data, list | tuple):
-    return data
-  if not 1 < len(data) <= _MAX_LISTED_PARTS:
+  if not isinstance(data, list | tuple) or not 1 < len(data) <= _MAX_LISTED_PARTS:
     return data
   each = [folders.find([name], is_training, options) for name in _names(data)]
   paths = [file.name for found in each for file in found]

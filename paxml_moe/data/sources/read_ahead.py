@@ -4,7 +4,6 @@ import collections
 import concurrent.futures
 import functools
 import itertools
-import os
 import pathlib
 import shutil
 import weakref
@@ -40,19 +39,12 @@ def index_readers(indexes: Sequence[files.File]) -> list[ReadRange]:
     return {}
 
   with cache.entry(indexes, 'copy', copy) as (folder, _):
-    file = _Open(folder / 'indexes')
-  return [functools.partial(file.read, *ends) for ends in itertools.pairwise(starts)]
+    file = cache.OpenFile(folder / 'indexes')
 
+  def read(start: int, stop: int, offset: int, length: int) -> bytes:
+    return file.read_range(start + offset, max(min(length, stop - start - offset), 0))
 
-class _Open:
-  """A file that stays readable if the cache is emptied."""
-
-  def __init__(self, path: pathlib.Path) -> None:
-    self._descriptor = os.open(path, os.O_RDONLY)
-    weakref.finalize(self, os.close, self._descriptor)
-
-  def read(self, start: int, stop: int, offset: int, length: int) -> bytes:
-    return os.pread(self._descriptor, max(min(length, stop - start - offset), 0), start + offset)
+  return [functools.partial(read, *ends) for ends in itertools.pairwise(starts)]
 
 
 class _ReadAhead(base.IndexedCorpus):

@@ -97,11 +97,11 @@ def _write_examples(
   }
 
 
-class TokenizedSource(base.Source):
+class TokenizedSource(base.NamedSource):
   """One or more folders that `write` made."""
 
   def __init__(self, name: str, found: Sequence[files.File]) -> None:
-    self._name = name
+    super().__init__(name)
     self._manifests = [file for file in found if is_manifest(file)]
     for file in found:
       if posixpath.basename(file.path) not in (_MANIFEST, _TOKENS, _DOCUMENTS):
@@ -109,10 +109,6 @@ class TokenizedSource(base.Source):
           f'{name} names both a tokenized folder and other files, such as {file.name}. Name one '
           'kind, or mix them with a dict of weights.'
         )
-
-  @property
-  def name(self) -> str:
-    return self._name
 
   def fingerprint(self) -> str:
     manifests = [_read_manifest(file) for file in self._manifests]

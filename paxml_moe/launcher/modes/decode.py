@@ -5,7 +5,8 @@ import logging
 import time
 from typing import Any
 
-from paxml_moe.data.examples import Example, read_examples
+from paxml_moe.data.examples import read_examples
+from paxml_moe.data.records import Example
 from paxml_moe.data.sources import python_stdlib
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.inference.sampling import Sampler
