@@ -9,7 +9,7 @@ Shapes: B rows, N chunks of C tokens, G key heads of width K, and H value heads 
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,16 @@ STATE_AXES = ('batch', 'heads', None, None)
 _KEY_AXES = (*TOKEN_AXES, 'kv_heads')
 _VALUE_AXES = (*TOKEN_AXES, 'heads')
 _EXACT = jax.lax.Precision.HIGHEST  # Accelerators otherwise round float32 operands.
+
+
+class _Tokens(NamedTuple):
+  """The arguments of `delta_rule` that have a value for each token."""
+
+  query: jax.Array
+  key: jax.Array
+  value: jax.Array
+  beta: jax.Array
+  log_decay: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +91,7 @@ def delta_rule(
       ours = (sharding.shard_index('heads') * heads + jnp.arange(heads)) // group_size
       query, key = query[:, :, ours], key[:, :, ours]
     scan = _scan_across_shards if sharding.mesh_axes('length') else _scan
-    return scan(query, key, value, beta, log_decay, state, chunk_size=chunk_size)
+    return scan(_Tokens(query, key, value, beta, log_decay), state, chunk_size=chunk_size)
 
   in_axes = (_KEY_AXES, _KEY_AXES, _VALUE_AXES, _VALUE_AXES, _VALUE_AXES, STATE_AXES)
   return sharding.per_shard(local, in_axes, [_VALUE_AXES, STATE_AXES])(
@@ -90,24 +100,18 @@ def delta_rule(
 
 
 def _scan_across_shards(
-  query: jax.Array,
-  key: jax.Array,
-  value: jax.Array,
-  beta: jax.Array,
-  log_decay: jax.Array,
-  state: jax.Array,
-  chunk_size: int,
+  tokens: _Tokens, state: jax.Array, chunk_size: int
 ) -> tuple[jax.Array, jax.Array]:
   """`_scan` on one piece of the length, without waiting for the state that enters it.
 
   All results are affine in that state. K more value channels, which start as the identity and are
   given zeros to write, find the linear part. Only one such map for each piece is exchanged.
   """
-  key_dims, value_dims = state.shape[-2:]
+  value, (key_dims, value_dims) = tokens.value, state.shape[-2:]
   probe = jnp.eye(key_dims, value_dims + key_dims, value_dims)
   probe = jnp.broadcast_to(probe, (*state.shape[:2], *probe.shape))
   widened = jnp.pad(value, [(0, 0)] * 3 + [(0, key_dims)])
-  reads, transition = _scan(query, key, widened, beta, log_decay, probe, chunk_size=chunk_size)
+  reads, transition = _scan(tokens._replace(value=widened), probe, chunk_size=chunk_size)
 
   def cross_piece(state: jax.Array, transition: jax.Array) -> tuple[jax.Array, jax.Array]:
     written, kept = jnp.split(transition, [value_dims], axis=-1)
@@ -122,16 +126,8 @@ def _scan_across_shards(
 
 
 @functools.partial(jax.jit, static_argnames='chunk_size')  # Layers alike are traced once.
-def _scan(
-  query: jax.Array,
-  key: jax.Array,
-  value: jax.Array,
-  beta: jax.Array,
-  log_decay: jax.Array,
-  state: jax.Array,
-  chunk_size: int,
-) -> tuple[jax.Array, jax.Array]:
-  batch, length = key.shape[:2]
+def _scan(tokens: _Tokens, state: jax.Array, chunk_size: int) -> tuple[jax.Array, jax.Array]:
+  batch, length, *head_shape = tokens.value.shape
   size = min(chunk_size, length)
 
   def in_chunks(x: jax.Array) -> jax.Array:
@@ -139,12 +135,12 @@ def _scan(
     x = jnp.pad(x, [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 2)])
     return jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), (1, 2), (0, 3))
 
-  chunks = tuple(map(in_chunks, (query, key, value, beta, log_decay)))
+  chunks = tuple(map(in_chunks, tokens))
   if backend.current().name == 'gpu':
     state, reads = _cross_all_chunks(state, chunks)
   else:
     state, reads = jax.lax.scan(_cross_chunk, state, chunks)
-  reads = jnp.moveaxis(reads, (0, 3), (1, 2)).reshape(batch, -1, *value.shape[2:])
+  reads = jnp.moveaxis(reads, (0, 3), (1, 2)).reshape(batch, -1, *head_shape)
   return reads[:, :length], state
 
 
