@@ -169,9 +169,9 @@ def test_advantages_are_never_made_up_for_examples_that_lack_them(caplog):
 
 def test_check_routes_widens_and_warns_only_about_real_tokens(caplog):
   given = np.array([[[[7, 1]] * 2, [[0, 0]] * 2]], np.uint8)
-  assert examples.check_routes(given, ROUTES, np.array([[True, False]])).dtype == np.int32
+  assert routes.check_routes(given, ROUTES, np.array([[True, False]])).dtype == np.int32
   assert not caplog.text
-  examples.check_routes(given, ROUTES, np.array([[True, True]]))
+  routes.check_routes(given, ROUTES, np.array([[True, True]]))
   assert 'never captured' in caplog.text
   with pytest.raises(errors.UserError, match=r'\[1, 2, 2, 2\], but \[1, 3, 2, 2\]'):
-    examples.check_routes(given, ROUTES, np.ones((1, 3), bool))
+    routes.check_routes(given, ROUTES, np.ones((1, 3), bool))
