@@ -38,7 +38,7 @@ class BaseExperiment:
     return {}
 
   def stand_ins(self) -> dict[str, Any]:
-    """Values that the sweep gives to knobs which the user has to set, and has not."""
+    """Placeholder values that the sweep gives to required knobs which the user has not set."""
     return {}
 
   def specialized(self) -> type['BaseExperiment']:
@@ -63,7 +63,7 @@ class BaseExperiment:
 
   @property
   def available_platform(self) -> str:
-    """Theirs, as JAX names it."""
+    """The platform of this run's devices, as JAX names it: 'cpu', 'gpu' or 'tpu'."""
     import jax
 
     _ = self.available_devices  # A launcher starts its own devices when it counts them.

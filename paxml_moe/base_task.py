@@ -1,4 +1,4 @@
-"""A task: a model, what it is to learn, and how it is trained, spread and sampled."""
+"""A task: a model, what it is to learn, and how it is trained, sharded and sampled."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -30,18 +30,18 @@ class Train:
 
   Attributes:
     accumulation_steps: Into how many microbatches a batch is split.
-    seed: Of the first weights, and of the layers' noise.
-    initial_weights: Where a new run takes its weights from. None draws them.
+    seed: Seeds the initial weights, and the layers' noise, such as dropout.
+    initial_weights: Where a new run takes its weights from. None initializes them at random.
     save_max_to_keep: How many of the newest checkpoints stay. None is all.
     save_keep_interval_steps: Multiples of this are milestones, which are saved and stay for good.
-    summary_interval_steps: Between writes of the per-layer statistics.
+    summary_interval_steps: The steps between two writes of the per-layer statistics.
     max_skipped_steps: The run stops after this many steps in a row that were not finite.
     xla_flags: Compiler options for the step, over the chip's defaults. None removes one of those.
     save_interval_seconds: A save also comes when this long has passed since the last.
     hang_seconds: The least time for which the watchdog waits. None turns it off.
-    metric_writers: Each makes a writer for the run's metrics.
-    offload_optimizer: Its state rests in the host's memory, and visits the device for the update.
-    initial_adapters: Where a new run takes its adapters from. None draws them.
+    metric_writers: Factories, each of which makes a writer for the run's metrics.
+    offload_optimizer: Keeps the optimizer's state in host memory, except during the update.
+    initial_adapters: Where a new run takes its LoRA adapters from. None initializes them.
   """
 
   learner: Learner
@@ -87,11 +87,11 @@ class Decode:
   """How continuations are sampled.
 
   Attributes:
-    max_steps: New tokens for each prompt, at most.
+    max_steps: The most new tokens for each prompt.
     temperature: 0 is greedy.
     top_k: Samples among the k likeliest tokens only.
     top_p: Samples among the fewest likeliest tokens whose probabilities reach this.
-    stop_tokens: A row ends with the first of these. None is the ends of a text and of a turn.
+    stop_tokens: A sample ends at any of these. None means the end-of-text and end-of-turn ids.
     seed: A prompt's sample depends on this and on its place in the input, not on its batch.
     sample_prompt: Training ends by printing a continuation of this text.
   """
@@ -116,8 +116,8 @@ class FrozenModel:
   """A model that a task only reads, such as a teacher. A run saves its weights with its own.
 
   Attributes:
-    model: As a task's own.
-    weights: Where a new run takes them from. None draws them, as it would the task's own.
+    model: A Linen module of the same kind as the task's own model.
+    weights: Where a new run takes its weights from. None initializes them at random.
   """
 
   model: nn.Module
@@ -129,9 +129,9 @@ class Rollouts:
   """How a run that samples its own batches scores them.
 
   Attributes:
-    reward: A function of lists by keyword that gives a number for each completion, or its name.
-    steps: How many in a row sample from the same weights. Saves wait for the last of them.
-    scales_advantages: Whether a group's are divided by the deviation of its rewards.
+    reward: A TRL-style reward function, or its name. It gives a number for each completion.
+    steps: How many consecutive steps sample from the same weights. Saves wait for the last.
+    scales_advantages: Whether a group's advantages are divided by the std of its rewards.
   """
 
   reward: Any
@@ -141,24 +141,24 @@ class Rollouts:
 
 @dataclasses.dataclass(frozen=True)
 class BaseTask:
-  """Subclasses say what each target costs. The trainer does the rest, alike for all.
+  """Subclasses define the loss of each target. The trainer does the rest, alike for all.
 
   Write `token_losses` if the labels' log-probabilities are enough, and else `target_losses`. Either
   may be given a part of the batch, so a row's losses must not depend on other rows.
 
   Attributes:
     model: `model(ctx)` gives a `Readout`.
-    plain_kernels: Those that take the plain path in place of their devices' tuned one.
-    frozen_models: By name. Their results are in `prediction.frozen`.
-    z_loss_weight: Of the squared log-sum-exp of the logits, averaged over the targets.
-    mtp_loss_weight: Of the cross-entropy of the model's further predictions, if it makes any.
-    frozen_dtype: Of the matrices under adapters, and of those of the frozen models.
-    rollouts: For a training input of prompts.
+    plain_kernels: The kernels that run as plain JAX in place of their devices' tuned version.
+    frozen_models: Models that are only read, by name. `prediction.frozen` has their results.
+    z_loss_weight: The weight of the z-loss: the mean squared log-sum-exp of the logits.
+    mtp_loss_weight: The weight of the multi-token-prediction loss, if the model has one.
+    frozen_dtype: The dtype of a LoRA base's matrices, and of the frozen models' matrices.
+    rollouts: How samples are scored, if the training input is prompts.
     extra_fields: What every record must have for `batch.extras`: a number, or one for each token.
     reads_layer_outputs: Keeps what each block gives, for `prediction.layer_outputs`.
     reads_base: Runs the model without its adapters too, for `prediction.frozen['base']`.
     reads_pairs: Each record has two answers, which follow each other in a row, the chosen first.
-    reads_temperatures: Where rollouts have one, predictions and `sampler_logprobs` are at it.
+    reads_temperatures: Computes log-probabilities at the rollouts' sampling temperature.
   """
 
   model: nn.Module

@@ -11,7 +11,7 @@ HIDDEN_AXES = ('batch', 'length', 'embed')
 
 @struct.dataclass
 class Context:
-  """B rows of T tokens.
+  """The ids, segments and positions of B packed rows of T tokens.
 
   While decoding, these are the newest T tokens of rows of S. Each row then holds one document,
   padded on the left, so all rows are at the same `offset`. `whole` describes all S places, with

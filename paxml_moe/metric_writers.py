@@ -25,11 +25,11 @@ class MetricWriter(Protocol):
 
 
 class Run(NamedTuple):
-  """What a writer is made for.
+  """The run that a metric writer is made for.
 
   Attributes:
-    id: The same in every launch of this job folder.
-    job_log_dir: Its path or URL.
+    id: A name that is the same in every launch of this job folder.
+    job_log_dir: The job folder's path or URL.
     local_dir: The job folder, or a local folder whose files are uploaded to it.
   """
 
@@ -66,7 +66,7 @@ class WeightsAndBiases:
 
 class _WandbWriter:
   def __init__(self, run: Any) -> None:
-    # Its own step cannot go back, as ours does after a kill or a rollback.
+    # wandb's own step cannot go back, as ours does after a kill or a rollback.
     run.define_metric('*', step_metric='step')
     self._run = run
 
@@ -77,7 +77,7 @@ class _WandbWriter:
     self._run.log({**scalars, 'step': step})
 
   def flush(self) -> None:
-    """It sends from a process of its own."""
+    """Does nothing, since wandb sends from a process of its own."""
 
   def close(self) -> None:
     self._run.finish()

@@ -71,7 +71,7 @@ class Max(Statistic):
 
 
 def check_names(names: Iterable[str]) -> None:
-  """Raises unless each can be a metric of its own."""
+  """Raises if a name is repeated, or is that of one of the trainer's own metrics."""
   taken = set(_RESERVED_NAMES)
   for name in names:
     if name in taken:

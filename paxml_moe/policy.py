@@ -31,8 +31,8 @@ class Policy:
   Args:
     experiment: Its task is what `update` trains on. Its data is not read.
     overrides: Knobs and config paths, as on the command line.
-    sampler_overrides: Further ones for sampling alone, such as `{'FPROP_DTYPE': 'bfloat16'}`.
-    mini: As `--mini`, on the devices that there are.
+    sampler_overrides: Further overrides for sampling alone, such as `{'FPROP_DTYPE': 'bfloat16'}`.
+    mini: Shrinks the model as `--mini` does, but runs on the real devices.
   """
 
   def __init__(
@@ -76,7 +76,7 @@ class Policy:
     return rollouts
 
   def score(self, examples: Sequence[Example]) -> list[Example]:
-    """The examples with today's `logprobs`, and the routes used. Routes they have are replayed."""
+    """The examples with the current `logprobs`, and their routes. Given routes are replayed."""
     examples = list(map(self._checked, examples))
     rows = scoring.stack_examples(examples, self._program.seq_len + 1)
     logprobs, routes = self._scorer(self._state.weights, **rows)
@@ -131,7 +131,7 @@ class Policy:
         saver.save(self._state, record, self._program.blueprint.base_paths)
 
   def _checked(self, example: Example) -> Example:
-    """Held to the rules of a record in a file."""
+    """The example, after the checks that a record in a file gets."""
     record = {
       name: np.asarray(value).tolist()
       for name, value in example._asdict().items()
@@ -148,7 +148,7 @@ class Policy:
     return checked._replace(extras=fields.extras(given, self._program.limits.extra_fields, checked))
 
   def _packed(self, examples: Sequence[Example]) -> list[list[packing.Piece]]:
-    """Longest first, each into the emptiest row."""
+    """Packs the examples into a batch's rows: longest first, each into the emptiest row."""
     rows: list[list[packing.Piece]] = [[] for _ in range(self._program.batch_size)]
     used = np.zeros(len(rows), int)
     for example in sorted(examples, key=lambda example: -len(example.input_ids)):

@@ -34,9 +34,9 @@ class SavedModel:
   Attributes:
     model: The Linen module. `model.apply(variables, ctx)` gives a `Readout`.
     variables: Its weights, as Linen takes them.
-    weights: The same by name, such as 'layers.5.mixer.query.kernel'.
-    tokenizer: The run's, or None.
-    step: Of the checkpoint.
+    weights: The same weights by name, such as 'layers.5.mixer.query.kernel'.
+    tokenizer: The run's tokenizer, or None.
+    step: The training step of the checkpoint.
   """
 
   def __init__(
@@ -71,7 +71,7 @@ def load(
   """The newest checkpoint of a job folder, or the checkpoint that is named.
 
   Args:
-    job_log_dir: Its experiment's code is imported.
+    job_log_dir: The job folder or checkpoint. Its experiment's code is imported.
     overrides: Knobs and config paths over the run's own, such as `{'TEMPERATURE': 0}`.
     mesh: Takes the place of the run's mesh and topology. By default it is one device.
   """
@@ -102,7 +102,7 @@ def load(
 
 
 class _ByName(Mapping[str, jax.Array]):
-  """A layer's weight is cut out of its stack when it is asked for."""
+  """The weights by name. A layer's weight is sliced out of its stack when it is asked for."""
 
   def __init__(self, blueprint: Blueprint, stored: Weights) -> None:
     self._stored, self._locations = stored, blueprint.locations

@@ -38,7 +38,7 @@ def model_setting(**default: Any) -> Any:
 
 
 def is_run_setting(config: fdl.Buildable, name: str) -> bool:
-  """As the class or the nearest of its parents declares, or else as is customary."""
+  """Whether a field is a `run_setting`, by its nearest declaration or else by its name."""
   for holder in filter(dataclasses.is_dataclass, getattr(fdl.get_callable(config), '__mro__', ())):
     for field in dataclasses.fields(holder):
       if field.name == name and _IN_IDENTITY in field.metadata:

@@ -1,4 +1,4 @@
-"""What is known about a weight before it exists, and how its first value is drawn."""
+"""What is known about a weight before it exists, and how it is initialized."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class DrawnInFloat32:
-  """So that a narrower dtype rounds the same values."""
+  """Initializes in float32 and then casts, so that bfloat16 rounds the same values."""
 
   init: Initializer
 
@@ -51,20 +51,20 @@ class WeightSpec:
   """One weight of one layer, or of several alike, stacked along a new leading axis.
 
   Attributes:
-    shape: Of one layer's weight.
+    shape: The shape of one layer's weight.
     axes: The logical axis of each dimension of `shape`.
-    init: Draws one layer's weight.
+    init: The initializer of one layer's weight.
     role: 'trained' gets a gradient. 'frozen' does not, but counts as a parameter. 'buffer' is
       state that does neither.
-    dtype: As stored.
+    dtype: The dtype that it is stored in.
     cast: The dtype that it is used in, if that is another.
     update: For a buffer, `update(value, signal)` gives its next value once a step, from the total
       of what the layer passed to `add_update_signal`.
     active_share: The share of it that one token uses.
     matrix: For a hidden matmul's weight, its input dimensions and its output dimensions.
     layers: The index in the model of each stacked layer; None for a weight outside the stack.
-    decay: Whether weight decay applies. None is for matrices only.
-    is_staged: Whether each of its layers rests on its own stage of a pipeline.
+    decay: Whether weight decay applies. None applies it to matrices only.
+    is_staged: Whether each of its layers is stored on its own stage of a pipeline.
   """
 
   shape: tuple[int, ...]
@@ -88,7 +88,7 @@ class WeightSpec:
 
   @property
   def is_low_precision(self) -> bool:
-    """Whether it is frozen in a narrower dtype than its layer declares."""
+    """Whether it is frozen in a lower precision than its layer declares."""
     return isinstance(self.init, DrawnInFloat32)
 
   @property

@@ -74,7 +74,7 @@ class LayerCore(nn.Module):
       name: Unique in this layer. By default, no weight decay applies if it ends in 'bias'.
       shape: Its shape.
       axes: Its logical axes.
-      init: `init(key, shape, dtype)` draws it.
+      init: The initializer, called as `init(key, shape, dtype)`.
       cast: The dtype to compute in. It is cast before it is gathered from other devices.
       **spec: Further fields of `WeightSpec`, such as `role`.
     """
@@ -141,8 +141,9 @@ class LayerCore(nn.Module):
 
     Args:
       name: Layers that use the same name make one term, which is reported under it.
-      losses: With its weight applied: [B, T] for each token, [B, 1] for each row, or a scalar.
-        A row's must not depend on other rows. For one that does, see `add_pooled_loss`.
+      losses: The loss with its weight applied: [B, T] for each token, [B, 1] for each row, or a
+        scalar. A row's loss must not depend on other rows. For one that does, see
+        `add_pooled_loss`.
       ctx: Says which tokens are real.
       over_layers: How the layers that share `name` are combined.
     """
@@ -299,7 +300,7 @@ class LayerCore(nn.Module):
 
 
 def cast_for_use(value: jax.Array, spec: WeightSpec) -> jax.Array:
-  """XLA would move a plain cast to bfloat16 out of the loop over layers, and copy the stack."""
+  """Casts a weight. XLA would hoist a plain bfloat16 cast out of the scan, and copy the stack."""
   if value.dtype == jnp.uint16 != spec.dtype:  # See `as_bits`.
     value = value.view(jnp.bfloat16)
   if (value.dtype, spec.cast) == (jnp.float32, jnp.bfloat16):
@@ -308,7 +309,7 @@ def cast_for_use(value: jax.Array, spec: WeightSpec) -> jax.Array:
 
 
 def as_bits(stacked: jax.Array) -> jax.Array:
-  """For a frozen weight. To take one layer of bfloat16, a CPU would make float32 of them all."""
+  """A frozen bfloat16 stack as uint16. To slice one layer, a CPU would upcast all of them."""
   is_widened = stacked.dtype == jnp.bfloat16 and backend.current().name == 'cpu'
   return stacked.view(jnp.uint16) if is_widened else stacked
 
@@ -317,7 +318,7 @@ def as_stored(value: jax.Array, axes: Axes) -> Stored:
   stored = Stored.of(value, axes)
   value = reshard(value, as_spec(stored.split))
   if any(stored.spread) and backend.current().name == 'gpu':
-    value = memory_order.by_rows(value)  # Or a gather along the last axis turns the whole stack.
+    value = memory_order.by_rows(value)  # Else a last-axis gather transposes the whole stack.
   return stored.replace(value=value)
 
 

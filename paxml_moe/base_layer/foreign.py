@@ -25,7 +25,7 @@ from paxml_moe.metrics import Mean
 from paxml_moe.sharding import Axes, axes, ops
 
 _AUX_LOSSES, _SUMMARIES = 'aux_loss', 'summaries'  # Praxis's names for these collections.
-# What Pax's mesh axes are for, as logical axes. Weights stay whole across its 'replica' axis.
+# What Pax's mesh axes are for, as logical axes. Weights are replicated over its 'replica' axis.
 _LOGICAL_AXES = {'data': 'embed', 'fsdp': 'embed', 'mdl': 'mlp', 'tensor': 'mlp'}
 _PAX_MESH_AXES = ('replica', 'data', 'mdl')
 
@@ -33,7 +33,7 @@ Path = tuple[str, ...]
 
 
 class Foreign(LayerCore):
-  """Called as the module that it wraps is. The result is laid out as tokens are, [B, T, ...]."""
+  """Is called as the module that it wraps is. The result is sharded as tokens are, [B, T, ...]."""
 
   wrapped: '_Wrapped'
 
@@ -157,7 +157,7 @@ class _Call:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Initializer:
-  """One variable of the module's own initialization. The compiler drops the rest."""
+  """Initializes one variable by the module's own `init`. The compiler drops the others."""
 
   call: _Call
   path: Path
@@ -167,7 +167,7 @@ class _Initializer:
 
 
 def _logical_axes(box: Any, module: nn.Module, rank: int) -> Axes:
-  """From Praxis's split-dims mapping, or the names of `nn.with_partitioning`."""
+  """A weight's logical axes, from Praxis's split-dims mapping or `nn.with_partitioning`."""
   names = getattr(
     getattr(box, 'meta', None), 'tensor_split_dims_mapping', getattr(box, 'names', None)
   )

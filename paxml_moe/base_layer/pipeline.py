@@ -73,7 +73,7 @@ def run(
 
 
 def _inputs(placement: Placement, block: int, variables: ByLayers) -> tuple[_Block, Variables]:
-  """For one block of the frame. Its forced routes come apart, as [B, T, R, S * turns, K]."""
+  """The inputs of one block of the frame, and its forced routes as [B, T, R, S * turns, K]."""
   numbers = np.array(
     [[-1 if one is None else one for one in lap] for lap in placement.slots[block]]
   )
@@ -153,7 +153,7 @@ def _run_block(
   ctx: Context,
   keys: Keys,
 ) -> tuple[Any, Variables, Variables]:
-  """Takes its weights itself, under remat, so that no tick keeps a copy of them."""
+  """Runs one block. It selects its weights under remat, so that no tick keeps a copy of them."""
   lap, turn, is_live = place
   # A switch would make a GPU wait for the host, and stacking the laps would copy them.
   weights = jax.tree.map(functools.partial(jax.lax.select_n, lap), *ticks.at(laps, turn))
@@ -172,7 +172,7 @@ def _run_block(
 def _collect(
   sink: jax.Array, weight: jax.Array, lap: jax.Array, turn: jax.Array, is_live: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-  """Both as they are. The weight's gradient is added in place to that of `sink` [R, turns, ...].
+  """Returns both unchanged, and adds the weight's gradient to that of `sink` [R, turns, ...].
 
   The loops carry the sink. Nothing reads its value, so only its gradient takes memory.
   """
@@ -199,7 +199,7 @@ def _pick(stacks: ByLayers, layers: Layers) -> Variables:
 
 
 def _parted(variables: Variables) -> tuple[Variables, Variables]:
-  """The collections that have rows, and the others."""
+  """Splits the collections into those whose arrays have the batch's rows, and the others."""
   of_rows = {name: tree for name, tree in variables.items() if name in _WITH_ROWS}
   return of_rows, {name: tree for name, tree in variables.items() if name not in of_rows}
 

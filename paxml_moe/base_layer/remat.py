@@ -35,7 +35,7 @@ class Remat:
 
   Attributes:
     policy: One of `POLICIES`, or the names that stay on the device.
-    offload: The names that wait on the host, whether or not the policy keeps them.
+    offload: The names that are offloaded to the host, whether or not the policy saves them.
   """
 
   policy: str | tuple[str, ...] = NOTHING
@@ -57,7 +57,7 @@ class Remat:
     return self.policy != EVERYTHING
 
   def keeps(self, name: str) -> bool:
-    """In either memory."""
+    """Whether the activation of this name is saved, on the device or on the host."""
     if name == ROUTE_IDS:
       # Rounding could change a route that is found again, and so the order of the kept rows.
       return bool({*self._listed} - {LAYER_INPUTS})
@@ -67,7 +67,7 @@ class Remat:
     return name != ROUTE_IDS and _matches(name, self.offload)
 
   def on_device(self) -> 'Remat':
-    """Keeps the same names, and moves none."""
+    """A policy that saves the same activations, and offloads none."""
     return Remat((*self._saved, *self.offload)) if self.offload else self
 
   def check(self, names: Sequence[str]) -> None:
@@ -110,7 +110,7 @@ def forcing(remat: Remat) -> contextlib.AbstractContextManager[object]:
 
 
 def named_bytes(jaxpr: Any, only_recomputed: bool = False) -> dict[str, int]:
-  """The size of what has each name in a trace, over all layers, in the order of their use."""
+  """The bytes of each named activation in a trace, over all layers, in the order of use."""
   sizes: dict[str, int] = {}
 
   def visit(jaxpr: Any, times: int, counts: bool) -> None:

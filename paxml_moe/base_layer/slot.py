@@ -17,7 +17,7 @@ from paxml_moe.context import Context
 from paxml_moe.templates import Template
 
 Variables = dict[str, Any]
-"""Those of one block, by collection."""
+"""The Linen variables of one block, by collection."""
 
 Keys = Mapping[str, jax.Array]
 _BLOCK = 'block'  # Linen derives keys from names, so a layer's must not depend on its folding.

@@ -41,7 +41,7 @@ class Stacked:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Flops:
-  """Of one layer's forward pass on the whole input."""
+  """The matmul FLOPs of one layer's forward pass on the whole input."""
 
   count: float
 

@@ -24,14 +24,14 @@ class Transfer(NamedTuple):
 
   @property
   def bytes_between_nodes(self) -> float:
-    """In a gather or a reduction, the devices of a node share what it has to exchange."""
+    """The bytes that leave the node. In a gather or a reduction, its devices share those."""
     if self.nodes == 1:
       return 0
     peers_elsewhere = (self.nodes - 1) * (self.group_size / self.nodes if self.is_all_to_all else 1)
     return self.bytes * peers_elsewhere / (self.group_size - 1)
 
   def in_turn(self, size: float) -> 'Transfer':
-    """This many bytes, each device of the group to the next. The slowest link sets the pace."""
+    """A transfer of this many bytes from each device to the next, at the slowest link's pace."""
     return Transfer(size, 2, self.overlapped, min(self.nodes, 2))
 
 
@@ -71,7 +71,7 @@ def step_seconds(
 
 
 def mean_hops(chip: Chip, group_size: int) -> float:
-  """Between two devices of a group. A GPU's switches make it one."""
+  """The mean number of hops between two devices of a group. A GPU's switches make it one."""
   if not isinstance(chip, Tpu):
     return 1
   axes = _torus_axes(chip, group_size)

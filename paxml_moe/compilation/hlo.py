@@ -24,13 +24,14 @@ class Collective:
   Attributes:
     op: Such as 'all-gather', whichever asynchronous or fused form the compiler chose.
     dtype: As HLO spells it, such as 'bf16' or 'f8e4m3fn'.
-    bytes: Of its result on one device, for one call. For a ragged all-to-all, of a full buffer.
+    bytes: The size of its result on one device, for one call. For a ragged all-to-all, that of a
+      full buffer.
     group_size: The devices that take part in one call.
-    calls: Per step. A loop with no fixed count is taken to run once, and passes that only
-      overflowing routing needs, never.
+    calls: How often it runs in a step. A loop with no fixed count is taken to run once, and passes
+      that only overflowing routing needs, never.
     in_loop: Whether a loop encloses it.
     overlapped: Whether the compiler has made it asynchronous.
-    name: Its instruction.
+    name: The name of its instruction.
     nodes: How many nodes of GPUs, or else slices, its group spans. For a permute, 2 if any
       message leaves its node.
   """
@@ -47,7 +48,7 @@ class Collective:
 
   @property
   def bytes_sent(self) -> int:
-    """By one device in one step, if the devices form a ring."""
+    """The bytes that one device sends in one step, if the devices form a ring."""
     others = (self.group_size - 1) / self.group_size
     shares = {
       'all-reduce': 2 * others,
@@ -119,7 +120,7 @@ def collectives_in(instruction: Instruction) -> Iterator[tuple[str, Instruction,
 
 
 def _continues_collective(instruction: Instruction) -> bool:
-  """An overlapped collective is repeated in each fusion that it overlaps, and at its end."""
+  """Whether this only repeats an async collective, as its fusions and its end each do."""
   return instruction.name.startswith('async-collective-done') or any(
     callee.name.startswith('async_collective_fusion') for callee in instruction.callees
   )

@@ -22,7 +22,7 @@ class Flops(NamedTuple):
 
 
 def count(hlo_text: str) -> Flops:
-  """Experts are taken to have even loads, and attention to visit the whole causal triangle."""
+  """The FLOPs of a step, if experts have even loads and attention visits the causal triangle."""
   executed = recomputed = 0
   for step, calls, _ in hlo.schedule(hlo_text):
     for part in step.with_contents():
@@ -47,7 +47,7 @@ def _flops_of(instruction: Instruction) -> int:
 
 
 def is_gpu_matmul(instruction: Instruction) -> bool:
-  """XLA's own, or a call of cuBLAS. The first two operands are the factors."""
+  """Whether this is XLA's own dot or a call of cuBLAS. The first two operands are the factors."""
   return instruction.opcode == 'dot' or 'custom_call_target="__cublas' in instruction.attributes
 
 
@@ -66,7 +66,7 @@ def _splash_flops(kernel: Instruction, key_products: int, value_products: int) -
 
 
 def _convolution_flops(convolution: Instruction) -> int:
-  """A TPU has every matmul as a convolution, whose window holds any further dimensions."""
+  """The FLOPs of a convolution, the form of every TPU matmul. Its window holds extra dims."""
   labels = re.split('_|->', str(convolution.attribute(r'dim_labels=(\w+->\w+)')))
   inputs, kernel, result = (
     dict(zip(letters, instruction.arrays[0].dims, strict=True))

@@ -55,7 +55,7 @@ class Instruction:
 
   @functools.cached_property
   def callees(self) -> list['Computation']:
-    """What it runs, apart from a loop's condition."""
+    """The computations that it runs, apart from a loop's condition."""
     if self.opcode.endswith('-start') and not self.arguments:
       return []  # It only sets up. The update that brings its operands stands for the work.
     declaring = self.operands[0] if self.opcode.endswith('call-update') else self

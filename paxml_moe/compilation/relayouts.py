@@ -92,5 +92,5 @@ def _computes(instruction: Instruction) -> bool:
 
 
 def _is_relayout(instruction: Instruction) -> bool:
-  """Bitcasts are free, and `copy-start` only moves an array between memories."""
+  """Whether it copies to another layout. Bitcasts are free, and `copy-start` only moves."""
   return any(part.opcode in _RELAYOUTS for part in instruction.with_contents())

@@ -28,7 +28,7 @@ def pairs(permute: Instruction) -> list[list[int]]:
 
 
 def _along_axes(text: str) -> list[int]:
-  """From `['a'=2,'b'=4] {'b'}`. A part of an axis is written `'b':(parts before it)size`."""
+  """A group from `['a'=2,'b'=4] {'b'}`. A part of an axis is written `'b':(parts before)size`."""
   sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", text)}
   places = np.zeros(1, int)
   for name, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", text.rpartition('{')[2]):

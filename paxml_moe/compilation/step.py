@@ -21,11 +21,11 @@ _OUT_OF_MEMORY = re.compile(r'(?:Used|temporaries \(|required[^(]*\() ?([\d.]+)(
 
 @dataclasses.dataclass(frozen=True)
 class CompiledStep:
-  """Sizes are per device.
+  """The result of compiling a training step. Sizes are per device.
 
   Attributes:
     hlo: The optimized program. None if the compiler gave up because it does not fit.
-    capacity_bytes: None without a topology.
+    capacity_bytes: The memory that a device has. None without a topology.
     refusal: The compiler's account of why it gave up.
     host_bytes: What is offloaded. `peak_bytes` leaves it out.
   """
@@ -48,7 +48,7 @@ class Work:
 
   collectives: list[hlo.Collective]
   flops: hlo_flops.Flops
-  estimated_seconds: float | None  # None for a chip whose figures we lack.
+  estimated_seconds: float | None  # None for a chip whose specs we lack.
 
   @classmethod
   def of(cls, hlo_text: str, program: Program, host_bytes: int = 0) -> 'Work':
@@ -100,7 +100,7 @@ def _nodes(program: Program) -> list[int]:
 
 
 def compile_step(program: Program, batch_fields: Collection[str] = ()) -> CompiledStep:
-  """The very step that training runs, for batches with these optional fields."""
+  """Compiles the very step that training runs, for batches with these optional fields."""
   target = program.task.mesh.target
   capacity = target.chip.capacity_bytes if target else None
   started = time.perf_counter()

@@ -54,7 +54,7 @@ class Overrides:
     )
 
   def over(self, earlier: 'Overrides') -> 'Overrides':
-    """These, on top of a job folder's."""
+    """These overrides, applied on top of those that a job folder has saved."""
     inherited = frozenset(earlier.knobs.keys() - self.knobs.keys())
     return Overrides({**earlier.knobs, **self.knobs}, [*earlier.edits, *self.edits], inherited)
 

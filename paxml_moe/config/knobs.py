@@ -25,7 +25,7 @@ class Knob:
 
 
 def names(experiment: Experiment) -> list[str]:
-  """From the base class down, in the order in which they are declared."""
+  """The knobs' names, from the base class down, in the order in which they are declared."""
   declared = (name for parent in reversed(experiment.__mro__) for name in vars(parent))
   return list(dict.fromkeys(name for name in declared if name.isupper() and name[0] != '_'))
 
@@ -54,7 +54,7 @@ def check_types(experiment: BaseExperiment) -> None:
 
 
 def without_effect(experiment: BaseExperiment, overridden: Collection[str]) -> list[str]:
-  """Warnings, for a call after `task()` and `datasets()`.
+  """Warnings about knobs that have no effect. Call it after `task()` and `datasets()`.
 
   An experiment notes each knob that is read, so one that building its config did not read has no
   effect. That is an error for the `overridden` ones and for a misspelling, a warning for another
@@ -111,7 +111,7 @@ def _origin_of(cls: type) -> str | None:
 
 
 def _read_what_mini_replaces(experiment: BaseExperiment) -> None:
-  """A knob has its effect at full size if it feeds a derived knob that `--mini` fixes."""
+  """Marks as read each knob that feeds a derived knob which `--mini` has fixed."""
   cls = type(experiment)
   for name in list(experiment._knobs_read):
     setters = [parent for parent in cls.__mro__ if name in vars(parent)]
@@ -135,7 +135,7 @@ def _owner_of(experiment: Experiment, name: str) -> type:
 
 
 def _annotation_of(experiment: Experiment, name: str) -> Any:
-  """That of the class that introduced the knob, which a subclass cannot narrow by accident."""
+  """A knob's type, from the class that introduced it, so no subclass changes it by accident."""
   for parent in reversed(experiment.__mro__):
     member = vars(parent).get(name)
     holder, key = (member.fget, 'return') if isinstance(member, property) else (parent, name)

@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
 
 
 def dumps(job: Job, cpu_devices: int | None) -> str:
-  """If anything has no name to be imported by, the experiment is left out."""
+  """The recipe as JSON. If any value has no importable name, the experiment is left out."""
   experiment, mini = knobs.as_written(type(job.experiment))
   paths = {name: getattr(job.experiment, name) for name in job.knobs_in_use & {*_PATH_KNOBS}}
   content = {
@@ -89,7 +89,7 @@ def _decode(value: Any, name: str) -> Any:
 
 
 def _absolute(value: Any) -> Any:
-  """Each name in it that stands for files here, made independent of the working folder."""
+  """The value with each local path in it made absolute."""
   if isinstance(value, dict):
     return {_absolute(name): weight for name, weight in value.items()}
   if isinstance(value, list | tuple):

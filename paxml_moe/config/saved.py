@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 
 
 def dumps(name: str, root: fdl.Buildable) -> str:
-  """A value that JSON cannot hold, such as a lambda, is marked. Only loading it is an error."""
+  """The tree as JSON. A value that JSON cannot hold, such as a lambda, fails only on loading."""
   saved = {'task': encode(root.task), 'datasets': encode(root.datasets)}
   return json.dumps({'format_version': FORMAT_VERSION, 'name': name, **saved}, indent=1) + '\n'
 
@@ -38,7 +38,7 @@ def load(path: str) -> type[BaseExperiment]:
 
 
 def read(path: str, keys: Collection[str] = ('name', 'task', 'datasets')) -> dict[str, Any]:
-  """A file that has these keys, with its values still encoded."""
+  """Reads a JSON file that must have these keys. Its values stay encoded."""
   try:
     saved = nesting.parse_json(Path.of(path).read_bytes())
   except OSError as error:

@@ -58,7 +58,7 @@ def flatten(node: Any, path: str = '') -> dict[str, str]:
 
 
 def outline(node: Any, name: str, indent: str = '') -> Iterator[str]:
-  """The same as indented lines, one for each config."""
+  """The tree as indented lines, one for each config."""
   plain = [(step, child) for step, child in children(node) if not _holds_configs(child)]
   settings = ', '.join(f'{step.lstrip(".")}={label(child)}' for step, child in plain)
   if isinstance(node, fdl.Buildable):
@@ -145,7 +145,7 @@ def _assign(node: Any, steps: list[str], value: Any, path: str, item_type: Any =
 
 
 def _config_from(value: Any, path: str) -> Any:
-  """For a slot: None, or `my.module.Class(field=1)` as a config."""
+  """The value for a template's slot: None, or `my.module.Class(field=1)` as a config."""
   if not isinstance(value, values.Typed) or values.parse(value) is None:
     return value
   name, positional, named = parse_call(value)
@@ -199,7 +199,7 @@ def _hints(builder: Any) -> dict[str, Any]:
 
 
 def children(node: Any) -> list[tuple[str, Any]]:
-  """Each with its step in a path."""
+  """A node's children, each with the step that leads to it in a path."""
   if isinstance(node, fdl.Buildable):
     hidden, arguments = templates.unused_additions(node), fdl.ordered_arguments(node)
     return [(f'.{name}', value) for name, value in arguments.items() if name not in hidden]
@@ -216,7 +216,7 @@ def _holds_configs(node: Any) -> bool:
 
 
 def label(node: Any) -> str:
-  """Text that is the same in every process, and wherever the code is kept."""
+  """A node as text that is the same in every process, and wherever the code is kept."""
   if isinstance(node, fdl.Buildable):
     node = fdl.get_callable(node)
   elif _holds_configs(node):

@@ -31,11 +31,11 @@ class LossStats(NamedTuple):
   task: dict[str, Statistic]
   layers: dict[str, Statistic]  # By path, with a leading axis over layers where they are stacked.
   update_signals: dict[str, Any]
-  mtp_losses: dict[str, Mean]  # Those of `aux_losses` by the same names, before their weight.
+  mtp_losses: dict[str, Mean]  # The MTP terms of `aux_losses`, without their weight.
 
 
 class _Shared(NamedTuple):
-  """What every part of a batch gets whole."""
+  """What is replicated to every microbatch and every replica."""
 
   weights: Weights
   step: jax.Array
@@ -50,7 +50,7 @@ _Z_LOSS, MTP_LOSS = 'z_loss', 'mtp_loss'
 
 
 def context_of(batch: Batch, step: jax.Array | int | None = None) -> Context:
-  """With a step, that of training on this whole batch."""
+  """The batch's context. With a step, it is a training context for this whole batch."""
   ctx = Context(batch.input_ids, batch.segment_ids, batch.positions)
   if step is None:
     return ctx
@@ -63,7 +63,7 @@ def context_of(batch: Batch, step: jax.Array | int | None = None) -> Context:
 def loss_stats(
   task: BaseTask, model: Model, weights: Weights, batch: Batch, ctx: Context, **inputs: Any
 ) -> LossStats:
-  """`inputs` are further arguments of the model."""
+  """Runs the forward pass, and sums its losses. `inputs` are further arguments of the model."""
   layers, routes = task.reads_layer_outputs, batch.forced_routed_experts
   is_tempered = task.reads_temperatures and batch.temperatures is not None
   if is_tempered:
@@ -189,7 +189,7 @@ def gradients(
 
 
 def _target_weights(task: BaseTask, model: Model, batch: Batch) -> dict[str, jax.Array]:
-  """[B, T] for each auxiliary loss that is a mean over targets."""
+  """The target weights [B, T] of each auxiliary loss that is a mean over targets."""
   depths = range(1, len(model.blueprint.mtp_prefixes) + 1)
   further = {_mtp_name(depth): ahead(batch.weights, context_of(batch), depth) for depth in depths}
   return further | ({_Z_LOSS: batch.weights} if task.z_loss_weight else {})

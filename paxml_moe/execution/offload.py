@@ -1,4 +1,4 @@
-"""State that rests in the host's memory.
+"""Optimizer state that is offloaded to the host's memory.
 
 Devices that can only be compiled for list no memories, so JAX drops the kind from their shardings.
 Their arguments get it from a subclass, and their results from a transfer in the step.
@@ -15,7 +15,7 @@ class _OnAbsentHost(NamedSharding):
 
 
 def on_host(sharding: NamedSharding, array: jax.ShapeDtypeStruct) -> NamedSharding:
-  """A scalar stays on the devices."""
+  """The same sharding in host memory. A scalar stays on the devices."""
   if not array.ndim:
     return sharding
   moved = sharding.with_memory_kind(HOST_MEMORY)

@@ -121,7 +121,7 @@ class Program:
       _log.warning('  The optimizer has no state for OFFLOAD to move.')
 
   def kernel_trials(self) -> list[proof.Trial]:
-    """One for each use of a tuned kernel, under the training step's own flags."""
+    """A trial for each use of a tuned kernel, under the training step's own XLA flags."""
     flags = self._compiler_options()
     with self.tracing():
       tuned = (use for use in self.model.stored.kernel_uses if use.path(self.backend).is_tuned)
@@ -190,7 +190,7 @@ class Program:
 
   @property
   def offloaded_state_bytes(self) -> int:
-    """Those that the host holds for each device."""
+    """The bytes of optimizer state that the host holds for each device."""
     return bytes_per_device(self.abstract_state, on_host=True)
 
   def abstract_batch(self, optional_fields: Collection[str] = ()) -> Batch:
@@ -229,7 +229,7 @@ class Program:
     return jax.tree.map(put, local)
 
   def initial_weights(self) -> Weights:
-    """Those of the task's frozen models too."""
+    """The weights at step 0, those of the task's frozen models included."""
     blueprint, train = self.blueprint, self.task.train
     adapters = {path: self.shardings.weights[path] for path in blueprint.adapter_paths}
     weights = self.loaded(blueprint.without(adapters), train.initial_weights)
@@ -267,12 +267,12 @@ class Program:
     return None if guard is None else self.replicate(guard.start(known))
 
   def replicate(self, value: Any) -> jax.Array:
-    """A value that every process has, on every device."""
+    """Puts a value that every process has on every device."""
     return jax.make_array_from_callback(value.shape, self.replicated, lambda _: value)
 
   @functools.cached_property
   def train_step(self) -> Any:
-    """(state, batch) -> (state, StepReport). The old state's buffers are given up."""
+    """(state, batch) -> (state, StepReport). The old state's buffers are donated."""
 
     def train_step(state: TrainState, batch: Batch) -> Any:
       state, report, _ = step.train_step(self.task, self.model, self.partitioning, state, batch)
@@ -317,7 +317,7 @@ class Program:
     return self.jit(eval_step)
 
   def _compiler_options(self) -> dict[str, Any]:
-    """The user's are tried on a trivial program, so that a mistake does not wait for a trace."""
+    """The XLA flags. The user's are tried on a trivial program, to catch a mistake early."""
     if not isinstance(self.mesh, jax.sharding.Mesh):
       return {}
     options = self.xla_flags

@@ -1,4 +1,4 @@
-"""What a training step carries forward, and how it lies on the mesh."""
+"""The training state that a step carries forward, and how it is sharded on the mesh."""
 
 import dataclasses
 import math
@@ -25,12 +25,13 @@ class TrainState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StatePartitioning:
-  """Attributes are trees like the arrays that they describe.
+  """The shapes and partition specs of a `TrainState`, as trees like the state itself.
 
   Attributes:
-    shapes: Of the state.
+    shapes: The state's shapes and dtypes.
     specs: The state's partition specs.
-    update_specs: Those in which each trained weight is updated. They differ under ZeRO-1.
+    update_specs: The spec in which each trained weight is updated. ZeRO-1 makes it differ from the
+      stored one.
   """
 
   shapes: TrainState
@@ -39,7 +40,7 @@ class StatePartitioning:
 
   @classmethod
   def of(cls, task: BaseTask, model: Model) -> 'StatePartitioning':
-    """The layout on the current mesh."""
+    """The partitioning on the current mesh."""
     blueprint, trained = model.stored, task.train.learner.trained(model.blueprint)
     weights = {
       path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype)
@@ -70,7 +71,7 @@ class StatePartitioning:
 
 
 def bytes_per_device(arrays: Any, on_host: bool = False) -> int:
-  """Those in its own memory, or else those that the host holds for it."""
+  """The bytes of these arrays in one device's memory, or with `on_host`, in its host's."""
   return sum(
     math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
     for leaf in jax.tree.leaves(arrays)

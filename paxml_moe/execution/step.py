@@ -74,7 +74,7 @@ def train_step(
       is_spike, recent = counts & is_spike, jnp.where(counts, moved, recent)
     applied = finite & ~is_spike
     new, optimizer_state = optax.tree.where(applied, (new, optimizer_state), (old, state.optimizer))
-    # Or the compiler would gather the parts of the update, and not just its result.
+    # Without this the compiler would gather the parts of the update, and not just its result.
     new |= {path: ops.reshard(new[path], spec) for path, spec in partitioning.update_specs.items()}
     next_state = TrainState(state.step + 1, state.weights | new, optimizer_state, recent)
     return next_state, StepReport(stats, norm, rate, applied, is_spike)

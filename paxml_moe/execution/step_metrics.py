@@ -16,7 +16,7 @@ Metrics = dict[str, Any]
 
 
 def of_step(report: StepReport, blueprint: Blueprint) -> tuple[Metrics, dict[str, Metrics]]:
-  """The model's metrics by name, and each layer's by name and then by layer."""
+  """A step's metrics by name, and its per-layer metrics by name and then by layer."""
   stats = report.stats
   aux_losses = {name: float(loss.compute()) for name, loss in stats.aux_losses.items()}
   metrics: Metrics = {
@@ -51,7 +51,7 @@ def _by_layer(
   parts: dict[str, dict[Any, list[Statistic]]] = collections.defaultdict(dict)
   for path, statistic in by_path.items():
     layers = blueprint.layers_of(path)
-    # Wide, since counts that fit 32 bits in one layer may not in all together.
+    # In 64 bits, since counts that fit 32 bits in one layer may not in all together.
     leaves, structure = jax.tree.flatten(statistic)
     leaves = [
       np.asarray(leaf, np.int64 if leaf.dtype.kind in 'iu' else np.float64) for leaf in leaves

@@ -1,4 +1,4 @@
-"""Each kind of TPU and GPU: its published figures, and our defaults for it."""
+"""Each kind of TPU and GPU: its published specs, and our defaults for it."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -43,15 +43,16 @@ _ONE_GPU_FLAGS = _GPU_FLAGS | {'xla_gpu_enable_latency_hiding_scheduler': False}
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chip:
-  """Figures are per JAX device.
+  """An accelerator's specs, per JAX device.
 
   Attributes:
     device_kinds: What JAX calls it.
-    flops_per_second: In bfloat16.
+    flops_per_second: Its peak rate in bfloat16.
     hbm_bytes: For a TPU, what the compiler lets a program use. For a GPU, all that it has.
-    link_bytes_per_second: Over all its links within a slice or a node, in both directions.
-    network_bytes_per_second: To other slices or nodes, in both directions.
-    host_bytes_per_second: To its host's memory, in both directions.
+    link_bytes_per_second: The bandwidth of all its links within a slice or a node, in both
+      directions.
+    network_bytes_per_second: The bandwidth to other slices or nodes, in both directions.
+    host_bytes_per_second: The bandwidth to its host's memory, in both directions.
     fast_dtypes: The 8-bit dtypes that it multiplies twice as fast.
     xla_flags: Compiler options for the training step.
   """
@@ -72,7 +73,7 @@ class Chip:
 
   @property
   def capacity_bytes(self) -> int:
-    """What a step may use."""
+    """The memory that a step may use."""
     return self.hbm_bytes
 
 
@@ -238,7 +239,7 @@ def of_kind(device_kind: str) -> Chip | None:
 
 
 def default_xla_flags(platform: str, device_kind: str, num_devices: int) -> Mapping[str, Any]:
-  """Every GPU gets the same, also one whose figures we lack."""
+  """The default XLA flags for a chip. Every GPU gets the same, even one whose specs we lack."""
   if platform == 'gpu':
     return _GPU_FLAGS if num_devices > 1 else _ONE_GPU_FLAGS
   return chip.xla_flags if (chip := of_kind(device_kind)) else {}

@@ -43,21 +43,21 @@ class Topology:
   num_chips: int
   num_slices: int = 1
 
-  extra: ClassVar[str]  # The one of this package that installs the compiler.
+  extra: ClassVar[str]  # The pip extra that installs the compiler.
 
   @property
   def name(self) -> str:
-    """Of one slice."""
+    """The name of one slice."""
     return f'{self.chip.name}-{self.num_chips}'
 
   @property
   def num_devices(self) -> int:
-    """In all slices."""
+    """The number of JAX devices in all slices."""
     return self.num_slices * self.num_chips
 
   @property
   def abstract_device(self) -> jax.sharding.AbstractDevice:
-    """Enough to trace and lower for, with no compiler."""
+    """A description that is enough to trace and lower for, with no compiler."""
     return jax.sharding.AbstractDevice(self.chip.device_kinds[0], self._cores, self.chip.platform)
 
   @property
@@ -97,7 +97,7 @@ class TpuSlices(Topology):
 
   @property
   def name(self) -> str:
-    """As on Cloud, where the number counts cores."""
+    """The slice's name on Google Cloud, where the number counts cores."""
     return f'{self.chip.name}-{self.num_chips * self.chip.devices_per_chip * self._cores}'
 
   @property

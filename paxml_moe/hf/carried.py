@@ -1,4 +1,4 @@
-"""The prediction layers of an export's source that its model does not have. They are kept."""
+"""An export keeps those of its source's multi-token-prediction layers that the model lacks."""
 
 import logging
 from collections.abc import Mapping
@@ -20,10 +20,10 @@ _log = logging.getLogger('paxml_moe.hf')
 
 
 class CarriedLayers:
-  """Those from the depth `first` on. All hosts must make one, and ask it alike.
+  """The source's MTP layers from the depth `first` on. All hosts must make and use one alike.
 
   Attributes:
-    depths: How many the export then has in all.
+    depths: How many MTP layers the export then has in all.
   """
 
   def __init__(self, source: PublishedModel | None, first: int, exported: ModelConfig) -> None:
@@ -49,7 +49,7 @@ class CarriedLayers:
         self._stored[name] = stored
 
   def tensors(self, dtype: str | None) -> dict[str, Tensor]:
-    """By our names. `dtype` rounds the matrices."""
+    """The carried tensors, by our names for them. `dtype` rounds the matrices."""
 
     def tensor(stored: str) -> Tensor:
       shape, kind = self._reader.shape(stored), self._reader.dtype(stored)

@@ -77,14 +77,14 @@ class Export:
     dtype: str | None = None,
     max_file_bytes: int = 2**30,
   ) -> dict[str, Any]:
-    """Every host must call this. Returns a summary.
+    """Writes the folder, and returns a summary. Every host must call this.
 
     Args:
-      blueprint: The model's.
+      blueprint: The model's blueprint.
       weights: Its weights.
-      trained: Whether they are other than the job's initial ones.
-      dtype: Of the parameters. None loses nothing: published tensors that were not trained keep
-        their own dtype, and all else is float32.
+      trained: Whether the weights differ from the job's initial ones.
+      dtype: The dtype of the parameters. None loses nothing: published tensors that were not
+        trained keep their own dtype, and all else is float32.
       max_file_bytes: A file is larger only if one tensor is.
     """
     is_unchanged = self._starts_from_source and not (trained or self._has_given_adapters)
@@ -117,7 +117,7 @@ class Export:
   def write_adapter(
     self, blueprint: Blueprint, weights: Weights, dtype: str | None = None
   ) -> dict[str, Any]:
-    """The adapters alone, as PEFT stores them. Every host must call this."""
+    """Writes the adapters alone, as PEFT stores them. Every host must call this."""
     base = self._source.folder.name if self._source and self._starts_from_source else None
     if base is None:
       _log.warning('The base of these adapters is no published model, so their config names none.')

@@ -14,7 +14,7 @@ _UNFINISHED = 'EXPORT_UNFINISHED'  # Lists the files of an export that is being 
 
 
 class ExportFolder:
-  """All processes must make one, and write to it."""
+  """The output folder. All processes must make one, and write to it."""
 
   def __init__(self, name: str) -> None:
     self._path = Path.of(name)
@@ -23,7 +23,7 @@ class ExportFolder:
       raise UserError(f'{name} already exists and is not empty. Choose another --output.')
 
   def write(self, shards: Mapping[str, Mapping[str, Tensor]], others: Mapping[str, bytes]) -> None:
-    """First the files of `shards`, and then `others`, in order."""
+    """Writes the files of `shards`, and then `others`, in order."""
     processes.from_leader(lambda: self._begin([*shards, *others]))
     if jax.process_count() > 1:
       self._take_turns(shards)
@@ -33,7 +33,7 @@ class ExportFolder:
     processes.from_leader(lambda: self._finish(others))
 
   def _take_turns(self, shards: Mapping[str, Mapping[str, Tensor]]) -> None:
-    """All gather each tensor, so a writer holds its whole file and lets the others go on."""
+    """Hosts write files in turn. A writer holds its whole file, so the others can gather on."""
     writers = jax.process_count() if sharing.first_outsider(self._path) is None else 1
     with concurrent.futures.ThreadPoolExecutor(1, 'export') as thread:
       writing = thread.submit(lambda: None)

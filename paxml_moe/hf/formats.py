@@ -17,7 +17,7 @@ class Format(abc.ABC):
   """How one `model_type` of transformers is stored.
 
   Attributes:
-    model_type: Of the text model.
+    model_type: The `model_type` of the text model.
     known_as: The `model_type` that transformers reads it as, if it lacks this one. Exports say so.
     architecture: The transformers class that runs it.
     family: The experiment whose knobs its config sets.
@@ -106,7 +106,7 @@ def for_model_type(model_type: Any) -> Format:
 
 
 def for_experiment(experiment: BaseExperiment) -> Format:
-  """That of the nearest family among its parents."""
+  """The format of the nearest family among an experiment's parents."""
   for parent in type(experiment).__mro__:
     for found in _formats.values():
       if parent in (found.family, found.fallback_for):

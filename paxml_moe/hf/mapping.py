@@ -21,13 +21,14 @@ class Rule:
   """One tensor. It applies wherever the model has all of its weights.
 
   Attributes:
-    name: The tensor's. `{layer}` is a layer's index. With `{expert}`, there is a tensor for each
-      index along the weights' first axis.
-    weights: As `Blueprint.layer_names` gives them. Several are joined along their outputs.
+    name: The tensor's name. `{layer}` is a layer's index. With `{expert}`, there is a tensor for
+      each index along the weights' first axis.
+    weights: Our weights' names, as `Blueprint.layer_names` gives them. Several are joined along
+      their outputs.
     layout: 'same' keeps one weight's shape, and 'flat' makes a vector. 'in_out' and 'out_in' make
       matrices, from the dimensions that `WeightSpec.matrix` names or else the first and the rest.
     per_head_of: Joins the weights head by head. The heads are this weight's first output axis.
-    reshape: From the layout's shape to the one that is stored.
+    reshape: Maps the layout's shape to the one that is stored.
     when: It applies only if the model has these weights too.
   """
 
@@ -66,7 +67,7 @@ def linear(name: str, *layers: str, per_head: bool | str = False) -> list[Rule]:
 
 
 def under(theirs: str, ours: str, *rules: Iterable[Rule], when: str | None = None) -> list[Rule]:
-  """The rules of a module and of our layer, with their names made whole. Either may be ''."""
+  """Prefixes the rules' names with a module's and with our layer's. Either may be ''."""
 
   def prefixed(prefix: str) -> Callable[[str], str]:
     return lambda name: f'{prefix}.{name}' if prefix else name

@@ -55,7 +55,7 @@ def is_adapter(name: str) -> bool:
 
 
 class AdapterFolder:
-  """Its config. A field that would change the maths is refused."""
+  """A PEFT folder and its config. A field that would change the maths is refused."""
 
   def __init__(self, name: str) -> None:
     self.folder = ModelFolder(name, 'LORA_FROM')
@@ -80,7 +80,7 @@ class AdapterFolder:
     return next(own, self._alpha) / (math.sqrt(rank) if self._is_stabilized else rank)
 
   def read(self) -> dict[str, _Factors]:
-    """By the name of the tensor that each adapts, as they are stored."""
+    """The stored LoRA factors, by the name of the tensor that each pair adapts."""
     reader = TensorReader(self.folder, Quantization(), files=[TENSORS])
     parts: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for name in reader.names:
@@ -105,7 +105,7 @@ class AdapterFolder:
 
 @dataclasses.dataclass(frozen=True)
 class PeftAdapters:
-  """A source of adapters alone. One that the folder lacks is drawn, and so changes nothing yet."""
+  """A source of adapters alone. One that the folder lacks is initialized, and adds nothing."""
 
   path: str
   model_type: str
@@ -194,7 +194,7 @@ def to_files(
 def _placements(
   kind: formats.Format, blueprint: Blueprint, present: Mapping[str, Any] = {}
 ) -> Iterator[mapping.Placement]:
-  """Of the adapted weights, as matrices. Without `present`, they have transformers' own names."""
+  """The adapted weights' tensors, as matrices. Without `present`, under transformers' names."""
   rules = [*kind.module_tensors(), *(kind.tensors() if present else ())]
   base = blueprint.without([*blueprint.adapter_paths, *blueprint.mtp_prefixes])
   for placement in mapping.place(rules, base, present, partial=bool(present)):
@@ -236,7 +236,7 @@ def _joined(
 
 
 def _ranks_in_use(pieces: list[np.ndarray], axis: int, at_most: int) -> np.ndarray:
-  """All, if they fit. Else those whose B is not zero, which makes our own folders load."""
+  """All ranks if they fit, and else those whose B is not zero, so that our own exports load."""
   is_used = np.any([np.moveaxis(one, axis, 0).any((*range(1, one.ndim),)) for one in pieces], 0)
   return np.arange(len(is_used)) if len(is_used) <= at_most else np.flatnonzero(is_used)
 

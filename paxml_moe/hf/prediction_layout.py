@@ -19,7 +19,7 @@ class PredictionLayout:
   """With `fields` alone, the tensors under `mtp.` are carried to an export, and never loaded.
 
   Attributes:
-    fields: Those of the config that describe the layers. The first counts them.
+    fields: The config's fields that describe the layers. The first counts them.
     block: The module that has a usual block's tensors. `{depth}` counts from 0.
     parts: The module for each other child of a `PredictionLayer`. It may start with `{block}`.
     copies: For each tensor that repeats one of the model's tables, that table.
@@ -45,7 +45,7 @@ class PredictionLayout:
     return {self._at(name, depth): table for name, table in self.copies.items()}
 
   def our_name(self, name: str, layers: int, count: int) -> str | None:
-    """That of a tensor beside so many layers and prediction layers, if it is of the latter."""
+    """Our name for an MTP tensor, in a model of `layers` layers and `count` depths. Else None."""
     if '+' in self.block and (number := _LAYER.search(name)):
       depth = int(number[0]) - layers
       return _LAYER.sub(f'+{depth}', name) if 0 <= depth < count else None
@@ -64,7 +64,7 @@ class PredictionLayout:
 
 
 def depth_of(name: str) -> int | None:
-  """From 0. None for a tensor of the model itself."""
+  """A tensor's MTP depth, from 0. None for a tensor of the model itself."""
   match = _DEPTH.match(name)
   return match and int(match[1] or match[2] or 0)
 

@@ -42,12 +42,12 @@ class ModelConfig:
   """A config.json's text model.
 
   Attributes:
-    format: Its family's.
+    format: The format of its family.
     settings: Its fields, less the ignored ones.
-    knobs: What they set.
+    knobs: The knobs that those fields set.
     nested: Whether it lay inside a multimodal config.
     quantization: How its tensors are packed.
-    prediction_fields: Those that describe its multi-token-prediction layers.
+    prediction_fields: The fields that describe its multi-token-prediction layers.
   """
 
   def __init__(self, content: Mapping[str, Any], ignored: Collection[str] = ()) -> None:
@@ -133,7 +133,7 @@ class PublishedModel:
     return TensorReader(self.folder, self.config.quantization)
 
   def tensor_names(self) -> list[str]:
-    """As they are stored. An index gives them without a download."""
+    """The tensors' names as they are stored. An index gives them without a download."""
     return list(indexed_files(self.folder) or self.reader.names)
 
   @staticmethod
@@ -161,7 +161,7 @@ class PublishedModel:
     return self.predictions_among(self.reader.names)
 
   def predictions_among(self, stored_names: Iterable[str]) -> dict[str, str]:
-    """Those of the multi-token-prediction layers, by our names for them."""
+    """The stored names of the multi-token-prediction tensors, by our names for them."""
     if (layout := self.config.format.prediction) is None:
       return {}
     layers = self.config.knobs['NUM_LAYERS']

@@ -1,4 +1,4 @@
-"""Weights that are published in 8 or 4 bits, with scales. Each is multiplied out to float32."""
+"""Weights that are published in 8 or 4 bits, with scales. Each is dequantized to float32."""
 
 import dataclasses
 import functools
@@ -60,7 +60,7 @@ class Quantization:
     return cls(method, shape and tuple(shape), group_size)
 
   def find(self, stored: Mapping[str, _Stored]) -> dict[str, Quantized]:
-    """By the name that each would have if it were not quantized. Its other parts may be absent."""
+    """The quantized tensors, by their unquantized names. Their scales may yet be absent."""
     found = {}
     for name, codes in stored.items():
       if len(shape := codes.shape) < 1:
@@ -113,7 +113,7 @@ def _nibbles(codes: np.ndarray, meanings: np.ndarray) -> np.ndarray:
 
 
 def _as_float(scales: np.ndarray) -> np.ndarray:
-  """A plain byte is an exponent, as in E8M0."""
+  """The scales in float32. A plain byte is an exponent, as in E8M0."""
   is_exponent = scales.dtype == np.uint8
   return (scales.view(ml_dtypes.float8_e8m0fnu) if is_exponent else scales).astype(np.float32)
 

@@ -36,7 +36,7 @@ _DTYPES = {
 
 
 class Tensor(NamedTuple):
-  """One to be written. `fetch` gives its values."""
+  """A tensor that is to be written. `fetch` gives its values."""
 
   shape: tuple[int, ...]
   dtype: np.dtype
@@ -56,7 +56,7 @@ class _Entry(NamedTuple):
 
 
 class TensorReader:
-  """The tensors of a folder, with quantized ones multiplied out.
+  """The tensors of a folder, with quantized ones dequantized.
 
   It maps the files itself, because the library's NumPy reader has no fp8, and copies a tensor whole
   where a host may need a slice of it.
@@ -92,7 +92,7 @@ class TensorReader:
     return (self._quantized.get(name) or self._entries[name]).shape
 
   def dtype(self, name: str) -> np.dtype:
-    """That of `read(name)`."""
+    """The dtype of `read(name)`."""
     return np.dtype(np.float32) if name in self._quantized else self._stored_dtype(name)
 
   def read(self, name: str) -> np.ndarray:
@@ -135,7 +135,7 @@ class TensorReader:
 
 
 def _read_header(file: str, path: Path) -> dict[str, _Entry]:
-  """A file is the header's length in 8 bytes, the header in JSON, and then the data."""
+  """Reads a file's header: its length in 8 bytes, and then JSON. The data follows."""
   entries, size = {}, path.size() or 0
   try:
     length = int.from_bytes(path.read_range(0, min(8, size)), 'little')

@@ -21,7 +21,7 @@ _FILES = (
 
 
 def tokenizer_files(tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
-  """Their contents, by name."""
+  """The content of each file, by name."""
   if tokenizer.name == 'bytes':
     found = {huggingface.DEFINITION: _byte_definition()}
   else:
@@ -33,7 +33,7 @@ def tokenizer_files(tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
 
 
 def _byte_definition() -> bytes:
-  """With no merges and no characters, BPE falls back to bytes for everything."""
+  """A tokenizer.json for `bytes`. With no merges and no characters, BPE falls back to bytes."""
   import tokenizers as library
 
   special = ['<pad>', '</s>', '<unk>']
@@ -46,7 +46,7 @@ def _byte_definition() -> bytes:
 
 
 def _settings(definition: bytes, tokenizer: tokenizers.Tokenizer) -> bytes:
-  """Without a class of its own, transformers would take the family's, and its pipeline too."""
+  """A tokenizer_config.json. Without one, transformers would use the family's tokenizer class."""
   import tokenizers as library
 
   spell = library.Tokenizer.from_buffer(definition).id_to_token

@@ -103,7 +103,7 @@ class Gatherer:
 
 
 def to_host(weight: jax.Array, index: tuple[Any, ...] = ()) -> np.ndarray:
-  """`weight[index]` on every host."""
+  """Gathers `weight[index]` as a NumPy array, on every host."""
   picked = picker(cast(NamedSharding, weight.sharding).mesh)(weight, index)
   return np.asarray(picked.addressable_data(0))
 

@@ -19,7 +19,7 @@ def map_rows(
   rows: int,
   progress: Callable[[int], None] | None = None,
 ) -> Any:
-  """`fn` on NumPy arrays [B, ...] that every host has whole, `rows` at a time, padded with 0."""
+  """Maps `fn` over NumPy arrays [B, ...] that all hosts have, `rows` at a time, zero-padded."""
   total = len(jax.tree.leaves(arrays)[0])
   with program.tracing():
     size = round_up(max(rows, 1), axes.num_shards('batch'))

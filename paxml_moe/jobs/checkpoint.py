@@ -32,7 +32,7 @@ _DAMAGE_STATUS = re.compile(
 
 
 class DamagedCheckpointError(RunError):
-  """Its files were read, and are wrong. That they could not be read is another error."""
+  """A checkpoint's files were read, and are corrupt. A failure to read is another error."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,16 +41,16 @@ class Record:
 
   Attributes:
     model: The settings that the weights belong to.
-    data: What the cursor belongs to.
+    data: The identity of the training data, which `input_position` belongs to.
     settings: The whole config.
     step: How many steps have been taken.
-    skipped_steps: How many of them were not finite.
-    skipped_in_a_row: How many of those came last.
+    skipped_steps: How many of them were skipped because the loss or gradient was not finite.
+    skipped_in_a_row: How many such steps in a row came last.
     input_position: The cursor of the training input.
     arrays: By item and name, each array's `shape`, `dtype` and `checksum`. The item 'base' has no
       files: it is what is frozen under adapters, and is read again from where the run took it.
     skipped_spikes: How many steps SKIP_SPIKES has skipped.
-    recent: The losses and gradient norms that it compares with.
+    recent: The recent losses and gradient norms that SKIP_SPIKES compares with.
   """
 
   model: dict[str, str]
@@ -70,7 +70,7 @@ class Record:
 
   @property
   def is_milestone(self) -> bool:
-    """As the run that wrote it was set, whatever a later one says."""
+    """Whether the run that wrote it was set to keep it for good, whatever a later run says."""
     interval = self.settings.get('task.train.save_keep_interval_steps', '')
     return interval.isdecimal() and self.step % int(interval) == 0
 
@@ -90,13 +90,13 @@ class Checkpoint:
 
   @classmethod
   def all_in(cls, parent: Path) -> list['Checkpoint']:
-    """The finished ones, newest first."""
+    """The finished checkpoints in a folder, newest first."""
     found = map(cls, parent.children())
     return sorted((one for one in found if one.is_finished), key=lambda one: -one.step)
 
   @classmethod
   def all_at(cls, place: Path) -> list['Checkpoint']:
-    """Newest first: those of a job folder or a folder of checkpoints, or the one named.
+    """The checkpoints of a job folder or a folder of checkpoints, newest first, or the one named.
 
     Every process must call this, and gets the leader's list.
     """
@@ -111,14 +111,14 @@ class Checkpoint:
 
   @property
   def is_finished(self) -> bool:
-    """A disk gives a checkpoint its name last. In a bucket, a file is added instead."""
+    """Whether the save completed. On a disk that is a final rename, in a bucket a commit file."""
     if not _NAME.fullmatch(self.path.name):
       return False
     return not self.path.is_in_bucket or (self.path / _COMMIT_FILE).exists()
 
   @property
   def is_leftover(self) -> bool:
-    """Of a save or a pruning that was cut short."""
+    """Whether this is what remains of a save or a pruning that was cut short."""
     name = self.path.name
     is_marked = _PRUNED in name or _ORBAX_DRAFT in name
     return is_marked or (bool(_NAME.fullmatch(name)) and not self.is_finished)
@@ -128,7 +128,7 @@ class Checkpoint:
     return int(self.path.name.removeprefix('checkpoint_'))
 
   def remove(self) -> None:
-    """It stops counting first, so that half of a checkpoint is never taken for one."""
+    """Invalidates the checkpoint and then deletes it, so that half of one is never loaded."""
     doomed = self.path
     if self.path.is_in_bucket:
       (self.path / _COMMIT_FILE).remove()
@@ -146,15 +146,15 @@ class Checkpoint:
 
   @functools.cached_property
   def record(self) -> Record:
-    """As the leader reads it. Every process must ask."""
+    """The record, as process 0 reads it. Every process must ask for it."""
     return _parsed(self.path, processes.from_leader(self._record_text))
 
   def read_record(self) -> Record:
-    """In this process alone."""
+    """The record, read by this process alone."""
     return _parsed(self.path, self._record_text())
 
   def batches_read(self) -> int:
-    """Where the record is damaged, as many as there were steps."""
+    """How many batches the run had read. With a damaged record, as many as it had steps."""
     try:
       return (self.read_record().input_position or {}).get('batches', 0)
     except DamagedCheckpointError:
@@ -257,7 +257,7 @@ def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:
 
 
 def describe_base(arrays: Arrays) -> dict[str, dict[str, Any]]:
-  """One at a time, since a CPU makes copies of what it sums."""
+  """The entries of a LoRA base's arrays, one at a time, since a CPU copies what it sums."""
   return {name: describe_arrays({'': array})[0][''] for name, array in arrays.items()}
 
 

@@ -26,7 +26,7 @@ _PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # Those that Orbax can write a chec
 
 
 class JobFolder:
-  """On a disk, or in a bucket.
+  """The folder that holds a run's checkpoints, logs and config, on a disk or in a bucket.
 
   Attributes:
     local: Where the leader writes files that grow, while the folder is locked: the folder itself,
@@ -53,13 +53,13 @@ class JobFolder:
 
   @property
   def owner(self) -> 'JobFolder':
-    """The job folder that this is, or whose checkpoint or checkpoints/ it is."""
+    """The job folder that this path is, or lies in as a checkpoint or as checkpoints/."""
     inside = (path for path in (self.path, self.path.parent) if path.name == self.checkpoints.name)
     is_own = self.has_job or self.checkpoints.is_dir()
     return self if is_own else JobFolder(next((one.parent for one in inside), self.path))
 
   def nearest_job(self) -> str:
-    """A sentence on the job folder whose path is most like this one, if there is any near."""
+    """A sentence that names the job folder whose path is most like this one, if there is one."""
     home, depth = self.path.parent, 1
     while not home.is_dir() and home.parent != home:
       home, depth = home.parent, depth + 1
@@ -111,7 +111,7 @@ class JobFolder:
         self._mirror.upload()
 
   def write(self, name: str, text: str) -> None:
-    """Replaces a file in one step."""
+    """Replaces a file atomically. Only process 0 writes."""
     if processes.is_leader():
       with explaining_write_errors(self.path / name):
         (self.path / name).replace(text)
@@ -128,13 +128,13 @@ class JobFolder:
     raise UserError(f'{self.path / name} is damaged. Mend it, or remove it and lose what it lists.')
 
   def run_id(self) -> str:
-    """For the leader: a name that every launch in this folder gets."""
+    """A name that every launch in this folder gets. Only process 0 may call this."""
     if not (found := (self.path / 'run_id.txt').read_text().strip()):
       self.write('run_id.txt', (found := uuid.uuid4().hex[:12]) + '\n')
     return found
 
   def write_config(self, job: Job, cpu_devices: int | None = None) -> None:
-    """For people to read, for `--exp` to run again, and for the folder to run alone."""
+    """Saves the config three ways: for people, for `--exp`, and for the folder to run alone."""
     self.write(_SETTINGS, ''.join(f'{path} : {text}\n' for path, text in job.settings().items()))
     self.write(saved.FILE_NAME, saved.dumps(job.name, job.config))
     self.write(recipe.FILE_NAME, recipe.dumps(job, cpu_devices))
@@ -174,7 +174,7 @@ class JobFolder:
       self.write(path.name, earlier + entry)
 
   def _take(self, held: contextlib.ExitStack) -> bool:
-    """Returns whether the folder is in a bucket."""
+    """Takes the folder's lock, or its lease. Returns whether the folder is in a bucket."""
     import filelock
 
     with self._explaining_refusal():
@@ -213,7 +213,7 @@ def _readable_children(folder: Path) -> list[Path]:
 
 
 def _renames_folders(home: Path) -> bool:
-  """By a trial, which raises if nothing can be written."""
+  """Tries whether the file system can rename a folder. Raises if nothing can be written."""
   before, after = (home / f'.trial-{uuid.uuid4().hex}' for _ in range(2))
   try:
     (before / 'file').write('')

@@ -18,7 +18,7 @@ USES = ('training', 'start_up', 'compiling', 'input', 'evaluation', 'saves', 'lo
 
 
 class GoodputLog:
-  """Of a launch that began at the Unix time `began`, and goes on after `step`."""
+  """Records how one launch spends its time. It began at the Unix time `began`, after `step`."""
 
   def __init__(self, folder: JobFolder, began: float, step: int) -> None:
     self._file = Path.of(folder.local) / _FILE_NAME if processes.is_leader() else None

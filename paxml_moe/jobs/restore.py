@@ -1,4 +1,4 @@
-"""Takes up the newest good checkpoint, if the run that is starting is the one that wrote it."""
+"""Restores the newest good checkpoint, if the run that is starting is the one that wrote it."""
 
 import contextlib
 import itertools
@@ -61,7 +61,7 @@ def from_newest(place: Path, load: Callable[[Checkpoint], T], set_aside: bool = 
 
 
 def newest_record(place: Path) -> Record | None:
-  """That of the newest checkpoint which has one that can be read."""
+  """The record of the newest checkpoint that has a readable one."""
   for checkpoint in Checkpoint.all_at(place):
     with contextlib.suppress(DamagedCheckpointError):
       return checkpoint.record
@@ -69,7 +69,7 @@ def newest_record(place: Path) -> Record | None:
 
 
 def data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-  """Between two of `PackedInput.identity`."""
+  """The differences between two results of `PackedInput.identity`."""
   lacking = {key for key in _ONLY_IN_SOME_RECORDS if key not in old or key not in new}
   return tree.differences(*({k: side[k] for k in side if k not in lacking} for side in (old, new)))
 
@@ -83,7 +83,7 @@ def read_weights(checkpoint: Checkpoint, program: Program) -> Weights:
 
 
 def _read_base(checkpoint: Checkpoint, program: Program) -> Weights:
-  """What the run's adapters were trained on, from where a new run would take it."""
+  """Loads the base model under a LoRA checkpoint from its source, and checks its checksums."""
   facts, whole = checkpoint.record.arrays['base'], program.blueprint
   # Checksums add up, so arrays that hold other layers are compared over all layers together.
   is_alike = folding_of(checkpoint.record, program.model.stored) == program.model.stored.folding
@@ -145,7 +145,7 @@ def check_same_run(
 
 
 def check_same_tokenizer(checkpoint: Checkpoint, data: PackedInput) -> None:
-  """For a mode that reads the weights with no data of the run's."""
+  """Raises if TOKENIZER is not the run's, for a mode that reads the weights but not the data."""
   record, name = checkpoint.record, data.tokenizer
   their_name, theirs = record.settings.get('TOKENIZER'), record.data.get('tokenizer', 'none')
   message = f'{checkpoint.path} was trained with TOKENIZER={their_name or theirs}, not {name!r}'
@@ -171,7 +171,7 @@ def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
 
 
 def _read_optimizer(checkpoint: Checkpoint, program: Program, weights: Weights) -> Any:
-  """Each weight keeps its own state, whatever else is now frozen or trained."""
+  """Restores the optimizer's state by name, so it survives a change of what is frozen."""
   record, blueprint, wanted = checkpoint.record, program.model.stored, program.abstract_state
   leaves = named_leaves(wanted.optimizer)
   is_alike = record.shapes('optimizer') == {key: leaf.shape for key, leaf in leaves.items()}

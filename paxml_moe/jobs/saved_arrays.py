@@ -54,21 +54,21 @@ class SavedArrays:
 
 
 def folding_of(record: Record, blueprint: Blueprint) -> Folding:
-  """That of the record's arrays."""
+  """The folding that the checkpoint's arrays are stored in."""
   weights = weight_shapes(record, blueprint)
   whole = weights | record.shapes('base')
   return blueprint.folding if blueprint.shapes in (weights, whole) else Folding.of_arrays(whole)
 
 
 def weight_shapes(record: Record, blueprint: Blueprint) -> dict[str, Shape]:
-  """Less those of the frozen models of the run's task, for a reader that has none."""
+  """The shapes of the saved weights, less any frozen models' if the blueprint has none."""
   has_frozen = any(path.startswith(FROZEN_MODELS) for path in blueprint.weights)
   shapes = record.shapes('weights').items()
   return {path: shape for path, shape in shapes if has_frozen or not path.startswith(FROZEN_MODELS)}
 
 
 def _with_whole_layers(like: jax.ShapeDtypeStruct, shape: Shape) -> jax.ShapeDtypeStruct:
-  """For another number of layers, which a mesh axis need not divide."""
+  """A target like this for another number of layers, with the layer axis left unsharded."""
   sharding: Any = like.sharding
   of_layers, *split = axes.split_of(sharding.spec, len(shape))
   with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):

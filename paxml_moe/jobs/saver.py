@@ -49,7 +49,7 @@ class Saver(contextlib.ExitStack):
     self.callback(self._wait)
 
   def save(self, state: TrainState, record: Record, base: Collection[str] = ()) -> None:
-    """Returns once the arrays are off the devices. Of the `base`, only checksums are kept."""
+    """Returns once the arrays are off the devices. Of a LoRA `base`, it saves only checksums."""
     ocp = orbax()
     own = {path: weight for path, weight in state.weights.items() if path not in base}
     items = {'weights': own, 'optimizer': named_leaves(state.optimizer)}
@@ -143,7 +143,7 @@ def _checkpointer(is_in_bucket: bool) -> Any:
 
 
 def _flush_to_disk(folder: pathlib.Path) -> None:
-  """So that a power cut cannot take the new checkpoint after the old ones have gone."""
+  """Fsyncs a checkpoint, so that a power cut cannot lose it after the old ones are pruned."""
   for path in [*folder.rglob('*'), folder, folder.parent]:
     descriptor = os.open(path, os.O_RDONLY)
     try:

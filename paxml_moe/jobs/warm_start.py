@@ -25,9 +25,9 @@ class CheckpointWeights:
   """The weights of a checkpoint, or of the newest in a job folder, each taken by its name.
 
   Attributes:
-    allow_missing: Globs over the names of weights that it need not have. Those are drawn.
+    allow_missing: Globs over the names of weights that it need not have. Those start at random.
     allow_unused: Globs over the names of its weights that the model need not have.
-    seed: Of those that are drawn.
+    seed: The seed of the weights that start at random.
   """
 
   path: str

@@ -10,7 +10,7 @@ _FULL_DISK_SIGNS = ('No space left on device', 'Disk quota exceeded', 'File too 
 
 @contextlib.contextmanager
 def explaining_write_errors(path: object, *kinds: type[Exception]) -> Iterator[None]:
-  """`kinds` are what a library raises in the place of an `OSError`."""
+  """Turns an `OSError`, or a library's error of these `kinds`, into a one-line `RunError`."""
   caught: tuple[type[Exception], ...] = (OSError, *kinds)
   try:
     yield

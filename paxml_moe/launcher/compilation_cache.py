@@ -19,7 +19,7 @@ _WARNING = r"Error (reading|writing) persistent compilation cache entry for '([^
 
 
 def keep_compilations() -> None:
-  """JAX_COMPILATION_CACHE_DIR names another folder. All processes must call this."""
+  """Turns on JAX's cache, in JAX_COMPILATION_CACHE_DIR if set. All processes must call this."""
   folder = theirs = jax.config.values['jax_compilation_cache_dir']
   if theirs is None:
     folder = str(host.cache_folder() / 'compiled')

@@ -122,12 +122,12 @@ def _parser() -> _Parser:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-  """The flags by name, and these.
+  """The flags by name, with these further attributes.
 
   Attributes:
     overrides: All that changes the experiment.
     grid: The values of each `--grid.` flag.
-    arguments: The command line without those.
+    arguments: The command line without the `--grid.` flags.
     folders: The arguments that are no flags.
   """
   parser = _parser()

@@ -36,7 +36,7 @@ class Loaded(NamedTuple):
 
 
 class Launch:
-  """Each part is made when a mode first asks for it."""
+  """The job, its devices, folder and weights. Each is made when a mode first asks for it."""
 
   def __init__(self, flags: argparse.Namespace, began: float | None = None) -> None:
     self.flags, self.mode = flags, MODES[flags.mode or 'train']
@@ -60,7 +60,7 @@ class Launch:
     return saved.load(name) if name.lower().endswith('.json') else experiment_registry.get(name)
 
   def join(self) -> None:
-    """Connects to the run's other processes. Nothing else does."""
+    """Connects to the run's other processes. No other method does that."""
     if self.mode.configures:
       _ = self._experiment  # A mistyped knob need not wait for them.
     runtime.join_processes(self.flags)
@@ -102,7 +102,7 @@ class Launch:
 
   @property
   def compiler_devices(self) -> list[Any]:
-    """Those of the job's topology, which need not be here. Without one, those that are."""
+    """The devices of the job's TOPOLOGY, which need not be present, or else the real ones."""
     target = self.job.task.mesh.target
     if target is None:
       return self.devices
@@ -110,7 +110,7 @@ class Launch:
     return target.devices()
 
   def start_jax_for_compiling(self) -> None:
-    """So that JAX_PLATFORMS is obeyed or refused. One host of a pod cannot start its TPUs alone."""
+    """Starts JAX, to obey or refuse JAX_PLATFORMS, but not on TPUs, where a pod's host cannot."""
     if not host.has_tpu():
       platforms.start_devices()
 
@@ -176,7 +176,7 @@ class Launch:
     return self.flags.mini and self.flags.job_log_dir is None
 
   def saved_weights(self) -> Loaded | None:
-    """Those of the newest checkpoint in the job folder."""
+    """The weights of the newest checkpoint in the job folder, if it has one."""
     if self.starts_afresh:
       return None
 
@@ -190,7 +190,7 @@ class Launch:
     return restore.from_newest(self.folder.path, load)
 
   def weights(self) -> Loaded:
-    """Those of the newest checkpoint, or else the initial ones. The log says which."""
+    """The weights of the newest checkpoint, or else the initial ones. The log says which."""
     if (loaded := self.saved_weights()) is not None:
       return loaded
     origin = self.job.task.train.initial_weights or 'random ones, untrained'

@@ -1,1 +1,1 @@
-"""A tree of layers as the trainer sees it: facts, flat weights and a pure forward pass."""
+"""A tree of layers as the trainer sees it: a blueprint, flat weights and a pure forward pass."""

@@ -53,27 +53,28 @@ def on_no_devices() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
-  """A model's static facts.
+  """What is known of a model from its shapes alone.
 
   Attributes:
     weights: Every weight, by path.
     stacks: The layers that are stacked in the variables under each path prefix. They are numbered
       through all the model's stacks.
     routers: What each path that takes forced routes expects.
-    flops_per_row: Of the forward pass on a row that holds one document.
+    flops_per_row: The FLOPs of the forward pass on a row that holds one document.
     split_sizes: Each (logical axis, size) that the mesh has to divide.
     vocab_size: Ids must be below this.
     kernel_uses: Each different way in which it calls a kernel.
     folding: Gives the weights their names.
-    width: D, the numbers in the activation that the head reads.
+    width: The model width D, which is that of the activation that the head reads.
     pools_rows: Whether a loss needs sums over the whole batch.
     bare_keys: The paths of the layers that draw from a key that is not tied to their tokens.
     remat: The policy of its first stack, if it has one.
-    activations: The bytes, in one row and all layers, of what has each name that remat can keep.
+    activations: For each name that remat can save, its bytes for one row in all layers.
     mtp_prefixes: The path prefixes of multi-token-prediction layers, whose routes are not forced.
-    adapters: By the path of the weight that each adapts. They name weights by path too.
-    pipeline: The one that it is folded for.
-    placements: Of each stack, by its path prefix. Those of multi-token prediction are left out.
+    adapters: The LoRA adapters, by the path of the weight that each adapts.
+    pipeline: The pipeline that its layers are folded for.
+    placements: Each stack's placement in the pipeline, by its path prefix. Stacks of multi-token
+      prediction are left out.
   """
 
   weights: dict[str, WeightSpec]
@@ -177,7 +178,7 @@ class Blueprint:
     )
 
   def with_frozen(self, prefix: str, other: 'Blueprint') -> 'Blueprint':
-    """With the weights, sizes and kernels of a model that is only read, under a path prefix."""
+    """Adds the weights, sizes and kernels of a frozen model, such as a teacher, under a prefix."""
     weights = {
       prefix + path: dataclasses.replace(spec, role='buffer', update=None)
       for path, spec in other.weights.items()
@@ -192,13 +193,13 @@ class Blueprint:
     )
 
   def without(self, paths: Collection[str]) -> 'Blueprint':
-    """Less these weights. A path that ends in a dot stands for all under it."""
+    """A copy without these weights. A path that ends in a dot stands for all under it."""
     prefixes = tuple(path for path in paths if path.endswith('.'))
     kept = (path for path in self.weights if path not in paths and not path.startswith(prefixes))
     return dataclasses.replace(self, weights={path: self.weights[path] for path in kept})
 
   def held_in(self, dtypes: Mapping[str, Any]) -> 'Blueprint':
-    """With the weights at these paths stored in other dtypes. They are drawn as they were."""
+    """A copy that stores these weights in other dtypes. They are initialized as before."""
 
     def held(spec: WeightSpec, dtype: Any) -> WeightSpec:
       if jnp.dtype(dtype) == spec.dtype:
@@ -209,7 +210,7 @@ class Blueprint:
     return dataclasses.replace(self, weights=self.weights | changed)
 
   def with_matrices_in(self, dtype: str, among: Collection[str]) -> 'Blueprint':
-    """Tables count as matrices. Routers, norms and biases stay as they are."""
+    """A copy with these matrices and embeddings in `dtype`, but no router, norm or bias."""
     specs = ((path, self.weights[path]) for path in among)
     return self.held_in({path: dtype for path, one in specs if one.matrix or 'vocab' in one.axes})
 
@@ -219,7 +220,7 @@ class Blueprint:
 
   @property
   def base_paths(self) -> list[str]:
-    """Those of the weights that are frozen under adapters. Empty if there are no adapters."""
+    """The paths of the base weights that LoRA keeps frozen. Empty if there are no adapters."""
     return list(
       self.without([*self.adapter_paths, *self.mtp_prefixes]).weights if self.adapters else ()
     )
@@ -247,7 +248,7 @@ class Blueprint:
     return list(self.locations)
 
   def names_matching(self, pattern: str) -> list[str]:
-    """A glob that matches paths stands for all the layers in them. Any other is over names."""
+    """The names that a glob matches. One that matches paths stands for all their layers."""
     if self.pipeline.stages > 1 and re.search(r'(stage|block)_[\d?[]', pattern):
       raise UserError(
         f'{pattern!r} names arrays, and a pipeline stores other layers in them. Name the layers '
@@ -265,13 +266,13 @@ class Blueprint:
 
   @property
   def num_layers(self) -> int:
-    """Those of multi-token prediction apart."""
+    """The number of layers, not counting those of multi-token prediction."""
     stacks = self.stacks.items()
     return sum(len(layers) for path, layers in stacks if not path.startswith(self.mtp_prefixes))
 
   @property
   def bubble(self) -> float:
-    """That of its pipeline, in the stack where it is largest. 0 if there is none."""
+    """The pipeline bubble, in the stack where it is largest. 0 if there is no pipeline."""
     return max((placed.bubble for placed in self.placements.values()), default=0.0)
 
   @property
@@ -306,7 +307,7 @@ class Blueprint:
 
   @property
   def divisions(self) -> list[Division]:
-    """What a mesh has to divide, the batch apart."""
+    """The sizes that a mesh has to divide, apart from the batch size."""
     found = {
       Division(_AXIS_MEANINGS[axis], size, axes.TABLE[axis])
       for axis, size in self.split_sizes
@@ -320,7 +321,7 @@ class Blueprint:
 
 
 def _by_path(path: str, adapter: records.Adapter) -> records.Adapter:
-  """A layer knows its weights' names only within its block."""
+  """The adapter with full paths, since a layer knows its weights' names only within its block."""
   layer, own = path.rpartition('.')[0], adapter.b.rpartition('.')[0]
   block = layer.removesuffix(own)
   return records.Adapter(block + adapter.base, block + adapter.a, block + adapter.b, adapter.scale)

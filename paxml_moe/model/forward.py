@@ -22,7 +22,7 @@ from paxml_moe.model.names import FROZEN_MODELS
 from paxml_moe.sharding import axes, ops, placement, storage
 
 Weights = dict[str, jax.Array]
-"""By path. Those of the stack have a leading axis over their layers."""
+"""Arrays by path. Those in a stack have a leading axis over their layers."""
 
 
 class Outputs(NamedTuple):
@@ -38,7 +38,7 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-  """A module and its facts, with the task's other models, which are only read."""
+  """A module and its blueprint, with the task's frozen models, which are only read."""
 
   module: nn.Module
   blueprint: Blueprint
@@ -107,7 +107,7 @@ class Model:
     )
 
   def unstaged(self, weights: Weights) -> Weights:
-    """Laid out for decoding, in which all stages of a pipeline run every layer."""
+    """The weights resharded for decoding, in which all stages of a pipeline run every layer."""
     return weights | {
       path: ops.reshard(
         weights[path], axes.as_spec(storage.stack_split(one.axes, one.shape, False))

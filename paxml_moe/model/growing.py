@@ -37,7 +37,7 @@ _FROM_MLP = {
 
 @dataclasses.dataclass(frozen=True)
 class GrownVocabulary:
-  """The source's weights, with further rows in each table. They start as the mean of its own."""
+  """The source's weights, with new embedding rows that start as the mean of the old ones."""
 
   source: WeightSource
   added: int
@@ -70,10 +70,11 @@ class UpcycledWeights:
   router's column. With route weights that sum to 1, the model computes what the dense one does.
 
   Attributes:
-    source: Of the dense model. None draws it.
+    source: The source of the dense model's weights. None initializes them at random.
     shards: Into how many experts one copy is cut.
-    redrawn: The share of each expert's units that are drawn again, like those that they replace.
-    init_std: As the dense model's, where that is drawn.
+    redrawn: The share of each expert's units that are reinitialized, with the mean and the std of
+      those that they replace.
+    init_std: The dense model's INIT_STD, for when there is no source.
   """
 
   source: WeightSource | None
@@ -133,7 +134,7 @@ class UpcycledWeights:
   def _copied(
     self, name: str, axis: int | None, experts: int, mlp: jax.Array, stream: jax.Array
   ) -> jax.Array:
-    """One layer's weight, as [E, ...]."""
+    """One layer's MLP weight, copied for each expert: [E, ...]."""
     if axis is None:
       return jnp.broadcast_to(mlp, (experts, *mlp.shape))
     slices = jnp.stack(jnp.split(mlp, self.shards, axis)) * (self.shards if name == 'down' else 1)
@@ -158,7 +159,7 @@ class UpcycledWeights:
 
 
 def _respecified(sharding: NamedSharding, dim: int, *entries: Any) -> NamedSharding:
-  """With these entries in place of that of one dimension."""
+  """The sharding with these entries in place of the entry for the dimension `dim`."""
   spec = (*sharding.spec, *[None] * (dim + 1 - len(sharding.spec)))
   return sharding.update(spec=PartitionSpec(*spec[:dim], *entries, *spec[dim + 1 :]))
 

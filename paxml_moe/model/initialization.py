@@ -1,4 +1,4 @@
-"""First weights. They depend on the seed and each weight's name, and on nothing about the run."""
+"""Random initial weights. They depend on the seed and each weight's name, and on nothing else."""
 
 import dataclasses
 import functools
@@ -17,15 +17,15 @@ from paxml_moe.weights import Initializer
 
 
 class WeightSource(Protocol):
-  """Where a new run takes its weights from, if it does not draw them."""
+  """Where a new run takes its initial weights from, such as a checkpoint."""
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
-    """Every weight of the blueprint, laid out as `shardings` says. A mismatch is a `UserError`."""
+    """Every weight of the blueprint, sharded as `shardings` says. A mismatch is a `UserError`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class DrawnWeights:
-  """A `WeightSource` that draws them."""
+  """A `WeightSource` that initializes every weight at random."""
 
   seed: int
 
@@ -36,7 +36,7 @@ class DrawnWeights:
 def draw_weights(
   blueprint: Blueprint, shardings: Mapping[str, NamedSharding], seed: int
 ) -> Weights:
-  """Those at the paths of `shardings`."""
+  """Initializes at random the weights at the paths of `shardings`."""
   weights: Weights = {}
   for path, target in shardings.items():
     spec, streams = blueprint.weights[path], random_streams(blueprint.layer_names(path))

@@ -36,7 +36,7 @@ class Target(NamedTuple):
 
   @property
   def shape(self) -> Shape:
-    """Of each named value."""
+    """The shape of each named value."""
     return self.array.shape[self.is_stacked :]
 
 
@@ -45,7 +45,7 @@ class Source(Protocol):
 
   Attributes:
     where: What messages call it.
-    shapes: Of each value.
+    shapes: The shape of each value, by name.
   """
 
   where: str
@@ -55,7 +55,7 @@ class Source(Protocol):
     """What messages call a value, whether or not it is there."""
 
   def read(self, targets: Mapping[str, Target], names: Collection[str]) -> Arrays:
-    """Each target, with those of its values that `names` has. Any others may be anything."""
+    """Reads the targets. Values that are not in `names` may hold anything."""
 
 
 class Loaded(NamedTuple):
@@ -74,8 +74,8 @@ def load(
   """Fills the targets. A value whose shape differs is both missing and unused.
 
   Args:
-    source: Nothing is read from it unless all is in order.
-    targets: By key.
+    source: Where the values come from. Nothing is read unless all names and shapes are in order.
+    targets: The arrays to fill, by key.
     fresh: Gives the targets with these keys as a new run would have them.
     allow_missing: Globs over the names that the source need not have.
     allow_unused: Globs over the source's names that the targets need not have.
@@ -106,7 +106,7 @@ def load_weights(
   allow_unused: Sequence[str] = (),
   seed: int = 0,
 ) -> Weights:
-  """All of a model's weights. Those that may be missing, and are, are drawn from the seed."""
+  """Loads all of a model's weights. Any that are allowed to be missing start from the seed."""
 
   def target(path: str) -> Target:
     spec = blueprint.weights[path]

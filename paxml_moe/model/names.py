@@ -28,7 +28,7 @@ class Location(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Folding:
-  """Where the layers are.
+  """Which layers each stacked array holds.
 
   Attributes:
     blocks: For the path prefix of each block, its layers' numbers within their own stack.
@@ -53,7 +53,7 @@ class Folding:
     return cls(blocks)
 
   def names(self, key: str, shape: Shape) -> list[str] | None:
-    """For each index along an array's first axis, or None if that axis is not over layers.
+    """The name of each index on an array's first axis, or None if that is not over layers.
 
     `key` is a weight's path, or has one in it, as those of an optimizer's arrays do.
     """
@@ -88,7 +88,7 @@ class Folding:
 
   @functools.cached_property
   def _stacks(self) -> list[str]:
-    """Their path prefixes. The main one comes first."""
+    """The stacks' path prefixes. The main stack's comes first."""
     found = set(map(_stack_of, self.blocks))
     return sorted(found, key=lambda one: (one.startswith(FROZEN_MODELS), one != _MAIN_STACK, one))
 

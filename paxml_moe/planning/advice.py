@@ -25,7 +25,7 @@ _PARTS = {
 
 
 def setting_of(job: Job, program: Program, batch_fields: Collection[str]) -> Setting:
-  """The job as it is configured."""
+  """The planner's description of the job as it is configured."""
   task, experiment = program.task, job.experiment
   strategy = Strategy(
     Workload.of(program, batch_fields),

@@ -30,7 +30,7 @@ class Candidate:
 
 
 def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -> list[Candidate]:
-  """The knobs in `fixed` stay as they are, and so does the global batch."""
+  """Every valid setting, fastest first. The knobs in `fixed` and the global batch stay fixed."""
   own, data = job.task.mesh, job.train_input
   blueprint = Blueprint.of(job.task.model, data.seq_len)
   optional = (*tuning.KNOBS, 'PIPELINE_REPEATS', 'DCN_MESH_SHAPE')
@@ -139,7 +139,7 @@ def _meshes(
 def _shortlist(
   options: list[tuple[MeshLayout, Strategy]], own: MeshLayout
 ) -> Iterator[tuple[MeshLayout, Strategy]]:
-  """Stages and other uses of the slices multiply the meshes, so only their best are tuned."""
+  """The meshes to tune. Pipelines and multi-slice shapes are many, so only their best count."""
 
   def promise(option: tuple[MeshLayout, Strategy]) -> tuple[bool, float]:
     setting = Setting(option[1])
@@ -158,7 +158,7 @@ def _shortlist(
 
 
 def _with_best_repeats(strategy: Strategy) -> Strategy:
-  """By the estimate under full remat. More repeats make the bubble smaller, and send more."""
+  """Picks the fastest PIPELINE_REPEATS under full remat. More cut the bubble, and send more."""
   most = min(len(strategy.placement.kinds) // strategy.stages, _MAX_REPEATS)
   most = most if strategy.accumulation_steps >= strategy.stages else 1
   options = [dataclasses.replace(strategy, repeats=count) for count in range(1, max(most, 1) + 1)]
@@ -166,7 +166,7 @@ def _with_best_repeats(strategy: Strategy) -> Strategy:
 
 
 def _dispatches(job: Job, chip: Chip, fixed: Collection[str]) -> Iterator[str | None]:
-  """Its own, and then the others that its further settings allow."""
+  """The job's own dispatch, and then the others that its further settings allow."""
   yield (own := getattr(job.experiment, 'MOE_DISPATCH', None))
   if own is None or 'MOE_DISPATCH' in fixed:
     return

@@ -1,4 +1,4 @@
-"""A strategy with a way to spend its memory, and the estimates of its peak and its step."""
+"""A strategy with its remat, offload and chunks, and estimates of its memory and step time."""
 
 import dataclasses
 import functools
@@ -14,16 +14,16 @@ from paxml_moe.planning.strategy import Block, Strategy
 from paxml_moe.planning.workload import Activation
 from paxml_moe.sharding.axes import PIPELINE
 
-_LIVE_COPIES = 2.5  # Of a matmul's result in a block: itself, what follows it, and gradients.
-_LOGIT_BYTES = 3 * 4 * 2**25  # The same for one slice of the vocabulary.
-_OPTIMIZER_AT_ONCE = 0.75  # Of one that is offloaded, the share on the device at the worst moment.
-_MOST_WAITING = 2**30  # Of one block. In compiled steps, larger gradients leave at once.
-_STORES = 3  # Of all microbatches, on each stage of a pipeline: inputs, results and a gradient.
+_LIVE_COPIES = 2.5  # Of a matmul's result: itself, the activation after it, and gradients.
+_LOGIT_BYTES = 3 * 4 * 2**25  # Three float32 copies of one vocabulary slice's logits.
+_OPTIMIZER_AT_ONCE = 0.75  # The most of an offloaded optimizer's state that is on the device.
+_MOST_WAITING = 2**30  # Bytes of one block's gradients. XLA scatters larger ones at once.
+_STORES = 3  # Copies of all microbatches on a pipeline stage: inputs, results and a gradient.
 _TOKEN_EXCHANGES = 4  # To the experts and back, in both passes. Remat adds one.
 
 
 class Memory(NamedTuple):
-  """Bytes on one device."""
+  """The bytes on one device at the peak of a step."""
 
   weights: float
   optimizer: float
@@ -70,7 +70,7 @@ class Setting:
 
   @property
   def recomputed_share(self) -> float:
-    """Of the matmuls that a step runs."""
+    """The share of a step's matmul FLOPs that are recomputation."""
     return self._recomputed / (
       3 * self.strategy.workload.blueprint.flops_per_row + self._recomputed
     )
@@ -104,7 +104,7 @@ class Setting:
     return is_dot or any(map(self.remat.keeps, activation.names))
 
   def bytes_of(self, activation: Activation) -> float:
-    """On one device, in all layers."""
+    """An activation's bytes on one device, in all layers."""
     size = activation.bytes * self._rows / (self.strategy.sizes['tensor'] ** activation.is_split)
     return size * (self._buffer_factor if activation.is_of_experts else 1)
 
@@ -114,7 +114,7 @@ class Setting:
 
   @property
   def _fetched_share(self) -> float:
-    """Of the layers, those whose weights travel to their stages in each step."""
+    """The share of the layers whose weights travel to their pipeline stages in each step."""
     return 0 if self.strategy.placement.staged else self.strategy.piped_share
 
   @property
@@ -135,7 +135,7 @@ class Setting:
 
   @functools.cached_property
   def _recomputed(self) -> float:
-    """FLOPs for one row."""
+    """The FLOPs that remat recomputes for one row."""
     work = self.strategy.workload
     lost = (one.flops for one in work.activations if one not in self._kept)
     return work.head_flops_per_row + sum(lost)
@@ -171,7 +171,7 @@ class Setting:
 
   @property
   def _moved_bytes(self) -> float:
-    """Read or written in a step by work that is no matmul."""
+    """The bytes that work other than matmuls reads or writes in a step."""
     strategy, steps = self.strategy, self.strategy.weight_rounds
     weights, optimizer, gradients = strategy.state
     kept = self._kept_bytes(on_host=False) * strategy.rounds / strategy.in_flight
@@ -188,7 +188,7 @@ class Setting:
 
   @functools.cached_property
   def _exchanged_token_bytes(self) -> float:
-    """Of a device's own tokens, once for each exchange with the experts in a step."""
+    """The bytes of a device's own tokens, times its exchanges with the experts in a step."""
     strategy, work = self.strategy, self.strategy.workload
     layers = sum(block.layers for block in strategy.blocks if block.expert_bytes)
     exchanges = (_TOKEN_EXCHANGES + self.remat.recomputes) * layers * self._expert_chunks

@@ -1,4 +1,4 @@
-"""One way to spread a workload over devices, and each device's share of it."""
+"""A parallelism strategy: one way to shard a workload over devices, and each device's share."""
 
 import collections
 import dataclasses
@@ -19,7 +19,7 @@ from paxml_moe.weights import WeightSpec
 
 
 class State(NamedTuple):
-  """Bytes on one device."""
+  """The bytes of training state on one device."""
 
   weights: float
   optimizer: float
@@ -42,11 +42,11 @@ class Strategy:
   """A workload on a mesh of these chips.
 
   Attributes:
-    sizes: Of every mesh axis, over all slices.
-    dispatch: None for a model with no experts.
+    sizes: The size of every mesh axis, over all slices.
+    dispatch: The MOE_DISPATCH, or None for a model with no experts.
     slices: The part of each axis's size that lies across slices. A missing one is 1.
-    buffer_factor: The dispatch's.
-    repeats: The pipeline's.
+    buffer_factor: The dispatch's MOE_BUFFER_FACTOR.
+    repeats: The pipeline's PIPELINE_REPEATS.
   """
 
   workload: Workload
@@ -61,7 +61,7 @@ class Strategy:
 
   @functools.cached_property
   def tokens(self) -> float:
-    """On one device in one microbatch."""
+    """The tokens on one device in one microbatch."""
     total = self.workload.rows * self.workload.seq_len / self.accumulation_steps
     return total * self.stages / self.size(TABLE['batch'] + TABLE['length'])
 
@@ -71,14 +71,14 @@ class Strategy:
 
   @functools.cached_property
   def placement(self) -> Placement:
-    """That of the model's largest stack."""
+    """The pipeline placement of the model's largest stack."""
     stacks = (one.kinds for one in self.workload.blueprint.placements.values())
     pipeline = Pipeline(self.stages, self.repeats, self.accumulation_steps)
     return Placement.of(max(stacks, key=len, default=()), pipeline)
 
   @functools.cached_property
   def piped_share(self) -> float:
-    """Of the layers."""
+    """The share of the layers that run in the pipeline."""
     return len(self.placement.piped) / max(self.workload.num_layers, 1)
 
   @functools.cached_property
@@ -162,7 +162,7 @@ class Strategy:
 
   @functools.cached_property
   def bytes_in_use(self) -> float:
-    """Of all the weights, as one device multiplies by them."""
+    """The bytes of all the weights, gathered and cast as one device multiplies by them."""
     weights = self.workload.blueprint.weights.values()
     return sum(spec.size * self._bytes_in_use(spec) for spec in weights)
 
@@ -170,7 +170,7 @@ class Strategy:
     return math.prod([self.sizes.get(axis, 1) for axis in mesh_axes])
 
   def transfer(self, size: float, axes: Sequence[str]) -> Transfer:
-    """Of this many bytes, to the devices along these mesh axes."""
+    """A transfer of this many bytes to the devices along these mesh axes."""
     per_node = Gpu.per_node if isinstance(self.chip, Gpu) else None
     group, nodes = _group(self._extents, tuple(axes), per_node)
     return Transfer(size, group, False, nodes)
@@ -186,7 +186,7 @@ class Strategy:
     return self._used_shards(spec) * self.size(_spread_over(spec))
 
   def _bytes_in_use(self, spec: WeightSpec) -> float:
-    """On one device, for each number of the weight."""
+    """The bytes on one device, during a matmul, for each element of the weight."""
     return itemsize_in_use(spec) / self._used_shards(spec)
 
 

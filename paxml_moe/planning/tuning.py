@@ -16,7 +16,7 @@ _FEWEST_TOKENS = 1024
 
 
 def tuned(given: Setting, fixed: Collection[str]) -> Setting:
-  """Changes only the `KNOBS` that are not fixed. If nothing fits, the smallest that was found."""
+  """The fastest values of the `KNOBS` that are not fixed, or the smallest if none fits."""
   policy = given.remat.policy if 'CHECKPOINT_POLICY' in fixed else NOTHING
   lean = Setting(
     given.strategy,
@@ -46,7 +46,7 @@ def knobs_of(setting: Setting) -> dict[str, Any]:
 
 
 def savings(setting: Setting, fixed: Collection[str] = ()) -> Iterator[Setting]:
-  """Each differs in one knob, in a way that may take less of the device's memory."""
+  """Settings that differ in one knob, in a way that may take less of the device's memory."""
   strategy = setting.strategy
   if 'OFFLOAD' not in fixed:
     if setting.remat.recomputes and not setting.remat.offloads(LAYER_INPUTS):
@@ -72,7 +72,7 @@ def _faster(old: Setting, new: Setting) -> Setting:
 
 
 def _save(setting: Setting, fixed: Collection[str]) -> Setting:
-  """Until it fits, takes what saves the most bytes for its time."""
+  """Makes the change that saves the most bytes for its time, until the setting fits."""
   while not _fits(setting):
     excess = setting.peak_bytes - FILL * setting.strategy.chip.capacity_bytes
     worth = {
@@ -87,7 +87,7 @@ def _save(setting: Setting, fixed: Collection[str]) -> Setting:
 
 
 def _spend(setting: Setting, fixed: Collection[str]) -> Setting:
-  """Keeps first what saves the most FLOPs for its bytes: on the device, or else on the host."""
+  """Saves activations while they fit, most FLOPs per byte first, on the device or the host."""
   if not (_fits(setting) and setting.remat.recomputes):
     return setting
   activations = setting.strategy.workload.activations

@@ -26,14 +26,14 @@ _CONTEXT = 'attention_context'
 
 
 class Activation(NamedTuple):
-  """What full remat computes again. Figures are for one row and all layers.
+  """An activation that full remat recomputes. Sizes are for one row and all layers.
 
   Attributes:
-    names: Any of which keeps it.
-    bytes: With one row of the experts' buffer for each choice of an expert.
-    flops: Those that keeping it saves.
+    names: The names that it has. Saving any of them saves it.
+    bytes: Its size, with one row of the experts' buffer for each choice of an expert.
+    flops: The FLOPs that saving it spares.
     is_split: Whether tensor parallelism splits it.
-    is_of_experts: Whether it lies in their buffer.
+    is_of_experts: Whether it lies in the experts' buffer.
     is_dense_product: Whether `save_dot_only` keeps it.
   """
 
@@ -47,18 +47,18 @@ class Activation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-  """Sizes are of the whole model and the whole batch.
+  """What one training step has to do. Sizes are of the whole model and the whole batch.
 
   Attributes:
     trained: The paths of the weights that get a gradient.
     optimizer_share: The optimizer's bytes for each byte of those weights.
-    activations: Those that remat can keep.
-    input_bytes_per_row: Of the blocks' inputs.
+    activations: The activations that remat can save.
+    input_bytes_per_row: The bytes of all the blocks' inputs.
     other_bytes_per_row: What the forward pass keeps besides: outside the stack, or without remat.
     eight_bit_flops_per_row: The part of the forward pass whose operands have 8 bits.
     scratch_bytes: For each token, the most that one kernel holds beside the matmuls' results.
-    width: D, the numbers in a token's activation.
-    token_bytes: Their size.
+    width: The model width D.
+    token_bytes: The bytes of one token's activation.
   """
 
   blueprint: Blueprint
@@ -138,7 +138,7 @@ class Workload:
 
   @functools.cached_property
   def carried_bytes(self) -> float:
-    """Of what passes from block to block, for one token."""
+    """The bytes that pass from block to block for one token."""
     return self.input_bytes_per_row / (self.seq_len * max(self.num_layers, 1))
 
   @functools.cached_property
@@ -152,7 +152,7 @@ class Workload:
 
   @functools.cached_property
   def head_flops_per_row(self) -> float:
-    """The loss always finds the logits again."""
+    """The FLOPs of the output head, which the loss always recomputes."""
     return _head_flops(self.blueprint, self.seq_len)
 
 
@@ -161,7 +161,7 @@ def itemsize_in_use(spec: WeightSpec) -> int:
 
 
 def output_width(spec: WeightSpec) -> float:
-  """The numbers that a matrix gives for each token."""
+  """How many outputs a matrix computes for each token."""
   fan_in = math.prod(spec.shape[dim] for dim in spec.matrix[0]) if spec.matrix else spec.shape[0]
   return spec.active_share * math.prod(spec.shape) / fan_in
 
@@ -173,7 +173,7 @@ def _flops_per_token(spec: WeightSpec) -> float:
 def _activations(
   blueprint: Blueprint, needed: Mapping[str, int], length: int
 ) -> tuple[Activation, ...]:
-  """From the bytes of each name that the backward pass needs."""
+  """The activations, from the bytes of each name that the backward pass needs."""
   matrices: dict[str, list[WeightSpec]] = collections.defaultdict(list)
   for prefix in blueprint.stacks:
     for path, spec in blueprint.weights.items():

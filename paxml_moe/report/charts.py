@@ -16,7 +16,7 @@ _LOAD_COLORS = ((49, 104, 178), (240, 240, 236), (240, 160, 70), (170, 40, 30))
 
 @dataclasses.dataclass(frozen=True)
 class LineChart:
-  """In pixels, from the top left of the plot.
+  """A chart's geometry in pixels, from the top left of the plot.
 
   Attributes:
     lines: The (x, y) of each run that has this curve, by the run's index.

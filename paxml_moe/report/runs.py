@@ -68,7 +68,7 @@ class Run:
 
 
 def find(places: Sequence[str]) -> list[Run]:
-  """Each place is a job folder, a folder of them, or a glob."""
+  """Reads the runs in these places, each a job folder, a folder of them, or a glob."""
   folders: dict[str, JobFolder] = {}
   for place in places:
     matches = [path] if (path := JobFolder(place).path).exists() else path.glob()

@@ -26,13 +26,13 @@ TABLE: Mapping[str, tuple[str, ...]] = {
   'mlp': ('tensor',),
   'vocab': ('tensor',),
   'experts': ('expert',),
-  # Not dimensions: what weights at rest are spread over, and what holds whole copies of them.
+  # Not dimensions: the axes that shard stored weights (FSDP), and those that replicate them.
   'storage': ('fsdp', 'expert', 'context', PIPELINE),
   'replicas': ('data',),
   'stages': (PIPELINE,),
 }
 
-# Dimensions that stay whole when the mesh does not divide them. Any other is then an error.
+# Dimensions that are replicated when the mesh does not divide them. Any other is then an error.
 MAY_BE_REPLICATED = frozenset({'kv_heads'})
 
 _unsharded: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar('whole', default=())
@@ -96,7 +96,7 @@ def spec(axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:
 
 @contextlib.contextmanager
 def keep_unsharded(*logical: str) -> Iterator[None]:
-  """Code traced in this block does not split these axes. One decoded token has no length to cut."""
+  """Code traced in this block does not shard these axes, such as a decoded token's length."""
   with scopes.bound(_unsharded, _unsharded.get() + logical):
     yield
 

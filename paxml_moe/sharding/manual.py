@@ -63,7 +63,7 @@ def along(
 
 
 def _explicit_again(fn: Callable[..., Any], names: tuple[str, ...], in_specs: Any) -> Any:
-  """What the backward pass needs has to cross the same edge, so it too drops its types there."""
+  """Runs `fn` with these axes explicit. Residuals drop their types at the edge, as results do."""
 
   def typed(body: Callable[..., Any], specs: Any) -> Callable[..., Any]:
     return jax.sharding.explicit_axes(body, axes=names, in_sharding=specs)
@@ -92,7 +92,7 @@ def _explicit_again(fn: Callable[..., Any], names: tuple[str, ...], in_specs: An
 
 
 def _inexact(arrays: Any) -> Any:
-  """With None for those that have no gradient."""
+  """The same tree with None in place of each integer array, which has no gradient."""
   return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, arrays)
 
 

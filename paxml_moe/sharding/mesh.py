@@ -38,13 +38,13 @@ class Division:
 
 @dataclasses.dataclass(frozen=True)
 class MeshLayout:
-  """How a run is spread over devices.
+  """How a run is sharded over devices.
 
   Attributes:
-    ici_shape: Within one slice.
-    dcn_shape: Across slices. An axis's size is the product of the two.
+    ici_shape: The size of each mesh axis within one slice.
+    dcn_shape: The size of each mesh axis across slices. An axis's size is the product of the two.
     mode: 'explicit' puts shardings in the types; 'auto' leaves their propagation to the compiler.
-    zero1: Spreads the optimizer's state over the data axis too.
+    zero1: Shards the optimizer's state over the data axis too.
     topology: The TPU slice or the GPUs that the run is meant for. None is whatever there is.
     pipeline_repeats: How many times a microbatch goes round the stages of the pipeline axis.
   """
@@ -154,7 +154,7 @@ class MeshLayout:
 
 
 def row_divisions(rows: int, microbatches: int) -> list[Division]:
-  """All stages of a pipeline see every microbatch, and share the batch outside it."""
+  """What a mesh must divide of a batch. All stages of a pipeline see every microbatch."""
   what = f'one of {microbatches} microbatches' if microbatches > 1 else 'a batch'
   within_stage = tuple(axis for axis in TABLE['batch'] if axis != PIPELINE)
   return [
@@ -187,7 +187,7 @@ def count_slices(dcn_shape: MeshShape | None) -> int:
 
 
 def mini_device_count(ici_shape: MeshShape | None, dcn_shape: MeshShape | None) -> int:
-  """Eight, or more if the mesh's axes need them."""
+  """How many devices `--mini` simulates: eight, or more if the mesh's axes need them."""
   sizes = named_sizes(ici_shape).values()
   needed = math.prod(map(abs, sizes)) * count_slices(dcn_shape)
   if -1 not in sizes:

@@ -31,7 +31,7 @@ def _free_axes() -> frozenset[str]:
 
 
 def reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
-  """Moves x to a layout given in mesh axes."""
+  """Gives x a sharding that is written in mesh axes."""
   if not _free_axes():
     return x
   if is_explicit():
@@ -40,7 +40,7 @@ def reshard(x: jax.Array, spec: PartitionSpec) -> jax.Array:
 
 
 def constrain(x: jax.Array, axes: Axes) -> jax.Array:
-  """Moves x to the layout that its logical axes give."""
+  """Gives x the sharding that its logical axes stand for."""
   return reshard(x, table.spec(axes, x.shape))
 
 
@@ -129,7 +129,7 @@ def auto_sharded(fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
 
 
 def keeping_sharding(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
-  """`fn(x, *others)`, for code that knows nothing of sharding. The result is laid out as x is."""
+  """`fn(x, *others)`, for code that knows nothing of sharding. The result is sharded as x is."""
   if not is_explicit():
     return fn(x, *others)
   return auto_sharded(fn, jax.typeof(x).sharding.spec)(x, *others)
@@ -146,7 +146,7 @@ def fetch(arrays: Any) -> Any:
 
 
 def automatic(sharding: NamedSharding) -> NamedSharding:
-  """The same layout, on a mesh whose axes are all left to the compiler."""
+  """The same sharding, on a mesh whose axes are all left to the compiler."""
   mesh = sharding.mesh
   return sharding.update(mesh=mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names)))
 

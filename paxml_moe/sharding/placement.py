@@ -41,7 +41,7 @@ class Pipeline:
     return self.microbatches * self.repeats + self.stages - 1
 
   def for_rows(self, rows: int) -> 'Pipeline':
-    """For a batch, of scoring for example, with this many rows on each line of stages."""
+    """The pipeline for another batch, as in scoring, of this many rows for each set of stages."""
     is_cut = rows % self.microbatches == 0
     return self if is_cut else dataclasses.replace(self, microbatches=self.stages)
 
@@ -54,7 +54,7 @@ class Fold(NamedTuple):
   times: int
 
   def layers(self, block: int) -> tuple[int, ...]:
-    """Those that are stacked in one block of the period."""
+    """The layers that are stacked in one block of the period."""
     return tuple(range(self.first + block, self.first + self.period * self.times, self.period))
 
 
@@ -64,11 +64,11 @@ class Placement:
   """One stack in a pipeline.
 
   Attributes:
-    kinds: Of all its layers.
-    pipeline: With one stage, it takes no layer.
+    kinds: The kind of each layer of the stack.
+    pipeline: The pipeline. One that has a single stage takes no layer.
     piped: The layers that it takes. All stages run the others together, each on its own rows.
     frame: The kinds of the blocks that a stage runs in one turn.
-    turns: In a chunk.
+    turns: How many times a chunk runs the frame.
     slots: For each block of the frame and each lap, the layer of each stage and turn, or None.
   """
 
@@ -107,12 +107,12 @@ class Placement:
 
   @property
   def staged(self) -> range:
-    """The layers whose weights rest on their own stages. Others rest spread over all."""
+    """The layers whose weights are stored on their own stages. Others are sharded over all."""
     return self.piped if self.fill == 1 else range(0)
 
   @property
   def bubble(self) -> float:
-    """The share of a stage's blocks that count for nothing."""
+    """The pipeline bubble: the share of a stage's block runs that do no useful work."""
     pipeline = self.pipeline
     return 1 - self.fill * pipeline.microbatches * pipeline.repeats / pipeline.ticks
 
@@ -147,7 +147,7 @@ class Placement:
 
 
 def fold(kinds: Sequence[int], first: int = 0) -> list[Fold]:
-  """Those that have the fewest blocks to compile. The layers are numbered from `first`."""
+  """The folding that has the fewest blocks to compile. The layers are numbered from `first`."""
 
   def cost(plan: list[Fold]) -> tuple[int, int, int]:
     # Weights are stored by their folds, so these tie-breaks are part of the checkpoint format.

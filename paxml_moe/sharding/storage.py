@@ -1,4 +1,4 @@
-"""How weights and optimizer state are laid out at rest, which differs from how they are used."""
+"""How weights and optimizer state are sharded in storage, which differs from how they are used."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ Split = tuple[tuple[str, ...], ...]
 
 
 def storage_axes(axes: Axes) -> tuple[str, ...]:
-  """The mesh axes that a weight is spread over at rest, beyond those that it computes with."""
+  """The mesh axes that shard a stored weight, beyond those that shard it during a matmul."""
   taken = {name for axis in axes if axis for name in table.TABLE[axis]}
   return tuple(name for name in table.TABLE['storage'] if name not in taken)
 
@@ -24,7 +24,7 @@ def storage_dim(axes: Axes, shape: Sequence[int]) -> int | None:
 
 
 def weight_split(axes: Axes, shape: Sequence[int]) -> Split:
-  """A weight's layout at rest. Vectors stay whole; a matrix is spread as FSDP spreads it."""
+  """A weight's sharding in storage. Vectors are replicated, and matrices sharded as in FSDP."""
   split = table.split_by(axes, shape)
   spread = [name for name in table.split_by(('storage',))[0] if name in storage_axes(axes)]
   if (dim := storage_dim(axes, shape)) is not None:
@@ -36,14 +36,14 @@ def weight_split(axes: Axes, shape: Sequence[int]) -> Split:
 
 
 def stack_split(axes: Axes, shape: Sequence[int], is_staged: bool) -> Split:
-  """The same for a stack of weights of this shape. Staged layers rest on their own stages."""
+  """The stored sharding of a stack of such weights. Staged layers lie on their own stages."""
   stages = table.mesh_axes('stages') if is_staged else ()
   split = weight_split(axes, shape)
   return (stages, *(tuple(name for name in names if name not in stages) for names in split))
 
 
 def zero1_split(split: Split, shape: Sequence[int]) -> Split:
-  """The layout of a weight's optimizer state under ZeRO-1: also spread over the replicas."""
+  """The sharding of a weight's optimizer state under ZeRO-1: over the replicas too."""
   return tuple(spread_over(list(split), shape, table.mesh_axes('replicas'), range(len(shape))))
 
 
@@ -60,7 +60,7 @@ def spread_over(
 
 
 class Stored(struct.PyTreeNode):
-  """A weight still in its layout at rest, for code that gathers it itself inside `per_shard`.
+  """A weight still in its stored sharding, for code that gathers it itself in `per_shard`.
 
   The gather's transpose is a reduce-scatter, and a kernel can gather one slice at a time:
   `stored.replace(value=stored.value[i:j]).gather()`, along a dimension with a logical name other

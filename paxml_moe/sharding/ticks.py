@@ -68,7 +68,7 @@ def run(pipeline: Pipeline, stage: jax.Array, chunk: Chunk, x: Any, state: Any) 
 
 
 def gather_rows(x: Any, count: int) -> Any:
-  """The rows of all stages, as `count` microbatches: [count, rows, T, ...]."""
+  """Gathers the rows of all stages, as `count` microbatches: [count, rows, T, ...]."""
 
   def gather(x: jax.Array) -> jax.Array:
     return jax.lax.all_gather(x, PIPELINE, tiled=True).reshape(count, -1, *x.shape[1:])

@@ -12,7 +12,7 @@ PROTOCOLS = ('gs', 'gcs')
 
 @functools.cache
 def register() -> None:
-  """Leaves a file system alone that the user has registered for gs://."""
+  """Registers our client for gs://, unless the user has registered a file system for it."""
   import fsspec
 
   # A cached listing would hide what other hosts write. An emulator is given no credentials.
@@ -24,7 +24,7 @@ def register() -> None:
 
 
 def _follow_emulator() -> bool:
-  """Or a checkpoint's arrays, and questions about the bucket, would go to the real service."""
+  """Points TensorStore and gcsfs at any emulator. Returns whether there is one."""
   address = os.environ.get('STORAGE_EMULATOR_HOST', '')
   if is_emulated := address not in ('', 'default'):
     for name, value in {

@@ -16,7 +16,7 @@ _revisions: dict[str, str] = {}
 
 
 class NotOnHubError(UserError):
-  """Its text is what the hub said."""
+  """The hub could not give a file. The message is what the hub said."""
 
 
 def revision(repository: str) -> str | None:
@@ -29,7 +29,7 @@ def _status_of(error: BaseException) -> int | None:
 
 @functools.cache
 def download(repository: str, file: str) -> Path | None:
-  """None only if the hub has said that there is no such file, now or before."""
+  """A file's local path. None only if the hub has said, now or before, that it is absent."""
   import huggingface_hub
   import tenacity
 

@@ -29,7 +29,7 @@ class Lease:
     self._lock, self._released = threading.Lock(), threading.Event()
 
   def take(self) -> bool:
-    """False if another process holds it."""
+    """Tries to acquire the lease. Returns False if another process holds it."""
     found = self._read()
     if found and not _has_ended(found[max(found)]):
       _log.info('Waiting up to %g s to see whether the last launcher is still alive.', self._term)
@@ -54,7 +54,7 @@ class Lease:
     return True
 
   def check(self) -> None:
-    """Raises if it is known to be lost."""
+    """Raises if the lease is known to be lost."""
     if self._failure:
       raise RunError(self._failure)
 
@@ -100,7 +100,7 @@ def _content() -> str:
 
 
 def _host() -> str:
-  """Containers may share a host's name, and not its processes."""
+  """An id of this host and its PID namespace, since containers may share a host's name."""
   processes = ''
   with contextlib.suppress(OSError), open('/proc/sys/kernel/random/boot_id') as boot:
     processes = f' {boot.read().strip()} {os.readlink("/proc/self/ns/pid")}'

@@ -17,7 +17,7 @@ _PAUSE_IN_UPLOADS = 50  # A file is sent whole, so a long log is sent less often
 
 
 class Mirror(contextlib.ExitStack):
-  """`local` stands for the folder `remote`. It is uploaded now and then, each time after `ask`."""
+  """A local copy of the folder `remote`, uploaded now and then. `ask` runs before each upload."""
 
   def __init__(self, remote: Path, ask: Callable[[], None]) -> None:
     super().__init__()
@@ -32,7 +32,7 @@ class Mirror(contextlib.ExitStack):
     threading.Thread(target=self._keep_up, args=[closed], name='mirror', daemon=True).start()
 
   def upload(self) -> None:
-    """Each file that has changed. A hidden one is someone's draft."""
+    """Uploads each file that has changed. Hidden files are drafts, and are left out."""
     with self._lock:
       self._ask()
       for file in filter(pathlib.Path.is_file, self.local.rglob('[!.]*')):

@@ -35,7 +35,7 @@ def locate(url: str) -> tuple[Any, str]:
 
 @functools.cache
 def bucket_mounts() -> set[str]:
-  """Local folders that a bucket is behind. Add any that turns out to be one."""
+  """The local folders that are mounts of a bucket. Callers add any others that they find."""
   table = pathlib.Path('/proc/self/mounts')
   mounts = table.read_text(errors='replace') if table.exists() else ''
   found = re.findall(r'^\S+ (\S+) fuse\.gcsfuse ', mounts, re.MULTILINE)
@@ -74,7 +74,7 @@ class Path:
 
   @property
   def is_in_bucket(self) -> bool:
-    """If so, a read is slow to start, a folder has no rename, and a file is written whole."""
+    """Whether this is object storage: reads start slowly, and nothing is renamed or appended."""
     return not self.is_local or any(
       f'{os.path.realpath(self.key)}/'.startswith(f'{mount}/') for mount in bucket_mounts()
     )
@@ -89,11 +89,11 @@ class Path:
     return (self._facts() or {}).get('type') == 'file'
 
   def size(self) -> int | None:
-    """None if it is not there."""
+    """The size in bytes, or None if the file does not exist."""
     return (self._facts() or {}).get('size')
 
   def children(self) -> list['Path']:
-    """In order of name. What is no folder has none."""
+    """The entries of a folder, in order of name. Anything else has none."""
     try:
       keys = {key.rstrip('/') for key in self.fs.ls(self.key, detail=False)}
     except (FileNotFoundError, NotADirectoryError):
@@ -108,14 +108,14 @@ class Path:
     return self.fs.cat_file(self.key)
 
   def read_text(self) -> str:
-    """'' if it is not there."""
+    """The file's text, or '' if it does not exist."""
     try:
       return self.read_bytes().decode('utf-8-sig', 'replace')
     except (FileNotFoundError, NotADirectoryError):
       return ''
 
   def read_range(self, offset: int, length: int) -> bytes:
-    """Fewer bytes come back where the file ends."""
+    """Reads `length` bytes from `offset`, or fewer if the file ends first."""
     if not self.is_local:
       return self.fs.cat_file(self.key, start=offset, end=offset + length) if length else b''
     descriptor = os.open(self.key, os.O_RDONLY)
@@ -128,11 +128,11 @@ class Path:
     return open(self.key, mode) if self.is_local else self.fs.open(self.key, mode)
 
   def open_whole(self) -> IO[bytes]:
-    """One version of a file that someone may be replacing."""
+    """Opens one consistent version of a file that another process may be replacing."""
     return self.open('rb') if self.is_local else io.BytesIO(self.read_bytes())
 
   def make_dir(self) -> None:
-    """A bucket needs none, and fsspec would create the bucket."""
+    """Creates a local folder. A bucket needs no folders, and fsspec would create the bucket."""
     if self.is_local:
       os.makedirs(self.key, exist_ok=True)
 
@@ -147,7 +147,7 @@ class Path:
       self.fs.pipe_file(self.key, data, **({'mode': 'create'} if only_if_new else {}))
 
   def write_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
-    """Only an upload holds them all at once, so that it can be tried again."""
+    """Streams pieces to a local file. An upload joins them first, so that it can be retried."""
     if not self.is_local:
       return self.write(b''.join(pieces))
     self.parent.make_dir()
@@ -155,14 +155,14 @@ class Path:
       return file.writelines(pieces)
 
   def replace(self, content: bytes | str) -> None:
-    """Readers see the old content or the new, whenever this process ends."""
+    """Writes atomically: readers see the old content or the new, whenever this process ends."""
     if self.is_in_bucket:
       return self.write(content)
     (draft := self.parent / f'.{self.name}.draft').write(content)
     return os.replace(draft.key, self.key)
 
   def remove(self) -> None:
-    """A file, or a folder with all that is in it. It need not be there."""
+    """Removes a file, or a folder with all that is in it. It need not exist."""
     with contextlib.suppress(FileNotFoundError):
       if self.is_local:
         self.fs.rm(self.key, recursive=True)
@@ -172,7 +172,7 @@ class Path:
             self.fs.rm_file(key)
 
   def copy_to(self, target: 'Path') -> None:
-    """A file or a folder. Within a bucket the service copies, and nothing is downloaded."""
+    """Copies a file or a folder. Within a bucket the service copies, with no download."""
     for key in self.fs.find(self.key):
       (copy := target / key.removeprefix(self.key).lstrip('/')).parent.make_dir()
       if self.fs is target.fs:

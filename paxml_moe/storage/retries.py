@@ -1,4 +1,4 @@
-"""Tries a request again while its fault may pass, for a bounded time."""
+"""Retries requests that fail with a transient error, for a bounded time."""
 
 import logging
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def policy(what: str, is_passing: Callable[[BaseException], bool]) -> dict[str, 
 
 
 def one_line(error: BaseException) -> str:
-  """Of the first cause, since libraries wrap it in advice of their own."""
+  """The error's root cause as one line, without the advice that libraries wrap it in."""
   while error.__cause__ is not None:
     error = error.__cause__
   return ' '.join(str(error).split())[:200] or type(error).__name__

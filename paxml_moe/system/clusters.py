@@ -17,11 +17,11 @@ class Place(NamedTuple):
   rank: int
   local_count: int  # On this node.
   local_rank: int
-  jax_method: str | None  # By which JAX finds process 0, if it can.
+  jax_method: str | None  # JAX's `cluster_detection_method`, if it has one for this launcher.
 
 
 def find() -> Place | None:
-  """None for a process that runs alone. mpirun comes first, since Slurm may have started it."""
+  """This process's place, or None if it is alone. mpirun wins, as Slurm may have started it."""
 
   def numbers(*names: str) -> list[int]:
     return [int(os.environ[name]) for name in names]
@@ -41,7 +41,7 @@ def find() -> Place | None:
 
 
 def own_gpus(place: Place) -> list[int] | None:
-  """This process's, among those that it sees. [] is all, and None leaves it to the user's variable.
+  """The ids of this process's GPUs. [] is all it sees, and None defers to JAX_LOCAL_DEVICE_IDS.
 
   JAX would give each process the one GPU of its local rank, even if it has all eight, or sees one.
   """
@@ -62,21 +62,21 @@ def own_gpus(place: Place) -> list[int] | None:
 
 
 def is_lone_tpu_host() -> bool:
-  """Whether the variables say so. Kaggle's name one worker, 'local', which nothing can reach."""
+  """Whether the TPU variables name one worker. Kaggle's is 'local', which nothing can reach."""
   workers = os.environ.get('TPU_PROCESS_ADDRESSES') or os.environ.get('TPU_WORKER_HOSTNAMES')
   slices = os.environ.get('MEGASCALE_NUM_SLICES') or '1'
   return bool(workers and ',' not in workers and slices == '1')
 
 
 def _slurm_tasks_here() -> int:
-  """From a list by node, such as 8(x3),4."""
+  """The tasks on this node, from Slurm's list for all nodes, such as 8(x3),4."""
   runs = re.findall(r'(\d+)(?:\(x(\d+)\))?', os.environ['SLURM_STEP_TASKS_PER_NODE'])
   by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
   return by_node[int(os.environ['SLURM_NODEID'])]
 
 
 def _slurm_gpus_per_task() -> int | None:
-  """From a count, which may follow a type, as in h100:2."""
+  """Slurm's GPUs per task. The count may follow a type, as in h100:2."""
   tres = re.search(r'gpu[^,]*', os.environ.get('SLURM_TRES_PER_TASK', ''))
   count = re.search(r'\d+$', os.environ.get('SLURM_GPUS_PER_TASK') or (tres[0] if tres else ''))
   return int(count[0]) if count else None

@@ -29,7 +29,7 @@ def reuse_freed_memory() -> None:
 
 @contextlib.contextmanager
 def keeping_large_blocks() -> Iterator[None]:
-  """For steps, each of which asks for the same working memory as the one before."""
+  """Keeps even large blocks in the heap, since each step asks for the same ones again."""
   if _libc:
     _libc.mallopt(_M_MMAP_MAX, 0)
   try:
@@ -62,7 +62,7 @@ class WorkingMemory:
       self._place, self._end = place, end
 
   def release(self) -> None:
-    """Before other work that needs much memory."""
+    """Returns free pages to the system, before other work that needs much memory."""
     if self._libc:
       self._settle()
       self._libc.malloc_trim(0)

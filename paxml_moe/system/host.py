@@ -45,7 +45,7 @@ def has_gpu() -> bool:
 
 
 def count_gpus() -> int:
-  """Those that this process may use."""
+  """How many GPUs this process may use."""
   if (visible := os.environ.get('CUDA_VISIBLE_DEVICES')) is not None:
     return len([name for name in visible.split(',') if name not in ('', '-1')])
   return len(glob.glob('/dev/nvidia[0-9]*'))
@@ -143,7 +143,7 @@ def start_cpu_devices(count: int) -> None:
 
 @contextlib.contextmanager
 def _default_variable(value: object, name: str, *synonyms: str) -> Iterator[None]:
-  """Sets it unless the user has, and not for longer: a child would take it for the user's."""
+  """Sets an unset environment variable for one block, so that no child process inherits it."""
   if any(map(os.environ.get, (name, *synonyms))):
     yield
     return
@@ -167,7 +167,7 @@ def favor_compile_time() -> None:
 
 
 def cache_folder() -> pathlib.Path:
-  """Where to keep what is costly to make and can be made again."""
+  """The folder for what is costly to compute, and can be computed again."""
   usual = pathlib.Path(os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache'))
   return pathlib.Path(os.environ.get('PAXML_MOE_CACHE') or usual / 'paxml_moe')
 

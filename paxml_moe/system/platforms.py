@@ -73,7 +73,7 @@ def check_tpu_library() -> None:
 
 
 def _asked_platforms() -> list[str]:
-  """As in JAX, what a program has put in JAX's config wins over the variable."""
+  """The platforms that the user asked for. As in JAX, its config wins over JAX_PLATFORMS."""
   configured = jax.config.values.get('jax_platform_name') or jax.config.values['jax_platforms']
   if configured and configured != os.environ.get('JAX_PLATFORMS'):
     return configured.split(',')
@@ -85,7 +85,7 @@ def _usual_platforms() -> list[str]:
 
 
 def _start_first_that_works() -> list[BaseException]:
-  """JAX gives up on a whole list if one entry fails. Returns the failures, the root cause first."""
+  """Tries each platform, since JAX fails a whole list for one entry. Returns the failures."""
   configured = jax.config.values['jax_platforms']
   # Off a TPU host, libtpu would look for a metadata server.
   names = [name for name in (configured or '').split(',') if name != 'tpu' or host.has_tpu()]
@@ -98,13 +98,13 @@ def _start_first_that_works() -> list[BaseException]:
         break
       except (RuntimeError, AssertionError) as error:  # It asserts if it skips every entry.
         failures.append(error)
-  jax.config.update('jax_platforms', configured)  # Or a fallback would pass for the user's wish.
+  jax.config.update('jax_platforms', configured)  # Else a fallback would look asked for.
   return failures
 
 
 @contextlib.contextmanager
 def _plugin_failures() -> Iterator[list[BaseException]]:
-  """JAX logs why a plugin did not load, with a traceback, and then calls its platform unknown."""
+  """Collects why plugins did not load, which JAX only logs before it calls them unknown."""
   failures: list[BaseException] = []
 
   def collect(record: logging.LogRecord) -> bool:
@@ -127,7 +127,7 @@ def _is_running(name: str) -> bool:
 
 
 def _why_not(name: str, failures: list[BaseException]) -> str:
-  """The cause, and the remedy if one is known."""
+  """Why a platform did not start, with the remedy if one is known."""
   if name == 'tpu' and not host.has_tpu():
     return 'This host has no TPU. To compile for one, set TOPOLOGY and leave tpu out.'
   if name in _NVIDIA and not host.has_gpu():

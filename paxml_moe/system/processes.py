@@ -23,7 +23,7 @@ def is_leader() -> bool:
 
 
 def gather(value: Any) -> list[Any]:
-  """Every process's JSON-able value."""
+  """Returns a list of every process's value, which must be serializable as JSON."""
   if jax.process_count() == 1:
     return [value]
   encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -54,7 +54,7 @@ def raise_any(error: Exception | None) -> None:
 
 
 def together(call: Callable[[], T]) -> T:
-  """This process's result. An explained failure in any is raised in all."""
+  """Calls `call` in every process. A `UserError` or `RunError` in any is raised in all."""
   try:
     result = call()
   except (UserError, RunError) as error:
@@ -65,7 +65,7 @@ def together(call: Callable[[], T]) -> T:
 
 
 def from_leader(call: Callable[[], T]) -> T:
-  """One process decides, and all get its JSON-able result or its failure."""
+  """Calls `call` in process 0 alone. All processes get its JSON-able result or its failure."""
   if jax.process_count() == 1:
     return call()
   encoded = together(lambda: json.dumps(call()).encode() if is_leader() else None)

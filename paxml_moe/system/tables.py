@@ -21,12 +21,12 @@ def format_bytes(count: float) -> str:
 
 
 def printable(text: str) -> str:
-  """A model may emit control characters, which must not reach a terminal as commands."""
+  """Escapes control characters, so that a model's output cannot command a terminal."""
   return re.sub(r'[\x00-\x08\x0b-\x1f\x7f-\x9f]', lambda match: repr(match[0])[1:-1], text)
 
 
 def finite_or_none(value: Any) -> Any:
-  """JSON has no NaN and no infinity."""
+  """The value with None for each NaN and infinity, which JSON cannot hold."""
   if isinstance(value, dict):
     return {key: finite_or_none(item) for key, item in value.items()}
   if isinstance(value, list):

@@ -23,7 +23,7 @@ _Stats = dict[str, Statistic]
 
 
 class Evaluator:
-  """Sees each example once. Making one checks the data, so a mistake shows before training."""
+  """Evaluates on each example once. Making one checks the data, so a mistake shows early."""
 
   def __init__(self, program: Program, data: PackedInput) -> None:
     self._program, self._data = program, data

@@ -24,7 +24,7 @@ class InputBatch(NamedTuple):
   skipped_records: int
   epoch: float
   ready: float  # By `time.perf_counter`.
-  fault: Exception | None = None  # Why the batch is only a stand-in.
+  fault: Exception | None = None  # The input error, if the batch is only a placeholder.
   metrics: Mapping[str, float] = {}
 
 
@@ -62,7 +62,7 @@ def prefetch(
 def with_stand_ins(
   batches: Iterator[InputBatch], program: Program, like: Batch
 ) -> Iterator[InputBatch]:
-  """After a fault, batches that make a step not finite, and so change nothing.
+  """After an input error, yields placeholder batches whose NaN loss makes a step be skipped.
 
   The other hosts are already waiting in that step. This way all learn of it, and can still save.
   """

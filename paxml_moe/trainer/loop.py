@@ -39,7 +39,7 @@ class Trained(NamedTuple):
   loss: float | None
   eval_loss: float | None
   weights: Weights
-  differences: Sequence[str] = ()  # From the settings of a run that had finished before.
+  differences: Sequence[str] = ()  # How the settings differ from an already finished run's.
 
 
 class _Saved(NamedTuple):
@@ -66,7 +66,7 @@ def train(
 
 
 class _Run:
-  """All that can show a mistake of the user's comes before the step is compiled."""
+  """One launch of a run. Every check for a user's mistake comes before the step is compiled."""
 
   def __init__(self, job: Job, program: Program, folder: JobFolder, new_phase: bool) -> None:
     self._job, self._program, self._folder, self._train = job, program, folder, program.task.train

@@ -26,14 +26,14 @@ _LAG = 2
 
 
 class DataError(Exception):
-  """Raised in every process, from what one could not read. The state is `Monitor.record`'s."""
+  """Raised in every process when one cannot read its data. The state is at `Monitor.record`."""
 
 
 class Monitor:
   """Times and reports steps, and stops a run whose steps are no longer finite.
 
   Attributes:
-    record: As of the last step that was reported, with this host's own position in the data.
+    record: The checkpoint record as of the last reported step, with this host's own data position.
     latest: The metrics of that step.
   """
 

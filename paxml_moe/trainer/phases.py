@@ -30,7 +30,7 @@ class Start(NamedTuple):
 def start(
   data: PackedInput, limits: ModelLimits, folder: JobFolder, saved: Record | None, new_phase: bool
 ) -> Start:
-  """After the checkpoint whose record is `saved`. Other data than its own is refused elsewhere."""
+  """Where the data goes on after the checkpoint `saved`. `restore` refuses any other data."""
   cursor = saved.input_position if saved else None
   day = (cursor or {}).get('first_day') or processes.gather(data.conventions['first_day'])[0]
   current = dataclasses.replace(data, first_day=day)
@@ -56,7 +56,7 @@ def start(
 
 
 def record(folder: JobFolder, saved: Record, begun: Start, settings: dict[str, str]) -> None:
-  """Keeps the folder's list of phases true. A run that has had only one has no list."""
+  """Updates the folder's list of phases. A run that has had only one phase has no list."""
   listed = _read(folder)
   kept = [phase for phase in listed if phase.get('after_step', 0) < saved.step]
   if begun.is_new_phase:
@@ -99,7 +99,7 @@ def _read(folder: JobFolder) -> list[dict[str, Any]]:
 
 
 def _check_vocabulary(old: str, new: str) -> None:
-  """The default, `bytes`, may have stood beside token ids of any meaning."""
+  """Refuses another vocabulary. The default, `bytes`, may stand for ids of any meaning."""
   before, now = (text.partition('vocabulary ')[2].partition(',')[0] for text in (old, new))
   if before != now and {before, now}.isdisjoint(('', 'bytes')):
     raise UserError(f'A new phase cannot change the vocabulary of TOKENIZER: {old} -> {new}.')

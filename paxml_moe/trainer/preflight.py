@@ -64,7 +64,7 @@ def changes_to_results(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 
 def check_processes_agree(record: Record) -> None:
-  """Each may find the data under its own path, so that is compared by content."""
+  """Raises if the processes' configs differ. Data is compared by content, and not by path."""
   is_compared = re.compile(
     r'task\.|datasets\[\d+\]\.(seed|seq_len|batch_size|num_epochs|long_examples)$'
   ).match

@@ -64,7 +64,7 @@ class Reporter(contextlib.ExitStack):
     self._show(metrics)
 
   def make_durable(self) -> None:
-    """Call before a checkpoint, which must never be ahead of the logs."""
+    """Flushes all logs. Call it before a checkpoint, which must never be ahead of them."""
     for log in self._logs:
       log.flush_to_disk()
     for writer in self._writers:

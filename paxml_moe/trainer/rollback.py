@@ -30,7 +30,7 @@ NONE = Request()
 
 
 def skipped_batches(folder: JobFolder) -> frozenset[int]:
-  """Those of every rollback so far."""
+  """The batches that all rollbacks so far have asked to skip."""
   entries = processes.from_leader(lambda: _read(folder))
   if entries and not entries[-1]['is_done']:
     raise UserError(f'A rollback in {folder.path} was cut short. --mode=train finishes it.')
@@ -39,7 +39,7 @@ def skipped_batches(folder: JobFolder) -> frozenset[int]:
 
 
 def carry_out(folder: JobFolder, request: Request) -> None:
-  """Once: a restart with the same flags only resumes, or finishes what a kill cut short."""
+  """Rolls back once: a restart with the same flags resumes, or ends an interrupted rollback."""
 
   def on_leader() -> None:
     entries = _read(folder)
@@ -85,7 +85,7 @@ def _planned(folder: JobFolder, request: Request, number: int) -> dict[str, Any]
 
 
 def _finish(folder: JobFolder, entries: list[dict[str, Any]]) -> None:
-  """What it leaves behind is a job folder of its own."""
+  """Moves the later checkpoints aside, with copies of the logs, as a job folder of their own."""
   entry = entries[-1]
   kept = folder.path / entry['kept_in']
   with explaining_write_errors(kept):

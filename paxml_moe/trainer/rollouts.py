@@ -44,7 +44,7 @@ def maker_for(program: Program, data: PackedInput) -> 'RolloutMaker | None':
 def evaluator_for(
   program: Program, held_out: PackedInput, maker: 'RolloutMaker | None' = None
 ) -> Callable[..., dict[str, float]]:
-  """Of the reward, where the held-out data is prompts, and else of the loss."""
+  """A function that evaluates the reward if the held-out data is prompts, and else the loss."""
   if isinstance(held_out, PromptInput):
     return (maker or RolloutMaker(program, held_out)).evaluator(held_out)
   return Evaluator(program, held_out)
@@ -68,7 +68,7 @@ class RolloutMaker:
     return self._settings.steps
 
   def __call__(self, weights: Weights, step: int, fed: InputBatch) -> InputBatch:
-    """`fed` has prompts for a batch. What it gives has the batch."""
+    """Samples and scores the prompts in `fed`, and returns `fed` with the resulting batch."""
     program, data = self._program, self._data
     if self.steps > 1 and ((step - 1) % self.steps == 0 or not self._held):
       changing = (path for path in weights if path not in program.blueprint.base_paths)
@@ -101,7 +101,7 @@ class RolloutMaker:
     return fed._replace(batch=batch, metrics=metrics, ready=time.perf_counter())
 
   def evaluator(self, held_out: PromptInput) -> Callable[..., dict[str, float]]:
-    """It gives the mean reward over a group for each prompt, with the same random streams."""
+    """A function that gives the mean reward on held-out prompts, with fixed random streams."""
     prompts, count = held_out.prompts(self._program.limits), self._data.shape[0]
     self._reward.check(prompts)
 
@@ -129,7 +129,7 @@ class RolloutMaker:
 
 
 class _Reward:
-  """A function of TRL's kind. It gets, by keyword, those of the lists that it has a place for."""
+  """A TRL-style reward function. It gets by keyword the lists that its signature asks for."""
 
   def __init__(self, given: Any) -> None:
     self._name = given if isinstance(given, str) else getattr(given, '__name__', repr(given))

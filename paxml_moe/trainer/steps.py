@@ -30,15 +30,15 @@ Evaluate = Callable[[Any, Callable[[], Any]], dict[str, float]]
 
 @dataclasses.dataclass
 class Steps:
-  """`state` and `monitor.record` move on together.
+  """The inner training loop. `state` and `monitor.record` advance together.
 
   Attributes:
     step_function: The compiled step.
-    working_bytes: What it needs of the host's memory, beside its arguments and results.
+    working_bytes: The host memory that the step needs, beside its arguments and results.
     describe: What a batch adds to its step's metrics.
-    should_stop: Is called once after every step.
-    base: The paths of the weights that are not saved.
-    rollouts: Makes batches of prompts.
+    should_stop: Says whether a signal has asked for a stop. It is called once after every step.
+    base: The paths of a LoRA base's weights, which are not saved.
+    rollouts: Turns a batch of prompts into a batch of scored samples.
   """
 
   train: Train
@@ -60,7 +60,7 @@ class Steps:
   rollouts: RolloutMaker | None = None
 
   def run(self) -> None:
-    """To the last step, or to a stop. It returns once all that was trained is saved."""
+    """Trains to the last step, or to a stop. It returns once all that was trained is saved."""
     self._saved = self.monitor.record.step
     self._clock = SaveClock(self.train.save_interval_seconds, self._saved)
     self._is_due = self._is_stopping = False
@@ -82,7 +82,7 @@ class Steps:
       raise kind(f'{fault} The run has stopped, and step {self._saved} is saved.') from None
 
   def _take(self, step: int) -> bool:
-    """Returns whether the run is to stop."""
+    """Takes one step, with any evaluation and save. Returns whether the run is to stop."""
     train, monitor, is_last = self.train, self.monitor, step == self.train.num_train_steps
     with self.profiler.around(step, monitor), self.watchdog.watching(_STEP):
       fed = self._next_batch(step)

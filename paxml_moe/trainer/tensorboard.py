@@ -26,7 +26,7 @@ class TensorBoard:
       self._writer = metric_writers.AsyncWriter(metric_writers.SummaryWriter(str(folder)))
 
   def write_hparams(self, hparams: Mapping[str, Any]) -> None:
-    """The job folder has them."""
+    """Does nothing, since the job folder has the config."""
 
   def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
     with self._explaining_errors():

@@ -31,7 +31,7 @@ class _Watch:
 
 
 class Watchdog(contextlib.ExitStack):
-  """A hang takes `seconds`, and ten times the longest of its kind. None turns the watchdog off."""
+  """A wait is a hang once it exceeds `seconds` and ten times the longest of its kind so far."""
 
   def __init__(self, seconds: float | None, folder: Path) -> None:
     super().__init__()
@@ -51,7 +51,7 @@ class Watchdog(contextlib.ExitStack):
 
   @contextlib.contextmanager
   def watching(self, kind: str) -> Iterator[None]:
-    """`kind` completes 'waiting for'."""
+    """Times the block. `kind` completes the sentence 'it has waited for …'."""
     self._watches.add(watch := _Watch(kind))
     try:
       yield
@@ -61,7 +61,7 @@ class Watchdog(contextlib.ExitStack):
       self._counts[kind] += 1
 
   def note_progress(self) -> None:
-    """For work that is long by design, and is seen to go on."""
+    """Restarts the timers, for work that is long by design and is seen to make progress."""
     for watch in self._watches.copy():
       watch.seconds = 0
 

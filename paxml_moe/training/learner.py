@@ -20,7 +20,7 @@ class Learner:
 
   Attributes:
     learning_rate: The schedule's peak.
-    clip_norm: Gradients are scaled down to this global norm. None leaves them.
+    clip_norm: Gradients are scaled down to this global norm. None does not clip.
     frozen: Globs over weights' names, or over the paths that `describe` prints. These weights do
       not change. An array whose layers are all frozen has no optimizer state.
     spike_guard: Skips the steps that it takes for spikes.
@@ -45,7 +45,7 @@ class Learner:
     return self.learning_rate * self.schedule(step, num_steps)
 
   def unfrozen(self, blueprint: Blueprint) -> dict[str, WeightSpec]:
-    """The weights in which the patterns leave some layer."""
+    """The weights that have at least one layer which `frozen` does not match."""
     frozen = self._frozen_names(blueprint)
     return {
       path: spec
@@ -54,7 +54,7 @@ class Learner:
     }
 
   def frozen_layers(self, blueprint: Blueprint) -> dict[str, np.ndarray]:
-    """For each of those that has frozen layers too, a mask of them: [layers, 1, ...]."""
+    """For each weight that is frozen in only some layers, a mask of those: [layers, 1, ...]."""
     frozen, masks = self._frozen_names(blueprint), {}
     for path, spec in self.unfrozen(blueprint).items():
       if any(mask := [name in frozen for name in blueprint.layer_names(path)]):

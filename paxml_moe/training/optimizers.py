@@ -23,7 +23,7 @@ class Optimizer:
   """Turns gradients into a direction, which the learner scales by the rate and subtracts.
 
   Attributes:
-    weight_decay: Decoupled, on matrices only, and on no bias.
+    weight_decay: Decoupled weight decay. It applies to matrices, and not to biases.
   """
 
   weight_decay: float = 0.0
@@ -66,7 +66,7 @@ class AdamW(Optimizer):
     return (decay == 'beta2' and self.second_moment_dtype) or self.moment_dtype
 
   def _dtype_for(self, decay: str) -> str:
-    """Of the moment whose decay has this name."""
+    """The dtype that stores the moment whose decay rate has this name."""
     is_too_slow = getattr(self, decay, 0) > _SLOWEST_DECAY_IN_BFLOAT16
     return 'float32' if is_too_slow else self._wanted_for(decay)
 

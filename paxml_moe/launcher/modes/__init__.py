@@ -10,7 +10,8 @@ class Mode:
   Attributes:
     configures: Whether overrides mean anything.
     joins: Whether it runs on the devices of all processes.
-    only_counts_devices: If so, it leaves a host's TPUs to whoever is using them.
+    only_counts_devices: Whether it needs only the devices' number, and so leaves a host's TPUs
+      free.
   """
 
   summary: str

@@ -53,7 +53,7 @@ def run(launch: Launch) -> dict[str, Any]:
 
 
 def _read_work(step: CompiledStep, program: Program) -> dict[str, Any]:
-  """A figure is None where there is no program to read it from, or it is not for this chip."""
+  """Traffic, FLOPs and time from the HLO. Each is None with no HLO, or on the wrong chip."""
   work = Work.of(step.hlo, program, step.host_bytes) if step.hlo else None
   copies = relayouts.of_tokens(step.hlo) if step.hlo else None
   on_gpus = isinstance(program.chip, Gpu)

@@ -61,7 +61,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
 
 
 def _check(launch: Launch, points: list[Point]) -> None:
-  """A wrong name or type is found before any point trains, and so is what stops every point."""
+  """Finds a wrong name or type before any point trains, and any error that all points have."""
   flags, errors = launch.flags, []
   for point in points:
     extra = Overrides.of(point)
@@ -76,14 +76,14 @@ def _check(launch: Launch, points: list[Point]) -> None:
 
 
 def _folder_name(point: Point) -> str:
-  """The same for every spelling of the same values, and another for any others."""
+  """A point's folder name: the same for every spelling of its values, and unique to them."""
   exact = ','.join(f'{knob}={values.parse(text)}' for knob, text in sorted(point.items()))
   name = re.sub(r'[^\w.,=+-]+', '_', exact, flags=re.ASCII)[:_LONGEST_NAME]
   return name if name == exact else f'{name}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}'
 
 
 def _train(argv: list[str]) -> dict[str, Any]:
-  """In a process of its own, so that no crash ends the grid and each point gets all the memory."""
+  """Trains one point in its own process, so no crash ends the grid and it gets all the memory."""
   context = multiprocessing.get_context('spawn')
   receiver, sender = context.Pipe(duplex=False)
   process = context.Process(target=_train_here, args=(argv, sender))
@@ -118,7 +118,7 @@ def _train_here(argv: list[str], sender: Any) -> None:
 
 @contextlib.contextmanager
 def _passing_on_stops(process: Any) -> Iterator[list[int]]:
-  """Lets the point save before the grid ends."""
+  """Forwards stop signals to the point's process, so that it saves before the grid ends."""
   stops: list[int] = []
 
   def stop(number: int, _: Any) -> None:

@@ -70,7 +70,7 @@ def _how_many_to_compile(asked: int | None, target: Topology) -> int:
 def _compile_the_best(
   launch: Launch, ranked: list[Candidate], top: int, capacity: int
 ) -> dict[int, CompiledStep]:
-  """By place: the best setting of each of the best meshes, and as many again while none fits."""
+  """Compiles the `top` best meshes, and as many again while none fits. Keys are ranks."""
   compiled: dict[int, CompiledStep] = {}
   for place, candidate in enumerate(ranked):
     fitting = [ranked[at].setting.strategy.sizes for at, step in compiled.items() if step.fits]

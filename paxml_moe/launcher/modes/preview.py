@@ -36,7 +36,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
 
 
 def _has_loss(example: Example) -> np.ndarray:
-  """[T]. Nothing predicts the first token."""
+  """[T]: which tokens have a loss. The first has none, since nothing predicts it."""
   mask = np.arange(len(example.input_ids)) > 0
   return mask if example.loss_mask is None else mask & (example.loss_mask > 0)
 

@@ -54,7 +54,7 @@ def run(launch: Launch) -> dict[str, Any]:
 
 
 def _sample_prompt(launch: Launch) -> str | None:
-  """That there can be no sample is no reason not to train."""
+  """SAMPLE_PROMPT, or None with a warning if it is unusable. That does not stop training."""
   if (text := launch.job.task.decode.sample_prompt) is None:
     return None
   ids = launch.tokenizer.encode_prompt(text) if launch.tokenizer else np.zeros(0)
