@@ -16,7 +16,7 @@ from paxml_moe.layers.attention.rope import (
 
 
 def rope(theta: float, scaling: Mapping[str, Any] | None) -> fdl.Config[Rope]:
-  """`scaling` is a `rope_scaling` dict. A key that its type does not use is an error."""
+  """A RoPE template. `scaling` is a `rope_scaling` dict, in which an unused key is an error."""
   config = fdl.Config(Rope, theta=theta)
   settings = {key: value for key, value in (scaling or {}).items() if value is not None}
   kind = settings.pop('rope_type', settings.pop('type', 'default'))

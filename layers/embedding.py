@@ -36,7 +36,7 @@ class Head(Layer):
   logit_scale: float = 1.0
   logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
   init_std: float | None = run_setting(default=None)
-  # How many a device holds at once while it computes the loss.
+  # How many logits a device holds at once while it computes the loss.
   max_logits: int = run_setting(default=2**25)
 
   @nn.compact

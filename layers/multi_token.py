@@ -12,7 +12,7 @@ from paxml_moe.sharding import placement
 
 
 class PredictionLayer(Layer):
-  """One depth, as in DeepSeek V3. It runs only in training, and its routes are never forced.
+  """One MTP depth, as in DeepSeek V3. It runs only in training, and its routes are never forced.
 
   At depth k, place i joins the state of depth k - 1 with the embedding of token i + k. Both are
   [B, T, D], and so is the result, from which the model's own head predicts token i + k + 1.

@@ -38,12 +38,12 @@ class PrefetchUse(Use):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prefetcher:
-  """For one block in a loop. `stacked` has its weights for all the turns.
+  """Prefetches the weights of one block in a scan. `stacked` has them for all iterations.
 
   Attributes:
     block: `block(x, fetched, others)` runs it. It must close over no traced array.
-    specs: Of the weights to fetch, by path.
-    turns: Of the loop.
+    specs: The specs of the weights to fetch, by path.
+    turns: The number of iterations of the loop.
   """
 
   block: Callable[[Any, Weights, Any], Any]
@@ -51,7 +51,7 @@ class Prefetcher:
   turns: int
 
   def fetch(self, stacked: Weights, turn: Any) -> Weights:
-    """Past either end of the loop, those of the nearest turn."""
+    """Gathers the weights of one iteration. Past either end of the loop, it takes the nearest."""
 
     def gather(layers: jax.Array, spec: WeightSpec) -> jax.Array:
       index = jax.lax.clamp(0, turn, self.turns - 1)
@@ -70,7 +70,7 @@ class Prefetcher:
 
 
 def is_worth_fetching(spec: Any) -> bool:
-  """Experts are too large to hold twice, and can travel while their block's mixer runs."""
+  """All matrices but the experts', which are too large to hold twice and overlap the mixer."""
   return isinstance(spec, WeightSpec) and len(spec.shape) > 1 and 'experts' not in spec.axes
 
 

@@ -21,6 +21,6 @@ def total_within(values: jax.Array, groups: jax.Array) -> jax.Array:
 
 
 def share_of_one(weights: jax.Array, groups: jax.Array) -> jax.Array:
-  """[B, T]: 1 over the weight of each place's group. So weighted, a group counts once."""
+  """[B, T]: 1 over the total weight of each place's group, so that each group counts once."""
   total = total_within(weights, groups)
   return 1 / jnp.where(total > 0, total, 1)

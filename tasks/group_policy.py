@@ -17,16 +17,18 @@ _STORED = 'old_logprobs'
 
 @dataclasses.dataclass(frozen=True)
 class GroupPolicyTask(PolicyGradientTask):
-  """The ratio r is our probability over the old policy's.
+  """GRPO's and GSPO's loss. The ratio r is our probability over the old policy's.
 
   Attributes:
-    ratio_of: A 'token', or its 'sequence': the exponential of the mean log-ratio.
-    averaging: Over every 'token'; within each 'sequence' first; or over a 'constant' number of
-      tokens for each sequence, which is the most that are sampled.
-    old_policy: The 'current' one, the 'sampler', or a field of each record that is 'stored'.
+    ratio_of: Whether r is that of each 'token', or of its 'sequence', which is the exponential of
+      the mean log-ratio.
+    averaging: Averages the loss over every 'token'; within each 'sequence' first; or over a
+      'constant' number of tokens for each sequence, which is the most that are sampled.
+    old_policy: The 'current' policy, the 'sampler', or a field of each record that is 'stored'.
     correction: Multiplies a loss by the old policy's probability over the sampler's, for the token
       or for its whole sequence. Above `correction_cap` that is truncated, or masked to zero.
-    kl_weight: Of exp(d) - d - 1, where d is the reference's log-probability less ours.
+    kl_weight: The weight of the KL penalty exp(d) - d - 1, where d is the reference's
+      log-probability less ours.
     reference: 'initial' is the frozen model of that name, and 'base' ours without its adapters.
   """
 

@@ -75,7 +75,7 @@ class DeepSeekV2(GroupedRouting):
     )
 
   def attention_scale(self) -> float:
-    """YaRN's correction applies to every channel, and to queries and keys both."""
+    """The logits' scale. YaRN's correction applies to every channel of queries and of keys."""
     scaling = self.ROPE_SCALING or {}
     correction = yarn_magnitude(scaling.get('factor') or 1, scaling.get('mscale_all_dim') or 0)
     return correction**2 * (self.UNROTATED_DIMS + self.ROTATED_DIMS) ** -0.5

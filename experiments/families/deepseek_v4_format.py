@@ -22,7 +22,7 @@ from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
 
 _SPARSE, _HEAVY = 'compressed_sparse_attention', 'heavily_compressed_attention'
-# Ours by theirs.
+# Our name for each of transformers'.
 _KINDS = {'sliding_attention': 'sliding', _SPARSE: 'indexed', _HEAVY: 'compressed'}
 _KINDS_BY_RATIO = {0: 'sliding', 4: 'indexed', 128: 'compressed'}
 _SCORINGS = {'sqrtsoftplus': 'sqrt_softplus', 'sigmoid': 'sigmoid'}
@@ -199,7 +199,7 @@ class DeepSeekV4Format(MoeFormat):
     }
 
   def tensors(self) -> list[Rule]:
-    """As transformers saves them, then as it holds them, then as DeepSeek publishes them."""
+    """The names that transformers saves, then those it holds, then those DeepSeek publishes."""
     saved = under('layers.{layer}', 'layers.{layer}', self.block_tensors())
     held = [dataclasses.replace(rule, name=_as_held(rule.name)) for rule in saved]
     held += under('layers.{layer}.mlp', 'layers.{layer}.ffn', fused_expert_tensors())

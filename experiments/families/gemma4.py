@@ -248,7 +248,7 @@ class Gemma4Format(TransformerFormat):
 
 
 def _heads_by_kind(config: Settings, kinds: list[str]) -> dict[str, dict[str, int]]:
-  """From `per_layer_config`, or else from the global head fields that it replaced."""
+  """Each kind of layer's heads, from `per_layer_config` or the older global head fields."""
   plain = {name: config.size(name) for name in ('head_dim', 'num_key_value_heads')}
   kv_heads = config.size('num_global_key_value_heads', plain['num_key_value_heads'])
   full = plain | {'head_dim': config.size('global_head_dim', plain['head_dim'])}

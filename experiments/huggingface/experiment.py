@@ -101,7 +101,7 @@ def _run_defaults(published: PublishedModel) -> dict[str, Any]:
 
 
 def _stop_tokens(published: PublishedModel, name: str | None) -> list[int] | None:
-  """The model's own, and those that end a turn: a base model learns them when tuned on chats."""
+  """The model's stop ids, and the end-of-turn ids that a base model learns from chats."""
   stops = published.stop_tokens
   if stops and name not in (None, 'bytes'):
     with contextlib.suppress(UserError):  # What needs the tokenizer will say what is wrong with it.

@@ -17,10 +17,10 @@ QWEN_DEFAULTS = TransformerFormat.defaults | {
 
 
 class WindowFormat(TransformerFormat):
-  """For a config that says which layers have its window."""
+  """A format whose config says which layers have a sliding window."""
 
   def slides(self, layer: int, max_window_layers: int) -> bool:
-    """In a config without `layer_types`."""
+    """Whether a layer has the window, in a config without `layer_types`."""
     return layer >= max_window_layers
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class WindowFormat(TransformerFormat):
 
 
 class SparseStepFormat(MoeFormat):
-  """For a config that says which layers have experts."""
+  """A format whose config says which layers have experts."""
 
   def read(self, config: Settings) -> dict[str, Any]:
     step = config.size('decoder_sparse_step')
@@ -57,7 +57,7 @@ class SparseStepFormat(MoeFormat):
 
 
 class GatedSharedFormat(MoeFormat):
-  """For one shared expert of its own width, which each token gates."""
+  """A format with one shared expert of its own width, which each token gates."""
 
   fields = MoeFormat.fields | {'shared_expert_intermediate_size': 'SHARED_EXPERT_DIMS'}
 

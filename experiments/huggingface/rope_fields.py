@@ -13,7 +13,7 @@ _ORIGINAL_LENGTH = 'original_max_position_embeddings'
 class RopeFields(NamedTuple):
   theta: float
   scaling: dict[str, Any] | None  # As ROPE_SCALING.
-  share: float  # Of a head's channels that are rotated.
+  share: float  # The share of a head's channels that are rotated.
 
   def whole_heads(self) -> tuple[float, dict[str, Any] | None]:
     """Theta and scaling, for a family that has no partial RoPE."""
@@ -23,7 +23,7 @@ class RopeFields(NamedTuple):
 
 
 def read(config: Settings) -> RopeFields:
-  """From `rope_parameters`, or from `rope_theta` and `rope_scaling`."""
+  """Reads `rope_parameters`, or else the older `rope_theta` and `rope_scaling`."""
   old, new = (config.get(name, dict | None) for name in ('rope_scaling', 'rope_parameters'))
   beside = {name: config.get(name) for name in ('rope_theta', 'partial_rotary_factor')}
   parameters = beside | (old or new or {})
@@ -33,7 +33,7 @@ def read(config: Settings) -> RopeFields:
 
 
 def parse(field: str, parameters: Mapping[str, Any], config: Settings) -> RopeFields:
-  """From one dict, as `rope_parameters` holds it."""
+  """Reads one dict of the kind that `rope_parameters` holds."""
   settings = Settings(parameters, {})
   longest = config.size('max_position_embeddings')
   with prefixed(f'{field}:'):

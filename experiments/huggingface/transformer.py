@@ -15,7 +15,7 @@ from paxml_moe.hf.formats import Format
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.settings import Settings
 
-# Ours by theirs. The first of theirs is the one that is written.
+# Our name for each of transformers'. An export writes the first of theirs.
 _ACTIVATIONS = {
   **dict.fromkeys(('silu', 'swish'), 'silu'),
   **dict.fromkeys(('gelu', 'gelu_python'), 'gelu'),
@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 
 
 class TransformerFormat(Format):
-  """Llama's names.
+  """A format with Llama's names for fields and tensors.
 
   Attributes:
     fields: The knob that a field is a plain copy of. Only fields that have a default apply.
@@ -146,7 +146,7 @@ class TransformerFormat(Format):
 
 
 class MoeFormat(TransformerFormat):
-  """Qwen's and DeepSeek's names for experts."""
+  """A format with Qwen's and DeepSeek's names for experts."""
 
   inert = TransformerFormat.inert | {'output_router_logits', 'router_aux_loss_coef'}
   fixed = TransformerFormat.fixed | {'router_jitter_noise': 0}
@@ -212,7 +212,7 @@ def router_tensor(theirs: str) -> list[Rule]:
 
 
 def expert_tensors(names: Sequence[str] = _MLP_NAMES) -> list[Rule]:
-  """A matrix for each expert."""
+  """Rules for experts that are stored with separate matrices for each."""
   return [
     Rule(f'experts.{{expert}}.{theirs}.weight', (f'experts.{ours}',), 'out_in')
     for theirs, ours in zip(names, ('gate', 'up', 'down'), strict=True)

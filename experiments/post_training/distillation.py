@@ -40,7 +40,7 @@ class Distillation(LanguageModelExperiment):
     return with_additions(task, frozen_models={'teacher': teacher}, frozen_dtype=self.FROZEN_DTYPE)
 
   def teacher(self) -> fdl.Config[FrozenModel]:
-    """It computes in the student's dtype."""
+    """The teacher's model and weights. It computes in the student's dtype."""
     if not self.TEACHER:
       raise UserError('OBJECTIVE=distillation needs a TEACHER, named as HF_MODEL or INIT_FROM is.')
     if self.TEACHER == _DRAWN:

@@ -24,15 +24,15 @@ class CompressedAttention(Layer):
 
   Attributes:
     num_heads: Query heads.
-    head_dims: The width of each, and of the one key head.
+    head_dims: The width of each query head, and of the one key head.
     query_rank: Queries pass through a normed latent of this width.
     output_groups: The heads form this many groups,
     output_rank: each of which is projected to this width before all are projected to D.
     compressor_tpl: Makes entries that join the tokens in the softmax.
     indexer_tpl: Picks among those entries, or among the tokens if there are none.
-    norm_tpl: Of the query latent and of the key.
-    head_norm_tpl: Of each query head.
-    init_std: Of the groups' projection. None is 1 / sqrt(fan-in).
+    norm_tpl: Normalizes the query latent and the key.
+    head_norm_tpl: Normalizes each query head.
+    init_std: The initial std of the groups' projection. None is 1 / sqrt(fan-in).
   """
 
   num_heads: int

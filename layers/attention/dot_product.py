@@ -1,4 +1,4 @@
-"""The masked product of queries, keys and values, for every kind of projection."""
+"""Scaled dot-product attention, which every kind of attention layer calls after its projections."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def causal_pairs(length: int, window: int | None = None, chunk_size: int | None 
 
 
 def scaled(query: jax.Array, scale: float | None) -> jax.Array:
-  """None is 1 / sqrt(H)."""
+  """The query times `scale`, which is 1 / sqrt(H) if None."""
   scale = query.shape[-1] ** -0.5 if scale is None else scale
   return (query.astype(jnp.float32) * scale).astype(query.dtype)
 
@@ -79,7 +79,7 @@ class DotProductAttention(Layer):
 
   @nn.nowrap
   def peak_logits(self, query: jax.Array, key: jax.Array, ctx: Context) -> jax.Array:
-    """[N]: each head's largest."""
+    """[N]: each head's largest attention logit, for QK_CLIP."""
     groups = self._groups(ctx, ctx)
     return attention.peak_logits(scaled(query, self.scale), key, groups, self._reach)
 

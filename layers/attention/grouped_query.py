@@ -18,16 +18,16 @@ class GroupedQueryAttention(Layer):
   Attributes:
     num_heads: Query heads.
     num_kv_heads: Key and value heads.
-    head_dims: The width of each.
-    output_dims: None is D.
+    head_dims: The width of each head.
+    output_dims: The width of the result. None is D.
     rope_tpl: Gives queries and keys their positions. None leaves them without.
     qk_norm_tpl: Norms each query head and each key head.
-    norm_after_rope: Which of the two comes first.
+    norm_after_rope: Applies `qk_norm_tpl` after RoPE, and not before it.
     value_norm_tpl: Norms each value head.
     query_tpl: A last step on the queries.
     keys_as_values: Values are the raw key projection, and have no weights of their own.
     gate_output: Multiplies the heads' results by the sigmoid of a projection of x.
-    output_linear_tpl: For the last projection. None is `linear_tpl`.
+    output_linear_tpl: The output projection. None is `linear_tpl`.
     projection_limit: Bounds queries, keys and values on both sides, after their norms.
   """
 
@@ -78,7 +78,7 @@ class GroupedQueryAttention(Layer):
 
   @nn.nowrap
   def _clip(self, excess: jax.Array) -> None:
-    """A group of heads shrinks as its worst must. Keys that are values too stay as they are."""
+    """Applies QK_CLIP. A group of heads shrinks as its worst must. Keys that are values stay."""
     by_group = excess.reshape(self.num_kv_heads, -1).max(1, keepdims=True)
     share = by_group ** (1 if self.keys_as_values else 0.5) * jnp.ones(self.head_dims)
     self.shrink_child('query', jnp.repeat(share, self.num_heads // self.num_kv_heads, 0))

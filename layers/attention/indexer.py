@@ -20,11 +20,11 @@ class Indexer(Layer):
   That loss moves no other weight. Its heads are never split over devices, so each makes one choice.
 
   Attributes:
-    num_heads: N.
-    head_dims: H.
+    num_heads: N, the number of its query heads.
+    head_dims: H, the width of each head.
     top_k: How many keys a query keeps. Of equal scores, the earliest win.
     rope_tpl: Gives queries, and keys that are not compressed, their positions.
-    loss_weight: With 0, the indexer is frozen.
+    loss_weight: The weight of its KL loss. With 0, the indexer is frozen.
     compressor_tpl: Makes a key for each block of tokens. None makes one for each token.
     key_norm_tpl: Norms the keys that are not compressed.
   """

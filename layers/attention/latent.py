@@ -19,11 +19,11 @@ class LatentAttention(Layer):
   key is shared by all heads, and bypasses the latent norm.
 
   Attributes:
-    query_rank: None projects the queries straight from x.
-    rope_tpl: Must rotate the last `rotated_dims` channels.
+    query_rank: The rank of the queries' latent. None projects them straight from x.
+    rope_tpl: RoPE, which must rotate the last `rotated_dims` channels.
     indexer_tpl: Picks the keys that each query sees. The core must then take its `Index`.
-    linear_tpl: Into the latents, and back to D.
-    head_linear_tpl: Into the heads.
+    linear_tpl: The projections down to the latents, and the output projection.
+    head_linear_tpl: The projections up to the heads.
   """
 
   num_heads: int

@@ -75,7 +75,7 @@ class Rope(Layer):
   Attributes:
     theta: The base of the wavelengths.
     pairing: 'halves' pairs channel i with i + R/2 of the R rotated ones; 'adjacent', 2i with 2i+1.
-    rotated_dims: R. None is all of H.
+    rotated_dims: R, the number of channels that are rotated. None is all of H.
     side: Whether the R channels are the first or the last of H.
     moving_share: The share of the pairs, fastest first, that turn at all.
     scaling: Stretches the frequencies.
@@ -94,7 +94,7 @@ class Rope(Layer):
     return self.rotate(x, ctx.positions)
 
   def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-    """As the call, at any positions [B, T]. Negative ones rotate back."""
+    """Rotates x as the call does, at any positions [B, T]. Negative ones rotate back."""
     check_choice('RoPE pairing', self.pairing, ('halves', 'adjacent'))
     check_choice('RoPE side', self.side, ('first', 'last'))
     check_range('ROPE_THETA', self.theta, above=0)

@@ -18,10 +18,10 @@ class SparseAttention(Layer):
   """Causal attention within each document, over its tokens and over further entries.
 
   Attributes:
-    window: Of the tokens, one sees itself and the `window - 1` before it.
+    window: A token sees itself and the `window - 1` tokens before it.
     scale: Multiplies the logits. None is 1 / sqrt(H).
     use_sinks: Each head learns a logit that takes a share of the softmax and adds nothing.
-    block_size: Queries at a time. Memory grows with it.
+    block_size: How many queries are handled at a time. Memory grows with it.
   """
 
   window: int | None = None
@@ -72,7 +72,7 @@ class SparseAttention(Layer):
 
   @nn.nowrap
   def peak_logits(self, query: jax.Array, key: jax.Array, ctx: Context) -> jax.Array:
-    """[N]: each head's largest, over the tokens that an indexer could pick."""
+    """[N]: each head's largest attention logit, over the tokens that an indexer could pick."""
     return peak_logits(scaled(query, self.scale), key, ctx.segment_ids, self.window)
 
   @nn.nowrap

@@ -1,4 +1,4 @@
-"""The experts' loads, and the loss that evens them, for any router."""
+"""The experts' loads, and the auxiliary load-balancing loss, for any router."""
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +37,10 @@ def add_balance_loss(
 
   Args:
     router: The layer that reports it.
-    ids: [B, T, K], as `replayable` returned them.
-    probabilities: [B, T, E].
+    ids: The expert ids [B, T, K], as `replayable` returned them.
+    probabilities: The router's probabilities [B, T, E].
     ctx: Says which tokens are real.
-    weight: With 0 there is no such loss.
+    weight: The loss's weight. With 0 there is no such loss.
     scope: Loads are counted in each 'row', or over the whole 'batch'.
   """
   check_choice('BALANCE_SCOPE', scope, ('row', 'batch'))

@@ -10,7 +10,7 @@ from paxml_moe.errors import UserError
 
 
 class TopK(Layer):
-  """The best K, best first, from among the best groups of consecutive experts.
+  """Top-k routing, best first, limited to the best groups of consecutive experts.
 
   Attributes:
     num_groups: How many groups the experts form.

@@ -17,12 +17,12 @@ class MixtureOfExperts(Layer):
 
   Attributes:
     router_tpl: `router(x, ctx)` gives a `Routing`. It has a field `num_experts`.
-    experts_tpl: Holds the weights.
+    experts_tpl: Holds the routed experts' weights and maths.
     dispatch_tpl: Brings tokens and experts together. The choice does not change the result.
-    shared_tpl: An expert that every token visits. With None there is no trace of one.
+    shared_tpl: A shared expert, which every token visits, or None.
     expert_input_tpl: A step on x that the experts see and the router does not.
     router_jitter: In training, each number of the router's x is scaled by 1 ± up to this.
-    lora_tpl: Adapts the routed experts.
+    lora_tpl: Adds LoRA adapters to the routed experts.
   """
 
   router_tpl: Template

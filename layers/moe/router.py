@@ -48,16 +48,17 @@ class Router(Layer):
   never padding or a slot of -1.
 
   Attributes:
-    num_experts: E.
-    top_k: K.
+    num_experts: E, the number of routed experts.
+    top_k: K, the number of experts that each token visits.
     scoring: 'softmax', 'sigmoid' or 'sqrt_softplus' of the logits. Scores become weights.
     renormalize: Makes a token's weights sum to 1, before `weight_scale`.
     weight_scale: Multiplies every weight.
     per_expert_scale: Learns a further factor for each expert.
-    bias_update_rate: With a number, a bias is added to the scores for the choice alone, and moves
-      by this much each step towards an even load. None is no bias.
-    balance_loss_weight: Of E * sum(share of load * mean probability), which is 1 when even.
-    z_loss_weight: Of the squared log-sum-exp of the logits.
+    bias_update_rate: For auxiliary-loss-free balancing: a bias is added to the scores for the
+      choice alone, and moves by this much each step towards an even load. None is no bias.
+    balance_loss_weight: The weight of the load-balancing loss, E * sum(share of load * mean
+      probability), which is 1 when even.
+    z_loss_weight: The weight of the router z-loss, the squared log-sum-exp of the logits.
     input_tpl: A first step on x, such as a norm.
     choice_tpl: Picks ids from ranks: the biased scores, or the scores' logs if there is no bias.
     balance_scope: The balance loss counts loads in each 'row', or over the whole 'batch'.
@@ -124,7 +125,7 @@ class Router(Layer):
   def _watch_balance(
     self, logits: jax.Array, log_scores: jax.Array, ids: jax.Array, ctx: Context
   ) -> None:
-    """Reports the health of the routing, and adds what steers it."""
+    """Reports the router's entropy and load, and adds its auxiliary losses and bias signal."""
     log_probabilities = jax.nn.log_softmax(log_scores)
     probabilities = jnp.exp(log_probabilities)
     entropy = -(probabilities * log_probabilities).sum(-1)

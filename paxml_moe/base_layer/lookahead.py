@@ -21,7 +21,7 @@ def ahead(x: jax.Array, ctx: Context, distance: int) -> jax.Array:
 
 
 def context_ahead(ctx: Context, distance: int) -> Context:
-  """Each place has the token `distance` places on. Those that have none become padding."""
+  """The context shifted `distance` tokens ahead. Places past a document's end become padding."""
   segment_ids = ahead(ctx.segment_ids, ctx, distance)
   return dataclasses.replace(
     ctx,

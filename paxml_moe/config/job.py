@@ -47,7 +47,7 @@ class Overrides:
 
   @classmethod
   def of(cls, settings: Mapping[str, Any]) -> 'Overrides':
-    """From knobs and paths in one mapping."""
+    """Sorts one mapping of knobs and config paths into overrides."""
     return cls(
       {name: value for name, value in settings.items() if not is_path(name)},
       [(name, value) for name, value in settings.items() if is_path(name)],

@@ -8,7 +8,7 @@ ROUTE_LIVE = -2
 
 
 class Batch(NamedTuple):
-  """B packed rows of T tokens, as NumPy arrays on the host or JAX arrays on the devices.
+  """A batch of B packed rows of T tokens: NumPy arrays on the host, or JAX arrays on devices.
 
   Entry t of `labels`, `weights` and the fields of float32 is about the token that follows
   `input_ids[t]` in its document. A field that the data lacks is None in every batch.

@@ -115,7 +115,7 @@ def _build(
 
 
 def _remove_unused(root: pathlib.Path) -> None:
-  """A run that still reads a removed entry has its files open, and does not notice."""
+  """Removes old entries. A run that still reads one has its files open, and does not notice."""
   for path in root.iterdir():
     with contextlib.suppress(OSError):
       if path.stat().st_mtime < time.time() - _KEEP_SECONDS:

@@ -67,7 +67,7 @@ def chat_of(found: Mapping[str, Any], tokenizer: Tokenizer, purpose: str) -> Cha
 
 
 def encode(document: Document, tokenizer: Tokenizer | None, is_complete: bool) -> records.Example:
-  """Text ends with EOS if it `is_complete`."""
+  """Tokenizes a document. Text ends with EOS if it `is_complete`."""
   content, extras = document
   if isinstance(content, records.Example):
     return content._replace(extras=extras) if extras else content
@@ -88,7 +88,7 @@ def encode(document: Document, tokenizer: Tokenizer | None, is_complete: bool) -
 
 
 def preference_pair(chosen: records.Example, rejected: records.Example) -> records.Example:
-  """Both documents, end to end. Nothing predicts the first token of the second."""
+  """Joins both answers end to end. Nothing predicts the first token of the second."""
   masks = [
     np.append(0, np.ones(len(one.input_ids) - 1) if one.loss_mask is None else one.loss_mask[1:])
     for one in (chosen, rejected)
@@ -135,7 +135,7 @@ def review(
 
 
 def _at_most(texts: list[str], row_limit: RowLimit | None, count: Callable[[], int]) -> int:
-  """No token is shorter than a byte, but for BOS and EOS, so most need not be tokenized."""
+  """An upper bound on the tokens, exact if they may overflow a row. Most need no tokenizing."""
   tokens = sum(len(text.encode()) + 3 for text in texts)
   return count() if row_limit and tokens > row_limit.seq_len + 1 else tokens
 

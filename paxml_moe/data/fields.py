@@ -92,7 +92,7 @@ def _tempered(fields: Mapping[str, Any], counted: np.ndarray) -> dict[str, Any]:
 def extras(
   fields: Mapping[str, Any], names: Sequence[str], tokenized: records.Example | None
 ) -> dict[str, np.ndarray]:
-  """The fields that a task declares. Only a `tokenized` record can have a value for each token."""
+  """The task's `extra_fields`. Only a `tokenized` record can have a value for each token."""
   found = {}
   for name, key in zip(names, map(records.field_key, names), strict=True):
     if key not in fields:
@@ -125,7 +125,7 @@ def _targets(ids: np.ndarray, loss_mask: np.ndarray | None) -> np.ndarray:
 
 
 def _documents(fields: Mapping[str, Any], name: str, length: int) -> list[tuple[int, int]]:
-  """Where each starts and ends, according to one of the `_BOUNDARIES`."""
+  """The start and the end of each document, according to one of the `_BOUNDARIES`."""
   if name == 'seq_lengths':
     sizes = fields[name] if isinstance(fields[name], list | np.ndarray) else [fields[name]]
     sizes = _per_token({name: sizes}, name, len(sizes))
@@ -161,7 +161,7 @@ def _token_ids(value: Any, vocab_size: int) -> np.ndarray:
 
 
 def _per_token(fields: Mapping[str, Any], name: str, length: int) -> np.ndarray:
-  """[length] float64, with NaN for null."""
+  """The field as [length] float64, with NaN for null."""
   try:
     values = np.asarray(fields[name], np.float64)
   except (TypeError, ValueError, OverflowError):
@@ -196,7 +196,7 @@ def _loss_mask(fields: Mapping[str, Any], ids: np.ndarray) -> np.ndarray | None:
 
 
 def _finite(fields: Mapping[str, Any], name: str, counted: np.ndarray) -> np.ndarray | None:
-  """Engines write null for the tokens that they did not sample. Those become 0."""
+  """The field as float32, checked on the targets. Null, for a token not sampled, becomes 0."""
   if name not in fields:
     return None
   values = _per_token(fields, name, len(counted))

@@ -67,7 +67,7 @@ class File:
 
   @contextlib.contextmanager
   def open(self, decompress: bool = True) -> Iterator[IO[bytes]]:
-    """Its bytes. The content shows whether it is compressed, whatever the name says."""
+    """Opens the file. Its content shows whether it is compressed, whatever its name says."""
     try:
       with self.place.open('rb') as stream:
         decompressor = _decompressor(stream.read(10)) if decompress else None
@@ -77,7 +77,7 @@ class File:
       raise errors.UserError(f'{self.name} is damaged or cannot be read: {error}') from None
 
   def read_range(self, offset: int, length: int) -> bytes:
-    """Opens the file anew, since a corpus may have more files than a process can hold open."""
+    """Reads a range. It reopens the file, since a corpus may have too many to keep open."""
     return read_exactly(self.place, offset, max(min(length, self.size - offset), 0))
 
   def is_compressed(self) -> bool:
@@ -92,7 +92,7 @@ class Folder:
 
 
 def read_exactly(path: Path, offset: int, length: int) -> bytes:
-  """Bytes that the file had when the run began."""
+  """Reads a range that the file had when the run began, and raises if it has shrunk."""
   try:
     content = path.read_range(offset, length)
   except OSError as error:
@@ -105,7 +105,7 @@ def read_exactly(path: Path, offset: int, length: int) -> bytes:
 
 
 def match(pattern: str) -> list[File | Folder]:
-  """What a path or a glob names, in order of name. There is at least one."""
+  """The files and folders that a path or a glob names, in order of name. Raises for none."""
   fs, path = locate(pattern)
   try:
     if pattern.strip() and Path(fs, path).exists():
@@ -145,7 +145,7 @@ def walk(fs: Any, folder: str) -> Iterator[File]:
 
 
 def _is_hidden(name: str, pattern: str) -> bool:
-  """As in a shell, a wildcard does not match a leading dot."""
+  """Whether a glob must skip this name. As in a shell, a wildcard matches no leading dot."""
   return posixpath.basename(name).startswith('.') > posixpath.basename(pattern).startswith('.')
 
 

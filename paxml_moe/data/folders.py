@@ -102,7 +102,7 @@ def _check_tokenizing_finished(present: Sequence[files.File], options: records.R
 
 
 def _of_split(folder: files.Folder, data: list[files.File], is_training: bool) -> list[files.File]:
-  """In a folder with a training split and another, the one that this input is for."""
+  """The files of the split that this input is for, if the folder has train and another."""
   splits = [_split_of(posixpath.relpath(file.path, folder.path)) for file in data]
   held_out = [split for split in HELD_OUT_SPLITS if split in splits]
   if 'train' not in splits or not held_out:
@@ -115,7 +115,7 @@ def _of_split(folder: files.Folder, data: list[files.File], is_training: bool) -
 
 
 def _split_of(relative_path: str) -> str | None:
-  """The outermost name that says one."""
+  """The split that the outermost part of a path names, if any does."""
   matches = filter(None, map(_SPLIT.search, relative_path.split('/')))
   return next((match[1].lower() for match in matches), None)
 

@@ -40,7 +40,8 @@ class PackedInput(records.ReadOptions):
     tokenizer: What `tokenizers.load` takes. Tokenized data needs none.
     batch_size: Rows in the global batch.
     seq_len: Tokens in a row.
-    is_training: Reshuffled epochs without end, or else one pass over the held-out split.
+    is_training: Whether this is the training input, with endless reshuffled epochs. Else it makes
+      one pass over the held-out split.
     seed: Picks the order of training.
     num_epochs: Training ends after this many passes, in a batch that is padded. A fraction is that
       share of the tokens of one more pass.
@@ -86,7 +87,7 @@ class PackedInput(records.ReadOptions):
   def open_each_part(
     self, limits: batch.ModelLimits, rows: Sequence[int] | None = None
   ) -> dict[str, Reader]:
-    """One pass in order over each entry of a dict or a short list, by its name."""
+    """A reader for each entry of a dict or a short list, by name. Each makes one pass in order."""
     spec = self._batch_spec(limits, rows)._replace(num_epochs=None)
     parts = self._open_parts(limits, naming.listed_parts(self.data, self.is_training, self))
     return {name: Reader([part], spec, None, None) for name, part in parts.items()}
@@ -142,7 +143,7 @@ class PackedInput(records.ReadOptions):
     return dataclasses.replace(self, reading_version=version, first_day=day, add_bos=add_bos)
 
   def load_tokenizer(self) -> tokenizers.Tokenizer | None:
-    """With this input's settings."""
+    """The tokenizer, with this input's settings."""
     return self._loaded_tokenizer
 
   @functools.cached_property
@@ -213,7 +214,7 @@ class PackedInput(records.ReadOptions):
       )
 
   def _sources(self, data: Any = None) -> dict[str, tuple[base.Source, float]]:
-    """By name, with their weights."""
+    """The sources by name, with their mixture weights."""
     data = self.data if data is None else data
     named = functools.partial(
       naming.source,

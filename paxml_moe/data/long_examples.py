@@ -17,7 +17,7 @@ _FATES = {
 
 
 class RowLimit(NamedTuple):
-  """A row holds `seq_len` targets. Text, and token ids with no mask, are always split."""
+  """How long examples fit a row of `seq_len` targets. Text and unmasked ids are always split."""
 
   seq_len: int
   choice: Choice = 'split'
@@ -46,7 +46,7 @@ class RowLimit(NamedTuple):
     )
 
   def fit(self, example: records.Example) -> records.Example:
-    """What is packed. One that is dropped has no tokens."""
+    """The example as it is packed: whole or truncated, or with no tokens if it is dropped."""
     if len(example.input_ids) <= self.seq_len + 1 or not self.is_exceeded_by(example):
       return example
     self.check(len(example.input_ids), example.whole_kind)

@@ -61,7 +61,7 @@ class Lane:
 
   @property
   def share_done(self) -> float:
-    """Of the example that it stands in."""
+    """How much it has packed of the example that it stands in."""
     if self._entry is None and self._offset:
       self._advance()
     return min(self._offset / self._entry.stop, 1) if self._entry and self._entry.stop > 0 else 0
@@ -145,7 +145,7 @@ def assemble(
 
 
 def _documents(pieces: Sequence[Piece]) -> Iterator[Piece]:
-  """A pair is two. So in a row of pairs the chosen answers have odd segments, the others even."""
+  """Splits each preference pair in two, so chosen answers get odd segments, rejected even."""
   for piece in pieces:
     if (middle := piece.example.rejected_start) is None:
       yield piece

@@ -34,7 +34,7 @@ class Parser:
 
   Attributes:
     purpose: To `learn` from, to `score` as they stand, or as a `prompt` to continue.
-    row_limit: What examples must fit. None where they are not packed.
+    row_limit: The limit that examples must fit. None where they are not packed.
   """
 
   options: records.ReadOptions
@@ -59,7 +59,7 @@ class Parser:
     sample = self._sample(source)
     text_field = self._text_field(place, sample, survey)
     holds_objects = any(isinstance(record.value, Mapping) for record in sample)
-    known, is_harmless = None, False  # Of the record before, whose fields most records repeat.
+    known, is_harmless = None, False  # Kept from the last record, since most have its fields.
     for count, record in enumerate(itertools.chain(sample, source)):
       value, survey.place = record.value, (place, record.number)
       try:
@@ -117,7 +117,7 @@ class Parser:
     return [shapes.normalized(shape, read, has_template, self.purpose == 'prompt')]
 
   def _document(self, found: Mapping[str, Any]) -> documents.Document | None:
-    """None if it has nothing to predict."""
+    """The checked document in these fields, or None if it has nothing to predict."""
     content: documents.Content
     is_learnt = self.purpose == 'learn'
     if shapes.BOTH_ANSWERS in found:

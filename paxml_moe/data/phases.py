@@ -15,9 +15,9 @@ _OPTIONS = re.compile(r', (?:text_field|text_unit|text_encoding|rename_fields)=.
 def carried_over(
   cursor: Cursor, old: Mapping[str, str], new: Mapping[str, str], batch_size: int
 ) -> Cursor:
-  """`old` and `new` are `PackedInput.identity`s. A corpus that was read before goes on from there.
+  """The cursor for a new phase, from the `PackedInput.identity` of the old and the new data.
 
-  One that the new phase leaves out rests in the cursor, for a later phase.
+  A corpus that was read before goes on from there. One that is left out stays in the cursor.
   """
   read: list[dict[str, Any]] = [
     {'batch_size': cursor['batch_size']} | state | corpus

@@ -28,10 +28,10 @@ class PromptInput(PackedInput):
   """Files of prompts, which every host holds in memory. Each row of a batch is to be one sample.
 
   Attributes:
-    group_size: Samples of each prompt.
+    group_size: How many samples each prompt gets.
     new_tokens: What a row must have room for, after its prompt.
-    temperature: Of the samples.
-    replays: Whether batches have their routes.
+    temperature: The sampling temperature.
+    replays: Whether batches carry the routes that sampling took.
   """
 
   group_size: int = 8

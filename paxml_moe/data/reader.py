@@ -25,8 +25,8 @@ class BatchSpec(NamedTuple):
   """The global batch, and the rows of it that this host reads.
 
   Attributes:
-    row_limit: None splits what is longer than a row.
-    num_epochs: Where training ends. None is nowhere.
+    row_limit: What becomes of examples longer than a row. None splits them.
+    num_epochs: Where training ends. With None it has no end.
     conventions: What the cursor is to remember of how the records are read.
   """
 
@@ -81,7 +81,7 @@ class Reader(Iterator[batch.Batch]):
 
   @property
   def has_stream(self) -> bool:
-    """Every host has to read such a part whole, whichever rows are its own."""
+    """Whether any part is a stream, which every host has to read whole."""
     return not all(isinstance(part.corpus, base.IndexedCorpus) for part in self._parts)
 
   @property
@@ -118,7 +118,7 @@ class Reader(Iterator[batch.Batch]):
     return packing.assemble(own, spec.seq_len, self._fields, spec.routes, spec.extra_fields)
 
   def count_batches(self) -> int:
-    """Uses up a reader that has an end."""
+    """Counts the remaining batches, which uses up the reader. It must have an end."""
     return sum(1 for _ in iter(self._next_rows, None))
 
   def _next_rows(self) -> dict[int, list[packing.Piece]] | None:
@@ -182,7 +182,7 @@ def part_states(cursor: Cursor) -> list[orders.State]:
 
 
 def from_part_states(states: Sequence[orders.State]) -> Cursor:
-  """Those fields of a cursor. Only the lanes differ between hosts."""
+  """The cursor's fields for these states: the inverse of `part_states`."""
   return {
     'parts': [{key: value for key, value in state.items() if key != 'lanes'} for state in states],
     'lanes': {

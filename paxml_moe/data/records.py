@@ -58,7 +58,7 @@ class Example(NamedTuple):
 
   @property
   def whole_kind(self) -> str | None:
-    """What it is, if it is of a kind that is never split."""
+    """ROLLOUT or PREFERENCE_PAIR, which are never split, and None for any other example."""
     return (
       PREFERENCE_PAIR if self.rejected_start is not None else ROLLOUT if self.is_rollout else None
     )
@@ -103,10 +103,11 @@ class ReadOptions:
     text_unit: One document of a plain text file: a 'line', the 'file', or a passage of whole
       lines with at least this many bytes.
     skip_broken_records: Count broken records and go on, instead of stopping at the first.
-    route_layers: Whether flat route payloads hold 'all' layers or the 'moe' layers only. Needed
-      only for a payload that fits both.
+    route_layers: Whether a flat list of `routed_experts` covers 'all' layers or only the 'moe'
+      layers. It is needed only if the list's length would fit both.
     max_record_bytes: The largest record that is read.
-    text_encoding: Of text files. None is UTF-8, or the UTF-16 or UTF-32 that a file starts in.
+    text_encoding: The encoding of text files. None is UTF-8, or the UTF-16 or UTF-32 that a file
+      starts in.
     rename_fields: New names for the fields of records. A field renamed to None is not read.
     reading_version: Decides which files and records there are, and their order.
   """
@@ -144,7 +145,7 @@ def field_key(name: object) -> str:
 
 
 def without_nested_nulls(record: dict[str, Any]) -> dict[str, Any]:
-  """A table gives every object in a column every key, with nulls."""
+  """Drops the null keys that Arrow gives to every object in a column."""
 
   def clean(value: Any) -> Any:
     if isinstance(value, dict):

@@ -127,7 +127,7 @@ def _as_array(payload: Any) -> np.ndarray:
 
 
 def _read_npy(content: bytes) -> np.ndarray:
-  """Unlike np.load, allocates nothing on the word of the header."""
+  """Parses a .npy file. Unlike np.load, it allocates nothing on the word of the header."""
   stream = io.BytesIO(content)
   npy = np.lib.format
   is_version_1 = npy.read_magic(stream) == (1, 0)

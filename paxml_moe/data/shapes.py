@@ -70,7 +70,7 @@ class Selector:
     return self._renames.get(key := records.field_key(name), key)
 
   def select(self, value: Any, text_field: str | None) -> tuple[Reading, dict[str, Any]]:
-    """With a `text_field`, that is what is read, whatever else the record has."""
+    """Picks a record's fields. With a `text_field`, only that is read, whatever else it has."""
     if isinstance(value, str):
       return _BARE_TEXT, {'text': value}
     if type(value) is not dict and not isinstance(value, Mapping):

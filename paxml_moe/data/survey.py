@@ -12,16 +12,16 @@ _MAX_WARNINGS_OF_A_KIND = 3
 
 @dataclasses.dataclass
 class Survey:
-  """Counts as the records go by.
+  """Counts and warnings that are gathered as the records go by.
 
   Attributes:
     stream: The name of the stream that they come from, whose counts are logged as they grow.
     is_first: False for a pass that training makes, after the checks that came before it.
-    place: Of the record at hand: the words before its number, and that number.
+    place: Where the current record is: the words before its number, and that number.
     whole: How many are chats, pairs or tokenized examples with a loss mask.
     dropped: How many of those LONG_EXAMPLES leaves out.
     shapes: How the records were read, in words.
-    unread: The names of the fields that were not.
+    unread: The names of the fields that were not read.
     spelt_out: The first special token that some text spelt.
   """
 

@@ -57,8 +57,8 @@ def lost_fields(
   """The fields that are not read, and yet carry something to learn.
 
   Args:
-    reading: Of `record`.
-    record: As it is stored.
+    reading: How `record` is read.
+    record: The record as it is stored.
     is_guessed: Whether `find_text_field` chose what is read.
     look_inside: Also searches lists and objects for text, which is too slow for every record.
   """
@@ -97,7 +97,7 @@ def is_answer(name: str) -> bool:
 
 @functools.lru_cache(256)
 def _suspects(reading: shapes.Reading, is_guessed: bool) -> list[str]:
-  """Token ids were made from any text beside them, and a chat or a pair has its own answer."""
+  """Unread fields that may hold something to learn: masks, and answers beside plain text."""
   shape, names = reading.shape, reading.unread
   found = [name for name in names if _MASK.fullmatch(name)]
   if shape is shapes.TEXT:
@@ -107,7 +107,7 @@ def _suspects(reading: shapes.Reading, is_guessed: bool) -> list[str]:
 
 
 def _is_within(value: Any, text: str) -> bool:
-  """A short answer may be in any text by chance, so it has to end it."""
+  """Whether the text has this value. A short one may occur by chance, so it must end the text."""
   longest = max(_strings(value), key=len, default='').strip()
   if len(longest) >= 12:
     return longest in text

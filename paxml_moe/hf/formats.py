@@ -61,7 +61,7 @@ class Format(abc.ABC):
     """Where each weight is stored."""
 
   def module_tensors(self) -> Sequence[Rule]:
-    """Those of `tensors` that transformers' modules hold under these names: experts are fused."""
+    """The rules for the names that transformers has in memory, where experts are fused."""
     return [
       rule
       for rule in self.tensors()

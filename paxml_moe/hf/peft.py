@@ -206,7 +206,7 @@ def _placements(
 
 
 def _low_rank(placement: mapping.Placement, rank: int) -> mapping.Placement:
-  """The same joining of outputs, for a B [..., outputs, rank]."""
+  """The placement of a LoRA B [..., outputs, rank], whose outputs are joined as the base's."""
 
   def with_rank(part: mapping.Part) -> mapping.Part:
     assert part.spec.matrix is not None

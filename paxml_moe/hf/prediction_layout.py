@@ -16,7 +16,7 @@ _DEPTH = re.compile(r'model\.layers\.\+(\d+)\.|(?:model\.)?mtp\.(?:(?:layers\.)?
 
 @dataclasses.dataclass(frozen=True)
 class PredictionLayout:
-  """With `fields` alone, the tensors under `mtp.` are carried to an export, and never loaded.
+  """The names of MTP tensors. With `fields` alone they are carried to exports, and never loaded.
 
   Attributes:
     fields: The config's fields that describe the layers. The first counts them.

@@ -123,7 +123,7 @@ def _check_tokens(ids: np.ndarray, segments: np.ndarray, vocab_size: int) -> Non
 
 
 def _as_batch(ids: np.ndarray, segments: np.ndarray, routes: np.ndarray | None) -> Batch:
-  """A document is a run of equal segment ids, whatever their values."""
+  """Makes a batch, in which a document is a run of equal segment ids, whatever their values."""
   real, places = segments > 0, np.arange(ids.shape[1], dtype=np.int32)
   starts = np.ones(ids.shape, bool)
   starts[:, 1:] = segments[:, 1:] != segments[:, :-1]

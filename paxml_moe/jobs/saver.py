@@ -30,7 +30,7 @@ _LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax wants a limit. The watchdog sets the 
 
 
 class Saver(contextlib.ExitStack):
-  """A checkpoint counts only once it is whole, and older ones go only after that.
+  """Saves asynchronously. A checkpoint counts only once it is whole, and older ones go after that.
 
   Making one clears up after a run that was killed. Leaving it waits for the last write. Each write
   in the background runs inside `watching()`.

@@ -102,7 +102,7 @@ def delta_rule(
 def _scan_across_shards(
   tokens: _Tokens, state: jax.Array, chunk_size: int
 ) -> tuple[jax.Array, jax.Array]:
-  """`_scan` on one piece of the length, without waiting for the state that enters it.
+  """`_scan` on one shard of the sequence, without waiting for the state that enters it.
 
   All results are affine in that state. K more value channels, which start as the identity and are
   given zeros to write, find the linear part. Only one such map for each piece is exchanged.
@@ -225,7 +225,7 @@ def _solve(matrix: jax.Array, right: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 
 def _invert(lower: jax.Array, dtype: jnp.dtype) -> jax.Array:
-  """(I + L)⁻¹, from the inverses of ever larger blocks on the diagonal.
+  """(I + L)⁻¹, built from the inverses of ever larger blocks on the diagonal.
 
   The power series takes as many matmuls, but blows up when keys repeat. LAPACK's solver starts
   threads that fight XLA's for the cores.

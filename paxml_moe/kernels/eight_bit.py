@@ -1,4 +1,4 @@
-"""Matmuls whose operands are rounded to 8 bits, with a live scale for each row and column."""
+"""Matmuls whose operands are quantized to 8 bits, with a dynamic scale for each row and column."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ _MOST_INT8_TERMS = 2**31 // 127**2
 
 @dataclasses.dataclass(frozen=True)
 class Rounding:
-  """To one of `DTYPES`. If `is_emulated`, the rounded numbers are multiplied in float32."""
+  """Quantizes to one of `DTYPES`. If `is_emulated`, the results are multiplied in float32."""
 
   dtype: str
   is_emulated: bool
@@ -30,7 +30,7 @@ class Rounding:
     return cls(dtype, is_emulated=target.name == 'cpu')
 
   def scales(self, *bounds: Array) -> Array:
-    """Those that put the largest of `bounds` at the end of the range. A NaN stays one."""
+    """The scales that put the largest of `bounds` at the end of the range. A NaN stays a NaN."""
     bound = functools.reduce(jnp.maximum, bounds).astype(jnp.float32)
     return jnp.maximum(bound / self._largest, jnp.finfo(jnp.float32).tiny)
 
@@ -67,12 +67,12 @@ class Rounding:
 
 
 def sum_dtype(operands: Any) -> Any:
-  """That in which a matmul adds up the products of such operands."""
+  """The dtype in which a matmul accumulates the products of such operands."""
   return jnp.int32 if operands == jnp.int8 else jnp.float32
 
 
 def result_dtype(operands: Any) -> Any:
-  """Their own, unless that has 8 bits."""
+  """The dtype of a matmul's result: that of its operands, or bfloat16 if they have 8 bits."""
   return jnp.dtype(jnp.bfloat16 if jnp.dtype(operands).itemsize == 1 else operands)
 
 
@@ -103,7 +103,7 @@ class DenseUse(Use):
 
 
 def _lined_up(scales: Array, letters: Sequence[str], result: str) -> Array:
-  """Scales over those of `letters` that the result has, shaped to broadcast against it."""
+  """Reshapes scales over those of `letters` that the result has, to broadcast against it."""
   kept = [letter for letter in letters if letter in result]
   scales = scales.transpose([kept.index(letter) for letter in result if letter in kept])
   return jnp.expand_dims(scales, [dim for dim, letter in enumerate(result) if letter not in kept])

@@ -5,5 +5,5 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 
 def by_rows(x: Array) -> Array:
-  """Where a kernel or a gather wants x turned, XLA would otherwise turn all that x is made from."""
+  """Pins x to row-major order. Else XLA may transpose all that x is made from, for one kernel."""
   return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))

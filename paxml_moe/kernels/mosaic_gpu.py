@@ -75,7 +75,7 @@ def attention(
 def attention_gradients(
   device_kind: str, inputs: Any, keys: KeyRange, outputs: Any, grad: Array
 ) -> tuple[Array, Array, Array]:
-  """By the query, key and value in `inputs`. `outputs` is what `attention` gave for them."""
+  """The gradients of the query, key and value in `inputs`. `outputs` are `attention`'s."""
   (query, key, value), (mixed, statistics) = inputs, outputs
   # Two kernels share seven products. They skip pairs only where the mask is plainly causal.
   pairs = _pairs(query, key) // (2 if keys.end is None else 1)
@@ -143,7 +143,7 @@ def _attention_options(keys: KeyRange) -> dict[str, Any]:
 
 
 def _ragged_dot_op(**blocks: Any) -> Any:
-  """Our blocks are those that most often win in tokamax's own tuning records, or its defaults."""
+  """tokamax's ragged dot. Our blocks are the usual winners in its tuning records, or defaults."""
   from tokamax._src.ops.ragged_dot import pallas_mosaic_gpu
 
   config = pallas_mosaic_gpu.Config(**blocks, split_k=1, grid_tile_width=4)
@@ -168,7 +168,7 @@ def _calling(device_kind: str, flops: float) -> Iterator[None]:
 
 
 def _device(device_kind: str) -> Any:
-  """One of this kind: the host's, or else one that can only be compiled for. Or None."""
+  """A device of this kind: the host's, or else one that can only be compiled for, or None."""
   if (local := jax.local_devices()[0]).device_kind == device_kind:
     return local
   chip = chips.of_kind(device_kind)

@@ -23,7 +23,7 @@ class Path:
   """One way to compute a kernel.
 
   Attributes:
-    kernel: Such as 'attention'.
+    kernel: The kernel's name, such as 'attention'.
     name: What does the work.
     code: What the kernel's own module calls.
     is_tuned: Whether it is an accelerator's own kernel, which has to be proved against the plain.
@@ -47,7 +47,7 @@ class Use:
   """All about a call that decides its path. Subclasses are frozen dataclasses."""
 
   def path(self, target: Backend) -> Path:
-    """On the current mesh."""
+    """The path that this use takes on the current mesh."""
     raise NotImplementedError
 
   def scratch_bytes(self, target: Backend) -> float:

@@ -41,7 +41,7 @@ def einsum(subscripts: str, left: Array, right: Array) -> Array:
 
 
 def precise_matmul(left: Array, right: Array, dtype: Any, precision: jax.lax.Precision) -> Array:
-  """left @ right of float32 arrays that bfloat16 is too coarse for, in a model of `dtype`."""
+  """left @ right of float32 arrays for which bfloat16 is too coarse, in a model of `dtype`."""
   if _is_bfloat16_on_gpu(dtype):
     return _split_matmul(left, jnp.broadcast_to(right, (*left.shape[:-2], *right.shape[-2:])))
   return jnp.matmul(left, right, precision=precision)
@@ -65,7 +65,7 @@ def _product_jvp(multiply: Callable[..., Array], operands: Any, tangents: Any) -
 
 @jax.custom_vjp
 def _split_matmul(left: Array, right: Array) -> Array:
-  """Good to 16 bits: each operand is a high and a low bfloat16 part, and low · low is left out."""
+  """A matmul good to 16 bits, from each operand's high and low bfloat16 parts, less low · low."""
 
   def parts(x: Array) -> tuple[Array, Array]:
     high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)  # XLA may drop a cast.

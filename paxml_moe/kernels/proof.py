@@ -1,4 +1,4 @@
-"""Proves an accelerator's tuned kernels against the plain path, where they first run."""
+"""Verifies an accelerator's tuned kernels against the plain path, where they first run."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from paxml_moe.kernels.paths import Path, Use
 from paxml_moe.system import host, processes
 
 _log = logging.getLogger(__name__)
-# Of relative L2 error. Two sound kernels differ by a few roundings to bfloat16, of 0.002 each.
+# Relative L2 errors. Two sound kernels differ by a few roundings to bfloat16, of 0.002 each.
 _TOLERANCES = {'overall': 0.02, 'in one row': 0.1}
 _LIBRARIES = ('jax', 'libtpu', 'tokamax')  # And all whose names start so, such as JAX's plugins.
 
@@ -66,7 +66,7 @@ class Trial:
 
 
 def prove(trials: Sequence[Trial]) -> None:
-  """Runs those that have not passed here before. All processes must call this together."""
+  """Runs the trials that have not passed here before. All processes must call this together."""
   for trial in trials:
     # All or none, since processes on GPUs share the work of compiling.
     if all(processes.gather(trial.record.exists())):
@@ -85,7 +85,7 @@ def prove(trials: Sequence[Trial]) -> None:
 
 
 def _errors(actual: Any, expected: Any) -> tuple[float, float]:
-  """Of the whole array, and of its worst row. A small row is measured against a typical one."""
+  """Relative L2 errors of the array and of its worst row. A small row counts as a typical one."""
   actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
   errors, sizes = (np.square(x).sum(-1, dtype=np.float64) for x in (actual - expected, expected))
   overall, worst = errors.sum() / sizes.sum(), np.max(errors / np.maximum(sizes, sizes.mean()))

@@ -28,7 +28,7 @@ class Check(NamedTuple):
   tolerance: float
 
   def run(self) -> dict[str, Any]:
-    """A kernel that the device refuses is a failure, and does not stop the other checks."""
+    """Runs and times the check. A kernel that the device refuses fails only its own check."""
     result = {'name': self.name, 'max_error': None, 'passed': False, 'seconds': None}
     try:
       function, args = jax.jit(self.function), jax.device_put(self.args)

@@ -89,7 +89,7 @@ def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
 
   lean = dataclasses.replace(setting, remat=Remat(NOTHING, setting.remat.offload))
   own, best = tuning.knobs_of(setting), {}
-  # Of the sizes of a chunk, only the one that saves most.
+  # For each knob, only the value that saves most is offered.
   for other in sorted([lean, *tuning.savings(setting)], key=lambda one: -one.peak_bytes):
     for name, value in tuning.knobs_of(other).items():
       if value != own[name] and hasattr(job.experiment, name):

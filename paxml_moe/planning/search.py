@@ -20,7 +20,7 @@ _ACROSS_SLICES = ('data', PIPELINE, 'fsdp')
 _MAX_ACCUMULATION_STEPS = 64
 _MAX_STAGES, _MAX_REPEATS = 16, 8
 _SHORTLIST = 8  # Meshes for each number of stages and of microbatches.
-_MAX_BUBBLE = 1 / 3  # Of a pipeline that the user has not asked for.
+_MAX_BUBBLE = 1 / 3  # The largest that is offered, unless the user asked for that pipeline.
 
 
 @dataclasses.dataclass(frozen=True)

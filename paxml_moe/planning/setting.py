@@ -14,7 +14,7 @@ from paxml_moe.planning.strategy import Block, Strategy
 from paxml_moe.planning.workload import Activation
 from paxml_moe.sharding.axes import PIPELINE
 
-_LIVE_COPIES = 2.5  # Of a matmul's result: itself, the activation after it, and gradients.
+_LIVE_COPIES = 2.5  # Copies of a matmul's result: itself, its activation, and gradients.
 _LOGIT_BYTES = 3 * 4 * 2**25  # Three float32 copies of one vocabulary slice's logits.
 _OPTIMIZER_AT_ONCE = 0.75  # The most of an offloaded optimizer's state that is on the device.
 _MOST_WAITING = 2**30  # Bytes of one block's gradients. XLA scatters larger ones at once.

@@ -10,7 +10,7 @@ from paxml_moe.planning.setting import Setting
 
 KNOBS = ('CHECKPOINT_POLICY', 'OFFLOAD', 'MOE_CHUNK_TOKENS', 'MOE_CHUNK_EXPERTS')
 HOST_BYTES = 40 * 2**30  # For each device. Every chip's usual host has this much to spare.
-FILL = 0.9  # Of a device's memory. The rest is for what the estimate misses.
+FILL = 0.9  # The share of a device's memory to plan for. The estimate may miss the rest.
 _WORTHWHILE = 0.998  # A change has to shorten the step to this.
 _FEWEST_TOKENS = 1024
 

@@ -77,7 +77,7 @@ def gather_rows(x: Any, count: int) -> Any:
 
 
 def return_rows(x: Any) -> Any:
-  """From microbatches to [S, rows, T, ...]: what each stage has for this one's own rows."""
+  """Sends microbatches' rows back to their stages: [S, rows, T, ...], by the sending stage."""
 
   def exchange(x: jax.Array) -> jax.Array:
     by_owner = x.reshape(jax.lax.axis_size(PIPELINE), -1, *x.shape[2:])

@@ -137,7 +137,7 @@ class Path:
       os.makedirs(self.key, exist_ok=True)
 
   def write(self, content: bytes | str, only_if_new: bool = False) -> None:
-    """With `only_if_new`, all but one of several writers get a `FileExistsError`."""
+    """Writes the file. With `only_if_new`, all but one racing writer get a `FileExistsError`."""
     data = content.encode('utf-8', 'backslashreplace') if isinstance(content, str) else content
     self.parent.make_dir()
     if self.is_local:

@@ -16,7 +16,7 @@ _libc: ctypes.CDLL | None = None  # Until the process is known to be ours to tun
 
 
 def reuse_freed_memory() -> None:
-  """Only large blocks go back to the system from now on. The rest of this module needs the call."""
+  """Keeps freed blocks in the heap, large ones apart. The rest of this module needs the call."""
   global _libc
   if platform.libc_ver()[0] == 'glibc':
     _libc = ctypes.CDLL(None)

@@ -64,7 +64,7 @@ def leave_tpus() -> bool:
 
 
 def check_tpu_library() -> None:
-  """Without libtpu, JAX would leave a host's TPUs idle and train on its CPU."""
+  """Raises on a TPU host without libtpu, where JAX would silently train on the CPU."""
   if 'tpu' in (_asked_platforms() or ['tpu']) and host.has_tpu() and not host.has_tpu_library():
     raise UserError(
       "This host has TPUs, but libtpu is not installed: pip install '.[tpu]'. "
@@ -85,7 +85,7 @@ def _usual_platforms() -> list[str]:
 
 
 def _start_first_that_works() -> list[BaseException]:
-  """Tries each platform, since JAX fails a whole list for one entry. Returns the failures."""
+  """Tries each platform, as JAX fails a list for one entry. Returns failures, root cause first."""
   configured = jax.config.values['jax_platforms']
   # Off a TPU host, libtpu would look for a metadata server.
   names = [name for name in (configured or '').split(',') if name != 'tpu' or host.has_tpu()]

@@ -31,7 +31,7 @@ class _Watch:
 
 
 class Watchdog(contextlib.ExitStack):
-  """A wait is a hang once it exceeds `seconds` and ten times the longest of its kind so far."""
+  """A hang outlasts `seconds`, and ten times the longest wait of its kind. None disables it."""
 
   def __init__(self, seconds: float | None, folder: Path) -> None:
     super().__init__()

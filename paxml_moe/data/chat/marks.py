@@ -68,7 +68,7 @@ class Marked(NamedTuple):
     return cls(''.join(parts[::2]), places)
 
   def first_places(self) -> dict[int, int]:
-    """A template may write a text twice, such as a function's name in its call and its result."""
+    """The first offset of each mark. A template may write a text twice, such as a tool's name."""
     found: dict[int, int] = {}
     for number, offset in self.places:
       found.setdefault(number, offset)

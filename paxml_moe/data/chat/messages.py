@@ -27,7 +27,7 @@ def is_chat(value: Any) -> bool:
 
 
 def checked(messages: Any) -> list[Message]:
-  """Each with a `role`, and a `content` unless it has `tool_calls`."""
+  """The messages, checked to have a `role` each, and a `content` unless they have `tool_calls`."""
   messages = parsed(messages)
   if not isinstance(messages, list) or not messages:
     raise records.BrokenRecordError('messages must be a list of objects with role and content.')
@@ -138,7 +138,7 @@ def _from_sharegpt(number: int, message: Message) -> Message:
 
 
 def _calls(number: int, calls: Any, wrap: bool = False) -> list[dict[str, Any]]:
-  """With `wrap`, they are bare functions: each a name and arguments."""
+  """A message's tool calls as a list. With `wrap`, they were given as bare functions."""
   calls = parsed(calls) or []
   calls = list(map(parsed, calls if isinstance(calls, list) else [calls]))
   if not all(isinstance(call, Mapping) for call in calls):

@@ -43,7 +43,7 @@ class Habits(NamedTuple):
   def of(
     cls, render: Render, probe: list[Message], special: marks.SpecialTokens, eos: str | None
   ) -> 'Habits':
-    """`probe` is two questions and their answers, with marks."""
+    """Finds them by rendering `probe`, which is two questions and their answers, with marks."""
     has_prompt = render(probe[:1], True) != render(probe[:1], False)
     if not (whole := render(probe, False)) or not {3, 4, 5, 6, 7} <= whole.first_places().keys():
       return cls(has_prompt)
@@ -77,7 +77,7 @@ class Finder:
     self._runs = [(turn, list(run)) for turn, run in itertools.groupby(self._at, self._turn_of)]
 
   def spans(self, turn: int) -> list[Span]:
-    """From the end of the generation prompt through the token that stops the turn."""
+    """A reply's ranges, from the end of the generation prompt through its end-of-turn token."""
     found = [(start, end) for start, end in self._stretches(turn) if start < end]
     own = [at for mark, at in self._at.items() if self._turn_of(mark) == turn]
     if not self._tagged or all(any(a <= at <= b for a, b in self._tagged) for at in own):

@@ -39,7 +39,7 @@ class Rendering(NamedTuple):
 
   text: str
   dropped: frozenset[str]  # In words, what the template left out.
-  other_roles: frozenset[str]  # Those that are not known, and so have no loss.
+  other_roles: frozenset[str]  # Roles that are not known, and so have no loss.
   has_loss: bool
   closes_turns: bool  # False if a reply ends only where the next turn opens.
   find_replies: Callable[[], list[replies.Span]]
@@ -54,7 +54,7 @@ class ChatTemplate:
 
   Args:
     source: The template.
-    special_tokens: Their spellings.
+    special_tokens: The spellings of the tokenizer's special tokens.
     variables: What the template can read beside a chat, such as `eos_token`.
     date: What `strftime_now` formats. With None there is no such function.
     parses_special_tokens: Whether their spellings in messages become tokens.
@@ -82,7 +82,7 @@ class ChatTemplate:
     return self.render(messages, {'tools': tools}).conversation()
 
   def render(self, given: Any, variables: Mapping[str, Any], is_prompt: bool = False) -> Rendering:
-    """`variables` are this chat's own, such as `tools` or `enable_thinking`."""
+    """Renders a chat. `variables` are its own, such as `tools` or `enable_thinking`."""
     if nesting.is_too_deep([given, variables]):
       raise records.BrokenRecordError(f'the conversation cannot be read: {nesting.TOO_DEEP}.')
     chat = messages.checked(given)
@@ -125,7 +125,7 @@ class ChatTemplate:
 
   @functools.cached_property
   def _takes_parts(self) -> bool:
-    """Whether it reads content that is a list. Others would fail, or print the list."""
+    """Whether the template reads content that is a list of parts. Others fail, or print it."""
     probe = _marked(list(map(_in_parts, _PROBES[0])))[0]
     rendered = self._with_marks({}, probe, False)
     return bool(rendered and {0, 6} <= rendered.first_places().keys())

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 
 class Backlog:
-  """From each old lane's (count, offset). Of n lanes, one takes every nth count."""
+  """Is made from each old lane's (count, offset). Of n lanes, each takes every nth count."""
 
   def __init__(self, lanes: Sequence[Sequence[int]]) -> None:
     self.lanes = sorted([count, offset] for count, offset in lanes)

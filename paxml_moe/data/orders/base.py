@@ -18,9 +18,9 @@ class Plan(NamedTuple):
   """How a corpus is to be read.
 
   Attributes:
-    own_rows: Those of a batch that this host reads.
-    seed: Of the shuffles. With None there is one pass, in order.
-    num_epochs: None is no end.
+    own_rows: The rows of a batch that this host reads.
+    seed: Seeds the shuffles. With None there is one pass, in order.
+    num_epochs: Where training ends. With None it has no end.
   """
 
   batch_size: int

@@ -18,7 +18,7 @@ _ANNOUNCED_EXAMPLES = 10_000
 
 @dataclasses.dataclass
 class Held:
-  """An example that is in use. A tuple itself cannot be referred to weakly."""
+  """A box for an example in use, because a tuple cannot be referred to weakly."""
 
   example: records.Example
 
@@ -32,7 +32,7 @@ class ExampleStore:
     self._outlines: np.ndarray | None = None  # Twice the targets, plus one for running text.
 
   def hold(self, index: int, if_longer_than: int = 0) -> Held:
-    """The example is read once, for as long as anyone keeps the result."""
+    """Reads an example, once for as long as anyone keeps the result."""
     if not self._in_use or (held := self._in_use.get(index)) is None:
       held = Held(self._row_limit.fit(self._corpus.example(index)))
       if len(held.example.input_ids) > if_longer_than:
@@ -40,7 +40,7 @@ class ExampleStore:
     return held
 
   def outline(self, index: int, keep: bool = True) -> tuple[int, bool]:
-    """Its targets, and whether it is running text. With `keep` it is held until `tidy`."""
+    """An example's targets and whether it is running text. `keep` holds it until `tidy`."""
     if self._outlines is None:
       self._outlines = np.full(len(self._corpus), _UNKNOWN, np.int32)
     if (outline := int(self._outlines[index])) == _UNKNOWN:

@@ -101,7 +101,7 @@ class Shuffled(Order):
 
   @property
   def epochs_done(self) -> float:
-    """By examples. A host that has only some lanes takes the others to be as far on."""
+    """Counts by examples. A host that has only some lanes takes the others to be as far on."""
     num_epochs, lanes = self._plan.num_epochs, self._lanes
     if num_epochs and not self._postponed and lanes[SHARED].unfinished_entry() is None:
       return num_epochs
@@ -192,7 +192,7 @@ class Shuffled(Order):
     return [*rows.values(), *copies[:lacking]]
 
   def _has_needless_copies(self, rows: list[Row]) -> bool:
-    """Also where two rows are nearly the same stretch of a text that could fill the batch."""
+    """Whether rows repeat, or nearly repeat a stretch of text, though other text is left."""
     seq_len, targets = (
       self._plan.row_limit.seq_len,
       lambda index: self._store.outline(index, False)[0],
@@ -213,7 +213,7 @@ class Shuffled(Order):
     return any(total > covered for total in itertools.accumulate(map(targets, range(self._size))))
 
   def _refitted(self, saved: Sequence[Sequence[int]]) -> list[Row]:
-    """A saved row, which is several if MAX_SEQ_LEN has been lowered since."""
+    """A saved row as rows that fit: several, if MAX_SEQ_LEN has been lowered since."""
     seq_len = self._plan.row_limit.seq_len
     row = [
       Piece(index, start, min(stop, self._store.outline(index)[0])) for index, start, stop in saved

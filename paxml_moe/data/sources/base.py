@@ -71,7 +71,7 @@ class IndexedCorpus(Corpus):
     readers: int = 1,
     tokens_at_once: int = 0,
   ) -> Iterable[T]:
-    """The same items. A corpus that is slow to answer starts on their examples before they come.
+    """Yields the same items. A slow corpus prefetches their examples before they are asked for.
 
     Args:
       items: Each stands for an example that is about to be asked for.
@@ -91,7 +91,7 @@ class IndexedCorpus(Corpus):
 
 
 class JoinedCorpus(IndexedCorpus):
-  """Several, one after another."""
+  """Several corpora, one after another."""
 
   def __init__(self, parts: Sequence[IndexedCorpus]) -> None:
     self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
@@ -179,7 +179,7 @@ class StreamSource(Source):
 
   @property
   def is_finite(self) -> bool:
-    """Set this to True if `read` is a generator that ends."""
+    """Whether an epoch ends. Set this to True if `read` is a generator that ends."""
     return isinstance(self.read(None), Sized)
 
   def open(self, parser: parsing.Parser) -> Corpus:

@@ -99,7 +99,7 @@ class FileSource(base.NamedSource):
 
 
 def fingerprint(corpus: Sequence[files.File]) -> str:
-  """Depends on every byte of the files, and not on their names or dates."""
+  """A digest of every byte of the files, and not of their names or dates."""
 
   def summarize(_: pathlib.Path) -> dict[str, Any]:
     digest = hashlib.sha256()

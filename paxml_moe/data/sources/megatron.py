@@ -29,7 +29,7 @@ class MegatronSource(base.NamedSource):
     self._pairs = [(files.one(f'{stem}.idx'), files.one(f'{stem}.bin')) for stem in stems]
 
   def fingerprint(self) -> str:
-    """Of all of each index, and the two ends of the ids, which may be terabytes."""
+    """A digest of each whole index, and of both ends of the ids, which may be terabytes."""
     digest = hashlib.sha256()
     for _, ids in self._pairs:
       for offset in (0, max(ids.size - _HASHED_BYTES, 0)):

@@ -1,4 +1,4 @@
-"""From what TRAIN_DATA or EVAL_DATA says, to a Source."""
+"""Turns what TRAIN_DATA or EVAL_DATA says into a `Source`."""
 
 import os
 from typing import Any
@@ -21,7 +21,7 @@ _MAX_LISTED_PARTS = 16  # A longer list is taken for the shards of one corpus.
 def source(
   data: Any, is_training: bool, shape: tuple[int, int], options: records.ReadOptions
 ) -> base.Source:
-  """`shape` is that of a batch."""
+  """The source that TRAIN_DATA or EVAL_DATA names. `shape` is that of a batch."""
   if isinstance(data, base.Source):
     return data
   names = _names(data)

@@ -1,4 +1,4 @@
-"""Reads the examples of a distant corpus many at a time, before they are needed."""
+"""Prefetches the examples of a corpus in a bucket, many at a time, before they are needed."""
 
 import collections
 import concurrent.futures
@@ -15,18 +15,18 @@ from paxml_moe.data.sources import base
 
 _THREADS = 96  # At 30 ms a request, more than one core can serve.
 _LARGEST_COPY = 4 << 30
-ReadRange = Callable[[int, int], bytes]  # Of an offset and a length.
+ReadRange = Callable[[int, int], bytes]  # From an offset and a length to those bytes.
 _TOKENS_AHEAD, _TURNS_AHEAD = 1 << 18, 2
 _Coming = concurrent.futures.Future[Callable[[], records.Example]]
 
 
 def if_distant(corpus: base.IndexedCorpus, found: Sequence[files.File]) -> base.IndexedCorpus:
-  """Several threads must be able to `fetch` from `corpus` at once."""
+  """Adds prefetching to a corpus in a bucket. Its `fetch` must be thread-safe."""
   return _ReadAhead(corpus) if any(file.place.is_in_bucket for file in found) else corpus
 
 
 def index_readers(indexes: Sequence[files.File]) -> list[ReadRange]:
-  """Distant ones are copied to the cache if they fit, so that a document takes one request."""
+  """A reader for each index. Remote ones are cached if they fit: one request per document."""
   starts = [0, *itertools.accumulate(index.size for index in indexes)]
   if starts[-1] > _LARGEST_COPY or not any(index.place.is_in_bucket for index in indexes):
     return [index.read_range for index in indexes]
@@ -48,7 +48,7 @@ def index_readers(indexes: Sequence[files.File]) -> list[ReadRange]:
 
 
 class _ReadAhead(base.IndexedCorpus):
-  """It keeps no example that has been used, so it is no cache."""
+  """A corpus that prefetches. It keeps no example that has been used, so it is no cache."""
 
   def __init__(self, corpus: base.IndexedCorpus) -> None:
     self._corpus, self.cache_key = corpus, corpus.cache_key

@@ -185,7 +185,7 @@ class HuggingFaceSource(_SplitStream):
     except ImportError:
       raise errors.UserError(f'{self.name} needs a library: pip install datasets') from None
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or even a local folder calls home.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Else even a local folder calls the hub.
     saved = (os.path.join(path, name) for name in ('state.json', 'dataset_dict.json'))
     try:
       if any(map(os.path.exists, saved)):

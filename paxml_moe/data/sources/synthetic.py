@@ -57,7 +57,7 @@ class _SyntheticCorpus(base.IndexedCorpus):
     return documents.preference_pair(*answers)._replace(extras=numbers or None)
 
   def _num_targets(self, index: int) -> int:
-    """From a sixteenth of a row to half a row."""
+    """A document's length, from a sixteenth of a row to half a row."""
     shortest = max(1, self._seq_len // 16)
     choices = max(1, self._seq_len // 2 - shortest + 1)
     return shortest + shuffling.mix(self._seed, index) % choices

@@ -72,7 +72,7 @@ class Tokenizer(abc.ABC):
     return ''.join(name * len(list(run)) if name else self.decode(run) for name, run in runs)
 
   def special_token_in(self, text: str) -> str | None:
-    """The first whose spelling stays text."""
+    """The first special token that this text spells, if that spelling is to stay text."""
     return None
 
   def encode_prompt(self, text: str) -> np.ndarray:

@@ -71,7 +71,7 @@ def _not_found(name: str, reason: str) -> errors.UserError:
 
 
 def load(name: str, content: bytes, read: FileReader) -> 'HuggingFaceTokenizer':
-  """A run asks for its tokenizer several times, and parsing a large one takes seconds."""
+  """A copy of the cached tokenizer, since a run asks often and a large one parses slowly."""
   return copy.copy(_parsed(name, content, *map(read, _BESIDE)))
 
 
@@ -177,7 +177,7 @@ class HuggingFaceTokenizer(Tokenizer):
     return len(self._ids(text))
 
   def _ids(self, text: str) -> list[int]:
-    """This call works out no offsets."""
+    """The ids alone, which is faster than working out their offsets too."""
     return self._encoder.encode_batch_fast([text])[0].ids
 
   def encode_conversation(self, conversation: chat.Conversation) -> tuple[np.ndarray, np.ndarray]:

@@ -101,7 +101,7 @@ def _on_devices(
   sinks: jax.Array | None = None,
   offset: jax.Array | None = None,
 ) -> jax.Array:
-  """[B, T, N, ...], from one of two functions of a device's arrays.
+  """Runs attention on each device's shards, by one of two functions. Returns [B, T, N, ...].
 
   `in_reach(query, groups, keys, (sinks, first query))` gets every key that its queries can see.
   `in_ring(query, keys, sinks)` gets only their own.
@@ -139,7 +139,7 @@ def _with_length(x: jax.Array, length: int) -> jax.Array:
 
 
 def _with_whole_heads(x: jax.Array) -> jax.Array:
-  """Makes enough heads of x [B, S, K, H] for each device to get whole ones."""
+  """Repeats the KV heads of x [B, S, K, H] until tensor parallelism divides them evenly."""
   if (copies := math.lcm(x.shape[2], sharding.num_shards('heads')) // x.shape[2]) == 1:
     return x
   batch, length, heads, dims = x.shape

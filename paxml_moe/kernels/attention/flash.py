@@ -46,10 +46,10 @@ def flash_attention(
 
 
 def flash_parts(device_kind: str) -> Parts:
-  """The same kernels, for the ring."""
+  """The same flash kernels, as the parts that ring attention calls."""
 
   def visible(groups: Array, keys: Keys, causal: bool) -> tuple[KeyRange, Array]:
-    """Also which queries [B, T, 1] see no key. Each is given some, since no range may be empty."""
+    """The key ranges, and the queries [B, T, 1] that see no key but must be given a range."""
     own = key_range(keys.groups, groups.shape[1], 0, None)
     if causal:
       return own, jnp.zeros((1, 1, 1), bool)

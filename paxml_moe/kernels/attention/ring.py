@@ -1,4 +1,4 @@
-"""Attention over a row that is split among C devices, none of which holds all its keys.
+"""Ring attention: a row is split among C devices, none of which holds all its keys.
 
 Under a window, a device fetches the keys that come just before its own. Otherwise keys go round a
 ring. For that the row is cut into 2C chunks, and device i takes chunks i and 2C - 1 - i. Each visit
@@ -50,12 +50,12 @@ class Parts(NamedTuple):
 
 
 def attend(parts: Parts, query: Array, keys: Keys, sinks: Array | None) -> Array:
-  """The queries are the keys' own. T must be even."""
+  """Causal self-attention over the whole row, from this device's piece. T must be even."""
   return _in_order(_attend(parts, *jax.tree.map(_paired, (query, keys)), sinks))
 
 
 def peaks(of_part: Callable[..., Array], query: Array, keys: Keys) -> Array:
-  """The largest of what `of_part`, which is called as `Parts.attend` is, gives for each query."""
+  """Each query's maximum of `of_part` over all keys. It is called as `Parts.attend` is."""
   return _in_order(_over_parts(of_part, jnp.maximum, *jax.tree.map(_paired, (query, keys))))
 
 
@@ -73,7 +73,7 @@ def with_window(keys: Keys, window: int) -> Keys:
 
 
 def merge(one: Softmax, other: Softmax) -> Softmax:
-  """Over the keys of both, in float32."""
+  """Combines the attention over two sets of keys by their log-sum-exps, in float32."""
   total = jnp.logaddexp(one.normalizer, other.normalizer)
   first, second = (x.mixed * jnp.exp(x.normalizer - total)[..., None] for x in (one, other))
   return Softmax(first + second, total)
@@ -150,7 +150,7 @@ def _is_late(hop: Array) -> Array:
 
 
 def _chunks(arrays: Any, first: int, second: Array) -> Any:
-  """These two of each array's two chunks, as [2B, T / 2, ...]."""
+  """Stacks the chunks `first` and `second`, of each array's two, as [2B, T / 2, ...]."""
   return jax.tree.map(lambda x: jnp.concatenate([_chunk(x, first), _chunk(x, second)]), arrays)
 
 
@@ -161,7 +161,7 @@ def _chunk(x: Array, index: Any) -> Array:
 def _merged_into(
   arrays: Any, found: Any, first: int, second: Array, combine: Callable[[Any, Any], Any]
 ) -> Any:
-  """`found` is laid out as `_chunks` gives."""
+  """Combines `found`, which is shaped as `_chunks` gives, into those chunks of `arrays`."""
 
   def put(index: Any, x: Array, chunk: Array) -> Array:
     return jax.lax.dynamic_update_slice_in_dim(x, chunk, index * chunk.shape[1], 1)
@@ -187,13 +187,13 @@ def _pass_on(arrays: Any) -> Any:
 
 
 def _owners(parity: int) -> list[tuple[int, int]]:
-  """For the even or the odd chunks: where each lies in the row's order, and who takes it."""
+  """For the even or the odd chunks: the device that has each in row order, and its taker."""
   count = 2 * sharding.num_shards('length')
   return [(chunk // 2, min(chunk, count - 1 - chunk)) for chunk in range(parity, count, 2)]
 
 
 def _paired(x: Array) -> Array:
-  """From this device's piece of the row to its two chunks."""
+  """Exchanges this device's contiguous piece of the row for its two load-balanced chunks."""
   even, odd = (_send(half, _owners(parity)) for parity, half in enumerate(jnp.split(x, 2, 1)))
   return jnp.concatenate(_swapped_on_odd_devices(even, odd), 1)
 

@@ -1,4 +1,4 @@
-"""Scoring keys cheaply, keeping the best, and measuring how well the scores foretell attention."""
+"""The indexer's maths: scoring keys cheaply, keeping the top k, and its KL loss."""
 
 import functools
 from typing import Any
@@ -22,7 +22,7 @@ def index_scores(query: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Ar
 
 
 def keep_best(scores: jax.Array, visible: jax.Array, count: int) -> jax.Array:
-  """Narrows `visible` [..., S] to its `count` highest float32 scores. The earliest win a tie."""
+  """Keeps of `visible` [..., S] its `count` highest float32 scores. The earliest win a tie."""
   length = scores.shape[-1]
   if count >= length:
     return visible

@@ -138,7 +138,7 @@ def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, blo
 
   def before(end: int, each: _Set) -> _Set:
     count = max(end // each.keys.reach.stride, 1)
-    # Widened, so that the blocks' gradients are summed in float32.
+    # Upcast, so that the blocks' gradients are summed in float32.
     return jax.tree.map(lambda x: _widen(x[:, :count]), each)
 
   def run_span(start: int, stop: int) -> Any:

@@ -46,7 +46,7 @@ def splash_attention(
 def attend_part(
   query: jax.Array, groups: jax.Array, keys: Keys, causal: bool, **options: Any
 ) -> Softmax:
-  """As `ring.Parts.attend`."""
+  """`ring.Parts.attend` by the splash kernel."""
   kernel, arrays = _part(query, groups, keys, causal, **options, save_residuals=True)
   with jax.named_scope('causal' if causal else UNMASKED_SCOPE):
     mixed, (normalizer,) = jax.vmap(kernel)(*arrays)
@@ -62,7 +62,7 @@ def part_gradients(
   grad: jax.Array,
   **options: Any,
 ) -> Any:
-  """As `ring.Parts.gradients`. Only a private function of JAX takes another normalizer."""
+  """`ring.Parts.gradients`. Only a private function of JAX takes the whole row's normalizer."""
   kernel, arrays = _part(query, groups, keys, causal, **options)
 
   def of_row(arrays: Any, whole: Softmax, grad: jax.Array) -> Any:

@@ -32,8 +32,8 @@ class Exchange(NamedTuple):
 
   Attributes:
     axes: The mesh axes of the devices.
-    sent_rows: The rows of a sender's buffer.
-    received_rows: The rows of a receiver's buffer.
+    sent_rows: The number of rows in a sender's buffer.
+    received_rows: The number of rows in a receiver's buffer.
     padded: Send whole buffers, for devices that have no ragged all-to-all.
   """
 

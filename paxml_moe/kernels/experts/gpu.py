@@ -35,7 +35,7 @@ class MosaicKernels(Kernels):
 
   @property
   def has_outer_product(self) -> bool:
-    """Without it, the weights' gradients take the plain path."""
+    """Whether tokamax has a kernel for the weights' gradients. Else they take the plain path."""
     return mosaic_gpu.generation(self.device_kind) == mosaic_gpu.HOPPER
 
   def tile_for(self, mean_rows: float) -> int:

@@ -17,7 +17,7 @@ _GRADIENT_DTYPE = 'float8_e5m2'
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer:
-  """Rounds tokens to `dtype`. Each is scaled to fill its range, or to put `bound` at its end."""
+  """Quantizes tokens to `dtype`. Each is scaled to fill its range, or to put `bound` at its end."""
 
   dtype: str
   bound: float | None = None

@@ -18,11 +18,11 @@ class Ring:
 
   Attributes:
     kernels: What sorts and combines the rows.
-    width: D, the numbers in a token.
+    width: The model width D.
     three_d: Whether tokens come, go and travel in the 3D layout.
     axes: The mesh axes of the ring. With none, tokens stay on their device.
-    token_quantizer: Rounds what `spread` sends.
-    gradient_quantizer: Rounds what the gradient of `collect` sends.
+    token_quantizer: Quantizes the tokens that `spread` sends.
+    gradient_quantizer: Quantizes what the gradient of `collect` sends.
   """
 
   kernels: Kernels

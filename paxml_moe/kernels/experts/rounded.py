@@ -1,4 +1,4 @@
-"""The grouped matmuls of any kernels, with their operands rounded to 8 bits."""
+"""The grouped matmuls of any kernels, with their operands quantized to 8 bits."""
 
 import dataclasses
 
@@ -22,7 +22,7 @@ class Rounded:
   def matmul(
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
-    """A scale for each row, and for each column of each group. Blocks that are summed share it."""
+    """Has a scale for each row, and each column of each group. Summed blocks share theirs."""
     rounding, inner = self.rounding, 2 if transposed else 1
     rounding.check_terms(weights[0][0].shape[inner])
     of_rows = rounding.scales(*(jnp.abs(x).max(range(1, x.ndim)) for x in xs))
@@ -50,7 +50,7 @@ class Rounded:
   def outer_products(
     self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
   ) -> Blocks:
-    """A scale for each column, over the rows of all groups."""
+    """Has a scale for each column, over the rows of all groups."""
     self.rounding.check_terms(plan.tile)
     has_token = plan.slot_of_row < plan.row_of_slot.size
 

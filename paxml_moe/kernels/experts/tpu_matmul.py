@@ -23,7 +23,7 @@ _VMEM_MARGIN = 4 << 20
 
 
 class Settings(NamedTuple):
-  """As in `PallasKernels`."""
+  """The fields of `PallasKernels` that these kernels read."""
 
   inner_tile: int
   column_tile: int
@@ -184,7 +184,7 @@ def _contract(x: Array, x_axis: int, y: Array, y_axis: int) -> Array:
 
 
 def _compiler_params(block_bytes: int, accumulator_size: int) -> pltpu.CompilerParams:
-  """Room for two copies of each block in flight and one being worked on."""
+  """Reserves VMEM for two copies of each block in flight, and one that is being worked on."""
   return pltpu.CompilerParams(
     dimension_semantics=('parallel', 'arbitrary', 'arbitrary'),
     vmem_limit_bytes=3 * block_bytes + 2 * 4 * accumulator_size + _VMEM_MARGIN,

@@ -64,7 +64,7 @@ def _evaluation_input(launch: Launch) -> PackedInput | None:
 
 
 def _flags_choose_data(flags: argparse.Namespace) -> bool:
-  """Without --exp, the job is the folder's own run. A fiddler may change anything."""
+  """Whether the flags settle the data. They do without --exp, and any fiddler may change it."""
   if flags.exp is None or flags.overrides.knobs.keys() & {'TRAIN_DATA', 'EVAL_DATA'}:
     return True
   edited = (edit if isinstance(edit, str) else edit[0] for edit in flags.overrides.edits)

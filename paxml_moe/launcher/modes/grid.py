@@ -44,7 +44,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     folder = home / _folder_name(point)
     _log.info('\nPoint %d of %d: %s', number, len(points), folder.name)
     settings = [f'--fdl.{knob}={text}' for knob, text in point.items()]
-    # Of a flag that is given twice, the last wins.
+    # Where a flag is given twice, the last wins.
     own = ['--mode=train', '--json=', f'--job_log_dir={folder}']
     outcome = _train([*flags.arguments, *settings, *own])
     point_values = {knob: values.parse(text) for knob, text in point.items()}
