@@ -18,7 +18,7 @@ def register() -> None:
   # A cached listing would hide what other hosts write. An emulator is given no credentials.
   defaults = {'use_listings_cache': False, **({'token': 'anon'} if _follow_emulator() else {})}
   if (base := fsspec.get_filesystem_class('gs')).__module__.startswith('gcsfs'):
-    client = _patient(base, defaults)
+    client = _with_retries(base, defaults)
     for protocol in PROTOCOLS:
       fsspec.register_implementation(protocol, client, clobber=True)
 
@@ -37,14 +37,14 @@ def _follow_emulator() -> bool:
   return is_emulated
 
 
-def _patient(base: Any, defaults: dict[str, Any]) -> type:
+def _with_retries(base: Any, defaults: dict[str, Any]) -> type:
   import gcsfs.retry
   import tenacity
 
   # Without gcsfs's own six tries, which end in a logged traceback.
   request_once = inspect.unwrap(base._request)
 
-  def is_passing(error: BaseException) -> bool:
+  def is_transient(error: BaseException) -> bool:
     return isinstance(error, TimeoutError | ConnectionError) or gcsfs.retry.is_retriable(error)
 
   class Gcs(base):
@@ -56,9 +56,9 @@ def _patient(base: Any, defaults: dict[str, Any]) -> type:
         try:
           return await request_once(self, *args, **options)
         except Exception as error:  # Most requests succeed, and a policy is costly to set up.
-          if not is_passing(error):
+          if not is_transient(error):
             raise
-        again = tenacity.AsyncRetrying(**retries.policy('Cloud Storage', is_passing))
+        again = tenacity.AsyncRetrying(**retries.policy('Cloud Storage', is_transient))
         return await again(request_once, self, *args, **options)
       except (FileNotFoundError, FileExistsError):
         raise

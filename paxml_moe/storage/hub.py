@@ -33,9 +33,9 @@ def download(repository: str, file: str) -> Path | None:
   import huggingface_hub
   import tenacity
 
-  def is_passing(error: BaseException) -> bool:
+  def is_transient(error: BaseException) -> bool:
     if (status := _status_of(error)) is not None:
-      return status in retries.PASSING_STATUSES
+      return status in retries.TRANSIENT_STATUSES
     cause = error.__cause__ or error
     # With no first answer, this is more likely a mistyped folder on a host with no network.
     is_transport = type(cause).__module__.startswith(('httpx', 'httpcore', 'requests'))
@@ -58,7 +58,7 @@ def download(repository: str, file: str) -> Path | None:
       return None
 
   try:
-    path = tenacity.Retrying(**retries.policy(f'The hub, for {repository},', is_passing))(attempt)
+    path = tenacity.Retrying(**retries.policy(f'The hub, for {repository},', is_transient))(attempt)
   except retries.StorageError:
     raise
   except Exception as error:  # The client raises many kinds.

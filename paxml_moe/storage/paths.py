@@ -80,17 +80,17 @@ class Path:
     )
 
   def exists(self) -> bool:
-    return self._facts() is not None
+    return self._info() is not None
 
   def is_dir(self) -> bool:
-    return (self._facts() or {}).get('type') == 'directory'
+    return (self._info() or {}).get('type') == 'directory'
 
   def is_file(self) -> bool:
-    return (self._facts() or {}).get('type') == 'file'
+    return (self._info() or {}).get('type') == 'file'
 
   def size(self) -> int | None:
     """The size in bytes, or None if the file does not exist."""
-    return (self._facts() or {}).get('size')
+    return (self._info() or {}).get('size')
 
   def children(self) -> list['Path']:
     """The entries of a folder, in order of name. Anything else has none."""
@@ -181,7 +181,7 @@ class Path:
         with Path(self.fs, key).open('rb') as source, copy.open('wb') as file:
           shutil.copyfileobj(source, file)
 
-  def _facts(self) -> dict[str, Any] | None:
+  def _info(self) -> dict[str, Any] | None:
     try:
       return self.fs.info(os.path.realpath(self.key) if self.is_local else self.key)
     except (FileNotFoundError, NotADirectoryError):

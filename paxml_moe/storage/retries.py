@@ -10,7 +10,7 @@ from paxml_moe.system import host
 _log = logging.getLogger(__name__)
 _VARIABLE, _DEFAULT_SECONDS = 'PAXML_MOE_RETRY_SECONDS', 300
 _TRIES_BEFORE_A_WARNING = 6
-PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 
 class StorageError(RunError):
@@ -21,7 +21,7 @@ class RefusedError(UserError, PermissionError):
   """A request that would fail again."""
 
 
-def policy(what: str, is_passing: Callable[[BaseException], bool]) -> dict[str, Any]:
+def policy(what: str, is_transient: Callable[[BaseException], bool]) -> dict[str, Any]:
   """The arguments of tenacity's `Retrying` or `AsyncRetrying`."""
   import tenacity
 
@@ -39,7 +39,7 @@ def policy(what: str, is_passing: Callable[[BaseException], bool]) -> dict[str, 
     ) from None
 
   return {
-    'retry': tenacity.retry_if_exception(is_passing),
+    'retry': tenacity.retry_if_exception(is_transient),
     'wait': tenacity.wait_random_exponential(0.2, max=min(30, seconds / 4)),
     'stop': tenacity.stop_after_delay(seconds),
     'before_sleep': warn,

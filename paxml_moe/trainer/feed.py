@@ -59,7 +59,7 @@ def prefetch(
     thread.shutdown(wait=False, cancel_futures=True)
 
 
-def with_stand_ins(
+def with_placeholders(
   batches: Iterator[InputBatch], program: Program, like: Batch
 ) -> Iterator[InputBatch]:
   """After an input error, yields placeholder batches whose NaN loss makes a step be skipped.

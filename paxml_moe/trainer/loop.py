@@ -115,7 +115,7 @@ class _Run:
         program, reader, program.batch_size, self._skipped, watchdog.note_progress
       )
       with goodput.spent_on('start_up'):  # A stream may be slow to find its place again.
-        batches = _primed(feed.with_stand_ins(batches, program, batch), count=min(last, 1))
+        batches = _primed(feed.with_placeholders(batches, program, batch), count=min(last, 1))
       reporter = held.enter_context(Reporter(self._job, folder, goodput, step, tensorboard))
       steps = Steps(
         train=self._train,

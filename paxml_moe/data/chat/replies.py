@@ -27,7 +27,7 @@ class Text(NamedTuple):
   lead: str  # Its beginning, which lies before the first mark.
 
 
-class Habits(NamedTuple):
+class TurnFormat(NamedTuple):
   """What a template does in every chat.
 
   Attributes:
@@ -42,7 +42,7 @@ class Habits(NamedTuple):
   @classmethod
   def of(
     cls, render: Render, probe: list[Message], special: marks.SpecialTokens, eos: str | None
-  ) -> 'Habits':
+  ) -> 'TurnFormat':
     """Finds them by rendering `probe`, which is two questions and their answers, with marks."""
     has_prompt = render(probe[:1], True) != render(probe[:1], False)
     if not (whole := render(probe, False)) or not {3, 4, 5, 6, 7} <= whole.first_places().keys():
@@ -65,11 +65,11 @@ class Finder:
     chat: list[Message],
     texts: Sequence[Text],
     whole: marks.Marked,
-    habits: Habits,
+    turn_format: TurnFormat,
     special: marks.SpecialTokens,
   ) -> None:
     self._render, self._chat, self._texts = render, chat, texts
-    self._text, self._habits, self._special = whole.text, habits, special
+    self._text, self._turn_format, self._special = whole.text, turn_format, special
     self._at = {number: at for number, at in whole.first_places().items() if number >= 0}
     edges = [[at for mark, at in whole.places if mark == tag] for tag in (TAG_OPENS, TAG_CLOSES)]
     self._tagged = list(zip(*edges, strict=False))
@@ -106,7 +106,7 @@ class Finder:
 
   def _after_prompt(self, turn: int) -> int | None:
     earlier = self._chat[:turn]
-    prompt = self._render(earlier, True) if self._habits.has_generation_prompt else None
+    prompt = self._render(earlier, True) if self._turn_format.has_generation_prompt else None
     if prompt is None:  # Then it is all that comes before a reply's own text.
       stand_in = {'role': messages.ASSISTANT, 'content': marks.numbered(_STAND_IN)}
       answered = self._render([*earlier, stand_in], False)
@@ -121,8 +121,8 @@ class Finder:
 
   def _end(self, turn: int, mark: int | None, start: int, bound: int) -> int:
     """Where the turn stops, between its last `mark`, at `start`, and the next message's text."""
-    text, habits, tokens = self._text, self._habits, self._special.marked
-    stop = habits.stops.search(text, start, bound)
+    text, turn_format, tokens = self._text, self._turn_format, self._special.marked
+    stop = turn_format.stops.search(text, start, bound)
     if stop and not self._chat[turn].get('tool_calls'):
       return stop.end()
     # A call may have tokens of its own, and end in another way. See how it ends when it is last.
@@ -133,7 +133,7 @@ class Finder:
     if stop and (stop.end() <= end or not ending):
       return stop.end()
     own_tokens = list(tokens.finditer(text, start, end))
-    if own_tokens and habits.closes_turns and end - start >= len(ending.rstrip()):
+    if own_tokens and turn_format.closes_turns and end - start >= len(ending.rstrip()):
       return own_tokens[-1].end()
     following = tokens.search(text, end, bound)
     return following.end() if following else end

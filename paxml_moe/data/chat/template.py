@@ -118,10 +118,10 @@ class ChatTemplate:
     return [token for token in dict.fromkeys(ends) if token not in inside]
 
   @functools.cached_property
-  def _habits(self) -> replies.Habits:
+  def _turn_format(self) -> replies.TurnFormat:
     probe = _marked(self._in_its_form(_PROBES[0]))[0]
     render = functools.partial(self._with_marks, {})
-    return replies.Habits.of(render, probe, self._special, self._eos)
+    return replies.TurnFormat.of(render, probe, self._special, self._eos)
 
   @functools.cached_property
   def _takes_parts(self) -> bool:
@@ -159,11 +159,11 @@ class ChatTemplate:
     dropped |= {name for name, value in variables.items() if value and name not in self._reads}
 
     def find_replies() -> list[replies.Span]:
-      finder = replies.Finder(render, chat, texts, whole, self._habits, self._special)
+      finder = replies.Finder(render, chat, texts, whole, self._turn_format, self._special)
       return [span for turn in turns for span in finder.spans(turn)]
 
     roles = frozenset(message['role'] for message in chat).difference(messages.KNOWN_ROLES)
-    closes = self._habits.closes_turns
+    closes = self._turn_format.closes_turns
     return Rendering(text, frozenset(dropped), roles, bool(turns), closes, find_replies)
 
   def _with_marks(

@@ -64,7 +64,7 @@ class ExampleStore:
         records.notify(f'Counting the tokens of {len(corpus):,} examples, once.', logging.INFO)
       targets = 0
       with open(folder / 'outlines', 'wb') as file:
-        for index in corpus.announced(range(len(corpus))):
+        for index in corpus.prefetching(range(len(corpus))):
           outline = _outline(self._row_limit.fit(corpus.example(index)))
           file.write(outline.to_bytes(4, 'little'))
           targets += outline >> 1

@@ -80,7 +80,7 @@ class Shuffled(Order):
         self._share(before)
         return self.fill(rows)
     own = filled.keys() & self._plan.own_rows
-    wanted = self._corpus.announced(piece.example for row in own for piece in filled[row])
+    wanted = self._corpus.prefetching(piece.example for row in own for piece in filled[row])
     holding = {index: self._store.hold(index) for index in wanted}
     for row in own:
       held = [holding[piece.example] for piece in filled[row]]
@@ -140,7 +140,7 @@ class Shuffled(Order):
       return None if by_index and self._store.has_outline(turn.example) else turn.example
 
     turns, seq_len = self._turns(self._count(start), stride), self._plan.row_limit.seq_len
-    for count, index, packed, end in self._corpus.announced(turns, to_read, lanes, seq_len):
+    for count, index, packed, end in self._corpus.prefetching(turns, to_read, lanes, seq_len):
       example: int | records.Example = index
       if by_index:
         stop, is_running_text = self._store.outline(index)

@@ -64,7 +64,7 @@ class IndexedCorpus(Corpus):
     epoch, place = divmod(count, size := len(self))
     return shuffling.permute(place, size, _epoch_key(seed, epoch))
 
-  def announced(
+  def prefetching(
     self,
     items: Iterable[T],
     index_of: Callable[[Any], int | None] = int,
@@ -86,7 +86,7 @@ class IndexedCorpus(Corpus):
     first = start[0] * size + start[1]
     counts = range(first, size) if seed is None else itertools.count(first)
     entries = ((n, n if seed is None else self.index_at(n, seed)) for n in counts)
-    for count, index in self.announced(entries, operator.itemgetter(1)):
+    for count, index in self.prefetching(entries, operator.itemgetter(1)):
       yield divmod(count, size), self.example(index)
 
 

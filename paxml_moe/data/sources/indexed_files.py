@@ -44,7 +44,7 @@ class FileSource(base.NamedSource):
       for warning in summary['warnings']:
         records.notify(warning)
       records.notify(self._describe(summary, parser.options), logging.INFO)
-      return read_ahead.if_distant(_FileCorpus(self.files, parser, folder, summary), self.files)
+      return read_ahead.if_remote(_FileCorpus(self.files, parser, folder, summary), self.files)
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
     for file in self.files:

@@ -50,8 +50,8 @@ class MegatronSource(base.NamedSource):
     if not len(joined):
       raise errors.UserError(f'The corpus {self.name} is empty.')
     joined.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
-    corpus = read_ahead.if_distant(joined, [ids for _, ids in self._pairs])
-    for index in corpus.announced(range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1)):
+    corpus = read_ahead.if_remote(joined, [ids for _, ids in self._pairs])
+    for index in corpus.prefetching(range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1)):
       corpus.example(index)
     return corpus
 

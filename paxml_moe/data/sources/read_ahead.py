@@ -17,10 +17,10 @@ _THREADS = 96  # At 30 ms a request, more than one core can serve.
 _LARGEST_COPY = 4 << 30
 ReadRange = Callable[[int, int], bytes]  # From an offset and a length to those bytes.
 _TOKENS_AHEAD, _TURNS_AHEAD = 1 << 18, 2
-_Coming = concurrent.futures.Future[Callable[[], records.Example]]
+_Pending = concurrent.futures.Future[Callable[[], records.Example]]
 
 
-def if_distant(corpus: base.IndexedCorpus, found: Sequence[files.File]) -> base.IndexedCorpus:
+def if_remote(corpus: base.IndexedCorpus, found: Sequence[files.File]) -> base.IndexedCorpus:
   """Adds prefetching to a corpus in a bucket. Its `fetch` must be thread-safe."""
   return _ReadAhead(corpus) if any(file.place.is_in_bucket for file in found) else corpus
 
@@ -54,13 +54,13 @@ class _ReadAhead(base.IndexedCorpus):
     self._corpus, self.cache_key = corpus, corpus.cache_key
     self.batch_fields, self.heeded_options = corpus.batch_fields, corpus.heeded_options
     self.skipped_records = corpus.skipped_records
-    self._coming = weakref.WeakValueDictionary[int, _Coming]()
+    self._pending = weakref.WeakValueDictionary[int, _Pending]()
     self._examples, self._tokens = 1, 4096  # So far, after a cautious guess.
 
   def __len__(self) -> int:
     return len(self._corpus)
 
-  def announced(
+  def prefetching(
     self,
     items: Iterable[base.T],
     index_of: Callable[[Any], int | None] = int,
@@ -68,7 +68,7 @@ class _ReadAhead(base.IndexedCorpus):
     tokens_at_once: int = 0,
   ) -> Iterator[base.T]:
     tokens = max(_TOKENS_AHEAD // readers, _TURNS_AHEAD * tokens_at_once)
-    waiting = collections.deque[tuple[base.T, _Coming | None]]()
+    waiting = collections.deque[tuple[base.T, _Pending | None]]()
     for item in items:
       waiting.append((item, None if (index := index_of(item)) is None else self._start(index)))
       while len(waiting) > 1 + tokens * self._examples // self._tokens:
@@ -82,16 +82,16 @@ class _ReadAhead(base.IndexedCorpus):
     try:
       example = self._start(index).result()()
     except Exception:  # The rest would fail as slowly, and keep the process from ending.
-      for coming in list(self._coming.values()):
-        coming.cancel()
+      for pending in list(self._pending.values()):
+        pending.cancel()
       raise
     self._examples, self._tokens = self._examples + 1, self._tokens + len(example.input_ids) + 1
     return example
 
-  def _start(self, index: int) -> _Coming:
-    if (coming := self._coming.get(index)) is None or coming.cancelled():
-      self._coming[index] = coming = _threads().submit(self._corpus.fetch, index)
-    return coming
+  def _start(self, index: int) -> _Pending:
+    if (pending := self._pending.get(index)) is None or pending.cancelled():
+      self._pending[index] = pending = _threads().submit(self._corpus.fetch, index)
+    return pending
 
 
 @functools.cache

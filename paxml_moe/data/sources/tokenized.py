@@ -132,7 +132,7 @@ class TokenizedSource(base.NamedSource):
       if any(counts):
         limit.check(max(longest))
         records.notify(f'{self.name}: in {sum(counts):,} of {len(corpus):,} examples, {limit.fate}')
-    return read_ahead.if_distant(corpus, self._manifests)
+    return read_ahead.if_remote(corpus, self._manifests)
 
 
 def _read_manifest(file: files.File) -> dict[str, Any]:

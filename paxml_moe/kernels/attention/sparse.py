@@ -139,7 +139,7 @@ def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, blo
   def before(end: int, each: _Set) -> _Set:
     count = max(end // each.keys.reach.stride, 1)
     # Upcast, so that the blocks' gradients are summed in float32.
-    return jax.tree.map(lambda x: _widen(x[:, :count]), each)
+    return jax.tree.map(lambda x: _upcast(x[:, :count]), each)
 
   def run_span(start: int, stop: int) -> Any:
     # No device has later queries than one that holds the end of the row.
@@ -199,7 +199,7 @@ def _mix(
   return mixed.reshape(batch, length, heads, -1), (last / total).sum((1, 3))
 
 
-def _widen(x: jax.Array) -> jax.Array:
+def _upcast(x: jax.Array) -> jax.Array:
   return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
