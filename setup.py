@@ -51,7 +51,7 @@ setuptools.setup(
     'safetensors',
     'sentencepiece',
     'tenacity',
-    'tokenizers',
+    'tokenizers<1',  # From 1.0 on, a Tokenizer no longer encodes or decodes.
     'tqdm',
   ],
   extras_require={

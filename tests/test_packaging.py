@@ -26,6 +26,8 @@ def test_quickstart_trains_once_installed(source, tmp_path):
   run(python, '-m', 'pip', 'install', '--no-deps', target, cwd=tmp_path)
   (packages,) = (tmp_path / 'env').glob('lib/*/site-packages')
   assert not (packages / 'layers').exists()
+  (metadata,) = packages.glob('paxml_moe-*/METADATA')
+  assert 'Requires-Dist: tokenizers<1\n' in metadata.read_text()  # This environment has pins.
   (packages / 'libraries.pth').write_text(sysconfig.get_path('purelib'))
 
   home = run(python, '-c', 'import paxml_moe.layers as it; print(it.__file__)', cwd=tmp_path)
