@@ -79,6 +79,14 @@ def load(folder: Path) -> Recipe:
   return Recipe(experiment, overrides, content['mini'], content['cpu_devices'])
 
 
+def directory_of(folder: Path) -> str:
+  """The working folder of the job's latest launch, or this one's if that is not known."""
+  try:
+    return saved.read(str(folder / FILE_NAME), _KEYS)['directory']
+  except UserError:
+    return os.getcwd()
+
+
 def _encode(value: Any) -> Any:
   return {'typed': str(value)} if isinstance(value, Typed) else saved.encode(value)
 

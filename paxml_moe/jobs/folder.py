@@ -157,12 +157,16 @@ class JobFolder:
       _log.warning(
         'The learning-rate schedule has %s from %s to %s steps.', verb, old[steps], new[steps]
       )
-    if any(change.startswith('task.train.initial_') for change in changes):
+    began_in = recipe.directory_of(self.path)
+    paths_changed = [
+      path for path in old | new if not _is_same(old.get(path, ''), began_in, new.get(path, ''))
+    ]
+    if any(path.startswith('task.train.initial_') for path in paths_changed):
       _log.warning(
         'A run that resumes keeps its own weights. To start from other initial weights, such as '
         "INIT_FROM's, give a new --job_log_dir."
       )
-    if any(change.startswith(('task.frozen_models', 'task.reference')) for change in changes):
+    if any(path.startswith(('task.frozen_models', 'task.reference')) for path in paths_changed):
       _log.warning(
         'A run that resumes keeps the teacher or the reference that it began with, which under '
         'LoRA is the base. For another, give a new --job_log_dir.'
@@ -204,6 +208,12 @@ class JobFolder:
       raise UserError(
         f'Cannot use {self.path} as the job folder: {error.strerror or error}'
       ) from error
+
+
+def _is_same(old: str, old_directory: str, new: str) -> bool:
+  """Whether two settings are equal, or name one file from two working folders."""
+  old_file = os.path.join(old_directory, old.strip("'"))
+  return old == new or os.path.abspath(old_file) == os.path.abspath(new.strip("'"))
 
 
 def _readable_children(folder: Path) -> list[Path]:

@@ -48,6 +48,18 @@ def test_the_folder_alone_resumes_and_evaluates_from_anywhere(baseline, tmp_path
   assert result()['eval_loss'] == metrics(baseline)[-1]['eval_loss']
 
 
+@pytest.mark.slow
+def test_a_resume_from_elsewhere_warns_of_initial_weights_only_if_they_differ(baseline, capsys):
+  pathlib.Path('first').symlink_to(baseline)
+  launch('job', INIT_FROM='first', NUM_TRAIN_STEPS=1, EVAL_DATA=None)
+  pathlib.Path('elsewhere').mkdir()
+  with contextlib.chdir('elsewhere'):
+    alone('../job', '--noenable_summary_writer', '--fdl.NUM_TRAIN_STEPS=2')
+    assert 'keeps its own weights' not in capsys.readouterr().err
+    alone('../job', '--noenable_summary_writer', '--fdl.NUM_TRAIN_STEPS=3', '--fdl.INIT_FROM=first')
+    assert 'keeps its own weights' in capsys.readouterr().err
+
+
 def test_a_released_folder_alone_resumes_with_the_same_losses():
   shutil.copytree(harness.HERE / 'old_jobs' / 'release_0.1.0', '.', dirs_exist_ok=True)
   alone('job', '--noenable_summary_writer')
