@@ -12,6 +12,7 @@ from paxml_moe.execution.capacity import check_host_memory
 from paxml_moe.execution.program import Program
 from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.system import processes
+from paxml_moe.tasks.group_policy import GroupPolicyTask
 
 _log = logging.getLogger(__name__)
 # Settings that change no loss of a step that has been taken. The corpus is compared by content.
@@ -35,6 +36,11 @@ def check_program(program: Program) -> None:
     _log.warning(
       'SKIP_SPIKES first watches %d steps, and the run has %d, so it will skip none.',
       *(guard.window // 2, train.num_train_steps),
+    )
+  if isinstance(program.task, GroupPolicyTask) and program.task.rollouts is None:
+    _log.info(
+      'This run has no REWARD, so TRAIN_DATA must hold scored rollouts. To sample from prompts, '
+      'set REWARD to a function, as in --fdl.REWARD=file.py:name.'
     )
   if not train.learner.trained(blueprint):
     _log.warning('The model declares every weight frozen, so none will be trained.')

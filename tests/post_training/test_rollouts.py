@@ -91,6 +91,11 @@ def test_a_run_hands_over_each_record_resumes_exactly_and_compiles_once(knobs, t
   assert metrics(job) == whole
 
 
+def test_prompts_without_a_reward_are_refused_with_a_pointer_to_it(knobs, tmp_path):
+  ended = launch(tmp_path / 'job', status=2, OBJECTIVE='grpo', TRAIN_DATA=knobs['TRAIN_DATA'])
+  assert 'To sample from prompts, set REWARD' in ended.out
+
+
 @pytest.mark.slow
 def test_a_reward_that_fails_stops_the_run_with_its_own_traceback(knobs, tmp_path):
   (tmp_path / 'mine.py').write_text(_RECORDING)
