@@ -110,7 +110,7 @@ def _of_split(folder: files.Folder, data: list[files.File], is_training: bool) -
   wanted = ('train', None) if is_training else held_out[:1]
   pairs = list(zip(data, splits, strict=True))
   others = [file for file, split in pairs if split not in wanted]
-  _report(folder, others, f'that are not its {wanted[0]} split')
+  _report(folder, others, f'outside its {wanted[0]} split')
   return [file for file, split in pairs if split in wanted]
 
 

@@ -195,7 +195,7 @@ def test_a_data_sets_folder_gives_each_input_its_split(name, caplog):
       write_table(path, [{'text': split}])
   assert set(harness.texts(harness.train('set', seq_len=5))) == {'train'}
   assert harness.texts(harness.evaluate('set')) == ['validation']
-  assert 'left out 2 files that are not its train split' in caplog.text
+  assert 'left out 2 files outside its train split' in caplog.text
 
 
 def test_files_that_describe_a_corpus_are_left_out_and_named(caplog):
