@@ -14,11 +14,11 @@ from paxml_moe.hf import formats
 from paxml_moe.launcher import flags
 from paxml_moe.metric_writers import MetricWriter, Run
 from paxml_moe.sweep.tiers import check_experiment
-from scripts import family_table
+from scripts import family_table, knob_table
 
 ROOT = pathlib.Path(__file__).parents[1]
 each_page = pytest.mark.parametrize(
-  'page', [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))], ids=lambda page: page.name
+  'page', [ROOT / 'README.md', *sorted(ROOT.glob('docs/**/*.md'))], ids=lambda page: page.name
 )
 
 
@@ -54,6 +54,21 @@ def test_the_example_experiments_build(monkeypatch):
 
 def test_the_table_of_families_is_that_of_the_registry():
   assert family_table.PAGE.read_text() == family_table.updated_page(), family_table.__doc__
+
+
+def test_the_page_of_knobs_is_current_and_has_every_knob_with_a_meaning():
+  page = knob_table.PAGE.read_text()
+  assert page == knob_table.updated_page(), knob_table.__doc__
+  sources = ''.join(file.read_text() for file in ROOT.glob('experiments/**/*.py'))
+  declared = re.findall(r'^  (?:def )?([A-Z][A-Z0-9_]+)(?:: |\(self\))', sources, re.MULTILINE)
+  assert set(re.findall(r'^\| `(\w+)` .* \| \S.* \| \S.* \|$', page, re.MULTILINE)) == set(declared)
+
+
+def test_the_readme_lists_every_page():
+  listed = set(
+    re.findall(r'^\| \[.*?\]\((docs/.*?)\)', (ROOT / 'README.md').read_text(), re.MULTILINE)
+  )
+  assert listed == {str(page.relative_to(ROOT)) for page in ROOT.glob('docs/**/*.md')}
 
 
 def test_the_example_family_builds(monkeypatch):

@@ -39,7 +39,7 @@ def with_values(experiment: Experiment, settings: Mapping[str, Any], origin: str
       hint = suggest(name, known) if known else 'It has none: set a path, as in --fdl.task.a.b=1.'
       raise UserError(f'{experiment.__name__} has no knob {name}. {hint}')
     keep = isinstance(value, property)
-    converted[name] = value if keep else values.convert(name, value, _type_of(experiment, name))
+    converted[name] = value if keep else values.convert(name, value, type_of(experiment, name))
   members = {**converted, '__module__': experiment.__module__, '_origin': origin}
   return type(experiment.__name__, (experiment,), members)
 
@@ -144,7 +144,7 @@ def _annotation_of(experiment: Experiment, name: str) -> Any:
   return None
 
 
-def _type_of(experiment: Experiment, name: str) -> Any:
+def type_of(experiment: Experiment, name: str) -> Any:
   if (annotation := _annotation_of(experiment, name)) is not None:
     return annotation
   kind = type(getattr(experiment, name))
