@@ -132,6 +132,10 @@ def start_cpu_devices(count: int) -> None:
   """
   import jax
 
+  if count > 1:
+    # XLA's usual schedule runs independent loops side by side, and one device's collective can then
+    # be paired with another device's in the other loop. In this one, shared buffers order them.
+    _add_xla_flags('--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED')
   jax.config.update('jax_platforms', 'cpu')
   # A program that calls us may have started JAX. It then keeps the devices that it has.
   with contextlib.suppress(RuntimeError):
@@ -162,6 +166,10 @@ def favor_compile_time() -> None:
   flags = '--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true'
   if importlib.metadata.version('jaxlib').startswith('0.10.'):  # XLA aborts on a flag it lacks.
     flags += ' --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
+  _add_xla_flags(flags)
+
+
+def _add_xla_flags(flags: str) -> None:
   if flags not in (theirs := os.environ.get('XLA_FLAGS', '')):
     os.environ['XLA_FLAGS'] = f'{flags} {theirs}'.strip()
 

@@ -78,3 +78,28 @@ def test_a_step_with_independent_collectives_finishes(tmp_path):
   flags = ['--exp=HuggingFace', '--cpu_devices=8', f'--job_log_dir={tmp_path / "job"}']
   flags += [f'--fdl.{name}={value}' for name, value in knobs.items()]
   assert 'step 30:' in python('main.py', '--noenable_summary_writer', *flags)
+
+
+REPEAT_A_STEP = """
+from paxml_moe.system import host
+host.favor_compile_time()
+host.start_cpu_devices(8)
+from paxml_moe.config.job import Overrides
+from paxml_moe.experiments.families.llama import Mixtral8x7B
+from paxml_moe.sweep import compare, runs, subject
+checks = runs.RunChecks(subject.Subject(Mixtral8x7B, Overrides()))
+run, expected = checks.make(['expert', 'names', 'offload', 'mhc', 'mtp', 'gspo'])
+program = run.program
+batch = program.put_batch(run.batch, program.batch_size)
+for _ in range(40):
+  state = program.new_state(run._variant.put(expected.weights[0]))
+  run.trial.gradients[0] = dict(program.train_step_with_gradients(state, batch)[2])
+  print(max(compare.gradient_errors(run.trial, expected).values()))
+"""
+
+
+@pytest.mark.slow
+def test_the_collectives_of_independent_loops_are_not_mixed_up():
+  """Under XLA's usual schedule, the head's and the further block's nearly always are."""
+  errors = list(map(float, python('-c', REPEAT_A_STEP).split()))
+  assert len(errors) == 40 and max(errors) < 1e-4
