@@ -1,6 +1,5 @@
 """Gated DeltaNet: a mixer whose memory is one matrix for each head, whatever the length."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -17,7 +16,7 @@ from paxml_moe.layers.activations import ACTIVATIONS
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.templates import run_setting
-from paxml_moe.weights import scaled_normal
+from paxml_moe.weights import Uniform, scaled_normal
 
 
 class GatedDeltaNet(Layer):
@@ -99,7 +98,7 @@ class GatedDeltaNet(Layer):
     shape = (self.num_value_heads,)
     log_rate = self.weight('decay_log_rate', shape, ('heads',), _LogOfUniform(0.01, 16))
     # A first pace of 0.001 to 0.1, as in Mamba, so that some heads start with a long memory.
-    bias = self.weight('decay_bias', shape, ('heads',), _Uniform(math.log(1e-3), math.log(0.1)))
+    bias = self.weight('decay_bias', shape, ('heads',), Uniform(math.log(1e-3), math.log(0.1)))
     log_decay = -jnp.exp(log_rate) * jax.nn.softplus(self._per_head('decay', x) + bias)
     return jnp.where(ctx.positions[..., None] > 0, jnp.maximum(log_decay, FORGET), FORGET)
 
@@ -121,16 +120,7 @@ class GatedDeltaNet(Layer):
       )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Uniform:
-  low: float
-  high: float
-
-  def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return jax.random.uniform(key, shape, dtype, self.low, self.high)
-
-
-class _LogOfUniform(_Uniform):
+class _LogOfUniform(Uniform):
   def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return jnp.log(super().__call__(key, shape, dtype))
 

@@ -15,15 +15,7 @@ from paxml_moe.errors import check_range
 from paxml_moe.kernels import dense
 from paxml_moe.layers.moe.experts import ExpertBank, Rows
 from paxml_moe.sharding import Stored
-from paxml_moe.weights import Constant
-
-
-@dataclasses.dataclass(frozen=True)
-class _Uniform:
-  bound: float
-
-  def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return jax.random.uniform(key, shape, dtype, -self.bound, self.bound)
+from paxml_moe.weights import Constant, Uniform
 
 
 class _LowRank(Layer):
@@ -38,10 +30,13 @@ class _LowRank(Layer):
     return self.alpha / self.rank
 
   @nn.nowrap
-  def _down(self, name: str, base: Stored, dims: int, fan_in: int, **spec: Any) -> Stored:
-    """A: the first `dims` dimensions of the base, and then the rank."""
+  def _down(self, name: str, base: Stored, stacked: int, dims: int, **spec: Any) -> Stored:
+    """A: the first `dims` dimensions of the base, which are stacked or inputs, and the rank."""
+    fan_in = math.prod(base.shape[stacked:dims])
     shape, axes = (*base.shape[:dims], self.rank), base.axes[:dims]
-    return self.stored_weight(name, shape, axes, _Uniform(fan_in**-0.5), base.value.dtype, **spec)
+    init = Uniform(-(fan_in**-0.5), fan_in**-0.5)
+    factor = tuple(range(stacked, dims)), (dims,)
+    return self.stored_weight(name, shape, axes, init, base.value.dtype, factor=factor, **spec)
 
   @nn.nowrap
   def _up(self, name: str, base: Stored, a: Stored, stacked: int, **spec: Any) -> Stored:
@@ -49,7 +44,8 @@ class _LowRank(Layer):
     outputs = slice(len(a.shape) - 1, None)
     shape = (*base.shape[:stacked], self.rank, *base.shape[outputs])
     axes = (*base.axes[:stacked], None, *base.axes[outputs])
-    b = self.stored_weight(name, shape, axes, Constant(0), base.value.dtype, **spec)
+    factor = (stacked,), tuple(range(stacked + 1, len(shape)))
+    b = self.stored_weight(name, shape, axes, Constant(0), base.value.dtype, factor=factor, **spec)
     self.record(f'_{name}', Adapter(base.name, a.name, b.name, self.scale))
     return b
 
@@ -60,7 +56,7 @@ class Lora(_LowRank):
   @nn.compact
   def __call__(self, x: jax.Array, kernel: Stored) -> jax.Array:
     inputs = x.ndim - 2
-    a = self._down('a', kernel, inputs, math.prod(x.shape[2:]))
+    a = self._down('a', kernel, stacked=0, dims=inputs)
     b = self._up('b', kernel, a, stacked=0)
     self.count_flops(2 * math.prod(x.shape[:2]) * (a.value.size + b.value.size))
     source, target = 'ijk'[:inputs], 'mno'[: len(b.shape) - 1]
@@ -79,7 +75,7 @@ class ExpertLora(_LowRank):
     for name, matrices in {'in': ('gate', 'up'), 'out': ('down',)}.items():
       bases = {one: base for one in matrices if (base := getattr(bank, one)) is not None}
       first, *_ = bases.values()
-      a = self._down(f'{name}_a', first, 2, first.shape[1], active_share=share)
+      a = self._down(f'{name}_a', first, stacked=1, dims=2, active_share=share)
       ups = {
         base.name: self._up(f'{one}_b', base, a, stacked=1, active_share=share)
         for one, base in bases.items()

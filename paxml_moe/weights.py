@@ -23,6 +23,15 @@ class Normal:
 
 
 @dataclasses.dataclass(frozen=True)
+class Uniform:
+  low: float
+  high: float
+
+  def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype, self.low, self.high)
+
+
+@dataclasses.dataclass(frozen=True)
 class Constant:
   value: float
 
@@ -65,6 +74,7 @@ class WeightSpec:
     layers: The index in the model of each stacked layer; None for a weight outside the stack.
     decay: Whether weight decay applies. None applies it to matrices only.
     is_staged: Whether each of its layers is stored on its own stage of a pipeline.
+    factor: As `matrix`, for one of the two low-rank factors of an adapter.
   """
 
   shape: tuple[int, ...]
@@ -81,6 +91,7 @@ class WeightSpec:
   layers: tuple[int, ...] | None = None
   decay: bool | None = None
   is_staged: bool = False
+  factor: tuple[tuple[int, ...], tuple[int, ...]] | None = None
 
   @property
   def decays(self) -> bool:

@@ -86,7 +86,7 @@ class Adafactor(Optimizer):
 
 @dataclasses.dataclass(frozen=True)
 class Muon(AdamW):
-  """Orthogonalized momentum for each matmul's matrix, and AdamW for the other weights.
+  """Orthogonalized momentum for matmuls' and adapters' matrices, and AdamW for other weights.
 
   Updates are scaled to an RMS of 0.2, about AdamW's, so that both share one rate and decay.
   """
@@ -95,12 +95,15 @@ class Muon(AdamW):
   newton_schulz_steps: int = 5
 
   def direction(self, specs: Specs) -> optax.GradientTransformation:
-    def dimension_numbers(spec: WeightSpec) -> Any:
-      stacked = spec.layers is not None
-      inputs, outputs = ([dim + stacked for dim in dims] for dims in spec.matrix or ((), ()))
+    def dimension_numbers(sides: Any, is_stacked: bool) -> Any:
+      inputs, outputs = ([dim + is_stacked for dim in dims] for dims in sides)
       return optax.contrib.MuonDimensionNumbers(inputs, outputs)
 
-    matrices = {path: dimension_numbers(spec) for path, spec in specs.items() if spec.matrix}
+    matrices = {
+      path: dimension_numbers(sides, spec.layers is not None)
+      for path, spec in specs.items()
+      if (sides := spec.matrix or spec.factor)
+    }
     labels = {path: 'muon' if path in matrices else 'adam' for path in specs}
     muon = optax.contrib.muon(
       learning_rate=-1.0,  # The direction itself, which optax would negate.

@@ -93,3 +93,17 @@ def test_adafactor_normalizes_each_layer_alone():
 )
 def test_schedules(schedule, expected):
   np.testing.assert_allclose(schedule(np.array([1, 10, 60, 100, 110]), 110), expected, rtol=1e-5)
+
+
+def test_muon_orthogonalizes_each_factor_of_an_adapter_and_each_experts_alone():
+  program = tiny.program_of(LORA_RANK=2, OPTIMIZER='muon')
+  specs = program.task.train.learner.trained(program.blueprint)
+  picked = {path: specs[path] for path in specs if path.endswith(('query.lora.b', 'lora.in_a'))}
+  random, rule = np.random.default_rng(0), optimizers.Muon(weight_decay=0).transformation(picked)
+  gradients = {path: random.normal(size=spec.stacked_shape) for path, spec in picked.items()}
+  direction, _ = jax.jit(lambda x: rule.update(x, rule.init(x), x))(gradients)
+  assert {path.rpartition('.')[2] for path in picked} == {'b', 'in_a'}
+  for path, gradient in gradients.items():
+    shape = (*gradient.shape[:2], -1) if path.endswith('.b') else gradient.shape
+    left, _, right = np.linalg.svd(gradient.reshape(shape), full_matrices=False)
+    assert np.corrcoef((left @ right).ravel(), direction[path].ravel())[0, 1] > 0.95, path
