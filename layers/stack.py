@@ -19,12 +19,21 @@ from paxml_moe.base_layer import Context, Layer, Template, pipeline, remat
 from paxml_moe.base_layer.core import RunOptions
 from paxml_moe.base_layer.layer import build_unbound
 from paxml_moe.base_layer.slot import Keys, Slot, Variables
-from paxml_moe.base_layer.variables import COLLECTIONS, FACTS, FETCHED, PARAMS, RANDOM, Stacked
+from paxml_moe.base_layer.variables import (
+  COLLECTIONS,
+  FACTS,
+  FETCHED,
+  IN_STACK,
+  PARAMS,
+  RANDOM,
+  Stacked,
+)
 from paxml_moe.errors import UserError, check_choice, check_range
 from paxml_moe.kernels import backend, eight_bit, paths
 from paxml_moe.layers import prefetch
 from paxml_moe.sharding import placement
 from paxml_moe.sharding.placement import Fold, Placement
+from paxml_moe.sharding.storage import InStack
 from paxml_moe.templates import added_field, run_setting
 
 MAX_LAYERS = 2048
@@ -65,10 +74,17 @@ class Repeat(Layer):
     )
 
     def as_function(name: str, slot: Slot) -> _Block:
+      in_place = backend.is_one_cpu() and not initializing
+      stacks = jax.lax.stop_gradient(_variables_at(self, name).get(PARAMS)) if in_place else None
+
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
-        variables, *rest = others
-        return slot(x, variables | {FETCHED: traverse_util.unflatten_dict(fetched)}, *rest)
+        variables, layer, *rest = others
+        given = {FETCHED: traverse_util.unflatten_dict(fetched)}
+        if stacks:
+          turn = (layer - first_layer) // len(names)
+          given[IN_STACK] = jax.tree.map(lambda stack: InStack(stack, turn), stacks)
+        return slot(x, variables | given, layer, *rest)
 
       return slot.rematted(run_block, prevent_cse=fenced or (True, False, False))
 

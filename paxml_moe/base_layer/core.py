@@ -1,6 +1,7 @@
 """What a layer can declare and report: weights, losses, statistics, routes, noise and caches."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from paxml_moe.base_layer.variables import (
   FETCHED,
   FORCED_ROUTES,
   GRADIENT_SINKS,
+  IN_STACK,
   PARAMS,
   PART_SUMS,
   RANDOM,
@@ -40,6 +42,7 @@ from paxml_moe.metrics import Max, Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
 from paxml_moe.sharding.ops import reshard
+from paxml_moe.sharding.storage import InStack
 from paxml_moe.weights import Initializer, WeightSpec
 
 
@@ -112,7 +115,10 @@ class LayerCore(nn.Module):
     value = cast_for_use(value, declared)
     if self.has_variable(GRADIENT_SINKS, name):
       value = _send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
-    return as_stored(value, axes).replace(name=self._name_in_block(name))
+    stored = as_stored(value, axes).replace(name=self._name_in_block(name))
+    in_stack: InStack | None = self.get_variable(IN_STACK, name)
+    prepare = functools.partial(cast_for_use, spec=declared)
+    return stored.found_in(in_stack and in_stack.replace(cast=prepare))
 
   @nn.nowrap
   def _times_weight(

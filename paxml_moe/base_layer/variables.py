@@ -26,6 +26,7 @@ COLLECTIONS = (
   *(FACTS, AUX_LOSSES, SUMMARIES, UPDATE_SIGNALS, ROUTES, CACHE, PART_SUMS, LAYER_OUTPUTS),
 )
 FETCHED = 'fetched'  # Weights that were gathered while the block before this one ran.
+IN_STACK = 'in_stack'  # For each of a block's weights, the stack that it was sliced from.
 RANDOM = 'dropout'  # The one stream of random keys, under the name that Linen's own layers use.
 
 

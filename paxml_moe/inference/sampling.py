@@ -25,7 +25,7 @@ from paxml_moe.sharding.axes import keep_unsharded
 Prompt = str | Sequence[int] | np.ndarray | Example
 
 _ROWS = ('batch',)
-_NARROW = 128  # Prompts of up to this many tokens are not worth sorting.
+_SHORT_PROMPT = 128  # Prompts of up to this many tokens are not worth sorting.
 _HALVINGS = 2  # Of a batch whose rows finish. Each adds a loop to compile.
 _PADDED_BYTES = 264  # The vocabulary of a model that was made for `bytes`.
 
@@ -162,8 +162,8 @@ def _by_length(lengths: np.ndarray, fixed_width: int) -> Iterator[tuple[int, np.
   """
   longest = int(lengths.max())
   width = fixed_width if longest <= fixed_width else 1 << (longest - 1).bit_length()
-  is_narrow = width == fixed_width or width <= _NARROW
-  is_shorter = lengths <= (0 if is_narrow else width // 4)
+  is_one_group = width == fixed_width or width <= _SHORT_PROMPT
+  is_shorter = lengths <= (0 if is_one_group else width // 4)
   if len(shorter := np.flatnonzero(is_shorter)):
     yield from ((size, shorter[group]) for size, group in _by_length(lengths[shorter], fixed_width))
   yield width, np.flatnonzero(~is_shorter)

@@ -36,6 +36,11 @@ def current() -> Backend:
   return Backend('cpu' if device.platform == 'cpu' else 'gpu', device.device_kind)
 
 
+def is_one_cpu() -> bool:
+  """Whether the code being traced is for a lone CPU device, on which no array is sharded."""
+  return current().name == 'cpu' and jax.sharding.get_abstract_mesh().size <= 1
+
+
 def use(backend: Backend) -> contextlib.AbstractContextManager[None]:
   """Forces a back end on all that is traced in this block, backward passes included."""
   return _forced(backend)

@@ -36,8 +36,7 @@ def project(
   if rounding or any(weight.spread):
     return _project(product, x, weight.value, jax.lax.stop_gradient(whole))
   source, both, target = product.letters
-  is_alone = backend.current().name == 'cpu' and jax.sharding.get_abstract_mesh().size <= 1
-  if is_alone and both == source[2:] + target[2:]:
+  if backend.is_one_cpu() and both == source[2:] + target[2:]:
     # XLA's CPU back end is a third faster on plain matrices, which only a lone device can make.
     fan_in = math.prod(x.shape[2:])
     y = _matmul(x.reshape(-1, fan_in), whole.reshape(fan_in, -1))
@@ -47,10 +46,10 @@ def project(
 
 @dataclasses.dataclass(frozen=True)
 class _Product:
-  """The three matmuls of one projection. `layout` is the weight without its value."""
+  """The three matmuls of one projection. `stored` is the weight without its value."""
 
   subscripts: str
-  layout: Stored
+  stored: Stored
   rounding: Rounding | None
   exact: bool
 
@@ -74,13 +73,13 @@ class _Product:
     def local(x: Array, grad: Array) -> Array:
       term = self._einsum(jnp.einsum, f'{source},{target}->{both}', x, grad)
       # Or a GPU leaves the scatter to the next layer's turn, and holds the whole gradient for it.
-      return jax.lax.optimization_barrier(storage.scatter(term, self.layout.spread, summed))
+      return jax.lax.optimization_barrier(storage.scatter(term, self.stored.spread, summed))
 
     in_axes = self._axes(source), self._axes(target)
-    return sharding.per_shard(local, in_axes, as_spec(self.layout.split))(x, grad)
+    return sharding.per_shard(local, in_axes, as_spec(self.stored.split))(x, grad)
 
   def _axes(self, letters: str) -> Axes:
-    known = dict(zip(self.letters[1], self.layout.axes, strict=True))
+    known = dict(zip(self.letters[1], self.stored.axes, strict=True))
     return (*TOKEN_AXES, *(known[letter] for letter in letters[2:]))
 
   def _einsum(self, multiply: Callable[..., Array], subscripts: str, *operands: Array) -> Array:
@@ -111,7 +110,7 @@ def _matmul(x: Array, kernel: Array) -> Array:
 
 def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
   x, kernel = saved
-  # A dot that contracts its left operand's first axis runs at half speed, so x is really turned.
+  # A dot that contracts its left operand's first axis runs at half speed, so transpose x first.
   return d_y @ kernel.T, jnp.matmul(jax.lax.optimization_barrier(x.T), d_y)
 
 

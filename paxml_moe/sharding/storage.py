@@ -1,8 +1,10 @@
 """How weights and optimizer state are sharded in storage, which differs from how they are used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from paxml_moe.sharding import axes as table
@@ -59,6 +61,29 @@ def spread_over(
   return split
 
 
+class InStack(struct.PyTreeNode):
+  """One layer's weight, left in its stack. A CPU copies a slice before any loop can read it.
+
+  Attributes:
+    stack: [layers, ...], with no gradient.
+    index: The layer's.
+    cast: Makes stored values ready for use.
+  """
+
+  stack: jax.Array
+  index: jax.Array
+  cast: Callable[[jax.Array], jax.Array] = struct.field(pytree_node=False, default=jnp.asarray)
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return self.stack.shape[1:]
+
+  def take(self, indices: jax.Array) -> jax.Array:
+    """`weight[indices]`, for indices that are in bounds."""
+    layers = self.stack.reshape(-1, *self.shape[1:])
+    return self.cast(layers.at[self.index * self.shape[0] + indices].get(mode='promise_in_bounds'))
+
+
 class Stored(struct.PyTreeNode):
   """A weight still in its stored sharding, for code that gathers it itself in `per_shard`.
 
@@ -85,6 +110,16 @@ class Stored(struct.PyTreeNode):
     """The whole weight's shape outside `per_shard`, and this device's piece's inside."""
     return self.value.shape
 
+  @property
+  def in_stack(self) -> InStack | None:
+    """Where the same values lie. It is no field, so a copy with another value does not have it."""
+    return vars(self).get('_in_stack')
+
+  def found_in(self, stack: InStack | None) -> 'Stored':
+    marked = self.replace()
+    object.__setattr__(marked, '_in_stack', stack)
+    return marked
+
   def gather(self) -> jax.Array:
     """Inside `per_shard`: the piece that the weight's logical axes give this device."""
     value = self.value
@@ -92,6 +127,18 @@ class Stored(struct.PyTreeNode):
       if names:
         value = jax.lax.all_gather(value, names, axis=dim, tiled=True)
     return value
+
+
+def map_weights(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+  """`jax.tree.map` over the `Stored` nodes of a tree. Its other leaves stay as they are."""
+
+  def is_stored(node: Any) -> bool:
+    return isinstance(node, Stored)
+
+  def mapped(node: Any, *rest: Any) -> Any:
+    return fn(node, *rest) if is_stored(node) else node
+
+  return jax.tree.map(mapped, tree, *others, is_leaf=is_stored)
 
 
 def scatter(term: jax.Array, spread: Split, summed: Sequence[str]) -> jax.Array:

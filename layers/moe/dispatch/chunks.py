@@ -11,7 +11,7 @@ from paxml_moe.base_layer.remat import Remat
 from paxml_moe.errors import UserError
 from paxml_moe.layers.moe.dispatch.gathering import gathered
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
-from paxml_moe.sharding import Stored
+from paxml_moe.sharding.storage import map_weights
 
 
 class Served(NamedTuple):
@@ -39,7 +39,7 @@ def by_tokens(serve: Serve, most: int, remat: Remat) -> Serve:
       return None, serve(*chunk, experts)
 
     parts = cut(tokens, 0), Routing(cut(routing.ids, -1), cut(routing.weights, 0))
-    _, (y, *counts) = _scan(step, remat, _gathered(experts), None, parts)
+    _, (y, *counts) = _scan(step, remat, map_weights(gathered, experts), None, parts)
     return Served(y.reshape(-1, y.shape[-1])[: len(tokens)], *map(jnp.sum, counts))
 
   return chunked
@@ -56,7 +56,7 @@ def by_experts(serve: Serve, count: int, remat: Remat) -> Serve:
       # They are numbered as if each device had only these experts.
       device, chunk_of, within = ids // (count * size), ids // size % count, ids % size
       ids = jnp.where((ids >= 0) & (chunk_of == index), device * size + within, -1)
-      part = serve(tokens, Routing(ids, weights), _gathered(some))
+      part = serve(tokens, Routing(ids, weights), map_weights(gathered, some))
       return jax.tree.map(jnp.add, total, part), None
 
     parts = jax.tree.map(lambda weight: weight.reshape(count, size, *weight.shape[1:]), experts)
@@ -71,10 +71,6 @@ def count_expert_chunks(own: int, most: int | None) -> int:
   if most is not None and most < own and own % most:
     raise UserError(f"MOE_CHUNK_EXPERTS={most} does not divide a device's {own} experts.")
   return max(own // (most or own), 1)
-
-
-def _gathered(experts: ExpertBank) -> ExpertBank:
-  return jax.tree.map(gathered, experts, is_leaf=lambda node: isinstance(node, Stored))
 
 
 def _scan(step: Callable[..., Any], remat: Remat, shared: Any, carry: Any, parts: Any) -> Any:

@@ -8,7 +8,7 @@ from paxml_moe.sharding.axes import mesh_size
 _FEWEST_TO_REGROUP = 16  # Regrouping among n devices adds 1 / n to the traffic.
 
 
-class Turned(Stored):
+class Transposed(Stored):
   """Matrices [E, F, D], gathered, whose value is [E, D, F]."""
 
 
@@ -28,5 +28,5 @@ def gathered(weight: Stored) -> Stored:
     # A TPU gathers along the last axis by transposing the whole weight. So transpose the piece.
     first, second, third = weight.spread
     piece = weight.replace(value=weight.value.mT, spread=(first, third, second))
-    return Turned(piece.gather(), weight.split, nowhere, weight.axes, weight.name)
+    return Transposed(piece.gather(), weight.split, nowhere, weight.axes, weight.name)
   return weight.replace(value=weight.gather(), spread=nowhere)

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,9 @@ from paxml_moe.layers.moe.dispatch import chunks
 from paxml_moe.layers.moe.dispatch.base import Dispatch
 from paxml_moe.layers.moe.dispatch.sorted_rows import SortedRows
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import split_by
+from paxml_moe.sharding.storage import map_weights
 
 DEFAULT_BUFFER_FACTOR = 2.0
 
@@ -70,7 +73,8 @@ class SortedDispatch(Dispatch):
     ).code
     peers = tuple(dict.fromkeys(sum(split_by((*TOKEN_AXES, 'experts')), ())))
 
-    def on_device(x: jax.Array, routing: Routing, experts: ExpertBank) -> tuple[jax.Array, ...]:
+    def on_device(x: jax.Array, routing: Routing, experts: ExpertBank, stacks: Any) -> Any:
+      experts = map_weights(Stored.found_in, experts, stacks)
       turns = chunks.count_expert_chunks(experts.shape[0], self.chunk_experts)
       serve: chunks.Serve = functools.partial(self._in_passes, kernels, peers, 1 / turns)
       if self.chunk_tokens:
@@ -82,8 +86,8 @@ class SortedDispatch(Dispatch):
 
     # Each piece of the hidden width gives a term. A psum inside would be repeated going backward.
     terms, dropped, extra = sharding.per_shard(
-      on_device, (TOKEN_AXES, TOKEN_AXES, None), [('mlp', *TOKEN_AXES), (), ()]
-    )(x, routing, experts)
+      on_device, (TOKEN_AXES, TOKEN_AXES, None, None), [('mlp', *TOKEN_AXES), (), ()]
+    )(x, routing, experts, map_weights(operator.attrgetter('in_stack'), experts))
     return terms.sum(axis=0, dtype=x.dtype), dropped, extra
 
   @nn.nowrap

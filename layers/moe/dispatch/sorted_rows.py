@@ -11,7 +11,7 @@ from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.matmul import grouped_matmul
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.plan import Plan, take
-from paxml_moe.layers.moe.dispatch.gathering import Turned, gathered
+from paxml_moe.layers.moe.dispatch.gathering import Transposed, gathered
 from paxml_moe.layers.moe.experts import named
 from paxml_moe.sharding import Stored
 
@@ -36,9 +36,8 @@ class SortedRows:
   sides: frozenset[int]
 
   def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
-    whole = [gathered(weight).value for weight in matrices]
-    kernels = self._kernels_for(whole[0])
-    products = grouped_matmul(kernels, [x], [whole], self.plan, whole[0].shape[-1:])
+    whole = list(map(gathered, matrices))
+    products = self._multiply(x, whole, whole[0].shape[-1:])
     if split := sharding.mesh_axes(matrices[0].axes[1]):
       products = [jax.lax.psum(product, split) for product in products]
     return list(map(named, products, matrices))
@@ -56,15 +55,19 @@ class SortedRows:
 
   def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
     matrices = gathered(matrices)
-    weight, transposed = matrices.value, isinstance(matrices, Turned)
-    kernels = self._kernels_for(weight)
-    (y,) = grouped_matmul(kernels, [hidden], [[weight]], self.plan, self.token_shape, transposed)
+    (y,) = self._multiply(hidden, [matrices], self.token_shape)
     return y if matrices.axes[1] == 'mlp' else _once(y)
 
   def output_bias(self, vectors: Stored) -> jax.Array:
     return _once(layout.unflatten(self.weigh(self.look_up(vectors)), self.token_shape))
 
-  def _kernels_for(self, matrices: jax.Array) -> Kernels:
+  def _multiply(self, x: jax.Array, whole: list[Stored], shape: layout.RowShape) -> list[jax.Array]:
+    kernels, transposed = self._kernels_for(whole[0]), isinstance(whole[0], Transposed)
+    values = [[weight.value for weight in whole]]
+    in_place = [[weight.in_stack or weight.value for weight in whole]]
+    return grouped_matmul(kernels, [x], values, self.plan, shape, transposed, in_place)
+
+  def _kernels_for(self, matrices: Stored) -> Kernels:
     if set(matrices.shape[1:]) == self.sides:
       return self.kernels
     paths.take(_OTHER_SIZES)

@@ -15,8 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.kernels import precision
 from paxml_moe.kernels.attention.ring import Keys, Parts, Softmax
+from paxml_moe.kernels.attention.selection import MASKED
 
-_MASKED = -1e30
 _SPANS = 4  # With fixed loops, a quarter more tiles than are live. Each span is compiled apart.
 
 
@@ -111,7 +111,7 @@ def blocked_peaks(query: jax.Array, key: jax.Array, *where: Any) -> jax.Array:
 
     return _set_tile(peaks, over_columns(add_column, _tile(peaks, row, tiling.queries)), row)
 
-  peaks = _over_rows(of_row, jnp.full(query.shape[:-1], _MASKED, jnp.float32), mask, tiling)
+  peaks = _over_rows(of_row, jnp.full(query.shape[:-1], MASKED, jnp.float32), mask, tiling)
   return peaks.swapaxes(1, 2)[:, : shape[1]].reshape(shape)
 
 
@@ -173,7 +173,7 @@ def _logits(
   )
   if tiling.window is not None:
     visible &= distance < tiling.window
-  return jnp.where(visible[:, None, :, None], _match(query, key), _MASKED)
+  return jnp.where(visible[:, None, :, None], _match(query, key), MASKED)
 
 
 def _live_columns(row: Any, mask: _Mask, tiling: _Tiling) -> tuple[Any, Any]:
@@ -250,7 +250,7 @@ def _softmax(
 
     zero = jnp.zeros((*queries.shape[:-1], 1))
     # A sink is a first key whose value is zero.
-    so_far = (zero + _MASKED, zero) if sinks is None else (zero + sinks, zero + 1)
+    so_far = (zero + MASKED, zero) if sinks is None else (zero + sinks, zero + 1)
     start = (*so_far, jnp.zeros((*queries.shape[:-1], value.shape[-1])))
     peak, total, mixed = over_columns(add_column, start)
     total = jnp.maximum(total, 1)  # Below 1 only for a padded query that met no tile.

@@ -1,5 +1,7 @@
 """The grouped matmul with its gradients."""
 
+from typing import Any
+
 import jax
 from jax import Array
 
@@ -17,12 +19,15 @@ def grouped_matmul(
   plan: Plan,
   row_shape: layout.RowShape,
   transposed: bool = False,
+  in_place: Blocks | None = None,
 ) -> list[Array]:
   """`Kernels.matmul`, with gradients.
 
   Matrices that share an input go in one call, so that its gradient is summed as it is computed.
+  `in_place` has the same values as `weights`, some as `InStack`. It is read, and they are not.
   """
-  return _matmul((kernels, row_shape, transposed), (xs, weights), plan)
+  read = weights if in_place is None or kernels.rounding else in_place
+  return _matmul((kernels, row_shape, transposed), (xs, read), weights, plan)
 
 
 _Settings = tuple[Kernels, layout.RowShape, bool]
@@ -33,14 +38,12 @@ def _products(kernels: Kernels) -> Kernels | Rounded:
   return Rounded(kernels, kernels.rounding) if kernels.rounding else kernels
 
 
-def _forward(settings: _Settings, operands: _Operands, plan: Plan) -> list[Array]:
+def _forward(settings: _Settings, operands: _Operands, _: Blocks, plan: Plan) -> list[Array]:
   kernels, row_shape, transposed = settings
   return _products(kernels).matmul(*operands, plan, row_shape, transposed)
 
 
-def _backward(
-  settings: _Settings, saved: tuple[_Operands, Plan], grads: list[Array]
-) -> tuple[_Operands, None]:
+def _backward(settings: _Settings, saved: tuple[_Operands, Plan], grads: list[Array]) -> Any:
   kernels, _, transposed = settings
   (xs, weights), plan = saved
   shape = weights[0][0].shape
@@ -55,7 +58,7 @@ def _backward(
   x_grads = _products(kernels).matmul(
     grads, _columns(weights), plan, xs[0].shape[1:], not transposed
   )
-  return (x_grads, weight_grads), None
+  return (x_grads, jax.tree.map(lambda _: None, weights)), weight_grads, None
 
 
 def _columns(rows: Blocks) -> Blocks:
@@ -63,4 +66,4 @@ def _columns(rows: Blocks) -> Blocks:
 
 
 _matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_matmul.defvjp(lambda settings, *inputs: (_forward(settings, *inputs), inputs), _backward)
+_matmul.defvjp(lambda settings, *inputs: (_forward(settings, *inputs), inputs[::2]), _backward)

@@ -13,7 +13,7 @@ class Plan(NamedTuple):
   Each group is padded to whole tiles, so a tile has one group. The live tiles come first, and
   their padding rows hold zeros. The rows of dead tiles are never written, and may hold anything.
 
-  Slot k of token n has the number k * N + n, as a TPU stores a narrow [N, K] array by columns.
+  Slot k of token n has the number k * N + n, as a TPU stores a thin [N, K] array by columns.
   """
 
   row_of_slot: Array  # [K, N]; R for a slot that has no group.
