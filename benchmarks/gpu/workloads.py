@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.peers.inputs import write_inputs
 
-# The package has no Granite family, so both sides build Granite's sizes as a Mixtral.
+# Both sides build Granite's sizes as a Mixtral.
 CONFIGS = {'granite': 'granite-shaped.json', 'qwen3': 'qwen3-30b-4-layers.json'}
 # With no remat, transformers needs about 43 GiB for granite and 62 for qwen3, of an H100's 79.
 ROWS, LENGTH = 2, 4096

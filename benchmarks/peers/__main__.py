@@ -16,6 +16,8 @@ from paxml_moe.system.tables import format_table
 # The part, the workload, and what measures it.
 _MEASUREMENTS = [
   *(('cpu', name, cpu.compare) for name in cpu.WORKLOADS),
+  ('cpu', 'lora', cpu.lora),
+  ('cpu', 'decode', cpu.decode),
   ('scaling', 'scaling moe', lambda bench, _: cpu.scale(bench, 'moe')),
   *(('tpu', name, tpu.compare) for name in tpu.WORKLOADS),
 ]

@@ -16,7 +16,7 @@ _COMPILER = ('jax==0.12.1', 'jaxlib==0.12.1', 'libtpu==0.0.55')
 _REQUIREMENTS = {
   'maxtext': ('maxtext[tpu]==0.2.7', *_COMPILER),
   'paxml_moe': ('--editable', str(ROOT), *_COMPILER),
-  'transformers': ('transformers==5.27.1', 'torch==2.13.0'),
+  'transformers': ('transformers==5.27.1', 'torch==2.13.0', 'peft==0.22.0'),
 }
 _VARIABLES = {
   'DECOUPLE_GCLOUD': 'TRUE',  # MaxText then calls no cloud service.

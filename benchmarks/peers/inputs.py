@@ -1,11 +1,15 @@
 """The files from which we and transformers build the same model and read the same tokens."""
 
+import argparse
+import inspect
 import json
 import pathlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from paxml_moe.data import tokenizers
 
 _BATCHES = 16
 
@@ -20,11 +24,22 @@ def write_inputs(
   (config_file := folder / f'{name}.config.json').write_text(json.dumps(config))
   ids = np.random.default_rng(0).integers(config['vocab_size'], size=(_BATCHES * rows, length + 1))
   tokens_file = folder / f'{name}.{rows}x{length}.jsonl'
-  tokens_file.write_text(''.join(json.dumps({'input_ids': row}) + '\n' for row in ids.tolist()))
   return {
     'HF_MODEL': str(config_file),
-    'TRAIN_DATA': str(tokens_file),
+    'TRAIN_DATA': _write(tokens_file, ids),
     'GLOBAL_BATCH_SIZE': rows,
     'MAX_SEQ_LEN': length,
     'WARMUP_STEPS': 0,
   }
+
+
+def write_text(folder: pathlib.Path, model: str, rows: int, length: int) -> str:
+  """Tokens of real text, which a trained router needs in order to route as it usually does."""
+  ids = np.asarray(tokenizers.load(model).encode(inspect.getsource(argparse)))
+  ids = np.resize(ids, (_BATCHES * rows, length + 1))
+  return _write(folder / f'text.{rows}x{length}.jsonl', ids)
+
+
+def _write(file: pathlib.Path, ids: np.ndarray) -> str:
+  file.write_text(''.join(json.dumps({'input_ids': row}) + '\n' for row in ids.tolist()))
+  return str(file)

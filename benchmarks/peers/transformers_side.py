@@ -1,6 +1,8 @@
-"""Trains with transformers, in its environment: a step for each line read, whose time it prints.
+"""Runs transformers, in its environment: a step for each line read, whose time it prints.
 
-python transformers_side.py CONFIG.json TOKENS.jsonl ROWS
+python transformers_side.py train CONFIG.json TOKENS.jsonl ROWS
+python transformers_side.py lora MODEL TOKENS.jsonl ROWS RANK
+python transformers_side.py decode MODEL TOKENS.jsonl ROWS NEW_TOKENS
 """
 
 import itertools
@@ -41,15 +43,16 @@ class TrainingStep:
     self.model.train()
     if remat:
       self.model.gradient_checkpointing_enable({'use_reentrant': False})
-    weights = list(self.model.parameters())
+    self._prepare(tokens_file, rows)
+
+  def _prepare(self, tokens_file: str, rows: int) -> None:
+    weights = [weight for weight in self.model.parameters() if weight.requires_grad]
     self.masters = [w if w.dtype == torch.float32 else w.detach().float() for w in weights]
     self._copies = [(w, m) for w, m in zip(weights, self.masters, strict=True) if w is not m]
     self._optimizer = torch.optim.AdamW(
       self.masters, 3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True
     )
-    lines = pathlib.Path(tokens_file).read_text().splitlines()
-    ids = torch.tensor([json.loads(line)['input_ids'] for line in lines], device=self._device)
-    self._batches = itertools.cycle(ids.split(rows))
+    self._batches = itertools.cycle(_read(tokens_file).to(self._device).split(rows))
 
   def __call__(self) -> float:
     ids = next(self._batches)
@@ -85,8 +88,50 @@ class TrainingStep:
       torch.cuda.synchronize()
 
 
+class LoraStep(TrainingStep):
+  """PEFT's adapters on the attention and the experts of a published model."""
+
+  def __init__(self, name: str, tokens_file: str, rows: int, rank: int) -> None:
+    import peft
+
+    base, self._device = _load(name), torch.device('cpu')
+    names = {name.rpartition('.')[2] for name, one in base.named_parameters() if one.ndim == 3}
+    attention = ['q_proj', 'k_proj', 'v_proj', 'o_proj']
+    config = peft.LoraConfig(r=rank, target_modules=attention, target_parameters=sorted(names))
+    self.model = peft.get_peft_model(base, config).train()
+    self._prepare(tokens_file, rows)
+
+
+class DecodedToken:
+  """Each call continues the prompts greedily, and returns the seconds for each further token."""
+
+  def __init__(self, name: str, tokens_file: str, rows: int, new_tokens: int) -> None:
+    self._model, self._prompts = _load(name).eval(), _read(tokens_file)[:rows]
+    self._count = new_tokens
+
+  def __call__(self) -> float:
+    return (self._generate(1 + self._count) - self._generate(1)) / self._count
+
+  def _generate(self, count: int) -> float:
+    start, mask = time.perf_counter(), torch.ones_like(self._prompts)
+    lengths = {'min_new_tokens': count, 'max_new_tokens': count}
+    self._model.generate(self._prompts, attention_mask=mask, do_sample=False, **lengths)
+    return time.perf_counter() - start
+
+
+def _load(name: str) -> torch.nn.Module:
+  options = {'attn_implementation': 'sdpa', 'experts_implementation': 'grouped_mm'}
+  return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def _read(tokens_file: str) -> torch.Tensor:
+  lines = pathlib.Path(tokens_file).read_text().splitlines()
+  return torch.tensor([json.loads(line)['input_ids'] for line in lines])
+
+
 if __name__ == '__main__':
-  config_file, tokens_file, rows = sys.argv[1:]
-  step = TrainingStep(config_file, tokens_file, int(rows))
+  kind, model, tokens_file, *sizes = sys.argv[1:]
+  steps = {'train': TrainingStep, 'lora': LoraStep, 'decode': DecodedToken}
+  step = steps[kind](model, tokens_file, *map(int, sizes))
   for _ in sys.stdin:
     print(step(), flush=True)
