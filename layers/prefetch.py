@@ -19,6 +19,7 @@ from paxml_moe.kernels.paths import Path, Use
 from paxml_moe.weights import WeightSpec
 
 Weights = Mapping[tuple[str, ...], jax.Array]
+SCOPE = 'prefetch'  # Marks these gathers in traces and profiles.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Prefetcher:
   specs: Mapping[tuple[str, ...], WeightSpec]
   turns: int
 
+  @jax.named_scope(SCOPE)
   def fetch(self, stacked: Weights, turn: Any) -> Weights:
     """Gathers the weights of one iteration. Past either end of the loop, it takes the nearest."""
 

@@ -12,7 +12,7 @@ PUBLIC = (
   *('experiment_registry', 'base_experiment', 'base_layer', 'base_task', 'context', 'errors'),
   *('sharding', 'weights', 'metrics', 'policy', 'saved_model', 'experiments*', 'layers*', 'tasks*'),
   *('training.learner', 'training.optimizers', 'training.schedules', 'training.spikes'),
-  'metric_writers',
+  *('metric_writers', 'sweep.features'),
   *('data.inputs', 'data.sources', 'data.tokenizers'),
   *('sharding.mesh.MeshLayout', 'jobs.warm_start.CheckpointWeights'),
   *('hf.published.PublishedWeights', 'hf.formats', 'hf.settings'),

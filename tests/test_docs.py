@@ -15,6 +15,7 @@ from paxml_moe.launcher import flags
 from paxml_moe.metric_writers import MetricWriter, Run
 from paxml_moe.sweep.tiers import check_experiment
 from scripts import family_table, knob_table
+from tests.sweep import designs
 
 ROOT = pathlib.Path(__file__).parents[1]
 each_page = pytest.mark.parametrize(
@@ -105,11 +106,18 @@ def test_the_example_policy_builds(monkeypatch):
   assert Job.create(page.MyPolicy, mini=True).task.clip_high == 0.28
 
 
+def failures_in(tier, experiment):
+  if tier == 'full':
+    return designs.failures_in_the_full_tier(experiment, Overrides({'SEED': 1}))
+  return [
+    one for one in check_experiment(experiment, tier, Overrides({'SEED': 1})) if not one.passed
+  ]
+
+
 @pytest.mark.parametrize('tier', ['quick', pytest.param('full', marks=pytest.mark.slow)])
 def test_the_example_router_passes_the_sweep(monkeypatch, tier):
   page = run_examples('layers.md', monkeypatch)
-  results = check_experiment(page.CosineMoe, tier, Overrides({'SEED': 1}))
-  assert [result for result in results if not result.passed] == []
+  assert failures_in(tier, page.CosineMoe) == []
 
 
 @pytest.mark.parametrize('tier', ['quick', pytest.param('full', marks=pytest.mark.slow)])
@@ -118,8 +126,7 @@ def test_the_ported_experiment_has_the_originals_weights_and_passes_the_sweep(mo
   width, norm = 3072, 2 * 3072
   block = 4 * width**2 + 128 + 2 * 4 * width**2 + 5 * width + 2 * norm
   assert Job.create(ported).program(4).blueprint.parameters == 18 * block + 32_000 * width + norm
-  results = check_experiment(ported, tier, Overrides({'SEED': 1}))
-  assert [result for result in results if not result.passed] == []
+  assert failures_in(tier, ported) == []
 
 
 @each_page

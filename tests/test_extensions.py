@@ -12,9 +12,9 @@ from paxml_moe.config.job import Job, Overrides
 from paxml_moe.experiments.quickstart import Quickstart
 from paxml_moe.launcher.main import main
 from paxml_moe.policy import Policy
-from paxml_moe.sweep.tiers import check_experiment
 from tests.families import harness
 from tests.public_interface import is_public
+from tests.sweep import designs
 
 ROOT = pathlib.Path(__file__).parents[1]
 ERNIE = ROOT / 'examples' / 'ernie.py'
@@ -66,7 +66,7 @@ def test_that_family_matches_transformers(tmp_path):
 @pytest.mark.slow
 @each_extension
 def test_it_passes_the_full_tier(name):
-  assert [one for one in check_experiment(experiment_in(name), 'full') if not one.passed] == []
+  assert designs.failures_in_the_full_tier(experiment_in(name)) == []
 
 
 @pytest.mark.slow

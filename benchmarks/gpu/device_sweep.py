@@ -1,4 +1,4 @@
-"""The sweep's `losses` and `rounding` checks, on one real device instead of simulated ones.
+"""The sweep's `losses` check, and one of bfloat16, on a real device instead of simulated ones.
 
 python -m benchmarks.gpu.device_sweep --json=FILE [--goldens=FOLDER] EXPERIMENT ...
 """
@@ -10,8 +10,6 @@ import multiprocessing
 import os
 import pathlib
 import threading
-from collections.abc import Mapping
-from typing import Any
 
 from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
 
@@ -19,21 +17,15 @@ from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
 from benchmarks.gpu.files import save
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Overrides
+from paxml_moe.sweep import compare
 from paxml_moe.sweep.goldens import Golden
 from paxml_moe.sweep.mini_size import MiniChecks
 from paxml_moe.sweep.results import Result, attempt
-from paxml_moe.sweep.subject import Subject, Variant
+from paxml_moe.sweep.subject import Subject, Trial, Variant
 
 _CHECKS = ('losses', 'rounding')
 _CORES_PER_WORKER = 2  # Nearly all of a worker's time goes to compiling.
-_ONE_DEVICE = {
-  'ICI_MESH_SHAPE': {},
-  'DCN_MESH_SHAPE': None,
-  'ZERO1': False,
-  # fp8 is for what travels between devices.
-  'MOE_TOKEN_DTYPE': None,
-  'MOE_GRADIENT_QUANTIZATION': None,
-}
+_ONE_DEVICE = {'ICI_MESH_SHAPE': {}, 'DCN_MESH_SHAPE': None, 'ZERO1': False}
 
 
 class OneDeviceSubject(Subject):
@@ -44,17 +36,24 @@ class OneDeviceSubject(Subject):
 
   @functools.cached_property
   def plain(self) -> Variant:
-    return super().variant(_ONE_DEVICE)
+    return self.variant(_ONE_DEVICE)
 
-  def variant(self, settings: Mapping[str, Any] = {}) -> Variant:
-    return super().variant({**settings, **_ONE_DEVICE}) if settings else self.plain
+  def as_configured(self) -> Trial:
+    return self.reference
+
+
+class DeviceChecks(MiniChecks):
+  def rounding(self) -> str:
+    subject = self._subject
+    variant = subject.variant(_ONE_DEVICE | {'FPROP_DTYPE': 'bfloat16'})
+    return compare.rounded_trials(variant.train(subject.first_weights), subject.reference)
 
 
 @functools.cache
-def _checks_of(name: str, goldens: str | None) -> MiniChecks:
+def _checks_of(name: str, goldens: str | None) -> DeviceChecks:
   experiments.register_all()
   experiment = experiment_registry.get(name)
-  return MiniChecks(OneDeviceSubject(experiment, Overrides()), Golden.of(experiment, goldens))
+  return DeviceChecks(OneDeviceSubject(experiment, Overrides()), Golden.of(experiment, goldens))
 
 
 def run_check(name: str, check: str, goldens: str | None = None) -> Result:

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.sweep.subject import Trial
 
 LOSS_TOLERANCE = 1e-5
@@ -10,8 +11,12 @@ MODE_TOLERANCE = 5e-7  # Between `explicit` and `auto`.
 GRADIENT_TOLERANCE = 1e-4
 LOGPROB_TOLERANCE = 1e-4
 MOVEMENT_TOLERANCE = 0.02
+ROUNDED_LOSS_TOLERANCE, ROUNDED_NORM_TOLERANCE = 1e-2, 0.2
+# Rounding moves log-probabilities by as many nats under any objective, even one whose loss is zero.
+_NEXT_TOKEN_LOSS = 6.0  # Of an untrained mini model.
 # A weight whose true gradient is zero, such as a key's bias, has only rounding to compare.
 _SMALLEST_SHARE_OF_NORM = 1e-3
+_ROUNDING_SHARE_OF_NORM = 1e-9  # The same, for a single value.
 
 
 class Mismatch(Exception):
@@ -55,7 +60,48 @@ def trials(got: Trial, expected: Trial) -> str:
     raise Mismatch('\n'.join([f'{len(wrong)} raw gradients differ:', *lines[:8]]))
   relative('aux_loss', got.series('aux_loss'), expected.series('aux_loss'), GRADIENT_TOLERANCE)
   losses = relative('loss', got.series('loss'), expected.series('loss'), LOSS_TOLERANCE)
-  error = np.linalg.norm(got.movement - expected.movement)
-  if not error <= MOVEMENT_TOLERANCE * np.linalg.norm(expected.movement):
+  ours, theirs = _movements(got, expected)
+  if not np.linalg.norm(ours - theirs) <= MOVEMENT_TOLERANCE * np.linalg.norm(theirs):
     raise Mismatch('The gradients agree, but the optimizer moved the weights differently.')
   return f'{losses}, gradients {max(errors.values()):.1e}'
+
+
+def _movements(*trials: Trial) -> np.ndarray:
+  """[trials, values]: how far the steps moved each value whose gradient is more than rounding.
+
+  Adafactor would make a full step of such a gradient, in a random direction.
+  """
+  floor, parts = _ROUNDING_SHARE_OF_NORM * trials[0].steps[0]['grad_norm'], []
+  for path, first in trials[0].weights[0].items():
+    gradients = [trial.gradients[0].get(path, np.zeros(first.shape)) for trial in trials]
+    size = np.ma.abs(np.ma.stack(gradients)).max(0)
+    counts = (size == 0) | (size > floor)
+    parts.append([(trial.weights[-1][path] - first)[counts] for trial in trials])
+  return np.concatenate(parts, axis=1)
+
+
+def rounded_trials(got: Trial, expected: Trial) -> str:
+  """For a run in lower precision, which has to differ, but only a little."""
+  if not any(gradient_errors(got, expected).values()):
+    raise Mismatch('Lower precision changed nothing.')
+  norms = (trial.series('grad_norm')[0] for trial in (got, expected))
+  norm = relative('grad_norm', next(norms), next(norms), ROUNDED_NORM_TOLERANCE)
+  scale = np.maximum(np.abs(expected.series('loss')), _NEXT_TOKEN_LOSS)
+  error = (got.series('loss') - expected.series('loss')) / scale
+  return f'{relative("loss", 1 + error, np.ones_like(error), ROUNDED_LOSS_TOLERANCE)}, {norm}'
+
+
+def connected(blueprint: Blueprint, trial: Trial) -> str:
+  """Every weight that is not declared frozen gets a gradient, in every layer."""
+  cut_off = []
+  for path in trial.gradients[0]:
+    names = blueprint.layer_names(path)
+    # In any step, since a weight behind one that starts at zero has to wait for its gradient.
+    reached = np.any([step[path].reshape(len(names), -1).any(1) for step in trial.gradients], 0)
+    cut_off += [name for name, is_reached in zip(names, reached, strict=True) if not is_reached]
+  if cut_off:
+    raise Mismatch(
+      f'These weights are cut off from the loss: {", ".join(cut_off[:8])}. '
+      "Remove them, or declare them with role='frozen'."
+    )
+  return f'{len(trial.gradients[0])} weights'

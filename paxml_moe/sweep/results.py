@@ -31,10 +31,18 @@ def attempt(check: Callable[[], str]) -> tuple[bool | None, str]:
     return True, check()
   except MissingCompiler as error:
     return None, f'Not run. {error}'
-  except (Mismatch, UserError, RunError) as error:
-    return False, str(error)
-  except (Exception, SystemExit):
-    return False, traceback.format_exc(limit=-4)
+  except (Exception, SystemExit) as error:
+    return False, explain(error)
+
+
+def explain(error: BaseException) -> str:
+  if isinstance(error, Mismatch | UserError | RunError):
+    return str(error)
+  return ''.join(traceback.format_exception(error, limit=-4))
+
+
+def results_of(experiment: type, *checks: Callable[[], str]) -> list[Result]:
+  return [Result(experiment.__name__, check.__name__, *attempt(check)) for check in checks]
 
 
 def table(results: Sequence[Result]) -> str:

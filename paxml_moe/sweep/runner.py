@@ -1,9 +1,12 @@
 """Runs a sweep in worker processes, so that it survives any crash, and can be resumed."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
+import gc
 import hashlib
 import importlib
+import itertools
 import json
 import logging
 import multiprocessing
@@ -14,19 +17,22 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any
 
 from paxml_moe import experiment_registry
 from paxml_moe.config.job import Overrides
 from paxml_moe.experiment_registry import Entry
 from paxml_moe.storage import Path
-from paxml_moe.sweep import tiers
+from paxml_moe.sweep import pairs, tiers
 from paxml_moe.sweep.goldens import Golden
+from paxml_moe.sweep.pairs import Crash, Task
 from paxml_moe.sweep.results import Result, summary
+from paxml_moe.sweep.subject import Subject
 from paxml_moe.system import host
 
 _log = logging.getLogger(__name__)
 _SIMULATED_DEVICES = 32  # Enough for a mini mesh with all five axes.
-_EXPERIMENTS_PER_WORKER = 4  # Compiled code is never quite freed.
+_TASKS_PER_WORKER = 12  # Compiled code is never quite freed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,34 +50,20 @@ class Sweep:
     return experiment_registry.select(self.pattern, self.tags)
 
   def run(self, progress_file: Path | os.PathLike[str], num_workers: int) -> list[Result]:
-    """Experiments that `progress_file` holds from the same, unfinished sweep are not run again."""
+    """Work that `progress_file` holds from the same, unfinished sweep is not done again."""
     entries = self.entries()
+    names, options = (
+      [entry.name for entry in entries],
+      (self.tier, self.goldens, self.update_goldens),
+    )
     progress = _Progress(file := Path.of(progress_file), self._digest(entries))
-    idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-    workers = [_Worker(self) for _ in range(min(num_workers, len(entries)))]
-    for worker in workers:
-      idle.put(worker)
-
-    def check(entry: Entry) -> list[Result]:
-      if entry.name in progress.done:
-        _log.info('%s: done before the sweep was stopped', entry.experiment.__name__)
-        return progress.done[entry.name]
-      results = (worker := idle.get()).check(entry)
-      idle.put(worker)
-      progress.add(entry.name, results)
-      _log.info('%s: %s', entry.experiment.__name__, summary(results))
-      return results
-
-    threads = concurrent.futures.ThreadPoolExecutor(len(workers))
-    try:
-      results = [result for found in threads.map(check, entries) for result in found]
-    finally:
-      progress.closed = True
-      threads.shutdown(wait=False, cancel_futures=True)
-      for worker in workers:
-        worker.close()
+    with contextlib.closing(_Workers(self, num_workers, progress)) as workers:
+      alone = workers.execute([Task(name, _check_alone, options, _summarize) for name in names])
+      results = list(itertools.chain(*map(pairs.as_results, names, alone)))
+      results += pairs.check(names, workers.execute) if self.tier == 'full' else []
     file.remove()
-    return results
+    order = [entry.experiment.__name__ for entry in entries]
+    return sorted(results, key=lambda result: order.index(result.experiment))
 
   def _digest(self, entries: Sequence[Entry]) -> str:
     """Changes with the request, with our code or the user's, and with the goldens."""
@@ -87,25 +79,58 @@ class Sweep:
 
 
 class _Progress:
-  """One line for each experiment that is done."""
+  """One line for each task that is done."""
 
   def __init__(self, file: Path, digest: str) -> None:
     self._file, self._digest, self.closed = file, digest, False
     self._lines = lines = file.read_text().split('\n')[:-1]  # Without one that was cut short.
     self._lock = threading.Lock()
     file.replace(''.join(f'{line}\n' for line in lines))
-    self.done = {
-      row['name']: [Result(**result) for result in row['results']]
-      for row in map(json.loads, lines)
-      if row['digest'] == digest
-    }
+    rows = (row for row in map(json.loads, lines) if row['digest'] == digest)
+    self.done = {row['task']: row['result'] for row in rows}
 
-  def add(self, name: str, results: list[Result]) -> None:
+  def add(self, task: str, result: Any) -> None:
     if not self.closed:
-      row = {'digest': self._digest, 'name': name, 'results': list(map(vars, results))}
+      row = {'digest': self._digest, 'task': task, 'result': result}
       with self._lock:
         self._lines.append(json.dumps(row))
         self._file.replace(''.join(f'{line}\n' for line in self._lines))
+
+
+class _Workers:
+  """Each thread hands its tasks to a process."""
+
+  def __init__(self, sweep: Sweep, count: int, progress: _Progress) -> None:
+    self._progress, self._all = progress, [_Worker(sweep) for _ in range(count)]
+    self._threads = concurrent.futures.ThreadPoolExecutor(count)
+    self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+    for worker in self._all:
+      self._idle.put(worker)
+
+  def execute(self, tasks: Sequence[Task]) -> list[Any]:
+    return list(self._threads.map(self._do, tasks))
+
+  def close(self) -> None:
+    self._progress.closed = True
+    self._threads.shutdown(wait=False, cancel_futures=True)
+    for worker in self._all:
+      worker.close()
+
+  def _do(self, task: Task) -> Any:
+    key = f'{task.experiment} {task.function.__name__}{task.args}'
+    if key in self._progress.done:
+      result, words = self._progress.done[key], 'done before the sweep was stopped'
+    else:
+      result = (worker := self._idle.get()).do(task)
+      self._idle.put(worker)
+      if isinstance(result, Crash):
+        words = 'FAILED process'
+      else:
+        self._progress.add(key, result)
+        words = task.summarize(task, result) if task.summarize else ''
+    if task.summarize:
+      _log.info('%s: %s', task.experiment.rpartition('.')[2], words)
+    return result
 
 
 class _Worker:
@@ -113,15 +138,14 @@ class _Worker:
     self._sweep = sweep
     self._pool = self._start()
 
-  def check(self, entry: Entry) -> list[Result]:
+  def do(self, task: Task) -> Any:
     try:
-      return self._pool.submit(_check, self._sweep, entry.name).result()
+      return self._pool.submit(_do, self._sweep, task).result()
     except BrokenProcessPool:
       self._pool = self._start()
-      detail = 'The process that was checking it died.'
+      return Crash('The process that was checking it died.')
     except Exception as error:
-      detail = f'{type(error).__name__}: {error}'
-    return [Result(entry.experiment.__name__, 'process', False, detail)]
+      return Crash(f'{type(error).__name__}: {error}')
 
   def close(self) -> None:
     self._pool.shutdown(wait=False, cancel_futures=True)
@@ -129,7 +153,7 @@ class _Worker:
   def _start(self) -> concurrent.futures.ProcessPoolExecutor:
     context = multiprocessing.get_context('spawn')
     # Once Mosaic has compiled for one generation of GPUs, it fails for a later one.
-    tasks = 1 if self._sweep.tier == 'compile' else _EXPERIMENTS_PER_WORKER
+    tasks = 1 if self._sweep.tier == 'compile' else _TASKS_PER_WORKER
     return concurrent.futures.ProcessPoolExecutor(
       1, context, _prepare_worker, max_tasks_per_child=tasks
     )
@@ -138,11 +162,19 @@ class _Worker:
 def _prepare_worker() -> None:
   host.exit_with_parent()
   host.favor_compile_time()
+  gc.set_threshold(200_000, 20, 50)  # JAX's caches grow to millions of objects, which never die.
   host.start_cpu_devices(_SIMULATED_DEVICES)
   importlib.import_module('paxml_moe.experiments').register_all()
 
 
-def _check(sweep: Sweep, name: str) -> list[Result]:
-  entry = next(entry for entry in sweep.entries() if entry.name == name)
-  options = (sweep.tier, sweep.overrides, sweep.goldens, sweep.update_goldens)
-  return list(tiers.check_experiment(entry.experiment, *options))
+def _do(sweep: Sweep, task: Task) -> Any:
+  entry = next(entry for entry in sweep.entries() if entry.name == task.experiment)
+  return task(Subject(entry.experiment, sweep.overrides))
+
+
+def _check_alone(subject: Subject, *options: Any) -> list[tuple[Any, ...]]:
+  return list(map(dataclasses.astuple, tiers.check_alone(subject, *options)))
+
+
+def _summarize(task: Task, rows: list[Any]) -> str:
+  return summary(pairs.as_results(task.experiment, rows))

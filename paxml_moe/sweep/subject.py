@@ -13,18 +13,41 @@ from paxml_moe.config import knobs
 from paxml_moe.config.job import Job, Overrides, configure
 from paxml_moe.data.batch import Batch
 from paxml_moe.execution import step_metrics
-from paxml_moe.execution.objective import context_of
 from paxml_moe.execution.program import Program
 from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.model.forward import Weights, step_key
 from paxml_moe.sharding.mesh import MeshLayout, mini_device_count
-from paxml_moe.sweep import features
 
 NUM_DEVICES = 8  # Those that an experiment with no topology is taken to have.
 _STEPS = 3
 # The steps are those of a warm-up. At the full rate, Adam turns rounding in the smallest gradients
 # into differences that flip a close routing choice by the third step.
 _RUN = {'GLOBAL_BATCH_SIZE': 16, 'WARMUP_STEPS': 100}
+_EXACT = {
+  'FPROP_DTYPE': 'float32',
+  'FROZEN_DTYPE': 'float32',
+  'MATMUL_DTYPE': None,
+  'MOE_TOKEN_DTYPE': None,
+  'MOE_GRADIENT_QUANTIZATION': None,
+  'MOE_DROP_OVERFLOW': False,
+}
+# One device and the plainest dispatch.
+REFERENCE: dict[str, Any] = {
+  'ICI_MESH_SHAPE': {},
+  'DCN_MESH_SHAPE': None,
+  'SHARD_MODE': 'explicit',
+  'ZERO1': False,
+  'PIPELINE_REPEATS': 1,
+  'GRADIENT_ACCUMULATION_STEPS': 1,
+  'USE_REPEATED_LAYER': True,
+  'CHECKPOINT_POLICY': 'save_everything',
+  'OFFLOAD': [],
+  'PREFETCH_WEIGHTS': False,
+  'MOE_DISPATCH': 'dense',
+  'MOE_CHUNK_TOKENS': None,
+  'MOE_CHUNK_EXPERTS': None,
+  'MOE_BUFFER_FACTOR': None,
+  'PLAIN_KERNELS': [],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +55,18 @@ class Trial:
   """What a few training steps gave.
 
   Attributes:
-    steps: Each step's metrics.
-    gradients: Each step's raw gradients, by path.
+    batches: Each step's.
     weights: Those that each step started from, and those after the last.
+    steps: Each step's metrics.
+    layer_steps: Each step's metrics by layer.
+    gradients: Each step's raw gradients, by path.
   """
 
-  steps: list[step_metrics.Metrics]
-  gradients: list[dict[str, np.ndarray]]
+  batches: Sequence[Batch]
   weights: list[dict[str, np.ndarray]]
-
-  @property
-  def movement(self) -> np.ndarray:
-    """How far the steps moved every trained value, as one vector."""
-    first, *_, last = self.weights
-    return np.concatenate([(last[path] - first[path]).ravel() for path in self.gradients[0]])
+  steps: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+  layer_steps: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+  gradients: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)
 
   def series(self, name: str) -> np.ndarray:
     return np.array([step[name] for step in self.steps])
@@ -57,16 +78,15 @@ class Variant:
   Arrays come and go by the paths of `unpiped()`, which a pipeline stores in its own way.
   """
 
-  def __init__(
-    self, job: Job, num_devices: int, unpiped: Callable[[], Blueprint] | None = None
-  ) -> None:
+  def __init__(self, job: Job, unpiped: Callable[[], Blueprint]) -> None:
     self.job = job
-    self.program: Program = job.program(jax.devices()[:num_devices])
+    self.trace: Any = None  # The jaxpr of its step, once it has trained.
+    self.program: Program = job.program(jax.devices()[: job.experiment.available_devices])
     self._own = self.program.model.stored
-    self._usual = unpiped() if unpiped and self._own.pipeline.stages > 1 else self._own
+    self.unpiped = unpiped() if self._own.pipeline.stages > 1 else self._own
 
   def put(self, weights: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
-    own = refolded(weights, self._usual, self._own)
+    own = refolded(weights, self.unpiped, self._own)
     return jax.device_put(own, self.program.shardings.weights)
 
   @functools.cached_property
@@ -78,38 +98,22 @@ class Variant:
   def knobs(self) -> dict[str, Any]:
     return knobs.values_of(self.job.experiment)
 
-  @functools.cached_property
-  def trace(self) -> Any:
-    """The jaxpr of its training step."""
-    program = self.program
-    batch = program.abstract_batch(self.job.train_input.batch_fields(program.limits))
-    return program.train_step_with_gradients.trace(program.abstract_state, batch).jaxpr.jaxpr
-
   def train(self, weights: Mapping[str, np.ndarray], batches: Sequence[Batch] = ()) -> Trial:
-    program, trial = self.program, Trial([], [], [dict(weights)])
-    state = program.new_state(self.put(weights))
-    for batch in batches or self.batches:
+    program, trial = self.program, Trial(batches or self.batches, [dict(weights)])
+    state, step = program.new_state(self.put(weights)), None
+    for batch in trial.batches:
       on_devices = program.put_batch(batch, program.batch_size)
-      state, *results = program.train_step_with_gradients(state, on_devices)
+      if step is None:
+        traced = program.train_step_with_gradients.trace(state, on_devices)
+        self.trace, step = traced.jaxpr.jaxpr, traced.lower().compile()
+      state, *results = step(state, on_devices)
       report, gradients = jax.device_get(results)
-      trial.steps.append(step_metrics.of_step(report, program.blueprint)[0])
-      trial.gradients.append(refolded(gradients, self._own, self._usual))
-      trial.weights.append(refolded(jax.device_get(state.weights), self._own, self._usual))
+      of_model, of_layers = step_metrics.of_step(report, program.blueprint)
+      trial.steps.append(of_model)
+      trial.layer_steps.append(of_layers)
+      trial.gradients.append(refolded(gradients, self._own, self.unpiped))
+      trial.weights.append(refolded(jax.device_get(state.weights), self._own, self.unpiped))
     return trial
-
-  def routes_in_training(self, trial: Trial) -> list[np.ndarray]:
-    """Those that each step of a trial on `batches` took. Scoring would leave its noise out."""
-    program = self.program
-
-    def record(weights: Weights, batch: Batch, step: jax.Array) -> jax.Array | None:
-      ctx, key = context_of(batch, step), step_key(program.task.train.seed, step)
-      return program.model(weights, ctx, key=key, record_routes=True).routes
-
-    run, steps = program.jit(record), enumerate(zip(trial.weights, self.batches, strict=False), 1)
-    return [
-      np.asarray(run(self.put(weights), program.put_batch(batch, program.batch_size), step))
-      for step, (weights, batch) in steps
-    ]
 
 
 def refolded(
@@ -134,14 +138,17 @@ def refolded(
 
 
 class Subject:
-  """An experiment with the user's overrides, and with further `settings` of the sweep's."""
+  """An experiment with the user's overrides."""
 
-  def __init__(
-    self, experiment: type[BaseExperiment], overrides: Overrides, settings: Mapping[str, Any] = {}
-  ) -> None:
+  def __init__(self, experiment: type[BaseExperiment], overrides: Overrides) -> None:
     self.experiment, self.overrides = experiment, overrides
     self._knobs = {**experiment().stand_ins(), **overrides.knobs}
-    self._settings = {**_RUN, **features.EXACT, **settings}
+
+  def with_knobs(self, changes: Mapping[str, Any]) -> 'Subject':
+    """A value may be a function of the mini version's own."""
+    values = {name: x(self.knobs[name]) if callable(x) else x for name, x in changes.items()}
+    given = self.overrides
+    return Subject(self.experiment, Overrides({**given.knobs, **values}, given.edits))
 
   @functools.cached_property
   def full_size(self) -> Job:
@@ -152,21 +159,24 @@ class Subject:
     """Those of the mini version."""
     return knobs.values_of(configure(self.experiment, self._knobs, True, lambda: NUM_DEVICES))
 
-  def variant(self, settings: Mapping[str, Any] = {}) -> Variant:
-    """Settings for knobs that the experiment lacks are left out."""
-    ours = {
-      name: value for name, value in {**self._settings, **settings}.items() if name in self.knobs
-    }
+  def job(self, settings: Mapping[str, Any] = {}) -> Job:
+    """The mini version. Settings for knobs that the experiment lacks are left out."""
+    ours = {name: x for name, x in {**_RUN, **_EXACT, **settings}.items() if name in self.knobs}
     ici, dcn = ({**self.knobs, **ours}.get(f'{name}_MESH_SHAPE') for name in ('ICI', 'DCN'))
     count = MeshLayout(ici or {}, dcn).fixed_size or mini_device_count(ici, dcn)
     experiment = configure(self.experiment, self._knobs | ours, True, lambda: count)
     # Whether each override takes effect is checked at full size.
-    job = Job(experiment, Overrides(edits=self.overrides.edits))
-    return Variant(job, count, lambda: self.plain.program.model.stored)
+    return Job(experiment, Overrides(edits=self.overrides.edits))
+
+  def variant(
+    self, settings: Mapping[str, Any] = {}, edit: Callable[[Any], None] = lambda config: None
+  ) -> Variant:
+    edit((job := self.job(settings)).config)
+    return Variant(job, lambda: self.plain.program.model.stored)
 
   @functools.cached_property
   def plain(self) -> Variant:
-    return self.variant(features.REFERENCE)
+    return self.variant(REFERENCE)
 
   @functools.cached_property
   def first_weights(self) -> dict[str, np.ndarray]:
@@ -175,3 +185,7 @@ class Subject:
   @functools.cached_property
   def reference(self) -> Trial:
     return self.plain.train(self.first_weights)
+
+  def as_configured(self) -> Trial:
+    """On its own mini mesh, with its own dispatch."""
+    return self.variant().train(self.first_weights)

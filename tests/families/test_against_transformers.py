@@ -217,16 +217,18 @@ def test_multi_token_prediction_matches_in_losses_and_gradients(family, depths, 
   assert_gradients_match(ours[1].layers, predictor.layers)
 
 
+_NOT_IN_TRANSFORMERS = {}
+
+
 @pytest.mark.parametrize('family', harness.FAMILIES)
 def test_defaults_are_those_of_transformers(family, oracle):
   model_type = config_of(family)['model_type']
   config = oracle.transformers.AutoConfig.for_model(model_type, use_sliding_window=True).to_dict()
-  rope = config.get('rope_parameters', {})
-  for name, default in formats.for_model_type(family).defaults.items():
-    expected = (rope | config).get(name, default)
-    assert default.items() <= expected.items() if type(default) is dict else default == expected, (
-      name
-    )
+  theirs, ours = config.get('rope_parameters', {}) | config, formats.for_model_type(family).defaults
+  assert ours.keys() - theirs.keys() == set(_NOT_IN_TRANSFORMERS.get(family, ()))
+  for name in ours.keys() & theirs.keys():
+    is_part = type(ours[name]) is dict and ours[name].items() <= theirs[name].items()
+    assert is_part or ours[name] == theirs[name], name
 
 
 @pytest.mark.parametrize('experiment', ['Quickstart', *harness.EXPERIMENTS.values()])

@@ -11,8 +11,8 @@ from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Overrides
 from paxml_moe.execution import objective
 from paxml_moe.kernels import backend
-from paxml_moe.sweep import features, goldens
-from paxml_moe.sweep.subject import Subject
+from paxml_moe.sweep import goldens
+from paxml_moe.sweep.subject import REFERENCE, Subject
 
 experiments.register_all()
 ENTRIES = experiment_registry.select('paxml_moe.experiments.families.*')
@@ -50,7 +50,7 @@ def test_it_gives_the_loss_and_the_gradient_norm_of_the_dense_reference(family, 
   expected = goldens.as_series(goldens.Golden.of(FAMILIES[family]).expected('losses', ''))
   settings = {'ICI_MESH_SHAPE': mesh, 'SHARD_MODE': mode, 'MOE_DISPATCH': 'ring'}
   with backend.use(GPU_PATH):
-    variant = subject.variant(features.REFERENCE | settings)
+    variant = subject.variant(REFERENCE | settings)
   assert not any('live tiles' in path.name for path in variant.program.kernel_paths)
   loss, norm = loss_and_gradient_norm(variant, subject.first_weights)
   assert loss == pytest.approx(expected['loss'][0], rel=1e-5)

@@ -62,12 +62,13 @@ class Deaf(Sound):
   def task(self):
     task = super().task()
     stack = task.model.stack_tpl
-    stack.checkpoint_policy, stack.offload = 'save_nothing', ()
-    stack.prefetch, stack.matmul_dtype = False, None
+    stack.checkpoint_policy, stack.offload, stack.scan = 'save_everything', (), True
+    stack.prefetch, stack.matmul_dtype, task.mesh.zero1 = False, None, False
     return task
 
   def dispatch(self):
-    return fdl.copy_with(super().dispatch(), chunk_tokens=None, chunk_experts=None)
+    ignored = ('chunk_tokens', 'chunk_experts', 'buffer_factor', 'token_dtype')
+    return fdl.copy_with(super().dispatch(), **dict.fromkeys(ignored))
 
 
 class Crashing(Sound):

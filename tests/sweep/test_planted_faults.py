@@ -3,12 +3,17 @@ import os
 import pathlib
 import subprocess
 import sys
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 
 from paxml_moe.config.job import Overrides
 from paxml_moe.layers.attention.rope import Rope
+from paxml_moe.sweep.features import feature
+from paxml_moe.sweep.features.declaration import FEATURES
+from paxml_moe.sweep.runs import RunChecks
+from paxml_moe.sweep.subject import Subject
 from paxml_moe.sweep.tiers import check_experiment
 from tests.sweep import planted
 
@@ -44,20 +49,46 @@ def test_a_changed_default_is_caught_in_the_config_and_in_the_losses(tmp_path, m
   assert f'{Rope.__name__}(theta=10000.0' in found['config'] and '(theta=100.0' in found['config']
 
 
-@pytest.mark.slow
-def test_the_full_tier_splits_a_failed_run_to_find_the_feature():
-  found = failures(planted.DoubledExpertGradient, 'full', NO_GOLDENS)
-  assert {'ring', 'overflow'} <= set(found)
-  assert not {'fsdp', 'tensor', 'expert', 'auto', 'ring_3d', 'accumulation'} & set(found)
+def only(*names):
+  return mock.patch.dict(FEATURES, {name: FEATURES[name] for name in names}, clear=True)
 
 
 @pytest.mark.slow
-def test_a_setting_that_is_ignored_is_caught_although_the_results_are_right():
-  found = failures(planted.Deaf, 'full', NO_GOLDENS)
-  assert set(found) == {
-    *('names', 'offload', 'prefetch', 'token_chunks', 'expert_chunks'),
-    *('fp8_matmuls', 'int8_matmuls'),
-  }
+def test_the_full_tier_cuts_a_failed_run_down_to_find_the_feature():
+  with only('ring', 'ring_3d', 'overflow', 'fsdp', 'expert', 'tensor', 'auto', 'accumulation'):
+    results = list(check_experiment(planted.DoubledExpertGradient, 'full', NO_GOLDENS))
+  found = {result.check: result.detail for result in results if not result.passed}
+  assert set(found) == {'losses', 'ring'} and 'It takes only ring, expert to fail' in found['ring']
+  assert {'ring_3d', 'overflow', 'tensor'} <= {result.check for result in results}
+
+
+@pytest.mark.parametrize(
+  'ignored',
+  [
+    ('rounding', 'zero1', 'remat', 'unrolled', 'overflow', 'token_chunks', 'expert_chunks'),
+    pytest.param(('names', 'offload', 'prefetch', 'fp8_matmuls'), marks=pytest.mark.slow),
+    pytest.param(('int8_matmuls',), marks=pytest.mark.slow),
+  ],
+  ids=','.join,
+)
+def test_a_setting_that_is_ignored_is_caught_although_the_results_are_right(ignored):
+  checks = RunChecks(Subject(planted.Deaf, Overrides()))
+  outcome = checks.check(['data', 'expert', 'ring', 'bfloat16', *ignored])
+  assert outcome.passed and set(outcome.idle) == set(ignored)
+
+
+@pytest.mark.slow
+def test_a_feature_of_ones_own_joins_by_declaring_itself():
+  with only('tensor', 'remat'):
+
+    @feature(other_result={'NORM_EPSILON': 0.5})
+    def blunt_norms(run):
+      """No run shows this."""
+      return 'bluntness' in run.metrics
+
+    found = failures(planted.Sound, 'full', NO_GOLDENS)
+  assert list(found) == ['blunt_norms'] and found['blunt_norms'].endswith('No run shows this.')
+  assert 'in a run of tensor, remat, blunt_norms' in found['blunt_norms']
 
 
 def sweep_command(folder, names):

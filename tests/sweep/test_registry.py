@@ -8,18 +8,16 @@ import itertools
 
 import pytest
 
-from paxml_moe import experiment_registry, experiments
 from paxml_moe.kernels import backend
 from paxml_moe.sweep.tiers import check_experiment
 from tests.families.test_gpu_path import FAMILIES, GPU_PATH
+from tests.sweep.designs import BUILT_IN
 
-experiments.register_all()
-BUILT_IN = [entry.experiment for entry in experiment_registry.select('paxml_moe.*')]
-TIERS = ['quick', *(pytest.param(tier, marks=pytest.mark.slow) for tier in ('full', 'compile'))]
+TIERS = ['quick', pytest.param('compile', marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize('tier', TIERS)
-@pytest.mark.parametrize('experiment', BUILT_IN, ids=lambda experiment: experiment.__name__)
+@pytest.mark.parametrize('experiment', BUILT_IN.values(), ids=BUILT_IN)
 def test_experiment(experiment, tier):
   checks = check_experiment(experiment, tier)
   results = list(itertools.islice(checks, 2))  # Those at full size.

@@ -11,7 +11,6 @@ from paxml_moe.execution import objective
 from paxml_moe.experiments.policy_gradient import PolicyGradientTraining
 from paxml_moe.inference.scoring import Scorer
 from paxml_moe.layers.stack import CHECKPOINT_POLICIES
-from paxml_moe.metrics import Mean
 from tests import tiny
 
 ROUTER = 'stack.stage_0.block_0.ffn.router.kernel'
@@ -30,8 +29,14 @@ def whole():
 
 
 def test_microbatches_are_weighted_by_their_targets():
-  one, seven = Mean.of(np.full(1, 4.0), np.ones(1)), Mean.of(np.full(7, 2.0), np.ones(7))
-  assert one.merge(seven).compute() == 2.25
+  batch = uneven_batch()
+  batch = batch._replace(weights=batch.weights * (np.diff(batch.segment_ids, append=-1) == 0))
+  scores = Scorer(tiny.plain_program())(tiny.first_weights(), batch.input_ids, batch.segment_ids)
+  sums = -(scores.logprobs * batch.weights[:, :-1]).reshape(4, -1).sum(1)
+  targets = batch.weights.reshape(4, -1).sum(1)
+  metrics, _, _ = tiny.one_step(tiny.program_of(GRADIENT_ACCUMULATION_STEPS=4), batch)
+  assert metrics['loss'] == pytest.approx(sums.sum() / targets.sum(), 1e-6)
+  assert metrics['loss'] != pytest.approx((sums / targets).mean(), 1e-4)
 
 
 def test_the_loss_is_the_mean_cross_entropy_with_weight_one_in_every_document():

@@ -1,0 +1,52 @@
+"""Which experiments are one family to the sweep, and which features apply to each."""
+
+import hashlib
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import fiddle as fdl
+
+from paxml_moe.config import tree
+from paxml_moe.config.job import Job
+from paxml_moe.sweep.design import Family
+from paxml_moe.sweep.features.declaration import FEATURES
+from paxml_moe.sweep.subject import REFERENCE, Subject
+
+
+def family_of(subject: Subject, name: str) -> Family:
+  job = subject.job(REFERENCE)
+  features: dict[str, str | None] = dict.fromkeys(applicable(job))
+  for bringer in [name for name in features if FEATURES[name].other_result]:
+    lacking = (FEATURES[name] for name in FEATURES.keys() - features.keys())
+    if any(feature.knobs.keys() - subject.knobs.keys() for feature in lacking):
+      changed = subject.with_knobs(FEATURES[bringer].other_result).job(REFERENCE)
+      features = dict.fromkeys(applicable(changed), bringer) | features
+  settings = list(_parts(job.config.task.model))
+  parts = sorted({tree.label(job.config.task), *settings, *features})
+  kinds = [hashlib.sha256(repr(parts).encode()).hexdigest()]
+  if not any(map(inspect.isfunction, vars(subject.experiment).values())):
+    kinds.append(repr(subject.experiment.__bases__))
+  return Family(name, kinds, len(settings), features)
+
+
+def applicable(job: Job) -> list[str]:
+  return [name for name, feature in FEATURES.items() if feature.applies_to(job)]
+
+
+def distinct(families: Iterable[Family]) -> list[Family]:
+  """Without those that are of one kind with a smaller or an earlier one."""
+  kept: list[Family] = []
+  for family in sorted(families, key=lambda family: family.size):
+    if not any({*family.kinds} & {*other.kinds} for other in kept):
+      kept.append(family)
+  return kept
+
+
+def _parts(node: Any) -> Iterator[str]:
+  """Each setting of each class in a tree. Sizes and rates run the same code, so they are alike."""
+  for step, child in tree.children(node):
+    if isinstance(node, fdl.Buildable):
+      value = 'a number' if type(child) in (int, float) and child else tree.label(child)
+      yield f'{tree.label(node)}{step}={value}'
+    yield from _parts(child)

@@ -1,0 +1,147 @@
+"""Other models, objectives and optimizers. The reference run has these too."""
+
+import fiddle as fdl
+import jax
+import numpy as np
+
+from paxml_moe.config.job import Job
+from paxml_moe.layers.attention.grouped_query import GroupedQueryAttention
+from paxml_moe.layers.attention.latent import LatentAttention
+from paxml_moe.layers.moe.mixture import MixtureOfExperts
+from paxml_moe.sweep.evidence import Evidence
+from paxml_moe.sweep.features.declaration import feature, layers_in
+from paxml_moe.sweep.features.meshes import has_stack
+from paxml_moe.tasks.language_model import LanguageModelTask
+
+
+def _has_no_other_objective(job: Job) -> bool:
+  return fdl.get_callable(job.config.task) is LanguageModelTask
+
+
+def _is_dense(job: Job) -> bool:
+  is_fresh = job.config.task.train.initial_weights is None
+  return is_fresh and 'HIDDEN_DIMS' in job.knobs_in_use and not layers_in(job, MixtureOfExperts)
+
+
+def _has_logits_to_clip(job: Job) -> bool:
+  mixers = [*layers_in(job, GroupedQueryAttention), *layers_in(job, LatentAttention)]
+  bare = [mixer for mixer in mixers if getattr(mixer, 'qk_norm_tpl', None) is None]
+  return bool(bare) and all(hasattr(fdl.get_callable(one.core_tpl), 'peak_logits') for one in bare)
+
+
+@feature(other_result={'UPCYCLE_EXPERTS': 12}, suits=_is_dense, cost=1.5)
+def upcycling(run: Evidence) -> bool:
+  """Routers report the loads of twelve experts."""
+  return {len(load) for load in run.layer_metrics['expert_load'].values()} == {12}
+
+
+@feature(other_result={'MHC_EXPANSION_RATE': 2}, cost=1.8)
+def mhc(run: Evidence) -> bool:
+  """The step reports the gain of the streams' mixing."""
+  return run.metrics['mhc_gain_forward'] > 0
+
+
+@feature(other_result={'MTP_DEPTH': 1}, cost=1.5)
+def mtp(run: Evidence) -> bool:
+  """The step reports a loss on the token after the next."""
+  return run.metrics['mtp_loss'] > 0
+
+
+@feature(other_result={'LORA_RANK': 4}, excludes=['qk_clip'], cost=1.3)
+def lora(run: Evidence) -> bool:
+  """Adapters move, and the weights under them stay."""
+  moved = run.moved
+  return any('lora' in name for name in moved) and not any('embedding.' in name for name in moved)
+
+
+@feature(other_result={'OBJECTIVE': 'next_token'}, suits=_has_no_other_objective)
+def next_token(run: Evidence) -> bool:
+  """Every target counts once."""
+  return run.metrics['total_weights'] == run.batch.weights.sum()
+
+
+@feature(other_result={'OBJECTIVE': 'dpo'}, suits=_has_no_other_objective, cost=1.2)
+def dpo(run: Evidence) -> bool:
+  """The step reports the margins of pairs."""
+  return 'margin' in run.metrics
+
+
+@feature(
+  other_result={'OBJECTIVE': 'distillation', 'DISTILLATION_BETA': 0.5},
+  suits=_has_no_other_objective,
+  cost=1.2,
+)
+def distillation(run: Evidence) -> bool:
+  """The step reports a divergence from the teacher."""
+  return run.metrics['divergence'] > 0
+
+
+@feature(
+  other_result={'OBJECTIVE': 'grpo', 'KL_WEIGHT': 0.1, 'SAMPLER_CORRECTION': 'token_truncate'},
+  suits=_has_no_other_objective,
+  cost=1.2,
+)
+def grpo(run: Evidence) -> bool:
+  """The step reports the sampler's correction, and a divergence from the reference."""
+  return run.metrics.keys() >= {'sampler_correction', 'kl'}
+
+
+@feature(
+  other_result={'OBJECTIVE': 'gspo', 'CLIP_LOW': 0.5, 'CLIP_HIGH': 0.5},
+  suits=_has_no_other_objective,
+)
+def gspo(run: Evidence) -> bool:
+  """The step reports a gap to the sampler, and counts sequences in place of tokens."""
+  return 'logprob_gap' in run.metrics and run.metrics['total_weights'] < run.batch.weights.sum()
+
+
+@feature(other_result={'DROPOUT': 0.1})
+def dropout(run: Evidence) -> bool:
+  """The blocks' dropout draws random bits."""
+  return any('dropout' in one.scope for one in run.operations('random_bits'))
+
+
+@feature(other_result={'ROUTER_JITTER': 0.1})
+def jitter(run: Evidence) -> bool:
+  """The MoE layers draw random bits."""
+  return any('/ffn/' in f'{one.scope}/' for one in run.operations('random_bits'))
+
+
+@feature(other_result={'BALANCE_LOSS_WEIGHT': 0.01, 'BALANCE_SCOPE': 'batch'})
+def batch_balance(run: Evidence) -> bool:
+  """The step reports a balance loss, which needs sums over the whole batch."""
+  return run.metrics['balance_loss'] > 0 and run.program.blueprint.pools_rows
+
+
+@feature(other_result={'Z_LOSS_WEIGHT': 1e-3})
+def z_loss(run: Evidence) -> bool:
+  """The step reports that loss."""
+  return run.metrics['z_loss'] > 0
+
+
+@feature(other_result={'QK_CLIP': 0.01}, suits=_has_logits_to_clip)
+def qk_clip(run: Evidence) -> bool:
+  """One step shrinks some layer's largest attention logit to less than half."""
+  first, second, *_ = (step['max_attention_logit'] for step in run.trial.layer_steps)
+  return any(second[layer] < first[layer] / 2 for layer in first)
+
+
+@feature(other_result={'FROZEN_WEIGHTS': ['layers.0.*']}, suits=has_stack)
+def frozen(run: Evidence) -> bool:
+  """The first layer stays, and the second moves."""
+  layers = {name.split('.')[1] for name in run.moved if name.startswith('layers.')}
+  return '0' not in layers and '1' in layers
+
+
+@feature(other_result={'OPTIMIZER': 'muon'}, cost=1.2)
+def muon(run: Evidence) -> bool:
+  """The update multiplies matrices, as orthogonalization does."""
+  return any('optimizer' in one.scope for one in run.operations('dot_general'))
+
+
+@feature(other_result={'OPTIMIZER': 'adafactor'}, cost=1.2)
+def adafactor(run: Evidence) -> bool:
+  """The optimizer has less state than two moments for each weight."""
+  state = jax.tree.leaves(run.program.abstract_state.optimizer)
+  trained = run.program.task.train.learner.trained(run.program.blueprint).values()
+  return sum(np.prod(leaf.shape) for leaf in state) < 1.5 * sum(spec.size for spec in trained)

@@ -1,0 +1,114 @@
+"""The full tier's covering design, a fixed slice of its runs, and all of them."""
+
+import itertools
+import json
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from paxml_moe.config.job import Overrides
+from paxml_moe.errors import UserError
+from paxml_moe.sweep import compare, design, families, runs
+from paxml_moe.sweep.features.declaration import FEATURES
+from paxml_moe.sweep.subject import Subject
+from tests.sweep import designs
+
+ROOT = pathlib.Path(__file__).parents[2]
+ROUNDING = {'bfloat16', 'rounding', 'fp8_matmuls', 'int8_matmuls'}
+OBJECTIVES = {'next_token', 'dpo', 'distillation', 'grpo', 'gspo'}
+OF_EXPERTS = {'ring', 'ring_3d', 'all_to_all', 'overflow', 'token_chunks', 'expert_chunks'}
+OF_EXPERTS |= {'rounding', 'replay', 'jitter', 'batch_balance'}
+VALUES_OF_ONE_KNOB = [
+  OBJECTIVES,
+  {'ring', 'ring_3d', 'all_to_all'},
+  {'remat', 'names'},
+  {'fp8_matmuls', 'int8_matmuls'},
+  {'muon', 'adafactor'},
+]
+REFUSED = [{'lora', 'qk_clip'}, {'all_to_all', 'rounding'}]
+
+
+def proves(run, *names):
+  """A run that rounds has a wide tolerance, which proves nothing of the exact features."""
+  is_fair = ROUNDING.isdisjoint(run.features) or not ROUNDING.isdisjoint(names)
+  return {*names} <= {*run.features} and is_fair
+
+
+def test_every_pair_meets_unless_it_is_two_values_of_one_knob_or_is_refused():
+  pairs = itertools.combinations(FEATURES, 2)
+  apart = {
+    frozenset(pair) for pair in pairs if not any(proves(run, *pair) for run in designs.runs())
+  }
+  groups = [*VALUES_OF_ONE_KNOB, *REFUSED]
+  assert apart == {frozenset(pair) for one in groups for pair in itertools.combinations(one, 2)}
+
+
+@pytest.mark.parametrize('pair', REFUSED, ids=lambda pair: ','.join(sorted(pair)))
+def test_the_pairs_that_are_left_out_are_refused(pair):
+  subject = Subject(designs.BUILT_IN['Mixtral8x7B'], Overrides())
+  for name in pair:
+    subject = subject.with_knobs(FEATURES[name].other_result)
+  with pytest.raises(UserError, match='Choose one|needs the ring'):
+    subject.variant(runs.settings(pair))
+
+
+def test_every_experiments_family_meets_every_feature_that_it_has():
+  chosen = families.distinct(designs.every_experiment())
+  for one in designs.every_experiment():
+    one = next(other for other in chosen if {*other.kinds} & {*one.kinds})
+    own = [run for run in designs.runs() if run.family == one.name]
+    missed = {name for name in FEATURES if not any(proves(run, name) for run in own)}
+    config = Subject(designs.BUILT_IN[one.name], Overrides()).job().settings()
+    is_dense = 'MixtureOfExperts' not in config.values()
+    excused = {'next_token', *(OF_EXPERTS if is_dense else ['upcycling'])}
+    if one.name == 'DeepSeekV4Flash' or any(
+      path.endswith('qk_norm_tpl') and text != 'None' for path, text in config.items()
+    ):
+      excused.add('qk_clip')
+    assert missed <= excused | (OBJECTIVES if one.name == 'PolicyGradient' else set()), one.name
+
+
+def test_one_family_alone_gets_every_pair_of_its_features():
+  (mixtral,) = (one for one in designs.every_experiment() if one.name == 'Mixtral8x7B')
+  found = design.cover([mixtral])
+  for pair in itertools.combinations(FEATURES.keys() - {'upcycling'}, 2):
+    is_impossible = any({*pair} <= group for group in [*VALUES_OF_ONE_KNOB, *REFUSED])
+    assert any(proves(run, *pair) for run in found) != is_impossible, pair
+
+
+def test_the_manual_lists_every_feature():
+  rows = re.findall(r'^\| `(\w+)` \|.* \| (.*) \|$', (ROOT / 'docs/sweep.md').read_text(), re.M)
+  assert dict(rows).items() >= {name: one.sign for name, one in FEATURES.items()}.items()
+
+
+def test_a_slice_of_the_runs_agrees_with_one_device_and_shows_just_its_own_features():
+  """Mixtral's runs, and the smallest that upcycles."""
+  upcycled = (run for run in designs.runs() if 'upcycling' in run.features)
+  chosen = [run for run in designs.runs() if run.family == 'Mixtral8x7B']
+  chosen.append(min(upcycled, key=lambda run: (design.rounds(run.features), len(run.features))))
+  checks = {
+    name: runs.RunChecks(Subject(designs.BUILT_IN[name], Overrides())) for name, _ in chosen
+  }
+  seen_idle = set()
+  for family, names in chosen:
+    run, expected = checks[family].make(names)
+    (compare.rounded_trials if design.rounds(names) else compare.trials)(run.trial, expected)
+    idle = {name for name in FEATURES if not runs.has_acted(name, run)}
+    assert idle.isdisjoint(names) and runs.crosses_tiles(run), names
+    seen_idle |= idle
+    jax.clear_caches()
+  assert seen_idle == FEATURES.keys()
+
+
+@pytest.mark.slow
+def test_the_full_tier_passes_for_the_registry(tmp_path):
+  command = [sys.executable, ROOT / 'main.py', '--mode=sweep', '--tier=full', '--json=out.json']
+  done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+  assert done.returncode == 0, done.stdout + done.stderr
+  results = json.loads((tmp_path / 'out.json').read_text())
+  passed = {(result['experiment'], result['check']) for result in results if result['passed']}
+  assert passed >= {(family, name) for family, names in designs.runs() for name in names}
