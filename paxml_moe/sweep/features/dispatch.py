@@ -62,7 +62,8 @@ def plain(run: Evidence) -> bool:
 def replay(run: Evidence) -> bool:
   """Each expert's load is that of the forced routes, which are drawn at random."""
   forced, shape = run.batch.forced_routed_experts, run.program.blueprint.limits.routes
-  assert shape is not None
+  if forced is None or shape is None:
+    return False
   return all(
     np.bincount(ids[ids >= 0], minlength=shape.num_experts).tolist()
     == run.layer_metrics['expert_load'][str(layer)]
