@@ -85,7 +85,19 @@ def test_the_manual_lists_every_feature():
   assert dict(rows).items() >= {name: one.sign for name, one in FEATURES.items()}.items()
 
 
-def test_a_slice_of_the_runs_agrees_with_one_device_and_shows_just_its_own_features():
+def test_a_slice_of_the_runs_agrees_with_one_device():
+  """Mixtral's run with `context`, and those that share its reference."""
+  own = [run.features for run in designs.runs() if run.family == 'Mixtral8x7B']
+  shared = next(design.reference_of(names) for names in own if 'context' in names)
+  checks = runs.RunChecks(Subject(designs.BUILT_IN['Mixtral8x7B'], Overrides()))
+  for names in own:
+    if design.reference_of(names) == shared:
+      outcome = checks.check(names)
+      assert outcome.passed and not outcome.idle, (names, outcome)
+
+
+@pytest.mark.slow
+def test_the_evidence_of_each_feature_is_absent_from_some_run_without_it():
   """Mixtral's runs, and the smallest that upcycles."""
   upcycled = (run for run in designs.runs() if 'upcycling' in run.features)
   chosen = [run for run in designs.runs() if run.family == 'Mixtral8x7B']
