@@ -19,6 +19,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend, precision
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
+from paxml_moe.sharding.storage import map_weights
 
 _MAX_GATHERED_ENTRIES = 2**27
 _LANES = 128
@@ -200,13 +201,9 @@ def _scan_slices(step: Callable[..., Any], carry: Any, tables: Any, max_rows: in
 
   The last slice is padded with zero rows.
   """
-
-  def gather(tables: Any) -> Any:
-    return jax.tree.map(Stored.gather, tables, is_leaf=lambda node: isinstance(node, Stored))
-
   num_rows = len(jax.tree.leaves(tables)[0])
   if num_rows <= max(max_rows, _LANES):
-    carry, output = step(carry, gather(tables), 0)
+    carry, output = step(carry, map_weights(Stored.gather, tables), 0)
     return carry, jax.tree.map(lambda leaf: leaf[None], output)
   size = max(max_rows // _LANES, 1) * _LANES
   count = -(-num_rows // size)
@@ -218,6 +215,6 @@ def _scan_slices(step: Callable[..., Any], carry: Any, tables: Any, max_rows: in
   @jax.checkpoint
   def gather_and_step(carry: Any, inputs: tuple[Any, jax.Array]) -> Any:
     slices, start = inputs
-    return step(carry, gather(slices), start)
+    return step(carry, map_weights(Stored.gather, slices), start)
 
   return jax.lax.scan(gather_and_step, carry, (jax.tree.map(cut, tables), jnp.arange(count) * size))

@@ -151,14 +151,14 @@ def _unmet_needs(family: Family, names: Names) -> Iterator[Sequence[str]]:
 
 
 def _agree(names: Names) -> bool:
-  axes = sum(bool(FEATURES[one].axis or 'DCN_MESH_SHAPE' in FEATURES[one].knobs) for one in names)
+  axes = sum(FEATURES[one].takes_an_axis for one in names)
   return axes <= _MAX_AXES and not any(itertools.starmap(_clash, itertools.combinations(names, 2)))
 
 
 def _rivals(name: str) -> int:
   """Features that are hard to place go first."""
   clashes = sum(_clash(name, other) for other in FEATURES if other != name)
-  return 2 * clashes + bool(FEATURES[name].axis or 'DCN_MESH_SHAPE' in FEATURES[name].knobs)
+  return 2 * clashes + FEATURES[name].takes_an_axis
 
 
 @functools.cache

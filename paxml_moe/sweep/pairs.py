@@ -53,7 +53,7 @@ def check(experiments: Sequence[str], execute: Execute) -> list[Result]:
   probes = execute([Task(name, families.family_of, (name,)) for name in experiments])
   for name, probe in zip(experiments, probes, strict=True):
     if isinstance(probe, Crash):
-      results.append(Result(_short(name), _REFERENCE, False, probe.detail))
+      results.append(Result(short_name(name), _REFERENCE, False, probe.detail))
     else:
       found.append(Family(*probe))
   found = families.distinct(found)
@@ -71,7 +71,7 @@ def check(experiments: Sequence[str], execute: Execute) -> list[Result]:
 def as_results(experiment: str, rows: Crash | list[Any]) -> list[Result]:
   """From a task that gives its results as tuples."""
   if isinstance(rows, Crash):
-    return [Result(_short(experiment), 'process', False, rows.detail)]
+    return [Result(short_name(experiment), 'process', False, rows.detail)]
   return [Result(*row) for row in rows]
 
 
@@ -97,7 +97,7 @@ def _blame(
   """A run that fails is cut down to the features that it takes to fail."""
   causes: dict[str, list[tuple[str, ...]]] = collections.defaultdict(list)
   for run, outcome in sorted(outcomes.items(), key=lambda item: len(item[0].features)):
-    name, family, together = _short(run.family), by_name[run.family], ', '.join(run.features)
+    name, family, together = short_name(run.family), by_name[run.family], ', '.join(run.features)
     checks = [_REFERENCE, TILES, *run.features]
     for check, sign in outcome.idle.items():
       yield Result(name, check, False, f'It had no effect in a run of {together}. Wanted: {sign}')
@@ -148,5 +148,5 @@ def _smallest_failing(subject: Subject, family: Family, run: tuple[str, ...]) ->
   return RunChecks(subject).smallest_failing(family, run)
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
   return name.rpartition('.')[2]

@@ -129,7 +129,7 @@ class _Workers:
         self._progress.add(key, result)
         words = task.summarize(task, result) if task.summarize else ''
     if task.summarize:
-      _log.info('%s: %s', task.experiment.rpartition('.')[2], words)
+      _log.info('%s: %s', pairs.short_name(task.experiment), words)
     return result
 
 

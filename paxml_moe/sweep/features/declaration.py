@@ -50,6 +50,10 @@ class Feature:
     return bool(self.other_result) or self.forces_routes
 
   @property
+  def takes_an_axis(self) -> bool:
+    return bool(self.axis) or 'DCN_MESH_SHAPE' in self.knobs
+
+  @property
   def sign(self) -> str:
     return ' '.join((self.acted.__doc__ or 'It gives no description.').split())
 
