@@ -90,18 +90,19 @@ class Sinkhorn(Layer):
     matrix = jax.nn.softmax(logits, axis=1) + self.epsilon
     matrix /= matrix.sum(0) + self.epsilon
 
-    def normalize(factors: jax.Array, across: jax.Array, axis: int) -> jax.Array:
-      sums = factors * _total(
-        map(operator.mul, jnp.unstack(matrix, axis=axis), jnp.unstack(across))
-      )
+    # Cut outside the loop, whose backward pass would otherwise join the pieces at each turn.
+    of_rows, of_columns = jnp.unstack(matrix), jnp.unstack(matrix, axis=1)
+
+    def normalize(factors: jax.Array, lines: Sequence[jax.Array], across: jax.Array) -> jax.Array:
+      sums = factors * _total(map(operator.mul, lines, jnp.unstack(across)))
       return factors / (sums + self.epsilon)
 
     # The loop carries a factor for each row and column: 2k values a token, in place of k².
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def iterate(_: int, factors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
       rows, columns = factors
-      rows = normalize(rows, columns, axis=1)
-      return rows, normalize(columns, rows, axis=0)
+      rows = normalize(rows, of_columns, columns)
+      return rows, normalize(columns, of_rows, rows)
 
     ones = jnp.ones_like(matrix[0])
     rows, columns = jax.lax.fori_loop(1, self.iterations, iterate, (ones, ones))

@@ -42,6 +42,7 @@ def main() -> None:
       print(f'Measuring {name}.', flush=True)
       for what, theirs, ours in measure(bench, name):
         rows.append((name, what, f'{theirs:.4g}', f'{ours:.4g}', f'{ours / theirs:.2f}'))
+        print(' ', *rows[-1][1:], sep='  ', flush=True)
   print(format_table(rows))
 
 

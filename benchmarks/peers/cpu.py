@@ -52,14 +52,14 @@ def compare(bench: Bench, name: str) -> Iterator[tuple[str, float, float]]:
 
 
 def lora(bench: Bench, name: str) -> Iterator[tuple[str, float, float]]:
-  """Adapters on Granite's attention and experts."""
+  """On Granite's attention and experts. PEFT takes over 12 GiB, so the sides do not alternate."""
   rows, length, rank = _LORA
   data = write_text(bench.folder, GRANITE, rows, length)
   settings = {'HF_MODEL': GRANITE, 'TRAIN_DATA': data, 'LORA_RANK': rank, **_PLAIN}
-  ours = TrainingStep(HuggingFace, settings | {'GLOBAL_BATCH_SIZE': rows, 'MAX_SEQ_LEN': length})
   with _peer(bench, name, 'lora', GRANITE, data, rows, rank) as theirs:
-    their_seconds, our_seconds = take_turns([theirs, ours], _FEW_REPEATS)
-  yield 'step, s', their_seconds, our_seconds
+    (their_seconds,) = take_turns([theirs], _FEW_REPEATS)
+  ours = TrainingStep(HuggingFace, settings | {'GLOBAL_BATCH_SIZE': rows, 'MAX_SEQ_LEN': length})
+  yield 'step, s', their_seconds, take_turns([ours], _FEW_REPEATS)[0]
 
 
 def decode(bench: Bench, name: str) -> Iterator[tuple[str, float, float]]:

@@ -15,6 +15,7 @@ from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.dispatch.base import weighted_hidden
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
+from paxml_moe.sharding.storage import InStack
 from tests.layers.harness import assert_close, set_mesh
 
 SIZES = {'experts': 4, 'embed': 16, 'mlp': 8, None: 3}
@@ -97,6 +98,24 @@ def test_biases_another_activation_and_adapters_follow_their_formula(layer, mode
 
   expected = by_formula()
   with set_mesh(mode, {'fsdp': 2, 'expert': 2, 'tensor': 2}):
+    assert_close(with_gradients(dispatched), expected)
+
+
+def test_they_follow_it_tile_by_tile_where_one_cpu_reads_them_in_their_stack():
+  def dispatched(inputs):
+    stored = {}
+    for name, axes in AXES.items():
+      stack = jax.lax.stop_gradient(jnp.stack([jnp.nan * inputs[name], inputs[name]]))
+      # Only the stack is read, and only the value gets the gradient.
+      value = inputs[name] - stack[1]
+      stored[name] = Stored.of(value, ('experts', *axes)).found_in(InStack(stack, 1))
+    experts = Adapted(None, stored.pop('up'), stored.pop('down'), None, more=stored)
+    return dispatch.Ring3DDispatch().apply(
+      {}, inputs['x'], Routing(IDS, inputs['weights']), experts
+    )
+
+  expected = by_formula()
+  with set_mesh('explicit', {}):
     assert_close(with_gradients(dispatched), expected)
 
 

@@ -18,7 +18,7 @@ from paxml_moe.kernels.experts import layout, passes
 from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.ring import Ring
-from paxml_moe.layers.moe.dispatch import chunks
+from paxml_moe.layers.moe.dispatch import chunks, tile_by_tile
 from paxml_moe.layers.moe.dispatch.base import Dispatch
 from paxml_moe.layers.moe.dispatch.sorted_rows import SortedRows
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
@@ -141,6 +141,9 @@ def run_experts(
   `routing` [N, K] is that of the whole ring too, and numbers this device's experts from 0.
   """
   plan = ring.kernels.plan(routing.ids, experts.shape[0], capacity)
+  if tile_by_tile.suits(ring, experts):
+    y = tile_by_tile.run_experts(layout.flatten(tokens, ring.width), routing.weights, plan, experts)
+    return layout.unflatten(y, tokens.shape[1:])
   x = ring.spread(tokens, plan)
   sides = frozenset({ring.width, experts.shape[2]})
   rows = SortedRows(ring.kernels, plan, plan.per_row(routing.weights), x.shape[1:], sides)

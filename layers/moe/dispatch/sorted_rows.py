@@ -64,8 +64,7 @@ class SortedRows:
   def _multiply(self, x: jax.Array, whole: list[Stored], shape: layout.RowShape) -> list[jax.Array]:
     kernels, transposed = self._kernels_for(whole[0]), isinstance(whole[0], Transposed)
     values = [[weight.value for weight in whole]]
-    in_place = [[weight.in_stack or weight.value for weight in whole]]
-    return grouped_matmul(kernels, [x], values, self.plan, shape, transposed, in_place)
+    return grouped_matmul(kernels, [x], values, self.plan, shape, transposed)
 
   def _kernels_for(self, matrices: Stored) -> Kernels:
     if set(matrices.shape[1:]) == self.sides:

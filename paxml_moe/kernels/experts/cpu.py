@@ -9,7 +9,7 @@ from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.tiles import TileLoop
 
 _TILE_COST_IN_ROWS = 32  # Fetching an expert's matrix takes as long as multiplying this many rows.
-_TILES_AT_ONCE = 2  # One is too small to share between cores, and many fall out of their caches.
+TILES_AT_ONCE = 2  # One is too small to share between cores, and many fall out of their caches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +18,12 @@ class CpuKernels(Kernels):
   sorted_at_once: ClassVar[int] = 4096  # So that the cores share the sorting.
 
   def tile_for(self, mean_rows: float) -> int:
-    """Balances the padding, half a tile for each group, against the fixed cost of each tile."""
-    return layout.round_up(math.ceil(math.sqrt(2 * _TILE_COST_IN_ROWS * mean_rows)), 8)
+    """Balances the padding, half a tile for each group, against the fixed cost of each tile.
+
+    In decoding, one small tile holds nearly any group.
+    """
+    best = math.ceil(min(math.sqrt(2 * _TILE_COST_IN_ROWS * mean_rows), 2 * mean_rows))
+    return best if best < 8 else layout.round_up(best, 8)
 
   def _loop(self, shape: tuple[int, ...]) -> TileLoop:
-    return TileLoop(_TILES_AT_ONCE, for_cpu=True)
+    return TileLoop(TILES_AT_ONCE, for_cpu=True)

@@ -19,33 +19,31 @@ def grouped_matmul(
   plan: Plan,
   row_shape: layout.RowShape,
   transposed: bool = False,
-  in_place: Blocks | None = None,
 ) -> list[Array]:
   """`Kernels.matmul`, with gradients.
 
   Matrices that share an input go in one call, so that its gradient is summed as it is computed.
-  `in_place` has the same values as `weights`, some as `InStack`. It is read, and they are not.
   """
-  read = weights if in_place is None or kernels.rounding else in_place
-  return _matmul((kernels, row_shape, transposed), (xs, read), weights, plan)
+  return _matmul((kernels, row_shape, transposed), xs, weights, plan)
 
 
 _Settings = tuple[Kernels, layout.RowShape, bool]
-_Operands = tuple[list[Array], Blocks]
 
 
 def _products(kernels: Kernels) -> Kernels | Rounded:
   return Rounded(kernels, kernels.rounding) if kernels.rounding else kernels
 
 
-def _forward(settings: _Settings, operands: _Operands, _: Blocks, plan: Plan) -> list[Array]:
+def _forward(settings: _Settings, xs: list[Array], weights: Blocks, plan: Plan) -> list[Array]:
   kernels, row_shape, transposed = settings
-  return _products(kernels).matmul(*operands, plan, row_shape, transposed)
+  return _products(kernels).matmul(xs, weights, plan, row_shape, transposed)
 
 
-def _backward(settings: _Settings, saved: tuple[_Operands, Plan], grads: list[Array]) -> Any:
+def _backward(
+  settings: _Settings, saved: tuple[list[Array], Blocks, Plan], grads: list[Array]
+) -> Any:
   kernels, _, transposed = settings
-  (xs, weights), plan = saved
+  xs, weights, plan = saved
   shape = weights[0][0].shape
   if transposed:
     weight_grads = _columns(_products(kernels).outer_products(grads, xs, plan, shape))
@@ -58,7 +56,7 @@ def _backward(settings: _Settings, saved: tuple[_Operands, Plan], grads: list[Ar
   x_grads = _products(kernels).matmul(
     grads, _columns(weights), plan, xs[0].shape[1:], not transposed
   )
-  return (x_grads, jax.tree.map(lambda _: None, weights)), weight_grads, None
+  return x_grads, weight_grads, None
 
 
 def _columns(rows: Blocks) -> Blocks:
@@ -66,4 +64,4 @@ def _columns(rows: Blocks) -> Blocks:
 
 
 _matmul = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_matmul.defvjp(lambda settings, *inputs: (_forward(settings, *inputs), inputs[::2]), _backward)
+_matmul.defvjp(lambda settings, *inputs: (_forward(settings, *inputs), inputs), _backward)

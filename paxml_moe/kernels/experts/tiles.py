@@ -14,16 +14,8 @@ from jax import Array
 from paxml_moe.kernels.eight_bit import result_dtype, sum_dtype
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.sharding.storage import InStack
 
-# The blocks of a matrix, by row and column. Each has all G groups: an array, or an `InStack`.
-Blocks = list[list[Any]]
-
-
-def _take(weight: Array | InStack, groups: Array) -> Array:
-  if isinstance(weight, InStack):
-    return weight.take(groups)
-  return weight.at[groups].get(mode='promise_in_bounds')
+Blocks = list[list[Array]]  # The blocks of a matrix, by row and column. Each has all G groups.
 
 
 def _multiply(left: Array, right: Array) -> Array:
@@ -48,8 +40,8 @@ class TileLoop:
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
   ) -> list[Array]:
     def step(tiles: _Tiles, outs: list[Array]) -> list[Array]:
-      def product(x: Array, weight: Array | InStack) -> Array:
-        matrices = _take(weight, tiles.groups).astype(tiles.dtype)
+      def product(x: Array, weight: Array) -> Array:
+        matrices = weight.at[tiles.groups].get(mode='promise_in_bounds').astype(tiles.dtype)
         matrices = matrices.mT if transposed else matrices
         return _multiply(tiles.rows_of(x, matrices.shape[1]), matrices)
 
