@@ -163,6 +163,9 @@ def favor_compile_time() -> None:
 
   Call it before JAX starts its back end. Flags that the user has set win.
   """
+  import jax
+
+  jax.config.update('jax_traceback_in_locations_limit', 0)  # Every pass would carry them along.
   flags = '--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true'
   if importlib.metadata.version('jaxlib').startswith('0.10.'):  # XLA aborts on a flag it lacks.
     flags += ' --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
