@@ -242,4 +242,6 @@ def default_xla_flags(platform: str, device_kind: str, num_devices: int) -> Mapp
   """The default XLA flags for a chip. Every GPU gets the same, even one whose specs we lack."""
   if platform == 'gpu':
     return _GPU_FLAGS if num_devices > 1 else _ONE_GPU_FLAGS
+  if platform == 'cpu':
+    return host.ORDERED_CPU_SCHEDULE if num_devices > 1 else {}
   return chip.xla_flags if (chip := of_kind(device_kind)) else {}

@@ -18,6 +18,10 @@ from collections.abc import Iterator
 
 from paxml_moe.errors import UserError
 
+# XLA's usual schedule runs independent loops side by side, and one device's collective can then be
+# paired with another device's in the other loop. In this one, shared buffers order them.
+ORDERED_CPU_SCHEDULE = {'xla_cpu_scheduler_type': 'CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED'}
+
 _THREADS_PER_SIMULATED_DEVICE = 4
 _GPU_MEMORY_SHARE = 0.9  # JAX's own is 0.75. The rest is for CUDA itself and NCCL's buffers.
 _GPU_MEMORY_VARIABLES = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
@@ -133,9 +137,7 @@ def start_cpu_devices(count: int) -> None:
   import jax
 
   if count > 1:
-    # XLA's usual schedule runs independent loops side by side, and one device's collective can then
-    # be paired with another device's in the other loop. In this one, shared buffers order them.
-    _add_xla_flags('--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED')
+    _add_xla_flags(' '.join(f'--{name}={value}' for name, value in ORDERED_CPU_SCHEDULE.items()))
   jax.config.update('jax_platforms', 'cpu')
   # A program that calls us may have started JAX. It then keeps the devices that it has.
   with contextlib.suppress(RuntimeError):

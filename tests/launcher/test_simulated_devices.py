@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from tests import tiny
+
 ROOT = pathlib.Path(__file__).parents[2]
 COUNT_THREADS = """
 import glob, os, time
@@ -78,6 +80,12 @@ def test_a_step_with_independent_collectives_finishes(tmp_path):
   flags = ['--exp=HuggingFace', '--cpu_devices=8', f'--job_log_dir={tmp_path / "job"}']
   flags += [f'--fdl.{name}={value}' for name, value in knobs.items()]
   assert 'step 30:' in python('main.py', '--noenable_summary_writer', *flags)
+
+
+def test_a_step_on_several_cpu_devices_gets_the_ordered_schedule_whoever_started_them():
+  flags = tiny.program_of(ICI_MESH_SHAPE={'data': 2}).xla_flags
+  assert flags == {'xla_cpu_scheduler_type': 'CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED'}
+  assert not tiny.plain_program().xla_flags
 
 
 REPEAT_A_STEP = """
