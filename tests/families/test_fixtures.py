@@ -22,7 +22,14 @@ def test_packed_rows_match_transformers_on_each_document_alone(family):
   np.testing.assert_allclose(run_of(family).logprobs(), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize('family', FAMILIES)
+# Between them they have every kind of cache.
+_CACHES = ('llama4_text', 'qwen3_next', 'deepseek_v32', 'deepseek_v4', 'gemma4_text', 'gpt_oss')
+
+
+@pytest.mark.parametrize(
+  'family',
+  [pytest.param(one, marks=() if one in _CACHES else pytest.mark.slow) for one in FAMILIES],
+)
 def test_cached_decoding_gives_the_scores_of_a_whole_pass(family):
   run, (ids, segments, logprobs) = run_of(family), np.zeros((3, *harness.INPUT_IDS.shape))
   prompts = [harness.INPUT_IDS[0, :13], harness.INPUT_IDS[1, :2]]

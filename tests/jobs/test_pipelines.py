@@ -17,13 +17,14 @@ CIRCULAR = PLAIN | {'PIPELINE_REPEATS': 2}
   'knobs',
   [
     {},
-    pytest.param({'LORA_RANK': 2}, marks=pytest.mark.slow),
-    pytest.param({'OBJECTIVE': 'distillation', 'TEACHER': 'teacher'}, marks=pytest.mark.slow),
-    pytest.param({'OPTIMIZER': 'adafactor', 'OFFLOAD': 'optimizer'}, marks=pytest.mark.slow),
-    pytest.param({'OPTIMIZER': 'muon', 'FROZEN_WEIGHTS': 'layers.[012].*'}, marks=pytest.mark.slow),
+    {'LORA_RANK': 2},
+    {'OBJECTIVE': 'distillation', 'TEACHER': 'teacher'},
+    {'OPTIMIZER': 'adafactor', 'OFFLOAD': 'optimizer'},
+    {'OPTIMIZER': 'muon', 'FROZEN_WEIGHTS': 'layers.[012].*'},
   ],
   ids=str,
 )
+@pytest.mark.slow
 def test_checkpoints_move_into_a_pipeline_and_out_of_it(knobs):
   if 'TEACHER' in knobs:
     launch('teacher', NUM_LAYERS=3, NUM_TRAIN_STEPS=1)

@@ -31,7 +31,8 @@ def test_two_processes_train_as_one_and_both_stop_when_one_is_told_to(start_two,
   harness.assert_same_training(*harness.resume_beside_an_unbroken_run(job))
 
 
-@pytest.mark.parametrize('victim', [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize('victim', [1, 0])
+@pytest.mark.slow
 def test_when_one_process_dies_the_other_exits(start_two, victim):
   processes = start_two('job', NUM_TRAIN_STEPS=ENDLESS, SAVE_INTERVAL_STEPS=ENDLESS, EVAL_DATA=None)
   processes[0].wait_for(lambda: steps_logged('job') >= 2)

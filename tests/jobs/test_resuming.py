@@ -69,6 +69,7 @@ def test_the_optimizer_moves_to_the_host_and_back_between_resumes(job_at, baseli
   harness.assert_same_training(metrics('job'), metrics(baseline))
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_meshes_modes_and_scan_settings(baseline):
   launch('job', '--cpu_devices=8', ICI_MESH_SHAPE={'fsdp': 2, 'expert': 4}, NUM_TRAIN_STEPS=3)
   other = {'SHARD_MODE': 'auto', 'ZERO1': True, 'USE_REPEATED_LAYER': False}

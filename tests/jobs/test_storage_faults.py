@@ -33,7 +33,11 @@ def at_step(step, monkeypatch, action):
 
 @pytest.mark.parametrize(
   ('name', 'harm'),
-  [*(('train.jsonl', harm) for harm in HARMS), ('eval.jsonl', 'vanishes')],
+  [
+    *(pytest.param('train.jsonl', harm, marks=pytest.mark.slow) for harm in list(HARMS)[1:]),
+    ('train.jsonl', next(iter(HARMS))),
+    ('eval.jsonl', 'vanishes'),
+  ],
 )
 def test_a_run_whose_corpus_fails_saves_before_it_stops(name, harm, monkeypatch):
   content = (file := pathlib.Path(name)).read_bytes()

@@ -46,6 +46,7 @@ def test_plan_chooses_stages_repeats_and_microbatches_and_gives_their_bubble(lau
   assert described['pipeline_bubble'] == circular['pipeline_bubble'] > 0
 
 
+@pytest.mark.slow
 def test_the_estimate_of_a_pipeline_has_its_state_and_spares_the_slow_links():
   def setting(**knobs):
     job = Job.create(DeepSeekV3Pipeline, Overrides({'NUM_LAYERS': 19, **knobs}))

@@ -164,6 +164,7 @@ class Learning(PolicyGradientTraining, tiny.Tiny):
   LEARNING_RATE = 0.0
 
 
+@pytest.mark.slow
 def test_equal_advantages_give_only_noise_at_any_temperature():
   policy = Policy(Learning)
   rollouts = [one._replace(advantages=np.ones(2)) for one in policy.sample([[5]] * 512)]

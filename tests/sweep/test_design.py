@@ -86,14 +86,13 @@ def test_the_manual_lists_every_feature():
 
 
 def test_a_slice_of_the_runs_agrees_with_one_device():
-  """Mixtral's run with `context`, and those that share its reference."""
-  own = [run.features for run in designs.runs() if run.family == 'Mixtral8x7B']
-  shared = next(design.reference_of(names) for names in own if 'context' in names)
+  """Mixtral's first run with `context`, and its first in lower precision with `rounding`."""
   checks = runs.RunChecks(Subject(designs.BUILT_IN['Mixtral8x7B'], Overrides()))
-  for names in own:
-    if design.reference_of(names) == shared:
-      outcome = checks.check(names)
-      assert outcome.passed and not outcome.idle, (names, outcome)
+  own = [run.features for run in designs.runs() if run.family == 'Mixtral8x7B']
+  for feature in ('context', 'rounding'):
+    names = next(names for names in own if feature in names)
+    outcome = checks.check(names)
+    assert outcome.passed and not outcome.idle, (names, outcome)
 
 
 @pytest.mark.slow

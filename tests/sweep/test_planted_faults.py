@@ -31,6 +31,7 @@ def test_a_doubled_expert_gradient_is_caught():
   assert list(found) == ['losses'] and 'experts.down: off by 1.0e+00' in found['losses']
 
 
+@pytest.mark.slow
 def test_a_lost_auxiliary_loss_is_caught():
   found = failures(planted.LostAuxLoss, overrides=NO_GOLDENS)
   assert list(found) == ['losses'] and 'router.kernel' in found['losses']
@@ -41,6 +42,7 @@ def test_an_unused_weight_is_caught():
   assert list(found) == ['connected'] and 'layers.1.ffn_norm.spare' in found['connected']
 
 
+@pytest.mark.slow
 def test_a_changed_default_is_caught_in_the_config_and_in_the_losses(tmp_path, monkeypatch):
   assert not failures(planted.Sound, goldens=str(tmp_path), update_goldens=True)
   monkeypatch.setattr(planted.Sound, 'ROPE_THETA', 100.0, raising=False)

@@ -8,16 +8,42 @@ import itertools
 
 import pytest
 
+from paxml_moe.config.job import Overrides
 from paxml_moe.kernels import backend
+from paxml_moe.sweep.full_size import FullSizeChecks
+from paxml_moe.sweep.goldens import Golden
+from paxml_moe.sweep.results import results_of
+from paxml_moe.sweep.subject import Subject
 from paxml_moe.sweep.tiers import check_experiment
 from tests.families.test_gpu_path import FAMILIES, GPU_PATH
 from tests.sweep.designs import BUILT_IN
 
-TIERS = ['quick', pytest.param('compile', marks=pytest.mark.slow)]
+# Each of the others has its model's code in common with one of these.
+IN_MAKE_TEST = {*FAMILIES.values(), *map(BUILT_IN.get, ['Quickstart', 'PolicyGradient'])}
 
 
-@pytest.mark.parametrize('tier', TIERS)
-@pytest.mark.parametrize('experiment', BUILT_IN.values(), ids=BUILT_IN)
+@pytest.mark.parametrize(
+  'name', [name for name, one in BUILT_IN.items() if one not in IN_MAKE_TEST]
+)
+def test_the_config_of_each_other_experiment_is_the_golden_one(name):
+  checks = FullSizeChecks(Subject(BUILT_IN[name], Overrides()), Golden.of(BUILT_IN[name]))
+  (result,) = results_of(BUILT_IN[name], checks.config)
+  assert result.passed, result.detail
+
+
+@pytest.mark.parametrize(
+  ('experiment', 'tier'),
+  [
+    pytest.param(
+      one,
+      tier,
+      id=f'{name}-{tier}',
+      marks=() if tier == 'quick' and one in IN_MAKE_TEST else pytest.mark.slow,
+    )
+    for name, one in BUILT_IN.items()
+    for tier in ('quick', 'compile')
+  ],
+)
 def test_experiment(experiment, tier):
   checks = check_experiment(experiment, tier)
   results = list(itertools.islice(checks, 2))  # Those at full size.

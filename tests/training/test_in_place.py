@@ -1,13 +1,17 @@
-"""On one CPU device, the experts read their matrices from the stack of layers, with no copy."""
+"""On one CPU device, the experts go tile by tile, and read their matrices in their stack."""
 
 import re
 
 import jax.numpy as jnp
 import pytest
 
+from paxml_moe.config.job import Overrides
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.storage import InStack
+from paxml_moe.sweep import compare, design, runs
+from paxml_moe.sweep.subject import Subject
 from tests import tiny
+from tests.sweep.designs import BUILT_IN
 
 
 def slices_of_experts(program):
@@ -21,6 +25,29 @@ def test_the_gradients_are_those_of_the_dense_dispatch(policy):
   _, expected, _ = tiny.one_step(tiny.program_of(MOE_DISPATCH='dense'))
   _, gradients, _ = tiny.one_step(tiny.program_of(MOE_DISPATCH='ring', CHECKPOINT_POLICY=policy))
   tiny.assert_same_gradients(gradients, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  ('family', 'features'),
+  [
+    ('Mixtral8x7B', 'ring remat lora accumulation dropout'),
+    ('Mixtral8x7B', 'all_to_all names offload mtp frozen unrolled'),
+    ('Mixtral8x7B', 'ring bfloat16 distillation'),
+    ('GptOss120B', 'ring_3d replay auto lora grpo names'),
+    ('GptOss120B', 'ring bfloat16 remat'),
+    ('Quickstart', 'ring accumulation mhc batch_balance muon'),
+    ('Qwen3Dense8B', 'ring upcycling frozen remat'),
+  ],
+)
+def test_it_goes_with_the_other_features(family, features):
+  """The sweep's own runs give every sorted dispatch several devices."""
+  checks = runs.RunChecks(Subject(BUILT_IN[family], Overrides()))
+  run, expected = checks.make(names := features.split())
+  (compare.rounded_trials if design.rounds(names) else compare.trials)(run.trial, expected)
+  assert all(runs.has_acted(name, run) for name in names[1:])
+  called = {one.params['name'] for one in run.operations('jit')}
+  assert 'run_turn' in called and 'outer_products' not in called
 
 
 def test_no_layers_experts_are_sliced_out():

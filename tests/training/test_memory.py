@@ -82,6 +82,7 @@ def test_a_layer_keeps_its_input_and_what_is_named(settings, on_device, on_host)
     ),
   ],
 )
+@pytest.mark.slow
 def test_all_of_them_at_once_give_the_gradients_of_one_device(settings):
   _, got, _ = tiny.one_step(tiny.program_of(**EVERY_SAVING, **settings))
   tiny.assert_same_gradients(got, tiny.one_step(tiny.plain_program())[1])

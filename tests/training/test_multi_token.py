@@ -84,6 +84,7 @@ def test_its_routers_biases_move_against_their_own_loads():
     np.testing.assert_allclose(bias, 0.001 * np.sign(load.mean() - load), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_split_rows_and_microbatches_change_nothing():
   settings = {'ICI_MESH_SHAPE': {'context': 4, 'expert': 2}, 'GRADIENT_ACCUMULATION_STEPS': 2}
   metrics, gradients, _ = step(on=tiny.program_of(Predicting, **settings))

@@ -74,7 +74,7 @@ def assert_like_one_device(experiment, **settings):
 @pytest.mark.parametrize(
   ('experiment', 'settings'),
   [
-    (Deep, piped(4, 2, pipeline=2, data=2, expert=2) | {'CHECKPOINT_POLICY': 'save_nothing'}),
+    slow(Deep, piped(4, 2, pipeline=2, data=2, expert=2) | {'CHECKPOINT_POLICY': 'save_nothing'}),
     (Unlike, piped(2, pipeline=4, fsdp=2) | {'SHARD_MODE': 'auto'}),
     slow(Unlike, piped(4, pipeline=4, fsdp=2)),
     slow(Unlike, piped(4, 2, pipeline=4) | {'CHECKPOINT_POLICY': 'save_nothing'}),
@@ -89,6 +89,7 @@ def test_nan_in_the_bubbles_reaches_no_loss_statistic_or_gradient(
   assert_like_one_device(experiment, **settings)
 
 
+@pytest.mark.slow
 def test_scoring_replay_and_sampling_give_what_one_device_gives():
   plain, weights, _ = alone(Deep)
   program = tiny.program_of(Deep, **piped(4, 2, pipeline=2))

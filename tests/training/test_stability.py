@@ -93,6 +93,7 @@ def test_qk_clip_leaves_heads_below_the_limit_as_they_are():
     if name != 'HuggingFace'
   ],
 )
+@pytest.mark.slow
 def test_every_experiment_takes_all_three_or_says_that_qk_clip_has_nothing_to_clip(name):
   knobs = {'QK_CLIP': LIMIT, 'Z_LOSS_WEIGHT': 1e-4, 'SKIP_SPIKES': True, 'LEARNING_RATE': 0}
   knobs |= {'FPROP_DTYPE': 'float32', 'ICI_MESH_SHAPE': {}, 'DCN_MESH_SHAPE': None, 'ZERO1': False}
