@@ -44,7 +44,7 @@ setuptools.setup(
     'huggingface-hub',
     'jinja2',
     'ml-dtypes',
-    'numpy',
+    'numpy<2.6',  # With 2.6, TensorFlow 2.22 cannot be imported.
     'orjson',
     'protobuf',
     'pyarrow',
