@@ -68,6 +68,7 @@ setuptools.setup(
       'pytest',
       'pytest-xdist',
       'ruff',
+      'scipy',
       'wandb',
     ],
     'oracle': ['torch', 'transformers'],
