@@ -217,7 +217,16 @@ def test_multi_token_prediction_matches_in_losses_and_gradients(family, depths, 
   assert_gradients_match(ours[1].layers, predictor.layers)
 
 
-_NOT_IN_TRANSFORMERS = {}
+# Fields that transformers' config reads and does not keep under that name, or never reads.
+_NOT_IN_TRANSFORMERS = {
+  'deepseek_v32': ['rope_interleave', 'num_nextn_predict_layers'],
+  'deepseek_v4': ['num_hash_layers'],
+  'gemma4_text': ['global_head_dim', 'hidden_act', 'rope_theta'],
+  'qwen3_moe': ['num_experts'],
+  'qwen3_next': ['full_attention_interval'],
+  'qwen3_5_text': ['full_attention_interval'],
+  'qwen3_5_moe_text': ['full_attention_interval'],
+}
 
 
 @pytest.mark.parametrize('family', harness.FAMILIES)
