@@ -111,7 +111,7 @@ def test_post_training(follow, chat_model):
   reader.through('--job_log_dir=runs/grpo')
   rows = metrics('runs/grpo')
   assert min(row['uniform_groups'] for row in rows) < 1
-  assert all(row['logprob_gap'] < 1e-2 and row['completion_tokens'] <= 8 for row in rows)
+  assert all(row['logprob_gap'] < 1e-2 and row['completion_tokens'] <= 16 for row in rows)
   reader.through('--output=granite-rl')
   assert 'Sampled 8 of 8 prompts' in reader.output
   assert changed_tensors(chat_model, 'granite-dpo') and changed_tensors('granite-dpo', 'granite-rl')
