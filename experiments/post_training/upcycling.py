@@ -4,12 +4,14 @@ import logging
 from typing import Any
 
 import fiddle as fdl
+from fiddle import selectors
 
 from paxml_moe.config.values import Amount, Size
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config
 from paxml_moe.layers.combinators import Gated
+from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.model.growing import UpcycledWeights
 from paxml_moe.templates import with_additions
 
@@ -33,6 +35,15 @@ class Upcycled(MoeTransformer):
   @property
   def EXPERT_DIMS(self) -> Size:
     return self.HIDDEN_DIMS // self.UPCYCLE_SHARDS
+
+  def task(self) -> Config:
+    task = super().task()
+    if not list(selectors.select(task.model, MixtureOfExperts, check_nonempty=False)):
+      raise UserError(
+        f'UPCYCLE_EXPERTS gives {type(self).__name__} no experts. It needs a layer that '
+        'FFN_PATTERN calls moe, and that no ffn() of your own replaces.'
+      )
+    return task
 
   def derived_weights(self, weights: Config | None) -> Config:
     self._check()

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from paxml_moe.config.job import Job, Overrides
 from paxml_moe.errors import UserError
+from paxml_moe.experiments.transformer import DenseTransformer
 from tests.families import harness
 from tests.families.harness import FIXTURES, imported
 
@@ -100,9 +102,19 @@ def test_new_tokens_start_as_the_mean_of_the_old(tmp_path):
     ('Mixtral8x7B', {'UPCYCLE_EXPERTS': 4}, 'for a dense family'),
     ('SmolLM2', {'UPCYCLE_EXPERTS': 4, 'UPCYCLE_SHARDS': 3}, 'must divide UPCYCLE_EXPERTS'),
     ('SmolLM2', {'UPCYCLE_EXPERTS': 4, 'NUM_EXPERTS': 8}, 'decide NUM_EXPERTS'),
+    ('SmolLM2', {'UPCYCLE_EXPERTS': 4, 'FFN_PATTERN': ['dense']}, 'no experts'),
     ('SmolLM2', {'ADDED_TOKENS': 4}, 'ADDED_TOKENS has no effect'),
   ],
 )
 def test_what_cannot_be_upcycled_or_grown_is_refused(name, settings, message):
   with pytest.raises(UserError, match=message):
     harness.job_of(name, **settings)
+
+
+def test_an_ffn_of_ones_own_is_refused_and_not_left_dense():
+  class OwnFfn(DenseTransformer):
+    def ffn(self, layer):
+      return self.mlp(64)
+
+  with pytest.raises(UserError, match='gives OwnFfn no experts'):
+    Job.create(OwnFfn, Overrides({'UPCYCLE_EXPERTS': 4}))

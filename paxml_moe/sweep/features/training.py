@@ -7,6 +7,7 @@ import numpy as np
 from paxml_moe.config.job import Job
 from paxml_moe.layers.attention.grouped_query import GroupedQueryAttention
 from paxml_moe.layers.attention.latent import LatentAttention
+from paxml_moe.layers.feed_forward import GatedMlp
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.sweep.evidence import Evidence
 from paxml_moe.sweep.features.declaration import feature, layers_in
@@ -20,7 +21,8 @@ def _has_no_other_objective(job: Job) -> bool:
 
 def _is_dense(job: Job) -> bool:
   is_fresh = job.config.task.train.initial_weights is None
-  return is_fresh and 'HIDDEN_DIMS' in job.knobs_in_use and not layers_in(job, MixtureOfExperts)
+  has_mlps = 'HIDDEN_DIMS' in job.knobs_in_use and bool(layers_in(job, GatedMlp))
+  return is_fresh and has_mlps and not layers_in(job, MixtureOfExperts)
 
 
 def _has_logits_to_clip(job: Job) -> bool:
