@@ -20,8 +20,7 @@ def family_of(subject: Subject, name: str) -> Family:
   for bringer in [name for name in features if FEATURES[name].other_result]:
     lacking = (FEATURES[name] for name in FEATURES.keys() - features.keys())
     if any(feature.knobs.keys() - subject.knobs.keys() for feature in lacking):
-      changed = subject.with_knobs(FEATURES[bringer].other_result).job(REFERENCE)
-      features = dict.fromkeys(applicable(changed), bringer) | features
+      features = dict.fromkeys(_applicable_beside(bringer, subject), bringer) | features
   settings = list(_parts(job.config.task.model))
   parts = sorted({tree.label(job.config.task), *settings, *features})
   kinds = [hashlib.sha256(repr(parts).encode()).hexdigest()]
@@ -32,6 +31,14 @@ def family_of(subject: Subject, name: str) -> Family:
 
 def applicable(job: Job) -> list[str]:
   return [name for name, feature in FEATURES.items() if feature.applies_to(job)]
+
+
+def _applicable_beside(name: str, subject: Subject) -> list[str]:
+  try:
+    job = subject.with_knobs(FEATURES[name].other_result).job(REFERENCE)
+  except Exception:  # The runs that have this feature fail with the same error, and name it.
+    return []
+  return applicable(job)
 
 
 def distinct(families: Iterable[Family]) -> list[Family]:

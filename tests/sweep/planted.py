@@ -28,7 +28,10 @@ class DoublingDispatch(RingDispatch):
 
 class DoubledExpertGradient(Sound):
   def dispatch(self):
-    return fdl.Config(DoublingDispatch) if self.MOE_DISPATCH == 'ring' else super().dispatch()
+    dispatch = super().dispatch()
+    if self.MOE_DISPATCH == 'ring':
+      fdl.update_callable(dispatch, DoublingDispatch)
+    return dispatch
 
 
 class ForgetfulRouter(Router):

@@ -6,10 +6,13 @@ import sys
 from unittest import mock
 from xml.etree import ElementTree
 
+import fiddle as fdl
 import pytest
 
 from paxml_moe.config.job import Overrides
+from paxml_moe.experiments.transformer import DenseTransformer
 from paxml_moe.layers.attention.rope import Rope
+from paxml_moe.sweep.families import family_of
 from paxml_moe.sweep.features import feature
 from paxml_moe.sweep.features.declaration import FEATURES
 from paxml_moe.sweep.runs import RunChecks
@@ -55,6 +58,18 @@ def only(*names):
   return mock.patch.dict(FEATURES, {name: FEATURES[name] for name in names}, clear=True)
 
 
+def test_a_feature_that_an_experiment_cannot_take_fails_alone():
+  class OnlyAdam(DenseTransformer):
+    def optimizer(self):
+      return fdl.copy_with(super().optimizer(), beta2=0.99)
+
+  subject = Subject(OnlyAdam, NO_GOLDENS)
+  with only('adafactor', 'upcycling', 'ring', 'expert'):
+    assert {'adafactor', 'ring'} <= family_of(subject, '').features.keys()
+    outcome = RunChecks(subject).check(['adafactor'])
+  assert not outcome.passed and 'beta2' in outcome.detail
+
+
 @pytest.mark.slow
 def test_the_full_tier_cuts_a_failed_run_down_to_find_the_feature():
   with only('ring', 'ring_3d', 'overflow', 'fsdp', 'expert', 'tensor', 'auto', 'accumulation'):
@@ -81,7 +96,7 @@ def test_a_setting_that_is_ignored_is_caught_although_the_results_are_right(igno
 
 @pytest.mark.slow
 def test_a_feature_of_ones_own_joins_by_declaring_itself():
-  with only('tensor', 'remat'):
+  with only('ring', 'fsdp', 'expert', 'tensor', 'auto'):  # Those that `modes` needs.
 
     @feature(other_result={'NORM_EPSILON': 0.5})
     def blunt_norms(run):
@@ -90,7 +105,7 @@ def test_a_feature_of_ones_own_joins_by_declaring_itself():
 
     found = failures(planted.Sound, 'full', NO_GOLDENS)
   assert list(found) == ['blunt_norms'] and found['blunt_norms'].endswith('No run shows this.')
-  assert 'in a run of tensor, remat, blunt_norms' in found['blunt_norms']
+  assert 'in a run of ring, fsdp, expert, tensor, auto, blunt_norms' in found['blunt_norms']
 
 
 def sweep_command(folder, names):

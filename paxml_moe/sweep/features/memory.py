@@ -2,7 +2,7 @@
 
 import jax
 
-from paxml_moe.base_layer.remat import LAYER_INPUTS, named_bytes
+from paxml_moe.base_layer.remat import LAYER_INPUTS, Remat, named_bytes
 from paxml_moe.layers.prefetch import SCOPE as PREFETCH_SCOPE
 from paxml_moe.sweep.evidence import Evidence
 from paxml_moe.sweep.features.declaration import feature
@@ -25,8 +25,10 @@ def remat(run: Evidence) -> bool:
 
 @feature(same_result={'CHECKPOINT_POLICY': ['*']}, cost=1.2)
 def names(run: Evidence) -> bool:
-  """The backward pass computes something again, but nothing that has a name."""
-  recomputes = any(one.params.get('differentiated') for one in run.operations())
+  """The backward pass computes the blocks again, but nothing in them that has a name."""
+  # The loss and some kernels recompute under any policy, so only the blocks' own counts.
+  policies = (one.params['policy'] for one in run.operations() if one.params.get('differentiated'))
+  recomputes = any(isinstance(one, Remat) and '*' in one.policy for one in policies)
   return recomputes and not named_bytes(run.trace, only_recomputed=True)
 
 
