@@ -15,7 +15,7 @@ _STAND_INS = {
   # A cluster of this one machine, which runs the toy version.
   'sbatch': 'exec bash "$@"',
   'srun': 'shift; exec "$@" --mini',
-  'gcloud': 'for last; do :; done; eval "${last#--command=} --mini"',
+  'gcloud': 'for last; do :; done; eval "${last#--command=} --mini --fdl.TOPOLOGY=None"',
 }
 
 

@@ -90,7 +90,8 @@ def test_fine_tuning(follow, chat_model):
   reader = follow('fine-tune', {GRANITE: chat_model}, MAX_SEQ_LEN=80, LEARNING_RATE=1e-2)
   reader.through('preview')
   assert re.search(r'<\|assistant\|>⟦{"date": "[\d-]+"}<\|end\|>⟧', reader.output)
-  before = reader.through('--mode=eval')['eval_loss']
+  reader.through('--mode=eval')
+  before = float(re.search(r'eval_loss ([\d.]+)', reader.output)[1])
   assert reader.through('--job_log_dir=runs/tuned')['eval_loss'] < before - 0.1
   assert metrics('runs/tuned')[-1]['epoch'] == 1
   assert reader.through('decode')['step'] == saved_steps('runs/tuned')[-1]
@@ -103,7 +104,7 @@ def test_fine_tuning(follow, chat_model):
 
 @pytest.mark.slow
 def test_post_training(follow, chat_model):
-  reader = follow('post-train', {GRANITE: chat_model}, MAX_SEQ_LEN=96, LEARNING_RATE=3e-3)
+  reader = follow('post-train', {GRANITE: chat_model}, MAX_SEQ_LEN=112, LEARNING_RATE=3e-3)
   reader.through('--job_log_dir=runs/dpo')
   first, *_, last = metrics('runs/dpo')
   assert first['loss'] == pytest.approx(math.log(2)) and last['eval_preference_accuracy'] > 0.5
@@ -113,7 +114,7 @@ def test_post_training(follow, chat_model):
   assert min(row['uniform_groups'] for row in rows) < 1
   assert all(row['logprob_gap'] < 1e-2 and row['completion_tokens'] <= 16 for row in rows)
   reader.through('--output=granite-rl')
-  assert 'Sampled 8 of 8 prompts' in reader.output
+  assert 'Sampled 16 of 16 prompts' in reader.output
   assert changed_tensors(chat_model, 'granite-dpo') and changed_tensors('granite-dpo', 'granite-rl')
 
 
