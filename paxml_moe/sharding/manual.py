@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from paxml_moe.sharding import axes as table
 from paxml_moe.sharding.ops import is_explicit
@@ -69,26 +69,35 @@ def _explicit_again(fn: Callable[..., Any], names: tuple[str, ...], in_specs: An
     return jax.sharding.explicit_axes(body, axes=names, in_sharding=specs)
 
   def forward(*args: Any) -> Any:
-    specs = []
+    layouts = []
 
     def with_pullback(*args: Any) -> Any:
       results, pullback = jax.vjp(fn, *args)
-      specs.append(jax.tree.map(_spec_of, (pullback, _inexact(results))))
+      layouts.append(jax.tree.map(lambda x: jax.typeof(x).sharding, (pullback, _inexact(results))))
       return results, pullback
 
     results, pullback = typed(with_pullback, in_specs)(*args)
-    return results, jax.tree_util.Partial(functools.partial(backward, specs[0]), pullback)
+    return results, jax.tree_util.Partial(functools.partial(backward, layouts[0]), pullback)
 
-  def backward(specs: Any, pullback: Any, grads: Any) -> Any:
+  def backward(layouts: Any, pullback: Any, grads: Any) -> Any:
     def pull(pullback: Any, inexact: Any) -> Any:
       whole = jax.tree.map(lambda given, own: given if own is None else own, grads, inexact)
-      return _inexact(pullback(whole))
+      return _inexact(jax.tree.map(_on_its_own_mesh, pullback, layouts[0])(whole))
 
+    specs = jax.tree.map(lambda layout: layout.spec, layouts)
     return typed(pull, specs)(pullback, _inexact(grads))
 
   again = jax.custom_vjp(typed(fn, in_specs))
   again.defvjp(forward, lambda pull, grads: pull(grads))
   return again
+
+
+def _on_its_own_mesh(residual: jax.Array, layout: NamedSharding) -> jax.Array:
+  """One that `auto_sharded` code has saved must come back with its axes left to the compiler."""
+  if not layout.mesh.auto_axes:
+    return residual
+  with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
+    return jax.sharding.reshard(residual, layout)
 
 
 def _inexact(arrays: Any) -> Any:

@@ -71,6 +71,22 @@ def test_a_real_praxis_layer_trains_in_a_slot_and_shards_by_its_own_annotations(
   tiny.assert_same_gradients(sharded_gradients, gradients)
 
 
+def test_a_linen_module_keeps_its_activations_within_a_pipeline():
+  class WithDense(tiny.Tiny):
+    CHECKPOINT_POLICY = 'save_everything'
+    GRADIENT_ACCUMULATION_STEPS = 2
+
+    def ffn(self, layer):
+      return fdl.Config(nn.Dense, self.MODEL_DIMS)
+
+  alone = tiny.program_of(WithDense)
+  weights = jax.device_get(alone.initial_weights())
+  piped = tiny.program_of(WithDense, ICI_MESH_SHAPE={'pipeline': 2, 'fsdp': 2})
+  expected, got = (tiny.one_step(one, weights=weights)[1] for one in (alone, piped))
+  assert np.abs(expected[f'{PREFIX}kernel']).max() > 0
+  tiny.assert_same_gradients(got, expected)
+
+
 def test_a_praxis_layer_is_saved_and_restored_on_another_mesh(with_praxis, tmp_path):
   def train(folder, steps, mesh):
     knobs = {'NUM_TRAIN_STEPS': steps, 'ICI_MESH_SHAPE': mesh, 'LR_SCHEDULE': 'constant'}
