@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from paxml_moe.config.job import Job, Overrides
-from paxml_moe.system import heap
+from paxml_moe.system import heap, platforms
 
 
 def seconds_of(function: Callable[..., Any], *args: Any) -> float:
@@ -29,7 +29,7 @@ class TrainingStep:
 
   def __init__(self, experiment: Any, settings: Mapping[str, Any]) -> None:
     job = Job.create(experiment, Overrides.of(settings))
-    self.program = job.program(jax.devices())
+    self.program = job.program(platforms.start_devices())
     self._state = self.program.new_state(self.program.initial_weights())
     self._batches = job.train_input.open(self.program.limits)
 

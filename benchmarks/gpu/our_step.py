@@ -9,7 +9,7 @@ import logging
 import pathlib
 from typing import Any
 
-from paxml_moe.system import heap  # Sets JAX's environment, so it comes first.
+from paxml_moe.system import heap, platforms  # Sets JAX's environment, so it comes first.
 
 # isort: split
 import jax
@@ -56,7 +56,7 @@ def main() -> None:
   flags = parser.parse_args()
   logging.basicConfig(format='%(message)s')
   logging.getLogger('paxml_moe').setLevel(logging.INFO)
-  if jax.default_backend() == 'cpu':
+  if platforms.start_devices()[0].platform == 'cpu':
     heap.reuse_freed_memory()  # As training does.
   step = TrainingStep(HuggingFace, json.loads(flags.settings.read_text()))
   save(flags.json, measure(step))
