@@ -21,7 +21,7 @@ SWEPT = (
   'Olmoe7B',
   'GptOss120B',
 )
-# Twice the estimates in docs/gpu-benchmark.md. A stage that hangs leaves time for the others.
+# Above the estimates in docs/gpu-benchmark.md. A stage that hangs leaves time for the others.
 _LIMIT_SECONDS = {
   'selfcheck': 120,
   'sweep': 180,
