@@ -21,6 +21,7 @@ def family_of(subject: Subject, name: str) -> Family:
     lacking = (FEATURES[name] for name in FEATURES.keys() - features.keys())
     if any(feature.knobs.keys() - subject.knobs.keys() for feature in lacking):
       features = dict.fromkeys(_applicable_beside(bringer, subject), bringer) | features
+  features = {name: by for name, by in features.items() if by or _reads_every_knob(name, subject)}
   settings = list(_parts(job.config.task.model))
   parts = sorted({tree.label(job.config.task), *settings, *features})
   kinds = [hashlib.sha256(repr(parts).encode()).hexdigest()]
@@ -33,12 +34,23 @@ def applicable(job: Job) -> list[str]:
   return [name for name, feature in FEATURES.items() if feature.applies_to(job)]
 
 
+def _reads_every_knob(name: str, subject: Subject) -> bool:
+  """A layer of the user's own may take a feature's first knob, and have no use for the others."""
+  knobs = FEATURES[name].other_result
+  job = _job_with(name, subject) if len(knobs) > 1 else None
+  return not job or knobs.keys() <= job.knobs_in_use
+
+
 def _applicable_beside(name: str, subject: Subject) -> list[str]:
+  job = _job_with(name, subject)
+  return applicable(job) if job else []
+
+
+def _job_with(name: str, subject: Subject) -> Job | None:
   try:
-    job = subject.with_knobs(FEATURES[name].other_result).job(REFERENCE)
+    return subject.with_knobs(FEATURES[name].other_result).job(REFERENCE)
   except Exception:  # The runs that have this feature fail with the same error, and name it.
-    return []
-  return applicable(job)
+    return None
 
 
 def distinct(families: Iterable[Family]) -> list[Family]:

@@ -58,7 +58,7 @@ def check(experiments: Sequence[str], execute: Execute) -> list[Result]:
       found.append(Family(*probe))
   found = families.distinct(found)
   runs = design.cover(found)
-  _log.info('%d runs cover every pair of features, and %d families.', len(runs), len(found))
+  _log.info('%d runs cover every pair of features. Families: %d.', len(runs), len(found))
 
   forward = execute([Task(family.name, check_forward_passes) for family in found])
   for family, rows in zip(found, forward, strict=True):

@@ -7,11 +7,13 @@ import re
 import subprocess
 import sys
 
+import fiddle as fdl
 import jax
 import pytest
 
 from paxml_moe.config.job import Overrides
 from paxml_moe.errors import UserError
+from paxml_moe.layers.moe.router import Router
 from paxml_moe.sweep import compare, design, families, runs
 from paxml_moe.sweep.features.declaration import FEATURES
 from paxml_moe.sweep.subject import Subject
@@ -78,6 +80,22 @@ def test_one_family_alone_gets_every_pair_of_its_features():
   for pair in itertools.combinations(FEATURES.keys() - {'upcycling'}, 2):
     is_impossible = any({*pair} <= group for group in [*VALUES_OF_ONE_KNOB, *REFUSED])
     assert any(proves(run, *pair) for run in found) != is_impossible, pair
+
+
+@pytest.mark.parametrize('weight', [0.0, 0.01])
+def test_a_router_that_has_no_scope_is_not_asked_to_balance_the_batch(weight):
+  class Scoped(designs.BUILT_IN['Mixtral8x7B']):
+    BALANCE_LOSS_WEIGHT = weight
+
+  class Unscoped(Scoped):
+    def router(self, layer):
+      sizes = {'num_experts': self.NUM_EXPERTS, 'top_k': self.EXPERTS_PER_TOKEN}
+      return fdl.Config(Router, **sizes, balance_loss_weight=self.BALANCE_LOSS_WEIGHT)
+
+  scoped, unscoped = (
+    families.family_of(Subject(one, Overrides()), '').features for one in (Scoped, Unscoped)
+  )
+  assert scoped.keys() - unscoped.keys() == {'batch_balance'}
 
 
 def test_the_manual_lists_every_feature():
