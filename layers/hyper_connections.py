@@ -90,23 +90,34 @@ class Sinkhorn(Layer):
     matrix = jax.nn.softmax(logits, axis=1) + self.epsilon
     matrix /= matrix.sum(0) + self.epsilon
 
-    # Cut outside the loop, whose backward pass would otherwise join the pieces at each turn.
-    of_rows, of_columns = jnp.unstack(matrix), jnp.unstack(matrix, axis=1)
-
-    def normalize(factors: jax.Array, lines: Sequence[jax.Array], across: jax.Array) -> jax.Array:
-      sums = factors * _total(map(operator.mul, lines, jnp.unstack(across)))
-      return factors / (sums + self.epsilon)
-
-    # The loop carries a factor for each row and column: 2k values a token, in place of k².
+    # The loop carries a divisor for each row and column: 2k values a token, in place of k².
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def iterate(_: int, factors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-      rows, columns = factors
-      rows = normalize(rows, of_columns, columns)
-      return rows, normalize(columns, of_rows, rows)
+    def iterate(_: int, divisors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+      rows, columns = divisors
+      rows = _divided_sums(matrix, columns, 1) + self.epsilon * rows
+      return rows, _divided_sums(matrix, rows, 0) + self.epsilon * columns
 
     ones = jnp.ones_like(matrix[0])
     rows, columns = jax.lax.fori_loop(1, self.iterations, iterate, (ones, ones))
-    return rows[:, None] * matrix * columns
+    return matrix / rows[:, None] / columns
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _divided_sums(matrix: jax.Array, divisors: jax.Array, axis: int) -> jax.Array:
+  """Divides a matrix [k, k, B, T] by [k, B, T] along `axis`, and sums along it."""
+  return _total(map(operator.mul, jnp.unstack(matrix, axis=axis), jnp.unstack(1 / divisors)))
+
+
+@_divided_sums.defjvp
+def _divided_sums_jvp(axis: int, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+  """Written for its transpose, the backward pass, where each of these sums becomes a broadcast."""
+  (matrix, divisors), (matrix_tangent, divisors_tangent) = operands, tangents
+  # XLA ends a fusion at a division. Fused, the rows' and columns' steps are far slower on a CPU.
+  factors_tangent = -divisors_tangent / jnp.square(divisors)
+  lines = jnp.unstack(matrix, axis=1 - axis)
+  by_divisors = jnp.stack([(line * factors_tangent).sum(0) for line in lines])
+  by_matrix = (matrix_tangent * jnp.expand_dims(1 / divisors, 1 - axis)).sum(axis)
+  return _divided_sums(matrix, divisors, axis), by_divisors + by_matrix
 
 
 class PermutationMixture(Layer):
@@ -166,7 +177,7 @@ class _StreamReader(Layer):
     multiply = functools.partial(sharding.einsum, 'btd,md->btm', out=TOKEN_AXES)
     project = functools.partial(precision.product, multiply)
     projected = _total(map(project, values, jnp.split(kernel, len(values), axis=1)))
-    squares = _total(jnp.square(value.astype(jnp.float32)).sum(-1) for value in values)
+    squares = _total(map(_sum_of_squares, values))
     normed = jnp.moveaxis(projected, -1, 0) * jax.lax.rsqrt(squares / width + self.norm_epsilon)
 
     ends = np.cumsum(sizes)[:-1]
@@ -194,8 +205,7 @@ class HyperConnection(_StreamReader):
     sources = (*values, branch(self._read(values, pre)))
     shares = jnp.concatenate([matrix, 2 * jax.nn.sigmoid(post)[None]])
     mixed = tuple(_weighted_sum(column, sources) for column in jnp.unstack(shares, axis=1))
-    composed = (streams.composed[:, :, None] * jax.lax.stop_gradient(matrix)[None]).sum(1)
-    return Streams(mixed, composed)
+    return Streams(mixed, _matrix_product(streams.composed, jax.lax.stop_gradient(matrix)))
 
 
 class SumStreams(Layer):
@@ -231,6 +241,16 @@ def _report_gains(layer: Layer, streams: Streams, ctx: Context) -> None:
   for name, axis in (('mhc_gain_forward', 0), ('mhc_gain_backward', 1)):
     gains = jnp.abs(streams.composed).sum(axis)
     layer.add_summary(name, Max(jnp.where(ctx.token_mask, gains, 0).max()))
+
+
+def _matrix_product(left: jax.Array, right: jax.Array) -> jax.Array:
+  """Of each token's matrices [k, k, B, T]."""
+  return _total(map(operator.mul, jnp.unstack(left[:, :, None], axis=1), jnp.unstack(right)))
+
+
+def _sum_of_squares(value: jax.Array) -> jax.Array:
+  value = value.astype(jnp.float32)
+  return (value * value).sum(-1)  # For the backward pass, `jnp.square` would keep 2 * value too.
 
 
 def _weighted_sum(weights: jax.Array, values: Sequence[jax.Array]) -> jax.Array:

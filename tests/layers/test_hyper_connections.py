@@ -101,6 +101,35 @@ def test_a_sharded_stack_follows_the_formulas(mixing, mode, mesh):
   harness.assert_close(ours, FORMULAS[mixing](*arguments))
 
 
+@pytest.mark.parametrize('spread', [1, 30])  # At 30, most entries are at the floor of EPSILON.
+@pytest.mark.parametrize('jacobian', [jax.jacfwd, jax.jacrev])
+def test_sinkhorn_has_the_derivatives_of_its_formula(jacobian, spread):
+  logits = spread * np.random.default_rng(3).normal(size=(16, RATE * RATE)).astype(np.float32)
+
+  def ours(logits):
+    return mhc.Sinkhorn().apply({}, logits[:, None, None], RATE)[..., 0, 0]
+
+  def with_derivatives(f):
+    return jax.jit(jax.vmap(lambda logits: (f(logits), jacobian(f)(logits))))(logits)
+
+  harness.assert_close(with_derivatives(ours), with_derivatives(sinkhorn))
+
+
+def test_the_backward_pass_keeps_each_stream_once():
+  layer = mhc.HyperConnection()
+  params = {'params': harness.random_weights(layer, STREAMS, jnp.negative, CTX)}
+
+  def pullback(values):
+    return jax.vjp(
+      lambda params, values: layer.apply(params, STREAMS.replace(values=values), jnp.negative, CTX),
+      params,
+      values,
+    )[1]
+
+  kept = jax.tree.leaves(jax.eval_shape(pullback, STREAMS.values))
+  assert sum(one.shape == VALUES[0].shape for one in kept) == RATE + 1  # And the branch's output.
+
+
 class Given(Layer):
   """Mixes every token by the same matrix."""
 
