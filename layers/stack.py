@@ -29,7 +29,7 @@ from paxml_moe.base_layer.variables import (
   Stacked,
 )
 from paxml_moe.errors import UserError, check_choice, check_range
-from paxml_moe.kernels import backend, eight_bit, paths
+from paxml_moe.kernels import backend, derivatives, eight_bit, paths
 from paxml_moe.layers import prefetch
 from paxml_moe.sharding import placement
 from paxml_moe.sharding.placement import Fold, Placement
@@ -75,7 +75,7 @@ class Repeat(Layer):
 
     def as_function(name: str, slot: Slot) -> _Block:
       in_place = backend.is_one_cpu() and not initializing
-      stacks = jax.lax.stop_gradient(_variables_at(self, name).get(PARAMS)) if in_place else None
+      stacks = _variables_at(self, name).get(PARAMS) if in_place else None
 
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
@@ -271,6 +271,7 @@ def _loop_ahead(
     if prefetch.is_worth_fetching(fact)
   }
   weights = traverse_util.flatten_dict(variables[PARAMS])
+  x = derivatives.first_order_only('PREFETCH_WEIGHTS', x, weights)
   stacked = jax.lax.stop_gradient({path: weights[path] for path in specs})
   fetcher = prefetch.Prefetcher(first, specs, len(layers))
 

@@ -110,13 +110,13 @@ class LayerCore(nn.Module):
     value: jax.Array = self.get_variable(PARAMS, name)
     if value.shape != declared.shape:
       raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
+    in_stack: InStack | None = self.get_variable(IN_STACK, name)
     if declared.role != 'trained':
-      value = jax.lax.stop_gradient(value)
+      value, in_stack = jax.lax.stop_gradient((value, in_stack))
     value = cast_for_use(value, declared)
     if self.has_variable(GRADIENT_SINKS, name):
       value = _send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
     stored = as_stored(value, axes).replace(name=self._name_in_block(name))
-    in_stack: InStack | None = self.get_variable(IN_STACK, name)
     prepare = functools.partial(cast_for_use, spec=declared)
     return stored.found_in(in_stack and in_stack.replace(cast=prepare))
 

@@ -15,6 +15,7 @@ from paxml_moe.base_layer.slot import Keys, Slot, Variables
 from paxml_moe.base_layer.variables import FORCED_ROUTES, LAYER_OUTPUTS, ROUTES
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.errors import UserError
+from paxml_moe.kernels.derivatives import first_order_only
 from paxml_moe.sharding import axes, manual, ops, ticks
 from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.placement import Pipeline, Placement
@@ -47,6 +48,7 @@ def run(
 
   There is a slot for each block of the frame. `loop` is as `jax.lax.scan`, for a chunk's turns.
   """
+  x = first_order_only('a pipeline', x, list(variables.values()))
   lines = sharding.num_shards('batch') // placement.pipeline.stages
   pipeline = placement.pipeline.for_rows(len(ctx.token_ids) // lines)
   stage = _Stage(pipeline, placement.turns, slots, loop, *_row_movers(x, ctx))

@@ -12,7 +12,7 @@ from jax import Array
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.kernels import backend, paths
+from paxml_moe.kernels import backend, derivatives, paths
 from paxml_moe.kernels.eight_bit import DenseUse, Rounding
 from paxml_moe.sharding import Axes, Stored, storage
 from paxml_moe.sharding.axes import as_spec, split_by
@@ -33,8 +33,15 @@ def project(
   """
   rounding = paths.take(DenseUse(dtype)).code if dtype else None
   product = _Product(subscripts, weight.replace(value=None), rounding, exact)
-  if rounding or any(weight.spread):
-    return _project(product, x, weight.value, jax.lax.stop_gradient(whole))
+  # In both, the gradient goes to the stored weight, and a second derivative through `whole`.
+  if rounding:
+    return _rounded(product, x, weight.value, whole)
+  if any(weight.spread):
+    return derivatives.with_gradients(
+      lambda x, _, whole: product.result(x, whole),
+      lambda x, _, whole, grad: product.input_gradient(grad, whole),
+      lambda x, _, whole, grad: product.weight_gradient(x, grad),
+    )(x, weight.value, whole)
   source, both, target = product.letters
   if backend.is_one_cpu() and both == source[2:] + target[2:]:
     # XLA's CPU back end is a third faster on plain matrices, which only a lone device can make.
@@ -89,17 +96,18 @@ class _Product:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _project(product: _Product, x: Array, stored: Array, whole: Array) -> Array:
+def _rounded(product: _Product, x: Array, stored: Array, whole: Array) -> Array:
+  """Its gradients round their operands, so they are not linear and have no transpose."""
   return product.result(x, whole)
 
 
-def _project_backward(product: _Product, saved: tuple[Array, Array], grad: Array) -> Any:
+def _rounded_backward(product: _Product, saved: tuple[Array, Array], grad: Array) -> Any:
   x, whole = saved
   return product.input_gradient(grad, whole), product.weight_gradient(x, grad), None
 
 
-_project.defvjp(
-  lambda product, x, _, whole: (product.result(x, whole), (x, whole)), _project_backward
+_rounded.defvjp(
+  lambda product, x, _, whole: (product.result(x, whole), (x, whole)), _rounded_backward
 )
 
 

@@ -12,6 +12,7 @@ from jax import Array
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import chips
 from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.derivatives import last_derivative
 from paxml_moe.kernels.paths import Path, Use
 
 DTYPES = ('float8_e4m3fn', 'int8')
@@ -35,6 +36,7 @@ class Rounding:
     return jnp.maximum(bound / self._largest, jnp.finfo(jnp.float32).tiny)
 
   def values(self, x: Array, scales: Array) -> Array:
+    x = last_derivative('MATMUL_DTYPE', x)
     x = jnp.clip(x.astype(jnp.float32) / scales, -self._largest, self._largest)
     x = (jnp.round(x) if self.dtype == 'int8' else x).astype(self.dtype)
     return x.astype(jnp.float32) if self.is_emulated else x

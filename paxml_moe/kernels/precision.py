@@ -63,8 +63,7 @@ def _product_jvp(multiply: Callable[..., Array], operands: Any, tangents: Any) -
   return _product(multiply, *operands), tangent
 
 
-@jax.custom_vjp
-def _split_matmul(left: Array, right: Array) -> Array:
+def _by_parts(left: Array, right: Array) -> Array:
   """A matmul good to 16 bits, from each operand's high and low bfloat16 parts, less low · low."""
 
   def parts(x: Array) -> tuple[Array, Array]:
@@ -79,7 +78,8 @@ def _split_matmul(left: Array, right: Array) -> Array:
   )
 
 
+_split_matmul = jax.custom_vjp(_by_parts)
 _split_matmul.defvjp(
-  lambda left, right: (_split_matmul(left, right), (left, right)),
-  lambda saved, grad: (_split_matmul(grad, saved[1].mT), _split_matmul(saved[0].mT, grad)),
+  lambda left, right: (_by_parts(left, right), (left, right)),
+  lambda saved, grad: (_by_parts(grad, saved[1].mT), _by_parts(saved[0].mT, grad)),
 )

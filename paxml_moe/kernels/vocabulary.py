@@ -16,7 +16,7 @@ from flax import struct
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import backend, precision
+from paxml_moe.kernels import backend, derivatives, precision
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 from paxml_moe.sharding.storage import map_weights
@@ -50,22 +50,20 @@ def _gather(rows: jax.Array, index: jax.Array) -> jax.Array:
   return rows.at[index].get(mode='fill', fill_value=0)
 
 
-def _sum_by_row(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, None]:
-  rows, index = saved
+def _sum_by_row(rows: jax.Array, index: jax.Array, grad: jax.Array) -> jax.Array:
   # Or a GPU may fill the table of sums before the backward pass, and hold it throughout.
-  zero, grad = jax.lax.optimization_barrier((jnp.float32(0), grad))
+  zero, grad = jax.lax.optimization_barrier((grad[:0].sum(dtype=jnp.float32), grad))
   sums = jnp.full(rows.shape, zero).at[index].add(grad.astype(jnp.float32), mode='drop')
-  return sums.astype(rows.dtype), None
+  return sums.astype(rows.dtype)
 
 
-# Both sum the gradient in float32, for a frequent token's sake. Only the first has a forward mode.
+# Both sum the gradient in float32, for a frequent token's sake.
 _rows_at = jax.custom_jvp(_gather)
 _rows_at.defjvps(
   lambda change, found, _, index: _gather(change.astype(jnp.float32), index).astype(found.dtype),
   None,
 )
-_rows_at_on_gpu = jax.custom_vjp(_gather)
-_rows_at_on_gpu.defvjp(lambda rows, index: (_gather(rows, index), (rows, index)), _sum_by_row)
+_rows_at_on_gpu = derivatives.with_gradients(_gather, _sum_by_row)
 
 
 @struct.dataclass

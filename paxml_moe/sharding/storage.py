@@ -65,7 +65,7 @@ class InStack(struct.PyTreeNode):
   """One layer's weight, left in its stack. A CPU copies a slice before any loop can read it.
 
   Attributes:
-    stack: [layers, ...], with no gradient.
+    stack: [layers, ...]. Its reader sends the gradient to the layer's slice, and none here.
     index: The layer's.
     cast: Makes stored values ready for use.
   """

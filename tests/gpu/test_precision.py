@@ -35,8 +35,16 @@ def test_a_product_sums_in_float32_and_rounds_only_its_gradients():
   assert result < 1e-6 and max(gradients) < 2**-8
 
 
-def test_a_precise_matmul_keeps_sixteen_bits():
-  def multiply(left, right):
-    return precision.precise_matmul(left, right, jnp.bfloat16, jax.lax.Precision.HIGH)
+def precise_matmul(left, right):
+  return precision.precise_matmul(left, right, jnp.bfloat16, jax.lax.Precision.HIGH)
 
-  assert max(errors(with_gradients(multiply, LEFT, RIGHT), LEFT, RIGHT)) < 2**-16
+
+def test_a_precise_matmul_keeps_sixteen_bits():
+  assert max(errors(with_gradients(precise_matmul, LEFT, RIGHT), LEFT, RIGHT)) < 2**-16
+
+
+def test_a_precise_matmul_has_a_second_derivative():
+  gradient = jax.grad(lambda left: jnp.square(precise_matmul(left, RIGHT)).sum() / 2)
+  with backend.use(backend.Backend('gpu')):
+    _, found = jax.jvp(gradient, (LEFT,), (GRAD,))
+  assert relative_error(found, GRAD.astype(float) @ RIGHT @ RIGHT.mT) < 2**-15

@@ -44,10 +44,12 @@ def test_a_frequent_tokens_gradient_is_summed_in_float32(name):
   np.testing.assert_array_equal(grad[:, 0], [0, 1024, 0, 0])  # Sums in bfloat16 stop at 256.
 
 
-def test_a_look_up_has_a_forward_mode():
+@pytest.mark.parametrize('name', ['cpu', 'gpu'])
+def test_a_look_up_has_a_forward_mode(name):
   table, change = jax.random.normal(jax.random.key(0), (2, 5, 8))
   ids = np.array([[3, 0, 3]])
-  _, got = jax.jvp(lambda table: look_up(table, ids), (table,), (change,))
+  with backend.use(backend.Backend(name)):
+    _, got = jax.jvp(lambda table: look_up(table, ids), (table,), (change,))
   np.testing.assert_array_equal(got, change[ids])
 
 

@@ -89,7 +89,7 @@ class _TileRows:
 
   def matmul(self, x: Array, *matrices: Stored) -> list[Array]:
     known = self.known and [next(self.known)[one.name].astype(x.dtype) for one in matrices]
-    found: list[Array] = _multiply(x, [one.value for one in matrices], known)
+    found = self._multiply(x, matrices, known)
     self.products.extend({one.name: y} for one, y in zip(matrices, found, strict=True))
     return found
 
@@ -102,18 +102,22 @@ class _TileRows:
     return (hidden * self.weights[..., None]).astype(hidden.dtype)
 
   def output(self, hidden: Array, matrices: Stored) -> Array:
-    return _multiply(hidden, [matrices.value], None)[0]
+    return self._multiply(hidden, [matrices], None)[0]
 
   def output_bias(self, vectors: Stored) -> Array:
     return self.weigh(self.look_up(vectors))
+
+  def _multiply(self, x: Array, matrices: Sequence[Stored], known: Any) -> list[Array]:
+    # The forward loop takes no custom gradient, which a second derivative could not go through.
+    multiply = _products if self.known is None else _multiply
+    return multiply(x, [one.value for one in matrices], known)
 
 
 def _product(left: Array, right: Array) -> Array:
   return left.astype(jnp.float32) @ right.astype(jnp.float32)
 
 
-@jax.custom_vjp
-def _multiply(x: Array, matrices: list[Array], known: list[Array] | None) -> list[Array]:
+def _products(x: Array, matrices: list[Array], known: list[Array] | None) -> list[Array]:
   return known or [_product(x, one).astype(x.dtype) for one in matrices]
 
 
@@ -127,7 +131,8 @@ def _multiply_backward(saved: tuple[Array, list[Array]], grads: list[Array]) -> 
   return d_x.astype(x.dtype), d_matrices, None
 
 
-_multiply.defvjp(lambda *inputs: (_multiply(*inputs), inputs[:2]), _multiply_backward)
+_multiply = jax.custom_vjp(_products)
+_multiply.defvjp(lambda *inputs: (_products(*inputs), inputs[:2]), _multiply_backward)
 
 
 def _with_a_row_of_zeros(x: Array) -> Array:

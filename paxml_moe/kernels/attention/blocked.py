@@ -129,6 +129,7 @@ def _in_tiles(
   batch, length, _, dims = query.shape
   lead = first_query if isinstance(first_query, int) else key.shape[1] - length
   sizes = min(block_size, length), min(block_size, key.shape[1])
+  fixed_loops |= key.shape[1] <= block_size  # A lone tile is live, so this costs nothing.
   tiling = _Tiling(*sizes, window, lead if fixed_loops else None)
   query = pad_length(query, tiling.queries)
   query = query.reshape(batch, query.shape[1], key.shape[2], -1, dims)
