@@ -109,7 +109,7 @@ class _TileRows:
 
   def _multiply(self, x: Array, matrices: Sequence[Stored], known: Any) -> list[Array]:
     # The forward loop takes no custom gradient, which a second derivative could not go through.
-    multiply = _products if self.known is None else _multiply
+    multiply = _multiply_plainly if self.known is None else _multiply
     return multiply(x, [one.value for one in matrices], known)
 
 
@@ -117,7 +117,7 @@ def _product(left: Array, right: Array) -> Array:
   return left.astype(jnp.float32) @ right.astype(jnp.float32)
 
 
-def _products(x: Array, matrices: list[Array], known: list[Array] | None) -> list[Array]:
+def _multiply_plainly(x: Array, matrices: list[Array], known: list[Array] | None) -> list[Array]:
   return known or [_product(x, one).astype(x.dtype) for one in matrices]
 
 
@@ -131,8 +131,8 @@ def _multiply_backward(saved: tuple[Array, list[Array]], grads: list[Array]) -> 
   return d_x.astype(x.dtype), d_matrices, None
 
 
-_multiply = jax.custom_vjp(_products)
-_multiply.defvjp(lambda *inputs: (_products(*inputs), inputs[:2]), _multiply_backward)
+_multiply = jax.custom_vjp(_multiply_plainly)
+_multiply.defvjp(lambda *inputs: (_multiply_plainly(*inputs), inputs[:2]), _multiply_backward)
 
 
 def _with_a_row_of_zeros(x: Array) -> Array:
