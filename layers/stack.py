@@ -75,7 +75,9 @@ class Repeat(Layer):
 
     def as_function(name: str, slot: Slot) -> _Block:
       in_place = backend.is_one_cpu() and not initializing
-      stacks = _variables_at(self, name).get(PARAMS) if in_place else None
+      # To accumulate a gradient, a scan needs its constants to be other arrays than its inputs.
+      # The compiler drops the copy.
+      stacks = jax.tree.map(jnp.copy, _variables_at(self, name).get(PARAMS) if in_place else None)
 
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
