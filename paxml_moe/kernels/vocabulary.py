@@ -52,6 +52,7 @@ def _gather(rows: jax.Array, index: jax.Array) -> jax.Array:
 
 def _sum_by_row(rows: jax.Array, index: jax.Array, grad: jax.Array) -> jax.Array:
   # Or a GPU may fill the table of sums before the backward pass, and hold it throughout.
+  # The zero is a sum of nothing, since the forward mode needs all of this to be linear in `grad`.
   zero, grad = jax.lax.optimization_barrier((grad[:0].sum(dtype=jnp.float32), grad))
   sums = jnp.full(rows.shape, zero).at[index].add(grad.astype(jnp.float32), mode='drop')
   return sums.astype(rows.dtype)

@@ -122,9 +122,14 @@ def test_second_derivatives_are_those_of_the_plain_model(derivative, settings):
 
 
 @pytest.mark.slow
-def test_frozen_experts_that_are_read_in_place_have_no_second_derivative():
-  frozen = {'FROZEN_WEIGHTS': ['*.experts.*']}
-  found, expected = (derivative_of(forward_over_reverse, **frozen, **one) for one in (RING, DENSE))
+def test_second_derivatives_pass_through_experts_that_are_held_fixed():
+  def of_the_others(loss, weights, direction):
+    others = [path for path in weights if '.experts.' not in path]
+    assert 0 < len(others) < len(weights)
+    moved = ({path: tree[path] for path in others} for tree in (weights, direction))
+    return forward_over_reverse(lambda own: loss(weights | own), *moved)
+
+  found, expected = (derivative_of(of_the_others, **one) for one in (RING, DENSE))
   tiny.assert_same_gradients(found, expected)
 
 

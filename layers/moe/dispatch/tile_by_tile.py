@@ -89,7 +89,7 @@ class _TileRows:
 
   def matmul(self, x: Array, *matrices: Stored) -> list[Array]:
     known = self.known and [next(self.known)[one.name].astype(x.dtype) for one in matrices]
-    found = self._multiply(x, matrices, known)
+    found = self._times(x, matrices, known)
     self.products.extend({one.name: y} for one, y in zip(matrices, found, strict=True))
     return found
 
@@ -102,12 +102,12 @@ class _TileRows:
     return (hidden * self.weights[..., None]).astype(hidden.dtype)
 
   def output(self, hidden: Array, matrices: Stored) -> Array:
-    return self._multiply(hidden, [matrices], None)[0]
+    return self._times(hidden, [matrices], None)[0]
 
   def output_bias(self, vectors: Stored) -> Array:
     return self.weigh(self.look_up(vectors))
 
-  def _multiply(self, x: Array, matrices: Sequence[Stored], known: Any) -> list[Array]:
+  def _times(self, x: Array, matrices: Sequence[Stored], known: Any) -> list[Array]:
     # The forward loop takes no custom gradient, which a second derivative could not go through.
     multiply = _multiply_plainly if self.known is None else _multiply
     return multiply(x, [one.value for one in matrices], known)
