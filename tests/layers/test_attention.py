@@ -116,9 +116,26 @@ def test_keys_that_go_round_the_ring_give_the_formula(target, length, mode, mesh
     check(length, {}, block_size=128 if target.name == 'tpu' else 16)
 
 
-def test_sinks_join_the_rings_softmax_once():
+@pytest.mark.parametrize('block_size', [16, 32])
+def test_sinks_join_the_rings_softmax_once(block_size):
   with set_mesh('auto', {'context': 4}):
-    check_sinks(32, None)  # The window spans the row.
+    check_sinks(32, block_size)  # The window spans the row.
+
+
+@pytest.mark.parametrize(('length', 'devices'), [(32, 4), (45, 3)])
+def test_a_row_that_fits_one_tile_has_a_forward_mode_in_the_ring(length, devices):
+  def derivative(attend):
+    def run(*arrays):
+      return jax.jvp(lambda *x: attend(*x, ctx), arrays, tuple(map(jnp.cos, arrays)))
+
+    return jax.device_get(jax.jit(run)(*arrays))
+
+  arrays, ctx = packed_problem(length)
+  layer = DotProductAttention(block_size=length)
+  with set_mesh('explicit', {'context': devices}):
+    found = derivative(lambda *x: layer.apply({}, *x))
+    check(length, {}, block_size=length)
+  assert_close(found, derivative(plain_attention), 1e-5)
 
 
 @pytest.mark.parametrize('mask', MASKS)

@@ -133,11 +133,13 @@ def test_second_derivatives_pass_through_experts_that_are_held_fixed():
   tiny.assert_same_gradients(found, expected)
 
 
-@pytest.mark.parametrize('name', ['cpu', slow('gpu')])
-def test_forward_mode_on_sharded_weights_agrees_with_the_gradient(name):
+@pytest.mark.parametrize(
+  ('name', 'axis'), [('cpu', 'fsdp'), slow('gpu', 'fsdp'), slow('cpu', 'context')]
+)
+def test_forward_mode_on_a_mesh_agrees_with_the_gradient(name, axis):
   expected = inner_product(plain_gradient()(0), first_direction())
   with backend.use(backend.Backend(name)):
-    found = derivative_of(forward, **DENSE, **FSDP, PLAIN_KERNELS=['attention'])
+    found = derivative_of(forward, **DENSE, ICI_MESH_SHAPE={axis: 2}, PLAIN_KERNELS=['attention'])
   np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 

@@ -60,7 +60,7 @@ def attend(
     return kernel.attend(query, *keys[:2], groups, keys.groups, first_query=first, sinks=sinks)
 
   keys = ring.Keys(key, value, key_groups)
-  in_ring = functools.partial(ring.attend, kernel.parts)
+  in_ring = functools.partial(ring.attend, kernel.parts, query.shape[1])
   return _on_devices(in_reach, in_ring, query, query_groups, keys, window, sinks, offset)
 
 

@@ -96,7 +96,7 @@ def blocked_parts(block_size: int, fixed_loops: bool) -> Parts:
     found = _backward(tiling, (*saved, *results), grad)
     return tuple(map(restored, found, (query, keys.key, keys.value)))
 
-  return Parts(attend, gradients)
+  return Parts(attend, gradients, short_row=block_size)
 
 
 def blocked_peaks(query: jax.Array, key: jax.Array, *where: Any) -> jax.Array:

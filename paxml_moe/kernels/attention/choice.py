@@ -65,11 +65,11 @@ class AttentionUse(Use):
       return self._on_gpu(target)
     if target.name == 'cpu' or self.decoding:
       return _path('a loop over live tiles', self._blocked(_SMALL_BLOCK, fixed_loops=False))
-    attend, *parts = (
+    attend, part, gradients = (
       functools.partial(_splash, name, block_size=self.block_size, target=target)
       for name in ('splash_attention', 'attend_part', 'part_gradients')
     )
-    code = Kernel(functools.partial(attend, window=self.window), ring.Parts(*parts))
+    code = Kernel(functools.partial(attend, window=self.window), ring.Parts(part, gradients))
     return _path('splash kernel', code, is_tuned=True, notes=('decoding is plain JAX',))
 
   def trial(self, target: Backend) -> tuple[Callable[..., Any], list[tuple[int, ...]]]:

@@ -43,15 +43,19 @@ class Parts(NamedTuple):
     attend: (query, its groups, `Keys`, causal) gives a `Softmax`.
     gradients: (the same four, the `Softmax` over all keys, the gradient of its result) gives
       these keys' terms of the gradients of the query, the key and the value.
+    short_row: The longest row that JAX differentiates by itself, so that it has a forward mode.
   """
 
   attend: Callable[..., Softmax]
   gradients: Callable[..., tuple[Array, Array, Array]]
+  short_row: int = 0
 
 
-def attend(parts: Parts, query: Array, keys: Keys, sinks: Array | None) -> Array:
-  """Causal self-attention over the whole row, from this device's piece. T must be even."""
-  return _in_order(_attend(parts, *jax.tree.map(_paired, (query, keys)), sinks))
+def attend(parts: Parts, length: int, query: Array, keys: Keys, sinks: Array | None) -> Array:
+  """Causal self-attention over a row of `length`, from this device's piece. T must be even."""
+  run = _mixed if length <= parts.short_row else _attend
+  query, keys = jax.tree.map(_paired, (query, keys))
+  return _in_order(run(parts, query, keys, sinks))
 
 
 def peaks(of_part: Callable[..., Array], query: Array, keys: Keys) -> Array:
@@ -85,8 +89,7 @@ def finish(whole: Softmax, sinks: Array | None, dtype: Any) -> Softmax:
   return whole._replace(mixed=whole.mixed.astype(dtype))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(parts: Parts, query: Array, keys: Keys, sinks: Array | None) -> Array:
+def _mixed(parts: Parts, query: Array, keys: Keys, sinks: Array | None) -> Array:
   return _forward(parts, query, keys, sinks)[0]
 
 
@@ -121,6 +124,7 @@ def _backward(parts: Parts, saved: Any, grad: Array) -> tuple[Array, Keys, Array
   return d_query.astype(query.dtype), Keys(d_key, d_value, None), sinks  # type: ignore[arg-type]
 
 
+_attend = jax.custom_vjp(_mixed, nondiff_argnums=(0,))
 _attend.defvjp(_forward, _backward)
 
 
