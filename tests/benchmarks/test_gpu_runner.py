@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import signal
 import sys
 import time
 
@@ -100,7 +101,10 @@ def test_a_stage_that_was_not_chosen_is_not_run(run, tmp_path):
   assert statuses(saved) == ['not run', 'passed'] and not (tmp_path / 'left_out.log').exists()
 
 
-def test_an_interrupt_keeps_what_has_ended(run):
+def test_an_interrupt_keeps_what_has_ended(run, request):
+  # A shell's background jobs start with it ignored.
+  inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+  request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
   interrupt = 'time.sleep(0.5); os.kill(os.getppid(), signal.SIGINT); time.sleep(60)'
   saved = run(stage('first'), stage('second', interrupt), stage('third'))
   assert statuses(saved) == ['passed', 'unfinished', 'not run']
