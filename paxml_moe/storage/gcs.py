@@ -51,6 +51,13 @@ def _with_retries(base: Any, defaults: dict[str, Any]) -> type:
     def __init__(self, *args: Any, **options: Any) -> None:
       super().__init__(*args, **(defaults | options))
 
+    def call(self, *args: Any, **options: Any) -> Any:
+      # An upload sends a view of a BytesIO, which a failed request would leave in a reference
+      # cycle. Python 3.12.0 and 3.12.1 crash when they collect one.
+      if isinstance(options.get('data'), memoryview):
+        options['data'] = bytes(options['data'])
+      return super().call(*args, **options)
+
     async def _request(self, *args: Any, **options: Any) -> Any:
       try:
         try:

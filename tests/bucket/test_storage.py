@@ -1,6 +1,7 @@
 """The storage layer and the lease, with the real client."""
 
 import concurrent.futures
+import gc
 import json
 import threading
 
@@ -39,6 +40,21 @@ def test_a_large_file_is_written_in_parts_through_faults(bucket, url):
     for start in range(0, len(content), 1 << 20):
       file.write(content[start : start + (1 << 20)])
   assert bucket.read(f'{url}/large') == content
+
+
+def test_a_retried_upload_leaves_no_view_of_its_buffer_to_the_collector(bucket, url):
+  bucket.faults = [fault := Fault('half', 'POST', times=3)]
+  gc.collect()
+  gc.set_debug(gc.DEBUG_SAVEALL)
+  try:
+    with Path.of(f'{url}/file').open('wb') as file:
+      file.write(b'0123456789')
+    gc.collect()
+    buffers = sum(type(one).__name__ == 'managedbuffer' for one in gc.garbage)
+  finally:
+    gc.set_debug(0)
+    gc.garbage.clear()
+  assert (fault.hits, buffers, bucket.read(f'{url}/file')) == (3, 0, b'0123456789')
 
 
 @pytest.mark.parametrize('what', [429, 500, 503, 'cut', 'lost', 'half'])
