@@ -5,14 +5,25 @@ import functools
 import jax
 import numpy as np
 import pytest
+from fiddle import selectors
 
 from paxml_moe.errors import UserError
 from paxml_moe.execution.objective import context_of
 from paxml_moe.kernels import backend
+from paxml_moe.layers.attention.dot_product import DotProductAttention
 from tests import tiny
 
 FSDP = {'ICI_MESH_SHAPE': {'fsdp': 2}}
 DENSE, RING = {'MOE_DISPATCH': 'dense'}, {'MOE_DISPATCH': 'ring'}
+
+
+class SmallTiles(tiny.Tiny):
+  """Rows of several tiles take the hand-written gradients of attention and of its ring."""
+
+  def task(self):
+    task = super().task()
+    selectors.select(task, DotProductAttention, check_nonempty=True).set(block_size=4)
+    return task
 
 
 def slow(*values):
@@ -107,6 +118,8 @@ def test_the_plain_second_derivative_is_the_finite_difference_of_the_gradient():
   [
     (forward_over_reverse, RING),
     (forward_over_reverse, RING | FSDP),
+    (forward_over_reverse, DENSE | {'experiment': SmallTiles, 'ICI_MESH_SHAPE': {'context': 2}}),
+    slow(forward_over_reverse, DENSE | {'experiment': SmallTiles}),
     slow(forward_over_reverse, RING | {'CHECKPOINT_POLICY': 'save_nothing'}),
     slow(forward_over_reverse, RING | FSDP | {'MOE_CHUNK_EXPERTS': 4}),
     slow(forward_over_reverse, {'MOE_DISPATCH': 'all_to_all', 'ICI_MESH_SHAPE': {'expert': 2}}),
