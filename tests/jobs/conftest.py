@@ -5,11 +5,13 @@ import itertools
 import os
 import pathlib
 import shutil
+import signal
 import socket
 
 import jax
 import pytest
 
+from paxml_moe.system import scopes
 from tests.jobs import harness
 
 
@@ -48,7 +50,9 @@ def job_at(baseline):
 def start(tmp_path):
   """Starts real processes, and ends those that outlive the test."""
   numbers = itertools.count()
-  with contextlib.ExitStack() as running:
+  # nohup and `&` ignore signals. A child would inherit that, but it does not inherit a handler.
+  ignored = [n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_IGN]
+  with scopes.handling_signals(ignored, lambda *_: None), contextlib.ExitStack() as running:
 
     def start_one(arguments, **options):
       process = harness.Process(tmp_path / f'process_{next(numbers)}', arguments, **options)

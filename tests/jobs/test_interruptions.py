@@ -116,6 +116,17 @@ def test_a_signal_that_also_ends_the_reader_of_the_log_saves(start, number):
   assert saved_steps('job') == [steps_logged('job')]
 
 
+@pytest.mark.slow
+def test_under_nohup_a_hang_up_does_not_stop_the_job(start):
+  process = start(arguments('job', **UNSAVED), prefix=['nohup'], stdin=subprocess.DEVNULL)
+  process.freeze_when(lambda: steps_logged('job') >= 2)
+  reached = steps_logged('job')
+  process.send_signal(signal.SIGHUP)
+  process.send_signal(signal.SIGCONT)
+  process.freeze_when(lambda: steps_logged('job') >= reached + 10)
+  assert not saved_steps('job')
+
+
 def test_a_full_disk_is_a_clear_error_that_leaves_the_last_checkpoint_good(start, job_at, baseline):
   job = job_at(3)
   # Room for the logs and the settings, but not for a checkpoint.
