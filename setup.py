@@ -5,6 +5,8 @@ import pathlib
 import setuptools
 
 _INNER = ('layers', 'tasks', 'experiments')
+# Each extra repeats the range. Without it, pip may try every JAX release that there has been.
+_JAX_RANGE = '>=0.10.2,<0.13'
 # The GPU's tuned kernels. We use its private names. 0.0.17 suits jax 0.11, and 0.0.18 jax 0.12.
 _TOKAMAX = 'tokamax>=0.0.17,<0.0.19; python_version >= "3.12"'
 
@@ -26,7 +28,7 @@ setuptools.setup(
   package_data={'paxml_moe.experiments': ['goldens/*.txt'], 'paxml_moe.report': ['page.html']},
   entry_points={'console_scripts': ['paxml-moe = paxml_moe.launcher.main:run_and_exit']},
   install_requires=[
-    'jax>=0.10.2,<0.13',
+    f'jax{_JAX_RANGE}',
     'flax>=0.12.8',
     'fiddle>=0.3.1',
     'optax>=0.2.9',
@@ -56,9 +58,10 @@ setuptools.setup(
   ],
   extras_require={
     # Each runs NVIDIA GPUs, and compiles for them on any Linux. CUDA 12 suits older drivers too.
-    'cuda': ['jax[cuda12]', _TOKAMAX],
-    'cuda13': ['jax[cuda13]', _TOKAMAX],
-    'tpu': ['jax[tpu]'],  # libtpu runs TPUs, and compiles for them on any Linux on x86-64.
+    'cuda': [f'jax[cuda12]{_JAX_RANGE}', _TOKAMAX],
+    'cuda13': [f'jax[cuda13]{_JAX_RANGE}', _TOKAMAX],
+    # libtpu runs TPUs, and compiles for them on any Linux on x86-64.
+    'tpu': [f'jax[tpu]{_JAX_RANGE}'],
     'wandb': ['wandb'],
     'eval': ['lm-eval>=0.4.13'],
     'dev': [

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import subprocess
 import sys
 import sysconfig
@@ -28,6 +29,8 @@ def test_quickstart_trains_once_installed(source, tmp_path):
   assert not (packages / 'layers').exists()
   (metadata,) = packages.glob('paxml_moe-*/METADATA')
   assert 'Requires-Dist: tokenizers<1\n' in metadata.read_text()  # This environment has pins.
+  base, *extras = re.findall(r'Requires-Dist: jax\b(?:\[\w+\])?([^;\n]*)', metadata.read_text())
+  assert base and extras == [base] * 3  # cuda, cuda13 and tpu repeat the range of versions.
   (packages / 'libraries.pth').write_text(sysconfig.get_path('purelib'))
 
   home = run(python, '-c', 'import paxml_moe.layers as it; print(it.__file__)', cwd=tmp_path)
