@@ -109,26 +109,6 @@ def grouped_matmul(device_kind: str, x: Array, weight: Array, sizes: Array, fill
     return op(x, weight, group_sizes=sizes, precision=jax.lax.Precision.DEFAULT)
 
 
-def grouped_outer_product(
-  device_kind: str, x: Array, y: Array, sizes: Array, tile: int, fill: float
-) -> Array:
-  """x.T @ y over each group's rows: [G, in, out]. Only `HOPPER` has it.
-
-  `tile` must divide every size. The kernel masks a block's other rows by multiplying, which would
-  let a NaN through from a row that nothing has written.
-  """
-  over_rows = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
-  blocks = {'block_m': math.gcd(x.shape[1], 128), 'block_n': 64, 'block_k': math.gcd(tile, 128)}
-  with _calling(device_kind, 2 * fill * x.size * y.shape[1]):
-    return _ragged_dot_op(**blocks, num_stages=2)(
-      x,
-      y,
-      group_sizes=sizes,
-      ragged_dot_dimension_numbers=over_rows,
-      precision=jax.lax.Precision.DEFAULT,
-    )
-
-
 def _attention_op() -> Any:
   from tokamax._src.ops.attention import pallas_mosaic_gpu
 

@@ -12,7 +12,7 @@ def install(monkeypatch, kind, generation=mosaic_gpu.HOPPER):
   monkeypatch.setattr(mosaic_gpu, 'obstacle', lambda *_: None)
   monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: generation)
   if kind == 'formulas':
-    for function in (attention, attention_gradients, grouped_matmul, grouped_outer_product):
+    for function in (attention, attention_gradients, grouped_matmul):
       monkeypatch.setattr(mosaic_gpu, function.__name__, function)
   else:
     from tokamax._src.ops.attention import base as reference
@@ -61,15 +61,3 @@ def grouped_matmul(_, x, weight, sizes, fill):
   of_all = jnp.einsum('ri,gio->rgo', x, weight, preferred_element_type=jnp.float32)
   own = jnp.where(groups[:, None, None] == jnp.arange(len(sizes))[:, None], of_all, 0).sum(1)
   return jnp.where(groups[:, None] < len(sizes), own, jnp.nan).astype(x.dtype)
-
-
-def grouped_outer_product(_, x, y, sizes, tile, fill):
-  """Reads whole blocks of `tile` rows, and masks them by multiplying, as the real kernel does."""
-  rows, ends = jnp.arange(len(x))[:, None], jnp.cumsum(sizes)
-
-  def of_group(start, end):
-    is_read = (rows >= start // tile * tile) & (rows < -(-end // tile) * tile)
-    left, right = jnp.where(is_read, x, 0), jnp.where(is_read, y, 0)
-    return (left * ((rows >= start) & (rows < end))).T @ right
-
-  return jax.vmap(of_group)(ends - sizes, ends)

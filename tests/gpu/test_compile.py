@@ -47,6 +47,7 @@ def test_quickstart_compiles_for_one_h100_on_the_tuned_path_in_bfloat16():
   assert all(path.is_tuned for path in program.kernel_paths)
   step = compile_step(program)
   assert step.fits and 'flash_attention_sm90' in step.hlo and 'ragged_dot_sm90' in step.hlo
+  assert 'ragged_contracting_dim_dot' not in step.hlo  # It gives wrong gradients on an H100.
   assert_suits_a_gpu(step.hlo)
 
 

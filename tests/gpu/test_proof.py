@@ -44,14 +44,14 @@ def test_a_verdict_is_kept_until_the_flags_the_device_or_jax_change(monkeypatch)
   assert tried(target, PLAIN_KERNELS='attention') == ['experts']
 
 
-def test_a_wrong_gradient_stops_the_run_and_the_flag_that_it_names_lets_it_go_on(
+def test_a_wrong_kernel_stops_the_run_and_the_flag_that_it_names_lets_it_go_on(
   monkeypatch, tmp_path, capsys
 ):
   def drops_a_row(kind, x, *rest):
-    return stand_ins.grouped_outer_product(kind, x.at[0].set(0), *rest)
+    return stand_ins.grouped_matmul(kind, x.at[0].set(0), *rest)
 
   target = dataclasses.replace(stand_ins.install(monkeypatch, 'formulas'), device_kind='wrong')
-  monkeypatch.setattr(mosaic_gpu, 'grouped_outer_product', drops_a_row)
+  monkeypatch.setattr(mosaic_gpu, 'grouped_matmul', drops_a_row)
   argv = [f'--exp={tiny.__file__}:Tiny', f'--job_log_dir={tmp_path}/job', '--cpu_devices=1']
   argv += ['--fdl.NUM_TRAIN_STEPS=0', '--fdl.EVAL_DATA=None']
   argv += ['--noenable_summary_writer', *(f'--fdl.{k}={v}' for k, v in SIZES.items())]

@@ -95,8 +95,7 @@ class ExpertsUse(Use):
     if obstacle := gpu.obstacle(target.device_kind, self.dtype, (self.width, self._local_hidden)):
       return self._plain(ragged, obstacle)
     kernels = gpu.MosaicKernels(self.row_tile or _PLAIN_ROW_TILE, ragged, target.device_kind)
-    note = "the weights' gradient takes plain tiles, as only Hopper GPUs have its kernel"
-    notes = () if kernels.has_outer_product else (note,)
+    notes = ("the weights' gradient takes plain tiles",)
     return _path("tokamax's grouped matmul", kernels, is_tuned=True, notes=notes)
 
   def _on_tpu(self, target: Backend, ragged: bool) -> Path:

@@ -29,18 +29,14 @@ def obstacle(device_kind: str, dtype: str, widths: tuple[int, int]) -> str | Non
 
 @dataclasses.dataclass(frozen=True)
 class MosaicKernels(Kernels):
-  """Kernels for flat rows in bfloat16."""
+  """Kernels for flat rows in bfloat16.
+
+  The weights' gradient is left to XLA. On an H100, tokamax's kernel for it is wrong by 3 to 9%.
+  """
 
   device_kind: str
 
-  @property
-  def has_outer_product(self) -> bool:
-    """Whether tokamax has a kernel for the weights' gradients. Else they take the plain path."""
-    return mosaic_gpu.generation(self.device_kind) == mosaic_gpu.HOPPER
-
   def tile_for(self, mean_rows: float) -> int:
-    if self.has_outer_product:
-      return _ROW_BLOCK
     return layout.round_up(super().tile_for(mean_rows), _ROW_BLOCK)
 
   @jax.jit(static_argnames=('self', 'row_shape', 'transposed'))  # Layers alike are traced once.
@@ -58,14 +54,3 @@ class MosaicKernels(Kernels):
       return functools.reduce(jnp.add, map(product, xs, matrices))
 
     return list(map(total, zip(*weights, strict=True)))
-
-  @jax.jit(static_argnames=('self', 'shape'))
-  def outer_products(
-    self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
-  ) -> Blocks:
-    if not self.has_outer_product:
-      return super().outer_products(xs, ys, plan, shape)
-    rows, xs = (plan.group_rows, plan.tile, self.fill), list(map(by_rows, xs))
-    return [
-      [mosaic_gpu.grouped_outer_product(self.device_kind, x, y, *rows) for y in ys] for x in xs
-    ]
