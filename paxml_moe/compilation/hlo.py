@@ -2,19 +2,17 @@
 
 import collections
 import dataclasses
-import functools
 import re
 from collections.abc import Iterator, Sequence
 
 from paxml_moe.compilation import replica_groups
-from paxml_moe.compilation.hlo_text import ArrayType, Computation, Instruction, Module
+from paxml_moe.compilation.hlo_text import ArrayType, Computation, Instruction, parse
 from paxml_moe.kernels.experts import passes
 
 _COLLECTIVE = re.compile(
   r'(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-start)?'
 )
 _FUSED_START = 'async-collective-start'
-_parse = functools.lru_cache(maxsize=1)(Module)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Collective:
 
 def schedule(hlo_text: str) -> Iterator[tuple[Instruction, int, bool]]:
   """Each instruction that is scheduled, with its calls per step and whether it is in a loop."""
-  return _steps(_parse(hlo_text).entry)
+  return _steps(parse(hlo_text).entry)
 
 
 def collectives(hlo_text: str, node_of: Sequence[int] | None = None) -> list[Collective]:

@@ -39,11 +39,16 @@ def _flops_of(instruction: Instruction) -> int:
     return _gpu_matmul_flops(instruction)
   if instruction.opcode != 'custom-call':
     return 0
-  if instruction.attribute(r'custom_call_target="(mosaic_gpu)'):
+  if is_gpu_kernel(instruction):
     return int(instruction.attribute(rf'{mosaic_gpu.FLOPS_SCOPE}(\d+)') or 0)
   if splash := re.search(r'splash_m[hq]a_(fwd|dq|dkv)', instruction.name):
     return _splash_flops(instruction, *_SPLASH_PRODUCTS[splash[1]])
   return int(instruction.attribute(r'"cost_estimate":\{"flops":"?(\d+)') or 0)
+
+
+def is_gpu_kernel(instruction: Instruction) -> bool:
+  """Whether this calls a Mosaic GPU kernel, ours or tokamax's."""
+  return instruction.attributes.startswith('custom_call_target="mosaic_gpu')
 
 
 def is_gpu_matmul(instruction: Instruction) -> bool:

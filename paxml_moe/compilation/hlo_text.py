@@ -46,6 +46,10 @@ class Instruction:
     ]
 
   @property
+  def bytes(self) -> int:
+    return sum(array.bytes for array in self.arrays)
+
+  @property
   def largest_bytes(self) -> int:
     return max((array.bytes for array in self.arrays), default=0)
 
@@ -112,6 +116,12 @@ class Module:
       return None
     start, stop = (_value_on_entry(operand, loop) for operand in test.operands)
     return None if start is None or stop is None else stop - start
+
+
+@functools.lru_cache(maxsize=1)
+def parse(text: str) -> Module:
+  """Keeps the last module, since several readers go over the same step."""
+  return Module(text)
 
 
 def _value_on_entry(value: Instruction, loop: Instruction) -> int | None:

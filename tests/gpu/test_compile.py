@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from paxml_moe import experiment_registry
-from paxml_moe.compilation import hlo, hlo_flops
+from paxml_moe.compilation import hlo, hlo_flops, hlo_text
 from paxml_moe.compilation.step import Work, compile_step
 from paxml_moe.hardware import topologies
 from paxml_moe.hardware.chips import GIB
@@ -26,7 +26,7 @@ SLURM_EXAMPLE = {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': -1}, 'GLOBAL_
 
 def assert_suits_a_gpu(text):
   """Only overflow waits for the host, and only what is meant to multiplies in float32."""
-  module = hlo._parse(text)
+  module = hlo_text.parse(text)
   everything = [one for part in module.computations.values() for one in part.instructions.values()]
   waits = [
     one.scope

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from paxml_moe.compilation import relayouts
+from paxml_moe.compilation import memory_traffic, relayouts
 from paxml_moe.compilation.step import CompiledStep, Work, bytes_between_slices, compile_step
 from paxml_moe.errors import RunError
 from paxml_moe.execution.program import Program
@@ -35,6 +35,7 @@ def run(launch: Launch) -> dict[str, Any]:
     'fits': step.fits,
     'compile_seconds': step.seconds,
     **_read_work(step, program),
+    **_read_memory_traffic(step, program),
   }
   describe.print_sizes(result, program)
   if not launch.folder.checkpoints.exists():  # A run's own record of its config stays.
@@ -44,7 +45,8 @@ def run(launch: Launch) -> dict[str, Any]:
   if step.hlo:
     launch.folder.write(_HLO_FILE, step.hlo)
     saved = ('Optimized program', launch.folder.path / _HLO_FILE)
-    print(format_table([('Peak per device', peak), *_work_rows(result), saved]))
+    rows = _work_rows(result) + _memory_traffic_rows(result)
+    print(format_table([('Peak per device', peak), *rows, saved]))
   if not step.fits:
     print(advice.explain(job, program, fields))
     raise RunError(f'{job.name} does not fit {topology}: a device needs {peak}.', result)
@@ -74,6 +76,31 @@ def _read_work(step: CompiledStep, program: Program) -> dict[str, Any]:
     'estimated_step_seconds': seconds,
     'estimated_mfu': mfu,
   }
+
+
+def _read_memory_traffic(step: CompiledStep, program: Program) -> dict[str, Any]:
+  """Each figure is None with no HLO, or if the step is not for a GPU."""
+  traffic = memory_traffic.count(step.hlo) if step.hlo and program.backend.name == 'gpu' else None
+  return {
+    'bytes_outside_kernels': traffic and traffic.outside_kernels.bytes,
+    'launches_outside_kernels': traffic and traffic.outside_kernels.launches,
+    'bytes_in_async_copies': traffic and traffic.async_copies.bytes,
+    'launches_in_async_copies': traffic and traffic.async_copies.launches,
+    'bytes_in_kernels': traffic and traffic.in_kernels.bytes,
+    'launches_in_kernels': traffic and traffic.in_kernels.launches,
+    'traffic_by_kernel': traffic and {name: x._asdict() for name, x in traffic.kernels.items()},
+  }
+
+
+def _memory_traffic_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
+  if result['bytes_outside_kernels'] is None:
+    return []
+  figures = [
+    (f'Bytes {place.replace("_", " ")}', result[f'bytes_{place}'], result[f'launches_{place}'])
+    for place in ('outside_kernels', 'in_async_copies', 'in_kernels')
+  ]
+  figures += [(f'  {name}', *x.values()) for name, x in result['traffic_by_kernel'].items()]
+  return [(label, f'{size / 1e9:.1f} GB in {count:,} launches') for label, size, count in figures]
 
 
 def _work_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -1,0 +1,128 @@
+"""Counts the bytes that a GPU reads and writes in a step, from its optimized HLO."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from paxml_moe.compilation import hlo_flops, hlo_text
+from paxml_moe.compilation.hlo_text import Computation, Instruction
+
+_SLICES = ('dynamic-slice', 'slice', 'gather')
+# These need only the elements of an operand that their own users need.
+_ELEMENTWISE = ('bitcast', 'convert', 'reduce-precision', 'select', 'add', 'subtract', 'multiply')
+_UPDATE_OPERAND = {'dynamic-update-slice': 1, 'scatter': -1}  # They write operand 0 in place.
+_UNNAMED_KERNEL = 'batched_body'  # What Pallas calls a kernel that has no name, under vmap.
+
+
+class Traffic(NamedTuple):
+  bytes: int
+  launches: int
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryTraffic:
+  """What one device moves in a step. Dense matmuls and collectives are in none of the figures.
+
+  Attributes:
+    outside_kernels: XLA's own fusions, copies and sorts.
+    async_copies: Slices that XLA copies on a second stream, mostly into and out of a scan's stacks.
+      They overlap other work, and are not part of `outside_kernels`.
+    kernels: The operands and results of the Mosaic GPU kernels, by name, the most bytes first.
+  """
+
+  outside_kernels: Traffic
+  async_copies: Traffic
+  kernels: dict[str, Traffic]
+
+  @property
+  def in_kernels(self) -> Traffic:
+    return _total(self.kernels.values())
+
+
+def count(hlo: str) -> MemoryTraffic:
+  """A loop of unknown length counts once, and a conditional as its most expensive branch."""
+  outside, copies = [], []
+  kernels: dict[str, list[Traffic]] = collections.defaultdict(list)
+  for instruction, calls in _launches(hlo_text.parse(hlo).entry):
+    for kernel in filter(hlo_flops.is_gpu_kernel, instruction.with_contents()):
+      # In a dynamic-slice fusion, the kernel's own operands and results are the slices.
+      size = kernel.bytes + sum(operand.bytes for operand in kernel.operands)
+      kernels[_kernel_name(kernel)].append(Traffic(calls * size, calls))
+    if (moved := _xla_bytes(instruction)) is not None:
+      found = copies if instruction.opcode == 'fusion-start' else outside
+      found.append(Traffic(round(calls * moved), calls))
+  totals = {name: _total(found) for name, found in kernels.items()}
+  by_size = dict(sorted(totals.items(), key=lambda item: -item[1].bytes))
+  return MemoryTraffic(_total(outside), _total(copies), by_size)
+
+
+def _total(parts: Iterable[Traffic]) -> Traffic:
+  parts = list(parts)
+  return Traffic(sum(part.bytes for part in parts), sum(part.launches for part in parts))
+
+
+def _launches(computation: Computation, calls: int = 1) -> Iterator[tuple[Instruction, int]]:
+  """Each instruction that is not control flow, and how often it runs."""
+  for instruction in computation.instructions.values():
+    if instruction.opcode == 'while':
+      trips = computation.module.trip_count(instruction)
+      yield from _launches(instruction.callees[0], calls * (1 if trips is None else trips))
+    elif instruction.opcode in ('call', 'async-start'):
+      yield from _launches(instruction.callees[0], calls)
+    elif instruction.opcode == 'conditional':
+      branches = (list(_launches(branch, calls)) for branch in instruction.callees)
+      yield from max(branches, key=lambda runs: sum(n * (_xla_bytes(op) or 0) for op, n in runs))
+    else:
+      yield instruction, calls
+
+
+def _kernel_name(kernel: Instruction) -> str:
+  """Pallas traces a kernel in a scope of its name. tokamax also records the class of its op."""
+  name = kernel.scope.rpartition('/')[0].rpartition('/')[2] or kernel.name
+  if name == _UNNAMED_KERNEL:
+    return kernel.attribute(r'metadata_payload="tokamax:.*?__type[^\w]+[\w.]+\.(\w+)') or name
+  return name
+
+
+def _xla_bytes(instruction: Instruction) -> float | None:
+  """The bytes of one launch. None for matmuls, kernels, collectives, and what launches nothing."""
+  if instruction.opcode in ('copy', 'copy-start', 'sort'):
+    return 2 * instruction.operands[0].bytes
+  if instruction.opcode not in ('fusion', 'fusion-start'):
+    return None
+  fused = list(instruction.callees[0].instructions.values())
+  if any(part.opcode in ('custom-call', 'dot') for part in fused):
+    return None
+  return _bytes_read(fused) + _bytes_written(fused[-1])
+
+
+def _bytes_read(fused: list[Instruction]) -> float:
+  """A slice reads only its part of a parameter, and an update in place reads none of it."""
+  users = collections.defaultdict(list)
+  for user in fused:
+    for position, operand in enumerate(user.operands):
+      users[operand].append((user, position))
+
+  @functools.cache
+  def share_read(value: Instruction) -> float:
+    share = 0.0 if users[value] else 1.0
+    for user, position in users[value]:
+      if user.opcode in _ELEMENTWISE:
+        share += share_read(user)
+      elif position == 0 and user.opcode in _SLICES:
+        share += user.bytes / max(value.bytes, 1)
+      elif position > 0 or user.opcode not in _UPDATE_OPERAND:
+        share += 1
+    return min(share, 1)
+
+  return sum(share_read(part) * part.bytes for part in fused if part.opcode == 'parameter')
+
+
+def _bytes_written(result: Instruction) -> int:
+  if result.opcode in ('tuple', 'bitcast'):
+    return sum(map(_bytes_written, result.operands))
+  if result.opcode in _UPDATE_OPERAND:
+    return result.operands[_UPDATE_OPERAND[result.opcode]].bytes
+  return result.bytes
