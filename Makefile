@@ -9,6 +9,8 @@ INSTALL = PYTHON='$(PYTHON)' $(or $(PYTHON),python3) scripts/pythons.py -m scrip
 PINS = $$($(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 12)))')
 WORKERS ?= 2
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
+# Status 5 is that of no tests, and ARGS may select none for one of the passes.
+GPU_PASS = { .venv-cuda/bin/python $(PYTEST) tests/gpu $(1) $(MARKS) $(ARGS) || test $$? = 5; }
 
 .PHONY: setup praxis train test test-bucket test-full test-newest test-gpu lint typecheck always
 
@@ -36,12 +38,15 @@ test-full: praxis $(VENV)/oracle-installed
 test-newest:
 	$(MAKE) test PYTHON='$(NEWER_PYTHON)' VENV=.venv-newest INSTALL_FLAGS=--newest
 
-# Compiles for GPUs, and needs none. With status 77, the installer has said why it cannot be done.
+# Needs no GPU. The first pass compiles for GPUs. The second runs the kernels, on a Hopper GPU or in
+# the interpreter. With status 77, the installer has said why neither can be done. STRICT=1 makes
+# that a failure, and kernels' tests that were only skipped too.
 test-gpu: override PYTHON := $(or $(NEWER_PYTHON),$(PYTHON))
 test-gpu:
 	@if $(INSTALL) .venv-cuda --gpu-tests; \
-	then .venv-cuda/bin/python $(PYTEST) tests/gpu $(MARKS) $(ARGS); \
-	else test $$? = 77; fi
+	then $(call GPU_PASS,--kernels=none) \
+	&& $(call GPU_PASS,--kernels=only $(if $(STRICT),--require-kernels)); \
+	else test $$? = 77 $(if $(STRICT),&& false); fi
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""Gives every test eight CPU devices, a quick compiler and a cache folder of its own."""
+"""Gives every test eight CPU devices, a quick compiler and a cache folder of its own.
+
+With `--kernels=only`, a Hopper GPU takes the place of the CPU devices.
+"""
 
 import gc
 import os
@@ -7,10 +10,21 @@ import tempfile
 import pytest
 
 from paxml_moe.system import host
+from tests import kernel_pass
 
 gc.set_threshold(200_000, 20, 50)  # JAX's caches grow to millions of objects, which never die.
-host.favor_compile_time()
-host.start_cpu_devices(8)  # Now, so that no test's --cpu_devices can make them fewer.
+
+
+def pytest_addoption(pluginmanager):
+  pluginmanager.register(kernel_pass)
+
+
+def pytest_configure(config):
+  if kernel_pass.uses_gpu(config):
+    kernel_pass.start_gpu()  # With the compiler's usual optimizations, as in training.
+  else:
+    host.favor_compile_time()
+    host.start_cpu_devices(8)  # Now, so that no test's --cpu_devices can make them fewer.
 
 
 @pytest.fixture(autouse=True, scope='session')

@@ -177,9 +177,12 @@ def test_the_gpu_tests_get_cuda_with_no_gpu_or_are_left_out(machine, capsys):
   assert machine.minor == 12 and '.[dev,cuda]' in machine.installed
 
 
-@pytest.mark.parametrize('status, passes', [(install.NOT_RUN, True), (1, False)])
-def test_make_passes_without_the_gpu_tests_but_not_after_a_crash(tmp_path, status, passes):
+@pytest.mark.parametrize(
+  'status, strict, passes',
+  [(install.NOT_RUN, '', True), (install.NOT_RUN, '1', False), (1, '', False)],
+)
+def test_make_passes_without_the_gpu_tests_unless_it_is_strict(tmp_path, status, strict, passes):
   python = stub(tmp_path / 'python', f'exit {status}')
-  command = ['make', '-f', ROOT / 'Makefile', 'test-gpu', f'PYTHON={python}']
+  command = ['make', '-f', ROOT / 'Makefile', 'test-gpu', f'PYTHON={python}', f'STRICT={strict}']
   done = subprocess.run(command, cwd=tmp_path, env={'PATH': os.environ['PATH']})
   assert (done.returncode == 0) == passes
