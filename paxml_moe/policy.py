@@ -51,7 +51,7 @@ class Policy:
       self._sampling = sampling.program(devices)
     for each in dict.fromkeys([program, self._sampling]):
       each.log_kernels()
-      each.prove_kernels()
+      each.verify_kernels()
     self.tokenizer = self._job.train_input.load_tokenizer()
     self._longest_prompt = program.seq_len + 1 - self._sampling.task.decode.max_steps
     self._sampler = Sampler(

@@ -87,7 +87,7 @@ def load(
   task = dataclasses.replace(job.task, mesh=layout, train=train)
   program = Program(task, len(devices), job.train_input.seq_len, devices)
   program.log_kernels()
-  program.prove_kernels()
+  program.verify_kernels()
 
   def read(checkpoint: Checkpoint) -> SavedModel:
     record = restore.check_same_run(checkpoint, job, program)

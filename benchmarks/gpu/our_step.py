@@ -25,7 +25,7 @@ _PROFILED_STEPS = 3
 def measure(step: TrainingStep) -> dict[str, Any]:
   program = step.program
   program.log_kernels()
-  program.prove_kernels()  # As the launcher does. A wrong kernel's time means nothing.
+  program.verify_kernels()  # As the launcher does. A wrong kernel's time means nothing.
   timing = time_steps(step, program.batch_size * program.seq_len)
   flops_per_second = program.flops_per_step / timing['step_seconds']
   return timing | {

@@ -18,7 +18,7 @@ from paxml_moe.errors import UserError, check_choice, check_range, suggest
 from paxml_moe.execution import objective, offload, step
 from paxml_moe.execution.state import StatePartitioning, TrainState, bytes_per_device
 from paxml_moe.hardware import chips
-from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, proof
+from paxml_moe.kernels import backend, mosaic_gpu, paths, precision, verify
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.forward import Model, Weights, frozen_prefix
 from paxml_moe.model.initialization import DrawnWeights, WeightSource, draw_weights
@@ -44,6 +44,7 @@ class Program:
     for kernel in task.plain_kernels:
       check_choice('kernel in PLAIN_KERNELS', kernel, backend.SWITCHES)
     self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
+    self.kernel_failures: list[str] = []  # A warning for each that `verify_kernels` has replaced.
     check_choice('FROZEN_DTYPE', task.frozen_dtype, ('bfloat16', 'float32'))
     num_devices = devices if isinstance(devices, int) else len(devices)
     pipeline = task.mesh.pipeline(num_devices, task.train.accumulation_steps)
@@ -97,7 +98,7 @@ class Program:
     ):
       yield
 
-  @functools.cached_property
+  @property
   def kernel_paths(self) -> list[paths.Path]:
     """The different paths that the model's kernels take on these devices."""
     with self.tracing():
@@ -120,17 +121,12 @@ class Program:
     if self.task.train.offload_optimizer and not self.offloaded_state_bytes:
       _log.warning('  The optimizer has no state for OFFLOAD to move.')
 
-  def kernel_trials(self) -> list[proof.Trial]:
-    """A trial for each use of a tuned kernel, under the training step's own XLA flags."""
-    flags = self._compiler_options()
-    with self.tracing():
-      tuned = (use for use in self.model.stored.kernel_uses if use.path(self.backend).is_tuned)
-      return [proof.Trial(use, self.backend, flags) for use in tuned]
-
-  def prove_kernels(self) -> None:
-    """Call before anything runs. Raises if a tuned kernel is wrong on these devices."""
+  def verify_kernels(self) -> None:
+    """Call before anything is traced. A tuned kernel that is wrong on these devices is replaced."""
     if any(path.is_tuned for path in self.kernel_paths):
-      proof.prove(self.kernel_trials())
+      self.backend, self.kernel_failures = verify.without_faulty_kernels(
+        self.model.stored.kernel_uses, self.backend, self._compiler_options(), self.tracing
+      )
 
   def jit(self, fn: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` of a function that is traced on this mesh. Results are replicated by default."""

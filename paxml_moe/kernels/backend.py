@@ -15,8 +15,9 @@ class Backend:
 
   name: Literal['tpu', 'gpu', 'cpu']
   device_kind: str = ''  # As JAX reports it, such as 'TPU v5' or 'NVIDIA H200'.
-  interpret: bool = False  # Run the TPU kernels in Pallas's interpreter, on any device.
+  interpret: bool = False  # Run our own kernels in Pallas's interpreters, on any device.
   plain: frozenset[str] = frozenset()  # The `SWITCHES` that are to take the plain path.
+  failed: frozenset[str] = frozenset()  # The `Path.name` of each kernel that has failed its check.
 
   def __str__(self) -> str:
     return self.name if self.device_kind in ('', self.name) else f'{self.name} ({self.device_kind})'

@@ -56,6 +56,10 @@ def generation(device_kind: str) -> int:
   return int(float(_device(device_kind).compute_capability))
 
 
+def multiprocessors(device_kind: str) -> int:
+  return _device(device_kind).core_count
+
+
 def building_for(device_kind: str) -> contextlib.AbstractContextManager[Any]:
   """tokamax traces, and Mosaic lowers, for JAX's default device and not for the mesh's."""
   return jax.default_device(_device(device_kind))

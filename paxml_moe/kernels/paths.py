@@ -1,4 +1,4 @@
-"""Which code serves each use of a kernel, so that the log can say so and a run can prove it.
+"""Which code serves each use of a kernel, so that the log can say so and a run can check it.
 
 A kernel describes each call as a `Use`, and takes the `Path` that the use has on the current back
 end. The model's one abstract pass collects the uses, so their paths are known before any trace.
@@ -7,8 +7,10 @@ end. The model's one abstract pass collects the uses, so their paths are known b
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from paxml_moe import sharding
 from paxml_moe.kernels import backend
@@ -24,9 +26,9 @@ class Path:
 
   Attributes:
     kernel: The kernel's name, such as 'attention'.
-    name: What does the work.
+    name: What does the work. `Backend.failed` lists an implementation by this name.
     code: What the kernel's own module calls.
-    is_tuned: Whether it is an accelerator's own kernel, which has to be proved against the plain.
+    is_tuned: Whether it is an accelerator's own kernel, which a run checks before its first step.
     obstacle: Why these devices do not get their tuned kernel, unless the user asked for that.
     notes: What else a user would not expect.
   """
@@ -43,22 +45,35 @@ class Path:
     return '; '.join([f'{self.kernel}: {self.name}{because}', *self.notes])
 
 
+class Case(NamedTuple):
+  """A small call of an op, to check on one device.
+
+  Attributes:
+    op: From the inputs to a tree of arrays: its result and its gradients.
+    formula: The same in plain JAX. It is given the inputs in float32.
+    draw: Makes the inputs at random, in their real dtypes.
+    precision: 'float32', 'bfloat16' or '8 bits': the coarsest rounding in the op.
+  """
+
+  op: Callable[..., Any]
+  formula: Callable[..., Any]
+  draw: Callable[[np.random.Generator], Sequence[Any]]
+  precision: str
+
+
 class Use:
   """All about a call that decides its path. Subclasses are frozen dataclasses."""
 
   def path(self, target: Backend) -> Path:
-    """The path that this use takes on the current mesh."""
+    """The fastest path for this use on the current mesh, of those that have not failed."""
     raise NotImplementedError
 
   def scratch_bytes(self, target: Backend) -> float:
     """For each token, what its backward pass holds beyond copies of its inputs and its result."""
     return 0
 
-  def trial(self, target: Backend) -> tuple[Callable[..., Any], list[tuple[int, ...]]]:
-    """For a use with a tuned path: a small job like it for one device, and its inputs' shapes.
-
-    The job takes the path's `code` and then random arrays of these shapes, in float32.
-    """
+  def case(self, target: Backend) -> Case:
+    """For a use that may have a tuned path: a call like it, of the code that `path` gives."""
     raise NotImplementedError
 
 

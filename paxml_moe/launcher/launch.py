@@ -142,8 +142,13 @@ class Launch:
     if target and program.chip is not target.chip:
       _log.warning('TOPOLOGY is %s, but these devices are %s.', target.name, program.backend)
     self.announce(program)
-    program.prove_kernels()
+    program.verify_kernels()
     return program
+
+  def repeat_kernel_failures(self) -> None:
+    """For the end of a run, by when the warnings of its start have scrolled away."""
+    for warning in self.program.kernel_failures if 'program' in vars(self) else ():
+      _log.warning('%s', warning)
 
   @functools.cached_property
   def folder(self) -> JobFolder:

@@ -78,6 +78,8 @@ def run(argv: Sequence[str]) -> Any:
   except RunError as error:
     _write_result(flags, error.result)
     raise
+  finally:
+    launch.repeat_kernel_failures()
   _write_result(flags, result)
   return result
 

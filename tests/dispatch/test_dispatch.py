@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend
-from paxml_moe.kernels.selfcheck import relative_error
+from paxml_moe.kernels.verify import relative_error
 from paxml_moe.layers.moe.dispatch import (
   AllToAllDispatch,
   DenseDispatch,

@@ -1,19 +1,16 @@
 """The sort plan and each back end's kernels, against NumPy."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from paxml_moe.kernels import verify
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.experts import plain, tpu_rows
 from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.kernels.experts.plan import sort_slots
-from paxml_moe.layers.moe.dispatch import selfcheck
-from paxml_moe.layers.moe.dispatch.problem import Problem
 
 
 def kernels_for(target, *tiles):
@@ -21,12 +18,15 @@ def kernels_for(target, *tiles):
 
 
 PALLAS = kernels_for(Backend('tpu', interpret=True), 32, 256, 128)
-# In Pallas, both axes of the weights take two blocks.
-PROBLEM = Problem(batch=1, length=50, width=2048, hidden=256, experts=3, top_k=2)
 
 
-def failures(checks):
-  return [result for check in checks if not (result := check.run())['passed']]
+def fault_of(target, *use):
+  return verify.check('experts', ExpertsUse(*use).case(target), target).fault
+
+
+@pytest.fixture(autouse=True)
+def _small_cases(monkeypatch):
+  monkeypatch.setattr('paxml_moe.kernels.experts.choice._TRIAL_TOKENS', 50)
 
 
 @pytest.mark.parametrize(
@@ -56,20 +56,16 @@ def test_plan_sorts_slots_into_whole_tiles(tokens, min_tiles, chunk):
   np.testing.assert_array_equal(plan.tile_fill, has_token.reshape(-1, tile).sum(axis=1))
 
 
-@pytest.mark.parametrize(
-  'kernels',
-  [kernels_for(Backend('cpu')), kernels_for(Backend('gpu')), PALLAS],
-  ids=['cpu', 'plain', 'pallas'],
-)
-def test_kernels_match_numpy(kernels):
-  assert not failures(selfcheck.kernel_checks(kernels, PROBLEM))
+@pytest.mark.parametrize('target', [Backend('cpu'), Backend('gpu'), Backend('tpu', interpret=True)])
+def test_kernels_match_the_formula(target):
+  # In Pallas, both axes of the weights take two blocks.
+  assert fault_of(target, 'float32', 2048, 256, 32, 256, 128) is None
 
 
 def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkeypatch):
   monkeypatch.setattr(plain, '_MAX_GATHERED_ENTRIES', 3 * 2048 * 256)
-  kernels = kernels_for(Backend('gpu'))
-  assert len(kernels.plan(jnp.zeros((50, 2), int), 3, 100).tile_group) % 3
-  assert not failures(selfcheck.kernel_checks(kernels, PROBLEM))
+  assert len(kernels_for(Backend('gpu')).plan(jnp.zeros((50, 2), int), 4, 100).tile_group) % 3
+  assert fault_of(Backend('gpu'), 'float32', 2048, 256) is None
 
 
 @pytest.mark.slow
@@ -77,9 +73,8 @@ def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkey
 def test_pallas_kernels_stay_in_bounds_on_a_simulated_tpu(dtype, monkeypatch):
   # The simulator cannot split a grid of dynamic size between cores.
   monkeypatch.setattr(tpu_rows, '_compiler_params', lambda _: pltpu.CompilerParams())
-  kernels = dataclasses.replace(PALLAS, interpret=pltpu.InterpretParams())
-  problem = dataclasses.replace(PROBLEM, width=200, top_k=3, length=70, dtype=dtype)
-  assert not failures(selfcheck.kernel_checks(kernels, problem))
+  simulated = Backend('tpu', interpret=pltpu.InterpretParams())
+  assert fault_of(simulated, dtype, 200, 256, 32, 256, 128) is None
 
 
 def test_interpreted_pallas_leaves_nan_in_dead_tiles():
@@ -87,19 +82,3 @@ def test_interpreted_pallas_leaves_nan_in_dead_tiles():
   plan = PALLAS.plan(jnp.zeros((4, 1), int), groups=1, capacity=64)
   rows = PALLAS.gather(jnp.ones((4, 8, 128)), None, plan, jnp.float32)
   np.testing.assert_array_equal(rows[:, 0, 0], [1] * 4 + [0] * 28 + [np.nan] * 64)
-
-
-def test_selfcheck_reports_a_wrong_result_and_a_crash():
-  wrong = selfcheck.Check('wrong', lambda x: 1.01 * x, (np.ones(3),), np.ones(3), 1e-3).run()
-  assert not wrong['passed']
-  assert wrong['max_error'] == pytest.approx(0.01, rel=1e-3)
-  crashed = selfcheck.Check('crash', lambda x: x @ x, (np.ones((2, 3)),), np.ones(3), 1e-3).run()
-  assert not crashed['passed']
-  assert 'TypeError' in crashed['detail']
-
-
-@pytest.mark.slow
-def test_selfcheck_passes_on_this_host():
-  results = selfcheck.run()
-  assert [result['name'] for result in results if not result['passed']] == []
-  assert {'dispatch ring_3d', 'kernel combine'} <= {result['name'] for result in results}

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
@@ -14,6 +14,7 @@ from paxml_moe.compilation import hlo, hlo_flops, hlo_text
 from paxml_moe.compilation.step import Work, compile_step
 from paxml_moe.hardware import topologies
 from paxml_moe.hardware.chips import GIB
+from paxml_moe.kernels import verify
 from paxml_moe.kernels.experts import passes
 from paxml_moe.layers.moe.dispatch.problem import mesh_of
 from tests.compilers import needs_gpu_compiler, needs_tokamax
@@ -72,15 +73,17 @@ def test_float32_is_not_tf32():
 
 
 @needs_tokamax
-def test_latent_attention_on_split_rows_and_the_kernels_trials_compile():
+def test_latent_attention_on_split_rows_and_the_kernels_checks_compile():
   mesh = {'TOPOLOGY': 'h100-2', 'ICI_MESH_SHAPE': {'context': 2}}
   program = program_of('DeepSeekV2Lite', **mesh, NUM_LAYERS=2)
   whole = NamedSharding(mesh_of({}, program.task.mesh.target.devices(), AxisType.Auto), jax.P())
-  trials = program.kernel_trials()
-  assert [trial.path.kernel for trial in trials] == ['attention', 'experts']
-  for trial in trials:
-    inputs = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=whole) for shape in trial.shapes]
-    assert 'mosaic_gpu' in trial.jit(trial.path).lower(*inputs).compile().as_text()
+  with program.tracing():
+    cases = [use.case(program.backend) for use in program.blueprint.kernel_uses]
+  assert len(cases) == 2
+  for case in cases:
+    inputs = case.draw(np.random.default_rng(0))
+    inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), inputs)
+    assert 'mosaic_gpu' in verify.jit(case, program.backend).lower(*inputs).compile().as_text()
 
 
 @pytest.mark.slow
@@ -158,7 +161,7 @@ def test_sinks_and_biases_keep_the_tuned_kernels():
   settings = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'EXPERT_DIMS': 64, 'DIMS_PER_HEAD': 64}
   program = program_of('GptOss120B', mini=True, ATTENTION_PATTERN=['sliding'], **settings)
   names = [path.name for path in program.kernel_paths if path.is_tuned]
-  assert names == ["tokamax's flash attention, with sinks", "tokamax's grouped matmul"]
+  assert names == ["tokamax's flash attention", "tokamax's grouped matmul"]
   text = compile_step(program).hlo
   assert 'flash_attention_sm90' in text and 'ragged_dot_sm90' in text
 

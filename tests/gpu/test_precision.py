@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe.kernels import backend, precision
-from paxml_moe.kernels.selfcheck import relative_error
+from paxml_moe.kernels.verify import relative_error
 
 LEFT, RIGHT, GRAD = np.random.default_rng(0).normal(size=(3, 2, 32, 32)).astype(np.float32)
 

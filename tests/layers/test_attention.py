@@ -8,11 +8,26 @@ from paxml_moe.kernels import backend
 from paxml_moe.kernels.attention import blocked
 from paxml_moe.layers.attention.dot_product import DotProductAttention, causal_pairs
 from paxml_moe.layers.attention.rope import BandedScaling, Rope
-from paxml_moe.layers.attention.selfcheck import plain_attention
 from tests.layers.harness import assert_close, context, set_mesh
 
 INTERPRETED_TPU = backend.Backend('tpu', 'TPU v5', interpret=True)
 MASKS = [{}, {'window': 40}, {'chunk_size': 48}]
+
+
+def plain_attention(query, key, value, ctx, window=None, chunk_size=None):
+  """`DotProductAttention` with the whole [B, N, T, T] array of logits."""
+
+  def equal(numbers):
+    return numbers[:, :, None] == numbers[:, None, :]
+
+  distance = ctx.positions[:, :, None] - ctx.positions[:, None, :]
+  visible = equal(ctx.segment_ids) & (distance >= 0) & (distance < (window or np.inf))
+  if chunk_size:
+    visible &= equal(ctx.positions // chunk_size)
+  key, value = (x.repeat(query.shape[2] // key.shape[2], 2) for x in (key, value))
+  logits = jnp.einsum('btnh,bsnh->bnts', query, key, precision='highest') / query.shape[-1] ** 0.5
+  weights = jax.nn.softmax(jnp.where(visible[:, None], logits, -jnp.inf))
+  return jnp.einsum('bnts,bsnh->btnh', weights, value, precision='highest')
 
 
 def packed_problem(length):

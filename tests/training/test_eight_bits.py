@@ -11,7 +11,7 @@ from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.choice import ExpertsUse
 from paxml_moe.kernels.experts.matmul import grouped_matmul
-from paxml_moe.kernels.selfcheck import relative_error
+from paxml_moe.kernels.verify import relative_error
 from paxml_moe.sharding import Stored
 from tests import tiny
 

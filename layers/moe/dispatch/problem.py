@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from paxml_moe import sharding
 from paxml_moe.base_layer import SUMMARIES
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.kernels.selfcheck import relative_error
+from paxml_moe.kernels.verify import relative_error
 from paxml_moe.layers.activations import Glu
 from paxml_moe.layers.moe.dispatch.base import Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing

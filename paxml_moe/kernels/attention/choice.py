@@ -13,7 +13,7 @@ from paxml_moe import sharding
 from paxml_moe.kernels.attention import flash, ring
 from paxml_moe.kernels.attention.blocked import blocked_attention, blocked_parts
 from paxml_moe.kernels.backend import Backend
-from paxml_moe.kernels.paths import Path, Use
+from paxml_moe.kernels.paths import Case, Path, Use
 
 _SMALL_BLOCK, _PLAIN_BLOCK = 128, 512
 _TRIAL_LENGTH = 1024  # Of a device's queries. It spans several tiles of every kernel.
@@ -47,12 +47,12 @@ class AttentionUse(Use):
 
   def path(self, target: Backend) -> Path:
     path = self._path(target)
-    name, notes = path.name + ', with sinks' * self.has_sinks, path.notes
+    notes = ('with sinks',) * self.has_sinks + path.notes
     if self._goes_round:
       notes += ('keys go round a ring, and every device has the same work',)
     elif sharding.num_shards('length') > 1:
       notes += (f'each device also holds the keys of the {self.window} tokens before its own',)
-    return dataclasses.replace(path, name=name, notes=notes)
+    return dataclasses.replace(path, notes=notes)
 
   @property
   def _goes_round(self) -> bool:
@@ -61,6 +61,8 @@ class AttentionUse(Use):
   def _path(self, target: Backend) -> Path:
     if 'attention' in target.plain:
       return self._plain()
+    if target.failed & {'splash kernel', "tokamax's flash attention"}:
+      return self._plain('the tuned kernel failed its check')
     if target.name == 'gpu':
       return self._on_gpu(target)
     if target.name == 'cpu' or self.decoding:
@@ -72,7 +74,7 @@ class AttentionUse(Use):
     code = Kernel(functools.partial(attend, window=self.window), ring.Parts(part, gradients))
     return _path('splash kernel', code, is_tuned=True, notes=('decoding is plain JAX',))
 
-  def trial(self, target: Backend) -> tuple[Callable[..., Any], list[tuple[int, ...]]]:
+  def case(self, target: Backend) -> Case:
     """Two rows of three documents, whose edges lie inside tiles."""
     first, goes_round = _TRIAL_LENGTH * (sharding.num_shards('length') > 1), self._goes_round
     length = first + _TRIAL_LENGTH
@@ -81,7 +83,7 @@ class AttentionUse(Use):
     window = self.window and min(self.window, _TRIAL_LENGTH // 3)
 
     def job(code: Kernel, *arrays: jax.Array) -> Any:
-      query, key, value, grad = (x.astype(self.dtype) for x in arrays[:4])
+      query, key, value, grad = arrays[:4]
       where = {'query_groups': groups[:, first:], 'key_groups': groups, 'window': window}
 
       def attend(inputs: tuple[jax.Array, ...], sinks: jax.Array | None) -> jax.Array:
@@ -97,7 +99,13 @@ class AttentionUse(Use):
     queries, keys = (2, _TRIAL_LENGTH, 2 * self.heads_per_key), (2, length, 2)
     widths = (self.head_dims, self.head_dims, self.value_dims, self.value_dims)
     shapes = [(*x, width) for x, width in zip((queries, keys, keys, queries), widths, strict=True)]
-    return job, [*shapes, *[queries[2:]] * self.has_sinks]
+
+    def draw(random: np.random.Generator) -> list[np.ndarray]:
+      arrays = [random.standard_normal(shape).astype(self.dtype) for shape in shapes]
+      return arrays + [random.standard_normal(queries[2:], np.float32)] * self.has_sinks
+
+    op, formula = (functools.partial(job, path.code) for path in (self.path(target), self._plain()))
+    return Case(op, formula, draw, self.dtype)
 
   def _on_gpu(self, target: Backend) -> Path:
     widest = max(self.head_dims, self.value_dims)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ from paxml_moe.kernels.experts.matmul import grouped_matmul
 from paxml_moe.kernels.experts.plain import Kernels
 from paxml_moe.kernels.experts.quantization import Quantizer
 from paxml_moe.kernels.experts.ring import Ring
-from paxml_moe.kernels.paths import Path, Use
+from paxml_moe.kernels.paths import Case, Path, Use
 
 CPU_ROW_TILE, _PLAIN_ROW_TILE = 512, 1024
 _TRIAL_TOKENS = 1500
@@ -50,6 +49,8 @@ class ExpertsUse(Use):
     ragged = target.name != 'cpu' and target.device_kind != 'cpu' and not target.interpret
     if 'experts' in target.plain:
       path = self._plain(ragged)
+    elif target.failed & {'Pallas grouped matmul', "tokamax's grouped matmul"}:
+      path = self._plain(ragged, 'the tuned kernel failed its check')
     elif target.name == 'cpu':
       path = _path('a loop over live tiles', CpuKernels(self.row_tile or CPU_ROW_TILE, ragged))
     else:
@@ -60,13 +61,13 @@ class ExpertsUse(Use):
       return dataclasses.replace(path, notes=(*path.notes, 'ring_3d acts as ring'))
     return path
 
-  def trial(self, target: Backend) -> tuple[Callable[..., Any], list[tuple[int, ...]]]:
+  def case(self, target: Backend) -> Case:
     """Four experts with uneven loads, one of them idle, in a buffer with room to spare."""
     ids = np.random.default_rng(0).choice([-1, 0, 0, 0, 2, 3, 3], (_TRIAL_TOKENS, 2))
     hidden = self._local_hidden
 
     def job(kernels: Kernels, *arrays: jax.Array) -> Any:
-      *inputs, grad = (x.astype(self.dtype) for x in arrays)
+      *inputs, grad = arrays
       quantizer = Quantizer.for_tokens(self.token_dtype)
       ring = Ring(kernels, self.width, kernels.needs_3d, token_quantizer=quantizer)
       plan = kernels.plan(jnp.asarray(ids), 4, ids.size)
@@ -81,7 +82,13 @@ class ExpertsUse(Use):
       return y, pullback(grad)
 
     tokens, gate = (_TRIAL_TOKENS, self.width), (4, self.width, hidden)
-    return job, [tokens, gate, gate, (4, hidden, self.width), tokens]
+    shapes = [tokens, gate, gate, (4, hidden, self.width), tokens]
+    return Case(
+      functools.partial(job, self.path(target).code),
+      functools.partial(job, self._plain(False).code),
+      lambda random: [random.standard_normal(shape).astype(self.dtype) for shape in shapes],
+      '8 bits' if self.matmul_dtype else self.dtype,
+    )
 
   @property
   def _local_hidden(self) -> int:

@@ -1,0 +1,64 @@
+"""What our Mosaic GPU kernels for Hopper GPUs share. It imports Pallas, so import it late."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from paxml_moe.kernels import backend, mosaic_gpu
+
+Ref = Any  # An array in global or shared memory, or a barrier, inside a kernel.
+
+_SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+_INTERPRETED_MULTIPROCESSORS = 2  # The interpreter runs blocks one after another, and slowly.
+_interpreter_lock = threading.Lock()
+
+
+def operand_buffer(*shape: int) -> Any:
+  """A bfloat16 buffer in shared memory, in the layout that the tensor cores read."""
+  return plgpu.SMEM(shape, jnp.bfloat16, transforms=_SWIZZLED)
+
+
+def multiprocessors() -> int:
+  """How many the current back end's GPU has."""
+  target = backend.current()
+  if target.interpret:
+    return _INTERPRETED_MULTIPROCESSORS
+  return mosaic_gpu.multiprocessors(target.device_kind)
+
+
+def kernel(
+  body: Callable[..., None], *, name: str, out_type: Any, flops: float = 0, **options: Any
+) -> Callable[..., Any]:
+  """`plgpu.kernel`, which runs in the interpreter if the current back end says so.
+
+  Args:
+    body: Takes the inputs, the outputs and the scratch buffers, as `Ref`s.
+    name: What profiles and compiled programs call it.
+    out_type: The shape and dtype of its output, or a list of them.
+    flops: The FLOPs of one call, for readers of the compiled program.
+    **options: Further arguments of `plgpu.kernel`.
+  """
+  launch = plgpu.kernel(body, out_type=out_type, kernel_name=name, **options)
+  if backend.current().interpret:
+    return _interpreted(jax.jit(launch), out_type)
+  return jax.named_scope(f'{mosaic_gpu.FLOPS_SCOPE}{round(flops)}')(launch)
+
+
+def _interpreted(launch: Callable[..., Any], out_type: Any) -> Callable[..., Any]:
+  """The interpreter simulates one kernel on one device at a time, so each call waits its turn.
+
+  As a callback, a kernel can then stand in a scan, under remat and on simulated devices.
+  """
+
+  def run(*inputs: Any) -> Any:
+    with (
+      _interpreter_lock,
+      plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+      return jax.device_get(launch(*jax.device_get(inputs)))
+
+  return lambda *inputs: jax.pure_callback(run, out_type, *inputs)

@@ -1,0 +1,238 @@
+"""Checks kernels against float32 formulas on the hardware at hand.
+
+A run checks its tuned kernels before its first step, and `--mode=selfcheck` checks them all.
+"""
+
+import atexit
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+import pathlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxml_moe.errors import RunError
+from paxml_moe.kernels import backend, precision
+from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.paths import Case, Path, Use
+from paxml_moe.system import host, processes
+
+_log = logging.getLogger(__name__)
+# The relative L2 error that each result may have: as a whole, and in its worst row. One rounding to
+# bfloat16 gives 0.002, and fp8 has two or three bits of mantissa.
+_TOLERANCES = {'float32': (1e-5, 1e-4), 'bfloat16': (0.02, 0.1), '8 bits': (0.12, 0.5)}
+# Stale memory shows when the inputs change, and a race when the same inputs come again.
+_SEEDS = (0, 1, 0)
+_HANG_SECONDS = 60.0  # For one call, after its compilation. A sound one takes milliseconds.
+_LIBRARIES = ('jax', 'libtpu', 'tokamax')  # And all whose names start so, such as JAX's plugins.
+
+Suite = Callable[[], Iterator[tuple[str, Case]]]
+suites: list[Suite] = []  # What `--mode=selfcheck` runs. Each yields its cases with their names.
+
+
+def register(suite: Suite) -> Suite:
+  suites.append(suite)
+  return suite
+
+
+class Result(NamedTuple):
+  """The outcome of one check.
+
+  Attributes:
+    max_error: The largest relative L2 error of any result. None if the op did not run.
+    seconds: The time of its last call.
+    fault: What is wrong, in words that follow the kernel's name. None if it passed.
+  """
+
+  name: str
+  max_error: float | None
+  seconds: float | None
+  fault: str | None
+
+  def __str__(self) -> str:
+    if self.fault or self.seconds is None:
+      return f'{self.name}: FAILED, it {self.fault}.'
+    return f'{self.name}: ok, error {self.max_error:.1e}, {1e3 * self.seconds:.2f} ms.'
+
+
+def check(
+  name: str, case: Case, target: Backend, xla_flags: Mapping[str, Any] | None = None
+) -> Result:
+  """Calls the op several times beside its formula. Raises a `RunError` if a call hangs."""
+  inputs = {seed: case.draw(np.random.default_rng(seed)) for seed in set(_SEEDS)}
+  with jax.default_matmul_precision('highest'):
+    formula = jax.jit(case.formula)
+    expected = {seed: jax.device_get(formula(*_in_float32(own))) for seed, own in inputs.items()}
+  try:
+    op = jit(case, target, xla_flags).lower(*inputs[0]).compile()
+    calls = [_call(name, op, inputs[seed]) for seed in _SEEDS]
+  except RunError:
+    raise
+  except Exception as error:  # Whatever a kernel or its compiler raises, the remedy is the same.
+    first_line = str(error).strip().partition('\n')[0]
+    return Result(name, None, None, f'raised {type(error).__name__} ({first_line})')
+
+  errors = [
+    _errors(*pair)
+    for seed, (found, _) in zip(_SEEDS, calls, strict=True)
+    for pair in zip(jax.tree.leaves(found), jax.tree.leaves(expected[seed]), strict=True)
+  ]
+  overall, in_a_row = np.max(errors, axis=0)
+  (first, _), *_, (last, seconds) = calls
+  # A TPU's matmuls round float32 operands to bfloat16.
+  is_rounded = case.precision == 'float32' and target.name == 'tpu' and not target.interpret
+  tolerances, fault = _TOLERANCES['bfloat16' if is_rounded else case.precision], None
+  if not overall <= tolerances[0]:
+    fault = f'differs from the float32 formula by {overall:.2g}'
+  elif not in_a_row <= tolerances[1]:
+    fault = f'differs from the float32 formula by {in_a_row:.2g} in one row'
+  elif _must_repeat(target, xla_flags) and not jax.tree.all(
+    jax.tree.map(np.array_equal, first, last)
+  ):
+    fault = 'gives different results for the same inputs'
+  return Result(name, float(overall), seconds, fault)
+
+
+def jit(case: Case, target: Backend, xla_flags: Mapping[str, Any] | None = None) -> Any:
+  """The case's op, traced and compiled as it is in a step."""
+
+  def op(*inputs: Any) -> Any:
+    with backend.use(target), precision.true_float32(target):
+      return case.op(*inputs)
+
+  return jax.jit(op, compiler_options=dict(xla_flags or {}))
+
+
+def without_faulty_kernels(
+  uses: Sequence[Use],
+  target: Backend,
+  xla_flags: Mapping[str, Any],
+  on_mesh: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> tuple[Backend, list[str]]:
+  """Checks each use's tuned kernel, and then any that takes the place of one that failed.
+
+  All processes must call this together. A kernel that fails in one is given up in all.
+
+  Args:
+    uses: The model's calls of kernels.
+    target: The devices.
+    xla_flags: The training step's.
+    on_mesh: Makes the run's mesh current, since paths depend on it. Checks run on one device.
+
+  Returns:
+    The back end on which every tuned kernel has passed, and a warning for each failure.
+  """
+  warnings, pending = [], list(uses)
+  while pending:
+    with on_mesh():
+      if not (path := (use := pending.pop(0)).path(target)).is_tuned:
+        continue
+      case, marker = use.case(target), _marker(use, path, target, xla_flags)
+    if fault := _fault_in_any_process(path, case, target, xla_flags, marker):
+      assert path.name not in target.failed, f'{path.name} failed, and is still chosen.'
+      target, pending = dataclasses.replace(target, failed=target.failed | {path.name}), list(uses)
+      with on_mesh():
+        warnings.append(
+          f'The {path.kernel} kernel ({path.name}) failed its check on these devices: it {fault}. '
+          f'It was replaced by a slower one ({use.path(target).name}).'
+        )
+      _log.warning('%s', warnings[-1])
+  return target, warnings
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+  """The L2 norm of the difference, over that of `expected`."""
+  actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+  return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-300))
+
+
+def _fault_in_any_process(
+  path: Path, case: Case, target: Backend, xla_flags: Mapping[str, Any], marker: pathlib.Path
+) -> str | None:
+  # All processes run the check or none does, since those on GPUs share the work of compiling.
+  if all(processes.gather(marker.exists())):
+    return None
+  _log.info('Checking the %s kernel against its formula, once for these devices.', path.kernel)
+  try:
+    result = check(f'{path.kernel} ({path.name})', case, target, xla_flags)
+  except RunError as error:
+    raise RunError(f'{error} To run without it, add --fdl.PLAIN_KERNELS={path.kernel}.') from None
+  _log.info('  %s', result)
+  if fault := next(filter(None, processes.gather(result.fault)), None):
+    return fault
+  try:
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+  except OSError as error:
+    _log.warning('The check passed, but will be made again next time: %s', error)
+  return None
+
+
+def _call(name: str, op: Callable[..., Any], inputs: Iterable[Any]) -> tuple[Any, float]:
+  """The op's results and its time. Another thread waits for it, as a hung wait never returns."""
+  outcome: concurrent.futures.Future[tuple[Any, float]] = concurrent.futures.Future()
+  arrays = jax.block_until_ready(jax.device_put(tuple(inputs), op.input_shardings[0]))  # type: ignore[attr-defined]
+
+  def run() -> None:
+    try:
+      started = time.perf_counter()
+      results = jax.block_until_ready(op(*arrays))
+      seconds = time.perf_counter() - started
+      outcome.set_result((jax.device_get(results), seconds))
+    except Exception as error:
+      outcome.set_exception(error)
+
+  threading.Thread(target=run, daemon=True).start()
+  if concurrent.futures.wait([outcome], _HANG_SECONDS).not_done:
+    atexit.register(os._exit, 1)  # JAX's own clean-up would wait for the device for ever.
+    raise RunError(f'The kernel for {name} hangs: a call took over {_HANG_SECONDS:g} s.')
+  return outcome.result()
+
+
+def _in_float32(arrays: Any) -> Any:
+  def widened(x: Any) -> Any:
+    return np.asarray(x, np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+  return jax.tree.map(widened, arrays)
+
+
+def _must_repeat(target: Backend, xla_flags: Mapping[str, Any] | None) -> bool:
+  """On a GPU, XLA's own operations around a kernel repeat their bits only if they are asked to."""
+  is_asked = (xla_flags or {}).get('xla_gpu_exclude_nondeterministic_ops', False)
+  return target.name != 'gpu' or target.interpret or is_asked
+
+
+def _errors(actual: Any, expected: Any) -> tuple[float, float]:
+  """Relative L2 errors of the array and of its worst row. A small row counts as a typical one."""
+  actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+  errors, sizes = (np.square(x).sum(-1, dtype=np.float64) for x in (actual - expected, expected))
+  overall, worst = errors.sum() / sizes.sum(), np.max(errors / np.maximum(sizes, sizes.mean()))
+  return overall**0.5, worst**0.5
+
+
+def _marker(use: Use, path: Path, target: Backend, xla_flags: Mapping[str, Any]) -> pathlib.Path:
+  """The file that exists once this very check has passed. Call it on the run's mesh."""
+  flags = sorted(xla_flags.items()), *map(os.environ.get, ('XLA_FLAGS', 'LIBTPU_INIT_ARGS'))
+  devices = target.device_kind, target.interpret, dict(jax.sharding.get_abstract_mesh().shape)
+  facts = repr((use, str(path), devices, flags, _software()))
+  return host.cache_folder() / 'verified' / hashlib.sha256(facts.encode()).hexdigest()
+
+
+@functools.cache
+def _software() -> tuple[list[tuple[str, str]], str]:
+  """The releases of JAX and its kernel libraries, and a digest of our own kernels."""
+  installed = ((one.name or '', one.version) for one in importlib.metadata.distributions())
+  sources = sorted(pathlib.Path(__file__).parent.rglob('*.py'))
+  ours = hashlib.sha256(b''.join(map(pathlib.Path.read_bytes, sources))).hexdigest()
+  return sorted(one for one in installed if one[0].startswith(_LIBRARIES)), ours
