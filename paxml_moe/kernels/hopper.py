@@ -12,14 +12,14 @@ from paxml_moe.kernels import backend, mosaic_gpu
 
 Ref = Any  # An array in global or shared memory, or a barrier, inside a kernel.
 
-_SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 _INTERPRETED_MULTIPROCESSORS = 2  # The interpreter runs blocks one after another, and slowly.
 _interpreter_lock = threading.Lock()
 
 
-def operand_buffer(*shape: int) -> Any:
-  """A bfloat16 buffer in shared memory, in the layout that the tensor cores read."""
-  return plgpu.SMEM(shape, jnp.bfloat16, transforms=_SWIZZLED)
+def operand_buffer(*shape: int, swizzle: int = 128) -> Any:
+  """A bfloat16 buffer in shared memory, in tiles of `swizzle` bytes across, as wgmma reads it."""
+  transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)
+  return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
 
 
 def multiprocessors() -> int:

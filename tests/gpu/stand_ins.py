@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.attention import hopper_backward
 from paxml_moe.kernels.backend import Backend
 
 
@@ -11,6 +12,7 @@ def install(monkeypatch, kind, generation=mosaic_gpu.HOPPER):
   """`kind` is 'formulas', or 'tokamax' for its own XLA references behind our real calls."""
   monkeypatch.setattr(mosaic_gpu, 'obstacle', lambda *_: None)
   monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: generation)
+  monkeypatch.setattr(hopper_backward, 'obstacle', lambda _: 'is left out of this test')
   if kind == 'formulas':
     for function in (attention, attention_gradients, grouped_matmul):
       monkeypatch.setattr(mosaic_gpu, function.__name__, function)
@@ -38,20 +40,25 @@ def _mix(weights, value):
   return jnp.einsum('bnts,bsnh->btnh', weights, value.repeat(weights.shape[1] // value.shape[2], 2))
 
 
+def _in_float32(arrays):
+  return jax.tree.map(lambda x: x.astype(jnp.float32), arrays)
+
+
 def attention(_, query, key, value, keys):
-  logits = _logits(query, key, keys)
+  logits = _logits(*_in_float32((query, key)), keys)
   peak = logits.max(-1)
   total = jnp.exp(logits - peak[..., None]).sum(-1)
-  return _mix(jax.nn.softmax(logits), value), (peak, total)
+  return _mix(jax.nn.softmax(logits), value).astype(value.dtype), (peak, total)
 
 
 def attention_gradients(_, inputs, keys, outputs, grad):
   """From the result and the statistics that it is given, as the real kernel works."""
-  (query, key, value), (mixed, (peak, total)) = inputs, outputs
+  (query, key, value), (mixed, (peak, total)), grad = _in_float32((inputs, outputs, grad))
   logits, through_logits = jax.vjp(lambda *arrays: _logits(*arrays, keys), query, key)
   weights = jnp.exp(logits - peak[..., None]) / total[..., None]
   d_weights, d_value = jax.vjp(_mix, weights, value)[1](grad)
-  return *through_logits(weights * (d_weights - (grad * mixed).sum(-1).mT[..., None])), d_value
+  d_logits = weights * (d_weights - (grad * mixed).sum(-1).mT[..., None])
+  return tuple(x.astype(inputs[0].dtype) for x in (*through_logits(d_logits), d_value))
 
 
 def grouped_matmul(_, x, weight, sizes, fill):

@@ -15,6 +15,7 @@ from paxml_moe.compilation.step import Work, compile_step
 from paxml_moe.hardware import topologies
 from paxml_moe.hardware.chips import GIB
 from paxml_moe.kernels import verify
+from paxml_moe.kernels.attention.choice import OUR_BACKWARD
 from paxml_moe.kernels.experts import passes
 from paxml_moe.layers.moe.dispatch.problem import mesh_of
 from tests.compilers import needs_gpu_compiler, needs_tokamax
@@ -48,6 +49,7 @@ def test_quickstart_compiles_for_one_h100_on_the_tuned_path_in_bfloat16():
   assert all(path.is_tuned for path in program.kernel_paths)
   step = compile_step(program)
   assert step.fits and 'flash_attention_sm90' in step.hlo and 'ragged_dot_sm90' in step.hlo
+  assert 'attention_dq' in step.hlo and 'attention_dkv' in step.hlo
   assert 'ragged_contracting_dim_dot' not in step.hlo  # It gives wrong gradients on an H100.
   assert_suits_a_gpu(step.hlo)
 
@@ -161,7 +163,7 @@ def test_sinks_and_biases_keep_the_tuned_kernels():
   settings = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'EXPERT_DIMS': 64, 'DIMS_PER_HEAD': 64}
   program = program_of('GptOss120B', mini=True, ATTENTION_PATTERN=['sliding'], **settings)
   names = [path.name for path in program.kernel_paths if path.is_tuned]
-  assert names == ["tokamax's flash attention", "tokamax's grouped matmul"]
+  assert names == [OUR_BACKWARD, "tokamax's grouped matmul"]
   text = compile_step(program).hlo
   assert 'flash_attention_sm90' in text and 'ragged_dot_sm90' in text
 

@@ -22,10 +22,8 @@ PROBLEM = Problem(batch=4, length=6, width=64, hidden=128, experts=8, top_k=2)
 
 def test_a_querys_keys_start_with_its_document_or_its_window():
   groups = np.array([[1, 1, 1, 1, 2, 2, 0, 0]])
-  whole = flash.key_range(groups, 8, 0, window=3)
-  assert whole.start.tolist() == [[[0, 0, 0, 1, 4, 4, 6, 6]]] and whole.end is None
-  piece = flash.key_range(groups, 4, 2, window=None)
-  assert (piece.start.tolist(), piece.end.tolist()) == ([[[0, 0, 4, 4]]], [[[3, 4, 5, 6]]])
+  assert flash.first_keys(groups, window=3).tolist() == [[0, 0, 0, 1, 4, 4, 6, 6]]
+  assert flash.first_keys(groups, window=None).tolist() == [[0, 0, 0, 0, 4, 4, 6, 6]]
 
 
 @each_stand_in

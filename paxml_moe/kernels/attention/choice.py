@@ -6,14 +6,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from paxml_moe import sharding
-from paxml_moe.kernels.attention import flash, ring
+from paxml_moe.kernels.attention import flash, hopper_backward, ring
 from paxml_moe.kernels.attention.blocked import blocked_attention, blocked_parts
+from paxml_moe.kernels.attention.problem import Problem
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.paths import Case, Path, Use
+
+TOKAMAX = "tokamax's flash attention"
+OUR_BACKWARD = f'{TOKAMAX} with our backward pass'
 
 _SMALL_BLOCK, _PLAIN_BLOCK = 128, 512
 _TRIAL_LENGTH = 1024  # Of a device's queries. It spans several tiles of every kernel.
@@ -61,7 +63,7 @@ class AttentionUse(Use):
   def _path(self, target: Backend) -> Path:
     if 'attention' in target.plain:
       return self._plain()
-    if target.failed & {'splash kernel', "tokamax's flash attention"}:
+    if target.failed & {'splash kernel', TOKAMAX}:
       return self._plain('the tuned kernel failed its check')
     if target.name == 'gpu':
       return self._on_gpu(target)
@@ -75,50 +77,42 @@ class AttentionUse(Use):
     return _path('splash kernel', code, is_tuned=True, notes=('decoding is plain JAX',))
 
   def case(self, target: Backend) -> Case:
-    """Two rows of three documents, whose edges lie inside tiles."""
-    first, goes_round = _TRIAL_LENGTH * (sharding.num_shards('length') > 1), self._goes_round
-    length = first + _TRIAL_LENGTH
-    edges = np.array([[0.1, 0.7], [0.55, 0.97]]) * length
-    groups: Any = np.asarray(1 + np.sum(np.arange(length) > edges[..., None], axis=1), np.int32)
-    window = self.window and min(self.window, _TRIAL_LENGTH // 3)
-
-    def job(code: Kernel, *arrays: jax.Array) -> Any:
-      query, key, value, grad = arrays[:4]
-      where = {'query_groups': groups[:, first:], 'key_groups': groups, 'window': window}
-
-      def attend(inputs: tuple[jax.Array, ...], sinks: jax.Array | None) -> jax.Array:
-        return code.attend(*inputs, **where, first_query=first, sinks=sinks)
-
-      query *= self.head_dims**-0.5
-      sinks = 4 + arrays[4] if self.has_sinks else None  # As heavy as some hundred keys.
-      if goes_round:
-        return _in_two_parts(code.parts, query, ring.Keys(key, value, groups), sinks, grad)
-      mixed, pullback = jax.vjp(attend, (query, key, value), sinks)
-      return mixed, pullback(grad)
-
-    queries, keys = (2, _TRIAL_LENGTH, 2 * self.heads_per_key), (2, length, 2)
-    widths = (self.head_dims, self.head_dims, self.value_dims, self.value_dims)
-    shapes = [(*x, width) for x, width in zip((queries, keys, keys, queries), widths, strict=True)]
-
-    def draw(random: np.random.Generator) -> list[np.ndarray]:
-      arrays = [random.standard_normal(shape).astype(self.dtype) for shape in shapes]
-      return arrays + [random.standard_normal(queries[2:], np.float32)] * self.has_sinks
-
-    op, formula = (functools.partial(job, path.code) for path in (self.path(target), self._plain()))
-    return Case(op, formula, draw, self.dtype)
+    problem = Problem(
+      self.dtype,
+      self.heads_per_key,
+      self.head_dims,
+      self.value_dims,
+      _TRIAL_LENGTH,
+      earlier_keys=_TRIAL_LENGTH * (sharding.num_shards('length') > 1),
+      in_ring=self._goes_round,
+      window=min(self.window, _TRIAL_LENGTH // 3) if self.window and self.is_windowed else None,
+      has_sinks=self.has_sinks,
+    )
+    if (path := self.path(target)).name != OUR_BACKWARD:
+      return problem.case([path.code])
+    # The split follows a device's batch and length, which a use does not know. So check them all.
+    splits = hopper_backward.possible_head_splits(self.heads_per_key)
+    return problem.case([self._flash(target, True, count) for count in splits])
 
   def _on_gpu(self, target: Backend) -> Path:
-    widest = max(self.head_dims, self.value_dims)
-    obstacle = flash.obstacle(target.device_kind, self.dtype, widest)
+    widths = self.head_dims, self.value_dims
+    obstacle = flash.obstacle(target.device_kind, self.dtype, max(widths))
     if obstacle or self.decoding:
       return self._plain(obstacle)
     notes = ['decoding is plain JAX']
     if self.block_size is not None:
       notes.append(f'it picks its own tiles, so block_size={self.block_size} is for decoding only')
-    kind = target.device_kind
-    attend = functools.partial(flash.flash_attention, window=self.window, device_kind=kind)
-    code = Kernel(attend, flash.flash_parts(kind))
-    return _path("tokamax's flash attention", code, is_tuned=True, notes=tuple(notes))
+    reason = 'failed its check' if OUR_BACKWARD in target.failed else None
+    if reason := reason or hopper_backward.obstacle(target):
+      notes.insert(0, f"the backward pass is tokamax's too, because ours {reason}")
+    elif (padded := hopper_backward.padded_widths(*widths)) != widths:
+      notes.insert(0, f'ours pads keys to a width of {padded[0]}, and values to {padded[1]}')
+    name, code = TOKAMAX if reason else OUR_BACKWARD, self._flash(target, not reason)
+    return _path(name, code, is_tuned=True, notes=tuple(notes))
+
+  def _flash(self, target: Backend, own_backward: bool, head_splits: int | None = None) -> Kernel:
+    kernels = flash.FlashAttention(target.device_kind, own_backward, head_splits)
+    return Kernel(functools.partial(kernels.attend, window=self.window), kernels.parts)
 
   def _plain(self, obstacle: str | None = None) -> Path:
     return _path('plain tiles', self._blocked(_PLAIN_BLOCK, fixed_loops=True), obstacle=obstacle)
@@ -133,13 +127,3 @@ def _splash(name: str, *args: Any, **options: Any) -> Any:
   from paxml_moe.kernels.attention import splash  # Pallas is slow to import.
 
   return getattr(splash, name)(*args, **options)
-
-
-def _in_two_parts(
-  parts: ring.Parts, query: jax.Array, keys: ring.Keys, sinks: jax.Array | None, grad: jax.Array
-) -> Any:
-  """A ring's work on one device, for queries that have the second half of the keys."""
-  before, own = (jax.tree.map(lambda x, at=at: jnp.split(x, 2, 1)[at], keys) for at in (0, 1))
-  calls = [(query, own.groups, own, True), (query, own.groups, before, False)]
-  whole = ring.finish(ring.merge(*(parts.attend(*call) for call in calls)), sinks, query.dtype)
-  return whole.mixed, [parts.gradients(*call, whole, grad) for call in calls]

@@ -35,6 +35,10 @@ class Softmax(NamedTuple):
   mixed: Array  # [B, T, N, V]
   normalizer: Array  # [B, T, N] float32: the log-sum-exp. Very low for a query that sees none.
 
+  def delta(self, grad: Array) -> Array:
+    """[B, T, N] float32: what the softmax's gradient subtracts from that of each of its weights."""
+    return (grad.astype(jnp.float32) * self.mixed).sum(-1)
+
 
 class Parts(NamedTuple):
   """A kernel for as many keys as queries: theirs if `causal`, and else ones that come before all.
@@ -89,6 +93,13 @@ def finish(whole: Softmax, sinks: Array | None, dtype: Any) -> Softmax:
   return whole._replace(mixed=whole.mixed.astype(dtype))
 
 
+def sink_gradient(sinks: Array | None, whole: Softmax, grad: Array) -> Array | None:
+  """[N], from the result of `finish` and the gradient of its `mixed`."""
+  if sinks is None:
+    return None
+  return -(jnp.exp(sinks - whole.normalizer) * whole.delta(grad)).sum((0, 1))
+
+
 def _mixed(parts: Parts, query: Array, keys: Keys, sinks: Array | None) -> Array:
   return _forward(parts, query, keys, sinks)[0]
 
@@ -118,10 +129,8 @@ def _backward(parts: Parts, saved: Any, grad: Array) -> tuple[Array, Keys, Array
   d_query, *d_keys = (one.astype(jnp.float32) for one in own)
   (_, d_query, d_keys), _ = jax.lax.scan(visit, (_pass_on(keys), d_query, d_keys), _hops())
   d_key, d_value = _pass_on([d_keys[0].astype(keys.key.dtype), d_keys[1].astype(keys.value.dtype)])
-  if sinks is not None:
-    baseline = (grad.astype(jnp.float32) * whole.mixed).sum(-1)
-    sinks = -(jnp.exp(sinks - whole.normalizer) * baseline).sum((0, 1))
-  return d_query.astype(query.dtype), Keys(d_key, d_value, None), sinks  # type: ignore[arg-type]
+  d_sinks = sink_gradient(sinks, whole, grad)
+  return d_query.astype(query.dtype), Keys(d_key, d_value, None), d_sinks  # type: ignore[arg-type]
 
 
 _attend = jax.custom_vjp(_mixed, nondiff_argnums=(0,))

@@ -1,0 +1,134 @@
+"""Attention's backward pass on Hopper GPUs: the tiles for each width, and the kernels' inputs."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.attention.ring import Softmax
+from paxml_moe.kernels.backend import Backend
+
+_TILE = 128  # The kernels take lengths that it divides.
+# A causal mask gives the first keys twice the mean work, so an even load needs two thread blocks
+# for each multiprocessor, of which an H100 has 132.
+_ENOUGH_BLOCKS = 256
+
+
+class _Tiles(NamedTuple):
+  """The keys of a step of `query_gradient`, and the queries of one of `key_value_gradients`."""
+
+  key_block: int
+  key_stages: int
+  query_block: int
+  query_stages: int
+  apart: bool = False
+
+
+# By the widths of keys and of values: what fits 240 registers a thread and 227 KiB a block.
+_TILES = {
+  (64, 64): _Tiles(128, 3, 128, 3),
+  (128, 128): _Tiles(128, 2, 64, 3),
+  (192, 128): _Tiles(64, 3, 64, 3, apart=True),
+  (256, 256): _Tiles(32, 3, 64, 2, apart=True),
+}
+
+
+def obstacle(target: Backend) -> str | None:
+  """Why this backward pass cannot follow tokamax's forward pass, in words that follow "ours"."""
+  if mosaic_gpu.generation(target.device_kind) != mosaic_gpu.HOPPER:
+    return 'needs a Hopper GPU'
+  if target.interpret and jax.__version_info__ < (0, 12):
+    return 'needs jax 0.12 to be interpreted'
+  return None
+
+
+def padded_widths(head_dims: int, value_dims: int) -> tuple[int, int]:
+  """The narrowest widths that the kernels take and that hold these. Zeros fill the rest."""
+  return next(widths for widths in _TILES if widths[0] >= head_dims and widths[1] >= value_dims)
+
+
+def possible_head_splits(heads_per_key: int) -> list[int]:
+  return [count for count in range(1, heads_per_key + 1) if heads_per_key % count == 0]
+
+
+@jax.jit(static_argnames=('causal', 'head_splits'))  # Layers alike are lowered once.
+def gradients(
+  inputs: tuple[Array, Array, Array],
+  start: Array,
+  causal: bool,
+  whole: Softmax,
+  grad: Array,
+  head_splits: int | None = None,
+) -> tuple[Array, Array, Array]:
+  """The gradients of the query, the key and the value, in bfloat16.
+
+  Args:
+    inputs: The query [B, T, N, H], already scaled, the key [B, S, K, H] and the value [B, S, K, V].
+    start: [B, T] int32: the first key that each query sees, or S if none. It never falls along T.
+    causal: Whether the queries are the last of the keys. If not, they come after all of them.
+    whole: Attention's output and log-sum-exp, which may also cover other keys, and a sink.
+    grad: [B, T, N, V]: the gradient of that output.
+    head_splits: Over how many thread blocks to split the query heads that share a key head. None
+      is the fewest that keep the GPU busy.
+  """
+  from paxml_moe.kernels.attention import hopper_kernels  # Pallas is slow to import.
+
+  query, key, value = inputs
+  width, value_width = padded_widths(key.shape[-1], value.shape[-1])
+  tiles, splits = _TILES[width, value_width], head_splits or _head_splits(query, key)
+  # Padding goes first. There no query sees a padded key, and a padded query has a zero gradient.
+  more_queries, more_keys = -query.shape[1] % _TILE, -key.shape[1] % _TILE
+  normalizer, delta = (
+    jnp.pad(x.mT, [(0, 0), (0, 0), (more_queries, 0)])
+    for x in (whole.normalizer * math.log2(math.e), whole.delta(grad))
+  )
+  arrays = map(_padded, (*inputs, grad), (width, width, value_width, value_width))
+  operands = hopper_kernels.Operands(*arrays, normalizer, delta)
+  start = jnp.pad(start + more_keys, [(0, 0), (more_queries, 0)])
+  length, key_length = operands.query.shape[1], operands.key.shape[1]
+  offset, end = key_length - length if causal else key_length, _query_ends(start, key_length)
+
+  d_query = hopper_kernels.query_gradient(
+    operands, start, offset, block=tiles.key_block, stages=tiles.key_stages
+  )
+  partial_sums = hopper_kernels.key_value_gradients(
+    operands,
+    end,
+    offset,
+    block=tiles.query_block,
+    stages=tiles.query_stages,
+    splits=splits,
+    apart=tiles.apart,
+  )
+  d_key, d_value = (x.reshape(*x.shape[:2], key.shape[2], splits, -1).sum(3) for x in partial_sums)
+  return _unpadded(d_query, query), _unpadded(d_key, key), _unpadded(d_value, value)
+
+
+def _head_splits(query: Array, key: Array) -> int:
+  batch, key_length, key_heads, _ = key.shape
+  blocks = batch * key_heads * math.ceil(key_length / _TILE)
+  counts = possible_head_splits(query.shape[2] // key_heads)
+  return next((count for count in counts if blocks * count >= _ENOUGH_BLOCKS), counts[-1])
+
+
+def _query_ends(start: Array, key_length: int) -> Array:
+  """[B, S]: for each key, how many of the sorted `start` [B, T] are at or before it.
+
+  It finds the tile and then counts within it, in two launches. `jnp.searchsorted` takes five.
+  """
+  tiles, keys = start.reshape(len(start), -1, _TILE), jnp.arange(key_length)[:, None]
+  tile = (tiles[:, None, :-1, -1] <= keys).sum(-1)
+  within = jnp.take_along_axis(tiles, tile[..., None], axis=1, mode='promise_in_bounds')
+  return tile * _TILE + (within <= keys).sum(-1)
+
+
+def _padded(x: Array, width: int) -> Array:
+  """x [B, T, N, H], with zeros before its tokens and after its columns."""
+  return jnp.pad(x, [(0, 0), (-x.shape[1] % _TILE, 0), (0, 0), (0, width - x.shape[3])])
+
+
+def _unpadded(x: Array, like: Array) -> Array:
+  return x[:, -like.shape[1] :, :, : like.shape[3]]
