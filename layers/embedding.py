@@ -36,8 +36,8 @@ class Head(Layer):
   logit_scale: float = 1.0
   logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
   init_std: float | None = run_setting(default=None)
-  # How many logits a device holds at once while it computes the loss.
-  max_logits: int = run_setting(default=2**25)
+  # How many logits a device holds at once while it computes the loss. None suits the device.
+  max_logits: int | None = run_setting(default=None)
 
   @nn.compact
   def __call__(self, x: jax.Array, embedding: Stored) -> Readout:

@@ -178,6 +178,11 @@ class BaseTask:
   reads_pairs: ClassVar[bool] = False
   reads_temperatures: ClassVar[bool] = False
 
+  @property
+  def is_cross_entropy(self) -> bool:
+    """Whether the task's only loss is -log p(labels), so that its gradient is known in advance."""
+    return False
+
   def token_losses(
     self, logprobs: jax.Array, batch: Batch
   ) -> tuple[jax.Array, dict[str, Statistic]]:

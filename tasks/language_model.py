@@ -13,7 +13,22 @@ from paxml_moe.metrics import Statistic
 class LanguageModelTask(BaseTask):
   """Cross-entropy on every target that the data does not mask."""
 
+  @property
+  def is_cross_entropy(self) -> bool:
+    """False for a subclass that changes the loss, or adds one."""
+    return not self.reads_temperatures and all(
+      getattr(getattr(self, name), '__func__', None) is original
+      for name, original in _OWN_LOSSES.items()
+    )
+
   def token_losses(
     self, logprobs: jax.Array, batch: Batch
   ) -> tuple[jax.Array, dict[str, Statistic]]:
     return -logprobs, {}
+
+
+# Taken now, so that a method which is patched later counts as a change too.
+_OWN_LOSSES = {
+  name: getattr(LanguageModelTask, name)
+  for name in ('token_losses', 'target_losses', 'extra_losses')
+}

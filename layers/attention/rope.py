@@ -10,6 +10,7 @@ import numpy as np
 
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import UserError, check_choice, check_range
+from paxml_moe.kernels import backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,21 @@ def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
   return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
+def _quarter_turn(x: jax.Array, left: np.ndarray, right: np.ndarray) -> jax.Array:
+  """Each pair of channels (a, b) of x [..., H] becomes (-b, a). Any other channel becomes 0."""
+  size = x.shape[-1]
+  matrix = np.zeros((size, size), np.float32)
+  matrix[left, right], matrix[right, left] = 1, -1
+  if backend.current().name != 'gpu' or not len(left):  # A TPU is slow to shuffle channels.
+    return jnp.matmul(x, matrix.astype(x.dtype), precision='highest')
+  # A GPU fuses a flip with the ops around it, where a matmul would take a pass of its own.
+  start, stop = left[0], right[-1] + 1
+  pairs = x[..., start:stop].reshape(*x.shape[:-1], -1, 2, right[0] - start)
+  swapped = jnp.flip(pairs, -2).reshape(*x.shape[:-1], -1)
+  swapped = jnp.pad(swapped, [(0, 0)] * (x.ndim - 1) + [(start, size - stop)])
+  return swapped * matrix.sum(0).astype(x.dtype)
+
+
 class Rope(Layer):
   """Rotates pairs of channels of x [B, T, N, H] by their token's position.
 
@@ -108,12 +124,8 @@ class Rope(Layer):
     frequencies, magnitudes = np.zeros(size, np.float32), np.ones(size, np.float32)
     frequencies[left] = frequencies[right] = self._frequencies(dims)
     magnitudes[channels] = self.magnitude
-    # A signed permutation as a matmul: a TPU is slow to shuffle or slice channels.
-    quarter_turn = np.zeros((size, size), np.float32)
-    quarter_turn[left, right], quarter_turn[right, left] = 1, -1
-
     angles = positions[..., None, None].astype(jnp.float32) * frequencies
-    turned = jnp.matmul(x, quarter_turn.astype(x.dtype), precision='highest')
+    turned = _quarter_turn(x, left, right)
     return (x * (jnp.cos(angles) * magnitudes) + turned * (jnp.sin(angles) * magnitudes)).astype(
       x.dtype
     )

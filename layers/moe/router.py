@@ -83,7 +83,7 @@ class Router(Layer):
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> Routing:
     check_choice('router scoring', self.scoring, _LOG_SCORES)
-    logits = self._logits(self.apply_child('input', self.input_tpl, x.astype(jnp.float32), ctx))
+    logits = self._logits(x, ctx)
     log_scores = _LOG_SCORES[self.scoring](logits)
     ids = self.child('choice', self.choice_tpl)(self._ranks(log_scores), self.top_k, ctx)
     ids = self.replayable(ids, self.num_experts, ctx)
@@ -91,7 +91,10 @@ class Router(Layer):
     self._watch_balance(logits, log_scores, ids, ctx)
     return Routing(ids, self._weights(log_scores, ids >= 0, chosen))
 
-  def _logits(self, x: jax.Array) -> jax.Array:
+  def _logits(self, x: jax.Array, ctx: Context) -> jax.Array:
+    dtype = x.dtype
+    if self.input_tpl is not None:
+      x = self.apply_child('input', self.input_tpl, x.astype(jnp.float32), ctx)
     # A lone renormalized weight is always 1, so only an auxiliary loss can then train the router.
     learns = (
       self.top_k > 1 or not self.renormalize or self.balance_loss_weight or self.z_loss_weight
@@ -100,7 +103,7 @@ class Router(Layer):
     shape = (x.shape[-1], self.num_experts)
     kernel = self.stored_weight('kernel', shape, ('embed', None), init, role=role)
     self.count_flops(2 * x.size * self.num_experts)
-    logits = self._times_weight('btd,de->bte', x, 'kernel', kernel, exact=True)
+    logits = self._times_weight('btd,de->bte', x, 'kernel', kernel, exact_in=dtype)
     if self.use_logit_bias:
       logits += self.weight('logit_bias', shape[1:], (None,), Constant(0), role=role)
     return logits

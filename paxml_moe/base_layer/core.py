@@ -122,14 +122,15 @@ class LayerCore(nn.Module):
 
   @nn.nowrap
   def _times_weight(
-    self, subscripts: str, x: jax.Array, name: str, weight: Stored, exact: bool = False
+    self, subscripts: str, x: jax.Array, name: str, weight: Stored, exact_in: Any = None
   ) -> jax.Array:
-    """An einsum of x [B, T, ...] and the weight `name`, in the stack's 8 bits unless `exact`.
+    """An einsum of x [B, T, ...] and the weight `name`, in the stack's 8 bits if it has any.
 
+    `exact_in` asks for float32's accuracy instead, in a model whose activations have that dtype.
     In a block, remat knows the result by the weight's name, less any '.kernel'.
     """
-    dtype = None if exact else self._options().matmul_dtype
-    y = dense.project(subscripts, x, weight, self._gathered(name, weight), dtype, exact)
+    dtype = self._options().matmul_dtype if exact_in is None else None
+    y = dense.project(subscripts, x, weight, self._gathered(name, weight), dtype, exact_in)
     if self._options() is _OUTSIDE:
       return y
     return checkpoint_name(y, weight.name.removesuffix('.kernel'))

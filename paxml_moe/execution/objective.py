@@ -6,6 +6,7 @@ gradients then simply add up, over microbatches and over replicas.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import check_range
+from paxml_moe.kernels import backend, cross_entropy
+from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.metrics import Mean, Statistic, Sum
 from paxml_moe.model.forward import Model, Outputs, Weights, frozen_prefix, step_key, under
 from paxml_moe.model.prediction import Prediction
@@ -85,7 +88,18 @@ def loss_stats(
     idle = {one.b: jnp.zeros_like(weights[one.b]) for one in model.blueprint.adapters.values()}
     frozen['base'] = read(model, weights | idle)
   outputs = model(weights, ctx, forced_routes=routes, record_layers=layers, **inputs)
-  prediction = predict(outputs, frozen)
+  further = [
+    Prediction(readout, ahead(batch.labels, ctx, depth), {}, {})
+    for depth, readout in enumerate(outputs.readout.further, 1)
+  ]
+  return _sum_losses(task, model, (batch, ctx), outputs, [predict(outputs, frozen), *further])
+
+
+def _sum_losses(
+  task: BaseTask, model: Model, part: _Rows, outputs: Outputs, predictions: Sequence[Prediction]
+) -> LossStats:
+  """`predictions` are of the next token, and then of each MTP depth."""
+  (batch, ctx), (prediction, *further) = part, predictions
   losses, statistics = task.target_losses(prediction, batch)
   if batch.sampler_logprobs is not None:
     gap = Mean.of(jnp.abs(prediction.logprobs - batch.sampler_logprobs), batch.weights)
@@ -100,14 +114,14 @@ def loss_stats(
   names = [*aux_losses, *extra_losses, *statistics, *summaries]
   check_range('Z_LOSS_WEIGHT', task.z_loss_weight, at_least=0)
   check_range('MTP_LOSS_WEIGHT', task.mtp_loss_weight, at_least=0)
-  targets, further, mtp_losses = _target_weights(task, model, batch), outputs.readout.further, {}
+  targets, mtp_losses = _target_weights(task, model, batch), {}
   if task.z_loss_weight:
     z_losses = task.z_loss_weight * jnp.square(prediction.log_normalizer)
     extra_losses[_Z_LOSS] = Mean.of(z_losses, targets[_Z_LOSS])
     names.append(_Z_LOSS)
-  for depth, readout in enumerate(further, 1):
-    name, labels = _mtp_name(depth), ahead(batch.labels, ctx, depth)
-    mtp_losses[name] = plain = Mean.of(-readout.logprobs(labels), targets[name])
+  for depth, deeper in enumerate(further, 1):
+    name = _mtp_name(depth)
+    mtp_losses[name] = plain = Mean.of(-deeper.logprobs, targets[name])
     extra_losses[name] = Mean(plain.total * task.mtp_loss_weight / len(further), plain.weight)
   names += [MTP_LOSS] * bool(further)
   metrics.check_names(names)
@@ -138,34 +152,46 @@ def gradients(
   totals = jax.tree.map(lambda total: jnp.where(total > 0, total, 1), (normalizer, tokens, targets))
   shared = _Shared._make([weights, jnp.asarray(step), *totals, {}])
 
-  def forward(shared: _Shared, part: _Rows) -> tuple[Any, LossStats]:
-    """The function from 1 to this part's gradient, and the part's statistics."""
+  def forward(shared: _Shared, part: _Rows) -> tuple[Any, Any, LossStats]:
+    """A pullback, the cotangent that it takes to this part's gradient, and the statistics."""
+
+    def arguments(trained: Weights) -> dict[str, Any]:
+      uncast = {path: weight for path, weight in trained.items() if path not in cast}
+      return {
+        'weights': shared.weights | uncast,
+        'ctx': part[1],
+        'gradient_sinks': {path: trained[path] for path in cast},
+        'key': step_key(task.train.seed, shared.step),
+        'batch_sums': shared.batch_sums,
+      }
 
     def objective(trained: Weights) -> tuple[jax.Array, LossStats]:
-      stats = loss_stats(
-        task,
-        model,
-        shared.weights | {path: weight for path, weight in trained.items() if path not in cast},
-        *part,
-        gradient_sinks={path: trained[path] for path in cast},
-        key=step_key(task.train.seed, shared.step),
-        batch_sums=shared.batch_sums,
-      )
+      stats = loss_stats(task, model, batch=part[0], **arguments(trained))
       aux = {name: loss.total for name, loss in stats.aux_losses.items()}
       total = stats.loss.total / shared.normalizer
       for name, count in shared.targets.items():
         total += aux.pop(name) / count
       return total + sum(aux.values()) / shared.tokens, stats
 
+    def up_to_the_head(trained: Weights) -> tuple[tuple[jax.Array, Readout], Outputs]:
+      outputs = model(forced_routes=part[0].forced_routed_experts, **arguments(trained))
+      aux = sum(loss.total for loss in outputs.aux_losses.values()) / shared.tokens
+      return (aux, outputs.readout), outputs
+
     sinks = {path: jnp.zeros_like(shared.weights[path], dtype) for path, dtype in cast.items()}
     trained = {path: shared.weights[path] for path in paths} | sinks
-    return jax.vjp(objective, trained, has_aux=True)[1:]
+    if not has_one_pass_loss(task, backend.current().name):
+      _, backward, stats = jax.vjp(objective, trained, has_aux=True)
+      return backward, 1.0, stats
+    _, backward, outputs = jax.vjp(up_to_the_head, trained, has_aux=True)
+    predictions, d_readout = _cross_entropy(task, model, shared, part, outputs.readout)
+    return backward, (1.0, d_readout), _sum_losses(task, model, part, outputs, predictions)
 
   if model.blueprint.pools_rows and steps > 1:
     shared = shared._replace(batch_sums=_count(task, model, shared, rows))
   if steps == 1 or is_piped:
-    backward, stats = forward(shared, rows)
-    found = backward(1.0)[0]
+    backward, cotangent, stats = forward(shared, rows)
+    found = backward(cotangent)[0]
     return {path: found[path].astype(spec.dtype) for path, spec in paths.items()}, stats
 
   def accumulate(shared: _Shared, rows: _Rows) -> tuple[Weights, LossStats]:
@@ -173,8 +199,8 @@ def gradients(
     sums = {path: jax.new_ref(jnp.zeros_like(shared.weights[path])) for path in paths}
 
     def add_part(_: None, part: _Rows) -> tuple[None, LossStats]:
-      backward, stats = forward(shared, part)
-      backward.with_refs(sums)(1.0)
+      backward, cotangent, stats = forward(shared, part)
+      backward.with_refs(sums)(cotangent)
       return None, stats
 
     _, stacked = jax.lax.scan(add_part, None, _microbatches(rows, steps))
@@ -186,6 +212,35 @@ def gradients(
   stats = metrics.reduce_tree(stacked)
   stats = stats._replace(loss=Mean(stats.loss.total, normalizer))
   return {path: total.sum(0) for path, total in sums.items()}, stats
+
+
+def has_one_pass_loss(task: BaseTask, platform: str) -> bool:
+  """Whether the loss's gradient is found with the loss, so that no logits are recomputed."""
+  return task.is_cross_entropy and platform in cross_entropy.MAX_LOGITS
+
+
+def _cross_entropy(
+  task: BaseTask, model: Model, shared: _Shared, part: _Rows, readout: Readout
+) -> tuple[list[Prediction], Readout]:
+  """The prediction at each depth, already scored, and the objective's gradient by the readout."""
+  batch, ctx = part
+  weights = batch.weights / shared.normalizer
+  shares = {
+    name: target_weights / shared.targets[name]
+    for name, target_weights in _target_weights(task, model, batch).items()
+  }
+  zeros = jnp.zeros_like(weights)
+  z_weights = task.z_loss_weight * shares.get(_Z_LOSS, zeros)
+  heads = [(readout.replace(further=()), cross_entropy.Targets(batch.labels, weights, z_weights))]
+  for depth, head in enumerate(readout.further, 1):
+    weights = shares[_mtp_name(depth)] * task.mtp_loss_weight / len(readout.further)
+    heads.append((head, cross_entropy.Targets(ahead(batch.labels, ctx, depth), weights, zeros)))
+  predictions, d_heads = [], []
+  for head, targets in heads:
+    scores, d_head = cross_entropy.scores_and_gradient(head, targets)
+    predictions.append(Prediction(head, targets.labels, {}, {}, scores))
+    d_heads.append(d_head)
+  return predictions, d_heads[0].replace(further=tuple(d_heads[1:]))
 
 
 def _target_weights(task: BaseTask, model: Model, batch: Batch) -> dict[str, jax.Array]:

@@ -136,7 +136,12 @@ class Program:
       with self.tracing():
         return fn(*args)
 
-    return jax.jit(on_mesh, **{'out_shardings': self.replicated, **options})
+    defaults: dict[str, Any] = {'out_shardings': self.replicated}
+    if self.mesh_device.platform == 'gpu' and isinstance(self.mesh, jax.sharding.Mesh):
+      defaults['compiler_options'] = {
+        name: value for name, value in self.xla_flags.items() if name in chips.GPU_NUMERICS_FLAGS
+      }
+    return jax.jit(on_mesh, **defaults | options)
 
   @property
   def replicated(self) -> NamedSharding:

@@ -32,9 +32,16 @@ _USE_SPARSE_CORES = {
   )
 }
 DEFAULT_EXPERT_TILES = (256, 1024, 512)
-_GPU_FLAGS = {
+# These decide a GPU's rounding, so evaluation, scoring and sampling are compiled with them too.
+GPU_NUMERICS_FLAGS = {
   # Dense matmuls go to cuBLAS, which spares compiling and timing dozens of Triton kernels for each.
   'xla_gpu_enable_triton_gemm': False,
+  # Two runs give the same bits: no atomic float additions, and no kernel is chosen by timing it.
+  'xla_gpu_exclude_nondeterministic_ops': True,
+}
+_GPU_FLAGS = GPU_NUMERICS_FLAGS | {
+  # To merge the matmuls of one input, XLA concatenates their gradients and slices their results.
+  'xla_gpu_dot_merger_threshold_mb': 0,
   # Runs matmuls while collectives travel, at a price in memory that buys nothing on one GPU.
   'xla_gpu_enable_latency_hiding_scheduler': True,
 }

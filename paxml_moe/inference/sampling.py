@@ -256,7 +256,9 @@ def _sample(
     rest = finish(place, _some_rows(state, kept, model), halvings - 1)
 
     def put_back(rows: _Rows, kept: jax.Array, rest: _Rows) -> _Rows:
-      return jax.tree.map(lambda array, part: array.at[kept].set(part), rows, rest)
+      return jax.tree.map(
+        lambda array, part: array.at[kept].set(part, unique_indices=True), rows, rest
+      )
 
     return sharding.per_shard(put_back, [_ROWS] * 3, _ROWS)(state.rows, kept, rest)
 

@@ -12,14 +12,19 @@ from jax import Array
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.kernels import backend, derivatives, paths
+from paxml_moe.kernels import backend, derivatives, paths, precision
 from paxml_moe.kernels.eight_bit import DenseUse, Rounding
 from paxml_moe.sharding import Axes, Stored, storage
 from paxml_moe.sharding.axes import as_spec, split_by
 
 
 def project(
-  subscripts: str, x: Array, weight: Stored, whole: Array, dtype: str | None, exact: bool
+  subscripts: str,
+  x: Array,
+  weight: Stored,
+  whole: Array,
+  dtype: str | None,
+  exact_in: Any = None,
 ) -> Array:
   """An einsum of x [B, T, ...] and a weight, such as 'bti,imn->btmn'.
 
@@ -29,14 +34,21 @@ def project(
     weight: As stored. Its gradient is reduce-scattered, which a compiler might not choose.
     whole: The same, gathered.
     dtype: The 8 bits that all three matmuls are to take, or None.
-    exact: Keeps a TPU from rounding float32 to bfloat16.
+    exact_in: For x [B, T, D] and a float32 weight [D, E]: the dtype of the model's activations,
+      to ask for a float32 result with float32's accuracy whatever that dtype is.
   """
   rounding = paths.take(DenseUse(dtype)).code if dtype else None
+  exact = exact_in is not None
+  is_split = exact and precision.is_bfloat16_on_gpu(exact_in)
+  if exact and not is_split:
+    x = x.astype(jnp.float32)
   product = _Product(subscripts, weight.replace(value=None), rounding, exact)
+  if is_split:
+    product = _SplitProduct(subscripts, product.stored, None, exact, x.dtype)
   # In both, the gradient goes to the stored weight, and a second derivative through `whole`.
   if rounding:
     return _rounded(product, x, weight.value, whole)
-  if any(weight.spread):
+  if is_split or any(weight.spread):
     return derivatives.with_gradients(
       lambda x, _, whole: product.result(x, whole),
       lambda x, _, whole, grad: product.input_gradient(grad, whole),
@@ -93,6 +105,20 @@ class _Product:
     if self.rounding:
       return self.rounding.einsum(multiply, subscripts, *operands)
     return multiply(subscripts, *operands, precision='highest' if self.exact else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SplitProduct(_Product):
+  """A narrow float32 projection in bfloat16 parts. A GPU is 15 times slower in float32 itself."""
+
+  input_dtype: Any
+
+  def input_gradient(self, grad: Array, weight: Array) -> Array:
+    d_x = precision.matmul_by_parts(grad, weight.T, self.input_dtype)
+    return sharding.constrain(d_x, self._axes(self.letters[0]))
+
+  def _einsum(self, multiply: Callable[..., Array], subscripts: str, *operands: Array) -> Array:
+    return precision.einsum_by_parts(subscripts, *operands)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

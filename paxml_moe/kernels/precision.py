@@ -15,6 +15,9 @@ from jax import Array
 
 from paxml_moe.kernels import backend
 
+# Unlike the operands' dtypes, this stays with a matmul when JAX transposes it.
+_ON_TENSOR_CORES = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+
 
 def true_float32(target: backend.Backend) -> contextlib.AbstractContextManager[Any]:
   """Keeps a GPU from using TF32 in this block, unless the user has set JAX's own default."""
@@ -28,7 +31,7 @@ def product(multiply: Callable[..., Array], left: Array, right: Array) -> Array:
 
   `multiply` takes `preferred_element_type`, as `jnp.matmul` and a partial `jnp.einsum` do.
   """
-  if _is_bfloat16_on_gpu(left.dtype):
+  if is_bfloat16_on_gpu(left.dtype):
     return _product(multiply, left, right)
   if backend.current().name == 'cpu':  # XLA lacks some batched bfloat16 products there.
     left, right = left.astype(jnp.float32), right.astype(jnp.float32)
@@ -42,12 +45,12 @@ def einsum(subscripts: str, left: Array, right: Array) -> Array:
 
 def precise_matmul(left: Array, right: Array, dtype: Any, precision: jax.lax.Precision) -> Array:
   """left @ right of float32 arrays for which bfloat16 is too coarse, in a model of `dtype`."""
-  if _is_bfloat16_on_gpu(dtype):
+  if is_bfloat16_on_gpu(dtype):
     return _split_matmul(left, jnp.broadcast_to(right, (*left.shape[:-2], *right.shape[-2:])))
   return jnp.matmul(left, right, precision=precision)
 
 
-def _is_bfloat16_on_gpu(dtype: Any) -> bool:
+def is_bfloat16_on_gpu(dtype: Any) -> bool:
   return dtype == jnp.bfloat16 and backend.current().name == 'gpu'
 
 
@@ -63,23 +66,51 @@ def _product_jvp(multiply: Callable[..., Array], operands: Any, tangents: Any) -
   return _product(multiply, *operands), tangent
 
 
-def _by_parts(left: Array, right: Array) -> Array:
+def _parts(x: Array, count: int) -> list[Array]:
+  """At most `count` bfloat16 arrays that add up to x, largest first. Three hold all of float32."""
+  if x.dtype == jnp.bfloat16 or count == 1:
+    return [x.astype(jnp.bfloat16)]
+  high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)  # XLA may drop a cast.
+  return [high.astype(jnp.bfloat16), *_parts(x - high, count - 1)]
+
+
+def einsum_by_parts(subscripts: str, left: Array, right: Array) -> Array:
+  """A float32 einsum on tensor cores, as a sum of products of its operands' bfloat16 parts.
+
+  The parts of `right` lie side by side along its last axis, which must be the result's last too.
+  Like `matmul_by_parts`, this is made of ops that `jax.linear_transpose` takes.
+  """
+  terms = []
+  for rank, part in enumerate(_parts(left, 3)):
+    others = _parts(right, 3)[: 3 - rank]  # Any later product is below float32's precision.
+    products = jnp.einsum(
+      subscripts,
+      part,
+      jnp.concatenate(others, axis=-1),
+      precision=_ON_TENSOR_CORES,
+      preferred_element_type=jnp.float32,
+    )
+    terms += jnp.split(products, len(others), axis=-1)
+  return functools.reduce(jnp.add, reversed(terms))
+
+
+def matmul_by_parts(left: Array, right: Array, dtype: Any = jnp.float32) -> Array:
   """A matmul good to 16 bits, from each operand's high and low bfloat16 parts, less low · low."""
-
-  def parts(x: Array) -> tuple[Array, Array]:
-    high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)  # XLA may drop a cast.
-    return high.astype(jnp.bfloat16), (x - high).astype(jnp.bfloat16)
-
-  (left_high, left_low), (right_high, right_low) = parts(left), parts(right)
+  (left_high, *left_low), (right_high, *right_low) = _parts(left, 2), _parts(right, 2)
   return jnp.matmul(
-    jnp.concatenate([left_high, left_high, left_low], axis=-1),
-    jnp.concatenate([right_high, right_low, right_high], axis=-2),
-    preferred_element_type=jnp.float32,
+    jnp.concatenate([left_high, *[left_high for _ in right_low], *left_low], axis=-1),
+    jnp.concatenate([right_high, *right_low, *[right_high for _ in left_low]], axis=-2),
+    precision=_ON_TENSOR_CORES,
+    preferred_element_type=dtype,
   )
 
 
-_split_matmul = jax.custom_vjp(_by_parts)
+@jax.custom_vjp
+def _split_matmul(left: Array, right: Array) -> Array:
+  return matmul_by_parts(left, right)
+
+
 _split_matmul.defvjp(
-  lambda left, right: (_by_parts(left, right), (left, right)),
-  lambda saved, grad: (_by_parts(grad, saved[1].mT), _by_parts(saved[0].mT, grad)),
+  lambda left, right: (matmul_by_parts(left, right), (left, right)),
+  lambda saved, grad: (matmul_by_parts(grad, saved[1].mT), matmul_by_parts(saved[0].mT, grad)),
 )

@@ -17,12 +17,14 @@ from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend, derivatives, precision
+from paxml_moe.kernels.segment_sum import segment_sum
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 from paxml_moe.sharding.storage import map_weights
 
 _MAX_GATHERED_ENTRIES = 2**27
-_LANES = 128
+MAX_LOGITS = 2**25  # In a slice, by default.
+LANES = 128
 
 
 def look_up(table: Stored, ids: jax.Array) -> jax.Array:
@@ -30,7 +32,7 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
 
   def local(table: Stored, ids: jax.Array) -> jax.Array:
     width = table.shape[1] * mesh_size(table.spread[1])
-    ids = _local_ids(ids, table)
+    ids = local_ids(ids, table)
     rows_at = _rows_at_on_gpu if backend.current().name == 'gpu' else _rows_at
 
     def add_rows(found: jax.Array, rows: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
@@ -51,11 +53,7 @@ def _gather(rows: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _sum_by_row(rows: jax.Array, index: jax.Array, grad: jax.Array) -> jax.Array:
-  # Or a GPU may fill the table of sums before the backward pass, and hold it throughout.
-  # The zero is a sum of nothing, since the forward mode needs all of this to be linear in `grad`.
-  zero, grad = jax.lax.optimization_barrier((grad[:0].sum(dtype=jnp.float32), grad))
-  sums = jnp.full(rows.shape, zero).at[index].add(grad.astype(jnp.float32), mode='drop')
-  return sums.astype(rows.dtype)
+  return segment_sum(grad.reshape(index.size, -1), index.reshape(-1), len(rows))
 
 
 # Both sum the gradient in float32, for a frequent token's sake.
@@ -75,7 +73,7 @@ class Readout:
   table: Stored  # [V, D]
   scale: float = struct.field(pytree_node=False)
   cap: float | None = struct.field(pytree_node=False)
-  max_logits: int = struct.field(pytree_node=False)
+  max_logits: int | None = struct.field(pytree_node=False)
   further: tuple['Readout', ...] = ()  # Of the tokens after the next, in multi-token prediction.
   temperatures: jax.Array | None = None  # [B, T, 1]
 
@@ -110,7 +108,7 @@ class Readout:
         first = sharding.shard_index('vocab') * table.shape[0] + start
         return None, (logits.max(-1), first + logits.argmax(-1))
 
-      _, bests = _scan_slices(best, None, table, self.max_logits // len(hidden))
+      _, bests = _scan_slices(best, None, table, self._max_rows(len(hidden)))
       if names := sharding.mesh_axes('vocab'):
         bests = jax.lax.all_gather(bests, names, tiled=True)
       logits, ids = bests
@@ -147,15 +145,22 @@ class Readout:
     logits = sharding.per_shard(local, (('batch',), None), ('batch', 'vocab'))
     return sharding.constrain(logits(self.hidden[:, -1], self.table), ('batch',))
 
-  def _logits(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-    logits = precision.einsum('nd,vd->nv', hidden, rows) * self.scale
+  def logits_from(self, products: jax.Array) -> jax.Array:
+    """The logits [B * T, v], given the products of the hidden states and v rows of the table."""
+    logits = products * self.scale
     logits = logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
     return logits if self.temperatures is None else logits / self.temperatures.reshape(-1, 1)
+
+  def _logits(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
+    return self.logits_from(precision.einsum('nd,vd->nv', hidden, rows))
+
+  def _max_rows(self, tokens: int) -> int:
+    return (self.max_logits or MAX_LOGITS) // tokens
 
   def _local_scores(self, labels: jax.Array) -> Any:
     hidden, table = self.hidden, self.table
     # As plain matrices, whose gradient the CPU finds without transposing all the logits.
-    shape, labels = labels.shape, _local_ids(labels, table).reshape(-1, 1)
+    shape, labels = labels.shape, local_ids(labels, table).reshape(-1, 1)
     # In float32, so that the slices' shares of its gradient are summed in float32.
     wide = hidden.astype(jnp.float32).reshape(len(labels), -1)
 
@@ -165,7 +170,7 @@ class Readout:
       chosen = jnp.where(ids == labels, logits, 0).sum(-1)
       return None, (chosen, jax.nn.logsumexp(logits, -1, where=ids < table.shape[0]))
 
-    _, (chosen, normalizers) = _scan_slices(summarize, None, table, self.max_logits // labels.size)
+    _, (chosen, normalizers) = _scan_slices(summarize, None, table, self._max_rows(labels.size))
     chosen = chosen.sum(0)
     if names := sharding.mesh_axes('vocab'):
       chosen = jax.lax.psum(chosen, names)
@@ -185,11 +190,11 @@ def _over_slices(summarize: Callable[..., jax.Array], readouts: list[Readout]) -
     logits = [one._logits(hidden.astype(one.hidden.dtype), rows) for one, hidden, rows in parts]
     return None, summarize(start + jnp.arange(len(tables[0])) < first.table.shape[0], *logits)
 
-  max_rows = first.max_logits // (math.prod(shape) * len(readouts))
+  max_rows = first._max_rows(math.prod(shape) * len(readouts))
   return _scan_slices(step, None, [one.table for one in readouts], max_rows)[1].reshape(-1, *shape)
 
 
-def _local_ids(ids: jax.Array, table: Stored) -> jax.Array:
+def local_ids(ids: jax.Array, table: Stored) -> jax.Array:
   """Ids counted from this device's first row, and -1 for those that another device holds."""
   ids = ids - sharding.shard_index('vocab') * table.shape[0]
   return jnp.where((ids >= 0) & (ids < table.shape[0]), ids, -1)
@@ -201,12 +206,12 @@ def _scan_slices(step: Callable[..., Any], carry: Any, tables: Any, max_rows: in
   The last slice is padded with zero rows.
   """
   num_rows = len(jax.tree.leaves(tables)[0])
-  if num_rows <= max(max_rows, _LANES):
+  if num_rows <= max(max_rows, LANES):
     carry, output = step(carry, map_weights(Stored.gather, tables), 0)
     return carry, jax.tree.map(lambda leaf: leaf[None], output)
-  size = max(max_rows // _LANES, 1) * _LANES
+  size = max(max_rows // LANES, 1) * LANES
   count = -(-num_rows // size)
-  size = -(-num_rows // (count * _LANES)) * _LANES  # As even as they can be.
+  size = -(-num_rows // (count * LANES)) * LANES  # As even as they can be.
 
   def cut(table: jax.Array) -> jax.Array:
     return jnp.pad(table, ((0, count * size - num_rows), (0, 0))).reshape(count, size, -1)

@@ -24,6 +24,7 @@ class Prediction:
   labels: jax.Array
   frozen: Mapping[str, 'Prediction']
   _layer_outputs: Mapping[int, jax.Array]
+  _known_scores: tuple[jax.Array, jax.Array] | None = None
 
   @property
   def hidden(self) -> jax.Array:
@@ -42,7 +43,7 @@ class Prediction:
 
   @functools.cached_property
   def _scores(self) -> tuple[jax.Array, jax.Array]:
-    return self.readout.logprobs_and_normalizer(self.labels)
+    return self._known_scores or self.readout.logprobs_and_normalizer(self.labels)
 
   @property
   def layer_outputs(self) -> Mapping[int, jax.Array]:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from paxml_moe.base_layer.remat import DOTS, LAYER_INPUTS, Remat
 from paxml_moe.compilation import estimate
 from paxml_moe.compilation.estimate import Offloaded, Transfer
+from paxml_moe.execution import objective
 from paxml_moe.hardware.chips import Tpu
+from paxml_moe.kernels import cross_entropy
 from paxml_moe.kernels.experts.layout import WIDTH_UNIT
 from paxml_moe.planning.strategy import Block, Strategy
 from paxml_moe.planning.workload import Activation
@@ -55,7 +57,7 @@ class Setting:
       fetched = self._fetched_share / strategy.placement.fill
       weights, gradients = weights * (1 + fetched), gradients * (1 + fetched)
     turns = (self._block_bytes(one) + self._waiting_bytes(one) for one in strategy.blocks)
-    block = max(turns, default=0) + _LOGIT_BYTES
+    block = max(max(turns, default=0) + _LOGIT_BYTES, self._one_pass_loss_bytes)
     if self.offloads_optimizer:  # It visits the device when the activations have gone.
       optimizer = max(_OPTIMIZER_AT_ONCE * optimizer - saved - block, 0)
     return Memory(weights, optimizer, gradients, saved, block)
@@ -138,7 +140,26 @@ class Setting:
     """The FLOPs that remat recomputes for one row."""
     work = self.strategy.workload
     lost = (one.flops for one in work.activations if one not in self._kept)
-    return work.head_flops_per_row + sum(lost)
+    return work.head_flops_per_row * (not self._has_one_pass_loss) + sum(lost)
+
+  @property
+  def _has_one_pass_loss(self) -> bool:
+    return objective.has_one_pass_loss(self.strategy.workload.task, self.strategy.chip.platform)
+
+  @property
+  def _one_pass_loss_bytes(self) -> float:
+    """What that loss holds, less the room of the gradients, which come after it."""
+    if not self._has_one_pass_loss:
+      return 0
+    strategy, work = self.strategy, self.strategy.workload
+    rows, itemsize = (
+      work.blueprint.vocab_size / strategy.sizes['tensor'],
+      work.token_bytes / work.width,
+    )
+    logits = min(strategy.tokens * rows, cross_entropy.MAX_LOGITS[strategy.chip.platform])
+    # Each is held once in float32, and once in the activations' dtype.
+    held = (logits + rows * work.width) * (4 + itemsize)
+    return held - strategy.state.gradients * (strategy.accumulation_steps == 1)
 
   def _kept_bytes(self, on_host: bool) -> float:
     work, remat = self.strategy.workload, self.remat

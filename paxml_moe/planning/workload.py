@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from paxml_moe.base_layer import remat
+from paxml_moe.base_task import BaseTask
 from paxml_moe.data.batch import Batch
 from paxml_moe.execution import objective
 from paxml_moe.execution.program import Program
@@ -59,6 +60,7 @@ class Workload:
     scratch_bytes: For each token, the most that one kernel holds beside the matmuls' results.
     width: The model width D.
     token_bytes: The bytes of one token's activation.
+    task: Its objective decides whether the loss recomputes the logits.
   """
 
   blueprint: Blueprint
@@ -73,6 +75,7 @@ class Workload:
   scratch_bytes: float
   width: int
   token_bytes: int
+  task: BaseTask
 
   @classmethod
   def of(cls, program: Program, batch_fields: Collection[str] = ()) -> 'Workload':
@@ -122,6 +125,7 @@ class Workload:
       max((use.scratch_bytes(program.backend) for use in blueprint.kernel_uses), default=0),
       table.shape[-1],
       table.shape[-1] * itemsize_in_use(table),
+      program.task,
     )
 
   @functools.cached_property
@@ -152,7 +156,7 @@ class Workload:
 
   @functools.cached_property
   def head_flops_per_row(self) -> float:
-    """The FLOPs of the output head, which the loss always recomputes."""
+    """The FLOPs of the output head, in the forward pass."""
     return _head_flops(self.blueprint, self.seq_len)
 
 

@@ -73,7 +73,7 @@ def zeros(shape: Sequence[int], dtype: DTypeLike, axes: Axes) -> jax.Array:
 def per_shard(
   fn: Callable[..., Any],
   in_axes: Sequence[Axes | None],
-  out_axes: Axes | list[Axes] | PartitionSpec,
+  out_axes: Axes | PartitionSpec | list[Axes | PartitionSpec],
 ) -> Callable[..., Any]:
   """Runs `fn` on each device's piece of its arguments: `shard_map` over logical axes.
 
@@ -97,15 +97,15 @@ def per_shard(
 
     return jax.tree.map(spec_of, argument, is_leaf=is_stored)
 
+  def result_spec(axes: Any) -> PartitionSpec:
+    return axes if isinstance(axes, PartitionSpec) else table.spec(axes)
+
   def sharded(*args: Any) -> Any:
     in_specs = tuple(specs_of(*pair) for pair in zip(args, in_axes, strict=True))
     if not _free_axes():
       return fn(*args)
-    out_specs: Any = out_axes
-    if isinstance(out_axes, list):
-      out_specs = tuple(map(table.spec, out_axes))
-    elif not isinstance(out_axes, PartitionSpec):
-      out_specs = table.spec(out_axes)
+    is_list = isinstance(out_axes, list)
+    out_specs = tuple(map(result_spec, out_axes)) if is_list else result_spec(out_axes)
     mapped = jax.shard_map(
       fn, in_specs=in_specs, out_specs=out_specs, axis_names=_free_axes(), check_vma=False
     )
@@ -133,6 +133,11 @@ def keeping_sharding(fn: Callable[..., jax.Array], x: jax.Array, *others: Any) -
   if not is_explicit():
     return fn(x, *others)
   return auto_sharded(fn, jax.typeof(x).sharding.spec)(x, *others)
+
+
+def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
+  """Gives x the sharding in the type of `other`, as a cotangent needs. Only `explicit` has one."""
+  return reshard(x, jax.typeof(other).sharding.spec) if is_explicit() else x
 
 
 def fetch(arrays: Any) -> Any:

@@ -105,8 +105,8 @@ def test_every_generation_compiles_the_tuned_path(gpu, head_dims, tmp_path):
 def test_collectives_know_the_nodes_that_they_span_and_flops_follow_the_formula():
   mesh = {'TOPOLOGY': 'h100-16', 'ICI_MESH_SHAPE': {'data': 2, 'tensor': 8}}
   settings = PLAIN | mesh | {'GLOBAL_BATCH_SIZE': 2, 'CHECKPOINT_POLICY': 'save_everything'}
-  # XLA would pad a device's piece of the MLP to a multiple of 8, and multiply the padding.
-  sizes = {'NUM_KV_HEADS': 8, 'DIMS_PER_HEAD': 32, 'HIDDEN_DIMS': 128}
+  # A device's piece of the MLP or the vocabulary must be aligned, or padding is multiplied too.
+  sizes = {'NUM_KV_HEADS': 8, 'DIMS_PER_HEAD': 32, 'HIDDEN_DIMS': 128, 'VOCAB_SIZE': 1024}
   program = program_of('Qwen3Dense8B', mini=True, **settings, **sizes)
   work = Work.of(compile_step(program).hlo, program)
   spans = {(one.group_size, one.nodes) for one in work.collectives}
@@ -114,9 +114,9 @@ def test_collectives_know_the_nodes_that_they_span_and_flops_follow_the_formula(
   assert 0 < work.bytes_between_nodes < work.bytes_sent
   # One tile multiplies the pairs that the causal mask hides too.
   hidden = 3 * 2 * 2 * 8 * 2 * 2 * 32 * (32 * 31 // 2)
-  # RoPE turns queries and keys by a matmul, forward and backward, which no model's FLOPs count.
-  rope = 2 * 2 * 2 * 8 * 2 * 32 * (2 * 32 * 32)
-  assert work.flops == ((program.flops_per_step + hidden + rope) / 16, 0)
+  # Each device sums the embedding's gradient over its 32 tokens by a matmul, which no model counts.
+  embedding = 2 * 32 * 32 * program.blueprint.width
+  assert work.flops == ((program.flops_per_step + hidden) / 16 + embedding, 0)
 
 
 @pytest.mark.slow

@@ -18,6 +18,8 @@ def operands_of(text, *layers):
   steps = (part for step, _, _ in hlo.schedule(text) for part in step.with_contents())
   matmuls = filter(hlo_flops.is_gpu_matmul, steps)
   chosen = (one for one in matmuls if set(layers) & set(one.scope.split('/')))
+  # The router's input gradient is fused with this sum, and takes its name.
+  chosen = (one for one in chosen if not one.scope.endswith('/dispatch/add_any'))
   return {operand.arrays[0].dtype for one in chosen for operand in one.operands[:2]}
 
 
@@ -30,7 +32,7 @@ def test_the_compiler_leaves_projections_and_plain_experts_in_8_bits(dtype, in_h
   sizes = {'NUM_LAYERS': 1, 'FFN_PATTERN': ['moe'], 'TOPOLOGY': 'h100-1'}
   text = compile_step(program_of('Quickstart', **sizes, **PLAIN, MATMUL_DTYPE=dtype)).hlo
   assert operands_of(text, *PROJECTIONS) == operands_of(text, 'dispatch') == {in_hlo}
-  assert operands_of(text, 'router') == {'f32'}
+  assert operands_of(text, 'router') == {'bf16'}
 
 
 @needs_tokamax

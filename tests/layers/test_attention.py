@@ -206,6 +206,16 @@ def test_rope_multiplies_each_pair_by_a_unit_complex_number(pairing):
   np.testing.assert_allclose(y[..., real] + 1j * y[..., imaginary], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize('pairing', ['halves', 'adjacent'])
+@pytest.mark.parametrize('part', [{}, {'rotated_dims': 4}, {'rotated_dims': 6, 'side': 'last'}])
+def test_rope_is_the_same_on_a_gpu(pairing, part):
+  x = np.random.default_rng(0).normal(size=(1, 5, 2, 8)).astype(np.float32)
+  rope, ctx = Rope(theta=100.0, pairing=pairing, **part), context([[1] * 5])
+  with backend.use(backend.Backend('gpu')):
+    got = jax.jit(rope.apply)({}, x, ctx)
+  np.testing.assert_allclose(got, jax.jit(rope.apply)({}, x, ctx), atol=1e-6)
+
+
 def test_banded_scaling_with_equal_bounds_is_a_step():
   frequencies = 2 * np.pi / np.array([100.0, 8000.0, 9000.0])
   scaled = BandedScaling(factor=16, low_turns=1, high_turns=1)(frequencies, 5e5)

@@ -43,7 +43,7 @@ def test_all_three_matmuls_of_a_projection_round_both_operands(dtype):
 
   def project(x, weight):
     stored = Stored.of(weight, ('embed', 'mlp'))
-    return dense.project('bti,io->bto', x, stored, weight, dtype, exact=False)
+    return dense.project('bti,io->bto', x, stored, weight, dtype)
 
   y, pullback = jax.vjp(project, x, weight)
   expected = (

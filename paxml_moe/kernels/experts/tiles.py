@@ -4,6 +4,7 @@ XLA's ragged dot multiplies every row by every expert, on CPUs and GPUs alike.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from paxml_moe.kernels import backend
 from paxml_moe.kernels.eight_bit import result_dtype, sum_dtype
 from paxml_moe.kernels.experts import layout
 from paxml_moe.kernels.experts.plan import Plan
@@ -63,6 +65,8 @@ class TileLoop:
       if self.for_cpu:  # Left to itself, XLA folds the transpose into a slower matmul.
         lefts = list(map(jax.lax.optimization_barrier, lefts))
       products = [[_multiply(left, tiles.rows_of(y, shape[2])) for y in ys] for left in lefts]
+      if backend.current().name == 'gpu':
+        return tiles.add_in_order(totals, products)
       groups = jnp.where(tiles.counts, tiles.groups, shape[0])
       return jax.tree.map(lambda a, b: a.at[groups].add(b, mode='drop'), totals, products)
 
@@ -104,6 +108,22 @@ class _Tiles(NamedTuple):
       x, self.first_row, len(self.groups) * self.size, allow_negative_indices=False
     )
     return layout.flatten(rows, width).astype(self.dtype).reshape(-1, self.size, width)
+
+  def add_in_order(self, totals: Blocks, products: Blocks) -> Blocks:
+    """Adds each tile's product [C, ...] to its group's total [G, ...], one tile after another.
+
+    To make a scatter-add deterministic on a GPU, XLA would sort every element of the products.
+    """
+
+    def add(tile: Array, total: Array, product: Array) -> Array:
+      term = jnp.where(self.counts[tile], product[tile], 0)
+      group = self.groups[tile]
+      return jax.lax.dynamic_update_index_in_dim(total, total[group] + term, group, 0)
+
+    def add_tile(tile: Array, totals: Blocks) -> Blocks:
+      return jax.tree.map(functools.partial(add, tile), totals, products)
+
+    return jax.lax.fori_loop(0, len(self.groups), add_tile, totals)
 
   def put(self, out: Array, rows: Array) -> Array:
     rows = layout.unflatten(rows.reshape(-1, rows.shape[-1]).astype(out.dtype), out.shape[1:])

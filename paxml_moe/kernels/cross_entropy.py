@@ -1,0 +1,152 @@
+"""Cross-entropy together with its gradient, for tokens whose weights are known beforehand.
+
+The logits of a chunk of tokens are complete, so their gradient follows at once: three matmuls in
+all. `Readout.logprobs` can take any cotangent, but must compute the logits again for it. The price
+is that a device holds its whole share of the table, gathered, and that share's gradient.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from paxml_moe import sharding
+from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
+from paxml_moe.kernels import backend, precision
+from paxml_moe.kernels.vocabulary import LANES, Readout, local_ids
+from paxml_moe.sharding import ops, storage
+from paxml_moe.sharding.axes import as_spec, split_by
+
+# The logits in a chunk, by default. Each chunk reads and writes the table's float32 gradient, and
+# on a GPU only the matmul of a few thousand tokens takes long enough to hide that.
+# A TPU has no entry, and keeps to `Readout.logprobs`.
+MAX_LOGITS = {'gpu': 2**29, 'cpu': 2**25}
+_MIN_CHUNK = 8
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+
+Scores = tuple[Array, Array]
+"""log p(labels), and the log-sum-exp of the logits."""
+
+
+class Targets(NamedTuple):
+  """The loss sum(z_weights * logsumexp(logits) ** 2 - weights * log p(labels)). Each is [B, T]."""
+
+  labels: Array
+  weights: Array
+  z_weights: Array
+
+
+def scores_and_gradient(readout: Readout, targets: Targets) -> tuple[Scores, Readout]:
+  """The scores [B, T], and the loss's gradient with respect to each array of the readout.
+
+  There is no custom derivative here: both results can be differentiated as plain JAX.
+  """
+  if type(readout) is not Readout or readout.temperatures is not None:  # A head of the user's own.
+    scores, pullback = jax.vjp(lambda own: own.logprobs_and_normalizer(targets.labels), readout)
+    return scores, pullback((-targets.weights, 2 * targets.z_weights * scores[1]))[0]
+  out_axes = [TOKEN_AXES, TOKEN_AXES, HIDDEN_AXES, as_spec(readout.table.split)]
+  local = functools.partial(_on_one_device, token_mesh_axes=sum(split_by(TOKEN_AXES), ()))
+  with jax.named_scope('cross_entropy'):
+    run = sharding.per_shard(local, (HIDDEN_AXES, TOKEN_AXES), out_axes)
+    logprobs, normalizer, d_hidden, d_table = run(readout, targets)
+  gradient = readout.replace(hidden=d_hidden, table=readout.table.replace(value=d_table))
+  return (logprobs, normalizer), jax.tree.map(ops.sharded_like, gradient, readout)
+
+
+def _on_one_device(
+  readout: Readout, targets: Targets, token_mesh_axes: tuple[str, ...]
+) -> tuple[Array, Array, Array, Array]:
+  hidden, stored = readout.hidden, readout.table
+  table, count = stored.gather(), targets.labels.size
+  is_gpu = backend.current().name == 'gpu'
+  if is_gpu:  # cuBLAS is slow on rows that are not aligned.
+    table = jnp.pad(table, ((0, -len(table) % LANES), (0, 0)))
+  targets = targets._replace(labels=local_ids(targets.labels, stored))
+  tokens = hidden.reshape(count, -1), jax.tree.map(jnp.ravel, targets)
+
+  def add_chunk(d_table: Array, chunk: tuple[Array, Targets]) -> tuple[Array, tuple[Array, ...]]:
+    *per_token, term = _chunk(readout, table, *chunk)
+    return d_table + term, tuple(per_token)
+
+  # The first chunk takes the remainder, and starts the sum, so that nothing is padded or zeroed.
+  max_logits = readout.max_logits or MAX_LOGITS[backend.current().name]
+  size = _chunk_size(count, max_logits // len(table))
+  first = (count - 1) % size + 1
+  *per_token, d_table = _chunk(readout, table, *jax.tree.map(lambda x: x[:first], tokens))
+  if first < count:
+    rest = jax.tree.map(lambda x: x[first:].reshape(-1, size, *x.shape[1:]), tokens)
+    # The barrier keeps the logits of the first two chunks from being in memory together.
+    rest, per_token = jax.lax.optimization_barrier((rest, per_token))
+    d_table, stacked = jax.lax.scan(add_chunk, d_table, rest)
+    pairs = zip(per_token, stacked, strict=True)
+    per_token = [jnp.concatenate([head, jax.lax.collapse(tail, 0, 2)]) for head, tail in pairs]
+
+  logprobs, normalizer, d_hidden = per_token
+  d_hidden = jax.lax.psum(d_hidden, sharding.mesh_axes('vocab'))
+  d_table = d_table[: stored.shape[0]] if is_gpu else jax.lax.optimization_barrier(d_table).T
+  return (
+    logprobs.reshape(hidden.shape[:2]),
+    normalizer.reshape(hidden.shape[:2]),
+    d_hidden.reshape(hidden.shape),
+    storage.scatter(d_table.astype(table.dtype), stored.spread, token_mesh_axes),
+  )
+
+
+def _chunk_size(count: int, most: int) -> int:
+  """All `count` tokens if they fit, and else a power of two, which fills a matmul's tiles."""
+  return count if count <= most else 2 ** (max(most, _MIN_CHUNK).bit_length() - 1)
+
+
+def _chunk(
+  readout: Readout, table: Array, hidden: Array, targets: Targets
+) -> tuple[Array, Array, Array, Array]:
+  """For hidden [n, D]: both scores [n], its gradient [n, D], and the table's [v, D] in float32.
+
+  On a CPU the last is [D, v]. The logits are read twice: for their log-sum-exp, and for
+  their gradient.
+  """
+  labels, weights, z_weights = targets
+  products, ids = precision.einsum('nd,vd->nv', hidden, table), jnp.arange(len(table))
+  logits, pullback = jax.vjp(readout.logits_from, products)
+  logits = jnp.where(ids < readout.table.shape[0], logits, _LOWEST)
+  chosen = jnp.take_along_axis(products, jnp.maximum(labels, 0)[:, None], 1)
+  chosen = jnp.where(labels >= 0, readout.logits_from(chosen)[:, 0], 0)
+  is_gpu = backend.current().name == 'gpu'
+  normalizer = _online_logsumexp(logits) if is_gpu else jax.nn.logsumexp(logits, 1)
+  if names := sharding.mesh_axes('vocab'):
+    chosen = jax.lax.psum(chosen, names)
+    normalizer = jax.nn.logsumexp(jax.lax.all_gather(normalizer, names), 0)
+
+  d_normalizer = weights + 2 * z_weights * normalizer
+  d_logits = d_normalizer[:, None] * jnp.exp(logits - normalizer[:, None])
+  d_logits -= jnp.where(ids == labels[:, None], weights[:, None], 0)
+  d_products = pullback(d_logits)[0].astype(hidden.dtype if is_gpu else jnp.float32)
+  d_hidden = precision.einsum('nv,vd->nd', d_products, table).astype(hidden.dtype)
+  if is_gpu:
+    d_table = precision.einsum('nv,nd->vd', d_products, hidden)
+  else:  # A CPU is slow to contract the first axis of a left operand, and the logits are large.
+    d_table = precision.einsum('dn,nv->dv', jax.lax.optimization_barrier(hidden.T), d_products)
+  return chosen - normalizer, normalizer, d_hidden, d_table
+
+
+@jax.custom_jvp
+def _online_logsumexp(logits: Array) -> Array:
+  """Of each row of [n, v]. One reduction finds the maximum and the sum, as in flash attention."""
+
+  def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+    (left_max, left_sum), (right_max, right_sum) = left, right
+    ratio = jnp.exp(-jnp.abs(left_max - right_max))
+    total = jnp.where(
+      left_max > right_max, left_sum + ratio * right_sum, right_sum + ratio * left_sum
+    )
+    return jnp.maximum(left_max, right_max), total
+
+  top, total = jax.lax.reduce((logits, jnp.ones_like(logits)), (_LOWEST, 0.0), merge, (1,))
+  return top + jnp.log(total)
+
+
+_online_logsumexp.defjvps(
+  lambda tangent, result, logits: (tangent * jnp.exp(logits - result[:, None])).sum(1)
+)

@@ -1,0 +1,49 @@
+"""Sums of rows by id, in a fixed order and without a scatter-add.
+
+To make a scatter-add deterministic, XLA's GPU back end sorts every element of the updates, and
+then runs a prefix sum over them. Here only the ids are sorted, and matmuls do the adding.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from paxml_moe.kernels import precision
+
+_BLOCK = 256
+
+
+def segment_sum(values: jax.Array, ids: jax.Array, num_segments: int) -> jax.Array:
+  """[num_segments, D]: the sum of the rows of `values` [N, D] that have each id of `ids` [N].
+
+  It adds in float32, and rounds once. Rows whose id is `num_segments` are dropped. The result is a
+  gather from N rows, which XLA can fuse into its reader. It is linear in `values`.
+  """
+  block = min(_BLOCK, len(ids))
+  ids = jnp.pad(ids, (0, -len(ids) % block), constant_values=num_segments)
+  places = jnp.arange(len(ids))
+  ids, order = jax.lax.sort_key_val(ids, places)
+  blocks = ids.reshape(-1, block)
+  rows = values.at[order.reshape(blocks.shape)].get(mode='fill', fill_value=0)
+
+  # Each row gets the sum over its id within its block.
+  is_same = blocks[:, :, None] == blocks[:, None, :]
+  sums = _masked_sums(is_same, rows, values.dtype)
+  # The id that starts a block may also end earlier blocks.
+  is_carried = jnp.tril(blocks[:, :1] == blocks[:, -1], -1)
+  carried = _masked_sums(is_carried, sums[:, -1], values.dtype)
+  sums += jnp.where((blocks == blocks[:, :1])[..., None], carried[:, None], 0)
+  sums = sums.astype(rows.dtype).reshape(len(ids), -1)
+
+  # So the last row of an id has its total. Other rows get distinct targets that are out of bounds.
+  is_last = ids != jnp.append(ids[1:], num_segments)
+  targets = jnp.where(is_last, ids, num_segments + places)
+  last = jnp.full(num_segments, len(ids)).at[targets].set(places, mode='drop', unique_indices=True)
+  return sums.at[last].get(mode='fill', fill_value=0)
+
+
+def _masked_sums(mask: jax.Array, rows: jax.Array, dtype: DTypeLike) -> jax.Array:
+  """mask @ rows in float32, and precise enough to be rounded to `dtype`."""
+  if dtype == jnp.bfloat16:
+    return precision.matmul_by_parts(mask.astype(dtype), rows)
+  return jnp.matmul(mask.astype(jnp.float32), rows.astype(jnp.float32), precision='highest')
