@@ -14,6 +14,8 @@ import threading
 from paxml_moe.system import host  # Sets JAX's environment, so it comes first.
 
 # isort: split
+import numpy as np
+
 from benchmarks.gpu.files import save
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Overrides
@@ -21,6 +23,7 @@ from paxml_moe.sweep import compare
 from paxml_moe.sweep.goldens import Golden
 from paxml_moe.sweep.mini_size import MiniChecks
 from paxml_moe.sweep.results import Result, attempt
+from paxml_moe.sweep.runs import with_random_routes
 from paxml_moe.sweep.subject import Subject, Trial, Variant
 
 _CHECKS = ('losses', 'rounding')
@@ -44,9 +47,11 @@ class OneDeviceSubject(Subject):
 
 class DeviceChecks(MiniChecks):
   def rounding(self) -> str:
-    subject = self._subject
-    variant = subject.variant(_ONE_DEVICE | {'FPROP_DTYPE': 'bfloat16'})
-    return compare.rounded_trials(variant.train(subject.first_weights), subject.reference)
+    subject, random = self._subject, np.random.default_rng(0)
+    exact, rounded = subject.plain, subject.variant(_ONE_DEVICE | {'FPROP_DTYPE': 'bfloat16'})
+    batches = [with_random_routes(batch, exact.program.limits, random) for batch in exact.batches]
+    got, expected = (one.train(subject.first_weights, batches) for one in (rounded, exact))
+    return compare.rounded_trials(got, expected, exact.unpiped, bits=16)
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """What it means for two runs to agree. Each function raises `Mismatch`, or returns the margin."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,6 +19,11 @@ _NEXT_TOKEN_LOSS = 6.0  # Of an untrained mini model.
 # A weight whose true gradient is zero, such as a key's bias, has only rounding to compare.
 _SMALLEST_SHARE_OF_NORM = 1e-3
 _ROUNDING_SHARE_OF_NORM = 1e-9  # The same, for a single value.
+# Mini models differ tenfold in how much they amplify rounding, but each does so alike for all its
+# weights. So a gradient's tolerance is a multiple of the run's median error, within a range
+# that follows the bits of its narrowest format. A negated gradient is off by about 2.
+_MEDIANS_ALLOWED = 4
+_ROUNDED_GRADIENT_TOLERANCES = {16: (0.1, 0.5), 8: (0.5, 1.5)}
 
 
 class Mismatch(Exception):
@@ -55,9 +62,7 @@ def gradient_errors(got: Trial, expected: Trial) -> dict[str, float]:
 def trials(got: Trial, expected: Trial) -> str:
   """Raw gradients first, since Adam hides a wrong scale from the losses."""
   errors = gradient_errors(got, expected)
-  if wrong := {path: error for path, error in errors.items() if not error <= GRADIENT_TOLERANCE}:
-    lines = [f'{path}: off by {error:.1e} of its norm' for path, error in wrong.items()]
-    raise Mismatch('\n'.join([f'{len(wrong)} raw gradients differ:', *lines[:8]]))
+  _check_gradients(errors, GRADIENT_TOLERANCE)
   relative('aux_loss', got.series('aux_loss'), expected.series('aux_loss'), GRADIENT_TOLERANCE)
   losses = relative('loss', got.series('loss'), expected.series('loss'), LOSS_TOLERANCE)
   ours, theirs = _movements(got, expected)
@@ -80,15 +85,45 @@ def _movements(*trials: Trial) -> np.ndarray:
   return np.concatenate(parts, axis=1)
 
 
-def rounded_trials(got: Trial, expected: Trial) -> str:
-  """For a run in lower precision, which has to differ, but only a little."""
+def rounded_trials(got: Trial, expected: Trial, blueprint: Blueprint, bits: int) -> str:
+  """For a run in lower precision, which has to differ, but only by its rounding.
+
+  Both runs must have the same forced routes. `bits` is the width of the narrowest format.
+  """
   if not any(gradient_errors(got, expected).values()):
     raise Mismatch('Lower precision changed nothing.')
+  errors = dict(_errors_by_part(got, expected, blueprint))
+  typical = np.nanmedian(list(errors.values()))
+  _check_gradients(errors, np.clip(_MEDIANS_ALLOWED * typical, *_ROUNDED_GRADIENT_TOLERANCES[bits]))
   norms = (trial.series('grad_norm')[0] for trial in (got, expected))
   norm = relative('grad_norm', next(norms), next(norms), ROUNDED_NORM_TOLERANCE)
   scale = np.maximum(np.abs(expected.series('loss')), _NEXT_TOKEN_LOSS)
   error = (got.series('loss') - expected.series('loss')) / scale
-  return f'{relative("loss", 1 + error, np.ones_like(error), ROUNDED_LOSS_TOLERANCE)}, {norm}'
+  losses = relative('loss', 1 + error, np.ones_like(error), ROUNDED_LOSS_TOLERANCE)
+  return f'{losses}, {norm}, gradients {max(errors.values()):.1e}'
+
+
+def _errors_by_part(
+  got: Trial, expected: Trial, blueprint: Blueprint
+) -> Iterator[tuple[str, float]]:
+  """As `gradient_errors`, for each layer and expert. A whole stack would hide the error of one."""
+  floor = _SMALLEST_SHARE_OF_NORM * expected.steps[0]['grad_norm']
+  for path, gradient in expected.gradients[0].items():
+    spec, names = blueprint.weights[path], blueprint.layer_names(path)
+    if spec.axes[:1] == ('experts',):
+      names = [f'{name}[{expert}]' for name in names for expert in range(spec.shape[0])]
+    difference, size = (
+      np.linalg.norm(np.ma.filled(array, 0).astype(float).reshape(len(names), -1), axis=1)
+      for array in (got.gradients[0][path] - gradient, gradient)
+    )
+    yield from zip(names, difference / np.maximum(size, floor), strict=True)
+
+
+def _check_gradients(errors: dict[str, float], tolerance: float) -> None:
+  if wrong := {name: error for name, error in errors.items() if not error <= tolerance}:
+    lines = [f'{name}: off by {error:.1e} of its norm' for name, error in wrong.items()]
+    heading = f'{len(wrong)} raw gradients differ by more than {tolerance:.2g}:'
+    raise Mismatch('\n'.join([heading, *lines[:8]]))
 
 
 def connected(blueprint: Blueprint, trial: Trial) -> str:

@@ -1,7 +1,7 @@
 """A covering design: few runs, in which every allowed pair of features meets.
 
-Every family meets every feature too. A run that rounds is held to a wide tolerance, so it counts
-only for the pairs that need rounding.
+Every family meets every feature too. The fewer bits a run has, the wider its tolerance, so it
+counts only for the features and pairs that need so few.
 """
 
 import collections
@@ -16,6 +16,9 @@ from paxml_moe.sweep.features.declaration import FEATURES, in_order
 _MAX_AXES = 3  # Each has two of the eight devices.
 _FIXED_COST = 1.0  # Building a model and running it take about as long as compiling a plain step.
 _BASELINE = 'next_token'  # The check `losses` has it for every family.
+_FORCED_ROUTES, _SORTED = 'replay', 'ring'
+_FREEZING = frozenset(['lora', 'frozen'])
+EXACT_BITS = 32
 
 Names = frozenset[str]
 
@@ -44,15 +47,13 @@ class Run(NamedTuple):
 def cover(families: Sequence[Family]) -> list[Run]:
   """The same families and features always give the same runs."""
   design = _Design()
-  for rounded in (False, True):
-    for family in families:
-      for name in sorted(own_features(family), key=_rivals, reverse=True):
-        if FEATURES[name].rounds == rounded and not design.has(family, name):
-          design.place(frozenset([name]), [family])
+  for level in (EXACT_BITS, 16, 8):
+    design.meet_own_features(families, level)
     pairs = (frozenset(pair) for pair in itertools.combinations(FEATURES, 2))
     for pair in sorted(pairs, key=lambda pair: sum(map(_rivals, pair)), reverse=True):
-      if rounds(pair) == rounded and pair not in design.pairs:
+      if bits(pair) == level and pair not in design.pairs:
         design.place(pair, families)
+    design.meet_own_features(families, level)  # A pair may have frozen the weights of such a run.
   return [Run(name, in_order(run)) for name, runs in design.runs.items() for run in runs]
 
 
@@ -80,13 +81,20 @@ def without(family: Family, names: Iterable[str], dropped: Iterable[str]) -> Nam
   return without(family, left, orphans) if orphans else left
 
 
-def rounds(names: Iterable[str]) -> bool:
-  return any(FEATURES[name].rounds for name in names)
+def bits(names: Iterable[str]) -> int:
+  """The width of the narrowest format in a run with these features."""
+  return min((FEATURES[name].bits for name in names if FEATURES[name].rounds), default=EXACT_BITS)
 
 
 def reference_of(names: Iterable[str]) -> Names:
-  """The features that the run's reference has too."""
-  return frozenset(name for name in names if FEATURES[name].changes_reference)
+  """The features that the run's reference has too.
+
+  A run that rounds also gets forced routes. With its own, rounding would send some tokens to other
+  experts, which changes the gradients up to ten times as much as the rounding itself.
+  """
+  names = frozenset(names)
+  shared = frozenset(name for name in names if FEATURES[name].changes_reference)
+  return shared if bits(names) == EXACT_BITS else shared | {_FORCED_ROUTES}
 
 
 class _Design:
@@ -94,29 +102,42 @@ class _Design:
     self.runs: dict[str, list[Names]] = collections.defaultdict(list)
     self.pairs: set[Names] = set()
 
-  def has(self, family: Family, name: str) -> bool:
-    return any(name in run and rounds(run) == rounds([name]) for run in self.runs[family.name])
+  def meet_own_features(self, families: Sequence[Family], level: int) -> None:
+    """One that rounds gets a run that compares every weight's gradient, on a sorted dispatch."""
+    for family in families:
+      for name in sorted(own_features(family), key=_rivals, reverse=True):
+        if bits([name]) != level:
+          continue
+        goal, barred = frozenset([name]), frozenset[str]()
+        if level < EXACT_BITS:
+          barred = _FREEZING
+          if _SORTED in own_features(family) and any(completions(family, [name, _SORTED])):
+            goal |= {_SORTED}
+        runs = (run for run in self.runs[family.name] if bits(run) == level and not run & barred)
+        if not any(goal <= run for run in runs):
+          self.place(goal, [family], barred)
 
-  def place(self, goal: Names, families: Sequence[Family]) -> None:
+  def place(self, goal: Names, families: Sequence[Family], barred: Names = frozenset()) -> None:
     """Puts these features into one run, at the least cost in compilations, if any can have them."""
     options = [
       (self._cost(family, old, new), index, family, old, new)
       for index, family in enumerate(families)
-      for old, start in self._starts(family, rounds(goal))
+      for old, start in self._starts(family, bits(goal))
       for new in completions(family, start | goal)
+      if not new & barred
     ]
     if options:
       *_, family, old, new = min(options, key=lambda option: option[:2])
       self.runs[family.name] = [*(run for run in self.runs[family.name] if run != old), new]
       self.pairs |= _proved(new)
 
-  def _starts(self, family: Family, rounded: bool) -> Iterator[tuple[Names | None, Names]]:
+  def _starts(self, family: Family, level: int) -> Iterator[tuple[Names | None, Names]]:
     """A run to add to, or None for a new one, with the features that it starts from."""
     runs = self.runs[family.name]
-    yield from ((run, run) for run in runs if rounds(run) == rounded)
+    yield from ((run, run) for run in runs if bits(run) == level)
     yield None, frozenset()
-    if rounded:  # It can share another run's reference.
-      yield from ((None, reference_of(run)) for run in runs)
+    if level < EXACT_BITS:  # It can share another run's reference.
+      yield from ((None, reference_of(run) & run) for run in runs if bits(run) < EXACT_BITS)
 
   def _cost(self, family: Family, old: Names | None, new: Names) -> float:
     """What the change adds in compile time."""
@@ -138,7 +159,7 @@ def _cost_of_step(names: Names) -> float:
 
 def _proved(run: Names) -> set[Names]:
   pairs = map(frozenset, itertools.combinations(run, 2))
-  return set(filter(rounds, pairs) if rounds(run) else pairs)
+  return {pair for pair in pairs if bits(pair) == bits(run)}
 
 
 def _needs(family: Family, name: str) -> list[Sequence[str]]:

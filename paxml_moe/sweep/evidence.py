@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.sweep.subject import Trial, Variant
 
 
@@ -49,6 +50,11 @@ class Evidence:
     self.batch = trial.batches[0]
     self.metrics, self.layer_metrics = trial.steps[0], trial.layer_steps[0]
 
+  @property
+  def unpiped(self) -> Blueprint:
+    """The blueprint by whose paths the trial has its weights and gradients."""
+    return self._variant.unpiped
+
   def operations(self, primitive: str | None = None) -> list[Operation]:
     """Those of the whole step, with its backward pass and its update."""
     return [one for one in self._operations if primitive in (None, one.primitive)]
@@ -56,7 +62,7 @@ class Evidence:
   @functools.cached_property
   def moved(self) -> list[str]:
     """The names of the weights that the steps changed."""
-    blueprint, (first, *_, last) = self._variant.unpiped, self.trial.weights
+    blueprint, (first, *_, last) = self.unpiped, self.trial.weights
     return [
       name
       for path in first

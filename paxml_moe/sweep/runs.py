@@ -8,7 +8,7 @@ import fiddle as fdl
 import numpy as np
 from fiddle import selectors
 
-from paxml_moe.data.batch import Batch
+from paxml_moe.data.batch import Batch, ModelLimits
 from paxml_moe.layers.attention.dot_product import DotProductAttention
 from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.embedding import Head
@@ -84,7 +84,7 @@ class RunChecks:
     idle |= {name: FEATURES[name].sign for name in names if not has_acted(name, run)}
     if not crosses_tiles(run):
       idle[TILES] = 'Attention loops over tiles, and the loss over slices of the vocabulary.'
-    return (compare.rounded_trials if design.rounds(names) else compare.trials)(run.trial, expected)
+    return assert_agrees(names, run, expected)
 
 
 class _Reference:
@@ -106,18 +106,27 @@ class _Reference:
     }
     batches = plain.batches[:_STEPS]
     if self._forces_routes:
-      batches = [self._with_routes(batch, random) for batch in batches]
+      batches = [with_random_routes(batch, plain.program.limits, random) for batch in batches]
     trial = plain.train(weights, batches)
     compare.connected(plain.program.blueprint, trial)
     return trial
 
-  def _with_routes(self, batch: Batch, random: np.random.Generator) -> Batch:
-    shape = self.subject.plain.program.blueprint.limits.routes
-    assert shape is not None
-    ranks = random.random((*batch.input_ids.shape, len(shape.moe_layers), shape.num_experts))
-    ids = ranks.argsort()[..., : shape.top_k].astype(np.int32)
-    is_real = batch.segment_ids[..., None, None] > 0
-    return batch._replace(forced_routed_experts=np.where(is_real, ids, -1))
+
+def with_random_routes(batch: Batch, limits: ModelLimits, random: np.random.Generator) -> Batch:
+  """A dense model's batch stays as it is."""
+  if (shape := limits.routes) is None:
+    return batch
+  ranks = random.random((*batch.input_ids.shape, len(shape.moe_layers), shape.num_experts))
+  ids = ranks.argsort()[..., : shape.top_k].astype(np.int32)
+  is_real = batch.segment_ids[..., None, None] > 0
+  return batch._replace(forced_routed_experts=np.where(is_real, ids, -1))
+
+
+def assert_agrees(names: Collection[str], run: Evidence, expected: Trial) -> str:
+  """Compares a run with its reference, as closely as its features' precision allows."""
+  if (bits := design.bits(names)) == design.EXACT_BITS:
+    return compare.trials(run.trial, expected)
+  return compare.rounded_trials(run.trial, expected, run.unpiped, bits)
 
 
 def has_acted(name: str, run: Evidence) -> bool:

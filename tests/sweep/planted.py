@@ -4,11 +4,13 @@ import os
 
 import fiddle as fdl
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.layers.moe.dispatch import RingDispatch
+from paxml_moe.layers.moe.experts import Experts
 from paxml_moe.layers.moe.router import Router
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.weights import Constant
@@ -32,6 +34,26 @@ class DoubledExpertGradient(Sound):
     if self.MOE_DISPATCH == 'ring':
       fdl.update_callable(dispatch, DoublingDispatch)
     return dispatch
+
+
+class NegatingExperts(Experts):
+  """In bfloat16, it negates the gradient of the last expert's `down`. Its values stay the same."""
+
+  def __call__(self, x, *sizes):
+    bank = super().__call__(x, *sizes)
+    if x.dtype != jnp.bfloat16:
+      return bank
+    down = bank.down.value
+    is_last = jnp.arange(len(down))[:, None, None] == len(down) - 1
+    down = jnp.where(is_last, 2 * jax.lax.stop_gradient(down) - down, down)
+    return bank.replace(down=bank.down.replace(value=down))
+
+
+class NegatedExpertGradient(Sound):
+  def experts(self):
+    experts = super().experts()
+    fdl.update_callable(experts, NegatingExperts)
+    return experts
 
 
 class ForgetfulRouter(Router):

@@ -14,13 +14,14 @@ import pytest
 from paxml_moe.config.job import Overrides
 from paxml_moe.errors import UserError
 from paxml_moe.layers.moe.router import Router
-from paxml_moe.sweep import compare, design, families, runs
+from paxml_moe.sweep import design, families, runs
 from paxml_moe.sweep.features.declaration import FEATURES
 from paxml_moe.sweep.subject import Subject
 from tests.sweep import designs
 
 ROOT = pathlib.Path(__file__).parents[2]
-ROUNDING = {'bfloat16', 'rounding', 'fp8_matmuls', 'int8_matmuls'}
+EIGHT_BITS = {'rounding', 'fp8_matmuls', 'int8_matmuls'}
+ROUNDING = {'bfloat16', *EIGHT_BITS}
 OBJECTIVES = {'next_token', 'dpo', 'distillation', 'grpo', 'gspo'}
 OF_EXPERTS = {'ring', 'ring_3d', 'all_to_all', 'overflow', 'token_chunks', 'expert_chunks'}
 OF_EXPERTS |= {'rounding', 'replay', 'jitter', 'batch_balance'}
@@ -35,8 +36,8 @@ REFUSED = [{'lora', 'qk_clip'}, {'all_to_all', 'rounding'}]
 
 
 def proves(run, *names):
-  """A run that rounds has a wide tolerance, which proves nothing of the exact features."""
-  is_fair = ROUNDING.isdisjoint(run.features) or not ROUNDING.isdisjoint(names)
+  """A run with fewer bits has a wider tolerance, which proves nothing of features with more."""
+  is_fair = all(x.isdisjoint(run.features) == x.isdisjoint(names) for x in (ROUNDING, EIGHT_BITS))
   return {*names} <= {*run.features} and is_fair
 
 
@@ -72,6 +73,15 @@ def test_every_experiments_family_meets_every_feature_that_it_has():
     ):
       excused.add('qk_clip')
     assert missed <= excused | (OBJECTIVES if one.name == 'PolicyGradient' else set()), one.name
+
+
+def test_in_each_low_precision_a_family_compares_all_its_weights_on_a_sorted_dispatch():
+  for family in families.distinct(designs.every_experiment()):
+    own = design.own_features(family)
+    trained = [run for run in designs.runs() if {'lora', 'frozen'}.isdisjoint(run.features)]
+    for name in ROUNDING.intersection(own):
+      names = {name} | {'ring'}.intersection(own)
+      assert any(proves(run, *names) for run in trained if run.family == family.name), name
 
 
 def test_one_family_alone_gets_every_pair_of_its_features():
@@ -118,14 +128,14 @@ def test_the_evidence_of_each_feature_is_absent_from_some_run_without_it():
   """Mixtral's runs, and the smallest that upcycles."""
   upcycled = (run for run in designs.runs() if 'upcycling' in run.features)
   chosen = [run for run in designs.runs() if run.family == 'Mixtral8x7B']
-  chosen.append(min(upcycled, key=lambda run: (design.rounds(run.features), len(run.features))))
+  chosen.append(min(upcycled, key=lambda run: (-design.bits(run.features), len(run.features))))
   checks = {
     name: runs.RunChecks(Subject(designs.BUILT_IN[name], Overrides())) for name, _ in chosen
   }
   seen_idle = set()
   for family, names in chosen:
     run, expected = checks[family].make(names)
-    (compare.rounded_trials if design.rounds(names) else compare.trials)(run.trial, expected)
+    runs.assert_agrees(names, run, expected)
     idle = {name for name in FEATURES if not runs.has_acted(name, run)}
     assert idle.isdisjoint(names) and runs.crosses_tiles(run), names
     seen_idle |= idle

@@ -1,6 +1,7 @@
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -32,6 +33,16 @@ def failures(experiment, tier='quick', overrides=None, **options):
 def test_a_doubled_expert_gradient_is_caught():
   found = failures(planted.DoubledExpertGradient, overrides=NO_GOLDENS)
   assert list(found) == ['losses'] and 'experts.down: off by 1.0e+00' in found['losses']
+
+
+@pytest.mark.parametrize(
+  'beside', [[], pytest.param(['fp8_matmuls'], marks=pytest.mark.slow)], ids=','.join
+)
+def test_a_negated_gradient_of_one_expert_fails_a_bfloat16_run(beside):
+  checks = RunChecks(Subject(planted.NegatedExpertGradient, Overrides()))
+  outcome = checks.check(['ring', 'expert', 'bfloat16', *beside])
+  blamed = re.findall(r'^(\S+): off by', outcome.detail, re.M)
+  assert not outcome.passed and blamed == [f'layers.{n}.ffn.experts.down[7]' for n in (0, 1)]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from paxml_moe.config.job import Overrides
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.storage import InStack
-from paxml_moe.sweep import compare, design, runs
+from paxml_moe.sweep import runs
 from paxml_moe.sweep.subject import Subject
 from tests import tiny
 from tests.sweep.designs import BUILT_IN
@@ -44,7 +44,7 @@ def test_it_goes_with_the_other_features(family, features):
   """The sweep's own runs give every sorted dispatch several devices."""
   checks = runs.RunChecks(Subject(BUILT_IN[family], Overrides()))
   run, expected = checks.make(names := features.split())
-  (compare.rounded_trials if design.rounds(names) else compare.trials)(run.trial, expected)
+  runs.assert_agrees(names, run, expected)
   assert all(runs.has_acted(name, run) for name in names[1:])
   called = {one.params['name'] for one in run.operations('jit')}
   assert 'run_turn' in called and 'outer_products' not in called

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fiddle import selectors
 
@@ -25,6 +25,7 @@ class Feature:
     needs: A run with this feature has one of each group of these as well.
     excludes: Features that the product refuses beside this one.
     rounds: Its `same_result` lowers the precision, so the result is only nearly the same.
+    bits: If it rounds, the width of its format, 16 or 8. That decides the tolerance.
     forces_routes: The batches bring their own routes, to the reference run too.
     cost: The factor by which it lengthens a step's compilation. The design keeps costly ones apart.
     suits: Whether it applies to an experiment that reads its first knob.
@@ -40,6 +41,7 @@ class Feature:
   forces_routes: bool = False
   cost: float = 1.05
   suits: Callable[[Job], bool] = lambda job: True
+  bits: Literal[8, 16] = 8
 
   @property
   def knobs(self) -> dict[str, Any]:

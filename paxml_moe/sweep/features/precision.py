@@ -5,7 +5,7 @@ from paxml_moe.sweep.features.declaration import feature
 from paxml_moe.sweep.features.dispatch import RINGS
 
 
-@feature(same_result={'FPROP_DTYPE': 'bfloat16'}, rounds=True)
+@feature(same_result={'FPROP_DTYPE': 'bfloat16'}, rounds=True, bits=16)
 def bfloat16(run: Evidence) -> bool:
   """The blocks' results are in bfloat16."""
   outputs = (one for one in run.operations('name') if one.params['name'] == 'mixer_output')
