@@ -34,7 +34,8 @@ class TrainingStep:
     self._batches = job.train_input.open(self.program.limits)
 
   def __call__(self) -> float:
-    batch = self.program.put_batch(next(self._batches), self.program.batch_size)
+    self.batch = next(self._batches)
+    batch = self.program.put_batch(self.batch, self.program.batch_size)
 
     def step() -> Any:
       self._state, self._report = self.program.train_step(self._state, batch)

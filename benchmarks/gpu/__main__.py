@@ -14,9 +14,9 @@ import time
 from collections.abc import Sequence
 
 from benchmarks.gpu import machine, report, workloads
-from benchmarks.gpu.runner import RESULTS_FILE, Runner, Stage
-from benchmarks.gpu.stages import all_stages, deadline_seconds
-from paxml_moe.errors import UserError, check_choice, check_range
+from benchmarks.gpu.runner import RESULTS_FILE, Runner
+from benchmarks.gpu.stages import all_stages, choose, deadline_seconds
+from paxml_moe.errors import UserError, check_range
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -25,16 +25,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
   add(
     'stages',
     nargs='*',
-    help='selfcheck, sweep, quickstart, granite, qwen3, or one side, such as granite-ours or '
-    'qwen3-transformers; all by default',
+    help='selfcheck, sweep, quickstart, granite and qwen3, which are the default; granite-packed, '
+    'qwen3-packed, granite-lora, qwen3-lora or kernels; one part, such as granite-ours, '
+    'qwen3-lora-compiled or kernels-experts; or all',
   )
   folder = time.strftime('runs/gpu-benchmark-%Y%m%d-%H%M%S')
   add('--output', type=pathlib.Path, default=folder, help='a folder for results.json and the logs')
-  add('--toy', action='store_true', help='rehearse every stage at toy size on the CPU')
-  add('--deadline', type=float, help='seconds for the whole run; by default within ten minutes')
+  add('--toy', action='store_true', help='rehearse at toy size on the CPU')
+  add('--deadline', type=float, help='seconds for the run: 570 by default, and none for `all`')
   add('--limit', type=float, help="seconds for each stage, instead of the stage's own limit")
-  add('--rows', type=int, default=workloads.ROWS, help='rows in a timed step, on both sides')
-  add('--remat', action='store_true', help='both sides recompute each layer in the backward pass')
+  add('--rows', type=int, default=workloads.ROWS, help='rows in a timed step, on every side')
+  add('--remat', action='store_true', help='all sides recompute each layer in the backward pass')
   add('--profile', action='store_true', help='also capture a JAX profile of our steps')
   add('--transformers_python', default=sys.executable, help='a Python with torch and transformers')
   flags = parser.parse_intermixed_args(argv)
@@ -45,14 +46,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
   # Stages run in the repository's root. A Python's link is not followed: it names its environment.
   flags.transformers_python, flags.output = os.path.abspath(python), flags.output.absolute()
   return flags
-
-
-def choose(stages: Sequence[Stage], words: Sequence[str]) -> list[str]:
-  """A model's name stands for both its sides."""
-  called = {stage.name: {stage.name, stage.name.partition('-')[0]} for stage in stages}
-  for word in words:
-    check_choice('stage', word, set().union(*called.values()))
-  return [name for name, names in called.items() if not words or names & set(words)]
 
 
 def make_output(folder: pathlib.Path) -> None:

@@ -1,7 +1,8 @@
-"""How both sides time a training step. It needs only the standard library."""
+"""How every side times a training step. It needs only the standard library."""
 
 import math
 import statistics
+from collections.abc import Callable
 from typing import Any, Protocol
 
 WARM_UP_STEPS, TIMED_STEPS = 3, 10
@@ -15,9 +16,13 @@ class Step(Protocol):
   def loss(self) -> float: ...
 
 
-def time_steps(step: Step, tokens: int) -> dict[str, Any]:
+def time_steps(
+  step: Step, tokens: int, after_warm_up: Callable[[], Any] = lambda: None
+) -> dict[str, Any]:
   seconds, losses = [], []
   for number in range(1, WARM_UP_STEPS + TIMED_STEPS + 1):
+    if number == WARM_UP_STEPS + 1:
+      after_warm_up()
     seconds.append(step())
     losses.append(step.loss)
     print(f'Step {number}: {seconds[-1]:.4f} s, loss {losses[-1]:.4f}', flush=True)

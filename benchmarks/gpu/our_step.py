@@ -6,6 +6,7 @@ python -m benchmarks.gpu.our_step SETTINGS.json --json=FILE [--profile=FOLDER]
 import argparse
 import json
 import logging
+import math
 import pathlib
 from typing import Any
 
@@ -15,6 +16,8 @@ from paxml_moe.system import heap, platforms  # Sets JAX's environment, so it co
 import jax
 
 from benchmarks.gpu.files import save
+from benchmarks.gpu.kernel_times import profile_options
+from benchmarks.gpu.kernels import describe_kernels
 from benchmarks.gpu.measure import time_steps
 from benchmarks.timing import TrainingStep
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
@@ -24,24 +27,24 @@ _PROFILED_STEPS = 3
 
 def measure(step: TrainingStep) -> dict[str, Any]:
   program = step.program
-  program.log_kernels()
   program.verify_kernels()  # As the launcher does. A wrong kernel's time means nothing.
+  program.log_kernels()
   timing = time_steps(step, program.batch_size * program.seq_len)
   flops_per_second = program.flops_per_step / timing['step_seconds']
+  trained = program.task.train.learner.trained(program.blueprint)
   return timing | {
     'parameters': program.blueprint.parameters,
+    'trained_parameters': sum(math.prod(spec.stacked_shape) for spec in trained.values()),
+    'documents_per_row': int(step.batch.segment_ids.max()),
     'flops_per_step': program.flops_per_step,
     'mfu': flops_per_second / program.chip.flops_per_second if program.chip else None,
     'peak_bytes': (jax.devices()[0].memory_stats() or {}).get('peak_bytes_in_use'),
-    'kernels': list(map(str, program.kernel_paths)),
-    'not_tuned': [str(path) for path in program.kernel_paths if not path.is_tuned],
+    **describe_kernels(program.kernel_paths, program.kernel_failures, program.backend),
   }
 
 
 def profile(step: TrainingStep, folder: str) -> None:
-  options = jax.profiler.ProfileOptions()
-  options.python_tracer_level = 0  # It would slow the host, and bury the device's work.
-  with jax.profiler.trace(folder, profiler_options=options):
+  with jax.profiler.trace(folder, profiler_options=profile_options()):
     for number in range(_PROFILED_STEPS):
       with jax.profiler.StepTraceAnnotation('train', step_num=number):
         step()

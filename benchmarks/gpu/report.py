@@ -1,64 +1,94 @@
 """The tables that end a benchmark."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from benchmarks.gpu import workloads
-from benchmarks.gpu.runner import Outcome
+from benchmarks.gpu.runner import NOT_CHOSEN, Outcome
+from benchmarks.gpu.stages import KERNEL_STAGES
 from paxml_moe.system.tables import format_bytes, format_table
 
-_SIDES = ('ours', 'transformers')
 _STEP_COLUMNS = ('step, s', 'tokens/s', 'MFU', 'peak memory', 'compile, s', 'first loss')
+_KERNEL_COLUMNS = ('op alone, both passes', 'ms', 'launches', 'TFLOP/s')
+_Outcomes = Mapping[str, Outcome]
 
 
-def ratios(outcomes: Mapping[str, Outcome]) -> dict[str, float]:
-  """Our step's time over transformers', for each model that both have timed."""
-  found = {}
-  for name in workloads.CONFIGS:
-    ours, theirs = (_timed(outcomes, name, side) for side in _SIDES)
-    if ours and theirs:
-      found[name] = ours['step_seconds'] / theirs['step_seconds']
-  return found
+def ratios(outcomes: _Outcomes) -> dict[str, float]:
+  """Our step's time over transformers', by workload, and by WORKLOAD-compiled for that side."""
+  return {
+    name if side == 'transformers' else f'{name}-{side}': ratio
+    for name, side, step in _steps(outcomes)
+    if (ratio := _ratio(outcomes, name, side, step))
+  }
 
 
-def render(header: Mapping[str, Any], outcomes: Mapping[str, Outcome]) -> str:
+def render(header: Mapping[str, Any], outcomes: _Outcomes) -> str:
   machine = ', '.join(f'{key} {value}' for key, value in header['machine'].items() if value)
   stages = [
     (name, one.status, '-' if one.seconds is None else f'{one.seconds:.0f}', one.detail)
     for name, one in outcomes.items()
+    if one.detail != NOT_CHOSEN
   ]
-  steps, kernels, warnings = [], [], []
-  for name in workloads.CONFIGS:
-    for side in _SIDES:
-      if step := _timed(outcomes, name, side):
-        ratio = ratios(outcomes).get(name) if side == 'ours' else None
-        steps.append((name, side, *_step_cells(step), '-' if ratio is None else f'{ratio:.2f}'))
-        kernels += [f'{name}, {side}: {line}' for line in step['kernels']]
-        if step.get('not_tuned'):
-          warnings.append(f'WARNING: our {name} step is NOT ON THE TUNED PATH:')
-          warnings += [f'  {line}' for line in step['not_tuned']]
+  steps = [
+    (name, side, *_step_cells(step), _cell(_ratio(outcomes, name, side, step), '.2f'))
+    for name, side, step in _steps(outcomes)
+  ]
+  timed = [(f'{name}, {side}', step) for name, side, step in _steps(outcomes)]
+  alone = [(name, case) for name in KERNEL_STAGES for case in _result(outcomes, name) or []]
+  kernels = (f'{name}: {line}' for name, result in timed + alone for line in result['kernels'])
+  warnings = [
+    f'WARNING: {name} TIMED A FALLBACK: {line}'
+    for name, result in timed + alone
+    for line in result.get('fallbacks', ())
+  ]
   if header['rehearsal']:
     warnings.append('REHEARSAL at toy size on the CPU: these figures say nothing about a GPU.')
+  kernel_rows = [row for _, case in alone for row in _kernel_rows(case)]
   parts = [
-    '\n'.join([machine, *kernels]),
+    '\n'.join([machine, *dict.fromkeys(kernels)]),
     format_table([('stage', 'status', 'seconds', ''), *stages]),
-    format_table([('model', 'side', *_STEP_COLUMNS, 'ours / theirs'), *steps]) if steps else '',
-    '\n'.join(warnings),
+    format_table([('workload', 'side', *_STEP_COLUMNS, 'ours / this'), *steps]) if steps else '',
+    format_table([_KERNEL_COLUMNS, *kernel_rows]) if kernel_rows else '',
+    '\n'.join(dict.fromkeys(warnings)),
   ]
   return '\n\n'.join(filter(None, parts))
 
 
-def _timed(outcomes: Mapping[str, Outcome], name: str, side: str) -> dict[str, Any] | None:
-  """A side writes its figures once all its steps are timed, so they outlive a failed profile."""
-  return outcomes[f'{name}-{side}'].result
+def _result(outcomes: _Outcomes, stage: str) -> Any:
+  """A stage writes its figures once they are timed, so they outlive a later failure."""
+  return outcomes[stage].result if stage in outcomes else None
+
+
+def _steps(outcomes: _Outcomes) -> Iterator[tuple[str, str, dict[str, Any]]]:
+  """The workload, the side and the figures of each step that was timed."""
+  for workload in workloads.WORKLOADS:
+    for side in workloads.SIDES:
+      if step := _result(outcomes, f'{workload.name}-{side}'):
+        yield workload.name, side, step
+
+
+def _ratio(outcomes: _Outcomes, workload: str, side: str, step: Mapping[str, Any]) -> float | None:
+  ours = _result(outcomes, f'{workload}-ours')
+  return ours['step_seconds'] / step['step_seconds'] if ours and side != 'ours' else None
+
+
+def _cell(value: float | None, form: str) -> str:
+  return format(value, form) if value else '-'
 
 
 def _step_cells(step: Mapping[str, Any]) -> tuple[str, ...]:
   return (
     f'{step["step_seconds"]:.4g}',
     f'{step["tokens_per_second"]:,.0f}',
-    '-' if step.get('mfu') is None else f'{step["mfu"]:.1%}',
+    _cell(step.get('mfu'), '.1%'),
     '-' if step['peak_bytes'] is None else format_bytes(step['peak_bytes']),
     f'{step["compile_seconds"]:.1f}',
     f'{step["losses"][0]:.3f}',
   )
+
+
+def _kernel_rows(case: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+  parts = {f'  {name}': kernel for name, kernel in case['by_kernel'].items()}
+  for name, part in {case['case']: case, **parts}.items():
+    launches, rate = _cell(part.get('launches'), 'g'), _cell(part['flops_per_second'] / 1e12, '.3g')
+    yield name, f'{1e3 * part["seconds"]:.3f}', launches, rate

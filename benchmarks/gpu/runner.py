@@ -16,6 +16,7 @@ from benchmarks.gpu.machine import ROOT
 from paxml_moe.system.tables import printable
 
 RESULTS_FILE = 'results.json'
+NOT_CHOSEN = 'not chosen'
 Status = Literal['passed', 'failed', 'overran', 'unfinished', 'not run']
 
 
@@ -66,7 +67,7 @@ class Runner:
 
   def run(self, stages: Sequence[Stage], chosen: Collection[str]) -> dict[str, Outcome]:
     outcomes = {
-      stage.name: Outcome('not run', 'not reached' if stage.name in chosen else 'not chosen')
+      stage.name: Outcome('not run', 'not reached' if stage.name in chosen else NOT_CHOSEN)
       for stage in stages
     }
 

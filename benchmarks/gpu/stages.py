@@ -1,13 +1,15 @@
 """The benchmark's stages, in their order, with each one's command and time limit."""
 
 import argparse
+import math
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchmarks.gpu import workloads
 from benchmarks.gpu.runner import BadResult, Stage
+from paxml_moe.errors import check_choice
 
 # Together these hold every kind of layer and every sorted dispatch. A rehearsal takes the first.
 SWEPT = (
@@ -21,20 +23,36 @@ SWEPT = (
   'Olmoe7B',
   'GptOss120B',
 )
-# Above the estimates in docs/gpu-benchmark.md. A stage that hangs leaves time for the others.
+KERNEL_STAGES = ('kernels-experts', 'kernels-attention')
+ALL = 'all'
+_DEFAULT_CHOICE = ('selfcheck', 'sweep', 'quickstart', *workloads.CONFIGS)
+# By the last word of a stage's name. A stage that hangs leaves time for the others.
 _LIMIT_SECONDS = {
   'selfcheck': 120,
   'sweep': 180,
   'quickstart': 120,
   'ours': 180,
   'transformers': 60,
+  'compiled': 180,
+  'experts': 360,
+  'attention': 180,
 }
 _DEADLINE_SECONDS = 570  # Leaves the tables time to be printed within ten minutes.
 _TOY_PATIENCE = 4  # A rehearsal may have two busy cores, where a GPU's host has many.
 _TOY_STEPS = 20
 
 
+def choose(stages: Sequence[Stage], words: Sequence[str]) -> list[str]:
+  """A word is a stage's name, that name without its last part, or `ALL`."""
+  called = {s.name: {s.name, s.name.rpartition('-')[0] or s.name, ALL} for s in stages}
+  for word in words:
+    check_choice('stage', word, set().union(*called.values()))
+  return [name for name, names in called.items() if not names.isdisjoint(words or _DEFAULT_CHOICE)]
+
+
 def deadline_seconds(flags: argparse.Namespace) -> float:
+  if ALL in flags.stages:
+    return flags.deadline or math.inf
   return flags.deadline or _DEADLINE_SECONDS * (_TOY_PATIENCE if flags.toy else 1)
 
 
@@ -52,14 +70,19 @@ def all_stages(flags: argparse.Namespace, scratch: pathlib.Path) -> list[Stage]:
     stage('sweep', summarize_checks, *module, 'benchmarks.gpu.device_sweep', *swept),
     stage('quickstart', summarize_training, *launcher, *quickstart, '--noenable_summary_writer'),
   ]
-  for name in workloads.CONFIGS:
-    settings = workloads.write_settings(scratch, name, flags.toy, flags.rows, flags.remat)
+  for workload in workloads.WORKLOADS:
+    name = workload.name
+    settings = workloads.write_settings(scratch, workload, flags.toy, flags.rows, flags.remat)
     ours = [*module, 'benchmarks.gpu.our_step', settings]
     ours += [f'--profile={flags.output / f"{name}-profile"}'] if flags.profile else []
     theirs = [flags.transformers_python, '-m', 'benchmarks.gpu.their_step', settings]
     theirs += [f'--device={"cpu" if flags.toy else "cuda"}']
     stages.append(stage(f'{name}-ours', summarize_step, *ours))
     stages.append(stage(f'{name}-transformers', summarize_step, *theirs))
+    stages.append(stage(f'{name}-compiled', summarize_step, *theirs, '--compile'))
+  for name in KERNEL_STAGES:
+    alone = [*module, 'benchmarks.gpu.kernels', name.rpartition('-')[2], *['--toy'] * flags.toy]
+    stages.append(stage(name, summarize_kernels, *alone))
   return stages
 
 
@@ -79,4 +102,16 @@ def summarize_training(trained: dict[str, Any]) -> str:
 
 
 def summarize_step(step: dict[str, Any]) -> str:
-  return f'{step["step_seconds"]:.4g} s a step' + (', NOT TUNED' if step.get('not_tuned') else '')
+  _refuse_fallbacks(step)
+  return f'{step["step_seconds"]:.4g} s a step'
+
+
+def summarize_kernels(cases: list[dict[str, Any]]) -> str:
+  for case in cases:
+    _refuse_fallbacks(case)
+  return f'{len(cases)} timed'
+
+
+def _refuse_fallbacks(timed: dict[str, Any]) -> None:
+  if timed.get('fallbacks'):
+    raise BadResult(f'it timed a fallback: {timed["fallbacks"][0]}')

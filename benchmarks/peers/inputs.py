@@ -15,14 +15,20 @@ _BATCHES = 16
 
 
 def write_inputs(
-  folder: pathlib.Path, name: str, config: Mapping[str, Any], rows: int, length: int
+  folder: pathlib.Path,
+  name: str,
+  config: Mapping[str, Any],
+  rows: int,
+  length: int,
+  documents_per_row: int = 1,
 ) -> dict[str, Any]:
-  """Writes the config, and random tokens that fill each row with one document.
+  """Writes the config, and random tokens that fill each row with documents of one length.
 
   Returns the knobs with which the `HuggingFace` experiment trains on them.
   """
   (config_file := folder / f'{name}.config.json').write_text(json.dumps(config))
-  ids = np.random.default_rng(0).integers(config['vocab_size'], size=(_BATCHES * rows, length + 1))
+  shape = (_BATCHES * rows * documents_per_row, length // documents_per_row + 1)
+  ids = np.random.default_rng(0).integers(config['vocab_size'], size=shape)
   tokens_file = folder / f'{name}.{rows}x{length}.jsonl'
   return {
     'HF_MODEL': str(config_file),

@@ -10,9 +10,20 @@ import json
 import pathlib
 import sys
 import time
+from typing import NamedTuple
 
 import torch
 import transformers
+
+_NO_TARGET = -100  # cross_entropy's default for a label to ignore.
+
+
+class Batch(NamedTuple):
+  """Each is [rows, length]."""
+
+  inputs: torch.Tensor
+  labels: torch.Tensor
+  positions: torch.Tensor  # From 0 in each document.
 
 
 class TrainingStep:
@@ -21,6 +32,8 @@ class TrainingStep:
   With a `dtype` other than float32, the model holds copies in that type of the float32 weights
   that the optimizer updates, as in FSDP's mixed precision. Autocast would not do: it passes over
   `grouped_mm`, so transformers would multiply its experts in float32.
+
+  The file's documents have one length, and as many go into a row of `length` tokens as fit.
   """
 
   def __init__(
@@ -31,6 +44,8 @@ class TrainingStep:
     device: str = 'cpu',
     dtype: torch.dtype = torch.float32,
     remat: bool = False,
+    length: int | None = None,
+    lora_rank: int | None = None,
   ) -> None:
     config = transformers.AutoConfig.for_model(**json.loads(pathlib.Path(config_file).read_text()))
     options = {'attn_implementation': 'sdpa'}
@@ -43,22 +58,28 @@ class TrainingStep:
     self.model.train()
     if remat:
       self.model.gradient_checkpointing_enable({'use_reentrant': False})
-    self._prepare(tokens_file, rows)
+    if lora_rank:
+      self.model = _with_adapters(self.model, lora_rank)
+    self._prepare(tokens_file, rows, length)
 
-  def _prepare(self, tokens_file: str, rows: int) -> None:
+  def _prepare(self, tokens_file: str, rows: int, length: int | None = None) -> None:
     weights = [weight for weight in self.model.parameters() if weight.requires_grad]
     self.masters = [w if w.dtype == torch.float32 else w.detach().float() for w in weights]
     self._copies = [(w, m) for w, m in zip(weights, self.masters, strict=True) if w is not m]
     self._optimizer = torch.optim.AdamW(
       self.masters, 3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True
     )
-    self._batches = itertools.cycle(_read(tokens_file).to(self._device).split(rows))
+    documents = _read(tokens_file).to(self._device)
+    self.documents_per_row = length // (documents.shape[1] - 1) if length else 1
+    self.batches = [_pack(x, rows, length) for x in documents.split(rows * self.documents_per_row)]
+    self._batches = itertools.cycle(self.batches)
+    self.loss_function = _cross_entropy
 
   def __call__(self) -> float:
-    ids = next(self._batches)
+    batch = next(self._batches)
     self._wait()
     start = time.perf_counter()
-    self._loss = self._forward(ids)
+    self._loss = self.loss_function(self.logits(batch), batch.labels)
     self._loss.backward()
     self._update()
     self._wait()
@@ -69,9 +90,10 @@ class TrainingStep:
     """The last step's."""
     return self._loss.item()
 
-  def _forward(self, ids: torch.Tensor) -> torch.Tensor:
-    logits = self.model(ids[:, :-1], use_cache=False).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
+  def logits(self, batch: Batch) -> torch.Tensor:
+    """Positions that start again make transformers mask across documents."""
+    positions = batch.positions if self.documents_per_row > 1 else None
+    return self.model(batch.inputs, position_ids=positions, use_cache=False).logits
 
   @torch.no_grad()
   def _update(self) -> None:
@@ -92,13 +114,7 @@ class LoraStep(TrainingStep):
   """PEFT's adapters on the attention and the experts of a published model."""
 
   def __init__(self, name: str, tokens_file: str, rows: int, rank: int) -> None:
-    import peft
-
-    base, self._device = _load(name), torch.device('cpu')
-    names = {name.rpartition('.')[2] for name, one in base.named_parameters() if one.ndim == 3}
-    attention = ['q_proj', 'k_proj', 'v_proj', 'o_proj']
-    config = peft.LoraConfig(r=rank, target_modules=attention, target_parameters=sorted(names))
-    self.model = peft.get_peft_model(base, config).train()
+    self.model, self._device = _with_adapters(_load(name), rank), torch.device('cpu')
     self._prepare(tokens_file, rows)
 
 
@@ -117,6 +133,33 @@ class DecodedToken:
     lengths = {'min_new_tokens': count, 'max_new_tokens': count}
     self._model.generate(self._prompts, attention_mask=mask, do_sample=False, **lengths)
     return time.perf_counter() - start
+
+
+def _with_adapters(base: torch.nn.Module, rank: int) -> torch.nn.Module:
+  """PEFT's, on the attention and the experts. They compute in the base's dtype."""
+  import peft
+
+  names = {name.rpartition('.')[2] for name, one in base.named_parameters() if one.ndim == 3}
+  attention = ['q_proj', 'k_proj', 'v_proj', 'o_proj']
+  config = peft.LoraConfig(r=rank, target_modules=attention, target_parameters=sorted(names))
+  return peft.get_peft_model(base, config, autocast_adapter_dtype=False).train()
+
+
+def _pack(documents: torch.Tensor, rows: int, length: int | None) -> Batch:
+  """Rows of documents [rows * count, tokens], padded to `length`."""
+  inputs, labels = documents[:, :-1], documents[:, 1:]
+  positions = torch.arange(inputs.shape[1], device=inputs.device).expand_as(inputs)
+
+  def in_rows(values: torch.Tensor, padding: int) -> torch.Tensor:
+    values = values.reshape(rows, -1)
+    missing = length - values.shape[1] if length else 0
+    return torch.nn.functional.pad(values, (0, missing), value=padding)
+
+  return Batch(in_rows(inputs, 0), in_rows(labels, _NO_TARGET), in_rows(positions, 0))
+
+
+def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+  return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
 def _load(name: str) -> torch.nn.Module:

@@ -1,5 +1,6 @@
 """Counts the matmul FLOPs that one device runs in a step, from its optimized HLO."""
 
+import collections
 import math
 import re
 from typing import NamedTuple
@@ -32,6 +33,15 @@ def count(hlo_text: str) -> Flops:
   return Flops(executed, recomputed)
 
 
+def of_gpu_kernels(hlo_text: str) -> dict[str, int]:
+  """The FLOPs that each Mosaic GPU kernel declares for all its calls in a step, by its name."""
+  flops: collections.Counter[str] = collections.Counter()
+  for step, calls, _ in hlo.schedule(hlo_text):
+    for kernel in filter(is_gpu_kernel, step.with_contents()):
+      flops[gpu_kernel_name(kernel)] += calls * _flops_of(kernel)
+  return flops
+
+
 def _flops_of(instruction: Instruction) -> int:
   if instruction.opcode == 'convolution':
     return _convolution_flops(instruction)
@@ -49,6 +59,11 @@ def _flops_of(instruction: Instruction) -> int:
 def is_gpu_kernel(instruction: Instruction) -> bool:
   """Whether this calls a Mosaic GPU kernel, ours or tokamax's."""
   return instruction.attributes.startswith('custom_call_target="mosaic_gpu')
+
+
+def gpu_kernel_name(kernel: Instruction) -> str:
+  """Pallas traces a kernel in a scope of its name."""
+  return kernel.scope.rpartition('/')[0].rpartition('/')[2] or kernel.name
 
 
 def is_gpu_matmul(instruction: Instruction) -> bool:

@@ -79,9 +79,8 @@ def _launches(computation: Computation, calls: int = 1) -> Iterator[tuple[Instru
 
 
 def _kernel_name(kernel: Instruction) -> str:
-  """Pallas traces a kernel in a scope of its name. tokamax also records the class of its op."""
-  name = kernel.scope.rpartition('/')[0].rpartition('/')[2] or kernel.name
-  if name == _UNNAMED_KERNEL:
+  """tokamax leaves some kernels unnamed, but records the class of their op."""
+  if (name := hlo_flops.gpu_kernel_name(kernel)) == _UNNAMED_KERNEL:
     return kernel.attribute(r'metadata_payload="tokamax:.*?__type[^\w]+[\w.]+\.(\w+)') or name
   return name
 

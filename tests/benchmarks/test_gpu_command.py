@@ -9,11 +9,17 @@ import pytest
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import machine, report
 from benchmarks.gpu.runner import Outcome, Stage
-from benchmarks.gpu.stages import all_stages
+from benchmarks.gpu.stages import all_stages, choose
 from paxml_moe.system import host
 
-SIDES = ['granite-ours', 'granite-transformers', 'qwen3-ours', 'qwen3-transformers']
-STAGES = ['selfcheck', 'sweep', 'quickstart', *SIDES]
+
+def sides_of(workload):
+  return [f'{workload}-{side}' for side in ('ours', 'transformers', 'compiled')]
+
+
+CHECKS, KERNELS = ['selfcheck', 'sweep', 'quickstart'], ['kernels-experts', 'kernels-attention']
+WORKLOADS = ['granite', 'qwen3', 'granite-packed', 'qwen3-packed', 'granite-lora', 'qwen3-lora']
+STAGES = [*CHECKS, *(side for name in WORKLOADS for side in sides_of(name)), *KERNELS]
 
 
 @pytest.mark.parametrize(
@@ -52,24 +58,30 @@ def test_a_stage_that_does_not_pass_fails_the_command_whose_results_then_stay(
   assert (tmp_path / 'results.json').read_text() == saved
 
 
-def test_stages_keep_their_order_and_a_model_stands_for_both_sides():
-  stages = [Stage(name, [], 1, str) for name in STAGES]
-  assert command.choose(stages, []) == STAGES
-  assert command.choose(stages, ['qwen3', 'granite-ours', 'sweep']) == [
-    'sweep',
-    'granite-ours',
-    *SIDES[2:],
-  ]
+@pytest.mark.parametrize(
+  'words, chosen',
+  [
+    ([], [*CHECKS, *sides_of('granite'), *sides_of('qwen3')]),
+    (['qwen3', 'granite-ours', 'sweep'], ['sweep', 'granite-ours', *sides_of('qwen3')]),
+    (['kernels', 'qwen3-lora'], [*sides_of('qwen3-lora'), *KERNELS]),
+    (['all'], STAGES),
+  ],
+)
+def test_stages_keep_their_order_and_a_workload_stands_for_its_sides(words, chosen):
+  assert choose([Stage(name, [], 1, str) for name in STAGES], words) == chosen
 
 
-def test_both_sides_get_the_same_settings_and_transformers_its_own_python(tmp_path):
+@pytest.mark.parametrize('remat, policy', [([], None), (['--remat'], 'save_nothing')])
+def test_all_sides_get_the_same_settings_and_transformers_its_own_python(tmp_path, remat, policy):
   (python := tmp_path / 'python').symlink_to(sys.executable)
-  flags = command.parse(['--rows=3', '--remat', f'--transformers_python={python}'])
-  ours, theirs = (stage.command for stage in all_stages(flags, tmp_path)[-2:])
+  flags = command.parse(['--rows=3', *remat, f'--transformers_python={python}'])
+  commands = {stage.name: stage.command for stage in all_stages(flags, tmp_path)}
+  ours, theirs, compiled = map(commands.get, sides_of('qwen3-lora'))
   assert (ours[0], theirs[0]) == (sys.executable, str(python)) and '--device=cuda' in theirs
-  assert ours[3] == theirs[3]
+  assert ours[3] == theirs[3] and compiled == [*theirs, '--compile']
   settings = json.loads((tmp_path / ours[3]).read_text())
-  assert (settings['GLOBAL_BATCH_SIZE'], settings['CHECKPOINT_POLICY']) == (3, 'save_nothing')
+  assert (settings['GLOBAL_BATCH_SIZE'], settings['LORA_RANK']) == (3, 16)
+  assert settings.get('CHECKPOINT_POLICY') == policy
 
 
 def timed(seconds, **more):
@@ -77,39 +89,53 @@ def timed(seconds, **more):
   return Outcome('passed', '', 1, figures | {'peak_bytes': 2**31, 'losses': [7], **more})
 
 
-@pytest.mark.parametrize('not_tuned', [[], ['experts: plain']])
-def test_the_tables_give_the_ratio_and_flag_a_path_that_is_not_tuned(not_tuned):
+@pytest.mark.parametrize('fallbacks', [[], ['experts: plain']])
+def test_the_tables_give_the_ratios_and_flag_a_fallback(fallbacks):
+  kernel = {'seconds': 1e-3, 'launches': 2.0, 'flops_per_second': 6e14}
+  case = {'case': 'small', 'seconds': 2e-3, 'flops_per_second': 3e14, 'kernels': []}
   outcomes = {
-    'granite-ours': timed(0.1, mfu=0.25, kernels=['experts: some path'], not_tuned=not_tuned),
+    'granite-ours': timed(0.1, mfu=0.25, kernels=['experts: some path'], fallbacks=fallbacks),
     'granite-transformers': timed(0.4, kernels=[]),
-    'qwen3-ours': timed(0.2, mfu=None, kernels=[], not_tuned=[]),
+    'granite-compiled': timed(0.2, kernels=[]),
+    'qwen3-ours': timed(0.2, mfu=None, kernels=[], fallbacks=[]),
     'qwen3-transformers': Outcome('failed', 'out of memory', 1),
+    'qwen3-lora-compiled': timed(0.5, kernels=[]),
+    'kernels-experts': Outcome('overran', '', 1, [case | {'by_kernel': {'down': kernel}}]),
   }
-  assert report.ratios(outcomes) == {'granite': 0.25}
+  assert report.ratios(outcomes) == {'granite': 0.25, 'granite-compiled': 0.5}
   text = report.render({'machine': {'device': 'H100'}, 'rehearsal': False}, outcomes)
-  rows = [' '.join(line.split()) for line in text.splitlines()]
-  assert 'granite ours 0.1 10,000 25.0% 2.00 GiB 9.0 7.000 0.25' in rows
-  assert 'qwen3 ours 0.2 5,000 - 2.00 GiB 9.0 7.000 -' in rows
-  assert 'granite, ours: experts: some path' in rows and 'REHEARSAL' not in text
-  assert ('NOT ON THE TUNED PATH' in text) == bool(not_tuned)
+  assert {' '.join(line.split()) for line in text.splitlines()} >= {
+    'granite ours 0.1 10,000 25.0% 2.00 GiB 9.0 7.000 -',
+    'granite compiled 0.2 5,000 - 2.00 GiB 9.0 7.000 0.50',
+    'qwen3-lora compiled 0.5 2,000 - 2.00 GiB 9.0 7.000 -',
+    'granite, ours: experts: some path',
+    'small 2.000 - 300',
+    'down 1.000 2 600',
+  }
+  assert ('FALLBACK' in text) == bool(fallbacks) and 'REHEARSAL' not in text
 
 
 @pytest.mark.slow
 def test_the_whole_rehearsal(tmp_path):
   pytest.importorskip('transformers')
-  argv = [sys.executable, '-m', 'benchmarks.gpu', '--toy', '--profile', f'--output={tmp_path}']
-  ended = subprocess.run(argv, cwd=machine.ROOT, capture_output=True, text=True)
+  pytest.importorskip('peft')
+  argv = [sys.executable, '-m', 'benchmarks.gpu', '--toy', 'all', '--profile']
+  ended = subprocess.run(
+    [*argv, f'--output={tmp_path}'], cwd=machine.ROOT, capture_output=True, text=True
+  )
   assert ended.returncode == 0, ended.stdout + ended.stderr
   saved = json.loads((tmp_path / 'results.json').read_text())
   assert saved['rehearsal'] and 'REHEARSAL' in ended.stdout
   assert [name for name, one in saved['stages'].items() if one['status'] == 'passed'] == STAGES
   assert all((tmp_path / f'{name}.log').read_text() for name in STAGES)
-  for model in ('granite', 'qwen3'):
-    ours, theirs = (
-      saved['stages'][f'{model}-{side}']['result'] for side in ('ours', 'transformers')
-    )
-    assert saved['ratios'][model] == ours['step_seconds'] / theirs['step_seconds']
-    assert (ours['parameters'], ours['tokens']) == (theirs['parameters'], theirs['tokens'])
+  for name in WORKLOADS:
+    ours, theirs, compiled = (saved['stages'][side]['result'] for side in sides_of(name))
+    assert saved['ratios'][f'{name}-compiled'] == ours['step_seconds'] / compiled['step_seconds']
+    assert ours['tokens'] == theirs['tokens'] and ours['mfu'] is None and ours['kernels']
+    assert ours['documents_per_row'] == theirs['documents_per_row'] == 1 + 6 * ('packed' in name)
+    frozen = [side['parameters'] - side['trained_parameters'] for side in (ours, theirs)]
+    assert frozen[0] == frozen[1] and bool(frozen[0]) == ('lora' in name)
+    assert frozen[0] or ours['parameters'] == theirs['parameters']
     assert ours['losses'] == pytest.approx(theirs['losses'], rel=0.02)
-    assert ours['mfu'] is None and ours['kernels']
-    assert list((tmp_path / f'{model}-profile').rglob('*.xplane.pb'))
+    assert compiled['losses'] == pytest.approx(theirs['losses'], rel=0.002)
+    assert list((tmp_path / f'{name}-profile').rglob('*.xplane.pb'))

@@ -10,7 +10,12 @@ import time
 import pytest
 
 from benchmarks.gpu.runner import Runner, Stage
-from benchmarks.gpu.stages import summarize_checks, summarize_training
+from benchmarks.gpu.stages import (
+  summarize_checks,
+  summarize_kernels,
+  summarize_step,
+  summarize_training,
+)
 
 PRELUDE = """
 import fcntl, json, os, pathlib, signal, subprocess, sys, time
@@ -119,6 +124,8 @@ def test_an_interrupt_keeps_what_has_ended(run, request):
     (summarize_checks, [], 'failed', '0 of 0'),
     (summarize_training, {'step': 7, 'eval_loss': None}, 'failed', 'no finite'),
     (summarize_training, {'peak_bytes': 7}, 'failed', 'eval_loss'),
+    (summarize_step, {'step_seconds': 1, 'fallbacks': ['experts: XLA']}, 'failed', 'experts: XLA'),
+    (summarize_kernels, [{'fallbacks': []}, {'fallbacks': ['XLA']}], 'failed', 'a fallback'),
   ],
 )
 def test_exiting_with_zero_is_not_enough_to_pass(run, summarize, result, status, detail):

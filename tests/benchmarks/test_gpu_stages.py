@@ -5,16 +5,27 @@ import math
 import re
 
 import fiddle as fdl
+import jax
+import numpy as np
 import pytest
 from fiddle import daglish
 
-from benchmarks.gpu import device_sweep, measure, workloads
+from benchmarks.gpu import device_sweep, kernel_times, kernels, measure, workloads
 from benchmarks.gpu.stages import SWEPT
+from benchmarks.gpu.workloads import Workload
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.base_layer import Layer
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
+from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.paths import Path
 from paxml_moe.sweep.goldens import Golden
+
+# Of a profile: twice its first symbol, and once each of the other two. Durations are 1 to 5 ms.
+EVENTS = ' '.join(
+  f'events {{ metadata_id: {symbol} duration_ps: {milliseconds * 10**9} }}'
+  for symbol, milliseconds in [(1, 3), (2, 1), (1, 5), (3, 2)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -43,9 +54,44 @@ def test_a_step_that_diverges_gives_no_time():
 
 @pytest.mark.parametrize('name, billions', [('granite', 1.335), ('qwen3', 3.115)])
 def test_the_full_size_models_build(tmp_path, name, billions):
-  settings = json.loads(workloads.write_settings(tmp_path, name, False, 2, False).read_text())
-  blueprint = Job.create(HuggingFace, Overrides(settings)).program(1).blueprint
-  assert blueprint.parameters / 1e9 == pytest.approx(billions, abs=1e-3)
+  file = workloads.write_settings(tmp_path, Workload(name, 'packed'), False, 2, False)
+  job = Job.create(HuggingFace, Overrides(json.loads(file.read_text())))
+  program = job.program(1)
+  assert program.blueprint.parameters / 1e9 == pytest.approx(billions, abs=1e-3)
+  for row in next(job.train_input.open(program.limits)).segment_ids:
+    assert np.bincount(row)[1:8].tolist() == [585] * 7
+
+
+def test_a_gpus_profile_gives_each_kernels_time_once():
+  def plane(name, *lines):
+    symbols = ['down_mosaic_gpu_kernel', 'loop_convert_fusion', 'nvjet_tst_128x256']
+    text = ''.join(f'lines {{ name: "{line}" {EVENTS} }}' for line in lines)
+    for key, symbol in enumerate(symbols, 1):
+      text += f'event_metadata {{ key: {key} value {{ id: {key} name: "{symbol}" }} }}'
+    return f'planes {{ name: "{name}" {text} }}'
+
+  planes = plane('/host:CPU', 'Stream of calls'), plane('/device:GPU:0', 'Stream #7', 'XLA Ops')
+  found = kernel_times.read(jax.profiler.ProfileData.from_text_proto(''.join(planes)), 2, 'gpu')
+  assert found == {'down': (4e-3, 1), kernel_times.OTHER: (1.5e-3, 1)}
+  with pytest.raises(SystemExit, match='no work'):
+    kernel_times.read(jax.profiler.ProfileData.from_text_proto(planes[0]), 2, 'gpu')
+
+
+def test_an_op_alone_is_timed_with_the_flops_of_its_unmasked_pairs():
+  whole, packed = kernels.attention_cases(toy=True)
+  _, groups, _ = packed.draw()
+  is_seen = np.tril((groups[0][:, None] == groups[0]) & (groups[0] > 0))
+  assert packed.flops / whole.flops == packed.unmasked_share == is_seen.sum() / (64 * 65 / 2)
+  for case in (whole, packed):
+    timed = kernels.time_case(case)
+    assert timed['flops_per_second'] == case.flops / timed['seconds'] > 0
+    assert timed['kernels'][0].startswith('attention') and not timed['fallbacks']
+
+
+def test_on_a_gpu_a_kernel_that_is_not_tuned_or_has_failed_is_a_fallback():
+  taken = [Path('attention', 'second best', is_tuned=True), Path('experts', 'XLA')]
+  found = kernels.describe_kernels(taken, ['The best failed.'], Backend('gpu'))
+  assert found['fallbacks'] == ['The best failed.', 'experts: XLA']
 
 
 def layers_of(experiment):
@@ -83,8 +129,8 @@ class TestTransformersSide:
     pytest.importorskip('transformers')
     from benchmarks.gpu import their_step
 
-    def build(remat=False, **changes):
-      file = workloads.write_settings(tmp_path, 'granite', True, 2, remat)
+    def build(remat=False, variant='', **changes):
+      file = workloads.write_settings(tmp_path, Workload('granite', variant), True, 2, remat)
       return their_step.build(json.loads(file.read_text()) | changes, 'cpu')
 
     return build
@@ -100,6 +146,14 @@ class TestTransformersSide:
     for copy, master, old in zip(step.model.parameters(), step.masters, before, strict=True):
       assert (copy.dtype, master.dtype) == (torch.bfloat16, torch.float32)
       assert not torch.equal(master, old) and torch.equal(copy, master.bfloat16())
+
+  def test_packed_documents_that_see_each_other_are_refused(self, build):
+    from benchmarks.gpu.their_step import check_documents_are_masked
+
+    check_documents_are_masked(step := build(variant='packed'))
+    step.logits = lambda batch: step.model(batch.inputs, use_cache=False).logits
+    with pytest.raises(SystemExit, match='with an earlier document'):
+      check_documents_are_masked(step)
 
   def test_experts_in_float32_or_in_a_loop_are_refused(self, build):
     import torch

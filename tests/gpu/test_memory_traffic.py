@@ -82,6 +82,7 @@ def test_a_slice_of_a_stack_counts_as_the_slice_in_fusions_copies_and_kernels():
 
 def test_flops_include_the_kernels_and_matmuls_of_dynamic_slice_fusions():
   assert hlo_flops.count(SCAN).executed == LAYERS * (1000 + 2 * 128 * 128 * 64)
+  assert hlo_flops.of_gpu_kernels(SCAN) == {'double': LAYERS * 1000}
 
 
 @needs_gpu_compiler
@@ -114,3 +115,7 @@ def test_compile_reports_the_bytes_outside_kernels_and_each_kernels(tmp_path, ca
   assert len(kernels) > 1 and all('attention' in name.lower() for name in kernels)
   assert all(name in printed for name in kernels)
   assert result['bytes_in_kernels'] == sum(kernel['bytes'] for kernel in kernels.values()) > 0
+  # The GPU benchmark finds a kernel's FLOPs by the name of its symbol, which profiles show.
+  text = (tmp_path / 'train_step.hlo.txt').read_text()
+  flops = hlo_flops.of_gpu_kernels(text)
+  assert len(flops) == len(kernels) and all(f'{name}_mosaic_gpu' in text for name in flops)
