@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from paxml_moe.kernels import backend, verify
 from paxml_moe.kernels.attention.choice import AttentionUse
-from paxml_moe.kernels.experts.choice import ExpertsUse
+from paxml_moe.kernels.expert_mlp.choice import ExpertsUse
 from paxml_moe.kernels.paths import Case, Use
 
 

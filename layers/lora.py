@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from paxml_moe.base_layer import Layer
 from paxml_moe.base_layer.variables import Adapter
 from paxml_moe.errors import check_range
 from paxml_moe.kernels import dense
+from paxml_moe.kernels.expert_mlp.params import Adapters, Bank, ExpertParams
 from paxml_moe.layers.moe.experts import ExpertBank, Rows
 from paxml_moe.sharding import Stored
 from paxml_moe.weights import Constant, Uniform
@@ -71,7 +71,7 @@ class ExpertLora(_LowRank):
 
   @nn.compact
   def __call__(self, bank: ExpertBank, x: jax.Array, top_k: int) -> ExpertBank:
-    share, factors = top_k / bank.shape[0], {}
+    share, factors = top_k / bank.shape[0], []
     for name, matrices in {'in': ('gate', 'up'), 'out': ('down',)}.items():
       bases = {one: base for one in matrices if (base := getattr(bank, one)) is not None}
       first, *_ = bases.values()
@@ -80,66 +80,27 @@ class ExpertLora(_LowRank):
         base.name: self._up(f'{one}_b', base, a, stacked=1, active_share=share)
         for one, base in bases.items()
       }
-      factors[name] = a, ups
+      factors.append((a, ups))
       size = sum(factor.value.size for factor in (a, *ups.values()))
       self.count_flops(2 * share * math.prod(x.shape[:2]) * size)
     nothing: Any = None
-    return _AdaptedBank(
-      nothing, nothing, nothing, nothing, bank=bank, factors=factors, scale=self.scale
-    )
-
-
-_Factors = Mapping[str, tuple[Stored, Mapping[str, Stored]]]  # An A, and each B by its base's name.
+    adapters = Adapters(factors, self.scale)
+    return _AdaptedBank(nothing, nothing, nothing, nothing, bank=bank, adapters=adapters)
 
 
 @struct.dataclass
 class _AdaptedBank(ExpertBank):
   bank: Any = None
-  factors: _Factors = dataclasses.field(default_factory=dict)
-  scale: float = struct.field(pytree_node=False, default=1.0)
+  adapters: Any = None
 
   @property
   def shape(self) -> tuple[int, ...]:
     return self.bank.shape
 
   def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
-    return self.bank(_AdaptedRows(rows, self.factors, self.scale), x)
+    return self.bank(self.adapters.on(rows), x)
 
-
-@dataclasses.dataclass(frozen=True)
-class _AdaptedRows:
-  """`Rows` on which the adapted matrices bring their low-rank terms."""
-
-  rows: Rows
-  factors: _Factors
-  scale: float
-
-  def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
-    products = self.rows.matmul(x, *matrices)
-    for index, low, b in self._lows(x, matrices):
-      products[index] += self.rows.matmul(low, b)[0]
-    return products
-
-  def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
-    y = self.rows.output(hidden, matrices)
-    for _, low, b in self._lows(hidden, [matrices]):
-      y += self.rows.output(low, b)
-    return y
-
-  def look_up(self, vectors: Stored) -> jax.Array:
-    return self.rows.look_up(vectors)
-
-  def weigh(self, hidden: jax.Array) -> jax.Array:
-    return self.rows.weigh(hidden)
-
-  def output_bias(self, vectors: Stored) -> jax.Array:
-    return self.rows.output_bias(vectors)
-
-  def _lows(self, x: jax.Array, matrices: Sequence[Stored]) -> list[tuple[int, jax.Array, Stored]]:
-    """For each adapted one: its place, x times its A, and its B."""
-    found = []
-    for a, ups in self.factors.values():
-      if own := [(index, ups[one.name]) for index, one in enumerate(matrices) if one.name in ups]:
-        low = self.rows.matmul(x, a)[0] * self.scale
-        found += [(index, low, b) for index, b in own]
-    return found
+  def for_kernels(self) -> Bank:
+    if isinstance(params := self.bank.for_kernels(), ExpertParams):
+      return dataclasses.replace(params, adapters=self.adapters)
+    return self

@@ -21,6 +21,7 @@ LEVELS = [
   'sharding',
   'weights kernels',
   'base_layer',
+  'expert_parallel',
   'model layers',
   'training',
   'base_task',

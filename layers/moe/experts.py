@@ -1,55 +1,21 @@
 """The experts' weights and maths. A dispatch decides where and on which rows they run."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
 
 import jax
 from flax import linen as nn
 from flax import struct
-from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.base_layer import Layer
 from paxml_moe.errors import UserError
+from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Routing, Rows
 from paxml_moe.layers.activations import Glu
 from paxml_moe.sharding import Stored
 from paxml_moe.templates import added_field, run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
-
-class Routing(NamedTuple):
-  """Where each token goes."""
-
-  ids: jax.Array  # [B, T, K] int32; -1 is no expert, and a repeated id counts each time
-  weights: jax.Array  # [B, T, K] float32
-
-
-class Rows(Protocol):
-  """The (token, expert) pairs that a dispatch has gathered, and what can be done to each.
-
-  Weights have the axis 'experts' first. A hidden value has one vector [..., F] for each row, and
-  takes any elementwise maths. Tokens and outputs are laid out as the dispatch likes, and an output
-  may be a partial sum: so outputs can only be added to each other, or multiplied by a constant.
-  """
-
-  def matmul(self, x: jax.Array, *matrices: Stored) -> list[jax.Array]:
-    """The tokens, or a hidden value, times each row's own of some matrices [E, I, F] alike."""
-
-  def look_up(self, vectors: Stored) -> jax.Array:
-    """Each row's own of vectors [E, F], as a hidden value."""
-
-  def weigh(self, hidden: jax.Array) -> jax.Array:
-    """A hidden value times the router's weight."""
-
-  def output(self, hidden: jax.Array, matrices: Stored) -> jax.Array:
-    """An output: a hidden value times each row's own of matrices [E, F, D]."""
-
-  def output_bias(self, vectors: Stored) -> jax.Array:
-    """An output: each row's own of vectors [E, D], times the router's weight."""
-
-
-def named(product: jax.Array, matrices: Stored) -> jax.Array:
-  """A result of `Rows.matmul`, under the name by which remat can keep it."""
-  return checkpoint_name(product, matrices.name)
+__all__ = ['BiasedExpertBank', 'ExpertBank', 'Experts', 'Routing', 'Rows']
 
 
 @struct.dataclass
@@ -74,10 +40,15 @@ class ExpertBank:
 
   def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
     """The output for the tokens x of these rows, with the router's weights applied."""
-    gate, up = rows.matmul(x, self.gate, self.up)
-    if self.weight_input:  # The projections are linear, so this is the same as weighing x.
-      return rows.output(self.activation(rows.weigh(gate), rows.weigh(up)), self.down)
-    return rows.output(rows.weigh(self.activation(gate, up)), self.down)
+    return self._params()(rows, x)
+
+  def for_kernels(self) -> Bank:
+    """The same experts as plain data, which can take a fused kernel, unless their maths is new."""
+    is_plain = type(self).__call__ is ExpertBank.__call__ and type(self.activation) is Glu
+    return self._params() if is_plain else self
+
+  def _params(self) -> ExpertParams:
+    return ExpertParams(self.gate, self.up, self.down, self.activation, self.weight_input)
 
 
 @struct.dataclass
@@ -86,11 +57,8 @@ class BiasedExpertBank(ExpertBank):
 
   biases: tuple[Stored, ...] = ()  # [E, F], [E, F] and [E, D]
 
-  def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
-    gate_bias, up_bias, down_bias = self.biases
-    gate, up = rows.matmul(x, self.gate, self.up)
-    hidden = self.activation(gate + rows.look_up(gate_bias), up + rows.look_up(up_bias))
-    return rows.output(rows.weigh(hidden), self.down) + rows.output_bias(down_bias)
+  def _params(self) -> ExpertParams:
+    return dataclasses.replace(super()._params(), biases=self.biases)
 
 
 class Experts(Layer):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from paxml_moe.compilation import replica_groups
 from paxml_moe.compilation.hlo_text import ArrayType, Computation, Instruction, parse
-from paxml_moe.kernels.experts import passes
+from paxml_moe.expert_parallel import overflow
 
 _COLLECTIVE = re.compile(
   r'(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-start)?'
@@ -91,7 +91,7 @@ def _steps(
     if instruction.opcode == 'while':
       trips = computation.module.trip_count(instruction)
       if trips is None:
-        trips = 0 if passes.SCOPE in instruction.attributes else 1
+        trips = 0 if overflow.SCOPE in instruction.attributes else 1
       yield from _steps(instruction.callees[0], calls * trips, True)
     elif instruction.opcode in ('call', 'conditional'):
       for callee in instruction.callees:

@@ -11,7 +11,7 @@ from paxml_moe.compilation.estimate import Offloaded, Transfer
 from paxml_moe.execution import objective
 from paxml_moe.hardware.chips import Tpu
 from paxml_moe.kernels import cross_entropy
-from paxml_moe.kernels.experts.layout import WIDTH_UNIT
+from paxml_moe.kernels.expert_mlp.layout import WIDTH_UNIT
 from paxml_moe.planning.strategy import Block, Strategy
 from paxml_moe.planning.workload import Activation
 from paxml_moe.sharding.axes import PIPELINE

@@ -17,7 +17,7 @@ from paxml_moe.execution import objective
 from paxml_moe.execution.program import Program
 from paxml_moe.kernels.attention.choice import AttentionUse
 from paxml_moe.kernels.eight_bit import DenseUse
-from paxml_moe.kernels.experts.choice import ExpertsUse
+from paxml_moe.kernels.expert_mlp.choice import ExpertsUse
 from paxml_moe.model.blueprint import Blueprint, on_no_devices
 from paxml_moe.model.forward import Weights
 from paxml_moe.sharding.axes import TABLE

@@ -5,7 +5,8 @@ import dataclasses
 import jax
 import pytest
 
-from paxml_moe.layers.moe.dispatch import AllToAllDispatch, RingDispatch, gathering
+from paxml_moe.expert_parallel import weights
+from paxml_moe.layers.moe.dispatch import AllToAllDispatch, RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
 from tests.dispatch.test_dispatch import LLAMA4, PROBLEM, assert_matches_formula
 
@@ -23,7 +24,7 @@ def test_chunks_match_the_formula(dispatch, problem):
 
 
 def test_experts_that_are_regrouped_before_their_gather_match_the_formula(monkeypatch):
-  monkeypatch.setattr(gathering, '_FEWEST_TO_REGROUP', 4)
+  monkeypatch.setattr(weights, '_FEWEST_TO_REGROUP', 4)
   with jax.set_mesh(mesh_of({'fsdp': 2, 'context': 2, 'expert': 2})):
     step = PROBLEM.step(RingDispatch())
     assert 'all_to_all' in step.lower(*PROBLEM.draw()).as_text()

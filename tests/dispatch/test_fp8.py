@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from paxml_moe.errors import UserError
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.quantization import Quantizer
+from paxml_moe.expert_parallel.quantization import Quantizer
+from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.layers.moe.dispatch import DenseDispatch, Ring3DDispatch, RingDispatch
 from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
 

@@ -8,9 +8,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels import verify
 from paxml_moe.kernels.backend import Backend
-from paxml_moe.kernels.experts import plain, tpu_rows
-from paxml_moe.kernels.experts.choice import ExpertsUse
-from paxml_moe.kernels.experts.plan import sort_slots
+from paxml_moe.kernels.expert_mlp.choice import ExpertsUse
+from paxml_moe.kernels.expert_mlp.params import Tokens
+from paxml_moe.kernels.expert_mlp.routing import sort_slots
+from paxml_moe.kernels.expert_mlp.unfused import tpu_rows, xla
 
 
 def kernels_for(target, *tiles):
@@ -26,7 +27,7 @@ def fault_of(target, *use):
 
 @pytest.fixture(autouse=True)
 def _small_cases(monkeypatch):
-  monkeypatch.setattr('paxml_moe.kernels.experts.choice._TRIAL_TOKENS', 50)
+  monkeypatch.setattr('paxml_moe.kernels.expert_mlp.case.TOKENS', 50)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_kernels_match_the_formula(target):
 
 
 def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkeypatch):
-  monkeypatch.setattr(plain, '_MAX_GATHERED_ENTRIES', 3 * 2048 * 256)
+  monkeypatch.setattr(xla, '_MAX_GATHERED_ENTRIES', 3 * 2048 * 256)
   assert len(kernels_for(Backend('gpu')).plan(jnp.zeros((50, 2), int), 4, 100).tile_group) % 3
   assert fault_of(Backend('gpu'), 'float32', 2048, 256) is None
 
@@ -80,5 +81,5 @@ def test_pallas_kernels_stay_in_bounds_on_a_simulated_tpu(dtype, monkeypatch):
 def test_interpreted_pallas_leaves_nan_in_dead_tiles():
   """So the dispatch tests that use it show that unwritten rows do no harm."""
   plan = PALLAS.plan(jnp.zeros((4, 1), int), groups=1, capacity=64)
-  rows = PALLAS.gather(jnp.ones((4, 8, 128)), None, plan, jnp.float32)
+  rows = PALLAS.gather(Tokens(jnp.ones((4, 8, 128))), plan)
   np.testing.assert_array_equal(rows[:, 0, 0], [1] * 4 + [0] * 28 + [np.nan] * 64)

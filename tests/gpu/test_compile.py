@@ -12,11 +12,11 @@ from jax.sharding import AxisType, NamedSharding
 from paxml_moe import experiment_registry
 from paxml_moe.compilation import hlo, hlo_flops, hlo_text
 from paxml_moe.compilation.step import Work, compile_step
+from paxml_moe.expert_parallel import overflow
 from paxml_moe.hardware import topologies
 from paxml_moe.hardware.chips import GIB
 from paxml_moe.kernels import verify
 from paxml_moe.kernels.attention.choice import OUR_BACKWARD
-from paxml_moe.kernels.experts import passes
 from paxml_moe.layers.moe.dispatch.problem import mesh_of
 from tests.compilers import needs_gpu_compiler, needs_tokamax
 from tests.gpu.programs import FULL_REMAT, PLAIN, all_reduced_bytes, compiled, program_of
@@ -35,7 +35,7 @@ def assert_suits_a_gpu(text):
     for one in everything
     if one.opcode == 'conditional' or (one.opcode == 'while' and module.trip_count(one) is None)
   ]
-  assert [scope for scope in waits if not scope.endswith(f'{passes.SCOPE}/while')] == []
+  assert [scope for scope in waits if not scope.endswith(f'{overflow.SCOPE}/while')] == []
   matmuls = list(filter(hlo_flops.is_gpu_matmul, everything))
   wide = [one for one in matmuls if 'f32' in [x.arrays[0].dtype for x in one.operands[:2]]]
   assert matmuls and all('highest' in one.attributes.lower() for one in wide)

@@ -8,9 +8,9 @@ import pytest
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import dense, eight_bit
 from paxml_moe.kernels.backend import Backend
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.choice import ExpertsUse
-from paxml_moe.kernels.experts.matmul import grouped_matmul
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.choice import ExpertsUse
+from paxml_moe.kernels.expert_mlp.unfused.gradients import grouped_matmul
 from paxml_moe.kernels.verify import relative_error
 from paxml_moe.sharding import Stored
 from tests import tiny

@@ -86,7 +86,7 @@ def weighted_hidden(
 
   For a dispatch that does the gated MLP's matmuls itself, instead of calling the experts.
   """
-  if type(experts).__call__ is not ExpertBank.__call__:
+  if type(experts).__call__ is not ExpertBank.__call__ or experts._params().biases:
     raise UserError(f'This dispatch would ignore the maths of {type(experts).__name__}. Call it.')
 
   def weigh(x: jax.Array) -> jax.Array:

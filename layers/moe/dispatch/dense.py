@@ -10,8 +10,9 @@ from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import paths
+from paxml_moe.kernels.expert_mlp.params import named
 from paxml_moe.layers.moe.dispatch.base import Dispatch
-from paxml_moe.layers.moe.experts import ExpertBank, Routing, named
+from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
 
 

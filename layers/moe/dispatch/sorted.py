@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.expert_parallel import chunks, overflow
+from paxml_moe.expert_parallel.ring import Ring
+from paxml_moe.expert_parallel.weights import for_this_device
 from paxml_moe.kernels import paths
-from paxml_moe.kernels.experts import layout, passes
-from paxml_moe.kernels.experts.choice import ExpertsUse
-from paxml_moe.kernels.experts.plain import Kernels
-from paxml_moe.kernels.experts.ring import Ring
-from paxml_moe.layers.moe.dispatch import chunks, tile_by_tile
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.api import Spec, expert_mlp
+from paxml_moe.kernels.expert_mlp.case import Maths
+from paxml_moe.kernels.expert_mlp.choice import ExpertsUse
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.layers.moe.dispatch.base import Dispatch
-from paxml_moe.layers.moe.dispatch.sorted_rows import SortedRows
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
-from paxml_moe.sharding.axes import split_by
 from paxml_moe.sharding.storage import map_weights
 
 DEFAULT_BUFFER_FACTOR = 2.0
@@ -68,10 +68,9 @@ class SortedDispatch(Dispatch):
     tiles, options = (self.row_tile, self.tpu_inner_tile, self.tpu_column_tile), self._options()
     _, width, hidden = experts.shape
     dtypes = self.token_dtype, options.matmul_dtype
-    kernels = paths.take(
-      ExpertsUse(x.dtype.name, width, hidden, *tiles, self._three_d, *dtypes)
-    ).code
-    peers = tuple(dict.fromkeys(sum(split_by((*TOKEN_AXES, 'experts')), ())))
+    maths = Maths.of(experts.for_kernels())
+    use = ExpertsUse(x.dtype.name, width, hidden, *tiles, self._three_d, *dtypes, maths)
+    kernels, peers = paths.take(use).code, overflow.token_peers()
 
     def on_device(x: jax.Array, routing: Routing, experts: ExpertBank, stacks: Any) -> Any:
       experts = map_weights(Stored.found_in, experts, stacks)
@@ -99,29 +98,28 @@ class SortedDispatch(Dispatch):
     tokens: jax.Array,
     routing: Routing,
     experts: ExpertBank,
-  ) -> chunks.Served:
+  ) -> overflow.Served:
     """On one device. Under an even load, this `share` of the slots names an expert."""
-    ids, expert_axes = routing.ids, sharding.mesh_axes('experts')
+    ids = routing.ids
     most_slots, mean_slots = ids.size * sharding.num_shards('experts'), ids.size * share
     wanted = mean_slots * (self.buffer_factor or DEFAULT_BUFFER_FACTOR)
     capacity = math.ceil(min(wanted, most_slots))
     kernels = dataclasses.replace(kernels, fill=min(mean_slots / capacity, 1))
-    shard = Shard(kernels, expert_axes, capacity)
+    shard = Shard(kernels, sharding.mesh_axes('experts'), capacity)
 
     def one_pass(ids: jax.Array, inputs: tuple[jax.Array, jax.Array, ExpertBank]) -> jax.Array:
       tokens, weights, experts = inputs
       return self.one_pass(shard, tokens, Routing(ids, weights), experts)
 
-    inputs, none = (tokens, routing.weights, experts), jnp.zeros((), jnp.int32)
-    if capacity == most_slots:
-      return chunks.Served(one_pass(ids, inputs), none, none)
-    pass_of = passes.pass_of_slot(ids // experts.shape[0], capacity, expert_axes)
-    if self.drop_overflow:
-      dropped = jax.lax.psum(jnp.sum(pass_of > 0), peers)
-      return chunks.Served(one_pass(jnp.where(pass_of > 0, -1, ids), inputs), dropped, none)
-    extra = jax.lax.pmax(pass_of.max(), peers)
-    y = passes.sum_of_passes(one_pass, ids, pass_of, 1 + extra, inputs)
-    return chunks.Served(y, none, extra)
+    return overflow.serve(
+      one_pass,
+      ids,
+      (tokens, routing.weights, experts),
+      own_experts=experts.shape[0],
+      capacity=capacity,
+      drops=self.drop_overflow,
+      peers=peers,
+    )
 
   @nn.nowrap
   def _objections(self) -> Iterator[str]:
@@ -140,11 +138,6 @@ def run_experts(
 
   `routing` [N, K] is that of the whole ring too, and numbers this device's experts from 0.
   """
-  plan = ring.kernels.plan(routing.ids, experts.shape[0], capacity)
-  if tile_by_tile.suits(ring, experts):
-    y = tile_by_tile.run_experts(layout.flatten(tokens, ring.width), routing.weights, plan, experts)
-    return layout.unflatten(y, tokens.shape[1:])
-  x = ring.spread(tokens, plan)
-  sides = frozenset({ring.width, experts.shape[2]})
-  rows = SortedRows(ring.kernels, plan, plan.per_row(routing.weights), x.shape[1:], sides)
-  return ring.collect(experts(rows, x), plan)
+  params = for_this_device(experts.for_kernels())
+  spec = Spec(ring.kernels, capacity, ring.gradient_dtype)
+  return ring.scatter_results(expert_mlp(ring.gather_tokens(tokens), routing, params, spec))

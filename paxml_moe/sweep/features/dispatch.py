@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paxml_moe.kernels.experts import layout, passes
+from paxml_moe.expert_parallel.overflow import SCOPE as OVERFLOW_SCOPE
+from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.sweep.evidence import Evidence
 from paxml_moe.sweep.features.declaration import feature, layers_in
@@ -55,7 +56,7 @@ def expert_chunks(run: Evidence) -> bool:
 @feature(same_result={'PLAIN_KERNELS': ['attention', 'experts']})
 def plain(run: Evidence) -> bool:
   """The length of every loop is known to the compiler, but for that of overflow."""
-  return all(passes.SCOPE in loop.scope for loop in run.operations('while'))
+  return all(OVERFLOW_SCOPE in loop.scope for loop in run.operations('while'))
 
 
 @feature(forces_routes=True, suits=lambda job: bool(layers_in(job, MixtureOfExperts)))

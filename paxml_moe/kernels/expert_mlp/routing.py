@@ -29,10 +29,15 @@ class Plan(NamedTuple):
     return len(self.slot_of_row) // len(self.tile_group)
 
   @property
+  def has_token(self) -> Array:
+    """[R] bool."""
+    return self.slot_of_row < self.row_of_slot.size
+
+  @property
   def token_of_row(self) -> Array:
     """[R]; N for a row that has no token."""
     tokens = self.row_of_slot.shape[1]
-    return jnp.where(self.slot_of_row < self.row_of_slot.size, self.slot_of_row % tokens, tokens)
+    return jnp.where(self.has_token, self.slot_of_row % tokens, tokens)
 
   def per_row(self, per_slot: Array) -> Array:
     """Sorts one number per slot, [N, K], into [R]. Rows with no token get zero."""

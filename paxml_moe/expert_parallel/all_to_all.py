@@ -1,17 +1,52 @@
-"""A ragged all-to-all of rows: each device sends each other device one run of its buffer."""
+"""Sends each token only to its experts' devices, by a ragged all-to-all of rows."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from paxml_moe.kernels.experts.plan import Plan, take
+from paxml_moe import sharding
+from paxml_moe.kernels.expert_mlp.params import Routing, Tokens
+from paxml_moe.kernels.expert_mlp.routing import Plan, take
+from paxml_moe.kernels.expert_mlp.unfused.gradients import Sorter
+
+
+def visit_experts(
+  run: Callable[[Array, Routing], Array],
+  sorter: Sorter,
+  tokens: Array,
+  routing: Routing,
+  own_experts: int,
+  capacity: int,
+) -> Array:
+  """The result for this device's `tokens` [n, ...], from the experts of all devices.
+
+  Args:
+    run: Runs a device's own experts on the rows [capacity, ...] that it has received. There each
+      row is a token with one expert.
+    sorter: Sorts the slots by device.
+    tokens: [n, ...].
+    routing: [n, K].
+    own_experts: How many each device has.
+    capacity: The most rows that a device receives.
+  """
+  axes, kernels = sharding.mesh_axes('experts'), sorter.kernels
+  receivers, ids = jnp.divmod(routing.ids, own_experts)
+  plan = kernels.plan(receivers, sharding.num_shards('experts'), ids.size)
+  runs = Runs.of(plan, axes)
+  send = Exchange(axes, len(plan.slot_of_row), capacity, padded=not kernels.has_ragged_exchange)
+  # Ids travel beside their weights, from 1, as rows that nothing is sent to arrive as zeros.
+  labels = send(jnp.stack([plan.per_row(ids + 1.0), plan.per_row(routing.weights)], axis=1), runs)
+  arrived = Routing(labels[:, :1].astype(jnp.int32) - 1, labels[:, 1:])
+  rows = run(send(sorter.sort(Tokens(tokens), plan), runs), arrived)
+  return sorter.combine(send.reversed()(rows, runs.reversed()), plan).values
 
 
 class Runs(NamedTuple):
-  """The runs of every device. Each array is [sender, receiver]."""
+  """The run of rows that each device sends to each other. Each array is [sender, receiver]."""
 
   sizes: Array
   sources: Array  # Where the run starts in the sender's buffer.

@@ -14,8 +14,8 @@ from jax import Array
 
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.eight_bit import result_dtype, sum_dtype
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plan import Plan
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.routing import Plan
 
 Blocks = list[list[Array]]  # The blocks of a matrix, by row and column. Each has all G groups.
 
@@ -26,7 +26,7 @@ def _multiply(left: Array, right: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class TileLoop:
-  """`Kernels.matmul` and `Kernels.outer_products`.
+  """`Kernels.matmul` and `Kernels.weight_gradients`.
 
   Attributes:
     at_once: The most tiles in one batched matmul.
@@ -57,7 +57,7 @@ class TileLoop:
     return [out.astype(result_dtype(xs[0].dtype)) for out in self._run(step, empty, plan, dtype)]
 
   @jax.jit(static_argnames=('self', 'shape'))
-  def outer_products(
+  def weight_gradients(
     self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
   ) -> Blocks:
     def step(tiles: _Tiles, totals: Blocks) -> Blocks:

@@ -1,4 +1,4 @@
-"""A GPU's tuned expert kernels: tokamax's grouped matmuls between XLA's sort and combine."""
+"""tokamax's grouped matmuls between XLA's sort and combine."""
 
 import dataclasses
 import functools
@@ -8,27 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels import mosaic_gpu
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plain import Kernels
-from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.tiles import Blocks
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.routing import Plan
+from paxml_moe.kernels.expert_mlp.unfused.tile_loop import Blocks
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.kernels.memory_order import by_rows
 
 _ROW_BLOCK = 128
-_WIDTH_UNIT = 64
-
-
-def obstacle(device_kind: str, dtype: str, widths: tuple[int, int]) -> str | None:
-  """Why the kernels cannot serve experts whose matrices have these sides, if they cannot."""
-  if reason := mosaic_gpu.obstacle(device_kind, dtype):
-    return reason
-  if odd := [width for width in widths if width % _WIDTH_UNIT]:
-    return f'the tuned kernels take widths that {_WIDTH_UNIT} divides, not {odd[0]}'
-  return None
 
 
 @dataclasses.dataclass(frozen=True)
-class MosaicKernels(Kernels):
+class TokamaxKernels(Kernels):
   """Kernels for flat rows in bfloat16.
 
   The weights' gradient is left to XLA. On an H100, tokamax's kernel for it is wrong by 3 to 9%.
@@ -48,7 +38,8 @@ class MosaicKernels(Kernels):
 
     def total(column: tuple[Array, ...]) -> Array:
       matrices = [by_rows(weight).mT if transposed else by_rows(weight) for weight in column]
-      # Side by side, blocks are summed in the kernel. That pays if it copies less than it spares.
+      # Concatenated along the contraction, the blocks are summed by one kernel. That pays if the
+      # copy moves fewer bytes than the further [R, D] outputs would.
       if sum(part.size for part in (*xs, *column)) < (len(xs) - 1) * len(xs[0]) * row_shape[0]:
         return product(jnp.concatenate(xs, axis=1), jnp.concatenate(matrices, axis=1))
       return functools.reduce(jnp.add, map(product, xs, matrices))

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels.eight_bit import Rounding
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plain import Kernels
-from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.tiles import Blocks
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.routing import Plan
+from paxml_moe.kernels.expert_mlp.unfused.tile_loop import Blocks
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 
 
 @dataclasses.dataclass(frozen=True)
 class Rounded:
-  """`Kernels.matmul` and `Kernels.outer_products`. The kernels never see a scale."""
+  """`Kernels.matmul` and `Kernels.weight_gradients`. The kernels never see a scale."""
 
   kernels: Kernels
   rounding: Rounding
@@ -47,20 +47,20 @@ class Rounded:
     sums = self.kernels.matmul(rows, matrices, plan, row_shape, transposed)
     return list(map(restore, sums, of_columns))
 
-  def outer_products(
+  def weight_gradients(
     self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
   ) -> Blocks:
     """Has a scale for each column, over the rows of all groups."""
     self.rounding.check_terms(plan.tile)
-    has_token = plan.slot_of_row < plan.row_of_slot.size
 
     def split(rows: Array, width: int) -> tuple[Array, Array]:
-      rows = jnp.where(layout.per_row(has_token, rows), rows, 0)  # A dead tile may hold anything.
+      # A dead tile may hold anything.
+      rows = jnp.where(layout.per_row(plan.has_token, rows), rows, 0)
       scales = self.rounding.scales(jnp.abs(rows).max(0, keepdims=True))
       return self.rounding.values(rows, scales), layout.flatten(scales, width)
 
     lefts, rights = [split(x, shape[1]) for x in xs], [split(y, shape[2]) for y in ys]
-    sums = self.kernels.outer_products([x for x, _ in lefts], [y for y, _ in rights], plan, shape)
+    sums = self.kernels.weight_gradients([x for x, _ in lefts], [y for y, _ in rights], plan, shape)
     return [
       [
         (total * left.T * right).astype(xs[0].dtype)

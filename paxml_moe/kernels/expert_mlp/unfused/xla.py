@@ -1,17 +1,18 @@
-"""The four operations that experts need, in plain XLA. Other back ends replace some of them."""
+"""The four operations of the unfused back end, in XLA. Tuned kernels replace some of them."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels.eight_bit import Rounding
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plan import Plan, sort_slots, take
-from paxml_moe.kernels.experts.tiles import Blocks, TileLoop
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.params import Tokens
+from paxml_moe.kernels.expert_mlp.routing import Plan, sort_slots, take
+from paxml_moe.kernels.expert_mlp.unfused.tile_loop import Blocks, TileLoop
 
 _MAX_GATHERED_ENTRIES = 2**26  # Of the matrices that one batched matmul fetches for its tiles.
 
@@ -51,12 +52,10 @@ class Kernels:
     sizes = {'capacity': capacity, 'tile': tile, 'min_tiles': self.min_group_tiles}
     return sort_slots(ids, groups=groups, **sizes, chunk=self.sorted_at_once)
 
-  def gather(self, tokens: Array, scales: Array | None, plan: Plan, dtype: Any) -> Array:
-    """Sorts `tokens` [N, ...], times `scales` [N] if given, into [R, ...] of `dtype`."""
-    if scales is not None:
-      tokens = (tokens.astype(jnp.float32) * layout.per_row(scales, tokens)).astype(dtype)
+  def gather(self, x: Tokens, plan: Plan) -> Array:
+    """Sorts tokens [N, ...] into rows [R, ...]."""
     # A row of zeros for the padding to take is cheaper than masking the result.
-    tokens = jnp.concatenate([tokens, jnp.zeros_like(tokens[:1])])
+    tokens = jnp.concatenate([x.values, jnp.zeros_like(x.values[:1])])
     return tokens.at[plan.token_of_row].get(mode='promise_in_bounds')
 
   def combine(self, rows: Array, plan: Plan) -> Array:
@@ -74,11 +73,11 @@ class Kernels:
     """
     return self._loop(weights[0][0].shape).matmul(xs, weights, plan, row_shape, transposed)
 
-  def outer_products(
+  def weight_gradients(
     self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
   ) -> Blocks:
     """The weights' gradients: result [i][j], of `shape`, has xs[i].T @ ys[j] for each group."""
-    return self._loop(shape).outer_products(xs, ys, plan, shape)
+    return self._loop(shape).weight_gradients(xs, ys, plan, shape)
 
   def _loop(self, shape: tuple[int, ...]) -> TileLoop:
     """For weights of this shape."""

@@ -16,30 +16,29 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from paxml_moe.kernels.experts.cpu import TILES_AT_ONCE, CpuKernels
-from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.ring import Ring
-from paxml_moe.layers.moe.experts import ExpertBank
+from paxml_moe.kernels.expert_mlp.cpu.kernels import TILES_AT_ONCE, CpuKernels
+from paxml_moe.kernels.expert_mlp.params import Bank
+from paxml_moe.kernels.expert_mlp.routing import Plan
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.storage import InStack
 
 _Products = list[dict[str, Array]]  # Each is a result of `Rows.matmul`, under its matrix's name.
 
 
-def suits(ring: Ring, experts: ExpertBank) -> bool:
-  """Whether nothing is rounded to 8 bits, and each of the bank's arrays can be read in its stack.
+def suits(kernels: Kernels, experts: Bank) -> bool:
+  """Whether no matmul is in 8 bits, and each of the bank's arrays can be read in its stack.
 
   Only a lone CPU device leaves weights there. Chunks and passes take them out.
   """
-  rounds = ring.token_quantizer or ring.gradient_quantizer or ring.kernels.rounding
   in_place = all(
     isinstance(one, Stored) and one.in_stack and one.axes[0] == 'experts'
     for one in _weights(experts)
   )
-  return isinstance(ring.kernels, CpuKernels) and in_place and not rounds
+  return isinstance(kernels, CpuKernels) and in_place and not kernels.rounding
 
 
-def run_experts(tokens: Array, weights: Array, plan: Plan, experts: ExpertBank) -> Array:
+def run(tokens: Array, weights: Array, plan: Plan, experts: Bank) -> Array:
   """The result [N, D] for `tokens` [N, D], with the router's `weights` [N, K]."""
 
   def by_turn(x: Array, fill: int) -> Array:
@@ -57,7 +56,7 @@ def run_experts(tokens: Array, weights: Array, plan: Plan, experts: ExpertBank) 
   return _run(bank, turns, tokens, by_turn(plan.per_row(weights), 0), values)
 
 
-def _weights(experts: ExpertBank) -> list[Any]:
+def _weights(experts: Bank) -> list[Any]:
   return jax.tree.leaves(experts, is_leaf=lambda node: isinstance(node, Stored))
 
 

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from jax import Array
 
-from paxml_moe.kernels.experts import layout, tpu_matmul, tpu_rows
-from paxml_moe.kernels.experts.plain import Kernels
-from paxml_moe.kernels.experts.plan import Plan
-from paxml_moe.kernels.experts.tiles import Blocks
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.params import Tokens
+from paxml_moe.kernels.expert_mlp.routing import Plan
+from paxml_moe.kernels.expert_mlp.unfused import tpu_matmul, tpu_rows
+from paxml_moe.kernels.expert_mlp.unfused.tile_loop import Blocks
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +38,9 @@ class PallasKernels(Kernels):
     """A short tile would not keep the matrix unit busy, so only small loads get one."""
     return layout.round_up(math.ceil(mean_rows), 32)
 
-  def gather(self, tokens: Array, scales: Array | None, plan: Plan, dtype: Any) -> Array:
-    return tpu_rows.gather(tokens, scales, plan, dtype, self.interpret)
+  def gather(self, x: Tokens, plan: Plan) -> Array:
+    tokens, scales = x.fp8 or (x.values, None)
+    return tpu_rows.gather(tokens, scales, plan, x.values.dtype, self.interpret)
 
   def combine(self, rows: Array, plan: Plan) -> Array:
     return tpu_rows.combine(rows, plan, self.interpret)
@@ -47,7 +50,7 @@ class PallasKernels(Kernels):
   ) -> list[Array]:
     return tpu_matmul.matmul(xs, weights, plan, row_shape, transposed, self._settings)
 
-  def outer_products(
+  def weight_gradients(
     self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
   ) -> Blocks:
     return [[tpu_matmul.outer_product(x, y, plan, shape, self._settings) for y in ys] for x in xs]

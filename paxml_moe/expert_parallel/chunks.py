@@ -2,32 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from paxml_moe.base_layer.remat import Remat
 from paxml_moe.errors import UserError
-from paxml_moe.layers.moe.dispatch.gathering import gathered
-from paxml_moe.layers.moe.experts import ExpertBank, Routing
+from paxml_moe.expert_parallel.overflow import Served
+from paxml_moe.expert_parallel.weights import gathered
+from paxml_moe.kernels.expert_mlp.params import Bank, Routing
 from paxml_moe.sharding.storage import map_weights
 
-
-class Served(NamedTuple):
-  y: jax.Array  # [n, D]
-  dropped: jax.Array
-  extra_passes: jax.Array
-
-
-Serve = Callable[[jax.Array, Routing, ExpertBank], Served]
+Serve = Callable[[jax.Array, Routing, Bank], Served]
 """On one device: from tokens [n, D], their routing [n, K] and its piece of the experts."""
 
 
 def by_tokens(serve: Serve, most: int, remat: Remat) -> Serve:
   """In equal chunks of at most this many tokens. The experts are gathered once for all."""
 
-  def chunked(tokens: jax.Array, routing: Routing, experts: ExpertBank) -> Served:
+  def chunked(tokens: jax.Array, routing: Routing, experts: Bank) -> Served:
     if (count := -(-len(tokens) // most)) == 1:
       return serve(tokens, routing, experts)
 
@@ -35,7 +29,7 @@ def by_tokens(serve: Serve, most: int, remat: Remat) -> Serve:
       x = jnp.pad(x, [(0, -len(x) % count), (0, 0)], constant_values=fill)
       return x.reshape(count, -1, x.shape[1])
 
-    def step(experts: ExpertBank, _: None, chunk: tuple[jax.Array, Routing]) -> tuple[None, Served]:
+    def step(experts: Bank, _: None, chunk: tuple[jax.Array, Routing]) -> tuple[None, Served]:
       return None, serve(*chunk, experts)
 
     parts = cut(tokens, 0), Routing(cut(routing.ids, -1), cut(routing.weights, 0))
@@ -48,7 +42,7 @@ def by_tokens(serve: Serve, most: int, remat: Remat) -> Serve:
 def by_experts(serve: Serve, count: int, remat: Remat) -> Serve:
   """In this many chunks of the device's experts. Only one chunk's weights are whole at a time."""
 
-  def chunked(tokens: jax.Array, routing: Routing, experts: ExpertBank) -> Served:
+  def chunked(tokens: jax.Array, routing: Routing, experts: Bank) -> Served:
     size = experts.shape[0] // count
 
     def step(inputs: tuple[jax.Array, Routing], total: Served, chunk: Any) -> tuple[Served, None]:

@@ -8,11 +8,53 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from paxml_moe import sharding
+from paxml_moe.context import TOKEN_AXES
+from paxml_moe.sharding.axes import split_by
+
 # Marks, in compiled programs, the loops that a step without overflow never enters.
 SCOPE = 'moe_overflow'
 
 # Takes (ids, inputs). Its result is a sum over the slots whose id is not -1.
 Pass = Callable[[Array, Any], Array]
+
+
+class Served(NamedTuple):
+  """A device's result, with the counts of all devices."""
+
+  y: Array  # [n, D]
+  dropped: Array  # The (token, expert) pairs that were left out.
+  extra_passes: Array
+
+
+def token_peers() -> tuple[str, ...]:
+  """The mesh axes of the devices that make their passes together. Call it outside `per_shard`."""
+  return tuple(dict.fromkeys(sum(split_by((*TOKEN_AXES, 'experts')), ())))
+
+
+def serve(
+  one_pass: Pass,
+  ids: Array,
+  inputs: Any,
+  *,
+  own_experts: int,
+  capacity: int,
+  drops: bool,
+  peers: tuple[str, ...],
+) -> Served:
+  """Runs `one_pass` on the slots of `ids` [n, K], so that no device gets over `capacity` at once.
+
+  Each device has `own_experts`. If `drops` is set, what the first pass has no room for is left out.
+  """
+  none = jnp.zeros((), jnp.int32)
+  if capacity >= ids.size * sharding.num_shards('experts'):
+    return Served(one_pass(ids, inputs), none, none)
+  pass_of = pass_of_slot(ids // own_experts, capacity, sharding.mesh_axes('experts'))
+  if drops:
+    dropped = jax.lax.psum(jnp.sum(pass_of > 0), peers)
+    return Served(one_pass(jnp.where(pass_of > 0, -1, ids), inputs), dropped, none)
+  extra = jax.lax.pmax(pass_of.max(), peers)
+  return Served(sum_of_passes(one_pass, ids, pass_of, 1 + extra, inputs), none, extra)
 
 
 def pass_of_slot(receivers: Array, capacity: int, axes: tuple[str, ...]) -> Array:

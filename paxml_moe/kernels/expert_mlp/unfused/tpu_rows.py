@@ -10,8 +10,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plan import Plan, take
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.routing import Plan, take
 
 Ref = Any
 

@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels.eight_bit import result_dtype, sum_dtype
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plan import Plan
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.routing import Plan
 
 Ref = Any
 
@@ -137,7 +137,7 @@ def matmul(
 def outer_product(
   x: Array, y: Array, plan: Plan, shape: tuple[int, ...], settings: Settings
 ) -> Array:
-  """See `Kernels.outer_products`. Every group must have a tile, or its result is not written."""
+  """See `Kernels.weight_gradients`. Every group must have a tile, or its result is not written."""
   tile, target, dtype = plan.tile, settings.column_tile, result_dtype(x.dtype)
   left, right = _fit(_Axis(shape[1], x.shape[1:], target), _Axis(shape[2], y.shape[1:], target))
 

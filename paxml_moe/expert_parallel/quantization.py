@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe import errors
-from paxml_moe.kernels.experts import layout
+from paxml_moe.kernels.expert_mlp import layout
 
 _TOKEN_DTYPES = ('float8_e4m3fn', 'float8_e5m2')
 # Gradients span more orders of magnitude than tokens do.

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import ClassVar
 
-from paxml_moe.kernels.experts import layout
-from paxml_moe.kernels.experts.plain import Kernels
-from paxml_moe.kernels.experts.tiles import TileLoop
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.unfused.tile_loop import TileLoop
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 
 _TILE_COST_IN_ROWS = 32  # Fetching an expert's matrix takes as long as multiplying this many rows.
 TILES_AT_ONCE = 2  # One is too small to share between cores, and many fall out of their caches.

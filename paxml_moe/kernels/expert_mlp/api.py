@@ -1,0 +1,44 @@
+"""The experts of one device: from unsorted tokens to their combined output."""
+
+import dataclasses
+
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.cpu import mlp as cpu
+from paxml_moe.kernels.expert_mlp.params import Bank, Routing, Tokens
+from paxml_moe.kernels.expert_mlp.unfused import mlp as unfused
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+  """What is fixed about a call.
+
+  Attributes:
+    kernels: The back end, as `ExpertsUse.path` gives it.
+    capacity: The most (token, expert) pairs that the routing gives these experts.
+    gradient_dtype: The fp8 dtype in which the result's gradient will arrive, if any.
+  """
+
+  kernels: Kernels
+  capacity: int
+  gradient_dtype: str | None = None
+
+
+def expert_mlp(x: Tokens, routing: Routing, params: Bank, spec: Spec) -> Tokens:
+  """Gives each token the weighted sum of its experts' outputs. Nothing here crosses devices.
+
+  Args:
+    x: [N, D], or the same in the 3D layout.
+    routing: [N, K]. An id outside 0 .. G - 1 is no expert of this device, and adds nothing.
+    params: This device's G experts, gathered. Only `ExpertParams` can take the fused GPU kernels.
+    spec: The back end and the buffer's size.
+
+  Returns:
+    The result, in the layout of x.
+  """
+  kernels, (experts, width, _) = spec.kernels, params.shape
+  plan = kernels.plan(routing.ids, experts, spec.capacity)
+  if not cpu.suits(kernels, params):
+    return unfused.run(kernels, x, routing.weights, plan, params, spec.gradient_dtype)
+  y = cpu.run(layout.flatten(x.values, width), routing.weights, plan, params)
+  return Tokens.expecting_gradient(layout.unflatten(y, x.values.shape[1:]), spec.gradient_dtype)

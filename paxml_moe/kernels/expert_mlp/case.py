@@ -1,0 +1,118 @@
+"""A small call of the expert MLP that is like a model's own, for `kernels.verify`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from paxml_moe.kernels.expert_mlp import api, layout, reference
+from paxml_moe.kernels.expert_mlp.params import (
+  Adapters,
+  Bank,
+  ExpertParams,
+  GatedActivation,
+  Routing,
+  Tokens,
+)
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
+from paxml_moe.kernels.paths import Case
+from paxml_moe.sharding import Stored
+
+# So many that each multiprocessor of a GPU takes several tiles, and each expert does too.
+TOKENS = 4000
+_EXPERTS, _TOP_K = 4, 2
+_IDS = (-1, 0, 0, 0, 2, 3, 3)  # Uneven loads, an idle expert, and slots that have no expert.
+
+
+@dataclasses.dataclass(frozen=True)
+class Maths:
+  """All that `ExpertParams` hold beside their matrices."""
+
+  activation: GatedActivation
+  weight_input: bool = False
+  has_biases: bool = False
+  lora_rank: int = 0
+
+  @classmethod
+  def of(cls, params: Bank) -> 'Maths | None':
+    """None for experts that bring maths of their own."""
+    if not isinstance(params, ExpertParams):
+      return None
+    rank = params.adapters.factors[0][0].shape[-1] if params.adapters else 0
+    return cls(params.activation, params.weight_input, bool(params.biases), rank)
+
+
+def make_case(
+  kernels: Kernels,
+  maths: Maths | None,
+  dtype: str,
+  width: int,
+  hidden: int,
+  token_dtype: str | None = None,
+) -> Case:
+  """For experts of `width` × `hidden`. Those with maths of their own get SwiGLU in its place."""
+  activation = maths.activation if maths else lambda gate, up: jax.nn.silu(gate) * up
+  limit = maths and maths.activation.limit
+
+  def draw(random: np.random.Generator) -> tuple[Any, ...]:
+    def normal(*shape: int, std: float = 1.0) -> np.ndarray:
+      return (std * random.standard_normal(shape, np.float32)).astype(dtype)
+
+    def weight(name: str, *shape: int) -> Stored:
+      value = normal(_EXPERTS, *shape, std=shape[0] ** -0.5 if len(shape) == 2 else 0.5)
+      return Stored(value, ((),) * value.ndim, ((),) * value.ndim, ('experts',), name)  # type: ignore[arg-type]
+
+    gate, up = weight('gate', width, hidden), weight('up', width, hidden)
+    params = ExpertParams(gate, up, weight('down', hidden, width), activation)
+    if maths:
+      params = _with_maths(params, maths, weight)
+    x = normal(TOKENS, width, std=limit / 3 if limit else 1)  # Some values reach the limit.
+    if token_dtype:
+      x = x.astype(token_dtype).astype(dtype)
+    ids = random.choice(_IDS, (TOKENS, _TOP_K)).astype(np.int32)
+    weights = random.uniform(0.1, 1, ids.shape).astype(np.float32)
+    return ids, normal(TOKENS, width), x, weights, params
+
+  def op(x: Array, routing: Routing, params: ExpertParams) -> Array:
+    x = layout.convert(x, width, kernels.needs_3d)
+    scales = 0.5 ** (jnp.arange(len(x)) % 3)  # Powers of two, which leave the values exact.
+    fp8 = ((x / layout.per_row(scales, x)).astype(token_dtype), scales) if token_dtype else None
+    y = api.expert_mlp(Tokens(x, fp8), routing, params, api.Spec(kernels, routing.ids.size))
+    return layout.flatten(y.values, width)
+
+  def formula(x: Array, routing: Routing, params: ExpertParams) -> Array:
+    # An activation's slope jumps at its limit, so it must see its inputs as the op stores them.
+    def rounded(gate: Array, up: Array) -> Array:
+      bits = jnp.finfo(dtype).nmant
+      return activation(*(jax.lax.reduce_precision(half, 8, bits) for half in (gate, up)))
+
+    return reference.expert_mlp(x, routing, params.replace(activation=rounded) if limit else params)  # type: ignore[attr-defined]
+
+  precision = '8 bits' if kernels.rounding else dtype
+  return Case(_with_gradients(op), _with_gradients(formula), draw, precision)
+
+
+def _with_maths(params: ExpertParams, maths: Maths, weight: Callable[..., Stored]) -> ExpertParams:
+  (_, width, hidden), rank = params.shape, maths.lora_rank
+  params = dataclasses.replace(params, weight_input=maths.weight_input)
+  if maths.has_biases:
+    biases = weight('gate_bias', hidden), weight('up_bias', hidden), weight('down_bias', width)
+    params = dataclasses.replace(params, biases=biases)
+  if rank:
+    into = {name: weight(f'{name}_b', rank, hidden) for name in ('gate', 'up')}
+    out = {'down': weight('down_b', rank, width)}
+    factors = [(weight('in_a', width, rank), into), (weight('out_a', hidden, rank), out)]
+    params = dataclasses.replace(params, adapters=Adapters(factors, scale=0.5))
+  return params
+
+
+def _with_gradients(mlp: Callable[[Array, Routing, ExpertParams], Array]) -> Callable[..., Any]:
+  def run(ids: Array, grad: Array, *inputs: Any) -> Any:
+    y, pullback = jax.vjp(lambda x, weights, params: mlp(x, Routing(ids, weights), params), *inputs)
+    return y, pullback(grad)
+
+  return run

@@ -1,0 +1,199 @@
+"""What the expert MLP takes: tokens, their routing, and the experts' weights with their maths."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from paxml_moe.sharding import Stored
+
+
+class Routing(NamedTuple):
+  """Where each token goes."""
+
+  ids: Array  # [..., K] int32; -1 is no expert, and a repeated id counts each time
+  weights: Array  # [..., K] float32
+
+
+class Tokens(NamedTuple):
+  """Tokens, or their gradient.
+
+  Attributes:
+    values: [N, ...], in either layout of `layout.py`.
+    fp8: If they have travelled in fp8, the same numbers as they arrived: the fp8 array and its
+      scales [N]. A kernel may read that instead, and the compiler then never makes `values`.
+  """
+
+  values: Array
+  fp8: tuple[Array, Array] | None = None
+
+  @classmethod
+  def expecting_gradient(cls, values: Array, dtype: str | None) -> 'Tokens':
+    """A result whose gradient will come in this fp8 dtype, or in none.
+
+    JAX gives a gradient the structure of its result, so `fp8` holds unread placeholders.
+    """
+    if dtype is None:
+      return cls(values)
+    return cls(values, (jnp.zeros(values.shape, dtype), jnp.zeros(len(values))))
+
+
+class Rows(Protocol):
+  """The (token, expert) pairs that a dispatch has gathered, and what can be done to each.
+
+  Weights have the axis 'experts' first. A hidden value has one vector [..., F] for each row, and
+  takes any elementwise maths. Tokens and outputs are laid out as the dispatch likes, and an output
+  may be a partial sum: so outputs can only be added to each other, or multiplied by a constant.
+  """
+
+  def matmul(self, x: Array, *matrices: Stored) -> list[Array]:
+    """The tokens, or a hidden value, times each row's own of some matrices [E, I, F] alike."""
+
+  def look_up(self, vectors: Stored) -> Array:
+    """Each row's own of vectors [E, F], as a hidden value."""
+
+  def weigh(self, hidden: Array) -> Array:
+    """A hidden value times the router's weight."""
+
+  def output(self, hidden: Array, matrices: Stored) -> Array:
+    """An output: a hidden value times each row's own of matrices [E, F, D]."""
+
+  def output_bias(self, vectors: Stored) -> Array:
+    """An output: each row's own of vectors [E, D], times the router's weight."""
+
+
+@dataclasses.dataclass(frozen=True)
+class WrappedRows:
+  """`Rows` that pass each call on to others. A subclass changes some of the calls."""
+
+  rows: Rows
+
+  def matmul(self, x: Array, *matrices: Stored) -> list[Array]:
+    return self.rows.matmul(x, *matrices)
+
+  def look_up(self, vectors: Stored) -> Array:
+    return self.rows.look_up(vectors)
+
+  def weigh(self, hidden: Array) -> Array:
+    return self.rows.weigh(hidden)
+
+  def output(self, hidden: Array, matrices: Stored) -> Array:
+    return self.rows.output(hidden, matrices)
+
+  def output_bias(self, vectors: Stored) -> Array:
+    return self.rows.output_bias(vectors)
+
+
+def named(product: Array, matrices: Stored) -> Array:
+  """A result of `Rows.matmul`, under the name by which remat can keep it."""
+  return checkpoint_name(product, matrices.name)
+
+
+class Transposed(Stored):
+  """Matrices [E, F, D], gathered, whose value is [E, D, F]."""
+
+
+class Bank(Protocol):
+  """Experts with any maths: a pytree of `Stored` weights that can be called on `Rows`."""
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    """(E, D, F)."""
+
+  def __call__(self, rows: Rows, x: Array) -> Array:
+    """The output for the tokens x of these rows, with the router's weights applied."""
+
+
+class GatedActivation(Protocol):
+  """activation(gate) * (up + up_offset). `limit` caps the gate above, and `up` on both sides."""
+
+  @property
+  def activation(self) -> str: ...
+
+  @property
+  def limit(self) -> float | None: ...
+
+  @property
+  def up_offset(self) -> float: ...
+
+  def __call__(self, gate: Array, up: Array) -> Array: ...
+
+
+@struct.dataclass
+class Adapters:
+  """LoRA factors: each adapted matrix W [E, I, O] acts as W + scale * A @ B.
+
+  Attributes:
+    factors: Each A [E, I, r], with a B [E, r, O] under the name of each matrix that shares it.
+  """
+
+  factors: Sequence[tuple[Stored, Mapping[str, Stored]]]
+  scale: float = struct.field(pytree_node=False)
+
+  def on(self, rows: Rows) -> Rows:
+    """Rows on which the adapted matrices bring their low-rank terms."""
+    return _AdaptedRows(rows, self)
+
+
+@struct.dataclass
+class ExpertParams:
+  """E gated MLPs whose maths is all data, so that a fused kernel can run them. It is a `Bank`.
+
+  With router weight w, an expert gives `w * (activation(x @ gate, x @ up) @ down)`, with any bias
+  added to each product. If `weight_input` is set, w multiplies x instead.
+  """
+
+  gate: Stored  # [E, D, F]
+  up: Stored  # [E, D, F]
+  down: Stored  # [E, F, D]
+  activation: Any = struct.field(pytree_node=False)  # A `GatedActivation`, for a fused kernel.
+  weight_input: bool = struct.field(pytree_node=False, default=False)
+  biases: tuple[Stored, ...] = ()  # None at all, or [E, F], [E, F] and [E, D].
+  adapters: Adapters | None = None
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    return self.up.shape
+
+  def __call__(self, rows: Rows, x: Array) -> Array:
+    rows = self.adapters.on(rows) if self.adapters else rows
+    gate, up = rows.matmul(x, self.gate, self.up)
+    if self.biases:
+      gate, up = gate + rows.look_up(self.biases[0]), up + rows.look_up(self.biases[1])
+    if self.weight_input:  # The projections are linear, so this is the same as weighing x.
+      return rows.output(self.activation(rows.weigh(gate), rows.weigh(up)), self.down)
+    y = rows.output(rows.weigh(self.activation(gate, up)), self.down)
+    return y + rows.output_bias(self.biases[2]) if self.biases else y
+
+
+@dataclasses.dataclass(frozen=True)
+class _AdaptedRows(WrappedRows):
+  adapters: Adapters
+
+  def matmul(self, x: Array, *matrices: Stored) -> list[Array]:
+    products = self.rows.matmul(x, *matrices)
+    for index, low, b in self._low_rank_inputs(x, matrices):
+      products[index] += self.rows.matmul(low, b)[0]
+    return products
+
+  def output(self, hidden: Array, matrices: Stored) -> Array:
+    y = self.rows.output(hidden, matrices)
+    for _, low, b in self._low_rank_inputs(hidden, [matrices]):
+      y += self.rows.output(low, b)
+    return y
+
+  def _low_rank_inputs(
+    self, x: Array, matrices: Sequence[Stored]
+  ) -> list[tuple[int, Array, Stored]]:
+    """For each adapted matrix: its place among `matrices`, x times its A, and its B."""
+    found = []
+    for a, b_by_name in self.adapters.factors:
+      names = enumerate(matrix.name for matrix in matrices)
+      if own := [(index, b_by_name[name]) for index, name in names if name in b_by_name]:
+        low = self.rows.matmul(x, a)[0] * self.adapters.scale
+        found += [(index, low, b) for index, b in own]
+    return found
