@@ -89,7 +89,7 @@ def check(
     for pair in zip(jax.tree.leaves(found), jax.tree.leaves(expected[seed]), strict=True)
   ]
   overall, in_a_row = np.max(errors, axis=0)
-  (first, _), *_, (last, seconds) = calls
+  (first, _), (last, seconds) = calls[0], calls[-1]
   # A TPU's matmuls round float32 operands to bfloat16.
   is_rounded = case.precision == 'float32' and target.name == 'tpu' and not target.interpret
   tolerances, fault = _TOLERANCES['bfloat16' if is_rounded else case.precision], None

@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 
 from paxml_moe.kernels import mosaic_gpu
-from paxml_moe.kernels.attention import hopper_backward
 from paxml_moe.kernels.backend import Backend
 
 
-def install(monkeypatch, kind, generation=mosaic_gpu.HOPPER):
-  """`kind` is 'formulas', or 'tokamax' for its own XLA references behind our real calls."""
+def install(monkeypatch, kind):
+  """A B200, on which all tuned kernels are tokamax's.
+
+  `kind` is 'formulas', or 'tokamax' for its own XLA references behind our real calls.
+  """
   monkeypatch.setattr(mosaic_gpu, 'obstacle', lambda *_: None)
-  monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: generation)
-  monkeypatch.setattr(hopper_backward, 'obstacle', lambda _: 'is left out of this test')
+  monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: mosaic_gpu.BLACKWELL)
   if kind == 'formulas':
     for function in (attention, attention_gradients, grouped_matmul):
       monkeypatch.setattr(mosaic_gpu, function.__name__, function)
@@ -25,7 +26,7 @@ def install(monkeypatch, kind, generation=mosaic_gpu.HOPPER):
     monkeypatch.setattr(mosaic_gpu, '_ragged_dot_op', lambda **_: RaggedDot())
     monkeypatch.setattr(mosaic_gpu, '_device', lambda _: jax.devices()[0])
   # JAX keeps traces by back end, so each stand-in has a name of its own.
-  return Backend('gpu', f'{kind} {generation}', interpret=True)
+  return Backend('gpu', kind, interpret=True)
 
 
 def _logits(query, key, keys):

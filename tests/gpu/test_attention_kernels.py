@@ -26,15 +26,12 @@ ONE_DOCUMENT = {'edges': [[]]}
 
 
 @pytest.fixture
-def target(monkeypatch):
-  if (own := backend.current()).name == 'gpu':
-    return own
-  if jax.__version_info__ < (0, 12):
-    pytest.skip("not run: Mosaic GPU's interpreter needs jax 0.12 for these kernels")
-  monkeypatch.setattr(mosaic_gpu, 'obstacle', lambda *_: None)
-  monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: mosaic_gpu.HOPPER)
-  monkeypatch.setattr(mosaic_gpu, 'attention', stand_ins.attention)
-  return backend.Backend('gpu', 'interpreted Hopper', interpret=True)
+def target(hopper, monkeypatch):
+  if hopper.interpret:
+    if jax.__version_info__ < (0, 12):
+      pytest.skip("not run: Mosaic GPU's interpreter needs jax 0.12 for these kernels")
+    monkeypatch.setattr(mosaic_gpu, 'attention', stand_ins.attention)
+  return hopper
 
 
 def assert_close(found, expected):

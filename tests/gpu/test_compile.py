@@ -48,7 +48,7 @@ def test_quickstart_compiles_for_one_h100_on_the_tuned_path_in_bfloat16():
   assert program.task.model.fprop_dtype == 'bfloat16'
   assert all(path.is_tuned for path in program.kernel_paths)
   step = compile_step(program)
-  assert step.fits and 'flash_attention_sm90' in step.hlo and 'ragged_dot_sm90' in step.hlo
+  assert step.fits and 'flash_attention_sm90' in step.hlo and 'grouped_glu_gradient' in step.hlo
   assert 'attention_dq' in step.hlo and 'attention_dkv' in step.hlo
   assert 'ragged_contracting_dim_dot' not in step.hlo  # It gives wrong gradients on an H100.
   assert_suits_a_gpu(step.hlo)
@@ -98,7 +98,8 @@ def test_every_generation_compiles_the_tuned_path(gpu, head_dims, tmp_path):
   command = [sys.executable, '-m', 'paxml_moe', '--exp=Quickstart', f'--job_log_dir={tmp_path}']
   command += ['--mode=compile', *(f'--fdl.{knob}' for knob in knobs)]
   log = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-  assert "attention: tokamax's" in log and "experts: tokamax's" in log
+  assert "attention: tokamax's" in log
+  assert ('experts: fused' if gpu == 'h200' else "experts: tokamax's") in log
   assert_suits_a_gpu((tmp_path / 'train_step.hlo.txt').read_text())
 
 
@@ -163,9 +164,9 @@ def test_sinks_and_biases_keep_the_tuned_kernels():
   settings = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'EXPERT_DIMS': 64, 'DIMS_PER_HEAD': 64}
   program = program_of('GptOss120B', mini=True, ATTENTION_PATTERN=['sliding'], **settings)
   names = [path.name for path in program.kernel_paths if path.is_tuned]
-  assert names == [OUR_BACKWARD, "tokamax's grouped matmul"]
+  assert names == [OUR_BACKWARD, 'fused Hopper kernels']
   text = compile_step(program).hlo
-  assert 'flash_attention_sm90' in text and 'ragged_dot_sm90' in text
+  assert 'flash_attention_sm90' in text and 'grouped_glu_gradient' in text
 
 
 @pytest.mark.slow
@@ -173,7 +174,7 @@ def test_sinks_and_biases_keep_the_tuned_kernels():
 def test_lora_with_dpo_keeps_the_tuned_kernels_for_the_base():
   program = program_of('Olmoe7B', LORA_RANK=16, OBJECTIVE='dpo')
   step, _ = compiled(program)
-  assert step.fits and 'flash_attention_sm90' in step.hlo and 'ragged_dot_sm90' in step.hlo
+  assert step.fits and 'flash_attention_sm90' in step.hlo and 'grouped_glu_gradient' in step.hlo
   assert program.state_bytes_per_device < 3 * program.blueprint.parameters / 8
 
 

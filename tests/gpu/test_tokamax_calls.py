@@ -57,15 +57,15 @@ def test_attention_whose_keys_go_round_the_ring(kind, monkeypatch):
 
 @each_stand_in
 @pytest.mark.parametrize(
-  ('dispatch', 'mesh', 'generation'),
+  ('dispatch', 'mesh'),
   [
-    (Ring3DDispatch(buffer_factor=1), {'fsdp': 2, 'expert': 2}, mosaic_gpu.HOPPER),
-    (AllToAllDispatch(row_tile=32), {'expert': 2, 'tensor': 2}, mosaic_gpu.HOPPER),
-    (RingDispatch(), {'fsdp': 2}, mosaic_gpu.BLACKWELL),
+    (Ring3DDispatch(buffer_factor=1), {'fsdp': 2, 'expert': 2}),
+    (AllToAllDispatch(row_tile=32), {'expert': 2, 'tensor': 2}),
+    (RingDispatch(), {'fsdp': 2}),
   ],
 )
-def test_every_dispatch_despite_unwritten_rows(kind, dispatch, mesh, generation, monkeypatch):
-  target = stand_ins.install(monkeypatch, kind, generation)
+def test_every_dispatch_despite_unwritten_rows(kind, dispatch, mesh, monkeypatch):
+  target = stand_ins.install(monkeypatch, kind)
   with jax.set_mesh(mesh_of(mesh)), backend.use(target), paths.observe_uses() as uses:
     assert_matches_formula(PROBLEM, PROBLEM.step(dispatch))
     assert [use.path(target).is_tuned for use in uses] == [True]

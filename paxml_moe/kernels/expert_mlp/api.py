@@ -4,7 +4,8 @@ import dataclasses
 
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.cpu import mlp as cpu
-from paxml_moe.kernels.expert_mlp.params import Bank, Routing, Tokens
+from paxml_moe.kernels.expert_mlp.gpu.kernels import HopperKernels
+from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Routing, Tokens
 from paxml_moe.kernels.expert_mlp.unfused import mlp as unfused
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 
@@ -38,7 +39,13 @@ def expert_mlp(x: Tokens, routing: Routing, params: Bank, spec: Spec) -> Tokens:
   """
   kernels, (experts, width, _) = spec.kernels, params.shape
   plan = kernels.plan(routing.ids, experts, spec.capacity)
-  if not cpu.suits(kernels, params):
+  if isinstance(kernels, HopperKernels) and kernels.is_fused:
+    from paxml_moe.kernels.expert_mlp.gpu import mlp as gpu  # Pallas is slow to import.
+
+    assert isinstance(params, ExpertParams)
+    y = gpu.run(kernels, x.values, routing.weights, plan, params)
+  elif cpu.suits(kernels, params):
+    y = cpu.run(layout.flatten(x.values, width), routing.weights, plan, params)
+  else:
     return unfused.run(kernels, x, routing.weights, plan, params, spec.gradient_dtype)
-  y = cpu.run(layout.flatten(x.values, width), routing.weights, plan, params)
   return Tokens.expecting_gradient(layout.unflatten(y, x.values.shape[1:]), spec.gradient_dtype)

@@ -9,12 +9,15 @@ from paxml_moe.kernels import eight_bit, mosaic_gpu
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.expert_mlp.case import Maths, make_case
 from paxml_moe.kernels.expert_mlp.cpu.kernels import CpuKernels
+from paxml_moe.kernels.expert_mlp.gpu.activations import ACTIVATIONS
+from paxml_moe.kernels.expert_mlp.gpu.kernels import MAX_WIDTH, ROW_TILE, HopperKernels
 from paxml_moe.kernels.expert_mlp.unfused.tokamax import TokamaxKernels
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.kernels.paths import Case, Path, Use
 
 CPU_ROW_TILE, _PLAIN_ROW_TILE = 512, 1024
 _GPU_WIDTH_UNIT = 64
+FUSED, UNFUSED = 'fused Hopper kernels', 'Hopper grouped matmuls'
 _path = functools.partial(Path, 'experts')
 
 
@@ -76,7 +79,7 @@ class ExpertsUse(Use):
     return path
 
   def _unfused_notes(self, path: Path) -> list[str]:
-    if not (path.is_tuned and self.maths):
+    if not (path.is_tuned and self.maths) or path.name == FUSED:
       return []
     biases = ['biases are added in plain JAX'] * self.maths.has_biases
     return biases + ['adapters take plain tiles'] * bool(self.maths.lora_rank)
@@ -85,7 +88,25 @@ class ExpertsUse(Use):
     """The tuned paths, fastest first."""
     kernels = TokamaxKernels(self.row_tile or _PLAIN_ROW_TILE, ragged, target.device_kind)
     notes = ("the weights' gradient takes plain tiles",)
-    return [_path("tokamax's grouped matmul", kernels, is_tuned=True, notes=notes)]
+    by_tokamax = _path("tokamax's grouped matmul", kernels, is_tuned=True, notes=notes)
+    if mosaic_gpu.generation(target.device_kind) != mosaic_gpu.HOPPER:
+      return [by_tokamax]
+
+    def on_hopper(name: str, is_fused: bool, *notes: str) -> Path:
+      if self.row_tile not in (None, ROW_TILE):
+        notes += (f'tiles have {ROW_TILE} rows, so row_tile={self.row_tile} has no effect',)
+      return _path(name, HopperKernels(ROW_TILE, ragged, is_fused), is_tuned=True, notes=notes)
+
+    if reason := self._why_not_fused():
+      return [on_hopper(UNFUSED, False, f'not fused, as {reason}'), by_tokamax]
+    return [on_hopper(FUSED, True), on_hopper(UNFUSED, False), by_tokamax]
+
+  def _why_not_fused(self) -> str | None:
+    if self.maths is None:
+      return 'the experts have maths of their own'
+    if (name := self.maths.activation.activation) not in ACTIVATIONS:
+      return f'the kernels lack the activation {name}'
+    return f'tokens are wider than {MAX_WIDTH:,}' if self.width > MAX_WIDTH else None
 
   def _on_tpu(self, target: Backend, ragged: bool) -> Path:
     from paxml_moe.kernels.expert_mlp.unfused.tpu import PallasKernels  # Pallas is slow to import.
@@ -115,8 +136,8 @@ def _gpu_obstacle(target: Backend, dtype: str, *widths: int) -> str | None:
 
 def _in_eight_bits(path: Path, target: Backend, dtype: str) -> Path:
   reason = eight_bit.obstacle(target, dtype)
-  if not reason and isinstance(path.code, TokamaxKernels):
-    reason = 'tokamax has no kernel for two 8-bit operands (PLAIN_KERNELS=experts has one)'
+  if not reason and path.is_tuned and target.name == 'gpu':
+    reason = 'the tuned kernels take no 8-bit operands (PLAIN_KERNELS=experts does)'
   if reason:
     obstacle = ' and '.join(filter(None, (path.obstacle, reason)))
     return dataclasses.replace(path, name=f'{path.name}, not in {dtype}', obstacle=obstacle)

@@ -1,0 +1,57 @@
+"""Sorts tokens into rows, by one copy of the copy engine (TMA) for each row."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from paxml_moe.kernels import hopper
+from paxml_moe.kernels.expert_mlp.routing import Plan
+from paxml_moe.kernels.hopper import Ref
+
+_CHUNK = 64  # A copy has at most 256 numbers along each axis, so a row is a matrix of such chunks.
+_BLOCK_ROWS = 8
+_WIDEST_IN_FULL_BLOCKS = 8192  # Eight wider rows might not fit a block's shared memory.
+
+
+def source_of_row(plan: Plan) -> Array:
+  """[R]: the token that each row takes, and N in a dead tile.
+
+  A padding row repeats the first token of its tile, so no expert sees a token that is not its own,
+  nor a NaN in one. Such a row must be given no weight.
+  """
+  tokens = plan.token_of_row.reshape(-1, plan.tile)
+  return jnp.where(plan.has_token.reshape(tokens.shape), tokens, tokens[:, :1]).reshape(-1)
+
+
+@jax.jit
+def gather_rows(x: Array, plan: Plan) -> Array:
+  """Tokens [N, D] to rows [R, D]. Dead tiles stay unwritten."""
+  sources = source_of_row(plan)
+  chunks = x.reshape(len(x), -1, _CHUNK)
+  count = _BLOCK_ROWS if x.shape[1] <= _WIDEST_IN_FULL_BLOCKS else _BLOCK_ROWS // 2
+
+  def body(x: Ref, sources: Ref, out: Ref, rows: Ref, arrived: Ref) -> None:
+    first = lax.axis_index('block') * count
+    own = [sources[first + row] for row in range(count)]
+
+    @pl.when(own[0] < x.shape[0])  # Only a dead tile has no token.
+    def _() -> None:
+      for row, source in enumerate(own):
+        plgpu.copy_gmem_to_smem(x.at[source], rows.at[row], arrived)
+      plgpu.barrier_wait(arrived)
+      plgpu.copy_smem_to_gmem(rows, out.at[pl.ds(first, count)])
+      plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+  return hopper.kernel(
+    body,
+    name='gather_rows',
+    out_type=jax.ShapeDtypeStruct((len(sources), *chunks.shape[1:]), x.dtype),
+    scratch_types=[
+      plgpu.SMEM((count, *chunks.shape[1:]), x.dtype),
+      plgpu.Barrier(num_arrivals=count),
+    ],
+    grid=(len(sources) // count,),
+    grid_names=('block',),
+  )(chunks, sources).reshape(len(sources), -1)

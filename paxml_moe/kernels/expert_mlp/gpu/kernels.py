@@ -1,0 +1,45 @@
+"""The back end's settings. Its kernels are imported late, since Pallas is slow to import."""
+
+import dataclasses
+
+import jax
+from jax import Array
+
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.routing import Plan
+from paxml_moe.kernels.expert_mlp.unfused.tile_loop import Blocks
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
+
+ROW_TILE = 128
+MAX_WIDTH = 16_384  # Of a token, which one copy of the copy engine has to move.
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperKernels(Kernels):
+  """Unless `is_fused`, these serve the unfused back end with the same grouped matmuls."""
+
+  is_fused: bool
+
+  def tile_for(self, mean_rows: float) -> int:
+    return ROW_TILE
+
+  def combine(self, rows: Array, plan: Plan) -> Array:
+    # Fused into what follows, the gathers are slower.
+    return jax.lax.optimization_barrier(super().combine(rows, plan))
+
+  def matmul(
+    self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
+  ) -> list[Array]:
+    from paxml_moe.kernels.expert_mlp.gpu import matmuls
+
+    tiles, columns = matmuls.Tiles.of(plan, self.fill), zip(*weights, strict=True)
+    terms = (list(zip(xs, column, strict=True)) for column in columns)
+    return [matmuls.grouped_matmul(own, tiles, transposed) for own in terms]
+
+  def weight_gradients(
+    self, xs: list[Array], ys: list[Array], plan: Plan, shape: tuple[int, ...]
+  ) -> Blocks:
+    from paxml_moe.kernels.expert_mlp.gpu import matmuls
+
+    tiles = matmuls.Tiles.of(plan, self.fill)
+    return [[matmuls.grouped_wgrad(x, y, tiles) for y in ys] for x in xs]

@@ -1,0 +1,296 @@
+"""Grouped matmuls over rows that are sorted by expert, each expert's padded to tiles of 128.
+
+64 must divide every width. The copy engine (TMA) clips a tile that overhangs its array: it reads
+zeros there, and drops what is written. The rows of dead tiles are neither read nor written.
+All are jitted, so that layers alike are traced and lowered once.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from paxml_moe.kernels.expert_mlp.gpu import activations, pipeline
+from paxml_moe.kernels.expert_mlp.gpu.pipeline import COLUMNS, DEPTH, PIECE, ROWS, Stores
+from paxml_moe.kernels.expert_mlp.params import GatedActivation
+from paxml_moe.kernels.expert_mlp.routing import Plan
+from paxml_moe.kernels.hopper import Ref
+
+# Rows [R, I], and then the matrices [G, I, O] that they are multiplied by. The products of several
+# terms are summed in the accumulators, as further steps along the contraction.
+Term = tuple[Array, ...]
+
+
+@struct.dataclass
+class Tiles:
+  """What the kernels read of a `Plan`."""
+
+  group: Array  # [tiles]
+  live: Array  # [1]
+  group_rows: Array  # [G]
+  fill: float = struct.field(pytree_node=False)  # As `Kernels.fill`. It only counts FLOPs.
+
+  @classmethod
+  def of(cls, plan: Plan, fill: float) -> 'Tiles':
+    assert plan.tile == ROWS
+    return cls(plan.tile_group, plan.live_tiles.reshape(1), plan.group_rows, fill)
+
+
+class RowScales(NamedTuple):
+  """Float32 vectors [R]. A row's hidden value is `outer * activation(inner * gate, inner * up)`.
+
+  The router's weight is `inner` if there is one, and else `outer`. Both are 0 in padding.
+  """
+
+  outer: Any
+  inner: Any = None
+
+
+@jax.jit(static_argnames='transposed')
+def grouped_matmul(terms: Sequence[Term], tiles: Tiles, transposed: bool = False) -> Array:
+  """[R, O]: the sum of x @ w[group] over the terms (x, w). If `transposed`, w is [G, O, I]."""
+
+  def epilogue(tile: _Tile, out: Ref) -> Stores:
+    return ((piece, tile.piece_of(out, index)) for index, piece in enumerate(tile.pieces()))
+
+  name, (x, w) = 'grouped_dgrad' if transposed else 'grouped_matmul', terms[0]
+  out = jax.ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)
+  return _over_row_tiles(name, terms, tiles, epilogue, out, transposed=transposed)
+
+
+@jax.jit(static_argnames=('glu', 'keeps'))
+def grouped_glu(
+  terms: Sequence[Term], scales: RowScales, tiles: Tiles, glu: GatedActivation, keeps: bool
+) -> list[Array]:
+  """The hidden value [R, F] of the terms (x, gate, up), and if `keeps` the two pre-activations."""
+
+  def epilogue(tile: _Tile, *outputs: Ref) -> Stores:
+    outer, inner = tile.scales
+    for index, pair in enumerate(zip(tile.pieces(0), tile.pieces(1), strict=True)):
+      hidden, *kept = (tile.piece_of(out, index) for out in outputs)
+      yield from zip(pair, kept, strict=False)
+      yield outer * activations.value_and_pullback(glu, *_scaled(inner, pair))[0], hidden
+
+  x, gate, _ = terms[0]
+  outs = [jax.ShapeDtypeStruct((len(x), gate.shape[2]), x.dtype)] * (3 if keeps else 1)
+  return _over_row_tiles('grouped_glu', terms, tiles, epilogue, outs, scales)
+
+
+@jax.jit(static_argnames='glu')
+def grouped_glu_gradient(
+  terms: Sequence[Term],
+  gate: Array,
+  up: Array,
+  scales: RowScales,
+  tiles: Tiles,
+  glu: GatedActivation,
+) -> tuple[Array, Array, Array, Array]:
+  """The backward pass of `grouped_glu`'s activation, fused with the matmul that precedes it.
+
+  Args:
+    terms: Their transposed products sum to the hidden value's gradient.
+    gate: [R, F], as `grouped_glu` kept it.
+    up: The same.
+    scales: As for `grouped_glu`.
+    tiles: The same.
+    glu: The same.
+
+  Returns:
+    The hidden value again, and the gradients of `gate`, `up` and the router's weights [R].
+  """
+
+  def epilogue(tile: _Tile, hidden: Ref, d_gate: Ref, d_up: Ref, d_weights: Ref) -> Stores:
+    (outer, inner), weight_terms = tile.scales, []
+    for index, grad in enumerate(tile.pieces()):
+      pair = [half.astype(jnp.float32) for half in tile.read_pair(index)]
+      value, pullback = activations.value_and_pullback(glu, *_scaled(inner, pair))
+      if inner is None:
+        weight_terms.append((value * grad).sum(1))
+      yield outer * value, tile.piece_of(hidden, index)
+      d_pair = pullback(outer * grad)
+      if inner is not None:
+        weight_terms.append((d_pair[0] * pair[0] + d_pair[1] * pair[1]).sum(1))
+      destinations = tile.piece_of(d_gate, index), tile.piece_of(d_up, index)
+      yield from zip(_scaled(inner, d_pair), destinations, strict=True)
+    d_weights[tile.column, tile.rows] = functools.reduce(jnp.add, weight_terms)
+
+  by_column = jax.ShapeDtypeStruct((pl.cdiv(gate.shape[1], COLUMNS), len(gate)), jnp.float32)
+  outs = [*[jax.ShapeDtypeStruct(gate.shape, gate.dtype)] * 3, by_column]
+  hidden, d_gate, d_up, d_weights = _over_row_tiles(
+    'grouped_glu_gradient', terms, tiles, epilogue, outs, scales, transposed=True, pair=(gate, up)
+  )
+  return hidden, d_gate, d_up, d_weights.sum(0)
+
+
+@jax.jit
+def grouped_wgrad(x: Array, y: Array, tiles: Tiles) -> Array:
+  """[G, I, O]: x.T @ y over each group's rows. In padding, one must be zero and both finite."""
+  sizes, down, across = tiles.group_rows, pl.cdiv(x.shape[1], ROWS), pl.cdiv(y.shape[1], COLUMNS)
+  order = jnp.argsort(-sizes)  # The largest first, so that the multiprocessors finish together.
+  schedule = order, (jnp.cumsum(sizes) - sizes)[order], sizes[order] // DEPTH
+
+  def describe(buffers: pipeline.Buffers, x: Ref, y: Ref, schedule: Any, out: Ref) -> pipeline.Work:
+    (groups, starts, steps), (left, right, _, loaded, _) = schedule, buffers
+
+    def locate(tile: Array) -> tuple[Any, Array]:
+      rank, within = lax.div(tile, down * across), lax.rem(tile, down * across)
+      return (groups[rank], starts[rank], *pipeline.in_bands(within, down, across)), steps[rank]
+
+    def load(place: Any, step: Array, slot: Array) -> None:
+      _, start, row, column = place
+      rows, arrived = pl.ds(pl.multiple_of(start + step * DEPTH, DEPTH), DEPTH), loaded.at[slot]
+      for half in range(2):
+        plgpu.copy_gmem_to_smem(x.at[rows, _piece(2 * row + half)], left.at[slot, half], arrived)
+      plgpu.copy_gmem_to_smem(y.at[rows, pl.ds(column * COLUMNS, COLUMNS)], right.at[slot], arrived)
+
+    def multiply(accumulators: Sequence[Ref], slot: Array) -> None:
+      own = left.at[slot, lax.axis_index('warpgroup')]
+      plgpu.wgmma(accumulators[0], own.transpose((1, 0)), right.at[slot])
+
+    def epilogue(place: Any, sums: Sequence[Array], _: pipeline.ReadSlot) -> Stores:
+      group, _, row, column = place
+      rows, first = pipeline.own_rows(row * ROWS), column * (COLUMNS // PIECE)
+      for index, piece in enumerate(_pieces(sums[0])):
+        yield piece, out.at[group, rows, _piece(first + index)]
+
+    return pipeline.Work(len(sizes) * down * across, locate, load, multiply, epilogue)
+
+  return pipeline.kernel(
+    describe,
+    left_shape=(2, DEPTH, PIECE),
+    right_shape=(DEPTH, COLUMNS),
+    copies=3,
+    name='grouped_wgrad',
+    out_type=jax.ShapeDtypeStruct((len(sizes), x.shape[1], y.shape[1]), x.dtype),
+    flops=2 * tiles.fill * x.size * y.shape[1],
+  )(x, y, schedule)
+
+
+class _Tile(NamedTuple):
+  """One warpgroup's 64 rows of a finished tile, as an epilogue sees them.
+
+  Attributes:
+    sums: For each matrix of a term, its columns of the tile in float32.
+    rows: Their place among all rows.
+    column: The tile's place among the tiles of a row.
+    scales: These rows' `RowScales`, each broadcast to 64 × 64.
+    read_pair: From a piece's index to the same piece of the two further inputs.
+  """
+
+  sums: Sequence[Array]
+  rows: Any
+  column: Array
+  scales: RowScales
+  read_pair: Callable[[int], list[Array]]
+
+  def pieces(self, matrix: int = 0) -> list[Array]:
+    return _pieces(self.sums[matrix])
+
+  def piece_of(self, out: Ref, index: int) -> Ref:
+    return out.at[self.rows, _piece(self.column * (self.sums[0].shape[1] // PIECE) + index)]
+
+
+def _over_row_tiles(
+  name: str,
+  terms: Sequence[Term],
+  tiles: Tiles,
+  epilogue: Callable[..., Stores],
+  out_type: Any,
+  scales: RowScales = RowScales(None),  # noqa: B008 (it is immutable)
+  transposed: bool = False,
+  pair: tuple[Array, ...] = (),
+) -> Any:
+  """Multiplies each live tile's rows by its group's matrices, and calls `epilogue(tile, *outputs)`.
+
+  The matrices of a term share the tile's 256 columns. `pair` are two arrays shaped like a
+  transposed product, which the epilogue reads.
+  """
+  _, *matrices = terms[0]
+  parts, width = len(matrices), matrices[0].shape[1 if transposed else 2]
+  columns, depths = COLUMNS // parts, [x.shape[1] for x, *_ in terms]
+  assert all(size % DEPTH == 0 for size in (width, *depths))
+  *first_steps, steps = itertools.accumulate((depth // DEPTH for depth in depths), initial=0)
+  across = pl.cdiv(width, columns)
+
+  def describe(buffers: pipeline.Buffers, inputs: Any, *outputs: Ref) -> pipeline.Work:
+    (terms, tile_group, live, scales, pair), (left, right, _, loaded, _) = inputs, buffers
+
+    def load_operands(term: Any, place: Any, step: Array, slot: Array) -> None:
+      (x, *matrices), (row, column), arrived = term, place, loaded.at[slot]
+      inner, outer = pl.ds(step * DEPTH, DEPTH), pl.ds(column * columns, columns)
+      block = (tile_group[row], outer, inner) if transposed else (tile_group[row], inner, outer)
+      plgpu.copy_gmem_to_smem(x.at[pl.ds(row * ROWS, ROWS), inner], left.at[slot], arrived)
+      for part, matrix in enumerate(matrices):
+        plgpu.copy_gmem_to_smem(matrix.at[block], right.at[slot, part], arrived)
+
+    def load_pair(place: Any, index: Array, slot: Array) -> None:
+      row, column = place
+      source = pl.ds(row * ROWS, ROWS), _piece(column * (COLUMNS // PIECE) + index)
+      for half, array in enumerate(pair):
+        target = right.at[slot, 0, pl.ds(half * ROWS, ROWS)]
+        plgpu.copy_gmem_to_smem(array.at[source], target, loaded.at[slot])
+
+    def load(place: Any, step: Array, slot: Array) -> None:
+      for term, first, end in zip(terms, first_steps, [*first_steps[1:], steps], strict=True):
+        is_own = (step >= first) & (step < end)
+        pl.when(is_own)(functools.partial(load_operands, term, place, step - first, slot))
+      if pair:
+        pl.when(step >= steps)(lambda: load_pair(place, step - steps, slot))
+
+    def multiply(accumulators: Sequence[Ref], slot: Array) -> None:
+      for part, accumulator in enumerate(accumulators):
+        matrix = right.at[slot, part].transpose((1, 0)) if transposed else right.at[slot, part]
+        plgpu.wgmma(accumulator, left.at[slot, pipeline.own_rows()], matrix)
+
+    def finish(place: Any, sums: Sequence[Array], read: pipeline.ReadSlot) -> Stores:
+      def read_pair(index: int) -> list[Array]:
+        halves = [pipeline.own_rows(half * ROWS) for half in range(2)]
+        return read(index, lambda slot: [right[slot, 0, half] for half in halves])
+
+      rows = pipeline.own_rows(place[0] * ROWS)
+      own_scales = RowScales(*(None if ref is None else _per_row(ref, rows) for ref in scales))
+      return epilogue(_Tile(sums, rows, place[1], own_scales, read_pair), *outputs)
+
+    return pipeline.Work(
+      tiles=live[0] * across,
+      locate=lambda tile: (pipeline.in_bands(tile, live[0], across), steps),
+      load=load,
+      multiply=multiply,
+      epilogue=finish,
+      accumulators=parts,
+      epilogue_loads=COLUMNS // PIECE if pair else 0,
+    )
+
+  return pipeline.kernel(
+    describe,
+    left_shape=(ROWS, DEPTH),
+    right_shape=(parts, columns, DEPTH) if transposed else (parts, DEPTH, columns),
+    copies=1 + parts,
+    name=name,
+    out_type=out_type,
+    flops=2 * tiles.fill * len(terms[0][0]) * sum(depths) * width * parts,
+  )((terms, tiles.group, tiles.live, scales, pair))
+
+
+def _piece(index: Array) -> Any:
+  return pl.ds(index * PIECE, PIECE)
+
+
+def _pieces(total: Array) -> list[Array]:
+  return [total[:, first : first + PIECE] for first in range(0, total.shape[1], PIECE)]
+
+
+def _per_row(vector: Ref, rows: Any) -> Array:
+  own = plgpu.load(vector.at[rows], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+  return lax.broadcast_in_dim(own, (PIECE, PIECE), [0])
+
+
+def _scaled(scale: Array | None, pair: Sequence[Array]) -> Sequence[Array]:
+  return pair if scale is None else [scale * half for half in pair]

@@ -1,0 +1,172 @@
+"""The whole expert MLP on the Hopper kernels, with one backward pass.
+
+It keeps only the tokens and the two pre-activations: no sorted copy, and no output of `down`.
+The router's weight is applied before `down`, so combining is a plain sum.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.gpu import matmuls
+from paxml_moe.kernels.expert_mlp.gpu.gather import gather_rows
+from paxml_moe.kernels.expert_mlp.gpu.matmuls import RowScales, Term, Tiles
+from paxml_moe.kernels.expert_mlp.gpu.pipeline import DEPTH
+from paxml_moe.kernels.expert_mlp.params import ExpertParams, GatedActivation, Transposed
+from paxml_moe.kernels.expert_mlp.routing import Plan, take
+from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
+from paxml_moe.sharding import Stored
+
+
+class _Projection(NamedTuple):
+  """Matrices that share an input x. Each gives `x @ matrix + narrow @ b`.
+
+  `narrow` [R, P] holds `x @ a` for LoRA, and in its last column what multiplies the bias, which is
+  then the last row of b. Both so cost one more step of the same matmul, and the same kernels give
+  their gradients. P is padded with zeros to a multiple of 64.
+  """
+
+  matrices: list[Array]  # Each [G, I, O].
+  a: Array | None  # [G, I, P], times LoRA's scale. None without LoRA.
+  bs: list[Array]  # Each [G, P, O]. None at all without LoRA and biases.
+
+  def narrow(self, x: Array, tiles: Tiles, bias_factor: Array | None) -> Array | None:
+    if not self.bs:
+      return None
+    size = self.bs[0].shape[1]
+    if self.a is None:
+      narrow = jnp.zeros((len(x), size), x.dtype)
+    else:
+      narrow = matmuls.grouped_matmul([(x, self.a)], tiles)
+    if bias_factor is None:
+      return narrow
+    return jnp.where(jnp.arange(size) == size - 1, bias_factor[:, None].astype(x.dtype), narrow)
+
+  def terms(self, x: Array, narrow: Any) -> list[Term]:
+    return [(x, *self.matrices), *([(narrow, *self.bs)] if self.bs else [])]
+
+  def narrow_gradient(self, grads: Sequence[Array], tiles: Tiles) -> Any:
+    if not self.bs:
+      return None
+    return matmuls.grouped_matmul(list(zip(grads, self.bs, strict=True)), tiles, transposed=True)
+
+  def input_gradient_terms(self, grads: Sequence[Array], d_narrow: Array) -> list[Term]:
+    """Their transposed products sum to the gradient of x."""
+    own: list[Term] = list(zip(grads, self.matrices, strict=True))
+    return own if self.a is None else [*own, (d_narrow, self.a)]
+
+  def gradients(
+    self, x: Array, narrow: Array, grads: Sequence[Array], d_narrow: Array, tiles: Tiles
+  ) -> '_Projection':
+    """Each has a kernel call of its own, so that the compiler drops those of frozen weights."""
+    return _Projection(
+      [matmuls.grouped_wgrad(x, grad, tiles) for grad in grads],
+      None if self.a is None else matmuls.grouped_wgrad(x, d_narrow, tiles),
+      [matmuls.grouped_wgrad(narrow, grad, tiles) for grad in grads if self.bs],
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+  kernels: Kernels
+  glu: GatedActivation
+  weight_input: bool
+  has_biases: bool
+  names: tuple[str, ...]  # For remat: of the gate's, up's and the two adapters' products.
+
+  def scales(self, weights: Array, plan: Plan) -> RowScales:
+    if self.weight_input:
+      return RowScales(outer=plan.has_token.astype(jnp.float32), inner=plan.per_row(weights))
+    return RowScales(outer=plan.per_row(weights))
+
+
+def run(kernels: Kernels, x: Array, weights: Array, plan: Plan, params: ExpertParams) -> Array:
+  """The result [N, D] for tokens x [N, D], with the router's `weights` [N, K]."""
+  inward, in_name = _projection(params, [params.gate, params.up], params.biases[:2])
+  outward, out_name = _projection(params, [params.down], params.biases[2:])
+  names = params.gate.name, params.up.name, in_name, out_name
+  settings = _Settings(kernels, params.activation, params.weight_input, bool(params.biases), names)
+  return _mlp(settings, plan, x, weights.astype(jnp.float32), inward, outward)
+
+
+def _projection(
+  params: ExpertParams, matrices: Sequence[Stored], biases: Sequence[Stored]
+) -> tuple[_Projection, str]:
+  """With the name of its adapter's A. JAX takes the gradients back to the original weights."""
+  values = list(map(_value, matrices))
+  if not (params.adapters or biases):
+    return _Projection(values, None, []), ''
+  a, name, bs = None, '', [matrix[:, :0] for matrix in values]
+  if params.adapters:
+    factor, by_name = next(pair for pair in params.adapters.factors if matrices[0].name in pair[1])
+    a, name = _value(factor) * params.adapters.scale, factor.name
+    bs = [_value(by_name[matrix.name]) for matrix in matrices]
+  rank = bs[0].shape[1]
+  spare = layout.round_up(rank + bool(biases), DEPTH) - rank
+  bs = [jnp.pad(b, [(0, 0), (0, spare - bool(biases)), (0, 0)]) for b in bs]
+  if biases:
+    bs = [jnp.concatenate([b, bias.value[:, None]], 1) for b, bias in zip(bs, biases, strict=True)]
+  a = None if a is None else jnp.pad(a, [(0, 0), (0, 0), (0, spare)])
+  return _Projection(values, a, bs), name
+
+
+def _value(matrices: Stored) -> Array:
+  return matrices.value.mT if isinstance(matrices, Transposed) else matrices.value
+
+
+def _forward(
+  settings: _Settings,
+  plan: Plan,
+  x: Array,
+  weights: Array,
+  inward: _Projection,
+  outward: _Projection,
+  keeps: bool = True,
+) -> tuple[Array, Any]:
+  tiles, scales = Tiles.of(plan, settings.kernels.fill), settings.scales(weights, plan)
+  rows, has_biases = gather_rows(x, plan), settings.has_biases
+  narrow_in = inward.narrow(rows, tiles, jnp.ones(len(rows)) if has_biases else None)
+  terms = inward.terms(rows, narrow_in)
+  hidden, *kept = matmuls.grouped_glu(terms, scales, tiles, settings.glu, keeps)
+  narrow_out = outward.narrow(hidden, tiles, scales.outer if has_biases else None)
+  outputs = matmuls.grouped_matmul(outward.terms(hidden, narrow_out), tiles)
+  products = zip((*kept, narrow_in, narrow_out), settings.names, strict=True) if keeps else ()
+  named = [checkpoint_name(product, name) if name else product for product, name in products]
+  return settings.kernels.combine(outputs, plan), (plan, x, scales, inward, outward, *named)
+
+
+def _backward(settings: _Settings, saved: Any, grad: Array) -> Any:
+  plan, x, scales, inward, outward, gate, up, narrow_in, narrow_out = saved
+  tiles, d_outputs = Tiles.of(plan, settings.kernels.fill), [gather_rows(grad, plan)]
+
+  d_narrow = outward.narrow_gradient(d_outputs, tiles)
+  terms = outward.input_gradient_terms(d_outputs, d_narrow)
+  hidden, *d_pair, d_weights = matmuls.grouped_glu_gradient(
+    terms, gate, up, scales, tiles, settings.glu
+  )
+  if settings.has_biases:
+    d_weights += d_narrow[:, -1]
+  d_outward = outward.gradients(hidden, narrow_out, d_outputs, d_narrow, tiles)
+
+  # Without the barrier, XLA reuses the forward pass's sorted copy, and so keeps it alive.
+  x, _ = jax.lax.optimization_barrier((x, d_pair))
+  d_narrow = inward.narrow_gradient(d_pair, tiles)
+  d_inward = inward.gradients(gather_rows(x, plan), narrow_in, d_pair, d_narrow, tiles)
+  terms = inward.input_gradient_terms(d_pair, d_narrow)
+  d_x = settings.kernels.combine(matmuls.grouped_matmul(terms, tiles, transposed=True), plan)
+  return None, d_x, take(d_weights, plan.row_of_slot).T, d_inward, d_outward
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mlp(settings: _Settings, *inputs: Any) -> Array:
+  return _forward(settings, *inputs, keeps=False)[0]  # type: ignore[misc]
+
+
+_mlp.defvjp(_forward, _backward)

@@ -1,0 +1,191 @@
+"""The persistent, warp-specialized loop that all the grouped matmuls run in.
+
+One block runs on each multiprocessor, and takes tiles of 128 × 256 results in turn. One of its
+three warpgroups loads operands into a ring of slots, and the other two each multiply 64 of the
+rows. The loader runs ahead into the next tile while they store this one.
+
+This protocol of barriers has been checked on the hardware, and the interpreter cannot see every
+race. Check any change to it on a GPU.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from paxml_moe.kernels import hopper
+from paxml_moe.kernels.hopper import Ref
+
+ROWS, COLUMNS = 128, 256  # Of a tile.
+DEPTH = 64  # Of one step along the contraction.
+PIECE = 64  # The side of one store, and the rows of one warpgroup.
+_STAGES = 4  # The slots in the ring.
+_BAND = 16
+
+Stores = Iterable[tuple[Array, Ref]]  # An even number of 64 × 64 values, each with its destination.
+ReadSlot = Callable[[int, Callable[[Array], Any]], Any]
+
+
+class Buffers(NamedTuple):
+  """A block's shared memory. The first axis of `left` and `right` is the slot."""
+
+  left: Ref
+  right: Ref
+  staging: Ref  # [warpgroup, 2, 64, 64]: results on their way out.
+  loaded: Ref  # A barrier for each slot: its operands have arrived.
+  consumed: Ref  # A barrier for each slot: both warpgroups are done with it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+  """What a kernel does in the loop. A `place` is whatever `locate` says of a tile.
+
+  Attributes:
+    tiles: How many there are.
+    locate: From a tile's number to its place, and its number of steps along the contraction.
+    load: `load(place, step, slot)` starts the copies that complete `loaded[slot]`.
+    multiply: `multiply(accumulators, slot)` issues one `wgmma` for each accumulator.
+    epilogue: `epilogue(place, sums, read)` gives the tile's `Stores`.
+    accumulators: Into how many equal parts the tile's columns are divided.
+    epilogue_loads: Further steps, which bring the epilogue's inputs through the same slots.
+      `read(i, function)` waits for the i-th of them, and returns `function(slot)`.
+  """
+
+  tiles: Array | int
+  locate: Callable[[Array], tuple[Any, Array | int]]
+  load: Callable[[Any, Array, Array], None]
+  multiply: Callable[[Sequence[Ref], Array], None]
+  epilogue: Callable[[Any, Sequence[Array], ReadSlot], Stores]
+  accumulators: int = 1
+  epilogue_loads: int = 0
+
+
+def kernel(
+  describe: Callable[..., Work],
+  left_shape: tuple[int, ...],
+  right_shape: tuple[int, ...],
+  copies: int,
+  **options: Any,
+) -> Callable[..., Any]:
+  """A kernel that does the `Work` of `describe(buffers, *inputs, *outputs)`.
+
+  Args:
+    describe: Is called in the kernel, with `Ref`s.
+    left_shape: Of one slot of `Buffers.left`.
+    right_shape: Of one slot of `Buffers.right`.
+    copies: How many copies each `load` starts.
+    **options: The `name`, `out_type` and `flops` of `hopper.kernel`.
+  """
+  blocks = hopper.multiprocessors()
+
+  def body(*refs: Ref, **scratch: Ref) -> None:
+    buffers, warpgroup = Buffers(**scratch), lax.axis_index('warpgroup')
+    work, first = describe(buffers, *refs), lax.axis_index('block')
+    own_tiles = lax.div(jnp.maximum(work.tiles - first, 0) + blocks - 1, blocks)
+
+    def over_tiles(run_tile: Callable[[Work, Buffers, Any, Any, Array], None]) -> Array:
+      """Returns the number of steps in all."""
+
+      def turn(index: Array, steps_done: Array) -> Array:
+        place, steps = work.locate(first + index * blocks)
+        run_tile(work, buffers, place, steps, steps_done)
+        return steps_done + steps + work.epilogue_loads
+
+      return lax.fori_loop(0, own_tiles, turn, jnp.int32(0))
+
+    @pl.when(warpgroup == 2)
+    def _loader() -> None:
+      plgpu.set_max_registers(40, action='decrease')
+      used_slots = jnp.minimum(over_tiles(_load_tile), _STAGES)
+      pl.loop(0, used_slots)(lambda slot: plgpu.barrier_wait(buffers.consumed.at[slot]))
+
+    @pl.when(warpgroup < 2)
+    def _multiplier() -> None:
+      plgpu.set_max_registers(232, action='increase')
+      over_tiles(_multiply_tile)
+      plgpu.wait_smem_to_gmem(0)
+
+  scratch = Buffers(
+    left=hopper.operand_buffer(_STAGES, *left_shape),
+    right=hopper.operand_buffer(_STAGES, *right_shape),
+    staging=hopper.operand_buffer(2, 2, PIECE, PIECE),
+    loaded=plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
+    consumed=plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+  )
+  return hopper.kernel(
+    body,
+    scratch_types=scratch._asdict(),
+    grid=(blocks,),
+    grid_names=('block',),
+    num_threads=3,
+    thread_name='warpgroup',
+    compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+    **options,
+  )
+
+
+def in_bands(tile: Array, down: Array | int, across: int) -> tuple[Array, Array]:
+  """A tile's (row, column). Going down bands of 16, the tiles in flight share operands in L2."""
+  band, within = lax.div(tile, _BAND * across), lax.rem(tile, _BAND * across)
+  height = jnp.minimum(down - band * _BAND, _BAND)
+  return band * _BAND + lax.rem(within, height), lax.div(within, height)
+
+
+def own_rows(first: Array | int = 0) -> Any:
+  """This warpgroup's 64 of the 128 rows that start at `first`."""
+  return pl.ds(first + lax.axis_index('warpgroup') * PIECE, PIECE)
+
+
+def _load_tile(work: Work, buffers: Buffers, place: Any, steps: Any, steps_done: Array) -> None:
+  @pl.loop(0, steps + work.epilogue_loads)
+  def _(step: Array) -> None:
+    slot = lax.rem(steps_done + step, _STAGES)
+    pl.when(steps_done + step >= _STAGES)(lambda: plgpu.barrier_wait(buffers.consumed.at[slot]))
+    work.load(place, step, slot)
+
+
+def _multiply_tile(work: Work, buffers: Buffers, place: Any, steps: Any, steps_done: Array) -> None:
+  def wait_for(step: Any) -> Array:
+    slot = lax.rem(steps_done + step, _STAGES)
+    plgpu.barrier_wait(buffers.loaded.at[slot])
+    return slot
+
+  def release(step: Any) -> None:
+    plgpu.barrier_arrive(buffers.consumed.at[lax.rem(steps_done + step, _STAGES)])
+
+  def accumulate(*accumulators: Ref) -> list[Array]:
+    @pl.loop(0, steps)
+    def _(step: Array) -> None:
+      work.multiply(accumulators, wait_for(step))
+      plgpu.wgmma_wait(len(accumulators))  # For the step before. This one's stay in flight.
+      pl.when(step > 0)(lambda: release(step - 1))
+
+    return [accumulator[...] for accumulator in accumulators]
+
+  def read(index: int, function: Callable[[Array], Any]) -> Any:
+    values = function(wait_for(steps + index))
+    plgpu.commit_smem()  # Threads have read what the next copy will overwrite.
+    release(steps + index)
+    return values
+
+  accumulator = plgpu.ACC((PIECE, COLUMNS // work.accumulators), jnp.float32)
+  sums = pl.run_scoped(accumulate, *[accumulator] * work.accumulators)
+  pl.when(steps > 0)(lambda: release(steps - 1))
+  _store(buffers.staging, work.epilogue(place, sums, read))
+
+
+def _store(staging: Ref, stores: Stores) -> None:
+  """Through two staging slots in turn, so that one fills while the other is copied out."""
+  count = 0
+  for value, destination in stores:
+    piece, slot = value.astype(jnp.bfloat16), staging.at[lax.axis_index('warpgroup'), count % 2]
+    plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+    slot[...] = piece
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(slot, destination)
+    count += 1
+  assert count % 2 == 0, 'The next tile would overwrite the slot that is still being copied.'

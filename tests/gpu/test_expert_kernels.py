@@ -1,0 +1,172 @@
+"""The expert kernels for Hopper GPUs, against float32 formulas.
+
+The interpreter has its race detector on, and leaves NaN wherever a kernel has not written.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from paxml_moe.kernels import backend, verify
+from paxml_moe.kernels.expert_mlp import case
+from paxml_moe.kernels.expert_mlp.case import Maths
+from paxml_moe.kernels.expert_mlp.choice import FUSED, UNFUSED, ExpertsUse
+from paxml_moe.kernels.expert_mlp.routing import take
+from paxml_moe.layers.activations import ACTIVATIONS, Glu
+from paxml_moe.layers.moe.dispatch import AllToAllDispatch, RingDispatch
+from paxml_moe.layers.moe.dispatch.problem import Problem, mesh_of
+from tests import tiny
+from tests.dispatch.test_dispatch import formula, routings
+from tests.gpu.programs import job_of
+
+pytestmark = pytest.mark.kernels
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+GPT_OSS = Maths(Glu('quick_gelu', limit=7.0, up_offset=1.0), has_biases=True)
+
+
+@pytest.fixture
+def target(hopper, monkeypatch, tmp_path):
+  """The interpreter is slow, so it gets one small call of each case."""
+  monkeypatch.setenv('PAXML_MOE_CACHE', str(tmp_path))
+  if hopper.interpret:
+    monkeypatch.setattr(case, 'TOKENS', 160)  # The first expert takes two tiles.
+    monkeypatch.setattr(verify, '_SEEDS', (0,))
+  return hopper
+
+
+@pytest.fixture
+def quick_gather(target, monkeypatch):
+  """The interpreter spends most of its time on the gather's many blocks. Other tests run them."""
+  from paxml_moe.kernels.expert_mlp.gpu import gather, mlp
+
+  def gather_rows(x, plan):
+    return take(jnp.concatenate([x, jnp.nan * x[:1]]), gather.source_of_row(plan))
+
+  if target.interpret:
+    monkeypatch.setattr(mlp, 'gather_rows', gather_rows)
+
+
+def assert_matches_formula(target, use, path=FUSED):
+  assert use.path(target).name == path
+  result = verify.check('experts', use.case(target), target)
+  assert result.fault is None and result.max_error < 0.01, result
+
+
+def test_quickstarts_own_experts(target):
+  job = job_of('Quickstart', TOPOLOGY='h100-1')
+  (use,) = (use for use in job.program(1).blueprint.kernel_uses if isinstance(use, ExpertsUse))
+  assert use.maths.weight_input
+  assert_matches_formula(target, use)
+
+
+@pytest.mark.parametrize(
+  ('width', 'hidden', 'maths'),
+  [
+    (320, 192, Maths(Glu())),  # The last tile overhangs in every kernel.
+    (64, 64, dataclasses.replace(GPT_OSS, lora_rank=8)),
+    slow(192, 320, GPT_OSS),
+    slow(128, 64, Maths(Glu(limit=10.0), lora_rank=80)),
+    slow(64, 128, dataclasses.replace(GPT_OSS, lora_rank=64)),
+    # Its padding rows would have a hidden value, in spite of their weight of 0.
+    slow(64, 64, Maths(Glu('sigmoid', up_offset=1.0), weight_input=True, lora_rank=4)),
+    *(slow(64, 64, Maths(Glu(name))) for name in ACTIVATIONS),
+  ],
+  ids=str,
+)
+def test_the_fused_op(target, quick_gather, width, hidden, maths):
+  assert_matches_formula(target, ExpertsUse('bfloat16', width, hidden, maths=maths))
+
+
+def test_experts_with_maths_of_their_own_take_the_same_matmuls_unfused(target):
+  assert_matches_formula(target, ExpertsUse('bfloat16', 64, 128), UNFUSED)
+
+
+def test_a_nan_in_a_token_reaches_only_its_own_experts(target, quick_gather):
+  call = ExpertsUse('bfloat16', 64, 64, maths=Maths(Glu())).case(target)
+  ids, grad, x, *others = call.draw(np.random.default_rng(0))
+  ids[[0, -1]], x[[0, -1]], grad[[0, -1]] = 3, np.nan, np.nan
+  y, (d_x, _, d_params) = verify.jit(call, target)(ids, grad, x, *others)
+  assert np.isfinite(np.float32([y, d_x])[:, 1:-1]).all()
+  for gradient in jax.tree.leaves(d_params):
+    assert np.isfinite(np.float32(gradient)).all((1, 2)).tolist() == [True, True, True, False]
+
+
+def test_a_sign_flip_in_one_experts_gradient_fails_the_first_run_check(
+  target, quick_gather, monkeypatch
+):
+  from paxml_moe.kernels.expert_mlp.gpu import matmuls
+
+  wgrad = matmuls.grouped_wgrad
+  monkeypatch.setattr(matmuls, 'grouped_wgrad', lambda *all: wgrad(*all).at[2].multiply(-1))
+  sizes = {'MODEL_DIMS': 64, 'EXPERT_DIMS': 64, 'FPROP_DTYPE': 'bfloat16'}
+  # tokamax's kernel, which would be tried third, cannot be interpreted.
+  with backend.use(dataclasses.replace(target, failed=frozenset({"tokamax's grouped matmul"}))):
+    program = tiny.program_of(**sizes, PLAIN_KERNELS='attention')
+  program.verify_kernels()
+  assert program.backend.failed >= {FUSED, UNFUSED} and len(program.kernel_failures) == 2
+  assert all('differs from the float32 formula' in line for line in program.kernel_failures)
+  assert not any(path.is_tuned for path in program.kernel_paths)
+
+
+def needs_devices(mesh):
+  if np.prod(list(mesh.values())) > jax.device_count():
+    pytest.skip('not run: this host has too few GPUs')
+
+
+@pytest.mark.parametrize(
+  ('dispatch', 'mesh', 'names'),
+  [
+    (RingDispatch(), {'expert': 2}, ['empty experts and slots']),
+    slow(RingDispatch(), {}, ['all padding', 'all to one expert, repeated']),
+    slow(RingDispatch(buffer_factor=1), {'fsdp': 2, 'expert': 2}, ['all to one expert, repeated']),
+    slow(AllToAllDispatch(chunk_experts=2), {'expert': 2, 'tensor': 2}, ['uneven']),
+  ],
+  ids=lambda value: type(value).__name__ if hasattr(value, 'apply') else str(value),
+)
+def test_a_dispatch_on_a_mesh(target, quick_gather, dispatch, mesh, names):
+  needs_devices(mesh)
+  problem = Problem(batch=4, length=6, width=64, hidden=128, experts=8, top_k=2, dtype='bfloat16')
+  inputs, drawn, y_grad = problem.draw()
+  for ids in map(routings(drawn).get, names):
+    expected = formula(problem, jax.tree.map(np.float32, inputs), ids, np.float32(y_grad))
+    with jax.set_mesh(mesh_of(mesh)), backend.use(target):
+      assert problem.step(dispatch, jax.checkpoint)(inputs, ids, y_grad).error_from(expected) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  ('name', 'mesh', 'settings'),
+  [
+    ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'CHECKPOINT_POLICY': ['*']}),
+    ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'LORA_RANK': 4, 'CHECKPOINT_POLICY': ['*']}),
+    ('Mixtral8x7B', {'expert': 2}, {'MOE_TOKEN_DTYPE': 'float8_e4m3fn'}),
+  ],
+  ids=str,
+)
+def test_a_models_gradients_are_those_of_the_xla_fallback(
+  target, quick_gather, name, mesh, settings
+):
+  """In its one layer, both have the same routes."""
+  needs_devices(mesh)
+  sizes = {'NUM_LAYERS': 1, 'EXPERT_DIMS': 128, 'GLOBAL_BATCH_SIZE': 2, 'FPROP_DTYPE': 'bfloat16'}
+  gradients, random = [], np.random.default_rng(0)
+  for plain in (['attention'], ['attention', 'experts']):
+    job = job_of(name, mini=True, ICI_MESH_SHAPE=mesh, PLAIN_KERNELS=plain, **sizes, **settings)
+    with backend.use(target):
+      program = job.program(jax.devices()[: job.task.mesh.fixed_size])
+    assert (FUSED in [path.name for path in program.kernel_paths]) == ('experts' not in plain)
+    if not gradients:
+      batch = next(job.train_input.open(program.limits))
+      weights = {  # Biases and B start at zero, which would hide them.
+        path: value if value.any() else random.normal(0, 0.1, value.shape).astype(value.dtype)
+        for path, value in jax.device_get(program.initial_weights()).items()
+      }
+    gradients.append(tiny.one_step(program, batch, weights)[1])
+  of_experts = [path for path in gradients[1] if '.ffn.' in path]
+  assert len(of_experts) >= 4
+  for path in of_experts:
+    assert verify.relative_error(*(side[path] for side in gradients)) < 0.03, path
