@@ -18,7 +18,7 @@ from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import check_range
-from paxml_moe.kernels import backend, cross_entropy
+from paxml_moe.kernels import backend, cross_entropy, derivatives
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.metrics import Mean, Statistic, Sum
 from paxml_moe.model.forward import Model, Outputs, Weights, frozen_prefix, step_key, under
@@ -176,7 +176,11 @@ def gradients(
     def up_to_the_head(trained: Weights) -> tuple[tuple[jax.Array, Readout], Outputs]:
       outputs = model(forced_routes=part[0].forced_routed_experts, **arguments(trained))
       aux = sum(loss.total for loss in outputs.aux_losses.values()) / shared.tokens
-      return (aux, outputs.readout), outputs
+      readout = outputs.readout
+      if any(readout.table.spread):
+        # Or XLA scatters the table's gradient last, and holds it unsharded until then.
+        readout = derivatives.gradients_together(readout)
+      return (aux, readout), outputs
 
     sinks = {path: jnp.zeros_like(shared.weights[path], dtype) for path, dtype in cast.items()}
     trained = {path: shared.weights[path] for path in paths} | sinks

@@ -40,6 +40,26 @@ def with_gradients(
   return wrapped
 
 
+@jax.custom_jvp
+def gradients_together(arrays: Any) -> Any:
+  """Returns the tree. The backward pass goes on only when all its arrays' gradients are complete.
+
+  Unlike a plain barrier, this lets the compiler drop the gradient of an array that is frozen.
+  """
+  return arrays
+
+
+def _barrier_on_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
+  leaves, tree = jax.tree.flatten(tangents[0])
+  live = [leaf for leaf in leaves if not isinstance(leaf, SymbolicZero)]
+  joined = iter(jax.lax.optimization_barrier(live))
+  leaves = [leaf if isinstance(leaf, SymbolicZero) else next(joined) for leaf in leaves]
+  return primals[0], tree.unflatten(leaves)
+
+
+gradients_together.defjvp(_barrier_on_tangents, symbolic_zeros=True)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def last_derivative(feature: str, x: Any, weights: Any = None) -> Any:
   """Returns x, in a gradient rule of `feature`. To differentiate by x or `weights` is an error."""

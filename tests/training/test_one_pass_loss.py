@@ -90,7 +90,7 @@ def test_the_gradient_is_that_of_the_losses_that_are_reported(kind, terms, split
 
 @pytest.mark.parametrize(('frozen', 'matmuls'), [([], 3), (['head.table'], 2)])
 def test_the_logits_are_computed_once_and_a_frozen_table_gets_no_gradient(frozen, matmuls):
-  text = program_of(FROZEN_WEIGHTS=frozen).lower().compile().as_text()
+  text = program_of(FROZEN_WEIGHTS=frozen, ICI_MESH_SHAPE={'fsdp': 2}).lower().compile().as_text()
   parts = hlo_text.parse(text).computations.values()
   dots = [one for part in parts for one in part.instructions.values() if one.opcode == 'dot']
   heads = [dot for dot in dots if any(VOCABULARY in x.arrays[0].dims for x in [dot, *dot.operands])]
