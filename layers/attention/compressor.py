@@ -5,6 +5,8 @@ or more apart, and so slot j can be kept for the one that falls among the `rate`
 (j + 1) * rate - 1 on. A slot in which no block ends stays empty.
 """
 
+import operator
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -12,8 +14,10 @@ from flax import linen as nn
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.errors import check_range
+from paxml_moe.kernels import backend
 from paxml_moe.kernels.attention.selection import MASKED
 from paxml_moe.kernels.attention.sparse import Keys, Reach
+from paxml_moe.kernels.segment_sum import gather_rows_on_gpu
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.weights import Constant
@@ -100,7 +104,8 @@ class Compressor(Layer):
       """[B, J, blocks, rate, dims], the earlier block from the first half of the channels."""
       halves = x.reshape(x.shape[0], -1, x.shape[2] // blocks)
       rows = places * blocks + jnp.arange(blocks)[:, None]
-      return jax.vmap(lambda row, wanted: row[wanted])(halves, rows).astype(jnp.float32)
+      take = gather_rows_on_gpu if backend.current().name == 'gpu' else operator.getitem
+      return jax.vmap(take)(halves, rows).astype(jnp.float32)
 
     logits = members(gate) + bias.reshape(self.rate, blocks, -1).swapaxes(0, 1)
     in_document = starts[:, :, None, None] + self.rate - 1 + offsets >= 0

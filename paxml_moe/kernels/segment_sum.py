@@ -1,4 +1,4 @@
-"""Sums of rows by id, in a fixed order and without a scatter-add.
+"""Sums of rows by id, which are a gather's gradient, in a fixed order and without a scatter-add.
 
 To make a scatter-add deterministic, XLA's GPU back end sorts every element of the updates, and
 then runs a prefix sum over them. Here only the ids are sorted, and matmuls do the adding.
@@ -8,9 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from paxml_moe.kernels import precision
+from paxml_moe.kernels import derivatives, precision
 
 _BLOCK = 256
+
+
+def gather_rows(rows: jax.Array, index: jax.Array) -> jax.Array:
+  """rows[index] of rows [N, D], with zeros for an index past the end."""
+  return rows.at[index].get(mode='fill', fill_value=0)
+
+
+def _gather_gradient(rows: jax.Array, index: jax.Array, grad: jax.Array) -> jax.Array:
+  return segment_sum(grad.reshape(index.size, -1), index.reshape(-1), len(rows))
+
+
+gather_rows_on_gpu = derivatives.with_gradients(gather_rows, _gather_gradient)
 
 
 def segment_sum(values: jax.Array, ids: jax.Array, num_segments: int) -> jax.Array:
@@ -24,7 +36,7 @@ def segment_sum(values: jax.Array, ids: jax.Array, num_segments: int) -> jax.Arr
   places = jnp.arange(len(ids))
   ids, order = jax.lax.sort_key_val(ids, places)
   blocks = ids.reshape(-1, block)
-  rows = values.at[order.reshape(blocks.shape)].get(mode='fill', fill_value=0)
+  rows = gather_rows(values, order.reshape(blocks.shape))
 
   # Each row gets the sum over its id within its block.
   is_same = blocks[:, :, None] == blocks[:, None, :]
@@ -39,7 +51,7 @@ def segment_sum(values: jax.Array, ids: jax.Array, num_segments: int) -> jax.Arr
   is_last = ids != jnp.append(ids[1:], num_segments)
   targets = jnp.where(is_last, ids, num_segments + places)
   last = jnp.full(num_segments, len(ids)).at[targets].set(places, mode='drop', unique_indices=True)
-  return sums.at[last].get(mode='fill', fill_value=0)
+  return gather_rows(sums, last)
 
 
 def _masked_sums(mask: jax.Array, rows: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -16,8 +16,8 @@ from flax import struct
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import backend, derivatives, precision
-from paxml_moe.kernels.segment_sum import segment_sum
+from paxml_moe.kernels import backend, precision
+from paxml_moe.kernels.segment_sum import gather_rows, gather_rows_on_gpu
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 from paxml_moe.sharding.storage import map_weights
@@ -33,7 +33,7 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
   def local(table: Stored, ids: jax.Array) -> jax.Array:
     width = table.shape[1] * mesh_size(table.spread[1])
     ids = local_ids(ids, table)
-    rows_at = _rows_at_on_gpu if backend.current().name == 'gpu' else _rows_at
+    rows_at = gather_rows_on_gpu if backend.current().name == 'gpu' else _rows_at
 
     def add_rows(found: jax.Array, rows: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
       index = jnp.where(ids >= start, ids - start, len(rows))
@@ -47,22 +47,12 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
   return sharding.per_shard(local, (None, TOKEN_AXES), HIDDEN_AXES)(table, ids)
 
 
-def _gather(rows: jax.Array, index: jax.Array) -> jax.Array:
-  """Zeros for an index past the end."""
-  return rows.at[index].get(mode='fill', fill_value=0)
-
-
-def _sum_by_row(rows: jax.Array, index: jax.Array, grad: jax.Array) -> jax.Array:
-  return segment_sum(grad.reshape(index.size, -1), index.reshape(-1), len(rows))
-
-
-# Both sum the gradient in float32, for a frequent token's sake.
-_rows_at = jax.custom_jvp(_gather)
+_rows_at = jax.custom_jvp(gather_rows)
+# Through float32, so that a frequent token's gradient is summed in float32.
 _rows_at.defjvps(
-  lambda change, found, _, index: _gather(change.astype(jnp.float32), index).astype(found.dtype),
+  lambda change, found, _, index: gather_rows(change.astype('float32'), index).astype(found.dtype),
   None,
 )
-_rows_at_on_gpu = derivatives.with_gradients(_gather, _sum_by_row)
 
 
 @struct.dataclass
