@@ -30,6 +30,7 @@ class TrainingStep:
   def __init__(self, experiment: Any, settings: Mapping[str, Any]) -> None:
     job = Job.create(experiment, Overrides.of(settings))
     self.program = job.program(platforms.start_devices())
+    self._step = self.program.compile(job.train_input.batch_fields(self.program.limits))
     self._state = self.program.new_state(self.program.initial_weights())
     self._batches = job.train_input.open(self.program.limits)
 
@@ -38,7 +39,7 @@ class TrainingStep:
     batch = self.program.put_batch(self.batch, self.program.batch_size)
 
     def step() -> Any:
-      self._state, self._report = self.program.train_step(self._state, batch)
+      self._state, self._report = self._step(self._state, batch)
       return self._state, self._report
 
     return seconds_of(step)

@@ -33,7 +33,10 @@ class Quickstart(Llama4):
   MAX_DECODE_STEPS = 120
   TEMPERATURE = 0.7
 
-  CHECKPOINT_POLICY = 'save_everything'
+  @property
+  def CHECKPOINT_POLICY(self) -> str:  # type: ignore[override]
+    """The model is small enough to keep everything, which auto does on a GPU."""
+    return 'auto' if self.platform() == 'gpu' else 'save_everything'
 
   @property
   def FPROP_DTYPE(self) -> str:  # type: ignore[override]

@@ -23,7 +23,7 @@ from paxml_moe.templates import with_additions
 
 Config: TypeAlias = fdl.Config[Any]
 _Policy: TypeAlias = Literal[
-  'save_nothing', 'save_context', 'save_out_proj', 'save_dot_only', 'save_everything'
+  'auto', 'save_nothing', 'save_context', 'save_out_proj', 'save_dot_only', 'save_everything'
 ]
 
 
@@ -57,10 +57,18 @@ class DenseTransformer(LanguageModelExperiment):
   MTP_LOSS_WEIGHT: Amount = 0.1  # The weight of the multi-token-prediction loss.
 
   FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # For activations. Weights stay float32.
-  USE_REPEATED_LAYER: bool = True  # Scans over repeated layers, which compiles faster.
-  CHECKPOINT_POLICY: _Policy | list[str] = 'save_nothing'  # A remat policy, or activations to save.
   MATMUL_DTYPE: Literal['float8_e4m3fn', 'int8'] | None = None  # Quantizes the blocks' matmuls.
   PREFETCH_WEIGHTS: bool = False  # Gathers a layer's weights while the one before it runs.
+
+  @property
+  def CHECKPOINT_POLICY(self) -> _Policy | list[str]:
+    """A remat policy, or activations to save. By default auto on a GPU, and else save_nothing."""
+    return 'auto' if self.platform() == 'gpu' else 'save_nothing'
+
+  @property
+  def USE_REPEATED_LAYER(self) -> bool | None:
+    """Scans over repeated layers, which compiles faster. None leaves it to the policy auto."""
+    return None if self.CHECKPOINT_POLICY == 'auto' else True
 
   @property
   def NUM_KV_HEADS(self) -> Size:

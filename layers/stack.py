@@ -16,7 +16,7 @@ from flax.core import unfreeze
 
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, pipeline, remat
-from paxml_moe.base_layer.core import RunOptions
+from paxml_moe.base_layer.core import RunOptions, send_gradient
 from paxml_moe.base_layer.layer import build_unbound
 from paxml_moe.base_layer.slot import Keys, Slot, Variables
 from paxml_moe.base_layer.variables import (
@@ -26,6 +26,7 @@ from paxml_moe.base_layer.variables import (
   IN_STACK,
   PARAMS,
   RANDOM,
+  Prefetching,
   Stacked,
 )
 from paxml_moe.errors import UserError, check_choice, check_range
@@ -67,7 +68,13 @@ class Repeat(Layer):
     slots = [Slot.under(self, tpl, policy, ctx) for tpl in self.block_tpls]
     # Remat fences its inputs, so that XLA cannot reuse the forward pass. A loop does that as well,
     # and a GPU would copy a block's float32 weights to bring them to the fence.
-    fenced = not (scan and self.times > 1 and backend.current().name == 'gpu')
+    repeats_on_gpu = self.times > 1 and backend.current().name == 'gpu'
+    prefetches = (
+      options.prefetch
+      and not initializing
+      and self.times > 1
+      and sharding.num_shards('storage') > 1
+    )
     keys = _stack_keys.get() or _keys_of(self)
     layers = first_layer + np.arange(self.times * len(names), dtype=np.int32).reshape(
       -1, len(names)
@@ -79,16 +86,34 @@ class Repeat(Layer):
       # The compiler drops the copy.
       stacks = jax.tree.map(jnp.copy, _variables_at(self, name).get(PARAMS) if in_place else None)
 
+      def turn_of(layer: jax.Array) -> jax.Array:
+        return (layer - first_layer) // len(names)
+
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
         variables, layer, *rest = others
         given = {FETCHED: traverse_util.unflatten_dict(fetched)}
         if stacks:
-          turn = (layer - first_layer) // len(names)
+          turn = turn_of(layer)
           given[IN_STACK] = jax.tree.map(lambda stack: InStack(stack, turn), stacks)
         return slot(x, variables | given, layer, *rest)
 
-      return slot.rematted(run_block, prevent_cse=fenced or (True, False, False))
+      if repeats_on_gpu and scan:
+        return slot.rematted(run_block, prevent_cse=(True, False, False))
+      if not repeats_on_gpu or prefetches or initializing:
+        return slot.rematted(run_block, prevent_cse=True)
+
+      # With no loop, the fence takes the whole stacks, and each pass slices its layer behind it.
+      def run_from_stacks(x: Any, weights: Any, others: Any) -> tuple[Any, Any]:
+        variables, layer, *rest = others
+        sliced = jax.tree.map(
+          functools.partial(_sliced_again, turn_of(layer)), weights, variables.get(PARAMS, {})
+        )
+        return run_block(x, {}, (variables | {PARAMS: sliced}, layer, *rest))
+
+      weights = jax.lax.stop_gradient(_variables_at(self, name).get(PARAMS, {}))
+      rematted = slot.rematted(run_from_stacks, prevent_cse=(True, True, False))
+      return lambda x, _, others: rematted(x, weights, others)
 
     blocks = list(map(as_function, names, slots))
     inputs = [(_variables_at(self, name), layers[:, index]) for index, name in enumerate(names)]
@@ -101,12 +126,7 @@ class Repeat(Layer):
         outputs.append(written)
       return x, outputs
 
-    if (
-      options.prefetch
-      and not initializing
-      and self.times > 1
-      and sharding.num_shards('storage') > 1
-    ):
+    if prefetches:
       # The compiler can overlap the gathers of a period's later blocks by itself.
       describe = as_function(
         names[0], dataclasses.replace(slots[0], mutable=[*slots[0].mutable, FACTS])
@@ -127,14 +147,16 @@ class Stack(Layer):
   """All the blocks of a model.
 
   Attributes:
-    checkpoint_policy: What each block keeps for the backward pass: a policy, or a list of names.
+    scan: Whether repeated layers run in a scan. With None they do, unless `auto` unrolls them.
+    checkpoint_policy: What each block keeps for the backward pass: a policy, a list of names, or
+      `auto`.
     offload: The names that wait for it on the host.
     matmul_dtype: The 8 bits in which the blocks' projections and experts multiply.
     prefetch: Gathers a layer's weights while the one before it runs.
   """
 
   stage_tpls: Sequence[Template]
-  scan: bool = run_setting(default=True)
+  scan: bool | None = run_setting(default=True)
   checkpoint_policy: str | Sequence[str] = run_setting(default='save_nothing')
   offload: Sequence[str] = added_field(default=(), in_identity=False)
   matmul_dtype: str | None = added_field(default=None, in_identity=False)
@@ -143,6 +165,7 @@ class Stack(Layer):
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
     check_choice('MATMUL_DTYPE', self.matmul_dtype, (None, *eight_bit.DTYPES))
+    self.record('_choice', remat.Choice.of(self.checkpoint_policy, self.scan))
     scope = contextvars.copy_context()
     scope.run(_stack_keys.set, _keys_of(self))
     return scope.run(self._run_stages, x, ctx)
@@ -164,11 +187,12 @@ class Stack(Layer):
       end = first_layer + stage.times * len(stage.block_tpls)
       check_range('The number of layers', end, at_most=MAX_LAYERS)
       if first_layer not in piped:
-        x = stage(x, ctx, first_layer, self.scan, self.checkpoint_policy)
+        x = stage(x, ctx, first_layer, self._scans(ctx), self._choice().policy)
       elif first_layer == piped[0]:
         x = self._run_piped(placed, blocks, x, ctx)
       first_layer, has_loop = end, has_loop or stage.times > 1
     if self.prefetch:
+      self.record('_prefetch', Prefetching())
       paths.take(prefetch.PrefetchUse(has_loop))
     return x
 
@@ -182,7 +206,7 @@ class Stack(Layer):
     }
     variables = {layers: _variables_at(self, *home) for layers, home in homes.items()}
     slots = [Slot.under(self, blocks[kind], self._options().remat, ctx) for kind in placed.frame]
-    loop = jax.lax.scan if self.scan else _unrolled
+    loop = jax.lax.scan if self._scans(ctx) else _unrolled
     x, written = pipeline.run(placed, slots, loop, x, variables, ctx, _stack_keys.get() or {})
     for layers, (stage, block) in homes.items():
       for collection, tree in written[layers].items():
@@ -205,8 +229,17 @@ class Stack(Layer):
     return [tpl for stage in stages for tpl in list(stage.block_tpls) * stage.times]
 
   @nn.nowrap
+  def _choice(self) -> remat.Choice:
+    return remat.Choice.of(self.checkpoint_policy, self.scan).settled()
+
+  @nn.nowrap
+  def _scans(self, ctx: Context) -> bool:
+    """`auto` unrolls only a pass that keeps activations."""
+    return (self._choice().scan if ctx.training else self.scan) is not False
+
+  @nn.nowrap
   def _options(self) -> RunOptions:
-    policy = remat.Remat.of(self.checkpoint_policy, self.offload)
+    policy = remat.Remat.of(self._choice().policy, self.offload)
     return RunOptions(policy, self.matmul_dtype, self.prefetch)
 
 
@@ -251,6 +284,11 @@ def _variables_at(layer: Layer, *names: str) -> Variables:
   return {collection: unfreeze(tree) for collection, tree in found.items() if tree is not None}
 
 
+def _sliced_again(index: jax.Array, stack: jax.Array, layer: jax.Array) -> jax.Array:
+  """`stack[index]`, whose gradient goes to `layer`, which is the same slice and is not read."""
+  return send_gradient(jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), layer)
+
+
 def _loop_ahead(
   loop: Callable[..., Any],
   first: _Block,
@@ -290,6 +328,7 @@ def _loop_ahead(
 
 def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:
   """`jax.lax.scan` as a Python loop."""
+  step = jax.jit(step)  # So it is traced, differentiated and lowered once. XLA inlines the calls.
   leaves, structure = jax.tree.flatten(inputs)
   unstacked = [jnp.unstack(leaf) for leaf in leaves]
   outputs = []

@@ -1,5 +1,6 @@
 """Sampling, scoring and updating in one process, for reinforcement learning."""
 
+import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -46,6 +47,8 @@ class Policy:
     self._job = Job.create(experiment, Overrides.of(overrides), mini)
     self._job.log_warnings()
     self._program = self._sampling = program = self._job.program(devices)
+    if program.auto_policy:
+      program.auto_policy.samples = True
     if sampler_overrides:
       sampling = Job.create(experiment, Overrides.of({**overrides, **sampler_overrides}), mini)
       self._sampling = sampling.program(devices)
@@ -60,6 +63,7 @@ class Policy:
     self._scorer = scoring.Scorer(program, program.batch_size)
     self._state = program.new_state(program.initial_weights())
     self._sampled = self._skipped = 0
+    self._compiled_step = functools.cache(program.compile)
 
   @property
   def step(self) -> int:
@@ -113,7 +117,8 @@ class Policy:
     batch = packing.assemble(
       local, program.seq_len, given, program.limits.routes, program.limits.extra_fields
     )
-    self._state, report = program.train_step(self._state, program.put_batch(batch, len(rows)))
+    batch = program.put_batch(batch, len(rows))
+    self._state, report = self._compiled_step(given)(self._state, batch)
     self._skipped += not report.applied
     found = step_metrics.of_step(jax.device_get(report), program.blueprint)[0]
     return {'step': self.step, **found, 'skipped_steps': self._skipped}

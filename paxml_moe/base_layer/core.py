@@ -115,7 +115,7 @@ class LayerCore(nn.Module):
       value, in_stack = jax.lax.stop_gradient((value, in_stack))
     value = cast_for_use(value, declared)
     if self.has_variable(GRADIENT_SINKS, name):
-      value = _send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
+      value = send_gradient(value, self.get_variable(GRADIENT_SINKS, name))
     stored = as_stored(value, axes).replace(name=self._name_in_block(name))
     prepare = functools.partial(cast_for_use, spec=declared)
     return stored.found_in(in_stack and in_stack.replace(cast=prepare))
@@ -291,7 +291,7 @@ class LayerCore(nn.Module):
   def _gathered(self, name: str, weight: Stored) -> jax.Array:
     whole = sharding.constrain(weight.value, weight.axes)
     fetched: jax.Array | None = self.get_variable(FETCHED, name)
-    return whole if fetched is None else _send_gradient(fetched, whole)
+    return whole if fetched is None else send_gradient(fetched, whole)
 
   @nn.nowrap
   def _next_key(self) -> jax.Array:
@@ -330,9 +330,9 @@ def as_stored(value: jax.Array, axes: Axes) -> Stored:
 
 
 @jax.custom_jvp
-def _send_gradient(value: jax.Array, sink: jax.Array) -> jax.Array:
+def send_gradient(value: jax.Array, sink: jax.Array) -> jax.Array:
   """`value`, whose gradient goes to `sink`. Nothing reads the sink, so it takes no memory."""
   return value
 
 
-_send_gradient.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+send_gradient.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

@@ -18,6 +18,7 @@ from paxml_moe.system import scopes
 LAYER_INPUTS = 'layer_inputs'
 ROUTE_IDS = '_route_ids'
 NOTHING, DOTS, EVERYTHING = 'save_nothing', 'save_dot_only', 'save_everything'
+AUTO = 'auto'  # No policy yet: the program that runs the stack chooses one.
 # The names that each ready-made policy keeps.
 POLICIES = {
   NOTHING: (),
@@ -97,7 +98,43 @@ class Remat:
     return self.offload if isinstance(self.policy, str) else self.policy + self.offload
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Choice:
+  """A stack's policy, and whether it scans over its layers. `AUTO` and None leave them open."""
+
+  policy: str | tuple[str, ...] = NOTHING
+  scan: bool | None = True
+
+  @classmethod
+  def of(cls, policy: str | Sequence[str], scan: bool | None) -> 'Choice':
+    return cls(policy if isinstance(policy, str) else tuple(policy), scan)
+
+  @property
+  def policy_knob(self) -> str | list[str]:
+    """The policy as a value of CHECKPOINT_POLICY."""
+    return self.policy if isinstance(self.policy, str) else list(self.policy)
+
+  def settled(self) -> 'Choice':
+    """With what is open taken from `choosing`. Outside it, that is full remat in a scan."""
+    chosen = (_chosen.get() if self.policy == AUTO else None) or Choice()
+    return Choice(
+      chosen.policy if self.policy == AUTO else self.policy,
+      chosen.scan if self.scan is None else self.scan,
+    )
+
+  def __str__(self) -> str:
+    policy = self.policy if isinstance(self.policy, str) else f'[{", ".join(self.policy)}]'
+    return f'{policy} with {"scanned" if self.scan else "unrolled"} layers'
+
+
+_chosen: contextvars.ContextVar[Choice | None] = contextvars.ContextVar('choice', default=None)
 _forced: contextvars.ContextVar[Remat | None] = contextvars.ContextVar('remat', default=None)
+
+
+def choosing(choice: Choice | None) -> contextlib.AbstractContextManager[object]:
+  """Stacks that are traced in this block take this choice, if their policy is `AUTO`."""
+  return scopes.bound(_chosen, choice)
 
 
 def in_force(own: Remat) -> Remat:

@@ -62,6 +62,12 @@ class PooledLoss:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
+class Prefetching:
+  """Says that a stack gathers each layer's weights an iteration of its loop ahead."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class BareKey:
   """Says that a layer draws from a key that is not tied to its tokens."""
 

@@ -106,7 +106,7 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
   started = time.perf_counter()
   lowered = program.lower(batch_fields)
   try:
-    compiled = lowered.compile()
+    compiled = program.compile(batch_fields, lowered)
   except jax.errors.JaxRuntimeError as error:
     if 'hbm' not in str(error).lower() or 'RESOURCE_EXHAUSTED' not in str(error):
       raise
@@ -117,10 +117,6 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
     return CompiledStep(None, peak, capacity, time.perf_counter() - started, str(error))
   seconds = time.perf_counter() - started
   memory: Any = compiled.memory_analysis()
-  peak = memory.peak_memory_in_bytes
-  # On a CPU that peak leaves out the working memory, and on a GPU it mixes in the host's bytes.
-  if program.backend.name != 'tpu':
-    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    peak = kept + memory.temp_size_in_bytes
+  peak = program.peak_bytes(compiled)
   on_host = memory.host_temp_size_in_bytes + program.offloaded_state_bytes
   return CompiledStep(compiled.as_text(), peak, capacity, seconds, host_bytes=on_host)

@@ -168,9 +168,13 @@ class Job:
     return found[0] if found else None
 
   def program(self, devices: Sequence[Any] | int) -> 'Program':
+    from paxml_moe.cost_model.auto_policy import AutoPolicy
     from paxml_moe.execution.program import Program
 
-    return Program(self.task, self.train_input.batch_size, self.train_input.seq_len, devices)
+    program = Program(self.task, self.train_input.batch_size, self.train_input.seq_len, devices)
+    if program.blueprint.auto:
+      program.auto_policy = AutoPolicy(program, self.experiment)
+    return program
 
   def settings(self) -> dict[str, str]:
     """Every knob and every field of the tree, as text."""

@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from paxml_moe.base_layer import remat
 from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import INTEGER_FIELDS, Batch
@@ -29,11 +30,28 @@ _log = logging.getLogger(__name__)
 _LARGE_BUBBLE = 0.25
 
 
+class PolicyChooser(Protocol):
+  """What settles CHECKPOINT_POLICY=auto. `cost_model.auto_policy` has the meanings."""
+
+  samples: bool
+  earlier: remat.Choice | None
+
+  @property
+  def choice(self) -> remat.Choice: ...
+
+  def confirm(self, peak_bytes: int) -> bool: ...
+
+
 class Program:
   """Checks that the task fits the devices, and allocates nothing until asked.
 
   `devices` may be just their number, for a program that is only to be described or lowered.
+
+  Attributes:
+    auto_policy: `Job.program` sets it for a model whose remat policy is `auto`.
   """
+
+  auto_policy: PolicyChooser | None = None
 
   def __init__(
     self, task: BaseTask, batch_size: int, seq_len: int, devices: Sequence[Any] | int
@@ -114,8 +132,8 @@ class Program:
         _log.log(level, '  Pipeline, in %s: %s.', stack[:-1] or 'the model', placed)
     if self.task.mesh.pipeline_repeats > 1 and self.blueprint.pipeline.stages == 1:
       _log.warning('  PIPELINE_REPEATS has no effect, because the mesh has no pipeline axis.')
-    remat = self.blueprint.remat
-    offloads = self.task.train.offload_optimizer or (remat and remat.offload)
+    policy = self.blueprint.remat
+    offloads = self.task.train.offload_optimizer or (policy and policy.offload)
     if offloads and self.backend.name == 'cpu':
       _log.warning("  OFFLOAD saves nothing, because a CPU's memory is the host's.")
     if self.task.train.offload_optimizer and not self.offloaded_state_bytes:
@@ -273,10 +291,14 @@ class Program:
 
   @functools.cached_property
   def train_step(self) -> Any:
-    """(state, batch) -> (state, StepReport). The old state's buffers are donated."""
+    """(state, batch) -> (state, StepReport). The old state's buffers are donated.
+
+    Under `auto`, its policy is only an estimate until `compile` has been called.
+    """
+    with_gradients = self._step_under_policy()
 
     def train_step(state: TrainState, batch: Batch) -> Any:
-      state, report, _ = step.train_step(self.task, self.model, self.partitioning, state, batch)
+      state, report, _ = with_gradients(state, batch)
       return jax.tree.map(offload.as_result, state, self.shardings), report
 
     return self.jit(
@@ -296,14 +318,33 @@ class Program:
         stack.enter_context(mosaic_gpu.building_for(device.device_kind))
       return traced.lower(lowering_platforms=platforms)
 
+  def compile(
+    self, batch_fields: Collection[str] = (), lowered: jax.stages.Lowered | None = None
+  ) -> jax.stages.Compiled:
+    """`train_step`, compiled. Under `auto`, it compiles leaner policies until one fits.
+
+    `lowered` is the result of `lower` for these fields, if the caller already has it.
+    """
+    compiled = (lowered or self.lower(batch_fields)).compile()
+    while self.auto_policy and not self.auto_policy.confirm(self.peak_bytes(compiled)):
+      del self.train_step
+      compiled = self.lower(batch_fields).compile()
+    return compiled
+
+  def peak_bytes(self, compiled: jax.stages.Compiled) -> int:
+    """The most that a compiled step holds in one device's memory."""
+    memory: Any = compiled.memory_analysis()
+    if self.backend.name == 'tpu':
+      return memory.peak_memory_in_bytes
+    # On a CPU that peak leaves out the working memory, and on a GPU it mixes in the host's bytes.
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return kept + memory.temp_size_in_bytes
+
   @functools.cached_property
   def train_step_with_gradients(self) -> Any:
     """As `train_step`, but it returns the raw gradients too, and keeps the old state."""
-
-    def train_step(state: TrainState, batch: Batch) -> Any:
-      return step.train_step(self.task, self.model, self.partitioning, state, batch)
-
-    return self.jit(train_step, out_shardings=(self.shardings, self.replicated, self.replicated))
+    out_shardings = (self.shardings, self.replicated, self.replicated)
+    return self.jit(self._step_under_policy(), out_shardings=out_shardings)
 
   @functools.cached_property
   def eval_step(self) -> Any:
@@ -316,6 +357,16 @@ class Program:
       return {'loss': stats.loss, **stats.task}
 
     return self.jit(eval_step)
+
+  def _step_under_policy(self) -> Callable[[TrainState, Batch], Any]:
+    """`step.train_step` under the current choice of `auto`, which cannot be made during a trace."""
+    choice = self.auto_policy.choice if self.auto_policy else None
+
+    def train_step(state: TrainState, batch: Batch) -> Any:
+      with remat.choosing(choice):
+        return step.train_step(self.task, self.model, self.partitioning, state, batch)
+
+    return train_step
 
   def _compiler_options(self) -> dict[str, Any]:
     """The XLA flags. The user's are tried on a trivial program, to catch a mistake early."""

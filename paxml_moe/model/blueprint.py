@@ -68,7 +68,9 @@ class Blueprint:
     width: The model width D, which is that of the activation that the head reads.
     pools_rows: Whether a loss needs sums over the whole batch.
     bare_keys: The paths of the layers that draw from a key that is not tied to their tokens.
-    remat: The policy of its first stack, if it has one.
+    remat: The policy of its first stack, if it has one. Under `auto` that is full remat.
+    auto: What its first stack with the policy `auto` leaves open, if it has such a stack.
+    prefetches: Whether a stack prefetches weights.
     activations: For each name that remat can save, its bytes for one row in all layers.
     mtp_prefixes: The path prefixes of multi-token-prediction layers, whose routes are not forced.
     adapters: The LoRA adapters, by the path of the weight that each adapts.
@@ -88,7 +90,9 @@ class Blueprint:
   width: int
   pools_rows: bool
   bare_keys: tuple[str, ...]
+  auto: remat.Choice | None
   remat: remat.Remat | None
+  prefetches: bool
   activations: dict[str, int]
   mtp_prefixes: tuple[str, ...]
   adapters: dict[str, records.Adapter]
@@ -167,7 +171,9 @@ class Blueprint:
       width=readout.hidden.shape[-1],
       pools_rows=bool(of_kind(records.PooledLoss)),
       bare_keys=tuple(path.rpartition('.')[0] for path in of_kind(records.BareKey)),
+      auto=next((one for one in of_kind(remat.Choice).values() if one.policy == remat.AUTO), None),
       remat=next(iter(policies), None),
+      prefetches=bool(of_kind(records.Prefetching)),
       activations=activations,
       mtp_prefixes=mtp_prefixes,
       adapters=adapters,

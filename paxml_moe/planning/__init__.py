@@ -1,1 +1,1 @@
-"""Estimates of memory and time that need no compiler, and the search for a good mesh."""
+"""The search for a good mesh, and advice for a step that does not fit."""

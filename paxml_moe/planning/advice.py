@@ -6,13 +6,11 @@ from typing import Any
 
 from paxml_moe.base_layer.remat import NOTHING, Remat
 from paxml_moe.config.job import Job
+from paxml_moe.cost_model import tuning
+from paxml_moe.cost_model.auto_policy import AutoPolicy
+from paxml_moe.cost_model.setting import Setting
 from paxml_moe.execution.program import Program
-from paxml_moe.hardware import chips
-from paxml_moe.planning import tuning
-from paxml_moe.planning.setting import Setting
-from paxml_moe.planning.strategy import Strategy
-from paxml_moe.planning.workload import Workload
-from paxml_moe.sharding.mesh import named_sizes, row_divisions
+from paxml_moe.sharding.mesh import row_divisions
 from paxml_moe.system.tables import format_bytes, format_table
 
 _PARTS = {
@@ -26,25 +24,9 @@ _PARTS = {
 
 def setting_of(job: Job, program: Program, batch_fields: Collection[str]) -> Setting:
   """The planner's description of the job as it is configured."""
-  task, experiment = program.task, job.experiment
-  strategy = Strategy(
-    Workload.of(program, batch_fields),
-    program.chip or chips.GPUS[0],  # Memory is alike on all.
-    dict(program.mesh.shape),
-    task.train.accumulation_steps,
-    task.mesh.zero1,
-    getattr(experiment, 'MOE_DISPATCH', None),
-    named_sizes(task.mesh.dcn_shape),
-    getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Strategy.buffer_factor,
-    program.blueprint.pipeline.repeats,
-  )
-  return Setting(
-    strategy,
-    program.blueprint.remat or Remat(),
-    task.train.offload_optimizer,
-    getattr(experiment, 'MOE_CHUNK_TOKENS', None),
-    getattr(experiment, 'MOE_CHUNK_EXPERTS', None),
-  )
+  if isinstance(program.auto_policy, AutoPolicy):
+    return program.auto_policy.setting
+  return Setting.of(program, job.experiment, batch_fields)
 
 
 def explain(job: Job, program: Program, batch_fields: Collection[str]) -> str:

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from paxml_moe.config.job import Job
+from paxml_moe.cost_model import tuning
+from paxml_moe.cost_model.auto_policy import AutoPolicy
+from paxml_moe.cost_model.setting import Setting
+from paxml_moe.cost_model.strategy import Strategy
 from paxml_moe.errors import UserError
 from paxml_moe.hardware.chips import Chip, Tpu
 from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.planning import advice, tuning
-from paxml_moe.planning.setting import Setting
-from paxml_moe.planning.strategy import Strategy
 from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.mesh import MeshLayout, count_slices, named_sizes, row_divisions
 
@@ -49,7 +50,9 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   free = {} if 'MOE_CHUNK_EXPERTS' in fixed else {'MOE_CHUNK_EXPERTS': None}
   first = job.with_knobs(knobs_for(*splits[0], splits[0][0].pipeline_repeats) | free)
   program = first.program(num_devices)
-  given = advice.setting_of(first, program, data.batch_fields(program.limits))
+  given = Setting.of(program, first.experiment, data.batch_fields(program.limits))
+  auto = program.auto_policy if isinstance(program.auto_policy, AutoPolicy) else None
+  fixed |= {'CHECKPOINT_POLICY'} if auto else set()  # It stays `auto`, which will choose alike.
   dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
   def strategy_of(mesh: MeshLayout, steps: int) -> Strategy:
@@ -79,7 +82,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     # With no expert axis no token leaves its device, so the dispatches are all alike.
     for dispatch in dispatches if sizes['expert'] > 1 else dispatches[:1]:
       start = dataclasses.replace(given, strategy=dataclasses.replace(strategy, dispatch=dispatch))
-      setting = tuning.tuned(start, fixed)
+      setting = auto.tuned(start, fixed) if auto else tuning.tuned(start, fixed)
       knobs = knobs_for(mesh, steps, max(strategy.repeats, mesh.pipeline_repeats))
       knobs |= {'ZERO1': strategy.zero1} if strategy.zero1 != own.zero1 else {}
       knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}

@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paxml_moe.config import tree
@@ -23,7 +23,7 @@ from paxml_moe.jobs.goodput import GoodputLog
 from paxml_moe.jobs.saver import Saver
 from paxml_moe.model.forward import Weights
 from paxml_moe.system import processes
-from paxml_moe.trainer import feed, phases, preflight, rollback, rollouts
+from paxml_moe.trainer import feed, kept_policy, phases, preflight, rollback, rollouts
 from paxml_moe.trainer.monitor import Monitor
 from paxml_moe.trainer.profiling import Profiler
 from paxml_moe.trainer.reporting import Reporter
@@ -85,6 +85,9 @@ class _Run:
     self._evaluate = rollouts.evaluator_for(program, held_out, self._rollouts) if held_out else None
     self._record = Record(model_identity(job.config.task.model), start.identity, job.settings())
     preflight.check_processes_agree(self._record)
+    if self._newest:
+      kept_policy.resume(job, program, self._newest.settings)
+    self._record = dataclasses.replace(self._record, settings=self._settings())
 
   def train(self, tensorboard: bool, profile_steps: range | None, began: float) -> Trained:
     program, folder, last = self._program, self._folder, self._train.num_train_steps
@@ -97,8 +100,8 @@ class _Run:
     data, rows = self._start.data, program.local_rows(program.batch_size)
     reader = processes.together(lambda: data.open(program.limits, rows, self._start.cursor))
     preflight.check_reader(reader)
-    batch = program.abstract_batch(data.batch_fields(program.limits))
-    lowered = program.train_step.lower(program.abstract_state, batch)
+    fields = data.batch_fields(program.limits)
+    batch, lowered = program.abstract_batch(fields), program.lower(fields)
     state = saved.state if saved else program.new_state(program.initial_weights())
     with contextlib.ExitStack() as held:
       watchdog = held.enter_context(Watchdog(self._train.hang_seconds, folder.path / 'hangs'))
@@ -110,7 +113,7 @@ class _Run:
       folder.write_config(self._job, simulated if simulated > 1 else None)
       goodput = GoodputLog(folder, began, step)
       with goodput.spent_on('compiling'):
-        step_function = _compile(lowered) if last else None
+        step_function = self._compile(fields, lowered) if last else None
       batches = feed.prefetch(
         program, reader, program.batch_size, self._skipped, watchdog.note_progress
       )
@@ -144,6 +147,20 @@ class _Run:
       )
     metrics = monitor.latest
     return Trained(last, metrics.get('loss'), metrics.get('eval_loss'), steps.state.weights)
+
+  def _settings(self) -> dict[str, str]:
+    saved = self._newest.settings if self._newest else {}
+    return kept_policy.settings_of(self._job, self._program, saved)
+
+  def _compile(self, fields: Collection[str], lowered: Any) -> Any:
+    started = time.perf_counter()
+    compiled = self._program.compile(fields, lowered)
+    _log.info('Compiled the training step in %.1f s.', time.perf_counter() - started)
+    proposed, settings = self._record.settings, self._settings()  # `auto` may have stepped down.
+    if self._record.step:
+      self._folder.record_changes(self._record.step, proposed, settings)
+    self._record = dataclasses.replace(self._record, settings=settings)
+    return compiled
 
   def _working_bytes(self, step_function: Any) -> int:
     is_on_host = step_function and self._program.mesh_device.platform == 'cpu'
@@ -197,10 +214,3 @@ class _Run:
 def _primed(batches: Iterator[feed.InputBatch], count: int) -> Iterator[feed.InputBatch]:
   """The same batches, once the first `count` are ready."""
   return itertools.chain(list(itertools.islice(batches, count)), batches)
-
-
-def _compile(lowered: Any) -> Any:
-  started = time.perf_counter()
-  compiled = lowered.compile()
-  _log.info('Compiled the training step in %.1f s.', time.perf_counter() - started)
-  return compiled

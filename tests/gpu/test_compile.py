@@ -129,7 +129,7 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
   settings, most_gib, most_flops
 ):
   alone = {'TOPOLOGY': 'h100-1', 'ICI_MESH_SHAPE': {}, 'PERCORE_BATCH_SIZE': 2, 'NUM_LAYERS': 2}
-  program = program_of('Qwen3Moe30B', **alone, **settings)
+  program = program_of('Qwen3Moe30B', **alone, **settings, **FULL_REMAT)
   step, _ = compiled(program)
   assert step.peak_bytes <= most_gib * GIB
   assert 4 / 3 - 0.1 < hlo_flops.count(step.hlo).executed / program.flops_per_step <= most_flops
@@ -143,10 +143,13 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
   [
     *((entry.experiment.__name__, {}) for entry in experiment_registry.select(tags=['gpu'])),
     ('Qwen3Moe30BH100', FULL_REMAT),
-    ('Mixtral8x7B', {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': 4, 'expert': 8}}),
-    ('Qwen35Dense', {'TOPOLOGY': 'h100-8'}),
-    ('DeepSeekV2Lite', SLURM_EXAMPLE),
-    ('Llama4Explicit128E', {'TOPOLOGY': 'h200-512'}),
+    (
+      'Mixtral8x7B',
+      FULL_REMAT | {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'fsdp': 4, 'expert': 8}},
+    ),
+    ('Qwen35Dense', FULL_REMAT | {'TOPOLOGY': 'h100-8'}),
+    ('DeepSeekV2Lite', FULL_REMAT | SLURM_EXAMPLE),
+    ('Llama4Explicit128E', FULL_REMAT | {'TOPOLOGY': 'h200-512'}),
   ],
 )
 def test_whole_models_compile_on_the_tuned_path_and_fit(name, settings):
@@ -181,7 +184,7 @@ def test_lora_with_dpo_keeps_the_tuned_kernels_for_the_base():
 @pytest.mark.slow
 @needs_tokamax
 def test_gpt_oss_on_as_many_h200s_needs_less_than_its_tpu_has():
-  step, _ = compiled(program_of('GptOss120B', TOPOLOGY='h200-128'))
+  step, _ = compiled(program_of('GptOss120B', TOPOLOGY='h200-128', **FULL_REMAT))
   assert step.peak_bytes < 94.74 * GIB
 
 

@@ -7,7 +7,7 @@ from paxml_moe.compilation.step import compile_step
 from paxml_moe.hardware.chips import GIB
 from paxml_moe.planning import advice
 from tests.compilers import needs_gpu_compiler, needs_tokamax
-from tests.gpu.programs import PLAIN, compiled, job_of, program_of, recomputed_share
+from tests.gpu.programs import FULL_REMAT, PLAIN, compiled, job_of, program_of, recomputed_share
 
 pytestmark = needs_gpu_compiler
 PROJECTIONS = ('query', 'key', 'value', 'output')
@@ -38,7 +38,7 @@ def test_the_compiler_leaves_projections_and_plain_experts_in_8_bits(dtype, in_h
 @needs_tokamax
 def test_offloading_the_inputs_frees_as_much_of_the_device_as_it_takes_of_the_host():
   sizes = {'MODEL_DIMS': 512, 'HIDDEN_DIMS': 512, 'NUM_HEADS': 4, 'NUM_KV_HEADS': 4}
-  settings = sizes | on('h100-1', 8) | {'NUM_LAYERS': 64}
+  settings = sizes | FULL_REMAT | on('h100-1', 8) | {'NUM_LAYERS': 64}
   kept, moved = (
     compile_step(program_of('Mistral7B', **settings, OFFLOAD=names))
     for names in ([], ['layer_inputs'])
@@ -68,7 +68,7 @@ def test_qwen3_30b_on_h100s_fits_with_next_to_nothing_recomputed():
 @pytest.mark.slow
 @needs_tokamax
 def test_deepseek_v3_under_fsdp_alone_fits_in_less_than_its_tpu_has():
-  step, _ = compiled(program_of('DeepSeekV3Fsdp', TOPOLOGY='h200-256'))
+  step, _ = compiled(program_of('DeepSeekV3Fsdp', TOPOLOGY='h200-256', **FULL_REMAT))
   assert step.fits and step.peak_bytes < 94 * GIB and step.host_bytes > 0
 
 
@@ -91,7 +91,7 @@ UNSEEN = [
 @needs_tokamax
 @pytest.mark.parametrize(('name', 'settings'), UNSEEN)
 def test_the_planners_peak_is_within_a_fifth_of_the_compilers(name, settings):
-  job = job_of(name, **settings)
+  job = job_of(name, **FULL_REMAT | settings)
   program = job.program(job.task.mesh.target.devices())
   estimated, real = advice.setting_of(job, program, ()).peak_bytes, compile_step(program).peak_bytes
   print(f'estimated {estimated / GIB:.1f} GiB, compiled {real / GIB:.1f} GiB')

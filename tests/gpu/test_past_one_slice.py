@@ -25,7 +25,8 @@ def test_a_circular_pipeline_over_split_rows_keeps_the_tuned_kernels_and_offload
 
 def measured(name, **settings):
   """With `-rP`, pytest shows the figures that the manual gives."""
-  job = job_of(name, **settings)
+  as_on_its_tpu = {'CHECKPOINT_POLICY': job_of(name).experiment.CHECKPOINT_POLICY}
+  job = job_of(name, **as_on_its_tpu, **settings)
   program = job.program(job.task.mesh.target.devices())
   step, _ = compiled(program)
   between, estimate = bytes_between_slices(step.hlo, program), advice.setting_of(job, program, ())

@@ -7,11 +7,12 @@ import pytest
 from paxml_moe.compilation import estimate
 from paxml_moe.compilation.estimate import Transfer
 from paxml_moe.config.job import Job, Overrides
+from paxml_moe.cost_model import tuning
 from paxml_moe.experiments.families.deepseek import DeepSeekV3Pipeline
 from paxml_moe.experiments.families.llama4 import Llama4Explicit128E
 from paxml_moe.experiments.families.qwen3 import Qwen3Moe30B
 from paxml_moe.hardware import topologies
-from paxml_moe.planning import advice, tuning
+from paxml_moe.planning import advice
 from tests.compilers import needs_tpu_compiler
 
 SMALL = ['MODEL_DIMS=128', 'NUM_HEADS=1', 'NUM_KV_HEADS=1', 'MAX_SEQ_LEN=128', 'EXPERT_DIMS=128']

@@ -3,6 +3,7 @@ import typing
 import fiddle as fdl
 import pytest
 
+from paxml_moe.config import knobs
 from paxml_moe.experiments.transformer import DenseTransformer
 from paxml_moe.layers.feed_forward import GatedMlp
 from paxml_moe.layers.stack import CHECKPOINT_POLICIES, fold_into_stages
@@ -25,5 +26,5 @@ def test_layers_fold_into_the_fewest_blocks(layers, expected):
 
 
 def test_the_knob_offers_every_checkpoint_policy():
-  policies, _ = typing.get_args(DenseTransformer.__annotations__['CHECKPOINT_POLICY'])
-  assert set(typing.get_args(policies)) == set(CHECKPOINT_POLICIES)
+  policies, _ = typing.get_args(knobs.type_of(DenseTransformer, 'CHECKPOINT_POLICY'))
+  assert set(typing.get_args(policies)) == {'auto', *CHECKPOINT_POLICIES}

@@ -43,6 +43,7 @@ def sizes(launch: Launch, program: Program) -> dict[str, Any]:
     'flops_per_step': program.flops_per_step,
     'state_bytes_per_device': program.state_bytes_per_device,
     'pipeline_bubble': program.blueprint.bubble,
+    'auto_policy': _auto_policy(program),
     'knobs': knobs.values_of(launch.job.experiment),
   }
 
@@ -56,6 +57,8 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
     ('FLOPs per step', f'{result["flops_per_step"]:.4g}'),
     ('State per device', format_bytes(result['state_bytes_per_device'])),
   ]
+  if program.auto_policy:
+    rows.append(('CHECKPOINT_POLICY=auto', str(program.auto_policy.choice)))
   placements = program.blueprint.placements.values()
   rows += [('Pipeline', str(placed)) for placed in placements if placed.piped]
   if isinstance(program.chip, Tpu) and program.blueprint.routers:
@@ -70,6 +73,14 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
   for place, flag in enumerate(program.xla_flags.items()):
     rows.append(('' if place else 'XLA flags', '{}={}'.format(*flag)))
   print(format_table(rows))
+
+
+def _auto_policy(program: Program) -> dict[str, Any] | None:
+  """The knobs that `auto` stands for. They are an estimate, unless the step has been compiled."""
+  if program.auto_policy is None:
+    return None
+  choice = program.auto_policy.choice
+  return {'CHECKPOINT_POLICY': choice.policy_knob, 'USE_REPEATED_LAYER': choice.scan}
 
 
 def _weight_rows(program: Program) -> list[tuple[Any, ...]]:

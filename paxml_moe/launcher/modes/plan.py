@@ -7,12 +7,13 @@ from typing import Any
 from paxml_moe.compilation import estimate
 from paxml_moe.compilation.step import CompiledStep, compile_step
 from paxml_moe.config.job import Overrides
+from paxml_moe.cost_model import tuning
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.hardware.chips import Chip, Gpu
 from paxml_moe.hardware.topologies import MissingCompiler, Topology
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.override_flags import as_flags
-from paxml_moe.planning import advice, tuning
+from paxml_moe.planning import advice
 from paxml_moe.planning.search import Candidate, candidates
 from paxml_moe.system.tables import format_bytes, format_table
 
@@ -105,6 +106,7 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
     'pipeline_repeats': strategy.repeats,
     'microbatches': strategy.accumulation_steps,
     'pipeline_bubble': strategy.placement.bubble,
+    'checkpoint_policy': tuning.knobs_of(setting)['CHECKPOINT_POLICY'],
     'peak_hbm_bytes': step and step.peak_bytes,
     'fits': step and step.fits,
     'estimated_step_seconds': seconds,

@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from paxml_moe.base_layer.remat import DOTS, LAYER_INPUTS, Remat
 from paxml_moe.compilation import estimate
 from paxml_moe.compilation.estimate import Offloaded, Transfer
+from paxml_moe.cost_model.strategy import Block, Strategy
+from paxml_moe.cost_model.workload import Activation, Workload
 from paxml_moe.execution import objective
-from paxml_moe.hardware.chips import Tpu
+from paxml_moe.execution.program import Program
+from paxml_moe.hardware.chips import GPUS, Tpu
 from paxml_moe.kernels import cross_entropy
 from paxml_moe.kernels.expert_mlp.layout import WIDTH_UNIT
-from paxml_moe.planning.strategy import Block, Strategy
-from paxml_moe.planning.workload import Activation
 from paxml_moe.sharding.axes import PIPELINE
+from paxml_moe.sharding.mesh import named_sizes
 
 _LIVE_COPIES = 2.5  # Copies of a matmul's result: itself, its activation, and gradients.
 _LOGIT_BYTES = 3 * 4 * 2**25  # Three float32 copies of one vocabulary slice's logits.
@@ -41,6 +43,30 @@ class Setting:
   offloads_optimizer: bool = False
   chunk_tokens: int | None = None
   chunk_experts: int | None = None
+  is_unrolled: bool = False
+
+  @classmethod
+  def of(cls, program: Program, experiment: Any, batch_fields: Collection[str]) -> 'Setting':
+    """The description of a program, which was built from this experiment's knobs."""
+    task = program.task
+    strategy = Strategy(
+      Workload.of(program, batch_fields),
+      program.chip or GPUS[0],  # Memory is alike on all.
+      dict(program.mesh.shape),
+      task.train.accumulation_steps,
+      task.mesh.zero1,
+      getattr(experiment, 'MOE_DISPATCH', None),
+      named_sizes(task.mesh.dcn_shape),
+      getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Strategy.buffer_factor,
+      program.blueprint.pipeline.repeats,
+    )
+    return cls(
+      strategy,
+      program.blueprint.remat or Remat(),
+      task.train.offload_optimizer,
+      getattr(experiment, 'MOE_CHUNK_TOKENS', None),
+      getattr(experiment, 'MOE_CHUNK_EXPERTS', None),
+    )
 
   @functools.cached_property
   def memory(self) -> Memory:
@@ -52,6 +78,8 @@ class Setting:
     if not self.remat.recomputes and strategy.gathers:
       whole = sum(one.layers * (one.dense_bytes + one.expert_bytes) for one in strategy.blocks)
       saved += whole * (strategy.weight_rounds if strategy.stages > 1 else 1)
+    elif not self.remat.recomputes and self.is_unrolled:
+      saved += strategy.cast_bytes
     if strategy.stages > 1:
       saved += _STORES * strategy.accumulation_steps * strategy.tokens * work.carried_bytes
       fetched = self._fetched_share / strategy.placement.fill
@@ -196,6 +224,7 @@ class Setting:
     strategy, steps = self.strategy, self.strategy.weight_rounds
     weights, optimizer, gradients = strategy.state
     kept = self._kept_bytes(on_host=False) * strategy.rounds / strategy.in_flight
+    kept *= not self.is_unrolled  # Only a scan copies them into a stack, and out again.
     moved = 2 * (weights + optimizer + steps * strategy.stages * gradients + kept)
     # A stage reads a layer's weights for every lap, and picks one.
     moved += 2 * steps * strategy.stages * weights * (strategy.repeats - 1)

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from paxml_moe.base_layer.remat import LAYER_INPUTS, NOTHING, Remat
-from paxml_moe.planning.setting import Setting
+from paxml_moe.base_layer.remat import EVERYTHING, LAYER_INPUTS, NOTHING, Remat
+from paxml_moe.cost_model.setting import Setting
 
 KNOBS = ('CHECKPOINT_POLICY', 'OFFLOAD', 'MOE_CHUNK_TOKENS', 'MOE_CHUNK_EXPERTS')
 HOST_BYTES = 40 * 2**30  # For each device. Every chip's usual host has this much to spare.
@@ -28,10 +28,30 @@ def tuned(given: Setting, fixed: Collection[str]) -> Setting:
   # Offloading the inputs costs little, and may make room to keep more.
   roomy = _offloading(lean, LAYER_INPUTS)
   is_free = 'OFFLOAD' not in fixed and lean.remat.recomputes and roomy.host_bytes <= HOST_BYTES
-  found = [_spend(_save(start, fixed), fixed) for start in [lean, roomy][: 1 + is_free]]
+  starts = [lean, roomy][: 1 + is_free]
+  found = [_spend(_save(start, fixed), fixed, budget_of(given)) for start in starts]
   if not (fitting := list(filter(_fits, found))):
     return min(found, key=lambda one: one.peak_bytes)
   return functools.reduce(_faster, fitting)
+
+
+def with_fastest_policy(setting: Setting, budget: float) -> Setting:
+  """The setting with the fastest policy that stays within `budget` bytes, or else full remat."""
+
+  def under(policy: str | tuple[str, ...]) -> Setting:
+    return dataclasses.replace(setting, remat=Remat(policy, setting.remat.offload))
+
+  # A scan would copy every intermediate value, which takes as long as computing it again.
+  may_keep_all = setting.is_unrolled and not setting.remat.offload
+  for whole in [under(EVERYTHING)] * may_keep_all + [under(('*',))]:
+    if whole.peak_bytes <= budget:
+      return whole
+  return _spend(under(NOTHING), ['OFFLOAD'], budget)
+
+
+def budget_of(setting: Setting) -> float:
+  """The bytes of a device to plan for."""
+  return FILL * setting.strategy.chip.capacity_bytes
 
 
 def knobs_of(setting: Setting) -> dict[str, Any]:
@@ -64,7 +84,7 @@ def savings(setting: Setting, fixed: Collection[str] = ()) -> Iterator[Setting]:
 
 
 def _fits(setting: Setting) -> bool:
-  return setting.peak_bytes <= FILL * setting.strategy.chip.capacity_bytes
+  return setting.peak_bytes <= budget_of(setting)
 
 
 def _faster(old: Setting, new: Setting) -> Setting:
@@ -74,7 +94,7 @@ def _faster(old: Setting, new: Setting) -> Setting:
 def _save(setting: Setting, fixed: Collection[str]) -> Setting:
   """Makes the change that saves the most bytes for its time, until the setting fits."""
   while not _fits(setting):
-    excess = setting.peak_bytes - FILL * setting.strategy.chip.capacity_bytes
+    excess = setting.peak_bytes - budget_of(setting)
     worth = {
       min(saved, excess) / max(one.step_seconds - setting.step_seconds, 1e-6): one
       for one in savings(setting, fixed)
@@ -86,9 +106,9 @@ def _save(setting: Setting, fixed: Collection[str]) -> Setting:
   return setting
 
 
-def _spend(setting: Setting, fixed: Collection[str]) -> Setting:
+def _spend(setting: Setting, fixed: Collection[str], budget: float) -> Setting:
   """Saves activations while they fit, most FLOPs per byte first, on the device or the host."""
-  if not (_fits(setting) and setting.remat.recomputes):
+  if setting.peak_bytes > budget or not setting.remat.recomputes:
     return setting
   activations = setting.strategy.workload.activations
   for one in sorted(activations, key=lambda one: -one.flops / setting.bytes_of(one)):
@@ -99,7 +119,7 @@ def _spend(setting: Setting, fixed: Collection[str]) -> Setting:
       'OFFLOAD': _offloading(setting, name),
     }
     for knob, option in options.items():
-      if knob not in fixed and _fits(option) and option.host_bytes <= HOST_BYTES:
+      if knob not in fixed and option.peak_bytes <= budget and option.host_bytes <= HOST_BYTES:
         setting = _faster(setting, option)
         break
   return setting

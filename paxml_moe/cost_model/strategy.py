@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from paxml_moe.compilation.estimate import Transfer
+from paxml_moe.cost_model.workload import Workload, itemsize_in_use, output_width
 from paxml_moe.hardware.chips import Chip, Gpu
-from paxml_moe.planning.workload import Workload, itemsize_in_use, output_width
 from paxml_moe.sharding.axes import MESH_AXES, PIPELINE, TABLE, Axes
 from paxml_moe.sharding.placement import Pipeline, Placement
 from paxml_moe.sharding.storage import storage_axes
@@ -117,12 +117,25 @@ class Strategy:
     }
     as_cast = {path: size * itemsize_in_use(weights[path]) for path, size in stored.items()}
     gradients = as_cast if self.accumulation_steps == self.stages == 1 else as_stored
-    optimizer = work.optimizer_share * sum(as_stored[path] for path in work.trained)
+    optimizer = work.optimizer_share * self.trained_bytes
     return State(
       sum(as_stored.values()),
       optimizer / (self.sizes['data'] if self.zero1 else 1),
       sum(gradients[path] for path in work.trained),
     )
+
+  @functools.cached_property
+  def trained_bytes(self) -> float:
+    """The bytes on one device of the weights that get a gradient."""
+    specs = map(self.workload.blueprint.weights.__getitem__, self.workload.trained)
+    return sum(one.size * np.dtype(one.dtype).itemsize / self._stored_shards(one) for one in specs)
+
+  @functools.cached_property
+  def cast_bytes(self) -> float:
+    """The bytes on one device of the layers' weights that are cast to another dtype for use."""
+    weights = self.workload.blueprint.weights.values()
+    cast = (one for one in weights if one.layers and one.cast not in (None, one.dtype))
+    return sum(one.size * self._bytes_in_use(one) for one in cast)
 
   @functools.cached_property
   def blocks(self) -> list[Block]:

@@ -102,14 +102,14 @@ class Workload:
         # A new function each time, since JAX's cache of traces cannot see the policy.
         traced = jax.make_jaxpr(functools.partial(both_passes), return_shape=True)
         step, (saved, _) = traced(shapes.weights, batch)
-      return step.jaxpr, _bytes_of(saved)
+      return step.jaxpr, bytes_of(saved)
 
     step, saved = trace(remat.NOTHING, 1)
     needed = remat.named_bytes(step, only_recomputed=True)
     inputs = needed.pop(remat.LAYER_INPUTS, 0)
     # The difference leaves the weights out.
     others = {True: trace(remat.NOTHING, 2)[1] - saved - inputs}
-    if not (blueprint.remat or remat.Remat()).recomputes:
+    if blueprint.auto or not (blueprint.remat or remat.Remat()).recomputes:
       others[False] = trace(remat.EVERYTHING, 2)[1] - trace(remat.EVERYTHING, 1)[1] - inputs
     table = next(spec for spec in blueprint.weights.values() if 'vocab' in spec.axes)
     return cls(
@@ -117,7 +117,7 @@ class Workload:
       program.batch_size,
       program.seq_len,
       frozenset(trained),
-      _bytes_of(shapes.optimizer) / max(_bytes_of([shapes.weights[path] for path in trained]), 1),
+      bytes_of(shapes.optimizer) / max(bytes_of([shapes.weights[path] for path in trained]), 1),
       _activations(program.blueprint, needed, program.seq_len),
       inputs,
       others,
@@ -224,5 +224,5 @@ def _eight_bit_flops(program: Program) -> float:
   return program.seq_len * sum(map(_flops_per_token, rounded))
 
 
-def _bytes_of(arrays: object) -> int:
+def bytes_of(arrays: object) -> int:
   return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
