@@ -18,6 +18,7 @@ from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import check_range
+from paxml_moe.execution import gradient_stacks
 from paxml_moe.kernels import backend, cross_entropy, derivatives
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.metrics import Mean, Statistic, Sum
@@ -195,7 +196,7 @@ def gradients(
     shared = shared._replace(batch_sums=_count(task, model, shared, rows))
   if steps == 1 or is_piped:
     backward, cotangent, stats = forward(shared, rows)
-    found = backward(cotangent)[0]
+    found = gradient_stacks.pull_back(backward, cotangent)[0]
     return {path: found[path].astype(spec.dtype) for path, spec in paths.items()}, stats
 
   def accumulate(shared: _Shared, rows: _Rows) -> tuple[Weights, LossStats]:
