@@ -27,7 +27,7 @@ def fault_of(target, *use):
 
 @pytest.fixture(autouse=True)
 def _small_cases(monkeypatch):
-  monkeypatch.setattr('paxml_moe.kernels.expert_mlp.case.TOKENS', 50)
+  monkeypatch.setattr('paxml_moe.kernels.expert_mlp.case.MAX_TOKENS', 50)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def target(hopper, monkeypatch, tmp_path):
   """The interpreter is slow, so it gets one small call of each case."""
   monkeypatch.setenv('PAXML_MOE_CACHE', str(tmp_path))
   if hopper.interpret:
-    monkeypatch.setattr(case, 'TOKENS', 160)  # The first expert takes two tiles.
+    monkeypatch.setattr(case, 'MAX_TOKENS', 160)  # The first expert takes two tiles.
     monkeypatch.setattr(verify, '_SEEDS', (0,))
   return hopper
 

@@ -21,7 +21,7 @@ SIZES = {'MODEL_DIMS': 64, 'EXPERT_DIMS': 64, 'FPROP_DTYPE': 'bfloat16'}
 @pytest.fixture(autouse=True)
 def _small_cases_and_no_verdicts(monkeypatch, tmp_path):
   monkeypatch.setattr('paxml_moe.kernels.attention.choice._TRIAL_LENGTH', 256)
-  monkeypatch.setattr('paxml_moe.kernels.expert_mlp.case.TOKENS', 60)
+  monkeypatch.setattr('paxml_moe.kernels.expert_mlp.case.MAX_TOKENS', 60)
   monkeypatch.setenv('PAXML_MOE_CACHE', str(tmp_path / 'cache'))
 
 

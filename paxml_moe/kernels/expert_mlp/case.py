@@ -1,6 +1,7 @@
 """A small call of the expert MLP that is like a model's own, for `kernels.verify`."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,9 @@ from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.kernels.paths import Case
 from paxml_moe.sharding import Stored
 
-# So many that each multiprocessor of a GPU takes several tiles, and each expert does too.
-TOKENS = 4000
+# Narrow experts get the most, so that each multiprocessor of a GPU still takes several tiles.
+MAX_TOKENS, _MIN_TOKENS, _TILE_COLUMNS = 24_000, 1500, 256
+_POOL = 1_000_003  # Larger arrays repeat so many random numbers. A prime divides no row's length.
 _EXPERTS, _TOP_K = 4, 2
 _IDS = (-1, 0, 0, 0, 2, 3, 3)  # Uneven loads, an idle expert, and slots that have no expert.
 
@@ -57,10 +59,13 @@ def make_case(
   """For experts of `width` × `hidden`. Those with maths of their own get SwiGLU in its place."""
   activation = maths.activation if maths else lambda gate, up: jax.nn.silu(gate) * up
   limit = maths and maths.activation.limit
+  tiles_across = math.ceil(min(width, hidden) / _TILE_COLUMNS)
+  tokens = min(max(MAX_TOKENS // tiles_across, _MIN_TOKENS), MAX_TOKENS)
 
   def draw(random: np.random.Generator) -> tuple[Any, ...]:
     def normal(*shape: int, std: float = 1.0) -> np.ndarray:
-      return (std * random.standard_normal(shape, np.float32)).astype(dtype)
+      pool = std * random.standard_normal(min(math.prod(shape), _POOL), np.float32)
+      return np.resize(pool.astype(dtype), shape)
 
     def weight(name: str, *shape: int) -> Stored:
       value = normal(_EXPERTS, *shape, std=shape[0] ** -0.5 if len(shape) == 2 else 0.5)
@@ -70,12 +75,12 @@ def make_case(
     params = ExpertParams(gate, up, weight('down', hidden, width), activation)
     if maths:
       params = _with_maths(params, maths, weight)
-    x = normal(TOKENS, width, std=limit / 3 if limit else 1)  # Some values reach the limit.
+    x = normal(tokens, width, std=limit / 3 if limit else 1)  # Some values reach the limit.
     if token_dtype:
       x = x.astype(token_dtype).astype(dtype)
-    ids = random.choice(_IDS, (TOKENS, _TOP_K)).astype(np.int32)
+    ids = random.choice(_IDS, (tokens, _TOP_K)).astype(np.int32)
     weights = random.uniform(0.1, 1, ids.shape).astype(np.float32)
-    return ids, normal(TOKENS, width), x, weights, params
+    return ids, normal(tokens, width), x, weights, params
 
   def op(x: Array, routing: Routing, params: ExpertParams) -> Array:
     x = layout.convert(x, width, kernels.needs_3d)

@@ -1,8 +1,10 @@
 """The back end's settings. Its kernels are imported late, since Pallas is slow to import."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels.expert_mlp import layout
@@ -20,12 +22,20 @@ class HopperKernels(Kernels):
 
   is_fused: bool
 
+  sorted_at_once: ClassVar[int] = 2048  # XLA sorts so many in one launch, in shared memory.
+
   def tile_for(self, mean_rows: float) -> int:
     return ROW_TILE
 
   def combine(self, rows: Array, plan: Plan) -> Array:
+    # One mask for all choices, since XLA launches a kernel to make each mask.
+    has_row = jax.lax.optimization_barrier(plan.row_of_slot < len(rows))
+    total = jnp.zeros(())
+    for choice, mask in zip(plan.row_of_slot, has_row, strict=True):
+      term = rows.at[choice].get(mode='clip', wrap_negative_indices=False)
+      total += jnp.where(mask[:, None], term.astype(jnp.float32), 0)
     # Fused into what follows, the gathers are slower.
-    return jax.lax.optimization_barrier(super().combine(rows, plan))
+    return jax.lax.optimization_barrier(total.astype(rows.dtype))
 
   def matmul(
     self, xs: list[Array], weights: Blocks, plan: Plan, row_shape: layout.RowShape, transposed: bool
