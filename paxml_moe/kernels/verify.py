@@ -179,10 +179,10 @@ def _fault_in_any_process(
   return None
 
 
-def _call(name: str, op: Callable[..., Any], inputs: Iterable[Any]) -> tuple[Any, float]:
+def _call(name: str, op: jax.stages.Compiled, inputs: Iterable[Any]) -> tuple[Any, float]:
   """The op's results and its time. Another thread waits for it, as a hung wait never returns."""
   outcome: concurrent.futures.Future[tuple[Any, float]] = concurrent.futures.Future()
-  arrays = jax.block_until_ready(jax.device_put(tuple(inputs), op.input_shardings[0]))  # type: ignore[attr-defined]
+  arrays = jax.block_until_ready(jax.device_put(tuple(inputs), op.input_shardings[0]))
 
   def run() -> None:
     try:

@@ -68,8 +68,9 @@ def make_case(
       return np.resize(pool.astype(dtype), shape)
 
     def weight(name: str, *shape: int) -> Stored:
-      value = normal(_EXPERTS, *shape, std=shape[0] ** -0.5 if len(shape) == 2 else 0.5)
-      return Stored(value, ((),) * value.ndim, ((),) * value.ndim, ('experts',), name)  # type: ignore[arg-type]
+      value: Any = normal(_EXPERTS, *shape, std=shape[0] ** -0.5 if len(shape) == 2 else 0.5)
+      unsharded = ((),) * value.ndim
+      return Stored(value, unsharded, unsharded, ('experts',), name)
 
     gate, up = weight('gate', width, hidden), weight('up', width, hidden)
     params = ExpertParams(gate, up, weight('down', hidden, width), activation)
@@ -95,7 +96,8 @@ def make_case(
       bits = jnp.finfo(dtype).nmant
       return activation(*(jax.lax.reduce_precision(half, 8, bits) for half in (gate, up)))
 
-    return reference.expert_mlp(x, routing, params.replace(activation=rounded) if limit else params)  # type: ignore[attr-defined]
+    params = dataclasses.replace(params, activation=rounded) if limit else params
+    return reference.expert_mlp(x, routing, params)
 
   precision = '8 bits' if kernels.rounding else dtype
   return Case(_with_gradients(op), _with_gradients(formula), draw, precision)

@@ -17,7 +17,7 @@ def expert_mlp(x: Array, routing: Routing, params: ExpertParams) -> Array:
   def add_expert(total: Array, numbered: tuple[Array, ExpertParams]) -> tuple[Array, Any]:
     number, expert = numbered
     gate, up, down = (_adapted(expert, matrix) for matrix in (expert.gate, expert.up, expert.down))
-    gate_bias, up_bias, down_bias = [bias.value for bias in expert.biases] or [0, 0, 0]
+    gate_bias, up_bias, down_bias = [bias.value for bias in expert.biases] or jnp.zeros(3)
     for ids, weights in zip(routing.ids.T[..., None], routing.weights.T[..., None], strict=True):
       inputs, scale = (weights * x, 1) if expert.weight_input else (x, weights)
       hidden = expert.activation(inputs @ gate + gate_bias, inputs @ up + up_bias)

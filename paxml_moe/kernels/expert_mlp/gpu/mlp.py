@@ -122,14 +122,15 @@ def _value(matrices: Stored) -> Array:
 
 
 def _forward(
+  keeps: bool,
   settings: _Settings,
   plan: Plan,
   x: Array,
   weights: Array,
   inward: _Projection,
   outward: _Projection,
-  keeps: bool = True,
 ) -> tuple[Array, Any]:
+  """The result, and if `keeps` what the backward pass needs."""
   tiles, scales = Tiles.of(plan, settings.kernels.fill), settings.scales(weights, plan)
   rows, has_biases = gather_rows(x, plan), settings.has_biases
   narrow_in = inward.narrow(rows, tiles, jnp.ones(len(rows)) if has_biases else None)
@@ -166,7 +167,7 @@ def _backward(settings: _Settings, saved: Any, grad: Array) -> Any:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mlp(settings: _Settings, *inputs: Any) -> Array:
-  return _forward(settings, *inputs, keeps=False)[0]  # type: ignore[misc]
+  return _forward(False, settings, *inputs)[0]
 
 
-_mlp.defvjp(_forward, _backward)
+_mlp.defvjp(functools.partial(_forward, True), _backward)
