@@ -236,7 +236,8 @@ def _cross_entropy(
   }
   zeros = jnp.zeros_like(weights)
   z_weights = task.z_loss_weight * shares.get(_Z_LOSS, zeros)
-  heads = [(readout.replace(further=()), cross_entropy.Targets(batch.labels, weights, z_weights))]
+  first = dataclasses.replace(readout, further=())
+  heads = [(first, cross_entropy.Targets(batch.labels, weights, z_weights))]
   for depth, head in enumerate(readout.further, 1):
     weights = shares[_mtp_name(depth)] * task.mtp_loss_weight / len(readout.further)
     heads.append((head, cross_entropy.Targets(ahead(batch.labels, ctx, depth), weights, zeros)))
@@ -245,7 +246,7 @@ def _cross_entropy(
     scores, d_head = cross_entropy.scores_and_gradient(head, targets)
     predictions.append(Prediction(head, targets.labels, {}, {}, scores))
     d_heads.append(d_head)
-  return predictions, d_heads[0].replace(further=tuple(d_heads[1:]))
+  return predictions, dataclasses.replace(d_heads[0], further=tuple(d_heads[1:]))
 
 
 def _target_weights(task: BaseTask, model: Model, batch: Batch) -> dict[str, jax.Array]:

@@ -5,8 +5,9 @@ all. `Readout.logprobs` can take any cotangent, but must compute the logits agai
 is that a device holds its whole share of the table, gathered, and that share's gradient.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,12 +47,14 @@ def scores_and_gradient(readout: Readout, targets: Targets) -> tuple[Scores, Rea
   if type(readout) is not Readout or readout.temperatures is not None:  # A head of the user's own.
     scores, pullback = jax.vjp(lambda own: own.logprobs_and_normalizer(targets.labels), readout)
     return scores, pullback((-targets.weights, 2 * targets.z_weights * scores[1]))[0]
-  out_axes = [TOKEN_AXES, TOKEN_AXES, HIDDEN_AXES, as_spec(readout.table.split)]
+  out_axes: list[Any] = [TOKEN_AXES, TOKEN_AXES, HIDDEN_AXES, as_spec(readout.table.split)]
   local = functools.partial(_on_one_device, token_mesh_axes=sum(split_by(TOKEN_AXES), ()))
   with jax.named_scope('cross_entropy'):
     run = sharding.per_shard(local, (HIDDEN_AXES, TOKEN_AXES), out_axes)
     logprobs, normalizer, d_hidden, d_table = run(readout, targets)
-  gradient = readout.replace(hidden=d_hidden, table=readout.table.replace(value=d_table))
+  gradient = dataclasses.replace(
+    readout, hidden=d_hidden, table=readout.table.replace(value=d_table)
+  )
   return (logprobs, normalizer), jax.tree.map(ops.sharded_like, gradient, readout)
 
 
@@ -70,9 +73,9 @@ def _on_one_device(
     *per_token, term = _chunk(readout, table, *chunk)
     return d_table + term, tuple(per_token)
 
-  # The first chunk takes the remainder, and starts the sum, so that nothing is padded or zeroed.
   max_logits = readout.max_logits or MAX_LOGITS[backend.current().name]
   size = _chunk_size(count, max_logits // len(table))
+  # The first chunk takes the remainder, and starts the sum, so that nothing is padded or zeroed.
   first = (count - 1) % size + 1
   *per_token, d_table = _chunk(readout, table, *jax.tree.map(lambda x: x[:first], tokens))
   if first < count:
@@ -104,8 +107,8 @@ def _chunk(
 ) -> tuple[Array, Array, Array, Array]:
   """For hidden [n, D]: both scores [n], its gradient [n, D], and the table's [v, D] in float32.
 
-  On a CPU the last is [D, v]. The logits are read twice: for their log-sum-exp, and for
-  their gradient.
+  On a CPU the last is [D, v]. A GPU reads the logits twice: for their log-sum-exp, and for their
+  gradient.
   """
   labels, weights, z_weights = targets
   products, ids = precision.einsum('nd,vd->nv', hidden, table), jnp.arange(len(table))

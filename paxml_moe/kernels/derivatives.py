@@ -54,7 +54,7 @@ def _barrier_on_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
   live = [leaf for leaf in leaves if not isinstance(leaf, SymbolicZero)]
   joined = iter(jax.lax.optimization_barrier(live))
   leaves = [leaf if isinstance(leaf, SymbolicZero) else next(joined) for leaf in leaves]
-  return primals[0], tree.unflatten(leaves)
+  return primals[0], jax.tree.unflatten(tree, leaves)
 
 
 gradients_together.defjvp(_barrier_on_tangents, symbolic_zeros=True)
