@@ -24,6 +24,7 @@ _ROUNDING_SHARE_OF_NORM = 1e-9  # The same, for a single value.
 # that follows the bits of its narrowest format. A negated gradient is off by about 2.
 _MEDIANS_ALLOWED = 4
 _ROUNDED_GRADIENT_TOLERANCES = {16: (0.1, 0.5), 8: (0.5, 1.5)}
+_SMALLEST_ROUNDED_SHARE_OF_NORM = 3e-3  # A smaller gradient can be mostly rounding.
 
 
 class Mismatch(Exception):
@@ -92,6 +93,10 @@ def rounded_trials(got: Trial, expected: Trial, blueprint: Blueprint, bits: int)
   """
   if not any(gradient_errors(got, expected).values()):
     raise Mismatch('Lower precision changed nothing.')
+  # Prediction layers take no forced routes, so rounding sends some of their tokens elsewhere.
+  forced = blueprint.limits.routes.moe_layers if blueprint.limits.routes else ()
+  if len(expected.layer_steps[0].get('expert_load', ())) > len(forced):
+    bits = 8
   errors = dict(_errors_by_part(got, expected, blueprint))
   typical = np.nanmedian(list(errors.values()))
   _check_gradients(errors, np.clip(_MEDIANS_ALLOWED * typical, *_ROUNDED_GRADIENT_TOLERANCES[bits]))
@@ -107,11 +112,12 @@ def _errors_by_part(
   got: Trial, expected: Trial, blueprint: Blueprint
 ) -> Iterator[tuple[str, float]]:
   """As `gradient_errors`, for each layer and expert. A whole stack would hide the error of one."""
-  floor = _SMALLEST_SHARE_OF_NORM * expected.steps[0]['grad_norm']
   for path, gradient in expected.gradients[0].items():
     spec, names = blueprint.weights[path], blueprint.layer_names(path)
+    floor = _SMALLEST_ROUNDED_SHARE_OF_NORM * expected.steps[0]['grad_norm']
     if spec.axes[:1] == ('experts',):
       names = [f'{name}[{expert}]' for name in names for expert in range(spec.shape[0])]
+      floor /= spec.shape[0] ** 0.5  # An expert's even share of the weight's norm.
     difference, size = (
       np.linalg.norm(np.ma.filled(array, 0).astype(float).reshape(len(names), -1), axis=1)
       for array in (got.gradients[0][path] - gradient, gradient)

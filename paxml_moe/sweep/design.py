@@ -17,7 +17,8 @@ _MAX_AXES = 3  # Each has two of the eight devices.
 _FIXED_COST = 1.0  # Building a model and running it take about as long as compiling a plain step.
 _BASELINE = 'next_token'  # The check `losses` has it for every family.
 _FORCED_ROUTES, _SORTED = 'replay', 'ring'
-_FREEZING = frozenset(['lora', 'frozen'])
+# They leave weights with no gradient to compare, or add routers that take no forced routes.
+_WEAKENING = frozenset(['lora', 'frozen', 'mtp'])
 EXACT_BITS = 32
 
 Names = frozenset[str]
@@ -53,7 +54,7 @@ def cover(families: Sequence[Family]) -> list[Run]:
     for pair in sorted(pairs, key=lambda pair: sum(map(_rivals, pair)), reverse=True):
       if bits(pair) == level and pair not in design.pairs:
         design.place(pair, families)
-    design.meet_own_features(families, level)  # A pair may have frozen the weights of such a run.
+    design.meet_own_features(families, level)  # A pair may have weakened such a run.
   return [Run(name, in_order(run)) for name, runs in design.runs.items() for run in runs]
 
 
@@ -110,7 +111,7 @@ class _Design:
           continue
         goal, barred = frozenset([name]), frozenset[str]()
         if level < EXACT_BITS:
-          barred = _FREEZING
+          barred = _WEAKENING
           if _SORTED in own_features(family) and any(completions(family, [name, _SORTED])):
             goal |= {_SORTED}
         runs = (run for run in self.runs[family.name] if bits(run) == level and not run & barred)

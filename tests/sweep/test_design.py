@@ -76,9 +76,9 @@ def test_every_experiments_family_meets_every_feature_that_it_has():
 
 
 def test_in_each_low_precision_a_family_compares_all_its_weights_on_a_sorted_dispatch():
+  trained = [run for run in designs.runs() if {'lora', 'frozen', 'mtp'}.isdisjoint(run.features)]
   for family in families.distinct(designs.every_experiment()):
     own = design.own_features(family)
-    trained = [run for run in designs.runs() if {'lora', 'frozen'}.isdisjoint(run.features)]
     for name in ROUNDING.intersection(own):
       names = {name} | {'ring'}.intersection(own)
       assert any(proves(run, *names) for run in trained if run.family == family.name), name
