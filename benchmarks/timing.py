@@ -1,5 +1,6 @@
 """Times things in turns, so that all of them see the same machine."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ class TrainingStep:
   def __init__(self, experiment: Any, settings: Mapping[str, Any]) -> None:
     job = Job.create(experiment, Overrides.of(settings))
     self.program = job.program(platforms.start_devices())
-    self._step = self.program.compile(job.train_input.batch_fields(self.program.limits))
+    self._fields = job.train_input.batch_fields(self.program.limits)
     self._state = self.program.new_state(self.program.initial_weights())
     self._batches = job.train_input.open(self.program.limits)
 
@@ -43,6 +44,11 @@ class TrainingStep:
       return self._state, self._report
 
     return seconds_of(step)
+
+  @functools.cached_property
+  def _step(self) -> Any:
+    """The first call compiles, so a caller can check the kernels before it."""
+    return self.program.compile(self._fields)
 
   @property
   def loss(self) -> float:

@@ -49,13 +49,14 @@ class Case(NamedTuple):
     draw: Makes the inputs.
     flops: The model's FLOPs in a call, with no padding, masked pairs or recomputation.
     unmasked_share: The share of the FLOPs that kernels declare which the mask leaves them to do.
+      None for an op with no mask, whose kernels declare `flops` and their padding.
   """
 
   name: str
   function: Callable[..., Any]
   draw: Callable[[], Sequence[Any]]
   flops: int
-  unmasked_share: float = 1.0
+  unmasked_share: float | None = None
 
 
 def expert_cases(toy: bool) -> Iterator[Case]:
@@ -111,7 +112,8 @@ def time_case(case: Case) -> dict[str, Any]:
     taken = [use.path(target) for use in uses]
     compiled = jax.jit(case.function, compiler_options=flags).lower(*inputs).compile()
   times = kernel_times.measure(lambda: compiled(*inputs), _REPEATS)
-  declared = hlo_flops.of_gpu_kernels(compiled.as_text())
+  declared = hlo_flops.of_gpu_kernels(text := compiled.as_text())
+  useful_share = case.unmasked_share or case.flops / max(hlo_flops.count(text).executed, 1)
   seconds = sum(time.seconds for time in times.values())
   return {
     'case': case.name,
@@ -119,7 +121,7 @@ def time_case(case: Case) -> dict[str, Any]:
     'flops_per_second': case.flops / seconds,
     'by_kernel': {
       name: time._asdict()
-      | {'flops_per_second': case.unmasked_share * declared.get(name, 0) / time.seconds}
+      | {'flops_per_second': useful_share * declared.get(name, 0) / time.seconds}
       for name, time in times.items()
     },
     **describe_kernels(taken, failures, target),

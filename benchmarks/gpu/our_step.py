@@ -36,6 +36,7 @@ def measure(step: TrainingStep) -> dict[str, Any]:
     'parameters': program.blueprint.parameters,
     'trained_parameters': sum(math.prod(spec.stacked_shape) for spec in trained.values()),
     'documents_per_row': int(step.batch.segment_ids.max()),
+    'auto_policy': program.auto_policy and str(program.auto_policy.choice),
     'flops_per_step': program.flops_per_step,
     'mfu': flops_per_second / program.chip.flops_per_second if program.chip else None,
     'peak_bytes': (jax.devices()[0].memory_stats() or {}).get('peak_bytes_in_use'),
