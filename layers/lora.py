@@ -60,9 +60,9 @@ class Lora(_LowRank):
     b = self._up('b', kernel, a, stacked=0)
     self.count_flops(2 * math.prod(x.shape[:2]) * (a.value.size + b.value.size))
     source, target = 'ijk'[:inputs], 'mno'[: len(b.shape) - 1]
-    low = dense.project(f'bt{source},{source}r->btr', x, a, self._gathered('a', a), None, False)
+    low = dense.project(f'bt{source},{source}r->btr', x, a, self._gathered('a', a), None)
     return dense.project(
-      f'btr,r{target}->bt{target}', low * self.scale, b, self._gathered('b', b), None, False
+      f'btr,r{target}->bt{target}', low * self.scale, b, self._gathered('b', b), None
     )
 
 

@@ -1,6 +1,7 @@
 """Adapters: their maths, what is saved, and the ways in and out."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -135,3 +136,10 @@ def test_it_lowers_for_a_tpu(objective):
   job = harness.job_of('Qwen3Moe30B', True, 8, LORA_RANK=4, OBJECTIVE=objective, **knobs)
   program = job.program(8)
   assert 'tpu_custom_call' in program.lower(job.train_input.batch_fields(program.limits)).as_text()
+
+
+def test_in_bfloat16_the_adapters_multiply_in_bfloat16_on_sharded_weights():
+  settings = {'LORA_RANK': 3, 'LORA_TARGETS': 'attention', 'FPROP_DTYPE': 'bfloat16'}
+  text = tiny.program_of(**settings, ICI_MESH_SHAPE={'fsdp': 2}).lower().as_text()
+  results = re.findall(r'dot_general.*-> tensor<[\dx]+x3x(\w+)>', text)
+  assert set(results) == {'bf16'}
