@@ -133,9 +133,8 @@ def test_the_whole_rehearsal(tmp_path):
     assert saved['ratios'][f'{name}-compiled'] == ours['step_seconds'] / compiled['step_seconds']
     assert ours['tokens'] == theirs['tokens'] and ours['mfu'] is None and ours['kernels']
     assert ours['documents_per_row'] == theirs['documents_per_row'] == 1 + 6 * ('packed' in name)
-    frozen = [side['parameters'] - side['trained_parameters'] for side in (ours, theirs)]
-    assert frozen[0] == frozen[1] and bool(frozen[0]) == ('lora' in name)
-    assert frozen[0] or ours['parameters'] == theirs['parameters']
+    assert all(ours[count] == theirs[count] for count in ('parameters', 'trained_parameters'))
+    assert (ours['trained_parameters'] < ours['parameters']) == ('lora' in name)
     assert ours['losses'] == pytest.approx(theirs['losses'], rel=0.02)
     assert compiled['losses'] == pytest.approx(theirs['losses'], rel=0.002)
     assert list((tmp_path / f'{name}-profile').rglob('*.xplane.pb'))
