@@ -120,9 +120,9 @@ def _query_ends(start: Array, key_length: int) -> Array:
   It finds the tile and then counts within it, in two launches. `jnp.searchsorted` takes five.
   """
   tiles, keys = start.reshape(len(start), -1, _TILE), jnp.arange(key_length)[:, None]
-  tile = (tiles[:, None, :-1, -1] <= keys).sum(-1)
-  within = jnp.take_along_axis(tiles, tile[..., None], axis=1, mode='promise_in_bounds')
-  return tile * _TILE + (within <= keys).sum(-1)
+  tile = (tiles[:, None, :-1, -1] <= keys).sum(-1, keepdims=True)
+  within = jnp.take_along_axis(tiles, tile, axis=1, mode='promise_in_bounds')
+  return (tile + (within <= keys)).sum(-1)  # The sum also multiplies `tile` by the tile's size.
 
 
 def _padded(x: Array, width: int) -> Array:
