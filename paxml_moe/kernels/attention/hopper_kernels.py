@@ -173,7 +173,7 @@ def key_value_gradients(
       for source, target in ((refs.normalizer, smem.normalizer), (refs.delta, smem.delta)):
         plgpu.copy_gmem_to_smem(source.at[row, head, queries], target.at[slot], loaded)
 
-    def compute(of_keys: bool, of_values: bool) -> None:
+    def compute(wg: Array | int, of_keys: bool, of_values: bool) -> None:
       base = top if apart else top + wg * _ROWS
       keys, key_head = pl.ds(base, _ROWS), lax.div(out_head, splits)
       key = smem.key.at[wg]
@@ -224,10 +224,14 @@ def key_value_gradients(
       plgpu.wait_smem_to_gmem(0)
 
     def compute_own_share() -> None:
-      if apart:
-        lax.cond(wg == 0, lambda: compute(True, False), lambda: compute(False, True))
+      if apart:  # With `wg` as a constant, the buffers' addresses take no registers.
+        lax.cond(
+          wg == 0,
+          lambda: compute(0, of_keys=True, of_values=False),
+          lambda: compute(1, of_keys=False, of_values=True),
+        )
       else:
-        compute(True, True)
+        compute(wg, of_keys=True, of_values=True)
 
     _pipeline(steps, stages, load, compute_own_share, barriers.consumed)
 
