@@ -85,8 +85,14 @@ def gradients(
     jnp.pad(x.mT, [(0, 0), (0, 0), (more_queries, 0)])
     for x in (whole.normalizer * math.log2(math.e), whole.delta(grad))
   )
-  arrays = map(_padded, (*inputs, grad), (width, width, value_width, value_width))
-  operands = hopper_kernels.Operands(*arrays, normalizer, delta)
+  operands = hopper_kernels.Operands(
+    query=_padded(query, width),
+    key=_padded(key, width),
+    value=_padded(value, value_width),
+    grad=_padded(grad, value_width),
+    normalizer=normalizer,
+    delta=delta,
+  )
   start = jnp.pad(start + more_keys, [(0, 0), (more_queries, 0)])
   length, key_length = operands.query.shape[1], operands.key.shape[1]
   offset, end = key_length - length if causal else key_length, _query_ends(start, key_length)
