@@ -58,7 +58,7 @@ typecheck: setup
 	mkdir -p build/typing/paxml_moe
 	ln -s "$(CURDIR)"/paxml_moe/[!_]* "$(CURDIR)"/paxml_moe/__*.py build/typing/paxml_moe/
 	ln -s "$(CURDIR)"/layers "$(CURDIR)"/tasks "$(CURDIR)"/experiments build/typing/paxml_moe/
-	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache paxml_moe
+	cd build/typing && "$(abspath $(BIN))"/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache paxml_moe
 
 praxis: $(VENV)/praxis-installed
 

@@ -43,7 +43,8 @@ class MemoryTraffic:
 
 def count(hlo: str) -> MemoryTraffic:
   """A loop of unknown length counts once, and a conditional as its most expensive branch."""
-  outside, copies = [], []
+  outside: list[Traffic] = []
+  copies: list[Traffic] = []
   kernels: dict[str, list[Traffic]] = collections.defaultdict(list)
   for instruction, calls in _launches(hlo_text.parse(hlo).entry):
     for kernel in filter(hlo_flops.is_gpu_kernel, instruction.with_contents()):

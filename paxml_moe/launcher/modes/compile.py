@@ -99,7 +99,8 @@ def _memory_traffic_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
     (f'Bytes {place.replace("_", " ")}', result[f'bytes_{place}'], result[f'launches_{place}'])
     for place in ('outside_kernels', 'in_async_copies', 'in_kernels')
   ]
-  figures += [(f'  {name}', *x.values()) for name, x in result['traffic_by_kernel'].items()]
+  for name, kernel in result['traffic_by_kernel'].items():
+    figures.append((f'  {name}', kernel['bytes'], kernel['launches']))
   return [(label, f'{size / 1e9:.1f} GB in {count:,} launches') for label, size, count in figures]
 
 
