@@ -36,13 +36,14 @@ def test_a_doubled_expert_gradient_is_caught():
 
 
 @pytest.mark.parametrize(
-  'beside', [[], pytest.param(['fp8_matmuls'], marks=pytest.mark.slow)], ids=','.join
+  'beside, tolerance', [([], 0.1), pytest.param(['fp8_matmuls'], 1, marks=pytest.mark.slow)]
 )
-def test_a_negated_gradient_of_one_expert_fails_a_bfloat16_run(beside):
+def test_a_negated_gradient_of_one_expert_fails_a_bfloat16_run(beside, tolerance):
   checks = RunChecks(Subject(planted.NegatedExpertGradient, Overrides()))
   outcome = checks.check(['ring', 'expert', 'bfloat16', *beside])
   blamed = re.findall(r'^(\S+): off by', outcome.detail, re.M)
   assert not outcome.passed and blamed == [f'layers.{n}.ffn.experts.down[7]' for n in (0, 1)]
+  assert float(re.findall(r'more than (\S+):', outcome.detail)[0]) <= tolerance
 
 
 @pytest.mark.slow
