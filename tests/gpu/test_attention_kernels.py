@@ -99,21 +99,8 @@ def test_every_width_with_every_mask(target, widths, options):
 
 @slow
 @pytest.mark.parametrize('widths', WIDTHS, ids=str)
-def test_no_buffer_is_overwritten_while_the_tensor_cores_read_it(target, widths, monkeypatch):
-  """The race detector does not see what a wgmma reads, so here its warpgroup reads the same."""
-  from jax.experimental.pallas import mosaic_gpu as plgpu
-
-  def watched(accumulator, *operands, wgmma=plgpu.wgmma):
-    wgmma(accumulator, *operands)
-    for operand in operands:
-      operand[...]
-    plgpu.commit_smem()  # Unlike a wgmma's reads, a thread's need this before TMA writes there.
-
-  if not target.interpret:
-    pytest.skip('not run: only the interpreter detects races')
-  monkeypatch.setattr(plgpu, 'wgmma', watched)
-  target = dataclasses.replace(target, device_kind='watched')  # JAX keeps traces by back end.
-  assert_matches_formula(target, widths, 512, **ONE_DOCUMENT)
+def test_no_buffer_is_overwritten_while_the_tensor_cores_read_it(target, watched, widths):
+  assert_matches_formula(watched, widths, 512, **ONE_DOCUMENT)
 
 
 @pytest.mark.parametrize('widths', [WIDTHS[0], *(pytest.param(x, marks=slow) for x in WIDTHS[1:])])

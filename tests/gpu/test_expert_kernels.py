@@ -81,6 +81,11 @@ def test_the_fused_op(target, quick_gather, width, hidden, maths):
   assert_matches_formula(target, ExpertsUse('bfloat16', width, hidden, maths=maths))
 
 
+@pytest.mark.slow
+def test_no_buffer_is_overwritten_while_the_tensor_cores_read_it(target, watched, quick_gather):
+  assert_matches_formula(watched, ExpertsUse('bfloat16', 192, 128, maths=GPT_OSS))
+
+
 def test_experts_with_maths_of_their_own_take_the_same_matmuls_unfused(target):
   assert_matches_formula(target, ExpertsUse('bfloat16', 64, 128), UNFUSED)
 
