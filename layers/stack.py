@@ -66,8 +66,6 @@ class Repeat(Layer):
     initializing, options = self.is_mutable_collection(PARAMS), self._options()
     self.record('_remat', policy := remat.Remat.of(checkpoint_policy, options.remat.offload))
     slots = [Slot.under(self, tpl, policy, ctx) for tpl in self.block_tpls]
-    # Remat fences its inputs, so that XLA cannot reuse the forward pass. A loop does that as well,
-    # and a GPU would copy a block's float32 weights to bring them to the fence.
     repeats_on_gpu = self.times > 1 and backend.current().name == 'gpu'
     prefetches = (
       options.prefetch
@@ -80,14 +78,15 @@ class Repeat(Layer):
       -1, len(names)
     )
 
+    def turn_of(layer: jax.Array) -> jax.Array:
+      return (layer - first_layer) // len(names)
+
     def as_function(name: str, slot: Slot) -> _Block:
+      weights = _variables_at(self, name).get(PARAMS, {})
       in_place = backend.is_one_cpu() and not initializing
       # To accumulate a gradient, a scan needs its constants to be other arrays than its inputs.
       # The compiler drops the copy.
-      stacks = jax.tree.map(jnp.copy, _variables_at(self, name).get(PARAMS) if in_place else None)
-
-      def turn_of(layer: jax.Array) -> jax.Array:
-        return (layer - first_layer) // len(names)
+      stacks = jax.tree.map(jnp.copy, weights if in_place else None)
 
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
@@ -98,22 +97,13 @@ class Repeat(Layer):
           given[IN_STACK] = jax.tree.map(lambda stack: InStack(stack, turn), stacks)
         return slot(x, variables | given, layer, *rest)
 
-      if repeats_on_gpu and scan:
+      # Remat puts a barrier on its inputs, so that XLA cannot reuse the forward pass. A GPU would
+      # copy a layer's weights out of their stacks for it. A scan needs no barrier on them.
+      if repeats_on_gpu and (scan or initializing):
         return slot.rematted(run_block, prevent_cse=(True, False, False))
-      if not repeats_on_gpu or prefetches or initializing:
-        return slot.rematted(run_block, prevent_cse=True)
-
-      # With no loop, the fence takes the whole stacks, and each pass slices its layer behind it.
-      def run_from_stacks(x: Any, weights: Any, others: Any) -> tuple[Any, Any]:
-        variables, layer, *rest = others
-        sliced = jax.tree.map(
-          functools.partial(_sliced_again, turn_of(layer)), weights, variables.get(PARAMS, {})
-        )
-        return run_block(x, {}, (variables | {PARAMS: sliced}, layer, *rest))
-
-      weights = jax.lax.stop_gradient(_variables_at(self, name).get(PARAMS, {}))
-      rematted = slot.rematted(run_from_stacks, prevent_cse=(True, True, False))
-      return lambda x, _, others: rematted(x, weights, others)
+      if repeats_on_gpu and not prefetches:
+        return _rematted_on_stacks(slot, run_block, weights, turn_of)
+      return slot.rematted(run_block, prevent_cse=True)
 
     blocks = list(map(as_function, names, slots))
     inputs = [(_variables_at(self, name), layers[:, index]) for index, name in enumerate(names)]
@@ -284,9 +274,27 @@ def _variables_at(layer: Layer, *names: str) -> Variables:
   return {collection: unfreeze(tree) for collection, tree in found.items() if tree is not None}
 
 
-def _sliced_again(index: jax.Array, stack: jax.Array, layer: jax.Array) -> jax.Array:
-  """`stack[index]`, whose gradient goes to `layer`, which is the same slice and is not read."""
-  return send_gradient(jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), layer)
+def _rematted_on_stacks(
+  slot: Slot, block: _Block, stacks: Variables, index_of: Callable[[jax.Array], jax.Array]
+) -> _Block:
+  """`block` under remat, with the barrier on the `stacks` of its weights and not on their slices.
+
+  Each pass slices its layer behind the barrier. The loop's own slices only receive the gradient.
+  """
+
+  def run(x: Any, stacks: Variables, others: Any) -> tuple[Any, Any]:
+    variables, layer, *rest = others
+    index = index_of(layer)
+
+    def sliced(stack: jax.Array, sink: jax.Array) -> jax.Array:
+      return send_gradient(jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), sink)
+
+    weights = jax.tree.map(sliced, stacks, variables.get(PARAMS, {}))
+    return block(x, {}, (variables | {PARAMS: weights}, layer, *rest))
+
+  rematted = slot.rematted(run, prevent_cse=(True, True, False))
+  constant = jax.lax.stop_gradient(stacks)
+  return lambda x, _, others: rematted(x, constant, others)
 
 
 def _loop_ahead(

@@ -42,7 +42,6 @@ class Glm45Air(Glm4Moe):
 
   TOPOLOGY = 'h200-32'
   ICI_MESH_SHAPE = {'fsdp': 4, 'expert': 8}
-  CHECKPOINT_POLICY = ['*']
 
 
 @formats.register

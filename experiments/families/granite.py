@@ -52,7 +52,6 @@ class GraniteMoe1B(GraniteMoe):
 
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = {'fsdp': 8}
-  CHECKPOINT_POLICY = ['*']
 
 
 @formats.register

@@ -42,7 +42,6 @@ class MiniMaxM2Moe229B(MiniMaxM2):
 
   TOPOLOGY = 'h200-64'
   ICI_MESH_SHAPE = {'fsdp': 4, 'expert': 16}
-  CHECKPOINT_POLICY = ['*']
 
 
 @formats.register

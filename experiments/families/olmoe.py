@@ -43,7 +43,6 @@ class Olmoe7B(Olmoe):
 
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 4}
-  CHECKPOINT_POLICY = ['*']
 
 
 @formats.register

@@ -52,7 +52,6 @@ class Qwen2Dense7B(Qwen2):
   VOCAB_SIZE = 152_064
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = {'fsdp': 8}
-  CHECKPOINT_POLICY = ['*']
 
 
 @register(tags=['qwen2_moe', 'moe', 'gpu'])
@@ -61,7 +60,6 @@ class Qwen2Moe14B(Qwen2Moe):
 
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 4}
-  CHECKPOINT_POLICY = ['*']
 
 
 _DEFAULTS = WindowFormat.defaults | {

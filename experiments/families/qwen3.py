@@ -98,7 +98,6 @@ class Qwen3Moe30BH100(Qwen3Moe):
   TOPOLOGY = 'h100-16'
   ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 8}
   PERCORE_BATCH_SIZE = 2
-  CHECKPOINT_POLICY = ['*']
 
 
 @register(tags=['qwen3_moe', 'moe'])

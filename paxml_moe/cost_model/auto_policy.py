@@ -29,12 +29,14 @@ from paxml_moe.system.tables import format_bytes
 
 _log = logging.getLogger(__name__)
 
-MAX_UNROLLED_LAYERS = 48  # Compile time grows with each unrolled layer.
-# The share of a GPU that the compiled step may fill. The rest is for batches that are on their way,
-# and for the arrays of an evaluation or a sample, around which the step's one block must still fit.
+# Compile time grows with each unrolled layer, and faster if there are collectives to schedule.
+MAX_UNROLLED_LAYERS, MAX_UNROLLED_LAYERS_ON_A_MESH = 48, 32
+# The share of a GPU that the compiled step may fill. The rest is for prefetched batches, and for
+# what evaluation and sampling leave behind, which fragments the memory.
 COMPILED_FILL = 0.95
 _STEP_DOWN_MARGIN = 0.02  # Of the capacity. It keeps the next proposal from missing narrowly too.
-_UNROLLED_TRIES, _TRIES = 2, 3  # After the first number of misses it scans, then it keeps nothing.
+_UNROLLED_TRIES = 2  # After this many misses, the layers are scanned.
+_TRIES = 3  # After this many, nothing is kept.
 # The estimate takes a batch with all of these, so that every mode gets the same policy.
 _BATCH_FIELDS = frozenset(Batch._field_defaults) - {'forced_routed_experts'}
 
@@ -57,11 +59,8 @@ class AutoPolicy:
   @functools.cached_property
   def choice(self) -> Choice:
     """The current proposal. Every process must ask for it at the same point."""
-    if self._capacity is None:
-      _log.warning(
-        'CHECKPOINT_POLICY=auto goes by the memory of a GPU, and knows none for %s. It takes %s.',
-        *(self._program.backend, self._leanest),
-      )
+    if self._obstacle:
+      _log.warning('CHECKPOINT_POLICY=auto takes %s, because %s.', self._leanest, self._obstacle)
       return self._leanest
     if self.earlier and self._allows(self.earlier):
       _log.info('CHECKPOINT_POLICY=auto keeps what this run had before: %s.', self.earlier)
@@ -107,8 +106,11 @@ class AutoPolicy:
     return self._fastest(found, tuning.budget_of(found) - self._reserved_bytes(found.strategy))
 
   def _fastest(self, setting: Setting, budget: float) -> Setting:
+    most_layers = (
+      MAX_UNROLLED_LAYERS_ON_A_MESH if self._program.mesh.size > 1 else MAX_UNROLLED_LAYERS
+    )
     may_unroll = (
-      self._program.blueprint.num_layers <= MAX_UNROLLED_LAYERS
+      self._program.blueprint.num_layers <= most_layers
       and setting.strategy.stages == 1
       and not self._program.blueprint.prefetches
       and self._misses < _UNROLLED_TRIES
@@ -132,6 +134,17 @@ class AutoPolicy:
   @property
   def _leanest(self) -> Choice:
     return Choice(NOTHING, self._scan is not False)
+
+  @functools.cached_property
+  def _obstacle(self) -> str | None:
+    """Why no policy can be chosen. None if one can."""
+    if self._capacity is None:
+      return f'it goes by the memory of a GPU, and knows none for {self._program.backend}'
+    try:
+      _ = self._budget
+    except Exception as error:  # A user's model may train, and yet not suit the cost model.
+      return f"this model's memory cannot be estimated ({type(error).__name__}: {error})"
+    return None
 
   @functools.cached_property
   def _base(self) -> Setting:

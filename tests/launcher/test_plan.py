@@ -165,3 +165,15 @@ def test_only_overlapped_traffic_hides_behind_matmuls():
   assert seconds(Transfer(a_second, 512, overlapped=False)) == pytest.approx(1.5 * seconds())
   # Four devices lie along one of the torus's three axes.
   assert seconds(Transfer(a_second, 4, overlapped=True)) == pytest.approx(1.5 * seconds())
+
+
+def test_on_gpus_the_best_row_has_the_policy_that_its_flags_then_get(launch):
+  sizes = ['--fdl.MODEL_DIMS=1024', '--fdl.MAX_SEQ_LEN=4096', '--fdl.GLOBAL_BATCH_SIZE=256']
+  flags = ['--fdl.TOPOLOGY=h100-1', '--fdl.CHECKPOINT_POLICY=auto', *sizes]
+  policies = []
+  for fixed in [], ['--fdl.GRADIENT_ACCUMULATION_STEPS=1']:
+    best = launch('--mode=plan', '--top=0', *flags, *fixed)[1][0]
+    described = launch('--mode=describe', *best['overrides'])[1]
+    assert described['auto_policy']['CHECKPOINT_POLICY'] == best['checkpoint_policy']
+    policies.append(best['checkpoint_policy'])
+  assert policies[0] != policies[1]

@@ -9,6 +9,7 @@ import pytest
 from paxml_moe.base_layer.remat import Choice, named_bytes
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.cost_model import auto_policy, tuning
+from paxml_moe.cost_model.workload import Workload
 from paxml_moe.execution.program import Program
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.hardware.chips import GIB
@@ -84,6 +85,7 @@ def test_it_keeps_less_as_the_capacity_falls(capacity):
     ({'USE_REPEATED_LAYER': True}, Choice(('*',), True)),
     ({'USE_REPEATED_LAYER': False, 'GLOBAL_BATCH_SIZE': 256}, Choice('save_nothing', False)),
     ({'NUM_LAYERS': auto_policy.MAX_UNROLLED_LAYERS + 1}, Choice(('*',), True)),
+    ({'NUM_LAYERS': 33, 'TOPOLOGY': 'h100-2', 'ICI_MESH_SHAPE': {'fsdp': 2}}, Choice(('*',), True)),
     ({'OFFLOAD': ['layer_inputs']}, PRODUCTS),
   ],
 )
@@ -165,6 +167,14 @@ def test_a_gpu_that_is_not_listed_goes_by_all_that_jax_may_take_of_it(monkeypatc
   assert auto_policy.capacity_bytes(types.SimpleNamespace(mesh_device=gpu, chip=None)) == 40 * GIB
   for_h100 = tiny.abstract_program_of(Small)
   assert auto_policy.capacity_bytes(for_h100) == for_h100.chip.capacity_bytes
+
+
+def test_a_model_that_cannot_be_estimated_gets_full_remat_and_a_warning(monkeypatch, caplog):
+  def refuse(*_):
+    raise ValueError('one row is too few')
+
+  monkeypatch.setattr(Workload, 'of', refuse)
+  assert choice_of() == FULL_REMAT and 'one row is too few' in caplog.text
 
 
 @pytest.mark.parametrize('topology', [None, 'v5p-8'])
