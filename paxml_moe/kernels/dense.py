@@ -113,12 +113,16 @@ class _SplitProduct(_Product):
 
   input_dtype: Any
 
+  def result(self, x: Array, weight: Array) -> Array:
+    y = precision.einsum_by_parts(self.subscripts, x, weight)
+    return sharding.constrain(y, self._axes(self.letters[2]))
+
   def input_gradient(self, grad: Array, weight: Array) -> Array:
-    d_x = precision.matmul_by_parts(grad, weight.T, self.input_dtype)
+    d_x = precision.matmul_by_parts(grad, weight.T, self.input_dtype, precision.TRANSPOSABLE)
     return sharding.constrain(d_x, self._axes(self.letters[0]))
 
   def _einsum(self, multiply: Callable[..., Array], subscripts: str, *operands: Array) -> Array:
-    return precision.einsum_by_parts(subscripts, *operands)
+    return precision.einsum_by_parts(subscripts, operands[0], operands[1], precision.TRANSPOSABLE)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -15,8 +15,9 @@ from jax import Array
 
 from paxml_moe.kernels import backend
 
-# Unlike the operands' dtypes, this stays with a matmul when JAX transposes it.
-_ON_TENSOR_CORES = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+# For a matmul of bfloat16 parts in a gradient that `derivatives.with_gradients` transposes. The
+# operands' dtypes would not survive that. Other matmuls do without: XLA drops the name of this one.
+TRANSPOSABLE = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
 
 
 def true_float32(target: backend.Backend) -> contextlib.AbstractContextManager[Any]:
@@ -74,11 +75,10 @@ def _parts(x: Array, count: int) -> list[Array]:
   return [high.astype(jnp.bfloat16), *_parts(x - high, count - 1)]
 
 
-def einsum_by_parts(subscripts: str, left: Array, right: Array) -> Array:
+def einsum_by_parts(subscripts: str, left: Array, right: Array, precision: Any = None) -> Array:
   """A float32 einsum on tensor cores, as a sum of products of its operands' bfloat16 parts.
 
   The parts of `right` lie side by side along its last axis, which must be the result's last too.
-  Like `matmul_by_parts`, this is made of ops that `jax.linear_transpose` takes.
   """
   terms = []
   for rank, part in enumerate(_parts(left, 3)):
@@ -87,20 +87,22 @@ def einsum_by_parts(subscripts: str, left: Array, right: Array) -> Array:
       subscripts,
       part,
       jnp.concatenate(others, axis=-1),
-      precision=_ON_TENSOR_CORES,
+      precision=precision,
       preferred_element_type=jnp.float32,
     )
     terms += jnp.split(products, len(others), axis=-1)
   return functools.reduce(jnp.add, reversed(terms))
 
 
-def matmul_by_parts(left: Array, right: Array, dtype: Any = jnp.float32) -> Array:
+def matmul_by_parts(
+  left: Array, right: Array, dtype: Any = jnp.float32, precision: Any = None
+) -> Array:
   """A matmul good to 16 bits, from each operand's high and low bfloat16 parts, less low · low."""
   (left_high, *left_low), (right_high, *right_low) = _parts(left, 2), _parts(right, 2)
   return jnp.matmul(
     jnp.concatenate([left_high, *[left_high for _ in right_low], *left_low], axis=-1),
     jnp.concatenate([right_high, *right_low, *[right_high for _ in left_low]], axis=-2),
-    precision=_ON_TENSOR_CORES,
+    precision=precision,
     preferred_element_type=dtype,
   )
 

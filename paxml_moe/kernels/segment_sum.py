@@ -57,5 +57,5 @@ def segment_sum(values: jax.Array, ids: jax.Array, num_segments: int) -> jax.Arr
 def _masked_sums(mask: jax.Array, rows: jax.Array, dtype: DTypeLike) -> jax.Array:
   """mask @ rows in float32, and precise enough to be rounded to `dtype`."""
   if dtype == jnp.bfloat16:
-    return precision.matmul_by_parts(mask.astype(dtype), rows)
+    return precision.matmul_by_parts(mask.astype(dtype), rows, precision=precision.TRANSPOSABLE)
   return jnp.matmul(mask.astype(jnp.float32), rows.astype(jnp.float32), precision='highest')
