@@ -177,8 +177,8 @@ class AutoPolicy:
     program = self._program
 
     def cache_of(weights: Weights, ids: jax.Array) -> Any:
-      whole = Context(ids, ids, ids)
-      return program.model(weights, whole.replace(offset=jnp.int32(0), whole=whole)).cache
+      prompt = Context(ids, ids, ids, offset=jnp.int32(0), whole=Context(ids, ids, ids))
+      return program.model(weights, prompt).cache
 
     with on_no_devices():
       row = jax.ShapeDtypeStruct((1, program.seq_len), jnp.int32)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from paxml_moe.base_layer.remat import EVERYTHING, LAYER_INPUTS, NOTHING, Remat
@@ -29,7 +29,7 @@ def tuned(given: Setting, fixed: Collection[str]) -> Setting:
   roomy = _offloading(lean, LAYER_INPUTS)
   is_free = 'OFFLOAD' not in fixed and lean.remat.recomputes and roomy.host_bytes <= HOST_BYTES
   starts = [lean, roomy][: 1 + is_free]
-  found = [_spend(_save(start, fixed), fixed, budget_of(given)) for start in starts]
+  found = [_spend(_save(start, fixed), fixed, budget_of(given), _faster) for start in starts]
   if not (fitting := list(filter(_fits, found))):
     return min(found, key=lambda one: one.peak_bytes)
   return functools.reduce(_faster, fitting)
@@ -46,7 +46,8 @@ def with_fastest_policy(setting: Setting, budget: float) -> Setting:
   for whole in [under(EVERYTHING)] * may_keep_all + [under(('*',))]:
     if whole.peak_bytes <= budget:
       return whole
-  return _spend(under(NOTHING), ['OFFLOAD'], budget)
+  # Not by the estimated time, in which collectives can hide any amount of recomputation.
+  return _spend(under(NOTHING), ['OFFLOAD'], budget, _recomputing_less)
 
 
 def budget_of(setting: Setting) -> float:
@@ -91,6 +92,10 @@ def _faster(old: Setting, new: Setting) -> Setting:
   return new if new.step_seconds < _WORTHWHILE * old.step_seconds else old
 
 
+def _recomputing_less(old: Setting, new: Setting) -> Setting:
+  return new if new.recomputed_share < old.recomputed_share else old
+
+
 def _save(setting: Setting, fixed: Collection[str]) -> Setting:
   """Makes the change that saves the most bytes for its time, until the setting fits."""
   while not _fits(setting):
@@ -106,7 +111,12 @@ def _save(setting: Setting, fixed: Collection[str]) -> Setting:
   return setting
 
 
-def _spend(setting: Setting, fixed: Collection[str], budget: float) -> Setting:
+def _spend(
+  setting: Setting,
+  fixed: Collection[str],
+  budget: float,
+  better_of: Callable[[Setting, Setting], Setting],
+) -> Setting:
   """Saves activations while they fit, most FLOPs per byte first, on the device or the host."""
   if setting.peak_bytes > budget or not setting.remat.recomputes:
     return setting
@@ -120,7 +130,7 @@ def _spend(setting: Setting, fixed: Collection[str], budget: float) -> Setting:
     }
     for knob, option in options.items():
       if knob not in fixed and option.peak_bytes <= budget and option.host_bytes <= HOST_BYTES:
-        setting = _faster(setting, option)
+        setting = better_of(setting, option)
         break
   return setting
 
