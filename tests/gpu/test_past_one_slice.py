@@ -19,7 +19,7 @@ def test_a_circular_pipeline_over_split_rows_keeps_the_tuned_kernels_and_offload
   mesh = {'TOPOLOGY': 'h100-4', 'ICI_MESH_SHAPE': {'pipeline': 2, 'context': 2}}
   remat = {'CHECKPOINT_POLICY': 'save_context', 'OFFLOAD': ['layer_inputs']}
   step = compile_step(program_of('Quickstart', **sizes, **mesh, **remat, PIPELINE_REPEATS=2))
-  assert 'flash_attention_sm90' in step.hlo and 'ragged_dot_sm90' in step.hlo and step.host_bytes
+  assert 'flash_attention_sm90' in step.hlo and 'grouped_glu' in step.hlo and step.host_bytes
   assert_suits_a_gpu(step.hlo)
 
 
