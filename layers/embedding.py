@@ -5,6 +5,7 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from paxml_moe.base_layer import Layer
+from paxml_moe.errors import check_range
 from paxml_moe.kernels import vocabulary
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.sharding import Stored
@@ -41,6 +42,7 @@ class Head(Layer):
 
   @nn.compact
   def __call__(self, x: jax.Array, embedding: Stored) -> Readout:
+    check_range('max_logits', self.max_logits, at_least=1)
     table = embedding
     if not self.tied:
       init = scaled_normal(x.shape[-1], self.init_std)

@@ -1,6 +1,6 @@
 """CHECKPOINT_POLICY=auto: the fastest remat policy that fits a GPU.
 
-The cost model proposes a policy, and the compiled step's peak confirms it or sends it back. Only
+The cost model proposes a policy, and the compiled step's peak confirms or corrects it. Only
 the config and the GPU's capacity go in, so the same command gets the same policy.
 """
 
@@ -34,7 +34,8 @@ MAX_UNROLLED_LAYERS, MAX_UNROLLED_LAYERS_ON_A_MESH = 48, 32
 # The share of a GPU that the compiled step may fill. The rest is for prefetched batches, and for
 # what evaluation and sampling leave behind, which fragments the memory.
 COMPILED_FILL = 0.95
-_STEP_DOWN_MARGIN = 0.02  # Of the capacity. It keeps the next proposal from missing narrowly too.
+_MARGIN = 0.02  # Of the capacity. It keeps the next proposal from missing narrowly.
+_WORTH_A_COMPILATION = 0.02  # The share of the matmuls that a step up has to spare.
 _UNROLLED_TRIES = 2  # After this many misses, the layers are scanned.
 _TRIES = 3  # After this many, nothing is kept.
 # The estimate takes a batch with all of these, so that every mode gets the same policy.
@@ -55,6 +56,7 @@ class AutoPolicy:
     self.samples = program.task.rollouts is not None
     self.earlier: Choice | None = None
     self._misses = 0
+    self._known_to_fit: Choice | None = None  # The choice from which it has stepped up.
 
   @functools.cached_property
   def choice(self) -> Choice:
@@ -78,21 +80,28 @@ class AutoPolicy:
     return dataclasses.replace(self._base, remat=remat, is_unrolled=not self.choice.scan)
 
   def confirm(self, peak_bytes: int) -> bool:
-    """Whether the proposal stands, given its compiled peak. If not, a leaner one replaces it."""
-    if self._capacity is None or self.choice == self._leanest:
+    """Whether the proposal stands, given its compiled peak. If not, another replaces it."""
+    if self._obstacle or (self._misses and self.choice in (self._leanest, self._known_to_fit)):
       return True
+    assert self._capacity is not None
     peak, tried = max(processes.gather(peak_bytes)), self.choice
     was_kept = tried == self.earlier
     fill = 1 if was_kept else COMPILED_FILL
     limit = fill * self._capacity - self._reserved_bytes(self._base.strategy)
     needs = f'{format_bytes(peak)} of the {format_bytes(limit)} that it may take'
-    if peak <= limit:
+    spare = limit - peak - _MARGIN * self._capacity
+    if peak > limit and tried == self._leanest:
+      return True  # There is nothing leaner.
+    if peak > limit:
+      self._budget = min(self._budget, self.setting.peak_bytes + spare)
+      self._misses += 1
+      leaner = self._propose() if self._misses < _TRIES else self._leanest
+      self.choice = self._known_to_fit or leaner
+    elif not (was_kept or self._misses or self._known_to_fit) and (richer := self._richer(spare)):
+      self._known_to_fit, self.choice = tried, richer
+    else:
       _log.info('CHECKPOINT_POLICY=auto is confirmed: the compiled step needs %s.', needs)
       return True
-    excess = peak - limit + _STEP_DOWN_MARGIN * self._capacity
-    self._budget = min(self._budget, self.setting.peak_bytes - excess)
-    self._misses += 1
-    self.choice = self._propose() if self._misses < _TRIES else self._leanest
     _log.log(
       logging.WARNING if was_kept else logging.INFO,
       'With %s, the step needs %s. CHECKPOINT_POLICY=auto now takes %s.',
@@ -125,6 +134,13 @@ class AutoPolicy:
 
   def _propose(self) -> Choice:
     found = self._fastest(self._base, self._budget)
+    return Choice(found.remat.policy, not found.is_unrolled)
+
+  def _richer(self, spare_bytes: float) -> Choice | None:
+    """A choice that spends the memory by which the estimate has proved too high, if that pays."""
+    found = self._fastest(self._base, self.setting.peak_bytes + spare_bytes)
+    if self.setting.recomputed_share - found.recomputed_share < _WORTH_A_COMPILATION:
+      return None
     return Choice(found.remat.policy, not found.is_unrolled)
 
   def _allows(self, choice: Choice) -> bool:

@@ -321,7 +321,7 @@ class Program:
   def compile(
     self, batch_fields: Collection[str] = (), lowered: jax.stages.Lowered | None = None
   ) -> jax.stages.Compiled:
-    """`train_step`, compiled. Under `auto`, it compiles leaner policies until one fits.
+    """`train_step`, compiled. Under `auto`, it compiles other policies until one is confirmed.
 
     `lowered` is the result of `lower` for these fields, if the caller already has it.
     """

@@ -20,7 +20,7 @@ _LEAVES_RESULTS = re.compile(
   r'task\.(decode|mesh|plain_kernels)|datasets\[0\]\.(data|num_epochs)'
   r'|datasets\[\d+\]\.(tokenizer|add_bos)'
   r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
-  r'|task\.train\.(hang_seconds|metric_writers)'
+  r'|task\.train\.(hang_seconds|metric_writers)|task\.model\.head_tpl\.max_logits'
 )
 
 

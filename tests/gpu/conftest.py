@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import pytest
 
 from paxml_moe.kernels import backend, mosaic_gpu, verify
@@ -10,6 +11,8 @@ def hopper(monkeypatch):
   """The back end of this host's Hopper GPU, or else of Mosaic GPU's interpreter."""
   if (own := backend.current()).name == 'gpu':
     return own
+  if jax.__version_info__ < (0, 11, 2):
+    pytest.skip("not run: Mosaic GPU's interpreter needs jax 0.11.2, as in make test-gpu")
   monkeypatch.setattr(mosaic_gpu, 'obstacle', lambda *_: None)
   monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: mosaic_gpu.HOPPER)
   monkeypatch.setattr(verify, '_HANG_SECONDS', 1200)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels import mosaic_gpu, precision
 from paxml_moe.kernels.backend import Backend
 
 
@@ -14,6 +14,7 @@ def install(monkeypatch, kind):
   """
   monkeypatch.setattr(mosaic_gpu, 'obstacle', lambda *_: None)
   monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: mosaic_gpu.BLACKWELL)
+  monkeypatch.setattr(precision, 'TRANSPOSABLE', None)  # jax 0.10 lacks it for small CPU matmuls.
   if kind == 'formulas':
     for function in (attention, attention_gradients, grouped_matmul):
       monkeypatch.setattr(mosaic_gpu, function.__name__, function)

@@ -97,9 +97,9 @@ def _wait_while_told_to(name):
 
 @dataclasses.dataclass(frozen=True)
 class HangingTask(LanguageModelTask):
-  def token_losses(self, logprobs, batch):
+  def loss_normalizer(self, batch):
     jax.debug.callback(lambda: _wait_while_told_to('hang_in_step'))
-    return super().token_losses(logprobs, batch)
+    return super().loss_normalizer(batch)
 
 
 class Hanging(Tiny):

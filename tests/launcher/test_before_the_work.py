@@ -22,11 +22,11 @@ class ReachedTheStepError(Exception):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-  def stop(_):
+  def stop(*_):
     raise ReachedTheStepError
 
   monkeypatch.chdir(tmp_path)
-  monkeypatch.setattr(loop, '_compile', stop)
+  monkeypatch.setattr(loop._Run, '_compile', stop)
   records.notify.cache_clear()
   pathlib.Path('text.jsonl').write_text('{"text": "some words"}\n')
   known = [f'--exp={tiny.__file__}:Tiny', '--cpu_devices=1', '--fdl.VOCAB_SIZE=264']

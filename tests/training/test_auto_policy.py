@@ -131,6 +131,17 @@ def test_it_steps_down_by_as_much_as_the_compiled_peak_is_too_large():
   assert chooser.confirm(1000 * GIB)  # There is nothing leaner.
 
 
+@pytest.mark.parametrize('fits', [True, False])
+def test_it_steps_up_once_if_the_compiled_peak_leaves_room_and_back_if_that_does_not_fit(fits):
+  chooser = tiny.abstract_program_of(Small, GLOBAL_BATCH_SIZE=96).auto_policy
+  first, recomputed = chooser.choice, chooser.setting.recomputed_share
+  assert not chooser.confirm(20 * GIB) and chooser.setting.recomputed_share < recomputed - 0.02
+  if fits:
+    assert chooser.confirm(20 * GIB) and chooser.choice != first
+  else:
+    assert not chooser.confirm(100 * GIB) and chooser.choice == first and chooser.confirm(20 * GIB)
+
+
 def test_the_tightest_process_decides_for_all(monkeypatch):
   chooser = tiny.abstract_program_of(Small, GLOBAL_BATCH_SIZE=2).auto_policy
   assert chooser.choice == ALL

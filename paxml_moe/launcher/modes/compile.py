@@ -101,7 +101,10 @@ def _memory_traffic_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
   ]
   for name, kernel in result['traffic_by_kernel'].items():
     figures.append((f'  {name}', kernel['bytes'], kernel['launches']))
-  return [(label, f'{size / 1e9:.1f} GB in {count:,} launches') for label, size, count in figures]
+  return [
+    (label, f'{size / 1e9:,.{1 if size >= 1e9 else 3}f} GB in {count:,} launches')
+    for label, size, count in figures
+  ]
 
 
 def _work_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:

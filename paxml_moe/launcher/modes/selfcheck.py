@@ -1,5 +1,6 @@
 """`--mode=selfcheck`."""
 
+import logging
 from typing import Any
 
 from paxml_moe.errors import RunError
@@ -7,8 +8,12 @@ from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend, verify
 from paxml_moe.launcher.launch import Launch
 
+_log = logging.getLogger(__name__)
+
 
 def run(launch: Launch) -> Any:
+  if launch.flags.exp is not None:
+    _log.warning('--exp has no effect on selfcheck. Training checks the kernels of its own model.')
   devices = launch.devices
   target, first = backend.current(), devices[0]
   flags = chips.default_xla_flags(first.platform, first.device_kind, len(devices))
