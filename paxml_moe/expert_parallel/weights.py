@@ -40,7 +40,8 @@ def gathered(weight: Stored) -> Stored:
   nowhere = ((),) * len(weight.spread)
   (dim, names), *others = [(dim, names) for dim, names in enumerate(weight.spread) if names]
   devices = mesh_size(names)
-  if not others and devices >= _FEWEST_TO_REGROUP and len(weight.value) % devices == 0:
+  may_regroup = weight.value.ndim > 2 and not others
+  if may_regroup and devices >= _FEWEST_TO_REGROUP and len(weight.value) % devices == 0:
     # A gather along any axis but the first is followed by a copy of its result. So each device
     # first trades its small piece of all the experts for a few whole ones.
     few = jax.lax.all_to_all(weight.value, names, split_axis=0, concat_axis=dim, tiled=True)
