@@ -123,7 +123,7 @@ def test_collectives_know_the_nodes_that_they_span_and_flops_follow_the_formula(
 @pytest.mark.slow
 @pytest.mark.parametrize(
   ('settings', 'most_gib', 'most_flops'),
-  [pytest.param({}, 28, 1.5, marks=needs_tokamax), (PLAIN, 32, 1.8)],
+  [pytest.param({}, 28, 1.25, marks=needs_tokamax), (PLAIN, 32, 1.3)],
 )
 def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
   settings, most_gib, most_flops
@@ -132,7 +132,8 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
   program = program_of('Qwen3Moe30B', **alone, **settings, **FULL_REMAT)
   step, _ = compiled(program)
   assert step.peak_bytes <= most_gib * GIB
-  assert 4 / 3 - 0.1 < hlo_flops.count(step.hlo).executed / program.flops_per_step <= most_flops
+  # Remat adds a third to the layers, which are two fifths of the FLOPs. It spares the head.
+  assert 1.1 < hlo_flops.count(step.hlo).executed / program.flops_per_step <= most_flops
   assert_suits_a_gpu(step.hlo)
 
 
