@@ -127,6 +127,5 @@ def test_a_model_that_does_not_fit_is_status_1_with_its_figures(launch):
 @pytest.mark.slow
 def test_selfcheck_passes_on_this_host(launch):
   status, result, _ = launch('--mode=selfcheck', exp=None)
-  assert status == 0 and {'attention, chunked', 'dispatch ring_3d'} <= {
-    row['name'] for row in result
-  }
+  checked = {row['name'].partition(' (')[0] for row in result if row['passed']}
+  assert status == 0 and {'attention', 'experts', 'dispatch ring_3d'} <= checked
