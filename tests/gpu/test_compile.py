@@ -15,7 +15,8 @@ from paxml_moe.compilation.step import Work, compile_step
 from paxml_moe.expert_parallel import overflow
 from paxml_moe.hardware import topologies
 from paxml_moe.hardware.chips import GIB
-from paxml_moe.kernels import verify
+from paxml_moe.inference.sampling import Sampler
+from paxml_moe.kernels import mosaic_gpu, verify
 from paxml_moe.kernels.attention.choice import OUR_BACKWARD
 from paxml_moe.layers.moe.dispatch.problem import mesh_of
 from tests.compilers import needs_gpu_compiler, needs_tokamax
@@ -40,6 +41,19 @@ def assert_suits_a_gpu(text):
   wide = [one for one in matmuls if 'f32' in [x.arrays[0].dtype for x in one.operands[:2]]]
   assert matmuls and all('highest' in one.attributes.lower() for one in wide)
   assert [one.scope for one in wide if '/router/' not in one.scope] == []
+
+
+def assert_checks_compile(program):
+  whole = NamedSharding(mesh_of({}, program.task.mesh.target.devices(), AxisType.Auto), jax.P())
+  with program.tracing():
+    cases = [use.case(program.backend) for use in program.blueprint.kernel_uses]
+  assert len(cases) >= 2
+  for case in cases:
+    inputs = case.draw(np.random.default_rng(0))
+    inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), inputs)
+    op = verify.jit(case, program.backend, program.xla_flags)
+    with mosaic_gpu.building_for(program.backend.device_kind):
+      assert 'mosaic_gpu' in op.lower(*inputs).compile().as_text()
 
 
 @needs_tokamax
@@ -78,14 +92,22 @@ def test_float32_is_not_tf32():
 def test_latent_attention_on_split_rows_and_the_kernels_checks_compile():
   mesh = {'TOPOLOGY': 'h100-2', 'ICI_MESH_SHAPE': {'context': 2}}
   program = program_of('DeepSeekV2Lite', **mesh, NUM_LAYERS=2)
-  whole = NamedSharding(mesh_of({}, program.task.mesh.target.devices(), AxisType.Auto), jax.P())
-  with program.tracing():
-    cases = [use.case(program.backend) for use in program.blueprint.kernel_uses]
-  assert len(cases) == 2
-  for case in cases:
-    inputs = case.draw(np.random.default_rng(0))
-    inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), inputs)
-    assert 'mosaic_gpu' in verify.jit(case, program.backend).lower(*inputs).compile().as_text()
+  assert_checks_compile(program)
+
+
+@pytest.mark.slow
+@needs_tokamax
+def test_all_else_that_quickstart_runs_on_an_h100_compiles():
+  """Its first-run checks, its evaluation and its closing sample."""
+  program = program_of('Quickstart', TOPOLOGY='h100-1')
+  assert_checks_compile(program)
+  weights = program.abstract_state.weights
+  shapes = [((1, 4), np.int32), ((1,), np.int32), ((1,), np.uint32), ((1,), np.int32)]
+  prompt = [jax.ShapeDtypeStruct(*shape, sharding=program.replicated) for shape in shapes]
+  with mosaic_gpu.building_for(program.backend.device_kind):
+    evaluation = program.eval_step.lower(weights, program.abstract_batch())
+    for lowered in (evaluation, Sampler(program)._sample.lower(weights, *prompt)):
+      assert 'grouped_glu' in lowered.compile().as_text()
 
 
 @pytest.mark.slow
