@@ -110,7 +110,7 @@ def test_compile_reports_the_bytes_outside_kernels_and_each_kernels(tmp_path, ca
   result, printed = json.loads((tmp_path / 'out.json').read_text()), capsys.readouterr().out
   # AdamW alone reads and writes each weight and its two moments, in float32.
   assert result['bytes_outside_kernels'] > 24 * result['parameters']
-  assert f'{result["bytes_outside_kernels"] / 1e9:.1f} GB' in printed
+  assert f'Bytes outside kernels   {result["bytes_outside_kernels"] / 1e9:.3f} GB' in printed
   kernels = result['traffic_by_kernel']
   assert len(kernels) > 1 and all('attention' in name.lower() for name in kernels)
   assert all(name in printed for name in kernels)
