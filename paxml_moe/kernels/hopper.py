@@ -22,6 +22,11 @@ def operand_buffer(*shape: int, swizzle: int = 128) -> Any:
   return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
 
 
+def load_per_row(vector: Ref) -> jax.Array:
+  """A vector [64] in global memory, laid out to broadcast along the rows of a wgmma's result."""
+  return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+
+
 def multiprocessors() -> int:
   """How many the current back end's GPU has."""
   target = backend.current()

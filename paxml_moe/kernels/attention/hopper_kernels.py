@@ -23,7 +23,7 @@ from paxml_moe.kernels.hopper import Ref
 _ROWS = 64  # The queries, or keys, of one warpgroup.
 _LOG2_E = math.log2(math.e)
 _MATRIX = plgpu.Layout.WGMMA
-_PER_ROW, _PER_COLUMN = _MATRIX.reduce(1), _MATRIX.reduce(0)
+_PER_COLUMN = _MATRIX.reduce(0)
 
 
 class Operands(NamedTuple):
@@ -77,9 +77,10 @@ def query_gradient(
       query, grad = smem.query.at[wg], smem.grad.at[wg]
       plgpu.copy_gmem_to_smem(refs.query.at[row, queries, head], query, resident)
       plgpu.copy_gmem_to_smem(refs.grad.at[row, queries, head], grad, resident)
-      normalizers = _load_per_row(refs.normalizer.at[row, head, queries])
-      deltas = _load_per_row(refs.delta.at[row, head, queries])
-      starts, latest_start = _load_per_row(start.at[row, queries]), start[row, base + _ROWS - 1]
+      normalizers = hopper.load_per_row(refs.normalizer.at[row, head, queries])
+      deltas = hopper.load_per_row(refs.delta.at[row, head, queries])
+      starts = hopper.load_per_row(start.at[row, queries])
+      latest_start = start[row, base + _ROWS - 1]
       plgpu.barrier_wait(resident)
 
       def add_step(step: Array, d_query: Ref) -> None:
@@ -188,7 +189,7 @@ def key_value_gradients(
         ]
       for source, target in copies:
         plgpu.copy_gmem_to_smem(source, target, barriers.resident.at[wg])
-      ends, earliest_end = _load_per_row(end.at[row, keys]), end[row, base]
+      ends, earliest_end = hopper.load_per_row(end.at[row, keys]), end[row, base]
       plgpu.barrier_wait(barriers.resident.at[wg])
 
       def add_step(step: Array, *sums: Ref) -> None:
@@ -340,10 +341,6 @@ def _store(value: Array, staging: Ref, destination: Ref) -> None:
 
 def _iota(shape: tuple[int, int], axis: int) -> Array:
   return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_MATRIX)
-
-
-def _load_per_row(vector: Ref) -> Array:
-  return plgpu.load(vector, layout=_PER_ROW, optimized=False)
 
 
 def _by_row(vector: Array, shape: tuple[int, int]) -> Array:

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from paxml_moe.kernels import hopper
 from paxml_moe.kernels.expert_mlp.gpu import activations, pipeline
 from paxml_moe.kernels.expert_mlp.gpu.pipeline import COLUMNS, DEPTH, PIECE, ROWS, Stores
 from paxml_moe.kernels.expert_mlp.params import GatedActivation
@@ -288,8 +289,7 @@ def _pieces(total: Array) -> list[Array]:
 
 
 def _per_row(vector: Ref, rows: Any) -> Array:
-  own = plgpu.load(vector.at[rows], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-  return lax.broadcast_in_dim(own, (PIECE, PIECE), [0])
+  return lax.broadcast_in_dim(hopper.load_per_row(vector.at[rows]), (PIECE, PIECE), [0])
 
 
 def _scaled(scale: Array | None, pair: Sequence[Array]) -> Sequence[Array]:
