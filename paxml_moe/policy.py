@@ -23,6 +23,7 @@ from paxml_moe.jobs import lora_base
 from paxml_moe.jobs.checkpoint import Checkpoint, Record
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saver import Saver
+from paxml_moe.program.initial_weights import check_lora_base
 from paxml_moe.training.loop import feed
 from paxml_moe.training.step import step_metrics
 
@@ -57,7 +58,7 @@ class Policy:
     self._job.log_warnings()
     self._program = self._sampling = program = self._job.program(devices)
     if not mini:
-      program.check_lora_base()
+      check_lora_base(program)
     if program.auto_policy:
       program.auto_policy.samples = True
     if sampler_overrides:

@@ -16,6 +16,7 @@ from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import console
 from paxml_moe.launcher.launch import Launch
+from paxml_moe.program.initial_weights import check_lora_base
 from paxml_moe.training.loop import fine_tuning, phases, rollback, trainer
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_duration, format_table, printable
@@ -53,7 +54,7 @@ def run(launch: Launch) -> dict[str, Any]:
     launch.job = phases.with_length_in_epochs(launch.job, limits, folder, flags.new_phase, request)
   program = launch.program
   if is_new and not (flags.mini or launch.job.train_input.is_synthetic):
-    program.check_lora_base()
+    check_lora_base(program)
   if flags.mini:
     with activity.doing('checking the model'):
       checks.check_model(program)
