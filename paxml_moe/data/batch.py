@@ -24,8 +24,8 @@ class Batch(NamedTuple):
   advantages: Any = None  # [B, T] float32
   sampler_logprobs: Any = None  # [B, T] float32
   extras: Any = None  # By name, [B, T] float32 for each of the task's `extra_fields`
-  temperatures: Any = None  # [B, T] float32; the sampler's, and 0 on padding
-  tempered_logprobs: Any = None  # [B, T] float32; the sampler's, at those temperatures
+  temperatures: Any = None  # [B, T] float32; the sampling temperature, and 0 on padding
+  tempered_logprobs: Any = None  # [B, T] float32; `sampler_logprobs` at those temperatures
 
 
 INTEGER_FIELDS = ('input_ids', 'labels', 'segment_ids', 'positions', 'forced_routed_experts')
@@ -35,7 +35,7 @@ class RouteShape(NamedTuple):
   """What a model needs from recorded routes."""
 
   num_layers: int
-  moe_layers: tuple[int, ...]  # Which layers route, counted from 0.
+  moe_layers: tuple[int, ...]  # The indices of the MoE layers, from 0.
   top_k: int
   num_experts: int
 
@@ -45,5 +45,5 @@ class ModelLimits(NamedTuple):
 
   vocab_size: int
   routes: RouteShape | None = None  # None for a dense model.
-  extra_fields: tuple[str, ...] = ()  # What the task needs of every record.
-  pairs: bool = False  # Whether it needs a rejected answer after each chosen one.
+  extra_fields: tuple[str, ...] = ()  # Fields that the task needs in every record.
+  pairs: bool = False  # Whether the task needs a chosen and a rejected answer in every record.

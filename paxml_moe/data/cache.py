@@ -19,7 +19,7 @@ from paxml_moe.data import files, records
 from paxml_moe.hardware import host
 
 ENVIRONMENT_VARIABLE = 'PAXML_MOE_CACHE'
-_FORMAT_VERSION = 4  # Raise it whenever a change to the readers would change an entry.
+_FORMAT_VERSION = 4  # Increase this when a change to the file readers would alter a cached entry.
 _SUMMARY = 'summary.json'
 _KEEP_SECONDS = 30 * 24 * 3600
 _LIMIT_VARIABLE, _DEFAULT_LIMIT_GB = 'PAXML_MOE_CACHE_GB', 20
@@ -128,7 +128,7 @@ def _build(
     for path in folder.iterdir():
       with path.open('rb') as stream:
         os.fsync(stream.fileno())
-    # The summary comes last, so an entry that was interrupted is built again.
+    # The summary is written last, so an entry whose build was interrupted is built again.
     summary['state'] = [version, _sizes(folder)]
     (folder / _SUMMARY).write_text(json.dumps(summary))
   except BaseException:
@@ -143,7 +143,7 @@ def _trim(root: pathlib.Path, keep: Collection[pathlib.Path] = ()) -> None:
 
   entries = []
   for folder in root.glob('*/'):
-    with contextlib.suppress(OSError):  # Another process may be evicting it.
+    with contextlib.suppress(OSError):  # Another process may be evicting this entry.
       entries.append((folder.stat().st_mtime, sum(_sizes(folder).values()), folder))
   limit = _limit_bytes()
   # An entry that alone exceeds the limit is deleted when it is closed, and evicts no others.
@@ -173,5 +173,5 @@ def _trim_at_exit() -> None:
       _trim(root)
 
 
-# Finalizers run from the newest to the oldest, so this one runs once every `OpenFile` is closed.
+# Trims the cache at exit. Finalizers run newest first, so every `OpenFile` is closed by then.
 weakref.finalize(_trim_at_exit, _trim_at_exit)

@@ -4,7 +4,6 @@ import bz2
 import contextlib
 import dataclasses
 import difflib
-import functools
 import glob
 import gzip
 import io
@@ -28,7 +27,7 @@ FORMAT_OF_SUFFIX = {
   'csv': 'csv',
   'tsv': 'tsv',
 }
-# A suffix may be followed by a shard's number and by a compressor's suffix.
+# A format's suffix may be followed by a shard number and a compression suffix: .json-00001.gz.
 _SUFFIX = re.compile(r'\.([a-z]+)(?:[-.]\d+(?:-of-\d+)?)?$')
 _COMPRESSION_SUFFIX = re.compile(r'\.(gz|gzip|zst|zstd|bz2|xz)$')
 _VERSION_KEYS = ('size', 'mtime', 'created', 'updated', 'generation', 'etag', 'ETag', 'ino')
@@ -38,38 +37,25 @@ _VERSION_KEYS = ('size', 'mtime', 'created', 'updated', 'generation', 'etag', 'E
 class DataFile:
   """A file as it was when it was listed."""
 
-  fs: Any
-  path: str
+  path: Path
   size: int
   version: str  # Changes whenever the file is written.
 
-  @functools.cached_property
-  def place(self) -> Path:
-    return Path(self.fs, self.path)
-
-  @functools.cached_property
-  def is_local(self) -> bool:
-    return self.place.is_local
-
   @property
   def name(self) -> str:
-    return str(self.place)
-
-  @property
-  def base_name(self) -> str:
-    return posixpath.basename(self.path)
+    return str(self.path)
 
   @property
   def named_format(self) -> str | None:
     """The format that its suffix promises."""
-    match = _SUFFIX.search(_COMPRESSION_SUFFIX.sub('', self.path.lower()))
+    match = _SUFFIX.search(_COMPRESSION_SUFFIX.sub('', self.path.key.lower()))
     return FORMAT_OF_SUFFIX.get(match[1]) if match else None
 
   @contextlib.contextmanager
   def open(self, decompress: bool = True) -> Iterator[IO[bytes]]:
     """Opens the file. Its content shows whether it is compressed, whatever its name says."""
     try:
-      with self.place.open('rb') as stream:
+      with self.path.open('rb') as stream:
         decompressor = _decompressor(stream.read(10)) if decompress else None
         stream.seek(0)
         yield decompressor(stream) if decompressor else stream
@@ -78,7 +64,7 @@ class DataFile:
 
   def read_range(self, offset: int, length: int) -> bytes:
     """Reads a range. It reopens the file, since a corpus may have too many to keep open."""
-    return read_exactly(self.place, offset, max(min(length, self.size - offset), 0))
+    return read_exactly(self.path, offset, max(min(length, self.size - offset), 0))
 
   def is_compressed(self) -> bool:
     with self.open(decompress=False) as stream:
@@ -87,8 +73,8 @@ class DataFile:
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-  path: str
-  files: list[DataFile]  # All that are below it, and not hidden.
+  path: Path
+  files: list[DataFile]  # The files at any depth below the folder, except hidden ones.
 
 
 def read_exactly(path: Path, offset: int, length: int) -> bytes:
@@ -106,21 +92,16 @@ def read_exactly(path: Path, offset: int, length: int) -> bytes:
 
 def match(pattern: str) -> list[DataFile | Folder]:
   """The files and folders that a path or a glob names, in order of name. Raises for none."""
-  fs, path = locate(pattern)
+  path = locate(pattern)
   try:
-    if pattern.strip() and Path(fs, path).exists():
-      matches = [fs.info(path)]
+    if pattern.strip() and path.exists():
+      matches = [path.fs.info(path.key)]
     else:
-      found = fs.glob(Path(fs, path).as_pattern(), detail=True) if glob.has_magic(path) else {}
+      found = path.fs.glob(path.as_pattern(), detail=True) if glob.has_magic(path.key) else {}
       matches = [found[name] for name in sorted(found) if not _is_hidden(name, path)]
     if not matches:
-      raise errors.UserError(f'No file matches {pattern!r}. {_nearest(fs, path)}'.strip())
-    return [
-      Folder(info['name'], list(walk(fs, info['name'])))
-      if info['type'] == 'directory'
-      else _file(fs, info)
-      for info in (_followed(fs, entry) for entry in matches)
-    ]
+      raise errors.UserError(f'No file matches {pattern!r}. {_nearest(path)}'.strip())
+    return [_listed(path.fs, info) for info in matches]
   except OSError as error:
     raise errors.UserError(f'Cannot list {pattern}: {error}') from None
 
@@ -131,44 +112,38 @@ def one(path: str) -> DataFile:
   return found
 
 
-def walk(fs: Any, folder: str) -> Iterator[DataFile]:
+def walk(folder: Path) -> Iterator[DataFile]:
   """Every file below a folder that is not hidden, in order of name."""
-  for info in sorted(fs.ls(folder, detail=True), key=lambda info: info['name']):
-    path = info['name'].rstrip('/')
-    if path == folder.rstrip('/') or posixpath.basename(path).startswith(('.', '__MACOSX')):
-      continue
-    info = _followed(fs, info)
-    if info['type'] != 'directory':
-      yield _file(fs, info)
-    elif not _leads_back(info, folder):
-      yield from walk(fs, path)
+  for info in sorted(folder.fs.ls(folder.key, detail=True), key=lambda info: info['name']):
+    path = Path(folder.fs, info['name'].rstrip('/'))
+    is_skipped = path.key == folder.key.rstrip('/') or path.name.startswith(('.', '__MACOSX'))
+    if not (is_skipped or (info.get('islink') and _leads_back(path, folder))):
+      found = _listed(folder.fs, info)
+      yield from found.files if isinstance(found, Folder) else [found]
 
 
-def _is_hidden(name: str, pattern: str) -> bool:
+def _listed(fs: Any, info: dict[str, Any]) -> DataFile | Folder:
+  """An entry of an fsspec listing. A link is followed, but keeps its own name."""
+  path = Path(fs, info['name'])
+  if info.get('islink'):
+    info = fs.info(os.path.realpath(path.key))
+  if info['type'] == 'directory':
+    return Folder(folder := Path(fs, path.key.rstrip('/') or '/'), list(walk(folder)))
+  return DataFile(path, info['size'], str([info.get(key) for key in _VERSION_KEYS]))
+
+
+def _is_hidden(name: str, pattern: Path) -> bool:
   """Whether a glob must skip this name. As in a shell, a wildcard matches no leading dot."""
-  return posixpath.basename(name).startswith('.') > posixpath.basename(pattern).startswith('.')
+  return posixpath.basename(name).startswith('.') and not pattern.name.startswith('.')
 
 
-def _followed(fs: Any, info: dict[str, Any]) -> dict[str, Any]:
-  """The details of what a link points to, under the link's own name."""
-  if not info.get('islink'):
-    return info
-  target = os.path.realpath(info['name'])
-  return fs.info(target) | {'name': info['name'], 'target': target}
+def _leads_back(link: Path, folder: Path) -> bool:
+  return f'{os.path.realpath(folder.key)}/'.startswith(f'{os.path.realpath(link.key)}/')
 
 
-def _leads_back(info: dict[str, Any], folder: str) -> bool:
-  return 'target' in info and f'{os.path.realpath(folder)}/'.startswith(f'{info["target"]}/')
-
-
-def _file(fs: Any, info: dict[str, Any]) -> DataFile:
-  return DataFile(fs, info['name'], info['size'], str([info.get(key) for key in _VERSION_KEYS]))
-
-
-def _nearest(fs: Any, path: str) -> str:
-  folder, name = posixpath.split(path)
-  siblings = (child.name for child in Path(fs, folder).children())
-  nearest = difflib.get_close_matches(name, [*siblings, 'python-stdlib', 'synthetic'], n=1)
+def _nearest(path: Path) -> str:
+  siblings = (child.name for child in path.parent.children())
+  nearest = difflib.get_close_matches(path.name, [*siblings, 'python-stdlib', 'synthetic'], n=1)
   return f'Did you mean {nearest[0]}?' if nearest else ''
 
 

@@ -19,7 +19,7 @@ _PROBABLY_DESCRIBES = re.compile(
   r'|(change(s|log)|notice|citation|authors|contributing|datasheet|requirements)\.(md|txt)',
   re.I,
 )
-# As in train/, train-00000-of-00002.parquet, wiki.valid.txt and test_sft.jsonl.
+# A split's name within a path: train/, train-00000-of-00002.parquet, wiki.valid.txt.
 _SPLIT = re.compile(rf'(?:^|[-_.])(train|{"|".join(HELD_OUT_SPLITS)})(?:ing)?(?:$|[-_.\d])', re.I)
 
 
@@ -32,22 +32,21 @@ def find(
 
 
 def is_megatron(file: files.DataFile) -> bool:
-  stem, suffix = posixpath.splitext(file.path)
-  return suffix in ('.bin', '.idx') and all(
-    Path(file.fs, stem + s).exists() for s in ('.bin', '.idx')
-  )
+  stem, suffix = posixpath.splitext(file.path.key)
+  pair = ('.bin', '.idx')
+  return suffix in pair and all(Path(file.path.fs, stem + other).exists() for other in pair)
 
 
 def _find(pattern: str, is_training: bool, options: records.ReadOptions) -> list[files.DataFile]:
-  fs, path = locate(pattern)
+  path = locate(pattern)
   # Megatron names a .bin and .idx pair by their shared prefix.
-  is_prefix = not Path(fs, path).exists() and Path(fs, f'{path}.idx').exists()
+  is_prefix = not path.exists() and Path(path.fs, f'{path.key}.idx').exists()
   matches = files.match(f'{pattern}.idx' if is_prefix else pattern)
-  names = {posixpath.basename(match.path) for match in matches}
+  names = {match.path.name for match in matches}
   described = {name for name in names if _ALWAYS_DESCRIBES.fullmatch(name)}
   listed = []
   for match in matches:
-    if described == names or posixpath.basename(match.path) not in described:
+    if described == names or match.path.name not in described:
       listed += (
         _in_folder(match, is_training, options) if isinstance(match, files.Folder) else [match]
       )
@@ -57,7 +56,7 @@ def _find(pattern: str, is_training: bool, options: records.ReadOptions) -> list
       f'{pattern} holds no data files ({suffixes}). Name files of other kinds with a glob.'
     )
   if is_training and len(matches) > 1:
-    splits = {_split_of(posixpath.basename(match.path)) for match in matches}
+    splits = {_split_of(name) for name in names}
     if 'train' in splits and (held_out := [split for split in HELD_OUT_SPLITS if split in splits]):
       records.notify(f'{pattern} names the {held_out[0]} split too, so it is trained on.')
   return listed
@@ -66,24 +65,24 @@ def _find(pattern: str, is_training: bool, options: records.ReadOptions) -> list
 def _in_folder(
   folder: files.Folder, is_training: bool, options: records.ReadOptions
 ) -> list[files.DataFile]:
-  present = [file for file in folder.files if not _ALWAYS_DESCRIBES.fullmatch(file.base_name)]
+  present = [file for file in folder.files if not _ALWAYS_DESCRIBES.fullmatch(file.path.name)]
   _check_tokenizing_finished(present, options)
   # Arrow and Megatron files are usually converted copies, so they are read only if the folder has
   # no other data. The cache-*.arrow files of `datasets` are never read.
   arrow = [file for file in present if file.named_format == 'arrow']
   data = (
     [file for file in present if file.named_format not in (None, 'arrow')],
-    [file for file in arrow if not file.base_name.startswith('cache-')],
+    [file for file in arrow if not file.path.name.startswith('cache-')],
     [file for file in present if is_megatron(file)],
   )
   sure = [
-    [file for file in kind if not _PROBABLY_DESCRIBES.fullmatch(file.base_name)] for kind in data
+    [file for file in kind if not _PROBABLY_DESCRIBES.fullmatch(file.path.name)] for kind in data
   ]
   is_current = options.reading_version > 1
   chosen = next(filter(None, [*sure, *data] if is_current else data), [])
   kept = {file.path for file in chosen}
   # A tokenized folder's .bin files are read through its manifest, so they are not left out.
-  left_out = [f for f in present if f.size and f.path not in kept and not f.path.endswith('.bin')]
+  left_out = [f for f in present if f.size and f.path not in kept and not f.name.endswith('.bin')]
   _report(folder, left_out, 'that seem not to be the data')
   return _of_split(folder, chosen, is_training) if is_current else chosen
 
@@ -93,10 +92,9 @@ def _check_tokenizing_finished(
 ) -> None:
   paths = {file.path for file in present}
   for file in present:
-    manifest = posixpath.join(posixpath.dirname(file.path), TOKENIZED_MANIFEST)
-    if file.base_name == TOKENIZED_DOCUMENTS and manifest not in paths:
+    if file.path.name == TOKENIZED_DOCUMENTS and file.path.parent / TOKENIZED_MANIFEST not in paths:
       message = (
-        f'{posixpath.dirname(file.name)} has no {TOKENIZED_MANIFEST}, so its tokenizing did not '
+        f'{file.path.parent} has no {TOKENIZED_MANIFEST}, so its tokenizing did not '
         'finish. Run --mode=tokenize for it again, or remove it.'
       )
       if options.reading_version > 1:
@@ -108,7 +106,7 @@ def _of_split(
   folder: files.Folder, data: list[files.DataFile], is_training: bool
 ) -> list[files.DataFile]:
   """The files of the split that this input is for, if the folder has train and another."""
-  splits = [_split_of(posixpath.relpath(file.path, folder.path)) for file in data]
+  splits = [_split_of(posixpath.relpath(file.path.key, folder.path.key)) for file in data]
   held_out = [split for split in HELD_OUT_SPLITS if split in splits]
   if 'train' not in splits or not held_out:
     return data
@@ -127,7 +125,7 @@ def _split_of(relative_path: str) -> str | None:
 
 def _report(folder: files.Folder, left_out: Sequence[files.DataFile], reason: str) -> None:
   if left_out:
-    names = [posixpath.relpath(file.path, folder.path) for file in left_out[:5]]
+    names = [posixpath.relpath(file.path.key, folder.path.key) for file in left_out[:5]]
     records.notify(
       f'{folder.path}: left out {records.counted(len(left_out), "file")} {reason}: '
       f'{", ".join(names)}{", ..." * (len(left_out) > 5)}. A glob would include them.'

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from paxml_moe import errors
-from paxml_moe.data import batch, parsing, reader, records, tokenizers
+from paxml_moe.data import batch, orders, parsing, reader, records, tokenizers
 from paxml_moe.data.long_examples import CHOICES, Choice, RowLimit
 from paxml_moe.data.reader import Cursor, Reader, merge_cursors
 from paxml_moe.data.sources import base, naming, synthetic, tokenized
@@ -80,17 +80,16 @@ class PackedInput(records.ReadOptions):
   ) -> Reader:
     """A reader of the given rows of each global batch, by default all, from `cursor` on."""
     data = self.continuing(cursor)
-    spec = data._batch_spec(limits, rows)
-    parts = list(data._open_parts(limits).values())
-    return Reader(parts, spec, self.seed if self.is_training else None, cursor)
+    spec = data._order_spec(rows)
+    return Reader(list(data._open_parts(limits).values()), spec, limits, data.conventions, cursor)
 
   def open_each_part(
     self, limits: batch.ModelLimits, rows: Sequence[int] | None = None
   ) -> dict[str, Reader]:
     """A reader for each entry of a dict or a short list, by name. Each makes one pass in order."""
-    spec = self._batch_spec(limits, rows)._replace(num_epochs=None)
+    spec = self._order_spec(rows)._replace(seed=None, num_epochs=None)
     parts = self._open_parts(limits, naming.listed_parts(self.data, self.is_training, self))
-    return {name: Reader([part], spec, None, None) for name, part in parts.items()}
+    return {name: Reader([part], spec, limits, self.conventions) for name, part in parts.items()}
 
   @property
   def is_synthetic(self) -> bool:
@@ -115,8 +114,8 @@ class PackedInput(records.ReadOptions):
     if self._tokenizer:
       identity['tokenizer'] = self._tokenizer.fingerprint
     for name in _CHANGES_THE_DOCUMENTS:
-      # Releases 0.1.0 and 0.2.0 left TEXT_UNIT=line out, so it still is. A change of the unit is
-      # noticed all the same, by the number of documents.
+      # TEXT_UNIT=line is omitted, to match the fingerprints of releases 0.1.0 and 0.2.0. A changed
+      # unit is still detected, by the number of documents.
       if self._is_set(name) and (name, self.text_unit) != ('text_unit', 'line'):
         identity['corpus'] += f', {name}={getattr(self, name)}'
     return identity
@@ -184,7 +183,7 @@ class PackedInput(records.ReadOptions):
   def _is_set(self, name: str) -> bool:
     return bool(value := getattr(self, name)) and value != getattr(PackedInput, name, None)
 
-  def _batch_spec(self, limits: batch.ModelLimits, rows: Sequence[int] | None) -> reader.BatchSpec:
+  def _order_spec(self, rows: Sequence[int] | None) -> orders.OrderSpec:
     if self.batch_size < 1 or self.seq_len < 1:
       raise errors.UserError(
         f'A batch of {self.batch_size} rows of {self.seq_len} tokens is empty.'
@@ -192,10 +191,9 @@ class PackedInput(records.ReadOptions):
     rows = range(self.batch_size) if rows is None else [int(row) for row in rows]
     if not all(0 <= row < self.batch_size for row in rows):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
-    return reader.BatchSpec(
-      *(self.batch_size, self.seq_len, rows, limits.routes, limits.extra_fields),
-      *(self._row_limit, self.num_epochs if self.is_training else None, self.conventions),
-      pairs=limits.pairs,
+    seed, num_epochs = (self.seed, self.num_epochs) if self.is_training else (None, None)
+    return orders.OrderSpec(
+      self.batch_size, rows, self._row_limit, seed, num_epochs, self.reading_version != 1
     )
 
   def _parser(self, limits: batch.ModelLimits) -> parsing.Parser:

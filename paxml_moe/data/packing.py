@@ -20,7 +20,7 @@ _MAX_EXAMPLES_WITHOUT_TARGETS = 100_000
 class Segment(NamedTuple):
   """The part of an example that is in one row: inputs [start, stop), and the tokens after them."""
 
-  example: Any  # An Example, or its index until it has to be read.
+  example: Any  # An Example, or its index in the corpus while it has not been read.
   start: int
   stop: int
 
@@ -108,7 +108,7 @@ class RowPacker:
 
 def count_rows(examples: Iterable[tuple[int, bool]], seq_len: int) -> int:
   """The number of rows that training packs these (number of targets, is_running_text) into."""
-  used = 0  # Padding included.
+  used = 0  # Positions filled so far, including padding.
   for targets, is_running_text in examples:
     if not is_running_text and (free := -used % seq_len) < targets <= seq_len:
       used += free

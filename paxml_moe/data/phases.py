@@ -7,7 +7,7 @@ from typing import Any
 from paxml_moe.data import reader
 from paxml_moe.data.reader import Cursor
 
-# These parse `PackedInput.fingerprint`, which is '3 of A; 1 of B, text_field=...' for a mixture.
+# Patterns for `PackedInput.fingerprint`, which for a mixture is '3 of A; 1 of B, text_field=...'.
 _WEIGHT = re.compile(r'(?:^|; )[\d.e+-]+ of ')
 _OPTIONS = re.compile(r', (?:text_field|text_unit|text_encoding|rename_fields)=.*', re.DOTALL)
 

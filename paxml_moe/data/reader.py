@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from paxml_moe import errors
 from paxml_moe.data import batch, orders, packing, records, shuffling
-from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.sources import base
 
 Cursor = dict[str, Any]
@@ -19,27 +18,6 @@ class WeightedCorpus(NamedTuple):
 
   corpus: base.Corpus
   weight: float
-
-
-class BatchSpec(NamedTuple):
-  """The global batch, and the rows of it that this host reads.
-
-  Attributes:
-    row_limit: What becomes of examples longer than a row. None splits them.
-    num_epochs: Where training ends. With None it has no end.
-    conventions: The reading version and the chat date, which are saved in the cursor.
-    pairs: Whether every example must be a preference pair.
-  """
-
-  batch_size: int
-  seq_len: int
-  rows: Sequence[int]
-  routes: batch.RouteShape | None
-  extra_fields: Sequence[str] = ()
-  row_limit: RowLimit | None = None
-  num_epochs: float | None = None
-  conventions: Mapping[str, Any] = {}
-  pairs: bool = False
 
 
 def common_fields(parts: Sequence[WeightedCorpus]) -> frozenset[str]:
@@ -62,12 +40,13 @@ class Reader(Iterator[batch.Batch]):
   def __init__(
     self,
     parts: Sequence[WeightedCorpus],
-    layout: BatchSpec,
-    seed: int | None,
-    cursor: Cursor | None,
+    spec: orders.OrderSpec,
+    limits: batch.ModelLimits,
+    conventions: Mapping[str, Any],
+    cursor: Cursor | None = None,
   ) -> None:
-    """With no seed, as in evaluation, it reads each corpus once, in order."""
-    self._parts, self._batch_spec, self._seed = parts, layout, seed
+    """`conventions` holds the reading version and the chat date, which the cursor saves."""
+    self._parts, self._spec, self._limits, self._conventions = parts, spec, limits, conventions
     self._fields = common_fields(parts)
     total = sum(part.weight for part in parts)
     self._bounds = list(itertools.accumulate(part.weight / total for part in parts[:-1]))
@@ -75,7 +54,7 @@ class Reader(Iterator[batch.Batch]):
     if cursor:
       self._check(cursor)
       self._skipped_before = max(0, (cursor['skipped_records'] or 0) - self.skipped_records)
-    self.batches = cursor['batches'] if cursor else 0  # Counts from the start of the job.
+    self.batches = cursor['batches'] if cursor else 0  # Batches read since the job began.
     self._inactive = cursor.get('resting', []) if cursor else []
     states = part_states(cursor) if cursor else []
     if cursor and len(states) != len(parts):
@@ -112,70 +91,60 @@ class Reader(Iterator[batch.Batch]):
     ]
     return {
       'batches': self.batches,
-      'batch_size': self._batch_spec.batch_size,
+      'batch_size': self._spec.batch_size,
       'skipped_records': self.skipped_records,
       'resting': self._inactive,
-      **self._batch_spec.conventions,
+      **self._conventions,
       **from_part_states(states),
     }
 
   def __next__(self) -> batch.Batch:
-    if not (rows := self._next_rows()):
+    spec, limits, rows = self._spec, self._limits, self._next_rows()
+    if (spec.seed is None or spec.num_epochs is not None) and not any(rows.values()):
       raise StopIteration
-    own, spec = [rows.get(row, []) for row in self._batch_spec.rows], self._batch_spec
-    if spec.pairs and any(segment.example.rejected_start is None for row in own for segment in row):
+    self.batches += 1
+    own = [rows.get(row, []) for row in spec.own_rows]
+    if limits.pairs and any(part.example.rejected_start is None for row in own for part in row):
       raise errors.UserError("The task needs records with a 'chosen' and a 'rejected' answer.")
-    return packing.assemble(own, spec.seq_len, self._fields, spec.routes, spec.extra_fields)
+    seq_len = spec.row_limit.seq_len
+    return packing.assemble(own, seq_len, self._fields, limits.routes, limits.extra_fields)
 
   def count_batches(self) -> int:
     """The number of batches until NUM_EPOCHS ends. The reader cannot be used afterwards."""
-    return -(-sum(order.count_rows() for order in self._orders) // self._batch_spec.batch_size)
+    return -(-sum(order.count_rows() for order in self._orders) // self._spec.batch_size)
 
-  def _next_rows(self) -> dict[int, list[packing.Segment]] | None:
-    size, rows = self._batch_spec.batch_size, dict[int, list[packing.Segment]]()
-    if self._seed is None:
+  def _next_rows(self) -> dict[int, list[packing.Segment]]:
+    size, seed, rows = self._spec.batch_size, self._spec.seed, dict[int, list[packing.Segment]]()
+    if len(self._orders) == 1:
+      return self._orders[0].fill(range(size))
+    if seed is None:
       for order in self._orders:
-        rows |= {
-          row: segments for row, segments in order.fill(range(len(rows), size)).items() if segments
-        }
-    else:
-      wanted = collections.defaultdict(list)
-      for row in range(size):
-        point = (
-          shuffling.low_discrepancy_point(self.batches * size + row, self._seed)
-          if self._bounds
-          else 0
-        )
-        wanted[bisect.bisect(self._bounds, point)].append(row)
-      for number, its_rows in wanted.items():
-        rows |= self._orders[number].fill(its_rows)
-    has_end = self._seed is None or self._batch_spec.num_epochs is not None
-    if has_end and not any(rows.values()):
-      return None
-    self.batches += 1
-    return rows or {0: []}
+        filled = order.fill(range(len(rows), size))
+        rows |= {row: segments for row, segments in filled.items() if segments}
+      return rows
+    wanted = collections.defaultdict(list)
+    for row in range(size):
+      point = shuffling.low_discrepancy_point(self.batches * size + row, seed)
+      wanted[bisect.bisect(self._bounds, point)].append(row)
+    for number, its_rows in wanted.items():
+      rows |= self._orders[number].fill(its_rows)
+    return rows
 
   def _order(self, part: WeightedCorpus, state: orders.State) -> orders.Order:
-    spec = self._batch_spec
-    order_spec = orders.OrderSpec(
-      spec.batch_size,
-      frozenset(spec.rows),
-      spec.row_limit or RowLimit(spec.seq_len),
-      None if self._seed is None else shuffling.mix(self._seed, state['shuffle']),
-      spec.num_epochs,
-      avoids_duplicates=spec.conventions.get('reading_version') != 1,
-    )
-    if self._seed is not None and isinstance(part.corpus, base.IndexedCorpus):
-      return orders.Shuffled(part.corpus, order_spec, state)
+    spec = self._spec
+    if spec.seed is not None:
+      spec = spec._replace(seed=shuffling.mix(spec.seed, state['shuffle']))
+      if isinstance(part.corpus, base.IndexedCorpus):
+        return orders.Shuffled(part.corpus, spec, state)
     if state['lanes'] and orders.SHARED not in state['lanes']:
       raise errors.UserError('The saved input position is for other data.')
-    return orders.Streamed(part.corpus, order_spec, state)
+    return orders.Streamed(part.corpus, spec, state)
 
   def _check(self, cursor: Cursor) -> None:
-    if cursor['batch_size'] != self._batch_spec.batch_size:
+    if cursor['batch_size'] != self._spec.batch_size:
       raise errors.UserError(
         f'The saved input position is for a global batch of {cursor["batch_size"]} rows, not '
-        f'{self._batch_spec.batch_size}.'
+        f'{self._spec.batch_size}.'
       )
     if not self.has_stream and cursor['skipped_records'] not in (None, self.skipped_records):
       raise errors.UserError(

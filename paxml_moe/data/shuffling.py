@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-Indexes = TypeVar('Indexes', int, np.ndarray)  # An array holds uint64.
+Indexes = TypeVar('Indexes', int, np.ndarray)  # One index, or a uint64 array of them.
 _MASK = (1 << 64) - 1
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # The fractional part, times 2**64.
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # The golden ratio's fractional part, times 2**64.
 _ROUNDS = 4
 
 
@@ -24,7 +24,7 @@ def mix(seed: int, value: Indexes) -> Indexes:
 def permute(index: int, size: int, key: int) -> int:
   """Entry `index` of the permutation of range(size) that `key` picks."""
   while (index := _feistel(index, size, key)) >= size:
-    pass  # Cycle walking: applying the permutation again until it is in range keeps it one.
+    pass  # Cycle walking: re-permuting until the index is in range still gives a permutation.
   return index
 
 

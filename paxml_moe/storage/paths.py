@@ -24,14 +24,14 @@ from paxml_moe.storage import gcs
 from paxml_moe.storage.retries import RefusedError
 
 
-def locate(url: str) -> tuple[Any, str]:
-  """The file system of a path or URL, and the path within it."""
+def locate(url: str) -> 'Path':
+  """A path, glob or URL as fsspec resolves it. Unlike `Path.of`, it does not normalize `..`."""
   import fsspec
 
   try:
     if any(f'{protocol}://' in url for protocol in gcs.PROTOCOLS):
       gcs.register()
-    return fsspec.core.url_to_fs(url)
+    return Path(*fsspec.core.url_to_fs(url))
   except (ValueError, ImportError) as error:
     raise UserError(f'Cannot open {url}: {error}') from None
 
@@ -77,9 +77,8 @@ class Path:
   @classmethod
   def of(cls, place: 'str | os.PathLike[str] | Path') -> Self:
     if '://' in (text := str(place)):
-      fs, key = locate(text)
-      return cls(fs, key.rstrip('/'))
-    return cls(locate('/')[0], os.path.abspath(os.path.expanduser(text)))
+      return cls((path := locate(text)).fs, path.key.rstrip('/'))
+    return cls(locate('/').fs, os.path.abspath(os.path.expanduser(text)))
 
   def __str__(self) -> str:
     return self.key if self.is_local else self.fs.unstrip_protocol(self.key)

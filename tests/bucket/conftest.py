@@ -32,7 +32,7 @@ def bucket(_service):
 @pytest.fixture
 def hierarchy(bucket, monkeypatch):
   """Gives the bucket a hierarchical namespace, for this process."""
-  client, folders = locate(f'gs://{BUCKET}')[0], Folders(bucket)
+  client, folders = locate(f'gs://{BUCKET}').fs, Folders(bucket)
   monkeypatch.setattr(bucket, 'folders', folders)
   monkeypatch.setattr(client, '_serves_control_api', lambda: True)
   monkeypatch.setattr(client, '_storage_control_client', folders)

@@ -284,7 +284,7 @@ def test_the_default_corpus_holds_some_files_out_and_loads_no_heavy_library():
 import sys
 from paxml_moe.data import batch, inputs
 from paxml_moe.data.sources import python_stdlib
-training, held_out = ({f.path for f in python_stdlib.PythonStdlib(t).files} for t in (True, False))
+training, held_out = ({f.name for f in python_stdlib.PythonStdlib(t).files} for t in (True, False))
 assert len(training) > 300 and len(held_out) > 15 and not training & held_out
 assert not any('site-packages' in path or '/test/' in path for path in training)
 source = inputs.PackedInput(
@@ -325,13 +325,14 @@ def test_a_stalled_request_to_a_bucket_does_not_keep_the_process_alive():
   script = """
 import threading
 from paxml_moe.data import records
-from paxml_moe.data.sources import base, read_ahead
+from paxml_moe.data.sources import base
 
 class Stalls(base.IndexedCorpus):
+  is_remote = True
   __len__ = lambda self: 9
   example = lambda self, index: threading.Event().wait() if index else records.Example([1, 2])
 
-print(next(read_ahead._ReadAhead(Stalls()).feed((0, 0), None))[1].input_ids)
+print(next(Stalls().feed((0, 0), None))[1].input_ids)
 """
   assert (
     subprocess.check_output([sys.executable, '-c', script], cwd=ROOT, timeout=60) == b'[1, 2]\n'

@@ -41,7 +41,7 @@ def head(file: files.DataFile, options: records.ReadOptions, size: int = _HEAD_C
 def lines(file: files.DataFile, options: records.ReadOptions) -> Iterator[records.RawRecord]:
   """Each line as a record of UTF-8 bytes, with its line break."""
   limit = options.max_record_bytes
-  in_place = file.is_local and not file.is_compressed()
+  in_place = file.path.is_local and not file.is_compressed()
   with open_text(file, options, newline='') as stream:
     in_place = in_place and getattr(stream, 'encoding', None) == 'utf-8'
     number = offset = blank = 0

@@ -2,14 +2,14 @@
 
 import abc
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.packing import Segment
 from paxml_moe.data.sources.base import Position
 
-# A packer that fills one row of each batch is named by that row's number. This one fills all rows.
+# The name of a packer that fills all rows. A packer of a single row has that row's number.
 SHARED = 'all'
 # What an order saves: each packer's cursor under 'lanes', and values that all hosts share.
 State = dict[str, Any]
@@ -17,7 +17,7 @@ End = tuple[Position, int]  # An example, and the offset in it at which training
 
 
 class OrderSpec(NamedTuple):
-  """How a corpus is to be read.
+  """How the corpora of an input are to be read.
 
   Attributes:
     own_rows: The rows of a batch that this host reads.
@@ -27,7 +27,7 @@ class OrderSpec(NamedTuple):
   """
 
   batch_size: int
-  own_rows: Collection[int]
+  own_rows: Sequence[int]
   row_limit: RowLimit
   seed: int | None
   num_epochs: float | None = None

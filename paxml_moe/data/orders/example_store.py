@@ -11,7 +11,7 @@ import numpy as np
 
 from paxml_moe.data import cache, records
 from paxml_moe.data.long_examples import RowLimit
-from paxml_moe.data.sources import base
+from paxml_moe.data.sources import base, read_ahead
 
 _UNKNOWN = -1
 _ANNOUNCED_EXAMPLES = 1000
@@ -27,15 +27,16 @@ class ExampleRef:
 class ExampleStore:
   def __init__(self, corpus: base.IndexedCorpus, row_limit: RowLimit) -> None:
     self._corpus, self._row_limit = corpus, row_limit
+    self.ahead = read_ahead.ReadAhead(corpus.fetch, corpus.is_remote)
     # Many rows are often in the middle of the same few very long documents, and share one copy.
     self._in_use: weakref.WeakValueDictionary[int, ExampleRef] = weakref.WeakValueDictionary()
     self._just_read: list[ExampleRef] = []
-    self._lengths: np.ndarray | None = None  # Each is 2 * targets + is_running_text.
+    self._lengths: np.ndarray | None = None  # By example: 2 * targets + is_running_text.
 
   def hold(self, index: int, if_longer_than: int = 0) -> ExampleRef:
     """Reads an example. One above `if_longer_than` tokens is cached while a reference is held."""
     if not self._in_use or (held := self._in_use.get(index)) is None:
-      held = ExampleRef(self._row_limit.fit(self._corpus.example(index)))
+      held = ExampleRef(self._row_limit.fit(self.ahead.example(index)))
       if len(held.example.input_ids) > if_longer_than:
         self._in_use[index] = held
     return held
@@ -63,7 +64,7 @@ class ExampleStore:
     def measured() -> np.ndarray:
       if len(corpus) > _ANNOUNCED_EXAMPLES:
         records.notify(f'Counting the tokens of {len(corpus):,} examples.', logging.INFO)
-      examples = map(corpus.example, corpus.prefetching(range(len(corpus))))
+      examples = map(self.ahead.example, self.ahead.prefetching(range(len(corpus))))
       return np.fromiter(map(_length, map(self._row_limit.fit, examples)), '<i4', len(corpus))
 
     def build(folder: pathlib.Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from paxml_moe import errors
-from paxml_moe.data import records
+from paxml_moe.data import records, shuffling
 from paxml_moe.data.orders.backlog import Backlog
 from paxml_moe.data.orders.base import SHARED, End, Order, OrderSpec, State, end_of
 from paxml_moe.data.orders.example_store import ExampleRef, ExampleStore
@@ -16,17 +16,19 @@ from paxml_moe.data.packing import QueuedExample, RowPacker, Segment, count_rows
 from paxml_moe.data.sources import base
 
 Row = list[Segment]
-# A corpus is small with up to this many examples, or this many for each row of a batch.
+# A corpus counts as small with up to 1,024 examples, or up to 4 for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
 _WORTH_SHARING = 1 << 14  # Rows share one copy of an example with more tokens than this.
+_INDEXES_AT_ONCE = 1 << 16
+_epoch_key = functools.lru_cache(64)(shuffling.mix)
 
 
 class _Slot(NamedTuple):
   """A position in the order that a packer reads, before the example at it is loaded."""
 
   number: int
-  example: int  # Its index in the corpus.
-  packed: int  # How many of its targets were packed before the batch size changed.
+  example: int  # The example's index in the corpus.
+  packed: int  # How many of the example's targets were packed before the batch size changed.
   end: int | None  # The target at which NUM_EPOCHS ends, if that is in this example.
 
 
@@ -42,27 +44,23 @@ class Shuffled(Order):
   """
 
   def __init__(self, corpus: base.IndexedCorpus, spec: OrderSpec, state: State) -> None:
-    self._corpus, self._spec, self._size = corpus, spec, len(corpus)
+    self._spec, self._size, self._seed = spec, len(corpus), spec.seed or 0
     self._store = ExampleStore(corpus, spec.row_limit)
-    self._holding: dict[
-      int, ExampleRef
-    ] = {}  # Each row's last example, which the next batch may continue.
+    self._holding: dict[int, ExampleRef] = {}  # Each row's last example, which may be unfinished.
     self._backlogs = list(map(Backlog, state.get('backlogs', ())))
     self._postponed = [row for saved in state.get('postponed', ()) for row in self._refitted(saved)]
-    self._end: End | None = None
-    self._tracks_all_rows = spec.avoids_duplicates and self._size <= max(
-      _SMALL, _SMALL_FOR_EACH_ROW * spec.batch_size
-    )
+    self._end = None if spec.num_epochs is None else self._find_end(spec.num_epochs)
+    is_small = self._size <= max(_SMALL, _SMALL_FOR_EACH_ROW * spec.batch_size)
+    self._tracks_all_rows = spec.avoids_duplicates and is_small
     packers = state['lanes']
-    if spec.num_epochs is not None:
-      self._end = self._find_end(spec.num_epochs)
     if SHARED in packers:
       self._open({SHARED: packers[SHARED]})
     elif self._end:
       self._use_one_packer(packers)
     else:
       if state.get('batch_size', spec.batch_size) != spec.batch_size:
-        packers = self._put_in_backlog(packers)
+        self._put_in_backlog(packers)
+        packers = {}
       rows = range(spec.batch_size) if self._tracks_all_rows else spec.own_rows
       if missing := packers and [row for row in rows if str(row) not in packers]:
         raise errors.UserError(
@@ -85,7 +83,7 @@ class Shuffled(Order):
         self._use_one_packer(before)
         return self.fill(rows)
     own = filled.keys() & self._spec.own_rows
-    wanted = self._corpus.prefetching(segment.example for row in own for segment in filled[row])
+    wanted = self._store.ahead.prefetching(part.example for row in own for part in filled[row])
     holding = {index: self._store.hold(index) for index in wanted}
     for row in own:
       held = [holding[segment.example] for segment in filled[row]]
@@ -111,10 +109,9 @@ class Shuffled(Order):
         packed = max(entry.start, offset * (count == first))
         yield max(entry.stop - packed, 0), entry.is_running_text
 
-    bulk = self._corpus.indexes_at(bulk_start + shift, bulk_stop + shift, self._spec.seed or 0)
     examples = itertools.chain(
       one_by_one(first, bulk_start),
-      itertools.chain.from_iterable(map(self._store.lengths, bulk)),
+      itertools.chain.from_iterable(self._lengths(bulk_start + shift, bulk_stop + shift)),
       one_by_one(bulk_stop, math.inf),
     )
     return len(self._postponed) + count_rows(examples, self._spec.row_limit.seq_len)
@@ -160,12 +157,9 @@ class Shuffled(Order):
     self._put_in_backlog(packers)
     self._open({SHARED: [0, 0, 0]})
 
-  def _put_in_backlog(self, packers: dict[str, list[int]]) -> dict[str, list[int]]:
-    if packers:
-      self._backlogs.append(
-        Backlog([(self._count(packer), packer[2]) for packer in packers.values()])
-      )
-    return {}
+  def _put_in_backlog(self, packers: dict[str, list[int]]) -> None:
+    if cursors := [(self._count(cursor), cursor[2]) for cursor in packers.values()]:
+      self._backlogs.append(Backlog(cursors))
 
   def _entries(
     self, stride: int, by_index: bool, packers: int, start: base.Position
@@ -173,8 +167,8 @@ class Shuffled(Order):
     def to_read(slot: _Slot) -> int | None:
       return None if by_index and self._store.has_length(slot.example) else slot.example
 
-    slots, seq_len = self._slots(self._count(start), stride), self._spec.row_limit.seq_len
-    for count, index, packed, end in self._corpus.prefetching(slots, to_read, packers, seq_len):
+    slots, length = self._slots(self._count(start), stride), self._spec.row_limit.seq_len
+    for count, index, packed, end in self._store.ahead.prefetching(slots, to_read, packers, length):
       example: int | records.Example = index
       if by_index:
         stop, is_running_text = self._store.length(index)
@@ -191,28 +185,36 @@ class Shuffled(Order):
         is_behind |= true_count < len(backlog)
         true_count, offset = backlog.earlier(true_count)
         packed = max(packed, offset)
-      if self._end and (place := divmod(true_count, self._size)) >= self._end[0]:
-        if place == self._end[0]:
+      epoch, place = divmod(true_count, self._size)
+      if self._end and (epoch, place) >= self._end[0]:
+        if (epoch, place) == self._end[0]:
           end = self._end[1]
         elif is_behind:
           continue
         else:
           return
-      yield _Slot(count, self._corpus.index_at(true_count, self._spec.seed or 0), packed, end)
+      index = shuffling.permute(place, self._size, _epoch_key(self._seed, epoch))
+      yield _Slot(count, index, packed, end)
+
+  def _lengths(self, start: int, stop: int) -> Iterator[Iterator[tuple[int, bool]]]:
+    """The lengths of the examples from `start` to `stop` of the shuffled epochs, in chunks."""
+    while start < stop:
+      epoch, place = divmod(start, self._size)
+      count = min(stop - start, self._size - place, _INDEXES_AT_ONCE)
+      key = _epoch_key(self._seed, epoch)
+      yield self._store.lengths(shuffling.permute_range(place, place + count, self._size, key))
+      start += count
 
   def _find_end(self, num_epochs: float) -> End:
-    tokens, full_epochs = self._store.measure(), int(num_epochs)
-    order = self._corpus.indexes_at(
-      full_epochs * self._size, (full_epochs + 1) * self._size, self._spec.seed or 0
-    )
-    lengths = itertools.chain.from_iterable(map(self._store.lengths, order))
-    return end_of(num_epochs, lengths, tokens)
+    tokens, start = self._store.measure(), int(num_epochs) * self._size
+    last_epoch = itertools.chain.from_iterable(self._lengths(start, start + self._size))
+    return end_of(num_epochs, last_epoch, tokens)
 
   def _distinct_rows(self, count: int) -> list[Row]:
     rows: dict[tuple[Segment, ...], Row] = {}
     waiting, copies = iter(self._postponed), list[Row]()
     candidates = itertools.chain(waiting, iter(self._packers[SHARED].next_row, []))
-    # So many duplicates mean that the corpus is too small to fill a batch without any.
+    # After two batches' worth of duplicates, the corpus is too small for a batch of distinct rows.
     while len(rows) < count and len(copies) < 2 * count and (row := next(candidates, None)):
       if rows.setdefault(tuple(row), row) is not row:
         copies.append(row)
@@ -222,15 +224,12 @@ class Shuffled(Order):
 
   def _has_avoidable_duplicates(self, rows: list[Row]) -> bool:
     """Whether rows repeat, or nearly repeat a stretch of text, though other text is left."""
-    seq_len, targets = (
-      self._spec.row_limit.seq_len,
-      lambda index: self._store.length(index, False)[0],
-    )
+    seq_len = self._spec.row_limit.seq_len
     alone = sorted(row[0] for row in rows if len(row) == 1)
     if len(set(map(tuple, rows))) == len(rows) and not any(
       first.example == other.example
       and 2 * (first.stop - other.start) > seq_len
-      and targets(first.example) >= len(rows) * seq_len
+      and self._store.length(first.example, keep=False)[0] >= len(rows) * seq_len
       for first, other in itertools.pairwise(alone)
     ):
       return False
@@ -239,7 +238,8 @@ class Shuffled(Order):
       start = max(segment.start, reached.stop if reached.example == segment.example else 0)
       if segment.stop > start:
         covered, reached = covered + segment.stop - start, segment
-    return any(total > covered for total in itertools.accumulate(map(targets, range(self._size))))
+    targets = (self._store.length(index, keep=False)[0] for index in range(self._size))
+    return any(total > covered for total in itertools.accumulate(targets))
 
   def _refitted(self, saved: Sequence[Sequence[int]]) -> list[Row]:
     """A saved row as rows that fit: several, if MAX_SEQ_LEN has been lowered since."""
@@ -247,10 +247,8 @@ class Shuffled(Order):
     row = [
       Segment(index, start, min(stop, self._store.length(index)[0])) for index, start, stop in saved
     ]
-    if (
-      all(segment.start < segment.stop for segment in row)
-      and sum(b - a for _, a, b in row) <= seq_len
-    ):
+    sizes = [stop - start for _, start, stop in row]
+    if all(size > 0 for size in sizes) and sum(sizes) <= seq_len:
       return [row]
     cuts = ((index, at, stop) for index, start, stop in row for at in range(start, stop, seq_len))
     return [[Segment(index, at, min(at + seq_len, stop))] for index, at, stop in cuts]

@@ -57,5 +57,5 @@ class Streamed(Order):
     for targets, _ in last_epoch():
       self._size, tokens = self._size + 1, tokens + targets
     end = end_of(num_epochs, last_epoch(), tokens)
-    self._corpus.skipped_records = skipped  # Training will count them again as it meets them.
+    self._corpus.skipped_records = skipped  # Training will count the skipped records again.
     return end

@@ -5,30 +5,25 @@ import array
 import bisect
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any, TypeVar
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
 
 from paxml_moe import errors
 from paxml_moe.data import documents, parsing, records, shuffling
+from paxml_moe.data.sources.read_ahead import Fetched, ReadAhead
 
 # An example's epoch, and its place in that epoch's order.
 Position = tuple[int, int]
 Feed = Iterator[tuple[Position, records.Example]]
 
-T = TypeVar('T')
 _SURVEYED_RECORDS = 256
-_INDEXES_AT_ONCE = 1 << 16
-_epoch_key = functools.lru_cache(64)(shuffling.mix)
 
 
 class Corpus(abc.ABC):
   """Examples that have been, or will be, checked against one model.
 
   Attributes:
-    used_options: The options of PackedInput that had an effect on it, to report those with none.
+    used_options: The options of PackedInput that had an effect, so that the rest are reported.
     cache_key: Identifies its examples in the cache of lengths. None if they cannot be cached.
   """
 
@@ -39,7 +34,7 @@ class Corpus(abc.ABC):
 
   @abc.abstractmethod
   def feed(self, start: Position, seed: int | None) -> Feed:
-    """Examples from `start` on: reshuffled epochs without end, or with no seed one plain pass."""
+    """Examples from `start` on: one pass in order, or with a seed a stream's shuffled epochs."""
 
   def _adopt_survey(self, survey: parsing.Survey, name: str) -> None:
     survey.conclude(name)
@@ -51,54 +46,24 @@ class Corpus(abc.ABC):
 class IndexedCorpus(Corpus):
   """A corpus that reads any example at the same cost, so that hosts can share the work."""
 
+  is_remote = False  # If so, `ReadAhead` calls `fetch` from many threads at once.
+
   @abc.abstractmethod
   def __len__(self) -> int: ...
 
   @abc.abstractmethod
   def example(self, index: int) -> records.Example: ...
 
-  def fetch(self, index: int) -> Callable[[], records.Example]:
+  def fetch(self, index: int) -> Fetched:
     """Does the thread-safe I/O for an example, and returns a function that parses it."""
     example = self.example(index)
     return lambda: example
 
-  def index_at(self, count: int, seed: int) -> int:
-    """The index in the corpus of the example at position `count` of the shuffled epochs."""
-    epoch, place = divmod(count, size := len(self))
-    return shuffling.permute(place, size, _epoch_key(seed, epoch))
-
-  def indexes_at(self, start: int, stop: int, seed: int) -> Iterator[np.ndarray]:
-    """`index_at` of each count from `start` to `stop`, many at a time."""
-    while start < stop:
-      epoch, place = divmod(start, size := len(self))
-      count = min(stop - start, size - place, _INDEXES_AT_ONCE)
-      yield shuffling.permute_range(place, place + count, size, _epoch_key(seed, epoch))
-      start += count
-
-  def prefetching(
-    self,
-    items: Iterable[T],
-    index_of: Callable[[Any], int | None] = int,
-    readers: int = 1,
-    tokens_at_once: int = 0,
-  ) -> Iterable[T]:
-    """Yields the same items. A slow corpus prefetches their examples before they are asked for.
-
-    Args:
-      items: Each stands for an example that is about to be asked for.
-      index_of: An item's example, or None if it needs none.
-      readers: How many such sequences are read at once, and share the prefetching budget.
-      tokens_at_once: How many tokens the caller takes from this sequence at a time.
-    """
-    return items
-
   def feed(self, start: Position, seed: int | None) -> Feed:
-    size = len(self)
-    first = start[0] * size + start[1]
-    counts = range(first, size) if seed is None else itertools.count(first)
-    entries = ((n, n if seed is None else self.index_at(n, seed)) for n in counts)
-    for count, index in self.prefetching(entries, operator.itemgetter(1)):
-      yield divmod(count, size), self.example(index)
+    assert seed is None, 'orders.Shuffled shuffles an indexed corpus.'
+    ahead, (epoch, place) = ReadAhead(self.fetch, self.is_remote), start
+    for index in ahead.prefetching(range(epoch * len(self) + place, len(self))):
+      yield (0, index), ahead.example(index)
 
 
 class JoinedCorpus(IndexedCorpus):
@@ -118,15 +83,12 @@ class JoinedCorpus(IndexedCorpus):
 class Source(abc.ABC):
   """Some data. Constructing one reads nothing."""
 
-  @property
-  def name(self) -> str:
-    """What messages call it."""
-    return type(self).__name__
+  is_finite = True  # Whether an epoch ends, as NUM_EPOCHS needs.
 
-  @property
-  def is_finite(self) -> bool:
-    """Whether an epoch ends, as NUM_EPOCHS needs."""
-    return True
+  @functools.cached_property
+  def name(self) -> str:
+    """What messages call the source. A subclass may assign another name."""
+    return type(self).__name__
 
   def fingerprint(self) -> str:
     """A readable identity, which must change when the content does. Resuming compares it."""
@@ -149,17 +111,6 @@ class Source(abc.ABC):
       raise errors.UserError(
         f'Every example of {self.name} is longer than a row, and is dropped. Raise MAX_SEQ_LEN.'
       )
-
-
-class NamedSource(Source):
-  """A source that messages call by the paths that the user gave."""
-
-  def __init__(self, name: str) -> None:
-    self._name = name
-
-  @property
-  def name(self) -> str:
-    return self._name
 
 
 class SequenceSource(Source):
@@ -188,8 +139,8 @@ class StreamSource(Source):
   def read(self, seed: int | None) -> Iterable[Any]:
     """One epoch: the same order for the same seed, and the natural order for None."""
 
-  @property
-  def is_finite(self) -> bool:
+  @functools.cached_property
+  def is_finite(self) -> bool:  # type: ignore[override]
     """Whether an epoch ends. Set this to True if `read` is a generator that ends."""
     return isinstance(self.read(None), Sized)
 

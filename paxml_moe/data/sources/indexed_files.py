@@ -8,7 +8,7 @@ import logging
 import pathlib
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -19,17 +19,17 @@ from paxml_moe.data.formats import json_records, text
 from paxml_moe.data.sources import base, read_ahead
 
 _ENTRY = struct.Struct('<iqII')  # A record's file, offset, length and checksum.
-# Records that cannot be read in place (compressed, remote, or in tables) are copied, as JSON.
+# The file number of a record that cannot be read in place (compressed, remote, or in a table), and
+# is therefore copied into the cache as JSON.
 _IN_THE_COPY = -1
 _ANNOUNCED_BYTES = 100 << 20
 
 
-class FileSource(base.NamedSource):
+class FileSource(base.Source):
   """The records of some files, in order. Their format and encoding do not affect that order."""
 
   def __init__(self, name: str, corpus: Sequence[files.DataFile]) -> None:
-    super().__init__(name)
-    self.files = corpus
+    self.name, self.files = name, corpus
 
   def fingerprint(self) -> str:
     return fingerprint(self.files)
@@ -47,7 +47,7 @@ class FileSource(base.NamedSource):
       records.notify(self._describe(summary, parser.options), logging.INFO)
       if (folder / 'copy').stat().st_size:
         cache.announce(folder, f'An uncompressed copy of {self.name}')
-      return read_ahead.if_remote(_FileCorpus(self.files, parser, folder, summary), self.files)
+      return _FileCorpus(self.files, parser, folder, summary)
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
     for file in self.files:
@@ -97,7 +97,7 @@ class FileSource(base.NamedSource):
     elif 'text' in kinds and options.text_unit is None:
       facts.append('read as running text (if each line is an example, set TEXT_UNIT=line)')
     pairs = zip(self.files, summary['layouts'], strict=True)
-    odd = [file.base_name for file, (kind, _) in pairs if kind != kinds.most_common(1)[0][0]]
+    odd = [file.path.name for file, (kind, _) in pairs if kind != kinds.most_common(1)[0][0]]
     if odd:
       facts.append(f'among them {", ".join(odd[:5])}{", ..." * (len(odd) > 5)}, in another format')
     return f'{self.name}: {"; ".join(facts + summary["facts"])}'
@@ -138,13 +138,13 @@ class _FileCorpus(base.IndexedCorpus):
     folder: pathlib.Path,
     summary: dict[str, Any],
   ) -> None:
-    self._files, self._parser = corpus, parser
+    self._files, self._parser, self._folder = corpus, parser, folder
+    self.is_remote = any(file.path.is_in_bucket for file in corpus)
     self._layouts, self._size = summary['layouts'], summary['documents']
     self.batch_fields, self.skipped_records = frozenset(summary['batch_fields']), summary['skipped']
     self.used_options = frozenset(summary['used_options'])
     self.cache_key = ([(file.name, file.version) for file in corpus], parser.settings)
     self._index, self._copy = (cache.OpenFile(folder / name) for name in ('index', 'copy'))
-    self._folder = folder
     decoder = json_records.decoder_for(parser.options)
     self._decode_json = functools.partial(json_records.decode, decoder=decoder, is_checked=True)
 
@@ -154,7 +154,7 @@ class _FileCorpus(base.IndexedCorpus):
   def example(self, index: int) -> records.Example:
     return self.fetch(index)()
 
-  def fetch(self, index: int) -> Callable[[], records.Example]:
+  def fetch(self, index: int) -> read_ahead.Fetched:
     entry = self._index.read_range(index * _ENTRY.size, _ENTRY.size)
     number, offset, length, checksum = _ENTRY.unpack(entry)
     if number == _IN_THE_COPY:

@@ -11,8 +11,8 @@ from paxml_moe import errors
 from paxml_moe.data import files, parsing, records
 from paxml_moe.data.sources import base, indexed_files, read_ahead
 
-# Magic, version, the type of an id, the number of sequences, and of documents plus one. Then come
-# each sequence's int32 length, each one's int64 offset, and each document's int64 first sequence.
+# An .idx file's header: magic, version, dtype code, number of sequences, number of documents + 1.
+# Arrays follow: the sequences' int32 lengths, their int64 offsets, the int64 document boundaries.
 _HEADER = struct.Struct('<9sQBQQ')
 _MAGIC = b'MMIDIDX\0\0'
 _DTYPES = {1: 'u1', 2: 'i1', 3: '<i2', 4: '<i4', 5: '<i8', 8: '<u2'}
@@ -20,11 +20,11 @@ _CHECKED_DOCUMENTS = 256
 _HASHED_BYTES = 1 << 20
 
 
-class MegatronSource(base.NamedSource):
+class MegatronSource(base.Source):
   """The documents of one or more pairs of files, as running text."""
 
   def __init__(self, name: str, found: Sequence[files.DataFile]) -> None:
-    super().__init__(name)
+    self.name = name
     stems = dict.fromkeys(posixpath.splitext(file.name)[0] for file in found)
     self._pairs = [(files.one(f'{stem}.idx'), files.one(f'{stem}.bin')) for stem in stems]
 
@@ -44,15 +44,16 @@ class MegatronSource(base.NamedSource):
       )
     readers = read_ahead.index_readers([index for index, _ in self._pairs])
     pairs = zip(self._pairs, readers, strict=True)
-    joined = base.JoinedCorpus(
+    corpus = base.JoinedCorpus(
       [_Pair(*pair, read, parser.limits.vocab_size) for pair, read in pairs]
     )
-    if not len(joined):
+    if not len(corpus):
       raise errors.UserError(f'The corpus {self.name} is empty.')
-    joined.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
-    corpus = read_ahead.if_remote(joined, [ids for _, ids in self._pairs])
-    for index in corpus.prefetching(range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1)):
-      corpus.example(index)
+    corpus.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
+    corpus.is_remote = any(ids.path.is_in_bucket for _, ids in self._pairs)
+    ahead = read_ahead.ReadAhead(corpus.fetch, corpus.is_remote)
+    for index in ahead.prefetching(range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1)):
+      ahead.example(index)
     return corpus
 
 
@@ -87,7 +88,7 @@ class _Pair(base.IndexedCorpus):
   def example(self, index: int) -> records.Example:
     if index < self._closed_documents:
       first, last = struct.unpack('<qq', self._read_index(self._documents_at + 8 * index, 16))
-    else:  # Megatron also trains on the sequences after the last edge, each as a document.
+    else:  # Megatron also trains on the sequences after the last boundary, each as a document.
       first = self._last_edge + index - self._closed_documents
       last = first + 1
     start, end = self._span(first, last) if 0 <= first <= last <= self._sequences else (0, -1)

@@ -15,7 +15,7 @@ from paxml_moe.data.sources import (
   tokenized,
 )
 
-_MAX_LISTED_PARTS = 16  # A longer list is taken for the shards of one corpus.
+_MAX_LISTED_PARTS = 16  # A longer list of files is evaluated as the shards of one corpus.
 
 
 def source(
@@ -78,6 +78,6 @@ def _named_source(name: str, is_training: bool, shape: tuple[int, int]) -> base.
   prefix, _, rest = name.partition(':')
   if prefix == 'seqio' and rest:
     return streams.SeqioSource(rest, is_training, shape[1])
-  if prefix == 'hf' and rest and not rest.startswith('//'):  # hf:// is a file system.
+  if prefix == 'hf' and rest and not rest.startswith('//'):  # hf:// URLs name plain files.
     return streams.HuggingFaceSource(rest, is_training)
   return None

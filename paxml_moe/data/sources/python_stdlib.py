@@ -12,12 +12,12 @@ from paxml_moe.data import files, formats, parsing, records
 from paxml_moe.data.sources import base, indexed_files
 
 NAME = 'python-stdlib'
-# Other people's packages, test data, generated tables, and files that describe this machine.
+# Name prefixes to skip: third-party packages, test data, generated tables, machine-specific files.
 _LEFT_OUT = (
   *('site-packages', 'dist-packages', 'test', 'idle_test', 'lib2to3', 'encodings', 'pydoc_data'),
   *('__', 'config-', '_sysconfig', 'sitecustomize', 'this.py'),
 )
-_PASSAGE_BYTES = 1024  # Short passages keep every batch a mix of many files.
+_IN_PASSAGES = records.ReadOptions(text_unit=1024)  # Short passages mix many files in every batch.
 _HELD_OUT_BYTES = 200_000
 _HELD_OUT_FILE_SIZES = range(2_000, 12_000)
 
@@ -29,21 +29,16 @@ class PythonStdlib(indexed_files.FileSource):
     super().__init__(NAME if is_training else f'{NAME} (held out)', _split(is_training))
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    corpus = super().open(_in_passages(parser))
-    corpus.used_options &= {'add_bos'}  # The other options of the input are not used for it.
+    corpus = super().open(dataclasses.replace(parser, options=_IN_PASSAGES))
+    corpus.used_options &= {'add_bos'}  # The user's other read options do not apply here.
     return corpus
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
-    return super().scan(_in_passages(parser), survey)
+    return super().scan(dataclasses.replace(parser, options=_IN_PASSAGES), survey)
 
   def passages(self) -> Iterator[str]:
-    options = records.ReadOptions(text_unit=_PASSAGE_BYTES)
     for file in self.files:
-      yield from (record.value for record in formats.read(file, options)[1])
-
-
-def _in_passages(parser: parsing.Parser) -> parsing.Parser:
-  return dataclasses.replace(parser, options=records.ReadOptions(text_unit=_PASSAGE_BYTES))
+      yield from (record.value for record in formats.read(file, _IN_PASSAGES)[1])
 
 
 def _split(is_training: bool) -> list[files.DataFile]:

@@ -8,28 +8,24 @@ import pathlib
 import shutil
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from paxml_moe.data import cache, files, records
-from paxml_moe.data.sources import base
 from paxml_moe.utils.daemon_pool import DaemonPool
 
-_THREADS = DaemonPool(96, 'read_ahead')  # At 30 ms a request, enough to keep a core busy.
+T = TypeVar('T')
+_THREADS = DaemonPool(96, 'read_ahead')  # Enough threads to keep a core busy at 30 ms a request.
 _LARGEST_COPY = 4 << 30
-ReadRange = Callable[[int, int], bytes]  # From an offset and a length to those bytes.
+ReadRange = Callable[[int, int], bytes]  # Reads (offset, length) of a file.
 _TOKENS_AHEAD, _ROWS_AHEAD = 1 << 18, 2
-_Pending = concurrent.futures.Future[Callable[[], records.Example]]
-
-
-def if_remote(corpus: base.IndexedCorpus, found: Sequence[files.DataFile]) -> base.IndexedCorpus:
-  """Adds prefetching to a corpus in a bucket. Its `fetch` must be thread-safe."""
-  return _ReadAhead(corpus) if any(file.place.is_in_bucket for file in found) else corpus
+Fetched = Callable[[], records.Example]  # Parses an example whose bytes have been read.
+_Pending = concurrent.futures.Future[Fetched]
 
 
 def index_readers(indexes: Sequence[files.DataFile]) -> list[ReadRange]:
   """A reader for each index. Remote ones are copied to disk, which halves the requests made."""
   starts = [0, *itertools.accumulate(index.size for index in indexes)]
-  if starts[-1] > _LARGEST_COPY or not any(index.place.is_in_bucket for index in indexes):
+  if starts[-1] > _LARGEST_COPY or not any(index.path.is_in_bucket for index in indexes):
     return [index.read_range for index in indexes]
 
   def copy(folder: pathlib.Path) -> dict[str, Any]:
@@ -49,28 +45,34 @@ def index_readers(indexes: Sequence[files.DataFile]) -> list[ReadRange]:
   return [functools.partial(read, *ends) for ends in itertools.pairwise(starts)]
 
 
-class _ReadAhead(base.IndexedCorpus):
-  """Wraps a corpus to fetch examples in threads. Each is dropped once it has been used."""
+class ReadAhead:
+  """Reads a corpus. A remote one's examples are fetched in threads, and dropped after use."""
 
-  def __init__(self, corpus: base.IndexedCorpus) -> None:
-    self._corpus, self.cache_key = corpus, corpus.cache_key
-    self.batch_fields, self.used_options = corpus.batch_fields, corpus.used_options
-    self.skipped_records = corpus.skipped_records
+  def __init__(self, fetch: Callable[[int], Fetched], is_remote: bool) -> None:
+    self._fetch, self._is_remote = fetch, is_remote
     self._pending = weakref.WeakValueDictionary[int, _Pending]()
-    self._examples, self._tokens = 1, 4096  # Totals for the mean length, from a cautious guess.
-
-  def __len__(self) -> int:
-    return len(self._corpus)
+    self._examples, self._tokens = 1, 4096  # Read so far, seeded with a guess at the mean length.
 
   def prefetching(
     self,
-    items: Iterable[base.T],
+    items: Iterable[T],
     index_of: Callable[[Any], int | None] = int,
     readers: int = 1,
     tokens_at_once: int = 0,
-  ) -> Iterator[base.T]:
+  ) -> Iterator[T]:
+    """Yields the same items, and starts to fetch their examples before they are asked for.
+
+    Args:
+      items: Each stands for an example that is about to be asked for.
+      index_of: An item's example, or None if it needs none.
+      readers: How many such sequences are read at once, and share the prefetching budget.
+      tokens_at_once: How many tokens the caller takes from this sequence at a time.
+    """
+    if not self._is_remote:
+      yield from items
+      return
     tokens = max(_TOKENS_AHEAD // readers, _ROWS_AHEAD * tokens_at_once)
-    waiting = collections.deque[tuple[base.T, _Pending | None]]()
+    waiting = collections.deque[tuple[T, _Pending | None]]()
     for item in items:
       waiting.append((item, None if (index := index_of(item)) is None else self._start(index)))
       while len(waiting) > 1 + tokens * self._examples // self._tokens:
@@ -81,11 +83,13 @@ class _ReadAhead(base.IndexedCorpus):
       waiting.popleft()
 
   def example(self, index: int) -> records.Example:
+    if not self._is_remote:
+      return self._fetch(index)()
     example = self._start(index).result()()
     self._examples, self._tokens = self._examples + 1, self._tokens + len(example.input_ids) + 1
     return example
 
   def _start(self, index: int) -> _Pending:
     if (pending := self._pending.get(index)) is None:
-      self._pending[index] = pending = _THREADS.submit(lambda: self._corpus.fetch(index))
+      self._pending[index] = pending = _THREADS.submit(lambda: self._fetch(index))
     return pending

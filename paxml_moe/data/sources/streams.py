@@ -18,18 +18,11 @@ class _SplitStream(base.StreamSource):
   """A dataset with named splits, given as `dataset` or `dataset@split`."""
 
   prefix: str
+  is_finite = True
 
   def __init__(self, spec: str, is_training: bool) -> None:
-    self._spec, self._is_training = spec, is_training
+    self.name, self._is_training = f'{self.prefix}:{spec}', is_training
     self._dataset, _, self._named_split = spec.partition('@')
-
-  @property
-  def name(self) -> str:
-    return f'{self.prefix}:{self._spec}'
-
-  @property
-  def is_finite(self) -> bool:
-    return True
 
   def _choose_split(self, splits: Collection[str]) -> str:
     usual = ('train',) if self._is_training else folders.HELD_OUT_SPLITS
@@ -57,7 +50,7 @@ class SeqioSource(_SplitStream):
     self._seq_len = seq_len
 
   @property
-  def is_finite(self) -> bool:
+  def is_finite(self) -> bool:  # type: ignore[override]
     return not hasattr(self._provider, 'tasks')
 
   def fingerprint(self) -> str:
@@ -75,7 +68,7 @@ class SeqioSource(_SplitStream):
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
     # A mixture samples its tasks without end. One pass over it reads each task in turn.
     providers = self._tasks if seed is None else [self._provider]
-    import tensorflow as tf  # After `_provider`, which gives a clear error if it is missing.
+    import tensorflow as tf  # After `_provider`, which explains a missing TensorFlow.
 
     try:
       for provider in providers:
@@ -139,7 +132,7 @@ class SeqioSource(_SplitStream):
 
     try:
       return shuffled(None)  # With no length to trim to, the packer splits what is too long.
-    except TypeError:  # One of its preprocessors cannot work without the length.
+    except TypeError:  # One of the task's preprocessors needs the sequence length.
       return shuffled(dict.fromkeys(provider.output_features, self._seq_len))
 
   def _record(self, features: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -158,7 +151,7 @@ class HuggingFaceSource(_SplitStream):
   def fingerprint(self) -> str:
     path, configuration = self._path_and_configuration
     if os.path.isdir(path):
-      path = indexed_files.fingerprint(list(files.walk(*storage.locate(path))))
+      path = indexed_files.fingerprint(list(files.walk(storage.locate(path))))
     return ', '.join(filter(None, (f'hf: {path}', configuration, self._named_split)))
 
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
@@ -167,7 +160,7 @@ class HuggingFaceSource(_SplitStream):
       if seed is not None:
         dataset = dataset.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER)
       yield from map(records.without_nested_nulls, dataset)
-    except Exception as error:  # Each of its file formats raises its own kinds.
+    except Exception as error:  # `datasets` raises different exceptions for each file format.
       raise errors.UserError(f'Cannot read {self.name}: {error}') from None
 
   @property
@@ -185,7 +178,7 @@ class HuggingFaceSource(_SplitStream):
     except ImportError:
       raise errors.UserError(f'{self.name} needs a library: pip install datasets') from None
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Else even a local folder calls the hub.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Counting calls the hub, even for a folder.
     saved = (os.path.join(path, name) for name in ('state.json', 'dataset_dict.json'))
     try:
       if any(map(os.path.exists, saved)):

@@ -17,19 +17,11 @@ class Synthetic(base.Source):
   """
 
   def __init__(self, is_training: bool, batch_size: int, seq_len: int) -> None:
-    self._is_training, self._batch_size, self._seq_len = is_training, batch_size, seq_len
-
-  @property
-  def name(self) -> str:
-    return NAME
-
-  @property
-  def is_finite(self) -> bool:
-    return not self._is_training
+    self.name, self.is_finite, self._seq_len = NAME, not is_training, seq_len
+    self._rows = None if is_training else _EVALUATION_BATCHES * batch_size
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    rows = None if self._is_training else _EVALUATION_BATCHES * self._batch_size
-    return _SyntheticCorpus(parser.limits, self._seq_len, rows)
+    return _SyntheticCorpus(parser.limits, self._seq_len, self._rows)
 
 
 class _SyntheticCorpus(base.IndexedCorpus):
@@ -51,7 +43,7 @@ class _SyntheticCorpus(base.IndexedCorpus):
     example = records.Example(ids.astype(np.int32), extras=extras or None)
     if not self._pairs:
       return example
-    kept = example.input_ids[: max(len(ids) - 1, 2)]  # So that both fit a row.
+    kept = example.input_ids[: max(len(ids) - 1, 2)]  # Both answers must fit in one row.
     answers = records.Example(kept), records.Example(kept[::-1])
     numbers = {name: np.asarray(values[0]) for name, values in extras.items()}
     return documents.preference_pair(*answers)._replace(extras=numbers or None)

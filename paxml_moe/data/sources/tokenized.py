@@ -22,13 +22,10 @@ from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.sources import base, read_ahead
 from paxml_moe.storage import Path
 
-_MANIFEST, _TOKENS, _DOCUMENTS = (
-  folders.TOKENIZED_MANIFEST,
-  'tokens.bin',
-  folders.TOKENIZED_DOCUMENTS,
-)
+_MANIFEST, _DOCUMENTS = folders.TOKENIZED_MANIFEST, folders.TOKENIZED_DOCUMENTS
+_TOKENS = 'tokens.bin'
 _FORMAT_VERSION = 1
-# Offset, tokens, checksum, bytes in a token id, has a loss mask, is running text.
+# A document's offset, length, CRC-32, bytes per id, and flags for a loss mask and for running text.
 _ENTRY = struct.Struct('<qIIB??')
 _LENGTH_AND_MASK = np.dtype(
   {'names': ['length', 'has_mask'], 'formats': ['<u4', '?'], 'offsets': [8, 17], 'itemsize': 19}
@@ -38,7 +35,7 @@ _ENTRIES_AT_ONCE = 1 << 16
 
 def is_manifest(file: files.DataFile) -> bool:
   """Whether this file marks a tokenized folder."""
-  return file.base_name == _MANIFEST and (file.place.parent / _DOCUMENTS).exists()
+  return file.path.name == _MANIFEST and (file.path.parent / _DOCUMENTS).exists()
 
 
 def write(source: base.Source, parser: parsing.Parser, output: str) -> dict[str, Any]:
@@ -97,14 +94,13 @@ def _write_examples(
   }
 
 
-class TokenizedSource(base.NamedSource):
+class TokenizedSource(base.Source):
   """One or more folders that `write` made."""
 
   def __init__(self, name: str, found: Sequence[files.DataFile]) -> None:
-    super().__init__(name)
-    self._manifests = [file for file in found if is_manifest(file)]
+    self.name, self._manifests = name, list(filter(is_manifest, found))
     for file in found:
-      if posixpath.basename(file.path) not in (_MANIFEST, _TOKENS, _DOCUMENTS):
+      if file.path.name not in (_MANIFEST, _TOKENS, _DOCUMENTS):
         raise errors.UserError(
           f'{name} names both a tokenized folder and other files, such as {file.name}. Name one '
           'kind, or mix them with a dict of weights.'
@@ -133,7 +129,8 @@ class TokenizedSource(base.NamedSource):
         with errors.prefixed(f'{self.name}:'):
           limit.check(max(longest))
         records.notify(f'{self.name}: in {sum(counts):,} of {len(corpus):,} examples, {limit.fate}')
-    return read_ahead.if_remote(corpus, self._manifests)
+    corpus.is_remote = any(file.path.is_in_bucket for file in self._manifests)
+    return corpus
 
 
 def _read_manifest(file: files.DataFile) -> dict[str, Any]:
@@ -177,9 +174,8 @@ class _Folder(base.IndexedCorpus):
     """How many documents with a loss mask are longer than a row, and the length of the longest."""
     manifest, count, longest = self.manifest, 0, 0
     may_have_masks = manifest['bytes'] not in (2 * manifest['tokens'], 4 * manifest['tokens'])
-    if (
-      manifest.get('longest_masked_document', math.inf if may_have_masks else 0) > limit.seq_len + 1
-    ):
+    bound = manifest.get('longest_masked_document', math.inf if may_have_masks else 0)
+    if bound > limit.seq_len + 1:
       for start in range(0, len(self), _ENTRIES_AT_ONCE):
         size = min(_ENTRIES_AT_ONCE, len(self) - start) * _ENTRY.size
         entries = np.frombuffer(self.read_entry(start * _ENTRY.size, size), _LENGTH_AND_MASK)
@@ -200,6 +196,6 @@ class _Folder(base.IndexedCorpus):
     return records.Example(ids, mask, is_running_text=is_running_text)
 
   def _beside(self, manifest_file: files.DataFile, name: str, size: int) -> files.DataFile:
-    if (path := manifest_file.place.parent / name).size() != size:
+    if (path := manifest_file.path.parent / name).size() != size:
       raise errors.UserError(f'{self._name}/{name} is missing or damaged: expected {size:,} bytes.')
-    return files.DataFile(path.fs, path.key, size, self.manifest['digest'])
+    return files.DataFile(path, size, self.manifest['digest'])
