@@ -8,7 +8,7 @@ import jax
 from flax import linen as nn
 
 from paxml_moe.base_layer import Layer, Template
-from paxml_moe.sharding import Axes
+from paxml_moe.sharding import Axes, Stored
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
@@ -26,12 +26,7 @@ class Linear(Layer):
     self, x: jax.Array, shape: Sequence[int], axes: Axes, in_axes: Axes = ('embed',)
   ) -> jax.Array:
     inputs = x.shape[2:]
-    init = scaled_normal(math.prod(inputs), self.init_std)
-    dims = tuple(range(len(inputs) + len(shape)))
-    matrix = (dims[: len(inputs)], dims[len(inputs) :])
-    kernel = self.stored_weight(
-      'kernel', (*inputs, *shape), (*in_axes, *axes), init, x.dtype, matrix=matrix
-    )
+    kernel = self._kernel(x, shape, axes, in_axes)
     self.count_flops(2 * x.size * math.prod(shape))
     source, target = 'ijk'[: len(inputs)], 'mno'[: len(shape)]
     y = self._times_weight(f'bt{source},{source}{target}->bt{target}', x, 'kernel', kernel)
@@ -40,6 +35,30 @@ class Linear(Layer):
     if self.use_bias:
       y += self.weight('bias', shape, axes, Constant(0), cast=x.dtype)
     return y
+
+  @nn.compact
+  def matrices(
+    self, x: jax.Array, shape: Sequence[int], axes: Axes, in_axes: Axes = ('embed',)
+  ) -> list[jax.Array]:
+    """The terms [*inputs, *shape] of the matrix that a call multiplies by: its kernel and LoRA's.
+
+    They are not added, because bfloat16 would round a small LoRA term away.
+    """
+    kernel = self._kernel(x, shape, axes, in_axes)
+    terms = [self._gathered('kernel', kernel)]
+    if self.lora_tpl is not None:
+      terms.append(self.child('lora', self.lora_tpl).matrix(kernel, inputs=x.ndim - 2))
+    return terms
+
+  @nn.nowrap
+  def _kernel(self, x: jax.Array, shape: Sequence[int], axes: Axes, in_axes: Axes) -> Stored:
+    inputs = x.shape[2:]
+    init = scaled_normal(math.prod(inputs), self.init_std)
+    dims = tuple(range(len(inputs) + len(shape)))
+    matrix = (dims[: len(inputs)], dims[len(inputs) :])
+    return self.stored_weight(
+      'kernel', (*inputs, *shape), (*in_axes, *axes), init, x.dtype, matrix=matrix
+    )
 
 
 class Projection(Layer):

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
 
@@ -64,6 +65,13 @@ class Lora(_LowRank):
     return dense.project(
       f'btr,r{target}->bt{target}', low * self.scale, b, self._gathered('b', b), None
     )
+
+  @nn.compact
+  def matrix(self, kernel: Stored, inputs: int) -> jax.Array:
+    """alpha / rank * A · B, in the shape of a kernel whose first `inputs` dimensions are inputs."""
+    a = self._down('a', kernel, stacked=0, dims=inputs)
+    b = self._up('b', kernel, a, stacked=0)
+    return jnp.tensordot(self._gathered('a', a) * self.scale, self._gathered('b', b), 1)
 
 
 class ExpertLora(_LowRank):

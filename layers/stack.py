@@ -22,6 +22,7 @@ from paxml_moe.base_layer.block_runner import BlockRunner, Keys, Variables, vari
 from paxml_moe.base_layer.core import RunOptions, send_gradient
 from paxml_moe.base_layer.layer import build_unbound
 from paxml_moe.base_layer.variables import (
+  CACHE,
   FACTS,
   FETCHED,
   IN_STACK,
@@ -30,6 +31,8 @@ from paxml_moe.base_layer.variables import (
   STEP_RANDOM,
   Prefetching,
   Stacked,
+  Unstacked,
+  is_unstacked,
 )
 from paxml_moe.errors import UserError, check_choice, check_range
 from paxml_moe.kernels import backend, derivatives, op_spec, quantization
@@ -65,10 +68,10 @@ class Repeat(Layer):
     initializing, options = self.is_mutable_collection(PARAMS), self._options()
     self.record('_remat', policy := remat.Remat.of(checkpoint_policy, options.remat.offload))
     runners = [BlockRunner.under(self, tpl, policy, ctx) for tpl in self.block_tpls]
-    repeats_on_gpu = self.times > 1 and backend.current().name == 'gpu'
+    repeats_on_gpu = self.times > 1 and backend.current().name == 'gpu' and not ctx.reads_cache
     prefetches = (
       options.prefetch
-      and not initializing
+      and not (initializing or ctx.reads_cache)
       and self.times > 1
       and sharding.num_shards('storage') > 1
     )
@@ -85,7 +88,7 @@ class Repeat(Layer):
       in_place = backend.is_one_cpu() and not initializing
       # On one CPU, blocks can read their weights from the stacked arrays (see `InStack`). Scan's
       # gradient needs those constants to be distinct from its inputs. XLA drops the copy.
-      stacks = jax.tree.map(jnp.copy, weights if in_place else None)
+      stacks = jax.tree.map(_copy_of_stack, weights if in_place else None, is_leaf=is_unstacked)
 
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
@@ -207,8 +210,11 @@ class Stack(Layer):
 
   @nn.nowrap
   def _scans(self, ctx: Context) -> bool:
-    """Whether to scan over layers. The policy `auto` may unroll them in training only."""
-    return (self._choice().scan if ctx.training else self.scan) is not False
+    """Whether to scan over layers. The policy `auto` may unroll them in training only.
+
+    A decoding step is always unrolled, since a scan would copy each layer's weights and cache.
+    """
+    return not ctx.reads_cache and (self._choice().scan if ctx.training else self.scan) is not False
 
   @nn.nowrap
   def _options(self) -> RunOptions:
@@ -310,13 +316,22 @@ def _loop_ahead(
   return fetcher.finish(x, fetched, stacked), outputs
 
 
+def _copy_of_stack(weight: jax.Array | Unstacked) -> jax.Array | None:
+  return None if isinstance(weight, Unstacked) else jnp.copy(weight)
+
+
 def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:
-  """`jax.lax.scan` as a Python loop."""
+  """`jax.lax.scan` as a Python loop. It leaves decoding caches `Unstacked`."""
   step = jax.jit(step)  # JAX then traces and lowers the step only once. XLA inlines the calls.
-  leaves, structure = jax.tree.flatten(inputs)
-  unstacked = [jnp.unstack(leaf) for leaf in leaves]
+  leaves, structure = jax.tree.flatten(inputs, is_leaf=is_unstacked)
+  unstacked = [leaf.layers if is_unstacked(leaf) else jnp.unstack(leaf) for leaf in leaves]
   outputs = []
   for index in range(times):
     carry, output = step(carry, jax.tree.unflatten(structure, [leaf[index] for leaf in unstacked]))
     outputs.append(output)
-  return carry, jax.tree.map(lambda *layers: jnp.stack(layers), *outputs)
+
+  def join(path: Any, *layers: jax.Array) -> Any:
+    is_cache = jax.tree_util.DictKey(CACHE) in path[:2]
+    return Unstacked(layers) if is_cache else jnp.stack(layers)
+
+  return carry, jax.tree.map_with_path(join, *outputs)

@@ -13,9 +13,9 @@ HIDDEN_AXES = ('batch', 'length', 'embed')
 class Context:
   """The token ids, segment ids and positions of B packed sequences of T tokens.
 
-  While decoding, these are the newest T tokens of sequences whose cache has S positions. Each
-  sequence then holds one left-padded document, so all write to the cache at the same `offset`.
-  `full` describes all S positions, with segment 0 on those that have not been generated yet.
+  Decoding has two kinds of call. A prefill has one left-padded prompt in each sequence. Each later
+  call has one new token for each sequence, at a position of its own. `full` then describes all S
+  positions of the cache, from position 0, with segment 0 on those that are yet to be generated.
 
   `step` and `token_index` are None outside training.
   """
@@ -23,8 +23,8 @@ class Context:
   token_ids: jax.Array  # [B, T] int32
   segment_ids: jax.Array  # [B, T] int32; 0 is padding
   positions: jax.Array  # [B, T] int32; from 0 in each document
-  offset: jax.Array | None = None  # [] int32; while decoding, the cache index of the first token
   full: Self | None = None
+  cache_size: int | None = struct.field(pytree_node=False, default=None)  # S, while decoding.
   training: bool = struct.field(pytree_node=False, default=False)
   step: jax.Array | None = None  # [B, T] int32; the step that is being taken, from 1
   token_index: jax.Array | None = None  # [B, T] uint32; the token's index in the global batch
@@ -40,9 +40,15 @@ class Context:
 
   @property
   def decoding(self) -> bool:
+    """Whether this is a prefill or a call for one new token."""
+    return self.cache_size is not None
+
+  @property
+  def reads_cache(self) -> bool:
+    """Whether this is a call for one new token, whose earlier tokens are in the cache."""
     return self.full is not None
 
   @property
   def history(self) -> Self:
-    """The context of all keys that attention can see: the full cache if decoding, or else self."""
+    """The context of all keys that attention can see: the full cache if it is read, or else self."""
     return self if self.full is None else self.full

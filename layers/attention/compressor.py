@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe import sharding
-from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.base_layer import Context, Layer, Template, cache, template
 from paxml_moe.errors import check_range
 from paxml_moe.kernels.attention.selection import MASKED
 from paxml_moe.kernels.attention.sparse import Keys, Reach
@@ -47,10 +47,12 @@ class Compressor(Layer):
     """Maps x [B, T, D] to entries [B, S // rate, 1, dims]. S is T, or the decoding cache's size."""
     check_range('The compression rate', self.rate, at_least=1)
     width = dims * (1 + self.overlap)
-    value, gate = (
-      self.history(f'{name}s', self.child(name, self.linear_tpl)(x, (width,), (None,)), _ROWS, ctx)
-      for name in ('value', 'gate')
-    )
+
+    def projected(name: str) -> jax.Array:
+      y = self.child(name, self.linear_tpl)(x, (width,), (None,))
+      return self.history(f'{name}s', y, _ROWS, ctx, window=self.rate * (1 + self.overlap))
+
+    value, gate = projected('value'), projected('gate')
     bias = self.weight('offset_bias', (self.rate, width), (None, None), Constant(0))
     segment_ids, ends, starts = sharding.per_shard(self._find_blocks, (_ROWS,) * 2, [_ROWS] * 3)(
       ctx.history.segment_ids, ctx.history.positions
@@ -61,16 +63,18 @@ class Compressor(Layer):
       pooled = self.child('norm', self.norm_tpl)(pool(value, gate, ends, starts, bias))
       return self.child('rope', self.rope_tpl).rotate(pooled[:, :, None], starts)
 
-    if ctx.offset is None or (entries := self.recall('entries')) is None:
+    newest = ctx.positions[:, -1]
+    if ctx.reads_cache:
+      # Every new token rewrites its block's entry, which no query sees until the block is complete.
+      entry = make_entries(ctx.positions, ctx.positions + 1 - self.rate)
+      entries = cache.written(self.recall('entries'), entry, newest // self.rate, _ROWS)
+      self.remember('entries', entries)
+    else:
       entries = make_entries(ends, starts)
-    else:  # When decoding, only the slots that the new tokens fall in need recomputing.
-      count = min(-(-(x.shape[1] - 1) // self.rate) + 1, ends.shape[1])
-      first = jnp.maximum((ctx.offset + 1) // self.rate - 1, 0)
-      fresh = make_entries(
-        *(jax.lax.dynamic_slice_in_dim(slots, first, count, 1) for slots in (ends, starts))
-      )
-      entries = jax.lax.dynamic_update_slice_in_dim(entries, fresh, first, 1)
-    self.remember('entries', entries)
+      if ctx.cache_size is not None:
+        first, blocks = (x.shape[1] - 1 - newest) // self.rate, (newest + 1) // self.rate
+        slots = max(ctx.cache_size // self.rate, 1)
+        self.remember('entries', cache.filled(entries, first, blocks - 1, slots, _ROWS))
     return Keys(entries, None, Reach(segment_ids, ends, stride=self.rate))
 
   @nn.nowrap
@@ -97,7 +101,7 @@ class Compressor(Layer):
     """Pools values [B, S, W] by their gates into [B, J, dims], for J blocks ending at `ends`."""
     blocks = 1 + self.overlap
     offsets = jnp.arange(1 - blocks * self.rate, 1).reshape(blocks, self.rate)
-    places = jnp.maximum(ends[:, :, None, None] + offsets, 0)
+    places = jnp.maximum(ends[:, :, None, None] + offsets, 0) % value.shape[1]  # A cache wraps.
 
     def members(x: jax.Array) -> jax.Array:
       """Gathers [B, J, blocks, rate, dims]. The earlier block uses the first half of the width."""

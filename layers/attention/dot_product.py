@@ -11,6 +11,7 @@ from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import attention
 from paxml_moe.kernels.attention import KEY_AXES
+from paxml_moe.kernels.attention.cached import attend_cached
 from paxml_moe.metrics import Max
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant
@@ -60,38 +61,55 @@ class DotProductAttention(Layer):
   _: dataclasses.KW_ONLY
   use_sinks: bool = False
 
-  def __call__(self, query: jax.Array, key: jax.Array, value: jax.Array, ctx: Context) -> jax.Array:
-    """Maps query [B, T, N, H], key [B, T, K, H] and value [B, T, K, V] to [B, T, N, V]."""
+  def __call__(
+    self, query: jax.Array, key: jax.Array, value: jax.Array | None, ctx: Context
+  ) -> jax.Array:
+    """Maps query [B, T, N, H], key [B, T, K, H] and value [B, T, K, V] to [B, T, N, V].
+
+    In a call that reads the cache, a value of None means that the keys are the values.
+    """
     batch, length, heads, head_dims = query.shape
     if heads % key.shape[2]:
       raise UserError(f'{key.shape[2]} key and value heads do not divide {heads} query heads.')
+    query = scaled(query, self.scale)
+    sinks = self.weight('sinks', (heads,), ('heads',), Constant(0)) if self.use_sinks else None
+    cache = self.cache(key, value, ctx) if ctx.decoding else key
+    if ctx.reads_cache:
+      filled = jnp.minimum(self._in_chunk(ctx).positions + 1, cache.shape[1]) * ctx.token_mask
+      value_channels = 0 if value is None else head_dims, cache.shape[-1]
+      return attend_cached(query, cache, filled[:, 0], value_channels, sinks)
+    assert value is not None
     pairs = causal_pairs(length, self.window, self.chunk_size)
     self.count_flops(2 * batch * heads * pairs * (head_dims + value.shape[-1]))
+    groups = self._groups(ctx)
     return attention.attend(
-      scaled(query, self.scale),
-      self.history('key', key, KEY_AXES, ctx),
-      self.history('value', value, KEY_AXES, ctx),
-      self._groups(ctx, ctx.history),
-      self._groups(ctx.history, ctx.history),
-      offset=ctx.offset,
-      window=self._reach,
-      block_size=self.block_size,
-      sinks=self.weight('sinks', (heads,), ('heads',), Constant(0)) if self.use_sinks else None,
+      query, key, value, groups, groups, window=self._reach, block_size=self.block_size, sinks=sinks
     )
+
+  @nn.nowrap
+  def cache(self, key: jax.Array, value: jax.Array | None, ctx: Context) -> jax.Array:
+    """Caches keys and values side by side, so that a new token takes one write."""
+    both = key if value is None else jnp.concatenate([key, value], -1)
+    both = attention.with_repeated_heads(both)
+    return self.history('cache', both, KEY_AXES, self._in_chunk(ctx), self._reach)
 
   @nn.nowrap
   def peak_logits(self, query: jax.Array, key: jax.Array, ctx: Context) -> jax.Array:
     """[N]: each head's largest attention logit, for QK_CLIP."""
-    groups = self._groups(ctx, ctx)
+    groups = self._groups(ctx)
     return attention.peak_logits(scaled(query, self.scale), key, groups, self._reach)
 
   @property
   def _reach(self) -> int | None:
     return min(filter(None, (self.window, self.chunk_size)), default=None)
 
-  def _groups(self, ctx: Context, full: Context) -> jax.Array:
+  def _in_chunk(self, ctx: Context) -> Context:
+    """The context with positions that count from the start of the attention chunk."""
+    return ctx.replace(positions=ctx.positions % self.chunk_size) if self.chunk_size else ctx
+
+  def _groups(self, ctx: Context) -> jax.Array:
     """Ids [B, T] that are equal for tokens of the same document and the same attention chunk."""
     if self.chunk_size is None:
       return ctx.segment_ids
-    max_chunks = full.positions.shape[1] // self.chunk_size + 1
+    max_chunks = ctx.positions.shape[1] // self.chunk_size + 1
     return ctx.segment_ids * max_chunks + ctx.positions // self.chunk_size * ctx.token_mask

@@ -1,13 +1,19 @@
 """Multi-head latent attention: keys and values, and often queries, pass through a low rank."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.base_layer.layer import build_unbound
 from paxml_moe.kernels.attention import QUERY_AXES
-from paxml_moe.layers.attention.dot_product import DotProductAttention, logit_excess
+from paxml_moe.layers.attention.dot_product import DotProductAttention, logit_excess, scaled
+from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
 
@@ -16,7 +22,8 @@ class LatentAttention(Layer):
   """Maps x [B, T, D] to [B, T, D].
 
   A query or key head is `unrotated_dims` channels and then `rotated_dims`. The rotated part of the
-  key is shared by all heads, and bypasses the latent norm.
+  key is shared by all heads, and bypasses the latent norm. Decoding caches only that part and the
+  latent.
 
   Attributes:
     query_rank: The rank of the queries' latent. None projects them straight from x.
@@ -63,17 +70,27 @@ class LatentAttention(Layer):
     )
     shared_key = down_project('shared_key', self.rotated_dims)[:, :, None]
     shared_key = self.apply_child('key_rope', self.rope_tpl, shared_key, ctx)
+    choice = {}
+    if self.indexer_tpl is not None:
+      choice['index'] = self.child('indexer', self.indexer_tpl)(x, query_latent, ctx)
+    core, output = self.child('core', self.core_tpl), self.child('output', self.linear_tpl)
+
+    def project_out(mixed: jax.Array) -> jax.Array:
+      return output(mixed, x.shape[-1:], ('embed',), ('heads', None))
+
+    if ctx.decoding and self._can_absorb(core):
+      latent_key = jnp.concatenate([latent[:, :, None], shared_key], -1)
+      if ctx.reads_cache:
+        attend = functools.partial(core, key=latent_key, value=None, ctx=ctx, **choice)
+        return project_out(self._absorbed(attend, core.scale, query, latent))
+      core.cache(latent_key, None, ctx)
+      ctx = ctx.replace(cache_size=None)  # So that the core does not cache every head's keys too.
+
     shared_key = jnp.broadcast_to(shared_key, (*query.shape[:3], self.rotated_dims))
     key = jnp.concatenate(
       [to_heads('key', latent, self.unrotated_dims), sharding.constrain(shared_key, QUERY_AXES)], -1
     )
-    value = to_heads('value', latent, self.value_dims)
-
-    choice = {}
-    if self.indexer_tpl is not None:
-      choice['index'] = self.child('indexer', self.indexer_tpl)(x, query_latent, ctx)
-    core = self.child('core', self.core_tpl)
-    mixed = core(query, key, value, ctx, **choice)
+    mixed = core(query, key, to_heads('value', latent, self.value_dims), ctx, **choice)
     if ctx.logit_limit is not None:
       # QK_CLIP shrinks query and key by sqrt(excess) each. The rotated key channels are shared by
       # all heads and cannot shrink, so on those the query takes the full factor.
@@ -82,4 +99,32 @@ class LatentAttention(Layer):
       full = excess * jnp.ones(self.rotated_dims)
       self.shrink_child('query', jnp.concatenate([half, full], 1))
       self.shrink_child('key', half)
-    return self.child('output', self.linear_tpl)(mixed, x.shape[-1:], ('embed',), ('heads', None))
+    return project_out(mixed)
+
+  @nn.nowrap
+  def _can_absorb(self, core: Any) -> bool:
+    """Whether the projections up to the heads are plain matrices, and the core is built in."""
+    linear = build_unbound(self.head_linear_tpl)
+    is_plain = type(linear) is Linear and not linear.use_bias and not self._options().matmul_dtype
+    return is_plain and type(core) in (DotProductAttention, SparseAttention)
+
+  @nn.nowrap
+  def _absorbed(
+    self, attend: Callable[..., jax.Array], scale: float | None, query: jax.Array, latent: jax.Array
+  ) -> jax.Array:
+    """Attends over cached latents, with the key projection moved onto the query [B, 1, N, H].
+
+    The value projection moves onto the result, [B, 1, N, V]. No head's keys or values are made.
+    """
+
+    def times(subscripts: str, heads: jax.Array, name: str, dims: int) -> jax.Array:
+      linear = self.child(name, self.head_linear_tpl)
+      matrices = linear.matrices(latent, (self.num_heads, dims), ('heads', None), (None,))
+      return sum(sharding.einsum(subscripts, heads, matrix, out=QUERY_AXES) for matrix in matrices)
+
+    unrotated, rotated = jnp.split(query, [self.unrotated_dims], -1)
+    unrotated = times('btnh,rnh->btnr', unrotated, 'key', self.unrotated_dims)
+    wide = jnp.concatenate([unrotated, rotated], -1)
+    if scale is None:  # The core would take its default scale from the wider query.
+      wide = scaled(wide, (wide.shape[-1] / query.shape[-1]) ** 0.5)
+    return times('btnr,rnv->btnv', attend(wide)[..., : self.kv_rank], 'value', self.value_dims)

@@ -6,6 +6,7 @@ import numpy as np
 from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer
+from paxml_moe.base_layer.cache import positions_held
 from paxml_moe.errors import check_range
 from paxml_moe.kernels.attention import KEY_AXES, peak_logits
 from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, sparse_attend
@@ -46,13 +47,16 @@ class SparseAttention(Layer):
     """
     if self.window is not None:
       check_range('The attention window', self.window, at_least=1)
-    segment_ids = ctx.history.segment_ids
-    places = jnp.zeros_like(segment_ids) + np.arange(segment_ids.shape[1], dtype=np.int32)
-    tokens = Keys(
-      self.history('key', key, KEY_AXES, ctx),
-      None if value is None else self.history('value', value, KEY_AXES, ctx),
-      Reach(segment_ids, places, window=self.window),
-    )
+    # An index over tokens has a key for every position, so their cache cannot be a ring buffer.
+    window = self.window if index is None or entries is not None else None
+    key, value = self.cache(key, value, ctx, window)
+    if ctx.reads_cache:
+      places = positions_held(ctx.positions[:, 0], key.shape[1])
+      segment_ids = jnp.where(places >= 0, ctx.segment_ids, -1)
+    else:
+      segment_ids = ctx.segment_ids
+      places = jnp.zeros_like(segment_ids) + np.arange(segment_ids.shape[1], dtype=np.int32)
+    tokens = Keys(key, value, Reach(segment_ids, places, window=self.window))
     key_sets = [tokens] if entries is None else [tokens, entries]
     self._count_products(query, key_sets, index)
 
@@ -63,12 +67,20 @@ class SparseAttention(Layer):
       key_sets,
       index=index,
       sinks=self.weight('sinks', (heads,), ('heads',), Constant(0)) if self.use_sinks else None,
-      offset=ctx.offset,
+      positions=ctx.positions if ctx.reads_cache else None,
       block_size=self.block_size,
     )
     if index is not None and index.loss_weight:
       self.add_aux_loss('indexer_loss', loss, ctx)
     return mixed
+
+  @nn.nowrap
+  def cache(
+    self, key: jax.Array, value: jax.Array | None, ctx: Context, window: int | None = None
+  ) -> tuple[jax.Array, jax.Array | None]:
+    """Caches keys and values. Returns all that the queries may see."""
+    key = self.history('key', key, KEY_AXES, ctx, window)
+    return key, None if value is None else self.history('value', value, KEY_AXES, ctx, window)
 
   @nn.nowrap
   def peak_logits(self, query: jax.Array, key: jax.Array, ctx: Context) -> jax.Array:

@@ -39,7 +39,9 @@ class BlockRunner:
   def under(cls, parent: Layer, tpl: Template, policy: remat.Remat, ctx: Context) -> 'BlockRunner':
     policy = remat.in_force(policy) if ctx.training else remat.Remat(remat.EVERYTHING)
     mutable = [name for name in COLLECTIONS if parent.is_mutable_collection(name)]
-    options = dataclasses.replace(parent._options(), remat=policy)
+    options = dataclasses.replace(
+      parent._options(), remat=policy, decoding=ctx.decoding, reads_cache=ctx.reads_cache
+    )
     return cls(tpl, parent.is_frozen(), options, mutable)
 
   def __call__(

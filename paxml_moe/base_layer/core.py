@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from paxml_moe import sharding
+from paxml_moe.base_layer import cache
 from paxml_moe.base_layer.remat import EVERYTHING, ROUTE_IDS, Remat
 from paxml_moe.base_layer.variables import (
   AUX_LOSSES,
@@ -53,6 +54,8 @@ class RunOptions:
   remat: Remat = Remat(EVERYTHING)
   matmul_dtype: str | None = None
   prefetch: bool = False
+  decoding: bool = False
+  reads_cache: bool = False
 
 
 _OUTSIDE = RunOptions()
@@ -256,16 +259,22 @@ class LayerCore(nn.Module):
     return ids
 
   @nn.nowrap
-  def history(self, name: str, x: jax.Array, axes: Axes, ctx: Context) -> jax.Array:
-    """A KV cache. When decoding, appends x [B, T, ...] and returns all S positions. Else just x."""
-    if ctx.offset is None:
+  def history(
+    self, name: str, x: jax.Array, axes: Axes, ctx: Context, window: int | None = None
+  ) -> jax.Array:
+    """A KV cache. Returns x [B, T, ...] itself, or for a new token the cache with x appended.
+
+    The cache [B, S, ...] has a slot for each position of `ctx.history`. With a `window`, it has at
+    most that many slots, and position p is in slot p % S.
+    """
+    if ctx.cache_size is None:
       return x
-    cache = self.recall(name)
-    if cache is None:
-      cache = sharding.zeros((*ctx.history.segment_ids.shape, *x.shape[2:]), x.dtype, axes)
-    cache = jax.lax.dynamic_update_slice_in_dim(cache, sharding.constrain(x, axes), ctx.offset, 1)
-    self.remember(name, cache)
-    return cache
+    newest, size = ctx.positions[:, -1], min(window or ctx.cache_size, ctx.cache_size)
+    if not ctx.reads_cache:
+      self.remember(name, cache.filled(x, x.shape[1] - 1 - newest, newest, size, axes))
+      return x
+    self.remember(name, extended := cache.written(self.recall(name), x, newest % size, axes))
+    return extended
 
   @nn.nowrap
   def recall(self, name: str) -> Any:

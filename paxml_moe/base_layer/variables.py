@@ -90,3 +90,13 @@ class Adapter:
 class AuxLoss:
   total: jax.Array  # The sum over non-padding tokens. It is later divided by their global count.
   over_layers: Literal['mean', 'sum'] = struct.field(pytree_node=False, default='mean')
+
+
+class Unstacked(struct.PyTreeNode):
+  """A stacked variable as one array for each layer, which decoding can use without a copy."""
+
+  layers: tuple[jax.Array, ...]
+
+
+def is_unstacked(node: object) -> bool:
+  return isinstance(node, Unstacked)

@@ -203,7 +203,7 @@ class AutoPolicy:
     program = self._program
 
     def cache_of(weights: Weights, ids: jax.Array) -> Any:
-      prompt = Context(ids, ids, ids, offset=jnp.int32(0), full=Context(ids, ids, ids))
+      prompt = Context(ids, ids, ids, cache_size=program.seq_len)
       return program.model(weights, prompt).cache
 
     with on_no_devices():

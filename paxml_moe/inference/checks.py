@@ -19,8 +19,9 @@ from paxml_moe.base_task import Decode
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import ROUTE_LIVE, Batch
 from paxml_moe.errors import UserError
-from paxml_moe.inference import decode_loop
 from paxml_moe.inference.batching import map_rows
+from paxml_moe.inference.decode_loop import Decoder, Tokens
+from paxml_moe.inference.engine import Engine, Request
 from paxml_moe.inference.scoring import Scorer, checked_batch
 from paxml_moe.model.initialization import random_weights
 from paxml_moe.model.model import Weights, step_key
@@ -104,14 +105,14 @@ def check_decoding(program: Program, weights: Weights, use_cache: bool) -> str:
     'Give each layer that mixes tokens a cache (docs/extending.md), or set DECODE_CACHE=False to '
     'recompute the whole sequence for each new token.'
     if use_cache
-    else 'A layer must ignore the padding before a prompt, where ctx.segment_ids is 0.'
+    else 'A layer must ignore padding, where ctx.segment_ids is 0.'
   )
   with jax.default_matmul_precision('highest'):  # By default, TPU matmuls round to bfloat16.
     try:
-      rows, is_new = _sample(exact, weights, use_cache)
+      rows, is_real, is_new = _sample(exact, weights, use_cache)
     except (AssertionError, IndexError, TypeError, ValueError) as error:
       raise UserError(f'Decoding fails: {error}\n{_suspects(program).strip()} {advice}') from error
-    scored = _score(exact, weights, rows)[is_new]
+    scored = _score(exact, weights, rows, is_real)[is_new]
   sampled = rows.logprobs[is_new]
   gap = np.sqrt(np.mean(np.square(sampled - scored)))
   # NaN or infinite scores are not a decoding bug. Training reports them.
@@ -135,31 +136,33 @@ def _suspects(program: Program) -> str:
   return f' Its custom layers are: {", ".join(names)}.' if names else ''
 
 
-def _sample(
-  program: Program, weights: Weights, use_cache: bool
-) -> tuple[decode_loop.Samples, np.ndarray]:
-  """Samples from random prompts. Returns the right-padded samples, and a mask of new tokens."""
+def _sample(program: Program, weights: Weights, use_cache: bool) -> tuple[Tokens, np.ndarray, Any]:
+  """Samples from random prompts. Returns the right-padded samples, and masks of all and new tokens.
+
+  The prompts outnumber the slots, so that some take over the slot of a finished sample.
+  """
   steps = min(_NEW_TOKENS, max(program.seq_len // 2, 1))
   width, vocab_size = min(_PROMPT, max(program.seq_len - steps, 1)), program.blueprint.vocab_size
-  lengths = 1 + np.arange(_ROWS, dtype=np.int32) % width
-  prompts = np.random.default_rng(0).integers(vocab_size, size=(_ROWS, width), dtype=np.int32)
-  streams, limits = np.arange(_ROWS, dtype=np.uint32), np.full(_ROWS, vocab_size, np.int32)
-  settings = Decode(max_steps=steps, use_cache=use_cache)
-  sample = program.jit(functools.partial(decode_loop.sample, program.model, settings, (), 1))
-  inputs = prompts, lengths, streams, limits
-  rows = map_rows(program, lambda part: sample(weights, *part), inputs, _ROWS)
+  random, size = np.random.default_rng(0), width + steps
+  requests = {
+    row: Request(random.integers(vocab_size, size=1 + row % width), [row], steps, vocab_size)
+    for row in range(_ROWS)
+  }
+  engine = Engine(program, Decoder(program.model, Decode(steps, use_cache=use_cache), stops=()))
+  samples = [sample for sample in engine.run(weights, requests, _ROWS // 2, size) if sample.is_done]
 
-  def to_front(array: np.ndarray) -> np.ndarray:
-    pairs = zip(array[:, 0], lengths, strict=True)
-    return np.stack([np.roll(row, length - width, 0) for row, length in pairs])
+  def stack(*arrays: np.ndarray) -> np.ndarray:
+    return np.stack([np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in arrays])
 
-  rows = jax.tree.map(to_front, rows)
-  return rows, (rows.segment_ids > 0) & (np.arange(width + steps) >= lengths[:, None])
+  starts, places = np.array([[len(sample.parts[0].ids)] for sample in samples]), np.arange(size)
+  is_real = places < starts + steps
+  rows = jax.tree.map(stack, *(sample.tokens for sample in samples))
+  return rows, is_real, is_real & (places >= starts)
 
 
-def _score(program: Program, weights: Weights, rows: Any) -> np.ndarray:
+def _score(program: Program, weights: Weights, rows: Tokens, is_real: np.ndarray) -> np.ndarray:
   """[B, S]: the log-probability of each token that `_sample` returned, from a full forward pass."""
-  score = functools.partial(Scorer(program, _ROWS), weights, rows.tokens, rows.segment_ids)
+  score = functools.partial(Scorer(program, _ROWS), weights, rows.ids, is_real.astype(np.int32))
   if rows.routes is None:
     scores = score()
   else:
@@ -169,7 +172,7 @@ def _score(program: Program, weights: Weights, rows: Any) -> np.ndarray:
     is_flipped = (np.sort(scores.routed_experts) != np.sort(rows.routes)).any(-1)
     # In a deep model, rounding flips some near-ties between experts, and each flip changes all
     # later scores. If only a few flipped, score again with the routes that sampling took.
-    if 0 < is_flipped[rows.segment_ids > 0].mean() <= _MOST_FLIPPED_ROUTES:
+    if 0 < is_flipped[is_real].mean() <= _MOST_FLIPPED_ROUTES:
       scores = score(rows.routes)
   return np.pad(scores.logprobs, [(0, 0), (1, 0)])
 

@@ -1,8 +1,12 @@
-"""The compiled loop that samples continuations, one step for each token."""
+"""The compiled parts of decoding: the prefill, the step for one token, and the loop over steps.
+
+Shapes: B sequences, each in a slot of S positions; a vocabulary of V; K experts for each token in
+each of M MoE layers.
+"""
 
 import dataclasses
 import functools
-import operator
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,188 +14,205 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe import sharding
+from paxml_moe.base_layer.cache import filled
+from paxml_moe.base_layer.variables import Unstacked, is_unstacked
 from paxml_moe.base_task import Decode
 from paxml_moe.context import Context
 from paxml_moe.errors import UserError
-from paxml_moe.model.model import Model, Outputs, Weights
+from paxml_moe.inference.token_choice import pick
+from paxml_moe.kernels import backend
+from paxml_moe.model.model import Model, Weights
 from paxml_moe.sharding import ops
 from paxml_moe.sharding.axes import keep_unsharded
+from paxml_moe.weights import WeightSpec
 
 _ROWS = ('batch',)
-# How often the batch may be halved as its sequences finish. Each halving compiles another loop.
-_HALVINGS = 2
+_LARGE_WEIGHT = 2**20  # Elements in one layer.
+STEPS_PER_CALL = 32  # At most. The host then collects the new tokens.
 
 
-class Samples(NamedTuple):
-  """B sequences of length S. Each has left padding, its prompt, and then the sampled tokens."""
+class Sequences(NamedTuple):
+  """What the devices hold of B sequences. Every array has the batch axis first."""
 
-  tokens: jax.Array  # [B, S]
-  segment_ids: jax.Array  # [B, S]; 1 where there is a token
-  logprobs: jax.Array  # [B, S]
-  routes: jax.Array | None  # [B, S, M, K]; the K experts of each token in M MoE layers
-  tempered_logprobs: jax.Array  # [B, S]; of the sampled tokens, at the sampling temperature
-
-
-class _State(NamedTuple):
-  """The carry of the decoding loop, for B sequences."""
-
-  rows: Samples
-  live: jax.Array  # [B]; False once a stop token has been sampled
+  tokens: jax.Array  # [B, S]; from position 0
   logits: jax.Array  # [B, V], for the next token
-  positions: jax.Array  # [B, S]
-  streams: jax.Array  # [B]; each sequence's index, which is folded into the random key
-  limits: jax.Array  # [B]; only token ids below this are sampled
   cache: Any
 
 
-def pick(logits: jax.Array, key: jax.Array, settings: Decode) -> jax.Array:
-  """Samples a token from logits [V], with the temperature, top-k and top-p of `settings`."""
-  if settings.temperature == 0:
-    return logits.argmax()
-  logits /= settings.temperature
-  if settings.top_k is None and settings.top_p is None:
-    return jax.random.categorical(key, logits)
-  logits, ids = jax.lax.top_k(logits, min(settings.top_k or len(logits), len(logits)))
-  if settings.top_p is not None and settings.top_p < 1:
-    probabilities = jax.nn.softmax(logits)
-    logits = jnp.where(probabilities.cumsum() - probabilities < settings.top_p, logits, -jnp.inf)
-  return ids[jax.random.categorical(key, logits)]
+class Cursors(NamedTuple):
+  """The progress of B sequences, each as an array [B]. One is live while `position < end`."""
+
+  position: Any  # Where the next token goes.
+  end: Any
+  start: Any  # The position of the first sampled token. Random keys count from there.
+  stream: Any  # uint32; folded into the random key.
+  limit: Any  # Only token ids below this are sampled.
 
 
-@keep_unsharded('length')
-def sample(
-  model: Model,
-  settings: Decode,
-  stops: tuple[int, ...],
-  copies: int,
-  weights: Weights,
-  prompts: jax.Array,
-  lengths: jax.Array,
-  streams: jax.Array,
-  limits: jax.Array,
-) -> Samples:
-  """Samples `copies` continuations of each of P prompts. Each result is [P, copies, S, ...].
+class Tokens(NamedTuple):
+  """Tokens with what training needs to know of them. All arrays have the same leading axes."""
 
-  `prompts` [P, W] are padded on the left, and S is W + `settings.max_steps`. `lengths` [P] are
-  their real lengths, `streams` [P] select their random streams, and `limits` [P] are exclusive
-  upper bounds on the sampled token ids. A sequence ends at any token in `stops`.
-  """
-  width, shards = prompts.shape[1], sharding.num_shards('batch')
-  size, weights = width + settings.max_steps, model.unstaged(weights)
+  ids: Any
+  logprobs: Any
+  tempered_logprobs: Any  # At the sampling temperature. 0 in a prompt.
+  routes: Any  # [..., M, K]; None in a dense model.
 
-  def extend(array: jax.Array) -> jax.Array:
-    return jnp.pad(array, [(0, 0), (0, size - array.shape[1])] + [(0, 0)] * (array.ndim - 2))
 
-  def forward(full: Context, start: Any, count: int, cache: Any) -> Outputs:
-    """The model's outputs for `count` positions from `start` on."""
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+  """A model with its sampling settings. The methods that take arrays are for `Program.jit`."""
 
-    def newest(arrays: Any) -> Any:
-      return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count, 1), arrays)
+  model: Model
+  settings: Decode
+  stops: tuple[int, ...]
 
-    if settings.use_cache:
-      ctx = newest(full).replace(offset=jnp.asarray(start, jnp.int32), full=full)
-      return model(weights, ctx, record_routes=True, cache=cache)
-    # Setting `offset` marks this as a prefill, which a pipeline does not split into microbatches.
-    ctx = dataclasses.replace(full, offset=jnp.int32(0), full=full)
-    outputs = model(weights, ctx, record_routes=True)
-    readout = dataclasses.replace(outputs.readout, hidden=newest(outputs.readout.hidden))
-    return outputs._replace(readout=readout, routes=newest(outputs.routes), cache=None)
+  def paths_to_prepare(self) -> list[str]:
+    """The weights of which `prepare` makes a copy. `step` reads the others where they are."""
 
-  def sample_token(logits: jax.Array, stream: jax.Array, limit: jax.Array, count: jax.Array) -> Any:
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(settings.seed), stream), count)
-    known = jnp.where(jnp.arange(len(logits)) < limit, logits, -jnp.inf)
-    token = pick(known, key, settings).astype(jnp.int32)
-    tempered = logits / (settings.temperature or 1)
-    return token, jax.nn.log_softmax(logits)[token], jax.nn.log_softmax(tempered)[token]
+    def needs_copy(path: str, spec: WeightSpec) -> bool:
+      if backend.is_one_cpu() and spec.axes[:1] == ('experts',):
+        return False  # The CPU's expert kernels read from the stack.
+      # A CPU would copy each layer's slice in every step. An accelerator has no memory to spare for
+      # a second copy of a frozen model.
+      slices_badly = backend.current().name == 'cpu' or math.prod(spec.shape) < _LARGE_WEIGHT
+      is_stacked = self.model.blueprint.layers_of(path) is not None
+      return spec.cast is not None or spec.is_staged or (is_stacked and slices_badly)
 
-  sample_tokens = sharding.per_shard(
-    jax.vmap(sample_token, (0, 0, 0, None)), (*[_ROWS] * 3, None), [_ROWS] * 3
+    specs = self.model.blueprint.weights.items() if self.settings.use_cache else ()
+    return [path for path, spec in specs if needs_copy(path, spec)]
+
+  def prepare(self, weights: Weights) -> dict[str, Any]:
+    """These weights in their compute dtype, with an array for each layer."""
+    specs = self.model.blueprint.weights
+    return {
+      path: self._by_layer(path, weight.astype(specs[path].cast or weight.dtype))
+      for path, weight in self.model.unstaged(weights).items()
+    }
+
+  @keep_unsharded('length')
+  def prefill(
+    self, size: int, weights: Weights, prompts: jax.Array, lengths: jax.Array, routes: Any
+  ) -> tuple[Sequences, Tokens]:
+    """Runs left-padded `prompts` [B, W] into slots of `size` positions, and scores them.
+
+    `lengths` [B] are their real lengths. `routes` [B, W, M, K], if given, are replayed.
+    """
+    prompts, lengths, routes = _by_sequence((prompts, lengths, routes))
+    width = prompts.shape[1]
+    places = jnp.arange(width) - (width - lengths[:, None])
+    ctx = Context(prompts, (places >= 0).astype(jnp.int32), jnp.maximum(places, 0), cache_size=size)
+    outputs = self.model(
+      self.model.unstaged(weights), ctx, forced_routes=routes, record_routes=True
+    )
+    of_next = outputs.readout.logprobs(jnp.roll(prompts, -1, 1)) * ctx.segment_ids
+    logprobs = jnp.pad(of_next[:, :-1], [(0, 0), (1, 0)])
+
+    def by_layer(keys: Any, x: Any) -> Any:
+      path = jax.tree_util.keystr(keys, simple=True, separator='.')
+      layers = x if is_unstacked(x) else self._by_layer(path, x)
+      if any(layer.shape[:1] != lengths.shape for layer in jax.tree.leaves(layers)):
+        raise UserError(f'The decoding cache {path} must have the batch axis first.')
+      return layers
+
+    cache = outputs.cache if self.settings.use_cache else None
+    sequences = Sequences(
+      filled(prompts, width - lengths, lengths - 1, size, _ROWS),
+      outputs.readout.last_logits(),
+      jax.tree.map_with_path(by_layer, cache, is_leaf=is_unstacked),
+    )
+    return sequences, Tokens(prompts, logprobs, 0 * logprobs, outputs.routes)
+
+  @keep_unsharded('length')
+  def step(
+    self, weights: Weights, sequences: Sequences, cursors: Cursors
+  ) -> tuple[Sequences, Cursors, Tokens]:
+    """Samples a token for each live sequence, and runs the model on it. `weights` are prepared."""
+    cursors, size = _by_sequence(cursors), sequences.tokens.shape[1]
+    is_live = cursors.position < cursors.end
+    sample = sharding.per_shard(jax.vmap(self._sample), (_ROWS, _ROWS), [_ROWS] * 3)
+    ids, logprobs, tempered = sample(sequences.logits, cursors)
+
+    position = jnp.minimum(cursors.position, size - 1)[:, None]
+    positions = jnp.zeros_like(sequences.tokens) + jnp.arange(size)
+    tokens = jnp.where(positions == position, ids[:, None], sequences.tokens)
+    segment_ids = is_live[:, None].astype(jnp.int32)
+    full = Context(tokens, segment_ids * (positions <= position), positions, cache_size=size)
+    if self.settings.use_cache:
+      ctx = Context(ids[:, None], segment_ids, position, full, cache_size=size)
+      outputs = self.model(weights, ctx, record_routes=True, cache=sequences.cache)
+      readout, routes, cache = outputs.readout, outputs.routes, outputs.cache
+    else:
+      outputs = self.model(self.model.unstaged(weights), full, record_routes=True)
+      newest = sharding.per_shard(jax.vmap(_take), (_ROWS, _ROWS), _ROWS)
+      hidden, routes = newest((outputs.readout.hidden, outputs.routes), position)
+      readout, cache = dataclasses.replace(outputs.readout, hidden=hidden), None
+
+    following = cursors.position + is_live
+    stops = (ids[:, None] == np.array(self.stops, np.int32)).any(-1)
+    cursors = cursors._replace(
+      position=following, end=jnp.where(stops & is_live, following, cursors.end)
+    )
+    new = Tokens(ids, logprobs, tempered, None if routes is None else routes[:, 0])
+    return Sequences(tokens, readout.last_logits(), cache), cursors, new
+
+  def steps(
+    self, weights: Weights, sequences: Sequences, cursors: Cursors, fewest_live: jax.Array
+  ) -> tuple[Sequences, tuple[Cursors, Tokens]]:
+    """Repeats `step` until fewer than `fewest_live` sequences are live, or STEPS_PER_CALL times.
+
+    The new tokens are [STEPS_PER_CALL, B, ...]. The cursors tell how many each sequence got.
+    """
+    cursors, step = _by_sequence(cursors), jax.jit(self.step)
+
+    def goes_on(carry: Any) -> jax.Array:
+      count, _, cursors, _ = carry
+      return (count < STEPS_PER_CALL) & ((cursors.position < cursors.end).sum() >= fewest_live)
+
+    def advance(carry: Any) -> Any:
+      count, sequences, cursors, found = carry
+      sequences, cursors, new = step(weights, sequences, cursors)
+      put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=count, axis=0)
+      return count + 1, sequences, cursors, jax.tree.map(put, found, new)
+
+    empty = jax.tree.map(
+      lambda like: sharding.zeros((STEPS_PER_CALL, *like.shape), like.dtype, (None, 'batch')),
+      step.eval_shape(weights, sequences, cursors)[2],
+    )
+    _, sequences, *results = jax.lax.while_loop(goes_on, advance, (0, sequences, cursors, empty))
+    return sequences, tuple(results)
+
+  def _sample(self, logits: jax.Array, cursor: Cursors) -> tuple[jax.Array, ...]:
+    """One sequence's next token, and its log-probability before and after the temperature."""
+    key = jax.random.fold_in(jax.random.key(self.settings.seed), cursor.stream)
+    key = jax.random.fold_in(key, cursor.position - cursor.start)
+    known = jnp.where(jnp.arange(len(logits)) < cursor.limit, logits, -jnp.inf)
+    token = pick(known, key, self.settings).astype(jnp.int32)
+    tempered = logits / (self.settings.temperature or 1)
+    return token, *(x[token] - jax.nn.logsumexp(x) for x in (logits, tempered))
+
+  def _by_layer(self, path: str, x: jax.Array) -> Any:
+    return x if self.model.blueprint.layers_of(path) is None else Unstacked(jnp.unstack(x))
+
+
+def selected(sequences: Sequences, rows: jax.Array) -> Sequences:
+  """Copies of the sequences at `rows` [N]."""
+  return jax.tree.map(lambda x: ops.keeping_sharding(_take, x, rows), sequences)
+
+
+def inserted(into: Sequences, slots: jax.Array, source: Sequences, rows: jax.Array) -> Sequences:
+  """Overwrites `slots` [N], in place, with the `rows` [N] of `source`. Slots from B on are void."""
+
+  def insert(x: jax.Array, source: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[slots].set(source[rows], mode='drop', unique_indices=True)
+
+  return jax.tree.map(
+    lambda x, new: ops.keeping_sharding(insert, x, new, slots, rows), into, source
   )
 
-  def step(carry: tuple[jax.Array, _State]) -> tuple[jax.Array, _State]:
-    place, state = carry
 
-    def put(array: jax.Array, column: jax.Array) -> jax.Array:
-      return jax.lax.dynamic_update_index_in_dim(array, column.astype(array.dtype), place, 1)
-
-    rows = state.rows
-    token, logprob, tempered = sample_tokens(
-      state.logits, state.streams, state.limits, place - width
-    )
-    tokens, segment_ids = put(rows.tokens, token), put(rows.segment_ids, state.live)
-    outputs = forward(Context(tokens, segment_ids, state.positions), place, 1, state.cache)
-    columns = Samples(token, state.live, logprob, outputs.routes, tempered)
-    return place + 1, state._replace(
-      rows=jax.tree.map(put, rows, columns),
-      live=state.live & ~(token[:, None] == np.array(stops, np.int32)).any(-1),
-      logits=outputs.readout.last_logits(),
-      cache=outputs.cache,
-    )
-
-  def finish(place: jax.Array, state: _State, halvings: int) -> Samples:
-    """Decodes to the end, dropping finished sequences up to `halvings` times.
-
-    When at most half of the sequences on every device are unfinished, it continues with a batch of
-    half the size, and then writes those results back.
-    """
-    half = len(state.live) // shards // 2 if halvings else 0
-    most_live = sharding.per_shard(lambda live: live.sum(keepdims=True), (_ROWS,), _ROWS)
-    place, state = jax.lax.while_loop(
-      lambda carry: (carry[0] < size) & (most_live(carry[1].live).max() > half),
-      step,
-      (place, state),
-    )
-    if not half:
-      return state.rows
-    kept = sharding.per_shard(lambda live: jnp.argsort(~live)[:half], (_ROWS,), _ROWS)(state.live)
-    rest = finish(place, _select_sequences(state, kept, model), halvings - 1)
-
-    def put_back(rows: Samples, kept: jax.Array, rest: Samples) -> Samples:
-      return jax.tree.map(
-        lambda array, part: array.at[kept].set(part, unique_indices=True), rows, rest
-      )
-
-    return sharding.per_shard(put_back, [_ROWS] * 3, _ROWS)(state.rows, kept, rest)
-
-  places = jnp.arange(size) - (width - lengths[:, None])
-  positions = jnp.maximum(places, 0)
-  tokens, segment_ids = extend(prompts), extend((places[:, :width] >= 0).astype(jnp.int32))
-  outputs = forward(Context(tokens, segment_ids, positions), 0, width, None)
-  of_next = outputs.readout.logprobs(tokens[:, 1 : width + 1]) * segment_ids[:, :width]
-  logprobs = extend(jnp.pad(of_next[:, :-1], [(0, 0), (1, 0)]))
-  rows = Samples(tokens, segment_ids, logprobs, jax.tree.map(extend, outputs.routes), 0 * logprobs)
-  logits = outputs.readout.last_logits()
-  state = _State(rows, lengths > 0, logits, positions, streams, limits, outputs.cache)
-  if copies > 1:
-
-    def number(streams: jax.Array) -> tuple[jax.Array, jax.Array]:
-      each = streams[:, None] * copies + jnp.arange(copies, dtype=streams.dtype)
-      return jnp.arange(len(streams)).repeat(copies), each.ravel()
-
-    owners, streams = sharding.per_shard(number, (_ROWS,), [_ROWS] * 2)(streams)
-    state = _select_sequences(state, owners, model)._replace(streams=streams)
-  rows = finish(jnp.int32(width), state, _HALVINGS if copies > 1 else 0)
-  by_prompt = functools.partial(jax.tree.map, lambda x: x.reshape(-1, copies, *x.shape[1:]))
-  return sharding.per_shard(by_prompt, (_ROWS,), _ROWS)(rows)
+def _take(arrays: Any, rows: jax.Array) -> Any:
+  return jax.tree.map(lambda x: x[rows], arrays)
 
 
-def _select_sequences(state: _State, chosen: jax.Array, model: Model) -> _State:
-  """Selects sequences from the state, without communication.
-
-  `chosen` is sharded as the batch is, and each shard holds indices into that device's sequences.
-  """
-  count, shards = len(state.live), sharding.num_shards('batch')
-
-  def take(axis: int, x: jax.Array, chosen: jax.Array) -> jax.Array:
-    by_device = jnp.moveaxis(x, axis, 0).reshape(shards, -1, *x.shape[:axis], *x.shape[axis + 1 :])
-    taken = jax.vmap(operator.getitem)(by_device, chosen.reshape(shards, -1))
-    return jnp.moveaxis(taken.reshape(-1, *taken.shape[2:]), 0, axis)
-
-  def of_leaf(keys: Any, x: jax.Array) -> jax.Array:
-    path = jax.tree_util.keystr(keys[1:], simple=True, separator='.')
-    axis = int(keys[0].name == 'cache' and model.blueprint.layers_of(path) is not None)
-    if x.shape[axis : axis + 1] != (count,):
-      raise UserError(f'To sample in groups, the cache {path} must have the batch axis first.')
-    return ops.keeping_sharding(functools.partial(take, axis), x, chosen)
-
-  return jax.tree.map_with_path(of_leaf, state)
+def _by_sequence(arrays: Any) -> Any:
+  return jax.tree.map(lambda x: sharding.constrain(x, _ROWS), arrays)

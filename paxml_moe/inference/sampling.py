@@ -1,12 +1,8 @@
 """Samples continuations of prompts of any number and length."""
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-import jax
 import numpy as np
 
 from paxml_moe.base_task import Decode
@@ -14,14 +10,17 @@ from paxml_moe.data import fields
 from paxml_moe.data.examples import Example
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.errors import UserError
-from paxml_moe.inference import checks, decode_loop
-from paxml_moe.inference.batching import map_rows, rows_that_fit
+from paxml_moe.inference import checks
+from paxml_moe.inference.batching import rows_that_fit
+from paxml_moe.inference.decode_loop import Decoder
+from paxml_moe.inference.engine import Engine, Request, Sample
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 
 Prompt = str | Sequence[int] | np.ndarray | Example
 
 _SHORT_PROMPT = 128  # Prompts of up to this many tokens are not grouped by length.
+_HALVINGS = 2  # How often a batch of groups may shrink to half as its samples finish.
 _PADDED_BYTES = 264  # The padded vocabulary size of a model for the `bytes` tokenizer.
 
 
@@ -63,9 +62,7 @@ class Sampler:
     self._text_limit = min(tokenizer.vocab_size, size) if tokenizer else size
     is_default = tokenizer and tokenizer.name == 'bytes' and size > _PADDED_BYTES
     self._id_limit = size if is_default and not has_read_text else self._text_limit
-    self._sample = program.jit(
-      functools.partial(decode_loop.sample, program.model, self._settings, tuple(stops), copies)
-    )
+    self.engine = Engine(program, Decoder(program.model, self._settings, tuple(stops)))
 
   def __call__(
     self,
@@ -76,47 +73,52 @@ class Sampler:
   ) -> list[Example]:
     """Returns `copies` rollouts for each prompt, in order. Each starts with its prompt.
 
-    Rollout i uses the random stream `first_index * copies + i` of the seed. `progress` is told how
-    many prompts each batch has finished.
+    Rollout i uses the random stream `first_index * copies + i` of the seed. `progress` is told of
+    each finished rollout.
     """
-    examples = list(map(self.encoded, prompts))
-    lengths = np.array([len(example.input_ids) for example in examples], np.int32)
-    if not lengths.all():
-      raise UserError(f'Prompt {lengths.argmin() + 1} is empty. There is nothing to continue.')
+    requests, rollouts = self.requests(prompts, first_index), {}
+    for sample in self.stream(weights, requests):
+      if sample.is_done:
+        rollouts[sample.index, sample.copy] = self.rollout(sample)
+        if progress:
+          progress(1)
+    return [rollouts[key] for key in sorted(rollouts)]
+
+  def requests(self, prompts: Sequence[Prompt], first_index: int = 0) -> list[Request]:
+    requests = []
+    for index, example in enumerate(map(self.encoded, prompts), first_index):
+      if not len(example.input_ids):
+        raise UserError(f'Prompt {len(requests) + 1} is empty. There is nothing to continue.')
+      streams = range(index * self._copies, (index + 1) * self._copies)
+      limit = self._text_limit if example.is_running_text else self._id_limit
+      requests.append(Request(example.input_ids, streams, self._settings.max_steps, limit))
+    return requests
+
+  def stream(self, weights: Weights, requests: Sequence[Request]) -> Iterator[Sample]:
+    """Yields each sample whenever it has grown. The caller may end one by setting `is_done`."""
     if self._needs_check:
       checks.check_decoding(self._program, weights, use_cache=self._settings.use_cache)
       self._needs_check = False
-    limits = np.where(
-      [example.is_running_text for example in examples], self._text_limit, self._id_limit
-    )
-    rollouts: dict[tuple[int, int], Example] = {}
-    for width, group in _by_length(lengths, self._shape[1]):
-      padded = np.stack(
-        [np.pad(examples[i].input_ids, (width - int(lengths[i]), 0)) for i in group]
-      )
-      streams = (first_index + group).astype(np.uint32)
-      fitting = rows_that_fit(self._program, width + self._settings.max_steps)
-      rows = map_rows(
-        self._program,
-        lambda part: self._sample(weights, *part),
-        (padded, lengths[group], streams, limits[group].astype(np.int32)),
-        self._shape[0] or min(len(group), fitting),
-        progress,
-      )
-      for row, copy in np.ndindex(len(group), self._copies):
-        real = np.flatnonzero(rows.segment_ids[row, copy])
-        own = jax.tree.map(operator.itemgetter((row, copy, real)), rows)
-        rollouts[group[row], copy] = self._as_example(own, real >= width)
-    return [rollouts[key] for key in sorted(rollouts)]
+    steps, (prompts, longest) = self._settings.max_steps, self._shape
+    lengths = np.array([len(request.ids) + request.max_tokens - steps for request in requests])
+    for width, group in _by_length(lengths, longest):
+      own = {index: requests[index] for index in group.tolist()}
+      samples = sum(len(request.streams) for request in own.values())
+      slots = prompts * self._copies or min(samples, rows_that_fit(self._program, width + steps))
+      # A run that samples in groups calls again and again, which repays the extra compilations.
+      halvings = _HALVINGS if self._copies > 1 else 0
+      yield from self.engine.run(weights, own, slots, width + steps, halvings)
 
-  def _as_example(self, row: Any, is_sampled: np.ndarray) -> Example:
-    mask, temperature = is_sampled.astype(np.float32), self._settings.temperature
-    example = Example(row.tokens, mask, logprobs=row.logprobs, routed_experts=row.routes)
+  def rollout(self, sample: Sample) -> Example:
+    """The prompt and its sampled tokens as an example, with a loss on the sampled tokens."""
+    tokens, temperature = sample.tokens, self._settings.temperature
+    mask = (np.arange(len(tokens.ids)) >= len(sample.parts[0].ids)).astype(np.float32)
+    example = Example(tokens.ids, mask, logprobs=tokens.logprobs, routed_experts=tokens.routes)
     if temperature in (0, 1):
       return example
-    temperatures = np.full_like(mask, temperature)
     return example._replace(
-      sampling_temperature=temperatures, tempered_logprobs=row.tempered_logprobs
+      sampling_temperature=np.full_like(mask, temperature),
+      tempered_logprobs=tokens.tempered_logprobs,
     )
 
   def encoded(self, prompt: Prompt) -> Example:
@@ -145,12 +147,14 @@ def _by_length(lengths: np.ndarray, fixed_width: int) -> Iterator[tuple[int, np.
 
   Each group costs a compilation, so one takes all prompts longer than a quarter of its width.
   """
+  if not len(lengths):
+    return
   longest = int(lengths.max())
   width = fixed_width if longest <= fixed_width else 1 << (longest - 1).bit_length()
   is_one_group = width == fixed_width or width <= _SHORT_PROMPT
   is_shorter = lengths <= (0 if is_one_group else width // 4)
-  if len(shorter := np.flatnonzero(is_shorter)):
-    yield from ((size, shorter[group]) for size, group in _by_length(lengths[shorter], fixed_width))
+  shorter = np.flatnonzero(is_shorter)
+  yield from ((size, shorter[group]) for size, group in _by_length(lengths[shorter], fixed_width))
   yield width, np.flatnonzero(~is_shorter)
 
 

@@ -91,12 +91,28 @@ def delta_rule(
       key_heads = (sharding.shard_index('heads') * heads + jnp.arange(heads)) // group_size
       query, key = query[:, :, key_heads], key[:, :, key_heads]
     scan = _scan_across_shards if sharding.mesh_axes('length') else _scan
+    if value.shape[1] == 1 and not sharding.mesh_axes('length'):
+      return _step(_Tokens(query, key, value, beta, log_decay), state)
     return scan(_Tokens(query, key, value, beta, log_decay), state, chunk_size=chunk_size)
 
   in_axes = (_KEY_AXES, _KEY_AXES, _VALUE_AXES, _VALUE_AXES, _VALUE_AXES, STATE_AXES)
   return sharding.per_shard(local, in_axes, [_VALUE_AXES, STATE_AXES])(
     query, key, value, beta, log_decay, state
   )
+
+
+def _step(tokens: _Tokens, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """The recurrence for one token. It reads the state twice, and rewrites it in place."""
+  query, key, value, beta, log_decay = (x[:, 0].astype(jnp.float32) for x in tokens)
+  query, key = (jnp.repeat(x, value.shape[1] // x.shape[1], 1) for x in (query, key))
+  decay = jnp.exp(log_decay)[..., None]
+  query_read, key_read = (decay * (x[..., None] * state).sum(-2) for x in (query, key))
+  correction = beta[..., None] * (value - key_read)
+  reads = query_read + (query * key).sum(-1, keepdims=True) * correction
+  # The barrier orders both reads before the write, or XLA copies the state to keep it for them.
+  reads, correction = jax.lax.optimization_barrier((reads, correction))
+  state = decay[..., None] * state + key[..., None] * correction[..., None, :]
+  return reads[:, None].astype(tokens.value.dtype), state
 
 
 def _scan_across_shards(

@@ -90,8 +90,8 @@ class Model:
       # Here, outside the scan over layers, this error comes before Pallas's own, which is obscure.
       derivatives.first_order_only('tuned kernels (see PLAIN_KERNELS)', None, weights)
     specs = self.blueprint.weights.items()
-    held = {path: as_bits(weights[path]) for path, spec in specs if spec.is_low_precision}
-    variables = {records.PARAMS: unflatten(weights | held)}
+    held = {path: weights[path] for path, spec in specs if spec.is_low_precision}
+    variables = {records.PARAMS: unflatten(weights | jax.tree.map(as_bits, held))}
     if gradient_sinks:
       variables[records.GRADIENT_SINKS] = unflatten(gradient_sinks)
     mutable = [records.AUX_LOSSES, records.SUMMARIES, records.UPDATE_SIGNALS, records.PART_SUMS]
@@ -132,7 +132,7 @@ class Model:
         weights[path], axes.as_spec(storage.stack_split(spec.axes, spec.shape, False))
       )
       for path, spec in self.blueprint.weights.items()
-      if spec.is_staged
+      if spec.is_staged and path in weights
     }
 
   def _outputs_by_layer(self, by_path: dict[str, Any]) -> dict[int, jax.Array]:

@@ -5,8 +5,8 @@ import pytest
 from paxml_moe.base_task import Decode
 from paxml_moe.data import tokenizers
 from paxml_moe.inference import sampling
-from paxml_moe.inference.decode_loop import pick
 from paxml_moe.inference.sampling import Sampler
+from paxml_moe.inference.token_choice import pick
 from tests import tiny
 from tests.data import chats
 

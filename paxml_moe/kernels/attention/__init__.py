@@ -29,7 +29,6 @@ def attend(
   query_groups: jax.Array,
   key_groups: jax.Array,
   *,
-  offset: jax.Array | None = None,
   window: int | None = None,
   block_size: int | None = None,
   sinks: jax.Array | None = None,
@@ -44,8 +43,6 @@ def attend(
     value: [B, S, K, V].
     query_groups: [B, T] int32, not negative.
     key_groups: [B, S] int32. Each group's keys are contiguous, except those of padding.
-    offset: When decoding, the index among the keys of the first query. None means self-attention
-      over the same tokens, which context parallelism requires.
     window: How many keys, up to its own, a query sees at most.
     block_size: The tile size along queries and keys. None takes the device's default.
     sinks: [N] float32: for each head, a logit that takes a share of the softmax and adds nothing.
@@ -54,7 +51,7 @@ def attend(
     [B, T, N, V].
   """
   sizes = (query.shape[2] // key.shape[2], query.shape[3], value.shape[3])
-  kind = offset is not None, sinks is not None, _is_windowed(window, key)
+  kind = sinks is not None, _is_windowed(window, key)
   kernel = op_spec.select(AttentionSpec(query.dtype.name, *sizes, window, block_size, *kind)).code
 
   def on_local_keys(
@@ -65,7 +62,7 @@ def attend(
 
   keys = ring.KeyValues(key, value, key_groups)
   in_ring = functools.partial(ring.attend, kernel.parts, query.shape[1])
-  return _on_devices(on_local_keys, in_ring, query, query_groups, keys, window, sinks, offset)
+  return _on_devices(on_local_keys, in_ring, query, query_groups, keys, window, sinks)
 
 
 def peak_logits(
@@ -107,7 +104,6 @@ def _on_devices(
   keys: ring.KeyValues,
   window: int | None,
   sinks: jax.Array | None = None,
-  offset: jax.Array | None = None,
 ) -> jax.Array:
   """Runs attention on each device's shards, by one of two functions. Returns [B, T, N, ...].
 
@@ -118,26 +114,26 @@ def _on_devices(
   length, shards = query.shape[1], sharding.num_shards('length')
   uses_ring = shards > 1 and not _is_windowed(window, keys.key)
 
-  def local(query: jax.Array, pair: Any, both_groups: Any, sinks: Any, offset: Any) -> jax.Array:
+  def local(query: jax.Array, pair: Any, both_groups: Any, sinks: Any) -> jax.Array:
     keys = ring.KeyValues(pair[0], pair[1], both_groups[1])
     if uses_ring:
       return in_ring(query, keys, sinks)
     keys = ring.with_window(keys, window) if window and shards > 1 else keys
-    first = keys.key.shape[1] - query.shape[1] if offset is None else offset
+    first = keys.key.shape[1] - query.shape[1]
     return on_local_keys(query, both_groups[0], keys, (sinks, first))
 
   arrays = (
     query,
-    (_with_repeated_heads(keys.key), _with_repeated_heads(keys.value)),
+    (with_repeated_heads(keys.key), with_repeated_heads(keys.value)),
     (groups, keys.groups),
   )
-  in_axes = (QUERY_AXES, _OWN_KEY_AXES, TOKEN_AXES, ('heads',), None)
+  in_axes = (QUERY_AXES, _OWN_KEY_AXES, TOKEN_AXES, ('heads',))
   run = sharding.per_shard(local, in_axes, QUERY_AXES[:3])
   if not (uses_ring and length % (2 * shards)):
-    return run(*arrays, sinks, offset)
+    return run(*arrays, sinks)
   # Ring attention cuts each device's shard in two, so pad the sequence until the shards are even.
   longer = jax.tree.map(lambda x: _with_length(x, length + shards), arrays)
-  return sharding.constrain(_with_length(run(*longer, sinks, None), length), QUERY_AXES[:3])
+  return sharding.constrain(_with_length(run(*longer, sinks), length), QUERY_AXES[:3])
 
 
 def _with_length(x: jax.Array, length: int) -> jax.Array:
@@ -147,7 +143,7 @@ def _with_length(x: jax.Array, length: int) -> jax.Array:
   return ops.auto_sharded(lambda x: jax.lax.pad(x, x.dtype.type(0), widths), spec)(x)
 
 
-def _with_repeated_heads(x: jax.Array) -> jax.Array:
+def with_repeated_heads(x: jax.Array) -> jax.Array:
   """Repeats the KV heads of x [B, S, K, H] until tensor parallelism divides them evenly."""
   if (copies := math.lcm(x.shape[2], sharding.num_shards('heads')) // x.shape[2]) == 1:
     return x

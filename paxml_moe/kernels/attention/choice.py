@@ -46,7 +46,6 @@ class AttentionSpec(OpSpec):
   value_dims: int
   window: int | None
   block_size: int | None
-  decoding: bool = False
   has_sinks: bool = False
   is_windowed: bool = False  # Whether the window is shorter than the sequence.
 
@@ -70,9 +69,8 @@ class AttentionSpec(OpSpec):
       return self._fallback('the tuned kernel failed its check')
     if target.name == 'gpu':
       return self._on_gpu(target)
-    if target.name == 'cpu' or self.decoding:
-      name = XLA_ON_CPU if target.name == 'cpu' else 'XLA (decoding)'
-      return _implementation(name, self._blocked(_SMALL_BLOCK, fixed_loops=False))
+    if target.name == 'cpu':
+      return _implementation(XLA_ON_CPU, self._blocked(_SMALL_BLOCK, fixed_loops=False))
     from paxml_moe.kernels.attention import splash  # Pallas is slow to import.
 
     options: Any = {'block_size': self.block_size, 'target': target}
@@ -83,7 +81,7 @@ class AttentionSpec(OpSpec):
         functools.partial(splash.part_gradients, **options),
       ),
     )
-    return _implementation('splash kernel', code, is_tuned=True, notes=('decoding uses XLA',))
+    return _implementation('splash kernel', code, is_tuned=True)
 
   def case(self, target: Backend) -> Case:
     problem = AttentionProblem(
@@ -107,11 +105,11 @@ class AttentionSpec(OpSpec):
   def _on_gpu(self, target: Backend) -> Implementation:
     widths = self.head_dims, self.value_dims
     reason = flash.unsupported_reason(target.device_kind, self.dtype, max(widths))
-    if reason or self.decoding:
+    if reason:
       return self._fallback(reason)
-    notes = ['decoding uses XLA']
+    notes = []
     if self.block_size is not None:
-      notes.append(f'it picks its own tiles, so block_size={self.block_size} is for decoding only')
+      notes.append(f'it picks its own tiles, so block_size={self.block_size} has no effect')
     reason = 'failed its check' if OUR_BACKWARD in target.failed else None
     if reason := reason or hopper_backward.unsupported_reason(target):
       notes.insert(0, f"the backward pass is tokamax's too, because ours {reason}")

@@ -81,7 +81,7 @@ def sparse_attend(
   *,
   index: Index | None = None,
   sinks: jax.Array | None = None,
-  offset: jax.Array | None = None,
+  positions: jax.Array | None = None,
   block_size: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
   """Attends over all the keys of `key_sets` that each query sees.
@@ -92,7 +92,7 @@ def sparse_attend(
     key_sets: The first has a key for every position of the sequence.
     index: Selects each query's top k keys of the last set.
     sinks: [N] logits that join the softmax's denominator only.
-    offset: When decoding, the position of the first query.
+    positions: [B, 1]: the position of each sequence's one query, if the keys are a cache.
     block_size: The number of queries that are processed at once.
 
   Returns:
@@ -102,25 +102,27 @@ def sparse_attend(
   op_spec.select(_SPEC)
 
   def local(*arrays: Any) -> tuple[jax.Array, jax.Array]:
-    query, (segment_ids, selector), heads, (reaches, index_key), sinks, first = arrays
+    query, (segment_ids, selector), heads, (reaches, index_key), sinks, positions = arrays
     length = query.shape[1]
-    positions = first + sharding.shard_index('length') * length + jnp.arange(length)
     index_keys = [None] * (len(heads) - 1) + [index_key]
     sets = [
       _Set(Keys(key, value, reach), index_key)
       for (key, value), reach, index_key in zip(heads, reaches, index_keys, strict=True)
     ]
+    if positions is not None:
+      return _attend_block(_Queries(query, segment_ids, positions, selector), sets, sinks)
+    positions = sharding.shard_index('length') * length + jnp.arange(length)
     queries = _Queries(query, segment_ids, positions[None], selector)
     return _in_blocks(queries, sets, sinks, block_size or _DEFAULT_BLOCK)
 
-  in_axes = (QUERY_AXES, TOKEN_AXES, KEY_AXES, ('batch',), ('heads',), None)
+  in_axes = (QUERY_AXES, TOKEN_AXES, KEY_AXES, ('batch',), ('heads',), TOKEN_AXES)
   output, loss = sharding.per_shard(local, in_axes, [QUERY_AXES, TOKEN_AXES])(
     query,
     (segment_ids, index and index.replace(key=None)),
     [(keys.key, keys.value) for keys in key_sets],
     ([keys.reach for keys in key_sets], index and index.key),
     sinks,
-    jnp.int32(0) if offset is None else offset,
+    positions,
   )
   return checkpoint_name(output, 'attention_context'), loss
 
@@ -128,8 +130,12 @@ def sparse_attend(
 def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, block: int) -> Any:
   """`_attend_block` on each block, without the keys that come after a span."""
   length, full_length = queries.query.shape[1], sets[0].keys.key.shape[1]
+
+  def attend(queries: _Queries, sets: list[_Set]) -> Any:
+    return _attend_block(queries, [_within_window(key_set, queries) for key_set in sets], sinks)
+
   if length <= block:
-    return _attend_block(queries, sets, sinks)
+    return attend(queries, sets)
 
   def split(x: jax.Array) -> jax.Array:
     return pad_length(x, block).reshape(x.shape[0], -1, block, *x.shape[2:]).swapaxes(0, 1)
@@ -146,7 +152,7 @@ def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, blo
   def run_span(start: int, stop: int) -> Any:
     # All devices run one program, so keep the keys that the last context shard needs.
     live = [before(full_length - length + stop * block, key_set) for key_set in sets]
-    step = jax.checkpoint(lambda queries: _attend_block(queries, live, sinks), prevent_cse=False)
+    step = jax.checkpoint(lambda queries: attend(queries, live), prevent_cse=False)
     return jax.lax.map(step, jax.tree.map(lambda x: x[start:stop], blocks))
 
   blocks, count = jax.tree.map(split, queries), -(-length // block)
@@ -158,7 +164,6 @@ def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, blo
 def _attend_block(
   queries: _Queries, sets: list[_Set], sinks: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-  sets = [_within_window(key_set, queries) for key_set in sets]
   visible = [_visible(key_set.keys.reach, queries) for key_set in sets]
   if (index := queries.selector) is not None:
     index_key = sets[-1].index_key.astype(index.query.dtype)
