@@ -50,5 +50,5 @@ class Context:
 
   @property
   def history(self) -> Self:
-    """The context of all keys that attention can see: the full cache if it is read, or else self."""
+    """The context of all keys that attention can see: the cache if it is read, or else self."""
     return self if self.full is None else self.full
