@@ -11,6 +11,7 @@ _JAX_RANGE = '>=0.10.2,<0.13'
 _TOKAMAX = 'tokamax>=0.0.17,<0.0.19; python_version >= "3.12"'
 # Earlier ones can corrupt results on a B200.
 _CUBLAS = 'nvidia-cublas>=13.2; sys_platform == "linux"'
+_TRANSFORMERS = 'transformers>=5.27'  # Parses replies, and needs no PyTorch for that.
 _WANDB = 'wandb>=0.27'  # For finish_timeout.
 
 
@@ -65,7 +66,8 @@ setuptools.setup(
     # libtpu runs TPUs, and compiles for them on any Linux on x86-64.
     'tpu': [f'jax[tpu]{_JAX_RANGE}'],
     'wandb': [_WANDB],
-    'eval': ['lm-eval>=0.4.13'],
+    'chat': [_TRANSFORMERS],
+    'eval': ['lm-eval>=0.4.13', _TRANSFORMERS],
     'dev': [
       'gcp-storage-emulator',
       'matplotlib',

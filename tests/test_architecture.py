@@ -137,8 +137,9 @@ def test_each_patch_or_private_name_of_another_library_is_fenced_by_a_test():
 
 
 @pytest.mark.parametrize('folder', FOLDERS)
-def test_the_product_never_imports_torch_or_transformers(folder):
-  packages = {name.partition('.')[0] for _, node in nodes_in(folder) for name in imported_by(node)}
+def test_the_product_imports_no_torch_and_of_transformers_only_its_chat_utilities(folder):
+  names = {name for _, node in nodes_in(folder) for name in imported_by(node)}
+  packages = {name.partition('.')[0] for name in names if 'transformers.utils.chat_' not in name}
   assert not packages & {'torch', 'transformers', 'pickle'}
 
 

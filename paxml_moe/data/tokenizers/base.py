@@ -76,6 +76,21 @@ class Tokenizer(abc.ABC):
     runs = itertools.groupby(map(int, ids), names.get)
     return ''.join(name * len(list(run)) if name else self.decode(run) for name, run in runs)
 
+  def reply_text(self, ids: Iterable[int]) -> str:
+    """As `decode`, but texts that a special token separates are kept apart by a newline."""
+    return self.decode(ids)
+
+  def parse_reply(
+    self, ids: Iterable[int], prompt: Iterable[int] = (), tools: Any = None
+  ) -> dict[str, Any]:
+    """Sampled ids as a message with `role`, `content`, and any reasoning and `tool_calls`.
+
+    The reasoning is in `reasoning_content`, unless the tokenizer's `response_template` has another
+    name for it. A chat's `prompt` tells whether the template has begun the reasoning. The JSON
+    schemas of `tools` give arguments their types.
+    """
+    return {'role': 'assistant', 'content': self.reply_text(ids)}
+
   def special_token_in(self, text: str) -> str | None:
     """The first special token that this text spells, if that spelling is to stay text."""
     return None

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,6 +14,7 @@ import numpy as np
 from paxml_moe import errors
 from paxml_moe.data import chat, records
 from paxml_moe.data.tokenizers.base import Tokenizer, digest
+from paxml_moe.data.tokenizers.reply_parser import ReplyParser
 from paxml_moe.storage import Path, hub
 from paxml_moe.utils import nesting
 
@@ -137,6 +139,12 @@ class HuggingFaceTokenizer(Tokenizer):
     self.config_adds_bos = config.get('add_bos_token') is True and self.bos_id is not None
     self.chat_date = datetime.datetime.now(datetime.UTC).date()
     self._spellings = chat.SpecialTokens(self._special)
+    self._special_by_id = {vocabulary[token]: token for token in self._special}
+    self._replies = ReplyParser(
+      config.get('response_template'),
+      self._spellings,
+      lambda tag: tag in vocabulary or tag in templates,
+    )
     self._templates: dict[object, chat.ChatTemplate] = {}
     self._decoder = original
     definition = _with_marked_specials(json.loads(original.to_str()), self._special)
@@ -176,6 +184,21 @@ class HuggingFaceTokenizer(Tokenizer):
 
   def spell(self, ids: Iterable[int]) -> str:
     return self._decoder.decode([int(token) for token in ids if token < self.vocab_size], False)
+
+  def reply_text(self, ids: Iterable[int]) -> str:
+    return self._replies.plain(self._escaped(ids))
+
+  def parse_reply(
+    self, ids: Iterable[int], prompt: Iterable[int] = (), tools: Any = None
+  ) -> dict[str, Any]:
+    return self._replies.message(self._escaped(ids), self._escaped(prompt), tools)
+
+  def _escaped(self, ids: Iterable[int]) -> str:
+    runs = itertools.groupby(map(int, ids), self._special_by_id.get)
+    return ''.join(
+      name * len(list(run)) if name else self._replies.escaped(self.decode(run))
+      for name, run in runs
+    )
 
   def special_token_in(self, text: str) -> str | None:
     return None if self.parses_special_tokens else self._spellings.first_in(text)
