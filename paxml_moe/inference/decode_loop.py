@@ -21,6 +21,7 @@ from paxml_moe.context import Context
 from paxml_moe.errors import UserError
 from paxml_moe.inference.token_choice import pick
 from paxml_moe.kernels import backend
+from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.model.model import Model, Weights
 from paxml_moe.sharding import ops
 from paxml_moe.sharding.axes import keep_unsharded
@@ -31,11 +32,18 @@ _LARGE_WEIGHT = 2**20  # Elements in one layer.
 STEPS_PER_CALL = 32  # At most. The host then collects the new tokens.
 
 
+class Prepared(NamedTuple):
+  """The weights as a decoding step reads them."""
+
+  weights: dict[str, Any]
+  head: Readout  # With no hidden states.
+
+
 class Sequences(NamedTuple):
   """What the devices hold of B sequences. Every array has the batch axis first."""
 
   tokens: jax.Array  # [B, S]; from position 0
-  logits: jax.Array  # [B, V], for the next token
+  hidden: jax.Array  # [B, 1, D]; the last token's, which gives the next token's logits
   cache: Any
 
 
@@ -66,28 +74,22 @@ class Decoder:
   settings: Decode
   stops: tuple[int, ...]
 
-  def paths_to_prepare(self) -> list[str]:
-    """The weights of which `prepare` makes a copy. `step` reads the others where they are."""
+  @keep_unsharded('length')
+  def prepare(self, weights: Weights) -> Prepared:
+    """Casts weights to their compute dtype, and gives each layer its own array.
 
-    def needs_copy(path: str, spec: WeightSpec) -> bool:
-      if backend.is_one_cpu() and spec.axes[:1] == ('experts',):
-        return False  # The CPU's expert kernels read from the stack.
-      # A CPU would copy each layer's slice in every step. An accelerator has no memory to spare for
-      # a second copy of a frozen model.
-      slices_badly = backend.current().name == 'cpu' or math.prod(spec.shape) < _LARGE_WEIGHT
-      is_stacked = self.model.blueprint.layers_of(path) is not None
-      return spec.cast is not None or spec.is_staged or (is_stacked and slices_badly)
-
-    specs = self.model.blueprint.weights.items() if self.settings.use_cache else ()
-    return [path for path, spec in specs if needs_copy(path, spec)]
-
-  def prepare(self, weights: Weights) -> dict[str, Any]:
-    """These weights in their compute dtype, with an array for each layer."""
-    specs = self.model.blueprint.weights
-    return {
-      path: self._by_layer(path, weight.astype(specs[path].cast or weight.dtype))
-      for path, weight in self.model.unstaged(weights).items()
+    It returns only those weights of which it makes a copy. `step` reads the others where they are.
+    """
+    weights, specs = self.model.unstaged(weights), self.model.blueprint.weights
+    copies = {
+      path: self._by_layer(path, weights[path].astype(spec.cast or spec.dtype))
+      for path, spec in specs.items()
+      if self._needs_copy(path, spec)
     }
+    # The compiler drops all of this call but the head's table.
+    ones = sharding.zeros((sharding.num_shards('batch'), 1), jnp.int32, _ROWS) + 1
+    head = self.model(weights, Context(ones, ones, ones, cache_size=1)).readout
+    return Prepared(copies, head.with_aligned_table().replace(hidden=None))
 
   @keep_unsharded('length')
   def prefill(
@@ -117,20 +119,21 @@ class Decoder:
     cache = outputs.cache if self.settings.use_cache else None
     sequences = Sequences(
       filled(prompts, width - lengths, lengths - 1, size, _ROWS),
-      outputs.readout.last_logits(),
+      outputs.readout.hidden[:, -1:],
       jax.tree.map_with_path(by_layer, cache, is_leaf=is_unstacked),
     )
     return sequences, Tokens(prompts, logprobs, 0 * logprobs, outputs.routes)
 
   @keep_unsharded('length')
   def step(
-    self, weights: Weights, sequences: Sequences, cursors: Cursors
+    self, prepared: Prepared, sequences: Sequences, cursors: Cursors
   ) -> tuple[Sequences, Cursors, Tokens]:
-    """Samples a token for each live sequence, and runs the model on it. `weights` are prepared."""
+    """Samples a token for each live sequence, and runs the model on it."""
     cursors, size = _by_sequence(cursors), sequences.tokens.shape[1]
     is_live = cursors.position < cursors.end
     sample = sharding.per_shard(jax.vmap(self._sample), (_ROWS, _ROWS), [_ROWS] * 3)
-    ids, logprobs, tempered = sample(sequences.logits, cursors)
+    logits = prepared.head.replace(hidden=sequences.hidden).last_logits()
+    ids, logprobs, tempered = sample(logits, cursors)
 
     position = jnp.minimum(cursors.position, size - 1)[:, None]
     positions = jnp.zeros_like(sequences.tokens) + jnp.arange(size)
@@ -139,13 +142,13 @@ class Decoder:
     full = Context(tokens, segment_ids * (positions <= position), positions, cache_size=size)
     if self.settings.use_cache:
       ctx = Context(ids[:, None], segment_ids, position, full, cache_size=size)
-      outputs = self.model(weights, ctx, record_routes=True, cache=sequences.cache)
-      readout, routes, cache = outputs.readout, outputs.routes, outputs.cache
+      outputs = self.model(prepared.weights, ctx, record_routes=True, cache=sequences.cache)
+      hidden, routes, cache = outputs.readout.hidden, outputs.routes, outputs.cache
     else:
-      outputs = self.model(self.model.unstaged(weights), full, record_routes=True)
+      outputs = self.model(self.model.unstaged(prepared.weights), full, record_routes=True)
       newest = sharding.per_shard(jax.vmap(_take), (_ROWS, _ROWS), _ROWS)
       hidden, routes = newest((outputs.readout.hidden, outputs.routes), position)
-      readout, cache = dataclasses.replace(outputs.readout, hidden=hidden), None
+      cache = None
 
     following = cursors.position + is_live
     stops = (ids[:, None] == np.array(self.stops, np.int32)).any(-1)
@@ -153,10 +156,10 @@ class Decoder:
       position=following, end=jnp.where(stops & is_live, following, cursors.end)
     )
     new = Tokens(ids, logprobs, tempered, None if routes is None else routes[:, 0])
-    return Sequences(tokens, readout.last_logits(), cache), cursors, new
+    return Sequences(tokens, hidden, cache), cursors, new
 
   def steps(
-    self, weights: Weights, sequences: Sequences, cursors: Cursors, fewest_live: jax.Array
+    self, prepared: Prepared, sequences: Sequences, cursors: Cursors, fewest_live: jax.Array
   ) -> tuple[Sequences, tuple[Cursors, Tokens]]:
     """Repeats `step` until fewer than `fewest_live` sequences are live, or STEPS_PER_CALL times.
 
@@ -170,13 +173,13 @@ class Decoder:
 
     def advance(carry: Any) -> Any:
       count, sequences, cursors, found = carry
-      sequences, cursors, new = step(weights, sequences, cursors)
+      sequences, cursors, new = step(prepared, sequences, cursors)
       put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=count, axis=0)
       return count + 1, sequences, cursors, jax.tree.map(put, found, new)
 
     empty = jax.tree.map(
       lambda like: sharding.zeros((STEPS_PER_CALL, *like.shape), like.dtype, (None, 'batch')),
-      step.eval_shape(weights, sequences, cursors)[2],
+      step.eval_shape(prepared, sequences, cursors)[2],
     )
     _, sequences, *results = jax.lax.while_loop(goes_on, advance, (0, sequences, cursors, empty))
     return sequences, tuple(results)
@@ -185,10 +188,22 @@ class Decoder:
     """One sequence's next token, and its log-probability before and after the temperature."""
     key = jax.random.fold_in(jax.random.key(self.settings.seed), cursor.stream)
     key = jax.random.fold_in(key, cursor.position - cursor.start)
+    logits = logits[: self.model.blueprint.vocab_size]
     known = jnp.where(jnp.arange(len(logits)) < cursor.limit, logits, -jnp.inf)
     token = pick(known, key, self.settings).astype(jnp.int32)
     tempered = logits / (self.settings.temperature or 1)
     return token, *(x[token] - jax.nn.logsumexp(x) for x in (logits, tempered))
+
+  def _needs_copy(self, path: str, spec: WeightSpec) -> bool:
+    if not self.settings.use_cache or 'vocab' in spec.axes[:1]:
+      return False  # An embedding casts only the rows that it looks up.
+    if backend.is_one_cpu() and 'experts' in spec.axes[:1]:
+      return False  # The CPU's expert kernels read from the stack.
+    # A CPU would copy each layer's slice in every step. An accelerator has no memory to spare for a
+    # second copy of a frozen model.
+    slices_badly = backend.current().name == 'cpu' or math.prod(spec.shape) < _LARGE_WEIGHT
+    is_stacked = self.model.blueprint.layers_of(path) is not None
+    return spec.cast is not None or spec.is_staged or (is_stacked and slices_badly)
 
   def _by_layer(self, path: str, x: jax.Array) -> Any:
     return x if self.model.blueprint.layers_of(path) is None else Unstacked(jnp.unstack(x))

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from paxml_moe import sharding
 from paxml_moe.data.batch import ROUTE_LIVE
 from paxml_moe.inference import decode_loop
-from paxml_moe.inference.decode_loop import Cursors, Decoder, Sequences, Tokens
+from paxml_moe.inference.decode_loop import Cursors, Decoder, Prepared, Sequences, Tokens
+from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.expert_mlp.layout import round_up
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
@@ -21,6 +23,9 @@ from paxml_moe.program import Program
 _FREE_SHARE = 1 / 16
 _PREFILL_SHARE = 1 / 4  # The most prompts in one prefill, as a share of the slots.
 _NARROW_WIDTHS = (16, 64, 256)  # Prompts are padded to one of these, or to a larger power of 2.
+# XLA would merge matmuls that share an input, by concatenating their weights in every step.
+_GPU_LOOP_FLAGS = {'xla_gpu_dot_merger_threshold_mb': 0}
+_GPU_SLOT_UNIT = 64  # The GPU's attention kernel needs a cache whose size this divides.
 
 
 class Request(NamedTuple):
@@ -72,11 +77,13 @@ class Engine:
   def __init__(self, program: Program, decoder: Decoder) -> None:
     self._program, self.decoded_slots, self.live_slots = program, 0, 0
     with program.tracing():
-      self._shards, self._paths = sharding.num_shards('batch'), decoder.paths_to_prepare()
+      self._shards = sharding.num_shards('batch')
+    self._decoder, self._verified = decoder, set[tuple[int, ...]]()
     and_results = None, program.replicated
     self._prepare = program.jit(decoder.prepare, out_shardings=None)
     self._prefill = program.jit(decoder.prefill, static_argnums=0, out_shardings=and_results)
-    self._steps = program.jit(decoder.steps, donate_argnums=1, out_shardings=and_results)
+    flags = _GPU_LOOP_FLAGS if program.backend.name == 'gpu' else {}
+    self._steps = program.jit(decoder.steps, flags, donate_argnums=1, out_shardings=and_results)
     self._select = program.jit(decode_loop.selected, out_shardings=None)
     self._insert = program.jit(decode_loop.inserted, donate_argnums=0, out_shardings=None)
 
@@ -99,8 +106,8 @@ class Engine:
       size: The positions in a slot: enough for every prompt with its new tokens.
       halvings: How often the batch may shrink to half once nothing waits. Each time compiles anew.
     """
-    slots = round_up(max(slots, 1), self._shards)
-    prepared = weights | self._prepare({path: weights[path] for path in self._paths})
+    slots, size = self._rounded(slots, size)
+    prepared = _completed(self._prepare(weights), weights)
     copies = max(len(request.streams) for request in requests.values())
     at_once = round_up(max(int(slots * _PREFILL_SHARE) // copies, 1), self._shards)
     waiting = self._prefilled(weights, requests, at_once, size)
@@ -118,6 +125,35 @@ class Engine:
       else:
         fewest_live = self._half_of(batch) + 1 if halvings else 1
       yield from self._advance(prepared, batch, fewest_live)
+
+  def trace_loop(self, slots: int, size: int) -> jax.stages.Traced:
+    """The device loop of `run`, for arrays that do not exist. Its body is one decoding step."""
+    program, (slots, size) = self._program, self._rounded(slots, size)
+
+    def abstract(arrays: Any) -> Any:
+      return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated), arrays
+      )
+
+    def results(traced: jax.stages.Traced) -> Any:
+      if program.mesh.size > 1 and not program.mesh.explicit_axes:
+        return traced.lower().compile().out_info  # Only the compiler knows their shardings.
+      return jax.tree.map(
+        lambda x: x.update(sharding=NamedSharding(program.mesh, x.sharding.spec)), traced.out_info
+      )
+
+    weights = {path: program.abstract_state.weights[path] for path in program.blueprint.weights}
+    prepared = _completed(results(self._prepare.trace(weights)), weights)
+    prompts = abstract(self._padded([], slots, min(padded_width(1), size), replays=False))
+    sequences, _ = results(self._prefill.trace(size, weights, *prompts))
+    inputs = abstract((_Batch(slots).cursors, np.int32(1)))
+    return self._steps.trace(prepared, sequences, *inputs)
+
+  def _rounded(self, slots: int, size: int) -> tuple[int, int]:
+    if self._program.backend.name == 'gpu':
+      # For a lone sequence, XLA would replace matmuls by slower reductions that copy their weights.
+      slots, size = max(slots, 2), round_up(size, _GPU_SLOT_UNIT)
+    return round_up(max(slots, 1), self._shards), size
 
   def _half_of(self, batch: '_Batch') -> int:
     return len(batch) // self._shards // 2 * self._shards
@@ -170,10 +206,11 @@ class Engine:
         batch.sequences, self._put(slots), ready.sequences, self._put(rows)
       )
 
-  def _advance(self, weights: Weights, batch: '_Batch', fewest_live: int) -> Iterator[Sample]:
+  def _advance(self, prepared: Prepared, batch: '_Batch', fewest_live: int) -> Iterator[Sample]:
     """Runs the device loop once, yields the samples that grew, and frees finished ones' slots."""
     inputs = self._put((batch.cursors, np.int32(fewest_live)))
-    batch.sequences, results = self._steps(weights, batch.sequences, *inputs)
+    self._verify_kernels(prepared, batch.sequences, inputs[0])
+    batch.sequences, results = self._steps(prepared, batch.sequences, *inputs)
     cursors, new = jax.tree.map(np.array, jax.device_get(results))
     counts, batch.cursors = cursors.position - batch.cursors.position, cursors
     self.decoded_slots += len(batch) * int(counts.max())
@@ -185,6 +222,15 @@ class Engine:
       if sample.is_done:
         cursors.end[slot] = cursors.position[slot]
         del batch.samples[slot]
+
+  def _verify_kernels(self, prepared: Prepared, sequences: Sequences, cursors: Cursors) -> None:
+    """On an accelerator, checks the tuned kernels that a step of this shape uses, once."""
+    if self._program.backend.name == 'cpu' or sequences.tokens.shape in self._verified:
+      return
+    with op_spec.record_specs() as specs:
+      self._program.jit(self._decoder.step).trace(prepared, sequences, cursors)
+    self._program.verify_kernels(specs)
+    self._verified.add(sequences.tokens.shape)
 
   def _put(self, arrays: Any) -> Any:
     return jax.tree.map(self._program.replicate, arrays)
@@ -233,6 +279,11 @@ def padded_width(length: int) -> int:
   """The width that a prompt is padded to. Each width compiles a prefill."""
   wide = 1 << (length - 1).bit_length()
   return next((width for width in _NARROW_WIDTHS if length <= width), wide)
+
+
+def _completed(prepared: Prepared, weights: Weights) -> Prepared:
+  """Adds the weights that needed no preparing. Passing them through `jit` would copy them."""
+  return prepared._replace(weights=weights | prepared.weights)
 
 
 def _part_of(arrays: Any, index: Any) -> Any:

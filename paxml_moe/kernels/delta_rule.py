@@ -102,15 +102,14 @@ def delta_rule(
 
 
 def _step(tokens: _Tokens, state: jax.Array) -> tuple[jax.Array, jax.Array]:
-  """The recurrence for one token. It reads the state twice, and rewrites it in place."""
+  """The recurrence for one token. It reads the state once, and then rewrites it in place."""
   query, key, value, beta, log_decay = (x[:, 0].astype(jnp.float32) for x in tokens)
   query, key = (jnp.repeat(x, value.shape[1] // x.shape[1], 1) for x in (query, key))
   decay = jnp.exp(log_decay)[..., None]
-  query_read, key_read = (decay * (x[..., None] * state).sum(-2) for x in (query, key))
+  both = _matmul(jnp.stack([query, key], -2), state, jnp.dtype(jnp.float32))
+  query_read, key_read = decay * both[..., 0, :], decay * both[..., 1, :]
   correction = beta[..., None] * (value - key_read)
   reads = query_read + (query * key).sum(-1, keepdims=True) * correction
-  # The barrier orders both reads before the write, or XLA copies the state to keep it for them.
-  reads, correction = jax.lax.optimization_barrier((reads, correction))
   state = decay[..., None] * state + key[..., None] * correction[..., None, :]
   return reads[:, None].astype(tokens.value.dtype), state
 

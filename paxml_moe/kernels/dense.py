@@ -39,7 +39,8 @@ def project(
   """
   quantizer = op_spec.select(DenseSpec(dtype)).code if dtype else None
   exact = exact_in is not None
-  in_bfloat16_parts = exact and precision.is_bfloat16_on_gpu(exact_in)
+  # For one token in each sequence, splitting the operands would take longer than the matmul.
+  in_bfloat16_parts = exact and precision.is_bfloat16_on_gpu(exact_in) and x.shape[1] > 1
   if exact and not in_bfloat16_parts:
     x = x.astype(jnp.float32)
   product = _Product(subscripts, weight.replace(value=None), quantizer, exact)

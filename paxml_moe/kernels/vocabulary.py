@@ -131,6 +131,11 @@ class Readout:
     normalizers = [readout.log_normalizer() for readout in readouts]
     return sharding.per_shard(local, (HIDDEN_AXES, TOKEN_AXES), TOKEN_AXES)(readouts, normalizers)
 
+  def with_aligned_table(self) -> 'Readout':
+    """Pads the table with zero rows, as XLA would before each matmul on a GPU's tensor cores."""
+    rows, unit = self.table.shape[0], 8 * sharding.num_shards('vocab')
+    return dataclasses.replace(self, table=_with_rows(self.table, rows + -rows % unit))
+
   def last_logits(self) -> jax.Array:
     """The logits [B, V] at each sequence's last position. The length must not be sharded."""
 

@@ -13,7 +13,7 @@ from jax.extend import core, source_info_util
 from paxml_moe.base_layer import remat
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import mosaic_gpu, verify
+from paxml_moe.kernels import mosaic_gpu, op_spec, verify
 from paxml_moe.model.model import Weights
 from paxml_moe.program import initial_weights
 from paxml_moe.program.sharded_task import ShardedTask
@@ -66,15 +66,16 @@ class Program(ShardedTask):
     if self.task.train.offload_optimizer and not self.offloaded_state_bytes:
       _log.warning('  The optimizer has no state for OFFLOAD to move.')
 
-  def verify_kernels(self) -> None:
+  def verify_kernels(self, specs: Sequence[op_spec.OpSpec] | None = None) -> None:
     """Checks each tuned kernel on these devices, and replaces a wrong one by its XLA fallback.
 
-    Call it before anything is traced.
+    Call it before the kernels are traced. By default it checks those of the training step.
     """
-    if any(impl.is_tuned for impl in self.implementations):
-      self.backend, self.kernel_failures = verify.without_faulty_kernels(
-        self.model.stored.op_specs, self.backend, self._compiler_options(), self.tracing
-      )
+    specs = self.model.stored.op_specs if specs is None else specs
+    self.backend, failures = verify.without_faulty_kernels(
+      specs, self.backend, self._compiler_options(), self.tracing
+    )
+    self.kernel_failures = [*self.kernel_failures, *failures]
 
   def initial_weights(self) -> Weights:
     """The weights at step 0, those of the task's frozen models included."""

@@ -122,7 +122,9 @@ class ShardedTask:
         dict.fromkeys(spec.implementation(self.backend) for spec in self.model.stored.op_specs)
       )
 
-  def jit(self, fn: Callable[..., Any], **options: Any) -> Any:
+  def jit(
+    self, fn: Callable[..., Any], xla_flags: dict[str, Any] | None = None, **options: Any
+  ) -> Any:
     """`jax.jit` of a function that is traced on this mesh. Results are replicated by default."""
 
     @functools.wraps(fn)
@@ -134,7 +136,7 @@ class ShardedTask:
     if isinstance(self.mesh, jax.sharding.Mesh):
       defaults['compiler_options'] = {
         name: value for name, value in self.xla_flags.items() if name in _FLAGS_FOR_ALL_FUNCTIONS
-      }
+      } | (xla_flags or {})
     return jax.jit(on_mesh, **defaults | options)
 
   @property

@@ -18,6 +18,8 @@ from paxml_moe.layers.moe.experts import ExpertBank, Routing
 class RingDispatch(SortedDispatch):
   """All-gathers the tokens over the expert axis, so that each device picks out its experts' own."""
 
+  _gathers_tokens: ClassVar[bool] = True
+
   @nn.nowrap
   def one_pass(
     self, shard: Shard, tokens: jax.Array, routing: Routing, experts: ExpertBank

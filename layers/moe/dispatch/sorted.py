@@ -15,8 +15,8 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.expert_parallel import chunks, overflow
 from paxml_moe.expert_parallel.ring import Ring
 from paxml_moe.expert_parallel.weights import for_this_device
-from paxml_moe.kernels import op_spec
-from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels import backend, op_spec
+from paxml_moe.kernels.expert_mlp import every_expert, layout
 from paxml_moe.kernels.expert_mlp.api import Spec, expert_mlp
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
@@ -54,6 +54,8 @@ class SortedDispatch(Dispatch):
   _sorts_rows: ClassVar[bool] = True
   # Whether to send tokens as [n, D / 128, 128], if the kernels support that.
   _three_d: ClassVar[bool] = False
+  # Whether each device gets all the tokens of the expert axis, unsorted.
+  _gathers_tokens: ClassVar[bool] = False
 
   @nn.nowrap
   def one_pass(
@@ -71,7 +73,11 @@ class SortedDispatch(Dispatch):
     dtypes = self.token_dtype, options.matmul_dtype
     mlp_options = ExpertOptions.of(experts.for_kernels())
     spec = ExpertsSpec(x.dtype.name, width, hidden, *tiles, self._three_d, *dtypes, mlp_options)
-    kernels, peers = op_spec.select(spec).code, overflow.token_peers()
+    if self._runs_every_expert(routing, experts):
+      kernels: Kernels = every_expert.EveryExpert(row_tile=0, has_ragged_exchange=False)
+    else:
+      kernels = op_spec.select(dataclasses.replace(spec, decodes=options.reads_cache)).code
+    peers = overflow.token_peers()
 
     def on_device(x: jax.Array, routing: Routing, experts: ExpertBank, stacks: Any) -> Any:
       experts = map_weights(Stored.found_in, experts, stacks)
@@ -92,6 +98,19 @@ class SortedDispatch(Dispatch):
     return terms.sum(axis=0, dtype=x.dtype), dropped, extra
 
   @nn.nowrap
+  def _runs_every_expert(self, routing: Routing, experts: ExpertBank) -> bool:
+    """Whether this is a decoding step that is faster with no sort."""
+    options, (sequences, _, top_k) = self._options(), routing.ids.shape
+    tokens = sequences // sharding.num_shards('batch') * sharding.num_shards('experts')
+    return (
+      options.reads_cache
+      and self._gathers_tokens
+      and not options.matmul_dtype
+      and backend.current().name != 'cpu'
+      and every_expert.suits(tokens, top_k, experts.shape[0])
+    )
+
+  @nn.nowrap
   def _in_passes(
     self,
     kernels: Kernels,
@@ -108,7 +127,9 @@ class SortedDispatch(Dispatch):
     ids = routing.ids
     most_slots, mean_slots = ids.size * sharding.num_shards('experts'), ids.size * share
     wanted = mean_slots * (self.buffer_factor or DEFAULT_BUFFER_FACTOR)
-    capacity = math.ceil(min(wanted, most_slots))
+    options = self._options()
+    # A decoding step has so few tokens that its buffer can hold them all.
+    capacity = most_slots if options.reads_cache else math.ceil(min(wanted, most_slots))
     kernels = dataclasses.replace(kernels, fill=min(mean_slots / capacity, 1))
     shard = Shard(kernels, sharding.mesh_axes('experts'), capacity)
 
@@ -122,7 +143,7 @@ class SortedDispatch(Dispatch):
       (tokens, routing.weights, experts),
       own_experts=experts.shape[0],
       capacity=capacity,
-      drops=self.drop_overflow,
+      drops=self.drop_overflow and not options.decoding,  # No sample depends on its batch.
       peers=peers,
     )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp import every_expert, layout
 from paxml_moe.kernels.expert_mlp.cpu import mlp as cpu
 from paxml_moe.kernels.expert_mlp.gpu.kernels import HopperKernels
 from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Routing, Tokens
@@ -38,6 +38,8 @@ def expert_mlp(x: Tokens, routing: Routing, params: Bank, spec: Spec) -> Tokens:
     The result, in the layout of x.
   """
   kernels, (experts, width, _) = spec.kernels, params.shape
+  if isinstance(kernels, every_expert.EveryExpert):
+    return Tokens(every_expert.run(x.values, routing, params))
   plan = kernels.plan(routing.ids, experts, spec.capacity)
   if isinstance(kernels, HopperKernels) and kernels.is_fused:
     from paxml_moe.kernels.expert_mlp.gpu import mlp as gpu  # Pallas is slow to import.

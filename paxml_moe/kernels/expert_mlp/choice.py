@@ -31,6 +31,7 @@ class ExpertsSpec(OpSpec):
     token_dtype: The fp8 dtype in which the tokens arrive, if any.
     matmul_dtype: The 8-bit dtype of the matmuls' operands, if any.
     options: The activation, biases and LoRA rank. None for a custom `ExpertBank`.
+    decodes: Whether each sequence has just one token.
   """
 
   dtype: str
@@ -43,6 +44,7 @@ class ExpertsSpec(OpSpec):
   token_dtype: str | None = None
   matmul_dtype: str | None = None
   options: ExpertOptions | None = None
+  decodes: bool = False
 
   def implementation(self, target: Backend) -> Implementation:
     impl = self._fastest(target)
@@ -105,6 +107,8 @@ class ExpertsSpec(OpSpec):
     return [on_hopper(FUSED, True), on_hopper(UNFUSED, False), by_tokamax]
 
   def _why_not_fused(self) -> str | None:
+    if self.decodes:
+      return 'that would copy the weights for every token'
     if self.options is None:
       return 'the experts are a custom ExpertBank'
     if (name := self.options.activation.activation) not in ACTIVATIONS:
