@@ -26,7 +26,7 @@ def run(tmp_path, monkeypatch):
     raise ReachedTheStepError
 
   monkeypatch.chdir(tmp_path)
-  monkeypatch.setattr(trainer._Run, '_compile', stop)
+  monkeypatch.setattr(trainer, '_compile', stop)
   records.notify.cache_clear()
   pathlib.Path('text.jsonl').write_text('{"text": "some words"}\n')
   known = [f'--exp={tiny.__file__}:Tiny', '--cpu_devices=1', '--fdl.VOCAB_SIZE=264']

@@ -17,7 +17,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import console
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.program.initial_weights import check_lora_base
-from paxml_moe.training.loop import fine_tuning, phases, rollback, trainer
+from paxml_moe.training.loop import length, preflight, rollback, trainer
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_duration, format_table, printable
 
@@ -43,15 +43,10 @@ def run(launch: Launch) -> dict[str, Any]:
   request = rollback.Request.of(flags.rollback, flags.skip_batches, given)
   is_new = launch.job.conventions >= 3  # Jobs of releases 0.1.0 and 0.2.0 skip the newer checks.
   if (is_new or flags.new_phase) and launch.job.task.train.num_train_steps:
-    fine_tuning.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
-  if fine_tuning.needs_default_length(launch.job):
+    preflight.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
+  if length.depends_on_data(launch.job):
     limits = launch.abstract_program.limits
-    launch.job = fine_tuning.with_default_length(
-      launch.job, limits, folder, flags.new_phase, request
-    )
-  if launch.job.train_input.num_epochs is not None:
-    limits = launch.abstract_program.limits
-    launch.job = phases.with_length_in_epochs(launch.job, limits, folder, flags.new_phase, request)
+    launch.job = length.with_length_from_data(launch.job, limits, folder, flags.new_phase, request)
   program = launch.program
   if is_new and not (flags.mini or launch.job.train_input.is_synthetic):
     check_lora_base(program)

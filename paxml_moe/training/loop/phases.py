@@ -9,7 +9,6 @@ import logging
 from typing import Any, NamedTuple
 
 from paxml_moe.config import tree
-from paxml_moe.config.job import Job
 from paxml_moe.data import phases
 from paxml_moe.data.batch import ModelLimits
 from paxml_moe.data.inputs import Cursor, PackedInput
@@ -19,7 +18,6 @@ from paxml_moe.errors import UserError
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.training.loop import rollback
 
 _log = logging.getLogger(__name__)
 _FILE_NAME = 'phases.json'
@@ -42,7 +40,7 @@ def start(
   if saved is None:
     return Start(current, current.identity(limits), None)
   same = data.continuing(cursor)
-  # An earlier launch may have begun a phase here, and been killed before its first checkpoint.
+  # An earlier launch may have begun a phase at this step, and died before its first checkpoint.
   begun = [phase for phase in _read(folder) if phase.get('after_step') == saved.step]
   if not (new_phase or begun):
     return Start(same, same.identity(limits), cursor)
@@ -58,7 +56,7 @@ def start(
     return Start(same, identity, cursor)
   _check_vocabulary(saved.data.get('tokenizer', 'none'), identity['tokenizer'])
   if cursor:
-    # If an earlier release misread the records, the old position means nothing, and is reset.
+    # If an earlier release misread the records, its position in the data is reset.
     cursor = phases.remapped_cursor(cursor, saved.data, identity, data.batch_size, was_misread)
     cursor |= current.conventions
   return Start(current, identity, cursor, is_new_phase=True)
@@ -91,30 +89,6 @@ def record(folder: JobFolder, saved: Record, begun: Start, settings: dict[str, s
     kept.append(_phase(saved.step, settings, begun.identity))
   if kept != listed:
     folder.write_list(_FILE_NAME, kept)
-
-
-def with_length_in_epochs(
-  job: Job, limits: ModelLimits, folder: JobFolder, new_phase: bool, request: rollback.Request
-) -> Job:
-  """The job with NUM_TRAIN_STEPS set from NUM_EPOCHS, counted from the start of the data."""
-  if 'NUM_TRAIN_STEPS' in job.overrides.given:
-    raise UserError(
-      'NUM_EPOCHS sets the length of this run, so NUM_TRAIN_STEPS has no effect. Leave it out, or '
-      'set NUM_EPOCHS=None.'
-    )
-  planned = rollback.plan(folder, request)
-  saved = restore.newest_record(folder.checkpoints, planned.step)
-  begun = start(job.train_input, limits, folder, saved, new_phase)
-  if saved and not begun.is_new_phase and restore.data_changes(saved.data, begun.identity):
-    return job  # The data has changed, so the trainer will refuse to resume.
-  reader = begun.data.open(limits, [], begun.cursor)
-  to_come = range(reader.batches + 1, reader.batches + reader.count_batches() + 1)
-  skipped = sum(batch in to_come for batch in planned.skipped)
-  steps = len(to_come) - skipped + (saved.step if saved else 0)
-  if not steps:
-    raise UserError('The corpus has nothing to learn: LONG_EXAMPLES drops all of it.')
-  _log.info('With NUM_EPOCHS=%g, NUM_TRAIN_STEPS is %d.', job.train_input.num_epochs, steps)
-  return job.with_steps(steps)
 
 
 def _phase(after_step: int, settings: dict[str, str], identity: dict[str, str]) -> dict[str, Any]:

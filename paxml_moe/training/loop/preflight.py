@@ -6,10 +6,11 @@ import re
 import jax
 
 from paxml_moe.config import tree
-from paxml_moe.data.inputs import Reader
+from paxml_moe.config.job import Job
+from paxml_moe.data.inputs import PackedInput, Reader
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
-from paxml_moe.jobs.checkpoint import Record
+from paxml_moe.model.initialization import is_pretrained
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
 from paxml_moe.tasks.group_policy import GroupPolicyTask
@@ -23,6 +24,18 @@ _HARMLESS_SETTINGS = re.compile(
   r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
   r'|task\.train\.(hang_seconds|metric_writers)|task\.model\.head_tpl\.max_logits'
 )
+
+
+def check_data_is_named(job: Job, data: PackedInput, knob: str) -> None:
+  """Refuses to run pretrained weights on synthetic data that nobody asked for."""
+  task = job.task
+  sources = [task.train.initial_weights, *(model.weights for model in task.frozen_models.values())]
+  is_default = job.has_default('TRAIN_DATA', '.data') and job.has_default(knob, '.data')
+  if data.is_synthetic and is_default and any(map(is_pretrained, sources)):
+    raise UserError(
+      f'{job.name} has pretrained weights, and no {knob}. Name your data, as in '
+      f'--fdl.{knob}=chats.jsonl. To measure speed on made-up tokens, give --fdl.{knob}=synthetic.'
+    )
 
 
 def check_program(program: Program) -> None:
@@ -64,12 +77,12 @@ def changes_to_results(old: dict[str, str], new: dict[str, str]) -> list[str]:
   return paths and knobs + paths
 
 
-def check_processes_agree(record: Record) -> None:
+def check_processes_agree(settings: dict[str, str], data_identity: dict[str, str]) -> None:
   """Raises if the processes' configs differ. Data is compared by content, and not by path."""
   is_compared = re.compile(
     r'task\.|datasets\[\d+\]\.(seed|seq_len|batch_size|num_epochs|long_examples)$'
   ).match
-  ours = {path: text for path, text in record.settings.items() if is_compared(path)} | record.data
+  ours = {path: text for path, text in settings.items() if is_compared(path)} | data_identity
   first, *others = processes.gather(ours)
   for index, theirs in enumerate(others, 1):
     if changes := tree.differences(first, theirs):

@@ -14,7 +14,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.policy import Policy
-from paxml_moe.training.loop import fine_tuning, rollback
+from paxml_moe.training.loop import length, rollback
 from tests import tiny
 from tests.jobs import harness
 from tests.jobs.make_halfway_jobs import HOME
@@ -33,9 +33,9 @@ def fine_tune(*flags, status=0, **knobs):
 
 def with_default_length(**knobs):
   job = Job.create(HuggingFace, Overrides(BASE | knobs), num_devices=1)
-  assert fine_tuning.needs_default_length(job)
+  assert length.needs_default(job)
   limits, request = job.program(1).limits, rollback.Request(None, None)
-  return fine_tuning.with_default_length(job, limits, JobFolder('job'), False, request)
+  return length.with_length_from_data(job, limits, JobFolder('job'), False, request)
 
 
 def write_full_rows(name, count):
@@ -103,7 +103,7 @@ def test_a_large_corpus_keeps_the_default_steps():
 
 def test_a_stream_whose_end_is_out_of_reach_needs_a_length(monkeypatch):
   assert with_default_length(TRAIN_DATA=fdl.Config(Rows, None)).task.train.num_train_steps == 10_000
-  monkeypatch.setattr(fine_tuning, '_MOST_SAMPLE_TOKENS', 1000)
+  monkeypatch.setattr(length, '_MOST_SAMPLE_TOKENS', 1000)
   with pytest.raises(UserError, match='needs a length'):
     with_default_length(TRAIN_DATA=fdl.Config(Rows, None))
 
@@ -127,7 +127,7 @@ def test_reinforcement_learning_takes_three_epochs_of_its_prompts():
 )
 def test_any_other_run_keeps_its_length(settings):
   overrides = Overrides.of(BASE | {'TRAIN_DATA': 'chats.jsonl'} | settings)
-  assert not fine_tuning.needs_default_length(Job.create(HuggingFace, overrides, num_devices=1))
+  assert not length.needs_default(Job.create(HuggingFace, overrides, num_devices=1))
 
 
 def test_adapters_on_a_random_base_train_only_on_synthetic_data():

@@ -1,4 +1,4 @@
-"""The data check and the default length of a fine-tuning run. Knob defaults suit pretraining."""
+"""The number of steps of a run whose length is in epochs, or of a fine-tuning run with none."""
 
 import itertools
 import logging
@@ -6,9 +6,9 @@ import math
 
 from paxml_moe.config.job import Job
 from paxml_moe.data.batch import ModelLimits
-from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
 from paxml_moe.jobs import restore
+from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.model.initialization import is_pretrained
 from paxml_moe.training.loop import phases, rollback
@@ -20,19 +20,40 @@ _STEPS, _EPOCHS = 'task.train.num_train_steps', 'datasets[0].num_epochs'
 _SAMPLE_BATCHES, _MOST_SAMPLE_TOKENS = 64, 2**25
 
 
-def check_data_is_named(job: Job, data: PackedInput, knob: str) -> None:
-  """Refuses to run pretrained weights on synthetic data that nobody asked for."""
-  task = job.task
-  sources = [task.train.initial_weights, *(model.weights for model in task.frozen_models.values())]
-  is_default = job.has_default('TRAIN_DATA', '.data') and job.has_default(knob, '.data')
-  if data.is_synthetic and is_default and any(map(is_pretrained, sources)):
+def depends_on_data(job: Job) -> bool:
+  return job.train_input.num_epochs is not None or needs_default(job)
+
+
+def with_length_from_data(
+  job: Job, limits: ModelLimits, folder: JobFolder, new_phase: bool, request: rollback.Request
+) -> Job:
+  """The job with its NUM_TRAIN_STEPS set, if `depends_on_data(job)`."""
+  rollbacks = rollback.Rollbacks(folder, request)
+  saved = restore.newest_record(folder.checkpoints, rollbacks.step)
+  if needs_default(job):
+    begun = phases.start(job.train_input, limits, folder, saved, new_phase)
+    job = _with_default(job, limits, saved, begun)
+  if job.train_input.num_epochs is None:
+    return job
+  if 'NUM_TRAIN_STEPS' in job.overrides.given:
     raise UserError(
-      f'{job.name} has pretrained weights, and no {knob}. Name your data, as in '
-      f'--fdl.{knob}=chats.jsonl. To measure speed on made-up tokens, give --fdl.{knob}=synthetic.'
+      'NUM_EPOCHS sets the length of this run, so NUM_TRAIN_STEPS has no effect. Leave it out, or '
+      'set NUM_EPOCHS=None.'
     )
+  begun = phases.start(job.train_input, limits, folder, saved, new_phase)
+  if saved and not begun.is_new_phase and restore.data_changes(saved.data, begun.identity):
+    return job  # The data has changed, so the trainer will refuse to resume.
+  reader = begun.data.open(limits, [], begun.cursor)
+  to_come = range(reader.batches + 1, reader.batches + reader.count_batches() + 1)
+  skipped = sum(batch in to_come for batch in rollbacks.skipped)
+  steps = len(to_come) - skipped + (saved.step if saved else 0)
+  if not steps:
+    raise UserError('The corpus has nothing to learn: LONG_EXAMPLES drops all of it.')
+  _log.info('With NUM_EPOCHS=%g, NUM_TRAIN_STEPS is %d.', job.train_input.num_epochs, steps)
+  return job.with_steps(steps)
 
 
-def needs_default_length(job: Job) -> bool:
+def needs_default(job: Job) -> bool:
   """Whether this is a fine-tuning run with no length given. Jobs of old releases never are."""
   data, train = job.train_input, job.task.train
   return (
@@ -45,12 +66,8 @@ def needs_default_length(job: Job) -> bool:
   )
 
 
-def with_default_length(
-  job: Job, limits: ModelLimits, folder: JobFolder, new_phase: bool, request: rollback.Request
-) -> Job:
+def _with_default(job: Job, limits: ModelLimits, saved: Record | None, begun: phases.Start) -> Job:
   """Sets the length to three epochs, capped at the default steps. A resumed job keeps its own."""
-  saved = restore.newest_record(folder.checkpoints, rollback.plan(folder, request).step)
-  begun = phases.start(job.train_input, limits, folder, saved, new_phase)
   if saved and saved.step and not begun.is_new_phase:
     _log.info('No length is given, so the run keeps the one that it had.')
     if _EPOCHS in saved.settings:
@@ -69,7 +86,7 @@ def with_default_length(
     return job.with_steps(done + most)
   if begun.data.has_epochs:
     in_epochs = job.with_derived({'NUM_EPOCHS': _DEFAULT_EPOCHS})
-    if in_epochs.train_input.num_epochs:  # A user's own datasets() may not read that knob.
+    if in_epochs.train_input.num_epochs:  # A user's own datasets() may not read NUM_EPOCHS.
       _log.info(
         'No length is given, so this fine-tuning run takes %d epochs. %s', _DEFAULT_EPOCHS, advice
       )
