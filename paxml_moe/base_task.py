@@ -9,17 +9,13 @@ from flax import linen as nn
 from paxml_moe.base_experiment import CONVENTIONS
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import MAX_INT32, check_range
+from paxml_moe.kernels.vocabulary import Readout as Readout  # The manual imports Readout here.
 from paxml_moe.metric_writers import MakeWriter
 from paxml_moe.metrics import Statistic
 from paxml_moe.model.initialization import WeightSource
 from paxml_moe.model.prediction import Prediction
 from paxml_moe.sharding.mesh import MeshLayout
 from paxml_moe.training.learner import Learner
-
-__all__ = [
-  *('BaseTask', 'Decode', 'FrozenModel', 'Rollouts', 'Train', 'XlaFlags'),
-  *('Batch', 'Prediction', 'Readout', 'WeightSource'),
-]
 
 XlaFlags = dict[str, bool | int | float | str | None]
 

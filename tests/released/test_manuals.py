@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from paxml_moe import experiment_registry, experiments
+from paxml_moe import base_task, experiment_registry, experiments
 from paxml_moe.base_layer import Layer, run_setting
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job, Overrides
@@ -105,6 +105,10 @@ def test_an_experiment_trains(example, name, knobs, launch):
   assert status == 0, printed
   rows = map(json.loads, pathlib.Path('job/metrics.jsonl').read_text().splitlines())
   assert [math.isfinite(row['loss']) for row in rows] == [True, True]
+
+
+def test_base_task_has_the_types_that_a_loss_receives():
+  assert vars(base_task).keys() >= {'Batch', 'Prediction', 'Readout'}
 
 
 def test_the_policy_gradient_experiment():
