@@ -236,7 +236,7 @@ class LanguageModelExperiment(BaseExperiment):
 
   def _num_epochs(self) -> float | None:
     """NUM_EPOCHS, or None if one class sets NUM_TRAIN_STEPS too, and so computes its own length."""
-    owners = (vars(parent) for parent in type(self).__mro__ if not knobs.only_holds_values(parent))
+    owners = (vars(parent) for parent in type(self).__mro__ if not knobs.origin_of(parent))
     is_own = any(members.get('NUM_EPOCHS') and 'NUM_TRAIN_STEPS' in members for members in owners)
     return None if is_own else self.NUM_EPOCHS
 

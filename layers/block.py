@@ -1,6 +1,7 @@
 """The transformer block, and the plain residual connection."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,17 +52,9 @@ class Block(Layer):
       'mixer': (self.mixer_norm_tpl, self.mixer_tpl, self.mixer_post_norm_tpl),
       'ffn': (self.ffn_norm_tpl, self.ffn_tpl, self.ffn_post_norm_tpl),
     }
-    for name, (norm_tpl, tpl, post_norm_tpl) in halves.items():
-      if tpl is not None:
-        branch = self._branch(name, norm_tpl, tpl, post_norm_tpl, ctx)
-        x = self.child(f'{name}_residual', self.residual_tpl)(x, branch, ctx)
-    return self.apply_child('output', self.output_tpl, x, ctx)
 
-  @nn.nowrap
-  def _branch(
-    self, name: str, norm_tpl: Template, tpl: Template, post_norm_tpl: Template, ctx: Context
-  ) -> Branch:
-    def branch(x: jax.Array) -> jax.Array:
+    def branch(name: str, x: jax.Array) -> jax.Array:
+      norm_tpl, tpl, post_norm_tpl = halves[name]
       y = self.apply_child(f'{name}_norm', norm_tpl, x, ctx)
       y = checkpoint_name(self.apply_child(name, tpl, y, ctx), f'{name}_output')
       y = self.apply_child(f'{name}_post_norm', post_norm_tpl, y, ctx)
@@ -71,4 +64,8 @@ class Block(Layer):
         y = self.child(f'{name}_dropout', Dropout(self.branch_dropout, parent=None))(y, ctx)
       return sharding.constrain(y.astype(x.dtype), HIDDEN_AXES)
 
-    return branch
+    for name, (_, tpl, _) in halves.items():
+      if tpl is not None:
+        residual = self.child(f'{name}_residual', self.residual_tpl)
+        x = residual(x, functools.partial(branch, name), ctx)
+    return self.apply_child('output', self.output_tpl, x, ctx)

@@ -24,7 +24,7 @@ from flax import struct
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, check_range
 from paxml_moe.kernels import precision
 from paxml_moe.layers.block import Branch
 from paxml_moe.metrics import Max
@@ -32,7 +32,7 @@ from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
 _MATRIX_AXES = (None, None, *TOKEN_AXES)
-_MOST_PERMUTED_STREAMS = 6  # k streams need k! logits: 720 for 6, and 5,040 for 7.
+_MOST_PERMUTED_STREAMS = 6  # mHC-lite has k! logits for k streams: 720 for 6, 5,040 for 7.
 
 
 @struct.dataclass
@@ -65,8 +65,7 @@ class ExpandStreams(Layer):
   rate: int
 
   def __call__(self, x: jax.Array) -> Streams:
-    if self.rate < 1:
-      raise UserError(f'The mHC expansion rate must be at least 1, not {self.rate}.')
+    check_range('The mHC expansion rate', self.rate, at_least=1)
     zeros = sharding.zeros((self.rate, self.rate, *x.shape[:2]), jnp.float32, _MATRIX_AXES)
     return Streams((x,) * self.rate, zeros + jnp.eye(self.rate)[..., None, None])
 
@@ -83,9 +82,7 @@ class Sinkhorn(Layer):
 
   def __call__(self, logits: jax.Array, rate: int) -> jax.Array:
     """[k², B, T] to [k, k, B, T]."""
-    if self.iterations < 1:
-      raise UserError(f'Sinkhorn needs at least 1 iteration, not {self.iterations}.')
-
+    check_range('The number of Sinkhorn iterations', self.iterations, at_least=1)
     logits = sharding.reshape(logits, (rate, rate, *logits.shape[1:]), _MATRIX_AXES)
     matrix = jax.nn.softmax(logits, axis=1) + self.epsilon
     matrix /= matrix.sum(0) + self.epsilon
@@ -112,7 +109,8 @@ def _divided_sums(matrix: jax.Array, divisors: jax.Array, axis: int) -> jax.Arra
 def _divided_sums_jvp(axis: int, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
   """A JVP arranged so that JAX transposes its sums into broadcasts in the backward pass."""
   (matrix, divisors), (matrix_tangent, divisors_tangent) = operands, tangents
-  # The division stops XLA from fusing the row and column steps, which is far slower on a CPU.
+  # This division stops XLA from fusing Sinkhorn's row and column steps. Fused, they are far slower
+  # on a CPU.
   factors_tangent = -divisors_tangent / jnp.square(divisors)
   lines = jnp.unstack(matrix, axis=1 - axis)
   by_divisors = jnp.stack([(line * factors_tangent).sum(0) for line in lines])
@@ -171,7 +169,7 @@ class _StreamReader(Layer):
     scale = self.weight('scale', (len(sizes),), (None,), Constant(self.scale_init))
     self.count_flops(2 * len(values) * values[0].size * count)
 
-    # The norm commutes with the matmul, so no normed copy of the streams is ever made.
+    # The RMS norm is applied after the matmul, which is equivalent and avoids copying the streams.
     if self.use_gain:
       kernel = (kernel * self.weight('gain', (width,), (None,), Constant(1))).astype(dtype)
     multiply = functools.partial(sharding.einsum, 'btd,md->btm', out=TOKEN_AXES)
@@ -250,7 +248,7 @@ def _matrix_product(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _sum_of_squares(value: jax.Array) -> jax.Array:
   value = value.astype(jnp.float32)
-  return (value * value).sum(-1)  # For the backward pass, `jnp.square` would keep 2 * value too.
+  return (value * value).sum(-1)  # `jnp.square` would save 2 * value for the backward pass too.
 
 
 def _weighted_sum(weights: jax.Array, values: Sequence[jax.Array]) -> jax.Array:

@@ -17,7 +17,7 @@ class Linear(Layer):
   """Projects x [B, T, *inputs] to [B, T, *shape], in x's dtype. The caller gives the sizes."""
 
   use_bias: bool = False
-  init_std: float | None = run_setting(default=None)  # None is 1 / sqrt(fan-in).
+  init_std: float | None = run_setting(default=None)  # None means 1 / sqrt(fan-in).
   _: dataclasses.KW_ONLY
   lora_tpl: Template | None = None
 

@@ -18,7 +18,7 @@ class RmsNorm(Layer):
 
   epsilon: float = 1e-6
   use_gain: bool = True
-  gain_offset: float = 0.0  # The gain is this plus the stored weight.
+  gain_offset: float = 0.0  # Added to the stored weight to give the gain.
   output_scale: float = 1.0
 
   @nn.compact

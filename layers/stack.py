@@ -3,7 +3,6 @@
 Each scan is a `Repeat`. Weight paths call it a stage, which is unrelated to pipeline stages.
 """
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -28,7 +27,7 @@ from paxml_moe.base_layer.variables import (
   PARAMS,
   RANDOM,
   STEP_RANDOM,
-  Prefetching,
+  Mark,
   Stacked,
 )
 from paxml_moe.errors import UserError, check_choice, check_range
@@ -38,12 +37,13 @@ from paxml_moe.pipeline import placement, stage_runner
 from paxml_moe.pipeline.placement import Fold, Placement
 from paxml_moe.sharding.storage import InStack
 from paxml_moe.templates import run_setting
-from paxml_moe.utils import scopes
+from paxml_moe.utils.scopes import Scoped
 
 MAX_LAYERS = 2048
 
-# All of a stack's scans share these keys, so a layer's noise does not depend on its scan.
-_stack_keys: contextvars.ContextVar[Keys | None] = contextvars.ContextVar('keys', default=None)
+# The random keys of the running `Stack`. All its scans share them, so that a layer's noise does not
+# depend on which scan it is in.
+_stack_keys = Scoped[Keys]({})
 _Block = Callable[[Any, prefetch.Weights, Any], tuple[Any, Any]]
 
 
@@ -157,16 +157,16 @@ class Stack(Layer):
   def __call__(self, x: Any, ctx: Context) -> Any:
     check_choice('MATMUL_DTYPE', self.matmul_dtype, (None, *quantization.MATMUL_DTYPES))
     self.record('_choice', remat.Choice.of(self.checkpoint_policy, self.scan))
-    with scopes.bound(_stack_keys, _keys_of(self)):
+    with _stack_keys.set_to(_keys_of(self)):
       return self._run_stages(x, ctx)
 
   @nn.nowrap
   def _run_stages(self, x: Any, ctx: Context) -> Any:
     tpls, placed = self.stage_tpls, Placement(())
-    is_refolded = placement.current().stages > 1
+    is_refolded = placement.current.get().stages > 1
     if is_refolded or (self.is_mutable_collection(FACTS) and self._is_plain()):
       blocks = self._blocks()
-      self.record('_placement', placed := Placement.of(_kinds_of(blocks), placement.current()))
+      self.record('_placement', placed := Placement.of(_kinds_of(blocks), placement.current.get()))
       tpls = [_as_repeat(blocks, fold) for fold in placed.folds] if is_refolded else tpls
     # Decoding is not pipelined, since it has no microbatches. Nor is a trace that has no mesh.
     pipelined = placed.pipelined if sharding.mesh_axes('stages') and not ctx.decoding else range(0)
@@ -180,10 +180,10 @@ class Stack(Layer):
         x = stage(x, ctx, first_layer, self._scans(ctx), self._choice().policy)
       elif first_layer == pipelined[0]:
         loop = jax.lax.scan if self._scans(ctx) else _unrolled
-        x = stage_runner.run(self, placed, blocks, loop, x, ctx, _stack_keys.get() or {})
+        x = stage_runner.run(self, placed, blocks, loop, x, ctx, _stack_keys.get())
       first_layer, has_loop = end, has_loop or stage.times > 1
     if self.prefetch:
-      self.record('_prefetch', Prefetching())
+      self.record('_prefetch', Mark.PREFETCHES)
       op_spec.select(prefetch.PrefetchSpec(has_loop))
     return x
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer, Template, template
-from paxml_moe.base_layer.lookahead import context_ahead
 from paxml_moe.base_layer.variables import PARAMS, RANDOM
 from paxml_moe.errors import check_choice
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.layers.embedding import Head
+from paxml_moe.layers.multi_token import context_ahead
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.templates import run_setting
 

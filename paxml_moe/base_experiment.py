@@ -6,7 +6,7 @@ from typing import Any
 import fiddle as fdl
 
 # The version of the defaults and training behaviour that a new job gets. A job keeps the version
-# that it began with, so that it resumes with the same losses. Jobs of 0.1.0 and 0.2.0 have 2.
+# that it began with, so that it resumes with the same losses. Releases 0.1.0 and 0.2.0 used 2.
 CONVENTIONS = 3
 
 
@@ -79,5 +79,5 @@ class BaseExperiment:
     """The platform of this run's devices, as JAX names it: 'cpu', 'gpu' or 'tpu'."""
     import jax
 
-    _ = self.available_devices  # Lets the launcher initialize the JAX back end first.
+    _ = self.available_devices  # Counting the devices makes the launcher set up JAX's back end.
     return jax.default_backend()

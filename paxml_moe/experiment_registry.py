@@ -13,12 +13,10 @@ from typing import Any
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.errors import UserError, suggest
 
-__all__ = ['Entry', 'entries', 'get', 'register', 'select']
-
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-  name: str  # module.Class
+  name: str  # The experiment's full name, as in 'my.module.Class'.
   experiment: type[BaseExperiment]
   tags: tuple[str, ...] = ()
 
@@ -82,10 +80,11 @@ def select(pattern: str | None = None, tags: Iterable[str] = ()) -> list[Entry]:
     chosen = [entry for entry in entries() if entry.experiment.__module__ == module]
   elif pattern and any(character in pattern for character in '*?['):
     # A glob with no dot matches only class names, or '*moe*' would match all of paxml_moe.
-    def name_of(entry: Entry) -> str:
-      return entry.name if '.' in pattern else entry.experiment.__name__
+    def matches(entry: Entry) -> bool:
+      name = entry.name if '.' in pattern else entry.experiment.__name__
+      return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f'*.{pattern}')
 
-    chosen = [entry for entry in chosen if _matches(name_of(entry), pattern)]
+    chosen = list(filter(matches, chosen))
   elif pattern:
     name = full_name(experiment := get(pattern))
     chosen = [_entries.get(name, Entry(name, experiment))]
@@ -152,11 +151,6 @@ def _import_module(name: str) -> types.ModuleType | None:
     if f'{name}.'.startswith(f'{error.name}.'):
       return None
     raise
-
-
-def _matches(name: str, pattern: str) -> bool:
-  parts = name.split('.')
-  return any(fnmatch.fnmatchcase('.'.join(parts[start:]), pattern) for start in range(len(parts)))
 
 
 def _is_experiment(thing: Any) -> bool:

@@ -37,7 +37,7 @@ class BlockRunner:
 
   @classmethod
   def under(cls, parent: Layer, tpl: Template, policy: remat.Remat, ctx: Context) -> 'BlockRunner':
-    policy = remat.in_force(policy) if ctx.training else remat.Remat(remat.EVERYTHING)
+    policy = (remat.forced.get() or policy) if ctx.training else remat.Remat(remat.EVERYTHING)
     mutable = [name for name in COLLECTIONS if parent.is_mutable_collection(name)]
     options = dataclasses.replace(parent._options(), remat=policy)
     return cls(tpl, parent.is_frozen(), options, mutable)

@@ -31,7 +31,7 @@ from paxml_moe.base_layer.variables import (
   UPDATE_SIGNALS,
   AuxLoss,
   Flops,
-  PooledLoss,
+  Mark,
   RouteSpec,
 )
 from paxml_moe.context import TOKEN_AXES, Context
@@ -164,7 +164,7 @@ class LayerCore(nn.Module):
 
     Padding is ignored. With gradient accumulation, an extra forward pass finds the means first.
     """
-    self.record(f'_{name}', PooledLoss())
+    self.record(f'_{name}', Mark.POOLS_LOSS)
 
     def total(value: jax.Array) -> jax.Array:
       real = jnp.expand_dims(ctx.token_mask, range(2, value.ndim))
@@ -290,7 +290,7 @@ class LayerCore(nn.Module):
 
   @nn.nowrap
   def _name_in_block(self, name: str) -> str:
-    return '.'.join((*self.path[1:], name))  # The first entry of the path is the block itself.
+    return '.'.join((*self.path[1:], name))  # `path[0]` is the name of the enclosing block.
 
   @nn.nowrap
   def _gathered(self, name: str, weight: Stored) -> jax.Array:
@@ -317,8 +317,8 @@ def with_microbatch_key(keys: Mapping[str, jax.Array], ctx: Context) -> dict[str
   """Adds this microbatch's `RANDOM` key, derived from the `STEP_RANDOM` key if there is one."""
   if STEP_RANDOM not in keys:
     return dict(keys)
-  # The first token's index in the global batch identifies the microbatch and the replica. It is
-  # None if a layer runs its children in evaluation mode.
+  # The first token's index in the global batch identifies the microbatch and the replica.
+  # There is no index if a layer runs its children in evaluation mode.
   first_token = 0 if ctx.token_index is None else ctx.token_index.min()
   return {**keys, RANDOM: jax.random.fold_in(keys[STEP_RANDOM], first_token)}
 
@@ -329,7 +329,7 @@ def cast_for_use(value: jax.Array, spec: WeightSpec) -> jax.Array:
   XLA would hoist a plain bfloat16 cast out of the layer scan, and so copy the weights of all
   layers. `reduce_precision` prevents that.
   """
-  if value.dtype == jnp.uint16 != spec.dtype:  # Undoes `as_bits`.
+  if value.dtype == jnp.uint16 != spec.dtype:  # A bfloat16 weight that `as_bits` viewed as uint16.
     value = value.view(jnp.bfloat16)
   if (value.dtype, spec.cast) == (jnp.float32, jnp.bfloat16):
     value = jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)

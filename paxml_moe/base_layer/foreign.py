@@ -6,10 +6,9 @@ non-trainable variables are averaged over the microbatches, and stored after the
 """
 
 import contextlib
-import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,9 +25,9 @@ from paxml_moe.kernels import op_spec
 from paxml_moe.metrics import Mean
 from paxml_moe.sharding import Axes, axes, ops
 
-_AUX_LOSSES, _SUMMARIES = 'aux_loss', 'summaries'  # Praxis's names for these collections.
-_PRAXIS_RANDOM = 'random'  # The name of Praxis's RNG stream.
-# The logical axis for each of Pax's mesh axes. Its 'replica' axis does not shard weights.
+# Praxis's names for two Linen collections, and for its RNG stream.
+_AUX_LOSSES, _SUMMARIES, _PRAXIS_RANDOM = 'aux_loss', 'summaries', 'random'
+# Our logical axis for each of Pax's mesh axes. Pax's 'replica' axis does not shard weights.
 _LOGICAL_AXES = {'data': 'embed', 'fsdp': 'embed', 'mdl': 'mlp', 'tensor': 'mlp'}
 _PAX_MESH_AXES = ('replica', 'data', 'mdl')
 
@@ -38,14 +37,11 @@ Path = tuple[str, ...]
 class Foreign(LayerCore):
   """The wrapper. It takes the wrapped module's arguments, and shards the result as [B, T, ...]."""
 
-  wrapped: '_Wrapped'
-
-  @classmethod
-  def around(cls, module: nn.Module, **placement: Any) -> 'Foreign':
-    return cls(_Wrapped(module.clone(parent=None)), **placement)
+  # Returns the wrapped module. Linen would make a submodule of a field that held the module itself.
+  unbound: Callable[[], nn.Module]
 
   def __call__(self, x: jax.Array, ctx: Any = None, *rest: Any) -> Any:
-    module = self.wrapped.module
+    module = self.unbound()
     is_context = isinstance(ctx, Context)
     args = (x,) if ctx is None or (is_context and not takes_context(module)) else (x, ctx, *rest)
     is_step = self.has_rng(STEP_RANDOM)
@@ -73,7 +69,7 @@ class Foreign(LayerCore):
         f'{type(module).__name__} has auxiliary losses, but is called without a `ctx`.'
       )
     for name, loss in losses.items():
-      self.add_aux_loss(name, loss, ctx, over_layers='sum')  # Pax sums them over layers.
+      self.add_aux_loss(name, loss, ctx, over_layers='sum')  # Pax sums aux losses over layers.
     for name, value in summaries.items():
       self.add_summary(name, Mean.of(value, ctx.token_mask if is_context else jnp.ones(())))
     return jax.tree.map(lambda part: part.astype(x.dtype), y)
@@ -86,7 +82,7 @@ class Foreign(LayerCore):
       '/'.join(names),
       array.shape,
       _logical_axes(box, call.module, array.ndim),
-      _Initializer(call, path),
+      lambda key, *_: nn.meta.unbox(call.init(key)[path]),  # XLA drops the other variables.
       dtype=array.dtype,
       role='trained' if collection == PARAMS else 'buffer',
       update=None if collection == PARAMS else _add_mean_change,
@@ -97,13 +93,6 @@ def takes_context(module: nn.Module) -> bool:
   """Whether a module can be called as `module(x, ctx)`."""
   _, _, *rest = inspect.signature(type(module).__call__).parameters.values()
   return bool(rest) and (rest[0].name == 'ctx' or rest[0].default is inspect.Parameter.empty)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Wrapped:
-  """Hides a module from Linen, which would make it a submodule. It is run by `apply` instead."""
-
-  module: nn.Module
 
 
 class _Call:
@@ -168,25 +157,11 @@ class _Call:
       self._structure, [constant if array is None else array for array, constant in pairs]
     )
 
-  @contextlib.contextmanager
-  def _praxis_context(self) -> Iterator[None]:
+  def _praxis_context(self) -> contextlib.AbstractContextManager[Any]:
     if (praxis := sys.modules.get('praxis.base_layer')) is None:
-      yield
-      return
+      return contextlib.nullcontext()
     settings = praxis.JaxContext.HParams(do_eval=not self._training)
-    with praxis.JaxContext.new_context(hparams=settings):
-      yield
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Initializer:
-  """Initializes one variable by running the module's `init`. XLA removes the unused variables."""
-
-  call: _Call
-  path: Path
-
-  def __call__(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return nn.meta.unbox(self.call.init(key)[self.path])
+    return praxis.JaxContext.new_context(hparams=settings)
 
 
 def _change(before: jax.Array, after: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ class Layer(LayerCore):
     module = build_unbound(tpl)
     if isinstance(module, Layer):
       return module.clone(parent=self, name=name)
-    return Foreign.around(module, parent=self, name=name)
+    return Foreign(lambda: module.clone(parent=None), parent=self, name=name)
 
   @nn.nowrap
   def apply_child(self, name: str, tpl: Template | None, x: Any, ctx: Context) -> Any:

@@ -1,7 +1,5 @@
 """Remat policies: which activations a block saves for its backward pass, and where."""
 
-import contextlib
-import contextvars
 import dataclasses
 import fnmatch
 import functools
@@ -13,12 +11,12 @@ from jax.ad_checkpoint import Offloadable
 from jax.extend import core
 
 from paxml_moe.errors import UserError, check_choice, suggest
-from paxml_moe.utils import scopes
+from paxml_moe.utils.scopes import Scoped
 
 LAYER_INPUTS = 'layer_inputs'
 ROUTE_IDS = '_route_ids'
 NOTHING, DOTS, EVERYTHING = 'save_nothing', 'save_dot_only', 'save_everything'
-AUTO = 'auto'  # A placeholder, which is replaced by a policy when the step is built.
+AUTO = 'auto'  # Stands for the remat policy that is chosen when the training step is compiled.
 # The activation names that each built-in policy saves.
 POLICIES = {
   NOTHING: (),
@@ -117,8 +115,8 @@ class Choice:
     return self.policy if isinstance(self.policy, str) else list(self.policy)
 
   def settled(self) -> 'Choice':
-    """Fills the undecided fields from `choosing`, or else with full remat in a scan."""
-    chosen = (_chosen.get() if self.policy == AUTO else None) or Choice()
+    """Fills the undecided fields from `auto_choice`, or else with full remat in a scan."""
+    chosen = (auto_choice.get() if self.policy == AUTO else None) or Choice()
     return Choice(
       chosen.policy if self.policy == AUTO else self.policy,
       chosen.scan if self.scan is None else self.scan,
@@ -129,22 +127,11 @@ class Choice:
     return f'{policy} with {"scanned" if self.scan else "unrolled"} layers'
 
 
-_chosen: contextvars.ContextVar[Choice | None] = contextvars.ContextVar('choice', default=None)
-_forced: contextvars.ContextVar[Remat | None] = contextvars.ContextVar('remat', default=None)
+auto_choice = Scoped[Choice | None](None)
+"""What stacks whose policy is `AUTO` use while a step is traced."""
 
-
-def choosing(choice: Choice | None) -> contextlib.AbstractContextManager[object]:
-  """While tracing in this context, stacks whose policy is `AUTO` use this choice."""
-  return scopes.bound(_chosen, choice)
-
-
-def in_force(own: Remat) -> Remat:
-  return _forced.get() or own
-
-
-def forcing(remat: Remat) -> contextlib.AbstractContextManager[object]:
-  """While tracing in this context, all stacks use this remat policy instead of their own."""
-  return scopes.bound(_forced, remat)
+forced = Scoped[Remat | None](None)
+"""A policy that all stacks use instead of their own while a step is traced."""
 
 
 def named_bytes(jaxpr: Any, only_recomputed: bool = False) -> dict[str, int]:
@@ -167,6 +154,6 @@ def named_bytes(jaxpr: Any, only_recomputed: bool = False) -> dict[str, int]:
   return sizes
 
 
-@functools.lru_cache(maxsize=2**16)  # The parallelism planner calls this millions of times.
+@functools.lru_cache(maxsize=2**16)  # The parallelism planner makes millions of matches.
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
   return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

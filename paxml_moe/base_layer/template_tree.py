@@ -1,7 +1,5 @@
 """Walks a model's tree of templates, whose nodes are configs or modules that are already built."""
 
-import contextlib
-import contextvars
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,9 +8,10 @@ import fiddle as fdl
 from flax import linen as nn
 
 from paxml_moe.templates import Template
-from paxml_moe.utils import scopes
+from paxml_moe.utils.scopes import Scoped
 
-_reused: contextvars.ContextVar[list[Template]] = contextvars.ContextVar('reused')
+reused = Scoped[list[Template] | None](None)
+"""Receives the templates that layers share, which cannot be seen once the layers are stacked."""
 
 
 def builder_of(tpl: Template) -> Any:
@@ -44,23 +43,18 @@ def with_settings(node: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def note_reuse(blocks: Sequence[Template]) -> None:
-  """Reports to `observe_reuse` each template object that several of these blocks share."""
+  """Adds to `reused` each template object that several of these blocks share."""
   earlier: set[int] = set()
 
-  def reused(node: Any) -> list[Template]:
+  def shared(node: Any) -> list[Template]:
     if _is_template(node) and id(node) in earlier:
       return [node]
-    return [tpl for child in _children(node).values() for tpl in reused(child)]
+    return [tpl for child in _children(node).values() for tpl in shared(child)]
 
-  if (found := _reused.get(None)) is not None:
+  if (found := reused.get()) is not None:
     for block in blocks:
-      found += reused(block)
+      found += shared(block)
       earlier.update(map(id, walk(block)))
-
-
-def observe_reuse() -> contextlib.AbstractContextManager[list[Template]]:
-  """Collects the templates that layers share, which cannot be seen once the layers are stacked."""
-  return scopes.bound(_reused, [])
 
 
 def _is_template(node: Any) -> bool:

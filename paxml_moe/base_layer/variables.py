@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import enum
 from typing import Literal
 
 import jax
@@ -17,9 +18,9 @@ UPDATE_SIGNALS = 'update_signals'
 ROUTES = 'routes'
 FORCED_ROUTES = 'forced_routes'
 CACHE = 'cache'
-GRADIENT_SINKS = 'gradient_sinks'  # Arrays that get a weight's gradient in its place.
-PART_SUMS = 'part_sums'  # For each `add_pooled_loss`, its sums over the current microbatch.
-BATCH_SUMS = 'batch_sums'  # For each `add_pooled_loss`, its sums over the global batch.
+GRADIENT_SINKS = 'gradient_sinks'  # Arrays that receive gradients instead of the weights.
+PART_SUMS = 'part_sums'  # The sums of each pooled auxiliary loss over the current microbatch.
+BATCH_SUMS = 'batch_sums'  # The sums of each pooled auxiliary loss over the global batch.
 LAYER_OUTPUTS = 'layer_outputs'
 COLLECTIONS = (
   *(PARAMS, FORCED_ROUTES, GRADIENT_SINKS, BATCH_SUMS),
@@ -58,21 +59,12 @@ class RouteSpec:
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class PooledLoss:
-  """Marks a layer whose auxiliary loss needs sums over the global batch."""
+class Mark(enum.Enum):
+  """What a layer can record about itself for `Blueprint`."""
 
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Prefetching:
-  """Marks a stack that all-gathers each layer's weights one scan iteration early."""
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class MtpMarker:
-  """Marks a layer that, with all its children, is used only for multi-token prediction."""
+  POOLS_LOSS = enum.auto()  # The layer has an auxiliary loss that needs sums over the global batch.
+  PREFETCHES = enum.auto()  # The stack all-gathers each layer's weights one scan iteration early.
+  IS_MTP = enum.auto()  # The layer and its children are used only for multi-token prediction.
 
 
 @jax.tree_util.register_static
@@ -88,5 +80,5 @@ class Adapter:
 
 @struct.dataclass
 class AuxLoss:
-  total: jax.Array  # The sum over non-padding tokens. It is later divided by their global count.
+  total: jax.Array  # The loss summed over non-padding tokens, to be divided by their global count.
   over_layers: Literal['mean', 'sum'] = struct.field(pytree_node=False, default='mean')

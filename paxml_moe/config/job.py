@@ -103,9 +103,10 @@ def _task_of(experiment: BaseExperiment) -> tuple[Any, list[str]]:
   """
   from paxml_moe.base_layer import template_tree
 
-  with template_tree.observe_reuse() as reused:
+  reused: list[Any] = []
+  with template_tree.reused.set_to(reused):
     task = experiment.task()
-    for tpl in template_tree.walk(task):  # For stacks that `fold_into_stages` did not make.
+    for tpl in template_tree.walk(task):  # Also checks stacks whose stages are written by hand.
       stages = getattr(tpl, 'stage_tpls', ())
       blocks = [block for stage in stages for block in getattr(stage, 'block_tpls', ())]
       template_tree.note_reuse(blocks)

@@ -1,11 +1,10 @@
 """An experiment's knobs: finding them, setting them, and noticing those that do nothing."""
 
-import dataclasses
 import functools
 import inspect
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import values
@@ -16,8 +15,7 @@ Experiment = type[BaseExperiment]
 MINI, COMMAND_LINE = '--mini', 'command line'
 
 
-@dataclasses.dataclass(frozen=True)
-class Knob:
+class Knob(NamedTuple):
   name: str
   value: Any
   set_by: str
@@ -64,12 +62,12 @@ def without_effect(experiment: BaseExperiment, overridden: Collection[str]) -> l
   unread = [name for name in names(cls) if name not in experiment._knobs_read]
   _read_what_mini_replaces(experiment)
   for name in unread:
-    owners = [parent for parent in cls.__mro__ if name in vars(parent)]
-    setter = next(owner for owner in owners if _origin_of(owner) != MINI or owner is owners[-1])
-    if name not in overridden and _origin_of(setter) != COMMAND_LINE:
-      if is_built_in(setter) or _origin_of(setter) or name in experiment._knobs_read:
+    owners = _owners(cls, name)
+    setter = next(owner for owner in owners if origin_of(owner) != MINI or owner is owners[-1])
+    if name not in overridden and origin_of(setter) != COMMAND_LINE:
+      if is_built_in(setter) or origin_of(setter) or name in experiment._knobs_read:
         continue
-      if setter is owners[-1]:  # The user declared it, and may read it only in some configs.
+      if setter is owners[-1]:  # A user's own knob, which only some configs may read.
         _check_spelling(cls, setter, name)
         if _is_mentioned(cls, name):
           continue
@@ -84,19 +82,14 @@ def without_effect(experiment: BaseExperiment, overridden: Collection[str]) -> l
 
 def as_written(experiment: Experiment) -> tuple[Experiment, bool]:
   """The class in the source code, under any overrides, and whether `--mini` was applied."""
-  written = next(parent for parent in experiment.__mro__ if not _origin_of(parent))
-  return written, MINI in map(_origin_of, experiment.__mro__)
+  written = next(parent for parent in experiment.__mro__ if not origin_of(parent))
+  return written, MINI in map(origin_of, experiment.__mro__)
 
 
 def is_default(experiment: Experiment, name: str) -> bool:
   """Whether a knob has the value that a built-in class gives it."""
-  owner = _owner_of(experiment, name)
-  return is_built_in(owner) and not _origin_of(owner)
-
-
-def only_holds_values(experiment: type) -> bool:
-  """Whether the class was generated to apply overrides, rather than written by someone."""
-  return _origin_of(experiment) is not None
+  owner = _owners(experiment, name)[0]
+  return is_built_in(owner) and not origin_of(owner)
 
 
 def values_of(experiment: BaseExperiment) -> dict[str, Any]:
@@ -106,23 +99,22 @@ def values_of(experiment: BaseExperiment) -> dict[str, Any]:
 def explain(experiment: BaseExperiment) -> list[Knob]:
   cls = type(experiment)
   return [
-    Knob(name, value, _origin_of(owner) or owner.__name__, _meaning_of(cls, name))
+    Knob(name, value, origin_of(owner) or owner.__name__, _meaning_of(cls, name))
     for name, value in values_of(experiment).items()
-    for owner in [_owner_of(cls, name)]
+    for owner in _owners(cls, name)[:1]
   ]
 
 
-def _origin_of(cls: type) -> str | None:
-  """For a subclass that `with_values` generated, the source of its values, such as '--mini'."""
+def origin_of(cls: type) -> str | None:
+  """The source of a generated class's knobs, such as '--mini'. None for a class in source code."""
   return vars(cls).get('_origin')
 
 
 def _read_what_mini_replaces(experiment: BaseExperiment) -> None:
   """Evaluates the properties that `--mini` overrode, so that the knobs they use count as read."""
-  cls = type(experiment)
   for name in list(experiment._knobs_read):
-    setters = [parent for parent in cls.__mro__ if name in vars(parent)]
-    if len(setters) > 1 and _origin_of(setters[0]) == MINI:
+    setters = _owners(type(experiment), name)
+    if len(setters) > 1 and origin_of(setters[0]) == MINI:
       getattr(super(setters[0], experiment), name)
 
 
@@ -137,8 +129,9 @@ def _check_spelling(experiment: Experiment, owner: type, name: str) -> None:
     raise UserError(f'{owner.__name__} sets {name}, but nothing reads it. {suggest(name, others)}')
 
 
-def _owner_of(experiment: Experiment, name: str) -> type:
-  return next(parent for parent in experiment.__mro__ if name in vars(parent))
+def _owners(experiment: Experiment, name: str) -> list[type]:
+  """The classes that set a knob, from the one whose value applies to the one that introduced it."""
+  return [parent for parent in experiment.__mro__ if name in vars(parent)]
 
 
 def _annotation_of(experiment: Experiment, name: str) -> Any:
@@ -159,11 +152,11 @@ def type_of(experiment: Experiment, name: str) -> Any:
 
 
 def _meaning_of(experiment: Experiment, name: str) -> str:
-  for parent in reversed(experiment.__mro__):
-    member = vars(parent).get(name)
+  for parent in reversed(_owners(experiment, name)):
+    member = vars(parent)[name]
     if isinstance(member, property) and member.__doc__:
       return ' '.join(member.__doc__.split())
-    if name in vars(parent) and (comment := _comments(parent).get(name)):
+    if comment := _comments(parent).get(name):
       return comment
   return ''
 
@@ -181,6 +174,6 @@ def _comments(cls: type) -> dict[str, str]:
 
 def _source(cls: type) -> str:
   try:
-    return '' if _origin_of(cls) else inspect.getsource(cls)
+    return '' if origin_of(cls) else inspect.getsource(cls)
   except (OSError, TypeError):
     return ''

@@ -65,14 +65,14 @@ ADDED_FIELDS = {
   'TransformerLm': ('mtp_tpls',),
 }
 
-# Releases 0.1.0 and 0.2.0 took a field with one of these names for a `run_setting`, even in a
-# user's own layer. It may therefore differ from the value that their checkpoints recorded.
+# Releases 0.1.0 and 0.2.0 let a field with one of these names change on a resume, even in a user's
+# own layer. Such a field may therefore differ from the value that their checkpoints recorded.
 FORMER_RUN_SETTINGS = re.compile(
   r'\.(\w+_init|\w*loss_weight|init_std|scan|checkpoint_policy|fprop_dtype|dispatch_tpl)\b'
 )
 
-# Those releases saved these defaults of an input as if the user had set them. Today the fields are
-# unset by default, and a resumed job takes their values from its checkpoint's data cursor.
+# Releases 0.1.0 and 0.2.0 saved these input defaults as if the user had set them. Today the fields
+# are unset by default, and a resumed job takes their values from its checkpoint's data cursor.
 FORMER_INPUT_DEFAULTS = {'reading_version': 2, 'text_unit': 'line', 'long_examples': 'split'}
 
 
@@ -97,7 +97,7 @@ def added_fields_at_default(config: fdl.Buildable) -> set[str]:
     field.name
     for parent in getattr(builder, '__mro__', ())
     for name in (ADDED_FIELDS.get(parent.__name__, ()) if is_built_in(parent) else ())
-    # A subclass that declares a field of the same name has a field of its own.
+    # If a subclass declares the field again, it is the subclass's own and is always recorded.
     if (field := builder.__dataclass_fields__[name]) is parent.__dataclass_fields__[name]
     and given.get(name) == _default_of(field)
   }

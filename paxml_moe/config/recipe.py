@@ -22,9 +22,10 @@ _log = logging.getLogger(__name__)
 
 FILE_NAME = 'launch.json'
 _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'absolute_paths')
+# The knobs that can hold file paths, and the config fields that they set.
 _PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
 _PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD')
-_PATH_FIELDS = ('data', 'tokenizer', 'path', 'model', 'reward')  # The fields that those knobs set.
+_PATH_FIELDS = ('data', 'tokenizer', 'path', 'model', 'reward')
 
 
 class Recipe(NamedTuple):
@@ -120,7 +121,8 @@ def _with_original_class(
 ) -> dict[str, Any]:
   """Keeps the user's class in launch.json when a rebuilt stand-in ran in its place."""
   kept = {name: launch.get(name) for name in ('experiment', 'stand_in', 'script')}
-  if isinstance(experiment, saved.SavedExperiment):  # Its tree already includes the old overrides.
+  # A saved config runs without the first launch's overrides, which the user's class still needs.
+  if isinstance(experiment, saved.SavedExperiment):
     kept |= {name: launch[name] for name in ('mini', 'knobs', 'absolute_paths')}
     kept['edits'] = launch['edits'] + content['edits']
     kept['directory'] = launch.move(launch['directory'])
@@ -132,7 +134,8 @@ def _with_original_class(
 def _experiment(launch: saved.File) -> type[BaseExperiment]:
   permission, name = launch.permission, str(launch['experiment'].get('object'))
   avoids_import = permission.is_in_script(name) or not permission.is_trusted
-  # A fiddler with a bare name is looked up in the class's module, which must then be imported.
+  # A fiddler (a function that edits the config) may be defined in the experiment's module. A job
+  # that uses one therefore imports the real class.
   has_fiddler = any(isinstance(edit, str) for edit in launch['edits'])
   if avoids_import and not has_fiddler and (equal := stand_in.of_knobs(launch)):
     return equal
@@ -146,7 +149,7 @@ def _experiment(launch: saved.File) -> type[BaseExperiment]:
 
 
 def _overrides(launch: saved.File) -> Overrides:
-  # From another working directory, relative paths are replaced by the recorded absolute ones.
+  # If the working directory has changed, path knobs take their recorded absolute values.
   absolute, directory = {}, launch['directory']
   for name, value in launch.as_written['absolute_paths'].items():
     moved = launch['absolute_paths'][name]
@@ -159,7 +162,7 @@ def _overrides(launch: saved.File) -> Overrides:
 
 
 def _edit(launch: saved.File, edit: Any) -> tuple[str, Any] | str:
-  if isinstance(edit, str):  # A fiddler.
+  if isinstance(edit, str):  # The name of a fiddler: a function that edits the config.
     launch.check(edit)
     return edit
   path, value = edit[0], _decode(launch, edit[1], edit[0])

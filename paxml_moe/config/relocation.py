@@ -75,7 +75,7 @@ def _file_of(name: str) -> str:
 
 
 def _exists(root: str, name: str) -> bool:
-  # Megatron's files are named by their common prefix.
+  # A Megatron data set is named by the common prefix of its .bin and .idx files.
   if any(os.path.exists(os.path.join(root, _file_of(name) + end)) for end in ('', '.idx')):
     return True
   return any(glob.iglob(name, root_dir=root, recursive=True))

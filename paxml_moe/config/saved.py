@@ -54,20 +54,84 @@ class File(dict[str, Any]):
       return moved
 
     super().__init__(relocation.map_strings(follow, content))
-    if 'directory' in content:  # Keep the old one: relative paths were resolved against it.
+    # The launch directory stays as recorded, since relative paths were resolved against it.
+    if 'directory' in content:
       self['directory'] = content['directory']
     # Another user's copy of a project keeps valid signatures, but its code may have been edited.
     # So code that has moved is trusted only if this user owns its files.
     is_own = trust.is_signed(content) and all(map(relocation.is_own_file, moved_code))
     self.permission = trust.Permission(path, is_own, self.get('script'))
 
-  def decode(self, node: Any, path: str) -> Any:
-    return _decode(node, path, self)
-
   def check(self, name: str) -> None:
     """Raises unless this file may import the code called `name`."""
     if reason := self.permission.refusal(name):
       raise RefusedCodeError(reason)
+
+  def decode(self, node: Any, path: str) -> Any:
+    """The inverse of `encode`, which raises for any code that this file may not import."""
+
+    def each(fields: dict[str, Any]) -> dict[str, Any]:
+      return {key: self.decode(value, f'{path}.{key}') for key, value in fields.items()}
+
+    try:
+      match node:
+        # Reward functions are imported on first use, so that an export need not trust one.
+        case str(name) | {'untrusted': str(name)} if 'reward' in path.lower():
+          return self._imported_later(name)
+        case {'object': str(name)} if path in ('REWARD', 'task.rollouts.reward') and (
+          self.permission.is_in_script(name) or not self.permission.is_trusted
+        ):
+          return self._imported_later(name)
+        case str(name) if _COMPILER_PATH.search(path):
+          self.check(name)
+        case list():
+          return [self.decode(item, f'{path}[{index}]') for index, item in enumerate(node)]
+        case {'tuple': list(items)}:
+          return tuple(self.decode(items, path))
+        case {'dict': dict(items)}:
+          return each(items)
+        case {'dtype': str(name)}:
+          return np.dtype(name)
+        case {'object': str(name)}:
+          return self._find(name, path)
+        case {'instance': str(name), 'fields': dict(fields)}:
+          return self._find(name, path)(**each(fields))
+        case {'config': name, 'fields': dict(fields)}:
+          kind = self.decode(node['kind'], path) if 'kind' in node else fdl.Config
+          builder = self._find(name, path) if isinstance(name, str) else self.decode(name, path)
+          return kind(builder, **each(fields))
+        case {'unsaved': text}:
+          raise UserError(
+            f'{path} could not be saved: {text} has no name that another process can import. '
+            'Run the class that made this config.'
+          )
+        case dict():
+          raise UserError(f'{path} is no saved value. A dict is written {{"dict": {{...}}}}.')
+    except (TypeError, AttributeError) as error:
+      raise UserError(f'Cannot rebuild {path} from the saved config: {error}') from error
+    return node
+
+  def _imported_later(self, name: str) -> str:
+    if (reason := self.permission.refusal(name)) is None:
+      return name
+    refused = experiment_registry.RefusedName(name)
+    refused.reason = reason
+    return refused
+
+  def _find(self, name: str, path: str) -> Any:
+    place, _, attribute = migrations.current_name(name).rpartition(':')
+    if not place.startswith('paxml_moe.') or place.endswith('.py'):
+      self.check(name)
+    try:
+      load = experiment_registry.import_file if place.endswith('.py') else importlib.import_module
+      found = _attribute(load(place), attribute)
+    except (ImportError, ValueError, UserError) as error:
+      raise UserError(f'{path} needs {name}, which cannot be imported: {error}') from error
+    if found is None:
+      raise UserError(f'{path} needs {attribute}, which {place} does not have.')
+    if not _is_inert(found):
+      self.check(name)
+    return found
 
 
 def dumps(name: str, root: fdl.Buildable) -> str:
@@ -172,51 +236,6 @@ def encode(node: Any) -> Any:
   return {'unsaved': tree.label(node)}
 
 
-def _decode(node: Any, path: str, file: File) -> Any:
-  decode, permission = file.decode, file.permission
-
-  def each(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: decode(value, f'{path}.{key}') for key, value in fields.items()}
-
-  try:
-    match node:
-      # Reward functions are imported on first use, so that an export never needs to trust one.
-      case str(name) | {'untrusted': str(name)} if 'reward' in path.lower():
-        return _imported_later(name, permission)
-      case {'object': str(name)} if path in ('REWARD', 'task.rollouts.reward') and (
-        permission.is_in_script(name) or not permission.is_trusted
-      ):
-        return _imported_later(name, permission)
-      case str(name) if _COMPILER_PATH.search(path):
-        file.check(name)
-      case list():
-        return [decode(item, f'{path}[{index}]') for index, item in enumerate(node)]
-      case {'tuple': list(items)}:
-        return tuple(decode(items, path))
-      case {'dict': dict(items)}:
-        return each(items)
-      case {'dtype': str(name)}:
-        return np.dtype(name)
-      case {'object': str(name)}:
-        return _find(name, path, file)
-      case {'instance': str(name), 'fields': dict(fields)}:
-        return _find(name, path, file)(**each(fields))
-      case {'config': name, 'fields': dict(fields)}:
-        kind = decode(node['kind'], path) if 'kind' in node else fdl.Config
-        builder = _find(name, path, file) if isinstance(name, str) else decode(name, path)
-        return kind(builder, **each(fields))
-      case {'unsaved': text}:
-        raise UserError(
-          f'{path} could not be saved: {text} has no name that another process can import. Run '
-          'the class that made this config.'
-        )
-      case dict():
-        raise UserError(f'{path} is no saved value. A dict is written {{"dict": {{...}}}}.')
-  except (TypeError, AttributeError) as error:
-    raise UserError(f'Cannot rebuild {path} from the saved config: {error}') from error
-  return node
-
-
 def _name_of(thing: Any) -> str | None:
   """`module:name`, or `path/file.py:name` for a user's file, if that leads back to `thing`."""
   module = sys.modules.get(getattr(thing, '__module__', None) or '')
@@ -224,30 +243,6 @@ def _name_of(thing: Any) -> str | None:
   if module is None or name is None or _attribute(module, name) is not thing:
     return None
   return f'{experiment_registry.place_of(module)}:{name}'
-
-
-def _imported_later(name: str, permission: trust.Permission) -> str:
-  if (reason := permission.refusal(name)) is None:
-    return name
-  refused = experiment_registry.RefusedName(name)
-  refused.reason = reason
-  return refused
-
-
-def _find(name: str, path: str, file: File) -> Any:
-  place, _, attribute = migrations.current_name(name).rpartition(':')
-  if not place.startswith('paxml_moe.') or place.endswith('.py'):
-    file.check(name)
-  try:
-    load = experiment_registry.import_file if place.endswith('.py') else importlib.import_module
-    found = _attribute(load(place), attribute)
-  except (ImportError, ValueError, UserError) as error:
-    raise UserError(f'{path} needs {name}, which cannot be imported: {error}') from error
-  if found is None:
-    raise UserError(f'{path} needs {attribute}, which {place} does not have.')
-  if not _is_inert(found):
-    file.check(name)
-  return found
 
 
 def _is_inert(thing: Any) -> bool:

@@ -24,7 +24,7 @@ def encode(experiment: BaseExperiment) -> dict[str, Any]:
   lineage = [
     parent
     for parent in written.__mro__[:-1]
-    if not (issubclass(parent, saved.SavedExperiment) or knobs.only_holds_values(parent))
+    if not (issubclass(parent, saved.SavedExperiment) or knobs.origin_of(parent))
   ]
   members = {
     name: value
@@ -56,13 +56,13 @@ def of_knobs(launch: saved.File) -> type[BaseExperiment] | None:
   """A class that equals the user's, if theirs only sets knobs."""
   if (found := launch.get('stand_in')) is None or not found['class_knobs']:
     return None
-  # With a module outside paxml_moe, its knobs count as set by the user, and not as defaults.
+  # The class gets a module name outside paxml_moe, so that its knobs do not count as defaults.
   return _rebuilt(launch, (), found['class_knobs'], __module__='(job folder)')
 
 
 def around_tree(tree: type[BaseExperiment], launch: saved.File) -> type[BaseExperiment]:
   """Adds to a saved config's experiment the model family and the knobs that an export reads."""
-  if (found := launch.get('stand_in')) is None:  # Release 0.2.0 recorded none.
+  if (found := launch.get('stand_in')) is None:  # Job folders of release 0.2.0 have no stand-in.
     return type(tree.__name__, (tree,), {_LAUNCH: launch})
   return _rebuilt(launch, (tree,), found['knobs'], _origin='the job folder')
 

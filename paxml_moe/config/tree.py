@@ -1,7 +1,6 @@
 """Reading and editing a tree of Fiddle configs by path, such as `task.model.head_tpl.tied`."""
 
 import ast
-import copy
 import dataclasses
 import functools
 import inspect
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fiddle as fdl
+from fiddle import daglish
 
 from paxml_moe import experiment_registry, templates
 from paxml_moe.config import migrations, values
@@ -22,15 +22,7 @@ _CALL = re.compile(r'(?P<name>[^()]+?)(?P<arguments>\(.*\))?', re.DOTALL)
 
 def unshared(node: Any) -> Any:
   """A copy in which no node is shared, so that an override changes only the path it names."""
-  if isinstance(node, fdl.Buildable):
-    copied = copy.copy(node)
-    for name, value in fdl.ordered_arguments(node).items():
-      if isinstance(name, str):
-        setattr(copied, name, unshared(value))
-    return copied
-  if type(node) is dict:
-    return {key: unshared(value) for key, value in node.items()}
-  return type(node)(map(unshared, node)) if type(node) in (list, tuple) else node
+  return daglish.BasicTraversal.run(lambda value, state: state.map_children(value), node)
 
 
 def fill_defaults(node: Any) -> None:
@@ -200,7 +192,9 @@ def _hints(builder: Any) -> dict[str, Any]:
     try:
       hints |= inspect.get_annotations(holder, eval_str=True)
     except (NameError, TypeError):
-      continue  # Names imported under TYPE_CHECKING. The current value's type is used instead.
+      # An annotation names a class that is imported only under TYPE_CHECKING. Overrides are then
+      # checked against the type of the field's current value.
+      continue
   return hints
 
 

@@ -6,7 +6,6 @@ shows that this user launched the job, and nobody else can forge one.
 
 import ast
 import contextlib
-import contextvars
 import dataclasses
 import hashlib
 import hmac
@@ -19,15 +18,15 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_moe.utils import scopes
+from paxml_moe.utils.scopes import Scoped
 
 SIGNATURES = 'signatures'
-_is_granted = contextvars.ContextVar('trust_code', default=False)
+_is_granted = Scoped(False)
 
 
 def granted(trust_code: bool) -> contextlib.AbstractContextManager[bool]:
   """With `trust_code`, trusts every job folder read in this block, including a teacher's."""
-  return scopes.bound(_is_granted, trust_code or _is_granted.get())
+  return _is_granted.set_to(trust_code or _is_granted.get())
 
 
 def signature(content: Mapping[str, Any]) -> str | None:
@@ -88,7 +87,7 @@ def _has_main_guard(script: str) -> bool:
   try:
     statements = ast.parse(pathlib.Path(script).read_bytes()).body
   except (OSError, SyntaxError):
-    return True  # Importing it will fail too, with a better error.
+    return True  # Importing an unreadable script fails too, and with a better error.
   tests = (ast.unparse(statement.test) for statement in statements if isinstance(statement, ast.If))
   return any('__name__' in test and "'__main__'" in test for test in tests)
 
@@ -99,7 +98,7 @@ def _signature(content: Mapping[str, Any], key: bytes) -> str:
 
 
 def _key_file() -> pathlib.Path:
-  # The key is not kept in the cache folder, which users may delete or share.
+  # The signing key is not kept in the cache folder, which users may delete or share.
   home = os.environ.get('XDG_STATE_HOME') or os.path.expanduser('~/.local/state')
   return pathlib.Path(home, 'paxml_moe', 'signing_key')
 
@@ -114,11 +113,11 @@ def _key() -> bytes:
 def _new_key() -> bytes:
   file = _key_file()
   file.parent.mkdir(parents=True, exist_ok=True)
-  with tempfile.NamedTemporaryFile(dir=file.parent) as draft:  # Only its owner can read it.
+  with tempfile.NamedTemporaryFile(dir=file.parent) as draft:  # Created readable only by its owner.
     draft.write(secrets.token_hex(32).encode())
     draft.flush()
     os.fsync(draft.fileno())
-    with contextlib.suppress(FileExistsError):  # Of several launches at once, the first wins.
+    with contextlib.suppress(FileExistsError):  # If launches race, the first one's key is kept.
       os.link(draft.name, file)
   if not (key := _key()):
     raise OSError(f'{file} is empty')

@@ -57,7 +57,7 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
   """`value` as the annotated type, or a `UserError`. `Typed` text is parsed first."""
   candidates = [value]
   if isinstance(value, Typed):
-    # A folder called 2024 is still a string, where a string is wanted.
+    # Text that parses as a number, such as the folder name 2024, is also valid as a string.
     parsed = parse(value)
     candidates = [parsed, str(value)] if isinstance(parsed, int | float) else [parsed]
   for candidate in candidates:

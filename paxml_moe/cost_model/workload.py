@@ -100,7 +100,7 @@ class Workload:
         lambda field: jax.ShapeDtypeStruct((rows, *field.shape[1:]), field.dtype),
         program.abstract_batch(batch_fields),
       )
-      with on_no_devices(), remat.forcing(remat.Remat(policy)):
+      with on_no_devices(), remat.forced.set_to(remat.Remat(policy)):
         # `partial` makes a new function object, or JAX would reuse the trace of another policy.
         traced = jax.make_jaxpr(functools.partial(both_passes), return_shape=True)
         step, (saved, _) = traced(shapes.weights, batch)

@@ -5,7 +5,6 @@ The model's abstract pass records the specs, so the choices are known before a s
 """
 
 import contextlib
-import contextvars
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +14,11 @@ import numpy as np
 from paxml_moe import sharding
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.backend import Backend
-from paxml_moe.utils import scopes
+from paxml_moe.utils.scopes import Scoped
 
 XLA_FALLBACK, XLA_ON_CPU = 'XLA fallback', 'XLA (CPU)'
 
-_recorded: contextvars.ContextVar[list['OpSpec']] = contextvars.ContextVar('op_specs')
+_recorded: Scoped[Any] = Scoped(None)  # The list that `record_specs` yields, while it is open.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +94,11 @@ class XlaOnlySpec(OpSpec):
 
 def select(spec: OpSpec) -> Implementation:
   """Records the spec of a call that is being traced, and returns its implementation."""
-  if spec not in (seen := _recorded.get([])):
+  if (seen := _recorded.get()) is not None and spec not in seen:
     seen.append(spec)
   return spec.implementation(backend.current())
 
 
 def record_specs() -> contextlib.AbstractContextManager[list[OpSpec]]:
   """Yields a list that receives each distinct spec that is selected inside the block."""
-  return scopes.bound(_recorded, [])
+  return _recorded.set_to([])

@@ -16,6 +16,7 @@ from flax import traverse_util
 
 from paxml_moe.base_layer import remat
 from paxml_moe.base_layer import variables as records
+from paxml_moe.base_layer.variables import Mark
 from paxml_moe.context import Context
 from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
@@ -100,14 +101,17 @@ class Blueprint:
 
   @classmethod
   def of(cls, model: nn.Module, seq_len: int, pipeline: Pipeline | None = None) -> 'Blueprint':
+    pipeline = pipeline or Pipeline()
+
     def initialize(ids: jax.Array) -> Any:
       ctx = Context(ids, ids, ids, training=True, step=ids, token_index=ids.astype(jnp.uint32))
       streams = records.PARAMS, records.RANDOM, records.STEP_RANDOM
       keys = dict.fromkeys(streams, jax.random.key(0))
-      with placement.within(pipeline), _refusing_other_collections():
+      with placement.current.set_to(pipeline), _refusing_other_collections():
         return model.init_with_output(keys, ctx, mutable=records.COLLECTIONS)
 
-    with on_no_devices(), axes.observe_sizes() as sizes, op_spec.record_specs() as uses:
+    sizes: set[tuple[str, int]] = set()
+    with on_no_devices(), axes.observed_sizes.set_to(sizes), op_spec.record_specs() as uses:
       row = jax.ShapeDtypeStruct((1, seq_len), jnp.int32)
       trace, (readout, variables) = jax.make_jaxpr(initialize, return_shape=True)(row)
     facts = flatten(variables[records.FACTS])
@@ -150,12 +154,13 @@ class Blueprint:
     policies, activations = of_kind(remat.Remat).values(), remat.named_bytes(trace.jaxpr)
     for policy in policies:
       policy.check(list(activations))
-    mtp_prefixes = tuple(f'{path.rpartition(".")[0]}.' for path in of_kind(records.MtpMarker))
+    marks = of_kind(Mark)
+    mtp_prefixes = tuple(path.removesuffix('_mtp') for path in marks if marks[path] is Mark.IS_MTP)
     routers = of_kind(records.RouteSpec)
     found = itertools.starmap(_by_path, of_kind(records.Adapter).items())
     adapters = {adapter.base: adapter for adapter in found}
     factors = {path for adapter in adapters.values() for path in (adapter.a, adapter.b)}
-    for path, spec in weights.items():  # LoRA freezes all but the adapters and the MTP layers.
+    for path, spec in weights.items():  # LoRA trains only adapters and multi-token prediction.
       if factors and path not in factors and not path.startswith(mtp_prefixes):
         role = 'buffer' if spec.role == 'buffer' else 'frozen'
         weights[path] = dataclasses.replace(spec, role=role, update=None)
@@ -170,14 +175,14 @@ class Blueprint:
       op_specs=tuple(uses),
       folding=folding,
       width=readout.hidden.shape[-1],
-      pools_rows=bool(of_kind(records.PooledLoss)),
+      pools_rows=Mark.POOLS_LOSS in marks.values(),
       auto=next((choice for choice in choices if choice.policy == remat.AUTO), None),
       remat=next(iter(policies), None),
-      prefetches=bool(of_kind(records.Prefetching)),
+      prefetches=Mark.PREFETCHES in marks.values(),
       activations=activations,
       mtp_prefixes=mtp_prefixes,
       adapters=adapters,
-      pipeline=pipeline or Pipeline(),
+      pipeline=pipeline,
       placements={
         path: placed for path, placed in placements.items() if not path.startswith(mtp_prefixes)
       },

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -62,7 +62,8 @@ class GrownVocabulary:
       mean = table.mean(0, jnp.float32).astype(table.dtype)
       return jnp.concatenate([table, jnp.broadcast_to(mean, (self.added, *mean.shape))])
 
-    return weights | {path: _derived(grow, weights[path], shardings[path]) for path in tables}
+    grown = {path: ops.compute_onto(grow, shardings[path], weights[path]) for path in tables}
+    return weights | grown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,18 +115,15 @@ class UpcycledWeights:
     for path, (theirs, axis) in copies.items():
       streams = random_streams(name.rpartition('.')[0] for name in blueprint.layer_names(path))
       experts = blueprint.weights[path].shape[0]
-      copy = functools.partial(self._copied, path.rpartition('.')[2], axis, experts)
-      weights[path] = _derived(
-        lambda mlp, copy=copy, streams=streams: jax.vmap(copy)(mlp, streams),
-        weights.pop(theirs),
-        shardings[path],
-      )
+      copy = jax.vmap(functools.partial(self._copied, path.rpartition('.')[2], axis, experts))
+      copy_layers = functools.partial(copy, stream=streams)
+      weights[path] = ops.compute_onto(copy_layers, shardings[path], weights.pop(theirs))
     initial = random_weights(blueprint, {path: shardings[path] for path in fresh}, self.seed)
     for path, weight in initial.items():
       if path.endswith('router.kernel'):
-        weight = _derived(self._tied, weight, shardings[path])
+        weight = ops.compute_onto(self._tied, shardings[path], weight)
       elif '.shared.' in path and '.down.' in path:
-        weight = _derived(jnp.zeros_like, weight, shardings[path])
+        weight = ops.compute_onto(jnp.zeros_like, shardings[path], weight)
       weights[path] = weight
     return weights
 
@@ -149,7 +147,7 @@ class UpcycledWeights:
       return copies
     key = stream_key(np.uint32(self.seed), stream)
     units = copies.shape[1 + axis]
-    # The key is the same for all of an expert's matrices, so they reinitialize the same units.
+    # An expert's gate, up and down matrices share a random key, so the same units are redrawn.
     scores = jax.random.uniform(key, (experts, units))
     is_new = jnp.expand_dims(scores.argsort().argsort() < round(self.redrawn * units), 2 - axis)
     like: dict[str, Any] = {'axis': (1, 2), 'keepdims': True, 'where': is_new}
@@ -169,8 +167,3 @@ def _respecified(sharding: NamedSharding, dim: int, *entries: Any) -> NamedShard
   """Replaces the entry for dimension `dim` in the sharding's spec by zero or more `entries`."""
   spec = (*sharding.spec, *[None] * (dim + 1 - len(sharding.spec)))
   return sharding.update(spec=PartitionSpec(*spec[:dim], *entries, *spec[dim + 1 :]))
-
-
-def _derived(make: Callable[..., jax.Array], weight: Any, target: NamedSharding) -> jax.Array:
-  source = ops.relabel(weight, ops.automatic(weight.sharding))
-  return ops.relabel(ops.jit_onto(make, ops.automatic(target))(source), target)

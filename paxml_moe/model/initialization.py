@@ -40,18 +40,13 @@ class DrawnWeights:
 
 
 def is_pretrained(source: WeightSource | None) -> bool:
-  return not isinstance(_innermost(source), DrawnWeights | None)
+  return not isinstance(innermost(source), DrawnWeights | None)
 
 
-def is_unspecified(source: WeightSource | None) -> bool:
-  """Whether the weights are random because no source was given, not even a `DrawnWeights`."""
-  return _innermost(source) is None
-
-
-def _innermost(source: WeightSource | None) -> WeightSource | None:
+def innermost(source: WeightSource | None) -> WeightSource | None:
   """Unwraps sources such as `UpcycledWeights`, which hold another source in their `source`."""
   inner = getattr(source, 'source', source)
-  return source if inner is source else _innermost(inner)
+  return source if inner is source else innermost(inner)
 
 
 def random_weights(
@@ -74,7 +69,7 @@ def random_streams(names: Iterable[str]) -> np.ndarray:
 
 
 def stream_key(seed: Any, stream: jax.Array) -> jax.Array:
-  # Threefry gives the same bits however the result is sharded.
+  # The Threefry generator gives the same random bits however the result is sharded.
   return jax.random.wrap_key_data(jax.numpy.stack([seed, stream]), impl='threefry2x32')
 
 

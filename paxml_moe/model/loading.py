@@ -58,19 +58,13 @@ class NamedArrays(Protocol):
     """Reads the targets. Layers whose names are not in `names` may hold arbitrary values."""
 
 
-class Loaded(NamedTuple):
-  arrays: Arrays
-  missing: list[str]  # The names that the source lacked, which were newly initialized.
-  unused: list[str]  # The names in the source that were not loaded.
-
-
 def load(
   source: NamedArrays,
   targets: Mapping[str, Target],
   fresh: Callable[[list[str]], Arrays],
   allow_missing: Sequence[str] = (),
   allow_unused: Sequence[str] = (),
-) -> Loaded:
+) -> tuple[Arrays, list[str], list[str]]:
   """Loads the targets. An array whose shape differs counts as both missing and unused.
 
   Args:
@@ -79,6 +73,9 @@ def load(
     fresh: Initializes the targets with the given keys, as a new run would.
     allow_missing: Globs over the names that the source need not have.
     allow_unused: Globs over the source's names that the targets need not have.
+
+  Returns:
+    The arrays, the names that the source lacked, and the source's names that were not loaded.
   """
   wanted = {name: target.shape for target in targets.values() for name in target.names}
   found = {name for name, shape in wanted.items() if source.shapes.get(name) == shape}
@@ -95,7 +92,7 @@ def load(
       layers = [(arrays[key] if name in found else new, index) for index, name in names]
       new = stack_layers(layers, targets[key].array)
     arrays[key] = new
-  return Loaded({key: arrays[key] for key in targets}, missing, unused)
+  return {key: arrays[key] for key in targets}, missing, unused
 
 
 def load_weights(
@@ -107,16 +104,14 @@ def load_weights(
   seed: int = 0,
 ) -> Weights:
   """Loads all of a model's weights. Any that are allowed to be missing start from the seed."""
-
-  def target(path: str) -> Target:
-    spec = blueprint.weights[path]
+  targets = {}
+  for path, spec in blueprint.weights.items():
     array = jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype, sharding=shardings[path])
-    return Target.of(path, array, blueprint.folding)
+    targets[path] = Target.of(path, array, blueprint.folding)
 
   def fresh(paths: list[str]) -> Weights:
     return random_weights(blueprint, {path: shardings[path] for path in paths}, seed)
 
-  targets = {path: target(path) for path in blueprint.weights}
   weights, missing, unused = load(source, targets, fresh, allow_missing, allow_unused)
   for knob, patterns, names, outcome in (
     ('INIT_ALLOW_MISSING', allow_missing, missing, 'Initialized at random'),
@@ -138,9 +133,7 @@ def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeSt
     arrays = ops.fetch(arrays)
     return jnp.stack([arrays[source][index] for source, index in picks]).astype(like.dtype)
 
-  inputs = (ops.relabel(array, ops.automatic(array.sharding)) for array in sources.values())
-  stacked = ops.jit_onto(stack, ops.automatic(like.sharding))(*inputs)
-  return ops.relabel(stacked, like.sharding)
+  return ops.compute_onto(stack, like.sharding, *sources.values())
 
 
 def listed(names: Sequence[str], separator: str = ', ') -> str:

@@ -87,7 +87,7 @@ class Model:
         microbatches use `key` itself.
     """
     if any(spec.implementation(backend.current()).is_tuned for spec in self.blueprint.op_specs):
-      # Here, outside the scan over layers, this error comes before Pallas's own, which is obscure.
+      # Refuses higher derivatives outside the layer scan, before Pallas raises its obscure error.
       derivatives.first_order_only('tuned kernels (see PLAIN_KERNELS)', None, weights)
     specs = self.blueprint.weights.items()
     held = {path: as_bits(weights[path]) for path, spec in specs if spec.is_low_precision}
@@ -108,7 +108,7 @@ class Model:
       mutable.append(records.CACHE)
     keys = {records.RANDOM: step_key(0, 0)} if key is None else {key_stream: key}
     rngs = with_microbatch_key(keys, ctx)
-    with placement.within(self.blueprint.pipeline):
+    with placement.current.set_to(self.blueprint.pipeline):
       readout, written = self.module.apply(variables, ctx, rngs=rngs, mutable=mutable)
 
     def flat(collection: str) -> dict[str, Any]:
@@ -175,7 +175,7 @@ def under(prefix: str, by_path: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def step_key(seed: int, step: jax.Array | int) -> jax.Array:
-  # Threefry gives the same bits however a result is sharded.
+  # The Threefry generator gives the same random bits however the result is sharded.
   return jax.random.fold_in(jax.random.key(np.uint32(seed), impl='threefry2x32'), step)
 
 

@@ -10,20 +10,14 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 FROZEN_MODELS = 'frozen_models.'  # The path prefix of a teacher's or reference model's weights.
 _MAIN_STACK = 'stack.'
 _BLOCK = re.compile(r'((?:.*\.)?)stage_(\d+)\.block_(\d+)\.')
 
 Shape = tuple[int, ...]
-
-
-class Location(NamedTuple):
-  """Where one layer's weight is stored: in `arrays[key][indices]`."""
-
-  key: str
-  indices: tuple[int, ...]  # Empty for a value outside any stack.
+Location = tuple[str, tuple[int, ...]]
+"""(key, indices) of one layer's weight, `arrays[key][indices]`. An unstacked one has no indices."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +60,7 @@ class Folding:
   def locations(self, shapes: Mapping[str, Shape]) -> dict[str, Location]:
     """Maps each per-layer name to its place in the arrays that have these shapes."""
     return {
-      name: Location(key, (index,) if names else ())
+      name: (key, (index,) if names else ())
       for key, shape in shapes.items()
       for names in [self.names(key, shape)]
       for index, name in enumerate(names or [key])

@@ -7,8 +7,6 @@ All stages run the same program. If the chunks have different kinds of layers, t
 block for every layer of any chunk, and each stage discards the results of the blocks that it lacks.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import difflib
 import functools
@@ -18,10 +16,13 @@ from typing import NamedTuple
 import jax
 
 from paxml_moe.sharding.mesh import Pipeline
-from paxml_moe.utils import scopes
+from paxml_moe.utils.scopes import Scoped
 
 Kinds = tuple[int, ...]
 """An id for each layer. Layers with the same template have the same id."""
+
+current = Scoped(Pipeline())
+"""The pipeline that stacks run in while a model is traced. The default has a single stage."""
 
 
 class Fold(NamedTuple):
@@ -67,7 +68,7 @@ class Placement:
     first, size = _cut(kinds, count)
     chunks = [kinds[start : start + size] for start in range(first, first + count * size, size)]
     program = _common_program(chunks)
-    # For each chunk, the layer that each block of the program runs.
+    # For each chunk of layers, which of them each block of the stages' common program runs.
     table = [_fit(chunk, program, first + index * size) for index, chunk in enumerate(chunks)]
     period, stages = _period(program), pipeline.stages
     repeats = [table[start : start + stages] for start in range(0, count, stages)]
@@ -131,10 +132,11 @@ def fold(kinds: Sequence[int], first: int = 0) -> list[Fold]:
   """Groups layers, numbered from `first`, into scans with the fewest blocks to compile."""
 
   def cost(plan: list[Fold]) -> tuple[int, int, int]:
-    # Weights are stored by their folds, so these tie-breaks are part of the checkpoint format.
+    # Checkpoints store one array for each block of a fold, so changing how ties between plans are
+    # broken would change the checkpoint format.
     return sum(part.period for part in plan), len(plan), -plan[0].period * plan[0].times
 
-  # best[start] is the cheapest plan that covers the layers from there.
+  # best[start] is the cheapest list of folds that covers the layers from `start` to the last.
   best: dict[int, list[Fold]] = {len(kinds): []}
   for start in reversed(range(len(kinds))):
     candidates = []
@@ -147,18 +149,6 @@ def fold(kinds: Sequence[int], first: int = 0) -> list[Fold]:
   return best[0]
 
 
-_current: contextvars.ContextVar[Pipeline | None] = contextvars.ContextVar('pipeline', default=None)
-
-
-def current() -> Pipeline:
-  return _current.get() or Pipeline()
-
-
-def within(pipeline: Pipeline | None) -> contextlib.AbstractContextManager[object]:
-  """While tracing in this context, stacks run in this pipeline. None turns pipelining off."""
-  return scopes.bound(_current, pipeline)
-
-
 def _cut(kinds: Kinds, count: int) -> tuple[int, int]:
   """Chooses `count` chunks of equal size, and returns their first layer and that size.
 
@@ -169,7 +159,8 @@ def _cut(kinds: Kinds, count: int) -> tuple[int, int]:
     starts = range(first, first + count * size, size)
     return len(_common_program([kinds[start : start + size] for start in starts]))
 
-  def firsts(size: int) -> range:  # Latest first: irregular layers are usually at a model's start.
+  def firsts(size: int) -> range:
+    # Late starts are tried first, since a model's irregular layers are usually its first ones.
     return range(max(len(kinds) - count * size, 0), -1, -1)
 
   most = max(len(kinds) // count, 1)

@@ -21,7 +21,7 @@ _BY_MICROBATCH = (None, *TOKEN_AXES)
 class Tick(NamedTuple):
   microbatch: jax.Array
   repeat: jax.Array
-  is_live: jax.Array  # False in a bubble. The other fields are then arbitrary valid indices.
+  is_live: jax.Array  # False in a pipeline bubble, where the indices are valid but arbitrary.
 
 
 Chunk = Callable[[Any, Any, Tick], tuple[Any, Any, Any]]

@@ -72,7 +72,8 @@ def run(
     *(_inputs(placement, at, variables) for at in range(len(runners))), strict=True
   )
 
-  # The data-parallel axis is manual too, so gradients are all-reduced once a step, not every tick.
+  # The `shard_map` covers the data-parallel axis too, so that gradients are all-reduced once a
+  # step, and not at every tick of the pipeline.
   replicas = axes.mesh_axes('replicas')
   manual_axes, by_stage, by_row = (*replicas, PIPELINE), P(PIPELINE), axes.spec(TOKEN_AXES)
   in_specs = P(manual_axes), by_stage, (_Block(P(None, PIPELINE), by_stage),) * len(runners), P()
@@ -181,7 +182,8 @@ def _run_block(
 ) -> tuple[Any, Variables, Variables]:
   """Runs one block. Its weights are selected inside remat, so that no tick saves a copy of them."""
   repeat, iteration, is_live = place
-  # `lax.switch` would make a GPU wait for the host, and stacking the repeats would copy them.
+  # `select_n` picks this repeat's weights. `lax.switch` would make a GPU wait for the host, and
+  # stacking all repeats' weights to index them would copy them.
   weights = jax.tree.map(
     functools.partial(jax.lax.select_n, repeat), *schedule.at(repeats, iteration)
   )

@@ -180,7 +180,7 @@ class Program(ShardedTask):
     choice = self.auto_policy.choice if self.auto_policy else None
 
     def train_step(state: TrainState, batch: Batch) -> Any:
-      with remat.choosing(choice):
+      with remat.auto_choice.set_to(choice):
         return optimizer_step.train_step(self.task, self.model, self.partitioning, state, batch)
 
     return train_step

@@ -3,7 +3,7 @@
 import logging
 
 from paxml_moe.errors import UserError
-from paxml_moe.model.initialization import DrawnWeights, is_unspecified, random_weights
+from paxml_moe.model.initialization import DrawnWeights, innermost, random_weights
 from paxml_moe.model.model import Weights, frozen_prefix
 from paxml_moe.program.sharded_task import ShardedTask
 
@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 def check_lora_base(program: ShardedTask) -> None:
   """Refuses LoRA on a base model that is random only because no initial weights were given."""
-  if program.blueprint.adapters and is_unspecified(program.task.train.initial_weights):
+  if program.blueprint.adapters and innermost(program.task.train.initial_weights) is None:
     raise UserError(
       'LoRA trains only the adapters, and the model under them has random weights. Start from a '
       'published model with --exp=HuggingFace --fdl.HF_MODEL=NAME, or from a job with '

@@ -1,7 +1,6 @@
 """Maps logical axes, such as 'batch' and 'heads', to mesh axes."""
 
 import contextlib
-import contextvars
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +8,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from paxml_moe.errors import check_choice
-from paxml_moe.utils import scopes
+from paxml_moe.utils.scopes import Scoped
 
 Axes = tuple[str | None, ...]
 """A logical name, or None, for each dimension of an array. Missing trailing ones are None."""
@@ -18,7 +17,7 @@ PIPELINE = 'pipeline'
 MESH_AXES = ('data', PIPELINE, 'fsdp', 'expert', 'context', 'tensor')
 
 TABLE: Mapping[str, tuple[str, ...]] = {
-  'batch': ('data', PIPELINE, 'fsdp', 'expert'),  # PIPELINE shards it only in unpipelined layers.
+  'batch': ('data', PIPELINE, 'fsdp', 'expert'),  # Stages split the batch in unpipelined layers.
   'length': ('context',),
   'embed': (),
   'heads': ('tensor',),
@@ -26,20 +25,20 @@ TABLE: Mapping[str, tuple[str, ...]] = {
   'mlp': ('tensor',),
   'vocab': ('tensor',),
   'experts': ('expert',),
-  # These are not array dimensions. They name the mesh axes that shard stored weights (FSDP), that
-  # replicate them, and that hold the pipeline's stages.
+  # 'storage', 'replicas' and 'stages' are not array dimensions. They name the mesh axes that shard
+  # stored weights (FSDP), that replicate them, and that hold the pipeline's stages.
   'storage': ('fsdp', 'expert', 'context', PIPELINE),
   'replicas': ('data',),
   'stages': (PIPELINE,),
 }
 
-# Axes that are replicated if the mesh does not divide them. For any other axis that is an error.
+# The logical axes that are replicated if the mesh does not divide them, instead of being an error.
 MAY_BE_REPLICATED = frozenset({'kv_heads'})
 
-_unsharded: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar(
-  'unsharded', default=()
-)
-_observed: contextvars.ContextVar[set[tuple[str, int]]] = contextvars.ContextVar('observed')
+observed_sizes: Scoped[set[tuple[str, int]] | None] = Scoped(None)
+"""A set that receives the (logical axis, size) of every dimension that is sharded while tracing."""
+
+_unsharded = Scoped[tuple[str, ...]](())
 
 
 def mesh_axes(logical: str | None) -> tuple[str, ...]:
@@ -78,8 +77,8 @@ def split_by(axes: Axes, shape: Sequence[int] | None = None) -> list[tuple[str, 
   for dim, (axis, size) in enumerate(zip(axes, shape, strict=False)):
     if axis in MAY_BE_REPLICATED:
       split[dim] = () if size % mesh_size(split[dim]) else split[dim]
-    elif axis is not None:
-      _observed.get(set()).add((axis, size))
+    elif axis is not None and (observed := observed_sizes.get()) is not None:
+      observed.add((axis, size))
   return split + [()] * (len(shape) - len(axes))
 
 
@@ -100,10 +99,5 @@ def spec(axes: Axes, shape: Sequence[int] | None = None) -> PartitionSpec:
 @contextlib.contextmanager
 def keep_unsharded(*logical: str) -> Iterator[None]:
   """Disables sharding of these logical axes while tracing, such as 'length' during decoding."""
-  with scopes.bound(_unsharded, _unsharded.get() + logical):
+  with _unsharded.set_to(_unsharded.get() + logical):
     yield
-
-
-def observe_sizes() -> contextlib.AbstractContextManager[set[tuple[str, int]]]:
-  """Records the (logical axis, size) of every dimension that is sharded while tracing."""
-  return scopes.bound(_observed, set())

@@ -153,6 +153,12 @@ def jit_onto(fn: Callable[..., Any], target: NamedSharding) -> Any:
   return jax.jit(fn, out_shardings=target, compiler_options=safe_schedule(target.device_set))
 
 
+def compute_onto(fn: Callable[..., Any], target: NamedSharding, *arrays: Any) -> jax.Array:
+  """Compiles and runs `fn(*arrays)` under automatic sharding. The result gets `target`."""
+  inputs = (relabel(array, automatic(array.sharding)) for array in arrays)
+  return relabel(jit_onto(fn, automatic(target))(*inputs), target)
+
+
 def safe_schedule(devices: Collection[Any]) -> dict[str, Any]:
   """Compiler options that make simulated CPU devices all run their collectives in one order."""
   is_simulated = len(devices) > 1 and next(iter(devices)).platform == 'cpu'

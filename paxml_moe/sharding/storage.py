@@ -99,9 +99,9 @@ class Stored(struct.PyTreeNode):
 
   value: jax.Array
   split: Split = struct.field(pytree_node=False)
-  fsdp_split: Split = struct.field(pytree_node=False)  # The part of `split` that is gathered.
+  fsdp_split: Split = struct.field(pytree_node=False)  # The mesh axes that `gather` gathers over.
   axes: Axes = struct.field(pytree_node=False, default=())
-  name: str = struct.field(pytree_node=False, default='')  # Its path in its block, for remat.
+  name: str = struct.field(pytree_node=False, default='')  # The weight's path within its block.
 
   @classmethod
   def of(cls, value: jax.Array, axes: Axes) -> 'Stored':

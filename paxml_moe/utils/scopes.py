@@ -4,19 +4,27 @@ import contextlib
 import contextvars
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar('T')
 
 
-@contextlib.contextmanager
-def bound(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
-  """Sets a context variable, and yields its value."""
-  token = variable.set(value)
-  try:
-    yield value
-  finally:
-    variable.reset(token)
+class Scoped(Generic[T]):
+  """A value that a `with` block sets for the code that it calls, in this thread only."""
+
+  def __init__(self, default: T) -> None:
+    self._variable = contextvars.ContextVar('scoped', default=default)
+
+  def get(self) -> T:
+    return self._variable.get()
+
+  @contextlib.contextmanager
+  def set_to(self, value: T) -> Iterator[T]:
+    token = self._variable.set(value)
+    try:
+      yield value
+    finally:
+      self._variable.reset(token)
 
 
 @contextlib.contextmanager

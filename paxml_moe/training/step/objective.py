@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 
 from paxml_moe import metrics, sharding
-from paxml_moe.base_layer.lookahead import ahead
 from paxml_moe.base_layer.variables import RANDOM, STEP_RANDOM
 from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES, Context
@@ -21,6 +20,7 @@ from paxml_moe.data.batch import Batch
 from paxml_moe.errors import check_range
 from paxml_moe.kernels import backend, cross_entropy, derivatives
 from paxml_moe.kernels.vocabulary import Readout
+from paxml_moe.layers.multi_token import ahead
 from paxml_moe.metrics import Mean, Statistic, Sum
 from paxml_moe.model.model import Model, Outputs, Weights, frozen_prefix, step_key, under
 from paxml_moe.model.prediction import Prediction
