@@ -12,7 +12,7 @@ from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.attention import ring
-from paxml_moe.kernels.attention.blocked import blocked_peaks
+from paxml_moe.kernels.attention.blocked import BlockedAttention
 from paxml_moe.kernels.attention.choice import AttentionSpec
 from paxml_moe.sharding import axes, ops
 
@@ -56,16 +56,9 @@ def attend(
   sizes = (query.shape[2] // key.shape[2], query.shape[3], value.shape[3])
   kind = offset is not None, sinks is not None, _is_windowed(window, key)
   kernel = op_spec.select(AttentionSpec(query.dtype.name, *sizes, window, block_size, *kind)).code
-
-  def on_local_keys(
-    query: jax.Array, groups: jax.Array, keys: ring.KeyValues, others: Any
-  ) -> jax.Array:
-    sinks, first = others
-    return kernel.attend(query, *keys[:2], groups, keys.groups, first_query=first, sinks=sinks)
-
-  keys = ring.KeyValues(key, value, key_groups)
-  in_ring = functools.partial(ring.attend, kernel.parts, query.shape[1])
-  return _on_devices(on_local_keys, in_ring, query, query_groups, keys, window, sinks, offset)
+  inputs = ring.Inputs(query, query_groups, ring.KeyValues(key, value, key_groups), offset, window)
+  in_ring = functools.partial(ring.attend, kernel, query.shape[1])
+  return _on_devices(kernel.attend, in_ring, inputs, sinks)
 
 
 def peak_logits(
@@ -75,23 +68,10 @@ def peak_logits(
 
   No tuned kernel returns it, so it costs another product of queries and keys, in XLA.
   """
-
-  def on_local_keys(
-    query: jax.Array, groups: jax.Array, keys: ring.KeyValues, others: Any
-  ) -> jax.Array:
-    return blocked_peaks(query, keys.key, groups, keys.groups, others[1], window, _PEAK_BLOCK, True)
-
-  def of_part(query: jax.Array, groups: jax.Array, keys: ring.KeyValues, causal: bool) -> jax.Array:
-    first = 0 if causal else groups.shape[1]
-    return blocked_peaks(query, keys.key, groups, keys.groups, first, None, _PEAK_BLOCK, True)
-
-  def in_ring(query: jax.Array, keys: ring.KeyValues, _: None) -> jax.Array:
-    return ring.peaks(of_part, query, keys)
-
   query, key = jax.lax.stop_gradient((query, key))
-  peaks = _on_devices(
-    on_local_keys, in_ring, query, groups, ring.KeyValues(key, key, groups), window
-  )
+  inputs = ring.Inputs(query, groups, ring.KeyValues(key, key, groups), None, window)
+  of_part = BlockedAttention(_PEAK_BLOCK, fixed_loops=True).peaks
+  peaks = _on_devices(of_part, functools.partial(ring.peaks, of_part), inputs)
   return sharding.constrain(jnp.where(groups[..., None] > 0, peaks, 0).max((0, 1)), (None,))
 
 
@@ -102,42 +82,35 @@ def _is_windowed(window: int | None, key: jax.Array) -> bool:
 def _on_devices(
   on_local_keys: Callable[..., jax.Array],
   in_ring: Callable[..., jax.Array],
-  query: jax.Array,
-  groups: jax.Array,
-  keys: ring.KeyValues,
-  window: int | None,
-  sinks: jax.Array | None = None,
-  offset: jax.Array | None = None,
+  inputs: ring.Inputs,
+  *per_head: jax.Array | None,
 ) -> jax.Array:
   """Runs attention on each device's shards, by one of two functions. Returns [B, T, N, ...].
 
-  If a device can hold every key that its queries see, it runs `on_local_keys(query, groups, keys,
-  (sinks, index of the first query))`. Otherwise it runs `in_ring(query, keys, sinks)` on its own
-  keys, for ring attention.
+  If a device can hold every key that its queries see, it runs `on_local_keys(inputs, *per_head)`.
+  Otherwise it runs `in_ring(query, keys, *per_head)` on its own keys. A `first_query` of None says
+  that the queries are the last of the keys.
   """
+  query, groups, keys, offset, window = inputs
   length, shards = query.shape[1], sharding.num_shards('length')
   uses_ring = shards > 1 and not _is_windowed(window, keys.key)
 
-  def local(query: jax.Array, pair: Any, both_groups: Any, sinks: Any, offset: Any) -> jax.Array:
+  def local(query: jax.Array, pair: Any, both_groups: Any, per_head: Any, offset: Any) -> jax.Array:
     keys = ring.KeyValues(pair[0], pair[1], both_groups[1])
     if uses_ring:
-      return in_ring(query, keys, sinks)
+      return in_ring(query, keys, *per_head)
     keys = ring.with_window(keys, window) if window and shards > 1 else keys
     first = keys.key.shape[1] - query.shape[1] if offset is None else offset
-    return on_local_keys(query, both_groups[0], keys, (sinks, first))
+    return on_local_keys(ring.Inputs(query, both_groups[0], keys, first, window), *per_head)
 
-  arrays = (
-    query,
-    (_with_repeated_heads(keys.key), _with_repeated_heads(keys.value)),
-    (groups, keys.groups),
-  )
+  arrays = query, jax.tree.map(_with_repeated_heads, keys[:2]), (groups, keys.groups)
   in_axes = (QUERY_AXES, _OWN_KEY_AXES, TOKEN_AXES, ('heads',), None)
   run = sharding.per_shard(local, in_axes, QUERY_AXES[:3])
   if not (uses_ring and length % (2 * shards)):
-    return run(*arrays, sinks, offset)
+    return run(*arrays, per_head, offset)
   # Ring attention cuts each device's shard in two, so pad the sequence until the shards are even.
   longer = jax.tree.map(lambda x: _with_length(x, length + shards), arrays)
-  return sharding.constrain(_with_length(run(*longer, sinks, None), length), QUERY_AXES[:3])
+  return sharding.constrain(_with_length(run(*longer, per_head, None), length), QUERY_AXES[:3])
 
 
 def _with_length(x: jax.Array, length: int) -> jax.Array:

@@ -2,14 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import jax
 
 from paxml_moe import sharding
-from paxml_moe.kernels.attention import flash, hopper_backward, ring
-from paxml_moe.kernels.attention.blocked import blocked_attention, blocked_parts
+from paxml_moe.kernels.attention import flash, hopper_backward
+from paxml_moe.kernels.attention.blocked import BlockedAttention
 from paxml_moe.kernels.attention.problem import AttentionProblem
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.op_spec import XLA_FALLBACK, XLA_ON_CPU, Case, Implementation, OpSpec
@@ -18,27 +14,13 @@ TOKAMAX = "tokamax's flash attention"
 OUR_BACKWARD = f'{TOKAMAX} with our backward pass'
 
 _SMALL_BLOCK, _FALLBACK_BLOCK = 128, 512
-# The queries in a kernel's check: enough to span several tiles of every kernel.
-_TRIAL_LENGTH = 1024
+_TRIAL_LENGTH = 1024  # The queries in a check: enough to span several tiles of every kernel.
 _implementation = functools.partial(Implementation, 'attention')
-
-
-class Kernel(NamedTuple):
-  """An attention implementation, on one device's arrays.
-
-  Attributes:
-    attend: Takes `attend`'s five arrays and its `sinks`, and `first_query`, the index of the first
-      query among the keys.
-    parts: The same in the form that ring attention calls.
-  """
-
-  attend: Callable[..., jax.Array]
-  parts: ring.Parts
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec(OpSpec):
-  """The dtype, the head sizes and the options of a call of `attend`."""
+  """The dtype, head sizes and options of a call of `attend`. Its `code` is a `ring.Kernel`."""
 
   dtype: str
   heads_per_key: int
@@ -72,18 +54,12 @@ class AttentionSpec(OpSpec):
       return self._on_gpu(target)
     if target.name == 'cpu' or self.decoding:
       name = XLA_ON_CPU if target.name == 'cpu' else 'XLA (decoding)'
-      return _implementation(name, self._blocked(_SMALL_BLOCK, fixed_loops=False))
+      code = BlockedAttention(self.block_size or _SMALL_BLOCK, fixed_loops=False)
+      return _implementation(name, code)
     from paxml_moe.kernels.attention import splash  # Pallas is slow to import.
 
-    options: Any = {'block_size': self.block_size, 'target': target}
-    code = Kernel(
-      functools.partial(splash.splash_attention, window=self.window, **options),
-      ring.Parts(
-        functools.partial(splash.attend_part, **options),
-        functools.partial(splash.part_gradients, **options),
-      ),
-    )
-    return _implementation('splash kernel', code, is_tuned=True, notes=('decoding uses XLA',))
+    kernel = splash.SplashAttention(self.block_size, target.interpret)
+    return _implementation('splash kernel', kernel, is_tuned=True, notes=('decoding uses XLA',))
 
   def case(self, target: Backend) -> Case:
     problem = AttentionProblem(
@@ -102,7 +78,7 @@ class AttentionSpec(OpSpec):
     # The kernel chooses its head split from the batch and length, which a spec lacks, so check
     # every possible split.
     splits = hopper_backward.possible_head_splits(self.heads_per_key)
-    return problem.case([self._flash(target, True, count) for count in splits])
+    return problem.case([dataclasses.replace(impl.code, head_splits=count) for count in splits])
 
   def _on_gpu(self, target: Backend) -> Implementation:
     widths = self.head_dims, self.value_dims
@@ -117,19 +93,10 @@ class AttentionSpec(OpSpec):
       notes.insert(0, f"the backward pass is tokamax's too, because ours {reason}")
     elif (padded := hopper_backward.padded_widths(*widths)) != widths:
       notes.insert(0, f'that pass pads keys to a width of {padded[0]}, and values to {padded[1]}')
-    name, code = TOKAMAX if reason else OUR_BACKWARD, self._flash(target, not reason)
+    name = TOKAMAX if reason else OUR_BACKWARD
+    code = flash.FlashAttention(target.device_kind, own_backward=not reason)
     return _implementation(name, code, is_tuned=True, notes=tuple(notes))
 
-  def _flash(self, target: Backend, own_backward: bool, head_splits: int | None = None) -> Kernel:
-    kernels = flash.FlashAttention(target.device_kind, own_backward, head_splits)
-    return Kernel(functools.partial(kernels.attend, window=self.window), kernels.parts)
-
   def _fallback(self, reason: str | None = None) -> Implementation:
-    return _implementation(
-      XLA_FALLBACK, self._blocked(_FALLBACK_BLOCK, fixed_loops=True), unsupported_reason=reason
-    )
-
-  def _blocked(self, default_block: int, fixed_loops: bool) -> Kernel:
-    tiles: Any = {'block_size': self.block_size or default_block, 'fixed_loops': fixed_loops}
-    attend = functools.partial(blocked_attention, window=self.window, **tiles)
-    return Kernel(attend, blocked_parts(**tiles))
+    code = BlockedAttention(self.block_size or _FALLBACK_BLOCK, fixed_loops=True)
+    return _implementation(XLA_FALLBACK, code, unsupported_reason=reason)

@@ -16,13 +16,13 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.kernels import mosaic_gpu
 from paxml_moe.kernels.attention import hopper_backward, ring
-from paxml_moe.kernels.attention.ring import KeyValues, Parts, Softmax
+from paxml_moe.kernels.attention.ring import Inputs, Kernel, Softmax
 from paxml_moe.kernels.mosaic_gpu import KeyRange
 
 _MAX_HEAD_DIMS = 256
 _FAR = 1e30  # A logit so far from any other that the lower of the two has no weight.
 
-_Inputs = tuple[Array, Array, Array]  # The query, the key and the value.
+_QKV = tuple[Array, Array, Array]  # The query, the key and the value.
 
 
 def unsupported_reason(device_kind: str, dtype: str, head_dims: int) -> str | None:
@@ -37,7 +37,7 @@ def unsupported_reason(device_kind: str, dtype: str, head_dims: int) -> str | No
 
 
 @dataclasses.dataclass(frozen=True)
-class FlashAttention:
+class FlashAttention(Kernel):
   """Flash attention on one GPU's arrays.
 
   Attributes:
@@ -50,55 +50,25 @@ class FlashAttention:
   own_backward: bool
   head_splits: int | None = None
 
-  def attend(
-    self,
-    query: Array,
-    key: Array,
-    value: Array,
-    query_groups: Array,
-    key_groups: Array,
-    *,
-    first_query: int,
-    window: int | None,
-    sinks: Array | None = None,
-  ) -> Array:
-    """Attention for queries that stand at the keys' last positions, from `first_query` on."""
-    assert first_query + query.shape[1] == key.shape[1], 'Decoding takes the XLA fallback.'
-    start = first_keys(key_groups, window)[:, first_query:]
-    return _attend(self, (query, key, value), sinks, start)
+  def attend(self, inputs: Inputs, sinks: Array | None) -> Array:
+    query, _, keys, first, _ = inputs
+    assert first + query.shape[1] == keys.key.shape[1], 'Decoding takes the XLA fallback.'
+    return _attend(self, *_with_start(inputs), sinks)
 
-  @property
-  def parts(self) -> Parts:
-    """The same kernels, as ring attention calls them."""
+  def attend_part(self, part: Inputs) -> Softmax:
+    return self._softmax(*_with_start(part), part.causal)
 
-    def start(groups: Array, keys: KeyValues, causal: bool) -> Array:
-      own = first_keys(keys.groups, None)
-      if causal:
-        return own
-      # The keys all precede the queries, so a query sees only the last key's document, and only if
-      # it is in that document too.
-      has_ended = jax.lax.cummax((groups != keys.groups[:, -1:]).astype(jnp.int32), axis=1)
-      return jnp.where(has_ended, own.shape[1], own[:, -1:])
+  def part_gradients(self, part: Inputs, final: Softmax, grad: Array) -> _QKV:
+    return self._gradients(*_with_start(part), part.causal, final, grad)
 
-    def attend(query: Array, groups: Array, keys: KeyValues, causal: bool) -> Softmax:
-      return self._softmax((query, *keys[:2]), start(groups, keys, causal), causal)
-
-    def gradients(
-      query: Array, groups: Array, keys: KeyValues, causal: bool, final: Softmax, grad: Array
-    ) -> _Inputs:
-      return self._gradients((query, *keys[:2]), start(groups, keys, causal), causal, final, grad)
-
-    return Parts(attend, gradients)
-
-  def _softmax(self, inputs: _Inputs, start: Array, causal: bool) -> Softmax:
+  def _softmax(self, inputs: _QKV, start: Array, causal: bool) -> Softmax:
     keys, sees_none = _key_range(start, inputs[1].shape[1], causal)
     output, (peak, total) = mosaic_gpu.attention(self.device_kind, *inputs, keys)
     return Softmax(output, jnp.where(sees_none, -_FAR, peak + jnp.log(total)).mT)
 
   def _gradients(
-    self, inputs: _Inputs, start: Array, causal: bool, final: Softmax, grad: Array
-  ) -> _Inputs:
-    """These keys' terms of the gradients. `final` may also cover other keys, and a sink."""
+    self, inputs: _QKV, start: Array, causal: bool, final: Softmax, grad: Array
+  ) -> _QKV:
     if self.own_backward:
       return hopper_backward.gradients(inputs, start, causal, final, grad, self.head_splits)
     keys, sees_none = _key_range(start, inputs[1].shape[1], causal)
@@ -112,6 +82,18 @@ def first_keys(groups: Array, window: int | None) -> Array:
   positions = jnp.arange(groups.shape[1])
   start = jax.lax.cummax(jnp.where(groups != jnp.roll(groups, 1, axis=1), positions, 0), axis=1)
   return start if window is None else jnp.maximum(start, positions - window + 1)
+
+
+def _with_start(inputs: Inputs) -> tuple[_QKV, Array]:
+  """The query, key and value, and the mask's `start`."""
+  query, groups, (key, value, key_groups), first, window = inputs
+  start = first_keys(key_groups, window)
+  if inputs.causal:
+    return (query, key, value), start[:, first:]
+  # The keys all precede the queries, so a query sees only the last key's document, and only if the
+  # query is in that document too.
+  has_ended = jax.lax.cummax((groups != key_groups[:, -1:]).astype(jnp.int32), axis=1)
+  return (query, key, value), jnp.where(has_ended, key.shape[1], start[:, -1:])
 
 
 def _key_range(start: Array, key_length: int, causal: bool) -> tuple[KeyRange, Array | bool]:
@@ -129,28 +111,28 @@ def _key_range(start: Array, key_length: int, causal: bool) -> tuple[KeyRange, A
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(kernels: FlashAttention, inputs: _Inputs, sinks: Array | None, start: Array) -> Array:
-  return _forward(kernels, inputs, sinks, start)[0]
+def _attend(kernels: FlashAttention, inputs: _QKV, start: Array, sinks: Array | None) -> Array:
+  return _forward(kernels, inputs, start, sinks)[0]
 
 
 @jax.jit(static_argnums=0, inline=True)  # Identical layers share one trace.
 def _forward(
-  kernels: FlashAttention, inputs: _Inputs, sinks: Array | None, start: Array
+  kernels: FlashAttention, inputs: _QKV, start: Array, sinks: Array | None
 ) -> tuple[Array, Any]:
   # The kernels have no attention sinks. It is enough to add the sinks to the softmax's normalizer,
   # which the backward kernels take as an input.
   final = ring.finish(kernels._softmax(inputs, start, True), sinks, inputs[2].dtype)
   # The normalizer is saved as [B, N, T], the layout in which the kernels write and read it.
   output, normalizer = checkpoint_name((final.output, final.normalizer.mT), 'attention_context')
-  return output, (inputs, sinks, start, output, normalizer)
+  return output, (inputs, start, sinks, output, normalizer)
 
 
 @jax.jit(static_argnums=0, inline=True)
-def _backward(kernels: FlashAttention, saved: Any, grad: Array) -> tuple[Any, Array | None, None]:
-  inputs, sinks, start, output, normalizer = saved
+def _backward(kernels: FlashAttention, saved: Any, grad: Array) -> tuple[Any, None, Array | None]:
+  inputs, start, sinks, output, normalizer = saved
   final = Softmax(output, normalizer.mT)
   d_inputs = kernels._gradients(inputs, start, True, final, grad)
-  return d_inputs, ring.sink_gradient(sinks, final, grad), None
+  return d_inputs, None, ring.sink_gradient(sinks, final, grad)
 
 
 _attend.defvjp(_forward, _backward)

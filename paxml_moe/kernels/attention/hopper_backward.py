@@ -17,8 +17,16 @@ _TILE = 128  # The kernels' lengths must be multiples of this.
 _ENOUGH_BLOCKS = 256
 
 
-class _BlockSizes(NamedTuple):
-  """The block size and pipeline depth of the loop over keys (dq) and over queries (dk, dv)."""
+class BlockSizes(NamedTuple):
+  """The steps of the loop over keys, which gives dq, and over queries, which gives dk and dv.
+
+  Attributes:
+    key_block: The keys of one step. `query_block` is the same for queries.
+    key_stages: How many steps' keys shared memory holds. `query_stages` is the same for queries.
+    separate_dk_dv: Whether both warpgroups take the same keys, one for dk and one for dv. That
+      computes the logits twice. It is for wide heads, whose two accumulators do not fit in one
+      warpgroup's registers.
+  """
 
   key_block: int
   key_stages: int
@@ -27,12 +35,12 @@ class _BlockSizes(NamedTuple):
   separate_dk_dv: bool = False
 
 
-# By (key width, value width). Each fits 240 registers per thread and 227 KiB of shared memory.
+# Block sizes by (key width, value width), within 240 registers and 227 KiB of shared memory.
 _BLOCK_SIZES = {
-  (64, 64): _BlockSizes(128, 3, 128, 3),
-  (128, 128): _BlockSizes(128, 2, 64, 3),
-  (192, 128): _BlockSizes(64, 3, 64, 3, separate_dk_dv=True),
-  (256, 256): _BlockSizes(32, 3, 64, 2, separate_dk_dv=True),
+  (64, 64): BlockSizes(128, 3, 128, 3),
+  (128, 128): BlockSizes(128, 2, 64, 3),
+  (192, 128): BlockSizes(64, 3, 64, 3, separate_dk_dv=True),
+  (256, 256): BlockSizes(32, 3, 64, 2, separate_dk_dv=True),
 }
 
 
@@ -99,18 +107,8 @@ def gradients(
   length, key_length = operands.query.shape[1], operands.key.shape[1]
   offset, end = key_length - length if causal else key_length, _query_ends(start, key_length)
 
-  d_query = hopper_kernels.query_gradient(
-    operands, start, offset, block=tiles.key_block, stages=tiles.key_stages
-  )
-  partial_sums = hopper_kernels.key_value_gradients(
-    operands,
-    end,
-    offset,
-    block=tiles.query_block,
-    stages=tiles.query_stages,
-    splits=splits,
-    separate_dk_dv=tiles.separate_dk_dv,
-  )
+  d_query = hopper_kernels.query_gradient(operands, start, offset, tiles)
+  partial_sums = hopper_kernels.key_value_gradients(operands, end, offset, tiles, splits)
   d_key, d_value = (x.reshape(*x.shape[:2], key.shape[2], splits, -1).sum(3) for x in partial_sums)
   return _unpadded(d_query, query), _unpadded(d_key, key), _unpadded(d_value, value)
 

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from paxml_moe.kernels import hopper
 from paxml_moe.kernels.hopper import Ref
 
-_ROWS = 64  # The queries, or keys, of one warpgroup.
+_ROWS = 64  # The number of queries, or keys, that one warpgroup holds.
 _LOG2_E = math.log2(math.e)
 _MATRIX = plgpu.Layout.WGMMA
 _PER_COLUMN = _MATRIX.reduce(0)
@@ -43,18 +43,14 @@ class _Barriers(NamedTuple):
   consumed: Ref  # For each stage: both computing warpgroups have finished with it.
 
 
-def query_gradient(
-  inputs: Operands, start: Array, offset: int, *, block: int, stages: int
-) -> Array:
+def query_gradient(inputs: Operands, start: Array, offset: int, sizes: Any) -> Array:
   """[B, T, N, H], where query t sees the keys from `start[b, t]` to `t + offset`.
 
-  Args:
-    inputs: The arrays.
-    start: [B, T] int32. It is non-decreasing in T, and is S for a query that sees no key.
-    offset: S - T if the queries are the last of the keys, or S if they come after all of them.
-    block: The keys of one step.
-    stages: How many steps' keys shared memory holds.
+  `start` [B, T] is non-decreasing in T, and is S for a query that sees no key. `offset` is S - T if
+  the queries are the last of the keys, or S if they come after all of them. `sizes` are
+  `hopper_backward.BlockSizes`.
   """
+  block, stages = sizes.key_block, sizes.key_stages
   batch, length, heads, width = inputs.query.shape
   _, key_length, key_heads, value_width = inputs.value.shape
   tiles, shape = length // (2 * _ROWS), (_ROWS, block)
@@ -108,7 +104,7 @@ def query_gradient(
 
     _pipeline(steps, stages, load, compute, barriers.consumed)
 
-  # A wgmma's contracted size must be a multiple of the swizzle width. For dq it is `block` keys.
+  # A wgmma's contracted size must be a multiple of the swizzle width. For dq that is `block`.
   swizzle = min(128, 2 * block)
   smem = Operands(
     query=hopper.operand_buffer(2, _ROWS, width, swizzle=swizzle),
@@ -119,42 +115,20 @@ def query_gradient(
     delta=None,
   )
   out = jax.ShapeDtypeStruct(inputs.query.shape, jnp.bfloat16)
-  launch = _kernel(
-    body,
-    smem,
-    _barriers(stages, copies_per_step=2),
-    name='attention_dq',
-    out_type=out,
-    grid=(tiles, batch, heads),
-    flops=2 * _causal_pairs(inputs, offset) * (2 * width + value_width),
-  )
+  flops = 2 * _causal_pairs(inputs, offset) * (2 * width + value_width)
+  launch = _kernel('attention_dq', body, out, (tiles, batch, heads), flops, smem, stages, copies=2)
   return launch(inputs, start)
 
 
 def key_value_gradients(
-  inputs: Operands,
-  end: Array,
-  offset: int,
-  *,
-  block: int,
-  stages: int,
-  splits: int,
-  separate_dk_dv: bool,
+  inputs: Operands, end: Array, offset: int, sizes: Any, splits: int
 ) -> tuple[Array, Array]:
   """[B, S, K * splits, H] and the same with V, where the queries from `s - offset` see key s.
 
-  Args:
-    inputs: The arrays.
-    end: [B, S] int32: the first query that is too late to see each key. Non-decreasing in S.
-    offset: As for `query_gradient`.
-    block: The queries of one step.
-    stages: How many steps' queries shared memory holds.
-    splits: Over how many thread blocks a key head's query heads are split. The caller adds up
-      their results.
-    separate_dk_dv: Whether both warpgroups take the same keys, one for dk and one for dv. That
-      computes the logits twice. It is for wide heads, whose two accumulators do not fit in one
-      warpgroup's registers.
+  `end` [B, S] is the first query that is too late to see each key, and is non-decreasing in S. The
+  query heads of a key head are split over `splits` thread blocks, whose results the caller adds up.
   """
+  block, stages, separate_dk_dv = sizes.query_block, sizes.query_stages, sizes.separate_dk_dv
   heads, width = inputs.query.shape[2:]
   batch, key_length, key_heads, value_width = inputs.value.shape
   group, shape = heads // (key_heads * splits), (_ROWS, block)
@@ -190,7 +164,7 @@ def key_value_gradients(
       if of_keys:
         copies = [(refs.key.at[row, keys, key_head], key)]
         copies.append((refs.value.at[row, keys, key_head], value))
-      else:  # It needs no values, but the barrier waits for two copies.
+      else:  # dv needs only the keys, but the barrier waits for two copies, so copy two halves.
         copies = [
           (refs.key.at[row, pl.ds(base + at, _ROWS // 2), key_head], key.at[pl.ds(at, _ROWS // 2)])
           for at in (0, _ROWS // 2)
@@ -222,7 +196,7 @@ def key_value_gradients(
         if of_keys:
           plgpu.wgmma(sums[0], d_logits, query)
         plgpu.wgmma_wait(0)
-        plgpu.commit_smem()  # Threads have read the two vectors, which TMA will overwrite.
+        plgpu.commit_smem()  # Finishes reading `normalizer` and `delta` before TMA refills them.
         plgpu.barrier_arrive(barriers.consumed.at[slot])
 
       sums = _accumulate(add_step, steps, [width] * of_keys + [value_width] * of_values)
@@ -256,17 +230,9 @@ def key_value_gradients(
     jax.ShapeDtypeStruct((batch, key_length, key_heads * splits, size), jnp.bfloat16)
     for size in (width, value_width)
   ]
-  launch = _kernel(
-    body,
-    smem,
-    _barriers(stages, copies_per_step=4),
-    name='attention_dkv',
-    out_type=outs,
-    grid=(key_length // tile, batch, key_heads * splits),
-    flops=2
-    * _causal_pairs(inputs, offset)
-    * ((3 if separate_dk_dv else 2) * width + 2 * value_width),
-  )
+  grid = (key_length // tile, batch, key_heads * splits)
+  flops = 2 * _causal_pairs(inputs, offset) * ((2 + separate_dk_dv) * width + 2 * value_width)
+  launch = _kernel('attention_dkv', body, outs, grid, flops, smem, stages, copies=4)
   return tuple(launch(inputs, end))
 
 
@@ -276,25 +242,26 @@ def _causal_pairs(inputs: Operands, offset: int) -> float:
   return batch * heads * length * min(offset + length / 2, inputs.key.shape[1])
 
 
-def _barriers(stages: int, copies_per_step: int) -> _Barriers:
-  return _Barriers(
+def _kernel(
+  name: str, body: Any, out: Any, grid: Any, flops: float, smem: Operands, stages: int, copies: int
+) -> Callable[..., Any]:
+  """Launches `body` with `smem` and the barriers of `stages`, each filled by `copies` copies."""
+  barriers = _Barriers(
     resident=plgpu.Barrier(num_arrivals=2, num_barriers=2),
-    loaded=plgpu.Barrier(num_arrivals=copies_per_step, num_barriers=stages),
+    loaded=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
     consumed=plgpu.Barrier(num_arrivals=2, num_barriers=stages),
   )
-
-
-def _kernel(
-  body: Callable[..., None], smem: Operands, barriers: _Barriers, **options: Any
-) -> Callable[..., Any]:
   return hopper.kernel(
     body,
+    name=name,
+    out_type=out,
+    flops=flops,
+    grid=grid,
     scratch_types={'smem': smem, 'barriers': barriers},
     grid_names=('tile', 'batch', 'head'),
     num_threads=3,
     thread_name='wg',
     compiler_params=plgpu.CompilerParams(approx_math=True),
-    **options,
   )
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from paxml_moe.kernels.attention import ring
+from paxml_moe.kernels.attention.ring import Inputs, Kernel, KeyValues
 from paxml_moe.kernels.op_spec import Case
 
-# Each test sequence's document boundaries, as fractions of its length. None is on a tile's edge.
+# Each test sequence's document boundaries, as fractions of its length. All avoid the tiles' edges.
 _EDGES = ((0.1, 0.7), (0.55, 0.97))
 
 
@@ -38,8 +39,8 @@ class AttentionProblem:
   key_heads: int = 2
   edges: Sequence[Sequence[float]] = _EDGES
 
-  def case(self, kernels: Sequence[Any]) -> Case:
-    """A check of all these `choice.Kernel`s on the same inputs."""
+  def case(self, kernels: Sequence[Kernel]) -> Case:
+    """A check of all these kernels on the same inputs."""
     return Case(
       op=lambda *inputs: [self._results(kernel, *inputs) for kernel in kernels],
       formula=lambda *inputs: [_with_gradients(self._formula, *inputs)] * len(kernels),
@@ -61,19 +62,19 @@ class AttentionProblem:
     queries, keys = (len(self.edges), self.length, heads), (*self._groups.shape, self.key_heads)
     query = normal(*queries, self.head_dims, scale=self.head_dims**-0.5)
     key, value = normal(*keys, self.head_dims), normal(*keys, self.value_dims)
-    # A sink weighs as much as some tens of keys.
+    # With a logit near 4, an attention sink weighs as much as some tens of keys.
     sinks = 4 + random.standard_normal(heads, np.float32)
     return [query, key, value, sinks if self.has_sinks else None, normal(*queries, self.value_dims)]
 
-  def _results(self, kernel: Any, *inputs: Any) -> tuple[Any, ...]:
+  def _results(self, kernel: Kernel, *inputs: Any) -> tuple[Any, ...]:
     groups, first = self._groups, self.earlier_keys
 
     def attend(query: Array, key: Array, value: Array, sinks: Array | None) -> Array:
-      options = {'first_query': first, 'window': self.window, 'sinks': sinks}
-      return kernel.attend(query, key, value, groups[:, first:], groups, **options)
+      keys = KeyValues(key, value, groups)
+      return kernel.attend(Inputs(query, groups[:, first:], keys, first, self.window), sinks)
 
     if self.in_ring:
-      return _in_two_parts(kernel.parts, groups, *inputs)
+      return _in_two_parts(kernel, groups, *inputs)
     return _with_gradients(attend, *inputs)
 
   def _formula(self, query: Array, key: Array, value: Array, sinks: Array | None) -> Array:
@@ -82,7 +83,7 @@ class AttentionProblem:
     is_seen = groups[:, self.earlier_keys :, None] == groups[:, None]
     is_seen &= (distance >= 0) & (distance < (self.window or len(positions)))
 
-    @jax.checkpoint  # So that only one head's logits are in memory.
+    @jax.checkpoint  # Keeps only one head's logits in memory.
     def of_head(head: Array) -> Array:
       key_head = head // self.heads_per_key
       scores = jnp.where(is_seen, jnp.exp(query[:, :, head] @ key[:, :, key_head].mT), 0)
@@ -97,13 +98,13 @@ def _with_gradients(attend: Any, *inputs: Any) -> tuple[Any, ...]:
   return output, *pullback(inputs[-1])
 
 
-def _in_two_parts(parts: ring.Parts, groups: Array, *inputs: Any) -> tuple[Any, ...]:
+def _in_two_parts(kernel: Kernel, groups: Array, *inputs: Any) -> tuple[Any, ...]:
   """Ring attention's work on one device, for queries at the second half of the keys' positions."""
   query, key, value, sinks, grad = inputs
   halves = (jnp.split(x, 2, axis=1) for x in (key, value, groups))
-  earlier, own = (ring.KeyValues(*arrays) for arrays in zip(*halves, strict=True))
-  calls = [(query, own.groups, earlier, False), (query, own.groups, own, True)]
-  final = ring.finish(ring.merge(*(parts.attend(*call) for call in calls)), sinks, query.dtype)
-  d_queries, *d_keys = zip(*(parts.gradients(*call, final, grad) for call in calls), strict=True)
+  earlier, own = (KeyValues(*arrays) for arrays in zip(*halves, strict=True))
+  parts = Inputs(query, own.groups, earlier, query.shape[1]), Inputs(query, own.groups, own)
+  final = ring.finish(ring.merge(*map(kernel.attend_part, parts)), sinks, query.dtype)
+  d_queries, *d_keys = zip(*(kernel.part_gradients(x, final, grad) for x in parts), strict=True)
   d_key, d_value = (jnp.concatenate(terms, axis=1) for terms in d_keys)
   return final.output, sum(d_queries), d_key, d_value, ring.sink_gradient(sinks, final, grad)

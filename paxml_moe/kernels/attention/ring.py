@@ -11,7 +11,7 @@ All functions are for use inside `per_shard`, on arrays [B, T, ...].
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ from jax.ad_checkpoint import checkpoint_name
 from paxml_moe import sharding
 
 UNMASKED_SCOPE = 'every_pair'  # Tells the HLO FLOP counter that a kernel has no causal mask.
-_TILE = 512  # Fetched keys are rounded up to this, so that they fill the kernels' tiles.
+_TILE = 512  # The number of fetched keys is rounded up to this, to fill the kernels' tiles.
+_add = functools.partial(jax.tree.map, jnp.add)
 
 
 class KeyValues(NamedTuple):
@@ -30,43 +31,65 @@ class KeyValues(NamedTuple):
   groups: Array  # [B, S]
 
 
+class Inputs(NamedTuple):
+  """What a `Kernel` takes: one device's queries, and the keys that they may see."""
+
+  query: Array  # [B, T, N, H]
+  groups: Array  # [B, T]
+  keys: KeyValues
+  first_query: Any = 0  # The index of query 0 among the keys. It is traced only in decoding.
+  window: int | None = None
+
+  @property
+  def causal(self) -> bool:
+    """Whether a causal mask is needed. It is not if all the keys precede all the queries."""
+    return self.first_query < self.keys.key.shape[1]
+
+
 class Softmax(NamedTuple):
   """The result of attention over a subset of the keys, which `merge` can combine with others."""
 
   output: Array  # [B, T, N, V]
-  normalizer: Array  # [B, T, N] float32: the log-sum-exp. Very low for a query that sees none.
+  normalizer: Array  # [B, T, N] float32: the log-sum-exp. Very low if a query sees no key.
 
   def delta(self, grad: Array) -> Array:
     """Flash attention's delta, [B, T, N] float32: the dot product of the output and `grad`."""
     return (grad.astype(jnp.float32) * self.output).sum(-1)
 
 
-class Parts(NamedTuple):
-  """An attention kernel as the ring calls it, on equally many queries and keys.
+class Kernel(Protocol):
+  """An implementation of attention on one device.
 
-  If `causal`, the keys are the queries' own tokens. Otherwise they all precede the queries.
-
-  Attributes:
-    attend: Maps (query, its groups, `KeyValues`, causal) to a `Softmax`.
-    gradients: Maps (the same four, the `Softmax` over all keys, the output's gradient) to these
-      keys' terms of the gradients of the query, the key and the value.
-    max_autodiff_length: Sequences up to this length use no custom VJP, and so have a forward mode.
+  Ring attention calls it on parts, each of which has equally many queries and keys. The keys of a
+  part are either the queries' own tokens, or all precede the queries.
   """
 
-  attend: Callable[..., Softmax]
-  gradients: Callable[..., tuple[Array, Array, Array]]
-  max_autodiff_length: int = 0
+  @property
+  def max_autodiff_length(self) -> int:
+    """A ring over at most this many tokens uses no custom VJP, and so has a forward mode."""
+    return 0
+
+  def attend(self, inputs: Inputs, sinks: Array | None) -> Array:
+    """The differentiable output [B, T, N, V], if `inputs` has every key that its queries see."""
+
+  def attend_part(self, part: Inputs) -> Softmax:
+    """Attention over the part's keys alone."""
+
+  def part_gradients(self, part: Inputs, final: Softmax, grad: Array) -> tuple[Array, ...]:
+    """The part's terms of the query, key and value gradients. `final` covers all keys and sinks."""
 
 
-def attend(parts: Parts, length: int, query: Array, keys: KeyValues, sinks: Array | None) -> Array:
+def attend(
+  kernel: Kernel, length: int, query: Array, keys: KeyValues, sinks: Array | None
+) -> Array:
   """Causal self-attention over a sequence of `length`, from this device's shard. T is even."""
-  run = _output if length <= parts.max_autodiff_length else _attend
+  run = _output if length <= kernel.max_autodiff_length else _attend
   query, keys = jax.tree.map(_to_zigzag, (query, keys))
-  return _from_zigzag(run(parts, query, keys, sinks))
+  return _from_zigzag(run(kernel, query, keys, sinks))
 
 
-def peaks(of_part: Callable[..., Array], query: Array, keys: KeyValues) -> Array:
-  """Each query's maximum of `of_part` over all keys. It is called as `Parts.attend` is."""
+def peaks(of_part: Callable[[Inputs], Array], query: Array, keys: KeyValues) -> Array:
+  """Each query's maximum of `of_part` over all the parts of the ring."""
   return _from_zigzag(_over_parts(of_part, jnp.maximum, *jax.tree.map(_to_zigzag, (query, keys))))
 
 
@@ -108,35 +131,35 @@ def sink_gradient(sinks: Array | None, final: Softmax, grad: Array) -> Array | N
   return -(jnp.exp(sinks - final.normalizer) * final.delta(grad)).sum((0, 1))
 
 
-def _output(parts: Parts, query: Array, keys: KeyValues, sinks: Array | None) -> Array:
-  return _forward(parts, query, keys, sinks)[0]
+def _output(kernel: Kernel, query: Array, keys: KeyValues, sinks: Array | None) -> Array:
+  return _forward(kernel, query, keys, sinks)[0]
 
 
-def _forward(parts: Parts, query: Array, keys: KeyValues, sinks: Array | None) -> tuple[Array, Any]:
-  def in_float32(*args: Any) -> Softmax:
-    return jax.tree.map(lambda x: x.astype(jnp.float32), parts.attend(*args))
+def _forward(
+  kernel: Kernel, query: Array, keys: KeyValues, sinks: Array | None
+) -> tuple[Array, Any]:
+  def in_float32(part: Inputs) -> Softmax:
+    return jax.tree.map(lambda x: x.astype(jnp.float32), kernel.attend_part(part))
 
   final = finish(_over_parts(in_float32, merge, query, keys), sinks, keys.value.dtype)
   final = checkpoint_name(final, 'attention_context')
   return final.output, (query, keys, sinks, final)
 
 
-def _backward(parts: Parts, saved: Any, grad: Array) -> tuple[Array, KeyValues, Array | None]:
+def _backward(kernel: Kernel, saved: Any, grad: Array) -> tuple[Array, KeyValues, Array | None]:
   query, keys, sinks, final = saved
 
   # The keys' gradients follow the keys round the ring one hop behind, so that sending them overlaps
   # the next hop's work.
   def visit(carry: Any, hop: Array) -> tuple[Any, None]:
     (visiting, d_query, d_visiting), late = carry, _is_late(hop)
-    queries = _chunks((query, keys.groups, final, grad), 1, late)
-    by_query, *by_keys = parts.gradients(
-      *queries[:2], _chunks(visiting, 0, late), False, *queries[2:]
-    )
-    d_query = _merged_into(d_query, by_query, 1, late, jnp.add)
+    part = _part(query, keys.groups, visiting, late)
+    by_query, *by_keys = kernel.part_gradients(part, *_chunks((final, grad), 1, late))
+    d_query = _merged_into(d_query, by_query, 1, late, _add)
     d_visiting = _merged_into(_pass_on(d_visiting), by_keys, 0, late, _add)
     return (_pass_on(visiting), d_query, d_visiting), None
 
-  own = parts.gradients(query, keys.groups, keys, True, final, grad)
+  own = kernel.part_gradients(Inputs(query, keys.groups, keys), final, grad)
   d_query, *d_keys = (term.astype(jnp.float32) for term in own)
   (_, d_query, d_keys), _ = jax.lax.scan(visit, (_pass_on(keys), d_query, d_keys), _hops())
   d_key, d_value = _pass_on([d_keys[0].astype(keys.key.dtype), d_keys[1].astype(keys.value.dtype)])
@@ -153,10 +176,10 @@ def _over_parts(
 ) -> Any:
   def visit(carry: Any, hop: Array) -> tuple[Any, None]:
     (visiting, so_far), late = carry, _is_late(hop)
-    found = of_part(*_chunks((query, keys.groups), 1, late), _chunks(visiting, 0, late), False)
+    found = of_part(_part(query, keys.groups, visiting, late))
     return (_pass_on(visiting), _merged_into(so_far, found, 1, late, combine)), None
 
-  start = _pass_on(keys), of_part(query, keys.groups, keys, True)
+  start = _pass_on(keys), of_part(Inputs(query, keys.groups, keys))
   return jax.lax.scan(visit, start, _hops())[0][1]
 
 
@@ -172,6 +195,12 @@ def _is_late(hop: Array) -> Array:
   chunk also sees the second key chunk.
   """
   return (hop > sharding.shard_index('length')).astype(jnp.int32)
+
+
+def _part(query: Array, groups: Array, visiting: KeyValues, late: Array) -> Inputs:
+  """A hop's two pairs of a query chunk and an earlier key chunk, stacked along the batch axis."""
+  query, groups = _chunks((query, groups), 1, late)
+  return Inputs(query, groups, _chunks(visiting, 0, late), first_query=query.shape[1])
 
 
 def _chunks(arrays: Any, first: int, second: Array) -> Any:
@@ -196,10 +225,6 @@ def _merged_into(
     new = jax.tree.map(lambda x, half=half: jnp.split(x, 2)[half], found)
     arrays = jax.tree.map(functools.partial(put, index), arrays, combine(old, new))
   return arrays
-
-
-def _add(left: Any, right: Any) -> Any:
-  return jax.tree.map(jnp.add, left, right)
 
 
 def _send(arrays: Any, pairs: list[tuple[int, int]]) -> Any:

@@ -12,7 +12,7 @@ from paxml_moe.kernels import precision
 
 MASKED = -1e30
 
-# A threshold: (a score's rank, and the earliness that a key tied at that rank needs).
+# The cutoff of the top k: the lowest score kept, and how early a key tied at that score must come.
 _Threshold = tuple[jax.Array, jax.Array]
 
 

@@ -48,7 +48,7 @@ class Reach(struct.PyTreeNode):
 
 class Keys(NamedTuple):
   key: jax.Array  # [B, S, K, H], with one head or one for each query head
-  value: jax.Array | None  # [B, S, K, V]; None is the key itself
+  value: jax.Array | None  # [B, S, K, V], or None to use the keys as values
   reach: Reach
 
 
@@ -66,12 +66,12 @@ class _Queries(NamedTuple):
   query: jax.Array
   segment_ids: jax.Array
   positions: jax.Array
-  selector: Index | None  # Without its `key`, which is in the last `_Set`.
+  selector: Index | None  # The index without its `key`, which is in the last `_Set`.
 
 
 class _Set(NamedTuple):
   keys: Keys
-  index_key: Any  # None in a set without top-k selection.
+  index_key: Any = None  # `Index.key`, in the one set that has top-k selection.
 
 
 def sparse_attend(
@@ -105,11 +105,8 @@ def sparse_attend(
     query, (segment_ids, selector), heads, (reaches, index_key), sinks, first = arrays
     length = query.shape[1]
     positions = first + sharding.shard_index('length') * length + jnp.arange(length)
-    index_keys = [None] * (len(heads) - 1) + [index_key]
-    sets = [
-      _Set(Keys(key, value, reach), index_key)
-      for (key, value), reach, index_key in zip(heads, reaches, index_keys, strict=True)
-    ]
+    sets = [_Set(Keys(pair[0], pair[1], reach)) for pair, reach in zip(heads, reaches, strict=True)]
+    sets[-1] = sets[-1]._replace(index_key=index_key)
     queries = _Queries(query, segment_ids, positions[None], selector)
     return _in_blocks(queries, sets, sinks, block_size or _DEFAULT_BLOCK)
 
@@ -206,10 +203,8 @@ def _upcast(x: jax.Array) -> jax.Array:
 
 
 def _within_window(key_set: _Set, queries: _Queries) -> _Set:
-  window = key_set.keys.reach.window
-  if (
-    window is None or (size := queries.positions.shape[1] + window - 1) >= key_set.keys.key.shape[1]
-  ):
+  window, length = key_set.keys.reach.window, key_set.keys.key.shape[1]
+  if window is None or (size := queries.positions.shape[1] + window - 1) >= length:
     return key_set
   start = jnp.maximum(queries.positions[0, 0] - window + 1, 0)
   return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, 1), key_set)
