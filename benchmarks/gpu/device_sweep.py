@@ -20,11 +20,11 @@ from benchmarks.gpu.files import save
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Overrides
 from paxml_moe.sweep import compare
-from paxml_moe.sweep.goldens import Golden
-from paxml_moe.sweep.mini_size import MiniChecks
+from paxml_moe.sweep.checks import Checks
 from paxml_moe.sweep.results import CheckResult, attempt
 from paxml_moe.sweep.runs import with_random_routes
-from paxml_moe.sweep.subject import Subject, Trial, Variant
+from paxml_moe.sweep.subject import Subject
+from paxml_moe.sweep.trial import Trial, Variant
 
 _CHECKS = ('losses', 'rounding')
 _CORES_PER_WORKER = 2  # Nearly all of a worker's time goes to compiling.
@@ -41,24 +41,25 @@ class OneDeviceSubject(Subject):
   def plain(self) -> Variant:
     return self.variant(_ONE_DEVICE)
 
+  @functools.cached_property
   def as_configured(self) -> Trial:
     return self.reference
 
 
-class DeviceChecks(MiniChecks):
+class DeviceChecks(Checks):
   def rounding(self) -> str:
     subject, random = self._subject, np.random.default_rng(0)
     exact, rounded = subject.plain, subject.variant(_ONE_DEVICE | {'FPROP_DTYPE': 'bfloat16'})
     batches = [with_random_routes(batch, exact.program.limits, random) for batch in exact.batches]
-    got, expected = (one.train(subject.first_weights, batches) for one in (rounded, exact))
-    return compare.rounded_trials(got, expected, exact.unpiped, bits=16)
+    got, expected = (Trial(one, subject.first_weights, batches) for one in (rounded, exact))
+    return compare.rounded_trials(got, expected, bits=16)
 
 
 @functools.cache
 def _checks_of(name: str, goldens: str | None) -> DeviceChecks:
   experiments.register_all()
   experiment = experiment_registry.get(name)
-  return DeviceChecks(OneDeviceSubject(experiment, Overrides()), Golden.of(experiment, goldens))
+  return DeviceChecks(OneDeviceSubject(experiment, Overrides()), goldens)
 
 
 def run_check(name: str, check: str, goldens: str | None = None) -> CheckResult:
@@ -75,7 +76,7 @@ def sweep(names: list[str], goldens: str | None, file: pathlib.Path) -> list[Che
   def record(result: CheckResult) -> None:
     with lock:
       results[result.experiment, result.check] = result
-      save(file, list(map(vars, results.values())))
+      save(file, [result._asdict() for result in results.values()])
       mark = {True: 'ok', False: 'FAIL', None: 'not run'}[result.passed]
       print(f'{result.experiment}, {result.check}: {mark}. {result.detail}', flush=True)
 
@@ -88,7 +89,7 @@ def sweep(names: list[str], goldens: str | None, file: pathlib.Path) -> list[Che
           record(CheckResult(name, check, False, 'The process that was checking it died.'))
           return
 
-  save(file, list(map(vars, results.values())))
+  save(file, [result._asdict() for result in results.values()])
   workers = max(len(os.sched_getaffinity(0)) // _CORES_PER_WORKER, 1)
   with concurrent.futures.ThreadPoolExecutor(workers) as threads:
     list(threads.map(check_experiment, names))

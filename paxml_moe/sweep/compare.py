@@ -5,14 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.sweep.subject import Trial
+from paxml_moe.sweep.trial import Trial
 
 LOSS_TOLERANCE = 1e-5
-MODE_TOLERANCE = 5e-7  # For the loss under SHARD_MODE=explicit against SHARD_MODE=auto.
 GRADIENT_TOLERANCE = 1e-4
 LOGPROB_TOLERANCE = 1e-4
-MOVEMENT_TOLERANCE = 0.02  # For the optimizer's total change to the weights.
+MOVEMENT_TOLERANCE = 0.02  # How far two runs' total changes to the weights may differ, relatively.
 ROUNDED_LOSS_TOLERANCE, ROUNDED_NORM_TOLERANCE = 1e-2, 0.2
 # Low precision shifts log-probabilities by about as many nats under any objective, even one whose
 # loss is near zero. So an error in the loss is divided by at least this value.
@@ -55,7 +53,7 @@ def absolute(what: str, got: np.ndarray, expected: np.ndarray) -> str:
 
 def gradient_errors(got: Trial, expected: Trial) -> dict[str, float]:
   """Each weight's relative gradient error in the first step, by path."""
-  floor = _SMALLEST_SHARE_OF_NORM * expected.steps[0]['grad_norm']
+  floor = _SMALLEST_SHARE_OF_NORM * expected.metrics['grad_norm']
   return {
     path: float(
       np.linalg.norm(np.ma.filled(got.gradients[0][path] - gradient, 0))
@@ -86,7 +84,7 @@ def _movements(*trials: Trial) -> np.ndarray:
   Elements whose gradient is only rounding noise are left out, because Adafactor scales such a
   gradient up to a full step in a random direction.
   """
-  floor, parts = _ROUNDING_SHARE_OF_NORM * trials[0].steps[0]['grad_norm'], []
+  floor, parts = _ROUNDING_SHARE_OF_NORM * trials[0].metrics['grad_norm'], []
   for path, first in trials[0].weights[0].items():
     gradients = [trial.gradients[0].get(path, np.zeros(first.shape)) for trial in trials]
     size = np.ma.abs(np.ma.stack(gradients)).max(0)
@@ -95,7 +93,7 @@ def _movements(*trials: Trial) -> np.ndarray:
   return np.concatenate(parts, axis=1)
 
 
-def rounded_trials(got: Trial, expected: Trial, blueprint: Blueprint, bits: int) -> str:
+def rounded_trials(got: Trial, expected: Trial, bits: int) -> str:
   """Compares a low-precision run with a float32 one. They must differ, but only slightly.
 
   Both runs must force the same expert routes. `bits` is the width of the narrowest dtype.
@@ -104,30 +102,29 @@ def rounded_trials(got: Trial, expected: Trial, blueprint: Blueprint, bits: int)
     raise Mismatch('Lower precision changed nothing.')
   # Multi-token prediction layers always route freely, so rounding sends some of their tokens to
   # other experts. A model with such routers gets the wider, 8-bit tolerance.
-  forced = blueprint.limits.routes.moe_layers if blueprint.limits.routes else ()
-  if len(expected.layer_steps[0].get('expert_load', ())) > len(forced):
+  forced = expected.variant.unpiped.limits.routes
+  if len(expected.layer_metrics.get('expert_load', ())) > len(forced.moe_layers if forced else ()):
     bits = 8
-  errors = dict(_errors_by_part(got, expected, blueprint))
+  errors = dict(_errors_by_part(got, expected))
   typical = np.nanmedian(list(errors.values()))
   _check_gradients(errors, np.clip(_MEDIANS_ALLOWED * typical, *_ROUNDED_GRADIENT_TOLERANCES[bits]))
-  norms = (trial.series('grad_norm')[0] for trial in (got, expected))
-  norm = relative('grad_norm', next(norms), next(norms), ROUNDED_NORM_TOLERANCE)
+  ours, theirs = got.metrics['grad_norm'], expected.metrics['grad_norm']
+  norm = relative('grad_norm', ours, theirs, ROUNDED_NORM_TOLERANCE)
   scale = np.maximum(np.abs(expected.series('loss')), _NEXT_TOKEN_LOSS)
   error = (got.series('loss') - expected.series('loss')) / scale
   losses = relative('loss', 1 + error, np.ones_like(error), ROUNDED_LOSS_TOLERANCE)
   return f'{losses}, {norm}, gradients {max(errors.values()):.1e}'
 
 
-def _errors_by_part(
-  got: Trial, expected: Trial, blueprint: Blueprint
-) -> Iterator[tuple[str, float]]:
+def _errors_by_part(got: Trial, expected: Trial) -> Iterator[tuple[str, float]]:
   """Relative gradient errors per layer and expert, as a stacked weight would dilute one fault."""
+  blueprint = expected.variant.unpiped
   for path, gradient in expected.gradients[0].items():
     spec, names = blueprint.weights[path], blueprint.layer_names(path)
-    floor = _SMALLEST_ROUNDED_SHARE_OF_NORM * expected.steps[0]['grad_norm']
+    floor = _SMALLEST_ROUNDED_SHARE_OF_NORM * expected.metrics['grad_norm']
     if spec.axes[:1] == ('experts',):
       names = [f'{name}[{expert}]' for name in names for expert in range(spec.shape[0])]
-      floor /= spec.shape[0] ** 0.5  # One expert's norm, if all have equal gradients.
+      floor /= spec.shape[0] ** 0.5  # Each expert's part of the norm, if all are equal.
     difference, size = (
       np.linalg.norm(np.ma.filled(array, 0).astype(float).reshape(len(names), -1), axis=1)
       for array in (got.gradients[0][path] - gradient, gradient)
@@ -142,14 +139,13 @@ def _check_gradients(errors: dict[str, float], tolerance: float) -> None:
     raise Mismatch('\n'.join([heading, *lines[:8]]))
 
 
-def connected(blueprint: Blueprint, trial: Trial) -> str:
+def connected(trial: Trial) -> str:
   """Checks that every trainable weight gets a nonzero gradient, in every layer."""
   cut_off = []
   for path in trial.gradients[0]:
-    names = blueprint.layer_names(path)
-    # Any step counts: a weight that feeds a zero-initialized one has no gradient in the first.
-    reached = np.any([step[path].reshape(len(names), -1).any(1) for step in trial.gradients], 0)
-    cut_off += [name for name, is_reached in zip(names, reached, strict=True) if not is_reached]
+    # A gradient in any step will do: a weight that feeds a zero-initialized one has none at first.
+    reached = trial.layers_with(path, np.any([step[path] for step in trial.gradients], 0))
+    cut_off += [name for name in trial.variant.unpiped.layer_names(path) if name not in reached]
   if cut_off:
     raise Mismatch(
       f'These weights get no gradient from the loss: {", ".join(cut_off[:8])}. '

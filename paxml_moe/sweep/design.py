@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from paxml_moe.sweep.features.declaration import FEATURES, in_order
 
-_MAX_AXES = 3  # Mesh axes in one run. Each has size 2, and there are eight devices.
+_MAX_AXES = 3  # The most mesh axes in one run: each has size 2, and there are eight devices.
 # The time to build and run a model, in units of the time to compile a step with no features.
 _FIXED_COST = 1.0
-# The default objective, which the `losses` check already runs for every family.
+# A family needs no run for the default objective, because the `losses` check already trains it.
 _BASELINE = 'next_token'
 _FORCED_ROUTES, _SORTED = 'replay', 'ring'
-# These make a low-precision comparison weaker: they leave some weights without a gradient, or add
-# routers whose routes cannot be forced.
+# Features that weaken a low-precision comparison: they leave some weights without a gradient, or
+# add routers whose routes cannot be forced.
 _WEAKENING = frozenset(['lora', 'frozen', 'mtp'])
 EXACT_BITS = 32
 
@@ -59,7 +59,8 @@ def cover(families: Sequence[Family]) -> list[PlannedRun]:
     for pair in sorted(pairs, key=lambda pair: sum(map(_difficulty, pair)), reverse=True):
       if bits(pair) == level and pair not in design.pairs:
         design.place(pair, families)
-    design.cover_own_features(families, level)  # Placing a pair may have added a weakening feature.
+    # Placing a pair may have added one of `_WEAKENING` to a run that had to be free of them.
+    design.cover_own_features(families, level)
   return [PlannedRun(name, in_order(run)) for name, runs in design.runs.items() for run in runs]
 
 
@@ -73,7 +74,8 @@ def completions(family: Family, names: Iterable[str]) -> Iterator[Names]:
   """Each superset of `names` that meets all their `needs`. None if they are incompatible."""
   names = frozenset(names)
   if names <= family.features.keys() and _are_compatible(names):
-    if lacking := next(_unmet_needs(family, names), None):
+    needs = (group for name in in_order(names) for group in _needs(family, name))
+    if lacking := next(filter(names.isdisjoint, needs), None):
       for name in lacking:
         yield from completions(family, names | {name})
     else:
@@ -99,7 +101,9 @@ def reference_of(names: Iterable[str]) -> Names:
   other experts, which changes the gradients up to ten times as much as the rounding itself.
   """
   names = frozenset(names)
-  shared = frozenset(name for name in names if FEATURES[name].changes_reference)
+  shared = frozenset(
+    name for name in names if FEATURES[name].other_result or FEATURES[name].forces_routes
+  )
   return shared if bits(names) == EXACT_BITS else shared | {_FORCED_ROUTES}
 
 
@@ -142,14 +146,15 @@ class _Design:
     if options:
       *_, family, old, new = min(options, key=lambda option: option[:2])
       self.runs[family.name] = [*(run for run in self.runs[family.name] if run != old), new]
-      self.pairs |= _covered_pairs(new)
+      pairs = map(frozenset, itertools.combinations(new, 2))
+      self.pairs |= {pair for pair in pairs if bits(pair) == bits(new)}
 
   def _starts(self, family: Family, level: int) -> Iterator[tuple[Names | None, Names]]:
     """A run to add to, or None for a new one, with the features that it starts from."""
     runs = self.runs[family.name]
     yield from ((run, run) for run in runs if bits(run) == level)
     yield None, frozenset()
-    if level < EXACT_BITS:  # A new run may reuse an earlier run's reference.
+    if level < EXACT_BITS:  # A new run that shares an earlier one's reference compiles less.
       yield from ((None, reference_of(run) & run) for run in runs if bits(run) < EXACT_BITS)
 
   def _cost(self, family: Family, old: Names | None, new: Names) -> float:
@@ -170,20 +175,9 @@ def _cost_of_step(names: Names) -> float:
   return _FIXED_COST + math.prod(FEATURES[name].cost for name in sorted(names))
 
 
-def _covered_pairs(run: Names) -> set[Names]:
-  pairs = map(frozenset, itertools.combinations(run, 2))
-  return {pair for pair in pairs if bits(pair) == bits(run)}
-
-
 def _needs(family: Family, name: str) -> list[Sequence[str]]:
   enabler = family.features[name]
   return [*FEATURES[name].needs, *([[enabler]] if enabler else [])]
-
-
-def _unmet_needs(family: Family, names: Names) -> Iterator[Sequence[str]]:
-  return (
-    group for name in in_order(names) for group in _needs(family, name) if names.isdisjoint(group)
-  )
 
 
 def _are_compatible(names: Names) -> bool:

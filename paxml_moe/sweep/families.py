@@ -20,7 +20,8 @@ def family_of(subject: Subject, name: str) -> Family:
   for enabler in [name for name in features if FEATURES[name].other_result]:
     lacking = (FEATURES[name] for name in FEATURES.keys() - features.keys())
     if any(feature.knobs.keys() - subject.knobs.keys() for feature in lacking):
-      features = dict.fromkeys(_applicable_beside(enabler, subject), enabler) | features
+      enabled = _job_with(enabler, subject)
+      features = dict.fromkeys(applicable(enabled) if enabled else [], enabler) | features
   features = {name: by for name, by in features.items() if by or _reads_every_knob(name, subject)}
   settings = list(_parts(job.config.task.model))
   parts = sorted({tree.label(job.config.task), *settings, *features})
@@ -41,15 +42,10 @@ def _reads_every_knob(name: str, subject: Subject) -> bool:
   return not job or knobs.keys() <= job.knobs_in_use
 
 
-def _applicable_beside(name: str, subject: Subject) -> list[str]:
-  job = _job_with(name, subject)
-  return applicable(job) if job else []
-
-
 def _job_with(name: str, subject: Subject) -> Job | None:
   try:
     return subject.with_knobs(FEATURES[name].other_result).job(REFERENCE)
-  except Exception:  # The runs with this feature will report the same error.
+  except Exception:  # An experiment that cannot take the feature fails in the runs that have it.
     return None
 
 

@@ -5,6 +5,8 @@ import difflib
 import inspect
 import pathlib
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from paxml_moe.sweep.compare import Mismatch
 
@@ -39,6 +41,12 @@ class Golden:
       raise Mismatch(f'{self.path} has no golden {section}. Write it with --update_goldens.')
     return sections[section]
 
+  def expected_series(self, section: str, current: Mapping[str, Any]) -> dict[str, list[float]]:
+    """As `expected`, for a section that has a name and its numbers on each line."""
+    rows = (f'{name}: {" ".join(f"{x:.9g}" for x in values)}' for name, values in current.items())
+    lines = (line.partition(': ') for line in self.expected(section, '\n'.join(rows)).splitlines())
+    return {name: list(map(float, values.split())) for name, _, values in lines}
+
   def check_text(self, section: str, current: str) -> None:
     expected = self.expected(section, current)
     sides = (expected.splitlines(), current.splitlines(), self.path.name, 'now')
@@ -49,14 +57,3 @@ class Golden:
     text = self.path.read_text() if self.path.exists() else ''
     _, *parts = re.split(r'^# (.+)\n', text, flags=re.MULTILINE)
     return {name: body.strip() for name, body in zip(parts[::2], parts[1::2], strict=True)}
-
-
-def as_text(series: dict[str, list[float]]) -> str:
-  return '\n'.join(
-    f'{name}: {" ".join(f"{x:.9g}" for x in values)}' for name, values in series.items()
-  )
-
-
-def as_series(text: str) -> dict[str, list[float]]:
-  lines = (line.partition(': ') for line in text.splitlines())
-  return {name: list(map(float, values.split())) for name, _, values in lines}

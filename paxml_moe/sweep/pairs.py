@@ -1,16 +1,15 @@
 """The full tier's pairwise runs: executes them, and finds which features cause a failure."""
 
 import collections
-import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paxml_moe.sweep import design, families
+from paxml_moe.sweep.checks import Checks
 from paxml_moe.sweep.design import Family, PlannedRun
 from paxml_moe.sweep.features.declaration import FEATURES, in_order
-from paxml_moe.sweep.mini_size import MiniChecks
-from paxml_moe.sweep.results import CheckResult, explain, results_of
+from paxml_moe.sweep.results import CheckResult, explain
 from paxml_moe.sweep.runs import TILES, RunChecks, RunOutcome
 from paxml_moe.sweep.subject import Subject
 
@@ -30,7 +29,7 @@ class Task(NamedTuple):
   experiment: str
   function: Callable[..., Any]
   args: tuple[Any, ...] = ()
-  summarize: Callable[['Task', Any], str] | None = None
+  summarize: Callable[[Any], str] | None = None
 
   def __call__(self, subject: Subject) -> Any:
     try:
@@ -61,11 +60,12 @@ def check(experiments: Sequence[str], execute: Execute) -> list[CheckResult]:
   runs = design.cover(found)
   _log.info('%d runs cover every pair of features. Families: %d.', len(runs), len(found))
 
-  forward = execute([Task(family.name, check_forward_passes) for family in found])
+  forward = execute([Task(family.name, _check_family) for family in found])
   for family, rows in zip(found, forward, strict=True):
     results += as_results(family.name, rows)
-  outcomes = make_runs(runs, execute)
-  results += _blame(outcomes, {family.name: family for family in found}, execute)
+  outcomes = _make_runs(runs, execute)
+  for family in found:
+    results += _blame(family, outcomes[family.name], execute)
   return _worst_of_each(results)
 
 
@@ -76,42 +76,39 @@ def as_results(experiment: str, rows: Crash | list[Any]) -> list[CheckResult]:
   return [CheckResult(*row) for row in rows]
 
 
-def make_runs(runs: Sequence[PlannedRun], execute: Execute) -> dict[PlannedRun, RunOutcome]:
-  """Executes the runs. Those with the same reference form one task, so it is computed once."""
-  groups = collections.defaultdict(list)
-  for run in runs:
-    groups[run.family, design.reference_of(run.features)].append(run)
+def _make_runs(runs: Sequence[PlannedRun], execute: Execute) -> dict[str, list[RunOutcome]]:
+  """The outcomes by family. Runs with the same reference form one task, which computes it once."""
+  groups, outcomes = collections.defaultdict(list), collections.defaultdict(list)
+  for family, names in runs:
+    groups[family, design.reference_of(names)].append(names)
   tasks = [
-    Task(family, _check_runs, tuple(run.features for run in group), _summarize_runs)
+    Task(family, _check_runs, tuple(group), _summarize_runs)
     for (family, _), group in groups.items()
   ]
-  return {
-    run: RunOutcome(False, done.detail, {}) if isinstance(done, Crash) else RunOutcome(*done[index])
-    for group, done in zip(groups.values(), execute(tasks), strict=True)
-    for index, run in enumerate(group)
-  }
+  for task, rows in zip(tasks, execute(tasks), strict=True):
+    if isinstance(rows, Crash):
+      rows = [(names, False, rows.detail, {}) for names in task.args]
+    outcomes[task.experiment] += map(RunOutcome._make, rows)
+  return outcomes
 
 
-def _blame(
-  outcomes: dict[PlannedRun, RunOutcome], by_name: dict[str, Family], execute: Execute
-) -> Iterator[CheckResult]:
+def _blame(family: Family, outcomes: list[RunOutcome], execute: Execute) -> Iterator[CheckResult]:
   """Turns runs into results per feature. A failed run is first reduced to a minimal failing set."""
-  causes: dict[str, list[tuple[str, ...]]] = collections.defaultdict(list)
-  for run, outcome in sorted(outcomes.items(), key=lambda item: len(item[0].features)):
-    name, family, together = short_name(run.family), by_name[run.family], ', '.join(run.features)
-    checks = [_REFERENCE, TILES, *run.features]
-    for check, evidence in outcome.ineffective.items():
+  name, causes = short_name(family.name), list[Sequence[str]]()
+  for run in sorted(outcomes, key=lambda run: len(run.features)):
+    checks, together = [_REFERENCE, TILES, *run.features], ', '.join(run.features)
+    for check, evidence in run.ineffective.items():
       yield CheckResult(
         name, check, False, f'It had no effect in a run of {together}. Expected: {evidence}'
       )
-    if outcome.passed:
-      yield from (CheckResult(name, check, True, outcome.detail) for check in checks)
+    if run.passed:
+      yield from (CheckResult(name, check, True, run.detail) for check in checks)
       continue
-    cause = next((known for known in causes[run.family] if {*known} <= {*run.features}), None)
+    cause = next((known for known in causes if {*known} <= {*run.features}), None)
     if cause is None:
-      (smallest,) = execute([Task(run.family, _smallest_failing, (family, run.features))])
-      causes[run.family].append(cause := run.features if isinstance(smallest, Crash) else smallest)
-    # A feature that is there only because another needs it is not to blame.
+      (smallest,) = execute([Task(family.name, _smallest_failing, (family, run.features))])
+      causes.append(cause := run.features if isinstance(smallest, Crash) else smallest)
+    # A feature is not blamed if the failing run has it only because another feature needs it.
     culprits = [
       feature
       for feature in cause
@@ -119,7 +116,7 @@ def _blame(
     ]
     detail = f'The smallest failing run has {", ".join(cause) or "small tiles"}. With {together}:'
     for check in culprits or [TILES]:
-      yield CheckResult(name, check, False, f'{detail}\n{outcome.detail}')
+      yield CheckResult(name, check, False, f'{detail}\n{run.detail}')
     unchecked = 'It was only in runs that failed because of other features.'
     yield from (CheckResult(name, check, None, unchecked) for check in checks)
 
@@ -136,26 +133,22 @@ def _worst_of_each(results: Sequence[CheckResult]) -> list[CheckResult]:
   return sorted(kept.values(), key=lambda result: order.index(result.check))
 
 
-def check_forward_passes(subject: Subject) -> list[tuple[Any, ...]]:
-  mini = MiniChecks(subject)
-  has_experts = 'replay' in families.applicable(subject.plain.job)
-  if_causal = [mini.packing, mini.mesh_decoding] * subject.plain.job.task.causal
-  checks = [mini.modes, *if_causal, *[mini.replay] * has_experts]
-  return list(map(dataclasses.astuple, results_of(subject.experiment, *checks)))
+def _check_family(subject: Subject) -> list[CheckResult]:
+  return Checks(subject).of_family()
 
 
 def _check_runs(subject: Subject, *runs: tuple[str, ...]) -> list[RunOutcome]:
   return list(map(RunChecks(subject).check, runs))
 
 
-def _summarize_runs(task: Task, outcomes: list[RunOutcome]) -> str:
-  marks = ('ok' if outcome.passed and not outcome.ineffective else 'FAILED' for outcome in outcomes)
+def _summarize_runs(outcomes: list[RunOutcome]) -> str:
   return '; '.join(
-    f'{mark} with {", ".join(run)}' for mark, run in zip(marks, task.args, strict=True)
+    f'{"ok" if run.passed and not run.ineffective else "FAILED"} with {", ".join(run.features)}'
+    for run in outcomes
   )
 
 
-def _smallest_failing(subject: Subject, family: Family, run: tuple[str, ...]) -> tuple[str, ...]:
+def _smallest_failing(subject: Subject, family: Family, run: Sequence[str]) -> tuple[str, ...]:
   return RunChecks(subject).smallest_failing(family, run)
 
 

@@ -1,9 +1,9 @@
 """The result of a check, and reports of many results: a table, a summary and JUnit XML."""
 
-import dataclasses
 import re
 import traceback
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from paxml_moe.errors import RunError, UserError
@@ -11,13 +11,13 @@ from paxml_moe.hardware.topologies import MissingCompiler
 from paxml_moe.sweep.compare import Mismatch
 
 _MARKS = {True: 'ok', False: 'FAIL', None: 'not run'}
+_ILLEGAL_IN_XML = re.compile(r'[\x00-\x08\x0b-\x1f]')
 
 
-@dataclasses.dataclass(frozen=True)
-class CheckResult:
+class CheckResult(NamedTuple):
   experiment: str
   check: str
-  passed: bool | None  # None if it was not run, as when its compiler is not installed.
+  passed: bool | None  # None if the check was not run, as for lack of a compiler.
   detail: str
 
   @property
@@ -39,10 +39,6 @@ def explain(error: BaseException) -> str:
   if isinstance(error, Mismatch | UserError | RunError):
     return str(error)
   return ''.join(traceback.format_exception(error, limit=-4))
-
-
-def results_of(experiment: type, *checks: Callable[[], str]) -> list[CheckResult]:
-  return [CheckResult(experiment.__name__, check.__name__, *attempt(check)) for check in checks]
 
 
 def table(results: Sequence[CheckResult]) -> str:
@@ -80,7 +76,7 @@ def junit(results: Sequence[CheckResult]) -> str:
   for result in results:
     case = ElementTree.SubElement(suite, 'testcase', classname=result.experiment, name=result.check)
     if not result.passed:
-      detail = re.sub(r'[\x00-\x08\x0b-\x1f]', '?', result.detail)  # XML cannot hold these.
+      detail = _ILLEGAL_IN_XML.sub('?', result.detail)
       kind = 'failure' if result.failed else 'skipped'
       ElementTree.SubElement(case, kind, message=detail.partition('\n')[0]).text = detail
   ElementTree.indent(suites)

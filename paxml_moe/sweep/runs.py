@@ -1,7 +1,7 @@
 """Trains with a set of features, and compares the result with a single-device reference."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import fiddle as fdl
@@ -14,10 +14,10 @@ from paxml_moe.layers.attention.dot_product import DotProductAttention
 from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.embedding import Head
 from paxml_moe.sweep import compare, design
-from paxml_moe.sweep.evidence import Evidence
 from paxml_moe.sweep.features.declaration import FEATURES, in_order
 from paxml_moe.sweep.results import attempt
-from paxml_moe.sweep.subject import REFERENCE, Subject, Trial
+from paxml_moe.sweep.subject import REFERENCE, Subject
+from paxml_moe.sweep.trial import Trial
 
 TILES = 'tiles'
 ATTENTIONS = (DotProductAttention, SparseAttention)
@@ -31,10 +31,11 @@ class RunOutcome(NamedTuple):
   """The outcome of one run.
 
   Attributes:
-    passed: Whether it gave the reference's result.
+    passed: Whether the run gave its reference's result.
     ineffective: The features that showed no effect, each with the evidence that was looked for.
   """
 
+  features: tuple[str, ...]
   passed: bool
   detail: str
   ineffective: dict[str, str]
@@ -54,12 +55,19 @@ class RunChecks:
 
   def __init__(self, subject: Subject) -> None:
     self._subject = subject
-    self._references: dict[design.Names, _Reference] = {}
+    self._references: dict[design.Names, tuple[Subject, Trial]] = {}
 
   def check(self, names: Collection[str]) -> RunOutcome:
+    ordered = in_order(names)
     ineffective: dict[str, str] = {}
-    passed, detail = attempt(functools.partial(self._compare, in_order(names), ineffective))
-    return RunOutcome(bool(passed), detail, ineffective)
+
+    def agrees() -> str:
+      run, expected = self.make(ordered)
+      ineffective.update(self.without_effect(ordered, run))
+      return assert_agrees(ordered, run, expected)
+
+    passed, detail = attempt(agrees)
+    return RunOutcome(ordered, bool(passed), detail, ineffective)
 
   def smallest_failing(self, family: design.Family, names: Collection[str]) -> tuple[str, ...]:
     """A small subset of a failing run's features that still fails, found by delta debugging."""
@@ -73,13 +81,13 @@ class RunChecks:
       size = min(size, len(run) + 1) // 2 if size > 1 else 0
     return in_order(run)
 
-  def make(self, names: Collection[str]) -> tuple[Evidence, Trial]:
+  def make(self, names: Collection[str]) -> tuple[Trial, Trial]:
     """Trains with these features and small tiles. Returns that run, and its reference."""
-    reference = self._reference(names)
-    variant, expected = reference.subject.variant(settings(names), _shrink_tiles), reference.trial
-    return Evidence(variant, variant.train(expected.weights[0], expected.batches)), expected
+    subject, expected = self._reference(names)
+    variant = subject.variant(settings(names), _shrink_tiles)
+    return Trial(variant, expected.weights[0], expected.batches), expected
 
-  def without_effect(self, names: Collection[str], run: Evidence) -> dict[str, str]:
+  def without_effect(self, names: Collection[str], run: Trial) -> dict[str, str]:
     """The run's features that show no effect, each with the evidence that was looked for."""
     return {
       name: FEATURES[name].wanted_evidence
@@ -89,55 +97,40 @@ class RunChecks:
 
   def reaches(self, name: str, names: Collection[str]) -> bool:
     """Whether each knob that the feature `name` sets changes the config of a run with `names`."""
-
-    def config(knobs: dict[str, Any]) -> dict[str, str]:
-      return tree.flatten(self._reference(names).subject.job(knobs).config)
-
+    subject, _ = self._reference(names)
     on, off = settings(names), settings([other for other in names if other != name])
     own = {knob: value for knob, value in on.items() if value != off.get(knob)}
-    # The run's settings, each time without one of those knobs or one item of a list among them.
+    # Each entry of `partial` lacks one of the feature's knobs, or one item of a knob's list.
     partial = []
     for knob, value in own.items():
       partial.append(off | {other: own[other] for other in own if other != knob})
       if isinstance(value, list):
         partial += [on | {knob: [kept for kept in value if kept != item]} for item in value]
-    return config(on) not in map(config, partial)
+    whole, *others = (tree.flatten(subject.job(knobs).config) for knobs in (on, *partial))
+    return whole not in others
 
-  def _reference(self, names: Collection[str]) -> '_Reference':
+  def _reference(self, names: Collection[str]) -> tuple[Subject, Trial]:
     if (key := design.reference_of(names)) not in self._references:
-      self._references[key] = _Reference(self._subject, in_order(key))
+      self._references[key] = _train_reference(self._subject, key)
     return self._references[key]
 
-  def _compare(self, names: Sequence[str], ineffective: dict[str, str]) -> str:
-    run, expected = self.make(names)
-    ineffective |= self.without_effect(names, run)
-    return assert_agrees(names, run, expected)
 
-
-class _Reference:
-  """A run on one device, with default tile sizes and only the features that change the result."""
-
-  def __init__(self, subject: Subject, names: Sequence[str]) -> None:
-    for name in names:
-      subject = subject.with_knobs(FEATURES[name].other_result)
-    self.subject = subject
-    self._forces_routes = any(FEATURES[name].forces_routes for name in names)
-
-  @functools.cached_property
-  def trial(self) -> Trial:
-    plain, random = self.subject.plain, np.random.default_rng(0)
-    # Zero-initialized weights, such as LoRA's B, get random values. Otherwise the weights that feed
-    # them would have no gradient to compare.
-    weights = {
-      path: weight if weight.any() else random.normal(0, 0.02, weight.shape).astype(weight.dtype)
-      for path, weight in self.subject.first_weights.items()
-    }
-    batches = plain.batches[:_STEPS]
-    if self._forces_routes:
-      batches = [with_random_routes(batch, plain.program.limits, random) for batch in batches]
-    trial = plain.train(weights, batches)
-    compare.connected(plain.program.blueprint, trial)
-    return trial
+def _train_reference(subject: Subject, names: Collection[str]) -> tuple[Subject, Trial]:
+  """The subject with these features' `other_result`, and its run on one device in default tiles."""
+  for name in in_order(names):
+    subject = subject.with_knobs(FEATURES[name].other_result)
+  plain, random = subject.plain, np.random.default_rng(0)
+  # Zero-initialized weights, such as LoRA's B, get random values. Otherwise the weights that feed
+  # them would have no gradient to compare.
+  weights = {
+    path: weight if weight.any() else random.normal(0, 0.02, weight.shape).astype(weight.dtype)
+    for path, weight in subject.first_weights.items()
+  }
+  batches = plain.batches[:_STEPS]
+  if any(FEATURES[name].forces_routes for name in names):
+    batches = [with_random_routes(batch, plain.program.limits, random) for batch in batches]
+  compare.connected(trial := Trial(plain, weights, batches))
+  return subject, trial
 
 
 def with_random_routes(batch: Batch, limits: ModelLimits, random: np.random.Generator) -> Batch:
@@ -150,11 +143,11 @@ def with_random_routes(batch: Batch, limits: ModelLimits, random: np.random.Gene
   return batch._replace(forced_routed_experts=np.where(is_real, ids, -1))
 
 
-def assert_agrees(names: Collection[str], run: Evidence, expected: Trial) -> str:
+def assert_agrees(names: Collection[str], run: Trial, expected: Trial) -> str:
   """Compares a run with its reference, as closely as its features' precision allows."""
   if (bits := design.bits(names)) == design.EXACT_BITS:
-    return compare.trials(run.trial, expected)
-  return compare.rounded_trials(run.trial, expected, run.unpiped, bits)
+    return compare.trials(run, expected)
+  return compare.rounded_trials(run, expected, bits)
 
 
 def _shrink_tiles(config: fdl.Config[Any]) -> None:

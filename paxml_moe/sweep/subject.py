@@ -1,8 +1,7 @@
-"""One experiment under test, and short training runs of its mini version."""
+"""One experiment under test, from which the sweep builds its full-size and mini versions."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,14 +10,10 @@ import numpy as np
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import knobs
 from paxml_moe.config.job import Job, Overrides, configure
-from paxml_moe.data.batch import Batch
-from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.program import Program
 from paxml_moe.sharding.mesh import MeshLayout, mini_device_count
-from paxml_moe.training.step import step_metrics
+from paxml_moe.sweep.trial import Trial, Variant
 
-NUM_DEVICES = 8  # Assumed for an experiment that has no TOPOLOGY.
-_STEPS = 3
+NUM_DEVICES = 8  # The device count that is assumed for an experiment with no TOPOLOGY.
 # A long warm-up keeps the learning rate small. At the full rate, Adam amplifies rounding errors in
 # tiny gradients enough to flip a near-tie between experts by the third step.
 _RUN = {'GLOBAL_BATCH_SIZE': 16, 'WARMUP_STEPS': 100}
@@ -50,97 +45,6 @@ REFERENCE: dict[str, Any] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Trial:
-  """The record of a few training steps.
-
-  Attributes:
-    batches: Each step's batch.
-    weights: The weights before each step, and then those after the last, by path.
-    steps: Each step's metrics.
-    layer_steps: Each step's per-layer metrics.
-    gradients: Each step's gradients before clipping, by path.
-  """
-
-  batches: Sequence[Batch]
-  weights: list[dict[str, np.ndarray]]
-  steps: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-  layer_steps: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-  gradients: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)
-
-  def series(self, name: str) -> np.ndarray:
-    return np.array([step[name] for step in self.steps])
-
-
-class Variant:
-  """The mini version of an experiment with some knobs changed.
-
-  A pipeline stacks its layers' weights differently. So that any two variants can be compared, all
-  weights and gradients are passed in the layout of `unpiped`, the model with no pipeline.
-  """
-
-  def __init__(self, job: Job, unpiped: Callable[[], Blueprint]) -> None:
-    self.job = job
-    self.trace: Any = None  # The jaxpr of its step, once it has trained.
-    self.program: Program = job.program(jax.devices()[: job.experiment.available_devices])
-    self._own = self.program.model.stored
-    self.unpiped = unpiped() if self._own.pipeline.stages > 1 else self._own
-
-  def put(self, weights: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
-    own = refolded(weights, self.unpiped, self._own)
-    return jax.device_put(own, self.program.shardings.weights)
-
-  @functools.cached_property
-  def batches(self) -> list[Batch]:
-    reader = self.job.train_input.open(self.program.limits)
-    return [next(reader) for _ in range(_STEPS)]
-
-  @functools.cached_property
-  def knobs(self) -> dict[str, Any]:
-    return knobs.values_of(self.job.experiment)
-
-  def train(self, weights: Mapping[str, np.ndarray], batches: Sequence[Batch] = ()) -> Trial:
-    program, trial = self.program, Trial(batches or self.batches, [dict(weights)])
-    state, step = program.new_state(self.put(weights)), None
-    for batch in trial.batches:
-      on_devices = program.put_batch(batch, program.batch_size)
-      if step is None:
-        traced = program.train_step_with_gradients.trace(state, on_devices)
-        self.trace, step = traced.jaxpr.jaxpr, traced.lower().compile()
-      state, *results = step(state, on_devices)
-      report, gradients = jax.device_get(results)
-      of_model, of_layers = step_metrics.of_step(report, program.blueprint)
-      trial.steps.append(of_model)
-      trial.layer_steps.append(of_layers)
-      trial.gradients.append(refolded(gradients, self._own, self.unpiped))
-      trial.weights.append(refolded(jax.device_get(state.weights), self._own, self.unpiped))
-    return trial
-
-
-def refolded(
-  arrays: Mapping[str, np.ndarray], source: Blueprint, target: Blueprint
-) -> dict[str, np.ndarray]:
-  """Converts arrays from the way `source` stacks layers to the way `target` does.
-
-  If only some layers of a target stack are in `arrays`, the others are masked.
-  """
-  if source.folding == target.folding:
-    return dict(arrays)
-  by_name = {
-    name: array[index] if source.weights[path].layers else array
-    for path, array in arrays.items()
-    for index, name in enumerate(source.layer_names(path))
-  }
-  found = {}
-  for path, spec in target.weights.items():
-    if by_name.keys() & (names := target.layer_names(path)):
-      absent = np.ma.masked_all(spec.shape, spec.dtype)
-      layers = [by_name.get(name, absent) for name in names]
-      stack = np.stack if by_name.keys() >= {*names} else np.ma.stack
-      found[path] = stack(layers).reshape(spec.stacked_shape)
-  return found
-
-
 class Subject:
   """An experiment with the user's overrides."""
 
@@ -169,8 +73,8 @@ class Subject:
     ici, dcn = ({**self.knobs, **ours}.get(f'{name}_MESH_SHAPE') for name in ('ICI', 'DCN'))
     count = MeshLayout(ici or {}, dcn).fixed_size or mini_device_count(ici, dcn)
     experiment = configure(self.experiment, self._knobs | ours, True, lambda: count)
-    # The knobs are not passed as overrides, because an override that a variant does not read would
-    # be an error. `full_size` makes that check.
+    # The knobs are not passed as overrides, since an override that goes unread is an error, and a
+    # variant may read fewer knobs. `full_size` checks the user's overrides.
     return Job(experiment, Overrides(edits=self.overrides.edits))
 
   def variant(
@@ -189,8 +93,9 @@ class Subject:
 
   @functools.cached_property
   def reference(self) -> Trial:
-    return self.plain.train(self.first_weights)
+    return Trial(self.plain, self.first_weights)
 
+  @functools.cached_property
   def as_configured(self) -> Trial:
-    """Trains with the experiment's own dispatch, on the mini version of its own mesh."""
-    return self.variant().train(self.first_weights)
+    """A run with the experiment's own dispatch, on the mini version of its own mesh."""
+    return Trial(self.variant(), self.first_weights)

@@ -122,7 +122,7 @@ def test_the_sweep_fails_a_loss_that_is_as_far_off_as_tf32_would_be(tmp_path):
   (tmp_path / golden.name).write_text(shifted)
   losses, rounding = device_sweep.sweep([name], str(tmp_path), tmp_path / 'sweep.json')
   assert losses.failed and 'loss differs by 1.0e-04' in losses.detail and rounding.passed
-  assert json.loads((tmp_path / 'sweep.json').read_text()) == [vars(losses), vars(rounding)]
+  assert json.loads((tmp_path / 'sweep.json').read_text()) == [losses._asdict(), rounding._asdict()]
 
 
 @pytest.mark.slow

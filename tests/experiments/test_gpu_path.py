@@ -45,7 +45,7 @@ def loss_and_gradient_norm(variant, weights):
 @pytest.mark.parametrize('family', FAMILIES)
 def test_it_gives_the_loss_and_the_gradient_norm_of_the_dense_reference(family, mesh, mode):
   subject = Subject(FAMILIES[family], Overrides())
-  expected = goldens.as_series(goldens.Golden.of(FAMILIES[family]).expected('losses', ''))
+  expected = goldens.Golden.of(FAMILIES[family]).expected_series('losses', {})
   settings = {'ICI_MESH_SHAPE': mesh, 'SHARD_MODE': mode, 'MOE_DISPATCH': 'ring'}
   with backend.use(GPU_PATH):
     variant = subject.variant(REFERENCE | settings)

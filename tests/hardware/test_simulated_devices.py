@@ -105,9 +105,9 @@ run, expected = checks.make(['expert', 'names', 'offload', 'mhc', 'mtp', 'gspo']
 program = run.program
 batch = program.put_batch(run.batch, program.batch_size)
 for _ in range(40):
-  state = program.new_state(run._variant.put(expected.weights[0]))
-  run.trial.gradients[0] = dict(program.train_step_with_gradients(state, batch)[2])
-  print(max(compare.gradient_errors(run.trial, expected).values()))
+  state = program.new_state(run.variant.put(expected.weights[0]))
+  run.gradients[0] = dict(program.train_step_with_gradients(state, batch)[2])
+  print(max(compare.gradient_errors(run, expected).values()))
 """
 
 

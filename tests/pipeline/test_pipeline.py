@@ -20,7 +20,7 @@ from paxml_moe.layers.stack import Repeat
 from paxml_moe.pipeline import stage_runner
 from paxml_moe.pipeline.placement import Placement
 from paxml_moe.sharding.mesh import Pipeline
-from paxml_moe.sweep.subject import refolded
+from paxml_moe.sweep.trial import refolded
 from paxml_moe.training.step import objective
 from tests import tiny
 

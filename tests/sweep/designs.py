@@ -5,9 +5,9 @@ import functools
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.config.job import Overrides
 from paxml_moe.sweep import design, families, pairs
+from paxml_moe.sweep.checks import Checks
 from paxml_moe.sweep.runs import RunChecks
 from paxml_moe.sweep.subject import Subject
-from paxml_moe.sweep.tiers import check_alone
 from tests.sweep import traces
 
 experiments.register_all()
@@ -29,7 +29,7 @@ def runs():
 def check_experiment(experiment, tier='quick', overrides=None, goldens=None, update_goldens=False):
   """The sweep of one experiment, in this process. It needs eight devices."""
   subject = Subject(experiment, overrides or Overrides())
-  yield from check_alone(subject, tier, goldens, update_goldens)
+  yield from Checks(subject, goldens, update_goldens).of_tier(tier)
   if tier == 'full':
     name = experiment_registry.full_name(experiment)
     with traces.required():
@@ -40,10 +40,7 @@ def check_experiment(experiment, tier='quick', overrides=None, goldens=None, upd
 def failures_in_the_full_tier(experiment, overrides=None):
   """Of one more family beside the registry's, which have proved the pairs of features."""
   subject = Subject(experiment, overrides or Overrides())
-  results = [
-    *check_alone(subject, 'full'),
-    *pairs.as_results('', pairs.check_forward_passes(subject)),
-  ]
+  results = [*Checks(subject).of_tier('full'), *Checks(subject).of_family()]
   together = design.cover([*families.distinct(every_experiment()), families.family_of(subject, '')])
   checks = RunChecks(subject)
   with traces.required():

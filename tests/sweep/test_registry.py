@@ -10,9 +10,7 @@ import pytest
 
 from paxml_moe.config.job import Overrides
 from paxml_moe.kernels import backend
-from paxml_moe.sweep.full_size import FullSizeChecks
-from paxml_moe.sweep.goldens import Golden
-from paxml_moe.sweep.results import results_of
+from paxml_moe.sweep.checks import Checks
 from paxml_moe.sweep.subject import Subject
 from tests.experiments.gpu_fallback import FAMILIES, GPU_PATH
 from tests.sweep.designs import BUILT_IN, check_experiment
@@ -25,8 +23,8 @@ IN_MAKE_TEST = {*FAMILIES.values(), *map(BUILT_IN.get, ['Quickstart', 'PolicyGra
   'name', [name for name, one in BUILT_IN.items() if one not in IN_MAKE_TEST]
 )
 def test_the_config_of_each_other_experiment_is_the_golden_one(name):
-  checks = FullSizeChecks(Subject(BUILT_IN[name], Overrides()), Golden.of(BUILT_IN[name]))
-  (result,) = results_of(BUILT_IN[name], checks.config)
+  checks = Checks(Subject(BUILT_IN[name], Overrides()))
+  result = checks.run(checks.config)
   assert result.passed, result.detail
 
 

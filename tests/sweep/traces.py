@@ -54,8 +54,8 @@ def crosses_tiles(run):
   tables = (x for loop in run.operations('scan') for x in loop.inputs if x.ndim == 3)
   has_slices = any(table.shape[0] > 1 and table.shape[1] == _SLICE for table in tables)
   has_slices |= any('cross_entropy' in loop.scope for loop in run.operations('scan'))
-  attentions = [one for kind in runs.ATTENTIONS for one in layers_in(run.job, kind)]
-  is_sliced = layers_in(run.job, Head) and run.program.blueprint.vocab_size > 2 * _SLICE
+  attentions = [one for kind in runs.ATTENTIONS for one in layers_in(run.variant.job, kind)]
+  is_sliced = layers_in(run.variant.job, Head) and run.program.blueprint.vocab_size > 2 * _SLICE
   return (has_tiles or not attentions) and (has_slices or not is_sliced)
 
 

@@ -10,8 +10,8 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import outputs
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.sweep import results as results_lib
+from paxml_moe.sweep.checks import TIERS
 from paxml_moe.sweep.runner import Sweep
-from paxml_moe.sweep.tiers import TIERS
 
 _MAX_WORKERS = 4  # A TPU compilation of a large model takes several GB.
 
@@ -43,7 +43,7 @@ def run(launch: Launch) -> Any:
     print(f'\n{failure.experiment}, {failure.check}:\n{textwrap.indent(failure.detail, "  ")}')
   print(f'\n{results_lib.table(results)}\n')
   outputs.write(flags.junit or str(folder.path / 'junit.xml'), results_lib.junit(results))
-  found = list(map(vars, results))
+  found = [result._asdict() for result in results]
   if failures:
     raise RunError(f'{len(failures)} of {len(results)} checks failed.', found)
   if not_run := [result for result in results if result.passed is None]:

@@ -9,9 +9,9 @@ from fiddle import selectors
 from paxml_moe.config.job import Job
 from paxml_moe.errors import UserError
 from paxml_moe.layers.stack import Stack
-from paxml_moe.sweep.evidence import Evidence
+from paxml_moe.sweep.trial import Trial
 
-_Acted = Callable[[Evidence], bool]
+_Acted = Callable[[Trial], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +52,6 @@ class Feature:
     return {**self.other_result, **self.same_result}
 
   @property
-  def changes_reference(self) -> bool:
-    return bool(self.other_result) or self.forces_routes
-
-  @property
   def takes_an_axis(self) -> bool:
     return bool(self.axis) or 'DCN_MESH_SHAPE' in self.knobs
 
@@ -65,7 +61,7 @@ class Feature:
       return "Each of the feature's settings changes the experiment's config."
     return ' '.join((self.acted.__doc__ or 'It gives no description.').split())
 
-  def has_acted(self, run: Evidence) -> bool:
+  def has_acted(self, run: Trial) -> bool:
     assert self.acted is not None
     try:
       return bool(self.acted(run))

@@ -8,8 +8,8 @@ import numpy as np
 from paxml_moe.base_layer.remat import LAYER_INPUTS
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.sharding.axes import PIPELINE
-from paxml_moe.sweep.evidence import Evidence
 from paxml_moe.sweep.features.declaration import FEATURES, Feature, feature, has_stack, layers_in
+from paxml_moe.sweep.trial import Trial
 
 _RINGS = ('ring', 'ring_3d')
 _SORTED = (*_RINGS, 'all_to_all')
@@ -26,7 +26,7 @@ FEATURES.update(
 
 
 @feature(forces_routes=True, suits=lambda job: bool(layers_in(job, MixtureOfExperts)))
-def replay(run: Evidence) -> bool:
+def replay(run: Trial) -> bool:
   """Each expert receives exactly the tokens that the random forced routes send to it."""
   forced, shape = run.batch.forced_routed_experts, run.program.blueprint.limits.routes
   if forced is None or shape is None:
