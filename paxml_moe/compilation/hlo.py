@@ -5,16 +5,15 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from paxml_moe.compilation import replica_groups
 from paxml_moe.compilation.hlo_text import ArrayType, Computation, Instruction, parse
+from paxml_moe.cost_model.step_time import Transfer
 from paxml_moe.expert_parallel import overflow
 
 _COLLECTIVE = re.compile(
   r'(all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-permute)(-start)?'
 )
-_FUSED_START = 'async-collective-start'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +55,16 @@ class Collective:
     }
     return round(self.calls * self.bytes * shares.get(self.op, others))
 
+  @property
+  def bytes_between_nodes(self) -> float:
+    """The part of `bytes_sent` that leaves the device's node."""
+    size = 2 if self.op == 'collective-permute' else self.group_size
+    transfer = Transfer(self.bytes_sent, size, False, self.nodes, 'all-to-all' in self.op)
+    return transfer.bytes_between_nodes
 
-class Scheduled(NamedTuple):
-  """An instruction that is not control flow, with how often it runs in a step."""
 
-  instruction: Instruction
-  calls: int
-  in_loop: bool
+# An instruction that is not control flow, how often it runs in a step, and whether in a loop.
+Scheduled = tuple[Instruction, int, bool]
 
 
 def schedule(
@@ -91,7 +93,7 @@ def schedule(
           branches = [max(branches, key=lambda ops: sum(n * (cost(op) or 0) for op, n, _ in ops))]
         yield from itertools.chain(*branches)
       else:
-        yield Scheduled(instruction, calls, in_loop)
+        yield instruction, calls, in_loop
 
   return walk(parse(hlo_text).entry, 1, False)
 
@@ -147,8 +149,7 @@ def _continues_collective(instruction: Instruction) -> bool:
 
 
 def _overlaps(collective: Instruction) -> bool:
-  if collective.attribute(r'("is_sync":true)'):  # XLA:GPU found no work to overlap it with.
+  if '"is_sync":true' in collective.attributes:  # XLA:GPU's mark for a blocking collective.
     return False
-  return collective.opcode.endswith(('-start', '-update')) or collective.name.startswith(
-    _FUSED_START
-  )
+  is_fused = collective.name.startswith('async-collective-start')
+  return is_fused or collective.opcode.endswith(('-start', '-update'))

@@ -19,7 +19,7 @@ _SPLASH_PRODUCTS = {'fwd': (1, 1), 'dq': (2, 1), 'dkv': (2, 2)}
 
 class StepFlops(NamedTuple):
   executed: int
-  recomputed: int  # The part of `executed` that remat adds.
+  recomputed: int  # The FLOPs that remat adds. They are included in `executed`.
 
 
 def count(hlo_text: str) -> StepFlops:

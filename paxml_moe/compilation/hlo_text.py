@@ -18,7 +18,7 @@ _CALLEES = re.compile(
 
 
 class ArrayType(NamedTuple):
-  dtype: str  # As HLO spells it: bf16, f8e4m3fn.
+  dtype: str  # HLO's name for the element type, such as bf16 or f8e4m3fn.
   dims: tuple[int, ...]
 
   @property
@@ -61,7 +61,7 @@ class Instruction:
   def callees(self) -> list['Computation']:
     """The computations that it runs, apart from a loop's condition."""
     if self.opcode.endswith('-start') and not self.arguments:
-      return []  # A start with no operands does no work. The later `-update` op that has them does.
+      return []  # An async `-start` with no operands leaves its work to a later `-update` op.
     declaring = self.operands[0] if self.opcode.endswith('call-update') else self
     names = _NAME.findall(' '.join(_CALLEES.findall(declaring.attributes)))
     return [self.computation.module.computations[name] for name in names]

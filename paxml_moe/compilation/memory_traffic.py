@@ -10,7 +10,7 @@ from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.compilation.hlo_text import Instruction
 
 _SLICES = ('dynamic-slice', 'slice', 'gather')
-# A slice of the result of one of these ops reads only the same slice of its operands.
+# A slice of an elementwise op's result reads only the same slice of the op's operands.
 _ELEMENTWISE = ('bitcast', 'convert', 'reduce-precision', 'select', 'add', 'subtract', 'multiply')
 # Ops that modify operand 0 in place, each with the index of the operand that holds the update.
 _UPDATE_OPERAND = {'dynamic-update-slice': 1, 'scatter': -1}

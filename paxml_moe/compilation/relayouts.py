@@ -1,15 +1,13 @@
 """Finds where XLA:TPU copies an MoE layer's dispatched tokens only to change their layout."""
 
-import re
-from collections.abc import Iterator
+import collections
 from typing import NamedTuple
 
 from paxml_moe.compilation import hlo
 from paxml_moe.compilation.hlo_text import Instruction
 
-_KERNEL = re.compile(r'gather_rows|combine_rows|grouped_matmul|grouped_wgrad')
-
-# For each kernel or collective that consumes dispatched tokens, those that can produce them.
+_KERNELS = ('gather_rows', 'combine_rows', 'grouped_matmul', 'grouped_wgrad')
+# Maps each kernel or collective that reads dispatched tokens to the ones that write its input.
 _TOKEN_SOURCES = {
   'gather_rows': ('all-gather', 'ragged-all-to-all'),
   'grouped_matmul': ('gather_rows',),
@@ -19,7 +17,7 @@ _TOKEN_SOURCES = {
   'all-reduce': ('combine_rows',),
   'ragged-all-to-all': ('gather_rows', 'combine_rows'),
 }
-_RELAYOUTS = ('copy', 'reshape', 'transpose')
+_RELAYOUTS = ('copy', 'reshape', 'transpose')  # `bitcast` and `copy-start` keep the layout.
 _ARITHMETIC = ('convolution', 'dot', 'reduce', 'while')
 
 
@@ -36,42 +34,26 @@ def of_tokens(hlo_text: str) -> Relayouts:
   They are found by following the data between the collectives and the expert kernels. Reshaping a
   device's own tokens before the dispatch does not count.
   """
-  hops = list(_token_hops(hlo_text))
+  # The bytes of each copy, by the roles of the tokens' source and target.
+  copies: dict[tuple[str, str], dict[Instruction, int]] = collections.defaultdict(dict)
+  for consumer, calls, _ in hlo.schedule(hlo_text):
+    if (target := _role(consumer)) in _TOKEN_SOURCES:
+      for *path, producer in map(_trace_back, filter(_holds_tokens, consumer.operands)):
+        if (source := _role(producer)) in _TOKEN_SOURCES[target]:
+          steps = (step for step in path if _contains(step, _RELAYOUTS))
+          copies[source, target] |= {step: calls * step.largest_bytes for step in steps}
   # Only the ring dispatch all-gathers tokens. With any other, a reduction after `combine_rows`
   # belongs to tensor parallelism, and is not part of the dispatch.
-  has_ring = any(hop.source == 'all-gather' for hop in hops)
-  written = {
-    step: hop.calls * step.largest_bytes
-    for hop in hops
-    if has_ring or hop.target not in ('reduce-scatter', 'all-reduce')
-    for step in hop.path
-    if _is_relayout(step)
-  }
+  ignored = () if ('all-gather', 'gather_rows') in copies else ('reduce-scatter', 'all-reduce')
+  written = collections.ChainMap(*(copies[hop] for hop in copies if hop[1] not in ignored))
   return Relayouts(len(written), sum(written.values()))
 
 
-class _Hop(NamedTuple):
-  source: str | None
-  target: str | None
-  path: list[Instruction]  # The instructions that the tokens pass through from source to target.
-  calls: int
-
-
-def _token_hops(hlo_text: str) -> Iterator[_Hop]:
-  for target, calls, _ in hlo.schedule(hlo_text):
-    if sources := _TOKEN_SOURCES.get(_role(target) or ''):
-      for operand in filter(_holds_tokens, target.operands):
-        *path, source = _trace_back(operand)
-        if _role(source) in sources:
-          yield _Hop(_role(source), _role(target), path, calls)
-
-
-def _role(instruction: Instruction) -> str | None:
-  """Which expert kernel or collective this is, if it is one."""
+def _role(instruction: Instruction) -> str:
+  """Which expert kernel or collective this is, or '' if it is neither."""
   if instruction.opcode == 'custom-call':
-    kernel = _KERNEL.match(instruction.name)
-    return kernel[0] if kernel else None
-  return next((op for op, _, _ in hlo.collectives_in(instruction)), None)
+    return next(filter(instruction.name.startswith, _KERNELS), '')
+  return next((op for op, _, _ in hlo.collectives_in(instruction)), '')
 
 
 def _trace_back(value: Instruction) -> list[Instruction]:
@@ -89,11 +71,8 @@ def _holds_tokens(operand: Instruction) -> bool:
 
 
 def _computes(instruction: Instruction) -> bool:
-  return 'tpu_custom_call' in instruction.attributes[:100] or any(
-    part.opcode in _ARITHMETIC for part in instruction.with_contents()
-  )
+  return 'tpu_custom_call' in instruction.attributes[:100] or _contains(instruction, _ARITHMETIC)
 
 
-def _is_relayout(instruction: Instruction) -> bool:
-  """Whether it copies data into another layout. Bitcasts and `copy-start` keep the layout."""
-  return any(part.opcode in _RELAYOUTS for part in instruction.with_contents())
+def _contains(instruction: Instruction, opcodes: tuple[str, ...]) -> bool:
+  return any(part.opcode in opcodes for part in instruction.with_contents())

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from paxml_moe.compilation import hlo, hlo_flops
-from paxml_moe.cost_model.step_time import Transfer
 from paxml_moe.hardware.chips import Gpu
 from paxml_moe.program import Program
 from paxml_moe.sharding.mesh import named_sizes
@@ -60,7 +59,7 @@ class StepWork:
   @property
   def bytes_between_nodes(self) -> int:
     """The part of `bytes_sent` that leaves the device's node."""
-    return _bytes_between(self.collectives)
+    return round(sum(collective.bytes_between_nodes for collective in self.collectives))
 
 
 def bytes_between_slices(hlo_text: str, program: Program) -> int:
@@ -69,17 +68,8 @@ def bytes_between_slices(hlo_text: str, program: Program) -> int:
   places = np.indices(tuple(sizes.values())).reshape(len(sizes), -1)
   slices = [place * across[axis] // sizes[axis] for axis, place in zip(sizes, places, strict=True)]
   slice_of = np.ravel_multi_index(slices, [across[axis] for axis in sizes])
-  return _bytes_between(hlo.collectives(hlo_text, slice_of.tolist()))
-
-
-def _bytes_between(collectives: list[hlo.Collective]) -> int:
-  total = 0.0
-  for collective in collectives:
-    size = 2 if collective.op == 'collective-permute' else collective.group_size
-    is_all_to_all = 'all-to-all' in collective.op
-    transfer = Transfer(collective.bytes_sent, size, False, collective.nodes, is_all_to_all)
-    total += transfer.bytes_between_nodes
-  return round(total)
+  collectives = hlo.collectives(hlo_text, slice_of.tolist())
+  return round(sum(collective.bytes_between_nodes for collective in collectives))
 
 
 def _nodes(program: Program) -> list[int]:

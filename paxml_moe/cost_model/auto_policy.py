@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paxml_moe.base_layer.remat import EVERYTHING, NOTHING, Choice, Remat
+from paxml_moe.base_layer.remat import EVERYTHING, NOTHING, Choice
 from paxml_moe.context import Context
 from paxml_moe.cost_model import tuning
 from paxml_moe.cost_model.setting import Setting
@@ -38,9 +38,9 @@ COMPILED_FILL = 0.95
 _MARGIN = 0.02
 # A policy that saves more activations is compiled only if it avoids this fraction of the FLOPs.
 _WORTH_A_COMPILATION = 0.02
-_UNROLLED_TRIES = 2  # After this many proposals did not fit, layers are no longer unrolled.
-_TRIES = 3  # After this many proposals did not fit, it falls back to full remat.
-# The estimate assumes a batch with all these optional fields, so that every mode picks one policy.
+# How many proposals may fail to fit before `auto` stops unrolling, and before it takes full remat.
+_UNROLLED_TRIES, _TRIES = 2, 3
+# The estimate assumes a batch with every optional field, so that all modes pick the same policy.
 _BATCH_FIELDS = frozenset(Batch._field_defaults) - {'forced_routed_experts'}
 
 
@@ -58,7 +58,7 @@ class AutoPolicy:
     self.samples = program.task.rollouts is not None
     self.earlier: Choice | None = None
     self._misses = 0
-    # The fallback while a policy that saves more activations is being tried.
+    # The policy to return to, if the one on trial, which saves more activations, does not fit.
     self._known_to_fit: Choice | None = None
 
   @functools.cached_property
@@ -81,8 +81,8 @@ class AutoPolicy:
   @property
   def setting(self) -> Setting:
     """The cost model's description of the step under the current proposal."""
-    remat = Remat(self.choice.policy, self._base.remat.offload)
-    return dataclasses.replace(self._base, remat=remat, is_unrolled=not self.choice.scan)
+    setting = self._base.with_policy(self.choice.policy)
+    return dataclasses.replace(setting, is_unrolled=not self.choice.scan)
 
   def confirm(self, peak_bytes: int) -> bool:
     """Whether to keep `choice`, given its compiled peak memory. If not, `choice` is replaced."""
@@ -98,7 +98,7 @@ class AutoPolicy:
     needs = f'{format_bytes(peak)} of the {format_bytes(limit)} that it may take'
     spare = limit - peak - _MARGIN * self._capacity
     if peak > limit and tried == self._full_remat:
-      return True  # No policy needs less memory.
+      return True  # Full remat is kept even if it does not fit: no policy needs less memory.
     if peak > limit:
       self._budget = min(self._budget, self.setting.peak_bytes + spare)
       self._misses += 1
@@ -124,19 +124,16 @@ class AutoPolicy:
     return self._fastest(found, tuning.budget_of(found) - self._reserved_bytes(found.strategy))
 
   def _fastest(self, setting: Setting, budget: float) -> Setting:
-    most_layers = (
-      MAX_UNROLLED_LAYERS_ON_A_MESH if self._program.mesh.size > 1 else MAX_UNROLLED_LAYERS
-    )
+    blueprint, is_sharded = self._program.blueprint, self._program.mesh.size > 1
     may_unroll = (
-      self._program.blueprint.num_layers <= most_layers
+      blueprint.num_layers <= (MAX_UNROLLED_LAYERS_ON_A_MESH if is_sharded else MAX_UNROLLED_LAYERS)
       and setting.strategy.stages == 1
-      and not self._program.blueprint.prefetches
+      and not blueprint.prefetches
       and self._misses < _UNROLLED_TRIES
     )
     is_unrolled = may_unroll if self._scan is None else not self._scan
-    found = tuning.with_fastest_policy(
-      dataclasses.replace(setting, is_unrolled=is_unrolled), budget
-    )
+    setting = dataclasses.replace(setting, is_unrolled=is_unrolled)
+    found = tuning.with_fastest_policy(setting, budget)
     # With full remat a scan copies only the blocks' inputs, so unrolling would gain little.
     if found.remat.policy == NOTHING:
       return dataclasses.replace(found, is_unrolled=not self._full_remat.scan)
@@ -184,17 +181,16 @@ class AutoPolicy:
 
   @functools.cached_property
   def _capacity(self) -> int | None:
-    if (own := capacity_bytes(self._program)) is None:
-      return None
-    return min(processes.gather(own))
+    own = capacity_bytes(self._program)
+    return None if own is None else min(processes.gather(own))
 
   def _reserved_bytes(self, strategy: Strategy) -> float:
     """The memory that sampling needs on one device, on top of the training state."""
     if not self.samples:
       return 0
-    cache = self._cache_bytes_per_row * strategy.workload.rows / strategy.size(TABLE['batch'])
+    cache = self._cache_bytes_per_row * strategy.rows / strategy.size(TABLE['batch'])
     rollouts = self._program.task.rollouts
-    if rollouts and rollouts.steps > 1:  # Samples then come from a copy of the trained weights.
+    if rollouts and rollouts.steps > 1:  # Sampling then holds an older copy of the weights.
       return cache + strategy.trained_bytes
     return cache
 

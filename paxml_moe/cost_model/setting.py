@@ -9,7 +9,7 @@ from paxml_moe.base_layer.remat import DOTS, LAYER_INPUTS, Remat
 from paxml_moe.cost_model import step_time
 from paxml_moe.cost_model.step_time import Transfer
 from paxml_moe.cost_model.strategy import BlockSizes, Strategy
-from paxml_moe.cost_model.workload import Activation, Workload
+from paxml_moe.cost_model.workload import ATTENTION_CONTEXT, Activation, Workload
 from paxml_moe.hardware.chips import GPUS, Tpu
 from paxml_moe.kernels import cross_entropy
 from paxml_moe.kernels.expert_mlp.layout import WIDTH_UNIT
@@ -18,7 +18,7 @@ from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.mesh import named_sizes
 from paxml_moe.training.step import objective
 
-_LIVE_COPIES = 2.5  # Live arrays per matmul result: itself, its activation, and gradients.
+_LIVE_COPIES = 2.5  # Live arrays for each matmul: its result, the activation, and gradients.
 _LOGIT_BYTES = 3 * 4 * 2**25  # Three float32 copies of one vocabulary slice's logits.
 # The largest fraction of offloaded optimizer state that is on the device during the update.
 _OPTIMIZER_AT_ONCE = 0.75
@@ -26,7 +26,7 @@ _OPTIMIZER_AT_ONCE = 0.75
 _MAX_DELAYED_BYTES = 2**30
 # A pipeline stage has three buffers of all microbatches: inputs, outputs and a gradient.
 _PIPELINE_BUFFERS = 3
-_TOKEN_EXCHANGES = 4  # Dispatch and combine, forward and backward. Remat adds one.
+_TOKEN_EXCHANGES = 4  # An MoE layer dispatches and combines, both forward and backward.
 
 
 class Memory(NamedTuple):
@@ -53,8 +53,9 @@ class Setting:
     """The description of a program, which was built from this experiment's knobs."""
     task = program.task
     strategy = Strategy(
-      Workload.of(program, batch_fields),
-      program.chip or GPUS[0],  # Any will do for an unknown chip: memory use is the same.
+      Workload(program, batch_fields),
+      program.batch_size,
+      program.chip or GPUS[0],  # Memory use does not depend on the chip, so any can stand in.
       dict(program.mesh.shape),
       task.train.accumulation_steps,
       task.mesh.zero1,
@@ -71,6 +72,12 @@ class Setting:
       getattr(experiment, 'MOE_CHUNK_EXPERTS', None),
     )
 
+  def with_strategy(self, **changes: Any) -> 'Setting':
+    return dataclasses.replace(self, strategy=dataclasses.replace(self.strategy, **changes))
+
+  def with_policy(self, policy: str | tuple[str, ...]) -> 'Setting':
+    return dataclasses.replace(self, remat=Remat(policy, self.remat.offload))
+
   @functools.cached_property
   def memory(self) -> Memory:
     strategy, work = self.strategy, self.strategy.workload
@@ -79,23 +86,18 @@ class Setting:
     others = strategy.at_once if self.remat.recomputes else strategy.in_flight
     saved += work.other_bytes_per_row[self.remat.recomputes] * self._rows * others
     if not self.remat.recomputes and strategy.gathers:
-      gathered = sum(
-        sizes.layers * (sizes.dense_bytes + sizes.expert_bytes) for sizes in strategy.blocks
-      )
+      gathered = sum(block.layers * block.weight_bytes for block in strategy.blocks)
       saved += gathered * (strategy.weight_rounds if strategy.stages > 1 else 1)
     elif not self.remat.recomputes and self.is_unrolled:
       saved += strategy.cast_bytes
     if strategy.stages > 1:
-      saved += (
-        _PIPELINE_BUFFERS * strategy.accumulation_steps * strategy.tokens * work.carried_bytes
-      )
+      tokens = strategy.accumulation_steps * strategy.tokens
+      saved += _PIPELINE_BUFFERS * tokens * work.carried_bytes
       fetched = self._fetched_share / strategy.placement.fill
       weights, gradients = weights * (1 + fetched), gradients * (1 + fetched)
-    needs = (
-      self._block_bytes(sizes) + self._delayed_gradient_bytes(sizes) for sizes in strategy.blocks
-    )
-    block = max(max(needs, default=0) + _LOGIT_BYTES, self._one_pass_loss_bytes)
-    # The state is on the device only during the update, when the activations have been freed.
+    largest = max(map(self._block_bytes, strategy.blocks), default=0)
+    block = max(largest + _LOGIT_BYTES, self._one_pass_loss_bytes)
+    # Offloaded optimizer state is on the device only in the update, after activations are freed.
     if self.offloads_optimizer:
       optimizer = max(_OPTIMIZER_AT_ONCE * optimizer - saved - block, 0)
     return Memory(weights, optimizer, gradients, saved, block)
@@ -105,15 +107,18 @@ class Setting:
     return sum(self.memory)
 
   @property
+  def fits(self) -> bool:
+    return self.peak_bytes <= self.strategy.chip.capacity_bytes
+
+  @property
   def host_bytes(self) -> float:
     return self._kept_bytes(on_host=True) + self.offloads_optimizer * self.strategy.state.optimizer
 
   @property
   def recomputed_share(self) -> float:
     """The share of a step's matmul FLOPs that are recomputation."""
-    return self._recomputed / (
-      3 * self.strategy.workload.blueprint.flops_per_row + self._recomputed
-    )
+    needed = 3 * self.strategy.workload.blueprint.flops_per_row
+    return self._recomputed / (needed + self._recomputed)
 
   @functools.cached_property
   def step_seconds(self) -> float:
@@ -124,9 +129,7 @@ class Setting:
     # the full sequence.
     if not work.has_ring:
       attention = sum(
-        activation.flops
-        for activation in work.activations
-        if 'attention_context' in activation.names
+        flops for names, _, flops, *_ in work.activations if ATTENTION_CONTEXT in names
       )
       forward += attention * (1 - 1 / strategy.sizes['context'])
     forward -= work.eight_bit_flops_per_row / 2
@@ -144,10 +147,6 @@ class Setting:
   def transfers(self) -> list[Transfer]:
     """All the collectives of one device in a step."""
     return [*self._weight_transfers(), *self._token_transfers(), *self._stage_transfers()]
-
-  def keeps(self, activation: Activation) -> bool:
-    is_dot = self.remat.policy == DOTS and activation.is_dense_product
-    return is_dot or any(map(self.remat.keeps, activation.names))
 
   def bytes_of(self, activation: Activation) -> float:
     """An activation's bytes on one device, in all layers."""
@@ -177,7 +176,12 @@ class Setting:
 
   @functools.cached_property
   def _kept(self) -> list[Activation]:
-    return list(filter(self.keeps, self.strategy.workload.activations))
+    return [
+      activation
+      for activation in self.strategy.workload.activations
+      if (self.remat.policy == DOTS and activation.is_dense_product)
+      or any(map(self.remat.keeps, activation.names))
+    ]
 
   @functools.cached_property
   def _recomputed(self) -> float:
@@ -199,13 +203,10 @@ class Setting:
     if not self._has_one_pass_loss:
       return 0
     strategy, work = self.strategy, self.strategy.workload
-    rows, itemsize = (
-      work.blueprint.vocab_size / strategy.sizes['tensor'],
-      work.token_bytes / work.width,
-    )
+    rows = work.blueprint.vocab_size / strategy.sizes['tensor']
     logits = min(strategy.tokens * rows, cross_entropy.MAX_LOGITS[strategy.chip.platform])
     # Logits and the head's matrix each exist in float32 and in the activations' dtype.
-    held = (logits + rows * work.width) * (4 + itemsize)
+    held = (logits + rows * work.width) * (4 + work.token_bytes / work.width)
     return held - strategy.state.gradients * (strategy.accumulation_steps == 1)
 
   def _kept_bytes(self, on_host: bool) -> float:
@@ -222,8 +223,13 @@ class Setting:
     tokens = strategy.tokens * (max(strategy.at_once, 1) if strategy.piped_share < 1 else 1)
     dense = 2 * block.dense_bytes + _LIVE_COPIES * block.dense_product_bytes * tokens
     dense += work.scratch_bytes * tokens / strategy.sizes['tensor']
+    # XLA reduce-scatters the other blocks' gradients only when the scan's iteration ends.
+    others = (
+      other for other in strategy.blocks if other.stage == block.stage and other is not block
+    )
+    delayed = sum(min(2 * other.weight_bytes, _MAX_DELAYED_BYTES) for other in others)
     if not block.expert_bytes:
-      return dense
+      return dense + delayed
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
     if strategy.dispatch in ('ring', 'ring_3d'):
       rows += 2 * strategy.sizes['expert'] * work.token_bytes
@@ -232,16 +238,7 @@ class Setting:
     copies = 2 + (self._token_chunks > 1) + 2 * (self._expert_chunks > 1)
     weights = copies * block.expert_bytes / self._expert_chunks
     chunks = -(-tokens // (self.chunk_tokens or tokens))
-    return _joint_peak(dense, _joint_peak(weights, rows * tokens / chunks))
-
-  def _delayed_gradient_bytes(self, block: BlockSizes) -> float:
-    """The other blocks' unsharded gradients, which XLA reduce-scatters when a scan step ends."""
-    others = (
-      other for other in self.strategy.blocks if other.stage == block.stage and other is not block
-    )
-    return sum(
-      min(2 * (other.dense_bytes + other.expert_bytes), _MAX_DELAYED_BYTES) for other in others
-    )
+    return _joint_peak(dense, _joint_peak(weights, rows * tokens / chunks)) + delayed
 
   @property
   def _moved_bytes(self) -> float:
@@ -252,14 +249,13 @@ class Setting:
     # A scan copies saved activations into a stacked array and back out. Unrolled layers do not.
     kept *= not self.is_unrolled
     moved = 2 * (weights + optimizer + steps * strategy.stages * gradients + kept)
-    # In a circular pipeline, a stage reads the weights of all its repeats to select the current
-    # one.
+    # A circular pipeline's stage reads the weights of all its repeats to select the current one.
     moved += 2 * steps * strategy.stages * weights * (strategy.repeats - 1)
     experts = sum(block.layers * block.expert_bytes for block in strategy.blocks)
     moved += 3 * steps * experts * (self._token_chunks - 1)
     moved += 3 * self._exchanged_token_bytes * (1 - 1 / self._expert_chunks)
     if strategy.dispatch == 'ring' and isinstance(strategy.chip, Tpu):
-      # On a TPU, this dispatch copies the gathered tokens to another layout at each collective.
+      # On a TPU, the ring dispatch copies the gathered tokens to another layout at each collective.
       moved += 2 * self._exchanged_token_bytes * strategy.sizes['expert']
     return moved
 
@@ -274,7 +270,7 @@ class Setting:
   def _weight_transfers(self) -> Iterator[Transfer]:
     strategy = self.strategy
     for gather in strategy.gathers:
-      # With chunks of experts, computation waits for their all-gather, which is the largest.
+      # With MOE_CHUNK_EXPERTS, computation waits for the largest all-gather: the experts' weights.
       waits = self._expert_chunks > 1 and gather == max(strategy.gathers)
       size = (1 + self.remat.recomputes) * gather.bytes
       yield gather._replace(bytes=size, overlapped=not waits)
@@ -302,12 +298,10 @@ class Setting:
     if not strategy.local_experts:
       return
     is_all_to_all = strategy.dispatch == 'all_to_all'
+    copies: float = expert - 1
     if is_all_to_all:
-      copies = (
-        work.top_k * (1 - 1 / expert) * step_time.mean_hops(chip, expert) / self._expert_chunks
-      )
-    else:
-      copies = expert - 1
+      hops = step_time.mean_hops(chip, expert)
+      copies = work.top_k * (1 - 1 / expert) * hops / self._expert_chunks
     if strategy.dispatch != 'ring' and isinstance(chip, Tpu):
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
     sent = strategy.transfer(copies * self._exchanged_token_bytes, ['expert'])

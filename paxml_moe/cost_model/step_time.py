@@ -18,7 +18,7 @@ class Transfer(NamedTuple):
 
   bytes: float
   group_size: int
-  overlapped: bool  # Whether it runs concurrently with computation.
+  overlapped: bool  # Whether the transfer runs concurrently with computation.
   nodes: int = 1  # How many GPU nodes, or TPU slices, the group spans.
   is_all_to_all: bool = False
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,15 @@ from paxml_moe.cost_model.step_time import Transfer
 from paxml_moe.cost_model.workload import Workload, itemsize_in_use, output_width
 from paxml_moe.hardware.chips import Chip, Gpu
 from paxml_moe.pipeline.placement import Placement
-from paxml_moe.sharding.axes import MESH_AXES, PIPELINE, TABLE, Axes
+from paxml_moe.sharding.axes import MESH_AXES, PIPELINE, TABLE
 from paxml_moe.sharding.mesh import Pipeline
 from paxml_moe.sharding.storage import storage_axes
 from paxml_moe.weights import WeightSpec
+
+_Extents = tuple[
+  tuple[int, int], ...
+]  # For each mesh axis: how many slices it spans, and its size.
+_storage_axes = functools.cache(storage_axes)  # The planner repeats its calls for many strategies.
 
 
 class State(NamedTuple):
@@ -33,12 +38,16 @@ class BlockSizes(NamedTuple):
   `*_bytes` are its weights once all-gathered, and `*_product_bytes` its matmul results per token.
   """
 
-  stage: str  # Blocks with the same value run in the same iteration of a scan over layers.
+  stage: str  # Blocks of one `stage` run in the same iteration of a scan over layers.
   layers: int
   dense_bytes: float
   dense_product_bytes: float
   expert_bytes: float
   expert_product_bytes: float
+
+  @property
+  def weight_bytes(self) -> float:
+    return self.dense_bytes + self.expert_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Strategy:
   """A workload on a mesh of these chips.
 
   Attributes:
+    rows: The global batch size.
     sizes: The size of every mesh axis, over all slices.
     dispatch: The MOE_DISPATCH, or None for a model with no experts.
     slices: The factor of each axis's size that spans slices (DCN_MESH_SHAPE). The default is 1.
@@ -54,6 +64,7 @@ class Strategy:
   """
 
   workload: Workload
+  rows: int
   chip: Chip
   sizes: Mapping[str, int]
   accumulation_steps: int = 1
@@ -66,7 +77,7 @@ class Strategy:
   @functools.cached_property
   def tokens(self) -> float:
     """The tokens on one device in one microbatch."""
-    total = self.workload.rows * self.workload.seq_len / self.accumulation_steps
+    total = self.rows * self.workload.seq_len / self.accumulation_steps
     return total * self.stages / self.size(TABLE['batch'] + TABLE['length'])
 
   @functools.cached_property
@@ -117,27 +128,18 @@ class Strategy:
 
   @functools.cached_property
   def state(self) -> State:
-    work, weights = self.workload, self.workload.blueprint.weights
-    stored = {path: spec.size / self._stored_shards(spec) for path, spec in weights.items()}
-    as_stored = {
-      path: size * np.dtype(weights[path].dtype).itemsize for path, size in stored.items()
-    }
-    as_cast = {path: size * itemsize_in_use(weights[path]) for path, size in stored.items()}
-    gradients = as_cast if self.accumulation_steps == self.stages == 1 else as_stored
-    optimizer = work.optimizer_share * self.trained_bytes
-    return State(
-      sum(as_stored.values()),
-      optimizer / (self.sizes['data'] if self.zero1 else 1),
-      sum(gradients[path] for path in work.trained),
+    work, gradients = self.workload, self.trained_bytes
+    if self.accumulation_steps == self.stages == 1:  # Only summed gradients keep the stored dtype.
+      gradients = sum(self._stored_count(spec) * itemsize_in_use(spec) for spec in work.trained)
+    optimizer = (
+      work.optimizer_share * self.trained_bytes / (self.sizes['data'] if self.zero1 else 1)
     )
+    return State(self._stored_bytes(work.blueprint.weights.values()), optimizer, gradients)
 
   @functools.cached_property
   def trained_bytes(self) -> float:
     """The bytes on one device of the weights that get a gradient."""
-    specs = map(self.workload.blueprint.weights.__getitem__, self.workload.trained)
-    return sum(
-      spec.size * np.dtype(spec.dtype).itemsize / self._stored_shards(spec) for spec in specs
-    )
+    return self._stored_bytes(self.workload.trained)
 
   @functools.cached_property
   def cast_bytes(self) -> float:
@@ -169,11 +171,8 @@ class Strategy:
     """The all-gathers of weights in one forward pass over all the microbatches of a step."""
     sizes: dict[tuple[str, ...], float] = collections.defaultdict(float)
     each = self.accumulation_steps / self.stages
-    outside, inside, taken = (
-      each / self.at_once,
-      each / (1 - self.placement.bubble),
-      self.placement.pipelined,
-    )
+    outside, inside = each / self.at_once, each / (1 - self.placement.bubble)
+    taken = self.placement.pipelined
     for spec in self.workload.blueprint.weights.values():
       axes, layers = _gathered_over(spec), spec.layers or (-1,)
       piped = sum(map(taken.__contains__, layers)) / len(layers) if taken else 0
@@ -194,52 +193,39 @@ class Strategy:
   def transfer(self, size: float, axes: Sequence[str]) -> Transfer:
     """A transfer of this many bytes to the devices along these mesh axes."""
     per_node = Gpu.per_node if isinstance(self.chip, Gpu) else None
-    group, nodes = _group(self._extents, tuple(axes), per_node)
-    return Transfer(size, group, False, nodes)
+    extents = tuple((self.slices.get(axis, 1), self.size([axis])) for axis in MESH_AXES)
+    return Transfer(size, self.size(axes), False, _nodes_spanned(extents, tuple(axes), per_node))
 
   @functools.cached_property
-  def _extents(self) -> '_Extents':
-    return tuple((self.slices.get(axis, 1), self.size([axis])) for axis in MESH_AXES)
+  def _shards(self) -> dict[str | None, int]:
+    """How many ways each logical axis is sharded."""
+    return {None: 1} | {axis: self.size(mesh_axes) for axis, mesh_axes in TABLE.items()}
 
   def _used_shards(self, spec: WeightSpec) -> int:
-    return _shards_in_use(self._extents, spec.axes, spec.shape)
+    counts = zip(map(self._shards.__getitem__, spec.axes), spec.shape, strict=True)
+    return math.prod([count for count, size in counts if size % count == 0])
 
-  def _stored_shards(self, spec: WeightSpec) -> int:
-    return self._used_shards(spec) * self.size(_gathered_over(spec))
+  def _stored_count(self, spec: WeightSpec) -> float:
+    """How many of a weight's elements one device stores."""
+    return spec.size / (self._used_shards(spec) * self.size(_gathered_over(spec)))
+
+  def _stored_bytes(self, specs: Iterable[WeightSpec]) -> float:
+    return sum(self._stored_count(spec) * np.dtype(spec.dtype).itemsize for spec in specs)
 
   def _bytes_in_use(self, spec: WeightSpec) -> float:
     """The bytes on one device, during a matmul, for each element of the weight."""
     return itemsize_in_use(spec) / self._used_shards(spec)
 
 
-# For each mesh axis: how many slices it spans, and its size.
-_Extents = tuple[tuple[int, int], ...]
-
-
 def _gathered_over(spec: WeightSpec) -> tuple[str, ...]:
   return _storage_axes(spec.axes) if len(spec.shape) > 1 else ()
 
 
-# These are cached because the planner calls them with the same arguments for many strategies.
-_storage_axes = functools.cache(storage_axes)
-
-
 @functools.cache
-def _shards_in_use(extents: _Extents, axes: Axes, shape: tuple[int, ...]) -> int:
-  named = (pair for pair in zip(axes, shape, strict=True) if pair[0])
-  shards = ((_group(extents, TABLE[str(axis)], None)[0], size) for axis, size in named)
-  return math.prod(count for count, size in shards if size % count == 0)
-
-
-@functools.cache
-def _group(extents: _Extents, axes: tuple[str, ...], per_node: int | None) -> tuple[int, int]:
-  """The number of devices in a group along `axes`, and the number of nodes that it spans.
-
-  `per_node` is the number of devices in a node. With None, each slice is one node.
-  """
+def _nodes_spanned(extents: _Extents, axes: tuple[str, ...], per_node: int | None) -> int:
+  """How many nodes a group of devices along `axes` spans. With no `per_node`, a slice is a node."""
   across, within = [count for count, _ in extents], [size // count for count, size in extents]
   per_slice = math.prod(within)
   nodes = np.arange(per_slice * math.prod(across)) // min(per_slice, per_node or per_slice)
   group = tuple(slice(None) if axis in axes else 0 for axis in MESH_AXES)
-  members = nodes.reshape(*across, *within)[group * 2]
-  return members.size, len(np.unique(members))
+  return len(np.unique(nodes.reshape(*across, *within)[group * 2]))

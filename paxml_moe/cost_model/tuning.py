@@ -9,11 +9,11 @@ from paxml_moe.base_layer.remat import EVERYTHING, LAYER_INPUTS, NOTHING, Remat
 from paxml_moe.cost_model.setting import Setting
 
 KNOBS = ('CHECKPOINT_POLICY', 'OFFLOAD', 'MOE_CHUNK_TOKENS', 'MOE_CHUNK_EXPERTS')
-# The host memory that offloading may use per device. Typical hosts of every known chip have it.
+# The host memory per device that offloading may use. Every known chip's usual host has as much.
 HOST_BYTES = 40 * 2**30
 # The fraction of a device's memory to plan for. The rest is a margin for the estimate's error.
 FILL = 0.9
-_WORTHWHILE = 0.998  # A change is adopted only if the step time falls below this ratio.
+_WORTHWHILE = 0.998  # Tuning adopts a change only if new / old step time is below this.
 _FEWEST_TOKENS = 1024  # The smallest MOE_CHUNK_TOKENS that is tried.
 
 
@@ -42,18 +42,16 @@ def tuned(given: Setting, fixed: Collection[str]) -> Setting:
 
 def with_fastest_policy(setting: Setting, budget: float) -> Setting:
   """The setting with the fastest policy that stays within `budget` bytes, or else full remat."""
-
-  def under(policy: str | tuple[str, ...]) -> Setting:
-    return dataclasses.replace(setting, remat=Remat(policy, setting.remat.offload))
-
   # Saving everything is only for unrolled layers. A scan would copy every intermediate value into a
   # stacked array, which takes as long as recomputing it.
   may_keep_all = setting.is_unrolled and not setting.remat.offload
-  for option in [under(EVERYTHING)] * may_keep_all + [under(('*',))]:
+  for option in map(setting.with_policy, [EVERYTHING, ('*',)] if may_keep_all else [('*',)]):
     if option.peak_bytes <= budget:
       return option
   # Minimize recomputation, not estimated time, in which slow collectives can mask recomputation.
-  return _with_saved_activations(under(NOTHING), ['OFFLOAD'], budget, _recomputing_less)
+  return _with_saved_activations(
+    setting.with_policy(NOTHING), ['OFFLOAD'], budget, _recomputing_less
+  )
 
 
 def budget_of(setting: Setting) -> float:
@@ -127,16 +125,10 @@ def _with_saved_activations(
   if setting.peak_bytes > budget or not setting.remat.recomputes:
     return setting
   activations = setting.strategy.workload.activations
-  for activation in sorted(
-    activations, key=lambda activation: -activation.flops / setting.bytes_of(activation)
-  ):
+  for activation in sorted(activations, key=lambda saved: -saved.flops / setting.bytes_of(saved)):
     name, policy = activation.names[0], setting.remat.policy
-    kept = Remat((*(() if isinstance(policy, str) else policy), name), setting.remat.offload)
-    options = {
-      'CHECKPOINT_POLICY': dataclasses.replace(setting, remat=kept),
-      'OFFLOAD': _offloading(setting, name),
-    }
-    for knob, option in options.items():
+    saving = setting.with_policy((name,) if isinstance(policy, str) else (*policy, name))
+    for knob, option in ('CHECKPOINT_POLICY', saving), ('OFFLOAD', _offloading(setting, name)):
       if knob not in fixed and option.peak_bytes <= budget and option.host_bytes <= HOST_BYTES:
         setting = better_of(setting, option)
         break

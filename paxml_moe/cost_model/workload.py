@@ -1,7 +1,6 @@
 """The sizes and FLOPs of a training step that do not depend on the mesh, found by tracing."""
 
 import collections
-import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -11,7 +10,6 @@ import jax
 import numpy as np
 
 from paxml_moe.base_layer import remat
-from paxml_moe.base_task import BaseTask
 from paxml_moe.data.batch import Batch
 from paxml_moe.kernels.attention.choice import AttentionSpec
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
@@ -23,7 +21,7 @@ from paxml_moe.sharding.axes import TABLE
 from paxml_moe.training.step import objective
 from paxml_moe.weights import WeightSpec
 
-_CONTEXT = 'attention_context'
+ATTENTION_CONTEXT = 'attention_context'
 
 
 class Activation(NamedTuple):
@@ -46,120 +44,82 @@ class Activation(NamedTuple):
   is_dense_product: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
 class Workload:
-  """The work of one training step, for the unsharded model. A row is one sequence of the batch.
+  """The work of training the unsharded model on one row, which is one sequence of a batch.
 
   Attributes:
-    rows: The global batch size.
-    trained: The paths of the weights that get a gradient.
+    trained: The weights that get a gradient.
     optimizer_share: The bytes of optimizer state for each byte of those weights.
+    blocks: The weights of each kind of block, by the prefix of their paths.
     activations: The activations that remat can save.
     input_bytes_per_row: The bytes of all the blocks' inputs.
     other_bytes_per_row: The bytes of all else that is saved for the backward pass, with full remat
       (key True) and with no remat (key False).
-    eight_bit_flops_per_row: The forward FLOPs of the matmuls that have 8-bit operands.
+    carried_bytes: The bytes that pass from block to block for one token.
+    token_bytes: The bytes of one token's hidden state [D], where D is `width`.
     scratch_bytes: The largest temporary memory of any kernel, per token.
-    width: The model width D.
-    token_bytes: The bytes of one token's hidden state [D].
+    head_flops_per_row: The forward FLOPs of the output head.
+    eight_bit_flops_per_row: The forward FLOPs of the matmuls that have 8-bit operands.
+    has_ring: Whether context parallelism uses ring attention, or all-gathers keys and values.
     task: Its objective decides whether the backward pass recomputes the logits.
   """
 
-  blueprint: Blueprint
-  rows: int
-  seq_len: int
-  trained: frozenset[str]
-  optimizer_share: float
-  activations: tuple[Activation, ...]
-  input_bytes_per_row: int
-  other_bytes_per_row: Mapping[bool, int]
-  eight_bit_flops_per_row: float
-  scratch_bytes: float
-  width: int
-  token_bytes: int
-  task: BaseTask
-
-  @classmethod
-  def of(cls, program: Program, batch_fields: Collection[str] = ()) -> 'Workload':
-    blueprint, shapes = program.model.stored, program.partitioning.shapes
+  def __init__(self, program: Program, batch_fields: Collection[str] = ()) -> None:
+    self.blueprint = blueprint = program.model.stored
+    self.task, self.seq_len = program.task, program.seq_len
+    self.num_layers = sum(map(len, blueprint.stacks.values()))
+    self.top_k = max((router.top_k for router in blueprint.routers.values()), default=0)
+    table = next(spec for spec in blueprint.weights.values() if 'vocab' in spec.axes)
+    self.width, self.token_bytes = table.shape[-1], table.shape[-1] * itemsize_in_use(table)
+    self.blocks = {
+      prefix: [spec for path, spec in blueprint.weights.items() if path.startswith(prefix)]
+      for prefix in blueprint.stacks
+    }
     trained = program.task.train.learner.trained(program.blueprint)
+    self.trained = [blueprint.weights[path] for path in trained]
+    shapes = program.partitioning.shapes
+    trained_bytes = bytes_of([shapes.weights[path] for path in trained])
+    self.optimizer_share = bytes_of(shapes.optimizer) / max(trained_bytes, 1)
 
-    def both_passes(weights: Weights, batch: Batch) -> Any:
-      def loss(some: Weights) -> jax.Array:
-        ctx = objective.context_of(batch, step=1)
-        return objective.loss_stats(
-          program.task, program.model, weights | some, batch, ctx
-        ).loss.total
-
-      pullback = jax.vjp(loss, {path: weights[path] for path in trained})[1]
-      return pullback, pullback(1.0)
-
-    def trace(policy: str, rows: int) -> tuple[Any, int]:
-      """The step's jaxpr under this remat policy, and the bytes saved for its backward pass."""
-      batch = jax.tree.map(
-        lambda field: jax.ShapeDtypeStruct((rows, *field.shape[1:]), field.dtype),
-        program.abstract_batch(batch_fields),
-      )
-      with on_no_devices(), remat.forced.set_to(remat.Remat(policy)):
-        # `partial` makes a new function object, or JAX would reuse the trace of another policy.
-        traced = jax.make_jaxpr(functools.partial(both_passes), return_shape=True)
-        step, (saved, _) = traced(shapes.weights, batch)
-      return step.jaxpr, bytes_of(saved)
-
+    trace = functools.partial(_trace, program, batch_fields)
     step, saved = trace(remat.NOTHING, 1)
     needed = remat.named_bytes(step, only_recomputed=True)
-    inputs = needed.pop(remat.LAYER_INPUTS, 0)
+    self.input_bytes_per_row = inputs = needed.pop(remat.LAYER_INPUTS, 0)
+    self.carried_bytes = inputs / (self.seq_len * max(self.num_layers, 1))
+    self.activations = _activations(program.blueprint, needed, self.seq_len)
     # Subtracting a batch of 1 from a batch of 2 cancels the saved weights, and leaves one sequence.
-    others = {True: trace(remat.NOTHING, 2)[1] - saved - inputs}
+    self.other_bytes_per_row = others = {True: trace(remat.NOTHING, 2)[1] - saved - inputs}
     if blueprint.auto or not (blueprint.remat or remat.Remat()).recomputes:
       others[False] = trace(remat.EVERYTHING, 2)[1] - trace(remat.EVERYTHING, 1)[1] - inputs
-    table = next(spec for spec in blueprint.weights.values() if 'vocab' in spec.axes)
-    return cls(
-      blueprint,
-      program.batch_size,
-      program.seq_len,
-      frozenset(trained),
-      bytes_of(shapes.optimizer) / max(bytes_of([shapes.weights[path] for path in trained]), 1),
-      _activations(program.blueprint, needed, program.seq_len),
-      inputs,
-      others,
-      _eight_bit_flops(program),
-      max((spec.scratch_bytes(program.backend) for spec in blueprint.op_specs), default=0),
-      table.shape[-1],
-      table.shape[-1] * itemsize_in_use(table),
-      program.task,
-    )
 
-  @functools.cached_property
-  def blocks(self) -> dict[str, list[WeightSpec]]:
-    """The weights of each kind of block, by the prefix of their paths."""
-    return {
-      prefix: [spec for path, spec in self.blueprint.weights.items() if path.startswith(prefix)]
-      for prefix in self.blueprint.stacks
-    }
+    ops = blueprint.op_specs
+    self.has_ring = any(isinstance(spec, AttentionSpec) for spec in ops)
+    self.scratch_bytes = max((spec.scratch_bytes(program.backend) for spec in ops), default=0)
+    self.head_flops_per_row = _head_flops(blueprint, self.seq_len)
+    self.eight_bit_flops_per_row = _eight_bit_flops(program)
 
-  @functools.cached_property
-  def num_layers(self) -> int:
-    return sum(map(len, self.blueprint.stacks.values()))
 
-  @functools.cached_property
-  def carried_bytes(self) -> float:
-    """The bytes that pass from block to block for one token."""
-    return self.input_bytes_per_row / (self.seq_len * max(self.num_layers, 1))
+def _trace(program: Program, fields: Collection[str], policy: str, rows: int) -> tuple[Any, int]:
+  """The step's jaxpr under this remat policy, and the bytes saved for its backward pass."""
+  task, model = program.task, program.model
 
-  @functools.cached_property
-  def has_ring(self) -> bool:
-    """Whether context parallelism uses ring attention, instead of all-gathering keys and values."""
-    return any(isinstance(spec, AttentionSpec) for spec in self.blueprint.op_specs)
+  def both_passes(weights: Weights, batch: Batch) -> Any:
+    def loss(trained: Weights) -> jax.Array:
+      ctx = objective.context_of(batch, step=1)
+      return objective.loss_stats(task, model, weights | trained, batch, ctx).loss.total
 
-  @functools.cached_property
-  def top_k(self) -> int:
-    return max((router.top_k for router in self.blueprint.routers.values()), default=0)
+    paths = task.train.learner.trained(program.blueprint)
+    pullback = jax.vjp(loss, {path: weights[path] for path in paths})[1]
+    return pullback, pullback(1.0)
 
-  @functools.cached_property
-  def head_flops_per_row(self) -> float:
-    """The FLOPs of the output head, in the forward pass."""
-    return _head_flops(self.blueprint, self.seq_len)
+  batch = jax.tree.map(
+    lambda field: jax.ShapeDtypeStruct((rows, *field.shape[1:]), field.dtype),
+    program.abstract_batch(fields),
+  )
+  with on_no_devices(), remat.forced.set_to(remat.Remat(policy)):
+    traced = jax.make_jaxpr(both_passes, return_shape=True)
+    step, (saved, _) = traced(program.partitioning.shapes.weights, batch)
+  return step.jaxpr, bytes_of(saved)
 
 
 def itemsize_in_use(spec: WeightSpec) -> int:
@@ -198,14 +158,14 @@ def _activations(
   last = set().union(*ends.values())
 
   def describe(name: str, size: float) -> Activation:
-    if name == _CONTEXT:
+    if name == ATTENTION_CONTEXT:
       attention = blueprint.flops_per_row - flops(matrices) - _head_flops(blueprint, length)
       return Activation((name,), size, max(attention, 0), is_split=True)
     if name not in matrices:
       names = (name, *ends[name]) if len(ends[name]) == 1 else (name,)
       return Activation(names, size, flops(ends[name]), is_dense_product=len(names) > 1)
     specs = matrices[name]
-    # The traced size of the experts' buffer includes padding for the CPU, so compute it instead.
+    # The experts' buffer is traced with padding for the CPU, so its size is computed instead.
     if is_of_experts := 'experts' in specs[0].axes:
       sizes = (
         output_width(spec) * itemsize_in_use(spec) * len(spec.layers or ()) for spec in specs

@@ -8,8 +8,8 @@ from paxml_moe.hardware import host
 
 GIB = 2**30
 
-# Two sets of flags that overlap collectives with matmuls. The compiler warns that async collective
-# fusion can give wrong results on any chip but v5e. SparseCore offload is the default on tpu7x.
+# Two sets of TPU flags that overlap collectives with matmuls. The compiler warns that the first
+# can give wrong results on any chip but v5e. The second is the default on tpu7x.
 _FUSE_GATHERS = dict.fromkeys(
   (
     'xla_enable_async_all_gather',
@@ -31,8 +31,9 @@ _USE_SPARSE_CORES = {
     'all_reduce',
   )
 }
+_TPU_FLAGS = {'v5e': _FUSE_GATHERS, 'v5p': _USE_SPARSE_CORES, 'v6e': _USE_SPARSE_CORES}
 DEFAULT_EXPERT_TILES = (256, 1024, 512)
-# These decide a GPU's rounding, so evaluation, scoring and sampling are compiled with them too.
+# XLA flags that decide a GPU's rounding. Evaluation, scoring and sampling get them too.
 GPU_NUMERICS_FLAGS = {
   # Dense matmuls go to cuBLAS, which avoids autotuning dozens of Triton kernels for each one.
   'xla_gpu_enable_triton_gemm': False,
@@ -60,23 +61,25 @@ class Chip:
       directions.
     network_bytes_per_second: The bandwidth to other slices or nodes, in both directions.
     host_bytes_per_second: The bandwidth to its host's memory, in both directions.
+    cores_per_device: A TPU's TensorCores, or a GPU's multiprocessors.
     fast_dtypes: The 8-bit dtypes whose matmuls run at twice the bfloat16 rate.
     xla_flags: Compiler options for the training step.
   """
 
   name: str
   device_kinds: tuple[str, ...]
-  _: dataclasses.KW_ONLY
   flops_per_second: float
   hbm_bytes: int
   hbm_bytes_per_second: float
   link_bytes_per_second: float
   network_bytes_per_second: float
   host_bytes_per_second: float
+  cores_per_device: int
+  _: dataclasses.KW_ONLY
   fast_dtypes: tuple[str, ...] = ('int8',)
-  xla_flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  xla_flags: Mapping[str, Any]
 
-  platform: ClassVar[str]  # As JAX's devices report it.
+  platform: ClassVar[str]  # The value of `jax.Device.platform`.
 
   @property
   def capacity_bytes(self) -> int:
@@ -84,39 +87,36 @@ class Chip:
     return self.hbm_bytes
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tpu(Chip):
   """A TPU generation.
 
   Attributes:
-    cores_per_device: TensorCores in each JAX device. A slice's name, such as v5p-8, counts cores.
     expert_tiles: The (m, k, n) tile sizes of the grouped matmul. A tile does m FLOPs per byte of
       weights, so chips with more FLOP/s for their memory bandwidth get a larger m.
   """
 
-  cores_per_device: int = 1
-  devices_per_chip: int = 1
+  devices_per_chip: int
+  torus_dims: int
   config_name: str | None = None
-  torus_dims: int = 2
   expert_tiles: tuple[int, int, int] = DEFAULT_EXPERT_TILES
 
   platform: ClassVar[str] = 'tpu'
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Gpu(Chip):
   """An NVIDIA GPU in its SXM form, eight to a node, each with a network adapter as in a DGX.
 
   Attributes:
-    capability: The major number of its compute capability.
+    capability: The major number of its compute capability (CC).
+    shared_kib: The shared memory of one multiprocessor.
   """
 
   capability: int
-  multiprocessors: int
-  shared_memory_bytes: int  # Per multiprocessor.
-  l2_bytes: int
+  shared_kib: int
+  l2_mib: float
   clock_ghz: float
-  xla_flags: Mapping[str, Any] = dataclasses.field(default_factory=_GPU_FLAGS.copy)
 
   platform: ClassVar[str] = 'gpu'
   per_node: ClassVar[int] = 8
@@ -126,118 +126,48 @@ class Gpu(Chip):
     return int(self.hbm_bytes * host.gpu_memory_share())
 
 
-TPUS = (
-  Tpu(
-    'v5e',
-    ('TPU v5 lite', 'TPU v5e'),
-    flops_per_second=197e12,
-    hbm_bytes=int(15.75 * GIB),
-    hbm_bytes_per_second=819e9,
-    link_bytes_per_second=400e9,
-    network_bytes_per_second=6.25e9,
-    host_bytes_per_second=32e9,
-    xla_flags=_FUSE_GATHERS,
-  ),
-  Tpu(
-    'v5p',
-    ('TPU v5', 'TPU v5p'),
-    flops_per_second=459e12,
-    hbm_bytes=95 * GIB,
-    hbm_bytes_per_second=2765e9,
-    link_bytes_per_second=1200e9,
-    network_bytes_per_second=12.5e9,
-    host_bytes_per_second=32e9,
-    cores_per_device=2,
-    config_name='megacore',
-    torus_dims=3,
-    expert_tiles=(256, 2048, 1024),
-    xla_flags=_USE_SPARSE_CORES,
-  ),
-  Tpu(
-    'v6e',
-    ('TPU v6 lite', 'TPU v6e'),
-    flops_per_second=918e12,
-    hbm_bytes=int(31.24 * GIB),
-    hbm_bytes_per_second=1638e9,
-    link_bytes_per_second=800e9,
-    network_bytes_per_second=25e9,
-    host_bytes_per_second=64e9,
-    expert_tiles=(512, 2048, 1024),
-    xla_flags=_USE_SPARSE_CORES,
-  ),
-  Tpu(
-    'tpu7x',
-    ('TPU7x',),
-    flops_per_second=2307e12 / 2,
-    hbm_bytes=int(94.74 * GIB),
-    hbm_bytes_per_second=7380e9 / 2,
-    link_bytes_per_second=1200e9 / 2,
-    network_bytes_per_second=25e9 / 2,
-    host_bytes_per_second=64e9 / 2,
-    fast_dtypes=('float8_e4m3fn',),
-    devices_per_chip=2,
-    config_name='default',
-    torus_dims=3,
-    expert_tiles=(512, 1024, 1024),
-  ),
-)
+# Each chip's numeric fields, in the order in which `Chip` and then `Tpu` or `Gpu` declare them.
+# A tpu7x chip is two devices, so it has half the published rates. Two A100s share one PCIe link.
+# fmt: off
+_SPECS: dict[str, tuple[Any, ...]] = {
+  #                                      ------ bytes per second ------
+  # TPU     FLOP/s     HBM bytes         HBM     links   network host  cores  devices  torus dims
+  'v5e':   (197e12,    int(15.75 * GIB), 819e9,  400e9,  6.25e9, 32e9, 1,     1,       2),
+  'v5p':   (459e12,    95 * GIB,         2765e9, 1200e9, 12.5e9, 32e9, 2,     1,       3),
+  'v6e':   (918e12,    int(31.24 * GIB), 1638e9, 800e9,  25e9,   64e9, 1,     1,       2),
+  'tpu7x': (1153.5e12, int(94.74 * GIB), 3690e9, 600e9,  12.5e9, 32e9, 1,     2,       3),
 
-_H100 = Gpu(
-  'h100',
-  ('NVIDIA H100 80GB HBM3',),
-  flops_per_second=989e12,
-  hbm_bytes=84_942_979_072,
-  hbm_bytes_per_second=3352e9,
-  link_bytes_per_second=900e9,
-  network_bytes_per_second=100e9,
-  host_bytes_per_second=128e9,
-  fast_dtypes=('float8_e4m3fn', 'int8'),
-  capability=9,
-  multiprocessors=132,
-  shared_memory_bytes=228 * 2**10,
-  l2_bytes=50 * 2**20,
-  clock_ghz=1.98,
+  # GPU    FLOP/s   HBM bytes        HBM     links   network host   cores CC  shared  L2     GHz
+  'a100': (312e12,  85_100_068_864,  2039e9, 600e9,  50e9,   32e9,  108,  8,  164,    40,    1.41),
+  'h100': (989e12,  84_942_979_072,  3352e9, 900e9,  100e9,  128e9, 132,  9,  228,    50,    1.98),
+  'h200': (989e12,  141 * GIB,       4800e9, 900e9,  100e9,  128e9, 132,  9,  228,    50,    1.98),
+  'b200': (2250e12, 191_502_876_672, 7672e9, 1800e9, 100e9,  128e9, 148,  10, 228,    126.5, 1.965),
+}
+# fmt: on
+_FP8 = 'float8_e4m3fn'
+
+
+def _tpu(name: str, *kinds: str, **fields: Any) -> Tpu:
+  return Tpu(name, kinds, *_SPECS[name], xla_flags=_TPU_FLAGS.get(name, {}), **fields)
+
+
+def _gpu(name: str, *kinds: str, fast_dtypes: tuple[str, ...] = (_FP8, 'int8')) -> Gpu:
+  return Gpu(name, kinds, *_SPECS[name], fast_dtypes=fast_dtypes, xla_flags=_GPU_FLAGS)
+
+
+TPUS = (
+  _tpu('v5e', 'TPU v5 lite', 'TPU v5e'),
+  _tpu('v5p', 'TPU v5', 'TPU v5p', config_name='megacore', expert_tiles=(256, 2048, 1024)),
+  _tpu('v6e', 'TPU v6 lite', 'TPU v6e', expert_tiles=(512, 2048, 1024)),
+  _tpu(
+    'tpu7x', 'TPU7x', config_name='default', expert_tiles=(512, 1024, 1024), fast_dtypes=(_FP8,)
+  ),
 )
 GPUS = (
-  Gpu(
-    'a100',
-    ('NVIDIA A100-SXM4-80GB',),
-    flops_per_second=312e12,
-    hbm_bytes=85_100_068_864,
-    hbm_bytes_per_second=2039e9,
-    link_bytes_per_second=600e9,
-    network_bytes_per_second=50e9,
-    host_bytes_per_second=32e9,  # Two GPUs share one PCIe link.
-    capability=8,
-    multiprocessors=108,
-    shared_memory_bytes=164 * 2**10,
-    l2_bytes=40 * 2**20,
-    clock_ghz=1.41,
-  ),
-  _H100,
-  dataclasses.replace(
-    _H100,
-    name='h200',
-    device_kinds=('NVIDIA H200', 'NVIDIA H200 141GB HBM3e'),
-    hbm_bytes=141 * GIB,
-    hbm_bytes_per_second=4800e9,
-  ),
-  Gpu(
-    'b200',
-    ('NVIDIA B200',),
-    flops_per_second=2250e12,
-    hbm_bytes=191_502_876_672,
-    hbm_bytes_per_second=7672e9,
-    link_bytes_per_second=1800e9,
-    network_bytes_per_second=100e9,
-    host_bytes_per_second=128e9,
-    fast_dtypes=('float8_e4m3fn', 'int8'),
-    capability=10,
-    multiprocessors=148,
-    shared_memory_bytes=228 * 2**10,
-    l2_bytes=132_644_864,
-    clock_ghz=1.965,
-  ),
+  _gpu('a100', 'NVIDIA A100-SXM4-80GB', fast_dtypes=('int8',)),
+  _gpu('h100', 'NVIDIA H100 80GB HBM3'),
+  _gpu('h200', 'NVIDIA H200', 'NVIDIA H200 141GB HBM3e'),
+  _gpu('b200', 'NVIDIA B200'),
 )
 
 

@@ -16,7 +16,7 @@ _LARGE_BYTES, _TOLERANCE_BYTES = 256 << 20, 64 << 20
 _ALIGNMENT_BYTES = 128
 _TIMEOUT_SECONDS = 0.05
 
-_libc: ctypes.CDLL | None = None  # Set by `reuse_freed_memory`. Until then, nothing is tuned.
+_libc: ctypes.CDLL | None = None  # None until `reuse_freed_memory` has tuned the allocator.
 
 
 def reuse_freed_memory() -> None:
@@ -26,9 +26,9 @@ def reuse_freed_memory() -> None:
     _libc = ctypes.CDLL(None)
     _libc.malloc.restype = _libc.sbrk.restype = ctypes.c_size_t
     _libc.mallopt(_M_ARENA_MAX, 1)
-    for threshold in (32 << 20, _LARGE_BYTES):  # Before 2.35, glibc accepts only the first.
+    for threshold in (32 << 20, _LARGE_BYTES):  # glibc before 2.35 refuses more than 32 MiB.
       _libc.mallopt(_M_MMAP_THRESHOLD, threshold)
-    _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never shrinks the heap.
+    _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # `free` never returns heap pages to the system.
 
 
 @contextlib.contextmanager
@@ -59,7 +59,8 @@ class WorkingMemory:
     """Before a step: returns free pages to the system if the buffer will move or the heap grew."""
     if self._libc:
       self._wait()
-      growth = self._libc.sbrk(ctypes.c_ssize_t(0)) - self._heap_end  # Before a trial adds to it.
+      # Measure the heap's growth first, because `_next_address` may grow it too.
+      growth = self._libc.sbrk(ctypes.c_ssize_t(0)) - self._heap_end
       address = self._next_address(self._libc)
       moved = abs(address - self._address)
       self._address, self._heap_end = address, self._libc.sbrk(ctypes.c_ssize_t(0))

@@ -24,9 +24,9 @@ from paxml_moe.errors import UserError
 ORDERED_CPU_SCHEDULE = {'xla_cpu_scheduler_type': 'CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED'}
 
 _THREADS_PER_SIMULATED_DEVICE = 4
-_GPU_MEMORY_SHARE = 0.9  # JAX's default is 0.75. The other 10% is for CUDA and NCCL's buffers.
+_GPU_MEMORY_SHARE = 0.9  # JAX takes 0.75 of a GPU by default. CUDA and NCCL need the last 10%.
 _GPU_MEMORY_VARIABLES = ('XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION')
-# Holds 'OLD>NEW' once JAX_PLATFORMS has been replaced, so that child processes can find the user's.
+# This variable records a replaced JAX_PLATFORMS as 'OLD>NEW', so child processes can read OLD.
 _REPLACED_PLATFORMS = 'PAXML_MOE_REPLACED_PLATFORMS'
 _GOOGLE_PCI_VENDOR = '0x1ae0'
 _TPU_PCI_DEVICES = {'0x0027', '0x0056', '0x005e', '0x0062', '0x0063', '0x006f', '0x0076'}
@@ -66,7 +66,7 @@ def prepare_environment() -> None:
   """Sets the variables that JAX, libtpu and TensorFlow read when they start."""
   os.environ.setdefault('TF_CPP_MIN_LOG_LEVEL', '3')
   os.environ.setdefault('TF_ENABLE_ONEDNN_OPTS', '0')
-  os.environ.setdefault('EPATH_USE_TF', 'false')  # Orbax then uses gcsfs for gs://, as we do.
+  os.environ.setdefault('EPATH_USE_TF', 'false')  # Orbax reads gs:// with gcsfs, not TensorFlow.
   if has_tpu():
     return
   os.environ['TPU_SKIP_MDS_QUERY'] = '1'
@@ -102,17 +102,11 @@ def has_cuda_plugin() -> bool:
 
 
 def gpu_memory_share() -> float:
-  """How much of each GPU's memory JAX takes."""
-  given = {name: value for name in _GPU_MEMORY_VARIABLES if (value := os.environ.get(name))}
-  if not given:
-    return _GPU_MEMORY_SHARE
+  """How much of each GPU's memory JAX takes. With unified memory, it may be above 1."""
+  given = list(filter(os.environ.get, _GPU_MEMORY_VARIABLES)) or _GPU_MEMORY_VARIABLES[:1]
   if len(given) > 1:
     raise UserError(f'JAX refuses {" and ".join(given)} together. Unset the second.')
-  ((name, value),) = given.items()
-  with contextlib.suppress(ValueError):
-    if 0 < float(value) < math.inf:  # Unified memory allows more than 1.
-      return float(value)
-  raise UserError(f"{name} must be a share of a GPU's memory, such as 0.9, not {value!r}.")
+  return _positive(given[0], _GPU_MEMORY_SHARE, "a share of a GPU's memory, such as 0.9")
 
 
 @contextlib.contextmanager
@@ -142,7 +136,7 @@ def start_cpu_devices(count: int) -> None:
   if count > 1:
     _add_xla_flags(' '.join(f'--{name}={value}' for name, value in ORDERED_CPU_SCHEDULE.items()))
   jax.config.update('jax_platforms', 'cpu')
-  # A program that calls us may have started JAX. It then keeps the devices that it has.
+  # If the calling program has already started JAX, the number of devices cannot change.
   with contextlib.suppress(RuntimeError):
     jax.config.update('jax_num_cpu_devices', count)
   threads = max(_THREADS_PER_SIMULATED_DEVICE * count, os.cpu_count() or 1)
@@ -170,9 +164,10 @@ def favor_compile_time() -> None:
   """
   import jax
 
-  jax.config.update('jax_traceback_in_locations_limit', 0)  # Tracebacks slow every pass.
+  jax.config.update('jax_traceback_in_locations_limit', 0)  # Tracebacks in HLO slow compilation.
   flags = '--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true'
-  if importlib.metadata.version('jaxlib').startswith('0.10.'):  # XLA aborts on a flag it lacks.
+  # XLA aborts on a flag that it does not know, so version-specific flags need a guard.
+  if importlib.metadata.version('jaxlib').startswith('0.10.'):
     flags += ' --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
   _add_xla_flags(flags)
 
@@ -190,10 +185,14 @@ def cache_folder() -> pathlib.Path:
 
 def number_in(variable: str, default: float, unit: str) -> float:
   """The positive number in an environment variable."""
+  return _positive(variable, default, f'a number of {unit}')
+
+
+def _positive(variable: str, default: float, meaning: str) -> float:
   with contextlib.suppress(ValueError):
     if 0 < (number := float(os.environ.get(variable) or default)) < math.inf:
       return number
-  raise UserError(f'{variable} must be a number of {unit}, not {os.environ[variable]!r}.')
+  raise UserError(f'{variable} must be {meaning}, not {os.environ[variable]!r}.')
 
 
 def exit_with_parent() -> None:

@@ -14,7 +14,7 @@ from paxml_moe.hardware import host
 
 _log = logging.getLogger(__name__)
 _NVIDIA = ('cuda', 'gpu')
-# On these GPUs, these versions of cuBLAS free tensor memory twice. JAX only logs a warning.
+# On Blackwell GPUs, cuBLAS 12.8 to 13.1 frees tensor memory twice. JAX only logs a warning.
 _BLACKWELL_MAJORS, _CORRUPTING_CUBLAS = (10, 11), range(12_08_00, 13_02_00)
 
 
@@ -27,7 +27,8 @@ def start_devices() -> list[Any]:
   """
   check_tpu_library()
   asked = _asked_platforms()
-  wanted = asked or _usual_platforms()
+  present = ['tpu'] if host.has_tpu() else list(_NVIDIA) if host.has_gpu() else []
+  wanted = asked or (['cuda', 'cpu'] if 'cuda' in present else present or ['cpu'])
   share = host.gpu_memory_share() if host.has_gpu() and set(wanted) & set(_NVIDIA) else None
   with host.default_gpu_memory_limits():
     failures = _start_first_that_works()
@@ -37,7 +38,7 @@ def start_devices() -> list[Any]:
     reasons = ' '.join(_why_not(name, failures) for name in missed)
     if missed == wanted or ('tpu' in missed and host.has_tpu()):
       # If the hardware is present, a retry may succeed, so this is not the user's mistake.
-      kind = RunError if failures and set(missed) & set(_present_accelerators()) else UserError
+      kind = RunError if failures and set(missed) & set(present) else UserError
       raise kind(f'{request} cannot be obeyed. {reasons}' if asked else reasons)
     if not asked and jax.distributed.is_initialized():
       raise RunError(f"This host's GPUs did not start. {reasons}")
@@ -95,21 +96,13 @@ def _asked_platforms() -> list[str]:
   return host.asked_platforms()
 
 
-def _present_accelerators() -> tuple[str, ...]:
-  return ('tpu',) if host.has_tpu() else _NVIDIA if host.has_gpu() else ()
-
-
-def _usual_platforms() -> list[str]:
-  return ['tpu'] if host.has_tpu() else ['cuda', 'cpu'] if host.has_gpu() else ['cpu']
-
-
 def _start_first_that_works() -> list[BaseException]:
   """Starts JAX on the first listed platform that works. Returns the errors, root cause first.
 
   JAX itself gives up if any entry of JAX_PLATFORMS fails.
   """
   configured = jax.config.values['jax_platforms']
-  # Off a TPU host, libtpu would look for a metadata server.
+  # On a host with no TPU, 'tpu' is skipped: libtpu would look for a cloud metadata server.
   names = [name for name in (configured or '').split(',') if name != 'tpu' or host.has_tpu()]
   attempts = [','.join(names[first:]) for first in range(len(names))]
   with _plugin_failures() as failures:
@@ -118,9 +111,10 @@ def _start_first_that_works() -> list[BaseException]:
       try:
         jax.devices()
         break
-      except (RuntimeError, AssertionError) as error:  # JAX asserts if no entry is usable.
+      except (RuntimeError, AssertionError) as error:  # JAX asserts if no platform is usable.
         failures.append(error)
-  jax.config.update('jax_platforms', configured)  # So a fallback is not taken for a request.
+  # Restore the setting, or later code would take the fallback for the user's request.
+  jax.config.update('jax_platforms', configured)
   return failures
 
 
@@ -160,7 +154,7 @@ def _why_not(name: str, failures: list[BaseException]) -> str:
     return f'CUDA_VISIBLE_DEVICES={visible!r} hides every GPU: unset it.'
   if not failures:
     return f'JAX had already started, on {jax.default_backend()}.'
-  # JAX's own advice, to empty JAX_PLATFORMS, would not help.
+  # Cut JAX's advice to empty JAX_PLATFORMS from its message, because that would not help.
   cause = ' '.join(str(failures[0]).partition(' (set JAX_PLATFORMS=')[0].split()).rstrip('.')
   advice = ' Check nvidia-smi, CUDA_VISIBLE_DEVICES, and that the driver suits the cuda extra.'
   return f'JAX could not start {name}: {cause}.{advice if name in _NVIDIA else ""}'

@@ -3,31 +3,24 @@
 import dataclasses
 import functools
 import importlib.metadata
+import math
 import re
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 
 from paxml_moe.errors import RunError, UserError, suggest
 from paxml_moe.hardware import host
-from paxml_moe.hardware.chips import GPUS, TPUS, Chip, Gpu, Tpu
+from paxml_moe.hardware.chips import GPUS, TPUS, Gpu, Tpu
 
 _MAX_GPUS = 16_384
+# The shapes of TPU slices, by the number of torus dimensions and then by the number of chips.
 _GRIDS = {
-  2: {4: '2x2', 8: '2x4', 16: '4x4', 32: '4x8', 64: '8x8', 128: '8x16', 256: '16x16'},
-  3: {
-    4: '2x2x1',
-    8: '2x2x2',
-    16: '2x2x4',
-    32: '2x4x4',
-    64: '4x4x4',
-    128: '4x4x8',
-    256: '4x8x8',
-    512: '8x8x8',
-    1024: '8x8x16',
-    2048: '8x16x16',
-    4096: '16x16x16',
-  },
+  dims: {math.prod(map(int, grid.split('x'))): grid for grid in grids.split()}
+  for dims, grids in {
+    2: '2x2 2x4 4x4 4x8 8x8 8x16 16x16',
+    3: '2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8 8x8x16 8x16x16 16x16x16',
+  }.items()
 }
 
 
@@ -39,39 +32,43 @@ class MissingCompiler(RunError):
 class Topology:
   """Equal slices of `num_chips` chips each."""
 
-  chip: Chip
+  chip: Tpu | Gpu
   num_chips: int
   num_slices: int = 1
 
-  extra: ClassVar[str]  # The pip extra that installs the compiler.
-
   @property
   def name(self) -> str:
-    """The name of one slice."""
-    return f'{self.chip.name}-{self.num_chips}'
+    """The name of one slice. As on Google Cloud, the number in a TPU's name counts cores."""
+    cores = self.chip.cores_per_device if isinstance(self.chip, Tpu) else 1
+    return f'{self.chip.name}-{self.num_devices // self.num_slices * cores}'
 
   @property
   def num_devices(self) -> int:
     """The number of JAX devices in all slices."""
-    return self.num_slices * self.num_chips
+    per_chip = self.chip.devices_per_chip if isinstance(self.chip, Tpu) else 1
+    return self.num_slices * self.num_chips * per_chip
 
   @property
   def abstract_device(self) -> jax.sharding.AbstractDevice:
     """A description that is enough to trace and lower for, with no compiler."""
-    return jax.sharding.AbstractDevice(self.chip.device_kinds[0], self._cores, self.chip.platform)
+    chip = self.chip
+    return jax.sharding.AbstractDevice(chip.device_kinds[0], chip.cores_per_device, chip.platform)
 
   @property
   def has_compiler(self) -> bool:
-    raise NotImplementedError
+    return host.has_tpu_library() if isinstance(self.chip, Tpu) else host.has_cuda_plugin()
 
   @property
   def compiler_release(self) -> str:
     """The libraries that decide what a step compiles to, with their versions."""
-    raise NotImplementedError
+    if isinstance(self.chip, Tpu):
+      return f'libtpu {importlib.metadata.version("libtpu")}'
+    tokamax = next(iter(importlib.metadata.distributions(name='tokamax')), None)
+    return f'jax {jax.__version__}' + (f' and tokamax {tokamax.version}' if tokamax else '')
 
   @property
   def how_to_compile(self) -> str:
-    extra = self.extra
+    extra = 'tpu' if isinstance(self.chip, Tpu) else 'cuda'
     return f"To compile for {self.name}, install the {extra} extra: pip install '.[{extra}]'"
 
   def devices(self) -> list[Any]:
@@ -80,93 +77,11 @@ class Topology:
       raise MissingCompiler(self.how_to_compile)
     return _devices(self)
 
-  @property
-  def _cores(self) -> int:
-    raise NotImplementedError
-
-  def _description(self) -> dict[str, Any]:
-    """The arguments of `get_topology_desc`."""
-    raise NotImplementedError
-
-
-@dataclasses.dataclass(frozen=True)
-class TpuSlices(Topology):
-  chip: Tpu
-
-  extra: ClassVar[str] = 'tpu'
-
-  @property
-  def name(self) -> str:
-    """The slice's name on Google Cloud, where the number counts cores."""
-    return f'{self.chip.name}-{self.num_chips * self.chip.devices_per_chip * self._cores}'
-
-  @property
-  def num_devices(self) -> int:
-    return super().num_devices * self.chip.devices_per_chip
-
-  @property
-  def has_compiler(self) -> bool:
-    return host.has_tpu_library()
-
-  @property
-  def compiler_release(self) -> str:
-    return f'libtpu {importlib.metadata.version("libtpu")}'
-
-  @property
-  def _cores(self) -> int:
-    return self.chip.cores_per_device
-
-  def _description(self) -> dict[str, Any]:
-    chip = self.chip
-    host.prepare_tpu_compiler()
-    options: dict[str, Any] = {
-      'platform': 'tpu',
-      'topology_name': f'{chip.name}:{_GRIDS[chip.torus_dims][self.num_chips]}',
-      'chips_per_host_bounds': (2, 2, 1),
-      'num_slices': self.num_slices,
-    }
-    if chip.config_name:
-      options['chip_config_name'] = chip.config_name
-    if chip.torus_dims == 3 and self.num_chips >= 64:
-      options['wrap'] = (True,) * 3
-    return options
-
-
-@dataclasses.dataclass(frozen=True)
-class GpuNodes(Topology):
-  chip: Gpu
-
-  extra: ClassVar[str] = 'cuda'
-
-  @property
-  def has_compiler(self) -> bool:
-    return host.has_cuda_plugin()
-
-  @property
-  def compiler_release(self) -> str:
-    kernels = [
-      f'tokamax {found.version}' for found in importlib.metadata.distributions(name='tokamax')
-    ]
-    return ' and '.join([f'jax {jax.__version__}', *kernels[:1]])
-
-  @property
-  def _cores(self) -> int:
-    return self.chip.multiprocessors
-
-  def _description(self) -> dict[str, Any]:
-    per_node = min(self.num_chips, self.chip.per_node)
-    return {
-      'platform': 'cuda',
-      'topology_name': self.name,
-      'target_config': _target_config(self.chip),
-      'topology': f'1x{self.num_devices // per_node}x{per_node}',
-    }
-
 
 _TPU_SLICES = {
   topology.name: topology
   for chip in TPUS
-  for topology in (TpuSlices(chip, num_chips) for num_chips in _GRIDS[chip.torus_dims])
+  for topology in (Topology(chip, num_chips) for num_chips in _GRIDS[chip.torus_dims])
 }
 
 
@@ -181,7 +96,7 @@ def find(name: str, num_slices: int = 1) -> Topology:
           f'TOPOLOGY {name} is not valid: give up to {chip.per_node} GPUs, or whole nodes of '
           f'{chip.per_node} up to {_MAX_GPUS} GPUs.'
         )
-      return GpuNodes(chip, count, num_slices)
+      return Topology(chip, count, num_slices)
   usual = [f'{chip.name}-{2**power}' for chip in GPUS for power in range(11)]
   raise UserError(f'Unknown TOPOLOGY {name!r}. {suggest(name, [*_TPU_SLICES, *usual])}')
 
@@ -190,7 +105,20 @@ def find(name: str, num_slices: int = 1) -> Topology:
 def _devices(topology: Topology) -> list[Any]:
   from jax.experimental import topologies
 
-  return topologies.get_topology_desc(**topology._description()).devices
+  chip, num_chips = topology.chip, topology.num_chips
+  if isinstance(chip, Gpu):
+    per_node = min(num_chips, chip.per_node)
+    nodes = f'1x{topology.num_devices // per_node}x{per_node}'
+    options: dict[str, Any] = {'target_config': _target_config(chip), 'topology': nodes}
+    return topologies.get_topology_desc(topology.name, 'cuda', **options).devices
+  host.prepare_tpu_compiler()
+  options = {'chips_per_host_bounds': (2, 2, 1), 'num_slices': topology.num_slices}
+  if chip.config_name:
+    options['chip_config_name'] = chip.config_name
+  if chip.torus_dims == 3 and num_chips >= 64:
+    options['wrap'] = (True,) * 3
+  name = f'{chip.name}:{_GRIDS[chip.torus_dims][num_chips]}'
+  return topologies.get_topology_desc(name, 'tpu', **options).devices
 
 
 def _target_config(gpu: Gpu) -> str:
@@ -203,14 +131,14 @@ def _target_config(gpu: Gpu) -> str:
     runtime_version {{ major: 13 }}  # Without it, XLA upcasts cuBLAS's fp8 operands.
     gpu_device_info {{
       cuda_compute_capability {{ major: {gpu.capability} feature_extension: {features} }}
-      core_count: {gpu.multiprocessors}
+      core_count: {gpu.cores_per_device}
       fpus_per_core: {128 if gpu.capability >= 9 else 64}
       clock_rate_ghz: {gpu.clock_ghz}
       device_memory_size: {gpu.hbm_bytes}
       memory_bandwidth: {round(gpu.hbm_bytes_per_second)}
-      l2_cache_size: {gpu.l2_bytes}
-      shared_memory_per_core: {gpu.shared_memory_bytes}
-      shared_memory_per_block_optin: {gpu.shared_memory_bytes - 2**10}
+      l2_cache_size: {round(gpu.l2_mib * 2**20)}
+      shared_memory_per_core: {gpu.shared_kib * 2**10}
+      shared_memory_per_block_optin: {(gpu.shared_kib - 1) * 2**10}
       shared_memory_per_block: {48 * 2**10}
       registers_per_core_limit: {2**16}
       registers_per_block_limit: {2**16}

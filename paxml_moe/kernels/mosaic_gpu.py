@@ -164,4 +164,4 @@ def _device(device_kind: str) -> Any:
   if (local := jax.local_devices()[0]).device_kind == device_kind:
     return local
   chip = chips.of_kind(device_kind)
-  return topologies.GpuNodes(chip, 1).devices()[0] if isinstance(chip, chips.Gpu) else None
+  return topologies.Topology(chip, 1).devices()[0] if isinstance(chip, chips.Gpu) else None

@@ -26,7 +26,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import compilation_cache, override_flags, runtime
 from paxml_moe.launcher.modes import MODES
 from paxml_moe.model.model import Weights
-from paxml_moe.planning import suggestions
+from paxml_moe.planning import search
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
 from paxml_moe.sharding.mesh import MeshMisfitError, mini_device_count
@@ -183,7 +183,7 @@ class Launch:
         count, chip = len(self.devices), known
       else:
         raise
-      if not (best := suggestions.best_meshes(self.job, count, chip)):
+      if not (best := search.best_meshes(self.job, count, chip)):
         raise
       offers = ''.join(f'\n  {flags}' for flags in best)
       raise UserError(f"{error.problem} The planner's choices, fastest first:{offers}") from None

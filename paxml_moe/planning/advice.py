@@ -1,10 +1,9 @@
 """For a step that does not fit: where its memory goes, and what would help."""
 
-import dataclasses
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from paxml_moe.base_layer.remat import NOTHING, Remat
+from paxml_moe.base_layer.remat import NOTHING
 from paxml_moe.config.job import Job
 from paxml_moe.cost_model import tuning
 from paxml_moe.cost_model.auto_policy import AutoPolicy
@@ -47,31 +46,27 @@ def as_flag(knob: str, value: Any) -> str:
 
 def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
   """Possible changes to the job, each as (estimated bytes saved, flag or description)."""
-  strategy, sizes, work = setting.strategy, setting.strategy.sizes, setting.strategy.workload
+  strategy, sizes, rows = setting.strategy, setting.strategy.sizes, setting.strategy.rows
 
   def saved_by(**changes: Any) -> float:
-    other = dataclasses.replace(setting, strategy=dataclasses.replace(strategy, **changes))
-    return setting.peak_bytes - other.peak_bytes
-
-  def knob(name: str) -> object:
-    return getattr(job.experiment, name, None)
+    return setting.peak_bytes - setting.with_strategy(**changes).peak_bytes
 
   if sizes['data'] > 1:
     yield saved_by(zero1=True), '--fdl.ZERO1=True'
-    merged = {**sizes, 'data': 1, 'fsdp': sizes['fsdp'] * sizes['data']}
+    across = strategy.slices.get('data', 1)  # The part of the data axis that spans slices stays.
+    merged = {**sizes, 'data': across, 'fsdp': sizes['fsdp'] * sizes['data'] // across}
     yield saved_by(sizes=merged), "Give the data axis's devices to fsdp"
   doubled = {**sizes, 'fsdp': 2 * sizes['fsdp']}
-  larger = dataclasses.replace(work, rows=2 * work.rows)
-  yield saved_by(sizes=doubled, workload=larger), 'A TOPOLOGY twice as large, with twice the fsdp'
+  yield saved_by(sizes=doubled, rows=2 * rows), 'A TOPOLOGY twice as large, with twice the fsdp'
   steps = 2 * strategy.accumulation_steps
-  if work.rows % steps == 0 and all(rule.holds(sizes) for rule in row_divisions(work.rows, steps)):
+  if rows % steps == 0 and all(rule.holds(sizes) for rule in row_divisions(rows, steps)):
     yield saved_by(accumulation_steps=steps), f'--fdl.GRADIENT_ACCUMULATION_STEPS={steps}'
-  if knob('OPTIMIZER') in ('adamw', 'muon') and knob('MOMENT_DTYPE') == 'float32':
+  has_moments = getattr(job.experiment, 'OPTIMIZER', None) in ('adamw', 'muon')
+  if has_moments and getattr(job.experiment, 'MOMENT_DTYPE', None) == 'float32':
     yield setting.memory.optimizer / 2, '--fdl.MOMENT_DTYPE=bfloat16'
 
-  lean = dataclasses.replace(setting, remat=Remat(NOTHING, setting.remat.offload))
-  own, best = tuning.knobs_of(setting), {}
-  # For each knob, only the value that saves most is offered.
+  lean, own, best = setting.with_policy(NOTHING), tuning.knobs_of(setting), {}
+  # For each knob, offer only the value that saves the most memory.
   for other in sorted([lean, *tuning.savings(setting)], key=lambda option: -option.peak_bytes):
     for name, value in tuning.knobs_of(other).items():
       if value != own[name] and hasattr(job.experiment, name):

@@ -1,7 +1,10 @@
 """Searches the meshes and memory settings for a job, and ranks them by estimated step time."""
 
 import collections
+import contextlib
 import dataclasses
+import operator
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +16,7 @@ from paxml_moe.cost_model.strategy import Strategy
 from paxml_moe.errors import UserError
 from paxml_moe.hardware.chips import Chip, Tpu
 from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.planning.advice import as_flag
 from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.mesh import MeshLayout, count_slices, named_sizes, row_divisions
 
@@ -21,13 +25,29 @@ _ACROSS_SLICES = ('data', PIPELINE, 'fsdp')
 _MAX_ACCUMULATION_STEPS = 64
 _MAX_STAGES, _MAX_REPEATS = 16, 8
 _SHORTLIST = 8  # How many meshes are tuned for each number of stages and of microbatches.
-_MAX_BUBBLE = 1 / 3  # Pipelines that idle more are dropped, unless the user set the mesh.
+_MAX_BUBBLE = 1 / 3  # The most of a step that a pipeline may idle, unless the user set the mesh.
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
   knobs: Mapping[str, Any]
   setting: Setting
+
+  @property
+  def flags(self) -> list[str]:
+    return [as_flag(name, value) for name, value in self.knobs.items()]
+
+
+def best_meshes(job: Job, num_devices: int, chip: Chip, count: int = 3) -> list[str]:
+  """The flags of the fastest meshes that fit, to suggest in place of a job's invalid mesh."""
+  by_mesh: dict[str, str] = {}
+  with contextlib.suppress(UserError):
+    for found in candidates(
+      job, num_devices, chip, job.overrides.knobs.keys() - {'ICI_MESH_SHAPE'}
+    ):
+      if found.setting.fits:
+        by_mesh.setdefault(str(found.knobs['ICI_MESH_SHAPE']), shlex.join(found.flags))
+  return list(by_mesh.values())[:count]
 
 
 def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -> list[Candidate]:
@@ -37,7 +57,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   optional = (*tuning.KNOBS, 'PIPELINE_REPEATS', 'DCN_MESH_SHAPE')
   fixed = {*fixed, *(name for name in optional if name not in job.knobs_in_use)}
   if not (splits := list(_splits(job, blueprint, num_devices, fixed))):
-    job.program(num_devices)  # Raises a more specific error, if the mesh does not divide some size.
+    job.program(num_devices)  # This raises a better error if it can name an indivisible size.
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
 
   def knobs_for(mesh: MeshLayout, steps: int, repeats: int) -> dict[str, Any]:
@@ -46,13 +66,13 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     changed |= {'PIPELINE_REPEATS': repeats} if repeats != own.pipeline_repeats else {}
     return {'ICI_MESH_SHAPE': mesh.ici_shape, **changed, 'GRADIENT_ACCUMULATION_STEPS': steps}
 
-  # The experiment's MOE_CHUNK_EXPERTS may not divide the experts per device on this mesh.
+  # Clear MOE_CHUNK_EXPERTS for tracing: it may not divide the first mesh's experts per device.
   free = {} if 'MOE_CHUNK_EXPERTS' in fixed else {'MOE_CHUNK_EXPERTS': None}
   first = job.with_knobs(knobs_for(*splits[0], splits[0][0].pipeline_repeats) | free)
   program = first.program(num_devices)
   given = Setting.of(program, first.experiment, data.batch_fields(program.limits))
   auto = program.auto_policy if isinstance(program.auto_policy, AutoPolicy) else None
-  # Leave the knob at `auto`, which will pick the same policy when the job runs.
+  # CHECKPOINT_POLICY stays at `auto`, which will pick the same policy when the job runs.
   fixed |= {'CHECKPOINT_POLICY'} if auto else set()
   dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
@@ -94,9 +114,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     raise UserError(
       f'No mesh of {num_devices} devices suits the knobs that are set for {job.name}.'
     )
-  return sorted(
-    found, key=lambda candidate: (candidate.setting.step_seconds, candidate.setting.peak_bytes)
-  )
+  return sorted(found, key=operator.attrgetter('setting.step_seconds', 'setting.peak_bytes'))
 
 
 def _splits(
@@ -149,16 +167,15 @@ def _shortlist(
 
   def rank(option: tuple[MeshLayout, Strategy]) -> tuple[bool, float]:
     setting = Setting(option[1])
-    return setting.peak_bytes > setting.strategy.chip.capacity_bytes, setting.step_seconds
+    return not setting.fits, setting.step_seconds
 
   groups = collections.defaultdict(list)
   for mesh, strategy in options:
     if strategy.stages == 1 and mesh.dcn_shape == own.dcn_shape:
       yield mesh, strategy
     else:
-      groups[str(mesh.dcn_shape), strategy.stages, strategy.accumulation_steps].append(
-        (mesh, strategy)
-      )
+      key = str(mesh.dcn_shape), strategy.stages, strategy.accumulation_steps
+      groups[key].append((mesh, strategy))
   for group in groups.values():
     yield from sorted(group, key=rank)[:_SHORTLIST]
 

@@ -184,7 +184,7 @@ def test_a_model_that_cannot_be_estimated_gets_full_remat_and_a_warning(monkeypa
   def refuse(*_):
     raise ValueError('one row is too few')
 
-  monkeypatch.setattr(Workload, 'of', refuse)
+  monkeypatch.setattr(Workload, '__init__', refuse)
   assert choice_of() == FULL_REMAT and 'one row is too few' in caplog.text
 
 

@@ -12,6 +12,7 @@ from paxml_moe.experiments.families.llama4 import Llama4Explicit128E
 from paxml_moe.experiments.families.qwen3 import Qwen3Moe30B
 from paxml_moe.hardware import topologies
 from paxml_moe.planning import advice
+from tests import tiny
 from tests.compilers import needs_tpu_compiler
 
 SMALL = ['MODEL_DIMS=128', 'NUM_HEADS=1', 'NUM_KV_HEADS=1', 'MAX_SEQ_LEN=128', 'EXPERT_DIMS=128']
@@ -151,6 +152,15 @@ def test_advice_gives_the_state_that_the_real_layout_has_and_the_largest_saving_
   assert len(saved) > 2 and saved == sorted(saved, reverse=True)
   assert any('to fsdp' in line for line in remedies)
   assert any('ZERO1=True' in line for line in remedies)
+
+
+@pytest.mark.parametrize(
+  ('mesh', 'offered'), [({'fsdp': 4}, False), ({'data': 2, 'fsdp': 2}, True)]
+)
+def test_advice_gives_fsdp_only_the_part_of_the_data_axis_within_a_slice(mesh, offered):
+  knobs = {'TOPOLOGY': 'v5p-8', 'ICI_MESH_SHAPE': mesh, 'DCN_MESH_SHAPE': {'data': 2}}
+  job = Job.create(tiny.Tiny, Overrides(knobs))
+  assert ('devices to fsdp' in advice.explain(job, job.program(8), ())) == offered
 
 
 def test_only_overlapped_traffic_hides_behind_matmuls():

@@ -30,7 +30,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   chip, topology, top = target.chip, target.name, _how_many_to_compile(launch.flags.top, target)
   launch.start_jax_for_compiling()
   valid = candidates(job, target.num_devices, chip, fixed=launch.flags.overrides.knobs)
-  ranked = [candidate for candidate in valid if candidate.setting.peak_bytes <= chip.capacity_bytes]
+  ranked = [candidate for candidate in valid if candidate.setting.fits]
   _log.info(
     '%s has %d valid settings on %s. By estimate, %d fit.',
     *(job.name, len(valid), topology, len(ranked)),
@@ -45,11 +45,11 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   if compiled:
     best = next((row for row in rows if row['fits']), None)
   else:
-    best = rows[0] if smallest.setting.peak_bytes <= chip.capacity_bytes else None
+    best = rows[0] if smallest.setting.fits else None
   if best is None:
     tightest = job.with_knobs(smallest.knobs)
     program = tightest.program(target.num_devices)
-    print(f'\nThe smallest is {shlex.join(_flags(smallest))}')
+    print(f'\nThe smallest is {shlex.join(smallest.flags)}')
     print(advice.explain(tightest, program, launch.batch_fields(program)))
     raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
   print(f'\nThe fastest by estimate{" that fits" if compiled else "; it was not compiled"}:')
@@ -83,26 +83,22 @@ def _compile_the_best(
       candidate.setting.peak_bytes >= size for size in too_large
     )
     if not hopeless and candidate.setting.strategy.sizes not in fitting:
-      _log.info('Compiling %s', shlex.join(_flags(candidate)))
+      _log.info('Compiling %s', shlex.join(candidate.flags))
       program = launch.job.with_knobs(candidate.knobs).program(launch.compiler_devices)
       with activity.doing('compiling the training step'):
         compiled[place] = compile_step(program, launch.batch_fields(program))
   return compiled
 
 
-def _flags(candidate: Candidate) -> list[str]:
-  return [advice.as_flag(name, value) for name, value in candidate.knobs.items()]
-
-
 def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dict[str, Any]:
   given, setting = launch.flags.overrides, candidate.setting
   strategy, work, seconds = setting.strategy, setting.strategy.workload, setting.step_seconds
-  speed = work.rows * work.seq_len / seconds
+  speed = strategy.rows * work.seq_len / seconds
   peak_flops = strategy.size(list(strategy.sizes)) * strategy.chip.flops_per_second
   kept = {name: value for name, value in given.knobs.items() if name not in candidate.knobs}
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
-    'overrides': as_flags(Overrides(kept, given.edits)) + _flags(candidate),
+    'overrides': as_flags(Overrides(kept, given.edits)) + candidate.flags,
     'pipeline_stages': strategy.stages,
     'pipeline_repeats': strategy.repeats,
     'microbatches': strategy.accumulation_steps,
@@ -118,7 +114,7 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
     ),
     'estimated_recomputed_share': setting.recomputed_share,
     'estimated_tokens_per_second': speed,
-    'estimated_mfu': 3 * work.blueprint.flops_per_row * work.rows / (seconds * peak_flops),
+    'estimated_mfu': 3 * work.blueprint.flops_per_row * strategy.rows / (seconds * peak_flops),
     'estimated_days': _token_budget(launch) / speed / _SECONDS_PER_DAY,
   }
 
