@@ -45,7 +45,7 @@ def with_fastest_policy(setting: Setting, budget: float) -> Setting:
   # Saving everything is only for unrolled layers. A scan would copy every intermediate value into a
   # stacked array, which takes as long as recomputing it.
   may_keep_all = setting.is_unrolled and not setting.remat.offload
-  for option in map(setting.with_policy, [EVERYTHING, ('*',)] if may_keep_all else [('*',)]):
+  for option in [setting.with_policy(EVERYTHING)] * may_keep_all + [setting.with_policy(('*',))]:
     if option.peak_bytes <= budget:
       return option
   # Minimize recomputation, not estimated time, in which slow collectives can mask recomputation.

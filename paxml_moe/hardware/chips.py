@@ -171,8 +171,8 @@ GPUS = (
 )
 
 
-def of_kind(device_kind: str) -> Chip | None:
-  return next((chip for chip in (*TPUS, *GPUS) if device_kind in chip.device_kinds), None)
+def of_kind(device_kind: str) -> Tpu | Gpu | None:
+  return next((chip for chip in TPUS + GPUS if device_kind in chip.device_kinds), None)
 
 
 def default_xla_flags(platform: str, device_kind: str, num_devices: int) -> Mapping[str, Any]:

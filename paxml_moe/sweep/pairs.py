@@ -78,13 +78,14 @@ def as_results(experiment: str, rows: Crash | list[Any]) -> list[CheckResult]:
 
 def _make_runs(runs: Sequence[PlannedRun], execute: Execute) -> dict[str, list[RunOutcome]]:
   """The outcomes by family. Runs with the same reference form one task, which computes it once."""
-  groups, outcomes = collections.defaultdict(list), collections.defaultdict(list)
+  groups = collections.defaultdict(list)
   for family, names in runs:
     groups[family, design.reference_of(names)].append(names)
   tasks = [
     Task(family, _check_runs, tuple(group), _summarize_runs)
     for (family, _), group in groups.items()
   ]
+  outcomes: dict[str, list[RunOutcome]] = collections.defaultdict(list)
   for task, rows in zip(tasks, execute(tasks), strict=True):
     if isinstance(rows, Crash):
       rows = [(names, False, rows.detail, {}) for names in task.args]

@@ -1,7 +1,6 @@
 """A few training steps of an experiment's mini version, and the record that they leave."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -117,7 +116,7 @@ class Trial:
   def layers_with(self, path: str, values: np.ndarray) -> list[str]:
     """The weight's name in each layer for which `values`, of its stacked shape, has a nonzero."""
     names = self.variant.unpiped.layer_names(path)
-    return list(itertools.compress(names, values.reshape(len(names), -1).any(1)))
+    return [names[row] for row in np.flatnonzero(values.reshape(len(names), -1).any(1))]
 
   @functools.cached_property
   def _operations(self) -> list[Operation]:
