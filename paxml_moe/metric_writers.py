@@ -72,11 +72,11 @@ class WeightsAndBiases:
       raise UserError(
         f'Weights & Biases did not start: {error} WANDB_MODE=offline needs no login.'
       ) from None
-    except Exception as error:  # Such as when the service is down, or the run was deleted there.
+    except Exception as error:  # The wandb service may be down, or the run deleted there.
       _log.warning(
         'Weights & Biases did not start, so this launch logs offline, for `wandb sync`: %s', error
       )
-      wandb.teardown()  # Otherwise wandb's service process keeps the run's id in use.
+      wandb.teardown()  # Frees the run's id, which the failed start left in use.
       return _WandbWriter(wandb.init(**options, mode='offline'))
 
 

@@ -10,7 +10,7 @@ from flax import struct
 
 from paxml_moe.errors import UserError
 
-# The trainer writes these to metrics.jsonl, so a model or a task may not use their names.
+# The metrics that the trainer itself writes. A model or a task may not use these names.
 _RESERVED_NAMES = frozenset({
   *('step', 'loss', 'aux_loss', 'eval_loss', 'grad_norm', 'learning_rate', 'total_weights'),
   *('step_seconds', 'tokens_per_second_per_device', 'tflops_per_second_per_device'),

@@ -29,9 +29,10 @@ def find() -> Place | None:
   place = None
   if 'OMPI_COMM_WORLD_SIZE' in os.environ:
     names = (f'OMPI_COMM_WORLD_{name}' for name in ('SIZE', 'RANK', 'LOCAL_SIZE', 'LOCAL_RANK'))
-    method = 'ompi' if 'OMPI_MCA_orte_hnp_uri' in os.environ else None  # Unset in Open MPI 5.
+    # JAX finds process 0 through OMPI_MCA_orte_hnp_uri, which Open MPI 5 no longer sets.
+    method = 'ompi' if 'OMPI_MCA_orte_hnp_uri' in os.environ else None
     place = Place._make(['mpirun', *numbers(*names), method])
-  elif 'MPI_LOCALNRANKS' in os.environ:  # MPICH and Intel MPI.
+  elif 'MPI_LOCALNRANKS' in os.environ:  # The mpirun of MPICH and of Intel MPI sets this variable.
     found = numbers('PMI_SIZE', 'PMI_RANK', 'MPI_LOCALNRANKS', 'MPI_LOCALRANKID')
     place = Place._make(['mpirun', *found, None])
   elif int(os.environ.get('SLURM_STEP_NUM_TASKS', 1)) > 1:

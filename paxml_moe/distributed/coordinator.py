@@ -8,7 +8,7 @@ import time
 from paxml_moe.errors import RunError, UserError
 
 BIND_VARIABLE = 'JAX_COORDINATOR_BIND_ADDRESS'
-_LOOK_UP_SECONDS = 240  # Less than the 300 s for which the other processes wait for process 0.
+_LOOK_UP_SECONDS = 240  # DNS retries must end before the other processes give up, after 300 s.
 _REMEDY = f'Give an IP address of this host in --server_addr, or set {BIND_VARIABLE}=IP:PORT.'
 
 

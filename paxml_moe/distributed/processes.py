@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 from paxml_moe.errors import RunError, UserError
 
 T = TypeVar('T')
-_LARGEST_MESSAGE = 1 << 27  # Bytes. A broadcast holds a few copies of a message on every device.
+_LARGEST_MESSAGE = 1 << 27  # Broadcasts go in parts of 128 MiB, as each device holds a few copies.
 _LONGEST_WAIT_MS = 24 * 3600 * 1000  # JAX requires a timeout. The watchdog catches hangs sooner.
 _sendings = itertools.count()
 
@@ -32,7 +32,7 @@ def gather(value: Any) -> list[Any]:
     return [value]
   encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
   longest = int(multihost_utils.process_allgather(np.int32(len(encoded))).max())
-  size = 1 << longest.bit_length()  # A power of two, since each new size is compiled.
+  size = 1 << longest.bit_length()  # Pad to a power of two, since JAX compiles for each new size.
   padded = np.pad(encoded, (0, size - len(encoded)), constant_values=ord(' '))
   return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 

@@ -11,7 +11,7 @@ from paxml_moe.launcher.launch import Launch
 from paxml_moe.storage.retries import one_line
 
 _log = logging.getLogger(__name__)
-_CONSENT = 'HF_ALLOW_CODE_EVAL'  # The variable that Hugging Face's own code metric asks for.
+_CONSENT = 'HF_ALLOW_CODE_EVAL'  # Set to 1, it lets tasks run generated code, as in Hugging Face.
 
 
 def run(launch: Launch) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def run(launch: Launch) -> dict[str, Any]:
 
   class CheckedTasks(lm_eval.tasks.TaskManager):
     def load(self, task_list: Any) -> Any:
-      for name in task_list:  # Checked first, since loading an unsafe task already runs code.
+      for name in task_list:  # Consent comes first, since loading an unsafe task already runs code.
         _check_consent(name, (self.task_index[name].cfg or {}).get('unsafe_code'))
       try:
         loaded = super().load(task_list)

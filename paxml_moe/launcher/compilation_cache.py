@@ -39,7 +39,7 @@ def keep_compilations() -> None:
     _drop_torn_entries(pathlib.Path(folder))
   else:
     return
-  compilation_cache.reset_cache()  # JAX looks at its settings only at the first compilation.
+  compilation_cache.reset_cache()  # JAX otherwise keeps the cache settings that it first read.
 
 
 def _is_shared(folder: str) -> bool:

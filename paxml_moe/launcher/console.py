@@ -15,7 +15,7 @@ from paxml_moe.utils.formatting import format_duration
 
 _log = logging.getLogger('paxml_moe')
 _QUIET_SECONDS, _POLL_SECONDS = 4, 0.25
-_BEATS_PER_LINE = 15  # About a minute.
+_BEATS_PER_LINE = 15  # In a log file, about a minute of heartbeats share one line.
 _BAR_WIDTH = 10
 _ERASE_LINE = '\r\x1b[K'
 
@@ -32,7 +32,7 @@ class _StatusLine:
     self.lock, self._stream = threading.RLock(), stream
     self._is_terminal, self._last_output = stream.isatty(), time.monotonic()
     self._is_open = False
-    self._reported: activity.Activity | None = None  # Whose heartbeat the open line is, if any's.
+    self._reported: activity.Activity | None = None  # The activity that the open line reports.
     self._beats = collections.Counter[str]()
 
   def close(self) -> None:
@@ -44,7 +44,8 @@ class _StatusLine:
 
   def show(self, text: str) -> None:
     self.close()
-    if self._is_terminal:  # A line that wraps cannot be erased. A container may report 0 columns.
+    if self._is_terminal:
+      # Cut the text, as a wrapped line cannot be erased. A container's terminal may report width 0.
       text = text[: (os.get_terminal_size(self._stream.fileno()).columns or 100) - 1]
     self._is_open = True
     self._write(text)
@@ -58,7 +59,7 @@ class _StatusLine:
     if work is self._reported and beats % _BEATS_PER_LINE and not self._is_terminal:
       self._write('.')
       return
-    if self._is_open and self._reported is None:  # Keeps the progress bar's loss in sight.
+    if self._is_open and self._reported is None:  # Keep the progress bar above the heartbeat.
       self._write('\n')
     count = '' if work.total is None else f'{work.done:,} of {work.total:,} done, '
     self.show(f'Still {work.name} ({count}{format_duration(work.seconds)})')
@@ -67,7 +68,7 @@ class _StatusLine:
       self.close()
 
   def _write(self, text: str) -> None:
-    with contextlib.suppress(OSError):  # The next ordinary write deals with a closed pipe.
+    with contextlib.suppress(OSError):  # A closed pipe is handled at the next log line.
       self._stream.write(text)
       self._stream.flush()
 
@@ -96,7 +97,7 @@ def heartbeat() -> Iterator[None]:
 
   def run() -> None:
     while not stop.wait(_POLL_SECONDS):
-      if _log.isEnabledFor(logging.INFO):  # In a cluster, that is only so in process 0.
+      if _log.isEnabledFor(logging.INFO):  # In a cluster, only process 0 logs at INFO level.
         with status.lock:
           status.beat_if_quiet()
 
@@ -130,7 +131,7 @@ class _Handler(logging.Handler):
         stream.write(text + '\n')
         stream.flush()
     except OSError:
-      # Ctrl-C also ends a `tee` that reads this stream, and the run still has to save.
+      # Discard further output: Ctrl-C may have ended a `tee` that read it, and the run must save.
       os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

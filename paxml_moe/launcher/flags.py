@@ -3,17 +3,17 @@
 import argparse
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from paxml_moe.config import values
 from paxml_moe.errors import UserError, check_choice, suggest
 from paxml_moe.launcher import override_flags
 from paxml_moe.launcher.modes import MODES
 
-_EXPORT_DTYPES = ('bfloat16', 'float16', 'float32')
+_DEFAULT_REPORT = 'report.html'
 _MOST_SKIPPED_BATCHES = 1_000_000
-_HIDDEN_FLAGS = {'noenable_summary_writer', 'fdl', 'fiddler', 'fdl_config'}
+_OTHER_FLAGS = ('noenable_summary_writer', 'grid', 'fdl', 'fiddler', 'fdl_config')
 _MODE_LINES = ''.join(f'  {name:<11}{mode.summary}\n' for name, mode in MODES.items())
 _EPILOG = f"""\
 overrides:
@@ -43,7 +43,7 @@ def _count(text: str) -> int:
   return int(text)
 
 
-def _non_negative(text: str) -> int:
+def _whole(text: str) -> int:
   if not text.isdecimal():
     raise argparse.ArgumentTypeError(f'expected a whole number, not {text!r}')
   return int(text)
@@ -64,13 +64,66 @@ def _steps(text: str) -> range:
 
 def _batches(text: str) -> range:
   batches = range(0) if text.lower() == 'none' else _steps(text)
-  if batches.stop - batches.start > _MOST_SKIPPED_BATCHES:  # `len` would overflow.
+  if batches.stop - batches.start > _MOST_SKIPPED_BATCHES:  # len() overflows on a huge range.
     raise argparse.ArgumentTypeError(f'expected at most {_MOST_SKIPPED_BATCHES:,} batches')
   return batches
 
 
 def _words(text: str) -> list[str]:
   return text.replace(',', ' ').split()
+
+
+def _dtype(text: str) -> str:
+  check_choice('--output_dtype', text, ('bfloat16', 'float16', 'float32'))
+  return text
+
+
+class _Flag(NamedTuple):
+  metavar: str
+  modes: str  # The modes that take the flag, separated by commas. Empty if all do.
+  help: str
+  parse: Callable[[str], Any] = str
+  default: Any = None
+
+
+def _switch(modes: str, text: str, default: bool = False) -> _Flag:
+  return _Flag('BOOL', modes, text, _boolean, default)
+
+
+_FLAGS = {
+  'exp': _Flag('NAME', '', 'a registered class, file.py:Class, or a saved experiment.json'),
+  'mode': _Flag('MODE', '', 'see below; train by default'),
+  'job_log_dir': _Flag('DIR', '', 'runs/<Class> by default. It resumes, and then needs no --exp'),
+  'trust_code': _switch('', "import the code that someone else's job folder or saved config names"),
+  'mini': _switch('', 'the same experiment at toy size, on simulated devices'),
+  'cpu_devices': _Flag('N', '', 'run on N simulated CPU devices in each process', _count),
+  'json': _Flag('FILE', '', "also write the mode's result as JSON"),
+  'input': _Flag('FILE', 'report, score, decode', 'what to read'),
+  'output': _Flag('PATH', 'report, score, decode, export, tokenize', 'where to write'),
+  'server_addr': _Flag('HOST:PORT', '', 'with several processes, the address of the first'),
+  'num_hosts': _Flag('N', '', 'how many processes there are', _count),
+  'host_idx': _Flag('I', '', 'which one this is, from 0', int),
+  'enable_summary_writer': _switch('', 'TensorBoard; --noenable_summary_writer for none', True),
+  'profile_steps': _Flag('A-B', 'train, grid', 'capture a JAX profile of these steps', _steps),
+  'new_phase': _switch('train', 'go on with other data, mixture weights or batch size'),
+  'rollback': _Flag('STEP', 'train', 'go back to this checkpoint, and keep the later ones', _whole),
+  'skip_batches': _Flag('A-B', 'train', 'go back and skip these; `none` undoes it', _batches),
+  'tasks': _Flag('A,B', 'eval', "lm-evaluation-harness's tasks to run", _words, []),
+  'task_dir': _Flag('DIR', 'eval', 'a folder with task files of your own'),
+  'limit': _Flag('N', 'eval', 'only the first N items of each task', _count),
+  'num_fewshot': _Flag('N', 'eval', "examples before each item; the task's by default", _whole),
+  'top': _Flag('N', 'plan', 'how many of the best to compile; 3 by default', _whole),
+  'tokens': _Flag('N', 'plan', "a budget to give days for, as 1e12; the run's by default", _amount),
+  'output_dtype': _Flag('DTYPE', 'export', 'round to this', _dtype),
+  'adapter': _switch('export', 'write the adapters alone, as a PEFT folder'),
+  'against': _Flag('NAME', 'describe', 'show how another experiment differs'),
+  'forced_routes': _switch('compile, lower', 'with forced routes in the batch'),
+  'tags': _Flag('A,B', 'list, sweep', 'only experiments with all these tags', _words, []),
+  'tier': _Flag('TIER', 'sweep', 'quick (the default), full or compile'),
+  'update_goldens': _switch('sweep', 'rewrite the golden files'),
+  'goldens': _Flag('DIR', 'sweep', 'their folder, goldens/ beside the experiment by default'),
+  'junit': _Flag('FILE', 'sweep', 'where to write JUnit XML'),
+}
 
 
 def _parser() -> _Parser:
@@ -82,56 +135,14 @@ def _parser() -> _Parser:
     allow_abbrev=False,
     formatter_class=argparse.RawDescriptionHelpFormatter,
   )
-
-  def flag(name: str, metavar: str, text: str, **options: Any) -> None:
-    parser.add_argument(f'--{name}', metavar=metavar, help=text, **options)
-
-  def switch(name: str, text: str, default: bool = False) -> None:
-    flag(name, 'BOOL', text, nargs='?', const=True, default=default, type=_boolean)
-    parser.add_argument(f'--no{name}', dest=name, action='store_false', help=argparse.SUPPRESS)
-
-  flag('exp', 'NAME', 'a registered class, file.py:Class, or a saved experiment.json')
-  flag('mode', 'MODE', 'see below; train by default')
-  flag('job_log_dir', 'DIR', 'runs/<Class> by default. It resumes, and then needs no --exp')
-  switch('trust_code', "import the code that someone else's job folder or saved config names")
-  switch('mini', 'the same experiment at toy size, on simulated devices')
-  flag('cpu_devices', 'N', 'run on N simulated CPU devices in each process', type=_count)
-  flag('json', 'FILE', "also write the mode's result as JSON")
-  flag('input', 'FILE', 'what to score or decode')
-  flag('output', 'PATH', 'where score, decode, export, tokenize and report write')
-  flag('server_addr', 'HOST:PORT', 'with several processes, the address of the first')
-  flag('num_hosts', 'N', 'how many processes there are', type=_count)
-  flag('host_idx', 'I', 'which one this is, from 0', type=int)
-  switch('enable_summary_writer', 'TensorBoard; --noenable_summary_writer for none', default=True)
-  flag('profile_steps', 'A-B', 'train: capture a JAX profile of these steps', type=_steps)
-  switch('new_phase', 'train: go on with other data, mixture weights or batch size')
-  flag(
-    'rollback',
-    'STEP',
-    'train: go back to this checkpoint, and keep the later ones',
-    type=_non_negative,
-  )
-  flag('skip_batches', 'A-B', 'train: go back and skip these; `none` undoes it', type=_batches)
-  flag('tasks', 'A,B', "eval: lm-evaluation-harness's tasks to run", type=_words, default=[])
-  flag('task_dir', 'DIR', 'eval: a folder with task files of your own')
-  flag('limit', 'N', 'eval: only the first N items of each task', type=_count)
-  flag(
-    'num_fewshot', 'N', "eval: examples before each item; the task's by default", type=_non_negative
-  )
-  flag('top', 'N', 'plan: how many of the best to compile; 3 by default', type=_non_negative)
-  flag(
-    'tokens', 'N', "plan: the budget to give days for, as 1e12; the run's by default", type=_amount
-  )
-  flag('output_dtype', 'DTYPE', 'export: round to this', choices=_EXPORT_DTYPES)
-  switch('adapter', 'export: write the adapters alone, as a PEFT folder')
-  flag('against', 'NAME', 'describe: show how another experiment differs')
-  switch('forced_routes', 'compile, lower: with forced routes in the batch')
-  flag('tags', 'A,B', 'list, sweep: only experiments with all these tags', type=_words, default=[])
-  flag('tier', 'TIER', 'sweep: quick (the default), full or compile')
-  switch('update_goldens', 'sweep: rewrite the golden files')
-  flag('goldens', 'DIR', 'sweep: their folder, goldens/ beside the experiment by default')
-  flag('junit', 'FILE', 'sweep: where to write JUnit XML')
-  parser.set_defaults(grid=None, folders=[])
+  for name, flag in _FLAGS.items():
+    text = f'{flag.modes}: {flag.help}' if flag.modes else flag.help
+    option = parser.add_argument(
+      f'--{name}', metavar=flag.metavar, help=text, type=flag.parse, default=flag.default
+    )
+    if flag.parse is _boolean:
+      option.nargs, option.const = '?', True
+      parser.add_argument(f'--no{name}', dest=name, action='store_false', help=argparse.SUPPRESS)
   return parser
 
 
@@ -144,43 +155,43 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments: The command line without the `--grid.` flags.
     folders: The positional arguments, which only --mode=report takes.
   """
-  parser = _parser()
   argv, grid = override_flags.take_grid(argv)
   rest, configs, overrides = override_flags.take_overrides(argv)
-  flags, unknown = parser.parse_known_args(rest)
+  flags, unknown = _parser().parse_known_args(rest)
+  flags.overrides, flags.grid, flags.arguments, flags.folders = overrides, grid, argv, []
   if flags.mode == 'report':
+    flags.output = flags.output or _DEFAULT_REPORT
     flags.folders = [word for word in unknown if not word.startswith('-')]
     unknown = [word for word in unknown if word.startswith('-')]
   if unknown:
     name = unknown[0].partition('=')[0]
     if name.lstrip('-').isupper() and name.lstrip('-').isidentifier():
       raise UserError(f'Unknown flag {name}. Did you mean --fdl.{name.lstrip("-")}?')
-    known = (vars(flags).keys() - {'folders'}) | _HIDDEN_FLAGS
-    raise UserError(f'Unknown flag {name}. {suggest(name, [f"--{flag}" for flag in known])}')
+    known = [f'--{flag}' for flag in (*_FLAGS, *_OTHER_FLAGS)]
+    raise UserError(f'Unknown flag {name}. {suggest(name, known)}')
   if len(experiments := [*configs, *filter(None, [flags.exp])]) > 1:
     raise UserError(f'Name one experiment, not {" and ".join(experiments)}.')
   flags.exp = next(iter(experiments), None)
   if grid:
     if twice := grid.keys() & {*overrides.knobs, *(edit[0] for edit in overrides.edits)}:
       raise UserError(f'{min(twice)} is set by both --fdl. and --grid. Choose one.')
-    flags.grid, flags.mode = grid, 'grid' if flags.mode in (None, 'train') else flags.mode
-  flags.overrides = overrides
-  _check_mode(flags, parser)
-  flags.arguments = argv
+    if flags.mode not in (None, 'train', 'grid'):
+      raise UserError(f'--grid is for --mode=grid, not for {flags.mode}.')
+    flags.mode = 'grid'
+  _check_mode(flags)
   return flags
 
 
-def _check_mode(flags: argparse.Namespace, parser: _Parser) -> None:
+def _check_mode(flags: argparse.Namespace) -> None:
   name = flags.mode or 'train'
   check_choice('mode', name, MODES)
   for needed in MODES[name].needs:
     has_folder = needed == 'exp' and name != 'grid' and flags.job_log_dir is not None
-    if getattr(flags, needed) is None and not has_folder:
+    if getattr(flags, needed) in (None, {}) and not has_folder:
       hint = ' --mode=list shows the registered ones.' if needed == 'exp' else ''
       raise UserError(f'--mode={name} needs --{needed}{".KNOB=A,B" * (needed == "grid")}.{hint}')
   if not MODES[name].configures and (flags.overrides or flags.mini):
     raise UserError(f'--mode={name} builds no experiment, so it takes no overrides and no --mini.')
-  for flag, value in vars(flags).items():
-    users = [other for other, mode in MODES.items() if flag in (*mode.needs, *mode.takes)]
-    if flag != 'exp' and users and name not in users and value != parser.get_default(flag):
-      raise UserError(f'--{flag} is for --mode={" or ".join(users)}, not for {name}.')
+  for key, flag in _FLAGS.items():
+    if flag.modes and name not in flag.modes.split(', ') and getattr(flags, key) != flag.default:
+      raise UserError(f'--{key} is for --mode={flag.modes.replace(",", " or")}, not for {name}.')

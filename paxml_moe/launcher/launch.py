@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 class WeightsAtStep(NamedTuple):
   weights: Weights
-  step: int | None  # None for the experiment's initial weights.
+  step: int | None  # The checkpoint's step. None for the experiment's initial weights.
 
 
 class Launch:
@@ -47,7 +47,7 @@ class Launch:
   def __init__(self, flags: argparse.Namespace, began: float | None = None) -> None:
     self.flags, self.mode = flags, MODES[flags.mode or 'train']
     self.began = began or time.time()
-    self._leaves_tpus = self.mode.only_counts_devices and platforms.leave_tpus()
+    self._leaves_tpus = self.mode.devices == 'count' and platforms.leave_tpus()
     if flags.exp is None and 'exp' in self.mode.needs:
       self._apply_recipe(self.folder_called('').read_recipe())
 
@@ -157,7 +157,7 @@ class Launch:
         'toy version, or --mode=compile to compile it. To run it here as it is, add '
         '--fdl.TOPOLOGY=None and an ICI_MESH_SHAPE that fits.'
       )
-    devices = self.devices  # Before the cache, which would start JAX without --cpu_devices.
+    devices = self.devices  # Start JAX before the compilation cache does, ignoring --cpu_devices.
     compilation_cache.keep_compilations()
     with activity.doing('building the model'):
       program = self.job.program(devices)
@@ -175,7 +175,7 @@ class Launch:
     try:
       yield
     except MeshMisfitError as error:
-      if 'job' not in vars(self):  # The sweep and the grid have jobs of their own.
+      if 'job' not in vars(self):  # --mode=sweep and --mode=grid never build `self.job`.
         raise
       if target := self.job.task.mesh.target:
         count, chip = target.num_devices, target.chip

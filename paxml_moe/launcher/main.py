@@ -1,4 +1,4 @@
-"""The launcher's entry point."""
+"""The launcher's entry points. They import JAX late, so that the console starts at once."""
 
 import contextlib
 import importlib
@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from paxml_moe.config import trust
@@ -33,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 @contextlib.contextmanager
-def owning_the_process() -> Iterator[None]:
+def _owning_the_process() -> Iterator[None]:
   """Tunes the allocator and takes over the console, which a library call should not do."""
   if not (host.has_tpu() or host.has_gpu()):
     heap.reuse_freed_memory()
@@ -43,7 +44,7 @@ def owning_the_process() -> Iterator[None]:
 
 def run_and_exit() -> NoReturn:
   try:
-    with owning_the_process():
+    with _owning_the_process():
       status = main(sys.argv[1:])
   except KeyboardInterrupt:
     print('Interrupted.', file=sys.stderr)
@@ -58,6 +59,22 @@ def run_and_exit() -> NoReturn:
 
     runtime.leave_processes(status)
   sys.exit(status)
+
+
+def train_grid_point(argv: list[str], sender: Connection) -> None:
+  """Runs in a grid's child process. Sends the result as JSON, with `error` set if it failed."""
+  host.exit_with_parent()
+  try:
+    with _owning_the_process():
+      outcome = {**run(argv), 'error': None}
+    if differences := outcome.pop('differences', None):
+      outcome['error'] = f'It was trained with other settings: {differences[0]}'
+  except (UserError, RunError) as error:
+    _log.warning('This point failed: %s', error)
+    outcome = {'error': str(error)}
+  except KeyboardInterrupt:
+    return
+  sender.send(json.dumps(outcome))
 
 
 def run(argv: Sequence[str]) -> Any:
@@ -87,7 +104,7 @@ def _run_mode(flags: Any, began: float) -> Any:
   overwrites.check_flags(flags)
   outputs.check_writable(flags)
   launch = Launch(flags, began)
-  if launch.mode.joins:
+  if launch.mode.devices == 'all':
     launch.join()
   elif flags.server_addr is not None and flags.mode != 'grid':
     _log.warning(
@@ -97,15 +114,17 @@ def _run_mode(flags: Any, began: float) -> Any:
     overwrites.check_job(flags, launch.job, None if launch.starts_afresh else launch.folder)
   name = flags.mode or _default_mode(launch)
   mode = importlib.import_module(f'paxml_moe.launcher.modes.{name}')
+  result = None
   try:
     with launch.suggesting_meshes(), activity.doing(f'running --mode={name}'):
       result = mode.run(launch)
   except RunError as error:
-    _write_result(flags, error.result)
+    result = error.result
     raise
   finally:
     launch.repeat_kernel_failures()
-  _write_result(flags, result)
+    if flags.json and result is not None:
+      outputs.write(flags.json, json.dumps(finite_or_none(result), indent=2, default=str) + '\n')
   return result
 
 
@@ -128,9 +147,3 @@ def _default_mode(launch: Any) -> str:
     launch.flags.exp or launch.job.name,
   )
   return mode
-
-
-def _write_result(flags: Any, result: Any) -> None:
-  if flags.json and result is not None:
-    text = json.dumps(finite_or_none(result), indent=2, default=str)
-    outputs.write(flags.json, text + '\n')

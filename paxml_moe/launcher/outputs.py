@@ -9,33 +9,24 @@ from paxml_moe.errors import RunError, UserError
 from paxml_moe.storage import Path
 
 _WRITES_A_FOLDER = ('export', 'tokenize')
-_DEFAULT_REPORT = 'report.html'
 
 
 def named_by(flags: argparse.Namespace) -> dict[str, str]:
   """The path given to each output flag, by the flag's name."""
-  named = {name: getattr(flags, name) for name in ('output', 'json', 'junit')}
-  if flags.mode == 'report':
-    named['output'] = named['output'] or _DEFAULT_REPORT
-  return {name: path for name, path in named.items() if path}
+  return {name: path for name in ('output', 'json', 'junit') if (path := getattr(flags, name))}
 
 
 def check_writable(flags: argparse.Namespace) -> None:
-  for name, path in named_by(flags).items():
-    if name != 'output' or flags.mode not in _WRITES_A_FOLDER:
-      _check_file(path)
-    else:
-      folder = Path.of(path)
-      _try_writing_in(folder if folder.is_dir() else folder.parent, path)
-
-
-def _check_file(file: str) -> None:
-  if (path := Path.of(file)).is_dir():
-    raise UserError(f'Cannot write {file}: it is a folder.')
-  if not (path.is_local and os.path.exists(path.key)):
-    _try_writing_in(path.parent, file)
-  elif not os.access(path.key, os.W_OK):
-    raise UserError(f'Cannot write {file}: it is read-only.')
+  for name, given in named_by(flags).items():
+    path = Path.of(given)
+    if name == 'output' and flags.mode in _WRITES_A_FOLDER:
+      _try_writing_in(path if path.is_dir() else path.parent, given)
+    elif path.is_dir():
+      raise UserError(f'Cannot write {given}: it is a folder.')
+    elif not (path.is_local and os.path.exists(path.key)):
+      _try_writing_in(path.parent, given)
+    elif not os.access(path.key, os.W_OK):
+      raise UserError(f'Cannot write {given}: it is read-only.')
 
 
 def write(file: str, content: bytes | str) -> None:

@@ -5,6 +5,7 @@ It is fine to overwrite anything else, such as the result of the same command.
 
 import argparse
 import fnmatch
+import functools
 import itertools
 import os
 import sys
@@ -31,22 +32,21 @@ _READ_FROM_A_FOLDER = (
 def check_flags(flags: argparse.Namespace) -> None:
   """Checks the outputs against each other, and against the paths in the other flags."""
   for (flag, first), (other, second) in itertools.combinations(_outputs(flags), 2):
-    if _is_one_file(second, first) or _is_read_from(second, first):
+    if _is_read_as(second, first):
       raise _refusal(other, second, f'--{flag}')
   home = JobFolder(flags.job_log_dir).path if flags.job_log_dir else None
+  # The --input of --mode=report is a job folder, which may hold the report.
+  inputs = () if flags.mode == 'report' else ('input', 'task_dir', 'goldens')
+  settings = {'--exp': flags.exp, '--against': flags.against, **flags.overrides.knobs}
   for flag, output in _outputs(flags):
     _check_job_folders(flag, output, home)
-    if not output.is_file():
-      continue
-    for name in 'input', 'task_dir', 'goldens':
-      place = getattr(flags, name)
-      if place and flags.mode != 'report' and _is_part_of(output, place):  # Its --input is a job.
-        raise _refusal(flag, output, f'--{name}')
-    for name in 'exp', 'against':
-      _check_settings(flag, output, {f'--{name}': getattr(flags, name)})
-    _check_settings(flag, output, flags.overrides.knobs)
-    for place in filter(None, [flags.job_log_dir, *flags.folders]):
-      _check_saved_job(flag, output, Path.of(place))
+    if output.is_file():
+      for name in inputs:
+        if (place := getattr(flags, name)) and _is_part_of(output, place):
+          raise _refusal(flag, output, f'--{name}')
+      _check_settings(flag, output, settings)
+      for place in filter(None, [flags.job_log_dir, *flags.folders]):
+        _check_saved_job(flag, output, Path.of(place))
 
 
 def check_job(flags: argparse.Namespace, job: Job, folder: JobFolder | None) -> None:
@@ -54,11 +54,8 @@ def check_job(flags: argparse.Namespace, job: Job, folder: JobFolder | None) -> 
   for flag, output in _outputs(flags):
     _check_job_folders(flag, output, folder.path if folder else None)
     # A new --json file in a corpus's folder would be read as data from then on.
-    may_be_data = output.is_file() or flag == 'json'
-    for dataset in job.config.datasets if may_be_data else ():
-      if any(_is_part_of(output, place) for place in _strings(getattr(dataset, 'data', None))):
-        is_training = getattr(dataset, 'is_training', True)
-        raise _refusal(flag, output, 'TRAIN_DATA' if is_training else 'EVAL_DATA')
+    if output.is_file() or flag == 'json':
+      _check_datasets(flag, output, job.config.datasets)
     if not output.is_file():
       continue
     if folder:
@@ -89,13 +86,19 @@ def _check_saved_job(flag: str, output: Path, folder: Path) -> None:
   """A job needs its own data to resume, whatever data this launch is given."""
   try:
     datasets = saved.read(str(folder / saved.FILE_NAME))['datasets']
-  except UserError:  # There is no job yet, or the mode will report the damage.
+  except UserError:  # The folder has no saved config yet, or a damaged one that the mode reports.
     return
+  _check_datasets(flag, output, datasets, f' of the job in {folder}')
+
+
+def _check_datasets(flag: str, output: Path, datasets: list[Any], whose: str = '') -> None:
+  """Each dataset is a config, or the dict that a job folder saves for one."""
   for dataset in datasets:
-    fields = dataset.get('fields', {}) if isinstance(dataset, Mapping) else {}
-    if any(_is_part_of(output, place) for place in _strings(fields.get('data'))):
-      knob = 'TRAIN_DATA' if fields.get('is_training', True) else 'EVAL_DATA'
-      raise _refusal(flag, output, f'{knob} of the job in {folder}')
+    is_saved = isinstance(dataset, Mapping)
+    get = dataset.get('fields', {}).get if is_saved else functools.partial(getattr, dataset)
+    if any(_is_part_of(output, place) for place in _strings(get('data', None))):
+      knob = 'TRAIN_DATA' if get('is_training', True) else 'EVAL_DATA'
+      raise _refusal(flag, output, knob + whose)
 
 
 def _check_settings(flag: str, output: Path, settings: Mapping[str, Any]) -> None:
@@ -103,7 +106,7 @@ def _check_settings(flag: str, output: Path, settings: Mapping[str, Any]) -> Non
     for text in _strings(value):
       file, is_code, _ = text.partition('.py:')
       place = _place(file + '.py' * bool(is_code), like=output)
-      if place and (_is_one_file(output, place) or _is_read_from(output, place)):
+      if place and _is_read_as(output, place):
         raise _refusal(flag, output, name)
 
 
@@ -145,9 +148,10 @@ def _is_part_of(output: Path, data: str) -> bool:
   return False
 
 
-def _is_read_from(output: Path, folder: Path) -> bool:
+def _is_read_as(output: Path, place: Path) -> bool:
+  """Whether the output is the file `place`, or one that is read from a folder at `place`."""
   is_read = any(fnmatch.fnmatchcase(output.name, name) for name in _READ_FROM_A_FOLDER)
-  return is_read and _real(output.parent) == _real(folder)
+  return _is_one_file(output, place) or (is_read and _real(output.parent) == _real(place))
 
 
 def _is_inside(output: Path, folder: Path) -> bool:
@@ -160,7 +164,7 @@ def _is_one_file(first: Path, second: Path) -> bool:
   if (
     first.is_local and second.is_local and os.path.exists(first.key) and os.path.exists(second.key)
   ):
-    # Only regular files clash. Two outputs may both be /dev/stdout.
+    # Only regular files can overwrite each other. Two outputs may both be /dev/stdout.
     return os.path.isfile(first.key) and os.path.samefile(first.key, second.key)
   return _real(first) == _real(second)
 

@@ -1,6 +1,7 @@
 """Sets JAX up for a launch: its devices, and the connection to the other processes."""
 
 import argparse
+import concurrent.futures
 import contextlib
 import logging
 import os
@@ -15,6 +16,7 @@ import jax
 from paxml_moe.distributed import clusters, coordinator
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import host, platforms
+from paxml_moe.utils.daemon_pool import DaemonPool
 
 _log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 60  # If a process sends no heartbeat for this long, the others exit.
@@ -36,7 +38,7 @@ def start(simulated: int | None) -> list[Any]:
 def join_processes(flags: argparse.Namespace) -> None:
   """Connects to the run's other processes, if the flags or the cluster say that there are any."""
   if not (is_simulated := flags.mini or flags.cpu_devices):
-    platforms.check_tpu_library()  # Fails early, before waiting for the other hosts.
+    platforms.check_tpu_library()  # Reports a missing libtpu before waiting for other hosts.
   if jax.distributed.is_initialized() or (flags.num_hosts == 1 and not flags.host_idx):
     return
   place = clusters.find()
@@ -112,14 +114,9 @@ def _initialize(*place: Any, **options: Any) -> None:
 
 def leave_processes(status: int) -> NoReturn:
   """Exits after a failure, without waiting long for processes that may be dead or stuck."""
-
-  def shut_down() -> None:
-    # The shutdown is a barrier. If all processes fail, each can print its error before any exits.
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-      jax.distributed.shutdown()
-
   with contextlib.suppress(OSError):
     sys.stdout.flush()
-  (thread := threading.Thread(target=shut_down, daemon=True)).start()
-  thread.join(_SHUTDOWN_SECONDS)
+  # JAX's shutdown is a barrier. If all processes fail, each can print its error before any exits.
+  shutdown = DaemonPool(1, 'shutdown').submit(jax.distributed.shutdown)
+  concurrent.futures.wait([shutdown], _SHUTDOWN_SECONDS)
   os._exit(status)

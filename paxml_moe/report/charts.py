@@ -1,6 +1,5 @@
 """The geometry of the charts. The page's template turns it into SVG."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
@@ -14,39 +13,35 @@ _LOAD_STOPS = (0, 1, 2, 4)
 _LOAD_COLORS = ((49, 104, 178), (240, 240, 236), (240, 160, 70), (170, 40, 30))
 
 
-@dataclasses.dataclass(frozen=True)
+class ChartAxis:
+  """A range of values, widened to round numbers, along the pixels from `start` to `end`."""
+
+  def __init__(self, low: float, high: float, start: int, end: int, least_unit: float = 0) -> None:
+    wanted = max(high - low, 1e-4 * abs(high)) / _TICKS or 1
+    power = 10 ** math.floor(math.log10(wanted))
+    unit = max(next(power * n for n in (1, 2, 5, 10) if power * n >= wanted), least_unit)
+    first = math.floor(low / unit)
+    ticks = unit * np.arange(first, max(math.ceil(high / unit), first + 1) + 1)
+    self._range, self._pixels = ticks[[0, -1]], (start, end)
+    self.ticks = list(zip(self.pixels(ticks), map(_label, ticks), strict=True))
+
+  def pixels(self, values: np.ndarray) -> list[float]:
+    return np.interp(values, self._range, self._pixels).round(1).tolist()
+
+
 class LineChart:
-  """A chart's geometry in pixels, from the top left of the plot.
+  """A chart of curves [2, N], each under its run's index. `lines` has their points in pixels."""
 
-  Attributes:
-    lines: The (x, y) of each run that has this curve, by the run's index.
-    x_ticks: (position, label) pairs. `y_ticks` has the same form.
-  """
-
-  title: str
-  lines: dict[int, list[tuple[float, float]]]
-  x_ticks: list[tuple[float, str]]
-  y_ticks: list[tuple[float, str]]
-
-  @classmethod
-  def of(cls, title: str, curves: Mapping[int, np.ndarray], from_zero: bool) -> 'LineChart':
+  def __init__(self, title: str, curves: Mapping[int, np.ndarray], from_zero: bool) -> None:
     thinned = {index: _thinned(curve) for index, curve in curves.items()}
     steps, heights = np.concatenate(list(thinned.values()), axis=1)
-    xs = _ticks(0, steps.max(), least_unit=1)
-    ys = _ticks(min(heights.min(), 0) if from_zero else heights.min(), heights.max())
-
-    def x_of(values: Sequence[float]) -> list[float]:
-      return np.interp(values, xs[[0, -1]], (0, WIDTH)).round(1).tolist()
-
-    def y_of(values: Sequence[float]) -> list[float]:
-      return np.interp(values, ys[[0, -1]], (HEIGHT, 0)).round(1).tolist()
-
-    return cls(
-      title,
-      {index: list(zip(x_of(x), y_of(y), strict=True)) for index, (x, y) in thinned.items()},
-      list(zip(x_of(list(xs)), map(_label, xs), strict=True)),
-      list(zip(y_of(list(ys)), map(_label, ys), strict=True)),
-    )
+    self.title, self.x = title, ChartAxis(0, steps.max(), 0, WIDTH, least_unit=1)
+    lowest = min(heights.min(), 0) if from_zero else heights.min()
+    self.y = ChartAxis(lowest, heights.max(), HEIGHT, 0)
+    self.lines = {
+      index: list(zip(self.x.pixels(x), self.y.pixels(y), strict=True))
+      for index, (x, y) in thinned.items()
+    }
 
 
 def heat_cells(load: np.ndarray) -> list[tuple[float, str | None]]:
@@ -70,15 +65,6 @@ def _thinned(curve: np.ndarray) -> np.ndarray:
   size = math.ceil(curve.shape[1] / _MOST_POINTS)
   parts = np.split(curve, range(size, curve.shape[1], size), axis=1)
   return np.stack([part.mean(axis=1) for part in parts], axis=1)
-
-
-def _ticks(low: float, high: float, least_unit: float = 0) -> np.ndarray:
-  """Round numbers that span the range."""
-  wanted = max(high - low, 1e-4 * abs(high)) / _TICKS or 1
-  power = 10 ** math.floor(math.log10(wanted))
-  unit = max(next(power * n for n in (1, 2, 5, 10) if power * n >= wanted), least_unit)
-  first = math.floor(low / unit)
-  return unit * np.arange(first, max(math.ceil(high / unit), first + 1) + 1)
 
 
 def _label(value: float) -> str:

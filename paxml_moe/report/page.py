@@ -23,7 +23,7 @@ _DASHES = ('none', '7 3', '2 3', '9 3 2 3')
 
 def render(runs: Sequence[RunSummary]) -> str:
   lines = [
-    charts.LineChart.of(title, curves, from_zero)
+    charts.LineChart(title, curves, from_zero)
     for name, (title, from_zero) in _CHARTS.items()
     if (curves := {at: run.curves[name] for at, run in enumerate(runs) if name in run.curves})
   ]

@@ -1,7 +1,6 @@
 """What a report shows of a job folder."""
 
 import collections
-import dataclasses
 import math
 import os
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ _RECENT_SHARE = 0.1
 CURVES = ('loss', 'eval_loss', 'aux_loss', 'grad_norm', 'tokens_per_second_per_device')
 
 
-@dataclasses.dataclass(frozen=True)
 class RunSummary:
   """The curves, expert loads and settings of one job folder.
 
@@ -28,39 +26,28 @@ class RunSummary:
     time: The seconds spent on training, compiling and so on, from `goodput.totals`.
   """
 
-  name: str
-  steps: int
-  settings: dict[str, str]
-  curves: dict[str, np.ndarray]
-  loads: dict[str, np.ndarray]
-  load_steps: tuple[int, int] | None
-  time: dict[str, float] | None = None
-
-  @classmethod
-  def read(cls, name: str, folder: JobFolder) -> 'RunSummary':
+  def __init__(self, name: str, folder: JobFolder) -> None:
+    self.name, self.settings, self.steps = name, folder.read_settings(), 0
     points = collections.defaultdict(list)
-    steps = 0
     for row in folder.metrics.read():
-      steps = row['step']
+      self.steps = row['step']
       for curve in CURVES:
         if isinstance(value := row.get(curve), int | float) and math.isfinite(value):
-          points[curve].append((steps, value))
-    if not steps and b'\n' in folder.metrics.path.read_bytes():
+          points[curve].append((self.steps, value))
+    if not self.steps and b'\n' in folder.metrics.path.read_bytes():
       raise UserError(
         f'{folder.metrics.path} is not a metrics file of this trainer: no line has a step.'
       )
-    curves = {curve: np.array(found).T for curve, found in points.items()}
+    self.curves = {curve: np.array(found).T for curve, found in points.items()}
 
     summarized = [row['step'] for row in folder.layer_metrics.read() if 'expert_load' in row]
     recent = [step for step in summarized if step >= (1 - _RECENT_SHARE) * summarized[-1]]
-    loads: dict[str, np.ndarray] = {}
+    self.loads: dict[str, np.ndarray] = {}
     for row in folder.layer_metrics.read() if recent else ():
       for layer, load in row.get('expert_load', {}).items() if row['step'] >= recent[0] else ():
-        loads[layer] = loads.get(layer, 0) + np.array(load, float)
-    load_steps = (recent[0], recent[-1]) if recent else None
-    return cls(
-      name, steps, folder.read_settings(), curves, loads, load_steps, goodput.totals(folder)
-    )
+        self.loads[layer] = self.loads.get(layer, 0) + np.array(load, float)
+    self.load_steps = (recent[0], recent[-1]) if recent else None
+    self.time = goodput.totals(folder)
 
   def last(self, curve: str) -> float | None:
     return float(self.curves[curve][1, -1]) if curve in self.curves else None
@@ -82,7 +69,7 @@ def find(places: Sequence[str]) -> list[RunSummary]:
   # A run's name is its path, without the leading folders that all runs share.
   shared = os.path.commonprefix([os.path.dirname(path).split('/') for path in folders])
   return [
-    RunSummary.read('/'.join(path.split('/')[len(shared) :]), job) for path, job in folders.items()
+    RunSummary('/'.join(path.split('/')[len(shared) :]), job) for path, job in folders.items()
   ]
 
 

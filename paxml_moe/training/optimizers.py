@@ -107,7 +107,7 @@ class Muon(AdamW):
     }
     labels = {path: 'muon' if path in matrices else 'adam' for path in specs}
     muon = optax.contrib.muon(
-      learning_rate=-1.0,  # Cancels optax's sign flip. The real rate is applied later.
+      learning_rate=-1.0,  # Cancels optax's sign flip. `train_step` applies the learning rate.
       ns_steps=self.newton_schulz_steps,
       beta=self.momentum,
       mu_dtype=self._dtype_for('momentum'),

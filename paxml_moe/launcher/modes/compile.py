@@ -82,7 +82,7 @@ def _estimate_time(launch: Launch, step: CompiledStep, program: Program) -> dict
     try:
       seconds = advice.setting_of(launch.job, program, launch.batch_fields(program)).step_seconds
       mfu = program.flops_per_step / (program.mesh.size * seconds * program.chip.flops_per_second)
-    except Exception as error:  # A custom model may compile, and yet not suit the cost model.
+    except Exception as error:  # The cost model may fail on a custom model that compiles well.
       _log.warning('The step time cannot be estimated (%s: %s).', type(error).__name__, error)
   return {'estimated_step_seconds': seconds, 'estimated_mfu': mfu}
 

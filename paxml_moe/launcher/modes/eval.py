@@ -56,7 +56,8 @@ def _evaluation_input(launch: Launch) -> PackedInput | None:
   theirs, ours = _held_out(run['datasets']), _held_out(saved.encode(job.config.datasets))
   if run['name'] != job.name or theirs.get('data') == ours.get('data'):
     return job.eval_input
-  if 'data' not in theirs:  # The run had no evaluation data. Use the class's, unless synthetic.
+  if 'data' not in theirs:
+    # The saved run had no evaluation data, so use the experiment's, unless that is synthetic.
     return None if job.eval_input and job.eval_input.data == 'synthetic' else job.eval_input
   _log.info("No flag names the data, so it is the run's own.")
   settings = {

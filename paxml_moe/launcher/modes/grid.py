@@ -1,23 +1,20 @@
 """`--mode=grid`."""
 
-import contextlib
 import hashlib
 import itertools
 import json
 import logging
 import math
 import multiprocessing
-import os
 import re
 import signal
-from collections.abc import Iterator
 from typing import Any
 
 from paxml_moe.config import values
 from paxml_moe.config.job import Job, Overrides, configure
 from paxml_moe.errors import RunError, UserError, check_range
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.launcher import grid_worker, overwrites
+from paxml_moe.launcher import main, overwrites
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.storage import Path
 from paxml_moe.utils import activity, scopes
@@ -26,7 +23,7 @@ from paxml_moe.utils.formatting import format_table, printable
 _log = logging.getLogger(__name__)
 _LONGEST_NAME = 120
 _MAX_POINTS = 10_000
-# A stand-in for checking configs. Counting the real devices would take them from the workers.
+# Configs are checked with this many devices. Counting the real ones would keep the points off them.
 _ANY_DEVICE_COUNT = 4096
 
 Point = dict[str, values.Typed]
@@ -47,7 +44,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     folder = home / _folder_name(point)
     _log.info('\nPoint %d of %d: %s', number, len(points), folder.name)
     settings = [f'--fdl.{knob}={text}' for knob, text in point.items()]
-    # Where a flag is given twice, the last wins.
+    # These flags come last on the command line, so they override the user's own.
     own = ['--mode=train', '--json=', f'--job_log_dir={folder}']
     outcome = _train([*flags.arguments, *settings, *own])
     point_values = {knob: values.parse(text) for knob, text in point.items()}
@@ -91,10 +88,19 @@ def _train(argv: list[str]) -> dict[str, Any]:
   """Trains one point in its own process, so no crash ends the grid and it gets all the memory."""
   context = multiprocessing.get_context('spawn')
   receiver, sender = context.Pipe(duplex=False)
-  process = context.Process(target=grid_worker.train, args=(argv, sender))
+  process = context.Process(target=main.train_grid_point, args=(argv, sender))
   process.start()
   sender.close()
-  with _passing_on_stops(process) as stops, activity.doing(None):
+  stops: list[int] = []
+
+  def forward_stop(number: int, _: Any) -> None:
+    """Lets the point's process save before the grid ends."""
+    stops.append(number)
+    process.terminate()
+
+  numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+  heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+  with scopes.handling_signals(heeded, forward_stop), activity.doing(None):
     try:
       outcome = json.loads(receiver.recv())
     except EOFError:
@@ -104,22 +110,6 @@ def _train(argv: list[str]) -> dict[str, Any]:
     raise RunError('The grid was stopped. The same command resumes it.')
   died = f'Its process ended with status {process.exitcode}.'
   return dict.fromkeys(('step', 'loss', 'eval_loss')) | {'error': died} | outcome
-
-
-@contextlib.contextmanager
-def _passing_on_stops(process: Any) -> Iterator[list[int]]:
-  """Forwards stop signals to the point's process, so that it saves before the grid ends."""
-  stops: list[int] = []
-
-  def stop(number: int, _: Any) -> None:
-    stops.append(number)
-    with contextlib.suppress(ProcessLookupError):
-      os.kill(process.pid, signal.SIGTERM)
-
-  numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-  heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-  with scopes.handling_signals(heeded, stop):
-    yield stops
 
 
 def _or_worst(loss: float | None) -> float:

@@ -39,7 +39,9 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   ranked = ranked or [smallest]
   compiled = _compile_the_best(launch, ranked, top, chip.capacity_bytes)
   rows = [_row(launch, candidate, compiled.get(place)) for place, candidate in enumerate(ranked)]
-  _print_table(ranked, rows)
+  shown = [place for place in range(len(ranked)) if place < _SHOWN or place in compiled]
+  table = [{'': place + 1, **_columns(ranked[place], rows[place])} for place in shown]
+  print(format_table([list(table[0]), *(list(line.values()) for line in table)]))
   print(f'\n{_assumptions(launch, chip)}')
 
   if compiled:
@@ -126,41 +128,29 @@ def _token_budget(launch: Launch) -> float:
   )
 
 
-def _print_table(ranked: list[Candidate], results: list[dict[str, Any]]) -> None:
-  rows = [
-    (
-      *('', 'mesh', 'dispatch', 'microbatches', 'bubble', 'recomputed', 'on host', 'chunks'),
-      *('step', 'tokens/s', 'MFU', 'days', 'peak', 'compiled'),
-    )
-  ]
-  for place, (candidate, result) in enumerate(zip(ranked, results, strict=True)):
-    if (peak := result['peak_hbm_bytes']) is None and place >= _SHOWN:
-      continue
-    setting, strategy = candidate.setting, candidate.setting.strategy
-    mesh = [f'{axis} {size} across slices' for axis, size in strategy.slices.items() if size > 1]
-    mesh += [f'{axis} {size}' for axis, size in result['mesh'].items()]
-    mesh = mesh or ['1 device']
-    mesh += [f'{strategy.repeats} repeats'] * (strategy.repeats > 1) + ['ZeRO-1'] * strategy.zero1
-    chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
-    rows.append(
-      (
-        str(place + 1),
-        ', '.join(mesh),
-        strategy.dispatch or '-',
-        str(strategy.accumulation_steps),
-        f'{strategy.placement.bubble:.1%}' if strategy.stages > 1 else '-',
-        f'{setting.recomputed_share:.0%}',
-        format_bytes(setting.host_bytes) if setting.host_bytes else '-',
-        ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',
-        f'{setting.step_seconds:.3g} s',
-        f'{result["estimated_tokens_per_second"]:,.0f}',
-        f'{result["estimated_mfu"]:.0%}',
-        f'{result["estimated_days"]:.3g}',
-        format_bytes(setting.peak_bytes),
-        '' if peak is None else f'{format_bytes(peak)}, {"fits" if result["fits"] else "too much"}',
-      )
-    )
-  print(format_table(rows))
+def _columns(candidate: Candidate, row: dict[str, Any]) -> dict[str, Any]:
+  """A candidate's cells in the printed table, by heading. `row` is its JSON result."""
+  setting, strategy, peak = candidate.setting, candidate.setting.strategy, row['peak_hbm_bytes']
+  mesh = [f'{axis} {size} across slices' for axis, size in strategy.slices.items() if size > 1]
+  mesh += [f'{axis} {size}' for axis, size in row['mesh'].items()]
+  extras = [f'{strategy.repeats} repeats'] * (strategy.repeats > 1) + ['ZeRO-1'] * strategy.zero1
+  chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
+  verdict = 'fits' if row['fits'] else 'too much'
+  return {
+    'mesh': ', '.join((mesh or ['1 device']) + extras),
+    'dispatch': strategy.dispatch or '-',
+    'microbatches': strategy.accumulation_steps,
+    'bubble': f'{strategy.placement.bubble:.1%}' if strategy.stages > 1 else '-',
+    'recomputed': f'{setting.recomputed_share:.0%}',
+    'on host': format_bytes(setting.host_bytes) if setting.host_bytes else '-',
+    'chunks': ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',
+    'step': f'{setting.step_seconds:.3g} s',
+    'tokens/s': f'{row["estimated_tokens_per_second"]:,.0f}',
+    'MFU': f'{row["estimated_mfu"]:.0%}',
+    'days': f'{row["estimated_days"]:.3g}',
+    'peak': format_bytes(setting.peak_bytes),
+    'compiled': '' if peak is None else f'{format_bytes(peak)}, {verdict}',
+  }
 
 
 def _assumptions(launch: Launch, chip: Chip) -> str:

@@ -14,8 +14,8 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   if bool(places) == bool(flags.exp):
     raise UserError('--mode=report takes job folders, as in --mode=report runs/*, or else --exp.')
   found = runs.find(places or [str(launch.folder_called(launch.experiment_class.__name__).path)])
-  outputs.write(output := outputs.named_by(flags)['output'], page.render(found))
-  print(f'Wrote {output}, with {", ".join(summary.name for summary in found)}.')
+  outputs.write(flags.output, page.render(found))
+  print(f'Wrote {flags.output}, with {", ".join(summary.name for summary in found)}.')
   return [
     {
       'name': summary.name,

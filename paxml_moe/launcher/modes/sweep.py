@@ -13,7 +13,7 @@ from paxml_moe.sweep import results as results_lib
 from paxml_moe.sweep.checks import TIERS
 from paxml_moe.sweep.runner import Sweep
 
-_MAX_WORKERS = 4  # A TPU compilation of a large model takes several GB.
+_MAX_WORKERS = 4  # Few workers, since compiling a large model for TPUs takes several GB.
 
 
 def run(launch: Launch) -> Any:

@@ -33,7 +33,7 @@ _BEST = {
 
 def run(launch: Launch) -> dict[str, Any]:
   flags = launch.flags
-  _ = launch.devices  # Starts JAX first, since reading the folder involves all processes.
+  _ = launch.devices  # Starts JAX, since reading the job folder involves all processes.
   if (folder := launch.folder).owner.path != folder.path and Checkpoint.all_at(folder.path):
     raise UserError(
       f'{folder.path} holds checkpoints, and is no job folder. To resume, give '
@@ -41,7 +41,7 @@ def run(launch: Launch) -> dict[str, Any]:
     )
   given = {name: flags.overrides.knobs[name] for name in flags.overrides.given}
   request = rollback.Request.of(flags.rollback, flags.skip_batches, given)
-  is_new = launch.job.conventions >= 3  # Jobs of releases 0.1.0 and 0.2.0 skip the newer checks.
+  is_new = launch.job.conventions >= 3  # False for jobs begun by releases 0.1.0 and 0.2.0.
   if (is_new or flags.new_phase) and launch.job.task.train.num_train_steps:
     preflight.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
   if length.depends_on_data(launch.job):
@@ -74,7 +74,7 @@ def run(launch: Launch) -> dict[str, Any]:
       with activity.doing('sampling'):
         (rollout,) = sampler(trained.weights, [prompt])
       _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))
-    except UserError as error:  # The training has succeeded all the same.
+    except UserError as error:  # A failure to sample must not fail a finished training run.
       _log.warning('There is no sample. %s', error)
   result = {name: getattr(trained, name) for name in ('step', 'loss', 'eval_loss')}
   if trained.differences:
@@ -89,7 +89,7 @@ def _log_summary(launch: Launch, step: int) -> None:
   folder, best = JobFolder(launch.folder.path), dict[str, tuple[float, int]]()
   for row in folder.metrics.read():
     if not row.get('total_weights') or 'reward' in row:
-      row.pop('loss', None)  # It is 0 with no targets, and only a surrogate in policy gradients.
+      row.pop('loss', None)  # A loss with no targets, or in RL, does not measure quality.
     for name, (_, pick) in _BEST.items():
       if isinstance(value := row.get(name), float):
         found = value, row['step']

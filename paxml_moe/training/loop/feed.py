@@ -47,7 +47,7 @@ def prefetch(
       on_skip()
     if batch is None:
       return None
-    epoch = reader.epoch  # Read before `cursor()`, since it may advance the data position.
+    epoch = reader.epoch  # Read the epoch first: `cursor()` may advance the data position.
     batch = program.put_batch(batch, batch_size) if isinstance(batch, Batch) else batch
     return InputBatch(batch, reader.cursor(), reader.skipped_records, epoch, time.perf_counter())
 

@@ -105,7 +105,8 @@ class Reporter(contextlib.ExitStack):
     if metrics['tflops_per_second_per_device'] >= 1:
       line += ', {tflops_per_second_per_device:.1f} TFLOP/s/device'
     line += ', MFU {mfu:.1%}' if 'mfu' in metrics else ''
-    # On a terminal, each step's line replaces the one before. These steps' lines stay.
+    # On a terminal, each step's line replaces the one before, except for the first step, the
+    # last, and those with an evaluation.
     stays = evaluation or step in (1, self._last)
     extra = {'progress': None if stays else step / self._last}
     _log.info('step %d/%d: %s', step, self._last, line.format_map(metrics), extra=extra)

@@ -42,7 +42,7 @@ class Trained(NamedTuple):
   loss: float | None
   eval_loss: float | None
   weights: Weights
-  differences: Sequence[str] = ()  # If the run was already finished: the settings changed since.
+  differences: Sequence[str] = ()  # The settings that differ from those of a finished run.
 
 
 def train(

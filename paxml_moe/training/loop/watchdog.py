@@ -18,8 +18,8 @@ from paxml_moe.storage import Path
 
 _log = logging.getLogger(__name__)
 _SLOWDOWN_FACTOR = 10
-# The first 3 waits of each kind get 6 times the timeout, since nothing is yet known of their usual
-# length. The host dispatches two steps ahead, so the third is the first that it really waits for.
+# The first 3 waits of each kind, such as for a step, get 6 times the timeout, since their usual
+# length is not yet known. The host dispatches two steps ahead, so it first blocks on the third.
 _WARMUP_WAITS, _WARMUP_FACTOR = 3, 6
 _COMPILING = '/jax/core/compile/'
 _REPORT_TIMEOUT_SECONDS = 10
@@ -28,7 +28,7 @@ _REPORT_TIMEOUT_SECONDS = 10
 @dataclasses.dataclass(eq=False)
 class _Watch:
   kind: str
-  seconds: float = 0  # Time spent compiling, or with the process suspended, does not count.
+  seconds: float = 0  # The wait so far, without time spent compiling or suspended.
 
 
 class Watchdog(contextlib.ExitStack):
@@ -80,12 +80,13 @@ class Watchdog(contextlib.ExitStack):
 
   def _run(self, least: float, closed: threading.Event) -> None:
     tick = min(least / 10, 1)
-    # This counts ticks, since a clock would keep running while the process is suspended by Ctrl-Z.
+    # Time is counted in ticks, since a clock would keep running while Ctrl-Z suspends the process.
     while not closed.wait(tick):
       for watch in () if self._compiling else self._watches.copy():
         watch.seconds += tick
         limit = max(least, _SLOWDOWN_FACTOR * self._longest[watch.kind])
-        if self._counts[watch.kind] < _WARMUP_WAITS:  # Another host may still be compiling.
+        if self._counts[watch.kind] < _WARMUP_WAITS:
+          # An early wait may include another host's compilation, so allow for one.
           limit = max(limit, _WARMUP_FACTOR * least + self._longest_compile)
         if watch.seconds > limit:
           self._end_process(watch)

@@ -21,7 +21,7 @@ from paxml_moe.kernels import backend
 MIN_BYTES = 2**23
 # Without this attribute, XLA inlines a loop of one iteration.
 _KEEP_LOOP = {'skip-simplify-while-loops_trip-count-one': 'true'}
-_VIEWS = ('transpose', 'reshape', 'squeeze')  # XLA folds these into the matmul before them.
+_VIEWS = ('transpose', 'reshape', 'squeeze')  # Ops that XLA folds into the matmul before them.
 
 
 def pull_back(backward: Callable[[Any], Any], cotangent: Any) -> Any:

@@ -31,10 +31,11 @@ from paxml_moe.training.step import gradient_stacks
 class LossStats(NamedTuple):
   """The losses and statistics of a batch or a microbatch."""
 
-  loss: Mean  # Averaged over the targets.
-  aux_losses: dict[str, Mean]  # Averaged over non-padding tokens. The z-loss and MTP: over targets.
+  loss: Mean  # The task's loss, averaged over the target tokens.
+  # Auxiliary losses are means over non-padding tokens, but the z-loss and MTP are over targets.
+  aux_losses: dict[str, Mean]
   task: dict[str, Statistic]
-  layers: dict[str, Statistic]  # By path, with a leading axis over layers where they are stacked.
+  layers: dict[str, Statistic]  # Layers' summaries by path. Stacked layers add a leading axis.
   update_signals: dict[str, Any]
   mtp_losses: dict[str, Mean]  # The MTP terms of `aux_losses`, without their weight.
 
@@ -62,7 +63,7 @@ class _Head(NamedTuple):
   """The labels and extra losses of one output: the next token, or a multi-token (MTP) depth."""
 
   labels: jax.Array  # [B, T]
-  cross_entropy: _Term | None = None  # None for the next token, whose loss is the task's.
+  cross_entropy: _Term | None = None  # None for the next-token head: the task gives its loss.
   z_loss: _Term | None = None
 
 
@@ -160,7 +161,7 @@ def gradients(
   ctx = dataclasses.replace(
     context_of(batch, step),
     logit_limit=task.train.learner.qk_clip,
-    # In release 0.2.0, the MTP loss trained the entire model under every task.
+    # Jobs of release 0.2.0 never detach the multi-token prediction (MTP) heads from the model.
     detaches_mtp=task.detaches_mtp and task.train.conventions > 2,
   )
   steps, rows = task.train.accumulation_steps, (batch, ctx)
@@ -287,7 +288,7 @@ def _heads(task: BaseTask, model: Model, batch: Batch) -> list[_Head]:
 
 def _randomness(task: BaseTask, step: jax.Array) -> dict[str, Any]:
   """The model's arguments that give this step's random key, as for dropout."""
-  # In releases 0.1.0 and 0.2.0, all microbatches used the same key.
+  # Jobs of releases 0.1.0 and 0.2.0 keep one random key for all microbatches of a step.
   stream = STEP_RANDOM if task.train.conventions > 2 else RANDOM
   return {'key': step_key(task.train.seed, step), 'key_stream': stream}
 

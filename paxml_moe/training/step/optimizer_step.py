@@ -20,9 +20,9 @@ from paxml_moe.training.step.state import StatePartitioning, TrainState
 
 class StepReport(NamedTuple):
   stats: objective.LossStats
-  grad_norm: Any  # The global norm, before clipping.
+  grad_norm: Any  # The gradient's global norm, before clipping.
   learning_rate: Any
-  applied: Any  # False if nothing changed: the step was not finite, or was a spike.
+  applied: Any  # False if the update was skipped, as not finite or as a spike.
   is_spike: Any
 
 
@@ -78,7 +78,7 @@ def train_step(
     is_spike, recent = jnp.bool_(False), state.recent
     if learner.spike_guard is not None:
       latest = jnp.stack([stats.loss.compute(), norm])
-      # A policy gradient is judged by its norm alone, since its on-policy loss may always be 0.
+      # In RL only the gradient norm can be a spike, since an on-policy loss may always be 0.
       is_spike, moved = learner.spike_guard.judge(recent, latest, not is_policy_gradient)
       counts = finite & (stats.loss.weight > 0)
       enters = counts & has_signal if is_policy_gradient else counts

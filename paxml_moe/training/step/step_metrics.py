@@ -51,7 +51,7 @@ def _by_layer(
   parts: dict[str, dict[Any, list[Statistic]]] = collections.defaultdict(dict)
   for path, statistic in by_path.items():
     layers = blueprint.layers_of(path)
-    # Widens to 64 bits, since the sum over layers may overflow 32.
+    # Widen the statistic to 64 bits, since its sum over layers may overflow 32.
     leaves, structure = jax.tree.flatten(statistic)
     leaves = [
       np.asarray(leaf, np.int64 if leaf.dtype.kind in 'iu' else np.float64) for leaf in leaves
