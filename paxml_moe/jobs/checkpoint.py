@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -28,7 +28,7 @@ T = TypeVar('T')
 
 FORMAT_VERSION = 1
 _NAME = re.compile(r'checkpoint_(\d{8,})')
-_COMMIT_FILE = 'commit_success.txt'  # Orbax writes it last.
+_COMMIT_FILE = 'commit_success.txt'  # The file that Orbax writes last.
 _KEEP_FILE = 'keep.txt'
 _PRUNED, _ORBAX_DRAFT = '.pruned', '.orbax-checkpoint-tmp'
 # Orbax's exceptions and TensorStore's status codes that mean a corrupt or missing file, as opposed
@@ -77,16 +77,6 @@ class Record:
     return {'format_version': FORMAT_VERSION, 'digest': _digest(fields), **fields}
 
   @property
-  def retention(self) -> tuple[int | None, int | None]:
-    """The SAVE_MAX_TO_KEEP and the SAVE_KEEP_INTERVAL_STEPS of the launch that wrote it."""
-
-    def number(field: str) -> int | None:
-      text = self.settings.get(f'task.train.{field}', '')
-      return int(text) if text.isdecimal() else None
-
-    return number('save_max_to_keep'), number('save_keep_interval_steps')
-
-  @property
   def conventions(self) -> int:
     return int(self.settings[CONVENTIONS_PATH])
 
@@ -105,34 +95,26 @@ class Checkpoint:
     return cls(parent / f'checkpoint_{step:08d}')
 
   @classmethod
-  def all_in(cls, parent: Path) -> list['Checkpoint']:
-    """The finished checkpoints in a folder, newest first."""
-    found = map(cls, parent.children())
-    return sorted((one for one in found if one.is_finished), key=lambda one: -one.step)
+  def all_in(cls, parent: Path, up_to: int | None = None) -> list['Checkpoint']:
+    """The finished checkpoints in a folder, newest first, except those after the step `up_to`."""
+    finished = (found for found in map(cls, parent.children()) if found.is_finished)
+    newest_first = sorted(finished, key=lambda found: -found.step)
+    return [found for found in newest_first if up_to is None or found.step <= up_to]
 
   @classmethod
-  def all_at(cls, place: Path) -> list['Checkpoint']:
-    """The checkpoints of a job folder or a folder of checkpoints, newest first, or the one named.
-
-    Every process must call this, and gets the leader's list.
-    """
-
-    def listed() -> list[str]:
-      return [found.path.key.removeprefix(place.key).lstrip('/') for found in cls.list_at(place)]
-
-    return [cls(place / name) for name in processes.from_leader(listed)]
-
-  @classmethod
-  def list_at(cls, place: Path) -> list['Checkpoint']:
-    """As `all_at`, listed by this process alone."""
+  def list_at(cls, place: Path, up_to: int | None = None) -> list['Checkpoint']:
+    """`all_in` of a job folder or a folder of checkpoints, or the one checkpoint that is named."""
     if (place / 'weights').is_dir() and (place / 'record').is_dir():
       return [cls(place)]
-    return cls.all_in(place / 'checkpoints') or cls.all_in(place)
+    return cls.all_in(place / 'checkpoints', up_to) or cls.all_in(place, up_to)
 
-  @staticmethod
-  def up_to(step: int | None, checkpoints: list['Checkpoint']) -> list['Checkpoint']:
-    """The checkpoints at or before `step`, or all of them if it is None."""
-    return [found for found in checkpoints if step is None or found.step <= step]
+  @classmethod
+  def all_at(cls, place: Path, up_to: int | None = None) -> list['Checkpoint']:
+    """`list_at` as process 0 sees it. Every process must call this."""
+    keys = processes.from_leader(
+      lambda: [found.path.key.removeprefix(place.key) for found in cls.list_at(place, up_to)]
+    )
+    return [cls(place / key.lstrip('/')) for key in keys]
 
   @property
   def is_finished(self) -> bool:
@@ -159,7 +141,7 @@ class Checkpoint:
   def keep(self, reason: str) -> None:
     """Protects the checkpoint from pruning. Raises an `OSError` if it is already deleted."""
     if reason not in (reasons := (self.path / _KEEP_FILE).read_text()):
-      with (self.path / _KEEP_FILE).open('wb') as file:  # `write` would recreate a pruned folder.
+      with (self.path / _KEEP_FILE).open('wb') as file:  # Unlike `write`, this creates no folder.
         file.write(f'{reasons}{reason}\n'.encode(errors='backslashreplace'))
     if self.path.is_in_bucket and not (self.path / _COMMIT_FILE).exists():
       raise FileNotFoundError(f'{self.path} has been pruned')
@@ -209,7 +191,7 @@ class Checkpoint:
       return {}
     try:
       arrays = self._read_once(item, targets)
-    except DamagedCheckpointError:  # Retry: the read may have been faulty, or the index missing.
+    except DamagedCheckpointError:  # Try again, after a faulty read or a missing array index.
       processes.from_leader(lambda: self._add_missing_index(item))
       arrays = {}
     arrays = arrays or self._read_once(item, targets)
@@ -283,7 +265,7 @@ def from_newest(place: Path, load: Callable[[Checkpoint], T], up_to: int | None 
 
   Checkpoints after the step `up_to` are ignored. Every process must call this.
   """
-  checkpoints = Checkpoint.up_to(up_to, Checkpoint.all_at(place))
+  checkpoints = Checkpoint.all_at(place, up_to)
   for checkpoint in checkpoints:
     try:
       return load(checkpoint)
@@ -310,7 +292,7 @@ def _parsed(path: Path, text: str) -> Record:
     raise DamagedCheckpointError(f'its record is {"not valid" if text else "missing"}') from error
   if digest != _digest(fields):
     raise DamagedCheckpointError('its record has been altered')
-  fields['settings'].setdefault(CONVENTIONS_PATH, '2')  # Releases 0.1.0 and 0.2.0 did not save it.
+  fields['settings'].setdefault(CONVENTIONS_PATH, '2')  # Absent from records up to release 0.2.0.
   return Record(**fields)
 
 
@@ -338,9 +320,9 @@ def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:
   return facts, all(finite)
 
 
-def describe_base(arrays: Arrays) -> dict[str, dict[str, Any]]:
+def describe_base(weights: Arrays, paths: Iterable[str]) -> dict[str, dict[str, Any]]:
   """Record entries for a LoRA base. One array at a time, since a CPU checksum copies it."""
-  return {name: describe_arrays({'': array})[0][''] for name, array in arrays.items()}
+  return {path: describe_arrays({'': weights[path]})[0][''] for path in paths}
 
 
 def _inspect(arrays: Arrays) -> tuple[Arrays, list[jax.Array]]:

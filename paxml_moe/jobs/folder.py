@@ -25,7 +25,7 @@ from paxml_moe.utils import nesting
 _log = logging.getLogger(__name__)
 _SETTINGS = 'model_params.txt'
 ROLLBACKS = 'rollbacks.json'
-_PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # Those that Orbax can write a checkpoint to.
+_PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # The URL schemes that Orbax can write to.
 _OWN_NAMES = (
   *(saved.FILE_NAME, recipe.FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt', 'run_id.txt'),
   *('phases.json', 'launches.json', 'progress.jsonl', '.lock', '.lease'),
@@ -195,7 +195,8 @@ class JobFolder:
 
   def _check_place(self) -> None:
     """Refuses a path under which checkpoints would be written to some other place."""
-    # TensorStore takes a backslash for a slash. Orbax sees a URL in `gs:/`, and cuts one at ? or #.
+    # TensorStore reads a backslash as a slash. Orbax takes any path that contains `gs:/` for a URL,
+    # and truncates a URL at ? or #.
     for text in ('\\', 'gs:/') if self.path.is_local else ('?', '#'):
       if text in self.checkpoints.key:
         raise UserError(f'The path of a job folder cannot contain {text}, as {self.path} does.')

@@ -1,6 +1,6 @@
 """A LoRA job's frozen base model. Checkpoints save only its checksums, and a resume reloads it.
 
-If it came from another job, the job may go on training, prune or roll back. So the checkpoint
+If the base came from another job, that job may train on, prune or roll back. So the checkpoint
 that holds the base is found by its checksums, and is marked so that it is never pruned.
 """
 
@@ -27,20 +27,29 @@ from paxml_moe.model.initialization import WeightSource
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import in_any_layer
 from paxml_moe.program import Program
+from paxml_moe.storage import Path
 
 _log = logging.getLogger(__name__)
-_Entries = dict[str, dict[str, Any]]  # By path, an array's entry in a checkpoint's record.
+_Entries = dict[str, dict[str, Any]]  # Each array's shape, dtype and checksum, by its path.
 
 
-def secure(program: Program, weights: Weights, folder: JobFolder) -> Collection[str]:
+def secure(
+  program: Program, weights: Weights, folder: JobFolder, is_new_job: bool = False
+) -> Collection[str]:
   """Keeps the base's source from being pruned. Returns the paths that checkpoints may leave out.
 
   If the source cannot be protected, it returns none, so that each checkpoint saves the base too.
+  For a new job it first checks that the adapters of LORA_FROM were trained on this base.
   """
-  base, source = program.blueprint.base_paths, program.task.train.initial_weights
-  if not (base and _reads_a_job(source)):
+  base, train = program.blueprint.base_paths, program.task.train
+  source, adapters = train.initial_weights, train.initial_adapters if is_new_job else None
+  if not (base and any(map(_reads_a_job, (source, adapters)))):
     return base
-  entries = describe_base({path: weights[path] for path in base})
+  entries = describe_base(weights, base)
+  if isinstance(adapters, CheckpointWeights):
+    _check_adapters(JobFolder(adapters.path).path, source, entries)
+  if not _reads_a_job(source):
+    return base
 
   def mark() -> bool:
     found = _holding(source, entries)
@@ -59,23 +68,17 @@ def secure(program: Program, weights: Weights, folder: JobFolder) -> Collection[
   return ()
 
 
-def check_initial_adapters(program: Program, weights: Weights) -> None:
-  """Checks that a new job's base is the one that the adapters of LORA_FROM were trained on.
+def _check_adapters(path: Path, source: WeightSource | None, ours: _Entries) -> None:
+  """Adapters may be put on another model on purpose, which only gets a warning.
 
-  Adapters may be put on another model on purpose, which only gets a warning. If INIT_FROM names
-  the job that their base came from, and it has trained on since, that is a mistake.
+  If INIT_FROM names the job that their base came from, and that job has trained on since, that is
+  a mistake.
   """
-  train = program.task.train
-  if not isinstance(train.initial_adapters, CheckpointWeights):
-    return
-  path = JobFolder(train.initial_adapters.path).path
   theirs = from_newest(path, lambda checkpoint: checkpoint.record.arrays.get('base', {})) or {}
-  ours = describe_base({name: weights[name] for name in program.blueprint.base_paths})
   if _agree(ours, theirs):
     return
-  source = train.initial_weights
   problem = f'The adapters of {path} were trained on other weights than {source or "these"}.'
-  found = processes.from_leader(lambda: [str(held.path) for held in _holding(source, theirs)])
+  found = _paths_holding(source, theirs)
   if found and isinstance(source, CheckpointWeights) and JobFolder(source.path).has_job:
     raise UserError(f'{problem} For their own base, set INIT_FROM={found[0]}.')
   _log.warning('%s', problem)
@@ -101,12 +104,11 @@ def read(checkpoint: Checkpoint, program: Program) -> Weights:
   named, theirs = program.task.train.initial_weights, checksums(entries)
   for source in _candidates(named, entries):
     weights = program.loaded(as_trained.without(blueprint.adapter_paths), source)
-    weights = {path: weights[path] for path in paths}
-    ours = checksums(describe_base(weights))
+    ours = checksums(describe_base(weights, paths))
     if not (changed := [name for name in theirs if ours[name] != theirs[name]]):
       held = program.abstract_state.weights
-      return {path: as_target(array, held[path]) for path, array in weights.items()}
-    del weights  # Two bases may not fit on the devices.
+      return {path: as_target(weights[path], held[path]) for path in paths}
+    del weights  # The devices may not have room for this candidate and the next.
   raise UserError(
     f'{checkpoint.path} holds adapters for other weights than those of {named or "this SEED"}: '
     f'{loading.listed(changed)} differ. Name the model that the run started from. To put the '
@@ -119,11 +121,11 @@ def in_float32(named: WeightSource, blueprint: Blueprint, weights: Weights) -> W
   base = blueprint.without(blueprint.adapter_paths)
   rounded = [path for path, spec in base.weights.items() if spec.is_low_precision]
   shardings: Any = {path: weights[path].sharding for path in base.weights}
-  entries = describe_base({path: weights[path] for path in base.weights})
+  entries = describe_base(weights, base.weights)
   for source in _candidates(named, entries):
     loaded = source.load(base.held_in(dict.fromkeys(rounded, 'float32')), shardings)
     again = ({path: loaded[path].astype(weights[path].dtype)} for path in rounded)
-    if all(describe_base(array).items() <= entries.items() for array in again):
+    if all(describe_base(single, single).items() <= entries.items() for single in again):
       return {path: loaded[path] for path in rounded}
     del loaded
   _log.warning('%s no longer holds the base, so its rounded values are used.', named)
@@ -132,10 +134,12 @@ def in_float32(named: WeightSource, blueprint: Blueprint, weights: Weights) -> W
 
 def _candidates(named: Any, entries: _Entries) -> Iterator[Any]:
   """The sources that may hold the base, with the likeliest first."""
-  if isinstance(named, CheckpointWeights):
-    for path in processes.from_leader(lambda: [str(c.path) for c in _holding(named, entries)]):
-      yield dataclasses.replace(named, path=path)
+  yield from (dataclasses.replace(named, path=path) for path in _paths_holding(named, entries))
   yield named
+
+
+def _paths_holding(source: WeightSource | None, entries: _Entries) -> list[str]:
+  return processes.from_leader(lambda: [str(found.path) for found in _holding(source, entries)])
 
 
 def _holding(source: WeightSource | None, entries: _Entries) -> list[Checkpoint]:

@@ -25,7 +25,7 @@ def verify(checkpoint: Checkpoint, record: Record) -> None:
   """Raises in process 0 unless the checkpoint matches `record`. Every process must call this."""
   try:
     share: dict[str, int] | str = _checksums_of_share(checkpoint, record)
-  except (OSError, ValueError, RunError) as error:  # TensorStore raises ValueError.
+  except (OSError, ValueError, RunError) as error:  # TensorStore's read errors are ValueErrors.
     share = retries.one_line(error)
   shares = processes.send_to_leader(share)
   if shares and (problem := _problem(record, shares)):

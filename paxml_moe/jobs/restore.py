@@ -28,7 +28,7 @@ _ONLY_IN_SOME_RECORDS = ('documents', 'largest record')
 
 def newest_record(place: Path, up_to: int | None = None) -> Record | None:
   """The record of the newest checkpoint, up to that step, that has a readable one."""
-  for checkpoint in Checkpoint.up_to(up_to, Checkpoint.all_at(place)):
+  for checkpoint in Checkpoint.all_at(place, up_to):
     with contextlib.suppress(DamagedCheckpointError):
       return checkpoint.record
   return None
@@ -66,12 +66,13 @@ def check_same_run(
   record, model = checkpoint.record, model_identity(job.config.task.model)
   is_exempt = migrations.FORMER_RUN_SETTINGS.search
   old = {path: text for path, text in record.settings.items() if not is_exempt(path)} | record.model
-  # A path that only one side has is a field from a newer release, or lies under a changed class.
+  # Compare only the config paths that both sides have. The others are fields of a newer release,
+  # or lie under a class whose change is itself reported.
   shared = [path for path in model if path in old]
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
   shapes = program.model.stored.shapes
   theirs = weight_shapes(record, program.model.stored) | record.shapes('base')
-  # A pipeline stores the same weights in other arrays.
+  # Shapes are compared by weight name, since a pipeline stacks the same weights into other arrays.
   by_name = folding_of(record, program.model.stored).shapes_by_name(theirs)
   fits = by_name == program.model.stored.folding.shapes_by_name(shapes)
   misfits = [] if fits else tree.differences(theirs, shapes)
@@ -96,7 +97,7 @@ def check_same_tokenizer(checkpoint: Checkpoint, data: PackedInput) -> None:
   record, name = checkpoint.record, data.tokenizer
   their_name, theirs = record.settings.get('TOKENIZER'), record.data.get('tokenizer', 'none')
   message = f'{checkpoint.path} was trained with TOKENIZER={their_name or theirs}, not {name!r}'
-  if theirs == 'none':  # Synthetic data loads no tokenizer, so only names can be compared.
+  if theirs == 'none':  # Synthetic data loads no tokenizer, so only its name was recorded.
     is_wrong = name == 'bytes' and their_name not in (None, 'None', repr(name))
   elif (ours := data.load_tokenizer()) is None or ours.fingerprint == theirs:
     return

@@ -1,8 +1,14 @@
-"""Writes checkpoints in the background, and prunes old ones."""
+"""Writes checkpoints in the background, and prunes old ones.
+
+The newest SAVE_MAX_TO_KEEP stay, and so does any checkpoint whose step is a multiple of
+SAVE_KEEP_INTERVAL_STEPS (a milestone), or that has been marked with `Checkpoint.keep`.
+"""
 
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
+import math
 import os
 import pathlib
 from collections.abc import Callable, Collection, Iterator
@@ -13,9 +19,10 @@ import numpy as np
 from paxml_moe.base_task import Train
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError
-from paxml_moe.jobs import read_back, retention
+from paxml_moe.jobs import read_back
 from paxml_moe.jobs.checkpoint import (
   Checkpoint,
+  DamagedCheckpointError,
   Record,
   describe_arrays,
   describe_base,
@@ -25,9 +32,12 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.orbax_library import orbax, orbax_path
 from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.model.model import Weights
+from paxml_moe.storage import Path
 from paxml_moe.training.step.state import TrainState
 
-_LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax needs a timeout. Our watchdog fires much sooner.
+_log = logging.getLogger(__name__)
+_MILESTONE = 'It is a multiple of SAVE_KEEP_INTERVAL_STEPS.'
+_LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax needs a timeout. The hang watchdog fires much sooner.
 
 
 class Saver(contextlib.ExitStack):
@@ -49,7 +59,7 @@ class Saver(contextlib.ExitStack):
     self._folder, self._train, self._watching = folder, train, watching
     self._checkpointer = _checkpointer(folder.checkpoints.is_in_bucket)
     processes.from_leader(self._remove_unfinished)
-    processes.from_leader(lambda: retention.keep_earlier_choices(folder.checkpoints, train))
+    processes.from_leader(lambda: _keep_earlier_choices(folder.checkpoints, train))
     self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1, 'saver'))
     # The previous launch may have been killed between saving and pruning.
     self._background = self._thread.submit(self._prune, resumed)
@@ -70,17 +80,15 @@ class Saver(contextlib.ExitStack):
     own = {path: weight for path, weight in state.weights.items() if path not in base}
     items = {'weights': own, 'optimizer': named_leaves(state.optimizer)}
     items |= {'sampler': sampler} if sampler else {}
-    described = {item: describe_arrays(arrays) for item, arrays in items.items()}
-    if base:
-      described['base'] = describe_base({path: state.weights[path] for path in base}), True
-    if not all(finite for _, finite in described.values()):
-      raise RunError(f'The state at step {record.step} is not finite, so it was not saved.')
-    recent = [] if state.recent is None else np.asarray(state.recent).tolist()
-    record = dataclasses.replace(
-      record,
-      arrays={item: facts for item, (facts, _) in described.items()},
-      recent=[row for row in recent if np.isfinite(row).all()],
-    )
+    entries = {}
+    for item, arrays in items.items():
+      entries[item], is_finite = describe_arrays(arrays)
+      if not is_finite:
+        raise RunError(f'The state at step {record.step} is not finite, so it was not saved.')
+    entries |= {'base': describe_base(state.weights, base)} if base else {}
+    window = [] if state.recent is None else np.asarray(state.recent).tolist()
+    recent = [row for row in window if np.isfinite(row).all()]
+    record = dataclasses.replace(record, arrays=entries, recent=recent)
     request = ocp.args.Composite(
       record=ocp.args.JsonSave(record.to_json()),
       **{item: ocp.args.PyTreeSave(arrays) for item, arrays in items.items() if arrays},
@@ -116,19 +124,60 @@ class Saver(contextlib.ExitStack):
       with explaining_write_errors(self._folder.checkpoints, ValueError):
         yield
     except RunError:
-      if processes.is_leader() and not self._folder.checkpoints.is_in_bucket:  # Frees the disk.
-        self._remove_unfinished()
+      if processes.is_leader() and not self._folder.checkpoints.is_in_bucket:
+        self._remove_unfinished()  # The partial checkpoint may be what fills the disk.
       raise
 
   def _prune(self, verified: int) -> None:
-    if processes.is_leader():
-      retention.prune(self._folder.checkpoints, self._train, verified, self._folder.confirm_lease)
+    """Deletes old checkpoints. Only those up to step `verified`, which was read back, count."""
+    if processes.is_leader() and (limit := self._train.save_max_to_keep) is not None:
+      for old in Checkpoint.all_in(self._folder.checkpoints, verified)[limit:]:
+        self._folder.confirm_lease()
+        if not (self._train.is_milestone(old.step) or old.is_kept):
+          old.remove()
 
   def _remove_unfinished(self) -> None:
     for path in self._folder.checkpoints.children():
       if Checkpoint(path).is_leftover:
         with contextlib.suppress(OSError):
           path.remove()
+
+
+def _keep_earlier_choices(checkpoints: Path, train: Train) -> None:
+  """Protects milestones, and checkpoints that an earlier launch kept under a higher limit.
+
+  So lowering SAVE_MAX_TO_KEEP or changing SAVE_KEEP_INTERVAL_STEPS deletes nothing that was kept
+  before. The earlier settings are read from each checkpoint's record.
+  """
+  limit, loosest = train.save_max_to_keep or math.inf, 0.0
+  intervals, reasons = {train.save_keep_interval_steps}, {}
+  for checkpoint in Checkpoint.all_in(checkpoints):
+    try:
+      settings = checkpoint.read_record().settings
+    except DamagedCheckpointError:
+      continue
+    loosest = max(loosest, _saved_number(settings, 'save_max_to_keep') or math.inf)
+    intervals.add(_saved_number(settings, 'save_keep_interval_steps'))
+    if checkpoint.is_kept:
+      continue
+    if loosest > limit:
+      reasons[checkpoint] = 'An earlier launch kept it, under a higher SAVE_MAX_TO_KEEP.'
+    elif any(checkpoint.step % interval == 0 for interval in filter(None, intervals)):
+      reasons[checkpoint] = _MILESTONE
+  for checkpoint, reason in reasons.items():
+    with explaining_write_errors(checkpoint.path):
+      checkpoint.keep(reason)
+  if count := sum(reason != _MILESTONE for reason in reasons.values()):
+    _log.info(
+      'SAVE_MAX_TO_KEEP=%d applies to new checkpoints. The %d that earlier launches kept stay in '
+      '%s until you delete them.',
+      *(limit, count, checkpoints),
+    )
+
+
+def _saved_number(settings: dict[str, str], field: str) -> int | None:
+  text = settings.get(f'task.train.{field}', '')
+  return int(text) if text.isdecimal() else None
 
 
 def _checkpointer(is_in_bucket: bool) -> Any:
@@ -155,6 +204,6 @@ def _flush_to_disk(folder: pathlib.Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
       with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
-        os.fsync(descriptor)  # Some file systems cannot do this for a folder.
+        os.fsync(descriptor)  # Some file systems cannot fsync a folder.
     finally:
       os.close(descriptor)

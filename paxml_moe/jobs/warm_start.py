@@ -23,8 +23,8 @@ class CheckpointWeights:
   """The weights of a checkpoint, or of the newest in a job folder, each taken by its name.
 
   Attributes:
-    allow_missing: Globs over the names of weights that it need not have. Those start at random.
-    allow_unused: Globs over the names of its weights that the model need not have.
+    allow_missing: Globs over the weights that the checkpoint may lack, which start at random.
+    allow_unused: Globs over the checkpoint's weights that the model may lack.
     seed: The seed of the weights that start at random.
   """
 
@@ -44,7 +44,7 @@ class CheckpointWeights:
       unused = self.allow_unused
       if checkpoint.record.shapes('base'):
         _check_adapters(checkpoint, wanted)
-      elif wanted.weights.keys() <= {*wanted.adapter_paths}:  # It has the base's arrays too.
+      elif wanted.weights.keys() <= {*wanted.adapter_paths}:  # The checkpoint holds its base too.
         _check_adapters(checkpoint, wanted)
         unused = [*unused, *blueprint.without(blueprint.adapter_paths).names]
       saved = SavedArrays(checkpoint, 'weights', wanted)

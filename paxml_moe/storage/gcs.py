@@ -82,9 +82,9 @@ def _with_retries(base: Any, defaults: dict[str, Any]) -> type:
       try:
         try:
           return await request(self, *args, **options)
-        except Exception as error:  # Most requests succeed, and a policy is costly to set up.
+        except Exception as error:  # The first try skips tenacity, which is slow to set up.
           if is_unauthorized(error) and self.credentials.credentials:
-            self.credentials.credentials.token = None  # The next try gets a new one.
+            self.credentials.credentials.token = None  # Makes the next try fetch a new token.
           elif not is_transient(error):
             raise
         again = tenacity.AsyncRetrying(**retries.policy('Cloud Storage', is_transient))
@@ -92,8 +92,8 @@ def _with_retries(base: Any, defaults: dict[str, Any]) -> type:
       except (FileNotFoundError, FileExistsError):
         raise
       except (OSError, gcsfs.retry.HttpError, gcsfs.retry.NonRetryableError) as error:
-        # Not the original error: if its text has "Forbidden", gcsfs falls back to a request that
-        # needs other permissions.
+        # Replace the error: on seeing "Forbidden" in the original's text, gcsfs would fall back to
+        # a request that needs other permissions.
         raise retries.RefusedError(f'{retries.one_line(error)}.{_advice()}') from None
 
   return Gcs

@@ -40,13 +40,14 @@ def download(repository: str, file: str) -> Path | None:
     path = tenacity.Retrying(**retries.policy(what, _is_transient))(_download, repository, file)
   except retries.StorageError:
     raise
-  except Exception as error:  # The client raises many kinds.
+  except Exception as error:  # huggingface_hub's errors have no common base class.
     if _is_local(error):
       raise RunError(
         f'Cannot download {file} of {repository} to {huggingface_hub.constants.HF_HUB_CACHE}: '
         f'{retries.one_line(error)}. HF_HOME can name another folder.'
       ) from None
-    is_refusal = isinstance(error, huggingface_hub.errors.RepositoryNotFoundError)  # Or gated.
+    # A gated repository raises this error too.
+    is_refusal = isinstance(error, huggingface_hub.errors.RepositoryNotFoundError)
     if repository in _revisions and not is_refusal:
       raise RunError(f'Cannot download {file} of {repository}: {retries.one_line(error)}') from None
     raise NotOnHubError(str(error).strip().splitlines()[0]) from None
@@ -68,7 +69,7 @@ def _download(repository: str, file: str) -> str | None:
     return None
   except huggingface_hub.errors.LocalEntryNotFoundError as error:
     if pinned and _status_of(error) == HTTPStatus.NOT_FOUND:
-      return None  # A mirror need not say whether the file or the repository is missing.
+      return None  # A mirror's plain 404 is about the file, since the repository was found before.
     if huggingface_hub.try_to_load_from_cache(repository, file, revision=pinned):
       return None  # The file is cached as absent.
     if not (pinned and huggingface_hub.constants.HF_HUB_OFFLINE):
@@ -94,7 +95,7 @@ def _check_reachable(repository: str, file: str) -> None:
   try:
     if not huggingface_hub.try_to_load_from_cache(repository, file):
       tries(huggingface_hub.get_hf_file_metadata, huggingface_hub.hf_hub_url(repository, file))
-  except Exception as error:  # Other errors recur in the download, which reports them.
+  except Exception as error:  # The download meets and reports any error but a missing answer.
     if _is_unanswered(error):
       raise NotOnHubError(f'It cannot be reached ({retries.one_line(error)}).') from None
 

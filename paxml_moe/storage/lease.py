@@ -42,7 +42,7 @@ class Lease:
         found = now
     number, content = max(found, default=0) + 1, _content()
     self._file, self._renewed = self._folder / str(number), time.monotonic()
-    with contextlib.suppress(FileExistsError):  # A retried request may have created it.
+    with contextlib.suppress(FileExistsError):  # Our own retried request may have made the file.
       self._file.write(content, only_if_new=True)
     if (now := self._read()).get(number) != content:
       return False

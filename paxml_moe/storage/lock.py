@@ -24,7 +24,8 @@ def take(file: Path, held: contextlib.ExitStack) -> bool:
     raise
   except OSError:  # The file system has no locks.
     return False
-  held.callback(fcntl.flock, first, fcntl.LOCK_UN)  # A forked child would keep it past a close.
+  # Closing the file would not release the lock while a forked child shares the descriptor.
+  held.callback(fcntl.flock, first, fcntl.LOCK_UN)
   try:
     fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
   except BlockingIOError:

@@ -13,7 +13,7 @@ from paxml_moe.hardware import host
 from paxml_moe.storage.paths import Path
 
 _LEAST_PAUSE_SECONDS = 60
-# Each upload resends entire files. Pausing for this many times its duration bounds the overhead.
+# Each upload resends entire files. A pause of this many upload durations bounds the overhead.
 _PAUSE_IN_UPLOADS = 50
 
 
@@ -26,7 +26,7 @@ class Mirror(contextlib.ExitStack):
     self._uploaded: dict[pathlib.Path, tuple[int, int]] = {}
     name = hashlib.sha256(str(remote).encode()).hexdigest()[:24]
     self.local = host.cache_folder() / 'outgoing' / name
-    shutil.rmtree(self.local, ignore_errors=True)  # What a killed process left.
+    shutil.rmtree(self.local, ignore_errors=True)  # A killed process may have left an old copy.
     self.local.mkdir(parents=True)
     self.callback(shutil.rmtree, self.local, ignore_errors=True)
     self.callback((closed := threading.Event()).set)

@@ -172,20 +172,16 @@ class Path:
   def write(self, content: bytes | str, only_if_new: bool = False) -> None:
     """Writes the file. With `only_if_new`, all but one racing writer get a `FileExistsError`."""
     data = content.encode('utf-8', 'backslashreplace') if isinstance(content, str) else content
+    self.write_chunks([data], only_if_new)
+
+  def write_chunks(self, chunks: Iterable[bytes | memoryview], only_if_new: bool = False) -> None:
+    """Streams chunks to a local file. An upload joins them first, so that it can be retried."""
     self.parent.make_dir()
     if self.is_local:
       with open(self.key, 'xb' if only_if_new else 'wb') as file:
-        file.write(data)
+        file.writelines(chunks)
     else:
-      self.fs.pipe_file(self.key, data, **({'mode': 'create'} if only_if_new else {}))
-
-  def write_chunks(self, chunks: Iterable[bytes | memoryview]) -> None:
-    """Streams chunks to a local file. An upload joins them first, so that it can be retried."""
-    if not self.is_local:
-      return self.write(b''.join(chunks))
-    self.parent.make_dir()
-    with open(self.key, 'wb') as file:
-      return file.writelines(chunks)
+      self.fs.pipe_file(self.key, b''.join(chunks), **({'mode': 'create'} if only_if_new else {}))
 
   def replace(self, content: bytes | str) -> None:
     """Writes atomically: readers see the old content or the new, whenever this process ends."""
@@ -217,7 +213,7 @@ class Path:
   def _remove_objects(self) -> None:
     """One by one, since fsspec would take the name for a glob."""
     for key in self.fs.find(self.key):
-      with contextlib.suppress(FileNotFoundError):  # A retried delete finds nothing.
+      with contextlib.suppress(FileNotFoundError):  # A retried request may have deleted the key.
         self.fs.rm_file(key)
     # In a bucket with a hierarchical namespace, folders outlive their objects.
     for key in sorted(self.fs.find(self.key, withdirs=True), reverse=True):

@@ -18,7 +18,7 @@ from paxml_moe.data.sources import base
 Row = list[Segment]
 # A corpus counts as small with up to 1,024 examples, or up to 4 for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
-_WORTH_SHARING = 1 << 14  # Rows share one copy of an example with more tokens than this.
+_WORTH_SHARING = 1 << 14  # Rows share one copy of any example that has over this many tokens.
 _INDEXES_AT_ONCE = 1 << 16
 _epoch_key = functools.lru_cache(64)(shuffling.mix)
 
@@ -29,7 +29,7 @@ class _Slot(NamedTuple):
   number: int
   example: int  # The example's index in the corpus.
   packed: int  # How many of the example's targets were packed before the batch size changed.
-  end: int | None  # The target at which NUM_EPOCHS ends, if that is in this example.
+  end: int | None  # The offset in the example at which NUM_EPOCHS ends, or None.
 
 
 class Shuffled(Order):

@@ -8,7 +8,7 @@ import dataclasses
 import logging
 from typing import Any, NamedTuple
 
-from paxml_moe.config import tree
+from paxml_moe.config import migrations, tree
 from paxml_moe.data import phases
 from paxml_moe.data.batch import ModelLimits
 from paxml_moe.data.inputs import Cursor, PackedInput
@@ -69,7 +69,7 @@ def kept_defaults(
 
   Such a job still behaves as it did, so these must not be reported as changed settings.
   """
-  defaults = {('text_unit', "'line'"), ('long_examples', "'split'"), ('max_logits', str(2**25))}
+  defaults = {(field, repr(value)) for field, value in migrations.FORMER_DEFAULTS.items()}
   return {
     name: text
     for name, text in (saved.items() if data.reading_version < 3 else ())

@@ -144,7 +144,7 @@ class Rollbacks:
   def _target(self, spans: _Spans) -> int:
     """The step to go back to. A request that names none goes to just before its batches."""
     folder, request = self._folder, self._request
-    saved = Checkpoint.up_to(self.step, Checkpoint.all_in(folder.checkpoints))
+    saved = Checkpoint.all_in(folder.checkpoints, self.step)
     first = (request.span or min(spans))[0] if request.span or request.step is None else None
     steps = [old.step for old in saved if first is None or old.batches_read() < first] + [0]
     step = steps[0] if request.step is None else request.step

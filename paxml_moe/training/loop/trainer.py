@@ -112,10 +112,8 @@ class _Loop:
     skipped, on_skip = run.rollbacks.skipped, self._watchdog.note_progress
     batches = feed.prefetch(program, reader, program.batch_size, skipped, on_skip)
     self._batches = _primed(feed.with_placeholders(batches, program, batch), int(has_steps))
-    if not run.saved:
-      lora_base.check_initial_adapters(program, self._state.weights)
 
-    self._base_paths = lora_base.secure(program, self._state.weights, folder)
+    self._base_paths = lora_base.secure(program, self._state.weights, folder, not run.saved)
     self._saver, record = run.prepare_folder(self._watchdog, held)
     self._goodput = GoodputLog(folder, began, run.step, seconds)
     reporter = held.enter_context(Reporter(run.job, folder, self._goodput, run.step, tensorboard))
