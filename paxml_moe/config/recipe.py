@@ -17,6 +17,7 @@ from paxml_moe.config.job import Job, Overrides
 from paxml_moe.config.values import Typed
 from paxml_moe.errors import UserError
 from paxml_moe.storage import Path
+from paxml_moe.utils import nesting
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def dumps(job: Job, cpu_devices: int | None) -> str:
     'absolute_paths': {
       name: saved.encode(absolute)
       for name, value in sorted(paths.items())
-      if (absolute := relocation.map_strings(relocation.absolute, value)) != value
+      if (absolute := nesting.map_strings(relocation.absolute, value)) != value
     },
   }
   if '"unsaved":' in json.dumps(content):
@@ -108,8 +109,8 @@ def with_paths_as_now(
 
   def is_same(before: str, now: str) -> bool:
     with contextlib.suppress(ValueError, SyntaxError):
-      files = relocation.map_strings(then, ast.literal_eval(before))
-      return files == relocation.map_strings(relocation.absolute, ast.literal_eval(now))
+      files = nesting.map_strings(then, ast.literal_eval(before))
+      return files == nesting.map_strings(relocation.absolute, ast.literal_eval(now))
     return False
 
   changed = (name for name in old if new.get(name, old[name]) != old[name])
@@ -203,7 +204,7 @@ def _decode(launch: saved.File, value: Any, name: str) -> Any:
     return launch.decode(value, name)
   # Command-line text such as [/a,/b] must be parsed to find the paths and the code that it names.
   parsed = values.parse(typed := Typed(value['typed']))
-  moved = relocation.map_strings(launch.move, parsed)
+  moved = nesting.map_strings(launch.move, parsed)
   if re.search('reward|xla', name, re.IGNORECASE) and not launch.permission.is_trusted:
     return launch.decode(saved.encode(moved), name)
   return typed if moved == parsed else moved

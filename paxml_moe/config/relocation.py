@@ -4,7 +4,6 @@ import dataclasses
 import glob
 import os
 import pathlib
-from collections.abc import Callable
 from typing import Any
 
 from paxml_moe.storage import Path
@@ -53,15 +52,6 @@ class Move:
 def absolute(name: str) -> str:
   """The absolute path of a local file, folder, glob or `file.py:name`. Others are unchanged."""
   return Move().from_directory(os.getcwd(), name)
-
-
-def map_strings(change: Callable[[str], str], value: Any) -> Any:
-  """Changes every string in lists, tuples and dicts. A data mixture has paths as keys."""
-  if isinstance(value, dict):
-    return {map_strings(change, key): map_strings(change, item) for key, item in value.items()}
-  if type(value) in (list, tuple):
-    return type(value)(map_strings(change, item) for item in value)
-  return change(value) if isinstance(value, str) else value
 
 
 def is_own_file(name: str) -> bool:

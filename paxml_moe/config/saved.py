@@ -53,7 +53,7 @@ class File(dict[str, Any]):
         moved_code.append(moved)
       return moved
 
-    super().__init__(relocation.map_strings(follow, content))
+    super().__init__(nesting.map_strings(follow, content))
     # The launch directory stays as recorded, since relative paths were resolved against it.
     if 'directory' in content:
       self['directory'] = content['directory']

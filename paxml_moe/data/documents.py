@@ -11,7 +11,7 @@ import numpy as np
 
 from paxml_moe.data import chat, records
 from paxml_moe.data.chat import messages
-from paxml_moe.data.shapes import pairs, table
+from paxml_moe.data.shapes import pairs
 from paxml_moe.data.tokenizers import Tokenizer
 
 
@@ -20,25 +20,21 @@ class Pair(NamedTuple):
   completion: str
 
 
-class Chat(NamedTuple):
-  rendering: chat.Rendering
-  is_prompt: bool
-
-
 class Preference(NamedTuple):
-  chosen: 'Document'
-  rejected: 'Document'
+  chosen: 'Content'
+  rejected: 'Content'
 
 
-Content = str | Pair | Chat | Preference | records.Example
+Content = str | Pair | chat.Rendering | Preference | records.Example
 
 
 class Document(NamedTuple):
   content: Content
-  extras: dict[str, np.ndarray] | None = None  # The task's `extra_fields`.
+  extras: dict[str, np.ndarray] | None = None  # The values of the task's `extra_fields`, by name.
 
 
-def chat_of(found: Mapping[str, Any], tokenizer: Tokenizer, purpose: table.Purpose) -> Chat:
+def render(found: Mapping[str, Any], tokenizer: Tokenizer, purpose: str) -> chat.Rendering:
+  """Renders the `messages` that `shapes.pairs` found, with the template's other inputs."""
   variables = messages.parsed(found.get('chat_template_kwargs')) or {}
   if not isinstance(variables, Mapping):
     raise records.BrokenRecordError('chat_template_kwargs must be an object.')
@@ -54,40 +50,33 @@ def chat_of(found: Mapping[str, Any], tokenizer: Tokenizer, purpose: table.Purpo
   if purpose == 'score':
     is_prompt = continues or messages.checked(given)[-1]['role'] != messages.ASSISTANT
   template = tokenizer.chat_template(has_tools=variables.get('tools') is not None)
-  return Chat(template.render(given, variables, is_prompt, continues), is_prompt)
+  return template.render(given, variables, is_prompt, continues)
 
 
-def encode(document: Document, tokenizer: Tokenizer | None, is_complete: bool) -> records.Example:
-  """Tokenizes a document. Text ends with EOS if it `is_complete`."""
-  content, extras = document
+def encode(content: Content, tokenizer: Tokenizer | None, is_complete: bool) -> records.Example:
+  """Tokenizes a document's content. Text ends with EOS if it `is_complete`."""
   if isinstance(content, records.Example):
-    return content._replace(extras=extras) if extras else content
+    return content
   if isinstance(content, Preference):
-    chosen, rejected = (encode(answer, tokenizer, is_complete) for answer in content)
-    return preference_pair(chosen, rejected)._replace(extras=extras)
+    return preference_pair(*(encode(answer, tokenizer, is_complete) for answer in content))
   assert tokenizer is not None
   if isinstance(content, str):
     ids = tokenizer.encode_document(content) if is_complete else tokenizer.encode_prompt(content)
-    return records.Example(ids, is_running_text=True, extras=extras)
+    return records.Example(ids, is_running_text=True)
   if isinstance(content, Pair):
     ids, has_loss = tokenizer.encode_pair(*content)
-  else:
-    ids, has_loss = tokenizer.encode_conversation(content.rendering.conversation())
-    if content.is_prompt:
-      return records.Example(ids, extras=extras)
-  return records.Example(ids, has_loss.astype(np.float32), extras=extras)
+    return records.Example(ids, has_loss.astype(np.float32))
+  ids, has_loss = tokenizer.encode_chat(content)
+  return records.Example(ids, None if content.is_prompt else has_loss.astype(np.float32))
 
 
 def preference_pair(chosen: records.Example, rejected: records.Example) -> records.Example:
   """Concatenates both sequences. The rejected one's first token gets no loss, as it starts anew."""
+  ids, start = np.concatenate([chosen.input_ids, rejected.input_ids]), len(chosen.input_ids)
   masks = [
-    np.append(
-      0, np.ones(len(answer.input_ids) - 1) if answer.loss_mask is None else answer.loss_mask[1:]
-    )
+    np.ones(len(answer.input_ids)) if answer.loss_mask is None else answer.loss_mask
     for answer in (chosen, rejected)
   ]
-  return records.Example(
-    np.concatenate([chosen.input_ids, rejected.input_ids]),
-    np.concatenate(masks, dtype=np.float32),
-    rejected_start=len(chosen.input_ids),
-  )
+  loss_mask = np.concatenate(masks, dtype=np.float32)
+  loss_mask[[0, start]] = 0
+  return records.Example(ids, loss_mask, rejected_start=start)

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,9 @@ _PER_TOKEN = (
   *('loss_mask', 'labels', *_TRL_MASKS, 'attention_mask'),
   *('advantages', 'logprobs', 'routed_experts', 'routed_experts_mask', 'tempered_logprobs'),
 )
+_TEMPERATURE = 'sampling_temperature'
 _BOUNDARIES = ('seq_lengths', 'position_ids', 'segment_ids')
-BESIDE_INPUT_IDS = (*_PER_TOKEN, *_BOUNDARIES, 'sampling_temperature')
+BESIDE_INPUT_IDS = (*_PER_TOKEN, *_BOUNDARIES, _TEMPERATURE)
 _IGNORED_LABEL = -100
 
 
@@ -62,7 +63,6 @@ def tokenized_example(
   for name in _TRL_MASKS:
     if name in fields:
       loss_mask = _mask(fields, name, len(ids)) * (1 if loss_mask is None else loss_mask)
-  counted = _targets(ids, loss_mask)
   routed_experts = None
   if 'routed_experts' in fields:
     payload = fields['routed_experts']
@@ -71,29 +71,26 @@ def tokenized_example(
       routed_experts[_mask(fields, 'routed_experts_mask', len(ids)) == 0] = batch.ROUTE_LIVE
   elif 'routed_experts_mask' in fields:
     raise records.BrokenRecordError('routed_experts_mask means nothing without routed_experts.')
-  advantages, logprobs = (_finite(fields, name, counted) for name in ('advantages', 'logprobs'))
-  example = records.Example(ids, loss_mask, advantages, logprobs, routed_experts)
-  return example._replace(**_tempered(fields, counted))
+  rollout = _rollout_fields(fields, _targets(ids, loss_mask))
+  return records.Example(ids, loss_mask, routed_experts=routed_experts, **rollout)
 
 
-def _tempered(fields: Mapping[str, Any], counted: np.ndarray) -> dict[str, Any]:
-  names = [records.BATCH_FIELDS[field] for field in records.TEMPERED_FIELDS]
-  if not (given := {name: fields[name] for name in names if name in fields}):
-    return {}
-  if len(given) < len(names):
-    raise records.BrokenRecordError(f'{" and ".join(names)} mean something only together.')
-  if not isinstance(given[names[0]], list | np.ndarray):
-    given[names[0]] = [_number(names[0], given[names[0]])] * len(counted)
-  found = {name: cast(np.ndarray, _finite(given, name, counted)) for name in names}
-  if not (found[names[0]][counted] > 0).all():
-    raise records.BrokenRecordError(f'{names[0]} must be above 0.')
+def _rollout_fields(fields: Mapping[str, Any], counted: np.ndarray) -> dict[str, Any]:
+  """Those of the advantages, log-probabilities and temperatures that a record has, each [T]."""
+  both = (_TEMPERATURE, 'tempered_logprobs')
+  if len(fields.keys() & both) == 1:
+    raise records.BrokenRecordError(f'{" and ".join(both)} mean something only together.')
+  if not isinstance(temperature := fields.get(_TEMPERATURE, []), list | np.ndarray):
+    fields = {**fields, _TEMPERATURE: [_number(_TEMPERATURE, temperature)] * len(counted)}
+  names = ('advantages', 'logprobs', *both)
+  found = {name: _finite(fields, name, counted) for name in names if name in fields}
+  if _TEMPERATURE in found and not (found[_TEMPERATURE][counted] > 0).all():
+    raise records.BrokenRecordError(f'{_TEMPERATURE} must be above 0.')
   return found
 
 
-def extras(
-  fields: Mapping[str, Any], names: Sequence[str], tokenized: records.Example | None
-) -> dict[str, np.ndarray]:
-  """The task's `extra_fields`. Only a `tokenized` record can have a value for each token."""
+def extras(fields: Mapping[str, Any], names: Sequence[str], content: Any) -> dict[str, np.ndarray]:
+  """The task's `extra_fields`. They can have a value per token only if `content` is an Example."""
   found = {}
   for name, key in zip(names, map(records.field_key, names), strict=True):
     if key not in fields:
@@ -101,10 +98,8 @@ def extras(
         f'the record has no value for {name!r}, which the task needs.'
       )
     is_list = isinstance(fields[key], list | tuple) or np.ndim(fields[key]) > 0
-    if is_list and tokenized:
-      found[name] = cast(
-        np.ndarray, _finite(fields, key, _targets(tokenized.input_ids, tokenized.loss_mask))
-      )
+    if is_list and isinstance(content, records.Example):
+      found[name] = _finite(fields, key, _targets(content.input_ids, content.loss_mask))
     elif is_list:
       raise records.BrokenRecordError(f'{name} must be one number, in a record without input_ids.')
     else:
@@ -196,10 +191,8 @@ def _loss_mask(fields: Mapping[str, Any], ids: np.ndarray) -> np.ndarray | None:
   return counted.astype(np.float32)
 
 
-def _finite(fields: Mapping[str, Any], name: str, counted: np.ndarray) -> np.ndarray | None:
+def _finite(fields: Mapping[str, Any], name: str, counted: np.ndarray) -> np.ndarray:
   """The field as [T] float32, which must be finite where `counted`. Elsewhere null becomes 0."""
-  if name not in fields:
-    return None
   values = _per_token(fields, name, len(counted))
   finite = np.abs(values) <= np.finfo(np.float32).max
   if not finite[counted].all():

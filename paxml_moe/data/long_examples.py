@@ -19,11 +19,10 @@ class RowLimit(NamedTuple):
 
   seq_len: int
   choice: Choice = 'split'
-  splits_rollouts: bool = False  # As release 0.1.0 did.
+  splits_rollouts: bool = False  # True for a job of release 0.1.0, which split long rollouts.
 
   def is_exceeded_by(self, example: records.Example) -> bool:
-    is_whole = example.loss_mask is not None or example.is_rollout
-    return is_whole and len(example.input_ids) > self.seq_len + 1
+    return len(example.input_ids) > self.seq_len + 1 and example.is_masked
 
   def refusal(self, tokens: int, unsplittable: str | None = None) -> str | None:
     """The error for an example that is too long, unless it can be split, truncated or dropped."""
@@ -33,9 +32,9 @@ class RowLimit(NamedTuple):
     what = f'a {unsplittable}' if unsplittable else 'an example'
     splitting = ', or to split, which learns its later parts without its beginning.'
     return (
-      f'{what} of {tokens:,} tokens is longer than '
-      f'a row. Raise MAX_SEQ_LEN from {self.seq_len} to {tokens - 1}, or set LONG_EXAMPLES to '
-      f'truncate or drop{splitting if may_split else f". A {unsplittable} is never split."}'
+      f'{what} of {tokens:,} tokens is longer than a row. Raise MAX_SEQ_LEN from {self.seq_len} '
+      f'to {tokens - 1}, or set LONG_EXAMPLES to truncate or drop'
+      f'{splitting if may_split else f". A {unsplittable} is never split."}'
     )
 
   def check(self, tokens: int, unsplittable: str | None = None) -> None:
@@ -52,7 +51,7 @@ class RowLimit(NamedTuple):
 
   def fit(self, example: records.Example) -> records.Example:
     """The example as it is packed: whole or truncated, or with no tokens if it is dropped."""
-    if len(example.input_ids) <= self.seq_len + 1 or not self.is_exceeded_by(example):
+    if not self.is_exceeded_by(example):
       return example
     self.check(len(example.input_ids), example.unsplittable_kind)
     if self.choice == 'split':

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from paxml_moe import errors
 from paxml_moe.data import batch, documents, fields, records, tokenizers
 from paxml_moe.data.long_examples import RowLimit
@@ -26,8 +24,8 @@ _UNDECODED_BYTE = re.compile('[\udc80-\udcff]')
 class Parsed(NamedTuple):
   record: records.RawRecord
   text_field: str | None
-  part: int | None  # Which document of a packed row this is.
-  fields: dict[str, Any]  # As `shapes.pairs` gives them.
+  part: int | None  # The document's index in its record, if that is a packed row of several.
+  fields: dict[str, Any]  # The document's fields, under the standard names of `shapes.pairs`.
   document: documents.Document
   match: matching.Match
 
@@ -63,7 +61,7 @@ class Parser:
     sample = self._sample(source)
     text_field = self._text_field(place, sample, survey)
     holds_objects = any(isinstance(record.value, Mapping) for record in sample)
-    described = None  # The match that was last logged. Most records repeat it.
+    described = None  # Most records match as the previous one did, and need not be described again.
     for record in itertools.chain(sample, source):
       value, survey.place = record.value, (place, record.number)
       try:
@@ -77,28 +75,27 @@ class Parser:
         match, values = self.matcher.select(value, text_field)
         if match is not described:
           self._describe(described := match, text_field, survey)
-        if isinstance(self.matcher, releases.EarlierMatcher):
-          self.matcher.check(match, values, value, self._special_token_in)
-        parts, found = self._parts(match.shape, values, survey), []
-        if self.options.reading_version == 1 and parts[1:]:
-          raise records.MisreadError.of('left out the boundaries in a packed row')
-        if match.shape.kind in (Kind.PREFERENCE, Kind.CHAT) and self.purpose != 'score':
-          self._note_unused_answer(match.shape.kind, values, survey)
+        if isinstance(self.matcher, releases.EarlierMatcher) and not isinstance(value, str):
+          for what in self.matcher.misreadings(match, values, value, self.tokenizer):
+            raise records.MisreadError.of(what)
+        parts, found = self._parts(match.shape, values), []
+        if match.shape.kind not in (Kind.TEXT, Kind.TOKENS):
+          parts = self._parts_to_read(match.shape.kind, values, parts, survey)
         for number, part in enumerate(parts):
-          if (document := self._document(part)) is not None:
-            self._reviewer.review(document, survey)
+          if document := self._document(part):
+            self._reviewer.review(document.content, survey)
             which = number if parts[1:] else None
             found.append(Parsed(record, text_field, which, part, document, match))
       except errors.UserError as error:
         self._skip_or_raise(error, survey)
         continue
       yield from found
-    self._note_renames(survey)
+    survey.used_options |= self.matcher.used_options
 
   def example(self, value: Any, text_field: str | None, part: int = 0) -> records.Example:
     """An example in a record that `parse_all` has passed."""
     match, values = self.matcher.select(value, text_field)
-    return self.example_of(self._parts(match.shape, values, Survey())[part])
+    return self.example_of(self._parts(match.shape, values)[part])
 
   def example_of(self, parsed_fields: Mapping[str, Any]) -> records.Example:
     document = self._document(parsed_fields)
@@ -106,16 +103,15 @@ class Parser:
     return self.encode(document)
 
   def encode(self, document: documents.Document) -> records.Example:
-    return documents.encode(document, self.tokenizer, is_complete=self.purpose == 'learn')
+    example = documents.encode(document.content, self.tokenizer, self.purpose == 'learn')
+    return example._replace(extras=document.extras) if document.extras else example
 
   @functools.cached_property
   def matcher(self) -> matching.Matcher:
     kind = matching.Matcher if self.options.reading_version > 2 else releases.EarlierMatcher
     return kind(self.options, self.purpose, self.limits.extra_fields, self.limits.pairs)
 
-  def _parts(
-    self, shape: table.Shape, values: dict[str, Any], survey: Survey
-  ) -> list[dict[str, Any]]:
+  def _parts(self, shape: table.Shape, values: dict[str, Any]) -> list[dict[str, Any]]:
     """The fields of each document in a record."""
     if self.limits.pairs and shape.kind is not Kind.PREFERENCE:
       raise records.BrokenRecordError("the task needs both a 'chosen' and a 'rejected' answer.")
@@ -126,35 +122,50 @@ class Parser:
     if self.options.reading_version > 2 and records.has_arrow_padding(values):
       values = records.without_nested_nulls(values)
     is_prompt = self.purpose == 'prompt' or shape.kind is Kind.PROMPT
+    has_template = self.tokenizer is not None and self.tokenizer.has_chat_template
+    found = pairs.documents_in(shape, values, has_template, is_prompt)
     names = map(records.field_key, self.limits.extra_fields)
     extras = {name: values[name] for name in names if name in values}
-    if shape.kind is Kind.CHAT:
-      return [pairs.as_chat(values, is_prompt) | extras]
-    has_template = self.tokenizer is not None and self.tokenizer.has_chat_template
-    found = pairs.as_pairs(shape, values, has_template, is_prompt)
-    # A CSV writes a missing answer as an empty one, which jobs of releases up to 0.2.0 learn.
-    is_unanswered = values.get('completion') == '' and self.options.reading_version > 2
-    if is_unanswered and self.purpose == 'learn':
+    return [({pairs.BOTH_ANSWERS: found} if self.limits.pairs else found[0]) | extras]
+
+  def _parts_to_read(
+    self, kind: Kind, values: dict[str, Any], parts: list[dict[str, Any]], survey: Survey
+  ) -> list[dict[str, Any]]:
+    """Reports what goes unused in a chat or a prompt with answers. It may leave the record out."""
+    is_learnt, is_current = self.purpose == 'learn', self.options.reading_version > 2
+    # A CSV writes a missing answer as an empty one. Jobs of releases up to 0.2.0 train on those.
+    if is_learnt and is_current and kind is Kind.PAIR and values['completion'] == '':
       survey.note('the answer is empty, so the record is left out.')
       return []
-    for name in pairs.unused_template_inputs(found[0]):
+    for name in pairs.unused_template_inputs(parts[0].get(pairs.BOTH_ANSWERS, parts)[0]):
       problem = f'{name!r} is for a chat template, and the prompt is plain text.'
-      if self.purpose != 'learn':
+      if not is_learnt:
         survey.note(problem)
-      elif self.options.reading_version < 3:
-        raise records.MisreadError.of(f'left out the field {name!r}')
+      elif is_current:
+        fix = f"""Give it as messages, or set RENAME_FIELDS="{{'{name}': None}}"."""
+        raise errors.UserError(f'{problem} {fix}')
       else:
-        raise errors.UserError(
-          f"""{problem} Give it as messages, or set RENAME_FIELDS="{{'{name}': None}}"."""
-        )
-    return [({pairs.BOTH_ANSWERS: found} if self.limits.pairs else found[0]) | extras]
+        raise records.MisreadError.of(f'left out the field {name!r}')
+    if is_learnt and kind is Kind.PREFERENCE and not self.limits.pairs:
+      survey.note("the answer in 'chosen' is learnt, and that in 'rejected' is not.")
+    elif self.purpose == 'prompt' and (
+      kind is Kind.PREFERENCE or kind is Kind.CHAT and pairs.reference(values['messages'])
+    ):
+      survey.note("the record ends with the assistant's answer, which the prompt leaves out.")
+    return parts
 
   def _document(self, found: Mapping[str, Any]) -> documents.Document | None:
     """The checked document in these fields, or None if it has nothing to predict."""
+    if (content := self._content(found)) is None:
+      return None
+    names = self.limits.extra_fields
+    return documents.Document(content, fields.extras(found, names, content) if names else None)
+
+  def _content(self, found: Mapping[str, Any]) -> documents.Content | None:
     content: documents.Content
     is_learnt = self.purpose == 'learn'
     if pairs.BOTH_ANSWERS in found:
-      chosen, rejected = map(self._document, found[pairs.BOTH_ANSWERS])
+      chosen, rejected = map(self._content, found[pairs.BOTH_ANSWERS])
       if chosen is None or rejected is None:
         raise records.BrokenRecordError('one of its answers is empty, and so is its prompt.')
       content, is_empty = documents.Preference(chosen, rejected), False
@@ -166,24 +177,18 @@ class Parser:
       content = self._checked_text(found['text'])
       is_empty = not content or content.isspace() if is_learnt else not (content or adds_bos)
     elif 'messages' in found:
-      content = documents.chat_of(found, self._usable_tokenizer, self.purpose)
-      is_empty = not self._checked_text(content.rendering.text)
+      content = documents.render(found, self._usable_tokenizer, self.purpose)
+      is_empty = not self._checked_text(content.text)
     else:
       content = documents.Pair(*map(self._checked_text, (found['prompt'], found['completion'])))
       is_empty = not ''.join(content).strip()
     if is_empty and not is_learnt:
       raise records.BrokenRecordError('the record is empty. It needs at least one token.')
-    if is_empty:
-      return None
-    extras: dict[str, np.ndarray] | None = None
-    if names := self.limits.extra_fields:
-      tokenized = content if isinstance(content, records.Example) else None
-      extras = fields.extras(found, names, tokenized)
-    return documents.Document(content, extras)
+    return None if is_empty else content
 
   def _describe(self, match: matching.Match, text_field: str | None, survey: Survey) -> None:
     survey.leave_unread(match.unread)
-    self._note_renames(survey)
+    survey.used_options |= self.matcher.used_options
     if text_field:
       survey.shapes.add(f'the field {text_field}')
     elif match.shape.kind not in (Kind.TEXT, Kind.TOKENS) or len(match.read) > 1:
@@ -191,16 +196,6 @@ class Parser:
     if match.shape.kind is Kind.TOKENS:
       for warning in fields.misspellings([*match.read, *match.unread]):
         survey.warn('misspelling', f'{survey.where}: {warning}')
-
-  def _note_renames(self, survey: Survey) -> None:
-    survey.used_options.update(f'rename_fields.{name}' for name in self.matcher.renames_used)
-
-  def _note_unused_answer(self, kind: Kind, values: Mapping[str, Any], survey: Survey) -> None:
-    if self.purpose == 'learn':
-      if kind is Kind.PREFERENCE and not self.limits.pairs:
-        survey.note("the answer in 'chosen' is learnt, and that in 'rejected' is not.")
-    elif kind is Kind.PREFERENCE or pairs.reference(values['messages']):
-      survey.note("the record ends with the assistant's answer, which the prompt leaves out.")
 
   def _sample(self, source: Iterator[records.RawRecord]) -> list[records.RawRecord]:
     """The first records, up to one that has a known shape. They decide the text field."""
@@ -210,15 +205,9 @@ class Parser:
       if isinstance(record.value, records.BrokenRecordError):
         if not self.options.skip_broken_records:
           break
-      elif not self.options.text_field and self._has_shape(record.value):
+      elif not self.options.text_field and self.matcher.has_shape(record.value):
         break
     return sample
-
-  def _has_shape(self, value: Any) -> bool:
-    try:
-      return not isinstance(value, Mapping) or self.matcher.has_shape(value)
-    except records.BrokenRecordError:  # `parse_all` reports it, with the record's line.
-      return True
 
   def _text_field(self, place: str, sample: list[records.RawRecord], survey: Survey) -> str | None:
     objects = [record for record in sample if isinstance(record.value, Mapping)]
@@ -233,15 +222,12 @@ class Parser:
         )
       survey.used_options.add('text_field')
       return records.field_key(named)
-    if self._has_shape(values[-1]):
+    if self.matcher.has_shape(values[-1]):
       return None
-    # A whole file of unknown records is no case for SKIP_BROKEN_RECORDS.
+    # A file with no known shape is an error even with SKIP_BROKEN_RECORDS, which would skip it all.
     if (found := self.matcher.text_field(values)) is None:
       raise errors.UserError(f'{where}: {self.matcher.refusal(values[0])}')
     return found
-
-  def _special_token_in(self, text: str) -> str | None:
-    return self.tokenizer.special_token_in(text) if self.tokenizer else None
 
   @functools.cached_property
   def _reviewer(self) -> Reviewer:

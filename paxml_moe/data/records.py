@@ -41,9 +41,9 @@ class MisreadError(errors.UserError):
 class RawRecord(NamedTuple):
   """One line or row of a file or stream, before its fields are interpreted."""
 
-  number: int  # Its line, or its place in a file without lines; from 1.
-  value: Any  # A string, a dict of fields, or the BrokenRecordError that reading it met.
-  span: tuple[int, bytes] | None = None  # Its offset and bytes, if the file can be read there.
+  number: int  # The record's line, or its position in a file without lines. Counts from 1.
+  value: Any  # A string, a dict of fields, or a BrokenRecordError if the record is unreadable.
+  span: tuple[int, bytes] | None = None  # The record's offset and bytes, in a seekable file.
 
 
 ROLLOUT, PREFERENCE_PAIR = 'rollout', 'preference pair'
@@ -60,19 +60,20 @@ class Example(NamedTuple):
   is_running_text: bool = False  # Plain text, which training may split anywhere to fill a row.
   extras: dict[str, np.ndarray] | None = None  # The task's `extra_fields`: [T] or [] float32
   sampling_temperature: np.ndarray | None = None  # [T] float32
-  tempered_logprobs: np.ndarray | None = None  # [T] float32; `logprobs`, at that temperature
+  tempered_logprobs: np.ndarray | None = None  # [T] float32; `logprobs` at `sampling_temperature`
   rejected_start: int | None = None  # In a preference pair, where the second document begins.
 
   @property
-  def is_rollout(self) -> bool:
-    return self.advantages is not None or self.logprobs is not None
+  def is_masked(self) -> bool:
+    """Whether it has a loss mask or is a rollout, so that LONG_EXAMPLES applies to it."""
+    return self.loss_mask is not None or self.unsplittable_kind is not None
 
   @property
   def unsplittable_kind(self) -> str | None:
     """ROLLOUT or PREFERENCE_PAIR, which are never split, and None for any other example."""
-    return (
-      PREFERENCE_PAIR if self.rejected_start is not None else ROLLOUT if self.is_rollout else None
-    )
+    if self.rejected_start is not None:
+      return PREFERENCE_PAIR
+    return None if self.advantages is None and self.logprobs is None else ROLLOUT
 
   @property
   def has_loss(self) -> bool:
@@ -93,10 +94,9 @@ class Example(NamedTuple):
 
   def first(self, count: int) -> 'Example':
     """Its first `count` tokens. The two documents of a pair share them, as evenly as they can."""
-    places, start = np.arange(len(self.input_ids)), self.rejected_start
-    kept = np.sort(
-      np.argsort(places - (start or 0) * (places >= (start or 0)), kind='stable')[:count]
-    )
+    places, start = np.arange(len(self.input_ids)), self.rejected_start or 0
+    places[start:] -= start  # Each token's position in its own document.
+    kept = np.sort(np.argsort(places, kind='stable')[:count])
 
     def cut(value: Any) -> Any:
       if isinstance(value, dict):
@@ -104,10 +104,10 @@ class Example(NamedTuple):
       return value[kept] if np.ndim(value) else value
 
     shorter = Example(*map(cut, self))
-    return shorter if start is None else shorter._replace(rejected_start=int((kept < start).sum()))
+    return shorter._replace(rejected_start=int((kept < start).sum())) if start else shorter
 
 
-# The optional fields of a Batch, and the fields of an Example that fill them.
+# Maps each optional field of a Batch to the field of an Example that fills it.
 BATCH_FIELDS = {
   'forced_routed_experts': 'routed_experts',
   'advantages': 'advantages',
@@ -119,9 +119,9 @@ TEMPERED_FIELDS = ('temperatures', 'tempered_logprobs')
 # A batch may mix examples with and without recorded routes, since the router can choose for those
 # without. Each other optional field must be in every example.
 ROUTES_FIELD = 'forced_routed_experts'
-# Version 1 is release 0.1.0's, and 2 is 0.2.0's. A run keeps the one that it began with.
+# A job keeps the rules for reading records that it began with: 1 in release 0.1.0, 2 in 0.2.0.
 READING_VERSION = 3
-# About 16,000 tokens: most rows lie inside one passage, and a large file is still shuffled.
+# Plain text is cut into passages of about 16,000 tokens: far longer than a row, yet shuffleable.
 _PASSAGE_BYTES = 1 << 16
 
 

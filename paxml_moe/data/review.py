@@ -1,9 +1,8 @@
-"""Counts the documents of a corpus, and all in them that the user should know of."""
+"""Inspects each document, and tells a `Survey` what the user should know about it."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from paxml_moe.data import documents, records, routes
+from paxml_moe.data import chat, documents, records, routes
 from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.survey import Survey
 from paxml_moe.data.tokenizers import Tokenizer
@@ -12,20 +11,9 @@ _SPELT_OUT = (
   'the text spells a special token, such as {}, which stays ordinary text. To make it the token, '
   'set PARSE_SPECIAL_TOKENS=True.'
 )
-_NO_END = (
-  "the chat template writes no token after a chat's last reply, so that reply does not teach the "
-  'model to stop.'
-)
 _NO_BOS = (
   "no BOS starts the text, as in transformers, though the tokenizer's config has add_bos_token. "
   'Choose with ADD_BOS=True or False.'
-)
-_UNKNOWN_KEY = (
-  'a message has the key {0!r}, which has no effect. If it says what to learn, give it a known '
-  """name, as in RENAME_FIELDS="{{'message.{0}': 'loss_mask'}}"."""
-)
-_SAME_WHEN_TRUNCATED = (
-  'the two answers do not differ within a row (MAX_SEQ_LEN), so the pair is dropped.'
 )
 _ESTIMATE_MARGIN = 1.1
 _MAX_REMEMBERED_WORDS, _LONGEST_REMEMBERED_WORD = 1 << 18, 64
@@ -37,68 +25,78 @@ class Reviewer:
   def __init__(
     self, tokenizer: Tokenizer | None, row_limit: RowLimit | None, reading_version: int
   ) -> None:
-    self._tokenizer, self._row_limit, self._reading_version = tokenizer, row_limit, reading_version
-    self._further_tokens: dict[bytes, int] = {}  # How many tokens a word has beyond its first.
+    self._tokenizer = cast(Tokenizer, tokenizer)  # The parser refuses text if there is none.
+    self._row_limit, self._reading_version = row_limit, reading_version
+    self._further_tokens: dict[bytes, int] = {}  # For each word seen, its token count minus one.
 
-  def review(self, document: documents.Document, survey: Survey) -> None:
-    content = document.content
-    if isinstance(content, records.Example):
+  def review(self, content: documents.Content, survey: Survey) -> None:
+    if isinstance(content, str):
+      self._review_text(content, survey)
+    elif isinstance(content, records.Example):
       if content.routed_experts is not None and routes.looks_uncaptured(content.routed_experts):
         self._check_not_misread('replayed routes that are all zeros')
         raise records.BrokenRecordError(f'routed_experts {routes.UNCAPTURED}')
-      if content.loss_mask is not None or content.is_rollout:
+      if content.is_masked:
         self._review_length(len(content.input_ids), content.unsplittable_kind, survey)
-      survey.count(content)
-      return
-
-    tokenizer = self._tokenizer
-    assert tokenizer is not None
-    first = content.chosen.content if isinstance(content, documents.Preference) else content
-    if tokenizer.split_template_token and isinstance(first, documents.Chat):
-      self._check_not_misread(f"split the template's token {tokenizer.split_template_token}")
-    if isinstance(content, documents.Preference):
-      self._review_preference(document, content, tokenizer, survey)
-    elif isinstance(content, str):
-      _review_text(content, tokenizer, survey)
+    elif isinstance(content, documents.Preference):
+      self._review_preference(content, survey)
+    elif self._surely_fits(text := self._review_text(content, survey)):
+      survey.masked_examples += 1
+    elif isinstance(content, documents.Pair):
+      self._review_length(len(self._tokenizer.encode_document(text)), None, survey)
     else:
-      text = _review_text(content, tokenizer, survey)
-      if self._surely_fits([text], _counter(content, tokenizer)):
-        self._review_length(0, None, survey)
-      elif isinstance(content, documents.Pair):
-        self._review_length(len(tokenizer.encode_document(text)), None, survey)
-      else:
-        self._review_length(tokenizer.count_rendered(text), None, survey)
-    survey.count(None)
+      self._review_length(self._tokenizer.count_tokens(text), None, survey)
+    survey.count(content if isinstance(content, records.Example) else None)
 
-  def _review_preference(
-    self,
-    document: documents.Document,
-    pair: documents.Preference,
-    tokenizer: Tokenizer,
-    survey: Survey,
-  ) -> None:
-    texts = [_review_text(answer.content, tokenizer, survey) for answer in pair]
-    if texts[0] == texts[1]:
+  def _review_text(self, content: Any, survey: Survey) -> str:
+    """Reviews a string, a `Pair` or a rendered chat, and returns its whole text."""
+    tokenizer = self._tokenizer
+    if isinstance(content, chat.Rendering):
+      if tokenizer.split_template_token:
+        self._check_not_misread(f"split the template's token {tokenizer.split_template_token}")
+      text, spelt_out = content.text, content.spelt_out
+      for warning in content.warnings:
+        survey.note(warning)
+      if tokenizer.reads_date:
+        survey.used_options.add('chat_date')
+    else:
+      text = content if isinstance(content, str) else ''.join(content)
+      spelt_out = tokenizer.special_token_in(text)
+      if tokenizer.overlooks_config_bos:
+        survey.note(_NO_BOS)
+      survey.used_options.add('add_bos')
+    if tokenizer.parses_special_tokens:
+      survey.used_options.add('parse_special_tokens')
+    if spelt_out:
+      survey.spelt_out = survey.spelt_out or spelt_out
+      survey.note(_SPELT_OUT.format(survey.spelt_out))
+    return text
+
+  def _review_preference(self, pair: documents.Preference, survey: Survey) -> None:
+    chosen, rejected = (self._review_text(answer, survey) for answer in pair)
+    if chosen == rejected:
       survey.note('the two answers are the same, so the pair teaches nothing.')
-    if self._surely_fits(texts, _counter(pair.chosen.content, tokenizer)):
-      self._review_length(0, records.PREFERENCE_PAIR, survey)
+    if not (limit := self._row_limit) or self._surely_fits(chosen, rejected):
+      survey.masked_examples += 1
       return
-    example, limit = documents.encode(document, tokenizer, True), self._row_limit
+    example = documents.encode(pair, self._tokenizer, True)
     self._review_length(len(example.input_ids), records.PREFERENCE_PAIR, survey)
-    if limit and limit.choice == 'truncate' and limit.is_exceeded_by(example):
+    if limit.choice == 'truncate' and limit.is_exceeded_by(example):
       kept = example.first(limit.seq_len + 1)
       survey.dropped += not len(limit.fit(example).input_ids)
       if kept.has_same_answers:
         if kept.has_loss:
           self._check_not_misread('compared two answers that are the same once truncated')
-        survey.note(_SAME_WHEN_TRUNCATED)
+        survey.note(
+          'the two answers do not differ within a row (MAX_SEQ_LEN), so the pair is dropped.'
+        )
 
   def _check_not_misread(self, what: str) -> None:
     """Stops a job that release 0.1.0 or 0.2.0 began. Scoring and sampling go on."""
     if self._reading_version < 3 and self._row_limit:
       raise records.MisreadError.of(what)
 
-  def _surely_fits(self, texts: list[str], count: Callable[[str], int]) -> bool:
+  def _surely_fits(self, *texts: str) -> bool:
     """Whether the texts fit a row together, as far as that shows without tokenizing them.
 
     No text has more tokens than bytes. For a longer one, the counts of its words are added up,
@@ -122,7 +120,7 @@ class Reviewer:
       return False
     for word in set(words).difference(known):
       if len(word) <= _LONGEST_REMEMBERED_WORD:
-        known[word] = count(f' {word.decode()}') - 1
+        known[word] = self._tokenizer.count_tokens(f' {word.decode()}') - 1
     return estimate() <= room
 
   def _review_length(self, tokens: int, unsplittable_kind: str | None, survey: Survey) -> None:
@@ -133,46 +131,3 @@ class Reviewer:
       else:
         survey.note(row_limit.fate)
       survey.dropped += row_limit.choice == 'drop'
-
-
-def _counter(content: documents.Content, tokenizer: Tokenizer) -> Callable[[str], int]:
-  """A function that counts the tokens in a part of this content's text."""
-  if isinstance(content, documents.Chat):
-    return tokenizer.count_rendered
-  return lambda text: len(tokenizer.encode(text))
-
-
-def _review_text(content: Any, tokenizer: Tokenizer, survey: Survey) -> str:
-  if isinstance(content, documents.Chat):
-    text, spelt_out = content.rendering.text, content.rendering.spelt_out
-    _review_chat(content, tokenizer, survey)
-  else:
-    text = content if isinstance(content, str) else ''.join(content)
-    spelt_out = tokenizer.special_token_in(text)
-    if tokenizer.overlooks_config_bos:
-      survey.note(_NO_BOS)
-    survey.used_options.add('add_bos')
-  if tokenizer.parses_special_tokens:
-    survey.used_options.add('parse_special_tokens')
-  if spelt_out:
-    survey.spelt_out = survey.spelt_out or spelt_out
-    survey.note(_SPELT_OUT.format(survey.spelt_out))
-  return text
-
-
-def _review_chat(content: documents.Chat, tokenizer: Tokenizer, survey: Survey) -> None:
-  rendering = content.rendering
-  if tokenizer.reads_date:
-    survey.used_options.add('chat_date')
-  for what in sorted(rendering.dropped):
-    survey.note(f'the chat template has dropped {what}.')
-  for key in sorted(rendering.unknown_keys):
-    survey.note(_UNKNOWN_KEY.format(key))
-  if content.is_prompt:
-    return
-  for role in sorted(rendering.other_roles):
-    survey.note(f"a message has the role {role!r:.40}, and only 'assistant' has a loss.")
-  if not rendering.has_loss:
-    survey.note('every reply has the weight 0, so nothing is learnt.')
-  if not rendering.closes_turns:
-    survey.note(_NO_END)

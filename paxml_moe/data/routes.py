@@ -19,7 +19,7 @@ UNCAPTURED = (
   'holds routes whose expert ids are all zero, which an engine leaves where it captured none. '
   f'Capture them again, or give those tokens rows of {batch.ROUTE_LIVE}, which the router fills.'
 )
-_TOO_MANY_FOR_CHANCE = 64  # Choices of expert 0, and of no other, under top-1 routing.
+_TOO_MANY_FOR_CHANCE = 64  # With top-1, this many zeros and no other id mean a zeroed buffer.
 
 
 def decode_routes(
@@ -64,7 +64,7 @@ def decode_routes(
   _check_ids('routed_experts', ids, shape)
   routes = np.full((num_tokens, num_moe_layers, shape.top_k), batch.ROUTE_LIVE, np.int32)
   routes[: len(ids)] = ids
-  if shape.top_k > 1 and not routes[-1:].any():  # An engine never routes the last token.
+  if shape.top_k > 1 and not routes[-1:].any():  # Engines leave zeros for the last token.
     routes[-1:] = batch.ROUTE_LIVE
   return routes
 
@@ -124,7 +124,7 @@ def _as_array(payload: Any) -> np.ndarray:
     if payload.startswith(_NPY_MAGIC):
       return np.load(io.BytesIO(payload))
     return np.frombuffer(payload, '<i4')
-  except Exception as error:  # NumPy's header parser raises many kinds.
+  except Exception as error:  # np.load raises many types of error for a damaged header.
     raise records.BrokenRecordError(
       'routed_experts is not a rectangular [tokens, layers, top-K] list of integers, base64 of a '
       f'.npy file, or base64 of flat int32 ({error}).'

@@ -17,10 +17,10 @@ class Survey:
   """Counts and warnings that are gathered as the records go by.
 
   Attributes:
-    stream: The name of the stream that they come from, whose counts are logged as they grow.
+    stream: The stream's name, if the records come from one. Its counts are logged as they grow.
     is_first: False for a pass that training makes, after the checks that came before it.
     place: Where the current record is: the words before its number, and that number.
-    masked_examples: How many are chats, pairs or tokenized examples with a loss mask.
+    masked_examples: How many documents are chats, pairs or tokenized examples with a loss mask.
     dropped: How many of those LONG_EXAMPLES leaves out.
     shapes: How the records were read, in words.
     unread: The names of the fields that were not read.
@@ -81,7 +81,7 @@ class Survey:
   def leave_unread(self, names: Collection[str]) -> None:
     new = [name for name in names if name not in self.unread]
     self.unread.update(new)
-    if self.stream and not self.is_first:  # A stream logs no summary, so log each new name now.
+    if self.stream and not self.is_first:  # No summary follows, so log each unread field now.
       for name in new:
         records.notify(f'{self.stream}: not read: {name}', logging.INFO)
 
@@ -103,9 +103,9 @@ class Survey:
     facts = [f'read from {" and from ".join(sorted(self.shapes))}'] if self.shapes else []
     if self.unread:
       facts.append(f'not read: {", ".join(sorted(self.unread))}')
-    return facts + [f'skipped {records.counted(self.skipped, "broken record")}'] * bool(
-      self.skipped
-    )
+    if self.skipped:
+      facts.append(f'skipped {records.counted(self.skipped, "broken record")}')
+    return facts
 
   def log(self, corpus: str) -> None:
     if facts := self.describe():

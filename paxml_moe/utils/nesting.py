@@ -1,6 +1,7 @@
-"""A limit on how deeply the values in a user's file nest, so that no walk over them overflows."""
+"""Walks over nested values, and a limit on their depth, so that no walk overflows the stack."""
 
 import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 MAX_DEPTH = 100
@@ -25,4 +26,15 @@ def parse_json(content: str | bytes) -> Any:
     raise ValueError(TOO_DEEP) from None
   if is_too_deep(value):
     raise ValueError(TOO_DEEP)
+  return value
+
+
+def map_strings(change: Callable[[str], str], value: Any) -> Any:
+  """A copy of nested lists, tuples and dicts, with `change` applied to every string and key."""
+  if isinstance(value, str):
+    return change(value)
+  if isinstance(value, Mapping):
+    return {map_strings(change, key): map_strings(change, item) for key, item in value.items()}
+  if isinstance(value, list) or type(value) is tuple:
+    return type(value)([map_strings(change, item) for item in value])
   return value

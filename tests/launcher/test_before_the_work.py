@@ -104,7 +104,7 @@ def test_a_deeply_nested_config_is_refused(run, depth):
 def test_deeply_nested_messages_are_refused():
   message = {'role': 'assistant', 'content': 'a', 'extra': json.loads('[' * 600 + ']' * 600)}
   with pytest.raises(UserError, match='nested more than'):
-    ChatTemplate('{{ messages }}', [], {}).conversation([message])
+    ChatTemplate('{{ messages }}', [], {}).render([message], {})
 
 
 def test_building_a_job_joins_no_cluster(run, monkeypatch):

@@ -6,11 +6,14 @@ tokens the template wrote itself. They are Unicode noncharacters, and are remove
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-SPECIAL = '\ufdd0'  # Precedes a real special token. Without it, the spelling is encoded as text.
-_QUOTED = '\ufdd1'  # Precedes a special token's spelling in a message, which must stay text.
+Span = tuple[int, int]
+
+SPECIAL = '\ufdd0'  # Put before a real special token. An unmarked spelling is encoded as text.
+_QUOTED = '\ufdd1'  # Put before a special token's spelling in a message, which must stay text.
+_TAG_OPENS, _TAG_CLOSES = -1, -2  # The numbers of the marks around a {% generation %} block.
 _NUMBERED = re.compile('\ufdd2(-?\\d+)\ufdd3')
 _ANY = re.compile('[\ufdd0-\ufdd3]')
 # Marks go inside leading and trailing whitespace and tags, because templates trim a message and
@@ -23,13 +26,13 @@ class SpecialTokens:
   """The spellings of a tokenizer's special tokens."""
 
   def __init__(self, spellings: Collection[str]) -> None:
-    # A lookahead for the first two characters spares trying a thousand spellings at every '<'.
+    # Look ahead two characters, so that the regex does not try a thousand tokens at every '<'.
     openings = '|'.join(sorted({re.escape(spelling[:2]) for spelling in spellings})) or '(?!)'
     longest_first = '|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    self.pattern = f'(?={openings})(?:{longest_first})'
+    pattern = f'(?={openings})(?:{longest_first})'
     self._firsts = {spelling[0] for spelling in spellings}
-    self._plain = re.compile(longest_first if len(spellings) in range(1, 30) else self.pattern)
-    self.marked = re.compile(f'{SPECIAL}({self.pattern})')
+    self._plain = re.compile(longest_first if len(spellings) in range(1, 30) else pattern)
+    self.marked = re.compile(f'{SPECIAL}({pattern})')
     self._units = re.compile(rf'{self.marked.pattern}|<[^<>\s]*>|\w+|.', re.DOTALL)
 
   def first_in(self, text: str) -> str | None:
@@ -43,7 +46,7 @@ class SpecialTokens:
   def mark(self, text: str) -> str:
     """Puts `SPECIAL` before each spelling that is not quoted."""
     text = self._plain.sub(lambda match: SPECIAL + match[0], text)
-    # A template may have passed the text through `repr`, or through JSON in ASCII.
+    # The quoting mark is in escaped form if the template used `repr` or ASCII-only JSON.
     for quoted in (_QUOTED, ascii(_QUOTED).strip("'")):
       text = text.replace(quoted + SPECIAL, '')
     return text.replace(_QUOTED, '')
@@ -57,28 +60,28 @@ class SpecialTokens:
 
 
 class Marked(NamedTuple):
-  """A text, and the numbered marks that were in it."""
+  """A rendered text without its numbered marks, and where they were."""
 
   text: str
-  places: list[tuple[int, int]]  # Each mark's number and offset, in order.
+  at: dict[int, int]  # Each mark's first offset in `text`. A template may write a string twice.
+  generation_blocks: Sequence[Span] = ()  # What the template's {% generation %} tags enclose.
 
   @classmethod
   def of(cls, text: str) -> 'Marked':
-    parts, places, offset = _NUMBERED.split(text), [], 0
+    parts, offset, offsets = _NUMBERED.split(text), 0, dict[int, list[int]]()
     for before, number in zip(parts[::2], parts[1::2], strict=False):
-      places.append((int(number), offset := offset + len(before)))
-    return cls(''.join(parts[::2]), places)
-
-  def first_places(self) -> dict[int, int]:
-    """The first offset of each mark. A template may write a text twice, such as a tool's name."""
-    found: dict[int, int] = {}
-    for number, offset in self.places:
-      found.setdefault(number, offset)
-    return found
+      offsets.setdefault(int(number), []).append(offset := offset + len(before))
+    blocks = list(zip(offsets.pop(_TAG_OPENS, ()), offsets.pop(_TAG_CLOSES, ()), strict=False))
+    return cls(''.join(parts[::2]), {mark: at[0] for mark, at in offsets.items()}, blocks)
 
 
 def numbered(number: int) -> str:
   return f'\ufdd2{number}\ufdd3'
+
+
+def generation_block(text: str, has_marks: bool) -> str:
+  """The Jinja filter that stands in for {% generation %} tags."""
+  return numbered(_TAG_OPENS) + text + numbered(_TAG_CLOSES) if has_marks else text
 
 
 def enclose(text: str, number: int) -> str:

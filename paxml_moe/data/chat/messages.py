@@ -2,10 +2,11 @@
 
 import ast
 import contextlib
+import functools
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from paxml_moe.data import records
@@ -16,25 +17,24 @@ ASSISTANT = 'assistant'
 KNOWN_ROLES = ('system', 'developer', 'user', ASSISTANT, 'tool', 'function', 'ipython')
 _ROLES = {'human': 'user', **dict.fromkeys(('gpt', 'chatgpt', 'model', 'bot', 'ai'), ASSISTANT)}
 _SHAREGPT_ROLES = {'observation': 'tool', 'function_response': 'tool', 'function_call': ASSISTANT}
-# The keys under which templates look for reasoning. Like transformers, we fill in the first two.
+# The keys under which templates look for reasoning. As in transformers, the first two are filled.
 _REASONING = ('reasoning_content', 'thinking', 'reasoning')
-_WEIGHTS = ('weight', 'train', 'training', 'loss', 'loss_mask')  # With 0, a reply has no loss.
-_MASKED = 'masked'  # torchtune's key, with which true means no loss.
+# A reply has no loss if one of the _WEIGHTS keys is 0, or torchtune's key `masked` is true.
+_WEIGHTS, _MASKED = ('weight', 'train', 'training', 'loss', 'loss_mask'), 'masked'
 _LABELS = ('role', 'name', 'id', 'type', 'tool_call_id', 'recipient', 'channel', *_WEIGHTS)
 _KNOWN_KEYS = frozenset({*_LABELS, *_REASONING, _MASKED, 'content', 'tool_calls'})
 _KNOWN_PART_KEYS = frozenset({'type', 'text', 'thinking'})
 _PRINTED_MESSAGES = re.compile(
   r"""\s*\[\{'\w+': .*(?<=[{ ])'(role|from)': '|\s*\[\{'(role|from)': '"""
 )
-# A string or a closing bracket, and the space before the next item, which NumPy prints for a comma.
+# Matches the end of a printed item, and the space after it if NumPy printed that for a comma.
 _PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[})])(\s+(?=['"{]|array))?""")
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: Any, speaker_keys: Collection[str] = ('role', 'from')) -> bool:
+  """Whether a value is a list whose first item says who speaks."""
   first = value[0] if isinstance(value, list) and value else None
-  return isinstance(first, Mapping) and any(
-    records.field_key(key) in ('role', 'from') for key in first
-  )
+  return isinstance(first, Mapping) and any(records.field_key(key) in speaker_keys for key in first)
 
 
 def checked(messages: Any) -> list[Message]:
@@ -68,7 +68,7 @@ def parsed(value: Any) -> Any:
     return value
   with contextlib.suppress(ValueError, RecursionError):
     return json.loads(value)
-  # pandas and `datasets` write a CSV so.
+  # In a CSV, pandas and `datasets` store a list as Python or NumPy prints it.
   with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
     with warnings.catch_warnings(action='ignore'):
       source = _PRINTED_ITEM.sub(lambda item: item[1] + ', ' * bool(item[2]), value.strip())
@@ -111,14 +111,6 @@ def forms(messages: list[Message], takes_parts: bool) -> Iterator[list[Message]]
       yield [m | {'content': m.get('content') or blank} if 'tool_calls' in m else m for m in form]
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-  if isinstance(value, str):
-    return change(value)
-  if isinstance(value, Mapping):
-    return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
-  return [map_strings(item, change) for item in value] if isinstance(value, list) else value
-
-
 def map_texts(message: Message, change: Callable[[str, str], str]) -> Message:
   """Applies `change(what, text)` to each text of a message that is not blank."""
 
@@ -129,15 +121,10 @@ def map_texts(message: Message, change: Callable[[str, str], str]) -> Message:
       return [apply(what, item) for item in value]
     return change(what, value) if isinstance(value, str) and value.strip() else value
 
-  def named(call: Any) -> Any:
-    if isinstance(call.get('function'), Mapping):
-      return call | {'function': named(call['function'])}
-    return call | {'name': apply('tool_calls', call['name'])} if 'name' in call else call
-
   changed = dict(message)
   for key, value in message.items():
     if key == 'tool_calls':
-      changed[key] = list(map(named, value))
+      changed[key] = [_changed(call, 'name', functools.partial(apply, key)) for call in value]
     elif key == _REASONING[0]:
       same = [name for name in _REASONING if message.get(name) == value]
       changed |= dict.fromkeys(same, apply('reasoning', value))
@@ -156,11 +143,9 @@ def _checked(number: int, given: Any) -> Message:
   is_usual = type(given) is dict and len(given) == 2 and given.get('role') in KNOWN_ROLES
   if is_usual and type(given.get('content')) is str:
     return given
-  items = (
-    [item for item in given.items() if item[1] is not None] if isinstance(given, Mapping) else []
-  )
-  message = {records.field_key(key): value for key, value in items}
-  if len(message) < len(items):
+  items = given.items() if isinstance(given, Mapping) else ()
+  present = [(records.field_key(key), value) for key, value in items if value is not None]
+  if len(message := dict(present)) < len(present):
     raise records.BrokenRecordError(f'two keys of message {number} have the same name.')
   if message.get('train_detail') or message.get('training_detail'):
     raise records.BrokenRecordError(
@@ -179,17 +164,13 @@ def _checked(number: int, given: Any) -> Message:
   role, content = message.get('role'), message.get('content')
   is_result = role != ASSISTANT and isinstance(content, Mapping)
   has_content = isinstance(content, str | list) or is_result
-  if not isinstance(role, str) or not (
-    has_content or content is None and message.get('tool_calls')
-  ):
+  is_bare_call = content is None and message.get('tool_calls')
+  if not isinstance(role, str) or not (has_content or is_bare_call):
     problem = f"message {number} needs a 'role' and a 'content' of text."
-    if not message or {'role', 'content'} <= message.keys():
-      raise records.BrokenRecordError(problem)
-    raise records.BrokenRecordError(
-      f'{problem} Its keys are: '
-      f'{", ".join(message)}. RENAME_FIELDS gives them other names, as in '
-      """"{'message.speaker': 'role'}"."""
-    )
+    if message and not {'role', 'content'} <= message.keys():
+      problem += f' Its keys are: {", ".join(message)}. RENAME_FIELDS gives them other names, '
+      problem += """as in "{'message.speaker': 'role'}"."""
+    raise records.BrokenRecordError(problem)
   if isinstance(content, list) and not all(isinstance(_text_of(part), str) for part in content):
     raise records.BrokenRecordError(
       f'message {number} holds an image or other media, and only text is supported.'
@@ -210,7 +191,7 @@ def _from_sharegpt(number: int, message: Message) -> Message:
   speaker = records.field_key(message.pop('from'))
   if speaker == 'function_call' and 'value' in message and 'tool_calls' not in message:
     message['tool_calls'] = _calls(number, message.pop('value'), wrap=True)
-  elif 'value' in message and 'content' in message:  # `content` is then reported as dropped.
+  elif 'value' in message and 'content' in message:  # The log will name 'other content' as dropped.
     message['content'], message['other content'] = message.pop('value'), message['content']
   return {'role': _SHAREGPT_ROLES.get(speaker, speaker), **message}
 
@@ -241,10 +222,12 @@ def _with_parts_joined(message: Message) -> Message:
 
 
 def _with_arguments_parsed(message: Message) -> Message:
-  def parse(call: Any) -> Any:
-    if isinstance(call.get('function'), Mapping):
-      return call | {'function': parse(call['function'])}
-    return call | {'arguments': parsed(call['arguments'])} if 'arguments' in call else call
+  calls = [_changed(call, 'arguments', parsed) for call in message.get('tool_calls', ())]
+  return message | {'tool_calls': calls} if calls else message
 
-  calls = message.get('tool_calls')
-  return message | {'tool_calls': list(map(parse, calls))} if calls else message
+
+def _changed(call: Any, key: str, change: Callable[[Any], Any]) -> Any:
+  """A tool call with `change` applied to one key of its function, which may be nested or bare."""
+  if isinstance(call.get('function'), Mapping):
+    return call | {'function': _changed(call['function'], key, change)}
+  return call | {key: change(call[key])} if key in call else call

@@ -5,27 +5,28 @@ that rewrite earlier turns, such as by dropping their reasoning. So the two rend
 at the last marker character (see `marks`) that both contain, and compared only from there.
 """
 
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from paxml_moe.data import records
 from paxml_moe.data.chat import marks, messages
+from paxml_moe.data.chat.marks import Span
 from paxml_moe.data.chat.messages import Message
 
-Span = tuple[int, int]
-# (messages, add_generation_prompt) -> the text and its marks, or None if the template refuses.
+# Renders (messages, add_generation_prompt) with marks. It gives None if the template refuses them.
 Render = Callable[[list[Message], bool], marks.Marked | None]
-
-TAG_OPENS, TAG_CLOSES, _STAND_IN = -1, -2, -3  # Marks. The first two are {% generation %} tags.
+_STAND_IN = -3  # The number of the mark that is rendered as a placeholder for a reply.
 
 
 class Text(NamedTuple):
   """One text of a message. Text n of a chat lies between the marks 2n and 2n + 1."""
 
   turn: int
-  what: str  # 'content', 'reasoning', 'tool_calls', or another field's name.
-  lead: str  # Its beginning, which lies before the first mark.
+  what: str  # The part of the message: 'content', 'reasoning', 'tool_calls', or another key.
+  lead: str  # The start of the text that lies before its opening mark, such as a <think> tag.
 
 
 class TurnFormat(NamedTuple):
@@ -44,61 +45,113 @@ class TurnFormat(NamedTuple):
   def of(
     cls, render: Render, probe: list[Message], special: marks.SpecialTokens, eos: str | None
   ) -> 'TurnFormat':
-    """Finds them by rendering `probe`, which is two questions and their answers, with marks."""
+    """Infers the format by rendering `probe`: two questions and their answers."""
+    probe = with_marks(probe)[0]
     has_prompt = render(probe[:1], True) != render(probe[:1], False)
-    if not (whole := render(probe, False)) or not {3, 4, 5, 6, 7} <= whole.first_places().keys():
+    if not (whole := render(probe, False)) or not {3, 4, 5, 6, 7} <= whole.at.keys():
       return cls(has_prompt)
-    at, find = whole.first_places(), special.marked.findall
+    at, find = whole.at, special.marked.findall
     gap, opening, ending = whole.text[at[3] : at[4]], whole.text[at[5] : at[6]], whole.text[at[7] :]
-    # The tokens that follow a reply both in the middle and at the end of a chat close it. Some
-    # templates always end by opening another reply, and then this cannot tell.
+    # A reply is closed by the tokens that follow it both in the middle and at the end of a chat.
+    # That test fails for a template that always ends by opening another reply.
     closers = [] if ending == opening else find(ending[: special.shared_length(gap, 0, ending)])
     stops = [eos] if eos in closers else closers[-1:] or find(gap)[:1] + find(ending)[:1]
     pattern = '|'.join(re.escape(f'{marks.SPECIAL}{stop}') for stop in stops)
     return cls(has_prompt, re.compile(pattern or '(?!)'), bool(find(ending) or not find(gap)))
 
 
-class Finder:
-  """The replies in `whole`, which is what `render` gives for `chat`, whose `texts` have marks."""
+def with_marks(chat: list[Message], skip: Collection[int] = ()) -> tuple[list[Message], list[Text]]:
+  """The chat with marks around each text, except in the turns to `skip`, and those texts."""
+  texts: list[Text] = []
+
+  def enclose(turn: int, what: str, text: str) -> str:
+    enclosed = marks.enclose(text, 2 * len(texts))
+    texts.append(Text(turn, what, marks.lead_of(enclosed)))
+    return enclosed
+
+  return [
+    message if turn in skip else messages.map_texts(message, functools.partial(enclose, turn))
+    for turn, message in enumerate(chat)
+  ], texts
+
+
+class Trace:
+  """Where each text of `chat` went in `text`, which is `render(chat, opens_reply)`.
+
+  Attributes:
+    texts: The texts of every message in which marks do not change what the template renders.
+    lost: Those of `texts` that the template left out, wholly or in part.
+  """
 
   def __init__(
     self,
     render: Render,
     chat: list[Message],
-    texts: Sequence[Text],
-    whole: marks.Marked,
+    text: str,
+    opens_reply: bool,
     turn_format: TurnFormat,
     special: marks.SpecialTokens,
   ) -> None:
-    self._render, self._chat, self._texts = render, chat, texts
-    self._text, self._turn_format, self._special = whole.text, turn_format, special
-    self._at = {number: at for number, at in whole.first_places().items() if number >= 0}
-    edges = [[at for mark, at in whole.places if mark == tag] for tag in (TAG_OPENS, TAG_CLOSES)]
-    self._tagged = list(zip(*edges, strict=False))
-    # The marks in order, in runs of one message each. A tool's result may interrupt a reply.
+    self._render, self._turn_format, self._special = render, turn_format, special
+
+    def trial(skip: Collection[int]) -> tuple[list[Message], list[Text], marks.Marked] | None:
+      marked, texts = with_marks(chat, skip)
+      whole = render(marked, opens_reply)
+      return (marked, texts, whole) if whole and whole.text == text else None
+
+    if not (found := trial(())):  # Some marks change the text, so add them a message at a time.
+      found, unmarked = (chat, [], marks.Marked(text, {})), set(range(len(chat)))
+      for turn in range(len(chat)):
+        if better := trial(unmarked - {turn}):
+          found, unmarked = better, unmarked - {turn}
+    self._chat, self.texts, (self._text, self._at, self._tagged) = found
+    self.lost = [t for n, t in enumerate(self.texts) if not {2 * n, 2 * n + 1} <= self._at.keys()]
+    # The marks in rendered order, grouped by message. A tool's result may split a reply in two.
     self._runs = [(turn, list(run)) for turn, run in itertools.groupby(self._at, self._turn_of)]
 
-  def spans(self, turn: int) -> list[Span]:
-    """A reply's ranges, from the end of the generation prompt through its end-of-turn token."""
+  def turns_with_loss(self) -> list[int]:
+    """The replies to learn that the template wrote. Raises if it left out too much of them."""
+    turns = [turn for turn, message in enumerate(self._chat) if messages.has_loss(message)]
+    shown = [self.texts[mark // 2] for mark in self._at]
+    spoken = {text.turn for text in shown if text.what != 'reasoning'}
+    for turn, what, _ in self.lost:
+      if what == 'tool_calls' and turn in turns and turn not in spoken:
+        raise records.BrokenRecordError(
+          f'the chat template leaves out the tool calls of message {turn + 1}, so an empty reply '
+          'would be learnt. Use a TOKENIZER whose template has tools.'
+        )
+    absent = {text.turn for text in self.lost} - {text.turn for text in shown}
+    if turns and absent.issuperset(turns):
+      raise records.BrokenRecordError(
+        "the chat template leaves out the assistant's replies. It may want each content as a list "
+        'of parts.'
+      )
+    return [turn for turn in turns if turn not in absent]
+
+  def spans(self, turns: list[int]) -> list[Span]:
+    """Each reply's ranges, from the end of the generation prompt through its end-of-turn token."""
+    return [span for turn in turns for span in self._spans(turn)]
+
+  def _spans(self, turn: int) -> list[Span]:
     found = [(start, end) for start, end in self._stretches(turn) if start < end]
     own = [at for mark, at in self._at.items() if self._turn_of(mark) == turn]
     if not self._tagged or all(any(a <= at <= b for a, b in self._tagged) for at in own):
       return found
-    # The template's {% generation %} tags leave some of the reply out, so that gets no loss.
+    # The parts of a reply that the template leaves outside its {% generation %} tags get no loss.
     pairs = itertools.product(found, self._tagged)
     return [(max(a, c), min(b, d)) for (a, b), (c, d) in pairs if max(a, c) < min(b, d)]
 
   def _turn_of(self, mark: int) -> int:
-    return self._texts[mark // 2].turn
+    return self.texts[mark // 2].turn
 
   def _stretches(self, turn: int) -> Iterator[Span]:
     own = [place for place, (speaker, _) in enumerate(self._runs) if speaker == turn]
-    if not own and (start := self._after_prompt(turn)) is not None:  # An empty reply.
+    if not own and (start := self._after_prompt(turn)) is not None:  # The reply is empty.
       later = [run[0] for speaker, run in self._runs if speaker > turn]
       yield start, self._end(turn, None, start, self._at[later[0]] if later else len(self._text))
     for place in own:
       run, following = self._runs[place][1], self._runs[place + 1 :]
-      start, lead = self._at[run[0]], self._texts[run[0] // 2].lead
+      start, lead = self._at[run[0]], self.texts[run[0] // 2].lead
       start -= len(lead) if place != own[0] and self._text.endswith(lead, 0, start) else 0
       if place == own[0] and (prompted := self._after_prompt(turn)) is not None:
         others_end = self._at[self._runs[place - 1][1][-1]] if place else 0
@@ -107,21 +160,18 @@ class Finder:
       yield start, self._end(turn, run[-1], self._at[run[-1]], bound)
 
   def _after_prompt(self, turn: int) -> int | None:
+    """The offset at which the generation prompt for this turn ends, if it can be rendered."""
     earlier = self._chat[:turn]
     prompt = self._render(earlier, True) if self._turn_format.has_generation_prompt else None
     if prompt is None:  # With no generation prompt, use all that precedes a placeholder reply.
       stand_in = {'role': messages.ASSISTANT, 'content': marks.numbered(_STAND_IN)}
-      answered = self._render([*earlier, stand_in], False)
-      if not answered or (end := answered.first_places().get(_STAND_IN)) is None:
+      prompt = self._render([*earlier, stand_in], False)
+      if not prompt or _STAND_IN not in prompt.at:
         return None
-      prompt = marks.Marked(
-        answered.text[:end], [place for place in answered.places if place[1] <= end]
-      )
-    shared = [
-      (self._at[mark], at) for mark, at in prompt.first_places().items() if mark in self._at
-    ]
+    end = prompt.at.get(_STAND_IN, len(prompt.text))
+    shared = [(self._at[m], at) for m, at in prompt.at.items() if m in self._at and at <= end]
     ours, theirs = shared[-1] if shared else (0, 0)
-    return ours + self._special.shared_length(self._text, ours, prompt.text[theirs:])
+    return ours + self._special.shared_length(self._text, ours, prompt.text[theirs:end])
 
   def _end(self, turn: int, mark: int | None, start: int, bound: int) -> int:
     """Where the turn stops, between its last `mark`, at `start`, and the next message's text."""
@@ -129,11 +179,10 @@ class Finder:
     stop = turn_format.stops.search(text, start, bound)
     if stop and not self._chat[turn].get('tool_calls'):
       return stop.end()
-    # A tool call may contain special tokens, and end with another one than plain text does. Find
-    # its ending by rendering the chat with this message last.
+    # A tool call may contain special tokens, and may end with a different token than a reply of
+    # text does. Find the call's ending by rendering the chat with this message last.
     as_last = self._render(self._chat[: turn + 1], False) if mark is not None else None
-    place = as_last.first_places().get(mark) if as_last and mark is not None else None
-    ending = as_last.text[place:] if as_last and place is not None else ''
+    ending = as_last.text[as_last.at[mark] :] if as_last and mark in as_last.at else ''
     end = min(bound, start + self._special.shared_length(text, start, ending))
     if stop and (stop.end() <= end or not ending):
       return stop.end()

@@ -1,5 +1,6 @@
 """A Hugging Face chat template, run in Jinja's sandbox with the inputs that transformers gives."""
 
+import contextlib
 import datetime
 import functools
 import json
@@ -25,29 +26,25 @@ _PROBES = (
     *({'role': 'tool', 'content': 'c', 'name': 'f', 'tool_call_id': _CALL['id']}, _ANSWER),
   ],
 )
-
-
-class Conversation(NamedTuple):
-  """A rendered conversation, with `SPECIAL` before each special token."""
-
-  text: str
-  replies: Sequence[tuple[int, int]] = ()  # The ranges of `text` that the assistant wrote.
+_DROPPED = 'the chat template has dropped {}.'
+_UNKNOWN_KEY = (
+  'a message has the key {0!r}, which has no effect. If it says what to learn, give it a known '
+  """name, as in RENAME_FIELDS="{{'message.{0}': 'loss_mask'}}"."""
+)
+_NO_END = (
+  "the chat template writes no token after a chat's last reply, so that reply does not teach the "
+  'model to stop.'
+)
 
 
 class Rendering(NamedTuple):
   """A chat that has been rendered and checked. Finding its replies costs more, and can wait."""
 
-  text: str
-  dropped: frozenset[str]  # In words, what the template left out.
-  other_roles: frozenset[str]  # Roles that are not known, and so have no loss.
-  has_loss: bool
-  closes_turns: bool  # False if a reply ends only where the next turn opens.
-  find_replies: Callable[[], list[replies.Span]]
-  unknown_keys: frozenset[str] = frozenset()  # Keys of messages that have no effect.
+  text: str  # The chat, with `marks.SPECIAL` before each special token.
+  find_replies: Callable[[], list[marks.Span]]  # Gives the ranges of `text` that have a loss.
+  is_prompt: bool
+  warnings: Sequence[str]  # Each completes the sentence 'in N of M examples, ...'.
   spelt_out: str | None = None  # A special token whose spelling in a message stays text.
-
-  def conversation(self) -> Conversation:
-    return Conversation(self.text, self.find_replies())
 
 
 class ChatTemplate:
@@ -58,7 +55,7 @@ class ChatTemplate:
     special_tokens: The spellings of the tokenizer's special tokens.
     variables: What the template can read beside a chat, such as `eos_token`.
     date: What `strftime_now` formats. With None there is no such function.
-    parses_special_tokens: Whether their spellings in messages become tokens.
+    parses_special_tokens: Whether a special token's spelling in a message becomes that token.
   """
 
   def __init__(
@@ -75,14 +72,6 @@ class ChatTemplate:
     self._special, self._eos = marks.SpecialTokens(special_tokens), variables.get('eos_token')
     self._parses_special_tokens = parses_special_tokens
 
-  def prompt(self, messages: Any, tools: Any = None) -> Conversation:
-    """The conversation, followed by the opening of the assistant's next reply."""
-    return Conversation(self.render(messages, {'tools': tools}, is_prompt=True).text)
-
-  def conversation(self, messages: Any, tools: Any = None) -> Conversation:
-    """The whole conversation. Each reply includes the token that stops its turn."""
-    return self.render(messages, {'tools': tools}).conversation()
-
   def render(
     self, given: Any, variables: Mapping[str, Any], is_prompt: bool = False, continues: bool = False
   ) -> Rendering:
@@ -90,8 +79,8 @@ class ChatTemplate:
 
     Args:
       given: The messages.
-      variables: The chat's own, such as `tools` or `enable_thinking`.
-      is_prompt: Whether it ends where a reply would begin.
+      variables: The chat's own template variables, such as `tools` or `enable_thinking`.
+      is_prompt: Whether the chat ends where a reply would begin.
       continues: Whether that reply has begun, in the last message.
     """
     chat = messages.checked(given)
@@ -100,22 +89,19 @@ class ChatTemplate:
       raise records.BrokenRecordError(f'the conversation cannot be read: {nesting.TOO_DEEP}.')
     if not is_prompt and all(message['role'] != messages.ASSISTANT for message in chat):
       raise records.BrokenRecordError("no message has the role 'assistant', so none has a loss.")
-    spelt_out: list[str] = []
-    quote = functools.partial(self._quote, spelt_out)
     if is_plain and not continues and (quick := self._render_plain(chat, is_prompt)):
       return quick
-    variables = messages.map_strings(variables, quote)
-    refusals = []
+    spelt_out: list[str] = []
+    quote = functools.partial(self._quote, spelt_out)
+    variables, refusals = nesting.map_strings(quote, variables), []
     for form in messages.forms(chat, self._takes_parts):
       try:
-        form = messages.map_strings(form, quote)
+        form = nesting.map_strings(quote, form)
         rendering = self._render(form, variables, is_prompt, continues)
-        if 'content of the role function' in rendering.dropped:  # OpenAI's earlier name for `tool`.
-          chat = [
-            message | {'role': 'tool'} if message['role'] == 'function' else message
-            for message in form
-          ]
-          rendering = self._render(chat, variables, is_prompt, continues)
+        if _DROPPED.format('content of the role function') in rendering.warnings:
+          # The role 'function' is OpenAI's earlier name for 'tool'.
+          form = [m | {'role': 'tool'} if m['role'] == 'function' else m for m in form]
+          rendering = self._render(form, variables, is_prompt, continues)
         return rendering._replace(spelt_out=next(iter(spelt_out), None))
       except records.BrokenRecordError as refusal:
         refusals.append(refusal)
@@ -124,32 +110,26 @@ class ChatTemplate:
   @functools.cached_property
   def turn_ends(self) -> list[str]:
     """The special tokens with which the model hands over, to the user or to a tool."""
-    ends, inside = list[str](), set[str]()
+    ends, inside = list[str](), list[str]()
     for probe in _PROBES:
-      try:
-        text, spans = self.conversation(self._in_its_form(probe))
-      except records.BrokenRecordError:
-        continue
-      for start, end in spans:
-        for token in self._special.marked.finditer(text, start, end):
-          if token.end() == end:
-            ends.append(token[1])
-          else:
-            inside.add(token[1])
+      with contextlib.suppress(records.BrokenRecordError):
+        rendering = self.render(self._in_its_form(probe), {})
+        for start, end in rendering.find_replies():
+          for token in self._special.marked.finditer(rendering.text, start, end):
+            (ends if token.end() == end else inside).append(token[1])
     return [token for token in dict.fromkeys(ends) if token not in inside]
 
   @functools.cached_property
   def _turn_format(self) -> replies.TurnFormat:
-    probe = _marked(self._in_its_form(_PROBES[0]))[0]
-    render = functools.partial(self._with_marks, {})
-    return replies.TurnFormat.of(render, probe, self._special, self._eos)
+    render = functools.partial(self._run_with_marks, {})
+    return replies.TurnFormat.of(render, self._in_its_form(_PROBES[0]), self._special, self._eos)
 
   @functools.cached_property
   def _takes_parts(self) -> bool:
     """Whether the template reads content that is a list of parts. Others fail, or print it."""
-    probe = _marked(list(map(_in_parts, _PROBES[0])))[0]
-    rendered = self._with_marks({}, probe, False)
-    return bool(rendered and {0, 6} <= rendered.first_places().keys())
+    probe = replies.with_marks(list(map(_in_parts, _PROBES[0])))[0]
+    rendered = self._run_with_marks({}, probe, False)
+    return bool(rendered and {0, 6} <= rendered.at.keys())
 
   def _in_its_form(self, probe: list[Any]) -> list[Message]:
     return list(map(_in_parts, probe)) if self._takes_parts else probe
@@ -167,97 +147,81 @@ class ChatTemplate:
     joined = '\n'.join(texts)
     if self._special.first_in(joined) or marks.removed_from(joined) != joined:
       return None
-    if (text := self._try({}, chat, is_prompt, has_marks=False)) is None:
-      return None
-    place = 0
+    text, place = self._run({}, chat, is_prompt, has_marks=False), 0
     for part in map(str.strip, texts):
       if not part or (place := text.find(part, place)) < 0:
         return None
       place += len(part)
+    warnings = [] if is_prompt else self._loss_warnings(chat, any(map(messages.has_loss, chat)))
 
-    def find_replies() -> list[replies.Span]:
-      return self._with_replies(chat, {}, is_prompt, text).find_replies()
+    def find_replies() -> list[marks.Span]:
+      return self._render(chat, {}, is_prompt, text=text).find_replies()
 
-    has_loss = not is_prompt and any(map(messages.has_loss, chat))
-    closes = self._turn_format.closes_turns
-    return Rendering(text, frozenset(), _other_roles(chat), has_loss, closes, find_replies)
-
-  def _render(
-    self, chat: list[Message], variables: Mapping[str, Any], is_prompt: bool, continues: bool
-  ) -> Rendering:
-    try:
-      text = self._run(chat, variables, is_prompt and not continues, has_marks=False)
-    except Exception as error:  # A template is a program, and can fail in any way.
-      raise records.BrokenRecordError(f'the chat template refused the messages: {error}') from None
-    rendering = self._with_replies(chat, variables, is_prompt, text, continues)
-    return rendering._replace(text=self._begun(chat, variables)) if continues else rendering
+    return Rendering(text, find_replies, is_prompt, warnings)
 
   def _begun(self, chat: list[Message], variables: Mapping[str, Any]) -> str:
     """The text up to the end of the last message's content, as `continue_final_message` gives."""
     *earlier, last = chat
     if isinstance(last.get('content'), str) and not last.get('tool_calls'):
-      # The space after the mark is lost if the template trims the text. The text's own is then too.
-      ending = marks.numbered(0) + ' '
-      marked = [*earlier, last | {'content': last['content'] + ending}]
-      if (whole := self._with_marks(variables, marked, False)) and 0 in whole.first_places():
-        end = whole.first_places()[0]
-        return whole.text[:end] if whole.text.startswith(' ', end) else whole.text[:end].rstrip()
+      # A space after the mark shows whether the template trims trailing whitespace.
+      marked = [*earlier, last | {'content': last['content'] + marks.numbered(0) + ' '}]
+      if (whole := self._run_with_marks(variables, marked, False)) and 0 in whole.at:
+        begun = whole.text[: whole.at[0]]
+        return begun if whole.text.startswith(' ', len(begun)) else begun.rstrip()
     raise records.BrokenRecordError(
       'the prompt ends with a message of the assistant that cannot be continued. It must be text.'
     )
 
-  def _with_replies(
+  def _render(
     self,
     chat: list[Message],
     variables: Mapping[str, Any],
     is_prompt: bool,
-    text: str,
     continues: bool = False,
+    text: str | None = None,
   ) -> Rendering:
-    """Renders the chat again with marks, which show where in `text` each message went."""
-    render = functools.partial(self._with_marks, variables)
+    """Renders the chat as `text`, and again with marks, which show where each message went."""
     opens_reply = is_prompt and not continues
-    chat, texts, whole = _traced(chat, text, lambda marked: render(marked, opens_reply))
+    text = text or self._run(variables, chat, opens_reply, has_marks=False)
+    render = functools.partial(self._run_with_marks, variables)
+    trace = replies.Trace(render, chat, text, opens_reply, self._turn_format, self._special)
+    turns = [] if is_prompt else trace.turns_with_loss()
 
-    seen = whole.first_places()
-    shown = [texts[mark // 2] for mark in seen if mark >= 0]
-    lost = [text for n, text in enumerate(texts) if 2 * n not in seen or 2 * n + 1 not in seen]
-    turns = [
-      turn for turn, message in enumerate(chat) if messages.has_loss(message) and not is_prompt
-    ]
-    turns = _turns_that_are_written(turns, shown, lost)
-    dropped = {f'{text.what} of the role {chat[text.turn]["role"]}' for text in lost}
+    dropped = {f'{lost.what} of the role {chat[lost.turn]["role"]}' for lost in trace.lost}
     dropped |= {name for name, value in variables.items() if value and name not in self._reads}
-
-    def find_replies() -> list[replies.Span]:
-      finder = replies.Finder(render, chat, texts, whole, self._turn_format, self._special)
-      return [span for turn in turns for span in finder.spans(turn)]
-
     unknown = {key for message in chat for key in messages.unknown_keys(message)}
-    unknown -= self._words | {text.what for text in texts}
-    facts = (frozenset(dropped), _other_roles(chat), bool(turns), self._turn_format.closes_turns)
-    return Rendering(text, *facts, find_replies, frozenset(unknown))
+    unknown -= self._words | {text.what for text in trace.texts}
+    warnings = [*map(_DROPPED.format, sorted(dropped)), *map(_UNKNOWN_KEY.format, sorted(unknown))]
+    warnings += [] if is_prompt else self._loss_warnings(chat, bool(turns))
+    text = self._begun(chat, variables) if continues else text
+    return Rendering(text, functools.partial(trace.spans, turns), is_prompt, warnings)
 
-  def _with_marks(
+  def _loss_warnings(self, chat: list[Message], has_loss: bool) -> list[str]:
+    warnings = [
+      f"a message has the role {role!r:.40}, and only 'assistant' has a loss."
+      for role in sorted({message['role'] for message in chat}.difference(messages.KNOWN_ROLES))
+    ]
+    if not has_loss:
+      warnings.append('every reply has the weight 0, so nothing is learnt.')
+    return warnings if self._turn_format.closes_turns else [*warnings, _NO_END]
+
+  def _run_with_marks(
     self, variables: Mapping[str, Any], chat: list[Message], is_prompt: bool
   ) -> marks.Marked | None:
-    text = self._try(variables, chat, is_prompt, has_marks=True)
-    return None if text is None else marks.Marked.of(text)
-
-  def _try(
-    self, variables: Mapping[str, Any], chat: list[Message], is_prompt: bool, has_marks: bool
-  ) -> str | None:
     try:
-      return self._run(chat, variables, is_prompt, has_marks)
-    except Exception:  # A template is a program, and need not take every chat.
+      return marks.Marked.of(self._run(variables, chat, is_prompt, has_marks=True))
+    except records.BrokenRecordError:
       return None
 
   def _run(
-    self, chat: list[Message], variables: Mapping[str, Any], is_prompt: bool, has_marks: bool
+    self, variables: Mapping[str, Any], chat: list[Message], is_prompt: bool, has_marks: bool
   ) -> str:
     ours = {'messages': chat, 'add_generation_prompt': is_prompt, 'has_marks': has_marks}
     inputs = {'tools': None, 'documents': None, **self._variables, **variables, **ours}
-    return self._special.mark(self._template.render(inputs))
+    try:
+      return self._special.mark(self._template.render(inputs))
+    except Exception as error:  # A template is a program, and can fail in any way.
+      raise records.BrokenRecordError(f'the chat template refused the messages: {error}') from None
 
 
 @functools.lru_cache(4)
@@ -269,7 +233,7 @@ def _compiled(source: str) -> tuple[Any, set[str]]:
   environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=['jinja2.ext.loopcontrols']
   )
-  environment.filters.update(tojson=_to_json, generation=_tagged)
+  environment.filters.update(tojson=_to_json, generation=marks.generation_block)
   environment.globals.update(raise_exception=_refuse)
   source = _GENERATION_TAG.sub(
     lambda tag: f'{tag[1]}{"endfilter" if tag[2] else "filter generation(has_marks)"}{tag[3]}',
@@ -282,76 +246,10 @@ def _compiled(source: str) -> tuple[Any, set[str]]:
     raise errors.UserError(f"the tokenizer's chat template is not valid: {error}") from None
 
 
-def _marked(
-  chat: list[Message], turns: Collection[int] | None = None
-) -> tuple[list[Message], list[replies.Text]]:
-  """The chat with marks around each text of these turns, by default all, and those texts."""
-  texts: list[replies.Text] = []
-
-  def enclose(turn: int, what: str, text: str) -> str:
-    enclosed = marks.enclose(text, 2 * len(texts))
-    texts.append(replies.Text(turn, what, marks.lead_of(enclosed)))
-    return enclosed
-
-  return [
-    messages.map_texts(message, functools.partial(enclose, turn))
-    if turns is None or turn in turns
-    else message
-    for turn, message in enumerate(chat)
-  ], texts
-
-
-def _traced(
-  chat: list[Message], text: str, render: Callable[[list[Message]], marks.Marked | None]
-) -> tuple[list[Message], list[replies.Text], marks.Marked]:
-  """Puts markers into every message in which they do not change what the template renders."""
-
-  def trial(turns: Collection[int] | None) -> Any:
-    marked, texts = _marked(chat, turns)
-    whole = render(marked)
-    return (marked, texts, whole) if whole and whole.text == text else None
-
-  if found := trial(None):
-    return found
-  found, harmless = (chat, [], marks.Marked(text, [])), list[int]()
-  for turn in range(len(chat)):
-    if better := trial([*harmless, turn]):
-      found, harmless = better, [*harmless, turn]
-  return found
-
-
-def _turns_that_are_written(
-  turns: list[int], shown: list[replies.Text], lost: list[replies.Text]
-) -> list[int]:
-  spoken = {text.turn for text in shown if text.what != 'reasoning'}
-  for turn, what, _ in lost:
-    if what == 'tool_calls' and turn in turns and turn not in spoken:
-      raise records.BrokenRecordError(
-        f'the chat template leaves out the tool calls of message {turn + 1}, so an empty reply '
-        'would be learnt. Use a TOKENIZER whose template has tools.'
-      )
-  absent = {text.turn for text in lost} - {text.turn for text in shown}
-  if turns and absent.issuperset(turns):
-    raise records.BrokenRecordError(
-      "the chat template leaves out the assistant's replies. It may want each content as a list "
-      'of parts.'
-    )
-  return [turn for turn in turns if turn not in absent]
-
-
-def _other_roles(chat: list[Message]) -> frozenset[str]:
-  return frozenset([message['role'] for message in chat]).difference(messages.KNOWN_ROLES)
-
-
 def _in_parts(message: Message) -> Message:
   if message['role'] == 'tool' or 'tool_calls' in message:
     return message
   return message | {'content': [{'type': 'text', 'text': message['content']}]}
-
-
-def _tagged(text: str, has_marks: bool) -> str:
-  edges = map(marks.numbered, (replies.TAG_OPENS, replies.TAG_CLOSES))
-  return text.join(edges) if has_marks else text
 
 
 def _to_json(

@@ -10,7 +10,7 @@ from paxml_moe import errors
 from paxml_moe.data import fields, files, records
 
 _ROWS_AT_ONCE = 64
-_FRAME_HEADER = struct.Struct('<QI')  # A record's length, and the checksum of that length.
+_FRAME_HEADER = struct.Struct('<QI')  # A TFRecord's length, then the checksum of that length.
 _CHECKSUM = struct.Struct('<I')
 
 
@@ -32,7 +32,7 @@ def read_columns(
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         chunks = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
       else:
-        # `save_to_disk` writes a stream. A file is that stream between a header and an index.
+        # Arrow's file format is its stream format, which `datasets` saves, after an 8-byte header.
         stream.seek(8 if stream.read(6) == b'ARROW1' else 0)
         chunks = pyarrow.ipc.open_stream(stream)
       for number, row in enumerate(_rows(chunks), 1):
@@ -47,9 +47,8 @@ def _rows(chunks: Iterable[Any]) -> Iterator[dict[str, Any]]:
     names = chunk.schema.names
     if repeated := [name for name in names if names.count(name) > 1]:
       raise ValueError(f'two columns are named {repeated[0]!r}. Rename one.')
-    maps = (
-      'strict' if 'map<' in str(chunk.schema.types) else None
-    )  # Only if needed: 3 times slower.
+    # Converting Arrow maps to dicts is 3 times slower, so ask for it only if a column has maps.
+    maps = 'strict' if 'map<' in str(chunk.schema.types) else None
     for start in range(0, len(chunk), _ROWS_AT_ONCE):
       yield from chunk.slice(start, _ROWS_AT_ONCE).to_pylist(maps_as_pydicts=maps)
 

@@ -13,7 +13,7 @@ from paxml_moe.data import files, records, shapes
 from paxml_moe.data.formats import text
 
 _SPANS_LINES = re.compile(r'\s*(\[\s*([{"\]]|$)|\{(.*[\[{])?[ \t]*\n)')
-# What may precede a record at the top level, and follow one in an array.
+# These patterns match the text between two records: at a file's top level, and inside an array.
 _AT_TOP = re.compile(rf'(?:[\s{text.BOM}]|\[\s*\])*+(?P<opens>\[\s*)?')
 _IN_ARRAY = re.compile(rf'\s*(?:,?\s*\]{_AT_TOP.pattern}|(?P<comma>,\s*))')
 _CHUNK_CHARS = 1 << 16
@@ -37,7 +37,7 @@ def decode(raw: bytes, decoder: json.JSONDecoder, is_checked: bool = False) -> A
   """The value on one line, or the error that says why there is none. Most need only orjson."""
   with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
     value = orjson.loads(raw)
-    # orjson keeps only the last of a repeated key, and so writes fewer colons than it read.
+    # orjson silently drops a repeated key. That shows as fewer colons when it writes the value.
     if is_checked or orjson.dumps(value).count(b':') == raw.count(b':'):
       return value
   try:
@@ -48,7 +48,7 @@ def decode(raw: bytes, decoder: json.JSONDecoder, is_checked: bool = False) -> A
 
 def decoder_for(options: records.ReadOptions) -> json.JSONDecoder:
   """Python's slower decoder, which shows repeated keys, and takes NaN and Infinity."""
-  is_current = options.reading_version > 2  # Jobs of releases 0.1.0 and 0.2.0 read as they began.
+  is_current = options.reading_version > 2  # False for a job of release 0.1.0 or 0.2.0.
 
   def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
@@ -61,7 +61,7 @@ def decoder_for(options: records.ReadOptions) -> json.JSONDecoder:
     return found
 
   def constant(name: str) -> float | None:
-    return None if name == 'NaN' and is_current else float(name)  # pandas' missing value.
+    return None if name == 'NaN' and is_current else float(name)  # pandas writes NaN for null.
 
   return json.JSONDecoder(object_pairs_hook=as_dict, parse_constant=constant)
 
@@ -97,7 +97,7 @@ def _values(
         window, at, has_more = window[at:] + more, 0, bool(more)
         continue
       line += window.count('\n', at, place)
-      # Nothing marks where the next record starts, so this cannot be skipped.
+      # A broken record cannot be skipped here, because nothing marks where the next one starts.
       raise errors.UserError(f'{name}, line {line}: {problem}') from None
     yield records.RawRecord(line + window.count('\n', at, gap.end()), value)
     line, at, in_array = line + window.count('\n', at, end), end, bool(gap.lastgroup)

@@ -15,7 +15,7 @@ from paxml_moe import errors
 from paxml_moe.data import fields, files, records, shapes
 from paxml_moe.data.formats import text
 
-_DELIMITERS = ',;\t|\x1f'  # Text does not hold the last, so with it a row is one cell.
+_DELIMITERS = ',;\t|\x1f'  # No text holds \x1f, so that delimiter reads a file as one column.
 _SAMPLE_CHARS, _SAMPLE_ROWS, _MAX_TITLE_ROWS = 1 << 20, 100, 20
 _LONGEST_NAME = 60
 _COLUMN_NAME = re.compile(r'\s*((?!.*[.!?]\s*$)(?=.*[^\W\d]|#)\S{1,40}( \S{1,20}){0,3})?\s*')
@@ -29,7 +29,7 @@ class _Table(NamedTuple):
   names_known_field: bool
   has_columns: bool
   share_that_fits: float
-  dialect: dict[str, Any]  # Arguments of `csv.reader`.
+  dialect: dict[str, Any]  # The keyword arguments for `csv.reader`.
   header: records.RawRecord
   has_title: bool
 
@@ -109,10 +109,11 @@ def _problem(cells: list[str] | csv.Error, header: list[str], delimiter: str) ->
   """Why a row does not fit under the header, if it does not."""
   if isinstance(cells, csv.Error):
     return f'a quoted cell is not closed properly ({cells}).'
-  if delimiter == '\t' and len(header) > 1:  # Text seldom has a row's tabs on each of its lines.
+  if delimiter == '\t' and len(header) > 1:
+    # A stray quote has joined rows if each line has a row's tabs, unless they only indent code.
     lines = [line for line in '\t'.join(cells).split('\n') if line.strip()]
     are_rows = len(lines) > 1 and all(line.count('\t') == len(header) - 1 for line in lines)
-    if are_rows and not any(line.startswith('\t') for line in lines[1:]):  # As in indented code.
+    if are_rows and not any(line.startswith('\t') for line in lines[1:]):
       return 'a quote mark joins lines that each look like a row. Double it, or remove it.'
   if len(cells) != len(header) and (len(cells) < _width(header) or _width(cells) > len(header)):
     return (
@@ -133,7 +134,7 @@ def _find_table(file: files.DataFile, sample: str, options: records.ReadOptions)
   )
   known = set(map(records.field_key, named))
   dialects: list[dict[str, Any]] = [{'delimiter': delimiter} for delimiter in _DELIMITERS]
-  if file.named_format == 'tsv':  # Such files often leave quotes as ordinary characters.
+  if file.named_format == 'tsv':  # TSV files often treat quotes as ordinary characters.
     dialects = [{'delimiter': '\t'}, {'delimiter': '\t', 'quoting': csv.QUOTE_NONE}, *dialects]
   tables = [table for dialect in dialects if (table := _read_as(sample, dialect, known))]
   if not tables:
@@ -149,7 +150,7 @@ def _read_as(sample: str, dialect: dict[str, Any], known: set[str]) -> _Table | 
   """How the sample reads in one dialect, or None if it has no header in that one."""
   rows = list(itertools.islice(_rows(io.StringIO(sample), dialect), _SAMPLE_ROWS))
   if len(sample) >= _SAMPLE_CHARS - 1 and len(rows) > 1:
-    rows.pop()  # The sample may end inside it.
+    rows.pop()  # The sample may end in the middle of its last row.
   if not (header := _header([row for row in rows if isinstance(row.value, list)], known)):
     return None
   rest = header.value[1:]
@@ -165,8 +166,8 @@ def _header(rows: list[records.RawRecord], known: set[str]) -> records.RawRecord
   """The row that names a known field, or else the first that is as wide as the table."""
   usual = max(statistics.multimode(_width(row.value) for row in rows), default=0)
   wide = [row for row in rows[:_MAX_TITLE_ROWS] if _width(row.value) >= usual]
-  # Where a title is as wide as the table, plain one-word names tell the header from it. A title of
-  # several lines has to end with a blank one, or any short row could pass for the header.
+  # A title above the header may be as wide as the table, so prefer a row of one-word names. In a
+  # single column, look below a title of several lines only if a blank line ends that title.
   near_the_top = wide[:2]
   if usual == 1:
     pairs = itertools.pairwise(wide[:5])
@@ -176,12 +177,12 @@ def _header(rows: list[records.RawRecord], known: set[str]) -> records.RawRecord
   for place, row in enumerate(rows[:_MAX_TITLE_ROWS]):
     follows_prose = any(above.value[0].endswith(('.', '!', '?')) for above in rows[1:place])
     for column in _known_columns(row, known):
-      # Further down, 'text' may be a label in a column of labels.
+      # Below the first row, a cell such as 'text' may be a class label and not a column's name.
       is_label = all(_are_single_words(later.value[column:][:1]) for later in rows[place + 1 :])
       is_label |= usual == 1 and follows_prose and row not in near_the_top
       if not (first and row.number > first.number and is_label):
         return row
-  # Several words above one column may as well be its first document.
+  # In a single column, a first row of several words may be a document, so it is no header.
   return first if usual > 1 or plain else None
 
 

@@ -12,9 +12,9 @@ from paxml_moe import errors
 from paxml_moe.data import files, records
 
 _HEAD_CHARS = 1 << 16
-_MAX_BLANK_LINES = 100_000  # Consecutive ones. A tiny compressed file can hold billions.
+_MAX_BLANK_LINES = 100_000  # A tiny compressed file can expand to billions of blank lines.
 BOM = '\ufeff'
-# A passage ends at the first blank line past TEXT_UNIT bytes, or at any line past this multiple.
+# A passage ends at the first blank line after TEXT_UNIT bytes, or at any line after twice that.
 _PASSAGE_PATIENCE = 2
 
 

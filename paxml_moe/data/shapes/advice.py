@@ -1,11 +1,13 @@
 """Proposes new names for the fields of a record that has no shape. A person confirms them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from paxml_moe.data.chat import messages
 from paxml_moe.data.shapes import leftovers
 from paxml_moe.data.shapes.table import Kind, Shape
+
+_SPEAKER_KEYS = ('role', 'from', 'speaker', 'author', 'sender')
 
 
 def proposed_names(record: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[str, str | None]:
@@ -16,7 +18,7 @@ def proposed_names(record: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[s
     return {}
 
   def preference(shape: Shape) -> tuple[int, bool]:
-    # A `question` is given the chat template, and a `prompt` is not.
+    # Keep the most names. Then prefer `question`, which unlike `prompt` gets the chat template.
     kept = sum(fields[role] == name for role, name in shape.needs.items())
     return kept, shape.needs.get('prompt') == 'question'
 
@@ -43,14 +45,14 @@ def _assign(given: Mapping[str, Any], kinds: set[Kind]) -> tuple[Kind | None, di
       fields.setdefault(role, name)
   unnamed = [name for name in given if name not in fields.values() and not leftovers.is_mask(name)]
   ids = [name for name in unnamed if leftovers.is_token_ids(given[name])]
-  chats = [name for name in unnamed if _is_like_a_chat(given[name])]
+  chats = [name for name in unnamed if messages.is_chat(given[name], _SPEAKER_KEYS)]
   prose = [name for name in unnamed if any(map(leftovers.is_prose, leftovers.strings(given[name])))]
   words = [name for name in unnamed if isinstance(given[name], str | bytes)]
   is_content = [name for name in prose + words if not leftovers.is_metadata(name)]
   others = [name for name in prose if name in is_content] or prose or is_content
 
   if {'chosen', 'rejected'} & fields.keys() or kinds == {Kind.PREFERENCE}:
-    # Which answer is the better one is never guessed from their order.
+    # Only their names tell the chosen answer from the rejected one, never the order of fields.
     kind, fields = Kind.PREFERENCE, dict(zip(['prompt'], others, strict=False)) | fields
   elif Kind.TOKENS in kinds and ids and not prose and not fields:
     kind, fields = Kind.TOKENS, {'input_ids': ids[0]}
@@ -68,10 +70,3 @@ def _assign(given: Mapping[str, Any], kinds: set[Kind]) -> tuple[Kind | None, di
       only = [*filter(None, [fields.get('text')]), *others, *fields.values()]
       kind, fields = Kind.TEXT, dict(zip(['text'], only, strict=False))
   return (kind, fields) if kind in kinds and fields.keys() >= {*kind.value} else (None, {})
-
-
-def _is_like_a_chat(value: Any) -> bool:
-  first = value[0] if isinstance(value, list) and value else None
-  return isinstance(first, Mapping) and any(
-    re.fullmatch('role|from|speaker|author|sender', str(key).lower()) for key in first
-  )

@@ -4,6 +4,7 @@ A field may go unread, and is then only named in the log, if it is metadata by i
 prose, or repeats what is read.
 """
 
+import functools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ _METADATA = re.compile(
   r'|meta(data)?|info|attributes|headers|signals|entities|annotations)'
   r'|(n|num|is|has)_.*|unnamed.*|#|'
 )
-# What other names suggest. They never give a record a shape, but they keep it from being misread.
+# For each role, field names that hint at it. They steer checks and advice, but select no shape.
 _SUGGESTIONS = {
   'rejected': r'(.*_)?(rejected|bad|loser|losing|worse|(non_|dis)preferred|negative)(_.*)?',
   'chosen': r'(.*_)?(chosen|good|winner|winning|better|preferred|accepted|positive)(_.*)?',
@@ -28,29 +29,27 @@ _SUGGESTIONS = {
   'input': r'context|passage|choices|options',
   'text': r'text|content',
 }
-_SUGGESTED_ROLE = re.compile(
-  '|'.join(f'(?P<{role}>{pattern})' for role, pattern in _SUGGESTIONS.items())
-)
 _MASK = re.compile(r'(?!special_tokens|attention)(.*_)?(masks?|loss_weights?|sample_weights?)')
 _PROSE = re.compile(r'[^\W\d]\S*\s+\S*[^\W\d]|[^\x00-\u2e7f]{4}')
 _SPEAKER_KEYS = ('role', 'from', 'type')
 _MOST_WORDS_IN_A_NAME = 3
-_UNAMBIGUOUS_LENGTH = 12  # A shorter string may occur in a text by chance.
+_UNAMBIGUOUS_LENGTH = 12  # An answer shorter than this may occur in a text by chance.
 
 
 def is_metadata(name: str) -> bool:
   return bool(_METADATA.fullmatch(name))
 
 
+@functools.lru_cache(1024)
 def suggested_role(name: str) -> str | None:
-  match = None if is_metadata(name) else _SUGGESTED_ROLE.fullmatch(name)
-  return next((role for role in _SUGGESTIONS if match[role]), None) if match else None
+  roles = (role for role, pattern in _SUGGESTIONS.items() if re.fullmatch(pattern, name))
+  return None if is_metadata(name) else next(roles, None)
 
 
 def has_meaning(name: str) -> bool:
   """Whether a field of this name says what to learn, whatever it holds."""
   is_named = name in table.ALL_NAMES or name in ('role', 'from') or is_mask(name)
-  # A `user` or a `target` beside a text is as often an id or a class.
+  # Fields named `user` and `target` often hold a user's id and a class label, so they are exempt.
   is_suggested = suggested_role(name) in ('system', 'completion', 'prompt', 'input')
   return not is_metadata(name) and (is_named or is_suggested and name not in ('user', 'target'))
 
@@ -61,15 +60,15 @@ def is_mask(name: str) -> bool:
 
 def doubtful(shape: table.Shape, unread: Collection[str], is_prompt: bool) -> list[str]:
   """The unread fields whose names alone do not show that they may go unread."""
-  # Beside an answer, a `source` may be the text to work on.
+  # `source` is usually metadata, but in a record with an answer it may be the text to translate.
   may_have_source = shape.kind not in (Kind.TEXT, Kind.TOKENS)
   names = [name for name in unread if not is_metadata(name) or may_have_source and name == 'source']
   if is_prompt:
-    # The other fields are for a reward, or are the answer. Only more of the prompt is in doubt.
+    # Answers and data for a reward may go unread. Only fields that may extend the prompt may not.
     if shape.kind is Kind.TOKENS or shape.needs.get('prompt') == 'prompt':
       return []
     return [name for name in names if suggested_role(name) in ('prompt', 'input', 'system', 'text')]
-  # Tokenized data sets keep the text that the ids were made of.
+  # Tokenized records often keep their original text, so there only an unread mask is a loss.
   return list(filter(is_mask, names)) if shape.kind is Kind.TOKENS else names
 
 
@@ -86,15 +85,12 @@ def is_lost(name: str, value: Any, read: Sequence[str], shape: table.Shape) -> b
     parts = filter(is_prose, strings(value))
   elif isinstance(value, int | float) and has_meaning(name):
     parts = iter([str(value)])
-  else:  # Also beside answers with no prompt field, where even one word may be the prompt.
+  else:  # One word counts here: the field has a known name, or may be the missing prompt.
     parts = strings(value)
   for part in map(str.strip, parts):
-    if (
-      shape.kind is Kind.TEXT
-      and len(part) < _UNAMBIGUOUS_LENGTH
-      and suggested_role(name) == 'completion'
-    ):
-      # An answer that the text includes is at its end, before any closing tokens.
+    is_short = shape.kind is Kind.TEXT and len(part) < _UNAMBIGUOUS_LENGTH
+    if is_short and suggested_role(name) == 'completion':
+      # A short answer counts as read only at the end of the text, before any closing tokens.
       if not re.search(rf'\s{re.escape(part)}(\s|<[^<>]*>)*$', read[0][-100:] if read else ''):
         return True
     elif not any(part in text for text in read):

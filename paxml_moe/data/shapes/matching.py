@@ -11,7 +11,7 @@ from paxml_moe.data.chat import messages
 from paxml_moe.data.shapes import advice, leftovers, table
 from paxml_moe.data.shapes.table import Kind, Shape
 
-MESSAGE_PREFIX = 'message.'  # In RENAME_FIELDS, this starts the name of a message's key.
+MESSAGE_PREFIX = 'message.'  # In RENAME_FIELDS, 'message.x' is the key x of each chat message.
 _MEDIA = ('image', 'images', 'pixel_values', 'video', 'videos', 'audio', 'audios')
 
 
@@ -55,24 +55,27 @@ class Matcher:
     self._options, self._purpose, self._needs_preferences = options, purpose, needs_preferences
     renames = options.rename_fields.items()
     self._renames = {records.field_key(old): new and records.field_key(new) for old, new in renames}
-    self._message_renames = {
-      old.removeprefix(MESSAGE_PREFIX): new and new.removeprefix(MESSAGE_PREFIX)
-      for old, new in self._renames.items()
-      if old.startswith(MESSAGE_PREFIX)
-    }
-    self.renames_used: set[str] = set()
+    self._renames_message_keys = any(old.startswith(MESSAGE_PREFIX) for old in self._renames)
+    self.used_options: set[str] = set()  # 'rename_fields.<name>' for each name that was met.
     self._extra = tuple(map(records.field_key, extra))
     self._shapes = table.shapes_for(purpose, needs_preferences)
+    # A label rates an answer only in training. With TEXT_FIELD it may be a class, so is not read.
+    has_label = purpose == 'learn' and not options.text_field
+    self._ignored_names: tuple[str, ...] = () if has_label else table.LABEL_NAMES
     self._candidates = functools.lru_cache(256)(self._find_candidates)
 
   def key(self, name: object) -> str | None:
     """A field's name in lower case, after RENAME_FIELDS."""
     if (key := records.field_key(name)) in self._renames:
-      self.renames_used.add(key)
+      self.used_options.add(f'rename_fields.{key}')
     return self._renames.get(key, key)
 
-  def has_shape(self, record: Mapping[Any, Any]) -> bool:
-    return bool(self._candidates(_names(record), None, Kind.TEXT))
+  def has_shape(self, record: Any) -> bool:
+    """False only for an object whose fields complete no shape. `select` reports other faults."""
+    try:
+      return not isinstance(record, Mapping) or bool(self._candidates(_names(record)))
+    except records.BrokenRecordError:
+      return True
 
   def text_field(self, sample: Sequence[Mapping[Any, Any]]) -> str | None:
     """In a file whose first records have no shape, the only field that is not metadata."""
@@ -85,12 +88,12 @@ class Matcher:
     if any(messages.is_chat(messages.parsed(value)) for value in values):
       return name
     texts = [value for value in values if isinstance(value, str | bytes)]
-    # Beside prose, such as a title, it may be a label or a translation. So may a word beside words.
+    # The field must hold the only prose, or the only letters. Otherwise it may be a mere label.
     others = [value for record in keyed for value in record.values() if isinstance(value, str)]
-    has_prose, others_have = (
-      any(map(leftovers.is_prose, leftovers.strings(part))) for part in (texts, others)
-    )
-    stands_out = not others_have if has_prose else not any(map(str.isalpha, ''.join(others)))
+    if any(map(leftovers.is_prose, leftovers.strings(texts))):
+      stands_out = not any(map(leftovers.is_prose, others))
+    else:
+      stands_out = not any(map(str.isalpha, ''.join(others)))
     return name if texts and stands_out else None
 
   def select(self, record: Any, text_field: str | None) -> tuple[Match, dict[str, Any]]:
@@ -99,9 +102,8 @@ class Matcher:
       return _BARE_TEXT, {'text': record}
     if type(record) is not dict and not isinstance(record, Mapping):
       raise records.BrokenRecordError(f'expected an object with fields, not {record!r:.40}.')
-    names, kind = _names(record), Kind.TEXT
-    candidates = self._candidates(names, text_field, kind)
-    if not candidates:
+    names = _names(record)
+    if not (candidates := self._candidates(names, text_field)):
       raise records.BrokenRecordError(self.refusal(record, text_field))
     if text_field and (kind := self._kind_of(record[candidates[0].read['text']])) is not Kind.TEXT:
       candidates = self._candidates(names, text_field, kind)
@@ -114,8 +116,8 @@ class Matcher:
         )
     values = {role: record[name] for role, name in match.read.items()}
     if None in match.shape.names and 'prompt' in map(self.key, record):
-      values['prompt'] = ''  # A null prompt is a missing one.
-    if self._message_renames:
+      values['prompt'] = ''  # The record has a prompt field, but it is null.
+    if self._renames_message_keys:
       for role in values.keys() & {*Kind.CHAT.value, *Kind.PAIR.value, *Kind.PREFERENCE.value}:
         values[role] = self._with_keys_renamed(values[role])
     return match, values
@@ -125,16 +127,14 @@ class Matcher:
     if not match.doubtful:
       return []
     values = [record[name] for name in match.read.values()]
-    read = [
-      *leftovers.strings(values),
-      *(str(part) for part in values if type(part) in (int, float)),
-    ]
+    numbers = [str(value) for value in values if type(value) in (int, float)]
+    read = [*leftovers.strings(values), *numbers]
 
     def is_lost(name: str) -> bool:
       value = record[match.unread[name]]
       if not leftovers.is_lost(name, value, read, match.shape):
         return False
-      # A table stores messages as strings, in which a repeated text has its quotes escaped.
+      # A CSV stores messages as strings with escaped quotes, so compare them again once parsed.
       parsed = [*read, *leftovers.strings(list(map(messages.parsed, values)))]
       return leftovers.is_lost(name, messages.parsed(value), parsed, match.shape)
 
@@ -148,11 +148,11 @@ class Matcher:
       lost = self.lost(best, record)
       read = ' and '.join(map(repr, best.read.values()))
       problem = f'only {read} would be read, and not {", ".join(map(repr, lost))}.'
-      # The field that is left over may be the prompt of two answers, or the answer to a text.
+      # A lost field may call for another shape: it may be the answer to a text, or a pair's prompt.
       roles = map(leftovers.suggested_role, lost)
       is_answer = best.shape.kind is Kind.TEXT and 'completion' in roles
       wants_other_names = not text_field and (is_answer or None in best.shape.names)
-    elif text_field or self._candidates(tuple(record), None, Kind.TEXT):
+    elif text_field or self._candidates(tuple(record)):
       nulls = [text_field] if text_field else [name for name in record if record[name] is None]
       return f'the record has no value for {" or ".join(map(repr, nulls))}. {fields}'
     else:
@@ -180,7 +180,7 @@ class Matcher:
 
   def _best(self, record: Mapping[Any, Any], text_field: str | None) -> Match | None:
     """The complete shape that loses the fewest fields."""
-    candidates = self._candidates(_names(record), text_field, Kind.TEXT)
+    candidates = self._candidates(_names(record), text_field)
     return min(candidates, key=lambda match: len(self.lost(match, record)), default=None)
 
   @property
@@ -213,12 +213,12 @@ class Matcher:
     for match in candidates:
       if not self.lost(match, record):
         return match
-    if self._purpose == 'score':  # Nothing is learnt, and the log names what is not read.
+    if self._purpose == 'score':  # Scoring trains nothing, so unread fields are only logged.
       return candidates[0]
     raise errors.UserError(self.refusal(record, text_field))
 
   def _find_candidates(
-    self, names: tuple[Any, ...], text_field: str | None, text_kind: Kind
+    self, names: tuple[Any, ...], text_field: str | None = None, text_kind: Kind = Kind.TEXT
   ) -> list[Match]:
     """A match for each shape that is complete."""
     found: dict[str, Any] = {}
@@ -237,10 +237,10 @@ class Matcher:
   def _match(self, shape: Shape, found: Mapping[str, Any]) -> Match:
     unread = dict(found)
     read = {role: unread.pop(name) for role, name in shape.needs.items()}
-    for role, names in self._optional(shape).items():
-      if name := next((name for name in names if name in unread), None):
-        read[role] = unread.pop(name)
-    # The task reads its own fields whatever their role.
+    for role, names in shape.optional.items():
+      if given := [name for name in names if name in unread and name not in self._ignored_names]:
+        read[role] = unread.pop(given[0])
+    # The task's `extra_fields` are read too, even those that already have a role in the shape.
     read |= {name: found[name] for name in self._extra if name in found}
     unread = {key: name for key, name in unread.items() if key not in self._extra}
     if self._options.text_field:
@@ -249,17 +249,10 @@ class Matcher:
     media = [unread[name] for name in _MEDIA if name in unread]
     return Match(shape, read, unread, [name for name in doubtful if name not in _MEDIA], media)
 
-  def _optional(self, shape: Shape) -> Mapping[str, tuple[str, ...]]:
-    # A label matters only where the answer is learnt, and may be a class beside a named field.
-    has_label = self._purpose == 'learn' and not self._options.text_field
-    return {role: names for role, names in shape.optional.items() if has_label or role != 'label'}
-
   def _with_keys_renamed(self, value: Any) -> Any:
     def renamed(message: Mapping[Any, Any]) -> dict[str, Any]:
-      keyed = {records.field_key(key): item for key, item in message.items()}
-      self.renames_used.update(MESSAGE_PREFIX + key for key in keyed.keys() & self._message_renames)
-      names = (self._message_renames.get(key, key) for key in keyed)
-      return {key: item for key, item in zip(names, keyed.values(), strict=True) if key}
+      keyed = {self.key(MESSAGE_PREFIX + records.field_key(k)): v for k, v in message.items()}
+      return {key.removeprefix(MESSAGE_PREFIX): item for key, item in keyed.items() if key}
 
     if isinstance(value, Mapping):
       return renamed(value)

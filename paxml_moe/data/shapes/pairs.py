@@ -4,10 +4,11 @@ Those are `input_ids`; `text`; `messages`, with the template's other inputs; or 
 `completion` that are strings. A preference has a chat or a pair under BOTH_ANSWERS for each answer.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from paxml_moe.data import records
 from paxml_moe.data.chat import messages
@@ -15,28 +16,13 @@ from paxml_moe.data.shapes import leftovers
 from paxml_moe.data.shapes.table import Kind, Shape
 
 BOTH_ANSWERS = 'both answers'
-CONTINUES = 'continues'  # Set where a prompt's last message is the start of the reply.
-_CONSUMED = frozenset({*Kind.PREFERENCE.value, 'completion', 'system', 'input', 'history', 'label'})
+CONTINUES = 'continues'  # A field that is true if a prompt's last message begins the reply.
+_TEMPLATE_INPUTS = ('tools', 'documents', 'chat_template_kwargs')
 _MOST_WORDS_SHARED_BY_CHANCE = 3
 _TRUE, _FALSE = ('1', '1.0', 'true', 'yes'), ('0', '0.0', 'false', 'no')
 
-Side = Any  # A string or a list of messages, unless the record is broken.
-
-
-class PromptAndAnswers(NamedTuple):
-  """A prompt and its answers: none, a completion, or the chosen and the rejected one."""
-
-  prompt: Side
-  answers: Sequence[Side]
-
-
-def as_chat(values: Mapping[str, Any], is_prompt: bool) -> dict[str, Any]:
-  """A record of `messages`. As a prompt, it is without the reference answer at its end."""
-  _check_label(values)
-  chat = messages.parsed(values['messages'])
-  if is_prompt:
-    chat = chat[: -len(answer)] if (answer := reference(chat)) else chat
-  return _with_messages(values, chat)
+Side = Any  # A prompt or an answer: a string or a list of messages, unless the record is broken.
+Exchange = tuple[Side, list[Side]]  # A prompt, and no answer, one, or the chosen and the rejected.
 
 
 def reference(chat: Any) -> list[Any]:
@@ -50,11 +36,15 @@ def reference(chat: Any) -> list[Any]:
   return messages.parsed(chat)[roles.index(messages.ASSISTANT, asked) :]
 
 
-def as_pairs(
+def documents_in(
   shape: Shape, values: Mapping[str, Any], has_chat_template: bool, is_prompt: bool
 ) -> list[dict[str, Any]]:
-  """A chat or a pair of strings for each answer, or only the prompt if that `is_prompt`."""
-  _check_label(values)
+  """A chat or a pair of strings for each answer. With `is_prompt`, the prompt without answers."""
+  _check_label(values.get('label', True))
+  if shape.kind is Kind.CHAT:
+    chat = messages.parsed(values['messages'])
+    answer = is_prompt and reference(chat)
+    return [_with_messages(values, chat[: -len(answer)] if answer else chat)]
   values = _unwrapped(values)
   prompt, answers = exchange(shape, values)
   if leftovers.is_token_ids(prompt) and is_prompt:
@@ -64,17 +54,16 @@ def as_pairs(
   is_for_chat = (
     has_tools or has_chat_template and (shape.is_instruction or leftovers.is_given(system))
   )
-  # What two texts begin with may end anywhere, so it is no message.
+  # A prompt that is only the common prefix of two texts may end mid-sentence, so it stays text.
   is_implied = shape.kind is Kind.PREFERENCE and not any(
     leftovers.is_given(values.get(role)) for role in ('prompt', 'input')
   )
   if is_text and (is_implied or not is_for_chat):
     is_closed = shape.is_instruction and not is_implied
     prompt = f'{system}\n\n' * leftovers.is_given(system) + prompt + '\n\n' * is_closed
-    rest = {name: value for name, value in values.items() if name not in _CONSUMED}
     if is_prompt:
-      return [rest | {'text': prompt}]
-    return [rest | {'prompt': prompt, 'completion': answer} for answer in answers]
+      return [_template_inputs(values) | {'text': prompt}]
+    return [_template_inputs(values) | {'prompt': prompt, 'completion': text} for text in answers]
 
   earlier = _as_messages(prompt, 'user')
   if is_prompt:
@@ -84,10 +73,11 @@ def as_pairs(
   for reply in replies:
     if all(message['role'] != messages.ASSISTANT for message in messages.checked(reply)):
       raise records.BrokenRecordError("no message of an answer has the role 'assistant'.")
-  return [_with_messages(values, [*map(_without_loss, earlier), *reply]) for reply in replies]
+  earlier = [{'weight': 0, **m} if isinstance(m, Mapping) else m for m in earlier]
+  return [_with_messages(values, earlier + reply) for reply in replies]
 
 
-def exchange(shape: Shape, values: Mapping[str, Any]) -> PromptAndAnswers:
+def exchange(shape: Shape, values: Mapping[str, Any]) -> Exchange:
   """The prompt and the answers. What both answers begin with may be the prompt."""
   prompt, answers = decoded(shape, values)
   if leftovers.is_given(values.get('input')) or leftovers.is_given(values.get('history')):
@@ -95,18 +85,18 @@ def exchange(shape: Shape, values: Mapping[str, Any]) -> PromptAndAnswers:
   if ends_with_an_answer(prompt, answers):
     prompt = prompt[:-1]
   if shape.kind is not Kind.PREFERENCE:
-    return PromptAndAnswers(prompt, answers)
+    return prompt, answers
   if all(isinstance(answer, list) for answer in answers):
     return _among_chats(prompt, *answers)
   if leftovers.is_given(prompt) or not all(isinstance(answer, str) for answer in answers):
-    return PromptAndAnswers(_required(prompt), answers)
+    return _required(prompt), answers
   shared = os.path.commonprefix(answers)
-  # Up to the last space, so that each answer starts with a whole word. Some scripts have none.
+  # Cut the common prefix at its last space, if any, so that each answer starts with a whole word.
   length = max(shared.rfind(' '), 0)
   if prompt == '' and len(shared.split()) <= _MOST_WORDS_SHARED_BY_CHANCE:
     _required(prompt)
   _required(shared if length or not shared.isascii() or re.search(r'[^\w ]', shared) else None)
-  return PromptAndAnswers(shared[:length], [answer[length:] for answer in answers])
+  return shared[:length], [answer[length:] for answer in answers]
 
 
 def ends_with_an_answer(prompt: Side, answers: Sequence[Side]) -> bool:
@@ -120,24 +110,25 @@ def ends_with_an_answer(prompt: Side, answers: Sequence[Side]) -> bool:
   )
 
 
-def decoded(shape: Shape, values: Mapping[str, Any]) -> PromptAndAnswers:
+def decoded(shape: Shape, values: Mapping[str, Any]) -> Exchange:
   """Each side as text or messages. Tables, and some data sets, store messages as strings."""
   prompt = _side(values.get('prompt'))
   prompt = messages.from_string(prompt) or prompt
 
   def answer(value: Any) -> Side:
     chat = messages.from_string(value, alone=isinstance(prompt, list))
-    # The answer to plain text may be a chat as JSON. It is messages only if it starts with the
-    # assistant's, or brings the prompt with it.
-    is_chat = chat and (not _is_text(prompt) or _is_reply(chat) or _includes(chat, prompt))
+    # A plain-text prompt may ask for a chat as JSON. So such an answer counts as messages only if
+    # it starts with the assistant's message, or repeats the prompt.
+    is_text = isinstance(prompt, str) and prompt
+    is_chat = chat and (not is_text or _is_reply(chat) or _includes(chat, prompt))
     return chat if is_chat else _side(value)
 
-  return PromptAndAnswers(prompt, [answer(values[role]) for role in shape.kind.value[1:]])
+  return prompt, [answer(values[role]) for role in shape.kind.value[1:]]
 
 
 def unused_template_inputs(found: Mapping[str, Any]) -> list[str]:
-  """The fields of a result of `as_pairs` that only a chat template reads, if it is plain text."""
-  names = () if 'messages' in found else ('tools', 'documents', 'chat_template_kwargs')
+  """The fields that only a chat template would read, if the document `found` is plain text."""
+  names = () if 'messages' in found else _TEMPLATE_INPUTS
   return [name for name in names if leftovers.is_given(found.get(name))]
 
 
@@ -147,17 +138,16 @@ def is_negative(label: Any) -> bool | None:
   return True if text in _FALSE else False if text in (*_TRUE, '') else None
 
 
-def _check_label(values: Mapping[str, Any]) -> None:
-  if 'label' not in values or (negative := is_negative(values['label'])) is False:
-    return
-  if negative:
+def _check_label(label: Any) -> None:
+  if negative := is_negative(label):
     raise records.BrokenRecordError(
       'its label is false, so its answer is one to avoid. Keep only the records to learn.'
     )
-  raise records.BrokenRecordError(
-    f'its label is {values["label"]!r:.40}, and must be true or false, for whether the answer is '
-    """good. If it means something else, set RENAME_FIELDS="{'label': None}"."""
-  )
+  if negative is None:
+    raise records.BrokenRecordError(
+      f'its label is {label!r:.40}, and must be true or false, for whether the answer is good. If '
+      """it means something else, set RENAME_FIELDS="{'label': None}"."""
+    )
 
 
 def _unwrapped(values: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -176,10 +166,6 @@ def _side(value: Any) -> Side:
   if isinstance(value, int | float):
     return str(value).lower() if isinstance(value, bool) else str(value)
   return [value] if isinstance(value, Mapping) and messages.is_chat([value]) else value
-
-
-def _is_text(prompt: Side) -> bool:
-  return isinstance(prompt, str) and bool(prompt)
 
 
 def _is_reply(chat: list[Any]) -> bool:
@@ -201,7 +187,7 @@ def _said(chat: list[messages.Message]) -> list[Any]:
   return [(message['role'], message.get('content'), message.get('tool_calls')) for message in chat]
 
 
-def _among_chats(prompt: Side, chosen: list[Any], rejected: list[Any]) -> PromptAndAnswers:
+def _among_chats(prompt: Side, chosen: list[Any], rejected: list[Any]) -> Exchange:
   first, other = messages.checked(chosen), messages.checked(rejected)
   if leftovers.is_given(prompt):
     opens = not _is_reply(chosen)
@@ -211,12 +197,12 @@ def _among_chats(prompt: Side, chosen: list[Any], rejected: list[Any]) -> Prompt
           'the answers begin with a prompt of their own, which is not the one beside them. To '
           'read theirs, give that field the name None in RENAME_FIELDS.'
         )
-      return PromptAndAnswers(prompt, [chosen, rejected])
-  # Each keeps at least its last message, so a reply that both have has a loss in both or neither.
+      return prompt, [chosen, rejected]
+  # Each answer keeps at least its last message, so a shared reply has a loss in both or neither.
   most = min(len(first), len(other)) - 1
   length = next((place for place in range(most) if first[place] != other[place]), most)
   _required([message for message in first[:length] if message['role'] != 'system'])
-  return PromptAndAnswers(chosen[:length], [chosen[length:], rejected[length:]])
+  return chosen[:length], [chosen[length:], rejected[length:]]
 
 
 def _required(prompt: Side) -> Side:
@@ -245,10 +231,7 @@ def _with_context(instruction: Side, context: Any, history: Any) -> Side:
     type(pair) is not list or len(pair) != 2 for pair in history
   ):
     raise records.BrokenRecordError('history must be a list of [instruction, output] pairs.')
-  texts, roles = (
-    [*(text for pair in history for text in pair), prompt],
-    ('user', messages.ASSISTANT),
-  )
+  texts, roles = [*itertools.chain(*history), prompt], ('user', messages.ASSISTANT)
   return [{'role': roles[n % 2], 'content': text, 'weight': 1} for n, text in enumerate(texts)]
 
 
@@ -256,8 +239,8 @@ def _as_messages(side: Side, role: str) -> list[Any]:
   return side if isinstance(side, list) else [{'role': role, 'content': side}]
 
 
-def _without_loss(message: Any) -> Any:
-  return {'weight': 0, **message} if isinstance(message, Mapping) else message
+def _template_inputs(values: Mapping[str, Any]) -> dict[str, Any]:
+  return {name: values[name] for name in _TEMPLATE_INPUTS if name in values}
 
 
 def _with_messages(values: Mapping[str, Any], chat: Any) -> dict[str, Any]:
@@ -270,6 +253,4 @@ def _with_messages(values: Mapping[str, Any], chat: Any) -> dict[str, Any]:
         'the system field and the first message are two different system prompts. To read the '
         """message alone, set RENAME_FIELDS="{'system': None}"."""
       )
-  return {name: value for name, value in values.items() if name not in _CONSUMED} | {
-    'messages': chat
-  }
+  return _template_inputs(values) | {'messages': chat}

@@ -8,11 +8,11 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from paxml_moe import errors
-from paxml_moe.data import records
+from paxml_moe.data import fields, records, tokenizers
 from paxml_moe.data.chat import messages
 from paxml_moe.data.shapes import leftovers, matching, pairs, table
 from paxml_moe.data.shapes.matching import Match
@@ -25,7 +25,6 @@ _SHAPES = [
   Shape(Kind.PAIR, ('prompt', 'completion')),
   Shape(Kind.PAIR, ('instruction', 'output')),
 ]
-_LATER_NAMES = ('functions', 'context', 'kto_tag')
 _METADATA = re.compile(
   r'(.*[_ ])?(id|uuid|idx|index|url|uri|date|timestamp|lang|language)|source|unnamed.*|'
 )
@@ -38,6 +37,7 @@ class EarlierMatcher(matching.Matcher):
   def __init__(self, options: records.ReadOptions, *arguments: Any) -> None:
     super().__init__(options, *arguments)
     self._today = matching.Matcher(options, *arguments)
+    self._ignored_names += ('functions', 'context', 'kto_tag')
     prompt = [Shape(Kind.PROMPT, ('prompt',))] * (self._purpose == 'prompt')
     self._shapes = _PREFERENCES if self._needs_preferences else prompt + _SHAPES
 
@@ -50,14 +50,6 @@ class EarlierMatcher(matching.Matcher):
         votes[name] += 1 if is_text or isinstance(value, bytes) or messages.is_chat(value) else -1
     return next(iter(+votes)) if len(+votes) == 1 else None
 
-  def check(
-    self, match: Match, values: Mapping[str, Any], record: Any, is_special: Callable[[str], Any]
-  ) -> None:
-    """Stops the job if it has been misreading this record."""
-    if isinstance(record, Mapping):
-      for what in self._misreadings(match, values, record, is_special):
-        raise records.MisreadError.of(what)
-
   def select(self, record: Any, text_field: str | None) -> tuple[Match, dict[str, Any]]:
     match, values = super().select(record, text_field)
     if pairs.is_negative(values.get('label', True)) is None:
@@ -67,19 +59,10 @@ class EarlierMatcher(matching.Matcher):
   def _choose(self, candidates: Sequence[Match], *_: Any) -> Match:
     return candidates[0]
 
-  def _optional(self, shape: Shape) -> Mapping[str, tuple[str, ...]]:
-    found = super()._optional(shape).items()
-    return {
-      role: tuple(name for name in names if name not in _LATER_NAMES) for role, names in found
-    }
-
-  def _misreadings(
-    self,
-    match: Match,
-    values: Mapping[str, Any],
-    record: Mapping[Any, Any],
-    is_special: Callable[[str], Any],
+  def misreadings(
+    self, match: Match, values: dict[str, Any], record: Any, tokenizer: tokenizers.Tokenizer | None
   ) -> Iterator[str]:
+    """What the release that began this job did wrong with a record, in words."""
     kind, is_prompt = match.shape.kind, self._purpose == 'prompt'
     texts = (values.get(role) for role in ('prompt', 'input', 'completion', 'chosen', 'rejected'))
     if any(isinstance(text, float) and math.isnan(text) for text in texts):
@@ -87,7 +70,7 @@ class EarlierMatcher(matching.Matcher):
     yield from (f'left out the field {name!r}' for name in self._left_out(match, values, record))
     if self._options.reading_version == 1:
       yield from _misread_by_the_first_release(kind, values)
-    label = record.get(match.unread.get('kto_tag'), values.get('label', True))
+    label = record[match.unread['kto_tag']] if 'kto_tag' in match.unread else values.get('label', 1)
     was_refused = values.get('label') is False and match.shape.names == Kind.PAIR.value
     if pairs.is_negative(label) and not was_refused:
       yield 'learnt an answer whose label is false'
@@ -106,7 +89,8 @@ class EarlierMatcher(matching.Matcher):
         ignored = message.keys() & {'loss_mask', 'masked'} or self._options.reading_version == 1
         if ignored and message['role'] == messages.ASSISTANT and not messages.has_loss(message):
           yield 'learnt a reply that is marked to have no loss'
-    if any(map(is_special, _keys([sides, messages.parsed(values.get('tools'))]))):
+    keys = _keys([sides, messages.parsed(values.get('tools'))])
+    if tokenizer and any(map(tokenizer.special_token_in, keys)):
       yield 'took a key that spells a special token for that token'
 
   def _left_out(
@@ -132,7 +116,7 @@ class EarlierMatcher(matching.Matcher):
             yield key
 
 
-def _misread_by_the_first_release(kind: Kind, values: Mapping[str, Any]) -> Iterator[str]:
+def _misread_by_the_first_release(kind: Kind, values: dict[str, Any]) -> Iterator[str]:
   if kind in (Kind.PAIR, Kind.PREFERENCE):
     yield 'read one field of a prompt and its answer'
   for name in values.keys() & {'system', 'documents', 'chat_template_kwargs'}:
@@ -141,6 +125,8 @@ def _misread_by_the_first_release(kind: Kind, values: Mapping[str, Any]) -> Iter
   for name in values.keys() & {'completion_mask', 'assistant_masks'}:
     if not all(values[name][1:]):
       yield f'left out the field {name!r}'
+  if kind is Kind.TOKENS and len(fields.unpacked(values)) > 1:
+    yield 'left out the boundaries in a packed row'
 
 
 def _misread_exchange(shape: Shape, values: Mapping[str, Any]) -> Iterator[str]:

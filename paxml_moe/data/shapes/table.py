@@ -8,7 +8,8 @@ from typing import Literal
 
 from paxml_moe.data import fields
 
-Purpose = Literal['learn', 'score', 'prompt']  # A prompt is continued, in decoding and in RL.
+# Why records are read: to train on them, to score them, or as prompts for decoding or RL.
+Purpose = Literal['learn', 'score', 'prompt']
 
 
 class Kind(enum.Enum):
@@ -22,7 +23,7 @@ class Kind(enum.Enum):
   PROMPT = ('prompt',)
 
 
-# Optional fields: each role, and the names that it goes by.
+# A record's optional fields. Each dict maps a role to the field names that can fill it.
 _BESIDE_TOKENS = {name: (name,) for name in fields.BESIDE_INPUT_IDS}
 _BESIDE_CHATS = {
   'system': ('system', 'system_prompt'),
@@ -31,7 +32,7 @@ _BESIDE_CHATS = {
   'chat_template_kwargs': ('chat_template_kwargs',),
 }
 _BESIDE_INSTRUCTIONS = {'input': ('input', 'context'), 'history': ('history',)}
-_BESIDE_REPLIES = {'label': ('label', 'kto_tag')}
+LABEL_NAMES = ('label', 'kto_tag')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +59,12 @@ class Shape:
     return (
       _BESIDE_CHATS
       | (_BESIDE_INSTRUCTIONS if self.is_instruction else {})
-      | (_BESIDE_REPLIES if self.kind in (Kind.CHAT, Kind.PAIR) else {})
+      | ({'label': LABEL_NAMES} if self.kind in (Kind.CHAT, Kind.PAIR) else {})
     )
 
 
-# A record has the first shape that is complete and accounts for all of its fields.
+# A record has the first shape that is complete and accounts for all of its fields. The comments
+# name the tools and data sets that use each shape.
 SHAPES = (
   Shape(Kind.TOKENS, ('input_ids',)),
   Shape(Kind.CHAT, ('messages',)),  # OpenAI, TRL, verl
@@ -77,7 +79,7 @@ SHAPES = (
   Shape(Kind.PREFERENCE, ('input', 'chosen', 'rejected')),  # axolotl
   Shape(Kind.PREFERENCE, ('instruction', 'chosen_response', 'rejected_response')),  # axolotl
   Shape(Kind.PREFERENCE, ('input', 'preferred_output', 'non_preferred_output')),  # OpenAI
-  Shape(Kind.PREFERENCE, (None, 'chosen', 'rejected')),  # TRL: both begin with the prompt.
+  Shape(Kind.PREFERENCE, (None, 'chosen', 'rejected')),  # TRL, with the prompt inside both answers
   Shape(Kind.PAIR, ('prompt', 'completion')),  # OpenAI, TRL
   Shape(Kind.PAIR, ('prompt', 'response')),
   Shape(Kind.PAIR, ('messages', 'completion')),
@@ -95,11 +97,11 @@ SHAPES = (
   Shape(Kind.PROMPT, ('input',)),
 )
 
-# A row that has one of these is a table's header.
+# The commonest field names. A row of a CSV or TSV file that holds one is taken for the header.
 KNOWN_NAMES = frozenset(
   {role for kind in Kind for role in kind.value} | {'conversations', 'instruction', 'output'}
 )
-# Every name with a meaning. Such a field is not left unread unless it repeats one that is read.
+# Every field name that some shape reads. Such a field may go unread only if it repeats another.
 ALL_NAMES = frozenset(
   name for shape in SHAPES for names in (shape.needs.values(), *shape.optional.values())
   for name in names
@@ -109,7 +111,7 @@ ALL_NAMES = frozenset(
 def shapes_for(purpose: Purpose, needs_preferences: bool) -> list[Shape]:
   """The shapes that can serve, in the order in which they are tried."""
   if purpose == 'prompt':
-    # A pair is read by its prompt alone. Text comes last, since it may include the answer.
+    # A PROMPT shape also matches a record with an answer. TEXT is last, as it may hold the answer.
     order = [Kind.TOKENS, Kind.CHAT, Kind.PROMPT, Kind.PREFERENCE, Kind.TEXT]
     return [shape for kind in order for shape in SHAPES if shape.kind is kind]
   if needs_preferences:

@@ -2,22 +2,23 @@
 
 from paxml_moe import errors
 from paxml_moe.data.tokenizers import huggingface
-from paxml_moe.data.tokenizers.base import Tokenizer, digest
+from paxml_moe.data.tokenizers.base import Tokenizer
 from paxml_moe.data.tokenizers.simple import ByteTokenizer, SentencePieceTokenizer
 
-__all__ = ['Tokenizer', 'digest', 'load']
+__all__ = ['Tokenizer', 'load']
 
 
 def load(name: str, with_declared_tokens: bool = True) -> Tokenizer:
   """'bytes', a SentencePiece .model, a tokenizer.json, or a Hugging Face folder or name.
 
-  Jobs of releases 0.1.0 and 0.2.0 go without the tokens that only tokenizer_config.json declares.
+  `with_declared_tokens` adds the tokens that only tokenizer_config.json declares. It is False for
+  jobs that release 0.1.0 or 0.2.0 began.
   """
   if name == ByteTokenizer.name:
     return ByteTokenizer()
   read = huggingface.file_reader(name)
   if content := read(huggingface.DEFINITION):
-    return huggingface.load(name, content, read, with_declared_tokens)
+    return huggingface.load(name, with_declared_tokens, content, *map(read, huggingface.SETTINGS))
   if content := read('tokenizer.model') or read('spiece.model'):
     return SentencePieceTokenizer(name, content)
   raise errors.UserError(f'TOKENIZER {name} has no tokenizer.json and no SentencePiece model.')

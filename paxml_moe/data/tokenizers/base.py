@@ -3,7 +3,6 @@
 import abc
 import copy
 import datetime
-import functools
 import hashlib
 import itertools
 from collections.abc import Iterable
@@ -22,15 +21,17 @@ class Tokenizer(abc.ABC):
 
   name: str
   vocab_size: int
-  vocabulary_digest: str  # The same for tokenizers that give each id the same meaning.
+  vocabulary_digest: str  # Equal for two tokenizers that give each id the same meaning.
   bos_id: int | None = None
   eos_id: int | None = None
   adds_bos: bool = False  # Whether the model expects `bos_id` before every document.
-  config_adds_bos: bool = False  # As `add_bos_token` in a tokenizer_config.json says.
-  overlooks_config_bos: bool = False  # `add_bos_token` is ignored, and ADD_BOS is not set.
-  parses_special_tokens: bool = False  # Whether their spellings in text become the tokens.
-  chat_date: datetime.date | None = None  # What a chat template takes for today.
-  split_template_token: str | None = None  # One that its chat template writes, and it lacks.
+  config_adds_bos: bool = False  # Whether tokenizer_config.json has `add_bos_token: true`.
+  overlooks_config_bos: bool = False  # True if `config_adds_bos` is ignored, as ADD_BOS is unset.
+  parses_special_tokens: bool = False  # Whether a special token's spelling becomes that token.
+  has_chat_template: bool = False
+  reads_date: bool = False  # Whether the chat template writes today's date.
+  chat_date: datetime.date | None = None  # The date that the chat template is given as today's.
+  split_template_token: str | None = None  # A token that the template writes and `encode` lacks.
   _can_parse_special_tokens = False
 
   @abc.abstractmethod
@@ -101,36 +102,25 @@ class Tokenizer(abc.ABC):
     start = np.append(ids[:shared] != before[:shared], True).argmax()
     return ids, np.arange(len(ids)) >= start
 
-  @property
-  def has_chat_template(self) -> bool:
-    return False
-
-  @functools.cached_property
-  def reads_date(self) -> bool:
-    return False
+  def count_tokens(self, text: str) -> int:
+    """The number of tokens in a text or a rendered chat."""
+    return len(self.encode(text))
 
   def chat_template(self, has_tools: bool = False) -> chat.ChatTemplate:
-    raise self._no_chat_template()
+    raise errors.UserError(
+      f'messages need a chat template, and the tokenizer {self.name} has none. Set TOKENIZER to '
+      'the Hugging Face folder or name of a chat model.'
+    )
 
-  def encode_conversation(self, conversation: chat.Conversation) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of a rendered conversation, and which of them are in a reply."""
-    raise self._no_chat_template()
-
-  def count_rendered(self, text: str) -> int:
-    """The number of tokens in a rendered conversation."""
-    return len(self.encode_conversation(chat.Conversation(text))[0])
+  def encode_chat(self, rendering: chat.Rendering) -> tuple[np.ndarray, np.ndarray]:
+    """The [T] ids of what `chat_template` rendered, and [T] whether each has a loss."""
+    raise NotImplementedError
 
   def seqio_vocabulary(self) -> Any:
     """This tokenizer as a `seqio.Vocabulary`. Imports TensorFlow."""
     from paxml_moe.data.tokenizers.seqio_vocabulary import TokenizerVocabulary
 
     return TokenizerVocabulary(self)
-
-  def _no_chat_template(self) -> errors.UserError:
-    return errors.UserError(
-      f'messages need a chat template, and the tokenizer {self.name} has none. Set TOKENIZER to '
-      'the Hugging Face folder or name of a chat model.'
-    )
 
 
 def digest(content: bytes) -> str:

@@ -1,6 +1,5 @@
 """Hugging Face tokenizers, read from their files with the `tokenizers` library alone."""
 
-import copy
 import datetime
 import functools
 import json
@@ -18,10 +17,10 @@ from paxml_moe.utils import nesting
 
 DEFINITION = 'tokenizer.json'
 TOOL_TEMPLATE = 'additional_chat_templates/tool_use.jinja'
-FileReader = Callable[[str], bytes | None]
+_TEMPLATE_FILES = {'default': 'chat_template.jinja', 'tool_use': TOOL_TEMPLATE}
+SETTINGS = ('special_tokens_map.json', 'tokenizer_config.json', *_TEMPLATE_FILES.values())
 
-_BESIDE = ('special_tokens_map.json', 'tokenizer_config.json', 'chat_template.jinja', TOOL_TEMPLATE)
-# A lone tokenizer.json does not say which of its tokens ends a document.
+# Guesses at the end-of-text token, for a tokenizer.json that comes without settings to name it.
 _USUAL_EOS = (
   '<|endoftext|>',
   '<|end_of_text|>',
@@ -39,7 +38,7 @@ _CHUNK_CHARS = 1 << 20
 _BETWEEN_WORDS = re.compile(r'(?<=\w) (?=\w)')
 
 
-def file_reader(name: str) -> FileReader:
+def file_reader(name: str) -> Callable[[str], bytes | None]:
   """A function that gives the content of the tokenizer's files by their usual names."""
   path = Path.of(name)
 
@@ -52,56 +51,37 @@ def file_reader(name: str) -> FileReader:
     if path.name == DEFINITION:
       return functools.partial(in_folder, path.parent)
     return {DEFINITION if path.name.endswith('.json') else 'tokenizer.model': path.read_bytes()}.get
-  if not hub.NAME.fullmatch(name):
-    raise _not_found(name, 'There is no such file or folder.')
   return functools.partial(_from_hub, name)
 
 
 def _from_hub(name: str, file: str) -> bytes | None:
-  try:
-    path = hub.download(name, file)
-  except hub.NotOnHubError as error:
-    raise _not_found(name, f'As for the hub: {error}') from None
-  return None if path is None else path.read_bytes()
-
-
-def _not_found(name: str, reason: str) -> errors.UserError:
-  return errors.UserError(
+  reason = 'There is no such file or folder.'
+  if hub.NAME.fullmatch(name):
+    try:
+      return path.read_bytes() if (path := hub.download(name, file)) else None
+    except hub.NotOnHubError as error:
+      reason = f'As for the hub: {error}'
+  raise errors.UserError(
     f'Cannot find TOKENIZER {name!r}. Give bytes, a SentencePiece .model, a tokenizer.json, or a '
     f'Hugging Face folder or name. {reason}'
   )
 
 
-def load(
-  name: str, content: bytes, read: FileReader, with_declared: bool
-) -> 'HuggingFaceTokenizer':
-  """A copy of the cached tokenizer, since a run asks often and a large one parses slowly."""
-  return copy.copy(_parsed(name, content, with_declared, *map(read, _BESIDE)))
-
-
-@functools.lru_cache(2)
-def _parsed(
-  name: str, content: bytes, with_declared: bool, *beside: bytes | None
-) -> 'HuggingFaceTokenizer':
-  return HuggingFaceTokenizer(
-    name, content, dict(zip(_BESIDE, beside, strict=True)).get, with_declared
-  )
-
-
 class HuggingFaceTokenizer(Tokenizer):
-  """A tokenizer.json, with the settings and the chat template that lie beside it."""
+  """A tokenizer.json, and the contents of the `SETTINGS` files beside it, or None for each."""
 
   _can_parse_special_tokens = True
 
-  def __init__(self, name: str, content: bytes, read: FileReader, with_declared: bool) -> None:
+  def __init__(
+    self, name: str, with_declared: bool, content: bytes, *settings: bytes | None
+  ) -> None:
     import tokenizers as library
 
-    self.name = name
+    self.name, (tokens_map, config_file, *template_files) = name, settings
     try:
       original = library.Tokenizer.from_buffer(content)
-      config = nesting.parse_json(read('special_tokens_map.json') or '{}')
-      config |= nesting.parse_json(read('tokenizer_config.json') or '{}')
-      self._named, self._sources = _named_tokens(config), _template_sources(read, config)
+      config = nesting.parse_json(tokens_map or '{}') | nesting.parse_json(config_file or '{}')
+      self._named, self._sources = _named_tokens(config), _template_sources(template_files, config)
       templates = ''.join(self._sources.values())
       declared = _declared_tokens(original, config, templates)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
@@ -109,7 +89,7 @@ class HuggingFaceTokenizer(Tokenizer):
     original.no_padding()
     original.no_truncation()
     vocabulary = original.get_vocab()
-    # Declared tokens change the meaning of no id, so they leave the digest as it is.
+    # The digest omits tokens that only the settings declare, as they change no other token's id.
     self.vocabulary_digest = digest(json.dumps(sorted(vocabulary.items())).encode())
     if not with_declared:
       lacking = (token.content for token in declared if token.content not in vocabulary)
@@ -118,7 +98,7 @@ class HuggingFaceTokenizer(Tokenizer):
       original.add_tokens(declared)
       vocabulary = original.get_vocab()
     self.vocab_size = max(vocabulary.values()) + 1
-    # As in transformers, a token that the settings name is special even if this file forgot it.
+    # As in transformers, a token that the settings name is special, whatever tokenizer.json says.
     added = original.get_added_tokens_decoder().values()
     self._special = {token.content for token in added if token.special}
     bracketed = {token for token in self._named.values() if token.startswith(('<', '['))}
@@ -135,6 +115,8 @@ class HuggingFaceTokenizer(Tokenizer):
     usual_eos = next((by_lowercase[token] for token in _USUAL_EOS if token in by_lowercase), '')
     self.eos_id = vocabulary.get(self._named.get('eos_token', usual_eos))
     self.config_adds_bos = config.get('add_bos_token') is True and self.bos_id is not None
+    self.has_chat_template = 'default' in self._sources
+    self.reads_date = 'strftime_now' in templates
     self.chat_date = datetime.datetime.now(datetime.UTC).date()
     self._spellings = chat.SpecialTokens(self._special)
     self._templates: dict[object, chat.ChatTemplate] = {}
@@ -158,9 +140,7 @@ class HuggingFaceTokenizer(Tokenizer):
   def stop_ids(self) -> list[int]:
     try:
       ends = self.chat_template().turn_ends if self.has_chat_template else []
-    except (
-      errors.UserError
-    ) as error:  # A broken chat template should not prevent sampling from text.
+    except errors.UserError as error:  # A broken template must not stop sampling from plain text.
       records.notify(f'Only the end of text stops a sample, because {error}')
       ends = []
     ids = [token for end in ends if (token := self._decoder.token_to_id(end)) is not None]
@@ -180,37 +160,33 @@ class HuggingFaceTokenizer(Tokenizer):
   def special_token_in(self, text: str) -> str | None:
     return None if self.parses_special_tokens else self._spellings.first_in(text)
 
-  @property
-  def has_chat_template(self) -> bool:
-    return 'default' in self._sources
-
-  @functools.cached_property
-  def reads_date(self) -> bool:
-    return any('strftime_now' in source for source in self._sources.values())
-
   def chat_template(self, has_tools: bool = False) -> chat.ChatTemplate:
     name = 'tool_use' if has_tools and 'tool_use' in self._sources else 'default'
     key = (name, self.chat_date, self.parses_special_tokens)
     if key not in self._templates:
       if not (source := self._sources.get(name)):
-        raise self._no_chat_template()
+        return super().chat_template()
       self._templates[key] = chat.ChatTemplate(source, self._special, self._named, *key[1:])
     return self._templates[key]
 
-  def count_rendered(self, text: str) -> int:
+  def count_tokens(self, text: str) -> int:
     return len(self._ids(text))
 
   def _ids(self, text: str) -> list[int]:
     """The ids alone, which is faster than working out their offsets too."""
     return self._encoder.encode_batch_fast([text])[0].ids
 
-  def encode_conversation(self, conversation: chat.Conversation) -> tuple[np.ndarray, np.ndarray]:
-    encoding = self._encoder.encode(conversation.text)
+  def encode_chat(self, rendering: chat.Rendering) -> tuple[np.ndarray, np.ndarray]:
+    encoding = self._encoder.encode(rendering.text)
     starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
     in_reply = np.zeros(len(starts), bool)
-    for start, end in conversation.replies:
+    for start, end in rendering.find_replies():
       in_reply |= (ends > start) & (starts < end)
     return np.array(encoding.ids, np.int32), in_reply
+
+
+# A run asks for its tokenizer many times, and a large one parses slowly.
+load = functools.lru_cache(2)(HuggingFaceTokenizer)
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
@@ -239,7 +215,7 @@ def _declared_tokens(tokenizer: Any, config: dict[str, Any], templates: str) -> 
     for token in special
     if token and token not in declared and tokenizer.token_to_id(token) is None
   ]
-  # Many configs name a pad token that the model has no row for. It matters only if one is used.
+  # Many configs name a pad token that has no embedding. Add such tokens only if one is in use.
   if any(token in templates or token == named.get('eos_token') for token in unknown):
     declared |= {token: {'special': True} for token in unknown}
   present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
@@ -248,10 +224,11 @@ def _declared_tokens(tokenizer: Any, config: dict[str, Any], templates: str) -> 
   ]
 
 
-def _template_sources(read: FileReader, config: dict[str, Any]) -> dict[str, str]:
-  named = {'default': read('chat_template.jinja'), 'tool_use': read(TOOL_TEMPLATE)}
-  if any(named.values()):
-    return {name: content.decode() for name, content in named.items() if content}
+def _template_sources(files: Iterable[bytes | None], config: dict[str, Any]) -> dict[str, str]:
+  """The chat templates by name: those in .jinja files, or else those in the config."""
+  named = zip(_TEMPLATE_FILES, files, strict=True)
+  if found := {name: content.decode() for name, content in named if content}:
+    return found
   if isinstance(source := config.get('chat_template'), list):
     return {entry['name']: entry['template'] for entry in source}
   return {'default': source} if source else {}

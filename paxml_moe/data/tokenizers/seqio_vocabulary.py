@@ -10,7 +10,7 @@ import tensorflow as tf
 
 __all__ = ['TokenizerVocabulary', 'seqio']
 
-# The accelerators belong to JAX. It is too late to say so if TensorFlow has already used them.
+# Keep TensorFlow off the GPUs, which JAX needs. This fails if TensorFlow has already used them.
 with contextlib.suppress(RuntimeError):
   tf.config.set_visible_devices([], 'GPU')
 
@@ -18,25 +18,13 @@ with contextlib.suppress(RuntimeError):
 class TokenizerVocabulary(seqio.Vocabulary):
   """Any `Tokenizer` as a SeqIO vocabulary."""
 
+  # These replace the base class's read-only properties, so that `__init__` can set them.
+  bos_id = eos_id = unk_id = _base_vocab_size = None
+
   def __init__(self, tokenizer: Any) -> None:
     super().__init__()
-    self._tokenizer = tokenizer
-
-  @property
-  def bos_id(self) -> int | None:
-    return self._tokenizer.bos_id
-
-  @property
-  def eos_id(self) -> int | None:
-    return self._tokenizer.eos_id
-
-  @property
-  def unk_id(self) -> None:
-    return None
-
-  @property
-  def _base_vocab_size(self) -> int:
-    return self._tokenizer.vocab_size
+    self._tokenizer, self._base_vocab_size = tokenizer, tokenizer.vocab_size
+    self.bos_id, self.eos_id = tokenizer.bos_id, tokenizer.eos_id
 
   def __eq__(self, other: object) -> bool:
     return isinstance(other, TokenizerVocabulary) and hash(self) == hash(other)
@@ -62,6 +50,5 @@ class TokenizerVocabulary(seqio.Vocabulary):
 
     return tf.numpy_function(decode, [ids], tf.string)
 
-  def decode_tf(self, ids: Any) -> Any:
-    # SeqIO would overwrite what follows the end token with id 0, which here may be a real token.
-    return self._decode_tf(ids)
+  # SeqIO's `decode_tf` overwrites what follows EOS with id 0, which here may be a real token.
+  decode_tf = _decode_tf
