@@ -121,7 +121,7 @@ TEMPERED_FIELDS = ('temperatures', 'tempered_logprobs')
 ROUTES_FIELD = 'forced_routed_experts'
 # A job keeps the rules for reading records that it began with: 1 in release 0.1.0, 2 in 0.2.0.
 READING_VERSION = 3
-# Plain text is cut into passages of about 16,000 tokens: far longer than a row, yet shuffleable.
+# Plain text is cut into passages of about 16,000 tokens, so that a large file is still shuffled.
 _PASSAGE_BYTES = 1 << 16
 
 

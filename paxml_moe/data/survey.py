@@ -81,7 +81,7 @@ class Survey:
   def leave_unread(self, names: Collection[str]) -> None:
     new = [name for name in names if name not in self.unread]
     self.unread.update(new)
-    if self.stream and not self.is_first:  # No summary follows, so log each unread field now.
+    if self.stream and not self.is_first:  # A stream has no summary, so log unread fields now.
       for name in new:
         records.notify(f'{self.stream}: not read: {name}', logging.INFO)
 

@@ -99,7 +99,7 @@ class Trace:
       whole = render(marked, opens_reply)
       return (marked, texts, whole) if whole and whole.text == text else None
 
-    if not (found := trial(())):  # Some marks change the text, so add them a message at a time.
+    if not (found := trial(())):  # Marks altered the output, so try them one message at a time.
       found, unmarked = (chat, [], marks.Marked(text, {})), set(range(len(chat)))
       for turn in range(len(chat)):
         if better := trial(unmarked - {turn}):

@@ -43,7 +43,7 @@ class Rendering(NamedTuple):
   text: str  # The chat, with `marks.SPECIAL` before each special token.
   find_replies: Callable[[], list[marks.Span]]  # Gives the ranges of `text` that have a loss.
   is_prompt: bool
-  warnings: Sequence[str]  # Each completes the sentence 'in N of M examples, ...'.
+  warnings: Sequence[str]  # Warnings for the log, which puts 'in N of M examples,' before each.
   spelt_out: str | None = None  # A special token whose spelling in a message stays text.
 
 

@@ -110,7 +110,7 @@ def _problem(cells: list[str] | csv.Error, header: list[str], delimiter: str) ->
   if isinstance(cells, csv.Error):
     return f'a quoted cell is not closed properly ({cells}).'
   if delimiter == '\t' and len(header) > 1:
-    # A stray quote has joined rows if each line has a row's tabs, unless they only indent code.
+    # If each line has a full row's tabs, a stray quote joined rows, unless the tabs indent code.
     lines = [line for line in '\t'.join(cells).split('\n') if line.strip()]
     are_rows = len(lines) > 1 and all(line.count('\t') == len(header) - 1 for line in lines)
     if are_rows and not any(line.startswith('\t') for line in lines[1:]):

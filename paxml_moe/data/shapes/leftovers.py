@@ -64,11 +64,11 @@ def doubtful(shape: table.Shape, unread: Collection[str], is_prompt: bool) -> li
   may_have_source = shape.kind not in (Kind.TEXT, Kind.TOKENS)
   names = [name for name in unread if not is_metadata(name) or may_have_source and name == 'source']
   if is_prompt:
-    # Answers and data for a reward may go unread. Only fields that may extend the prompt may not.
+    # In a prompt's record, other fields go to the reward. Check those that may extend it.
     if shape.kind is Kind.TOKENS or shape.needs.get('prompt') == 'prompt':
       return []
     return [name for name in names if suggested_role(name) in ('prompt', 'input', 'system', 'text')]
-  # Tokenized records often keep their original text, so there only an unread mask is a loss.
+  # Tokenized records often keep their original text, so in them only an unread mask matters.
   return list(filter(is_mask, names)) if shape.kind is Kind.TOKENS else names
 
 

@@ -56,7 +56,7 @@ class Matcher:
     renames = options.rename_fields.items()
     self._renames = {records.field_key(old): new and records.field_key(new) for old, new in renames}
     self._renames_message_keys = any(old.startswith(MESSAGE_PREFIX) for old in self._renames)
-    self.used_options: set[str] = set()  # 'rename_fields.<name>' for each name that was met.
+    self.used_options: set[str] = set()  # The entries of RENAME_FIELDS that records have used.
     self._extra = tuple(map(records.field_key, extra))
     self._shapes = table.shapes_for(purpose, needs_preferences)
     # A label rates an answer only in training. With TEXT_FIELD it may be a class, so is not read.
@@ -88,7 +88,7 @@ class Matcher:
     if any(messages.is_chat(messages.parsed(value)) for value in values):
       return name
     texts = [value for value in values if isinstance(value, str | bytes)]
-    # The field must hold the only prose, or the only letters. Otherwise it may be a mere label.
+    # A field is the text only if no other has prose, or else letters. If not, it may be a label.
     others = [value for record in keyed for value in record.values() if isinstance(value, str)]
     if any(map(leftovers.is_prose, leftovers.strings(texts))):
       stands_out = not any(map(leftovers.is_prose, others))

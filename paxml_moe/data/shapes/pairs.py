@@ -22,7 +22,7 @@ _MOST_WORDS_SHARED_BY_CHANCE = 3
 _TRUE, _FALSE = ('1', '1.0', 'true', 'yes'), ('0', '0.0', 'false', 'no')
 
 Side = Any  # A prompt or an answer: a string or a list of messages, unless the record is broken.
-Exchange = tuple[Side, list[Side]]  # A prompt, and no answer, one, or the chosen and the rejected.
+Exchange = tuple[Side, list[Side]]  # A prompt and its answers: none, one, or a preference's two.
 
 
 def reference(chat: Any) -> list[Any]:

@@ -63,34 +63,35 @@ class Shape:
     )
 
 
-# A record has the first shape that is complete and accounts for all of its fields. The comments
-# name the tools and data sets that use each shape.
+# A record has the first shape that is complete and accounts for all of its fields.
 SHAPES = (
   Shape(Kind.TOKENS, ('input_ids',)),
-  Shape(Kind.CHAT, ('messages',)),  # OpenAI, TRL, verl
+  Shape(Kind.CHAT, ('messages',)),  # Used by OpenAI, TRL and verl.
   Shape(Kind.TEXT, ('text',)),
-  Shape(Kind.CHAT, ('conversations',)),  # ShareGPT
+  Shape(Kind.CHAT, ('conversations',)),  # Used by ShareGPT.
   Shape(Kind.CHAT, ('conversation',)),
-  Shape(Kind.PREFERENCE, ('prompt', 'chosen', 'rejected')),  # TRL
-  Shape(Kind.PREFERENCE, ('instruction', 'chosen', 'rejected')),  # LlamaFactory
-  Shape(Kind.PREFERENCE, ('conversations', 'chosen', 'rejected')),  # LlamaFactory
-  Shape(Kind.PREFERENCE, ('messages', 'chosen', 'rejected')),  # axolotl
-  Shape(Kind.PREFERENCE, ('question', 'chosen', 'rejected')),  # axolotl
-  Shape(Kind.PREFERENCE, ('input', 'chosen', 'rejected')),  # axolotl
-  Shape(Kind.PREFERENCE, ('instruction', 'chosen_response', 'rejected_response')),  # axolotl
-  Shape(Kind.PREFERENCE, ('input', 'preferred_output', 'non_preferred_output')),  # OpenAI
-  Shape(Kind.PREFERENCE, (None, 'chosen', 'rejected')),  # TRL, with the prompt inside both answers
-  Shape(Kind.PAIR, ('prompt', 'completion')),  # OpenAI, TRL
+  Shape(Kind.PREFERENCE, ('prompt', 'chosen', 'rejected')),  # Used by TRL.
+  Shape(Kind.PREFERENCE, ('instruction', 'chosen', 'rejected')),  # Used by LlamaFactory.
+  Shape(Kind.PREFERENCE, ('conversations', 'chosen', 'rejected')),  # Used by LlamaFactory.
+  Shape(Kind.PREFERENCE, ('messages', 'chosen', 'rejected')),  # Used by axolotl.
+  Shape(Kind.PREFERENCE, ('question', 'chosen', 'rejected')),  # Used by axolotl.
+  Shape(Kind.PREFERENCE, ('input', 'chosen', 'rejected')),  # Used by axolotl.
+  Shape(
+    Kind.PREFERENCE, ('instruction', 'chosen_response', 'rejected_response')
+  ),  # Used by axolotl.
+  Shape(Kind.PREFERENCE, ('input', 'preferred_output', 'non_preferred_output')),  # Used by OpenAI.
+  Shape(Kind.PREFERENCE, (None, 'chosen', 'rejected')),  # Used by TRL, with the prompt in both.
+  Shape(Kind.PAIR, ('prompt', 'completion')),  # Used by OpenAI and TRL.
   Shape(Kind.PAIR, ('prompt', 'response')),
   Shape(Kind.PAIR, ('messages', 'completion')),
-  Shape(Kind.PAIR, ('instruction', 'output')),  # Alpaca
-  Shape(Kind.PAIR, ('instruction', 'response')),  # axolotl, Dolly
-  Shape(Kind.PAIR, ('question', 'answer')),  # axolotl, verl
-  Shape(Kind.PAIR, ('question', 'response')),  # axolotl, OpenOrca
+  Shape(Kind.PAIR, ('instruction', 'output')),  # Used by Alpaca.
+  Shape(Kind.PAIR, ('instruction', 'response')),  # Used by axolotl and Dolly.
+  Shape(Kind.PAIR, ('question', 'answer')),  # Used by axolotl and verl.
+  Shape(Kind.PAIR, ('question', 'response')),  # Used by axolotl and OpenOrca.
   Shape(Kind.PAIR, ('problem', 'solution')),
   Shape(Kind.PAIR, ('input', 'output')),
-  Shape(Kind.TEXT, ('content',)),  # The Stack
-  Shape(Kind.PROMPT, ('prompt',)),  # TRL, verl
+  Shape(Kind.TEXT, ('content',)),  # Used by The Stack.
+  Shape(Kind.PROMPT, ('prompt',)),  # Used by TRL and verl.
   Shape(Kind.PROMPT, ('instruction',)),
   Shape(Kind.PROMPT, ('question',)),
   Shape(Kind.PROMPT, ('problem',)),

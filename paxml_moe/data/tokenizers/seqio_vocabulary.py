@@ -18,7 +18,7 @@ with contextlib.suppress(RuntimeError):
 class TokenizerVocabulary(seqio.Vocabulary):
   """Any `Tokenizer` as a SeqIO vocabulary."""
 
-  # These replace the base class's read-only properties, so that `__init__` can set them.
+  # Plain attributes replace the base class's read-only properties, for `__init__` to set.
   bos_id = eos_id = unk_id = _base_vocab_size = None
 
   def __init__(self, tokenizer: Any) -> None:
