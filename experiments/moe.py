@@ -33,7 +33,7 @@ class MoeTransformer(DenseTransformer):
   ROUTER_JITTER: Amount = 0.0  # In training, the router's input is scaled by 1 ± up to this.
   ROUTER_Z_LOSS_WEIGHT: Amount = 0.0  # The weight of the router z-loss, which keeps logits small.
 
-  # How tokens reach their experts. All give the same result.
+  # How tokens reach their experts' devices. Every dispatch gives the same result.
   MOE_DISPATCH: Literal['dense', 'ring', 'ring_3d', 'all_to_all'] = 'ring'
   MOE_TOKEN_DTYPE: Literal['float8_e4m3fn'] | None = None  # Quantizes a ring's token all-gather.
   MOE_GRADIENT_QUANTIZATION: str | None = None  # fp8 for ring gradients: rowwise or fixed,<bound>.

@@ -45,7 +45,7 @@ class LanguageModelExperiment(BaseExperiment):
   NUM_EPOCHS: Amount | None = None  # Passes over the data, in place of NUM_TRAIN_STEPS.
   SEED: _Seed = 0  # Seeds the initial weights, the data order, dropout and sampling.
   SAVE_INTERVAL_STEPS: Size = 1000  # Steps between checkpoints. The last step is saved too.
-  SAVE_INTERVAL_SECONDS: Amount | None = None  # Also saves when this long has passed since a save.
+  SAVE_INTERVAL_SECONDS: Amount | None = None  # Also saves this long after the last checkpoint.
   SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None keeps all.
   SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Checkpoints at multiples of this are never pruned.
   EVAL_INTERVAL_STEPS: Size = 1000  # Steps between evaluations. The last step is evaluated too.
@@ -61,7 +61,7 @@ class LanguageModelExperiment(BaseExperiment):
   LORA_FROM: str | None = None  # A PEFT folder, hub name or job folder to take adapters from.
   UPCYCLE_EXPERTS: Count = 0  # Upcycles each dense MLP into this many experts. Adds MoE knobs.
 
-  OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The update rule.
+  OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The optimizer's update rule.
   LEARNING_RATE: Amount = 3e-4  # The peak learning rate of the schedule.
   LR_SCHEDULE: Literal['cosine', 'wsd', 'constant'] = 'cosine'  # wsd is warmup-stable-decay.
   WEIGHT_DECAY: Amount = 0.1  # Decoupled weight decay. It applies to matrices, and not to biases.
@@ -80,8 +80,8 @@ class LanguageModelExperiment(BaseExperiment):
 
   SHARD_MODE: Literal['explicit', 'auto'] = 'explicit'  # JAX's explicit or automatic sharding.
   ICI_MESH_SHAPE: MeshShape = {'fsdp': -1}  # Axes: data, pipeline, fsdp, expert, context, tensor.
-  DCN_MESH_SHAPE: MeshShape | None = None  # The sizes of the same mesh axes across slices.
-  PIPELINE_REPEATS: Size = 1  # Circular repeats of the pipeline. More shrink its bubble.
+  DCN_MESH_SHAPE: MeshShape | None = None  # Mesh axis sizes across slices, as in ICI_MESH_SHAPE.
+  PIPELINE_REPEATS: Size = 1  # Virtual stages per pipeline stage. More shrink the bubble.
   ZERO1: bool = False  # Shards the optimizer's state over the data axis too (ZeRO-1).
   OFFLOAD: list[str] | str = []  # What to keep on the host: optimizer, layer_inputs, activations.
   TOPOLOGY: str | None = None  # What to run on or compile for, such as v5p-256 or h100-64.
@@ -90,8 +90,9 @@ class LanguageModelExperiment(BaseExperiment):
 
   TRAIN_DATA: Any = 'synthetic'  # Paths, globs, seqio:<task>, hf:<dataset> or python-stdlib.
   TOKENIZER: str | None = 'bytes'  # bytes, a .model or tokenizer.json file, or a Hugging Face name.
-  TEXT_FIELD: str | None = None  # The one field of a record to read. None reads by shape.
-  TEXT_UNIT: Literal['line', 'file'] | int | None = None  # A text document. None is a long passage.
+  TEXT_FIELD: str | None = None  # The one record field to read. None infers it from the record.
+  # What one document of a text file is. None is a long passage of consecutive lines.
+  TEXT_UNIT: Literal['line', 'file'] | int | None = None
   TEXT_ENCODING: str | None = None  # The encoding of text files, such as cp1252. None is Unicode.
   RENAME_FIELDS: dict[str, str | None] = {}  # Renames fields of records. A None drops the field.
   LONG_EXAMPLES: Choice | None = None  # How to handle a chat over MAX_SEQ_LEN. None refuses it.
@@ -99,7 +100,7 @@ class LanguageModelExperiment(BaseExperiment):
   PARSE_SPECIAL_TOKENS: bool = False  # Encodes special tokens spelt in text as those tokens.
   CHAT_DATE: str | None = None  # The YYYY-MM-DD for chat templates. None is the run's first day.
   ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Which layers flat routed_experts cover.
-  MAX_RECORD_BYTES: Annotated[int, 1, 2**40] = 64 << 20  # A larger record is refused.
+  MAX_RECORD_BYTES: Annotated[int, 1, 2**40] = 64 << 20  # A larger data record is refused.
   SKIP_BROKEN_RECORDS: bool = False  # Counts unreadable records and goes on, instead of stopping.
 
   MAX_DECODE_STEPS: Size = 64  # The most new tokens that are sampled for a prompt.
@@ -320,9 +321,9 @@ class LanguageModelExperiment(BaseExperiment):
       'NUM_EPOCHS': self.NUM_EPOCHS if self._num_epochs() is None else None,
       'WARMUP_STEPS': 0,
       'MAX_SEQ_LEN': 32,
-      'LONG_EXAMPLES': self.LONG_EXAMPLES or 'split',  # No real chat fits in 32 tokens.
+      'LONG_EXAMPLES': self.LONG_EXAMPLES or 'split',  # No real chat fits --mini's 32 tokens.
       'GLOBAL_BATCH_SIZE': None,
-      # The global batch is then the same on up to 32 devices, and can be split into microbatches.
+      # --mini has the same global batch on up to 32 devices, and it splits into microbatches.
       'PERCORE_BATCH_SIZE': property(lambda self: max(_MINI_ROWS // self.num_devices(), 1)),
       'GRADIENT_ACCUMULATION_STEPS': min(self.GRADIENT_ACCUMULATION_STEPS, 2),
       'ICI_MESH_SHAPE': _mini_mesh(self.ICI_MESH_SHAPE, fill=True),

@@ -12,6 +12,7 @@ from paxml_moe.layers import hyper_connections as mhc
 from paxml_moe.layers.attention.dot_product import DotProductAttention
 from paxml_moe.layers.attention.grouped_query import GroupedQueryAttention
 from paxml_moe.layers.block import Block, Residual
+from paxml_moe.layers.combinators import Gated
 from paxml_moe.layers.embedding import Embedding, Head
 from paxml_moe.layers.feed_forward import GatedMlp
 from paxml_moe.layers.linear import Linear
@@ -33,14 +34,14 @@ class DenseTransformer(LanguageModelExperiment):
   templates are detected, and run in a scan.
   """
 
-  attention_kinds: tuple[str, ...] = ('full', 'sliding')  # What ATTENTION_PATTERN may hold.
+  attention_kinds: tuple[str, ...] = ('full', 'sliding')  # The valid ATTENTION_PATTERN entries.
 
-  NUM_LAYERS: Annotated[int, 1, MAX_LAYERS] = 4  # Transformer blocks. A pattern may end early.
+  NUM_LAYERS: Annotated[int, 1, MAX_LAYERS] = 4  # Transformer blocks. May end inside a pattern.
   MODEL_DIMS: Size = 512  # The width of the residual stream.
   HIDDEN_DIMS: Size = 2048  # The width of a dense MLP.
   NUM_HEADS: Size = 8  # The number of attention query heads.
   VOCAB_SIZE: Size = 32_000  # The vocabulary size, which is the embedding's number of rows.
-  TIE_EMBEDDINGS: bool = False  # The head uses the embedding's table.
+  TIE_EMBEDDINGS: bool = False  # The output head shares the input embedding's table.
   ACTIVATION: str = 'silu'  # The activation function on the gate of every MLP and expert.
   NORM_EPSILON: Amount = 1e-6  # Added to the mean square in every norm.
   ATTENTION_BIAS: bool = False  # Attention's projections have biases.
@@ -51,13 +52,13 @@ class DenseTransformer(LanguageModelExperiment):
   INIT_STD: Amount | None = None  # The std of the initial weights. None is 1 / sqrt(fan-in).
   DROPOUT: Amount = 0.0  # In training, the share of each sub-layer's output that is zeroed.
   MHC_EXPANSION_RATE: Annotated[int, 1, 256] = 1  # Residual streams, mixed by hyper-connections.
-  MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How the streams' mixing matrix is made.
+  MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How mHC builds its mixing matrix.
   MTP_DEPTH: Annotated[int, 0, 8] = 0  # Multi-token prediction: extra tokens predicted in training.
   MTP_LOSS_WEIGHT: Amount = 0.1  # The weight of the multi-token-prediction loss.
 
   FPROP_DTYPE: Literal['bfloat16', 'float32'] = 'bfloat16'  # For activations. Weights stay float32.
   MATMUL_DTYPE: Literal['float8_e4m3fn', 'int8'] | None = None  # Quantizes the blocks' matmuls.
-  PREFETCH_WEIGHTS: bool = False  # Gathers a layer's weights while the one before it runs.
+  PREFETCH_WEIGHTS: bool = False  # All-gathers a layer's weights while the previous layer runs.
 
   @property
   def CHECKPOINT_POLICY(self) -> _Policy | list[str]:
@@ -192,6 +193,9 @@ class DenseTransformer(LanguageModelExperiment):
       activation=self.ACTIVATION,
       linear_tpl=self.linear(self.MLP_BIAS),
     )
+
+  def gated(self, body: Config) -> Config:
+    return fdl.Config(Gated, body_tpl=body, linear_tpl=self.linear())
 
   def linear(self, use_bias: bool = False) -> Config:
     return fdl.Config(Linear, use_bias=use_bias, init_std=self.INIT_STD)

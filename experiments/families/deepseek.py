@@ -44,7 +44,7 @@ class DeepSeekV2(GroupedRouting):
   UNROTATED_DIMS: Count = 128  # Channels of a query or key head that RoPE leaves alone.
   ROTATED_DIMS: Size = 64  # Channels of a query or key head that RoPE rotates.
   VALUE_DIMS: Size = 128  # The width of a value head.
-  ROPE_PAIRING: Literal['adjacent', 'halves'] = 'adjacent'  # Which channels rotate together.
+  ROPE_PAIRING: Literal['adjacent', 'halves'] = 'adjacent'  # Which channels RoPE pairs up.
 
   def mixer(self, layer: int) -> Config:
     return fdl.Config(
@@ -56,7 +56,7 @@ class DeepSeekV2(GroupedRouting):
       rotated_dims=self.ROTATED_DIMS,
       value_dims=self.VALUE_DIMS,
       rope_tpl=self.rope(),
-      norm_tpl=fdl.copy_with(self.norm(), epsilon=1e-6),  # As transformers fixes it.
+      norm_tpl=fdl.copy_with(self.norm(), epsilon=1e-6),  # transformers hard-codes this epsilon.
       core_tpl=fdl.copy_with(self.attention_core(layer), scale=self.attention_scale()),
       linear_tpl=self.linear(self.ATTENTION_BIAS),
       head_linear_tpl=self.linear(),

@@ -44,8 +44,8 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
   ADD_BOS = 'config'
 
   FIRST_SLIDING_LAYERS: Count = 2  # Layers at the start that are 'sliding', whatever the pattern.
-  INDEXED_RATE: Size = 4  # Tokens in a block of an 'indexed' layer.
-  COMPRESSED_RATE: Size = 128  # Tokens in a block of a 'compressed' layer.
+  INDEXED_RATE: Size = 4  # Tokens that an 'indexed' layer compresses into one key.
+  COMPRESSED_RATE: Size = 128  # Tokens that a 'compressed' layer compresses into one key.
   QUERY_RANK: Size = 1024  # The rank of the queries' latent.
   OUTPUT_GROUPS: Size = 8  # Groups of heads, each with an output projection of its own.
   OUTPUT_RANK: Size = 1024  # The width that each group of heads is projected to.
@@ -63,8 +63,8 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
   ROUTE_SCALE: Amount = 1.5  # Multiplies the weights of a token's routed experts.
   ROUTER_BIAS_UPDATE_RATE: Amount = 0.001  # The balancing bias's step size. 0 freezes the bias.
   ACTIVATION_LIMIT: Amount | None = 10.0  # Clips the gate and up projections of every expert.
-  MHC_EPSILON: Amount = 1e-6  # The floor of the streams' weights, and of Sinkhorn's sums.
-  MHC_SINKHORN_ITERATIONS: Size = 20  # Rounds that normalize the streams' mixing matrix.
+  MHC_EPSILON: Amount = 1e-6  # The floor of mHC's stream weights, and of Sinkhorn's sums.
+  MHC_SINKHORN_ITERATIONS: Size = 20  # Rounds that normalize mHC's stream-mixing matrix.
 
   def attention_kind(self, layer: int) -> str:
     if layer < self.FIRST_SLIDING_LAYERS:

@@ -37,7 +37,7 @@ class GptOss(MoeTransformer):
   EXPERTS_PER_TOKEN = 4
   EXPERT_DIMS = 2880
 
-  ACTIVATION_LIMIT: Amount | None = 7.0  # Caps an expert's gate above, and `up` on both sides.
+  ACTIVATION_LIMIT: Amount | None = 7.0  # Clips an expert's gate from above, and `up` at ± this.
 
   def attention_core(self, layer: int) -> Config:
     return fdl.copy_with(super().attention_core(layer), use_sinks=True)

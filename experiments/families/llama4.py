@@ -93,7 +93,7 @@ class Llama4Explicit128E(Llama4):
   MOE_DISPATCH = 'all_to_all'
 
   def mini(self) -> dict[str, Any]:
-    # Keep all four layers of the pattern, so that chunked attention meets both an MLP and an MoE.
+    # Keep all four ATTENTION_PATTERN entries, so that chunked layers have both MLPs and MoEs.
     return super().mini() | {'ATTENTION_PATTERN': self.ATTENTION_PATTERN, 'NUM_LAYERS': 4}
 
 

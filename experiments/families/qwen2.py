@@ -5,7 +5,6 @@ import fiddle as fdl
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, DenseTransformer
-from paxml_moe.layers.combinators import Gated
 
 
 class Qwen2(DenseTransformer):
@@ -35,7 +34,7 @@ class Qwen2Moe(Qwen2, MoeTransformer):
   BALANCE_LOSS_WEIGHT = 0.001
 
   def shared_expert(self) -> Config:
-    return fdl.Config(Gated, body_tpl=super().shared_expert(), linear_tpl=self.linear())
+    return self.gated(super().shared_expert())
 
 
 @register(tags=['qwen2', 'dense', 'gpu'])

@@ -9,7 +9,7 @@ from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.families.qwen3 import Qwen3
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, PartialRope
-from paxml_moe.layers.combinators import Gated, Parallel
+from paxml_moe.layers.combinators import Parallel
 from paxml_moe.layers.gated_delta_net import GatedDeltaNet
 
 
@@ -30,7 +30,7 @@ class DeltaNetHybrid(PartialRope, Qwen3):
   DELTA_KEY_DIMS: Size = 128  # The width of a Gated DeltaNet's query and key heads.
   DELTA_VALUE_DIMS: Size = 128  # The width of a Gated DeltaNet's value heads.
   DELTA_CONV_WIDTH: Size = 4  # Tokens that a Gated DeltaNet's short convolution spans.
-  DELTA_CHUNK_SIZE: Size = 64  # Tokens per chunk of the delta rule. Any gives the same result.
+  DELTA_CHUNK_SIZE: Size = 64  # Tokens per chunk of the delta rule. It changes no result.
 
   def mixer(self, layer: int) -> Config:
     if self.attention_kind(layer) == 'full':
@@ -50,9 +50,6 @@ class DeltaNetHybrid(PartialRope, Qwen3):
 
   def norm(self) -> Config:
     return fdl.copy_with(super().norm(), gain_offset=1.0)
-
-  def gated(self, body: Config) -> Config:
-    return fdl.Config(Gated, body_tpl=body, linear_tpl=self.linear())
 
   def mini(self) -> dict[str, Any]:
     return super().mini() | {
@@ -102,7 +99,7 @@ class Qwen35(DeltaNetHybrid):
   NUM_KV_HEADS = 4
   VOCAB_SIZE = 248_320
 
-  SHARED_EXPERTS: Count = 0  # Adds a gated MLP of that many times HIDDEN_DIMS beside the plain one.
+  SHARED_EXPERTS: Count = 0  # Adds a second, gated MLP of width SHARED_EXPERTS * HIDDEN_DIMS.
 
   def ffn(self, layer: int) -> Config:
     if not self.SHARED_EXPERTS or self.UPCYCLE_EXPERTS:

@@ -33,7 +33,7 @@ class HuggingFace(LanguageModelExperiment):
 
   HF_MODEL: str | None = None  # A hub name, a model's folder, or a config .json for fresh weights.
   HF_WEIGHTS: bool = True  # Starts from the weights of HF_MODEL. False starts from random ones.
-  HF_IGNORED_FIELDS: list[str] = []  # Fields of its config to treat as if they were left out.
+  HF_IGNORED_FIELDS: list[str] = []  # Fields of HF_MODEL's config.json to treat as absent.
 
   published: ClassVar[PublishedModel | None] = None
 
@@ -57,8 +57,7 @@ class HuggingFace(LanguageModelExperiment):
     return super().task()
 
   def initial_weights(self) -> fdl.Config[Any] | None:
-    ignored, published = self.HF_IGNORED_FIELDS, self.published
-    wanted = self.HF_WEIGHTS and self.INIT_FROM is None
+    published, wanted = self.published, self.HF_WEIGHTS and self.INIT_FROM is None
     if not wanted or published is None or published.folder.config_only:
       return super().initial_weights()
     streams = published.config.knobs.get('MHC_EXPANSION_RATE', 1)
@@ -69,7 +68,7 @@ class HuggingFace(LanguageModelExperiment):
         f'MHC_EXPANSION_RATE={self.MHC_EXPANSION_RATE}. Set HF_WEIGHTS=False to train this '
         'architecture from fresh weights.'
       )
-    weights = fdl.Config(PublishedWeights, model=self.HF_MODEL, ignored_fields=ignored)
+    weights = fdl.Config(PublishedWeights, self.HF_MODEL, self.HF_IGNORED_FIELDS)
     weights = self.with_allowances(weights)
     return fdl.copy_with(weights, seed=self.SEED) if self.MTP_DEPTH else weights
 
@@ -98,9 +97,7 @@ def _stop_tokens(published: PublishedModel, name: str | None) -> list[int] | Non
   """The model's stop ids, and the end-of-turn ids that a base model learns from chats."""
   stops = published.stop_tokens
   if stops and name not in (None, 'bytes'):
-    with contextlib.suppress(
-      UserError
-    ):  # A broken tokenizer is reported where it is really needed.
+    with contextlib.suppress(UserError):  # The input pipeline reports a broken tokenizer.
       tokenizer, size = tokenizers.load(name), published.config.knobs['VOCAB_SIZE']
       if tokenizer.has_chat_template or name != published.folder.name:
         stops = [token for token in dict.fromkeys(stops + tokenizer.stop_ids) if token < size]

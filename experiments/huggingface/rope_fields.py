@@ -1,7 +1,7 @@
 """Reads and writes RoPE config fields: `rope_parameters`, or `rope_theta` and `rope_scaling`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.experiments import rope_settings
@@ -16,21 +16,29 @@ class RopeFields(NamedTuple):
   scaling: dict[str, Any] | None  # The value for the knob ROPE_SCALING.
   share: float  # The share of a head's channels that are rotated.
 
-  def without_partial(self) -> tuple[float, dict[str, Any] | None]:
-    """Returns (theta, scaling) for a family without partial RoPE. Raises if the config uses it."""
+  def knobs(self, prefix: str = '') -> dict[str, Any]:
+    return {f'{prefix}ROPE_THETA': self.theta, f'{prefix}ROPE_SCALING': self.scaling}
+
+  def without_partial(self) -> Self:
+    """Raises if the config asks for partial RoPE."""
     if self.share != 1:
       raise UserError(f'partial_rotary_factor={self.share} is not implemented, only 1.')
-    return self.theta, self.scaling
+    return self
+
+
+def given_parameters(config: Settings) -> tuple[str, dict[str, Any]]:
+  """The name and value of the older field `rope_scaling` if set, or else of `rope_parameters`."""
+  old, new = (config.get(name, dict | None) for name in ('rope_scaling', 'rope_parameters'))
+  return ('rope_scaling', old) if old else ('rope_parameters', new or {})
 
 
 def read(config: Settings) -> RopeFields:
-  """Reads `rope_parameters`, or else the older `rope_theta` and `rope_scaling`."""
-  old, new = (config.get(name, dict | None) for name in ('rope_scaling', 'rope_parameters'))
-  beside = {name: config.get(name) for name in ('rope_theta', _SHARE)}
-  given = beside | (old or new or {})
+  """Reads the RoPE of a model that has only one. Some of its settings may be top-level fields."""
+  field, given = given_parameters(config)
+  given = {name: config.get(name) for name in ('rope_theta', _SHARE)} | given
   if length := config.get(_ORIGINAL_LENGTH, int | None):
     given[_ORIGINAL_LENGTH] = length
-  return parse('rope_scaling' if old else 'rope_parameters', given, config)
+  return parse(field, given, config)
 
 
 def parse(field: str, parameters: Mapping[str, Any], config: Settings) -> RopeFields:
@@ -66,9 +74,10 @@ def write(scaling: Mapping[str, Any] | None) -> dict[str, Any] | None:
   return fields
 
 
-def write_parameters(theta: float, scaling: Mapping[str, Any] | None) -> dict[str, Any]:
-  """Builds a `rope_parameters` dict."""
-  return (write(scaling) or {'rope_type': 'default'}) | {'rope_theta': theta}
+def write_parameters(experiment: Any, prefix: str = '') -> dict[str, Any]:
+  """A `rope_parameters` dict for the knobs `{prefix}ROPE_THETA` and `{prefix}ROPE_SCALING`."""
+  scaling = write(getattr(experiment, f'{prefix}ROPE_SCALING')) or {'rope_type': 'default'}
+  return scaling | {'rope_theta': getattr(experiment, f'{prefix}ROPE_THETA')}
 
 
 def other_spellings(fields: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +89,7 @@ def other_spellings(fields: Mapping[str, Any], source: Mapping[str, Any]) -> dic
     values = derived | {name: theirs.get(name) for name in _MULTIMODAL}
     sections = theirs.get('mrope_section')
     if sections and 2 * sum(sections) != int(fields.get('head_dim', 0) * share):
-      values = derived  # The sections no longer add up to the rotated channel pairs.
+      values = derived  # Drops `mrope_section`, which no longer sums to the rotated channel pairs.
     return {name: values[name] for name in theirs if name in values} | scaling
 
   old, new = source.get('rope_scaling'), source.get('rope_parameters')

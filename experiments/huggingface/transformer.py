@@ -3,14 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-import fiddle as fdl
-
 from paxml_moe.config import knobs
-from paxml_moe.config.identity import model_identity
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.huggingface import rope_fields
-from paxml_moe.experiments.transformer import PartialRope
+from paxml_moe.experiments.transformer import DenseTransformer, PartialRope
 from paxml_moe.hf.formats import Format
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.settings import Settings
@@ -24,17 +21,39 @@ _ACTIVATIONS = {
   ),
   **{name: name for name in ('relu', 'relu2', 'sigmoid', 'tanh')},
 }
+# The knobs of auxiliary losses and bias updates, which are off for an imported model.
+_AUXILIARY_KNOBS = ('BALANCE_LOSS_WEIGHT', 'ROUTER_BIAS_UPDATE_RATE', 'INDEXER_LOSS_WEIGHT')
+
+# The three usual sets of names for the config fields of an MoE layer.
+MIXTRAL_FIELDS = {'num_local_experts': 'NUM_EXPERTS', 'intermediate_size': 'EXPERT_DIMS'}
+QWEN_FIELDS = {
+  'num_experts': 'NUM_EXPERTS',
+  'moe_intermediate_size': 'EXPERT_DIMS',
+  'norm_topk_prob': 'RENORMALIZE_ROUTES',
+}
+DEEPSEEK_FIELDS = {
+  'n_routed_experts': 'NUM_EXPERTS',
+  'moe_intermediate_size': 'EXPERT_DIMS',
+  'norm_topk_prob': 'RENORMALIZE_ROUTES',
+  'n_shared_experts': 'SHARED_EXPERTS',
+  'first_k_dense_replace': 'FIRST_DENSE_LAYERS',
+  'n_group': 'EXPERT_GROUPS',
+  'topk_group': 'GROUPS_PER_TOKEN',
+  'routed_scaling_factor': 'ROUTE_SCALE',
+}
 
 
 class TransformerFormat(Format):
   """A format with Llama's names for fields and tensors.
 
   Attributes:
-    fields: Maps config fields to the knobs that take their values unchanged. An entry applies only
-      if the field is also in `defaults`.
+    fields: Maps config fields to the knobs that take their values unchanged. A field defaults to
+      the knob's value in `family`, so `defaults` lists it only where transformers has another.
+    optional_fields: More such entries, each of which applies only if `defaults` lists the field.
     activation_field: The field that names the activation.
   """
 
+  family: ClassVar[type[DenseTransformer]]
   defaults = {
     'hidden_act': 'silu',
     'initializer_range': 0.02,
@@ -44,7 +63,7 @@ class TransformerFormat(Format):
   }
   inert = frozenset({'pretraining_tp'})
   fixed = {'attention_dropout': 0.0}
-  fields: ClassVar[dict[str, str]] = {
+  fields = {
     'vocab_size': 'VOCAB_SIZE',
     'hidden_size': 'MODEL_DIMS',
     'intermediate_size': 'HIDDEN_DIMS',
@@ -52,17 +71,25 @@ class TransformerFormat(Format):
     'num_attention_heads': 'NUM_HEADS',
     'rms_norm_eps': 'NORM_EPSILON',
     'tie_word_embeddings': 'TIE_EMBEDDINGS',
-    'attention_bias': 'ATTENTION_BIAS',
-    'mlp_bias': 'MLP_BIAS',
   }
-  activation_field: ClassVar[str] = 'hidden_act'
+  optional_fields = {'attention_bias': 'ATTENTION_BIAS', 'mlp_bias': 'MLP_BIAS'}
+  activation_field = 'hidden_act'
+
+  def __init_subclass__(cls) -> None:
+    """Completes `defaults` from the family, but for fields that are fixed, inert or aliases."""
+    if 'family' in vars(cls):
+      family, declared = cls.family(), {*cls.defaults, *cls.fixed, *cls.inert, *cls.aliases}
+      cls.defaults = cls.defaults | {
+        field: getattr(family, knob)
+        for field, knob in cls.fields.items()
+        if field not in declared and hasattr(family, knob)
+      }
 
   def read(self, config: Settings) -> dict[str, Any]:
-    activation = config.get(self.activation_field, str)
-    check_choice(self.activation_field, activation, _ACTIVATIONS)
-    copied = {knob: self._copy(config, field, knob) for field, knob in self._copied_fields()}
-    return copied | {
-      'ACTIVATION': _ACTIVATIONS[activation],
+    return {
+      **{knob: self._copy(config, field, knob) for field, knob in self._copied_fields()},
+      **{knob: 0.0 for knob in _AUXILIARY_KNOBS if hasattr(self.family, knob)},
+      'ACTIVATION': read_choice(config, self.activation_field, _ACTIVATIONS),
       'INIT_STD': config.get('initializer_range', float),
       **self.read_attention(config),
       **self.read_rope(config),
@@ -78,9 +105,14 @@ class TransformerFormat(Format):
   def read_rope(self, config: Settings) -> dict[str, Any]:
     rope = rope_fields.read(config)
     if issubclass(self.family, PartialRope):
-      return {'ROPE_THETA': rope.theta, 'ROPE_SCALING': rope.scaling, 'ROPE_SHARE': rope.share}
-    theta, scaling = rope.without_partial()
-    return {'ROPE_THETA': theta, 'ROPE_SCALING': scaling}
+      return rope.knobs() | {'ROPE_SHARE': rope.share}
+    return rope.without_partial().knobs()
+
+  def read_layer_types(self, config: Settings, default: Callable[[int], str]) -> list[str]:
+    """Each layer's ATTENTION_PATTERN entry, from `layer_types` or else from `default(layer)`."""
+    kinds = {f'{kind}_attention': kind for kind in self.family.attention_kinds}
+    given = read_kinds(config, 'layer_types', kinds)
+    return given or [default(layer) for layer in range(config.size('num_hidden_layers'))]
 
   def write(self, experiment: Any) -> dict[str, Any]:
     copied = {field: getattr(experiment, knob) for field, knob in self._copied_fields()}
@@ -88,9 +120,8 @@ class TransformerFormat(Format):
       raise UserError(
         f'That class has no mHC, and MHC_EXPANSION_RATE is {experiment.MHC_EXPANSION_RATE}.'
       )
-    theirs = {ours: name for name, ours in reversed(_ACTIVATIONS.items())}
     return copied | {
-      self.activation_field: theirs.get(experiment.ACTIVATION, experiment.ACTIVATION),
+      self.activation_field: their_name(_ACTIVATIONS, experiment.ACTIVATION),
       'initializer_range': experiment.INIT_STD or self.defaults['initializer_range'],
       **self.write_attention(experiment),
       **self.write_rope(experiment),
@@ -116,7 +147,7 @@ class TransformerFormat(Format):
       *under('model.layers.{layer}', 'layers.{layer}', self.block_tensors()),
       *norm('model.norm', 'final_norm'),
       *same('lm_head.weight', 'head.table'),
-      *(self.prediction.rules(self.block_tensors()) if self.prediction else ()),
+      *self.prediction.rules(self.block_tensors()),
     ]
 
   def block_tensors(self) -> list[Rule]:
@@ -133,17 +164,9 @@ class TransformerFormat(Format):
   def ffn_tensors(self) -> list[Rule]:
     return mlp_tensors('mlp', 'ffn')
 
-  def computation(self, model: Any) -> dict[str, str]:
-    if not hasattr(getattr(model, 'stack_tpl', None), 'stage_tpls'):
-      return model_identity(model)  # A user's own model or stack.
-    # Compare layer by layer, since the grouping into scans also depends on training-only settings.
-    stages = model.stack_tpl.stage_tpls
-    layers = [block for stage in stages for block in list(stage.block_tpls) * stage.times]
-    settings = model_identity(fdl.copy_with(model, stack_tpl=layers))
-    return {path.replace('task.model.stack_tpl', 'layers'): text for path, text in settings.items()}
-
   def _copied_fields(self) -> list[tuple[str, str]]:
-    return [(field, knob) for field, knob in self.fields.items() if field in self.defaults]
+    entries = (self.optional_fields | self.fields).items()
+    return [(field, knob) for field, knob in entries if field in self.defaults]
 
   def _copy(self, config: Settings, field: str, knob: str) -> Any:
     try:
@@ -157,28 +180,18 @@ class MoeFormat(TransformerFormat):
 
   inert = TransformerFormat.inert | {'output_router_logits', 'router_aux_loss_coef'}
   fixed = TransformerFormat.fixed | {'router_jitter_noise': 0.0}
-  fields = TransformerFormat.fields | {
-    'num_experts': 'NUM_EXPERTS',
-    'num_local_experts': 'NUM_EXPERTS',
-    'num_experts_per_tok': 'EXPERTS_PER_TOKEN',
-    'moe_intermediate_size': 'EXPERT_DIMS',
-    'norm_topk_prob': 'RENORMALIZE_ROUTES',
-    'n_routed_experts': 'NUM_EXPERTS',
-    'n_shared_experts': 'SHARED_EXPERTS',
-    'first_k_dense_replace': 'FIRST_DENSE_LAYERS',
-    'n_group': 'EXPERT_GROUPS',
-    'topk_group': 'GROUPS_PER_TOKEN',
-    'routed_scaling_factor': 'ROUTE_SCALE',
-  }
+  fields = TransformerFormat.fields | {'num_experts_per_tok': 'EXPERTS_PER_TOKEN'}
+  optional_fields = (
+    TransformerFormat.optional_fields | MIXTRAL_FIELDS | QWEN_FIELDS | DEEPSEEK_FIELDS
+  )
 
   def read(self, config: Settings) -> dict[str, Any]:
-    values, weight = super().read(config), 0.0
+    values = super().read(config)
     if 'router_aux_loss_coef' in self.defaults and config.get('output_router_logits'):
       # In transformers' balance loss the expert loads sum to top-k, and in ours they sum to 1.
-      weight = config.get('router_aux_loss_coef', float) * values['EXPERTS_PER_TOKEN']
-    if hasattr(self.family, 'ROUTER_BIAS_UPDATE_RATE'):
-      values['ROUTER_BIAS_UPDATE_RATE'] = 0.0
-    return values | {'BALANCE_LOSS_WEIGHT': weight}
+      weight = config.get('router_aux_loss_coef', float)
+      values['BALANCE_LOSS_WEIGHT'] = weight * values['EXPERTS_PER_TOKEN']
+    return values
 
   def ffn_tensors(self) -> list[Rule]:
     return super().ffn_tensors() + under('mlp', 'ffn', self.moe_tensors())
@@ -234,12 +247,14 @@ def fused_expert_tensors(layout: Literal['in_out', 'out_in'] = 'out_in') -> list
   ]
 
 
-def read_attention_kinds(
-  config: Settings, kinds: Sequence[str], default: Callable[[int], str]
-) -> list[str]:
-  """Each layer's ATTENTION_PATTERN entry, from `layer_types` or else from `default(layer)`."""
-  given = read_kinds(config, 'layer_types', {f'{kind}_attention': kind for kind in kinds})
-  return given or [default(layer) for layer in range(config.size('num_hidden_layers'))]
+def read_choice(config: Settings, field: str, ours_by_theirs: Mapping[str, str]) -> str:
+  check_choice(field, name := config.get(field, str), ours_by_theirs)
+  return ours_by_theirs[name]
+
+
+def their_name(ours_by_theirs: Mapping[str, str], ours: str) -> str:
+  """The first of transformers' names for our value `ours`, or else `ours` itself."""
+  return next((name for name, value in ours_by_theirs.items() if value == ours), ours)
 
 
 def read_kinds(

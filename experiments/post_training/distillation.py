@@ -29,7 +29,7 @@ class Distillation(LanguageModelExperiment):
 
   TEACHER: str | None = None  # A hub name, a model's folder, a job folder or a checkpoint.
   DISTILLATION_WEIGHT: Amount = 0.5  # The divergence's share of the loss, against cross-entropy.
-  DISTILLATION_TEMPERATURE: Amount = 1.0  # Divides both models' logits.
+  DISTILLATION_TEMPERATURE: Amount = 1.0  # Divides the teacher's and the student's logits.
   DISTILLATION_BETA: Amount = 0.0  # 0 is KL(teacher‖student), 1 the reverse, and 0.5 the JSD.
 
   def task(self) -> fdl.Config[Any]:
@@ -56,8 +56,17 @@ class Distillation(LanguageModelExperiment):
 
   @functools.cached_property
   def _teacher(self) -> tuple[Job, fdl.Config[Any]]:
+    """The job that defines the teacher's model, and the source of its weights."""
     with prefixed(f'TEACHER={self.TEACHER}:'):
-      return _job_and_weights(self.TEACHER or '')
+      if (folder := JobFolder(self.TEACHER or '')).owner.has_job:
+        recipe = folder.read_recipe()
+        count = recipe.cpu_devices or 1
+        job = Job.create(recipe.experiment, recipe.overrides, recipe.mini, count, model_only=True)
+        return job, fdl.Config(CheckpointWeights, path=self.TEACHER)
+      job = Job.create(HuggingFace, Overrides({'HF_MODEL': self.TEACHER}), num_devices=1)
+      if (weights := job.config.task.train.initial_weights) is None:
+        raise UserError('It has no weights.')
+      return job, weights
 
   def _shared_vocab_size(self) -> int | None:
     """How many ids the divergence compares. None if the two vocabularies are the same."""
@@ -73,7 +82,7 @@ class Distillation(LanguageModelExperiment):
     student, teacher = map(tokenizers.load, (ours, theirs))
     problem = f"The teacher's tokenizer, {theirs}, gives ids other meanings than TOKENIZER."
     if 'bytes' in (ours, theirs):
-      # `bytes` is the default tokenizer, so the data may be ids from another one. So only warn.
+      # Only warn: `bytes` is the default, and is unused if the data is already token ids.
       if list(teacher.encode(problem)) != list(student.encode(problem)):
         _log.warning('%s That is right only if the data is token ids.', problem)
       return min(sizes) if len(sizes) > 1 and ours == theirs else None
@@ -86,15 +95,3 @@ class Distillation(LanguageModelExperiment):
 
   def mini(self) -> dict[str, Any]:
     return super().mini() | {'TEACHER': _RANDOM_TEACHER}
-
-
-def _job_and_weights(name: str) -> tuple[Job, fdl.Config[Any]]:
-  if (folder := JobFolder(name)).owner.has_job:
-    recipe = folder.read_recipe()
-    count = recipe.cpu_devices or 1
-    job = Job.create(recipe.experiment, recipe.overrides, recipe.mini, count, model_only=True)
-    return job, fdl.Config(CheckpointWeights, path=name)
-  job = Job.create(HuggingFace, Overrides({'HF_MODEL': name}), num_devices=1)
-  if (weights := job.config.task.train.initial_weights) is None:
-    raise UserError('It has no weights.')
-  return job, weights

@@ -25,7 +25,7 @@ _TARGETS = ('attention', 'mlp', 'experts')
 class LoraTraining(LanguageModelExperiment):
   """The mixin that LORA_RANK or LORA_FROM adds to an experiment."""
 
-  LORA_ALPHA: Amount = 8.0  # An adapter's product is multiplied by this over LORA_RANK.
+  LORA_ALPHA: Amount = 8.0  # A LoRA update is scaled by LORA_ALPHA / LORA_RANK.
   LORA_TARGETS: list[str] | str = list(_TARGETS)  # attention, mlp (shared experts too), experts.
 
   def task(self) -> fdl.Config[Any]:
@@ -39,7 +39,7 @@ class LoraTraining(LanguageModelExperiment):
     for target in targets:
       check_choice('entry of LORA_TARGETS', target, _TARGETS)
     tree.fill_defaults(model := tree.unshared(model))
-    model = tree.unshared(model)  # The defaults just filled in may be shared between layers too.
+    model = tree.unshared(model)  # `fill_defaults` may give several layers the same template.
     places = [(kind, node) for kind, node in _places(model.stack_tpl) if kind in targets]
     lacking = [target for target in targets if target not in dict(places)]
     if not places or (lacking and set(targets) != set(_TARGETS)):

@@ -12,7 +12,7 @@ from paxml_moe.tasks.preferences import PreferenceTask
 class PreferenceTraining(WithReference):
   """TRAIN_DATA has `chosen` and `rejected`. Both are packed into one sequence, with the prompt."""
 
-  DPO_BETA: Amount = 0.1  # The higher, the nearer the model stays to the reference.
+  DPO_BETA: Amount = 0.1  # A higher beta keeps the model nearer to the reference model.
 
   def task(self) -> fdl.Config[Any]:
     task = super().task()

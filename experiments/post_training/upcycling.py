@@ -10,7 +10,6 @@ from paxml_moe.config.values import Amount, Size
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config
-from paxml_moe.layers.combinators import Gated
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.model.growing import UpcycledWeights
 
@@ -60,7 +59,7 @@ class Upcycled(MoeTransformer):
     return fdl.copy_with(experts, use_bias=True) if self.MLP_BIAS else experts
 
   def shared_expert(self) -> Config:
-    return fdl.Config(Gated, body_tpl=super().shared_expert(), linear_tpl=self.linear())
+    return self.gated(super().shared_expert())
 
   def mini(self) -> dict[str, Any]:
     derived = ('NUM_EXPERTS', 'EXPERTS_PER_TOKEN', 'EXPERT_DIMS')

@@ -13,7 +13,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hf import mapping
 from paxml_moe.hf.prediction_layout import depth_of
 from paxml_moe.hf.published import ModelConfig, PublishedModel
-from paxml_moe.hf.tensor_files import Tensor, TensorReader, weight_files
+from paxml_moe.hf.tensor_files import Tensor, TensorReader, indexed_files, weight_files
 from paxml_moe.model.blueprint import Blueprint
 
 _log = logging.getLogger('paxml_moe.hf')
@@ -29,12 +29,14 @@ class CarriedLayers:
   """
 
   def __init__(self, source: PublishedModel | None, first: int, exported: ModelConfig) -> None:
-    self.depths, self._stored = first, dict[str, str]()
-    if source is None or source.folder.config_only or not (layout := exported.format.prediction):
+    self._first = self.depths = first
+    self._layout, self._stored = exported.format.prediction, dict[str, str]()
+    if source is None or source.folder.config_only or not self._layout.fields:
       return
     try:
-      names = source.predictions_among(source.tensor_names())
-      if (depths := layout.depths_in(names)) <= first:
+      # The index file, if there is one, gives the tensors' names without downloading them.
+      names = source.predictions_among(indexed_files(source.folder) or source.reader.names)
+      if (depths := self._layout.depths_in(names)) <= first:
         return
       if not _would_fit(source.config, exported):
         raise UserError("The model's sizes have changed.")
@@ -50,22 +52,27 @@ class CarriedLayers:
       if depth_of(name) in range(first, depths):
         self._stored[name] = stored
 
-  def tensors(self, dtype: str | None) -> dict[str, Tensor]:
-    """The tensors to copy, by our MTP names. Matrices are cast to `dtype`, if it is given."""
+  def tensors(self, own: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
+    """The tensors to add to the run's `own`: the copied layers, and each MTP layer's two tables.
 
-    def tensor(stored: str) -> Tensor:
-      shape, kind = self._reader.shape(stored), self._reader.dtype(stored)
-      if dtype is not None and len(shape) > 1 and jnp.issubdtype(kind, jnp.floating):
-        kind = jnp.dtype(dtype)
-      return Tensor(shape, kind, lambda: self._reader.read(stored).astype(kind, copy=False))
-
-    return {name: tensor(stored) for name, stored in self._stored.items()}
-
-  def should_update(self, name: str, table: str, shape: mapping.Shape) -> bool:
-    """Whether the MTP tensor `name` should be replaced by the export's embedding or head `table`.
-
-    It should if it was a copy of that table in the base model, or if the table's shape has changed.
+    They have our MTP names. Copied matrices are cast to `dtype`, if it is given.
     """
+    tensors = {name: self._copy(stored, dtype) for name, stored in self._stored.items()}
+    for depth in range(self.depths):
+      for name, table in self._layout.copies_at(depth).items():
+        tensor = own.get(table, own[mapping.EMBEDDING])
+        if depth < self._first or self._follows(name, table, tensor.shape):
+          tensors[name] = tensor
+    return tensors
+
+  def _copy(self, stored: str, dtype: str | None) -> Tensor:
+    shape, kind = self._reader.shape(stored), self._reader.dtype(stored)
+    if dtype is not None and len(shape) > 1 and jnp.issubdtype(kind, jnp.floating):
+      kind = jnp.dtype(dtype)
+    return Tensor(shape, kind, lambda: self._reader.read(stored).astype(kind, copy=False))
+
+  def _follows(self, name: str, table: str, shape: mapping.Shape) -> bool:
+    """Whether the MTP tensor `name` duplicated the base model's `table`, or now lacks its shape."""
     if (stored := self._stored.get(name)) is None:
       return False
     tables = map(self._by_text_name.get, (table, mapping.EMBEDDING, mapping.HEAD))

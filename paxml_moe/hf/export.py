@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.hf.export_folder import ExportFolder
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
-from paxml_moe.hf.prediction_layout import PredictionLayout, published_name
+from paxml_moe.hf.prediction_layout import published_name
 from paxml_moe.hf.published import PublishedModel, PublishedWeights
 from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.hf.tokenizer_files import overriding_files, tokenizer_files
@@ -36,10 +36,10 @@ class Export:
     self._folder = ExportFolder(folder)
     described = ExportConfig(job)
     self.format, self._depths = described.format, described.depths
-    self._source: PublishedModel | None = getattr(job.experiment, 'published', None)
+    source: PublishedModel | None = getattr(job.experiment, 'published', None)
     self._train, first = job.task.train, job.task.train.initial_weights
-    self._starts_from_source = isinstance(first, PublishedWeights) and not first.allow_missing
-    self._has_given_adapters = job.task.train.initial_adapters is not None
+    # The published model that all the job's initial weights come from, if there is one.
+    self._base = source if isinstance(first, PublishedWeights) and not first.allow_missing else None
     if len(getattr(job.task.model, 'mtp_tpls', ())) > self._depths:
       _log.warning(
         '%s cannot store multi-token-prediction layers from depth %d on. They stay in the '
@@ -47,19 +47,15 @@ class Export:
         self.format.architecture,
         self._depths + 1,
       )
-    base = self._source if getattr(job.experiment, 'HF_WEIGHTS', False) else None
-    self._carried = CarriedLayers(base, self._depths, described.parsed)
+    pretrained = source if getattr(job.experiment, 'HF_WEIGHTS', False) else None
+    self._carried = CarriedLayers(pretrained, self._depths, described.parsed)
     self._layers = described.parsed.knobs['NUM_LAYERS']
     fields = described.fields | described.prediction_fields(self._carried.depths)
     tokenizer = _tokenizer_of(job, fields['vocab_size'])
-    ids, generation = self._special_tokens(tokenizer)
+    keeps_tokenizer = tokenizer is None or tokenizer.name == (source and source.folder.name)
+    ids, generation = _special_tokens(job, tokenizer, source if keeps_tokenizer else None)
     if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
-      ids['pad_token_id'] = None  # transformers would refuse to build the embedding.
-    stops, ends = sampling.stop_tokens(job.task.decode, tokenizer), generation.get('eos_token_id')
-    if self._keeps_tokenizer(tokenizer) and self._source and stops == self._source.stop_tokens:
-      generation['eos_token_id'] = stops
-    elif job.task.decode.stop_tokens is not None or stops not in ([], [ends]):
-      ids['eos_token_id'] = generation['eos_token_id'] = stops
+      ids['pad_token_id'] = None  # transformers refuses a pad id outside the embedding.
     if tokenizer and tokenizer.adds_bos != tokenizers.load(tokenizer.name).adds_bos:
       _log.warning(
         'The tokenizer is exported as it is, so it adds %s BOS to a text, unlike this run.',
@@ -67,13 +63,11 @@ class Export:
       )
     self._files = tokenizer_files(tokenizer) if tokenizer else {}
     if self.format.forces_tokenizer:
-      self._files |= overriding_files(self._files, self._keeps_tokenizer(tokenizer))
+      self._files |= overriding_files(self._files, keeps_tokenizer)
     self._files[GENERATION_CONFIG] = _as_json(generation)
 
-    source = self._source
     longest = source.config.settings.size('max_position_embeddings') if source else 0
-    length = {'max_position_embeddings': max(longest, job.train_input.seq_len)}
-    self._config = fields | ids | length
+    self._config = fields | ids | {'max_position_embeddings': max(longest, job.train_input.seq_len)}
 
   def write(
     self,
@@ -93,10 +87,10 @@ class Export:
         its own dtypes, and any other is written in float32.
       max_file_bytes: The size limit of a safetensors file. A larger tensor gets a file of its own.
     """
-    is_unchanged = self._starts_from_source and not (trained or self._has_given_adapters)
+    is_unchanged = self._base and not trained and self._train.initial_adapters is None
     rounded = [path for path in blueprint.base_paths if blueprint.weights[path].is_low_precision]
     # LoRA may hold its base in bfloat16, but the adapters are merged onto the original values.
-    original = self._source if self._starts_from_source and (is_unchanged or rounded) else None
+    original = self._base if is_unchanged or rounded else None
     if rounded and original is None:
       source = self._train.initial_weights or DrawnWeights(self._train.seed)
       weights = weights | lora_base.in_float32(source, blueprint, weights)
@@ -115,7 +109,7 @@ class Export:
       fetch = functools.partial(gather, placement, kind, read_base)
       tensors[placement.name] = Tensor(placement.shape, kind, fetch)
     main_dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
-    tensors |= self._prediction_tensors(tensors, dtype)
+    tensors |= self._carried.tensors(tensors, dtype)
 
     names = original.stored_names if original and not original.config.nested else {}
     tensors = {
@@ -126,17 +120,21 @@ class Export:
     config = _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype})
     # config.json is written last, so that an interrupted export cannot be loaded as a model.
     self._folder.write(shards, index | self._files | {CONFIG: config})
-    stale = 0 if is_unchanged else self._carried.depths - self._depths
-    if stale:
-      self._warn_of_stale_layers()
+    depths = self._carried.depths
+    if stale := 0 if is_unchanged else depths - self._depths:
+      _log.warning(
+        "The multi-token-prediction layers from depth %d on are the base model's, and were not "
+        'trained with this one. Speculative decoding may accept fewer of their drafts.%s',
+        self._depths + 1,
+        f' To train them too, set MTP_DEPTH={depths}.' * (depths <= self.format.prediction.most),
+      )
     return self._summary(tensors, main_dtype) | {'stale_mtp_layers': stale}
 
   def write_adapter(
     self, blueprint: Blueprint, weights: Weights, dtype: str | None = None
   ) -> dict[str, Any]:
     """Writes the adapters alone, as PEFT stores them. Every host must call this."""
-    base = self._source.folder.name if self._source and self._starts_from_source else None
-    if base is None:
+    if (base := self._base.folder.name if self._base else None) is None:
       _log.warning('The base model is not a published one, so the adapter config names no base.')
     if blueprint.mtp_prefixes:
       _log.warning('PEFT cannot store the multi-token-prediction layers, so they are left out.')
@@ -157,40 +155,26 @@ class Export:
       'bytes': sum(tensor.size for tensor in tensors.values()),
     }
 
-  def _warn_of_stale_layers(self) -> None:
-    depths, most = self._carried.depths, cast(PredictionLayout, self.format.prediction).most
-    _log.warning(
-      "The multi-token-prediction layers from depth %d on are the base model's, and were not "
-      'trained with this one. Speculative decoding may accept fewer of their drafts.%s',
-      self._depths + 1,
-      f' To train them too, set MTP_DEPTH={depths}.' if depths <= most else '',
-    )
 
-  def _prediction_tensors(self, own: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
-    """The MTP layers copied from the base model, and each MTP layer's embedding and head."""
-    tensors = self._carried.tensors(dtype)
-    for depth in range(self._carried.depths):
-      for name, table in cast(PredictionLayout, self.format.prediction).copies_at(depth).items():
-        tensor = own.get(table, own[mapping.EMBEDDING])
-        if depth < self._depths or self._carried.should_update(name, table, tensor.shape):
-          tensors[name] = tensor
-    return tensors
+def _special_tokens(
+  job: Job, tokenizer: tokenizers.Tokenizer | None, owner: PublishedModel | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+  """Returns the special token ids for config.json, and the content of generation_config.json.
 
-  def _special_tokens(
-    self, tokenizer: tokenizers.Tokenizer | None
-  ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the special token ids for config.json, and the content of generation_config.json.
-
-    Both come from the base model if the run kept its tokenizer.
-    """
-    if (source := self._source) and self._keeps_tokenizer(tokenizer):
-      return source.config.tokenizer_fields, dict(source.generation_config)
+  Both start from those of `owner`, the published model whose tokenizer the job uses, if any.
+  """
+  if owner:
+    ids, generation = owner.config.tokenizer_fields, dict(owner.generation_config)
+  else:
     bos, eos = (tokenizer.bos_id, tokenizer.eos_id) if tokenizer else (None, None)
-    ends = {'bos_token_id': bos, 'eos_token_id': eos}
-    return ends | {'pad_token_id': None}, ends
-
-  def _keeps_tokenizer(self, tokenizer: tokenizers.Tokenizer | None) -> bool:
-    return tokenizer is None or tokenizer.name == (self._source and self._source.folder.name)
+    generation = {'bos_token_id': bos, 'eos_token_id': eos}
+    ids = generation | {'pad_token_id': None}
+  stops, ends = sampling.stop_tokens(job.task.decode, tokenizer), generation.get('eos_token_id')
+  if owner and stops == owner.stop_tokens:
+    generation['eos_token_id'] = stops
+  elif job.task.decode.stop_tokens is not None or stops not in ([], [ends]):
+    ids['eos_token_id'] = generation['eos_token_id'] = stops
+  return ids, generation
 
 
 def _tokenizer_of(job: Job, vocab_size: int) -> tokenizers.Tokenizer | None:

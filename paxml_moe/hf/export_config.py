@@ -10,6 +10,7 @@ import fiddle as fdl
 from fiddle import daglish
 
 from paxml_moe.config import knobs, tree
+from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats
@@ -38,8 +39,7 @@ class ExportConfig:
     self.format = kind = formats.for_experiment(experiment)
     published = getattr(experiment, 'published', None)
     self._source: ModelConfig | None = published and published.config
-    most = kind.prediction.most if kind.prediction else 0
-    self.depths = min(len(getattr(job.task.model, 'mtp_tpls', ())), most)
+    self.depths = min(len(getattr(job.task.model, 'mtp_tpls', ())), kind.prediction.most)
     with prefixed(f'{job.name} cannot be exported as {kind.architecture}.'):
       written = kind.write(experiment)
       self.fields: dict[str, Any] = self._with_source_fields(written) | {
@@ -51,13 +51,13 @@ class ExportConfig:
 
   def prediction_fields(self, depths: int) -> dict[str, Any]:
     """The config fields that describe an export with `depths` multi-token-prediction layers."""
-    if (layout := self.format.prediction) is None:
+    if not (layout := self.format.prediction).fields:
       return {}
     fields = dict(self._source.prediction_fields) if self._source else {}
     for name, value in fields.items():
-      if isinstance(value, bool):  # Such as `use_mtp`.
+      if isinstance(value, bool):  # A switch, such as `use_mtp`.
         fields[name] = value and depths > 0
-      elif isinstance(value, list):  # It has an entry for each depth.
+      elif isinstance(value, list):  # A list has an entry for each MTP layer.
         fields[name] = value[:depths]
     return self._with_aliases(fields | {layout.fields[0]: depths})
 
@@ -74,7 +74,7 @@ class ExportConfig:
       kept = {name for name in theirs if name in kind.inert or METADATA.fullmatch(name)}
       kept = {name for name in kept if not re.fullmatch(r'base_model_\w+_plan', name)}
     elif written == kind.write(knobs.with_values(kind.family, source.knobs, 'HF_MODEL')()):
-      kept = set(theirs)  # The model is unchanged.
+      kept = set(theirs)  # No knob has changed the base model, so all its fields still hold.
       updated = {name: value for name, value in updated.items() if name in fields}
     else:
       unset = {name for name, value in theirs.items() if value is None}
@@ -118,7 +118,7 @@ class ExportConfig:
     shared = rebuilt._knobs_read & set(knobs.names(type(self._experiment)))
     for name in sorted(shared):
       if (ours := getattr(self._experiment, name)) != (theirs := getattr(rebuilt, name)):
-        with contextlib.suppress(UserError):  # The value may conflict with other knobs.
+        with contextlib.suppress(UserError):  # `theirs` may conflict with other knobs.
           if distance({name: theirs}) < before:
             culprits.append(f'{name}={ours!r}')
     return culprits
@@ -131,7 +131,13 @@ class ExportConfig:
         node.lora_tpl = None
     if further := getattr(model, 'mtp_tpls', ()):
       model.mtp_tpls = further[: self.depths]
-    return self.format.computation(model)
+    if not hasattr(getattr(model, 'stack_tpl', None), 'stage_tpls'):
+      return model_identity(model)  # A user's own model or stack has no list of layers.
+    # Compare layer by layer, since the grouping into scans also depends on training-only settings.
+    stages = model.stack_tpl.stage_tpls
+    layers = [block for stage in stages for block in list(stage.block_tpls) * stage.times]
+    settings = model_identity(fdl.copy_with(model, stack_tpl=layers))
+    return {path.replace('task.model.stack_tpl', 'layers'): text for path, text in settings.items()}
 
 
 def warn_if_not_exportable(job: Job) -> None:

@@ -11,7 +11,7 @@ from paxml_moe.errors import RunError, UserError
 from paxml_moe.hf.tensor_files import Tensor, serialize
 from paxml_moe.storage import Path, sharing
 
-_UNFINISHED = 'EXPORT_UNFINISHED'  # Lists an export's files, until all have been written.
+_UNFINISHED = 'EXPORT_UNFINISHED'  # A file that lists an export's files until all are written.
 
 
 class ExportFolder:

@@ -48,7 +48,7 @@ class Format(abc.ABC):
   aliases: ClassVar[dict[str, str]] = {}
   inert: ClassVar[frozenset[str]] = frozenset()
   fixed: ClassVar[dict[str, Any]] = {}
-  prediction: ClassVar[PredictionLayout | None] = None
+  prediction: ClassVar[PredictionLayout] = PredictionLayout(fields=())
   peft_turns_experts: ClassVar[bool] = False
   upcycled_as: ClassVar[str | None] = None
   forces_tokenizer: ClassVar[bool] = False
@@ -80,19 +80,6 @@ class Format(abc.ABC):
       for rule in self.tensors()
       if '.experts.' not in rule.weights[0] or re.search(r'\.experts\.\w+$', rule.name)
     ]
-
-  @abc.abstractmethod
-  def computation(self, model: Any) -> dict[str, str]:
-    """The settings in a model's config tree that affect its logits, as text by path."""
-
-  def skipped(self, config: Settings) -> Mapping[str, str]:
-    """Maps a regex over the names of tensors that are not loaded to a description for the log."""
-    return {
-      r'(model\.)?(visual|vision_\w+|embed_vision|m(ulti_modal|m)_projector)\.': 'the vision tower',
-      r'(model\.)?(audio_tower|embed_audio)\.': 'the audio tower',
-      r'(model\.)?mtp\.': 'the multi-token-prediction layers',
-      r'.*rotary_emb\.inv_freq$': 'stored RoPE frequencies',
-    }
 
 
 _F = TypeVar('_F', bound=type[Format])

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -90,7 +91,7 @@ class Part(NamedTuple):
   """The slice of one of our weights that a Hugging Face tensor holds."""
 
   path: str
-  indices: tuple[int, ...]  # Along the first axes of the stacked weight: the layer, and the expert.
+  indices: tuple[int, ...]  # The slice's layer and expert, where the weight stacks them.
   spec: WeightSpec
 
   @property
@@ -173,10 +174,7 @@ def place(
 def _for_each_layer(rules: Sequence[Rule], layers: int) -> Iterator[Rule]:
   yield from (rule for rule in rules if '{layer}' not in rule.name)
   for layer in range(layers):
-
-    def fill(name: str, layer: int = layer) -> str:
-      return name.replace('{layer}', str(layer))
-
+    fill = operator.methodcaller('replace', '{layer}', str(layer))
     yield from (rule._renamed(fill, fill) for rule in rules if '{layer}' in rule.name)
 
 

@@ -70,7 +70,7 @@ class AdapterFolder:
       self.rank, self._alpha = config.size('r'), config.get('lora_alpha', float)
       self._alphas = config.get('alpha_pattern', dict[str, float] | None) or {}
       self._is_stabilized = config.get('use_rslora', bool | None)
-      config.get('rank_pattern')  # Marks it as read. Ranks come from the tensors' shapes.
+      config.get('rank_pattern')  # Accepted but unused: ranks come from the tensors' shapes.
       for field, value in config.unread.items():
         if value and not _INERT.fullmatch(field):
           raise UserError(f'{field}={value!r} is not implemented.')
@@ -118,7 +118,7 @@ class PeftAdapters:
     kind, folder = formats.for_model_type(self.model_type), AdapterFolder(self.path)
     theirs, initial = folder.read(), random_weights(blueprint, shardings, self.seed)
     ours = {path: np.array(transfer.to_host(weight)) for path, weight in initial.items()}
-    used: collections.Counter[Any] = collections.Counter()  # How much of each A's rank is filled.
+    used: collections.Counter[Any] = collections.Counter()  # Ranks filled so far in each A.
     left = dict(theirs)
     for placement in _placements(kind, blueprint, theirs):
       if (stored := left.pop(placement.name, None)) is None:

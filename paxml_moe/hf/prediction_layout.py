@@ -22,6 +22,7 @@ class PredictionLayout:
 
   Attributes:
     fields: The config fields that describe the MTP layers. The first is their number.
+      There are none if the family publishes no MTP layers.
     block: The module name of an MTP layer's transformer block. `{depth}` counts from 0.
     parts: The module name for each other child of a `PredictionLayer`. It may start with `{block}`.
     copies: Maps each tensor that duplicates the model's embedding or head to the original's name.

@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from jax.sharding import NamedSharding
@@ -14,10 +14,10 @@ from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats, mapping, transfer
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG, ModelFolder
 from paxml_moe.hf.mapping import EMBEDDING, HEAD
-from paxml_moe.hf.prediction_layout import PredictionLayout, depth_of
+from paxml_moe.hf.prediction_layout import depth_of
 from paxml_moe.hf.quantized import Quantization
 from paxml_moe.hf.settings import Settings
-from paxml_moe.hf.tensor_files import TensorReader, indexed_files
+from paxml_moe.hf.tensor_files import TensorReader
 from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import random_weights
@@ -46,6 +46,13 @@ METADATA = re.compile(
 )
 _TOKENIZER_FIELDS = re.compile(r'.*_token_ids?|tokenizer_class|bad_words_ids|.*suppress_tokens')
 _DECODER = {'is_causal': True, 'is_encoder_decoder': False}
+# Maps a regex over the names of tensors that are never loaded to a description for the log.
+_SKIPPED = {
+  r'(model\.)?(visual|vision_\w+|embed_vision|m(ulti_modal|m)_projector)\.': 'the vision tower',
+  r'(model\.)?(audio_tower|embed_audio)\.': 'the audio tower',
+  r'(model\.)?mtp\.': 'the multi-token-prediction layers',
+  r'.*rotary_emb\.inv_freq$': 'stored RoPE frequencies',
+}
 
 
 class ModelConfig:
@@ -72,10 +79,10 @@ class ModelConfig:
     for alias, name in self.aliases.items():
       given[name] = given.pop(alias)
     self.settings = Settings(given, self.format.defaults)
-    self.quantization = Quantization.of(self.settings.get('quantization_config', dict | None))
+    self.quantization = Quantization(self.settings.get('quantization_config', dict | None))
     for name, value in (_DECODER | self.format.fixed).items():
       self.settings.require(name, value)
-    described = self.format.prediction.fields if self.format.prediction else ()
+    described = self.format.prediction.fields
     self.prediction_fields = {name: self.settings.get(name) for name in described if name in given}
     self.knobs = self.format.read(self.settings)
     self._check_nothing_is_left()
@@ -140,10 +147,6 @@ class PublishedModel:
   def reader(self) -> TensorReader:
     return TensorReader(self.folder, self.config.quantization)
 
-  def tensor_names(self) -> list[str]:
-    """The stored tensor names. They come from the index file if possible, to avoid a download."""
-    return list(indexed_files(self.folder) or self.reader.names)
-
   @staticmethod
   def text_name(stored: str) -> str:
     """A stored tensor's name without the `language_model.` prefix of multimodal models."""
@@ -156,7 +159,7 @@ class PublishedModel:
     predictions = set(self.predictions.values())
     for stored in self.reader.names:
       name = self.text_name(stored)
-      if not (stored in predictions or self._skipped_as(name) or 0 in self.reader.shape(stored)):
+      if not (stored in predictions or _skipped_as(name) or 0 in self.reader.shape(stored)):
         if name in names:
           raise UserError(f'{self.folder.name} has both the tensors {stored} and {names[name]}.')
         names[name] = stored
@@ -170,7 +173,7 @@ class PublishedModel:
 
   def predictions_among(self, stored_names: Iterable[str]) -> dict[str, str]:
     """The stored names of the multi-token-prediction tensors, by our names for them."""
-    if (layout := self.config.format.prediction) is None:
+    if not (layout := self.config.format.prediction).fields:
       return {}
     layers = self.config.knobs['NUM_LAYERS']
     count = self.config.settings.get(layout.fields[0], int | None) or 0
@@ -180,18 +183,9 @@ class PublishedModel:
       if (name := layout.our_name(self.text_name(stored), layers, count))
     }
 
-  @property
-  def skipped_parts(self) -> list[str]:
-    """Descriptions of the stored parts that are never loaded, such as a vision tower."""
-    others = set(self.reader.names) - set(self.predictions.values())
-    return sorted({self._skipped_as(self.text_name(name)) or '' for name in others} - {''})
 
-  @functools.cached_property
-  def _skipped(self) -> Mapping[str, str]:
-    return self.config.format.skipped(self.config.settings)
-
-  def _skipped_as(self, name: str) -> str | None:
-    return next((what for names, what in self._skipped.items() if re.match(names, name)), None)
+def _skipped_as(name: str) -> str | None:
+  return next((what for names, what in _SKIPPED.items() if re.match(names, name)), None)
 
 
 class _Tensors:
@@ -203,10 +197,8 @@ class _Tensors:
   def __init__(self, model: PublishedModel, stored: dict[str, str], blueprint: Blueprint) -> None:
     self._reader, self._stored, self.where = model.reader, stored, model.folder.name
     placements = mapping.place(model.config.format.tensors(), blueprint, stored, partial=True)
-    self._tensor_of: dict[str, str] = {}
-    for placement in reversed(placements):
-      if placement.name not in stored:
-        self._tensor_of |= dict.fromkeys(placement.rule.weights, placement.name)
+    lacking = [placement for placement in reversed(placements) if placement.name not in stored]
+    self._tensor_of = {name: tensor.name for tensor in lacking for name in tensor.rule.weights}
     self._placements = [
       found for found in placements if not self._tensor_of.keys() & {*found.rule.weights}
     ]
@@ -271,7 +263,8 @@ class PublishedWeights:
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     model = PublishedModel(self.model, self.ignored_fields)
-    for what in model.skipped_parts:
+    others = map(model.text_name, set(model.reader.names) - set(model.predictions.values()))
+    for what in sorted(filter(None, set(map(_skipped_as, others)))):
       _log.warning('Skipping %s of %s.', what, model.folder.name)
     predictions, absent = _predictions_for(model, blueprint)
     loaded = blueprint.without(absent)
@@ -288,7 +281,7 @@ def _predictions_for(
 ) -> tuple[dict[str, str], tuple[str, ...]]:
   """Returns the MTP tensors to load, and the path prefixes of the MTP layers that have none."""
   layout, names, where = model.config.format.prediction, model.predictions, model.folder.name
-  depths = min(layout.depths_in(names), layout.most, len(blueprint.mtp_prefixes)) if layout else 0
+  depths = min(layout.depths_in(names), layout.most, len(blueprint.mtp_prefixes))
   used = {name: stored for name, stored in names.items() if depth_of(name) in range(depths)}
   if len(used) < len(names):
     _log.warning(
@@ -303,7 +296,7 @@ def _predictions_for(
       where,
     )
   for depth in range(depths):
-    for name, table in cast(PredictionLayout, layout).copies_at(depth).items():
+    for name, table in layout.copies_at(depth).items():
       own = model.stored_names.get(table) or model.stored_names.get(EMBEDDING)
       copy, read = used.pop(name, None), model.reader.read
       if copy and own and not np.array_equal(read(copy), read(own)):

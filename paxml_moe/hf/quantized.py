@@ -1,9 +1,8 @@
 """Dequantizes published fp8, fp4 and int4 tensors to float32."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -15,13 +14,6 @@ from paxml_moe.model.weight_names import Shape
 _FP4_BLOCK = 32
 
 
-class _Stored(Protocol):
-  @property
-  def dtype(self) -> str: ...
-  @property
-  def shape(self) -> Shape: ...
-
-
 class Quantized(NamedTuple):
   """A quantized tensor. `unpack` computes it from the stored `parts`, such as values and scales."""
 
@@ -30,67 +22,55 @@ class Quantized(NamedTuple):
   unpack: Callable[..., np.ndarray]
 
 
-@dataclasses.dataclass(frozen=True)
 class Quantization:
-  """The settings from a config's `quantization_config` that are needed to dequantize.
+  """Finds and dequantizes a model's quantized tensors, as its `quantization_config` describes."""
 
-  Attributes:
-    method: The config's `quant_method`.
-    block_shape: The number of rows and columns that share an fp8 scale.
-    group_size: The number of input channels that share an int4 scale. None is all of them.
-  """
-
-  method: str | None = None
-  block_shape: tuple[int, ...] | None = None
-  group_size: int | None = None
-
-  @classmethod
-  def of(cls, config: Mapping[str, Any] | None) -> 'Quantization':
+  def __init__(self, config: Mapping[str, Any] | None = None) -> None:
     settings = Settings(config or {}, {'quant_method': 'unnamed' if config else None})
     with prefixed('quantization_config:'):
       settings.require('quant_method', 'fp8', 'mxfp4', 'compressed-tensors')
       settings.require('activation_scheme', 'dynamic')
-      method = settings.get('quant_method')
-      shape = settings.get('weight_block_size', list[int] | None)
+      # The rows and columns that share an fp8 scale.
+      self._block_shape = shape = settings.get('weight_block_size', list[int] | None)
       if shape is not None and (len(shape) != 2 or min(shape) < 1):
         raise UserError(f'weight_block_size must be two sizes, not {shape}.')
-      group_size = _int4_group_size(settings) if method == 'compressed-tensors' else None
-    return cls(method, shape and tuple(shape), group_size)
+      self._is_int4 = settings.get('quant_method') == 'compressed-tensors'
+      self._group_size = _int4_group_size(settings) if self._is_int4 else None
 
-  def find(self, stored: Mapping[str, _Stored]) -> dict[str, Quantized]:
-    """Finds the quantized tensors, by unquantized name. It does not check that scales exist."""
+  def find(self, stored: Mapping[str, tuple[str, Shape]]) -> dict[str, Quantized]:
+    """The quantized tensors among (dtype, shape)s, by unquantized name. Scales may be missing."""
     found = {}
-    for name, codes in stored.items():
-      if len(shape := codes.shape) < 1:
+    for name, (dtype, shape) in stored.items():
+      if not shape:
         continue
       beside = f'{name.removesuffix("weight")}scale'
       scales = beside if name.endswith('.weight') and beside in stored else f'{name}_scale_inv'
-      if codes.dtype in ('F8_E4M3', 'F8_E5M2'):
+      if dtype in ('F8_E4M3', 'F8_E5M2'):
         found[name] = Quantized(shape, (name, scales), self._from_fp8)
-      elif codes.dtype in ('I8', 'U8') and scales in stored:
+      elif dtype in ('I8', 'U8') and scales in stored:
         found[name] = Quantized((*shape[:-1], 2 * shape[-1]), (name, scales), _from_fp4)
-      elif codes.dtype == 'U8' and name.endswith('_blocks') and len(shape) > 2:
+      elif dtype == 'U8' and name.endswith('_blocks') and len(shape) > 2:
         stem, (*stacked, outputs, blocks, pairs) = name.removesuffix('_blocks'), shape
         unpacked = (*stacked, 2 * blocks * pairs, outputs)
         found[stem] = Quantized(unpacked, (name, f'{stem}_scales'), _from_mxfp4)
-      elif codes.dtype == 'I32' and name.endswith('_packed'):
+      elif dtype == 'I32' and name.endswith('_packed'):
         stem, unpacked = name.removesuffix('_packed'), (*shape[:-1], 8 * shape[-1])
         found[stem] = Quantized(unpacked, (name, f'{stem}_scale', f'{stem}_shape'), self._from_int4)
     return found
 
   def _from_fp8(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
     values = codes.astype(np.float32)
-    if self.block_shape is None and scales.size == 1:
+    if self._block_shape is None and scales.size == 1:
       return values * _as_float(scales).reshape(())
-    return _scaled(values, scales, self.block_shape or (128, 128))
+    return _scaled(values, scales, self._block_shape or (128, 128))
 
   def _from_int4(self, codes: np.ndarray, scales: np.ndarray, shape: np.ndarray) -> np.ndarray:
-    if self.method != 'compressed-tensors':
+    if not self._is_int4:
       raise UserError('the config has no quantization_config that says how many bits they have')
     values = _nibbles(codes, np.arange(-8, 8))
     if values.shape != tuple(shape):
       raise UserError(f'4-bit codes make {list(values.shape)}, not the stated {shape.tolist()}')
-    return _scaled(values, scales, (1, self.group_size or values.shape[-1]))
+    return _scaled(values, scales, (1, self._group_size or values.shape[-1]))
 
 
 def _from_fp4(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -129,7 +109,7 @@ def _scaled(values: np.ndarray, scales: np.ndarray, block: Shape) -> np.ndarray:
       f'the scales have shape {list(scales.shape)}, but blocks of {list(blocks[-2:])} in '
       f'{list(shape)} need {list(expected)}'
     )
-  # One matrix at a time, to bound memory when a tensor holds all the experts.
+  # Scale one matrix at a time, to bound memory when a tensor holds all the experts.
   for index in np.ndindex(shape[:-2]):
     values[index] *= functools.reduce(
       lambda x, axis: x.take(np.arange(shape[axis]) // blocks[axis], axis),
@@ -140,6 +120,7 @@ def _scaled(values: np.ndarray, scales: np.ndarray, block: Shape) -> np.ndarray:
 
 
 def _int4_group_size(settings: Settings) -> int | None:
+  """How many input channels share an int4 scale. None is all of them."""
   settings.require('format', 'pack-quantized')
   settings.require('transform_config', {})
   sizes = set()

@@ -67,10 +67,7 @@ class TensorReader:
   """
 
   def __init__(
-    self,
-    folder: ModelFolder,
-    quantization: Quantization,
-    files: Sequence[str] | None = None,
+    self, folder: ModelFolder, quantization: Quantization, files: Sequence[str] | None = None
   ) -> None:
     self._entries, self._files = dict[str, _Entry](), files
     self._own: dict[str, Path] = {}
@@ -82,7 +79,8 @@ class TensorReader:
         if name in self._entries:
           raise UserError(f'The tensor {name} is in both {self._entries[name].file} and {file}.')
         self._entries[name] = _Entry._make([*facts, tuple(shape)])
-    self._quantized = quantization.find(self._entries)
+    kinds = {name: (entry.dtype, entry.shape) for name, entry in self._entries.items()}
+    self._quantized = quantization.find(kinds)
     parts = {part for tensor in self._quantized.values() for part in tensor.parts}
     plain = [name for name in self._entries if name not in parts]
     if twice := self._quantized.keys() & plain:

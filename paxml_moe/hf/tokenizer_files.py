@@ -7,7 +7,7 @@ from paxml_moe.data import tokenizers
 from paxml_moe.data.tokenizers import huggingface
 
 _SETTINGS = 'tokenizer_config.json'
-_GENERIC_CLASS = 'PreTrainedTokenizerFast'  # This class uses tokenizer.json unmodified.
+_GENERIC_CLASS = 'PreTrainedTokenizerFast'  # The class that uses tokenizer.json unmodified.
 _MODULE = 'tokenization_exported'
 _MODULE_SOURCE = f'''"""Reads tokenizer.json as it is. Only trust_remote_code=True runs this."""
 

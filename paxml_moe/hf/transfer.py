@@ -15,7 +15,7 @@ from paxml_moe.hf.mapping import Part, TensorLayout
 from paxml_moe.model.model import Weights
 from paxml_moe.sharding import ops
 
-_Box = tuple[tuple[int, int], ...]  # A start and a stop along each axis.
+_Box = tuple[tuple[int, int], ...]  # A shard's start and stop along each axis of its weight.
 _BLOCK_BYTES = 1 << 28
 
 
@@ -109,9 +109,7 @@ class Gatherer:
     return self._block(part.path, layer, blocks[number])[row][inside[1:]]
 
   def _fetch(self, path: str, layer: tuple[int, ...], rows: range | None) -> np.ndarray:
-    weight = self._weights[path]
-    index = layer if rows is None else (*layer, np.array(rows))
-    return to_host(weight, index)
+    return to_host(self._weights[path], layer if rows is None else (*layer, np.array(rows)))
 
 
 def to_host(weight: jax.Array, index: tuple[Any, ...] = ()) -> np.ndarray:

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from paxml_moe.errors import UserError
-from paxml_moe.experiments.families.deepseek import (
-  DeepSeekV2,
-  DeepSeekV3,
-)
-from paxml_moe.experiments.huggingface.transformer import MoeFormat
+from paxml_moe.experiments.families.deepseek import DeepSeekV2, DeepSeekV3
+from paxml_moe.experiments.huggingface.transformer import DEEPSEEK_FIELDS, MoeFormat
 from paxml_moe.hf import formats
 from paxml_moe.hf.mapping import EMBEDDING, HEAD, Rule, linear, norm, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
@@ -17,30 +14,29 @@ from paxml_moe.hf.settings import Settings
 
 _log = logging.getLogger('paxml_moe.hf')
 
-# The multi-token-prediction layers are numbered on from the model's last layer.
-AFTER_THE_LAST_LAYER = PredictionLayout(
-  fields=('num_nextn_predict_layers',),
-  block='model.layers.+{depth}',
-  parts={
-    'embedding_norm': '{block}.enorm',
-    'hidden_norm': '{block}.hnorm',
-    'projection': '{block}.eh_proj',
-    'final_norm': '{block}.shared_head.norm',
-  },
-  copies={'{block}.embed_tokens.weight': EMBEDDING, '{block}.shared_head.head.weight': HEAD},
-  most=8,
-)
+
+class BiasedRoutingFormat(MoeFormat):
+  """A format with DeepSeek V3's experts and multi-token-prediction layers."""
+
+  fields = MoeFormat.fields | DEEPSEEK_FIELDS
+  aliases = {'num_local_experts': 'n_routed_experts', 'num_mtp_layers': 'num_nextn_predict_layers'}
+  fixed = MoeFormat.fixed | {'scoring_func': 'sigmoid', 'topk_method': 'noaux_tc'}
+  prediction = PredictionLayout(
+    fields=('num_nextn_predict_layers',),
+    block='model.layers.+{depth}',
+    parts={
+      'embedding_norm': '{block}.enorm',
+      'hidden_norm': '{block}.hnorm',
+      'projection': '{block}.eh_proj',
+      'final_norm': '{block}.shared_head.norm',
+    },
+    copies={'{block}.embed_tokens.weight': EMBEDDING, '{block}.shared_head.head.weight': HEAD},
+    most=8,
+  )
 
 
 class _LatentFormat(MoeFormat):
-  defaults = MoeFormat.defaults | {
-    'attention_bias': False,
-    'q_lora_rank': 1536,
-    'kv_lora_rank': 512,
-    'qk_nope_head_dim': 128,
-    'qk_rope_head_dim': 64,
-    'v_head_dim': 128,
-  }
+  defaults = MoeFormat.defaults | {'attention_bias': False, 'q_lora_rank': 1536}
   inert = MoeFormat.inert | {'aux_loss_alpha', 'seq_aux', 'ep_size'}
   fixed = MoeFormat.fixed | {'moe_layer_freq': 1}
   fields = MoeFormat.fields | {
@@ -88,7 +84,6 @@ class DeepSeekV2Format(_LatentFormat):
   architecture = 'DeepseekV2ForCausalLM'
   family = DeepSeekV2
   defaults = _LatentFormat.defaults | {
-    'vocab_size': 102_400,
     'hidden_size': 4096,
     'intermediate_size': 11_008,
     'num_hidden_layers': 32,
@@ -130,39 +125,23 @@ class DeepSeekV2Format(_LatentFormat):
 
 
 @formats.register
-class DeepSeekV3Format(_LatentFormat):
+class DeepSeekV3Format(_LatentFormat, BiasedRoutingFormat):
   model_type = 'deepseek_v3'
   architecture = 'DeepseekV3ForCausalLM'
   family = DeepSeekV3
   defaults = _LatentFormat.defaults | {
-    'vocab_size': 129_280,
-    'hidden_size': 7168,
-    'intermediate_size': 18_432,
-    'num_hidden_layers': 61,
-    'num_attention_heads': 128,
     'num_key_value_heads': 128,
     'max_position_embeddings': 4096,
     'eos_token_id': 1,
     'rope_interleave': True,
-    'first_k_dense_replace': 3,
-    'n_routed_experts': 256,
-    'n_shared_experts': 1,
-    'num_experts_per_tok': 8,
-    'moe_intermediate_size': 2048,
-    'n_group': 8,
-    'topk_group': 4,
-    'norm_topk_prob': True,
-    'routed_scaling_factor': 2.5,
     'num_nextn_predict_layers': 1,
   }
-  aliases = {'num_local_experts': 'n_routed_experts', 'num_mtp_layers': 'num_nextn_predict_layers'}
-  fixed = _LatentFormat.fixed | {'scoring_func': 'sigmoid', 'topk_method': 'noaux_tc'}
-  prediction = AFTER_THE_LAST_LAYER
+  fields = _LatentFormat.fields | BiasedRoutingFormat.fields
+  fixed = _LatentFormat.fixed | BiasedRoutingFormat.fixed
 
   def read(self, config: Settings) -> dict[str, Any]:
     pairing = 'adjacent' if config.get('rope_interleave', bool | None) else 'halves'
     return super().read(config) | {'ROPE_PAIRING': pairing}
 
   def write(self, experiment: Any) -> dict[str, Any]:
-    pairing = {'rope_interleave': experiment.ROPE_PAIRING == 'adjacent'}
-    return super().write(experiment) | pairing
+    return super().write(experiment) | {'rope_interleave': experiment.ROPE_PAIRING == 'adjacent'}

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from paxml_moe.experiments import patterns
-from paxml_moe.experiments.families.deepseek_sparse import (
-  DeepSeekV32,
-)
+from paxml_moe.experiments.families.deepseek_sparse import DeepSeekV32
 from paxml_moe.experiments.huggingface.formats.deepseek import DeepSeekV3Format
-from paxml_moe.experiments.huggingface.transformer import read_attention_kinds, read_kinds
+from paxml_moe.experiments.huggingface.transformer import read_kinds
 from paxml_moe.hf import formats
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.settings import Settings
@@ -25,20 +23,15 @@ class DeepSeekV32Format(DeepSeekV3Format):
   model_type = 'deepseek_v32'
   architecture = 'DeepseekV32ForCausalLM'
   family = DeepSeekV32
-  defaults = DeepSeekV3Format.defaults | {
-    'max_position_embeddings': 163_840,
-    'index_n_heads': 64,
-    'index_head_dim': 128,
-    'index_topk': 2048,
-  }
+  defaults = DeepSeekV3Format.defaults | {'max_position_embeddings': 163_840}
   aliases = DeepSeekV3Format.aliases | {'num_experts': 'n_routed_experts'}
   fields = DeepSeekV3Format.fields | INDEXER_FIELDS
-  fixed = DeepSeekV3Format.fixed | {'rope_interleave': True}  # In transformers, only V3 reads it.
+  fixed = DeepSeekV3Format.fixed | {'rope_interleave': True}  # transformers ignores it for V3.2.
 
   def read(self, config: Settings) -> dict[str, Any]:
     config.size('q_lora_rank')
-    read_attention_kinds(config, ['indexed'], lambda layer: 'indexed')
-    values = super().read(config) | {'ROPE_PAIRING': 'adjacent', 'INDEXER_LOSS_WEIGHT': 0.0}
+    read_kinds(config, 'layer_types', {'indexed_attention': 'indexed'})
+    values = super().read(config) | {'ROPE_PAIRING': 'adjacent'}
     kinds = read_kinds(config, 'mlp_layer_types', {'dense': 'dense', 'sparse': 'moe'})
     if kinds is None:
       return values

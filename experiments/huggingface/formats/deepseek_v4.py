@@ -7,15 +7,9 @@ from typing import Any
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.families.deepseek_v4 import DeepSeekV4
-from paxml_moe.experiments.huggingface import rope_fields
+from paxml_moe.experiments.huggingface import rope_fields, transformer
 from paxml_moe.experiments.huggingface.formats.deepseek_sparse import INDEXER_FIELDS
-from paxml_moe.experiments.huggingface.transformer import (
-  MoeFormat,
-  expert_tensors,
-  fused_expert_tensors,
-  mlp_tensors,
-  read_kinds,
-)
+from paxml_moe.experiments.huggingface.transformer import MoeFormat, read_kinds, their_name
 from paxml_moe.hf import formats
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
@@ -66,37 +60,18 @@ class DeepSeekV4Format(MoeFormat):
   architecture = 'DeepseekV4ForCausalLM'
   family = DeepSeekV4
   defaults = MoeFormat.defaults | {
-    'vocab_size': 129_280,
-    'hidden_size': 4096,
-    'num_hidden_layers': 43,
-    'num_attention_heads': 64,
     'max_position_embeddings': 1_048_576,
     'eos_token_id': 1,
     'mlp_bias': False,
-    'head_dim': 512,
-    'q_lora_rank': 1024,
-    'o_groups': 8,
-    'o_lora_rank': 1024,
-    'sliding_window': 128,
     'compress_rates': {_SPARSE: 4, _HEAVY: 128},
     'compress_rope_theta': 160_000.0,
-    'index_n_heads': 64,
-    'index_head_dim': 128,
-    'index_topk': 512,
-    'n_routed_experts': 256,
-    'num_experts_per_tok': 6,
-    'moe_intermediate_size': 2048,
     'num_hash_layers': 3,
     'scoring_func': 'sqrtsoftplus',
-    'routed_scaling_factor': 1.5,
     'router_aux_loss_coef': 0.001,
-    'swiglu_limit': 10.0,
-    'hc_mult': 4,
-    'hc_sinkhorn_iters': 20,
-    'hc_eps': 1e-6,
   }
   aliases = {'num_local_experts': 'n_routed_experts', 'intermediate_size': 'moe_intermediate_size'}
   fields = MoeFormat.fields | {
+    **transformer.DEEPSEEK_FIELDS,
     **INDEXER_FIELDS,
     'head_dim': 'DIMS_PER_HEAD',
     'q_lora_rank': 'QUERY_RANK',
@@ -108,7 +83,7 @@ class DeepSeekV4Format(MoeFormat):
     'hc_sinkhorn_iters': 'MHC_SINKHORN_ITERATIONS',
     'hc_eps': 'MHC_EPSILON',
   }
-  fixed = MoeFormat.fixed | {  # transformers accepts other values here, but ignores them.
+  fixed = MoeFormat.fixed | {  # transformers accepts other values of these, but ignores them.
     'attention_bias': False,
     'num_key_value_heads': 1,
     'n_shared_experts': 1,
@@ -121,18 +96,16 @@ class DeepSeekV4Format(MoeFormat):
     config.require('expert_dtype', 'fp4', 'fp8')  # The tensors' own dtypes decide how they load.
     if config.size('hc_mult') == 1:
       raise UserError('hc_mult=1 is not implemented: here one stream is a plain residual.')
-    check_choice('scoring_func', scoring := config.get('scoring_func', str), _SCORINGS)
     layers, first = config.size('num_hidden_layers'), config.get('num_hash_layers', int)
     hashed = read_kinds(config, 'mlp_layer_types', {'hash_moe': True, 'moe': False}, cut=True)
     return super().read(config) | {
       'HASH_LAYERS': [i for i in range(layers) if (hashed[i] if hashed else i < first)],
-      'ROUTER_SCORING': _SCORINGS[scoring],
-      'INDEXER_LOSS_WEIGHT': 0.0,
+      'ROUTER_SCORING': transformer.read_choice(config, 'scoring_func', _SCORINGS),
     }
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
     config.size('sliding_window')
-    config.get('compress_ratios')  # Marks it as read. As in transformers, `layer_types` wins.
+    config.get('compress_ratios')  # Counts as read even if `layer_types` overrides it.
     layers = range(config.size('num_hidden_layers'))
     otherwise = ['indexed' if layer > 1 and layer % 2 else 'compressed' for layer in layers]
     kinds = (
@@ -155,50 +128,40 @@ class DeepSeekV4Format(MoeFormat):
 
   def read_rope(self, config: Settings) -> dict[str, Any]:
     head_dims = config.size('head_dim')
-    old, new = (config.get(name, dict | None) for name in ('rope_scaling', 'rope_parameters'))
-    field, given = ('rope_scaling', old) if old else ('rope_parameters', new or {})
+    field, given = rope_fields.given_parameters(config)
     main, compress = (
       rope_fields.parse(f'{field}.{name}', parameters, config)
       for name, parameters in _both_ropes(config, given).items()
     )
     if int(head_dims * main.share) != int(head_dims * compress.share):
       raise UserError(f'{field}: main and compress need the same partial_rotary_factor.')
-    return {
-      'ROPE_THETA': main.theta,
-      'ROPE_SCALING': main.scaling,
-      'COMPRESSED_ROPE_THETA': compress.theta,
-      'COMPRESSED_ROPE_SCALING': compress.scaling,
-      'ROTATED_DIMS': int(head_dims * main.share),
-    }
+    rotated = {'ROTATED_DIMS': int(head_dims * main.share)}
+    return main.knobs() | compress.knobs('COMPRESSED_') | rotated
 
   def write(self, experiment: Any) -> dict[str, Any]:
     hashed = [layer in experiment.HASH_LAYERS for layer in range(experiment.NUM_LAYERS)]
     fields = super().write(experiment) | {
       'mlp_layer_types': ['hash_moe' if is_hashed else 'moe' for is_hashed in hashed],
-      'scoring_func': _theirs(_SCORINGS, experiment.ROUTER_SCORING),
+      'scoring_func': their_name(_SCORINGS, experiment.ROUTER_SCORING),
     }
     if all(hashed[: sum(hashed)]):
-      fields['num_hash_layers'] = sum(hashed)  # SGLang reads only this.
+      fields['num_hash_layers'] = sum(hashed)  # For SGLang, which ignores `mlp_layer_types`.
     return fields
 
   def write_attention(self, experiment: Any) -> dict[str, Any]:
     layers = range(experiment.NUM_LAYERS)
-    kinds = [_theirs(_KINDS, experiment.attention_kind(layer)) for layer in layers]
+    kinds = [their_name(_KINDS, experiment.attention_kind(layer)) for layer in layers]
     rates = {name: getattr(experiment, knob) for name, (knob, _) in _RATES.items()}
     return {
       'layer_types': kinds,
       'compress_rates': rates,
-      'compress_ratios': [rates.get(kind, 0) for kind in kinds],  # SGLang reads only this.
+      'compress_ratios': [rates.get(kind, 0) for kind in kinds],  # SGLang ignores the other two.
     }
 
   def write_rope(self, experiment: Any) -> dict[str, Any]:
     share = {_SHARE: experiment.ROTATED_DIMS / experiment.DIMS_PER_HEAD}
-    main, compress = (
-      rope_fields.write_parameters(experiment.ROPE_THETA, experiment.ROPE_SCALING),
-      rope_fields.write_parameters(
-        experiment.COMPRESSED_ROPE_THETA, experiment.COMPRESSED_ROPE_SCALING
-      ),
-    )
+    main = rope_fields.write_parameters(experiment)
+    compress = rope_fields.write_parameters(experiment, 'COMPRESSED_')
     fields = share | {
       'qk_rope_head_dim': experiment.ROTATED_DIMS,
       'rope_theta': experiment.ROPE_THETA,
@@ -225,7 +188,7 @@ class DeepSeekV4Format(MoeFormat):
     """Rules for three namings: transformers' saved one, its in-memory one, and DeepSeek's own."""
     saved = under('layers.{layer}', 'layers.{layer}', self.block_tensors())
     held = [dataclasses.replace(rule, name=_as_held(rule.name)) for rule in saved]
-    held += under('layers.{layer}.mlp', 'layers.{layer}.ffn', fused_expert_tensors())
+    held += under('layers.{layer}.mlp', 'layers.{layer}.ffn', transformer.fused_expert_tensors())
     return [
       *same('model.embed_tokens.weight', 'embedding.table'),
       *under('model', '', saved, held, norm('norm', 'final_norm')),
@@ -279,11 +242,11 @@ class DeepSeekV4Format(MoeFormat):
 
   def moe_tensors(self) -> list[Rule]:
     return [
-      Rule('gate.weight', ('router.kernel',), 'out_in'),
+      *transformer.router_tensor('gate'),
       *same('gate.bias', 'router.bias'),
       *same('gate.tid2eid', 'router.choice.table'),
-      *expert_tensors(_MLP_NAMES),
-      *mlp_tensors('shared_experts', 'shared', _MLP_NAMES),
+      *transformer.expert_tensors(_MLP_NAMES),
+      *transformer.mlp_tensors('shared_experts', 'shared', _MLP_NAMES),
     ]
 
 
@@ -300,7 +263,7 @@ def _both_ropes(config: Settings, given: dict[str, Any]) -> dict[str, dict[str, 
     return ropes
   if share is None:
     share = 64 / 512 if rotated is None else rotated / config.size('head_dim')
-  # A flat dict applies only to the compressing layers, whose YaRN does not scale magnitudes.
+  # Unnested parameters apply only to the 'compress' RoPE, whose YaRN does not scale magnitudes.
   yarn = {'attention_factor': 1.0} if given.get('rope_type', given.get('type')) == 'yarn' else {}
   return {
     'main': {'rope_theta': theta, _SHARE: share},
@@ -317,7 +280,3 @@ def _as_held(name: str) -> str:
   for saved, held in _HELD_NAMES.items():
     name = name.replace(saved, held)
   return name
-
-
-def _theirs(ours_by_theirs: Mapping[str, str], ours: str) -> str:
-  return next(name for name, value in ours_by_theirs.items() if value == ours)

@@ -15,6 +15,7 @@ _ROPE = {
   'sliding_attention': {'rope_type': 'default', 'rope_theta': 1e4},
   'full_attention': {'rope_type': 'proportional', 'partial_rotary_factor': 0.25, 'rope_theta': 1e6},
 }
+_KNOB_PREFIXES = {'sliding_attention': '', 'full_attention': 'FULL_'}
 _EXPERT_FIELDS = {
   'num_experts': 'NUM_EXPERTS',
   'top_k_experts': 'EXPERTS_PER_TOKEN',
@@ -30,10 +31,8 @@ class Gemma4Format(TransformerFormat):
   family = Gemma4
   activation_field = 'hidden_activation'
   defaults = TransformerFormat.defaults | {
-    'vocab_size': 262_144,
     'hidden_size': 2304,
     'intermediate_size': 9216,
-    'num_hidden_layers': 30,
     'num_attention_heads': 8,
     'num_key_value_heads': 4,
     'head_dim': 256,
@@ -63,7 +62,7 @@ class Gemma4Format(TransformerFormat):
 
   def read(self, config: Settings) -> dict[str, Any]:
     config.require('use_bidirectional_attention', 'vision')
-    values = super().read(config) | {'BALANCE_LOSS_WEIGHT': 0.0}
+    values = super().read(config)
     if config.get('enable_moe_block', bool | None):
       return values | {knob: config.size(field) for field, knob in _EXPERT_FIELDS.items()}
     for field in _EXPERT_FIELDS:
@@ -71,9 +70,7 @@ class Gemma4Format(TransformerFormat):
     return values | {'FFN_PATTERN': ['dense']}
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
-    kinds = transformer.read_attention_kinds(
-      config, Gemma4.attention_kinds, lambda layer: 'sliding' if (layer + 1) % 6 else 'full'
-    )
+    kinds = self.read_layer_types(config, lambda layer: 'sliding' if (layer + 1) % 6 else 'full')
     heads = _heads_by_kind(config, [*kinds[:-1], 'full'])
     return {
       'ATTENTION_PATTERN': patterns.period_of(kinds),
@@ -86,9 +83,9 @@ class Gemma4Format(TransformerFormat):
   def read_rope(self, config: Settings) -> dict[str, Any]:
     by_type = _ROPE | (config.get('rope_parameters', dict[str, dict] | None) or {})
     values: dict[str, Any] = {}
-    for name, prefix in (('sliding_attention', ''), ('full_attention', 'FULL_')):
+    for name, prefix in _KNOB_PREFIXES.items():
       rope = rope_fields.parse(f'rope_parameters.{name}', by_type[name], config)
-      values[f'{prefix}ROPE_THETA'], values[f'{prefix}ROPE_SCALING'] = rope.without_partial()
+      values |= rope.without_partial().knobs(prefix)
     return values
 
   def write(self, experiment: Any) -> dict[str, Any]:
@@ -112,13 +109,9 @@ class Gemma4Format(TransformerFormat):
     }
 
   def write_rope(self, experiment: Any) -> dict[str, Any]:
-    parameters = rope_fields.write_parameters
-    return {
-      'rope_parameters': {
-        'sliding_attention': parameters(experiment.ROPE_THETA, experiment.ROPE_SCALING),
-        'full_attention': parameters(experiment.FULL_ROPE_THETA, experiment.FULL_ROPE_SCALING),
-      }
-    }
+    prefixes = _KNOB_PREFIXES.items()
+    by_type = {name: rope_fields.write_parameters(experiment, prefix) for name, prefix in prefixes}
+    return {'rope_parameters': by_type}
 
   def block_tensors(self) -> list[Rule]:
     return [

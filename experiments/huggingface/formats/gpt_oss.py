@@ -18,11 +18,6 @@ class GptOssFormat(MoeFormat):
   architecture = 'GptOssForCausalLM'
   family = GptOss
   defaults = MoeFormat.defaults | {
-    'vocab_size': 201_088,
-    'hidden_size': 2880,
-    'intermediate_size': 2880,
-    'num_hidden_layers': 36,
-    'num_attention_heads': 64,
     'num_key_value_heads': 8,
     'head_dim': 64,
     'max_position_embeddings': 131_072,
@@ -30,26 +25,20 @@ class GptOssFormat(MoeFormat):
     'rope_theta': 150_000.0,
     'rope_parameters': YARN,
     'attention_bias': True,
-    'sliding_window': 128,
-    'num_local_experts': 128,
-    'num_experts_per_tok': 4,
     'router_aux_loss_coef': 0.001,
-    'swiglu_limit': 7.0,
   }
   aliases = {'num_experts': 'num_local_experts'}
   inert = MoeFormat.inert | {'initial_context_length'}
   fixed = MoeFormat.fixed | {'swiglu_alpha': 1.702, 'hidden_act': 'silu'}
   fields = MoeFormat.fields | {
-    'intermediate_size': 'EXPERT_DIMS',
+    **transformer.MIXTRAL_FIELDS,
     'sliding_window': 'SLIDING_WINDOW',
     'swiglu_limit': 'ACTIVATION_LIMIT',
   }
 
   def read(self, config: Settings) -> dict[str, Any]:
     config.require('experts_per_token', config.size('num_experts_per_tok'))
-    kinds = transformer.read_attention_kinds(
-      config, GptOss.attention_kinds, lambda layer: 'full' if layer % 2 else 'sliding'
-    )
+    kinds = self.read_layer_types(config, lambda layer: 'full' if layer % 2 else 'sliding')
     own = {'ACTIVATION': 'quick_gelu', 'ATTENTION_PATTERN': patterns.period_of(kinds)}
     return super().read(config) | own
 
@@ -59,7 +48,7 @@ class GptOssFormat(MoeFormat):
       'hidden_act': 'silu',
       'layer_types': transformer.layer_types(experiment),
       'experts_per_token': experiment.EXPERTS_PER_TOKEN,
-      'rope_scaling': fields['rope_scaling'] or {'rope_type': 'default'},  # Null would mean YaRN.
+      'rope_scaling': fields['rope_scaling'] or {'rope_type': 'default'},  # Null is read as YaRN.
     }
 
   def other_spellings(self, fields: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,25 +2,13 @@
 
 from typing import Any
 
-from paxml_moe.experiments.families.llama import (
-  Llama,
-  Mistral,
-  Mixtral,
-)
+from paxml_moe.experiments.families.llama import Llama, Mistral, Mixtral
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import DenseTransformer
 from paxml_moe.hf import formats
 from paxml_moe.hf.mapping import Rule, under
-
-_SIZES = {
-  'vocab_size': 32_000,
-  'hidden_size': 4096,
-  'num_hidden_layers': 32,
-  'num_attention_heads': 32,
-  'eos_token_id': 2,
-}
 
 
 @formats.register
@@ -30,9 +18,12 @@ class LlamaFormat(TransformerFormat):
   family = Llama
   upcycled_as = 'mixtral'
   fallback_for = DenseTransformer
-  defaults = TransformerFormat.defaults | _SIZES
-  defaults |= {
+  defaults = TransformerFormat.defaults | {
+    'hidden_size': 4096,
     'intermediate_size': 11_008,
+    'num_hidden_layers': 32,
+    'num_attention_heads': 32,
+    'eos_token_id': 2,
     'max_position_embeddings': 2048,
     'attention_bias': False,
     'mlp_bias': False,
@@ -47,9 +38,8 @@ class MistralFormat(TransformerFormat):
   architecture = 'MistralForCausalLM'
   family = Mistral
   upcycled_as = 'mixtral'
-  defaults = TransformerFormat.defaults | _SIZES
-  defaults |= {
-    'intermediate_size': 14_336,
+  defaults = TransformerFormat.defaults | {
+    'eos_token_id': 2,
     'num_key_value_heads': 8,
     'max_position_embeddings': 131_072,
     'sliding_window': 4096,
@@ -68,7 +58,6 @@ class MixtralFormat(MoeFormat):
     'rope_theta': 1e6,
     'sliding_window': None,
     'num_local_experts': 8,
-    'num_experts_per_tok': 2,
     'router_aux_loss_coef': 0.001,
   }
   aliases = {'num_experts': 'num_local_experts'}

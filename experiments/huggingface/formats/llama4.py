@@ -22,12 +22,6 @@ class Llama4Format(MoeFormat):
   family = Llama4
   peft_turns_experts = True
   defaults = MoeFormat.defaults | {
-    'vocab_size': 202_048,
-    'hidden_size': 5120,
-    'intermediate_size': 8192,
-    'intermediate_size_mlp': 16_384,
-    'num_hidden_layers': 48,
-    'num_attention_heads': 40,
     'num_key_value_heads': 8,
     'head_dim': 128,
     'max_position_embeddings': 131_072,
@@ -36,13 +30,10 @@ class Llama4Format(MoeFormat):
     'eos_token_id': 2,
     'attention_bias': False,
     'num_local_experts': 16,
-    'num_experts_per_tok': 1,
     'interleave_moe_layer_step': 1,
     'use_qk_norm': True,
     'no_rope_layer_interval': 4,
-    'attention_chunk_size': 8192,
     'attn_temperature_tuning': True,
-    'floor_scale': 8192,
     'attn_scale': 0.1,
   }
   inert = MoeFormat.inert | {'for_llm_compressor'}
@@ -67,14 +58,12 @@ class Llama4Format(MoeFormat):
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
     layers, interval = config.size('num_hidden_layers'), config.size('no_rope_layer_interval')
-    # Despite the name, a 1 means that the layer has RoPE.
+    # Despite its name, a 1 in `no_rope_layers` means that the layer has RoPE.
     listed = config.get('no_rope_layers', list[int | bool] | None)
     if listed and len(listed) < layers:
       raise UserError(f'no_rope_layers has {len(listed)} entries for {layers} layers.')
     rotates = [bool(listed[layer] if listed else (layer + 1) % interval) for layer in range(layers)]
-    kinds = transformer.read_attention_kinds(
-      config, Llama4.attention_kinds, lambda layer: 'chunked' if rotates[layer] else 'full'
-    )
+    kinds = self.read_layer_types(config, lambda layer: 'chunked' if rotates[layer] else 'full')
     values = super().read_attention(config) | {'ATTENTION_PATTERN': patterns.period_of(kinds)}
     if rotates != [kind == 'chunked' for kind in kinds]:
       values['ROPE_PATTERN'] = patterns.period_of(rotates)
@@ -85,7 +74,7 @@ class Llama4Format(MoeFormat):
     chunked = experiment.ATTENTION_CHUNK_SIZE is not None
     return super().write(experiment) | {
       'moe_layers': [layer for layer in layers if experiment.is_moe(layer)],
-      'interleave_moe_layer_step': len(experiment.FFN_PATTERN),  # For engines that read only this.
+      'interleave_moe_layer_step': len(experiment.FFN_PATTERN),  # Some engines lack `moe_layers`.
       'no_rope_layers': [int(experiment.has_rope(layer)) for layer in layers],
       'layer_types': transformer.layer_types(experiment) if chunked else None,
       'attn_temperature_tuning': bool(experiment.ATTENTION_TEMPERATURE),

@@ -17,22 +17,15 @@ class MiniMaxM2Format(MoeFormat):
   architecture = 'MiniMaxM2ForCausalLM'
   family = MiniMaxM2
   defaults = MoeFormat.defaults | {
-    'vocab_size': 200_064,
-    'hidden_size': 3072,
-    'intermediate_size': 1536,
-    'num_hidden_layers': 62,
-    'num_attention_heads': 48,
     'num_key_value_heads': 8,
     'head_dim': 128,
     'max_position_embeddings': 196_608,
     'rope_theta': 5e6,
     'eos_token_id': 200_020,
-    'num_local_experts': 256,
-    'num_experts_per_tok': 8,
     'router_aux_loss_coef': 0.001,
   }
   aliases = {'num_experts': 'num_local_experts'}
-  # The model has neither a dense MLP nor a shared expert.
+  # These fields describe a dense MLP and a shared expert, and the model has neither.
   inert = MoeFormat.inert | {'mlp_intermediate_size', 'shared_moe_mode'}
   fixed = MoeFormat.fixed | {
     'scoring_func': 'sigmoid',
@@ -41,7 +34,7 @@ class MiniMaxM2Format(MoeFormat):
     'qk_norm_type': 'per_layer',
     **{f'layernorm_{kind}_beta': 1 for kind in ('full_attention', 'linear_attention', 'mlp')},
   }
-  fields = MoeFormat.fields | {'intermediate_size': 'EXPERT_DIMS'}
+  fields = MoeFormat.fields | transformer.MIXTRAL_FIELDS
   prediction = PredictionLayout(('num_mtp_modules', 'mtp_transformer_layers', 'use_mtp'))
 
   def read_rope(self, config: Settings) -> dict[str, Any]:
@@ -56,7 +49,7 @@ class MiniMaxM2Format(MoeFormat):
     return super().read(config)
 
   def write(self, experiment: Any) -> dict[str, Any]:
-    return super().write(experiment) | {  # Serving engines read these.
+    return super().write(experiment) | {  # Serving engines need these two fields.
       'rotary_dim': int(experiment.DIMS_PER_HEAD * experiment.ROPE_SHARE),
       'attn_type_list': [1] * experiment.NUM_LAYERS,
     }

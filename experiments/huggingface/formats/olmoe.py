@@ -14,18 +14,12 @@ class OlmoeFormat(MoeFormat):
   architecture = 'OlmoeForCausalLM'
   family = Olmoe
   defaults = MoeFormat.defaults | {
-    'vocab_size': 50_304,
-    'hidden_size': 2048,
     'intermediate_size': 2048,
-    'num_hidden_layers': 16,
-    'num_attention_heads': 16,
     'max_position_embeddings': 4096,
     'rms_norm_eps': 1e-5,
     'eos_token_id': 50_279,
     'attention_bias': False,
-    'clip_qkv': None,
     'num_experts': 64,
-    'num_experts_per_tok': 8,
     'norm_topk_prob': False,
     'router_aux_loss_coef': 0.01,
   }

@@ -3,17 +3,9 @@
 from typing import Any
 
 from paxml_moe.experiments import patterns
-from paxml_moe.experiments.families.qwen3_next import (
-  Qwen3Next,
-  Qwen35,
-  Qwen35Moe,
-)
+from paxml_moe.experiments.families.qwen3_next import Qwen3Next, Qwen35, Qwen35Moe
 from paxml_moe.experiments.huggingface import transformer
-from paxml_moe.experiments.huggingface.qwen import (
-  QWEN_DEFAULTS,
-  GatedSharedFormat,
-  SparseStepFormat,
-)
+from paxml_moe.experiments.huggingface.formats import qwen2
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat
 from paxml_moe.hf import formats
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
@@ -22,22 +14,16 @@ from paxml_moe.hf.settings import Settings
 
 
 class _HybridFormat(TransformerFormat):
-  defaults = QWEN_DEFAULTS | {
-    'hidden_size': 2048,
-    'num_attention_heads': 16,
+  defaults = qwen2.QWEN_DEFAULTS | {
     'num_key_value_heads': 2,
     'head_dim': 256,
+    'attention_bias': False,
     'partial_rotary_factor': 0.25,
     'full_attention_interval': 4,
-    'linear_num_key_heads': 16,
-    'linear_num_value_heads': 32,
-    'linear_key_head_dim': 128,
-    'linear_value_head_dim': 128,
-    'linear_conv_kernel_dim': 4,
   }
   # The recurrent state is always float32, and the output gate is always SiLU (also called swish).
   inert = MoeFormat.inert | {'mamba_ssm_dtype', 'output_gate_type'}
-  fields = GatedSharedFormat.fields | {
+  fields = qwen2.GatedSharedFormat.fields | {
     'linear_num_key_heads': 'DELTA_KEY_HEADS',
     'linear_num_value_heads': 'DELTA_VALUE_HEADS',
     'linear_key_head_dim': 'DELTA_KEY_DIMS',
@@ -60,9 +46,7 @@ class _HybridFormat(TransformerFormat):
   def read_attention(self, config: Settings) -> dict[str, Any]:
     config.require('output_gate_type', 'silu', 'swish')
     interval = config.size('full_attention_interval')
-    kinds = transformer.read_attention_kinds(
-      config, Qwen35.attention_kinds, lambda layer: 'linear' if (layer + 1) % interval else 'full'
-    )
+    kinds = self.read_layer_types(config, lambda at: 'linear' if (at + 1) % interval else 'full')
     return super().read_attention(config) | {'ATTENTION_PATTERN': patterns.period_of(kinds)}
 
   def write(self, experiment: Any) -> dict[str, Any]:
@@ -98,27 +82,12 @@ class _HybridFormat(TransformerFormat):
     ]
 
 
-class _HybridMoeFormat(_HybridFormat, GatedSharedFormat):
-  defaults = _HybridFormat.defaults | {
-    'moe_intermediate_size': 512,
-    'shared_expert_intermediate_size': 512,
-    'router_aux_loss_coef': 0.001,
-  }
-
-
 @formats.register
-class Qwen3NextFormat(_HybridMoeFormat, SparseStepFormat):
+class Qwen3NextFormat(_HybridFormat, qwen2.GatedSharedFormat, qwen2.SparseStepFormat):
   model_type = 'qwen3_next'
   architecture = 'Qwen3NextForCausalLM'
   family = Qwen3Next
-  defaults = _HybridMoeFormat.defaults | {
-    'intermediate_size': 5632,
-    'num_hidden_layers': 48,
-    'decoder_sparse_step': 1,
-    'num_experts': 512,
-    'num_experts_per_tok': 10,
-    'norm_topk_prob': True,
-  }
+  defaults = _HybridFormat.defaults | qwen2.EXPERT_DEFAULTS | {'intermediate_size': 5632}
 
   def delta_projections(self) -> list[Rule]:
     return [
@@ -134,30 +103,19 @@ class Qwen35Format(_HybridFormat):
   architecture = 'Qwen3_5ForCausalLM'
   family = Qwen35
   upcycled_as = 'qwen3_5_moe_text'
-  defaults = _HybridFormat.defaults | {
-    'vocab_size': 248_320,
-    'hidden_size': 4096,
-    'intermediate_size': 12_288,
-    'num_hidden_layers': 32,
-    'num_key_value_heads': 4,
-  }
+  defaults = _HybridFormat.defaults | {'num_key_value_heads': 4}
   inert = _HybridFormat.inert | {'mlp_only_layers'}
 
 
 @formats.register
-class Qwen35MoeFormat(_HybridMoeFormat):
+class Qwen35MoeFormat(_HybridFormat, qwen2.GatedSharedFormat):
   model_type = 'qwen3_5_moe_text'
   multimodal_type = 'qwen3_5_moe'
   architecture = 'Qwen3_5MoeForCausalLM'
   family = Qwen35Moe
   forces_tokenizer = True
-  defaults = _HybridMoeFormat.defaults | {
-    'vocab_size': 248_320,
-    'num_hidden_layers': 40,
-    'num_experts': 256,
-    'num_experts_per_tok': 8,
-  }
-  inert = _HybridFormat.inert | {'intermediate_size'}  # It has no dense layers.
+  defaults = _HybridFormat.defaults | {'router_aux_loss_coef': 0.001}
+  inert = _HybridFormat.inert | {'intermediate_size'}  # Every layer has experts.
   fixed = _HybridFormat.fixed | {
     'mlp_only_layers': [],
     'decoder_sparse_step': 1,
