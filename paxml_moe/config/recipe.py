@@ -17,14 +17,16 @@ from paxml_moe.config.job import Job, Overrides
 from paxml_moe.config.values import Typed
 from paxml_moe.errors import UserError
 from paxml_moe.storage import Path
+from paxml_moe.utils import nesting
 
 _log = logging.getLogger(__name__)
 
 FILE_NAME = 'launch.json'
 _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'absolute_paths')
+# The knobs that can hold file paths, and the config fields that they set.
 _PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
 _PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD')
-_PATH_FIELDS = ('data', 'tokenizer', 'path', 'model', 'reward')  # The fields that those knobs set.
+_PATH_FIELDS = ('data', 'tokenizer', 'path', 'model', 'reward')
 
 
 class Recipe(NamedTuple):
@@ -51,7 +53,7 @@ def dumps(job: Job, cpu_devices: int | None) -> str:
     'absolute_paths': {
       name: saved.encode(absolute)
       for name, value in sorted(paths.items())
-      if (absolute := relocation.map_strings(relocation.absolute, value)) != value
+      if (absolute := nesting.map_strings(relocation.absolute, value)) != value
     },
   }
   if '"unsaved":' in json.dumps(content):
@@ -107,8 +109,8 @@ def with_paths_as_now(
 
   def is_same(before: str, now: str) -> bool:
     with contextlib.suppress(ValueError, SyntaxError):
-      files = relocation.map_strings(then, ast.literal_eval(before))
-      return files == relocation.map_strings(relocation.absolute, ast.literal_eval(now))
+      files = nesting.map_strings(then, ast.literal_eval(before))
+      return files == nesting.map_strings(relocation.absolute, ast.literal_eval(now))
     return False
 
   changed = (name for name in old if new.get(name, old[name]) != old[name])
@@ -120,7 +122,8 @@ def _with_original_class(
 ) -> dict[str, Any]:
   """Keeps the user's class in launch.json when a rebuilt stand-in ran in its place."""
   kept = {name: launch.get(name) for name in ('experiment', 'stand_in', 'script')}
-  if isinstance(experiment, saved.SavedExperiment):  # Its tree already includes the old overrides.
+  # A saved config runs without the first launch's overrides, which the user's class still needs.
+  if isinstance(experiment, saved.SavedExperiment):
     kept |= {name: launch[name] for name in ('mini', 'knobs', 'absolute_paths')}
     kept['edits'] = launch['edits'] + content['edits']
     kept['directory'] = launch.move(launch['directory'])
@@ -132,7 +135,8 @@ def _with_original_class(
 def _experiment(launch: saved.File) -> type[BaseExperiment]:
   permission, name = launch.permission, str(launch['experiment'].get('object'))
   avoids_import = permission.is_in_script(name) or not permission.is_trusted
-  # A fiddler with a bare name is looked up in the class's module, which must then be imported.
+  # A fiddler (a function that edits the config) may be defined in the experiment's module. A job
+  # that uses one therefore imports the real class.
   has_fiddler = any(isinstance(edit, str) for edit in launch['edits'])
   if avoids_import and not has_fiddler and (equal := stand_in.of_knobs(launch)):
     return equal
@@ -146,7 +150,7 @@ def _experiment(launch: saved.File) -> type[BaseExperiment]:
 
 
 def _overrides(launch: saved.File) -> Overrides:
-  # From another working directory, relative paths are replaced by the recorded absolute ones.
+  # If the working directory has changed, path knobs take their recorded absolute values.
   absolute, directory = {}, launch['directory']
   for name, value in launch.as_written['absolute_paths'].items():
     moved = launch['absolute_paths'][name]
@@ -159,7 +163,7 @@ def _overrides(launch: saved.File) -> Overrides:
 
 
 def _edit(launch: saved.File, edit: Any) -> tuple[str, Any] | str:
-  if isinstance(edit, str):  # A fiddler.
+  if isinstance(edit, str):  # The name of a fiddler: a function that edits the config.
     launch.check(edit)
     return edit
   path, value = edit[0], _decode(launch, edit[1], edit[0])
@@ -200,7 +204,7 @@ def _decode(launch: saved.File, value: Any, name: str) -> Any:
     return launch.decode(value, name)
   # Command-line text such as [/a,/b] must be parsed to find the paths and the code that it names.
   parsed = values.parse(typed := Typed(value['typed']))
-  moved = relocation.map_strings(launch.move, parsed)
+  moved = nesting.map_strings(launch.move, parsed)
   if re.search('reward|xla', name, re.IGNORECASE) and not launch.permission.is_trusted:
     return launch.decode(saved.encode(moved), name)
   return typed if moved == parsed else moved

@@ -4,7 +4,6 @@ import dataclasses
 import glob
 import os
 import pathlib
-from collections.abc import Callable
 from typing import Any
 
 from paxml_moe.storage import Path
@@ -55,15 +54,6 @@ def absolute(name: str) -> str:
   return Move().from_directory(os.getcwd(), name)
 
 
-def map_strings(change: Callable[[str], str], value: Any) -> Any:
-  """Changes every string in lists, tuples and dicts. A data mixture has paths as keys."""
-  if isinstance(value, dict):
-    return {map_strings(change, key): map_strings(change, item) for key, item in value.items()}
-  if type(value) in (list, tuple):
-    return type(value)(map_strings(change, item) for item in value)
-  return change(value) if isinstance(value, str) else value
-
-
 def is_own_file(name: str) -> bool:
   file = _file_of(name)
   return os.path.exists(file) and os.stat(file).st_uid == os.getuid()
@@ -75,7 +65,7 @@ def _file_of(name: str) -> str:
 
 
 def _exists(root: str, name: str) -> bool:
-  # Megatron's files are named by their common prefix.
+  # A Megatron data set is named by the common prefix of its .bin and .idx files.
   if any(os.path.exists(os.path.join(root, _file_of(name) + end)) for end in ('', '.idx')):
     return True
   return any(glob.iglob(name, root_dir=root, recursive=True))

@@ -26,7 +26,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import compilation_cache, override_flags, runtime
 from paxml_moe.launcher.modes import MODES
 from paxml_moe.model.model import Weights
-from paxml_moe.planning import suggestions
+from paxml_moe.planning import search
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
 from paxml_moe.sharding.mesh import MeshMisfitError, mini_device_count
@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 class WeightsAtStep(NamedTuple):
   weights: Weights
-  step: int | None  # None for the experiment's initial weights.
+  step: int | None  # The checkpoint's step. None for the experiment's initial weights.
 
 
 class Launch:
@@ -47,7 +47,7 @@ class Launch:
   def __init__(self, flags: argparse.Namespace, began: float | None = None) -> None:
     self.flags, self.mode = flags, MODES[flags.mode or 'train']
     self.began = began or time.time()
-    self._leaves_tpus = self.mode.only_counts_devices and platforms.leave_tpus()
+    self._leaves_tpus = self.mode.devices == 'count' and platforms.leave_tpus()
     if flags.exp is None and 'exp' in self.mode.needs:
       self._apply_recipe(self.folder_called('').read_recipe())
 
@@ -157,7 +157,7 @@ class Launch:
         'toy version, or --mode=compile to compile it. To run it here as it is, add '
         '--fdl.TOPOLOGY=None and an ICI_MESH_SHAPE that fits.'
       )
-    devices = self.devices  # Before the cache, which would start JAX without --cpu_devices.
+    devices = self.devices  # Start JAX before the compilation cache does, ignoring --cpu_devices.
     compilation_cache.keep_compilations()
     with activity.doing('building the model'):
       program = self.job.program(devices)
@@ -175,7 +175,7 @@ class Launch:
     try:
       yield
     except MeshMisfitError as error:
-      if 'job' not in vars(self):  # The sweep and the grid have jobs of their own.
+      if 'job' not in vars(self):  # --mode=sweep and --mode=grid never build `self.job`.
         raise
       if target := self.job.task.mesh.target:
         count, chip = target.num_devices, target.chip
@@ -183,7 +183,7 @@ class Launch:
         count, chip = len(self.devices), known
       else:
         raise
-      if not (best := suggestions.best_meshes(self.job, count, chip)):
+      if not (best := search.best_meshes(self.job, count, chip)):
         raise
       offers = ''.join(f'\n  {flags}' for flags in best)
       raise UserError(f"{error.problem} The planner's choices, fastest first:{offers}") from None

@@ -26,7 +26,7 @@ def run(tmp_path, monkeypatch):
     raise ReachedTheStepError
 
   monkeypatch.chdir(tmp_path)
-  monkeypatch.setattr(trainer._Run, '_compile', stop)
+  monkeypatch.setattr(trainer, '_compile', stop)
   records.notify.cache_clear()
   pathlib.Path('text.jsonl').write_text('{"text": "some words"}\n')
   known = [f'--exp={tiny.__file__}:Tiny', '--cpu_devices=1', '--fdl.VOCAB_SIZE=264']
@@ -104,7 +104,7 @@ def test_a_deeply_nested_config_is_refused(run, depth):
 def test_deeply_nested_messages_are_refused():
   message = {'role': 'assistant', 'content': 'a', 'extra': json.loads('[' * 600 + ']' * 600)}
   with pytest.raises(UserError, match='nested more than'):
-    ChatTemplate('{{ messages }}', [], {}).conversation([message])
+    ChatTemplate('{{ messages }}', [], {}).render([message], {})
 
 
 def test_building_a_job_joins_no_cluster(run, monkeypatch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.kernels.attention import selection
+from paxml_moe.context import Context
 from paxml_moe.layers.attention.compressed import CompressedAttention
 from paxml_moe.layers.attention.compressor import Compressor
 from paxml_moe.layers.attention.indexer import Indexer
@@ -152,11 +153,13 @@ def test_cached_decoding_equals_a_full_pass(kind):
     y, written = layer.apply({'params': weights(kind), 'cache': cache}, x, ctx, mutable=['cache'])
     return y, written['cache']
 
+  padding, places = (whole.segment_ids == 0).sum(1, keepdims=True), np.arange(LENGTH)
   cache, results = {}, []
   for start, stop in [(0, prompt), *((place, place + 1) for place in range(prompt, LENGTH))]:
-    so_far = whole.replace(segment_ids=whole.segment_ids * (np.arange(LENGTH) < stop))
+    so_far = (places < stop - padding).astype(np.int32)
+    full = Context(so_far, so_far, places + 0 * so_far) if start else None
     ctx = jax.tree.map(lambda field, part=slice(start, stop): field[:, part], whole)
-    y, cache = step(cache, X[:, start:stop], ctx.replace(offset=np.int32(start), full=so_far))
+    y, cache = step(cache, X[:, start:stop], ctx.replace(cache_size=LENGTH, full=full))
     results.append(y)
   expected, _ = jax.jit(functools.partial(run, layer))(weights(kind), X, whole)
   assert_close(np.concatenate(results, 1) * whole.token_mask[..., None], expected)

@@ -11,7 +11,7 @@ from paxml_moe.data.records import ReadOptions
 from paxml_moe.errors import UserError
 from paxml_moe.launcher import benchmarks
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.training.loop import fine_tuning, reporting
+from paxml_moe.training.loop import preflight, reporting
 from paxml_moe.training.loop.rollouts import evaluator_for
 from paxml_moe.utils import activity
 
@@ -32,7 +32,7 @@ def run(launch: Launch) -> dict[str, Any]:
   if (data := _evaluation_input(launch)) is None:
     raise UserError('There is nothing to evaluate on. Set EVAL_DATA.')
   if not (launch.starts_afresh or launch.folder.owner.has_job):
-    fine_tuning.check_data_is_named(launch.job, data, 'EVAL_DATA')
+    preflight.check_data_is_named(launch.job, data, 'EVAL_DATA')
   evaluate = evaluator_for(launch.program, data.continuing(launch.input.conventions))
   pretrained = launch.job.task.train.initial_weights is not None
   if (loaded := launch.weights() if pretrained else launch.saved_weights()) is None:
@@ -56,7 +56,8 @@ def _evaluation_input(launch: Launch) -> PackedInput | None:
   theirs, ours = _held_out(run['datasets']), _held_out(saved.encode(job.config.datasets))
   if run['name'] != job.name or theirs.get('data') == ours.get('data'):
     return job.eval_input
-  if 'data' not in theirs:  # The run had no evaluation data. Use the class's, unless synthetic.
+  if 'data' not in theirs:
+    # The saved run had no evaluation data, so use the experiment's, unless that is synthetic.
     return None if job.eval_input and job.eval_input.data == 'synthetic' else job.eval_input
   _log.info("No flag names the data, so it is the run's own.")
   settings = {

@@ -30,7 +30,7 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   chip, topology, top = target.chip, target.name, _how_many_to_compile(launch.flags.top, target)
   launch.start_jax_for_compiling()
   valid = candidates(job, target.num_devices, chip, fixed=launch.flags.overrides.knobs)
-  ranked = [candidate for candidate in valid if candidate.setting.peak_bytes <= chip.capacity_bytes]
+  ranked = [candidate for candidate in valid if candidate.setting.fits]
   _log.info(
     '%s has %d valid settings on %s. By estimate, %d fit.',
     *(job.name, len(valid), topology, len(ranked)),
@@ -39,17 +39,19 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   ranked = ranked or [smallest]
   compiled = _compile_the_best(launch, ranked, top, chip.capacity_bytes)
   rows = [_row(launch, candidate, compiled.get(place)) for place, candidate in enumerate(ranked)]
-  _print_table(ranked, rows)
+  shown = [place for place in range(len(ranked)) if place < _SHOWN or place in compiled]
+  table = [{'': place + 1, **_columns(ranked[place], rows[place])} for place in shown]
+  print(format_table([list(table[0]), *(list(line.values()) for line in table)]))
   print(f'\n{_assumptions(launch, chip)}')
 
   if compiled:
     best = next((row for row in rows if row['fits']), None)
   else:
-    best = rows[0] if smallest.setting.peak_bytes <= chip.capacity_bytes else None
+    best = rows[0] if smallest.setting.fits else None
   if best is None:
     tightest = job.with_knobs(smallest.knobs)
     program = tightest.program(target.num_devices)
-    print(f'\nThe smallest is {shlex.join(_flags(smallest))}')
+    print(f'\nThe smallest is {shlex.join(smallest.flags)}')
     print(advice.explain(tightest, program, launch.batch_fields(program)))
     raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
   print(f'\nThe fastest by estimate{" that fits" if compiled else "; it was not compiled"}:')
@@ -83,26 +85,22 @@ def _compile_the_best(
       candidate.setting.peak_bytes >= size for size in too_large
     )
     if not hopeless and candidate.setting.strategy.sizes not in fitting:
-      _log.info('Compiling %s', shlex.join(_flags(candidate)))
+      _log.info('Compiling %s', shlex.join(candidate.flags))
       program = launch.job.with_knobs(candidate.knobs).program(launch.compiler_devices)
       with activity.doing('compiling the training step'):
         compiled[place] = compile_step(program, launch.batch_fields(program))
   return compiled
 
 
-def _flags(candidate: Candidate) -> list[str]:
-  return [advice.as_flag(name, value) for name, value in candidate.knobs.items()]
-
-
 def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dict[str, Any]:
   given, setting = launch.flags.overrides, candidate.setting
   strategy, work, seconds = setting.strategy, setting.strategy.workload, setting.step_seconds
-  speed = work.rows * work.seq_len / seconds
+  speed = strategy.rows * work.seq_len / seconds
   peak_flops = strategy.size(list(strategy.sizes)) * strategy.chip.flops_per_second
   kept = {name: value for name, value in given.knobs.items() if name not in candidate.knobs}
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
-    'overrides': as_flags(Overrides(kept, given.edits)) + _flags(candidate),
+    'overrides': as_flags(Overrides(kept, given.edits)) + candidate.flags,
     'pipeline_stages': strategy.stages,
     'pipeline_repeats': strategy.repeats,
     'microbatches': strategy.accumulation_steps,
@@ -118,7 +116,7 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
     ),
     'estimated_recomputed_share': setting.recomputed_share,
     'estimated_tokens_per_second': speed,
-    'estimated_mfu': 3 * work.blueprint.flops_per_row * work.rows / (seconds * peak_flops),
+    'estimated_mfu': 3 * work.blueprint.flops_per_row * strategy.rows / (seconds * peak_flops),
     'estimated_days': _token_budget(launch) / speed / _SECONDS_PER_DAY,
   }
 
@@ -130,41 +128,29 @@ def _token_budget(launch: Launch) -> float:
   )
 
 
-def _print_table(ranked: list[Candidate], results: list[dict[str, Any]]) -> None:
-  rows = [
-    (
-      *('', 'mesh', 'dispatch', 'microbatches', 'bubble', 'recomputed', 'on host', 'chunks'),
-      *('step', 'tokens/s', 'MFU', 'days', 'peak', 'compiled'),
-    )
-  ]
-  for place, (candidate, result) in enumerate(zip(ranked, results, strict=True)):
-    if (peak := result['peak_hbm_bytes']) is None and place >= _SHOWN:
-      continue
-    setting, strategy = candidate.setting, candidate.setting.strategy
-    mesh = [f'{axis} {size} across slices' for axis, size in strategy.slices.items() if size > 1]
-    mesh += [f'{axis} {size}' for axis, size in result['mesh'].items()]
-    mesh = mesh or ['1 device']
-    mesh += [f'{strategy.repeats} repeats'] * (strategy.repeats > 1) + ['ZeRO-1'] * strategy.zero1
-    chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
-    rows.append(
-      (
-        str(place + 1),
-        ', '.join(mesh),
-        strategy.dispatch or '-',
-        str(strategy.accumulation_steps),
-        f'{strategy.placement.bubble:.1%}' if strategy.stages > 1 else '-',
-        f'{setting.recomputed_share:.0%}',
-        format_bytes(setting.host_bytes) if setting.host_bytes else '-',
-        ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',
-        f'{setting.step_seconds:.3g} s',
-        f'{result["estimated_tokens_per_second"]:,.0f}',
-        f'{result["estimated_mfu"]:.0%}',
-        f'{result["estimated_days"]:.3g}',
-        format_bytes(setting.peak_bytes),
-        '' if peak is None else f'{format_bytes(peak)}, {"fits" if result["fits"] else "too much"}',
-      )
-    )
-  print(format_table(rows))
+def _columns(candidate: Candidate, row: dict[str, Any]) -> dict[str, Any]:
+  """A candidate's cells in the printed table, by heading. `row` is its JSON result."""
+  setting, strategy, peak = candidate.setting, candidate.setting.strategy, row['peak_hbm_bytes']
+  mesh = [f'{axis} {size} across slices' for axis, size in strategy.slices.items() if size > 1]
+  mesh += [f'{axis} {size}' for axis, size in row['mesh'].items()]
+  extras = [f'{strategy.repeats} repeats'] * (strategy.repeats > 1) + ['ZeRO-1'] * strategy.zero1
+  chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
+  verdict = 'fits' if row['fits'] else 'too much'
+  return {
+    'mesh': ', '.join((mesh or ['1 device']) + extras),
+    'dispatch': strategy.dispatch or '-',
+    'microbatches': strategy.accumulation_steps,
+    'bubble': f'{strategy.placement.bubble:.1%}' if strategy.stages > 1 else '-',
+    'recomputed': f'{setting.recomputed_share:.0%}',
+    'on host': format_bytes(setting.host_bytes) if setting.host_bytes else '-',
+    'chunks': ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',
+    'step': f'{setting.step_seconds:.3g} s',
+    'tokens/s': f'{row["estimated_tokens_per_second"]:,.0f}',
+    'MFU': f'{row["estimated_mfu"]:.0%}',
+    'days': f'{row["estimated_days"]:.3g}',
+    'peak': format_bytes(setting.peak_bytes),
+    'compiled': '' if peak is None else f'{format_bytes(peak)}, {verdict}',
+  }
 
 
 def _assumptions(launch: Launch, chip: Chip) -> str:

@@ -17,7 +17,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import console
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.program.initial_weights import check_lora_base
-from paxml_moe.training.loop import fine_tuning, phases, rollback, trainer
+from paxml_moe.training.loop import length, preflight, rollback, trainer
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_duration, format_table, printable
 
@@ -33,7 +33,7 @@ _BEST = {
 
 def run(launch: Launch) -> dict[str, Any]:
   flags = launch.flags
-  _ = launch.devices  # Starts JAX first, since reading the folder involves all processes.
+  _ = launch.devices  # Starts JAX, since reading the job folder involves all processes.
   if (folder := launch.folder).owner.path != folder.path and Checkpoint.all_at(folder.path):
     raise UserError(
       f'{folder.path} holds checkpoints, and is no job folder. To resume, give '
@@ -41,17 +41,12 @@ def run(launch: Launch) -> dict[str, Any]:
     )
   given = {name: flags.overrides.knobs[name] for name in flags.overrides.given}
   request = rollback.Request.of(flags.rollback, flags.skip_batches, given)
-  is_new = launch.job.conventions >= 3  # Jobs of releases 0.1.0 and 0.2.0 skip the newer checks.
+  is_new = launch.job.conventions >= 3  # False for jobs begun by releases 0.1.0 and 0.2.0.
   if (is_new or flags.new_phase) and launch.job.task.train.num_train_steps:
-    fine_tuning.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
-  if fine_tuning.needs_default_length(launch.job):
+    preflight.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
+  if length.depends_on_data(launch.job):
     limits = launch.abstract_program.limits
-    launch.job = fine_tuning.with_default_length(
-      launch.job, limits, folder, flags.new_phase, request
-    )
-  if launch.job.train_input.num_epochs is not None:
-    limits = launch.abstract_program.limits
-    launch.job = phases.with_length_in_epochs(launch.job, limits, folder, flags.new_phase, request)
+    launch.job = length.with_length_from_data(launch.job, limits, folder, flags.new_phase, request)
   program = launch.program
   if is_new and not (flags.mini or launch.job.train_input.is_synthetic):
     check_lora_base(program)
@@ -79,7 +74,7 @@ def run(launch: Launch) -> dict[str, Any]:
       with activity.doing('sampling'):
         (rollout,) = sampler(trained.weights, [prompt])
       _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))
-    except UserError as error:  # The training has succeeded all the same.
+    except UserError as error:  # A failure to sample must not fail a finished training run.
       _log.warning('There is no sample. %s', error)
   result = {name: getattr(trained, name) for name in ('step', 'loss', 'eval_loss')}
   if trained.differences:
@@ -94,7 +89,7 @@ def _log_summary(launch: Launch, step: int) -> None:
   folder, best = JobFolder(launch.folder.path), dict[str, tuple[float, int]]()
   for row in folder.metrics.read():
     if not row.get('total_weights') or 'reward' in row:
-      row.pop('loss', None)  # It is 0 with no targets, and only a surrogate in policy gradients.
+      row.pop('loss', None)  # A loss with no targets, or in RL, does not measure quality.
     for name, (_, pick) in _BEST.items():
       if isinstance(value := row.get(name), float):
         found = value, row['step']
