@@ -1,9 +1,9 @@
-"""Compiles a training step ahead of time, and reads its memory use, traffic and FLOPs."""
+"""Compiles a step ahead of time, and reads its memory use, traffic and FLOPs."""
 
 import dataclasses
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 
 from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.hardware.chips import Gpu
+from paxml_moe.inference.decode_loop import Decoder
+from paxml_moe.inference.engine import Engine
 from paxml_moe.program import Program
 from paxml_moe.sharding.mesh import named_sizes
 
@@ -20,7 +22,7 @@ _OUT_OF_MEMORY = re.compile(r'(?:Used|temporaries \(|required[^(]*\() ?([\d.]+)(
 
 @dataclasses.dataclass(frozen=True)
 class CompiledStep:
-  """The result of compiling a training step. Sizes are per device.
+  """The result of compiling a training or decoding step. Sizes are per device.
 
   Attributes:
     hlo: The optimized program. None if the compiler gave up because it does not fit.
@@ -102,3 +104,15 @@ def compile_step(program: Program, batch_fields: Collection[str] = ()) -> Compil
   peak = program.peak_bytes(compiled)
   on_host = memory.host_temp_size_in_bytes + program.offloaded_state_bytes
   return CompiledStep(compiled.as_text(), peak, capacity, seconds, host_bytes=on_host)
+
+
+def compile_decoding_step(program: Program, stops: Sequence[int]) -> CompiledStep:
+  """Compiles the sampler's loop, for a batch of the training step's shape. Its body is one step."""
+  target, started = program.task.mesh.target, time.perf_counter()
+  engine = Engine(program, Decoder(program.model, program.task.decode, tuple(stops)))
+  with program.building_kernels():
+    traced, stored_bytes = engine.trace_loop(program.batch_size, program.seq_len)
+    compiled = traced.lower().compile()
+  capacity = target.chip.capacity_bytes if target else None
+  peak = program.peak_bytes(compiled) + stored_bytes
+  return CompiledStep(compiled.as_text(), peak, capacity, time.perf_counter() - started)

@@ -18,6 +18,7 @@ from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.expert_mlp.layout import round_up
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
+from paxml_moe.training.step.state import bytes_per_device
 
 # While sequences wait, the device loop returns to the host once this share of its slots is free.
 _FREE_SHARE = 1 / 16
@@ -83,7 +84,9 @@ class Engine:
     self._prepare = program.jit(decoder.prepare, out_shardings=None)
     self._prefill = program.jit(decoder.prefill, static_argnums=0, out_shardings=and_results)
     flags = _GPU_LOOP_FLAGS if program.backend.name == 'gpu' else {}
-    self._steps = program.jit(decoder.steps, flags, donate_argnums=1, out_shardings=and_results)
+    self._steps = program.jit(
+      decoder.steps, flags, donate_argnums=1, keep_unused=True, out_shardings=and_results
+    )
     self._select = program.jit(decode_loop.selected, out_shardings=None)
     self._insert = program.jit(decode_loop.inserted, donate_argnums=0, out_shardings=None)
 
@@ -126,8 +129,11 @@ class Engine:
         fewest_live = self._half_of(batch) + 1 if halvings else 1
       yield from self._advance(prepared, batch, fewest_live)
 
-  def trace_loop(self, slots: int, size: int) -> jax.stages.Traced:
-    """The device loop of `run`, for arrays that do not exist. Its body is one decoding step."""
+  def trace_loop(self, slots: int, size: int) -> tuple[jax.stages.Traced, int]:
+    """The device loop of `run`, traced with no arrays. Its body is one decoding step.
+
+    Also returns the bytes on a device of those stored weights that the loop has copies of.
+    """
     program, (slots, size) = self._program, self._rounded(slots, size)
 
     def abstract(arrays: Any) -> Any:
@@ -143,11 +149,12 @@ class Engine:
       )
 
     weights = {path: program.abstract_state.weights[path] for path in program.blueprint.weights}
-    prepared = _completed(results(self._prepare.trace(weights)), weights)
+    prepared = results(self._prepare.trace(weights))
     prompts = abstract(self._padded([], slots, min(padded_width(1), size), replays=False))
     sequences, _ = results(self._prefill.trace(size, weights, *prompts))
     inputs = abstract((_Batch(slots).cursors, np.int32(1)))
-    return self._steps.trace(prepared, sequences, *inputs)
+    traced = self._steps.trace(_completed(prepared, weights), sequences, *inputs)
+    return traced, bytes_per_device([weights[path] for path in prepared.weights])
 
   def _rounded(self, slots: int, size: int) -> tuple[int, int]:
     if self._program.backend.name == 'gpu':

@@ -78,6 +78,11 @@ def _dtype(text: str) -> str:
   return text
 
 
+def _step(text: str) -> str:
+  check_choice('--step', text, ('train', 'decode'))
+  return text
+
+
 class _Flag(NamedTuple):
   metavar: str
   modes: str  # The modes that take the flag, separated by commas. Empty if all do.
@@ -117,6 +122,7 @@ _FLAGS = {
   'output_dtype': _Flag('DTYPE', 'export', 'round to this', _dtype),
   'adapter': _switch('export', 'write the adapters alone, as a PEFT folder'),
   'against': _Flag('NAME', 'describe', 'show how another experiment differs'),
+  'step': _Flag('STEP', 'compile', 'train (the default), or decode', _step, 'train'),
   'forced_routes': _switch('compile, lower', 'with forced routes in the batch'),
   'tags': _Flag('A,B', 'list, sweep', 'only experiments with all these tags', _words, []),
   'tier': _Flag('TIER', 'sweep', 'quick (the default), full or compile'),

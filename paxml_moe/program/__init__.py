@@ -117,14 +117,18 @@ class Program(ShardedTask):
       compiler_options=self._compiler_options(),
     )
 
+  def building_kernels(self) -> contextlib.AbstractContextManager[Any]:
+    """A context in which tuned GPU kernels can be lowered, even if the GPU is not here."""
+    if self.backend.name == 'gpu' and any(impl.is_tuned for impl in self.implementations):
+      return mosaic_gpu.building_for(self.mesh_device.device_kind)
+    return contextlib.nullcontext()
+
   def lower(self, batch_fields: Collection[str] = ()) -> jax.stages.Lowered:
     """`train_step` for batches with these optional fields. It needs no devices and no compiler."""
     traced = self.train_step.trace(self.abstract_state, self.abstract_batch(batch_fields))
     device, is_real = self.mesh_device, isinstance(self.mesh, jax.sharding.Mesh)
     platforms = None if is_real else ('cuda' if device.platform == 'gpu' else device.platform,)
-    with contextlib.ExitStack() as stack:
-      if device.platform == 'gpu' and any(impl.is_tuned for impl in self.implementations):
-        stack.enter_context(mosaic_gpu.building_for(device.device_kind))
+    with self.building_kernels():
       try:
         return traced.lower(lowering_platforms=platforms)
       except (RuntimeError, ValueError):

@@ -26,6 +26,7 @@ from paxml_moe.utils.formatting import format_bytes
 TIERS = ('quick', 'full', 'compile')
 _GOLDEN_TOLERANCES = {'loss': 1e-5, 'aux_loss': 1e-4, 'grad_norm': 1e-4}
 _MEMORY_TOLERANCE, _MODE_TOLERANCE = 0.03, 5e-7
+_DECODED = 16  # Samples in the decoding check: twice as many as its mesh has devices.
 _SHARDED = ('fsdp', 'expert', 'tensor', 'ring')
 
 
@@ -161,12 +162,21 @@ class Checks:
     return compare.absolute('logprobs', (packed * second)[:, :-1], alone)
 
   def mesh_decoding(self) -> str:
-    """Decoding with a KV cache on a mesh matches a full forward pass on one device."""
+    """Decoding on a mesh matches a full forward pass on one device, also in slots that are reused.
+
+    The samples differ in length, and outnumber the slots.
+    """
     variant = self._subject.variant(settings(_SHARDED))
-    ids = self._subject.plain.batches[0].input_ids
-    longest = ids.shape[1] - variant.job.task.decode.max_steps
-    prompts = [row[: 1 + 5 * index % min(longest, 16)] for index, row in enumerate(ids)]
-    rollouts = Sampler(variant.program)(variant.put(self._subject.first_weights), prompts)
+    ids, steps = self._subject.plain.batches[0].input_ids, variant.job.task.decode.max_steps
+    longest = min(ids.shape[1] - steps, 16)
+    sampler = Sampler(variant.program, shape=(1, longest))
+    prompts = [ids[index % len(ids), : 1 + 5 * index % longest] for index in range(_DECODED)]
+    requests = [
+      request._replace(max_tokens=steps - 3 * index % steps)
+      for index, request in enumerate(sampler.requests(prompts))
+    ]
+    samples = sampler.stream(variant.put(self._subject.first_weights), requests)
+    rollouts = [sampler.rollout(sample) for sample in samples if sample.is_done]
     rows = stack_examples(rollouts, ids.shape[1])
     scored = self._score(rows['input_ids'], rows['segment_ids']).logprobs
     sampled = np.zeros_like(scored)

@@ -12,10 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from benchmarks.dispatch_problem import mesh_of
 from paxml_moe import experiment_registry
 from paxml_moe.compilation import hlo, hlo_flops
-from paxml_moe.compilation.step import StepWork, compile_step
+from paxml_moe.compilation.step import StepWork, compile_decoding_step, compile_step
 from paxml_moe.hardware import topologies
 from paxml_moe.hardware.chips import GIB
-from paxml_moe.inference.sampling import Sampler
 from paxml_moe.kernels import mosaic_gpu, verify
 from paxml_moe.kernels.attention.choice import OUR_BACKWARD
 from tests.compilers import needs_gpu_compiler, needs_tokamax
@@ -86,12 +85,10 @@ def test_all_else_that_quickstart_runs_on_an_h100_compiles():
   program = program_of('Quickstart', TOPOLOGY='h100-1')
   assert_checks_compile(program)
   weights = program.abstract_state.weights
-  shapes = [((1, 4), np.int32), ((1,), np.int32), ((1,), np.uint32), ((1,), np.int32)]
-  prompt = [jax.ShapeDtypeStruct(*shape, sharding=program.replicated) for shape in shapes]
   with mosaic_gpu.building_for(program.backend.device_kind):
     evaluation = program.eval_step.lower(weights, program.abstract_batch())
-    for lowered in (evaluation, Sampler(program)._sample.lower(weights, *prompt)):
-      assert 'grouped_glu' in lowered.compile().as_text()
+    assert 'grouped_glu' in evaluation.compile().as_text()
+  assert compile_decoding_step(program, [0]).fits
 
 
 @pytest.mark.slow

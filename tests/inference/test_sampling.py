@@ -4,7 +4,7 @@ import pytest
 
 from paxml_moe.base_task import Decode
 from paxml_moe.data import tokenizers
-from paxml_moe.inference import sampling
+from paxml_moe.inference.engine import Engine
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.inference.token_choice import pick
 from tests import tiny
@@ -33,6 +33,21 @@ def test_tokens_are_drawn_from_the_right_distribution(settings, expected):
   np.testing.assert_array_equal(shares == 0, np.equal(expected, 0))
 
 
+@pytest.mark.parametrize('top_p', [0.01, 0.3, 0.9])
+def test_top_p_gives_what_a_sort_gives_with_the_same_noise(top_p):
+  logits = (
+    np.random.default_rng(0).normal(0, 2, (200, 50)).round(1).astype(np.float32)
+  )  # With ties.
+  keys = jax.random.split(jax.random.key(0), len(logits))
+  found = jax.vmap(lambda *inputs: pick(*inputs, Decode(top_p=top_p)))(logits, keys)
+  noise = jax.vmap(lambda key: jax.random.gumbel(key, (50,)))(keys)
+  for token, row, noisy in zip(found, logits, np.asarray(logits + noise), strict=True):
+    order = np.argsort(-row, kind='stable')
+    shares = np.exp(row[order]) / np.exp(row).sum()
+    nucleus = order[shares.cumsum() - shares < top_p]
+    assert token == nucleus[noisy[nucleus].argmax()]
+
+
 def test_a_sample_depends_on_its_seed_and_place_but_not_its_batch_and_ends_at_a_stop_token():
   stops = list(range(8))
   sampler = Sampler(tiny.program_of(MAX_DECODE_STEPS=12, STOP_TOKENS=stops), shape=(4, 4))
@@ -59,15 +74,15 @@ def test_a_sample_ends_with_its_turn_and_has_no_id_beyond_the_tokenizer(tmp_path
 
 def test_the_default_tokenizer_limits_only_text_and_a_long_prompt_pads_no_short_one(monkeypatch):
   program, shapes = tiny.program_of(VOCAB_SIZE=1000, MAX_DECODE_STEPS=30, STOP_TOKENS=[]), []
-  map_rows = sampling.map_rows
+  run = Engine.run
 
-  def spy(program, fn, arrays, *rest):
-    shapes.append(arrays[0].shape)
-    return map_rows(program, fn, arrays, *rest)
+  def spy(engine, weights, requests, slots, size, halvings):
+    shapes.append((slots, size))
+    return run(engine, weights, requests, slots, size, halvings)
 
-  monkeypatch.setattr(sampling, 'map_rows', spy)
+  monkeypatch.setattr(Engine, 'run', spy)
   sampler = Sampler(program, tokenizers.load('bytes'))
   text, long, ids = sampler(program.initial_weights(), ['abc', [7] * 130, [5, 6]])
   assert text.input_ids.max() < 259 <= ids.input_ids.max()
-  assert shapes == [(2, 4), (1, 256)]
+  assert shapes == [(2, 4 + 30), (0, 256 + 30)]
   assert [len(one.input_ids) - 30 for one in (text, long, ids)] == [3, 130, 2]

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from paxml_moe.kernels.attention import selection
 from paxml_moe.context import Context
+from paxml_moe.kernels.attention import selection
 from paxml_moe.layers.attention.compressed import CompressedAttention
 from paxml_moe.layers.attention.compressor import Compressor
 from paxml_moe.layers.attention.indexer import Indexer

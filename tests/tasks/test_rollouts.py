@@ -15,7 +15,7 @@ from paxml_moe.data.examples import read_examples
 from paxml_moe.data.prompts import PromptInput
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.policy_gradient import PolicyGradientTraining
-from paxml_moe.inference import decode_loop
+from paxml_moe.inference.decode_loop import Decoder
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.policy import Policy
 from tests import tiny
@@ -90,7 +90,7 @@ def test_a_group_gives_what_repeated_prompts_give(family, mesh, mode):
 def test_a_run_hands_over_each_record_resumes_exactly_and_compiles_once(knobs, tmp_path):
   (tmp_path / 'mine.py').write_text(_RECORDING)
   knobs |= {'REWARD': f'{tmp_path}/mine.py:reward', 'ROLLOUT_STEPS': 2, 'NUM_TRAIN_STEPS': 6}
-  with mock.patch.object(decode_loop, 'sample', wraps=decode_loop.sample) as traced:
+  with mock.patch.object(Decoder, 'prefill', autospec=True, side_effect=Decoder.prefill) as traced:
     launch(job := tmp_path / 'job', **knobs)
   assert traced.call_count == 1
   whole, calls = metrics(job), list(map(json.loads, (tmp_path / 'mine.pyl').open()))

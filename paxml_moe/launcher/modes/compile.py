@@ -4,9 +4,16 @@ import logging
 from typing import Any
 
 from paxml_moe.compilation import memory_traffic, relayouts
-from paxml_moe.compilation.step import CompiledStep, StepWork, bytes_between_slices, compile_step
-from paxml_moe.errors import RunError
+from paxml_moe.compilation.step import (
+  CompiledStep,
+  StepWork,
+  bytes_between_slices,
+  compile_decoding_step,
+  compile_step,
+)
+from paxml_moe.errors import RunError, UserError
 from paxml_moe.hardware.chips import Gpu
+from paxml_moe.inference.sampling import stop_tokens
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.modes import describe
 from paxml_moe.planning import advice
@@ -15,14 +22,15 @@ from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_bytes, format_table
 
 _log = logging.getLogger(__name__)
-_HLO_FILE = 'train_step.hlo.txt'
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  job, topology = launch.job, launch.job.task.mesh.topology
-  if topology is None:
+  job = launch.job
+  if job.task.mesh.topology is None:
     _log.info('%s has no TOPOLOGY, so it is compiled for the devices of this host.', job.name)
   program = job.program(launch.compiler_devices)
+  if launch.flags.step == 'decode':
+    return _compile_decoding(launch, program)
   fields = launch.batch_fields(program)
   launch.folder.create()
   launch.announce(program)
@@ -30,31 +38,53 @@ def run(launch: Launch) -> dict[str, Any]:
     step = compile_step(program, fields)
 
   result: dict[str, Any] = describe.sizes(launch, program) | {
-    'compiled': True,
-    'peak_hbm_bytes': step.peak_bytes,
-    'hbm_capacity_bytes': step.capacity_bytes,
     'host_bytes_per_device': step.host_bytes,
-    'fits': step.fits,
-    'compile_seconds': step.seconds,
+    **_read_memory(step, program),
     **_read_work(step, program),
     **_estimate_time(launch, step, program),
-    **_read_memory_traffic(step, program),
   }
   describe.print_sizes(result, program)
   if not launch.folder.checkpoints.exists():  # Never overwrites the config of a trained run.
     launch.folder.write_config(job)
-  capacity = '' if step.capacity_bytes is None else f' of {format_bytes(step.capacity_bytes)}'
-  peak = format_bytes(step.peak_bytes) + capacity
   if step.hlo:
-    launch.folder.write(_HLO_FILE, step.hlo)
-    saved = ('Optimized program', launch.folder.path / _HLO_FILE)
-    rows = _work_rows(result) + _memory_traffic_rows(result)
-    print(format_table([('Peak per device', peak), *rows, saved]))
+    _print_and_save(launch, step, result, _work_rows(result))
   if not step.fits:
     print(advice.explain(job, program, fields))
-    raise RunError(f'{job.name} does not fit {topology}: a device needs {peak}.', result)
-  print(f'Compiled in {step.seconds:.0f} s{", and it fits" if capacity else ""}. Nothing was run.')
+  return _conclude(launch, step, result)
+
+
+def _compile_decoding(launch: Launch, program: Program) -> dict[str, Any]:
+  if launch.flags.forced_routes:
+    raise UserError('--forced_routes is for --step=train. A decoding step chooses its own routes.')
+  launch.folder.create()
+  with activity.doing('compiling the decoding step'):
+    step = compile_decoding_step(program, stop_tokens(program.task.decode, launch.tokenizer))
+  result = _read_memory(step, program)
+  shape = f'one token for each of {program.batch_size:,} caches of {program.seq_len:,}'
+  _print_and_save(launch, step, result, [('Step', shape)])
+  return _conclude(launch, step, result)
+
+
+def _print_and_save(
+  launch: Launch, step: CompiledStep, result: dict[str, Any], rows: list[tuple[str, Any]]
+) -> None:
+  launch.folder.write(name := f'{launch.flags.step}_step.hlo.txt', step.hlo or '')
+  saved = ('Optimized program', launch.folder.path / name)
+  print(format_table([('Peak per device', _peak(step)), *rows, *_traffic_rows(result), saved]))
+
+
+def _conclude(launch: Launch, step: CompiledStep, result: dict[str, Any]) -> dict[str, Any]:
+  if not step.fits:
+    name, topology = launch.job.name, launch.job.task.mesh.topology
+    raise RunError(f'{name} does not fit {topology}: a device needs {_peak(step)}.', result)
+  fits = '' if step.capacity_bytes is None else ', and it fits'
+  print(f'Compiled in {step.seconds:.0f} s{fits}. Nothing was run.')
   return result
+
+
+def _peak(step: CompiledStep) -> str:
+  capacity = '' if step.capacity_bytes is None else f' of {format_bytes(step.capacity_bytes)}'
+  return format_bytes(step.peak_bytes) + capacity
 
 
 def _read_work(step: CompiledStep, program: Program) -> dict[str, Any]:
@@ -87,10 +117,15 @@ def _estimate_time(launch: Launch, step: CompiledStep, program: Program) -> dict
   return {'estimated_step_seconds': seconds, 'estimated_mfu': mfu}
 
 
-def _read_memory_traffic(step: CompiledStep, program: Program) -> dict[str, Any]:
-  """Each figure is None with no HLO, or if the step is not for a GPU."""
+def _read_memory(step: CompiledStep, program: Program) -> dict[str, Any]:
+  """The peak, and the traffic, which is None with no HLO or if the step is not for a GPU."""
   traffic = memory_traffic.count(step.hlo) if step.hlo and program.backend.name == 'gpu' else None
   return {
+    'compiled': True,
+    'peak_hbm_bytes': step.peak_bytes,
+    'hbm_capacity_bytes': step.capacity_bytes,
+    'fits': step.fits,
+    'compile_seconds': step.seconds,
     'bytes_outside_kernels': traffic and traffic.outside_kernels.bytes,
     'launches_outside_kernels': traffic and traffic.outside_kernels.launches,
     'bytes_in_async_copies': traffic and traffic.async_copies.bytes,
@@ -101,7 +136,7 @@ def _read_memory_traffic(step: CompiledStep, program: Program) -> dict[str, Any]
   }
 
 
-def _memory_traffic_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
+def _traffic_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
   if result['bytes_outside_kernels'] is None:
     return []
   figures = [
