@@ -6,7 +6,6 @@ no gathered weights are saved for the backward pass.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +18,8 @@ from paxml_moe.kernels.op_spec import Implementation, OpSpec
 from paxml_moe.weights import WeightSpec
 
 Weights = Mapping[tuple[str, ...], jax.Array]
-SCOPE = 'prefetch'  # Marks these gathers in traces and profiles.
+Specs = Mapping[tuple[str, ...], WeightSpec]
+SCOPE = 'prefetch'  # The name of the prefetching all-gathers in traces and profiles.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,40 +39,16 @@ class PrefetchSpec(OpSpec):
     return Implementation('weights', name, unsupported_reason=reason)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Prefetcher:
-  """Prefetches the weights of one block in a scan. `stacked` has them for all layers.
+@jax.named_scope(SCOPE)
+def fetch(specs: Specs, stacked: Weights, iteration: Any) -> Weights:
+  """All-gathers one iteration's slice of each stacked weight. An index out of range is clamped."""
 
-  Attributes:
-    block: `block(x, fetched, others)` runs the block. It must close over no traced array.
-    specs: The specs of the weights to fetch, by path.
-    iterations: The number of iterations of the loop.
-  """
+  def gather(layers: jax.Array, spec: WeightSpec) -> jax.Array:
+    index = jax.lax.clamp(0, iteration, len(layers) - 1)
+    layer = jax.lax.dynamic_index_in_dim(layers, index, keepdims=False)
+    return sharding.constrain(as_stored(cast_for_use(layer, spec), spec.axes).value, spec.axes)
 
-  block: Callable[[Any, Weights, Any], Any]
-  specs: Mapping[tuple[str, ...], WeightSpec]
-  iterations: int
-
-  @jax.named_scope(SCOPE)
-  def fetch(self, stacked: Weights, iteration: Any) -> Weights:
-    """All-gathers the weights for one iteration. An index outside the loop is clamped."""
-
-    def gather(layers: jax.Array, spec: WeightSpec) -> jax.Array:
-      index = jax.lax.clamp(0, iteration, self.iterations - 1)
-      layer = jax.lax.dynamic_index_in_dim(layers, index, keepdims=False)
-      return sharding.constrain(as_stored(cast_for_use(layer, spec), spec.axes).value, spec.axes)
-
-    return {path: gather(stacked[path], spec) for path, spec in self.specs.items()}
-
-  def run(
-    self, x: Any, fetched: Weights, others: Any, stacked: Weights, iteration: jax.Array
-  ) -> Any:
-    """Returns the block's results, and the gathered weights for the next iteration."""
-    return _run(self, x, fetched, others, stacked, iteration)
-
-  def finish(self, x: Any, fetched: Weights, stacked: Weights) -> Any:
-    """Returns x, the loop's result. Its backward pass gathers the last layer's weights."""
-    return _finish(self, x, fetched, stacked)
+  return {path: gather(stacked[path], spec) for path, spec in specs.items()}
 
 
 def is_worth_fetching(spec: Any) -> bool:
@@ -83,33 +59,37 @@ def is_worth_fetching(spec: Any) -> bool:
   return isinstance(spec, WeightSpec) and len(spec.shape) > 1 and 'experts' not in spec.axes
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _run(
-  own: Prefetcher, x: Any, fetched: Weights, others: Any, stacked: Any, iteration: Any
-) -> Any:
-  return own.block(x, fetched, others), own.fetch(stacked, iteration + 1)
+def with_next_weights(block: Callable[..., Any], specs: Specs) -> Callable[..., Any]:
+  """Makes `block(x, fetched, others)` also return the gathered weights for the next iteration.
+
+  The result takes the stacked weights and the iteration too. `block` must close over no tracer.
+  """
+
+  @jax.custom_vjp
+  def run(x: Any, fetched: Weights, others: Any, stacked: Weights, iteration: Any) -> Any:
+    return block(x, fetched, others), fetch(specs, stacked, iteration + 1)
+
+  def forward(x: Any, fetched: Weights, others: Any, stacked: Weights, iteration: Any) -> Any:
+    pullback: Any
+    results, pullback = jax.vjp(block, x, fetched, others)
+    pullback.args_res[1] = None
+    return (results, fetch(specs, stacked, iteration + 1)), (pullback, stacked, iteration)
+
+  def backward(saved: Any, grads: Any) -> Any:
+    (pullback, stacked, iteration), (result_grads, fetched) = saved, grads
+    pullback.args_res[1] = fetched
+    x_grad, _, other_grads = pullback(result_grads)
+    return x_grad, fetch(specs, stacked, iteration - 1), other_grads, None, None
+
+  run.defvjp(forward, backward)
+  return run
 
 
-def _run_forward(
-  own: Prefetcher, x: Any, fetched: Weights, others: Any, stacked: Any, iteration: Any
-) -> Any:
-  pullback: Any
-  results, pullback = jax.vjp(own.block, x, fetched, others)
-  pullback.args_res[1] = None
-  return (results, own.fetch(stacked, iteration + 1)), (pullback, stacked, iteration)
-
-
-def _run_backward(own: Prefetcher, saved: Any, grads: Any) -> Any:
-  (pullback, stacked, iteration), (result_grads, fetched) = saved, grads
-  pullback.args_res[1] = fetched
-  x_grad, _, other_grads = pullback(result_grads)
-  return x_grad, own.fetch(stacked, iteration - 1), other_grads, None, None
-
-
-_run.defvjp(_run_forward, _run_backward)
-
-_finish = jax.custom_vjp(lambda own, x, fetched, stacked: x, nondiff_argnums=(0,))
-_finish.defvjp(
-  lambda own, x, fetched, stacked: (x, stacked),
-  lambda own, stacked, grad: (grad, own.fetch(stacked, own.iterations - 1), None),
-)
+def finish(specs: Specs, x: Any, fetched: Weights, stacked: Weights, last: int) -> Any:
+  """Returns x, the loop's result. The backward pass gathers the weights of iteration `last`."""
+  identity = jax.custom_vjp(lambda x, fetched, stacked: x)
+  identity.defvjp(
+    lambda x, fetched, stacked: (x, stacked),
+    lambda stacked, grad: (grad, fetch(specs, stacked, last), None),
+  )
+  return identity(x, fetched, stacked)

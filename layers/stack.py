@@ -234,7 +234,7 @@ def _kinds_of(blocks: Sequence[Template]) -> placement.Kinds:
 def _are_alike(a: Template, b: Template) -> bool:
   try:
     return a is b or a == b
-  except ValueError:  # The templates hold arrays. Treating them as unequal costs only compile time.
+  except ValueError:  # Templates that hold arrays count as unequal, which costs only compile time.
     return False
 
 
@@ -297,22 +297,23 @@ def _loop_ahead(
   weights = traverse_util.flatten_dict(variables[PARAMS])
   x = derivatives.first_order_only('PREFETCH_WEIGHTS', x, weights)
   stacked = jax.lax.stop_gradient({path: weights[path] for path in specs})
-  fetcher = prefetch.Prefetcher(first, specs, len(layers))
+  run_first = prefetch.with_next_weights(first, specs)
 
   def run_period(carry: Any, step: Any) -> tuple[Any, list[Any]]:
     (x, fetched), ((own, *others), iteration) = carry, step
-    (x, written), fetched = fetcher.run(x, fetched, (*own, *shared), stacked, iteration)
+    (x, written), fetched = run_first(x, fetched, (*own, *shared), stacked, iteration)
     x, outputs = rest(x, others)
     return (x, fetched), [written, *outputs]
 
   steps = (inputs, np.arange(len(layers), dtype=np.int32))
-  (x, fetched), outputs = loop(run_period, (x, fetcher.fetch(stacked, 0)), steps, len(layers))
-  return fetcher.finish(x, fetched, stacked), outputs
+  start = x, prefetch.fetch(specs, stacked, 0)
+  (x, fetched), outputs = loop(run_period, start, steps, len(layers))
+  return prefetch.finish(specs, x, fetched, stacked, len(layers) - 1), outputs
 
 
 def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:
   """`jax.lax.scan` as a Python loop."""
-  step = jax.jit(step)  # JAX then traces and lowers the step only once. XLA inlines the calls.
+  step = jax.jit(step)  # Under `jit`, the step is traced only once. XLA inlines the calls.
   leaves, structure = jax.tree.flatten(inputs)
   unstacked = [jnp.unstack(leaf) for leaf in leaves]
   outputs = []

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -102,14 +103,7 @@ class Blueprint:
   @classmethod
   def of(cls, model: nn.Module, seq_len: int, pipeline: Pipeline | None = None) -> 'Blueprint':
     pipeline = pipeline or Pipeline()
-
-    def initialize(ids: jax.Array) -> Any:
-      ctx = Context(ids, ids, ids, training=True, step=ids, token_index=ids.astype(jnp.uint32))
-      streams = records.PARAMS, records.RANDOM, records.STEP_RANDOM
-      keys = dict.fromkeys(streams, jax.random.key(0))
-      with placement.current.set_to(pipeline), _refusing_other_collections():
-        return model.init_with_output(keys, ctx, mutable=records.COLLECTIONS)
-
+    initialize = functools.partial(_initialize, model, pipeline)
     sizes: set[tuple[str, int]] = set()
     with on_no_devices(), axes.observed_sizes.set_to(sizes), op_spec.record_specs() as uses:
       row = jax.ShapeDtypeStruct((1, seq_len), jnp.int32)
@@ -336,10 +330,14 @@ class Blueprint:
     return sorted(found, key=lambda item: (len(item.axes), item.size, item.what))
 
 
-@contextlib.contextmanager
-def _refusing_other_collections() -> Iterator[None]:
+def _initialize(model: nn.Module, pipeline: Pipeline, ids: jax.Array) -> Any:
+  """The readout and the variables of a training pass over these token ids [B, T]."""
+  ctx = Context(ids, ids, ids, training=True, step=ids, token_index=ids.astype(jnp.uint32))
+  streams = records.PARAMS, records.RANDOM, records.STEP_RANDOM
+  keys = dict.fromkeys(streams, jax.random.key(0))
   try:
-    yield
+    with placement.current.set_to(pipeline):
+      return model.init_with_output(keys, ctx, mutable=records.COLLECTIONS)
   except (flax_errors.ScopeCollectionNotFound, flax_errors.ModifyScopeVariableError) as error:
     raise UserError(
       'A Layer keeps state that training would not store or update. Declare it with '
