@@ -83,8 +83,8 @@ class Repeat(Layer):
     def as_function(name: str, runner: BlockRunner) -> _Block:
       weights = variables_at(self, name).get(PARAMS, {})
       in_place = backend.is_one_cpu() and not initializing
-      # On one CPU, blocks can read their weights from the stacked arrays (see `InStack`). Scan's
-      # gradient needs those constants to be distinct from its inputs. XLA drops the copy.
+      # On one CPU, blocks can read their weights from the stacked arrays (see `InStack`). The
+      # scan's gradient needs those arrays distinct from its inputs, hence a copy, which XLA drops.
       stacks = jax.tree.map(jnp.copy, weights if in_place else None)
 
       @jax.named_scope(name)

@@ -175,8 +175,8 @@ class LayerCore(nn.Module):
     means = [part / jnp.maximum(count, 1) for part in sums]
     batch: Sum | None = self.get_variable(BATCH_SUMS, name)
     if batch is not None:
-      # Each mean takes the global batch's value, but this microbatch's gradient. `add_aux_loss`
-      # then weights the loss by this microbatch's share of the tokens.
+      # With gradient accumulation, each mean has the global batch's value but this microbatch's
+      # gradient. `add_aux_loss` then weights the loss by this microbatch's share of the tokens.
       count, *sums = batch.total
       means = [
         batch_sum / jnp.maximum(count, 1) + (mean - jax.lax.stop_gradient(mean))
@@ -346,7 +346,7 @@ def as_stored(value: jax.Array, axes: Axes) -> Stored:
   stored = Stored.of(value, axes)
   value = reshard(value, as_spec(stored.split))
   if any(stored.fsdp_split) and backend.current().name == 'gpu':
-    # Without a fixed row-major layout, an all-gather on the last axis transposes every layer.
+    # Without a fixed row-major layout, XLA transposes each weight to all-gather its last axis.
     value = memory_order.by_rows(value)
   return stored.replace(value=value)
 

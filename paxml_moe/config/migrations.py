@@ -12,13 +12,13 @@ import fiddle as fdl
 
 from paxml_moe.templates import is_built_in
 
-# 'old.module:OldName' to 'new.module:NewName', for each class or function that a saved config can
-# name. If a class is renamed twice, both of its old names map to the newest.
+# Maps 'old.module:OldName' to 'new.module:NewName', for moved classes and functions that a saved
+# config can name. If a class is renamed twice, both of its old names map to the newest.
 RENAMED: dict[str, str] = {}
 
-# By class, the fields that it gained after its first release. Each is keyword-only, so that it
-# moves no positional argument of a subclass. While such a field has its default it is left out of
-# recorded settings and golden files, so that those from before it existed still match.
+# The fields that each config class gained after its first release. They are keyword-only, so they
+# move no positional argument of a subclass. While such a field has its default value, it is left
+# out of recorded settings and golden files, so that older records still match.
 ADDED_FIELDS = {
   'AdamW': ('second_moment_dtype',),
   'BaseTask': (

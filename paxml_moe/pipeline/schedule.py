@@ -43,7 +43,8 @@ def run(pipeline: Pipeline, stage: jax.Array, chunk: Chunk, x: Any, state: Any) 
     repeat, microbatch = jnp.divmod(jnp.clip(n, 0, live_ticks - 1), count)
     return Tick(microbatch, repeat, (n >= 0) & (n < live_ticks))
 
-  # `waiting` has each microbatch's input to its next repeat. Only the first stage's copy is used.
+  # The carry `waiting` holds each microbatch's activations until it enters the first stage, at the
+  # start or for another circular repeat. Only the first stage's copy is used.
   def step(carry: Any, time: jax.Array) -> tuple[Any, Any]:
     (arrived, waiting, state), own = carry, tick_at(time - stage)
     x = select(stage == 0, at(waiting, own.microbatch), arrived)

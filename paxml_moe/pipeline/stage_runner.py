@@ -31,15 +31,15 @@ Layers = tuple[int | None, ...]
 ByLayers = Mapping[Layers, Variables]
 """Stacked variables, keyed by the indices of the layers along their leading axis."""
 
-_WITH_ROWS = (FORCED_ROUTES, ROUTES, LAYER_OUTPUTS)  # Collections of [B, T, ...] arrays.
-_IDLE_INPUT = 0.0  # A block's input during a pipeline bubble. Its output is then discarded.
+_WITH_ROWS = (FORCED_ROUTES, ROUTES, LAYER_OUTPUTS)  # The collections with a value per token.
+_IDLE_INPUT = 0.0  # What a block reads in a pipeline bubble, where its output is discarded.
 
 
 class _Block(NamedTuple):
   """The inputs of one block of the stages' loop body. Inside a stage, the S * I axes are just I."""
 
-  numbers: Any  # [R, S * I]: the index of the layer that the block runs, or -1 if it is idle.
-  repeats: Any  # For each repeat, the variables [S * I, ...] of those layers.
+  numbers: Any  # [R, S * I]: the layer that runs at each repeat, stage and iteration, or -1.
+  repeats: Any  # For each circular repeat, the stacked variables [S * I, ...] of its layers.
 
 
 def run(

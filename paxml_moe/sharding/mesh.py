@@ -142,7 +142,7 @@ class MeshLayout:
       problem = f'The mesh does not divide {broken.what}: {broken.size} is no multiple of {axes}.'
 
     def cost(shape: dict[str, int]) -> tuple[int, float]:
-      # Tensor and context parallelism communicate in every layer, so they are suggested last.
+      # Tensor and context parallelism communicate in every layer, so such meshes rank last.
       distance = sum(abs(math.log2(shape.get(axis, 1) / abs(ici[axis]))) for axis in MESH_AXES)
       return shape.get('tensor', 1) * shape.get('context', 1), distance
 
