@@ -95,7 +95,9 @@ def test_a_praxis_layer_is_saved_and_restored_on_another_mesh(with_praxis, tmp_p
     knobs = {'NUM_TRAIN_STEPS': steps, 'ICI_MESH_SHAPE': mesh, 'LR_SCHEDULE': 'constant'}
     job = Job.create(with_praxis, Overrides({**knobs, 'EVAL_DATA': None}))
     program = job.program(jax.devices()[: job.task.mesh.fixed_size])
-    return trainer.train(job, program, JobFolder(tmp_path / folder), tensorboard=False)
+    return trainer.train(
+      job, program, JobFolder(tmp_path / folder), trainer.TrainOptions(tensorboard=False)
+    )
 
   unbroken, saved = train('unbroken', 3, {}), train('resumed', 2, {'fsdp': 2, 'tensor': 2})
   assert train('resumed', 3, {}).loss == pytest.approx(unbroken.loss, 1e-5) != saved.loss

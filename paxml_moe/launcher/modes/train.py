@@ -18,6 +18,7 @@ from paxml_moe.launcher import console
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.program.initial_weights import check_lora_base
 from paxml_moe.training.loop import length, preflight, rollback, trainer
+from paxml_moe.training.loop.resumption import TrainOptions
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_duration, format_table, printable
 
@@ -41,12 +42,13 @@ def run(launch: Launch) -> dict[str, Any]:
     )
   given = {name: flags.overrides.knobs[name] for name in flags.overrides.given}
   request = rollback.Request.of(flags.rollback, flags.skip_batches, given)
+  options = TrainOptions(flags.enable_summary_writer, flags.profile_steps, flags.new_phase, request)
   is_new = launch.job.conventions >= 3  # False for jobs begun by releases 0.1.0 and 0.2.0.
   if (is_new or flags.new_phase) and launch.job.task.train.num_train_steps:
     preflight.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
   if length.depends_on_data(launch.job):
     limits = launch.abstract_program.limits
-    launch.job = length.with_length_from_data(launch.job, limits, folder, flags.new_phase, request)
+    launch.job = length.with_length_from_data(launch.job, limits, folder, options)
   program = launch.program
   if is_new and not (flags.mini or launch.job.train_input.is_synthetic):
     check_lora_base(program)
@@ -59,16 +61,7 @@ def run(launch: Launch) -> dict[str, Any]:
   if problem := misplaced_stop_token(program.task.decode.stop_tokens or [], program):
     _log.warning('%s Sampling will be refused.', problem)
   _log.info('Training on %s, in %s.', launch.job.train_input.data, folder.path)
-  trained = trainer.train(
-    launch.job,
-    program,
-    folder,
-    flags.enable_summary_writer,
-    flags.profile_steps,
-    flags.new_phase,
-    launch.began,
-    request,
-  )
+  trained = trainer.train(launch.job, program, folder, options, launch.began)
   if sampler is not None and prompt is not None and launch.tokenizer is not None:
     try:
       with activity.doing('sampling'):

@@ -12,6 +12,7 @@ from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.model.initialization import is_pretrained
 from paxml_moe.training.loop import phases, rollback
+from paxml_moe.training.loop.resumption import TrainOptions
 
 _log = logging.getLogger(__name__)
 _DEFAULT_EPOCHS = 3
@@ -25,13 +26,13 @@ def depends_on_data(job: Job) -> bool:
 
 
 def with_length_from_data(
-  job: Job, limits: ModelLimits, folder: JobFolder, new_phase: bool, request: rollback.Request
+  job: Job, limits: ModelLimits, folder: JobFolder, options: TrainOptions
 ) -> Job:
   """The job with its NUM_TRAIN_STEPS set, if `depends_on_data(job)`."""
-  rollbacks = rollback.Rollbacks(folder, request)
+  rollbacks = rollback.Rollbacks(folder, options.request)
   saved = restore.newest_record(folder.checkpoints, rollbacks.step)
   if needs_default(job):
-    begun = phases.start(job.train_input, limits, folder, saved, new_phase)
+    begun = phases.start(job.train_input, limits, folder, saved, options.new_phase)
     job = _with_default(job, limits, saved, begun)
   if job.train_input.num_epochs is None:
     return job
@@ -40,7 +41,7 @@ def with_length_from_data(
       'NUM_EPOCHS sets the length of this run, so NUM_TRAIN_STEPS has no effect. Leave it out, or '
       'set NUM_EPOCHS=None.'
     )
-  begun = phases.start(job.train_input, limits, folder, saved, new_phase)
+  begun = phases.start(job.train_input, limits, folder, saved, options.new_phase)
   if saved and not begun.is_new_phase and restore.data_changes(saved.data, begun.identity):
     return job  # The data has changed, so the trainer will refuse to resume.
   reader = begun.data.open(limits, [], begun.cursor)

@@ -8,11 +8,10 @@ import statistics
 import numpy as np
 
 from paxml_moe.config import knobs
-from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
-from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.goodput import GoodputLog
 from paxml_moe.metric_writers import MetricWriter, Run
+from paxml_moe.training.loop.resumption import Resumption
 from paxml_moe.training.loop.tensorboard import TensorBoard
 from paxml_moe.training.step.step_metrics import Metrics
 from paxml_moe.utils.formatting import finite_or_none, format_duration
@@ -22,20 +21,19 @@ _TIMED_STEPS = 100  # The time left is estimated from this many recent steps.
 
 
 class Reporter(contextlib.ExitStack):
-  """Reports the steps after `step`. It does nothing outside process 0."""
+  """Reports the steps after the resumed one. It does nothing outside process 0."""
 
-  def __init__(
-    self, job: Job, folder: JobFolder, goodput: GoodputLog, step: int, tensorboard: bool
-  ) -> None:
+  def __init__(self, resumed: Resumption, goodput: GoodputLog) -> None:
     super().__init__()
+    job, folder = resumed.job, resumed.folder
     self._folder, self._goodput, self._last = folder, goodput, job.task.train.num_train_steps
     self._logs = [folder.metrics, folder.layer_metrics] if processes.is_leader() else []
     self._writers: list[MetricWriter] = []
     self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
     if self._logs:
-      self._open_writers(job, step, tensorboard)
+      self._open_writers(resumed)
       for log in self._logs:
-        log.rewind(step, folder.local)
+        log.rewind(resumed.step, folder.local)
       self.callback(self.make_durable)
 
   def report(self, metrics: Metrics, by_layer: dict[str, Metrics] | None) -> None:
@@ -69,12 +67,12 @@ class Reporter(contextlib.ExitStack):
     self._goodput.write()
     self._folder.upload()
 
-  def _open_writers(self, job: Job, step: int, tensorboard: bool) -> None:
-    folder, makers = self._folder, job.task.train.metric_writers
+  def _open_writers(self, resumed: Resumption) -> None:
+    folder, makers = self._folder, resumed.job.task.train.metric_writers
     run = Run(folder.run_id() if makers else '', str(folder.path), folder.local)
     self._writers = [make(run) for make in makers]
     try:
-      self._writers += [TensorBoard(run, step)] if tensorboard else []
+      self._writers += [TensorBoard(run, resumed.step)] if resumed.options.tensorboard else []
     except ModuleNotFoundError as error:
       _log.info(
         'No TensorBoard files are written, because %s is not installed. metrics.jsonl has the '
@@ -83,7 +81,7 @@ class Reporter(contextlib.ExitStack):
       )
     hparams = {
       name: value if isinstance(value, int | float | str) else repr(value)
-      for name, value in knobs.values_of(job.experiment).items()
+      for name, value in knobs.values_of(resumed.job.experiment).items()
     }
     for writer in self._writers:
       self.callback(writer.close)

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import logging
+from typing import NamedTuple
 
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
@@ -26,6 +27,15 @@ _log = logging.getLogger(__name__)
 _SPIKE_WINDOW = 'task.train.learner.spike_guard.window'
 
 
+class TrainOptions(NamedTuple):
+  """What the command line asks of one launch, beside the config."""
+
+  tensorboard: bool = True
+  profile_steps: range | None = None
+  new_phase: bool = False
+  request: rollback.Request = rollback.NONE  # From --rollback and --skip_batches.
+
+
 class Resumption:
   """Loads a job's newest good checkpoint, if it has one. Only `prepare_folder` changes any file.
 
@@ -37,15 +47,16 @@ class Resumption:
     rollouts: In reinforcement learning, turns a batch of prompts into a batch of scored samples.
   """
 
-  def __init__(
-    self, job: Job, program: Program, folder: JobFolder, new_phase: bool, request: rollback.Request
-  ) -> None:
-    self.job, self.program, self.folder, self._new_phase = job, program, folder, new_phase
-    self.rollbacks = rollback.Rollbacks(folder, request)
+  saved: Record | None
+  state: TrainState | None
+
+  def __init__(self, job: Job, program: Program, folder: JobFolder, options: TrainOptions) -> None:
+    self.job, self.program, self.folder, self.options = job, program, folder, options
+    self.rollbacks = rollback.Rollbacks(folder, options.request)
     self.rollbacks.log()
     self._newest = restore.newest_record(folder.checkpoints, self.rollbacks.step)
     self.start = start = self._start_after(self._newest)
-    if new_phase and not start.is_new_phase:
+    if options.new_phase and not start.is_new_phase:
       why = 'has this data and batch size already' if self._newest else 'has no checkpoint'
       _log.info('--new_phase begins no phase: the job folder %s.', why)
     held_out = job.eval_input and job.eval_input.continuing(start.data.conventions)
@@ -97,7 +108,7 @@ class Resumption:
 
   def _start_after(self, saved: Record | None) -> phases.Start:
     data, limits = self.job.train_input, self.program.limits
-    return phases.start(data, limits, self.folder, saved, self._new_phase)
+    return phases.start(data, limits, self.folder, saved, self.options.new_phase)
 
   def _current_settings(self) -> dict[str, str]:
     saved = self._newest.settings if self._newest else {}

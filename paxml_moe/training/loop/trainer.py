@@ -21,11 +21,11 @@ from paxml_moe.jobs.goodput import GoodputLog
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
-from paxml_moe.training.loop import feed, preflight, rollback
+from paxml_moe.training.loop import feed, preflight
 from paxml_moe.training.loop.monitor import DataError, Monitor
 from paxml_moe.training.loop.profiling import Profiler
 from paxml_moe.training.loop.reporting import Reporter
-from paxml_moe.training.loop.resumption import Resumption
+from paxml_moe.training.loop.resumption import Resumption, TrainOptions
 from paxml_moe.training.loop.save_clock import SaveClock
 from paxml_moe.training.loop.stopping import stop_requests
 from paxml_moe.training.loop.watchdog import Watchdog
@@ -46,19 +46,11 @@ class Trained(NamedTuple):
 
 
 def train(
-  job: Job,
-  program: Program,
-  folder: JobFolder,
-  tensorboard: bool = True,
-  profile_steps: range | None = None,
-  new_phase: bool = False,
-  began: float | None = None,
-  request: rollback.Request = rollback.NONE,
+  job: Job, program: Program, folder: JobFolder, options: TrainOptions, began: float | None = None
 ) -> Trained:
   """Runs to the last step. A stop by a signal saves, and then raises a `RunError`.
 
-  `began` is the Unix time at which the process started, for the goodput log. `request` holds the
-  --rollback and --skip_batches flags.
+  `began` is the Unix time at which the process started, for the goodput log.
   """
   began, last = began or time.time(), program.task.train.num_train_steps
   with (
@@ -67,11 +59,11 @@ def train(
     contextlib.ExitStack() as held,
   ):
     preflight.check_program(program)
-    run = Resumption(job, program, folder, new_phase, request)
-    profiler = Profiler(profile_steps, range(run.step + 1, last + 1), folder)
+    run = Resumption(job, program, folder, options)
+    profiler = Profiler(options.profile_steps, range(run.step + 1, last + 1), folder)
     if run.saved and run.state and run.step >= last:
-      return _already_trained(run, run.saved, run.state.weights, tensorboard, began)
-    return _Loop(run, profiler, tensorboard, began, held).train()
+      return _already_trained(run, run.saved, run.state.weights, began)
+    return _Loop(run, profiler, began, held).train()
 
 
 class _Loop:
@@ -81,13 +73,10 @@ class _Loop:
   launch that is refused leaves the folder as it was. `held` closes all that the loop opens.
   """
 
+  _compiled: Any  # The compiled step. None if NUM_TRAIN_STEPS is 0.
+
   def __init__(
-    self,
-    run: Resumption,
-    profiler: Profiler,
-    tensorboard: bool,
-    began: float,
-    held: contextlib.ExitStack,
+    self, run: Resumption, profiler: Profiler, began: float, held: contextlib.ExitStack
   ) -> None:
     program, folder, data = run.program, run.folder, run.start.data
     self._run, self._train, self._saved_step = run, program.task.train, run.step
@@ -116,8 +105,8 @@ class _Loop:
     self._base_paths = lora_base.secure(program, self._state.weights, folder, not run.saved)
     self._saver, record = run.prepare_folder(self._watchdog, held)
     self._goodput = GoodputLog(folder, began, run.step, seconds)
-    reporter = held.enter_context(Reporter(run.job, folder, self._goodput, run.step, tensorboard))
-    self._reporter, self._monitor = reporter, Monitor(program, reporter, record)
+    self._reporter = held.enter_context(Reporter(run, self._goodput))
+    self._monitor = Monitor(program, self._reporter, record)
     self._should_stop = held.enter_context(stop_requests())
     self._profiler = held.enter_context(profiler)
     self._clock = SaveClock(self._train.save_interval_seconds, run.step)
@@ -246,9 +235,7 @@ def _primed(batches: Iterator[feed.InputBatch], count: int) -> Iterator[feed.Inp
   return itertools.chain(first, batches)
 
 
-def _already_trained(
-  run: Resumption, saved: Record, weights: Weights, tensorboard: bool, began: float
-) -> Trained:
+def _already_trained(run: Resumption, saved: Record, weights: Weights, began: float) -> Trained:
   """The result of a run with no steps left. At most, it adds a missing evaluation to the logs."""
   folder, step, last = run.folder, run.step, run.program.task.train.num_train_steps
   if run.start.is_new_phase:
@@ -269,7 +256,7 @@ def _already_trained(
     goodput = GoodputLog(folder, began, step)
     with goodput.spent_on('evaluation'), activity.doing('evaluating'):
       evaluation = run.evaluate(weights)
-    with Reporter(run.job, folder, goodput, step, tensorboard) as reporter:
+    with Reporter(run, goodput) as reporter:
       reporter.add_evaluation(step, evaluation)
   logged = run.logged_metrics()
   return Trained(step, logged.get('loss'), logged.get('eval_loss'), weights)

@@ -14,7 +14,8 @@ from paxml_moe.errors import UserError
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.policy import Policy
-from paxml_moe.training.loop import length, rollback
+from paxml_moe.training.loop import length
+from paxml_moe.training.loop.resumption import TrainOptions
 from tests import tiny
 from tests.jobs import harness
 from tests.jobs.make_halfway_jobs import HOME
@@ -34,8 +35,8 @@ def fine_tune(*flags, status=0, **knobs):
 def with_default_length(**knobs):
   job = Job.create(HuggingFace, Overrides(BASE | knobs), num_devices=1)
   assert length.needs_default(job)
-  limits, request = job.program(1).limits, rollback.Request(None, None)
-  return length.with_length_from_data(job, limits, JobFolder('job'), False, request)
+  limits = job.program(1).limits
+  return length.with_length_from_data(job, limits, JobFolder('job'), TrainOptions())
 
 
 def write_full_rows(name, count):
