@@ -1,7 +1,6 @@
 """Sampling, scoring and updating in one process, for reinforcement learning."""
 
 import functools
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -104,19 +103,16 @@ class Policy:
         row[: len(example.input_ids)] = example.sampling_temperature
     if temperatures.any():
       tempered = self._scorer(self._state.weights, **rows, temperatures=temperatures).logprobs
-
-    def scored(row: int, example: Example) -> Example:
-      length = len(example.input_ids)
-      own, at_temperature = (
-        np.pad(array[row, : length - 1], (1, 0)) for array in (logprobs, tempered)
+    # The first token of a sequence has no log-probability, and gets 0.
+    logprobs, tempered = np.pad([logprobs, tempered], [(0, 0), (0, 0), (1, 0)])
+    for row, example in enumerate(examples):
+      own = row, slice(len(example.input_ids))
+      examples[row] = example._replace(
+        logprobs=logprobs[own],
+        tempered_logprobs=None if example.sampling_temperature is None else tempered[own],
+        routed_experts=None if routes is None else routes[own],
       )
-      return example._replace(
-        logprobs=own,
-        tempered_logprobs=None if example.sampling_temperature is None else at_temperature,
-        routed_experts=None if routes is None else routes[row, :length],
-      )
-
-    return list(itertools.starmap(scored, enumerate(examples)))
+    return examples
 
   def update(self, examples: Sequence[Example]) -> dict[str, Any]:
     """One optimizer step on all the examples. Returns the metrics of `metrics.jsonl`."""

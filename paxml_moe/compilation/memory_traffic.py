@@ -49,7 +49,7 @@ def count(hlo_text: str) -> MemoryTraffic:
   kernels: dict[str, list[Traffic]] = collections.defaultdict(list)
   for step, calls, _ in hlo.schedule(hlo_text, overflow_passes=1, cost=_xla_bytes):
     for kernel in filter(hlo_flops.is_gpu_kernel, step.with_contents()):
-      # Use the kernel's own operands: a fusion around it may take a larger array and slice that.
+      # Count a kernel's own operands: the fusion that wraps it may read only a slice of its input.
       size = kernel.bytes + sum(operand.bytes for operand in kernel.operands)
       kernels[_kernel_name(kernel)].append(Traffic(calls * size, calls))
     launched = step.callees[0].instructions.values() if step.opcode == 'async-start' else [step]

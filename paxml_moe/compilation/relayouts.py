@@ -17,7 +17,7 @@ _TOKEN_SOURCES = {
   'all-reduce': ('combine_rows',),
   'ragged-all-to-all': ('gather_rows', 'combine_rows'),
 }
-_RELAYOUTS = ('copy', 'reshape', 'transpose')  # `bitcast` and `copy-start` keep the layout.
+_RELAYOUTS = ('copy', 'reshape', 'transpose')  # HLO opcodes that move data to a new layout.
 _ARITHMETIC = ('convolution', 'dot', 'reduce', 'while')
 
 
@@ -34,7 +34,7 @@ def of_tokens(hlo_text: str) -> Relayouts:
   They are found by following the data between the collectives and the expert kernels. Reshaping a
   device's own tokens before the dispatch does not count.
   """
-  # The bytes of each copy, by the roles of the tokens' source and target.
+  # Each copy's bytes, keyed by the kernels or collectives that its tokens come from and go to.
   copies: dict[tuple[str, str], dict[Instruction, int]] = collections.defaultdict(dict)
   for consumer, calls, _ in hlo.schedule(hlo_text):
     if (target := _role(consumer)) in _TOKEN_SOURCES:

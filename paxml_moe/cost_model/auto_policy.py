@@ -34,13 +34,13 @@ MAX_UNROLLED_LAYERS, MAX_UNROLLED_LAYERS_ON_A_MESH = 48, 32
 # The fraction of a GPU's memory that the compiled step may use. The rest is for prefetched batches,
 # and for the fragmentation that evaluation and sampling cause.
 COMPILED_FILL = 0.95
-# The fraction of memory that a revised proposal leaves free, so that it does not just fail to fit.
+# The fraction of memory that a revised remat policy leaves free, to avoid a narrow miss.
 _MARGIN = 0.02
 # A policy that saves more activations is compiled only if it avoids this fraction of the FLOPs.
 _WORTH_A_COMPILATION = 0.02
 # How many proposals may fail to fit before `auto` stops unrolling, and before it takes full remat.
 _UNROLLED_TRIES, _TRIES = 2, 3
-# The estimate assumes a batch with every optional field, so that all modes pick the same policy.
+# Memory is estimated for a batch with these optional fields, so that every --mode picks one policy.
 _BATCH_FIELDS = frozenset(Batch._field_defaults) - {'forced_routed_experts'}
 
 
@@ -58,7 +58,7 @@ class AutoPolicy:
     self.samples = program.task.rollouts is not None
     self.earlier: Choice | None = None
     self._misses = 0
-    # The policy to return to, if the one on trial, which saves more activations, does not fit.
+    # The remat policy to return to, if a trial of one that saves more activations does not fit.
     self._known_to_fit: Choice | None = None
 
   @functools.cached_property
@@ -90,7 +90,6 @@ class AutoPolicy:
       self._misses and self.choice in (self._full_remat, self._known_to_fit)
     ):
       return True
-    assert self._capacity is not None
     peak, tried = max(processes.gather(peak_bytes)), self.choice
     was_kept = tried == self.earlier
     fill = 1 if was_kept else COMPILED_FILL
@@ -161,7 +160,7 @@ class AutoPolicy:
   @functools.cached_property
   def _unsupported_reason(self) -> str | None:
     """Why a policy cannot be chosen automatically, or None if it can."""
-    if self._capacity is None:
+    if not self._capacity:
       return f'it needs a GPU of known memory size, and this step is for {self._program.backend}'
     try:
       _ = self._budget
@@ -176,13 +175,12 @@ class AutoPolicy:
   @functools.cached_property
   def _budget(self) -> float:
     """The largest estimated peak that a proposal may have. It is lowered when one does not fit."""
-    assert self._capacity is not None
     return tuning.FILL * self._capacity - self._reserved_bytes(self._base.strategy)
 
   @functools.cached_property
-  def _capacity(self) -> int | None:
+  def _capacity(self) -> int:
     own = capacity_bytes(self._program)
-    return None if own is None else min(processes.gather(own))
+    return min(processes.gather(own)) if own else 0
 
   def _reserved_bytes(self, strategy: Strategy) -> float:
     """The memory that sampling needs on one device, on top of the training state."""
@@ -190,7 +188,7 @@ class AutoPolicy:
       return 0
     cache = self._cache_bytes_per_row * strategy.rows / strategy.size(TABLE['batch'])
     rollouts = self._program.task.rollouts
-    if rollouts and rollouts.steps > 1:  # Sampling then holds an older copy of the weights.
+    if rollouts and rollouts.steps > 1:  # ROLLOUT_STEPS > 1 samples from a copy of the weights.
       return cache + strategy.trained_bytes
     return cache
 
@@ -207,12 +205,12 @@ class AutoPolicy:
       return bytes_of(jax.eval_shape(cache_of, program.partitioning.shapes.weights, row))
 
 
-def capacity_bytes(program: Program) -> int | None:
-  """The memory that JAX may allocate on one of the program's GPUs. None for other devices."""
+def capacity_bytes(program: Program) -> int:
+  """The memory that JAX may allocate on one of the program's GPUs, or 0 if it is unknown."""
   device = program.mesh_device
   if device.platform != 'gpu':
-    return None
+    return 0
   known = [program.chip.capacity_bytes] if program.chip else []
   if (local := jax.local_devices()[0]).device_kind == device.device_kind:
     known.append((local.memory_stats() or {}).get('bytes_limit', 0))
-  return min(filter(None, known), default=None)
+  return min(filter(None, known), default=0)

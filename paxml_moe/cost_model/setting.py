@@ -55,7 +55,7 @@ class Setting:
     strategy = Strategy(
       Workload(program, batch_fields),
       program.batch_size,
-      program.chip or GPUS[0],  # Memory use does not depend on the chip, so any can stand in.
+      program.chip or GPUS[0],  # Any chip can stand in for an unknown one, to estimate memory.
       dict(program.mesh.shape),
       task.train.accumulation_steps,
       task.mesh.zero1,
@@ -223,7 +223,7 @@ class Setting:
     tokens = strategy.tokens * (max(strategy.at_once, 1) if strategy.piped_share < 1 else 1)
     dense = 2 * block.dense_bytes + _LIVE_COPIES * block.dense_product_bytes * tokens
     dense += work.scratch_bytes * tokens / strategy.sizes['tensor']
-    # XLA reduce-scatters the other blocks' gradients only when the scan's iteration ends.
+    # In a scan over several blocks, XLA keeps their unsharded gradients until the iteration ends.
     others = (
       other for other in strategy.blocks if other.stage == block.stage and other is not block
     )

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +18,8 @@ from paxml_moe.sharding.mesh import Pipeline
 from paxml_moe.sharding.storage import storage_axes
 from paxml_moe.weights import WeightSpec
 
-_Extents = tuple[
-  tuple[int, int], ...
-]  # For each mesh axis: how many slices it spans, and its size.
-_storage_axes = functools.cache(storage_axes)  # The planner repeats its calls for many strategies.
+_Extents = tuple[tuple[int, int], ...]  # Each mesh axis's number of slices, and its total size.
+_storage_axes = functools.cache(storage_axes)  # Cached, as the planner tries many meshes.
 
 
 class State(NamedTuple):
@@ -129,30 +127,29 @@ class Strategy:
   @functools.cached_property
   def state(self) -> State:
     work, gradients = self.workload, self.trained_bytes
-    if self.accumulation_steps == self.stages == 1:  # Only summed gradients keep the stored dtype.
-      gradients = sum(self._stored_count(spec) * itemsize_in_use(spec) for spec in work.trained)
-    optimizer = (
-      work.optimizer_share * self.trained_bytes / (self.sizes['data'] if self.zero1 else 1)
-    )
-    return State(self._stored_bytes(work.blueprint.weights.values()), optimizer, gradients)
+    # Gradients that are not accumulated stay in the dtype that the weights were cast to.
+    if self.accumulation_steps == self.stages == 1:
+      gradients = sum(self._in_use(spec) / self.size(_gathered_over(spec)) for spec in work.trained)
+    replicas = self.sizes['data'] if self.zero1 else 1
+    optimizer = work.optimizer_share * self.trained_bytes / replicas
+    return State(sum(map(self._stored, work.blueprint.weights.values())), optimizer, gradients)
 
   @functools.cached_property
   def trained_bytes(self) -> float:
     """The bytes on one device of the weights that get a gradient."""
-    return self._stored_bytes(self.workload.trained)
+    return sum(map(self._stored, self.workload.trained))
 
   @functools.cached_property
   def cast_bytes(self) -> float:
     """The bytes on one device of the layers' weights that are cast to another dtype for use."""
-    weights = self.workload.blueprint.weights.values()
-    cast = (spec for spec in weights if spec.layers and spec.cast not in (None, spec.dtype))
-    return sum(spec.size * self._bytes_in_use(spec) for spec in cast)
+    in_layers = (spec for spec in self.workload.blueprint.weights.values() if spec.layers)
+    return sum(self._in_use(spec) for spec in in_layers if spec.cast not in (None, spec.dtype))
 
   @functools.cached_property
   def blocks(self) -> list[BlockSizes]:
     def sizes(specs: list[WeightSpec]) -> tuple[float, float]:
       products = (output_width(spec) * itemsize_in_use(spec) for spec in specs if spec.matrix)
-      weights = sum(math.prod(spec.shape) * self._bytes_in_use(spec) for spec in specs)
+      weights = sum(self._in_use(spec) / len(spec.layers or [0]) for spec in specs)
       return weights, sum(products) / self.sizes['tensor']
 
     return [
@@ -178,14 +175,13 @@ class Strategy:
       piped = sum(map(taken.__contains__, layers)) / len(layers) if taken else 0
       within_stage = tuple(axis for axis in axes if axis != PIPELINE)
       for over, times in (axes, outside * (1 - piped)), (within_stage, inside * piped):
-        sizes[over] += times * spec.size * self._bytes_in_use(spec) * (1 - 1 / self.size(over))
+        sizes[over] += times * self._in_use(spec) * (1 - 1 / self.size(over))
     return [self.transfer(size, axes) for axes, size in sizes.items() if size]
 
   @functools.cached_property
   def bytes_in_use(self) -> float:
     """The bytes of all weights on one device, once all-gathered and cast for their matmuls."""
-    weights = self.workload.blueprint.weights.values()
-    return sum(spec.size * self._bytes_in_use(spec) for spec in weights)
+    return sum(map(self._in_use, self.workload.blueprint.weights.values()))
 
   def size(self, mesh_axes: Sequence[str]) -> int:
     return math.prod([self.sizes.get(axis, 1) for axis in mesh_axes])
@@ -201,20 +197,16 @@ class Strategy:
     """How many ways each logical axis is sharded."""
     return {None: 1} | {axis: self.size(mesh_axes) for axis, mesh_axes in TABLE.items()}
 
-  def _used_shards(self, spec: WeightSpec) -> int:
+  def _in_use(self, spec: WeightSpec) -> float:
+    """A weight's bytes on one device in all its layers, once all-gathered and cast for use."""
     counts = zip(map(self._shards.__getitem__, spec.axes), spec.shape, strict=True)
-    return math.prod([count for count, size in counts if size % count == 0])
+    shards = math.prod([count for count, size in counts if size % count == 0])
+    return spec.size * itemsize_in_use(spec) / shards
 
-  def _stored_count(self, spec: WeightSpec) -> float:
-    """How many of a weight's elements one device stores."""
-    return spec.size / (self._used_shards(spec) * self.size(_gathered_over(spec)))
-
-  def _stored_bytes(self, specs: Iterable[WeightSpec]) -> float:
-    return sum(self._stored_count(spec) * np.dtype(spec.dtype).itemsize for spec in specs)
-
-  def _bytes_in_use(self, spec: WeightSpec) -> float:
-    """The bytes on one device, during a matmul, for each element of the weight."""
-    return itemsize_in_use(spec) / self._used_shards(spec)
+  def _stored(self, spec: WeightSpec) -> float:
+    """The bytes that one device stores of a weight."""
+    widening = np.dtype(spec.dtype).itemsize / itemsize_in_use(spec)
+    return self._in_use(spec) * widening / self.size(_gathered_over(spec))
 
 
 def _gathered_over(spec: WeightSpec) -> tuple[str, ...]:

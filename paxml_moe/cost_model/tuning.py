@@ -13,7 +13,7 @@ KNOBS = ('CHECKPOINT_POLICY', 'OFFLOAD', 'MOE_CHUNK_TOKENS', 'MOE_CHUNK_EXPERTS'
 HOST_BYTES = 40 * 2**30
 # The fraction of a device's memory to plan for. The rest is a margin for the estimate's error.
 FILL = 0.9
-_WORTHWHILE = 0.998  # Tuning adopts a change only if new / old step time is below this.
+_WORTHWHILE = 0.998  # A change must cut the estimated step time to this fraction, or less.
 _FEWEST_TOKENS = 1024  # The smallest MOE_CHUNK_TOKENS that is tried.
 
 
@@ -30,10 +30,9 @@ def tuned(given: Setting, fixed: Collection[str]) -> Setting:
   # Also try offloading the blocks' inputs, which is cheap and frees memory to save activations.
   roomy = _offloading(lean, LAYER_INPUTS)
   is_free = 'OFFLOAD' not in fixed and lean.remat.recomputes and roomy.host_bytes <= HOST_BYTES
-  starts = [lean, roomy][: 1 + is_free]
   found = [
     _with_saved_activations(_shrunk_to_fit(start, fixed), fixed, budget_of(given), _faster)
-    for start in starts
+    for start in ([lean, roomy] if is_free else [lean])
   ]
   if not (fitting := list(filter(_fits, found))):
     return min(found, key=lambda setting: setting.peak_bytes)
@@ -49,9 +48,8 @@ def with_fastest_policy(setting: Setting, budget: float) -> Setting:
     if option.peak_bytes <= budget:
       return option
   # Minimize recomputation, not estimated time, in which slow collectives can mask recomputation.
-  return _with_saved_activations(
-    setting.with_policy(NOTHING), ['OFFLOAD'], budget, _recomputing_less
-  )
+  full_remat = setting.with_policy(NOTHING)
+  return _with_saved_activations(full_remat, ['OFFLOAD'], budget, _recomputing_less)
 
 
 def budget_of(setting: Setting) -> float:

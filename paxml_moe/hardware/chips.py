@@ -8,28 +8,22 @@ from paxml_moe.hardware import host
 
 GIB = 2**30
 
-# Two sets of TPU flags that overlap collectives with matmuls. The compiler warns that the first
-# can give wrong results on any chip but v5e. The second is the default on tpu7x.
-_FUSE_GATHERS = dict.fromkeys(
-  (
-    'xla_enable_async_all_gather',
-    'xla_tpu_enable_async_collective_fusion',
-    'xla_tpu_enable_async_collective_fusion_fuse_all_gather',
-    'xla_tpu_enable_async_collective_fusion_multiple_steps',
-    'xla_tpu_overlap_compute_collective_tc',
-  ),
-  True,
-)
+# Two sets of TPU flags that overlap collectives with matmuls. The compiler warns that collective
+# fusion can give wrong results on any chip but v5e. SparseCore offload is the default on tpu7x.
+_FUSE_GATHERS = {
+  'xla_enable_async_all_gather': True,
+  'xla_tpu_enable_async_collective_fusion': True,
+  'xla_tpu_enable_async_collective_fusion_fuse_all_gather': True,
+  'xla_tpu_enable_async_collective_fusion_multiple_steps': True,
+  'xla_tpu_overlap_compute_collective_tc': True,
+}
 _USE_SPARSE_CORES = {
-  f'xla_tpu_enable_sparse_core_collective_offload_{name}': True
-  for name in (
-    'all_gather',
-    '2d_all_gather',
-    '3d_all_gather',
-    'reduce_scatter',
-    'nd_reduce_scatter',
-    'all_reduce',
-  )
+  'xla_tpu_enable_sparse_core_collective_offload_all_gather': True,
+  'xla_tpu_enable_sparse_core_collective_offload_2d_all_gather': True,
+  'xla_tpu_enable_sparse_core_collective_offload_3d_all_gather': True,
+  'xla_tpu_enable_sparse_core_collective_offload_reduce_scatter': True,
+  'xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter': True,
+  'xla_tpu_enable_sparse_core_collective_offload_all_reduce': True,
 }
 _TPU_FLAGS = {'v5e': _FUSE_GATHERS, 'v5p': _USE_SPARSE_CORES, 'v6e': _USE_SPARSE_CORES}
 DEFAULT_EXPERT_TILES = (256, 1024, 512)
@@ -92,6 +86,7 @@ class Tpu(Chip):
   """A TPU generation.
 
   Attributes:
+    config_name: The `chip_config_name` that libtpu needs to compile for it, if any.
     expert_tiles: The (m, k, n) tile sizes of the grouped matmul. A tile does m FLOPs per byte of
       weights, so chips with more FLOP/s for their memory bandwidth get a larger m.
   """
@@ -144,14 +139,14 @@ _SPECS: dict[str, tuple[Any, ...]] = {
   'b200': (2250e12, 191_502_876_672, 7672e9, 1800e9, 100e9,  128e9, 148,  10, 228,    126.5, 1.965),
 }
 # fmt: on
-_FP8 = 'float8_e4m3fn'
+_FP8, _INT8 = ('float8_e4m3fn',), ('int8',)
 
 
 def _tpu(name: str, *kinds: str, **fields: Any) -> Tpu:
   return Tpu(name, kinds, *_SPECS[name], xla_flags=_TPU_FLAGS.get(name, {}), **fields)
 
 
-def _gpu(name: str, *kinds: str, fast_dtypes: tuple[str, ...] = (_FP8, 'int8')) -> Gpu:
+def _gpu(name: str, *kinds: str, fast_dtypes: tuple[str, ...] = _FP8 + _INT8) -> Gpu:
   return Gpu(name, kinds, *_SPECS[name], fast_dtypes=fast_dtypes, xla_flags=_GPU_FLAGS)
 
 
@@ -159,12 +154,10 @@ TPUS = (
   _tpu('v5e', 'TPU v5 lite', 'TPU v5e'),
   _tpu('v5p', 'TPU v5', 'TPU v5p', config_name='megacore', expert_tiles=(256, 2048, 1024)),
   _tpu('v6e', 'TPU v6 lite', 'TPU v6e', expert_tiles=(512, 2048, 1024)),
-  _tpu(
-    'tpu7x', 'TPU7x', config_name='default', expert_tiles=(512, 1024, 1024), fast_dtypes=(_FP8,)
-  ),
+  _tpu('tpu7x', 'TPU7x', config_name='default', expert_tiles=(512, 1024, 1024), fast_dtypes=_FP8),
 )
 GPUS = (
-  _gpu('a100', 'NVIDIA A100-SXM4-80GB', fast_dtypes=('int8',)),
+  _gpu('a100', 'NVIDIA A100-SXM4-80GB', fast_dtypes=_INT8),
   _gpu('h100', 'NVIDIA H100 80GB HBM3'),
   _gpu('h200', 'NVIDIA H200', 'NVIDIA H200 141GB HBM3e'),
   _gpu('b200', 'NVIDIA B200'),

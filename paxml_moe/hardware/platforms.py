@@ -37,7 +37,7 @@ def start_devices() -> list[Any]:
     request = f'JAX_PLATFORMS={",".join(asked)}'
     reasons = ' '.join(_why_not(name, failures) for name in missed)
     if missed == wanted or ('tpu' in missed and host.has_tpu()):
-      # If the hardware is present, a retry may succeed, so this is not the user's mistake.
+      # An accelerator that is present but did not start is no user error: a retry may succeed.
       kind = RunError if failures and set(missed) & set(present) else UserError
       raise kind(f'{request} cannot be obeyed. {reasons}' if asked else reasons)
     if not asked and jax.distributed.is_initialized():
@@ -113,7 +113,7 @@ def _start_first_that_works() -> list[BaseException]:
         break
       except (RuntimeError, AssertionError) as error:  # JAX asserts if no platform is usable.
         failures.append(error)
-  # Restore the setting, or later code would take the fallback for the user's request.
+  # Restore `jax_platforms`, or later code would take a fallback platform for the user's request.
   jax.config.update('jax_platforms', configured)
   return failures
 

@@ -53,7 +53,7 @@ def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
 
   if sizes['data'] > 1:
     yield saved_by(zero1=True), '--fdl.ZERO1=True'
-    across = strategy.slices.get('data', 1)  # The part of the data axis that spans slices stays.
+    across = strategy.slices.get('data', 1)  # Only devices within a slice can move to fsdp.
     merged = {**sizes, 'data': across, 'fsdp': sizes['fsdp'] * sizes['data'] // across}
     yield saved_by(sizes=merged), "Give the data axis's devices to fsdp"
   doubled = {**sizes, 'fsdp': 2 * sizes['fsdp']}

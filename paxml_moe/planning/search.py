@@ -24,6 +24,7 @@ _DISPATCHES = ('ring', 'ring_3d', 'all_to_all')
 _ACROSS_SLICES = ('data', PIPELINE, 'fsdp')
 _MAX_ACCUMULATION_STEPS = 64
 _MAX_STAGES, _MAX_REPEATS = 16, 8
+_SUGGESTIONS = 3
 _SHORTLIST = 8  # How many meshes are tuned for each number of stages and of microbatches.
 _MAX_BUBBLE = 1 / 3  # The most of a step that a pipeline may idle, unless the user set the mesh.
 
@@ -38,16 +39,15 @@ class Candidate:
     return [as_flag(name, value) for name, value in self.knobs.items()]
 
 
-def best_meshes(job: Job, num_devices: int, chip: Chip, count: int = 3) -> list[str]:
+def best_meshes(job: Job, num_devices: int, chip: Chip) -> list[str]:
   """The flags of the fastest meshes that fit, to suggest in place of a job's invalid mesh."""
+  fixed = job.overrides.knobs.keys() - {'ICI_MESH_SHAPE'}
   by_mesh: dict[str, str] = {}
   with contextlib.suppress(UserError):
-    for found in candidates(
-      job, num_devices, chip, job.overrides.knobs.keys() - {'ICI_MESH_SHAPE'}
-    ):
+    for found in candidates(job, num_devices, chip, fixed):
       if found.setting.fits:
         by_mesh.setdefault(str(found.knobs['ICI_MESH_SHAPE']), shlex.join(found.flags))
-  return list(by_mesh.values())[:count]
+  return list(by_mesh.values())[:_SUGGESTIONS]
 
 
 def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -> list[Candidate]:
@@ -57,7 +57,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   optional = (*tuning.KNOBS, 'PIPELINE_REPEATS', 'DCN_MESH_SHAPE')
   fixed = {*fixed, *(name for name in optional if name not in job.knobs_in_use)}
   if not (splits := list(_splits(job, blueprint, num_devices, fixed))):
-    job.program(num_devices)  # This raises a better error if it can name an indivisible size.
+    job.program(num_devices)  # Building the program may raise an error that names the bad size.
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
 
   def knobs_for(mesh: MeshLayout, steps: int, repeats: int) -> dict[str, Any]:

@@ -67,7 +67,7 @@ class Checks:
 
   def config(self) -> str:
     """The config tree and the parameter counts match the golden file."""
-    blueprint, config = self._program.blueprint, self._subject.full_size.config
+    blueprint, config = self._full_size.blueprint, self._subject.full_size.config
     counts = f'{blueprint.parameters:,} parameters, {blueprint.active_parameters:,} active'
     if self._golden:
       outlines = [*tree.outline(config.task, 'task'), *tree.outline(config.datasets, 'datasets')]
@@ -76,13 +76,13 @@ class Checks:
 
   def trace(self) -> str:
     """The training step traces on the real mesh."""
-    program = self._program
+    program = self._full_size
     program.train_step.trace(program.abstract_state, program.abstract_batch(self._batch_fields))
     return f'on {program.mesh.size} devices'
 
   def lower(self) -> str:
     """The step lowers for its topology, kernels included. That needs no compiler."""
-    self._program.lower(self._batch_fields)
+    self._full_size.lower(self._batch_fields)
     return f'for {self._target.name}'
 
   def fits(self) -> str:
@@ -155,9 +155,8 @@ class Checks:
 
     second = to_front(batch.segment_ids == 2)
     alone = self._score(to_front(batch.input_ids), second).logprobs
-    packed = to_front(
-      np.pad(self._score(batch.input_ids, batch.segment_ids).logprobs, [(0, 0), (0, 1)])
-    )
+    together = self._score(batch.input_ids, batch.segment_ids).logprobs
+    packed = to_front(np.pad(together, [(0, 0), (0, 1)]))
     return compare.absolute('logprobs', (packed * second)[:, :-1], alone)
 
   def mesh_decoding(self) -> str:
@@ -191,7 +190,7 @@ class Checks:
     return compare.absolute('logprobs', score(recorded).logprobs, live.logprobs)
 
   @functools.cached_property
-  def _program(self) -> Program:
+  def _full_size(self) -> Program:
     job = self._subject.full_size
     if target := job.task.mesh.target:
       return job.program(target.num_devices)

@@ -12,9 +12,9 @@ GRADIENT_TOLERANCE = 1e-4
 LOGPROB_TOLERANCE = 1e-4
 MOVEMENT_TOLERANCE = 0.02  # How far two runs' total changes to the weights may differ, relatively.
 ROUNDED_LOSS_TOLERANCE, ROUNDED_NORM_TOLERANCE = 1e-2, 0.2
-# Low precision shifts log-probabilities by about as many nats under any objective, even one whose
-# loss is near zero. So an error in the loss is divided by at least this value.
-_NEXT_TOKEN_LOSS = 6.0  # The cross-entropy of an untrained mini model.
+# Rounding shifts the loss by a similar amount under any objective, even if the loss is near zero.
+# So the shift is divided by at least the cross-entropy of an untrained mini model.
+_NEXT_TOKEN_LOSS = 6.0
 # A gradient that should be zero, such as that of a key's bias, is only rounding noise. So a
 # weight's error is divided by at least this fraction of the global gradient norm.
 _SMALLEST_SHARE_OF_NORM = 1e-3
@@ -124,7 +124,7 @@ def _errors_by_part(got: Trial, expected: Trial) -> Iterator[tuple[str, float]]:
     floor = _SMALLEST_ROUNDED_SHARE_OF_NORM * expected.metrics['grad_norm']
     if spec.axes[:1] == ('experts',):
       names = [f'{name}[{expert}]' for name in names for expert in range(spec.shape[0])]
-      floor /= spec.shape[0] ** 0.5  # Each expert's part of the norm, if all are equal.
+      floor /= spec.shape[0] ** 0.5  # N equal experts each have 1/sqrt(N) of the weight's norm.
     difference, size = (
       np.linalg.norm(np.ma.filled(array, 0).astype(float).reshape(len(names), -1), axis=1)
       for array in (got.gradients[0][path] - gradient, gradient)

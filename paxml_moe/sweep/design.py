@@ -59,7 +59,7 @@ def cover(families: Sequence[Family]) -> list[PlannedRun]:
     for pair in sorted(pairs, key=lambda pair: sum(map(_difficulty, pair)), reverse=True):
       if bits(pair) == level and pair not in design.pairs:
         design.place(pair, families)
-    # Placing a pair may have added one of `_WEAKENING` to a run that had to be free of them.
+    # Placing the pairs may have added LoRA or the like to a family's only low-precision run.
     design.cover_own_features(families, level)
   return [PlannedRun(name, in_order(run)) for name, runs in design.runs.items() for run in runs]
 
@@ -154,7 +154,7 @@ class _Design:
     runs = self.runs[family.name]
     yield from ((run, run) for run in runs if bits(run) == level)
     yield None, frozenset()
-    if level < EXACT_BITS:  # A new run that shares an earlier one's reference compiles less.
+    if level < EXACT_BITS:  # A run that reuses an earlier run's reference saves a compilation.
       yield from ((None, reference_of(run) & run) for run in runs if bits(run) < EXACT_BITS)
 
   def _cost(self, family: Family, old: Names | None, new: Names) -> float:

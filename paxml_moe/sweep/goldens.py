@@ -30,13 +30,13 @@ class Golden:
 
   def expected(self, section: str, current: str) -> str:
     """The recorded text of a section. When updating, `current` is recorded first."""
-    sections = self._sections()
+    stored = self.path.read_text() if self.path.exists() else ''
+    _, *parts = re.split(r'^# (.+)\n', stored, flags=re.MULTILINE)
+    sections = dict(zip(parts[::2], map(str.strip, parts[1::2]), strict=True))
     if self.update:
       sections[section] = current
       self.path.parent.mkdir(parents=True, exist_ok=True)
-      self.path.write_text(
-        '\n'.join(f'# {name}\n{text}\n' for name, text in sorted(sections.items()))
-      )
+      self.path.write_text('\n'.join(f'# {name}\n{sections[name]}\n' for name in sorted(sections)))
     if section not in sections:
       raise Mismatch(f'{self.path} has no golden {section}. Write it with --update_goldens.')
     return sections[section]
@@ -52,8 +52,3 @@ class Golden:
     sides = (expected.splitlines(), current.splitlines(), self.path.name, 'now')
     if diff := list(difflib.unified_diff(*sides, lineterm='', n=1)):
       raise Mismatch('\n'.join(diff))
-
-  def _sections(self) -> dict[str, str]:
-    text = self.path.read_text() if self.path.exists() else ''
-    _, *parts = re.split(r'^# (.+)\n', text, flags=re.MULTILINE)
-    return {name: body.strip() for name, body in zip(parts[::2], parts[1::2], strict=True)}

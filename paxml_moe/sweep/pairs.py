@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from paxml_moe.sweep import design, families
 from paxml_moe.sweep.checks import Checks
 from paxml_moe.sweep.design import Family, PlannedRun
-from paxml_moe.sweep.features.declaration import FEATURES, in_order
+from paxml_moe.sweep.features.declaration import FEATURES
 from paxml_moe.sweep.results import CheckResult, explain
-from paxml_moe.sweep.runs import TILES, RunChecks, RunOutcome
+from paxml_moe.sweep.runs import TILES, RunChecks, RunOutcome, smallest_failing
 from paxml_moe.sweep.subject import Subject
 
 _log = logging.getLogger(__name__)
@@ -99,15 +99,14 @@ def _blame(family: Family, outcomes: list[RunOutcome], execute: Execute) -> Iter
   for run in sorted(outcomes, key=lambda run: len(run.features)):
     checks, together = [_REFERENCE, TILES, *run.features], ', '.join(run.features)
     for check, evidence in run.ineffective.items():
-      yield CheckResult(
-        name, check, False, f'It had no effect in a run of {together}. Expected: {evidence}'
-      )
+      detail = f'It had no effect in a run of {together}. Expected: {evidence}'
+      yield CheckResult(name, check, False, detail)
     if run.passed:
       yield from (CheckResult(name, check, True, run.detail) for check in checks)
       continue
     cause = next((known for known in causes if {*known} <= {*run.features}), None)
     if cause is None:
-      (smallest,) = execute([Task(family.name, _smallest_failing, (family, run.features))])
+      (smallest,) = execute([Task(family.name, smallest_failing, (family, run.features))])
       causes.append(cause := run.features if isinstance(smallest, Crash) else smallest)
     # A feature is not blamed if the failing run has it only because another feature needs it.
     culprits = [
@@ -127,10 +126,7 @@ def _worst_of_each(results: Sequence[CheckResult]) -> list[CheckResult]:
   kept: dict[tuple[str, str], CheckResult] = {}
   for result in sorted(results, key=lambda result: (False, True, None).index(result.passed)):
     kept.setdefault((result.experiment, result.check), result)
-  declared = {result.check for result in results} & FEATURES.keys()
-  order = list(
-    dict.fromkeys([_REFERENCE, *in_order(declared), *(result.check for result in results)])
-  )
+  order = [_REFERENCE, *FEATURES, *(result.check for result in results)]
   return sorted(kept.values(), key=lambda result: order.index(result.check))
 
 
@@ -147,10 +143,6 @@ def _summarize_runs(outcomes: list[RunOutcome]) -> str:
     f'{"ok" if run.passed and not run.ineffective else "FAILED"} with {", ".join(run.features)}'
     for run in outcomes
   )
-
-
-def _smallest_failing(subject: Subject, family: Family, run: Sequence[str]) -> tuple[str, ...]:
-  return RunChecks(subject).smallest_failing(family, run)
 
 
 def short_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """The result of a check, and reports of many results: a table, a summary and JUnit XML."""
 
+import collections
 import re
 import traceback
 from collections.abc import Callable, Sequence
@@ -44,14 +45,11 @@ def explain(error: BaseException) -> str:
 def table(results: Sequence[CheckResult]) -> str:
   """A Markdown table of experiments against checks. A dash means that a check does not apply."""
   marks = {(result.experiment, result.check): _MARKS[result.passed] for result in results}
-  by_count = sorted(
-    results, key=lambda result: -sum(name == result.experiment for name, _ in marks)
-  )
-  checks = list(dict.fromkeys(result.check for result in by_count))
-  rows = [['experiment', *checks]] + [
-    [name, *(marks.get((name, check), '-') for check in checks)]
-    for name in dict.fromkeys(result.experiment for result in results)
-  ]
+  counts = collections.Counter(name for name, _ in marks)
+  # The experiment with the most checks decides the order of the columns.
+  checks = dict.fromkeys(check for _, check in sorted(marks, key=lambda key: -counts[key[0]]))
+  rows = [['experiment', *checks]]
+  rows += [[name, *(marks.get((name, check), '-') for check in checks)] for name in counts]
   widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
   rows.insert(1, ['-' * width for width in widths])
   return '\n'.join(f'| {" | ".join(map(str.ljust, row, widths))} |' for row in rows)

@@ -83,7 +83,7 @@ class _Workers:
   def __init__(self, sweep: Sweep, count: int, progress_file: Path) -> None:
     self._sweep, self._digest, self._file = sweep, sweep.digest(), progress_file
     self._threads, self._lock, self._closed = ThreadPoolExecutor(count), threading.Lock(), False
-    self._processes: dict[int, ProcessPoolExecutor] = {}  # By the id of the thread.
+    self._processes: dict[int, ProcessPoolExecutor] = {}  # Each thread's process, by thread id.
     *lines, _ = progress_file.read_text().split('\n')
     self._done = {row['task']: row for row in map(json.loads, lines)}
 

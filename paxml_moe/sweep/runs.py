@@ -14,6 +14,7 @@ from paxml_moe.layers.attention.dot_product import DotProductAttention
 from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.embedding import Head
 from paxml_moe.sweep import compare, design
+from paxml_moe.sweep.design import Family
 from paxml_moe.sweep.features.declaration import FEATURES, in_order
 from paxml_moe.sweep.results import attempt
 from paxml_moe.sweep.subject import REFERENCE, Subject
@@ -24,7 +25,7 @@ ATTENTIONS = (DotProductAttention, SparseAttention)
 # The attention block size. It divides neither a sequence nor a device's shard of one, so the
 # padding of the last block is tested too.
 TILE = 6
-_STEPS = 2  # The second step's loss shows the effect of the first update.
+_STEPS = 2  # Two steps, so that the second loss tests the first optimizer update.
 
 
 class RunOutcome(NamedTuple):
@@ -69,18 +70,6 @@ class RunChecks:
     passed, detail = attempt(agrees)
     return RunOutcome(ordered, bool(passed), detail, ineffective)
 
-  def smallest_failing(self, family: design.Family, names: Collection[str]) -> tuple[str, ...]:
-    """A small subset of a failing run's features that still fails, found by delta debugging."""
-    fails = functools.cache(lambda run: not self.check(run).passed)
-    run, size = frozenset(names), len(names)
-    while size:
-      order = in_order(run)[::-1]
-      for start in range(0, len(order), size):
-        smaller = design.without(family, run, order[start : start + size])
-        run = smaller if smaller != run and fails(smaller) else run
-      size = min(size, len(run) + 1) // 2 if size > 1 else 0
-    return in_order(run)
-
   def make(self, names: Collection[str]) -> tuple[Trial, Trial]:
     """Trains with these features and small tiles. Returns that run, and its reference."""
     subject, expected = self._reference(names)
@@ -113,6 +102,20 @@ class RunChecks:
     if (key := design.reference_of(names)) not in self._references:
       self._references[key] = _train_reference(self._subject, key)
     return self._references[key]
+
+
+def smallest_failing(subject: Subject, family: Family, names: Collection[str]) -> tuple[str, ...]:
+  """A small subset of a failing run's features that still fails, found by delta debugging."""
+  checks = RunChecks(subject)
+  fails = functools.cache(lambda run: not checks.check(run).passed)
+  run, size = frozenset(names), len(names)
+  while size:
+    order = in_order(run)[::-1]
+    for start in range(0, len(order), size):
+      smaller = design.without(family, run, order[start : start + size])
+      run = smaller if smaller != run and fails(smaller) else run
+    size = min(size, len(run) + 1) // 2 if size > 1 else 0
+  return in_order(run)
 
 
 def _train_reference(subject: Subject, names: Collection[str]) -> tuple[Subject, Trial]:

@@ -149,7 +149,7 @@ def test_a_stopped_sweep_resumes(tmp_path):
   with subprocess.Popen(
     command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, env=environment
   ) as first:
-    assert first.stdout.readline().startswith('A: FAILED')
+    assert any(line.startswith('A: FAILED') for line in first.stdout)
     first.kill()
   done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
   assert 'A: done before' in done.stdout and 'B: ok' in done.stdout

@@ -65,7 +65,7 @@ class Feature:
     assert self.acted is not None
     try:
       return bool(self.acted(run))
-    except KeyError:  # The step does not report the metric that `acted` looks up.
+    except KeyError:  # A feature that had no effect may leave its metric out of the results.
       return False
 
   def applies_to(self, job: Job) -> bool:
