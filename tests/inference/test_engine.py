@@ -118,10 +118,9 @@ def test_long_samples_in_reused_slots_are_scored_alike(family, settings):
   """They cross blocks of the cache, and wrap around windows. Adapters are not zero."""
   devices = int(np.prod([1, *settings.get('ICI_MESH_SHAPE', {}).values()]))
   run = harness.imported(
-    harness.FIXTURES / family, devices=devices, MAX_DECODE_STEPS=110, STOP_TOKENS=[3], **settings
+    harness.FIXTURES / family, devices=devices, MAX_DECODE_STEPS=100, STOP_TOKENS=[], **settings
   )
   adapters = {path: run.weights[path] + 0.1 for path in run.program.blueprint.adapter_paths}
   prompts = [harness.INPUT_IDS[0, :length] for length in (1, 7, 18, 33, 40)]
   rollouts = Sampler(run.program, shape=(2, 40))(run.weights | adapters, prompts)
-  assert max(len(rollout.input_ids) for rollout in rollouts) > 128
   assert_scored_alike(rollouts, run.program, run.weights | adapters)

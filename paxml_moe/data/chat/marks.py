@@ -29,7 +29,7 @@ class SpecialTokens:
     # Look ahead two characters, so that the regex does not try a thousand tokens at every '<'.
     openings = '|'.join(sorted({re.escape(spelling[:2]) for spelling in spellings})) or '(?!)'
     longest_first = '|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    pattern = f'(?={openings})(?:{longest_first})'
+    self.pattern = pattern = f'(?={openings})(?:{longest_first})'
     self._firsts = {spelling[0] for spelling in spellings}
     self._plain = re.compile(longest_first if len(spellings) in range(1, 30) else pattern)
     self.marked = re.compile(f'{SPECIAL}({pattern})')
