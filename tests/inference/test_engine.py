@@ -9,6 +9,7 @@ from paxml_moe.inference.decode_loop import Decoder
 from paxml_moe.inference.engine import Engine, Request
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.inference.scoring import Scorer, stack_examples
+from paxml_moe.kernels import backend
 from tests import tiny
 from tests.experiments import harness
 
@@ -70,11 +71,33 @@ def test_the_caller_can_end_a_sample_and_its_slot_is_reused(engine):
   assert lengths.pop(0) < 50 and list(lengths.values()) == [50] * 8
 
 
-def test_dropping_overflow_is_for_training_and_changes_no_sample():
-  mesh = {'ICI_MESH_SHAPE': {'expert': 2}, 'MAX_DECODE_STEPS': 4}
-  program = tiny.program_of(MOE_DROP_OVERFLOW=True, MOE_BUFFER_FACTOR=0.25, **mesh)
+@pytest.mark.parametrize(
+  ('devices', 'settings'),
+  [
+    # Dropping is for training alone. A tensor axis of 4 repeats the 2 key heads.
+    ('gpu', {'MOE_DROP_OVERFLOW': True, 'ICI_MESH_SHAPE': {'expert': 2, 'tensor': 4}}),
+    pytest.param('gpu', {'ICI_MESH_SHAPE': {'fsdp': 2, 'pipeline': 2}}, marks=slow),
+    pytest.param(
+      'gpu', {'MOE_DISPATCH': 'all_to_all', 'ICI_MESH_SHAPE': {'expert': 4}}, marks=slow
+    ),
+    pytest.param(
+      'cpu', {'SHARD_MODE': 'auto', 'ICI_MESH_SHAPE': {'data': 2, 'context': 2}}, marks=slow
+    ),
+    pytest.param(
+      'cpu',
+      {'MOE_CHUNK_EXPERTS': 2, 'PREFETCH_WEIGHTS': True, 'ICI_MESH_SHAPE': {'fsdp': 2}},
+      marks=slow,
+    ),
+  ],
+  ids=str,
+)
+def test_a_mesh_decodes_what_one_device_scores(devices, settings):
+  """As a 'gpu', simulated devices run an accelerator's XLA code: every expert on every token."""
+  program = tiny.program_of(MAX_DECODE_STEPS=4, MOE_BUFFER_FACTOR=0.25, **settings)
+  program.backend = backend.Backend(devices, 'cpu', plain=frozenset(backend.SWITCHES))
   weights = jax.device_put(tiny.first_weights(), program.shardings.weights)
-  assert_scored_alike(Sampler(program)(weights, harness.INPUT_IDS[:, :9]), tiny.plain_program())
+  prompts = [harness.INPUT_IDS[0, length : 2 * length] for length in range(1, 13)]
+  assert_scored_alike(Sampler(program, shape=(8, 12))(weights, prompts), tiny.plain_program())
 
 
 def assert_scored_alike(rollouts, program, weights=None):
@@ -106,10 +129,9 @@ def test_a_window_keeps_only_its_window_and_latent_attention_only_its_latent():
   [
     ('deepseek_v3', {'LORA_RANK': 2, 'FROZEN_DTYPE': 'float32'}),
     pytest.param('deepseek_v32', {'ICI_MESH_SHAPE': {'tensor': 2, 'fsdp': 2}}, marks=slow),
-    pytest.param('gemma4_text', {'ICI_MESH_SHAPE': {'tensor': 4}}, marks=slow),
     *(
       pytest.param(family, {}, marks=slow)
-      for family in ('gpt_oss', 'llama4_text', 'deepseek_v4', 'qwen3_next')
+      for family in ('gpt_oss', 'gemma4_text', 'llama4_text', 'deepseek_v4', 'qwen3_next')
     ),
   ],
   ids=str,
