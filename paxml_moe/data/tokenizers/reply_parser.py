@@ -11,6 +11,7 @@ from typing import Any
 from paxml_moe import errors
 from paxml_moe.data import chat
 from paxml_moe.data.chat import messages
+from paxml_moe.utils import nesting
 
 _OPEN, _CLOSE = '<think>', '</think>'
 _DEFAULT_FIELDS = {
@@ -68,7 +69,7 @@ class ReplyParser:
         template = {'start_anchor_pattern': '(?!)', 'fields': self._fields | {'content': ending}}
     parsed = _parsed(text, template, prompt, tools) if template else None
     found = {'content': text} if parsed is None else parsed
-    return {'role': messages.ASSISTANT, 'content': ''} | messages.map_strings(found, self.plain)
+    return {'role': messages.ASSISTANT, 'content': ''} | nesting.map_strings(self.plain, found)
 
 
 def _parsed(text: str, template: Any, prompt: str, tools: Any) -> dict[str, Any] | None:
