@@ -13,7 +13,7 @@ from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import backend, verify
 from paxml_moe.kernels.attention.choice import AttentionSpec
-from paxml_moe.kernels.expert_mlp.case import case_for
+from paxml_moe.kernels.expert_mlp.case import ExpertsProblem
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
 from paxml_moe.kernels.expert_mlp.params import ExpertParams
 from paxml_moe.kernels.op_spec import Case, OpSpec
@@ -25,7 +25,6 @@ from paxml_moe.sharding.axes import MESH_AXES, TABLE
 _BATCH = 8
 
 
-@verify.register
 def kernels() -> Iterator[tuple[str, Case]]:
   target = backend.current()
   dtype, width, hidden = _expert_sizes()
@@ -40,7 +39,6 @@ def kernels() -> Iterator[tuple[str, Case]]:
     yield f'{name}, by {spec.implementation(target).name}', spec.case(target)
 
 
-@verify.register
 def dispatches() -> Iterator[tuple[str, Case]]:
   """On all of this host's devices. Their mesh stays current while the caller iterates."""
   fp8: dict[str, Any] = {'token_dtype': 'float8_e4m3fn', 'gradient_quantization': 'rowwise'}
@@ -59,8 +57,11 @@ def dispatches() -> Iterator[tuple[str, Case]]:
   devices = np.array(jax.local_devices()[:count]).reshape(shape)
   with jax.set_mesh(Mesh(devices, MESH_AXES, axis_types=(AxisType.Explicit,) * len(shape))):
     for name, layer in layers.items():
-      case = case_for(functools.partial(_dispatched, layer), None, *sizes, routing_shape)
+      case = ExpertsProblem(*sizes).case_for(functools.partial(_dispatched, layer), *routing_shape)
       yield f'dispatch {name}', case._replace(precision='8 bits') if layer.token_dtype else case
+
+
+verify.suites += [kernels, dispatches]
 
 
 def _expert_sizes() -> tuple[str, int, int]:

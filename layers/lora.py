@@ -12,7 +12,7 @@ from paxml_moe.base_layer import Layer
 from paxml_moe.base_layer.variables import Adapter
 from paxml_moe.errors import check_range
 from paxml_moe.kernels import dense
-from paxml_moe.kernels.expert_mlp.params import Adapters, Bank, ExpertParams
+from paxml_moe.kernels.expert_mlp.params import AdaptedRows, Adapters, Bank, ExpertParams
 from paxml_moe.layers.moe.experts import ExpertBank, Rows
 from paxml_moe.sharding import Stored
 from paxml_moe.weights import Constant, Uniform
@@ -98,7 +98,7 @@ class _AdaptedBank(ExpertBank):
     return self.bank.shape
 
   def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
-    return self.bank(self.adapters.on(rows), x)
+    return self.bank(AdaptedRows(rows, self.adapters), x)
 
   def for_kernels(self) -> Bank:
     if isinstance(params := self.bank.for_kernels(), ExpertParams):

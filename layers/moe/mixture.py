@@ -62,6 +62,6 @@ class MixtureOfExperts(Layer):
     check_range('ROUTER_JITTER', self.router_jitter, at_least=0, at_most=1)
     if not (self.router_jitter and ctx.training):
       return x
-    # In float32, since bfloat16 has few values so near to 1.
+    # The noise is applied in float32, since bfloat16 has few values near 1.
     noise = self.token_noise(jax.random.uniform, x.shape[2:], ctx)
     return x.astype(jnp.float32) * (1 + self.router_jitter * (2 * noise - 1))

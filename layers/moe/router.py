@@ -114,7 +114,7 @@ class Router(Layer):
   def _ranks(self, log_scores: jax.Array) -> jax.Array:
     log_scores = jax.lax.stop_gradient(log_scores)
     if self.bias_update_rate is None:
-      return log_scores  # Logs keep the scores' order, without a saturated sigmoid's ties.
+      return log_scores  # Ranking by log scores avoids the ties of a saturated sigmoid.
     update = _NudgeTowardsBalance(self.bias_update_rate) if self.bias_update_rate else None
     shape = (self.num_experts,)
     bias = self.weight('bias', shape, (None,), Constant(0), role='buffer', update=update)

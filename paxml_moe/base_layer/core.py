@@ -37,11 +37,11 @@ from paxml_moe.base_layer.variables import (
 from paxml_moe.context import TOKEN_AXES, Context
 from paxml_moe.data.batch import NO_EXPERT, ROUTE_LIVE
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import backend, dense, memory_order
+from paxml_moe.kernels import backend, dense
 from paxml_moe.metrics import Max, Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
-from paxml_moe.sharding.ops import reshard
+from paxml_moe.sharding.ops import by_rows, reshard
 from paxml_moe.sharding.storage import InStack
 from paxml_moe.weights import Initializer, WeightSpec
 
@@ -347,7 +347,7 @@ def as_stored(value: jax.Array, axes: Axes) -> Stored:
   value = reshard(value, as_spec(stored.split))
   if any(stored.fsdp_split) and backend.current().name == 'gpu':
     # Without a fixed row-major layout, XLA transposes each weight to all-gather its last axis.
-    value = memory_order.by_rows(value)
+    value = by_rows(value)
   return stored.replace(value=value)
 
 

@@ -18,11 +18,11 @@ Serve = Callable[[jax.Array, Routing, Bank], Served]
 """Runs the layer on one device's tokens [n, D], their routing [n, K] and its expert shard."""
 
 
-def by_tokens(serve: Serve, limit: int, remat: Remat) -> Serve:
+def by_tokens(serve: Serve, limit: int | None, remat: Remat) -> Serve:
   """Runs `serve` on equal chunks of at most `limit` tokens. The weights are gathered only once."""
 
   def chunked(tokens: jax.Array, routing: Routing, experts: Bank) -> Served:
-    if (count := -(-len(tokens) // limit)) == 1:
+    if not limit or (count := -(-len(tokens) // limit)) == 1:
       return serve(tokens, routing, experts)
 
     def cut(x: jax.Array, fill: int) -> jax.Array:

@@ -13,21 +13,22 @@ from jax import Array
 
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
+from paxml_moe.kernels.expert_mlp.params import Routing
 from paxml_moe.sharding.axes import split_by
 
-# The named scope of the extra passes. HLO analysis skips it, as a step without overflow does.
+# The named scope of the extra passes. HLO analysis skips it, since most steps make no such pass.
 SCOPE = 'moe_overflow'
 
-# One pass of the experts, on (ids, inputs). It ignores the slots whose id is -1.
+# Maps the ids [n, K] and (tokens, routing weights, experts) to the output of one pass.
 Pass = Callable[[Array, Any], Array]
 
 
 class Served(NamedTuple):
-  """A device's output, with statistics that cover all devices."""
+  """The experts' output, with statistics that cover all devices."""
 
-  y: Array  # [n, D]
-  dropped: Array  # The (token, expert) pairs that were left out.
-  extra_passes: Array
+  y: Array
+  dropped: Array | int = 0  # The number of (token, expert) pairs that were left out.
+  extra_passes: Array | int = 0
 
 
 def token_peers() -> tuple[str, ...]:
@@ -36,23 +37,23 @@ def token_peers() -> tuple[str, ...]:
 
 
 def serve(
-  one_pass: Pass,
-  ids: Array,
-  inputs: Any,
-  *,
-  own_experts: int,
-  capacity: int,
-  drops: bool,
-  peers: tuple[str, ...],
+  run: Callable[..., Array], inputs: Any, capacity: int, drops: bool, peers: tuple[str, ...]
 ) -> Served:
-  """Runs `one_pass` on the slots of `ids` [n, K], so that no device gets over `capacity` at once.
+  """Calls `run(tokens, routing, experts)` in passes that give no device over `capacity` slots.
 
-  Each device has `own_experts`. If `drops` is set, what the first pass has no room for is left out.
+  `inputs` are those three for all the slots. If `drops` is set, only the first pass is made.
   """
+  tokens, (ids, weights), experts = inputs
+  inputs = tokens, weights, experts
+
+  def one_pass(ids: Array, inputs: Any) -> Array:
+    tokens, weights, experts = inputs
+    return run(tokens, Routing(ids, weights), experts)
+
   none = jnp.zeros((), jnp.int32)
   if capacity >= ids.size * sharding.num_shards('experts'):
     return Served(one_pass(ids, inputs), none, none)
-  pass_of = pass_of_slot(ids // own_experts, capacity, sharding.mesh_axes('experts'))
+  pass_of = _pass_of_slot(ids // experts.shape[0], capacity)
   if drops:
     dropped = jax.lax.psum(jnp.sum(pass_of > 0), peers)
     return Served(one_pass(jnp.where(pass_of > 0, -1, ids), inputs), dropped, none)
@@ -60,15 +61,13 @@ def serve(
   return Served(_sum(jax.jit(one_pass), _Passes(ids, pass_of, 1 + extra), inputs), none, extra)
 
 
-def pass_of_slot(receivers: Array, capacity: int, axes: tuple[str, ...]) -> Array:
+def _pass_of_slot(receivers: Array, capacity: int) -> Array:
   """The pass that each slot is in, such that no device gets more than `capacity` slots a pass.
 
-  Args:
-    receivers: [n, K], the device along `axes` that each slot is for. Negative for none.
-    capacity: The slots that a device takes at once. They are served by sender, then by choice,
-      then by token.
-    axes: The mesh axes of the devices.
+  `receivers` [n, K] is the device that each slot is for, or negative for none. A device serves its
+  slots by sender, then by choice, then by token.
   """
+  axes = sharding.mesh_axes('experts')
   devices = jnp.arange(jax.lax.axis_size(axes))[:, None]
   is_for = receivers.T.reshape(-1) == devices
   counts = jax.lax.all_gather(is_for.sum(axis=1)[None], axes, tiled=True)

@@ -13,8 +13,8 @@ from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 from paxml_moe.sharding.storage import map_weights
 
-# The fewest FSDP shards for which `gathered` does an all-to-all first. Among n devices, that adds 1
-# / n to the traffic.
+# The fewest FSDP shards for which `gathered` does an all-to-all before its all-gather. Among n
+# devices, the all-to-all adds 1 / n to the traffic.
 _FEWEST_TO_REGROUP = 16
 
 
@@ -30,7 +30,7 @@ def for_this_device(bank: Bank) -> Bank:
   if not isinstance(bank, ExpertParams):
     return _TensorParallelBank(bank)
   if not bank.biases:
-    return bank  # Everything after the hidden value is linear, so the shards' outputs just add up.
+    return bank  # The down projection is linear, so the shards' outputs just add up.
   *inner, last = bank.biases
   return dataclasses.replace(bank, biases=(*inner, last.replace(value=_counted_once(last.value))))
 

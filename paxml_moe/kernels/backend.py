@@ -22,8 +22,13 @@ class Backend:
   def __str__(self) -> str:
     return self.name if self.device_kind in ('', self.name) else f'{self.name} ({self.device_kind})'
 
+  @property
+  def has_ragged_all_to_all(self) -> bool:
+    """False on a CPU, also where it stands in for an accelerator."""
+    return 'cpu' not in (self.name, self.device_kind) and not self.interpret
 
-# Unlike a `contextvars.ContextVar`, this is part of the key of JAX's tracing caches.
+
+# The back end that `use` forces. Unlike a `ContextVar`, it is in the key of JAX's tracing caches.
 _forced = jax.make_user_context(None)
 
 

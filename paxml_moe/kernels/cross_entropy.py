@@ -28,9 +28,6 @@ MAX_LOGITS = {'gpu': 2**29, 'cpu': 2**25}
 _MIN_CHUNK = 8
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
-Scores = tuple[Array, Array]
-"""log p(labels), and the log-sum-exp of the logits."""
-
 
 class Targets(NamedTuple):
   """The loss sum(z_weights * logsumexp(logits) ** 2 - weights * log p(labels)). Each is [B, T]."""
@@ -40,12 +37,13 @@ class Targets(NamedTuple):
   z_weights: Array
 
 
-def scores_and_gradient(readout: Readout, targets: Targets) -> tuple[Scores, Readout]:
-  """The scores [B, T], and the loss's gradient with respect to each array of the readout.
+def scores_and_gradient(readout: Readout, targets: Targets) -> tuple[tuple[Array, Array], Readout]:
+  """`readout.logprobs_and_normalizer`, and the loss's gradient by each array of the readout.
 
   There is no custom derivative here: both results can be differentiated as plain JAX.
   """
-  if type(readout) is not Readout or readout.temperatures is not None:  # A custom or tempered head.
+  # A subclass of `Readout`, or one with temperatures, takes the unfused path.
+  if type(readout) is not Readout or readout.temperatures is not None:
     scores, pullback = jax.vjp(lambda head: head.logprobs_and_normalizer(targets.labels), readout)
     return scores, pullback((-targets.weights, 2 * targets.z_weights * scores[1]))[0]
   out_axes: list[Any] = [TOKEN_AXES, TOKEN_AXES, HIDDEN_AXES, as_spec(readout.table.split)]
@@ -65,7 +63,7 @@ def _on_one_device(
   hidden, stored = readout.hidden, readout.table
   table, count = stored.gather(), targets.labels.size
   is_gpu = backend.current().name == 'gpu'
-  if is_gpu:  # cuBLAS is slow unless the vocabulary is aligned.
+  if is_gpu:  # cuBLAS is slow unless the vocabulary size is aligned.
     table = jnp.pad(table, ((0, -len(table) % LANES), (0, 0)))
   targets = targets._replace(labels=local_ids(targets.labels, stored))
   tokens = hidden.reshape(count, -1), jax.tree.map(jnp.ravel, targets)

@@ -9,7 +9,7 @@ Shapes: B sequences, N chunks of C tokens, G key heads of width K, and H value h
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +25,7 @@ STATE_AXES = ('batch', 'heads', None, None)
 
 _KEY_AXES = (*TOKEN_AXES, 'kv_heads')
 _VALUE_AXES = (*TOKEN_AXES, 'heads')
-_EXACT = jax.lax.Precision.HIGHEST  # Accelerators otherwise round float32 operands.
-
-
-class _Tokens(NamedTuple):
-  """The arguments of `delta_rule` that have a value for each token."""
-
-  query: jax.Array
-  key: jax.Array
-  value: jax.Array
-  beta: jax.Array
-  log_decay: jax.Array
+_EXACT = jax.lax.Precision.HIGHEST  # By default, accelerators round float32 matmul operands.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,15 +36,14 @@ class _DeltaRuleSpec(op_spec.OpSpec):
   chunk_size: int
 
   def implementation(self, target: backend.Backend) -> op_spec.Implementation:
-    notes = ['the shards of a sequence run in parallel, and exchange one state transition each']
-    is_sharded = sharding.num_shards('length') > 1
-    return op_spec.Implementation('delta rule', 'XLA, in chunks', notes=tuple(notes * is_sharded))
+    note = 'the shards of a sequence run in parallel, and exchange one state transition each'
+    return op_spec.XlaOnlySpec('delta rule', 'XLA, in chunks', None, note).implementation(target)
 
   def scratch_bytes(self, target: backend.Backend) -> float:
     state = self.key_dims * self.value_dims / self.chunk_size
     if target.name != 'gpu':
       return self.heads * (4 * state + 2 * self.chunk_size)
-    # These factors were fitted to a compiled GPU step, which processes all chunks at once.
+    # 18 and 27 were fitted to the memory of a compiled GPU step, which runs all chunks at once.
     return self.heads * (18 * state + 27 * (self.key_dims + self.value_dims + self.chunk_size))
 
 
@@ -84,14 +73,14 @@ def delta_rule(
   op_spec.select(_DeltaRuleSpec(value.shape[2], key.shape[3], value.shape[3], chunk_size))
   group_size = value.shape[2] // key.shape[2]
 
-  def local(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+  def local(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     query, key, value, beta, log_decay, state = arrays
     heads = value.shape[2]
     if key.shape[2] * group_size != heads:  # The mesh splits value heads, but not key heads.
       key_heads = (sharding.shard_index('heads') * heads + jnp.arange(heads)) // group_size
       query, key = query[:, :, key_heads], key[:, :, key_heads]
     scan = _scan_across_shards if sharding.mesh_axes('length') else _scan
-    return scan(_Tokens(query, key, value, beta, log_decay), state, chunk_size=chunk_size)
+    return scan((query, key, value, beta, log_decay), state, chunk_size)
 
   in_axes = (_KEY_AXES, _KEY_AXES, _VALUE_AXES, _VALUE_AXES, _VALUE_AXES, STATE_AXES)
   return sharding.per_shard(local, in_axes, [_VALUE_AXES, STATE_AXES])(
@@ -99,20 +88,18 @@ def delta_rule(
   )
 
 
-def _scan_across_shards(
-  tokens: _Tokens, state: jax.Array, chunk_size: int
-) -> tuple[jax.Array, jax.Array]:
+def _scan_across_shards(tokens: Any, state: jax.Array, chunk_size: int) -> tuple[jax.Array, ...]:
   """`_scan` under context parallelism, without waiting for the previous shard's final state.
 
   A shard's outputs and final state are affine in its initial state. To find the linear part, the
   scan gets K extra value channels, whose state starts as the identity and whose values are zero.
   The shards then all-gather these affine maps, and each composes those that come before it.
   """
-  value, (key_dims, value_dims) = tokens.value, state.shape[-2:]
+  (query, key, value, *gates), (key_dims, value_dims) = tokens, state.shape[-2:]
   probe = jnp.eye(key_dims, value_dims + key_dims, value_dims)
   probe = jnp.broadcast_to(probe, (*state.shape[:2], *probe.shape))
   widened = jnp.pad(value, [(0, 0)] * 3 + [(0, key_dims)])
-  reads, transition = _scan(tokens._replace(value=widened), probe, chunk_size=chunk_size)
+  reads, transition = _scan((query, key, widened, *gates), probe, chunk_size)
 
   def apply_shard(state: jax.Array, transition: jax.Array) -> tuple[jax.Array, jax.Array]:
     written, kept = jnp.split(transition, [value_dims], axis=-1)
@@ -127,8 +114,9 @@ def _scan_across_shards(
 
 
 @functools.partial(jax.jit, static_argnames='chunk_size')  # Identical layers share one trace.
-def _scan(tokens: _Tokens, state: jax.Array, chunk_size: int) -> tuple[jax.Array, jax.Array]:
-  batch, length, *head_shape = tokens.value.shape
+def _scan(tokens: Any, state: jax.Array, chunk_size: int) -> tuple[jax.Array, jax.Array]:
+  """`delta_rule` on one device. `tokens` are its first five arguments."""
+  batch, length, *head_shape = tokens[2].shape
   size = min(chunk_size, length)
 
   def in_chunks(x: jax.Array) -> jax.Array:
@@ -178,7 +166,7 @@ def _process_all_chunks(state: jax.Array, chunks: Any) -> tuple[jax.Array, jax.A
   query, key = (_for_each_value_head(x, value.shape[-3]) for x in (query, key))
   decay, from_start = _decays(log_decay, dtype)
 
-  # The corrections are `own - erasers @ state`, whatever state enters the chunk.
+  # A chunk's corrections are affine in its initial state: `own - erasers @ state`.
   targets = beta[..., None] * jnp.concatenate([value, from_start * key], axis=-1)
   solved = _solve(beta[..., None] * decay * matmul(key, key.mT), targets, dtype)
   own, erasers = jnp.split(solved, [value.shape[-1]], axis=-1)

@@ -45,12 +45,11 @@ def project(
   product = _Product(subscripts, weight.replace(value=None), quantizer, exact)
   if in_bfloat16_parts:
     product = _SplitProduct(subscripts, product.stored, None, exact, x.dtype)
-  # In both branches below, the gradient goes to the sharded weight, and not to its gathered copy.
-  # The copy stays differentiable, so that second derivatives are right.
-  if quantizer:
-    return _quantized(product, x, weight.value, gathered)
-  if in_bfloat16_parts or any(weight.fsdp_split):
-    return derivatives.with_gradients(
+  if quantizer or in_bfloat16_parts or any(weight.fsdp_split):
+    # The gradient goes to the sharded weight, and not to its gathered copy. The copy stays
+    # differentiable, so that second derivatives are right. Quantized gradients are not linear.
+    define = derivatives.with_reverse_gradients if quantizer else derivatives.with_gradients
+    return define(
       lambda x, _, gathered: product.result(x, gathered),
       lambda x, _, gathered, grad: product.input_gradient(grad, gathered),
       lambda x, _, gathered, grad: product.weight_gradient(x, grad),
@@ -59,7 +58,7 @@ def project(
   if backend.is_one_cpu() and both == source[2:] + target[2:]:
     # XLA's CPU back end is a third faster on 2D operands. The reshape needs unsharded arrays.
     fan_in = math.prod(x.shape[2:])
-    y = _matmul(x.reshape(-1, fan_in), gathered.reshape(fan_in, -1))
+    y = _cpu_matmul(x.reshape(-1, fan_in), gathered.reshape(fan_in, -1))
     return y.reshape(*x.shape[:2], *gathered.shape[x.ndim - 2 :])
   return product.result(x, gathered)
 
@@ -127,31 +126,9 @@ class _SplitProduct(_Product):
     return precision.einsum_by_parts(subscripts, operands[0], operands[1], precision.TRANSPOSABLE)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _quantized(product: _Product, x: Array, stored: Array, gathered: Array) -> Array:
-  """An 8-bit projection. Its gradients are not linear, so `with_gradients` cannot define it."""
-  return product.result(x, gathered)
-
-
-def _quantized_backward(product: _Product, saved: tuple[Array, Array], grad: Array) -> Any:
-  x, gathered = saved
-  return product.input_gradient(grad, gathered), product.weight_gradient(x, grad), None
-
-
-_quantized.defvjp(
-  lambda product, x, _, gathered: (product.result(x, gathered), (x, gathered)), _quantized_backward
+_cpu_matmul = derivatives.with_reverse_gradients(
+  lambda x, kernel: x @ kernel,
+  lambda x, kernel, grad: grad @ kernel.T,
+  # On a CPU, contracting the left operand's first axis runs at half speed, so transpose x first.
+  lambda x, kernel, grad: jax.lax.optimization_barrier(x.T) @ grad,
 )
-
-
-@jax.custom_vjp
-def _matmul(x: Array, kernel: Array) -> Array:
-  return x @ kernel
-
-
-def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
-  x, kernel = saved
-  # A dot that contracts its left operand's first axis runs at half speed, so transpose x first.
-  return d_y @ kernel.T, jnp.matmul(jax.lax.optimization_barrier(x.T), d_y)
-
-
-_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)

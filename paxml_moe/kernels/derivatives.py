@@ -40,6 +40,20 @@ def with_gradients(
   return wrapped
 
 
+def with_reverse_gradients(
+  function: Callable[..., jax.Array], *gradients: Callable[..., jax.Array]
+) -> Callable[..., jax.Array]:
+  """As `with_gradients`, but with no forward mode, so the gradients need not be linear."""
+
+  def backward(arguments: Any, grad: jax.Array) -> Any:
+    found = [gradient(*arguments, grad) for gradient in gradients]
+    return *found, *[None] * (len(arguments) - len(found))
+
+  wrapped = jax.custom_vjp(function)
+  wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
+  return wrapped
+
+
 def with_transpose(
   function: Callable[..., Any], transpose: Callable[..., Any]
 ) -> Callable[..., Any]:

@@ -12,7 +12,6 @@ from paxml_moe.kernels import backend, mosaic_gpu
 
 Ref = Any  # An array in global or shared memory, or a barrier, inside a kernel.
 
-_INTERPRETED_MULTIPROCESSORS = 2  # The interpreter runs blocks one after another, and slowly.
 _interpreter_lock = threading.Lock()
 
 
@@ -25,14 +24,6 @@ def operand_buffer(*shape: int, swizzle: int = 128) -> Any:
 def load_per_row(vector: Ref) -> jax.Array:
   """A vector [64] in global memory, laid out to broadcast along the rows of a wgmma's result."""
   return plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-
-
-def multiprocessors() -> int:
-  """The number of streaming multiprocessors (SMs) of the current back end's GPU."""
-  target = backend.current()
-  if target.interpret:
-    return _INTERPRETED_MULTIPROCESSORS
-  return mosaic_gpu.multiprocessors(target.device_kind)
 
 
 def kernel(

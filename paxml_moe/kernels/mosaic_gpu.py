@@ -18,8 +18,7 @@ from jax import Array
 from paxml_moe.hardware import chips, host, topologies
 
 RELEASES = ('0.0.17', '0.0.18')
-# A named scope of this prefix and a number tells the HLO FLOP counter the work of each kernel in
-# it.
+# A named scope such as 'kernel_flops_1024' gives the HLO FLOP counter its kernels' FLOPs.
 FLOPS_SCOPE = 'kernel_flops_'
 AMPERE, HOPPER, BLACKWELL = 8, 9, 10
 _CAPABILITIES = ('8.0', '9.0', '10.0', '10.3')  # Other GPUs have too little shared memory.
@@ -29,7 +28,7 @@ class KeyRange(NamedTuple):
   """Query t sees the keys from `start` up to, but not including, `end`. Both are [B, 1, T]."""
 
   start: Array
-  end: Array | None  # None is t + 1.
+  end: Array | None  # None is a causal mask, in which query t's range ends at t + 1.
 
 
 def release() -> str | None:
@@ -151,8 +150,7 @@ def _calling(device_kind: str, flops: float) -> Iterator[None]:
   with (
     building_for(device_kind),
     jax.default_matmul_precision(None),
-    # tokamax's autotuning cache has no entry for packed sequences, and each miss logs a long
-    # warning.
+    # tokamax's autotuning cache lacks packed sequences, and each miss logs a long warning.
     tokamax.config.ignore_autotuning_cache(True),
     jax.named_scope(f'{FLOPS_SCOPE}{round(flops)}'),
   ):

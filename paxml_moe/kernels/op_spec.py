@@ -84,8 +84,8 @@ class XlaOnlySpec(OpSpec):
 
   kernel: str
   name: str
-  reason: str | None = None  # As `Implementation.unsupported_reason`.
-  context_note: str | None = None  # Logged only under context parallelism.
+  reason: str | None = None  # Why a faster implementation cannot be used.
+  context_note: str | None = None  # A remark that is logged only under context parallelism.
 
   def implementation(self, target: Backend) -> Implementation:
     notes = (self.context_note,) if self.context_note and sharding.mesh_axes('length') else ()

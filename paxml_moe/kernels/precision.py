@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from paxml_moe.kernels import backend
+from paxml_moe.kernels import backend, derivatives
 
-# The precision for a bfloat16 matmul in a gradient rule of `derivatives.with_gradients`. That rule
-# is transposed, which loses the operands' dtypes, so the algorithm is named instead. Other matmuls
-# do not use it, because XLA drops the name of a matmul that has it.
+# The `precision` for a bfloat16 matmul inside a gradient of `derivatives.with_gradients`. JAX loses
+# the operands' dtypes when it transposes such a gradient, so the matmul must name its algorithm.
+# Use it only there: XLA drops the op name of a matmul that names an algorithm.
 TRANSPOSABLE = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
 
 
@@ -35,7 +35,7 @@ def product(multiply: Callable[..., Array], left: Array, right: Array) -> Array:
   """
   if is_bfloat16_on_gpu(left.dtype):
     return _product(multiply, left, right)
-  if backend.current().name == 'cpu':  # XLA lacks some batched bfloat16 products there.
+  if backend.current().name == 'cpu':  # XLA on a CPU lacks some batched bfloat16 matmuls.
     left, right = left.astype(jnp.float32), right.astype(jnp.float32)
   return multiply(left, right, preferred_element_type=jnp.float32)
 
@@ -50,6 +50,11 @@ def precise_matmul(left: Array, right: Array, dtype: Any, precision: jax.lax.Pre
   if is_bfloat16_on_gpu(dtype):
     return _split_matmul(left, jnp.broadcast_to(right, (*left.shape[:-2], *right.shape[-2:])))
   return jnp.matmul(left, right, precision=precision)
+
+
+def widened(x: Any) -> Any:
+  """x in float32 if it is floating point, and otherwise unchanged."""
+  return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def is_bfloat16_on_gpu(dtype: Any) -> bool:
@@ -72,7 +77,7 @@ def _parts(x: Array, count: int) -> list[Array]:
   """At most `count` bfloat16 arrays that add up to x, largest first. Three hold all of float32."""
   if x.dtype == jnp.bfloat16 or count == 1:
     return [x.astype(jnp.bfloat16)]
-  # XLA could optimize away a round trip through `astype`.
+  # Round with `reduce_precision`, since XLA could optimize away a round trip through `astype`.
   high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
   return [high.astype(jnp.bfloat16), *_parts(x - high, count - 1)]
 
@@ -84,7 +89,7 @@ def einsum_by_parts(subscripts: str, left: Array, right: Array, precision: Any =
   """
   terms = []
   for rank, part in enumerate(_parts(left, 3)):
-    others = _parts(right, 3)[: 3 - rank]  # The smaller terms are below float32's precision.
+    others = _parts(right, 3)[: 3 - rank]  # Later parts' products are below float32's precision.
     products = jnp.einsum(
       subscripts,
       part,
@@ -109,12 +114,8 @@ def matmul_by_parts(
   )
 
 
-@jax.custom_vjp
-def _split_matmul(left: Array, right: Array) -> Array:
-  return matmul_by_parts(left, right)
-
-
-_split_matmul.defvjp(
-  lambda left, right: (matmul_by_parts(left, right), (left, right)),
-  lambda saved, grad: (matmul_by_parts(grad, saved[1].mT), matmul_by_parts(saved[0].mT, grad)),
+_split_matmul = derivatives.with_reverse_gradients(
+  lambda left, right: matmul_by_parts(left, right),
+  lambda left, right, grad: matmul_by_parts(grad, right.mT),
+  lambda left, right, grad: matmul_by_parts(left.mT, grad),
 )

@@ -62,8 +62,7 @@ def segment_sum(values: jax.Array, ids: jax.Array, num_segments: int) -> jax.Arr
   sums += jnp.where((blocks == blocks[:, :1])[..., None], carried[:, None], 0)
   sums = sums.astype(rows.dtype).reshape(len(ids), -1)
 
-  # The last row of each id now holds its total. The other rows are scattered out of bounds, and so
-  # dropped.
+  # Each id's last row now holds its total. Other rows are scattered out of bounds, and so dropped.
   is_last = ids != jnp.append(ids[1:], num_segments)
   targets = jnp.where(is_last, ids, num_segments + positions)
   last = (

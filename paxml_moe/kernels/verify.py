@@ -19,7 +19,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe.distributed import processes
@@ -39,13 +38,8 @@ _HANG_SECONDS = 60.0  # The limit for one compiled call, which should take milli
 # Prefixes of the packages whose upgrade invalidates a cached pass. 'jax' covers its plugins.
 _LIBRARIES = ('jax', 'libtpu', 'tokamax')
 
-Suite = Callable[[], Iterator[tuple[str, Case]]]
-suites: list[Suite] = []  # What `--mode=selfcheck` runs. Each yields its cases with their names.
-
-
-def register(suite: Suite) -> Suite:
-  suites.append(suite)
-  return suite
+# What `--mode=selfcheck` runs. Each suite yields its cases with their names.
+suites: list[Callable[[], Iterator[tuple[str, Case]]]] = []
 
 
 class Result(NamedTuple):
@@ -74,10 +68,8 @@ def check(
   """Compares several calls of the op with its formula. Raises a `RunError` if a call hangs."""
   inputs = {seed: case.make_inputs(np.random.default_rng(seed)) for seed in set(_SEEDS)}
   with jax.default_matmul_precision('highest'):
-    formula = jax.jit(case.formula)
-    expected = {
-      seed: jax.device_get(formula(*_in_float32(arrays))) for seed, arrays in inputs.items()
-    }
+    formula, wide = jax.jit(case.formula), jax.tree.map(precision.widened, inputs)
+    expected = {seed: jax.device_get(formula(*arrays)) for seed, arrays in wide.items()}
   try:
     op = jit(case, target, xla_flags).lower(*inputs[0]).compile()
     calls = [_call(name, op, inputs[seed]) for seed in _SEEDS]
@@ -94,16 +86,15 @@ def check(
   ]
   overall, in_a_row = np.max(errors, axis=0)
   (first, _), (last, seconds) = calls[0], calls[-1]
-  # A TPU's matmuls round float32 operands to bfloat16.
+  is_repeated = jax.tree.all(jax.tree.map(np.array_equal, first, last))
+  # A TPU's matmuls round float32 operands to bfloat16, so they get bfloat16's tolerance.
   is_rounded = case.precision == 'float32' and target.name == 'tpu' and not target.interpret
   tolerances, fault = _TOLERANCES['bfloat16' if is_rounded else case.precision], None
   if not overall <= tolerances[0]:
     fault = f'differs from the float32 formula by {overall:.2g}'
   elif not in_a_row <= tolerances[1]:
     fault = f'differs from the float32 formula by {in_a_row:.2g} in one row'
-  elif _must_repeat(target, xla_flags) and not jax.tree.all(
-    jax.tree.map(np.array_equal, first, last)
-  ):
+  elif not is_repeated and _must_repeat(target, xla_flags):
     fault = 'gives different results for the same inputs'
   return Result(name, float(overall), seconds, fault)
 
@@ -143,7 +134,8 @@ def without_faulty_kernels(
       if not (impl := (spec := pending.pop(0)).implementation(target)).is_tuned:
         continue
       case, marker = spec.case(target), _marker(spec, impl, target, xla_flags)
-    if fault := _fault_in_any_process(impl, case, target, xla_flags, marker):
+    run = functools.partial(check, f'{impl.kernel} ({impl.name})', case, target, xla_flags)
+    if fault := _fault_in_any_process(impl.kernel, run, marker):
       assert impl.name not in target.failed, f'{impl.name} failed, and is still chosen.'
       target, pending = dataclasses.replace(target, failed=target.failed | {impl.name}), list(specs)
       with on_mesh():
@@ -155,21 +147,15 @@ def without_faulty_kernels(
   return target, warnings
 
 
-def _fault_in_any_process(
-  impl: Implementation,
-  case: Case,
-  target: Backend,
-  xla_flags: Mapping[str, Any],
-  marker: pathlib.Path,
-) -> str | None:
-  # All processes run the check or none does, since those on GPUs share the work of compiling.
+def _fault_in_any_process(op: str, run: Callable[[], Result], marker: pathlib.Path) -> str | None:
+  # All processes run the check or none does, since GPU processes share the work of compiling.
   if all(processes.gather(marker.exists())):
     return None
-  _log.info('Checking the %s kernel against its formula, once for these devices.', impl.kernel)
+  _log.info('Checking the %s kernel against its formula, once for these devices.', op)
   try:
-    result = check(f'{impl.kernel} ({impl.name})', case, target, xla_flags)
+    result = run()
   except RunError as error:
-    raise RunError(f'{error} To run without it, add --fdl.PLAIN_KERNELS={impl.kernel}.') from None
+    raise RunError(f'{error} To run without it, add --fdl.PLAIN_KERNELS={op}.') from None
   _log.info('  %s', result)
   if fault := next(filter(None, processes.gather(result.fault)), None):
     return fault
@@ -197,16 +183,9 @@ def _call(name: str, op: jax.stages.Compiled, inputs: Iterable[Any]) -> tuple[An
 
   threading.Thread(target=run, daemon=True).start()
   if concurrent.futures.wait([outcome], _HANG_SECONDS).not_done:
-    atexit.register(os._exit, 1)  # JAX's own clean-up would wait for the device for ever.
+    atexit.register(os._exit, 1)  # At exit, JAX would wait for ever for the hung device.
     raise RunError(f'The kernel for {name} hangs: a call took over {_HANG_SECONDS:g} s.')
   return outcome.result()
-
-
-def _in_float32(arrays: Any) -> Any:
-  def widened(x: Any) -> Any:
-    return np.asarray(x, np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-  return jax.tree.map(widened, arrays)
 
 
 def _must_repeat(target: Backend, xla_flags: Mapping[str, Any] | None) -> bool:

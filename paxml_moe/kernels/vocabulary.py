@@ -84,15 +84,12 @@ class Readout:
     """The id [B, T] with the highest logit."""
 
     def local(readout: Readout) -> jax.Array:
-      hidden, table = readout.hidden.reshape(-1, readout.hidden.shape[-1]), readout.table
+      def best(ids: jax.Array, logits: jax.Array) -> Any:
+        logits = jnp.where(readout._is_real(ids), logits, -jnp.inf)
+        first = sharding.shard_index('vocab') * readout.table.shape[0] + ids[0]
+        return logits.max(-1), first + logits.argmax(-1)
 
-      def best(_: None, rows: jax.Array, start: jax.Array) -> tuple[None, Any]:
-        is_real = readout._is_real(start + jnp.arange(len(rows)))
-        logits = jnp.where(is_real, readout._logits(hidden, rows), -jnp.inf)
-        first = sharding.shard_index('vocab') * table.shape[0] + start
-        return None, (logits.max(-1), first + logits.argmax(-1))
-
-      _, bests = _scan_slices(best, None, table, self._max_rows(len(hidden)))
+      bests = _over_slices(best, [readout])
       if names := sharding.mesh_axes('vocab'):
         bests = jax.lax.all_gather(bests, names, tiled=True)
       logits, ids = bests
@@ -114,19 +111,20 @@ class Readout:
       raise UserError(f'The models have vocabularies of different sizes: {sizes}.')
     if size is not None:
       check_range('The vocabulary that the models share', size, at_least=1, at_most=sizes[0])
-      rows = self.table.shape[0]  # So that a device holds the same ids of every table.
+      rows = self.table.shape[0]  # With equal sizes, a device holds the same ids of every table.
       readouts = [
         dataclasses.replace(readout, table=_with_rows(readout.table, rows), _size=size)
         for readout in readouts
       ]
 
     def local(readouts: list[Readout], normalizers: list[jax.Array]) -> jax.Array:
-      def summarize(real: jax.Array, *logits: jax.Array) -> jax.Array:
-        pairs = zip(logits, normalizers, strict=True)
+      def summarize(ids: jax.Array, *logits: jax.Array) -> jax.Array:
+        real, pairs = readouts[0]._is_real(ids), zip(logits, normalizers, strict=True)
         logprobs = (jnp.where(real, x - total.reshape(-1, 1), -1) for x, total in pairs)
         return jnp.where(real, term(*logprobs), 0).sum(-1)
 
-      return jax.lax.psum(_over_slices(summarize, readouts).sum(0), sharding.mesh_axes('vocab'))
+      sums = _over_slices(summarize, readouts).reshape(-1, *normalizers[0].shape)
+      return jax.lax.psum(sums.sum(0), sharding.mesh_axes('vocab'))
 
     normalizers = [readout.log_normalizer() for readout in readouts]
     return sharding.per_shard(local, (HIDDEN_AXES, TOKEN_AXES), TOKEN_AXES)(readouts, normalizers)
@@ -156,23 +154,14 @@ class Readout:
       return ids < rows
     return ids < jnp.minimum(rows, self._size - sharding.shard_index('vocab') * rows)
 
-  def _max_rows(self, tokens: int) -> int:
-    return (self.max_logits or MAX_LOGITS) // tokens
-
   def _local_scores(self, labels: jax.Array) -> Any:
-    hidden, table = self.hidden, self.table
-    # Flatten to 2D: a CPU can then take the gradient without transposing all the logits.
-    shape, labels = labels.shape, local_ids(labels, table).reshape(-1, 1)
-    # Upcast outside the scan, so that the slices' terms of the gradient are summed in float32.
-    wide = hidden.astype(jnp.float32).reshape(len(labels), -1)
+    shape, labels = labels.shape, local_ids(labels, self.table).reshape(-1, 1)
 
-    def summarize(_: None, rows: jax.Array, start: jax.Array) -> tuple[None, Any]:
-      ids = start + jnp.arange(len(rows))
-      logits = self._logits(wide.astype(hidden.dtype), rows)
+    def summarize(ids: jax.Array, logits: jax.Array) -> Any:
       chosen = jnp.where(ids == labels, logits, 0).sum(-1)
-      return None, (chosen, jax.nn.logsumexp(logits, -1, where=self._is_real(ids)))
+      return chosen, jax.nn.logsumexp(logits, -1, where=self._is_real(ids))
 
-    _, (chosen, normalizers) = _scan_slices(summarize, None, table, self._max_rows(labels.size))
+    chosen, normalizers = _over_slices(summarize, [self])
     chosen = chosen.sum(0)
     if names := sharding.mesh_axes('vocab'):
       chosen = jax.lax.psum(chosen, names)
@@ -193,23 +182,20 @@ def _with_rows(table: Stored, rows: int) -> Stored:
   return Stored.of(ops.auto_sharded(resize, spec)(table.value), table.axes)
 
 
-def _over_slices(summarize: Callable[..., jax.Array], readouts: list[Readout]) -> jax.Array:
-  """[slices, B, T], from `summarize(is real [v], *logits [B * T, v])` on this device's slices."""
-  first, *_ = readouts
-  shape = first.hidden.shape[:2]
-  wide = [readout.hidden.astype(jnp.float32).reshape(math.prod(shape), -1) for readout in readouts]
+def _over_slices(summarize: Callable[..., Any], readouts: list[Readout]) -> Any:
+  """Stacks `summarize(local ids [v], *each readout's logits [B * T, v])` over a device's slices."""
+  tokens = math.prod(readouts[0].hidden.shape[:2])
+  # The hidden states are upcast outside the scan, so that the slices' terms of their gradient are
+  # summed in float32. They are made 2D, or a CPU's backward pass transposes all the logits.
+  wide = [readout.hidden.astype(jnp.float32).reshape(tokens, -1) for readout in readouts]
 
-  def step(_: None, tables: list[jax.Array], start: jax.Array) -> tuple[None, jax.Array]:
+  def step(_: None, tables: list[jax.Array], start: jax.Array) -> tuple[None, Any]:
     parts = zip(readouts, wide, tables, strict=True)
-    logits = [
-      readout._logits(hidden.astype(readout.hidden.dtype), rows) for readout, hidden, rows in parts
-    ]
-    return None, summarize(first._is_real(start + jnp.arange(len(tables[0]))), *logits)
+    logits = [readout._logits(x.astype(readout.hidden.dtype), rows) for readout, x, rows in parts]
+    return None, summarize(start + jnp.arange(len(tables[0])), *logits)
 
-  max_rows = first._max_rows(math.prod(shape) * len(readouts))
-  return _scan_slices(step, None, [readout.table for readout in readouts], max_rows)[1].reshape(
-    -1, *shape
-  )
+  max_rows = (readouts[0].max_logits or MAX_LOGITS) // (tokens * len(readouts))
+  return _scan_slices(step, None, [readout.table for readout in readouts], max_rows)[1]
 
 
 def local_ids(ids: jax.Array, table: Stored) -> jax.Array:
@@ -229,7 +215,7 @@ def _scan_slices(step: Callable[..., Any], carry: Any, tables: Any, max_rows: in
     return carry, jax.tree.map(lambda leaf: leaf[None], output)
   size = max(max_rows // LANES, 1) * LANES
   count = -(-num_rows // size)
-  # The same number of slices, with the least padding.
+  # Shrink the slices as far as their count allows, to minimize the last one's padding.
   size = -(-num_rows // (count * LANES)) * LANES
 
   def cut(table: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -69,6 +70,11 @@ def reshape(x: jax.Array, shape: Sequence[int], out: Axes) -> jax.Array:
 
 def zeros(shape: Sequence[int], dtype: DTypeLike, axes: Axes) -> jax.Array:
   return _produce(lambda **to: jnp.zeros(shape, dtype, **to), shape, axes)
+
+
+def by_rows(x: jax.Array) -> jax.Array:
+  """Pins x to row-major layout, or XLA may transpose all its producers to suit one consumer."""
+  return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
 
 
 def per_shard(

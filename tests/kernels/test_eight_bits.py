@@ -10,7 +10,7 @@ from paxml_moe.kernels import dense, quantization
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
-from paxml_moe.kernels.expert_mlp.unfused.gradients import grouped_matmul
+from paxml_moe.kernels.expert_mlp.unfused.matmul import grouped_matmul
 from paxml_moe.sharding import Stored
 from tests import tiny
 from tests.l2_error import relative_error
@@ -71,7 +71,7 @@ def test_all_three_grouped_matmuls_round_both_operands(target, dtype):
   @jax.jit
   def run(x, weights, grad):
     def multiply(rows, weights):
-      return grouped_matmul(kernels, [rows], [[weights]], plan, (256,))[0]
+      return grouped_matmul(kernels, [rows], [[weights]], plan, (256,), False)[0]
 
     def sort(tokens):
       return jnp.pad(tokens, [(0, 1), (0, 0)])[plan.token_of_row]

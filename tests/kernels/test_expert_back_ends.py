@@ -1,5 +1,7 @@
 """The sort plan and each back end's kernels, against NumPy."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +75,11 @@ def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkey
 @pytest.mark.parametrize('dtype', ['float32', 'bfloat16'])
 def test_pallas_kernels_stay_in_bounds_on_a_simulated_tpu(dtype, monkeypatch):
   # The simulator cannot split a grid of dynamic size between cores.
-  monkeypatch.setattr(tpu_rows, '_compiler_params', lambda _: pltpu.CompilerParams())
+  def compiler_params(semantics, **options):
+    return pltpu.CompilerParams(semantics if len(semantics) > 1 else None, **options)
+
+  patched = types.SimpleNamespace(**vars(pltpu) | {'CompilerParams': compiler_params})
+  monkeypatch.setattr(tpu_rows, 'pltpu', patched)
   simulated = Backend('tpu', interpret=pltpu.InterpretParams())
   assert fault_of(simulated, dtype, 200, 256, 32, 256, 128) is None
 

@@ -48,7 +48,7 @@ def test_it_goes_with_the_other_features(family, features):
   runs.assert_agrees(names, run, expected)
   assert all(traces.has_acted(name, run) for name in names[1:])
   called = {one.params['name'] for one in run.operations('jit')}
-  assert 'run_turn' in called and 'weight_gradients' not in called
+  assert 'run_iteration' in called and 'weight_gradients' not in called
 
 
 def test_no_layers_experts_are_sliced_out():

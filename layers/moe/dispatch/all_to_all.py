@@ -9,7 +9,7 @@ from flax import linen as nn
 from paxml_moe.expert_parallel.all_to_all import visit_experts
 from paxml_moe.expert_parallel.ring import Ring
 from paxml_moe.kernels.expert_mlp import layout
-from paxml_moe.kernels.expert_mlp.unfused.gradients import Sorter
+from paxml_moe.kernels.expert_mlp.unfused.mlp import Sorter
 from paxml_moe.layers.moe.dispatch.sorted import Shard, SortedDispatch, run_experts
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 

@@ -12,6 +12,7 @@ from paxml_moe import sharding
 from paxml_moe.base_layer import Layer
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
+from paxml_moe.expert_parallel.overflow import Served
 from paxml_moe.kernels import op_spec
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.metrics import Sum
@@ -41,7 +42,7 @@ class Dispatch(Layer):
   chunk_tokens: int | None = run_setting(default=None)
   chunk_experts: int | None = run_setting(default=None)
 
-  # Whether it sorts tokens by expert. Chunks and 8-bit matmuls need that.
+  # Whether the dispatch sorts tokens by expert, which chunks and 8-bit matmuls need.
   _sorts_rows: ClassVar[bool] = False
   _refuses_fp8: ClassVar[bool] = False
 
@@ -60,10 +61,7 @@ class Dispatch(Layer):
     return sharding.constrain(y, TOKEN_AXES)
 
   @nn.nowrap
-  def _dispatch(
-    self, x: jax.Array, routing: Routing, experts: ExpertBank
-  ) -> tuple[jax.Array, jax.Array | int, jax.Array | int]:
-    """The output [B, T, D], the number of dropped (token, expert) pairs, and of extra passes."""
+  def _dispatch(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> Served:
     raise NotImplementedError
 
   @nn.nowrap

@@ -10,6 +10,7 @@ from flax import linen as nn
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
+from paxml_moe.expert_parallel.overflow import Served
 from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.expert_mlp.params import named
 from paxml_moe.layers.moe.dispatch.base import Dispatch
@@ -23,12 +24,10 @@ class DenseDispatch(Dispatch):
   _refuses_fp8: ClassVar[bool] = True
 
   @nn.nowrap
-  def _dispatch(
-    self, x: jax.Array, routing: Routing, experts: ExpertBank
-  ) -> tuple[jax.Array, int, int]:
+  def _dispatch(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> Served:
     op_spec.select(op_spec.XlaOnlySpec('experts', 'dense, with every expert on every token'))
     chosen = jax.nn.one_hot(routing.ids, experts.shape[0], dtype=x.dtype)
-    return experts(_Choices(chosen, routing.weights), x), 0, 0
+    return Served(experts(_Choices(chosen, routing.weights), x))
 
   @nn.nowrap
   def _invalid_settings(self) -> Iterator[str]:

@@ -35,7 +35,7 @@ class Shard:
 
   kernels: Kernels
   axes: tuple[str, ...]  # The mesh axes that split the experts.
-  capacity: int  # The most (token, expert) pairs that its experts get in one pass.
+  capacity: int  # The most (token, expert) pairs that one device's experts get in one pass.
 
 
 class SortedDispatch(Dispatch):
@@ -63,9 +63,7 @@ class SortedDispatch(Dispatch):
     raise NotImplementedError
 
   @nn.nowrap
-  def _dispatch(
-    self, x: jax.Array, routing: Routing, experts: ExpertBank
-  ) -> tuple[jax.Array, jax.Array, jax.Array]:
+  def _dispatch(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> overflow.Served:
     tiles, options = (self.row_tile, self.tpu_inner_tile, self.tpu_column_tile), self._options()
     _, width, hidden = experts.shape
     dtypes = self.token_dtype, options.matmul_dtype
@@ -76,9 +74,13 @@ class SortedDispatch(Dispatch):
     def on_device(x: jax.Array, routing: Routing, experts: ExpertBank, stacks: Any) -> Any:
       experts = map_weights(Stored.found_in, experts, stacks)
       num_chunks = chunks.count_expert_chunks(experts.shape[0], self.chunk_experts)
-      serve: chunks.Serve = functools.partial(self._in_passes, kernels, peers, 1 / num_chunks)
-      if self.chunk_tokens:
-        serve = chunks.by_tokens(serve, self.chunk_tokens, options.remat)
+
+      def in_passes(tokens: jax.Array, routing: Routing, experts: Any) -> overflow.Served:
+        shard = self._shard(kernels, routing.ids.size, share=1 / num_chunks)
+        one_pass, inputs = functools.partial(self.one_pass, shard), (tokens, routing, experts)
+        return overflow.serve(one_pass, inputs, shard.capacity, self.drop_overflow, peers)
+
+      serve = chunks.by_tokens(in_passes, self.chunk_tokens, options.remat)
       serve = chunks.by_experts(serve, num_chunks, options.remat)
       tokens, ids, weights = (array.reshape(-1, array.shape[-1]) for array in (x, *routing))
       y, dropped, extra = serve(tokens, Routing(ids, weights), experts)
@@ -89,42 +91,16 @@ class SortedDispatch(Dispatch):
     terms, dropped, extra = sharding.per_shard(
       on_device, (TOKEN_AXES, TOKEN_AXES, None, None), [('mlp', *TOKEN_AXES), (), ()]
     )(x, routing, experts, map_weights(operator.attrgetter('in_stack'), experts))
-    return terms.sum(axis=0, dtype=x.dtype), dropped, extra
+    return overflow.Served(terms.sum(axis=0, dtype=x.dtype), dropped, extra)
 
   @nn.nowrap
-  def _in_passes(
-    self,
-    kernels: Kernels,
-    peers: tuple[str, ...],
-    share: float,
-    tokens: jax.Array,
-    routing: Routing,
-    experts: ExpertBank,
-  ) -> overflow.Served:
-    """Calls `one_pass` until all of a device's tokens are served.
-
-    `share` is the fraction of the routing ids that are expected not to be -1.
-    """
-    ids = routing.ids
-    most_slots, mean_slots = ids.size * sharding.num_shards('experts'), ids.size * share
+  def _shard(self, kernels: Kernels, slots: int, share: float) -> Shard:
+    """Sizes the buffer for `slots` routing ids per device, of which about `share` are not -1."""
+    most_slots, mean_slots = slots * sharding.num_shards('experts'), slots * share
     wanted = mean_slots * (self.buffer_factor or DEFAULT_BUFFER_FACTOR)
     capacity = math.ceil(min(wanted, most_slots))
     kernels = dataclasses.replace(kernels, fill=min(mean_slots / capacity, 1))
-    shard = Shard(kernels, sharding.mesh_axes('experts'), capacity)
-
-    def one_pass(ids: jax.Array, inputs: tuple[jax.Array, jax.Array, ExpertBank]) -> jax.Array:
-      tokens, weights, experts = inputs
-      return self.one_pass(shard, tokens, Routing(ids, weights), experts)
-
-    return overflow.serve(
-      one_pass,
-      ids,
-      (tokens, routing.weights, experts),
-      own_experts=experts.shape[0],
-      capacity=capacity,
-      drops=self.drop_overflow,
-      peers=peers,
-    )
+    return Shard(kernels, sharding.mesh_axes('experts'), capacity)
 
   @nn.nowrap
   def _invalid_settings(self) -> Iterator[str]:

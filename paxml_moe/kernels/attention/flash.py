@@ -20,7 +20,7 @@ from paxml_moe.kernels.attention.ring import Inputs, Kernel, Softmax
 from paxml_moe.kernels.mosaic_gpu import KeyRange
 
 _MAX_HEAD_DIMS = 256
-_FAR = 1e30  # A logit so far from any other that the lower of the two has no weight.
+_FAR = 1e30  # Stands in for an infinite logit, which would give NaNs.
 
 _QKV = tuple[Array, Array, Array]  # The query, the key and the value.
 
@@ -99,8 +99,7 @@ def _with_start(inputs: Inputs) -> tuple[_QKV, Array]:
 def _key_range(start: Array, key_length: int, causal: bool) -> tuple[KeyRange, Array | bool]:
   """tokamax's mask, and which queries [B, 1, T] see no key.
 
-  Such a query is given the last key, so that its range is not empty. The caller discards its
-  result.
+  Such a query gets the last key, so that its range is not empty. The caller discards its result.
   """
   start, length = start[:, None], start.shape[1]
   if not causal:

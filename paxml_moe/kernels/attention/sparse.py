@@ -50,6 +50,7 @@ class Keys(NamedTuple):
   key: jax.Array  # [B, S, K, H], with one head or one for each query head
   value: jax.Array | None  # [B, S, K, V], or None to use the keys as values
   reach: Reach
+  index_key: Any = None  # `sparse_attend` moves `Index.key` here, to be sliced with the keys.
 
 
 class Index(struct.PyTreeNode):
@@ -66,12 +67,7 @@ class _Queries(NamedTuple):
   query: jax.Array
   segment_ids: jax.Array
   positions: jax.Array
-  selector: Index | None  # The index without its `key`, which is in the last `_Set`.
-
-
-class _Set(NamedTuple):
-  keys: Keys
-  index_key: Any = None  # `Index.key`, in the one set that has top-k selection.
+  selector: Index | None  # The index without its `key`, which is in the last `Keys`.
 
 
 def sparse_attend(
@@ -105,7 +101,7 @@ def sparse_attend(
     query, (segment_ids, selector), heads, (reaches, index_key), sinks, first = arrays
     length = query.shape[1]
     positions = first + sharding.shard_index('length') * length + jnp.arange(length)
-    sets = [_Set(Keys(pair[0], pair[1], reach)) for pair, reach in zip(heads, reaches, strict=True)]
+    sets = [Keys(key, value, reach) for (key, value), reach in zip(heads, reaches, strict=True)]
     sets[-1] = sets[-1]._replace(index_key=index_key)
     queries = _Queries(query, segment_ids, positions[None], selector)
     return _in_blocks(queries, sets, sinks, block_size or _DEFAULT_BLOCK)
@@ -122,9 +118,9 @@ def sparse_attend(
   return checkpoint_name(output, 'attention_context'), loss
 
 
-def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, block: int) -> Any:
+def _in_blocks(queries: _Queries, sets: list[Keys], sinks: jax.Array | None, block: int) -> Any:
   """`_attend_block` on each block, without the keys that come after a span."""
-  length, full_length = queries.query.shape[1], sets[0].keys.key.shape[1]
+  length, full_length = queries.query.shape[1], sets[0].key.shape[1]
   if length <= block:
     return _attend_block(queries, sets, sinks)
 
@@ -135,33 +131,33 @@ def _in_blocks(queries: _Queries, sets: list[_Set], sinks: jax.Array | None, blo
     x = jnp.concatenate(spans).swapaxes(0, 1)
     return x.reshape(x.shape[0], -1, *x.shape[3:])[:, :length]
 
-  def before(end: int, key_set: _Set) -> _Set:
-    count = max(end // key_set.keys.reach.stride, 1)
+  def before(end: int, keys: Keys) -> Keys:
+    count = max(end // keys.reach.stride, 1)
     # Upcast, so that the blocks' gradients are summed in float32.
-    return jax.tree.map(lambda x: _upcast(x[:, :count]), key_set)
+    return jax.tree.map(lambda x: precision.widened(x[:, :count]), keys)
 
   def run_span(start: int, stop: int) -> Any:
     # All devices run one program, so keep the keys that the last context shard needs.
-    live = [before(full_length - length + stop * block, key_set) for key_set in sets]
+    live = [before(full_length - length + stop * block, keys) for keys in sets]
     step = jax.checkpoint(lambda queries: _attend_block(queries, live, sinks), prevent_cse=False)
     return jax.lax.map(step, jax.tree.map(lambda x: x[start:stop], blocks))
 
   blocks, count = jax.tree.map(split, queries), -(-length // block)
-  spans = 1 if all(key_set.keys.reach.window for key_set in sets) else min(_SPANS, count)
+  spans = 1 if all(keys.reach.window for keys in sets) else min(_SPANS, count)
   bounds = [count * span // spans for span in range(spans + 1)]
   return jax.tree.map(join, *itertools.starmap(run_span, itertools.pairwise(bounds)))
 
 
 def _attend_block(
-  queries: _Queries, sets: list[_Set], sinks: jax.Array | None
+  queries: _Queries, sets: list[Keys], sinks: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-  sets = [_within_window(key_set, queries) for key_set in sets]
-  visible = [_visible(key_set.keys.reach, queries) for key_set in sets]
+  sets = [_within_window(keys, queries) for keys in sets]
+  visible = [_visible(keys.reach, queries) for keys in sets]
   if (index := queries.selector) is not None:
     index_key = sets[-1].index_key.astype(index.query.dtype)
     scores = selection.index_scores(index.query, index.weights, index_key)
     visible[-1] = selection.keep_best(scores, visible[-1], index.top_k)
-  output, attention = _mix(queries.query, [key_set.keys for key_set in sets], visible, sinks)
+  output, attention = _mix(queries.query, sets, visible, sinks)
   if index is None or not index.loss_weight:
     return output, jnp.zeros(output.shape[:2])
   attention = jax.lax.psum(attention, sharding.mesh_axes('heads'))
@@ -198,16 +194,12 @@ def _mix(
   return output.reshape(batch, length, heads, -1), (last / total).sum((1, 3))
 
 
-def _upcast(x: jax.Array) -> jax.Array:
-  return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-
-def _within_window(key_set: _Set, queries: _Queries) -> _Set:
-  window, length = key_set.keys.reach.window, key_set.keys.key.shape[1]
+def _within_window(keys: Keys, queries: _Queries) -> Keys:
+  window, length = keys.reach.window, keys.key.shape[1]
   if window is None or (size := queries.positions.shape[1] + window - 1) >= length:
-    return key_set
+    return keys
   start = jnp.maximum(queries.positions[0, 0] - window + 1, 0)
-  return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, 1), key_set)
+  return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, 1), keys)
 
 
 def _visible(reach: Reach, queries: _Queries) -> jax.Array:

@@ -50,7 +50,7 @@ class SplashAttention(Kernel):
     arrays = list(map(_by_head, (query, *keys[:2])))
     ids = pad_length(groups, _LANES, fills[0]), pad_length(keys.groups, _LANES, fills[1])
     shape = arrays[0].shape[2], arrays[1].shape[2]
-    mask = splash.CausalMask(shape, offset=first) if inputs.causal else splash.FullMask(shape)
+    mask: Any = splash.CausalMask(shape, offset=first) if inputs.causal else splash.FullMask(shape)
     if window is not None and window < shape[1]:
       mask = splash.LocalMask(shape, window_size=(window - 1, 0), offset=first)
     block = math.gcd(self.block_size or _DEFAULT_BLOCK, *shape)

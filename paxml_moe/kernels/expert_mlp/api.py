@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from paxml_moe.kernels.expert_mlp import layout
-from paxml_moe.kernels.expert_mlp.cpu import mlp as cpu
+from paxml_moe.kernels.expert_mlp import cpu, layout
 from paxml_moe.kernels.expert_mlp.gpu.kernels import HopperKernels
 from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Routing, Tokens
 from paxml_moe.kernels.expert_mlp.unfused import mlp as unfused
@@ -47,5 +46,6 @@ def expert_mlp(x: Tokens, routing: Routing, params: Bank, spec: Spec) -> Tokens:
   elif cpu.suits(kernels, params):
     y = cpu.run(layout.flatten(x.values, width), routing.weights, plan, params)
   else:
-    return unfused.run(kernels, x, routing.weights, plan, params, spec.gradient_dtype)
+    sorter = unfused.Sorter(kernels, width, x.values.ndim == 3, spec.gradient_dtype)
+    return unfused.run(sorter, x, routing.weights, plan, params)
   return Tokens.expecting_gradient(layout.unflatten(y, x.values.shape[1:]), spec.gradient_dtype)

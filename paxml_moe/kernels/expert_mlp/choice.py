@@ -7,11 +7,10 @@ from paxml_moe import sharding
 from paxml_moe.hardware import chips
 from paxml_moe.kernels import mosaic_gpu
 from paxml_moe.kernels.backend import Backend
-from paxml_moe.kernels.expert_mlp.case import ExpertOptions, make_case
-from paxml_moe.kernels.expert_mlp.cpu.kernels import CpuKernels
+from paxml_moe.kernels.expert_mlp.case import ExpertOptions, ExpertsProblem
+from paxml_moe.kernels.expert_mlp.cpu import CpuKernels
+from paxml_moe.kernels.expert_mlp.gpu import kernels as gpu
 from paxml_moe.kernels.expert_mlp.gpu.activations import ACTIVATIONS
-from paxml_moe.kernels.expert_mlp.gpu.kernels import MAX_WIDTH, ROW_TILE, HopperKernels
-from paxml_moe.kernels.expert_mlp.unfused.tokamax import TokamaxKernels
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.kernels.op_spec import XLA_FALLBACK, XLA_ON_CPU, Case, Implementation, OpSpec
 from paxml_moe.kernels.quantization import DenseSpec
@@ -55,25 +54,25 @@ class ExpertsSpec(OpSpec):
 
   def case(self, target: Backend) -> Case:
     sizes = self.dtype, self.width, self._local_hidden
-    return make_case(self.implementation(target).code, self.options, *sizes, self.token_dtype)
+    problem = ExpertsProblem(*sizes, self.options, self.token_dtype)
+    return problem.case(self.implementation(target).code)
 
   @property
   def _local_hidden(self) -> int:
     return self.hidden // sharding.num_shards('mlp')
 
   def _fastest(self, target: Backend) -> Implementation:
-    ragged = target.name != 'cpu' and target.device_kind != 'cpu' and not target.interpret
-    fallback = _implementation(XLA_FALLBACK, Kernels(self.row_tile or _FALLBACK_ROW_TILE, ragged))
+    fallback = _implementation(XLA_FALLBACK, Kernels(self.row_tile or _FALLBACK_ROW_TILE))
     if 'experts' in target.plain:
       return fallback
     if target.name == 'cpu':
-      return _implementation(XLA_ON_CPU, CpuKernels(self.row_tile or CPU_ROW_TILE, ragged))
+      return _implementation(XLA_ON_CPU, CpuKernels(self.row_tile or CPU_ROW_TILE))
     if target.name == 'tpu':
-      candidates = [self._on_tpu(target, ragged)]
+      candidates = [self._on_tpu(target)]
     elif reason := _gpu_unsupported_reason(target, self.dtype, self.width, self._local_hidden):
       return dataclasses.replace(fallback, unsupported_reason=reason)
     else:
-      candidates = self._on_gpu(target, ragged)
+      candidates = self._on_gpu(target)
     impl = next((impl for impl in candidates if impl.name not in target.failed), fallback)
     if impl is not candidates[0]:
       return dataclasses.replace(impl, unsupported_reason='a faster kernel has failed its check')
@@ -85,20 +84,19 @@ class ExpertsSpec(OpSpec):
     biases = ['biases are added by XLA'] * self.options.has_biases
     return biases + ['LoRA adapters use the XLA fallback'] * bool(self.options.lora_rank)
 
-  def _on_gpu(self, target: Backend, ragged: bool) -> list[Implementation]:
+  def _on_gpu(self, target: Backend) -> list[Implementation]:
     """The tuned implementations for this GPU, fastest first."""
-    kernels = TokamaxKernels(self.row_tile or _FALLBACK_ROW_TILE, ragged, target.device_kind)
+    kernels = gpu.TokamaxKernels(self.row_tile or _FALLBACK_ROW_TILE, target.device_kind)
     notes = ('the weight gradient uses the XLA fallback',)
     by_tokamax = _implementation("tokamax's grouped matmul", kernels, is_tuned=True, notes=notes)
     if mosaic_gpu.generation(target.device_kind) != mosaic_gpu.HOPPER:
       return [by_tokamax]
 
     def on_hopper(name: str, is_fused: bool, *notes: str) -> Implementation:
-      if self.row_tile not in (None, ROW_TILE):
-        notes += (f'tiles have {ROW_TILE} rows, so row_tile={self.row_tile} has no effect',)
-      return _implementation(
-        name, HopperKernels(ROW_TILE, ragged, is_fused), is_tuned=True, notes=notes
-      )
+      if self.row_tile not in (None, gpu.ROW_TILE):
+        notes += (f'tiles have {gpu.ROW_TILE} rows, so row_tile={self.row_tile} has no effect',)
+      kernels = gpu.HopperKernels(gpu.ROW_TILE, is_fused)
+      return _implementation(name, kernels, is_tuned=True, notes=notes)
 
     if reason := self._why_not_fused():
       return [on_hopper(UNFUSED, False, f'not fused, as {reason}'), by_tokamax]
@@ -109,22 +107,16 @@ class ExpertsSpec(OpSpec):
       return 'the experts are a custom ExpertBank'
     if (name := self.options.activation.activation) not in ACTIVATIONS:
       return f'the kernels lack the activation {name}'
-    return f'tokens are wider than {MAX_WIDTH:,}' if self.width > MAX_WIDTH else None
+    return f'tokens are wider than {gpu.MAX_WIDTH:,}' if self.width > gpu.MAX_WIDTH else None
 
-  def _on_tpu(self, target: Backend, ragged: bool) -> Implementation:
+  def _on_tpu(self, target: Backend) -> Implementation:
     from paxml_moe.kernels.expert_mlp.unfused.tpu import PallasKernels  # Pallas is slow to import.
 
     chip = chips.of_kind(target.device_kind)
-    rows, inner, columns = (
-      chip.expert_tiles if isinstance(chip, chips.Tpu) else chips.DEFAULT_EXPERT_TILES
-    )
-    kernels = PallasKernels(
-      row_tile=self.row_tile or rows,
-      has_ragged_exchange=ragged,
-      inner_tile=self.tpu_inner_tile or inner,
-      column_tile=self.tpu_column_tile or columns,
-      interpret=target.interpret,
-    )
+    defaults = chip.expert_tiles if isinstance(chip, chips.Tpu) else chips.DEFAULT_EXPERT_TILES
+    given = self.row_tile, self.tpu_inner_tile, self.tpu_column_tile
+    rows, inner, columns = (size or default for size, default in zip(given, defaults, strict=True))
+    kernels = PallasKernels(rows, inner, columns, target.interpret)
     return _implementation('Pallas grouped matmul', kernels, is_tuned=True)
 
 

@@ -19,10 +19,6 @@ def round_up(size: int, unit: int) -> int:
   return -(-size // unit) * unit
 
 
-def row_shape(width: int, three_d: bool) -> RowShape:
-  return (round_up(width, WIDTH_UNIT) // LANES, LANES) if three_d else (width,)
-
-
 def flatten(rows: Array, width: int) -> Array:
   """[R, ...] in either layout to [R, width]."""
   return rows.reshape(len(rows), -1)[:, :width]
@@ -37,7 +33,7 @@ def unflatten(rows: Array, shape: RowShape) -> Array:
 
 def convert(rows: Array, width: int, three_d: bool) -> Array:
   """Puts rows of `width` numbers into the given layout. On a TPU, a change is a full copy."""
-  shape = row_shape(width, three_d)
+  shape = (round_up(width, WIDTH_UNIT) // LANES, LANES) if three_d else (width,)
   return rows if rows.shape[1:] == shape else unflatten(flatten(rows, width), shape)
 
 

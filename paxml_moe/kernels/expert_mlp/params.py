@@ -122,10 +122,6 @@ class Adapters:
   factors: Sequence[tuple[Stored, Mapping[str, Stored]]]
   scale: float = struct.field(pytree_node=False)
 
-  def on(self, rows: Rows) -> Rows:
-    """Wraps `rows`, so that each matmul with an adapted matrix adds its low-rank term."""
-    return _AdaptedRows(rows, self)
-
 
 @struct.dataclass
 class ExpertParams:
@@ -148,18 +144,20 @@ class ExpertParams:
     return self.up.shape
 
   def __call__(self, rows: Rows, x: Array) -> Array:
-    rows = self.adapters.on(rows) if self.adapters else rows
+    rows = AdaptedRows(rows, self.adapters) if self.adapters else rows
     gate, up = rows.matmul(x, self.gate, self.up)
     if self.biases:
       gate, up = gate + rows.look_up(self.biases[0]), up + rows.look_up(self.biases[1])
-    if self.weight_input:  # The projections are linear, so this is the same as weighing x.
+    if self.weight_input:  # The projections are linear, so weighing both is the same as weighing x.
       return rows.output(self.activation(rows.weigh(gate), rows.weigh(up)), self.down)
     y = rows.output(rows.weigh(self.activation(gate, up)), self.down)
     return y + rows.output_bias(self.biases[2]) if self.biases else y
 
 
 @dataclasses.dataclass(frozen=True)
-class _AdaptedRows(WrappedRows):
+class AdaptedRows(WrappedRows):
+  """`Rows` in which each matmul with an adapted matrix adds its low-rank term."""
+
   adapters: Adapters
 
   def matmul(self, x: Array, *matrices: Stored) -> list[Array]:
@@ -174,9 +172,7 @@ class _AdaptedRows(WrappedRows):
       y += self.rows.output(low, b)
     return y
 
-  def _low_rank_inputs(
-    self, x: Array, matrices: Sequence[Stored]
-  ) -> list[tuple[int, Array, Stored]]:
+  def _low_rank_inputs(self, x: Array, matrices: Sequence[Stored]) -> list[tuple[int, Array, Any]]:
     """For each adapted matrix: its index in `matrices`, x times its A, and its B."""
     found = []
     for a, b_by_name in self.adapters.factors:

@@ -1,13 +1,12 @@
 """Plans the sort of tokens by group, which is an expert or a device."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 
-class SortPlan(NamedTuple):
+class SortPlan(struct.PyTreeNode):
   """The layout of a buffer of R rows, sorted by group, for N tokens and G groups.
 
   A slot is one of a token's K choices. Slot k of token n has the number k * N + n, because a TPU
@@ -19,12 +18,13 @@ class SortPlan(NamedTuple):
   """
 
   row_of_slot: Array  # [K, N]; R for a slot that has no group.
-  slot_of_row: Array  # [R]; K * N or more for a row that has no token. No two are equal.
+  slot_of_row: Array  # [R], all distinct; K * N or more for a row that has no token.
   group_sizes: Array  # [G], the rows that have a token.
   group_rows: Array  # [G], padding included.
   tile_group: Array  # [tiles]
   tile_fill: Array  # [tiles]; how many of the tile's leading rows have a token.
   live_tiles: Array  # []
+  fill: float = struct.field(pytree_node=False, default=1.0)  # As `Kernels.fill`.
 
   @property
   def tile(self) -> int:

@@ -9,11 +9,12 @@ from jax import Array
 from paxml_moe.kernels.expert_mlp.params import GatedActivation
 
 _WithSlope = tuple[Array, Array]
-_CUBIC, _ROOT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)  # Of GELU's approximation by tanh.
+_CUBIC, _ROOT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)  # The constants of tanh GELU.
 
 
 def _logistic(x: Array) -> Array:
-  return 0.5 + 0.5 * jnp.tanh(0.5 * x)  # One special-function instruction; 1 / (1 + exp) is two.
+  # tanh takes one special-function instruction, where 1 / (1 + exp(-x)) takes two.
+  return 0.5 + 0.5 * jnp.tanh(0.5 * x)
 
 
 def _swish(x: Array, scaled: Array) -> _WithSlope:

@@ -13,7 +13,7 @@ from paxml_moe.kernels.hopper import Ref
 # A TMA copy spans at most 256 elements along each axis, so a row is reshaped to [D / 64, 64].
 _CHUNK = 64
 _BLOCK_ROWS = 8
-_WIDEST_IN_FULL_BLOCKS = 8192  # Eight wider rows might not fit a block's shared memory.
+_WIDEST_IN_FULL_BLOCKS = 8192  # Eight rows wider than this might not fit in shared memory.
 
 
 def source_of_row(plan: SortPlan) -> Array:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,25 +23,9 @@ from paxml_moe.kernels.expert_mlp.params import GatedActivation
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.hopper import Ref
 
-# Rows [R, I], and then the matrices [G, I, O] that they are multiplied by. The products of several
+# A term is rows [R, I], followed by the matrices [G, I, O] that multiply them. The products of all
 # terms are summed in the accumulators, as further steps along the contraction.
 Term = tuple[Array, ...]
-
-
-@struct.dataclass
-class Tiles:
-  """What the kernels read of a `SortPlan`."""
-
-  group: Array  # [tiles]
-  live: Array  # [1]
-  group_rows: Array  # [G]
-  # The expected fraction of rows in use, for the FLOP count.
-  fill: float = struct.field(pytree_node=False)
-
-  @classmethod
-  def of(cls, plan: SortPlan, fill: float) -> 'Tiles':
-    assert plan.tile == ROWS
-    return cls(plan.tile_group, plan.live_tiles.reshape(1), plan.group_rows, fill)
 
 
 class RowScales(NamedTuple):
@@ -56,7 +39,7 @@ class RowScales(NamedTuple):
 
 
 @jax.jit(static_argnames='transposed')
-def grouped_matmul(terms: Sequence[Term], tiles: Tiles, transposed: bool = False) -> Array:
+def grouped_matmul(terms: Sequence[Term], plan: SortPlan, transposed: bool = False) -> Array:
   """[R, O]: the sum of x @ w[group] over the terms (x, w). If `transposed`, w is [G, O, I]."""
 
   def epilogue(tile: _Tile, out: Ref) -> Stores:
@@ -64,18 +47,14 @@ def grouped_matmul(terms: Sequence[Term], tiles: Tiles, transposed: bool = False
 
   name, (x, w) = 'grouped_dgrad' if transposed else 'grouped_matmul', terms[0]
   out = jax.ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)
-  return _over_row_tiles(name, terms, tiles, epilogue, out, transposed=transposed)
+  return _over_row_tiles(name, terms, plan, epilogue, out, transposed=transposed)
 
 
-@jax.jit(static_argnames=('glu', 'save_preactivations'))
+@jax.jit(static_argnames=('glu', 'save'))
 def grouped_glu(
-  terms: Sequence[Term],
-  scales: RowScales,
-  tiles: Tiles,
-  glu: GatedActivation,
-  save_preactivations: bool,
+  terms: Sequence[Term], scales: RowScales, plan: SortPlan, glu: GatedActivation, save: bool
 ) -> list[Array]:
-  """The hidden value [R, F] of the terms (x, gate, up), and optionally both pre-activations."""
+  """The hidden value [R, F] of the terms (x, gate, up), and if `save` both pre-activations."""
 
   def epilogue(tile: _Tile, *outputs: Ref) -> Stores:
     outer, inner = tile.scales
@@ -85,33 +64,19 @@ def grouped_glu(
       yield outer * activations.value_and_pullback(glu, *_scaled(inner, pair))[0], hidden
 
   x, gate, _ = terms[0]
-  outs = [jax.ShapeDtypeStruct((len(x), gate.shape[2]), x.dtype)] * (
-    3 if save_preactivations else 1
-  )
-  return _over_row_tiles('grouped_glu', terms, tiles, epilogue, outs, scales)
+  outs = [jax.ShapeDtypeStruct((len(x), gate.shape[2]), x.dtype)] * (3 if save else 1)
+  return _over_row_tiles('grouped_glu', terms, plan, epilogue, outs, scales)
 
 
 @jax.jit(static_argnames='glu')
 def grouped_glu_gradient(
-  terms: Sequence[Term],
-  gate: Array,
-  up: Array,
-  scales: RowScales,
-  tiles: Tiles,
-  glu: GatedActivation,
+  terms: Sequence[Term], pair: Any, scales: RowScales, plan: SortPlan, glu: GatedActivation
 ) -> tuple[Array, Array, Array, Array]:
   """The backward pass of `grouped_glu`'s activation, fused with the matmul that precedes it.
 
-  Args:
-    terms: Their transposed products sum to the hidden value's gradient.
-    gate: The gate's pre-activation [R, F], as `grouped_glu` saved it.
-    up: The other pre-activation, likewise.
-    scales: As for `grouped_glu`.
-    tiles: Each tile's expert.
-    glu: The activation.
-
-  Returns:
-    The hidden value again, and the gradients of `gate`, `up` and the router's weights [R].
+  The transposed products of `terms` sum to the hidden value's gradient. `pair` are the gate and up
+  pre-activations [R, F] that `grouped_glu` saved. Returns the hidden value again, and the gradients
+  of both pre-activations and of the router's weights [R].
   """
 
   def epilogue(tile: _Tile, hidden: Ref, d_gate: Ref, d_up: Ref, d_weights: Ref) -> Stores:
@@ -129,19 +94,20 @@ def grouped_glu_gradient(
       yield from zip(_scaled(inner, d_pair), destinations, strict=True)
     d_weights[tile.column, tile.rows] = functools.reduce(jnp.add, weight_terms)
 
+  gate, _ = pair
   by_column = jax.ShapeDtypeStruct((pl.cdiv(gate.shape[1], COLUMNS), len(gate)), jnp.float32)
   outs = [*[jax.ShapeDtypeStruct(gate.shape, gate.dtype)] * 3, by_column]
   hidden, d_gate, d_up, d_weights = _over_row_tiles(
-    'grouped_glu_gradient', terms, tiles, epilogue, outs, scales, transposed=True, pair=(gate, up)
+    'grouped_glu_gradient', terms, plan, epilogue, outs, scales, transposed=True, pair=pair
   )
   return hidden, d_gate, d_up, d_weights.sum(0)
 
 
 @jax.jit
-def grouped_wgrad(x: Array, y: Array, tiles: Tiles) -> Array:
+def grouped_wgrad(x: Array, y: Array, plan: SortPlan) -> Array:
   """[G, I, O]: x.T @ y over each group's rows. In padding, one must be zero and both finite."""
-  sizes, down, across = tiles.group_rows, pl.cdiv(x.shape[1], ROWS), pl.cdiv(y.shape[1], COLUMNS)
-  order = jnp.argsort(-sizes)  # The largest first, so that the multiprocessors finish together.
+  sizes, down, across = plan.group_rows, pl.cdiv(x.shape[1], ROWS), pl.cdiv(y.shape[1], COLUMNS)
+  order = jnp.argsort(-sizes)  # Largest group first, so that the SMs finish together.
   schedule = order, (jnp.cumsum(sizes) - sizes)[order], sizes[order] // DEPTH
 
   def describe(buffers: pipeline.Buffers, x: Ref, y: Ref, schedule: Any, out: Ref) -> pipeline.Work:
@@ -177,7 +143,7 @@ def grouped_wgrad(x: Array, y: Array, tiles: Tiles) -> Array:
     copies=3,
     name='grouped_wgrad',
     out_type=jax.ShapeDtypeStruct((len(sizes), x.shape[1], y.shape[1]), x.dtype),
-    flops=2 * tiles.fill * x.size * y.shape[1],
+    flops=2 * plan.fill * x.size * y.shape[1],
   )(x, y, schedule)
 
 
@@ -208,7 +174,7 @@ class _Tile(NamedTuple):
 def _over_row_tiles(
   name: str,
   terms: Sequence[Term],
-  tiles: Tiles,
+  plan: SortPlan,
   epilogue: Callable[..., Stores],
   out_type: Any,
   scales: RowScales = RowScales(None),  # noqa: B008 (it is immutable)
@@ -223,7 +189,7 @@ def _over_row_tiles(
   _, *matrices = terms[0]
   parts, width = len(matrices), matrices[0].shape[1 if transposed else 2]
   columns, depths = COLUMNS // parts, [x.shape[1] for x, *_ in terms]
-  assert all(size % DEPTH == 0 for size in (width, *depths))
+  assert plan.tile == ROWS and all(size % DEPTH == 0 for size in (width, *depths))
   *first_steps, steps = itertools.accumulate((depth // DEPTH for depth in depths), initial=0)
   across = pl.cdiv(width, columns)
 
@@ -283,8 +249,8 @@ def _over_row_tiles(
     copies=1 + parts,
     name=name,
     out_type=out_type,
-    flops=2 * tiles.fill * len(terms[0][0]) * sum(depths) * width * parts,
-  )((terms, tiles.group, tiles.live, scales, pair))
+    flops=2 * plan.fill * len(terms[0][0]) * sum(depths) * width * parts,
+  )((terms, plan.tile_group, plan.live_tiles.reshape(1), scales, pair))
 
 
 def _subtile(index: Array) -> Any:

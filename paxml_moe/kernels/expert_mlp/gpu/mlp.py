@@ -17,7 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.gpu import matmuls
 from paxml_moe.kernels.expert_mlp.gpu.gather import gather_rows
-from paxml_moe.kernels.expert_mlp.gpu.matmuls import RowScales, Term, Tiles
+from paxml_moe.kernels.expert_mlp.gpu.matmuls import RowScales, Term
 from paxml_moe.kernels.expert_mlp.gpu.pipeline import DEPTH
 from paxml_moe.kernels.expert_mlp.params import ExpertParams, GatedActivation, Transposed
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
@@ -38,14 +38,14 @@ class _Projection(NamedTuple):
   a: Array | None  # [G, I, P], times LoRA's scale. None without LoRA.
   bs: list[Array]  # Each [G, P, O]. Empty if there is neither LoRA nor a bias.
 
-  def narrow(self, x: Array, tiles: Tiles, bias_factor: Array | None) -> Array | None:
+  def narrow(self, x: Array, plan: SortPlan, bias_factor: Array | None) -> Array | None:
     if not self.bs:
       return None
     size = self.bs[0].shape[1]
     if self.a is None:
       narrow = jnp.zeros((len(x), size), x.dtype)
     else:
-      narrow = matmuls.grouped_matmul([(x, self.a)], tiles)
+      narrow = matmuls.grouped_matmul([(x, self.a)], plan)
     if bias_factor is None:
       return narrow
     return jnp.where(jnp.arange(size) == size - 1, bias_factor[:, None].astype(x.dtype), narrow)
@@ -53,10 +53,10 @@ class _Projection(NamedTuple):
   def terms(self, x: Array, narrow: Any) -> list[Term]:
     return [(x, *self.matrices), *([(narrow, *self.bs)] if self.bs else [])]
 
-  def narrow_gradient(self, grads: Sequence[Array], tiles: Tiles) -> Any:
+  def narrow_gradient(self, grads: Sequence[Array], plan: SortPlan) -> Any:
     if not self.bs:
       return None
-    return matmuls.grouped_matmul(list(zip(grads, self.bs, strict=True)), tiles, transposed=True)
+    return matmuls.grouped_matmul(list(zip(grads, self.bs, strict=True)), plan, transposed=True)
 
   def input_gradient_terms(self, grads: Sequence[Array], d_narrow: Array) -> list[Term]:
     """Their transposed products sum to the gradient of x."""
@@ -64,13 +64,13 @@ class _Projection(NamedTuple):
     return own if self.a is None else [*own, (d_narrow, self.a)]
 
   def gradients(
-    self, x: Array, narrow: Array, grads: Sequence[Array], d_narrow: Array, tiles: Tiles
+    self, x: Array, narrow: Array, grads: Sequence[Array], d_narrow: Array, plan: SortPlan
   ) -> '_Projection':
     """The weight gradients. Each is a separate kernel call, so that XLA can drop frozen ones."""
     return _Projection(
-      [matmuls.grouped_wgrad(x, grad, tiles) for grad in grads],
-      None if self.a is None else matmuls.grouped_wgrad(x, d_narrow, tiles),
-      [matmuls.grouped_wgrad(narrow, grad, tiles) for grad in grads if self.bs],
+      [matmuls.grouped_wgrad(x, grad, plan) for grad in grads],
+      None if self.a is None else matmuls.grouped_wgrad(x, d_narrow, plan),
+      [matmuls.grouped_wgrad(narrow, grad, plan) for grad in grads if self.bs],
     )
 
 
@@ -122,23 +122,16 @@ def _value(matrices: Stored) -> Array:
   return matrices.value.mT if isinstance(matrices, Transposed) else matrices.value
 
 
-def _forward(
-  save: bool,
-  settings: _Settings,
-  plan: SortPlan,
-  x: Array,
-  weights: Array,
-  inward: _Projection,
-  outward: _Projection,
-) -> tuple[Array, Any]:
+def _forward(save: bool, settings: _Settings, *inputs: Any) -> tuple[Array, Any]:
   """The output, and if `save` the residuals for the backward pass."""
-  tiles, scales = Tiles.of(plan, settings.kernels.fill), settings.scales(weights, plan)
+  plan, x, weights, inward, outward = inputs
+  scales = settings.scales(weights, plan)
   rows, has_biases = gather_rows(x, plan), settings.has_biases
-  narrow_in = inward.narrow(rows, tiles, jnp.ones(len(rows)) if has_biases else None)
+  narrow_in = inward.narrow(rows, plan, jnp.ones(len(rows)) if has_biases else None)
   terms = inward.terms(rows, narrow_in)
-  hidden, *kept = matmuls.grouped_glu(terms, scales, tiles, settings.glu, save)
-  narrow_out = outward.narrow(hidden, tiles, scales.outer if has_biases else None)
-  outputs = matmuls.grouped_matmul(outward.terms(hidden, narrow_out), tiles)
+  hidden, *kept = matmuls.grouped_glu(terms, scales, plan, settings.glu, save)
+  narrow_out = outward.narrow(hidden, plan, scales.outer if has_biases else None)
+  outputs = matmuls.grouped_matmul(outward.terms(hidden, narrow_out), plan)
   products = zip((*kept, narrow_in, narrow_out), settings.names, strict=True) if save else ()
   named = [checkpoint_name(product, name) if name else product for product, name in products]
   return settings.kernels.combine(outputs, plan), (plan, x, scales, inward, outward, *named)
@@ -146,23 +139,23 @@ def _forward(
 
 def _backward(settings: _Settings, saved: Any, grad: Array) -> Any:
   plan, x, scales, inward, outward, gate, up, narrow_in, narrow_out = saved
-  tiles, d_outputs = Tiles.of(plan, settings.kernels.fill), [gather_rows(grad, plan)]
+  d_outputs = [gather_rows(grad, plan)]
 
-  d_narrow = outward.narrow_gradient(d_outputs, tiles)
+  d_narrow = outward.narrow_gradient(d_outputs, plan)
   terms = outward.input_gradient_terms(d_outputs, d_narrow)
   hidden, *d_pair, d_weights = matmuls.grouped_glu_gradient(
-    terms, gate, up, scales, tiles, settings.glu
+    terms, (gate, up), scales, plan, settings.glu
   )
   if settings.has_biases:
     d_weights += d_narrow[:, -1]
-  d_outward = outward.gradients(hidden, narrow_out, d_outputs, d_narrow, tiles)
+  d_outward = outward.gradients(hidden, narrow_out, d_outputs, d_narrow, plan)
 
   # Without the barrier, XLA reuses the forward pass's sorted copy, and so keeps it alive.
   x, _ = jax.lax.optimization_barrier((x, d_pair))
-  d_narrow = inward.narrow_gradient(d_pair, tiles)
-  d_inward = inward.gradients(gather_rows(x, plan), narrow_in, d_pair, d_narrow, tiles)
+  d_narrow = inward.narrow_gradient(d_pair, plan)
+  d_inward = inward.gradients(gather_rows(x, plan), narrow_in, d_pair, d_narrow, plan)
   terms = inward.input_gradient_terms(d_pair, d_narrow)
-  d_x = settings.kernels.combine(matmuls.grouped_matmul(terms, tiles, transposed=True), plan)
+  d_x = settings.kernels.combine(matmuls.grouped_matmul(terms, plan, transposed=True), plan)
   return None, d_x, take(d_weights, plan.row_of_slot).T, d_inward, d_outward
 
 

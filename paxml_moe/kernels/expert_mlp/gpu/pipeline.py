@@ -17,14 +17,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from paxml_moe.kernels import hopper
+from paxml_moe.kernels import backend, hopper, mosaic_gpu
 from paxml_moe.kernels.hopper import Ref
 
 ROWS, COLUMNS = 128, 256  # The size of an output tile.
 DEPTH = 64  # The size of one step along the contracted axis.
-SUBTILE = 64  # Results are stored in squares of this size. It is also a warpgroup's rows.
-_STAGES = 4  # The slots in the ring.
+SUBTILE = 64  # The side of the squares in which results are stored, and a warpgroup's rows.
+_STAGES = 4  # The slots in the ring buffer of operands.
 _BAND = 16
+_INTERPRETED_SMS = 2  # Few, since the interpreter runs thread blocks one after another.
 
 Stores = Iterable[tuple[Array, Ref]]  # An even number of 64 × 64 values, each with its destination.
 ReadSlot = Callable[[int, Callable[[Array], Any]], Any]
@@ -80,7 +81,8 @@ def kernel(
     copies: How many copies each `load` starts.
     **options: The `name`, `out_type` and `flops` of `hopper.kernel`.
   """
-  blocks = hopper.multiprocessors()
+  target = backend.current()
+  blocks = _INTERPRETED_SMS if target.interpret else mosaic_gpu.multiprocessors(target.device_kind)
 
   def body(*refs: Ref, **scratch: Ref) -> None:
     buffers, warpgroup = Buffers(**scratch), lax.axis_index('warpgroup')
@@ -163,14 +165,14 @@ def _multiply_tile(
     @pl.loop(0, steps)
     def _(step: Array) -> None:
       work.multiply(accumulators, wait_for(step))
-      plgpu.wgmma_wait(len(accumulators))  # For the step before. This one's stay in flight.
+      plgpu.wgmma_wait(len(accumulators))  # Waits only for the previous step's wgmmas.
       pl.when(step > 0)(lambda: release(step - 1))
 
     return [accumulator[...] for accumulator in accumulators]
 
   def read(index: int, function: Callable[[Array], Any]) -> Any:
     values = function(wait_for(steps + index))
-    plgpu.commit_smem()  # Threads have read what the next copy will overwrite.
+    plgpu.commit_smem()  # Finishes reading the slot before the next copy overwrites it.
     release(steps + index)
     return values
 

@@ -15,16 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.layout import RowShape
 from paxml_moe.kernels.expert_mlp.params import Tokens
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.expert_mlp.unfused import tpu_rows
-from paxml_moe.kernels.expert_mlp.unfused.tile_loop import Blocks
-from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
+from paxml_moe.kernels.expert_mlp.unfused.tpu_rows import Ref
+from paxml_moe.kernels.expert_mlp.unfused.xla import Blocks, Kernels
 from paxml_moe.kernels.quantization import result_dtype, sum_dtype
-
-Ref = Any
-
-_VMEM_MARGIN = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,28 +55,110 @@ class PallasKernels(Kernels):
   def combine(self, rows: Array, plan: SortPlan) -> Array:
     return tpu_rows.combine(rows, plan, self.interpret)
 
+  @jax.jit(static_argnames=('self', 'row_shape', 'transposed'))
   def matmul(
-    self,
-    xs: list[Array],
-    weights: Blocks,
-    plan: SortPlan,
-    row_shape: layout.RowShape,
-    transposed: bool,
+    self, xs: list[Array], weights: Blocks, plan: SortPlan, row_shape: RowShape, transposed: bool
   ) -> list[Array]:
-    return _matmul(xs, weights, plan, row_shape, transposed, self)
+    x, weight, tile = xs[0], weights[0][0], plan.tile
+    order = -1 if transposed else 1
+    inner_size, outer_size = weight.shape[1:][::order]
+    inner, outer = _fit(
+      _Axis(inner_size, x.shape[1:], self.inner_tile * 2 // x.itemsize),
+      _Axis(outer_size, row_shape, self.column_tile),
+    )
+    inputs, outputs, dtype = len(xs), len(weights[0]), result_dtype(x.dtype)
 
-  def weight_gradients(
+    def kernel(_: Ref, xs: list[Ref], weights: list[list[Ref]], *written: Ref) -> None:
+      *outs, sums = written
+      step = pl.program_id(2)
+
+      @pl.when(step == 0)
+      def _clear() -> None:
+        sums[...] = jnp.zeros_like(sums)
+
+      for x, row in zip(xs, weights, strict=True):
+        flat = layout.flatten(x[...], inner.block)
+        for j, weight in enumerate(row):
+          sums[j] += _contract(flat, 1, weight[...], int(transposed))
+
+      @pl.when(step == inner.steps - 1)
+      def _store() -> None:
+        for j, out in enumerate(outs):
+          out[...] = layout.unflatten(sums[j].astype(out.dtype), out.shape[1:])
+
+    weight_spec = pl.BlockSpec(
+      (None, *(inner.block, outer.block)[::order]),
+      lambda n, t, k, group: (group[t], *(k, n)[::order]),
+    )
+    blocks_size = tile * (inputs * inner.block + outputs * outer.block)
+    blocks_size += inputs * outputs * inner.block * outer.block
+    results = tpu_rows.pallas_call(
+      kernel,
+      name='grouped_matmul',
+      grid=(outer.steps, plan.live_tiles, inner.steps),
+      in_specs=[
+        [inner.rows_spec(tile, lambda n, t, k, _: (t, k))] * inputs,
+        [[weight_spec] * outputs] * inputs,
+      ],
+      out_specs=[outer.rows_spec(tile, lambda n, t, k, _: (t, n))] * outputs,
+      out_shape=[jax.ShapeDtypeStruct((len(x), *row_shape), dtype)] * outputs,
+      scratch_shapes=[pltpu.VMEM((outputs, tile, outer.block), jnp.float32)],
+      vmem_bytes=_vmem_bytes(blocks_size * dtype.itemsize, outputs * tile * outer.block),
+      cost=_cost(len(x) * plan.fill, weight.shape, x.itemsize, matrices=inputs * outputs),
+      interpret=self.interpret,
+    )(plan.tile_group, xs, weights)
+    return list(results)
+
+  def weight_gradients(  # type: ignore[override]
     self, xs: list[Array], ys: list[Array], plan: SortPlan, shape: tuple[int, ...]
   ) -> Blocks:
-    return [[_weight_gradient(x, y, plan, shape, self) for y in ys] for x in xs]
+    return [[self._weight_gradient(x, y, plan, shape) for y in ys] for x in xs]
+
+  @jax.jit(static_argnames=('self', 'shape'))
+  def _weight_gradient(self, x: Array, y: Array, plan: SortPlan, shape: tuple[int, ...]) -> Array:
+    """Every group must have a tile, or its result is not written."""
+    tile, target, dtype = plan.tile, self.column_tile, result_dtype(x.dtype)
+    left, right = _fit(_Axis(shape[1], x.shape[1:], target), _Axis(shape[2], y.shape[1:], target))
+
+    def kernel(group: Ref, x: Ref, y: Ref, out: Ref, total: Ref) -> None:
+      step, last = pl.program_id(2), pl.num_programs(2) - 1
+
+      @pl.when((step == 0) | (group[step] != group[jnp.maximum(step - 1, 0)]))
+      def _clear() -> None:
+        total[...] = jnp.zeros_like(total)
+
+      flat_x, flat_y = layout.flatten(x[...], left.block), layout.flatten(y[...], right.block)
+      total[...] += _contract(flat_x, 0, flat_y, 0)
+
+      @pl.when((step == last) | (group[step] != group[jnp.minimum(step + 1, last)]))
+      def _store() -> None:
+        out[...] = total[...].astype(out.dtype)
+
+    block = (left.block, right.block)
+    blocks_size = tile * sum(block) + math.prod(block)
+    return tpu_rows.pallas_call(
+      kernel,
+      name='grouped_wgrad',
+      grid=(left.steps, right.steps, plan.live_tiles),
+      in_specs=[
+        left.rows_spec(tile, lambda i, j, t, _: (t, i)),
+        right.rows_spec(tile, lambda i, j, t, _: (t, j)),
+      ],
+      out_specs=pl.BlockSpec((None, *block), lambda i, j, t, group: (group[t], i, j)),
+      out_shape=jax.ShapeDtypeStruct(shape, dtype),
+      scratch_shapes=[pltpu.VMEM(block, jnp.float32)],
+      vmem_bytes=_vmem_bytes(blocks_size * dtype.itemsize, math.prod(block)),
+      cost=_cost(len(x) * plan.fill, shape, x.itemsize, matrices=1),
+      interpret=self.interpret,
+    )(plan.tile_group, x, y)
 
 
 class _Axis(NamedTuple):
   """An axis of the weights: its size, the shape that it has in a row buffer, and its block size."""
 
   size: int
-  row_shape: layout.RowShape
-  block: int  # The requested size at first. `_fit` replaces it with one that is allowed.
+  row_shape: RowShape
+  block: int  # The requested block size, until `_fit` replaces it with an allowed one.
 
   def nearest(self, target: float) -> '_Axis':
     """Takes the block nearest to `target` that the layout allows, at most twice it if possible."""
@@ -110,134 +189,18 @@ def _fit(first: _Axis, second: _Axis) -> tuple[_Axis, _Axis]:
   return beside(first, second), beside(second, first)
 
 
-@jax.jit(static_argnames=('row_shape', 'transposed', 'settings'))
-def _matmul(
-  xs: list[Array],
-  weights: list[list[Array]],
-  plan: SortPlan,
-  row_shape: layout.RowShape,
-  transposed: bool,
-  settings: PallasKernels,
-) -> list[Array]:
-  """See `Kernels.matmul`."""
-  x, weight, tile = xs[0], weights[0][0], plan.tile
-  order = -1 if transposed else 1
-  inner_size, outer_size = weight.shape[1:][::order]
-  inner, outer = _fit(
-    _Axis(inner_size, x.shape[1:], settings.inner_tile * 2 // x.itemsize),
-    _Axis(outer_size, row_shape, settings.column_tile),
-  )
-  inputs, outputs, dtype = len(xs), len(weights[0]), result_dtype(x.dtype)
-
-  def kernel(_: Ref, xs: list[Ref], weights: list[list[Ref]], *written: Ref) -> None:
-    *outs, sums = written
-    step = pl.program_id(2)
-
-    @pl.when(step == 0)
-    def _clear() -> None:
-      sums[...] = jnp.zeros_like(sums)
-
-    for x, row in zip(xs, weights, strict=True):
-      flat = layout.flatten(x[...], inner.block)
-      for j, weight in enumerate(row):
-        sums[j] += _contract(flat, 1, weight[...], int(transposed))
-
-    @pl.when(step == inner.steps - 1)
-    def _store() -> None:
-      for j, out in enumerate(outs):
-        out[...] = layout.unflatten(sums[j].astype(out.dtype), out.shape[1:])
-
-  weight_spec = pl.BlockSpec(
-    (None, *(inner.block, outer.block)[::order]),
-    lambda n, t, k, group: (group[t], *(k, n)[::order]),
-  )
-  blocks_size = tile * (inputs * inner.block + outputs * outer.block)
-  blocks_size += inputs * outputs * inner.block * outer.block
-  results = pl.pallas_call(
-    kernel,
-    out_shape=[jax.ShapeDtypeStruct((len(x), *row_shape), dtype)] * outputs,
-    grid_spec=pltpu.PrefetchScalarGridSpec(
-      num_scalar_prefetch=1,
-      grid=(outer.steps, plan.live_tiles, inner.steps),
-      in_specs=[
-        [inner.rows_spec(tile, lambda n, t, k, _: (t, k))] * inputs,
-        [[weight_spec] * outputs] * inputs,
-      ],
-      out_specs=[outer.rows_spec(tile, lambda n, t, k, _: (t, n))] * outputs,
-      scratch_shapes=[pltpu.VMEM((outputs, tile, outer.block), jnp.float32)],
-    ),
-    compiler_params=_compiler_params(blocks_size * dtype.itemsize, outputs * tile * outer.block),
-    cost_estimate=_cost(
-      len(x) * settings.fill, weight.shape, x.itemsize, matrices=inputs * outputs
-    ),
-    interpret=settings.interpret,
-    name='grouped_matmul',
-  )(plan.tile_group, xs, weights)
-  return list(results)
-
-
-@jax.jit(static_argnames=('shape', 'settings'))
-def _weight_gradient(
-  x: Array, y: Array, plan: SortPlan, shape: tuple[int, ...], settings: PallasKernels
-) -> Array:
-  """See `Kernels.weight_gradients`. Every group must have a tile, or its result is not written."""
-  tile, target, dtype = plan.tile, settings.column_tile, result_dtype(x.dtype)
-  left, right = _fit(_Axis(shape[1], x.shape[1:], target), _Axis(shape[2], y.shape[1:], target))
-
-  def kernel(group: Ref, x: Ref, y: Ref, out: Ref, total: Ref) -> None:
-    step, last = pl.program_id(2), pl.num_programs(2) - 1
-
-    @pl.when((step == 0) | (group[step] != group[jnp.maximum(step - 1, 0)]))
-    def _clear() -> None:
-      total[...] = jnp.zeros_like(total)
-
-    flat_x, flat_y = layout.flatten(x[...], left.block), layout.flatten(y[...], right.block)
-    total[...] += _contract(flat_x, 0, flat_y, 0)
-
-    @pl.when((step == last) | (group[step] != group[jnp.minimum(step + 1, last)]))
-    def _store() -> None:
-      out[...] = total[...].astype(out.dtype)
-
-  block = (left.block, right.block)
-  blocks_size = tile * sum(block) + math.prod(block)
-  return pl.pallas_call(
-    kernel,
-    out_shape=jax.ShapeDtypeStruct(shape, dtype),
-    grid_spec=pltpu.PrefetchScalarGridSpec(
-      num_scalar_prefetch=1,
-      grid=(left.steps, right.steps, plan.live_tiles),
-      in_specs=[
-        left.rows_spec(tile, lambda i, j, t, _: (t, i)),
-        right.rows_spec(tile, lambda i, j, t, _: (t, j)),
-      ],
-      out_specs=pl.BlockSpec((None, *block), lambda i, j, t, group: (group[t], i, j)),
-      scratch_shapes=[pltpu.VMEM(block, jnp.float32)],
-    ),
-    compiler_params=_compiler_params(blocks_size * dtype.itemsize, math.prod(block)),
-    cost_estimate=_cost(len(x) * settings.fill, shape, x.itemsize, matrices=1),
-    interpret=settings.interpret,
-    name='grouped_wgrad',
-  )(plan.tile_group, x, y)
-
-
 def _contract(x: Array, x_axis: int, y: Array, y_axis: int) -> Array:
   axes = (((x_axis,), (y_axis,)), ((), ()))
   sums = jax.lax.dot_general(x, y, axes, preferred_element_type=sum_dtype(x.dtype))
   return sums.astype(jnp.float32)
 
 
-def _compiler_params(block_bytes: int, accumulator_size: int) -> pltpu.CompilerParams:
-  """Reserves VMEM for two copies of each block in flight, and one that is being worked on."""
-  return pltpu.CompilerParams(
-    dimension_semantics=('parallel', 'arbitrary', 'arbitrary'),
-    vmem_limit_bytes=3 * block_bytes + 2 * 4 * accumulator_size + _VMEM_MARGIN,
-  )
+def _vmem_bytes(block_bytes: int, accumulator_size: int) -> int:
+  """Room for two copies of each block in flight, one that is being worked on, and the sums."""
+  return 3 * block_bytes + 2 * 4 * accumulator_size
 
 
-def _cost(rows: float, shape: tuple[int, ...], itemsize: int, matrices: int) -> pl.CostEstimate:
+def _cost(rows: float, shape: tuple[int, ...], itemsize: int, matrices: int) -> tuple[float, float]:
   _, height, width = shape
-  return pl.CostEstimate(
-    flops=round(matrices * 2 * rows * height * width),
-    transcendentals=0,
-    bytes_accessed=round(matrices * itemsize * (math.prod(shape) + rows * (height + width))),
-  )
+  bytes_accessed = matrices * itemsize * (math.prod(shape) + rows * (height + width))
+  return matrices * 2 * rows * height * width, bytes_accessed

@@ -19,6 +19,25 @@ _COMBINE_SLOTS = 256  # About how many slots one step of `combine` handles.
 _VMEM_MARGIN = 4 << 20
 
 
+def pallas_call(
+  kernel: Any, *, name: str, out_shape: Any, vmem_bytes: int, cost: Any, interpret: Any, **grid: Any
+) -> Callable[..., Any]:
+  """A TPU kernel whose first input is a table of scalars, and whose first grid axis is parallel.
+
+  `cost` is its FLOPs and the bytes that it accesses. `grid` is as for `PrefetchScalarGridSpec`.
+  """
+  semantics: Any = ('parallel', *['arbitrary'] * (len(grid['grid']) - 1))
+  return pl.pallas_call(
+    kernel,
+    out_shape=out_shape,
+    grid_spec=pltpu.PrefetchScalarGridSpec(num_scalar_prefetch=1, **grid),
+    compiler_params=pltpu.CompilerParams(semantics, vmem_limit_bytes=vmem_bytes + _VMEM_MARGIN),
+    cost_estimate=pl.CostEstimate(round(cost[0]), transcendentals=0, bytes_accessed=round(cost[1])),
+    interpret=interpret,
+    name=name,
+  )
+
+
 @jax.jit(static_argnames=('dtype', 'interpret'))
 def gather(
   tokens: Array, scales: Array | None, plan: SortPlan, dtype: Any, interpret: Any
@@ -32,20 +51,17 @@ def gather(
     tables.append(take(scales, plan.token_of_row))
     scratch.append(pltpu.VMEM(block, tokens.dtype))
   shape = (len(plan.slot_of_row), *row_shape)
-  return pl.pallas_call(
+  return pallas_call(
     _gather_kernel,
-    out_shape=jax.ShapeDtypeStruct(shape, dtype),
-    grid_spec=pltpu.PrefetchScalarGridSpec(
-      num_scalar_prefetch=1,
-      grid=(plan.live_tiles,),
-      in_specs=[[_table_spec(tile)] * len(tables), pl.BlockSpec(memory_space=pl.ANY)],
-      out_specs=pl.BlockSpec(block, lambda step, _: (step, 0, 0)),
-      scratch_shapes=scratch,
-    ),
-    compiler_params=_compiler_params(3 * _vmem_bytes(block, dtype)),
-    cost_estimate=_cost(math.prod(shape) * (tokens.itemsize + jnp.dtype(dtype).itemsize)),
-    interpret=interpret,
     name='gather_rows',
+    grid=(plan.live_tiles,),
+    in_specs=[[_table_spec(tile)] * len(tables), pl.BlockSpec(memory_space=pl.ANY)],
+    out_specs=pl.BlockSpec(block, lambda step, _: (step, 0, 0)),
+    out_shape=jax.ShapeDtypeStruct(shape, dtype),
+    scratch_shapes=scratch,
+    vmem_bytes=3 * _vmem_bytes(block, dtype),
+    cost=(0, math.prod(shape) * (tokens.itemsize + jnp.dtype(dtype).itemsize)),
+    interpret=interpret,
   )(plan.tile_fill, [table.reshape(-1, 1, tile) for table in tables], tokens)
 
 
@@ -84,25 +100,18 @@ def combine(rows: Array, plan: SortPlan, interpret: Any) -> Array:
   counts = jnp.sum(row_of_slot < num_rows, axis=1)
 
   block, fetched = (tokens, *row_shape), (slots, *row_shape)
-  vmem = _vmem_bytes(fetched, rows.dtype) + 4 * _vmem_bytes(block, jnp.float32)
-  return pl.pallas_call(
+  buffers = pltpu.VMEM(fetched, rows.dtype), pltpu.VMEM(block, jnp.float32)
+  return pallas_call(
     _combine_kernel,
-    out_shape=jax.ShapeDtypeStruct((num_tokens, *row_shape), rows.dtype),
-    grid_spec=pltpu.PrefetchScalarGridSpec(
-      num_scalar_prefetch=1,
-      grid=(steps,),
-      in_specs=[_table_spec(slots), pl.BlockSpec(memory_space=pl.ANY)],
-      out_specs=pl.BlockSpec(block, lambda step, _: (step, 0, 0)),
-      scratch_shapes=[
-        pltpu.SemaphoreType.DMA(()),
-        pltpu.VMEM(fetched, rows.dtype),
-        pltpu.VMEM(block, jnp.float32),
-      ],
-    ),
-    compiler_params=_compiler_params(vmem),
-    cost_estimate=_cost((num_rows + num_tokens) * math.prod(row_shape) * rows.itemsize),
-    interpret=interpret,
     name='combine_rows',
+    grid=(steps,),
+    in_specs=[_table_spec(slots), pl.BlockSpec(memory_space=pl.ANY)],
+    out_specs=pl.BlockSpec(block, lambda step, _: (step, 0, 0)),
+    out_shape=jax.ShapeDtypeStruct((num_tokens, *row_shape), rows.dtype),
+    scratch_shapes=[pltpu.SemaphoreType.DMA(()), *buffers],
+    vmem_bytes=_vmem_bytes(fetched, rows.dtype) + 4 * _vmem_bytes(block, jnp.float32),
+    cost=(0, (num_rows + num_tokens) * math.prod(row_shape) * rows.itemsize),
+    interpret=interpret,
   )(counts, table[:, None], rows)
 
 
@@ -146,13 +155,3 @@ def _table_spec(size: int) -> pl.BlockSpec:
 def _vmem_bytes(block: tuple[int, ...], dtype: Any) -> int:
   rows, sublanes, lanes = block
   return rows * layout.round_up(sublanes * jnp.dtype(dtype).itemsize, 32) * lanes
-
-
-def _compiler_params(vmem_bytes: int) -> pltpu.CompilerParams:
-  return pltpu.CompilerParams(
-    dimension_semantics=('parallel',), vmem_limit_bytes=vmem_bytes + _VMEM_MARGIN
-  )
-
-
-def _cost(bytes_accessed: int) -> pl.CostEstimate:
-  return pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=bytes_accessed)

@@ -1,31 +1,28 @@
-"""Grouped matmuls with 8-bit operands, on top of any `Kernels`."""
+"""The grouped matmul of any `Kernels`, with its gradients, and with 8-bit operands if asked."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.kernels.expert_mlp import layout
+from paxml_moe.kernels.expert_mlp.layout import RowShape
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
-from paxml_moe.kernels.expert_mlp.unfused.tile_loop import Blocks
-from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
+from paxml_moe.kernels.expert_mlp.unfused.xla import Blocks, Kernels
 from paxml_moe.kernels.quantization import Quantizer
 
 
 @dataclasses.dataclass(frozen=True)
-class QuantizedMatmuls:
+class _QuantizedMatmuls:
   """Quantizes the operands of the kernels' matmuls, and rescales the results."""
 
   kernels: Kernels
   quantizer: Quantizer
 
   def matmul(
-    self,
-    xs: list[Array],
-    weights: Blocks,
-    plan: SortPlan,
-    row_shape: layout.RowShape,
-    transposed: bool,
+    self, xs: list[Array], weights: Blocks, plan: SortPlan, row_shape: RowShape, transposed: bool
   ) -> list[Array]:
     """With a scale for each row, and for each column of each expert's matrix.
 
@@ -76,3 +73,36 @@ class QuantizedMatmuls:
       ]
       for row, (_, left) in zip(sums, lefts, strict=True)
     ]
+
+
+def _products(kernels: Kernels) -> Kernels | _QuantizedMatmuls:
+  return _QuantizedMatmuls(kernels, kernels.quantizer) if kernels.quantizer else kernels
+
+
+def _matmul(kernels: Kernels, *arguments: Any) -> list[Array]:
+  return _products(kernels).matmul(*arguments)
+
+
+def _backward(kernels: Kernels, _: Any, transposed: bool, saved: Any, grads: list[Array]) -> Any:
+  xs, weights, plan = saved
+  shape, products = weights[0][0].shape, _products(kernels)
+  if transposed:
+    weight_grads = _columns(products.weight_gradients(grads, xs, plan, shape))
+  else:
+    weight_grads = products.weight_gradients(xs, grads, plan, shape)
+  if kernels.runs_one_at_a_time:
+    # Computing the weight gradients first frees each row buffer before the next is allocated, and
+    # lets their reduce-scatter overlap the matmul below.
+    weight_grads, grads = jax.lax.optimization_barrier((weight_grads, grads))
+  x_grads = products.matmul(grads, _columns(weights), plan, xs[0].shape[1:], not transposed)
+  return x_grads, weight_grads, None
+
+
+def _columns(rows: Blocks) -> Blocks:
+  return [list(column) for column in zip(*rows, strict=True)]
+
+
+# `grouped_matmul(kernels, ...)` is `kernels.matmul(...)` with gradients. Pass the matrices that
+# share an input in one call, so that the input's gradient is summed as it is computed.
+grouped_matmul = jax.custom_vjp(_matmul, nondiff_argnums=(0, 4, 5))
+grouped_matmul.defvjp(lambda kernels, *args: (_matmul(kernels, *args), args[:3]), _backward)

@@ -1,4 +1,4 @@
-"""The fused expert MLP for one CPU: each tile of rows passes through all of its expert at once.
+"""The CPU's expert kernels, and its fused MLP, which runs all of an expert on one tile at a time.
 
 A tile's tokens, hidden values and outputs then stay in the cores' caches. Only the results of
 `Rows.matmul` are saved for the backward pass, which is a similar loop.
@@ -6,9 +6,10 @@ A tile's tokens, hidden values and outputs then stay in the cores' caches. Only 
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +17,40 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from paxml_moe.kernels.expert_mlp.cpu.kernels import TILES_AT_ONCE, CpuKernels
+from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.params import Bank
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.storage import InStack
 
-_Products = list[dict[str, Array]]  # Each is a result of `Rows.matmul`, under its matrix's name.
+_TILE_COST_IN_ROWS = 32  # Fetching an expert's matrix takes as long as multiplying this many rows.
+# Tiles per batched matmul. One is too little work to share between cores, and many overflow caches.
+_TILES_AT_ONCE = 2
+
+_Products = list[dict[str, Array]]  # The results of `Rows.matmul`, each under its matrix's name.
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuKernels(Kernels):
+  takes_3d: ClassVar[bool] = True
+  for_cpu: ClassVar[bool] = True
+  sorted_at_once: ClassVar[int] = 4096  # Several short sorts can run on several cores.
+
+  def tile_for(self, mean_rows: float) -> int:
+    """Balances the padding, half a tile for each group, against the fixed cost of each tile.
+
+    In decoding, one small tile holds nearly any group.
+    """
+    best = math.ceil(min(math.sqrt(2 * _TILE_COST_IN_ROWS * mean_rows), 2 * mean_rows))
+    return best if best < 8 else layout.round_up(best, 8)
+
+  def _tiles_at_once(self, shape: tuple[int, ...]) -> int:
+    return _TILES_AT_ONCE
 
 
 def suits(kernels: Kernels, experts: Bank) -> bool:
-  """Whether this back end can run the experts.
+  """Whether the fused MLP can run the experts.
 
   It takes no 8-bit matmuls, and it reads each weight in place from the array that stacks all
   layers. Weights are left there only on a single CPU device, without chunks or overflow passes.
@@ -44,12 +67,12 @@ def run(tokens: Array, weights: Array, plan: SortPlan, experts: Bank) -> Array:
 
   def by_iteration(x: Array, fill: int) -> Array:
     x = x.reshape(len(plan.tile_group), -1)
-    x = jnp.pad(x, [(0, -len(x) % TILES_AT_ONCE), (0, 0)], constant_values=fill)
-    return x.reshape(-1, TILES_AT_ONCE, x.shape[1])
+    x = jnp.pad(x, [(0, -len(x) % _TILES_AT_ONCE), (0, 0)], constant_values=fill)
+    return x.reshape(-1, _TILES_AT_ONCE, x.shape[1])
 
   values, bank = jax.tree.flatten(experts)
   schedule = _Schedule(
-    live=-(-plan.live_tiles // TILES_AT_ONCE),
+    live=-(-plan.live_tiles // _TILES_AT_ONCE),
     experts=by_iteration(plan.tile_group, 0)[..., 0],
     tokens=by_iteration(plan.token_of_row, len(tokens)),
     sources=[weight.in_stack for weight in _weights(experts)],
@@ -96,7 +119,7 @@ class _TileRows:
     return found
 
   def look_up(self, vectors: Stored) -> Array:
-    table = vectors.value.astype(jnp.float32)[:, None]  # Its gradient is then a float32 sum.
+    table = vectors.value.astype(jnp.float32)[:, None]  # Upcast, to sum the gradient in float32.
     rows = jnp.broadcast_to(table, (*self.weights.shape, table.shape[-1]))
     return rows.astype(vectors.value.dtype)
 
@@ -129,7 +152,7 @@ def _multiply_backward(saved: tuple[Array, list[Array]], grads: list[Array]) -> 
   x, matrices = saved
   pairs = list(zip(grads, matrices, strict=True))
   d_x = functools.reduce(operator.add, (_product(grad, matrix.mT) for grad, matrix in pairs))
-  # Left to itself, XLA folds the transpose into a slower matmul.
+  # Without the barrier, XLA folds the transpose into a slower matmul.
   columns = jax.lax.optimization_barrier(x.mT.astype(jnp.float32))
   d_matrices = [_product(columns, grad).astype(matrix.dtype) for grad, matrix in pairs]
   return d_x.astype(x.dtype), d_matrices, None
@@ -158,9 +181,8 @@ def _loop(bank: Any, schedule: _Schedule, tokens: Array, weights: Array) -> tupl
   @jax.jit
   def run_iteration(iteration: Array) -> tuple[Array, _Products]:
     rows, x = _TileRows(weights[iteration]), _rows_at(wide, schedule.tokens[iteration])
-    return bank.unflatten(schedule.weights_at(iteration))(
-      rows, x.astype(tokens.dtype)
-    ), rows.products
+    experts = bank.unflatten(schedule.weights_at(iteration))
+    return experts(rows, x.astype(tokens.dtype)), rows.products
 
   def step(iteration: Array, totals: tuple[Array, _Products]) -> tuple[Array, _Products]:
     y, products = run_iteration(iteration)
@@ -185,8 +207,8 @@ def _forward(bank: Any, *inputs: Any) -> tuple[Array, Any]:
   schedule, tokens, weights, _ = custom_vjp_primal_tree_values(inputs)
   y, products = _loop(bank, schedule, tokens, weights)
   named = [{name: checkpoint_name(x, name) for name, x in saved.items()} for saved in products]
-  # Dict keys are static, so this tells the backward pass which weights are trained. It allocates no
-  # gradient for the others.
+  # The indices of the trained weights, as dict keys so that they stay static. The backward pass
+  # allocates no gradient for the other weights.
   trained = dict.fromkeys(index for index, value in enumerate(inputs[-1]) if value.perturbed)
   return y, (schedule, tokens, weights, named, trained)
 
@@ -206,14 +228,9 @@ def _backward(bank: Any, saved: Any, grad: Array) -> Any:
       run_iteration, _rows_at(wide, own), weights[iteration], schedule.weights_at(iteration)
     )
     d_x, d_weights, d_values = pullback(_rows_at(d_y, own))
-    return (
-      _add_at(totals[0], own, d_x),
-      totals[1].at[iteration].set(d_weights),
-      {
-        at: _add_at(total, schedule.experts[iteration], d_values[at])
-        for at, total in totals[2].items()
-      },
-    )
+    (x_sum, weights_sum, sums), experts = totals, schedule.experts[iteration]
+    sums = {at: _add_at(total, experts, d_values[at]) for at, total in sums.items()}
+    return _add_at(x_sum, own, d_x), weights_sum.at[iteration].set(d_weights), sums
 
   dtypes = [value.dtype for value in jax.eval_shape(schedule.weights_at, 0)]
   empty = {index: jnp.zeros(schedule.sources[index].shape) for index in trained}
