@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 from paxml_moe.training.step.state import bytes_per_device
 
+_log = logging.getLogger(__name__)
 # While sequences wait, the device loop returns to the host once this share of its slots is free.
 _FREE_SHARE = 1 / 16
 _PREFILL_SHARE = 1 / 4  # The most prompts in one prefill, as a share of the slots.
@@ -237,6 +239,10 @@ class Engine:
     with op_spec.record_specs() as specs:
       self._program.jit(self._decoder.step).trace(prepared, sequences, cursors)
     self._program.verify_kernels(specs)
+    if not self._verified:
+      with self._program.tracing():
+        found = dict.fromkeys(str(spec.implementation(self._program.backend)) for spec in specs)
+      _log.info('Kernels for decoding: %s.', '. '.join(found))
     self._verified.add(sequences.tokens.shape)
 
   def _put(self, arrays: Any) -> Any:
