@@ -30,15 +30,16 @@ class TrainingStep:
 
   def __init__(self, experiment: Any, settings: Mapping[str, Any]) -> None:
     job = Job.create(experiment, Overrides.of(settings))
-    self.program = job.program(platforms.start_devices())
+    self.program, self._data = job.program(platforms.start_devices()), job.train_input
     self._fields = job.train_input.batch_fields(self.program.limits)
     self._state = self.program.new_state(self.program.initial_weights())
     self._batches = job.train_input.open(self.program.limits)
 
   def __call__(self) -> float:
     self.batch = next(self._batches)
-    batch = self.program.put_batch(self.batch, self.program.batch_size)
+    return self._train_on(self.program.put_batch(self.batch, self.program.batch_size))
 
+  def _train_on(self, batch: Any) -> float:
     def step() -> Any:
       self._state, self._report = self._step(self._state, batch)
       return self._state, self._report

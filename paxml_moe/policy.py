@@ -17,7 +17,7 @@ from paxml_moe.data.records import Example
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import platforms
 from paxml_moe.inference import scoring
-from paxml_moe.inference.sampling import Sampler
+from paxml_moe.inference.sampling import Prompts, Sampler
 from paxml_moe.jobs import lora_base
 from paxml_moe.jobs.checkpoint import Checkpoint, Record
 from paxml_moe.jobs.folder import JobFolder
@@ -79,10 +79,10 @@ class Policy:
   def step(self) -> int:
     return int(self._state.step)
 
-  def sample(self, prompts: Sequence[str | Sequence[int]]) -> list[Example]:
-    """A rollout for each prompt, with `loss_mask`, `logprobs` and `routed_experts`."""
-    ids = list(map(self._sampler.encoded, prompts))
-    if (longest := max(len(prompt.input_ids) for prompt in ids)) > self._longest_prompt:
+  def sample(self, prompts: Prompts) -> list[Example]:
+    """A rollout for each text, list of ids or chat, with `loss_mask`, `logprobs` and routes."""
+    ids = self._sampler.encoded(prompts)
+    if (longest := max((len(one.input_ids) for one in ids), default=0)) > self._longest_prompt:
       raise UserError(f'A prompt of {longest} tokens and MAX_DECODE_STEPS more exceed MAX_SEQ_LEN.')
     weights = jax.device_put(self._state.weights, self._sampling.shardings.weights)
     rollouts = self._sampler(weights, ids, first_index=self._sampled)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from paxml_moe.data import tokenizers
 from paxml_moe.data.records import Example
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import platforms
-from paxml_moe.inference.sampling import Sampler
+from paxml_moe.inference.sampling import Prompts, Sampler
 from paxml_moe.inference.scoring import Scorer, Scores
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
@@ -55,8 +55,8 @@ class SavedModel:
     """`logprobs` [B, T - 1] and `routed_experts` for ids [B, T], as `--mode=score` gives them."""
     return self._scorer(self._stored, input_ids, segment_ids)
 
-  def sample(self, prompts: Sequence[str | Sequence[int]]) -> list[Example]:
-    """A continuation of each prompt, as `--mode=decode` gives it."""
+  def sample(self, prompts: Prompts) -> list[Example]:
+    """A continuation of each text, list of ids or chat, as `--mode=decode` gives it."""
     return self._sampler(self._stored, prompts)
 
   @functools.cached_property

@@ -26,8 +26,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     'stages',
     nargs='*',
     help='selfcheck, sweep, quickstart, granite and qwen3, which are the default; granite-packed, '
-    'qwen3-packed, granite-lora, qwen3-lora or kernels; one part, such as granite-ours, '
-    'qwen3-lora-compiled or kernels-experts; or all',
+    'qwen3-packed, granite-lora, qwen3-lora, kernels, decode or grpo; one part, such as '
+    'granite-ours, qwen3-lora-compiled, kernels-experts or decode-granite; or all',
   )
   folder = time.strftime('runs/gpu-benchmark-%Y%m%d-%H%M%S')
   add('--output', type=pathlib.Path, default=folder, help='a folder for results.json and the logs')

@@ -1,15 +1,26 @@
 """The tables that end a benchmark."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from benchmarks.gpu import workloads
 from benchmarks.gpu.runner import NOT_CHOSEN, Outcome
-from benchmarks.gpu.stages import KERNEL_STAGES
+from benchmarks.gpu.stages import DECODE_STAGES, GRPO_STAGES, KERNEL_STAGES
 from paxml_moe.utils.formatting import format_bytes, format_table
 
 _STEP_COLUMNS = ('step, s', 'tokens/s', 'MFU', 'peak memory', 'compile, s', 'first loss')
 _KERNEL_COLUMNS = ('op alone, both passes', 'ms', 'launches', 'TFLOP/s')
+# For each figure of `benchmarks.generation`, its heading and format.
+_GENERATION_COLUMNS = {
+  'model': ('model', '{}'),
+  'rows': ('rows', '{}'),
+  'positions': ('positions', '{0[0]} to {0[1]}'),
+  'token_seconds': ('s a token', '{:.3g}'),
+  'varied_tokens_per_second': ('varied lengths: tokens/s', '{:,.0f}'),
+  'live_share': ('live slots', '{:.1%}'),
+  'step_seconds': ('GRPO step, s', '{:.4g}'),
+  'sampling_seconds': ('sampling in it, s', '{:.4g}'),
+}
 _Outcomes = Mapping[str, Outcome]
 
 
@@ -34,11 +45,15 @@ def render(header: Mapping[str, Any], outcomes: _Outcomes) -> str:
     for name, side, step in _steps(outcomes)
   ]
   timed = [(f'{name}, {side}', step) for name, side, step in _steps(outcomes)]
-  alone = [(name, case) for name in KERNEL_STAGES for case in _result(outcomes, name) or []]
-  kernels = (f'{name}: {line}' for name, result in timed + alone for line in result['kernels'])
+  alone, decoded, rolled_out = (
+    [(name, case) for name in names for case in _result(outcomes, name) or []]
+    for names in (KERNEL_STAGES, DECODE_STAGES, GRPO_STAGES)
+  )
+  timed += alone + decoded + rolled_out
+  kernels = (f'{name}: {line}' for name, result in timed for line in result['kernels'])
   warnings = [
     f'WARNING: {name} TIMED A FALLBACK: {line}'
-    for name, result in timed + alone
+    for name, result in timed
     for line in result.get('fallbacks', ())
   ]
   if header['rehearsal']:
@@ -49,9 +64,16 @@ def render(header: Mapping[str, Any], outcomes: _Outcomes) -> str:
     format_table([('stage', 'status', 'seconds', ''), *stages]),
     format_table([('workload', 'side', *_STEP_COLUMNS, 'ours / this'), *steps]) if steps else '',
     format_table([_KERNEL_COLUMNS, *kernel_rows]) if kernel_rows else '',
+    *(generation_table([case for _, case in cases]) for cases in (decoded, rolled_out) if cases),
     '\n'.join(dict.fromkeys(warnings)),
   ]
   return '\n\n'.join(filter(None, parts))
+
+
+def generation_table(cases: Sequence[Mapping[str, Any]]) -> str:
+  columns = {key: column for key, column in _GENERATION_COLUMNS.items() if key in cases[0]}
+  rows = [[form.format(case[key]) for key, (_, form) in columns.items()] for case in cases]
+  return format_table([[heading for heading, _ in columns.values()], *rows])
 
 
 def _result(outcomes: _Outcomes, stage: str) -> Any:

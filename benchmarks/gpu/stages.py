@@ -25,6 +25,9 @@ SWEPT = (
   'GptOss120B',
 )
 KERNEL_STAGES = ('kernels-experts', 'kernels-attention')
+DECODE_STAGES, GRPO_STAGES = (
+  tuple(f'{kind}-{model}' for model in workloads.CONFIGS) for kind in ('decode', 'grpo')
+)
 ALL = 'all'
 _DEFAULT_CHOICE = ('selfcheck', 'sweep', 'quickstart', *workloads.CONFIGS)
 # Time limits, by the last word of a stage's name, so that one that hangs leaves time for others.
@@ -37,6 +40,7 @@ _LIMIT_SECONDS = {
   'compiled': 180,
   'experts': 360,
   'attention': 180,
+  **dict.fromkeys(workloads.CONFIGS, 540),
 }
 _DEADLINE_SECONDS = 570  # Leaves the tables time to be printed within ten minutes.
 _TOY_PATIENCE = 4  # Multiplies the time limits in a dry run, which may have only two busy cores.
@@ -83,7 +87,10 @@ def all_stages(flags: argparse.Namespace, scratch: pathlib.Path) -> list[Stage]:
     stages.append(stage(f'{name}-compiled', summarize_step, *theirs, '--compile'))
   for name in KERNEL_STAGES:
     alone = [*module, 'benchmarks.gpu.kernels', name.rpartition('-')[2], *['--toy'] * flags.toy]
-    stages.append(stage(name, summarize_kernels, *alone))
+    stages.append(stage(name, summarize_cases, *alone))
+  for name in (*DECODE_STAGES, *GRPO_STAGES):
+    sampling = [*module, 'benchmarks.generation', *name.split('-'), *['--toy'] * flags.toy]
+    stages.append(stage(name, summarize_cases, *sampling))
   return stages
 
 
@@ -107,7 +114,7 @@ def summarize_step(step: dict[str, Any]) -> str:
   return f'{step["step_seconds"]:.4g} s a step'
 
 
-def summarize_kernels(cases: list[dict[str, Any]]) -> str:
+def summarize_cases(cases: list[dict[str, Any]]) -> str:
   for case in cases:
     _refuse_fallbacks(case)
   return f'{len(cases)} timed'

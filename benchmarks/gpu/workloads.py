@@ -46,7 +46,11 @@ WORKLOADS = [Workload(model, variant) for variant in ('', 'packed', 'lora') for 
 
 
 def config_of(name: str, toy: bool) -> dict[str, Any]:
-  config = json.loads((pathlib.Path(__file__).parent / 'configs' / CONFIGS[name]).read_text())
+  return read_config(pathlib.Path(__file__).parent / 'configs' / CONFIGS[name], toy)
+
+
+def read_config(file: pathlib.Path, toy: bool) -> dict[str, Any]:
+  config = json.loads(file.read_text())
   return config | {field: size for field, size in _TOY_SIZES.items() if toy and field in config}
 
 

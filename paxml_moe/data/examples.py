@@ -1,7 +1,7 @@
 """Reads examples in their files' order, for scoring and sampling."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 from paxml_moe import errors
 from paxml_moe.data import batch, folders, formats, parsing, records, tokenizers
@@ -29,3 +29,17 @@ def read_examples(
     raise errors.UserError(f'{path} is empty: it holds no records.')
   survey.conclude(path)
   survey.log(path)
+
+
+def prompt_of(
+  record: Mapping[str, Any],
+  limits: batch.ModelLimits,
+  tokenizer: tokenizers.Tokenizer | None,
+  number: int = 1,
+) -> Example:
+  """A record as a prompt, with the checks and warnings of a file's. They call it by `number`."""
+  parser = parsing.Parser(records.ReadOptions(), limits, tokenizer, 'prompt')
+  survey = parsing.Survey()
+  (parsed,) = parser.parse_all('prompt', [records.RawRecord(number, record)], survey)
+  survey.conclude('The prompts')
+  return parser.encode(parsed.document)

@@ -73,6 +73,7 @@ class Decoder:
   model: Model
   settings: Decode
   stops: tuple[int, ...]
+  steps_per_call: int = STEPS_PER_CALL
 
   @keep_unsharded('length')
   def prepare(self, weights: Weights) -> Prepared:
@@ -161,15 +162,16 @@ class Decoder:
   def steps(
     self, prepared: Prepared, sequences: Sequences, cursors: Cursors, fewest_live: jax.Array
   ) -> tuple[Sequences, tuple[Cursors, Tokens]]:
-    """Repeats `step` until fewer than `fewest_live` sequences are live, or STEPS_PER_CALL times.
+    """Repeats `step` until fewer than `fewest_live` sequences are live, or `steps_per_call` times.
 
-    The new tokens are [STEPS_PER_CALL, B, ...]. The cursors tell how many each sequence got.
+    The new tokens are [steps_per_call, B, ...]. The cursors tell how many each sequence got.
     """
     cursors, step = _by_sequence(cursors), jax.jit(self.step)
 
     def goes_on(carry: Any) -> jax.Array:
       count, _, cursors, _ = carry
-      return (count < STEPS_PER_CALL) & ((cursors.position < cursors.end).sum() >= fewest_live)
+      live = (cursors.position < cursors.end).sum()
+      return (count < self.steps_per_call) & (live >= fewest_live)
 
     def advance(carry: Any) -> Any:
       count, sequences, cursors, found = carry
@@ -178,7 +180,7 @@ class Decoder:
       return count + 1, sequences, cursors, jax.tree.map(put, found, new)
 
     empty = jax.tree.map(
-      lambda like: sharding.zeros((STEPS_PER_CALL, *like.shape), like.dtype, (None, 'batch')),
+      lambda like: sharding.zeros((self.steps_per_call, *like.shape), like.dtype, (None, 'batch')),
       step.eval_shape(prepared, sequences, cursors)[2],
     )
     _, sequences, *results = jax.lax.while_loop(goes_on, advance, (0, sequences, cursors, empty))

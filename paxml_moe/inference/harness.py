@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,13 +16,13 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from paxml_moe import sharding
 from paxml_moe.base_task import Decode
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.data import packing
+from paxml_moe.data import chat, packing
 from paxml_moe.data.batch import Batch
-from paxml_moe.data.records import Example
+from paxml_moe.data.records import Example, notify
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.errors import UserError
 from paxml_moe.inference.batching import map_rows, rows_that_fit
-from paxml_moe.inference.sampling import Sampler
+from paxml_moe.inference.sampling import Sampler, stop_tokens
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 from paxml_moe.training.step.objective import context_of
@@ -46,8 +46,9 @@ class HarnessModel(TemplateLM):
     self, program: Program, load_weights: Callable[[], Weights], tokenizer: Tokenizer
   ) -> None:
     super().__init__()
-    self._program, self._tokenizer = program, tokenizer
-    self._weights = functools.cache(load_weights)
+    self._program, self._weights = program, functools.cache(load_weights)
+    # Tasks and chat templates spell special tokens in their prompts, whatever PARSE_SPECIAL_TOKENS.
+    self._tokenizer = tokenizer.configured(tokenizer.adds_bos, True, tokenizer.chat_date)
 
     def score(weights: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
       batch = jax.tree.map(lambda field: sharding.constrain(field, TOKEN_AXES), batch)
@@ -66,6 +67,17 @@ class HarnessModel(TemplateLM):
       if token is not None:
         return token
     raise UserError('This task starts a text with BOS or EOS, and TOKENIZER has neither.')
+
+  @property
+  def tokenizer_name(self) -> str:
+    return self._tokenizer.name
+
+  def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+    template = self._tokenizer.chat_template()
+    rendering = template.render(chat_history, {}, True, continues=not add_generation_prompt)
+    for warning in rendering.warnings:
+      notify(f'In some requests, {warning}')
+    return rendering.text.replace(chat.SPECIAL, '')
 
   def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
     encode = (
@@ -91,10 +103,8 @@ class HarnessModel(TemplateLM):
     for numbers in by_options.values():
       settings, ends = self.generation_settings(requests[numbers[0]].args[1])
       contexts = [self.tok_encode(requests[number].args[0]) for number in numbers]
-      for number, text in zip(numbers, self._continued(contexts, settings), strict=True):
-        for end in ends:
-          text = text.partition(end)[0]
-        texts[number] = text
+      for index, text in self._answers(contexts, settings, ends):
+        texts[numbers[index]] = text
     return texts
 
   def generation_settings(self, given: dict[str, Any]) -> tuple[Decode, list[str]]:
@@ -103,8 +113,12 @@ class HarnessModel(TemplateLM):
     ends, steps = options.pop('until'), options.pop('max_gen_toks')
     samples, temperature = options.pop('do_sample'), options.pop('temperature', None)
     top_k = options.pop('top_k', None) or 0  # Tasks write 0 or -1 to turn top-k off.
+    tokenizer, usual = self._tokenizer, self._program.task.decode
+    # Decoded text has no special tokens, so a stop string that is one has to be a stop token.
+    special = [ids for ids in map(tokenizer.encode, ends) if not tokenizer.decode(ids)]
     settings = dataclasses.replace(
-      self._program.task.decode,
+      usual,
+      stop_tokens=stop_tokens(usual, tokenizer) + [ids.item() for ids in special if len(ids) == 1],
       max_steps=steps,
       temperature=float(temperature or 1) if samples else 0.0,
       top_k=top_k if top_k > 0 else None,
@@ -120,18 +134,30 @@ class HarnessModel(TemplateLM):
       )
     return settings, list(filter(None, ends))
 
-  def _continued(self, contexts: list[list[int]], settings: Decode) -> list[str]:
+  def _answers(
+    self, contexts: list[list[int]], settings: Decode, ends: list[str]
+  ) -> Iterator[tuple[int, str]]:
+    """Each context's index and answer: what follows any reasoning, up to a stop string."""
     room = self._program.seq_len - settings.max_steps
     _warn_of_truncation(sum(len(ids) > room for ids in contexts), len(contexts))
     prompts = [
       Example(np.array(ids[-room:] or [self.prefix_token_id], np.int32), is_running_text=True)
       for ids in contexts
     ]
-    rollouts = Sampler(self._program, self._tokenizer, settings=settings)(self._weights(), prompts)
-    pairs = zip(rollouts, prompts, strict=True)
-    return [
-      self._tokenizer.decode(rollout.input_ids[len(start.input_ids) :]) for rollout, start in pairs
-    ]
+    sampler = Sampler(self._program, self._tokenizer, settings=settings)
+    for sample in sampler.stream(self._weights(), sampler.requests(prompts)):
+      text = self._tokenizer.decode(sample.new_ids)
+      if not (sample.is_done or any(end in text for end in ends)):
+        continue
+      reply = self._tokenizer.parse_reply(sample.new_ids, prompts[sample.index].input_ids)
+      if sample.is_done or any(end in reply['content'] for end in ends):
+        sample.is_done = True
+        # Parsing strips whitespace, which code needs, and may find nothing outside a chat.
+        is_plain = reply.keys() == {'role', 'content'} and reply['content'] in ('', text.strip())
+        text = text if is_plain else reply['content']
+        for end in ends:
+          text = text.partition(end)[0]
+        yield sample.index, text
 
   def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
     program, length = self._program, self._program.seq_len

@@ -1,23 +1,26 @@
 """Samples continuations of prompts of any number and length."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from paxml_moe.base_task import Decode
 from paxml_moe.data import fields
-from paxml_moe.data.examples import Example
+from paxml_moe.data.examples import Example, prompt_of
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.errors import UserError
 from paxml_moe.inference import checks
 from paxml_moe.inference.batching import rows_that_fit
-from paxml_moe.inference.decode_loop import Decoder
+from paxml_moe.inference.decode_loop import STEPS_PER_CALL, Decoder
 from paxml_moe.inference.engine import Engine, Request, Sample
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 
-Prompt = str | Sequence[int] | np.ndarray | Example
+Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]] | Example
+Prompts = Prompt | Sequence[Prompt]
 
 _SHORT_PROMPT = 128  # Prompts of up to this many tokens are not grouped by length.
 _HALVINGS = 2  # How often a batch of groups may shrink to half as its samples finish.
@@ -38,6 +41,7 @@ class Sampler:
       the default, and does not limit the ids that a larger model samples for a prompt of ids.
     copies: The number of samples for each prompt. They share one prefill.
     settings: Decoding settings to use instead of the task's.
+    steps_per_call: The most tokens by which a sample grows before `stream` yields it.
   """
 
   def __init__(
@@ -48,6 +52,7 @@ class Sampler:
     has_read_text: bool = False,
     copies: int = 1,
     settings: Decode | None = None,
+    steps_per_call: int = STEPS_PER_CALL,
   ) -> None:
     self._program, self._settings = program, settings or program.task.decode
     if not program.task.causal:
@@ -62,12 +67,13 @@ class Sampler:
     self._text_limit = min(tokenizer.vocab_size, size) if tokenizer else size
     is_default = tokenizer and tokenizer.name == 'bytes' and size > _PADDED_BYTES
     self._id_limit = size if is_default and not has_read_text else self._text_limit
-    self.engine = Engine(program, Decoder(program.model, self._settings, tuple(stops)))
+    decoder = Decoder(program.model, self._settings, tuple(stops), steps_per_call)
+    self.engine = Engine(program, decoder)
 
   def __call__(
     self,
     weights: Weights,
-    prompts: Sequence[Prompt],
+    prompts: Prompts,
     first_index: int = 0,
     progress: Callable[[int], None] | None = None,
   ) -> list[Example]:
@@ -84,9 +90,9 @@ class Sampler:
           progress(1)
     return [rollouts[key] for key in sorted(rollouts)]
 
-  def requests(self, prompts: Sequence[Prompt], first_index: int = 0) -> list[Request]:
+  def requests(self, prompts: Prompts, first_index: int = 0) -> list[Request]:
     requests = []
-    for index, example in enumerate(map(self.encoded, prompts), first_index):
+    for index, example in enumerate(self.encoded(prompts), first_index):
       if not len(example.input_ids):
         raise UserError(f'Prompt {len(requests) + 1} is empty. There is nothing to continue.')
       streams = range(index * self._copies, (index + 1) * self._copies)
@@ -121,19 +127,28 @@ class Sampler:
       tempered_logprobs=tokens.tempered_logprobs,
     )
 
-  def encoded(self, prompt: Prompt) -> Example:
-    """The prompt as token ids, which are checked against the model's vocabulary."""
+  def encoded(self, prompts: Prompts) -> list[Example]:
+    """The prompts as checked token ids. A lone text, list of ids or chat is one prompt."""
+    return [self._encoded(prompt, number) for number, prompt in enumerate(_listed(prompts), 1)]
+
+  def _encoded(self, prompt: Any, number: int) -> Example:
     if isinstance(prompt, Example):
       return prompt
-    if isinstance(prompt, str) and self._tokenizer is None:
+    tokenizer, limits = self._tokenizer, self._program.blueprint.limits
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+      return prompt_of({'prompt': list(prompt)}, limits, tokenizer, number)
+    if isinstance(prompt, str) and tokenizer is None:
       raise UserError('A prompt of text needs a TOKENIZER.')
-    ids = (
-      self._tokenizer.encode_prompt(prompt)
-      if self._tokenizer and isinstance(prompt, str)
-      else prompt
-    )
-    checked = fields.tokenized_example({'input_ids': ids}, self._program.limits, None)
+    ids = tokenizer.encode_prompt(prompt) if tokenizer and isinstance(prompt, str) else prompt
+    checked = fields.tokenized_example({'input_ids': ids}, limits, None)
     return checked._replace(is_running_text=isinstance(prompt, str))
+
+
+def _listed(prompts: Any) -> list[Any]:
+  if isinstance(prompts, str | bytes | Mapping | Example):
+    return [prompts]
+  items = list(prompts.tolist() if hasattr(prompts, 'tolist') else prompts)
+  return [items] if items and isinstance(items[0], numbers.Number | Mapping) else items
 
 
 def stop_tokens(settings: Decode, tokenizer: Tokenizer | None) -> list[int]:

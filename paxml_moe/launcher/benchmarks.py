@@ -27,6 +27,8 @@ def run(launch: Launch) -> dict[str, Any]:
     raise UserError("The tasks are text, so they need a TOKENIZER that has the model's vocabulary.")
   if flags.task_dir is not None and not os.path.isdir(flags.task_dir):
     raise UserError(f'--task_dir={flags.task_dir} is no folder.')
+  if flags.apply_chat_template:
+    launch.tokenizer.chat_template()  # Raises if there is none.
   load = functools.cache(launch.weights)
   model = HarnessModel(program, lambda: load().weights, launch.tokenizer)
 
@@ -54,6 +56,7 @@ def run(launch: Launch) -> dict[str, Any]:
     task_manager=tasks,
     limit=flags.limit,
     num_fewshot=flags.num_fewshot,
+    apply_chat_template=flags.apply_chat_template,
     log_samples=False,
     confirm_run_unsafe_code=_may_run_code(),
   )

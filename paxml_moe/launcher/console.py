@@ -29,11 +29,13 @@ class _StatusLine:
   """
 
   def __init__(self, stream: TextIO) -> None:
-    self.lock, self._stream = threading.RLock(), stream
-    self._is_terminal, self._last_output = stream.isatty(), time.monotonic()
-    self._is_open = False
+    self.lock, self._last_output, self._is_open = threading.RLock(), time.monotonic(), False
+    self.move_to(stream)
     self._reported: activity.Activity | None = None  # The activity that the open line reports.
     self._beats = collections.Counter[str]()
+
+  def move_to(self, stream: TextIO) -> None:
+    self._stream, self._is_terminal = stream, stream.isatty()
 
   def close(self) -> None:
     """Makes way for other output."""
@@ -77,17 +79,17 @@ class _SharedStream:
   """Wraps standard output or error, so that any `print` first closes the status line."""
 
   def __init__(self, stream: TextIO, status: _StatusLine) -> None:
-    self._stream, self.status = stream, status
+    self.wrapped, self.status = stream, status
 
   def write(self, text: str) -> int:
     with self.status.lock:
       self.status.close()
-      written = self._stream.write(text)
-      self._stream.flush()
+      written = self.wrapped.write(text)
+      self.wrapped.flush()
     return written
 
   def __getattr__(self, name: str) -> Any:
-    return getattr(self._stream, name)
+    return getattr(self.wrapped, name)
 
 
 @contextlib.contextmanager
@@ -118,8 +120,13 @@ class _Handler(logging.Handler):
   On a terminal, a record with `extra={'progress': fraction}` is shown as a progress bar.
   """
 
+  def __init__(self, only_stderr: bool = False) -> None:
+    super().__init__()
+    self._only_stderr = only_stderr
+
   def emit(self, record: logging.LogRecord) -> None:
-    text, stream, progress = record.getMessage(), sys.stdout, getattr(record, 'progress', None)
+    text, progress = record.getMessage(), getattr(record, 'progress', None)
+    stream = sys.stderr if self._only_stderr else sys.stdout
     if record.levelno >= logging.WARNING:
       text, stream = f'WARNING: {text}', sys.stderr
     try:
@@ -138,6 +145,13 @@ class _Handler(logging.Handler):
 def show_log() -> None:
   _log.handlers, _log.propagate = [_Handler()], False
   _log.setLevel(logging.INFO)
+
+
+def move_to_stderr() -> None:
+  """Keeps the log and the heartbeat off standard output, which the mode needs for itself."""
+  _log.handlers = [_Handler(only_stderr=True)]
+  if isinstance(sys.stderr, _SharedStream):
+    sys.stderr.status.move_to(sys.stderr.wrapped)
 
 
 def command_name() -> str:

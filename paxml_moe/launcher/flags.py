@@ -104,6 +104,7 @@ _FLAGS = {
   'cpu_devices': _Flag('N', '', 'run on N simulated CPU devices in each process', _count),
   'json': _Flag('FILE', '', "also write the mode's result as JSON"),
   'input': _Flag('FILE', 'report, score, decode', 'what to read'),
+  'prompt': _Flag('TEXT', 'decode', 'one text to continue, in place of --input'),
   'output': _Flag('PATH', 'report, score, decode, export, tokenize', 'where to write'),
   'server_addr': _Flag('HOST:PORT', '', 'with several processes, the address of the first'),
   'num_hosts': _Flag('N', '', 'how many processes there are', _count),
@@ -117,6 +118,7 @@ _FLAGS = {
   'task_dir': _Flag('DIR', 'eval', 'a folder with task files of your own'),
   'limit': _Flag('N', 'eval', 'only the first N items of each task', _count),
   'num_fewshot': _Flag('N', 'eval', "examples before each item; the task's by default", _whole),
+  'apply_chat_template': _switch('eval', "put the tasks' prompts into the chat template"),
   'top': _Flag('N', 'plan', 'how many of the best to compile; 3 by default', _whole),
   'tokens': _Flag('N', 'plan', "a budget to give days for, as 1e12; the run's by default", _amount),
   'output_dtype': _Flag('DTYPE', 'export', 'round to this', _dtype),
@@ -196,6 +198,8 @@ def _check_mode(flags: argparse.Namespace) -> None:
     if getattr(flags, needed) in (None, {}) and not has_folder:
       hint = ' --mode=list shows the registered ones.' if needed == 'exp' else ''
       raise UserError(f'--mode={name} needs --{needed}{".KNOB=A,B" * (needed == "grid")}.{hint}')
+  if name == 'decode' and (flags.input is None) == (flags.prompt is None):
+    raise UserError('--mode=decode needs --input or --prompt, and not both.')
   if not MODES[name].configures and (flags.overrides or flags.mini):
     raise UserError(f'--mode={name} builds no experiment, so it takes no overrides and no --mini.')
   for key, flag in _FLAGS.items():

@@ -82,6 +82,8 @@ def run(argv: Sequence[str]) -> Any:
   began = time.time()
   console.show_log()
   flags = flags_lib.parse(argv)
+  if flags.mode == 'chat':
+    console.move_to_stderr()
   try:
     with trust.granted(flags.trust_code):
       return _run_mode(flags, began)

@@ -19,7 +19,8 @@ def sides_of(workload):
 
 CHECKS, KERNELS = ['selfcheck', 'sweep', 'quickstart'], ['kernels-experts', 'kernels-attention']
 WORKLOADS = ['granite', 'qwen3', 'granite-packed', 'qwen3-packed', 'granite-lora', 'qwen3-lora']
-STAGES = [*CHECKS, *(side for name in WORKLOADS for side in sides_of(name)), *KERNELS]
+SAMPLING = ['decode-granite', 'decode-qwen3', 'grpo-granite', 'grpo-qwen3']
+STAGES = [*CHECKS, *(side for name in WORKLOADS for side in sides_of(name)), *KERNELS, *SAMPLING]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,7 @@ def test_a_stage_that_does_not_pass_fails_the_command_whose_results_then_stay(
     ([], [*CHECKS, *sides_of('granite'), *sides_of('qwen3')]),
     (['qwen3', 'granite-ours', 'sweep'], ['sweep', 'granite-ours', *sides_of('qwen3')]),
     (['kernels', 'qwen3-lora'], [*sides_of('qwen3-lora'), *KERNELS]),
+    (['grpo-qwen3', 'decode'], ['decode-granite', 'decode-qwen3', 'grpo-qwen3']),
     (['all'], STAGES),
   ],
 )
@@ -93,7 +95,9 @@ def timed(seconds, **more):
 def test_the_tables_give_the_ratios_and_flag_a_fallback(fallbacks):
   kernel = {'seconds': 1e-3, 'launches': 2.0, 'flops_per_second': 6e14}
   case = {'case': 'small', 'seconds': 2e-3, 'flops_per_second': 3e14, 'kernels': []}
+  decoded = {'model': 'granite', 'rows': 64, 'positions': [128, 512], 'token_seconds': 0.002}
   outcomes = {
+    'decode-granite': Outcome('passed', '', 1, [decoded | {'live_share': 0.9, 'kernels': []}]),
     'granite-ours': timed(0.1, mfu=0.25, kernels=['experts: some path'], fallbacks=fallbacks),
     'granite-transformers': timed(0.4, kernels=[]),
     'granite-compiled': timed(0.2, kernels=[]),
@@ -111,6 +115,7 @@ def test_the_tables_give_the_ratios_and_flag_a_fallback(fallbacks):
     'granite, ours: experts: some path',
     'small 2.000 - 300',
     'down 1.000 2 600',
+    'granite 64 128 to 512 0.002 90.0%',
   }
   assert ('FALLBACK' in text) == bool(fallbacks) and 'REHEARSAL' not in text
 

@@ -2,13 +2,17 @@
 
 import importlib.util
 import json
+import types
 
 import numpy as np
 import pytest
 
+from paxml_moe.data import tokenizers
 from paxml_moe.training.step.objective import context_of
 from tests import tiny
+from tests.data import chats
 from tests.experiments import harness
+from tests.inference.scripted import script
 from tests.jobs.harness import launch, write_examples
 
 _TASKS = {
@@ -49,8 +53,34 @@ def test_without_the_extra_one_line_says_what_to_install(tmp_path, monkeypatch):
   assert '--limit is for --tasks' in launch(tmp_path, '--mode=eval', '--limit=3', status=2).err
 
 
+def test_answers_follow_the_reasoning_and_end_at_a_stop_string(tmp_path, monkeypatch):
+  pytest.importorskip('lm_eval')
+  from paxml_moe.inference.harness import HarnessModel
+
+  plain = tokenizers.load(chats.write_tokenizer(chats.PLAIN + '{# <think> #}', tmp_path))
+  model = HarnessModel(tiny.program_of(VOCAB_SIZE=263, MAX_SEQ_LEN=128), dict, plain)
+  asked = model.apply_chat_template([chats.user('a')])
+  assert model.apply_chat_template([chats.user('a'), chats.assistant('b')], False) == asked + 'b'
+  assert asked == '<|user|>a<|end|><|assistant|>' and len(model.tok_encode(asked)) == 4
+  cases = {  # For each prompt: what the model would write, the answer, and what is never sampled.
+    asked: ('<think>\n\n5\n\n</think>\n\n4\n\nmore', '4', 'ore'),
+    'b<think>': ('5\n\n6</think>4<|end|>', '4', ''),
+    'c': ('<think>cut off', '', ''),
+    'def f():': ('  pass\n\nmore', '  pass', 'more'),
+  }
+  samples = script(
+    monkeypatch, lambda request: model.tok_encode(cases[plain.spell(request.ids)][0])
+  )
+  options = {'until': ['\n\n', '<|tool|>'], 'max_gen_toks': 64}
+  answers = model.generate_until([types.SimpleNamespace(args=(text, options)) for text in cases])
+  for answer, sample, (whole, expected, rest) in zip(answers, samples, cases.values(), strict=True):
+    assert answer == expected and plain.spell(sample.new_ids) + rest == whole
+  assert model.tok_encode('<|tool|>')[0] in model.generation_settings(options)[0].stop_tokens
+
+
 @pytest.mark.slow
-def test_every_kind_of_request_gets_what_transformers_gives(oracle, tmp_path, monkeypatch):
+@pytest.mark.parametrize('is_chat', [False, True])
+def test_every_kind_of_request_gets_what_transformers_gives(oracle, tmp_path, monkeypatch, is_chat):
   import lm_eval.tasks
   from lm_eval.models.huggingface import HFLM
 
@@ -66,7 +96,10 @@ def test_every_kind_of_request_gets_what_transformers_gives(oracle, tmp_path, mo
   for name, task in _TASKS.items():
     text = {'doc_to_text': '' if name == 'reading' else 'question', 'test_split': 'train'}
     (tmp_path / f'{name}.yaml').write_text(json.dumps({'task': name, **data, **text, **task}))
-  run = harness.Run('Mixtral8x7B', mini=True, ICI_MESH_SHAPE={}, VOCAB_SIZE=259)
+  knobs = {'VOCAB_SIZE': 259}
+  if is_chat:
+    knobs = {'VOCAB_SIZE': 263, 'TOKENIZER': chats.write_tokenizer(folder=tmp_path / 'chat')}
+  run = harness.Run('Mixtral8x7B', mini=True, ICI_MESH_SHAPE={}, **knobs)
   run.export(tmp_path / 'model')
 
   answers = {HFLM: [], HarnessModel: []}
@@ -81,9 +114,12 @@ def test_every_kind_of_request_gets_what_transformers_gives(oracle, tmp_path, mo
   tasks = lm_eval.tasks.TaskManager(include_path=str(tmp_path), include_defaults=False)
   tokenizer = oracle.transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / 'model')
   theirs = HFLM(oracle.load(tmp_path / 'model'), tokenizer=tokenizer, max_length=32)
-  expected = lm_eval.simple_evaluate(theirs, tasks=list(_TASKS), task_manager=tasks)['results']
+  expected = lm_eval.simple_evaluate(
+    theirs, tasks=list(_TASKS), task_manager=tasks, apply_chat_template=is_chat
+  )['results']
   flags = ['--exp=HuggingFace', '--mode=eval', f'--tasks={",".join(_TASKS)}']
   flags += [f'--task_dir={tmp_path}', f'--json={tmp_path}/result.json']
+  flags += ['--apply_chat_template'] * is_chat
   ended = launch(tmp_path / 'job', *flags, HF_MODEL=tmp_path / 'model', MAX_SEQ_LEN=32)
   assert 'truncated on the left' in ended.err
 

@@ -52,7 +52,7 @@ def test_rollouts_can_be_scored_and_trained_on(launch, tmp_path):
   status, _, printed = launch(
     *model, '--mode=decode', '--input=prompts.jsonl', '--output=out.jsonl'
   )
-  assert status == 0 and 'Sampled 3 of 3 prompts' in printed
+  assert status == 0 and 'Sampled 3 rollouts (15 tokens)' in printed
   rollouts = list(map(json.loads, (tmp_path / 'out.jsonl').read_text().splitlines()))
   assert rollouts[1]['text'].startswith('héllo') and rollouts[2]['input_ids'][:3] == [7, 8, 9]
   assert rollouts[2]['loss_mask'] == [0] * 3 + [1] * 5

@@ -21,7 +21,7 @@ class Mode(NamedTuple):
   model_only: bool = False
 
 
-_READS, _WRITES = ('exp', 'input'), ('exp', 'output')
+_WRITES, _CONVERTS = ('exp', 'output'), ('exp', 'input', 'output')
 MODES = {
   'train': Mode('train, evaluate at intervals, and save', 'all'),
   'grid': Mode('train each point of a grid, and rank them', 'own', ('exp', 'grid')),
@@ -31,10 +31,9 @@ MODES = {
   'compile': Mode('compile the training step for its topology', 'own'),
   'lower': Mode('the same with no compiler: lower it, and estimate', 'own'),
   'plan': Mode('find the fastest mesh, remat, offload and chunks for a topology', 'own'),
-  'score': Mode(
-    'log-probabilities and routes of given tokens', 'all', (*_READS, 'output'), model_only=True
-  ),
-  'decode': Mode('sample continuations', 'all', _READS, model_only=True),
+  'score': Mode('log-probabilities and routes of given tokens', 'all', _CONVERTS, model_only=True),
+  'decode': Mode('sample continuations', 'all', model_only=True),
+  'chat': Mode('a conversation in the terminal', 'all', model_only=True),
   'export': Mode('write a Hugging Face model folder', 'all', _WRITES, model_only=True),
   'preview': Mode(
     'show the training examples as the model sees them, and count them', 'count', model_only=True

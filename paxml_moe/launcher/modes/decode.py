@@ -4,8 +4,8 @@ import json
 import logging
 from typing import Any
 
-from paxml_moe.data.examples import read_examples
-from paxml_moe.data.records import Example
+from paxml_moe.data.examples import prompt_of, read_examples
+from paxml_moe.data.records import Example, counted
 from paxml_moe.data.sources import python_stdlib
 from paxml_moe.data.tokenizers import Tokenizer
 from paxml_moe.distributed import processes
@@ -20,13 +20,21 @@ _log = logging.getLogger(__name__)
 
 def run(launch: Launch) -> dict[str, Any]:
   flags, limits, tokenizer = launch.flags, launch.program.blueprint.limits, launch.tokenizer
-  prompts = list(read_examples(flags.input, limits, tokenizer, launch.job.train_input))
+  if flags.prompt is None:
+    prompts = list(read_examples(flags.input, limits, tokenizer, launch.job.train_input))
+  else:
+    prompts = [prompt_of({'text': flags.prompt}, limits, tokenizer)]
   has_read_text = launch.job.train_input.data == python_stdlib.NAME
   sampler = Sampler(launch.program, tokenizer, has_read_text=has_read_text)
   loaded = launch.weights()
   with activity.doing('sampling', total=len(prompts)) as work:
     rollouts = sampler(loaded.weights, prompts, progress=work.advance)
-  _log.info('Sampled %d of %d prompts in %s.', work.done, work.total, format_duration(work.seconds))
+  tokens, seconds = sampler.engine.live_slots, work.seconds
+  _log.info(
+    'Sampled %s (%s) in %s: %.1f tokens/s, compilation included.',
+    *(counted(work.done, 'rollout'), counted(tokens, 'token'), format_duration(seconds)),
+    tokens / seconds,
+  )
   records = [_as_record(rollout, tokenizer) for rollout in rollouts]
   if not flags.output:
     for record in records:

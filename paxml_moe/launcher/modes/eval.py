@@ -26,8 +26,8 @@ _READING_FIELDS = (
 def run(launch: Launch) -> dict[str, Any]:
   if launch.flags.tasks:
     return benchmarks.run(launch)
-  for name in ('task_dir', 'limit', 'num_fewshot'):
-    if getattr(launch.flags, name) is not None:
+  for name in ('task_dir', 'limit', 'num_fewshot', 'apply_chat_template'):
+    if (value := getattr(launch.flags, name)) is not None and value is not False:
       raise UserError(f'--{name} is for --tasks.')
   if (data := _evaluation_input(launch)) is None:
     raise UserError('There is nothing to evaluate on. Set EVAL_DATA.')
