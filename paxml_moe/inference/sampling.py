@@ -107,7 +107,7 @@ class Sampler:
       self._needs_check = False
     steps, (prompts, longest) = self._settings.max_steps, self._shape
     lengths = np.array([len(request.ids) + request.max_tokens - steps for request in requests])
-    for width, group in _by_length(lengths, longest):
+    for width, group in _by_length(np.maximum(lengths, 1), longest):
       own = {index: requests[index] for index in group.tolist()}
       samples = sum(len(request.streams) for request in own.values())
       slots = prompts * self._copies or min(samples, rows_that_fit(self._program, width + steps))
