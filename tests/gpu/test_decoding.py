@@ -67,6 +67,10 @@ def test_a_step_copies_no_cache_and_no_weights(name, layers):
   assert 'cached_attention' in memory_traffic.count(text).kernels
   for step, _, _ in hlo.schedule(text):
     if step.opcode in ('copy', 'copy-start', 'fusion') and step.bytes > 2**24:
-      # Only two ops may have a large result: the cache's scatter, and the delta rule's update.
+      # Besides kernels, only two ops may have a large result: the cache's scatter, and
+      # the delta rule's update.
       root = list(step.callees[0].instructions.values())[-1] if step.callees else step
-      assert root.opcode == 'scatter' or (root.opcode, name) == ('add', 'Qwen3Next80B'), step.name
+      assert root.opcode in ('scatter', 'custom-call') or (root.opcode, name) == (
+        'add',
+        'Qwen3Next80B',
+      ), step.name

@@ -5,7 +5,7 @@ import pytest
 from paxml_moe.kernels import backend, verify
 from paxml_moe.kernels.attention.cached import CachedSpec
 from paxml_moe.kernels.expert_mlp import every_expert
-from paxml_moe.kernels.expert_mlp.case import ExpertOptions, case_for
+from paxml_moe.kernels.expert_mlp.case import ExpertOptions, ExpertsProblem
 from paxml_moe.layers.activations import Glu
 
 CPU = backend.Backend('cpu')
@@ -29,6 +29,6 @@ def test_attention_over_a_cache(channels, value_channels, has_sinks):
 )
 def test_every_expert_on_every_token(options):
   top_k = 1 if options.weight_input else 3  # With 3, some tokens choose an expert twice.
-  case = case_for(every_expert.run, options, 'float32', 16, 8, (20, 4, top_k))
+  case = ExpertsProblem('float32', 16, 8, options).case_for(every_expert.run, 20, 4, top_k)
   forward = case._replace(op=lambda *x: case.op(*x)[0], formula=lambda *x: case.formula(*x)[0])
   assert verify.check('every expert', forward, CPU).fault is None

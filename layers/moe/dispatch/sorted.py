@@ -72,7 +72,7 @@ class SortedDispatch(Dispatch):
     mlp_options = ExpertOptions.of(experts.for_kernels())
     spec = ExpertsSpec(x.dtype.name, width, hidden, *tiles, self._three_d, *dtypes, mlp_options)
     if self._runs_every_expert(routing, experts):
-      kernels: Kernels = every_expert.EveryExpert(row_tile=0, has_ragged_exchange=False)
+      kernels: Kernels = every_expert.EveryExpert(row_tile=0)
     else:
       kernels = op_spec.select(dataclasses.replace(spec, decodes=options.reads_cache)).code
     # Decoding drops no token, so that no sample depends on the rest of its batch.
