@@ -66,7 +66,8 @@ class GatedDeltaNet(Layer):
       self.chunk_size,
     )
     self.remember('state', state)
-    self.count_flops(3 * 2 * value.size * self.key_dims)  # Two reads of the state, and one write.
+    # Each token makes three products with the recurrent state: two to read it, and one to write.
+    self.count_flops(3 * 2 * value.size * self.key_dims)
 
     gate = self.child('gate', self.linear_tpl)(x, value_shape, ('heads', None))
     gated = self.apply_child('output_norm', self.output_norm_tpl, reads, ctx) * jax.nn.silu(gate)

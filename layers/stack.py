@@ -85,10 +85,10 @@ class Repeat(Layer):
 
     def as_function(name: str, runner: BlockRunner) -> _Block:
       weights = variables_at(self, name).get(PARAMS, {})
-      in_place = backend.is_one_cpu() and not initializing
+      in_place = backend.is_one_cpu() and not (initializing or ctx.reads_cache)
       # On one CPU, blocks can read their weights from the stacked arrays (see `InStack`). The
       # scan's gradient needs those arrays distinct from its inputs, hence a copy, which XLA drops.
-      stacks = jax.tree.map(_copy_of_stack, weights if in_place else None, is_leaf=is_unstacked)
+      stacks = jax.tree.map(jnp.copy, weights if in_place else None)
 
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
@@ -315,10 +315,6 @@ def _loop_ahead(
   start = x, prefetch.fetch(specs, stacked, 0)
   (x, fetched), outputs = loop(run_period, start, steps, len(layers))
   return prefetch.finish(specs, x, fetched, stacked, len(layers) - 1), outputs
-
-
-def _copy_of_stack(weight: jax.Array | Unstacked) -> jax.Array | None:
-  return None if isinstance(weight, Unstacked) else jnp.copy(weight)
 
 
 def _unrolled(step: Callable[..., Any], carry: Any, inputs: Any, times: int) -> tuple[Any, Any]:

@@ -13,7 +13,8 @@ from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import scaled_normal
 
-# Output groups are sharded like key heads: over the tensor axis, if it divides their number.
+# The groups of heads that share an output projection are sharded like key heads: over the tensor
+# axis, if it divides their number.
 _GROUP_AXES = ('kv_heads', None)
 
 

@@ -92,8 +92,8 @@ class LatentAttention(Layer):
     )
     mixed = core(query, key, to_heads('value', latent, self.value_dims), ctx, **choice)
     if ctx.logit_limit is not None:
-      # QK_CLIP shrinks query and key by sqrt(excess) each. The rotated key channels are shared by
-      # all heads and cannot shrink, so on those the query takes the full factor.
+      # QK_CLIP divides a head's logits by their excess over the limit: query and key each by its
+      # root. All heads share the rotated key channels, so on those the query takes the full factor.
       excess = logit_excess(self, core, query, key, ctx)[:, None]
       half = excess**0.5 * jnp.ones(self.unrotated_dims)
       full = excess * jnp.ones(self.rotated_dims)

@@ -77,9 +77,10 @@ def _rotate_half(x: jax.Array, left: np.ndarray, right: np.ndarray) -> jax.Array
   size = x.shape[-1]
   matrix = np.zeros((size, size), np.float32)
   matrix[left, right], matrix[right, left] = 1, -1
-  if backend.current().name != 'gpu' or not len(left):  # A TPU is slow to shuffle channels.
+  # A TPU swaps channels faster by a matmul than by a shuffle. On a GPU, `jnp.flip` fuses with the
+  # ops around it, whereas a matmul would be a separate kernel.
+  if backend.current().name != 'gpu' or not len(left):
     return jnp.matmul(x, matrix.astype(x.dtype), precision='highest')
-  # On a GPU a flip fuses with the ops around it, whereas a matmul would be a separate kernel.
   start, stop = left[0], right[-1] + 1
   pairs = x[..., start:stop].reshape(*x.shape[:-1], -1, 2, right[0] - start)
   swapped = jnp.flip(pairs, -2).reshape(*x.shape[:-1], -1)

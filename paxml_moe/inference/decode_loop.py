@@ -92,6 +92,24 @@ class Decoder:
     head = self.model(weights, Context(ones, ones, ones, cache_size=1)).readout
     return Prepared(copies, head.with_aligned_table().replace(hidden=None))
 
+  def completed(self, prepared: Prepared, weights: Weights, as_views: bool) -> Prepared:
+    """Adds the weights that `prepare` left out. Passing them through `jit` would copy them.
+
+    A CPU would copy a layer's slice of a stack in every step. With `as_views`, which is for a lone
+    CPU device, each layer instead gets an array that shares the stack's memory.
+    """
+
+    def in_place(path: str) -> Any:
+      weight = weights[path]
+      if not (as_views and self.settings.use_cache and self.model.blueprint.layers_of(path)):
+        return weight
+      return Unstacked(
+        jax.device_put(tuple(np.asarray(weight)), weight.sharding.update(spec=jax.P()))
+      )
+
+    rest = self.model.blueprint.weights.keys() - prepared.weights.keys()
+    return prepared._replace(weights=prepared.weights | {path: in_place(path) for path in rest})
+
   @keep_unsharded('length')
   def prefill(
     self, size: int, weights: Weights, prompts: jax.Array, lengths: jax.Array, routes: Any
@@ -199,13 +217,11 @@ class Decoder:
   def _needs_copy(self, path: str, spec: WeightSpec) -> bool:
     if not self.settings.use_cache or 'vocab' in spec.axes[:1]:
       return False  # An embedding casts only the rows that it looks up.
-    if backend.is_one_cpu() and 'experts' in spec.axes[:1]:
-      return False  # The CPU's expert kernels read from the stack.
-    # A CPU would copy each layer's slice in every step. An accelerator has no memory to spare for a
-    # second copy of a frozen model.
-    slices_badly = backend.current().name == 'cpu' or math.prod(spec.shape) < _LARGE_WEIGHT
-    is_stacked = self.model.blueprint.layers_of(path) is not None
-    return spec.cast is not None or spec.is_staged or (is_stacked and slices_badly)
+    # An accelerator has no memory to spare for a second copy of a frozen model's large weights.
+    is_small = math.prod(spec.shape) < _LARGE_WEIGHT
+    unstacks = self.model.blueprint.layers_of(path) is not None and not backend.is_one_cpu()
+    unstacks &= is_small or backend.current().name == 'cpu'
+    return spec.cast is not None or spec.is_staged or unstacks
 
   def _by_layer(self, path: str, x: jax.Array) -> Any:
     return x if self.model.blueprint.layers_of(path) is None else Unstacked(jnp.unstack(x))

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from paxml_moe import sharding
 from paxml_moe.data.batch import ROUTE_LIVE
 from paxml_moe.inference import decode_loop
 from paxml_moe.inference.decode_loop import Cursors, Decoder, Prepared, Sequences, Tokens
-from paxml_moe.kernels import op_spec
+from paxml_moe.kernels import backend, op_spec
 from paxml_moe.kernels.expert_mlp.layout import round_up
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
@@ -24,7 +25,9 @@ from paxml_moe.training.step.state import bytes_per_device
 _log = logging.getLogger(__name__)
 # While sequences wait, the device loop returns to the host once this share of its slots is free.
 _FREE_SHARE = 1 / 16
-_PREFILL_SHARE = 1 / 4  # The most prompts in one prefill, as a share of the slots.
+# A prefill has prompts for this share of the slots, or more if it would have fewer than this many
+# tokens: it reads all the weights, however few tokens it has.
+_PREFILL_SHARE, _PREFILL_TOKENS = 1 / 4, 1024
 _NARROW_WIDTHS = (16, 64, 256)  # Prompts are padded to one of these, or to a larger power of 2.
 # XLA would merge matmuls that share an input, by concatenating their weights in every step.
 _GPU_LOOP_FLAGS = {'xla_gpu_dot_merger_threshold_mb': 0}
@@ -80,7 +83,7 @@ class Engine:
   def __init__(self, program: Program, decoder: Decoder) -> None:
     self._program, self.decoded_slots, self.live_slots = program, 0, 0
     with program.tracing():
-      self._shards = sharding.num_shards('batch')
+      self._shards, self._is_one_cpu = sharding.num_shards('batch'), backend.is_one_cpu()
     self._decoder, self._verified = decoder, set[tuple[int, ...]]()
     and_results = None, program.replicated
     self._prepare = program.jit(decoder.prepare, out_shardings=None)
@@ -112,15 +115,13 @@ class Engine:
       halvings: How often the batch may shrink to half once nothing waits. Each time compiles anew.
     """
     slots, size = self._rounded(slots, size)
-    prepared = _completed(self._prepare(weights), weights)
-    copies = max(len(request.streams) for request in requests.values())
-    at_once = round_up(max(int(slots * _PREFILL_SHARE) // copies, 1), self._shards)
-    waiting = self._prefilled(weights, requests, at_once, size)
+    prepared = self._decoder.completed(self._prepare(weights), weights, self._is_one_cpu)
+    waiting = self._prefilled(weights, requests, slots, size)
     unstarted = sum(len(request.streams) for request in requests.values())
     batch = _Batch(slots)
     while unstarted or batch.samples:
       free = [slot for slot in range(len(batch)) if slot not in batch.samples][:unstarted]
-      self._admit(batch, zip(free, waiting, strict=False), at_once * copies)
+      self._admit(batch, zip(free, waiting, strict=False))
       unstarted -= len(free)
       while halvings and not unstarted and len(batch.samples) <= (half := self._half_of(batch)):
         batch.sequences = self._select(batch.sequences, self._put(batch.shrink(half)))
@@ -155,7 +156,9 @@ class Engine:
     prompts = abstract(self._padded([], slots, min(padded_width(1), size), replays=False))
     sequences, _ = results(self._prefill.trace(size, weights, *prompts))
     inputs = abstract((_Batch(slots).cursors, np.int32(1)))
-    traced = self._steps.trace(_completed(prepared, weights), sequences, *inputs)
+    traced = self._steps.trace(
+      self._decoder.completed(prepared, weights, False), sequences, *inputs
+    )
     return traced, bytes_per_device([weights[path] for path in prepared.weights])
 
   def _rounded(self, slots: int, size: int) -> tuple[int, int]:
@@ -168,9 +171,9 @@ class Engine:
     return len(batch) // self._shards // 2 * self._shards
 
   def _prefilled(
-    self, weights: Weights, requests: Mapping[int, Request], at_once: int, size: int
+    self, weights: Weights, requests: Mapping[int, Request], slots: int, size: int
   ) -> Iterator['_Ready']:
-    """Prefills prompts `at_once`, when their samples are asked for. Wide prompts go first.
+    """Prefills a few prompts at a time, when their samples are asked for. Wide prompts go first.
 
     A prompt's padded width follows from its own length, so other prompts do not change its result.
     """
@@ -178,7 +181,10 @@ class Engine:
     for index, request in requests.items():
       by_width[min(padded_width(len(request.ids)), size)].append(index)
     replays = any(request.routes is not None for request in requests.values())
+    groups = slots // max(len(request.streams) for request in requests.values())
     for width, indices in sorted(by_width.items(), reverse=True):
+      at_once = max(int(groups * _PREFILL_SHARE), min(groups, _PREFILL_TOKENS // width), 1)
+      at_once = round_up(at_once, self._shards)
       for first in range(0, len(indices), at_once):
         group = indices[first : first + at_once]
         inputs = self._padded([requests[index] for index in group], at_once, width, replays)
@@ -202,18 +208,19 @@ class Engine:
         routes[row, first : first + len(request.routes)] = request.routes
     return ids, lengths, routes
 
-  def _admit(self, batch: '_Batch', arrivals: Iterator[tuple[int, '_Ready']], most: int) -> None:
-    """Copies prefilled sequences into their slots. One prefill has at most `most` of them."""
+  def _admit(self, batch: '_Batch', arrivals: Iterator[tuple[int, '_Ready']]) -> None:
+    """Copies prefilled sequences into their slots, a fixed number in each call."""
+    most = math.ceil(2 * len(batch) * _FREE_SHARE)
     for _, group in itertools.groupby(arrivals, lambda pair: pair[1].prefill):
-      slots, rows = len(batch) + np.arange(most, dtype=np.int32), np.zeros(most, np.int32)
-      for number, (slot, ready) in enumerate(group):
-        slots[number], rows[number] = slot, ready.row
-        batch.start(slot, ready)
-      if batch.sequences is None:
-        batch.sequences = self._select(ready.sequences, self._put(np.zeros(len(batch), np.int32)))
-      batch.sequences = self._insert(
-        batch.sequences, self._put(slots), ready.sequences, self._put(rows)
-      )
+      while part := list(itertools.islice(group, most)):
+        slots, rows = len(batch) + np.arange(most, dtype=np.int32), np.zeros(most, np.int32)
+        for number, (slot, ready) in enumerate(part):
+          slots[number], rows[number] = slot, ready.row
+          batch.start(slot, ready)
+        if batch.sequences is None:
+          batch.sequences = self._select(ready.sequences, self._put(np.zeros(len(batch), np.int32)))
+        slots, rows = self._put((slots, rows))
+        batch.sequences = self._insert(batch.sequences, slots, ready.sequences, rows)
 
   def _advance(self, prepared: Prepared, batch: '_Batch', fewest_live: int) -> Iterator[Sample]:
     """Runs the device loop once, yields the samples that grew, and frees finished ones' slots."""
@@ -292,11 +299,6 @@ def padded_width(length: int) -> int:
   """The width that a prompt is padded to. Each width compiles a prefill."""
   wide = 1 << (length - 1).bit_length()
   return next((width for width in _NARROW_WIDTHS if length <= width), wide)
-
-
-def _completed(prepared: Prepared, weights: Weights) -> Prepared:
-  """Adds the weights that needed no preparing. Passing them through `jit` would copy them."""
-  return prepared._replace(weights=weights | prepared.weights)
 
 
 def _part_of(arrays: Any, index: Any) -> Any:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.base_task import Decode
-from paxml_moe.inference.decode_loop import Decoder
+from paxml_moe.inference.decode_loop import Decoder, Prepared
 from paxml_moe.inference.engine import Engine, Request
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.inference.scoring import Scorer, stack_examples
@@ -63,6 +63,19 @@ def test_a_later_turn_replays_its_routes_and_goes_on_with_its_random_stream(engi
   assert np.abs(forced.logprobs[:7] - whole.logprobs[:7]).max() > 1e-5
 
 
+def test_on_one_cpu_a_layer_shares_its_stacks_memory_and_outlives_its_donation():
+  program = tiny.plain_program()
+  decoder, weights = Decoder(program.model, Decode(), ()), program.initial_weights()
+  path = next(path for path in weights if path.endswith('experts.up'))
+  layers = decoder.completed(Prepared({}, None), weights, as_views=True).weights[path].layers
+  assert (
+    layers[1].unsafe_buffer_pointer() == weights[path].unsafe_buffer_pointer() + layers[0].nbytes
+  )
+  expected = np.array(layers[1])
+  jax.jit(lambda stack: stack + 1, donate_argnums=0)(weights[path]).block_until_ready()
+  np.testing.assert_array_equal(layers[1], expected)
+
+
 def test_the_caller_can_end_a_sample_and_its_slot_is_reused(engine):
   requests, lengths = random_requests(0, 9, shortest=50, longest=50), {}
   for sample in engine.run(tiny.first_weights(), requests, 8, 64):
@@ -92,7 +105,7 @@ def test_the_caller_can_end_a_sample_and_its_slot_is_reused(engine):
   ids=str,
 )
 def test_a_mesh_decodes_what_one_device_scores(devices, settings):
-  """As a 'gpu', simulated devices run an accelerator's XLA code: every expert on every token."""
+  """As a 'gpu', simulated devices run the XLA code of an accelerator."""
   program = tiny.program_of(MAX_DECODE_STEPS=4, MOE_BUFFER_FACTOR=0.25, **settings)
   program.backend = backend.Backend(devices, 'cpu', plain=frozenset(backend.SWITCHES))
   weights = jax.device_put(tiny.first_weights(), program.shardings.weights)

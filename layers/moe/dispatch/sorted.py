@@ -15,7 +15,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.expert_parallel import chunks, overflow
 from paxml_moe.expert_parallel.ring import Ring
 from paxml_moe.expert_parallel.weights import for_this_device
-from paxml_moe.kernels import backend, op_spec
+from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.expert_mlp import every_expert, layout
 from paxml_moe.kernels.expert_mlp.api import Spec, expert_mlp
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions
@@ -71,7 +71,7 @@ class SortedDispatch(Dispatch):
     dtypes = self.token_dtype, options.matmul_dtype
     mlp_options = ExpertOptions.of(experts.for_kernels())
     spec = ExpertsSpec(x.dtype.name, width, hidden, *tiles, self._three_d, *dtypes, mlp_options)
-    if self._runs_every_expert(routing, experts):
+    if self._runs_every_expert(x, routing, experts):
       kernels: Kernels = every_expert.EveryExpert(row_tile=0)
     else:
       kernels = op_spec.select(dataclasses.replace(spec, decodes=options.reads_cache)).code
@@ -101,7 +101,7 @@ class SortedDispatch(Dispatch):
     return overflow.Served(terms.sum(axis=0, dtype=x.dtype), dropped, extra)
 
   @nn.nowrap
-  def _runs_every_expert(self, routing: Routing, experts: ExpertBank) -> bool:
+  def _runs_every_expert(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> bool:
     """Whether this is a decoding step that is faster with no sort."""
     options, (sequences, _, top_k) = self._options(), routing.ids.shape
     tokens = sequences // sharding.num_shards('batch') * sharding.num_shards('experts')
@@ -109,8 +109,7 @@ class SortedDispatch(Dispatch):
       options.reads_cache
       and self._gathers_tokens
       and not options.matmul_dtype
-      and backend.current().name != 'cpu'
-      and every_expert.suits(tokens, top_k, experts.shape[0])
+      and every_expert.suits(tokens, top_k, experts.shape[0], x.dtype)
     )
 
   @nn.nowrap

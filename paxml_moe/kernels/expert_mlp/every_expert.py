@@ -1,4 +1,4 @@
-"""The expert MLP for a decoding step on an accelerator: every expert runs on every token.
+"""The expert MLP for a decoding step: every expert runs on every token.
 
 A batch that is small, but reaches most experts, takes as long as reading their weights. So dense
 matmuls cost nothing extra, and the tokens need no sort, gather or scatter.
@@ -8,22 +8,28 @@ import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
+from paxml_moe.kernels import backend
 from paxml_moe.kernels.expert_mlp.params import Bank, Routing, Transposed
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
 
-# With more tokens than this, an H100's matmuls take longer than reading their bfloat16 weights.
-_MOST_TOKENS = 256
+# With more tokens than this, the matmuls take longer than reading their weights: on an H100 in
+# bfloat16, and on a CPU in float32.
+_MOST_TOKENS, _MOST_TOKENS_ON_CPU = 256, 32
 
 
 class EveryExpert(Kernels):
   """Selects this back end."""
 
 
-def suits(tokens: int, top_k: int, experts: int) -> bool:
+def suits(tokens: int, top_k: int, experts: int, dtype: DTypeLike) -> bool:
   """Whether this beats sorting: the tokens are few, but with even routing each expert has one."""
-  return tokens <= _MOST_TOKENS and tokens * top_k >= experts
+  most = _MOST_TOKENS
+  if backend.current().name == 'cpu':  # In bfloat16, it would upcast all the weights in every step.
+    most = _MOST_TOKENS_ON_CPU if dtype == jnp.float32 else 0
+  return tokens <= most and tokens * top_k >= experts
 
 
 def run(tokens: Array, routing: Routing, experts: Bank) -> Array:
