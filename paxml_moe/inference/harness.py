@@ -152,9 +152,10 @@ class HarnessModel(TemplateLM):
       reply = self._tokenizer.parse_reply(sample.new_ids, prompts[sample.index].input_ids)
       if sample.is_done or any(end in reply['content'] for end in ends):
         sample.is_done = True
-        # Parsing strips whitespace, which code needs, and may find nothing outside a chat.
-        is_plain = reply.keys() == {'role', 'content'} and reply['content'] in ('', text.strip())
-        text = text if is_plain else reply['content']
+        # Unless parsing found some structure, keep the text as it is: code needs its indentation.
+        whole = self._tokenizer.reply_text(sample.new_ids).strip()
+        if reply.keys() != {'role', 'content'} or reply['content'].strip() not in ('', whole):
+          text = reply['content']
         for end in ends:
           text = text.partition(end)[0]
         yield sample.index, text

@@ -91,7 +91,7 @@ class Sampler:
     return [rollouts[key] for key in sorted(rollouts)]
 
   def requests(self, prompts: Prompts, first_index: int = 0) -> list[Request]:
-    requests = []
+    requests: list[Request] = []
     for index, example in enumerate(self.encoded(prompts), first_index):
       if not len(example.input_ids):
         raise UserError(f'Prompt {len(requests) + 1} is empty. There is nothing to continue.')

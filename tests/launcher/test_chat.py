@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -139,5 +140,5 @@ def test_two_processes_answer_the_first_ones_input(tokenizer, tmp_path):
     for host in hosts:
       host.kill()
   replies = printable(''.join(f'{message["content"]}\n' for message in history()[1::2]))
-  assert len(history()) == 4 and (tmp_path / '0.out').read_text() == replies
-  assert not (tmp_path / '1.out').read_text()
+  printed = [re.sub(r'\[Gloo\].*\n', '', (tmp_path / f'{n}.out').read_text()) for n in (0, 1)]
+  assert len(history()) == 4 and printed == [replies, '']

@@ -231,7 +231,7 @@ class Reader:
       if self._variables.get(name) != value
     }
     has_own_environment = changed - {'_', 'SHLVL', 'PWD', 'OLDPWD'}
-    if has_own_environment or re.search('--server_addr|--help', ' '.join(arguments)):
+    if has_own_environment or re.search('--server_addr|--help|--mode=chat', ' '.join(arguments)):
       return shlex.join([sys.executable, str(pages.ROOT / 'main.py'), *arguments])
     status, output = _launch(arguments)
     return f'cat {shlex.quote(str(_write(request / "output", output)))}; (exit {status})'

@@ -46,6 +46,7 @@ def _next_line() -> str | None:
   try:
     return input('> ' if sys.stdin.isatty() else '').removesuffix('\r')
   except EOFError:
+    print(end='\n' * sys.stdin.isatty())
     return None
   except UnicodeDecodeError as error:
     raise UserError(f'Standard input is not valid {error.encoding}.') from None
