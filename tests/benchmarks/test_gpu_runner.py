@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks.gpu.runner import Runner, Stage
 from benchmarks.gpu.stages import (
+  summarize_cases,
   summarize_checks,
-  summarize_kernels,
   summarize_step,
   summarize_training,
 )
@@ -125,7 +125,7 @@ def test_an_interrupt_keeps_what_has_ended(run, request):
     (summarize_training, {'step': 7, 'eval_loss': None}, 'failed', 'no finite'),
     (summarize_training, {'peak_bytes': 7}, 'failed', 'eval_loss'),
     (summarize_step, {'step_seconds': 1, 'fallbacks': ['experts: XLA']}, 'failed', 'experts: XLA'),
-    (summarize_kernels, [{'fallbacks': []}, {'fallbacks': ['XLA']}], 'failed', 'a fallback'),
+    (summarize_cases, [{'fallbacks': []}, {'fallbacks': ['XLA']}], 'failed', 'a fallback'),
   ],
 )
 def test_exiting_with_zero_is_not_enough_to_pass(run, summarize, result, status, detail):
