@@ -73,7 +73,8 @@ class DotProductAttention(Layer):
       raise UserError(f'{key.shape[2]} key and value heads do not divide {heads} query heads.')
     query = scaled(query, self.scale)
     sinks = self.weight('sinks', (heads,), ('heads',), Constant(0)) if self.use_sinks else None
-    cache = self.cache(key, value, ctx) if ctx.decoding else key
+    if ctx.decoding:
+      cache = self.cache(key, value, ctx)
     if ctx.reads_cache:
       filled = jnp.minimum(self._in_chunk(ctx).positions + 1, cache.shape[1]) * ctx.token_mask
       value_channels = 0 if value is None else head_dims, cache.shape[-1]
@@ -105,7 +106,9 @@ class DotProductAttention(Layer):
 
   def _in_chunk(self, ctx: Context) -> Context:
     """The context with positions that count from the start of the attention chunk."""
-    return ctx.replace(positions=ctx.positions % self.chunk_size) if self.chunk_size else ctx
+    if self.chunk_size is None:
+      return ctx
+    return dataclasses.replace(ctx, positions=ctx.positions % self.chunk_size)
 
   def _groups(self, ctx: Context) -> jax.Array:
     """Ids [B, T] that are equal for tokens of the same document and the same attention chunk."""

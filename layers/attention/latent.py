@@ -1,5 +1,6 @@
 """Multi-head latent attention: keys and values, and often queries, pass through a low rank."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -84,7 +85,8 @@ class LatentAttention(Layer):
         attend = functools.partial(core, key=latent_key, value=None, ctx=ctx, **choice)
         return project_out(self._absorbed(attend, core.scale, query, latent))
       core.cache(latent_key, None, ctx)
-      ctx = ctx.replace(cache_size=None)  # So that the core does not cache every head's keys too.
+      # With no cache size, the core does not cache every head's keys as well.
+      ctx = dataclasses.replace(ctx, cache_size=None)
 
     shared_key = jnp.broadcast_to(shared_key, (*query.shape[:3], self.rotated_dims))
     key = jnp.concatenate(
@@ -117,7 +119,7 @@ class LatentAttention(Layer):
     The value projection moves onto the result, [B, 1, N, V]. No head's keys or values are made.
     """
 
-    def times(subscripts: str, heads: jax.Array, name: str, dims: int) -> jax.Array:
+    def times(subscripts: str, heads: jax.Array, name: str, dims: int) -> Any:
       linear = self.child(name, self.head_linear_tpl)
       matrices = linear.matrices(latent, (self.num_heads, dims), ('heads', None), (None,))
       return sum(sharding.einsum(subscripts, heads, matrix, out=QUERY_AXES) for matrix in matrices)

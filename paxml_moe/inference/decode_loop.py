@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from paxml_moe import sharding
 from paxml_moe.base_layer.cache import filled
@@ -36,7 +37,7 @@ class Prepared(NamedTuple):
   """The weights as a decoding step reads them."""
 
   weights: dict[str, Any]
-  head: Readout  # With no hidden states.
+  head: Readout  # Each step replaces its hidden states.
 
 
 class Sequences(NamedTuple):
@@ -90,22 +91,19 @@ class Decoder:
     # The compiler drops all of this call but the head's table.
     ones = sharding.zeros((sharding.num_shards('batch'), 1), jnp.int32, _ROWS) + 1
     head = self.model(weights, Context(ones, ones, ones, cache_size=1)).readout
-    return Prepared(copies, head.with_aligned_table().replace(hidden=None))
+    return Prepared(copies, dataclasses.replace(head.with_aligned_table(), hidden=jnp.zeros(())))
 
-  def completed(self, prepared: Prepared, weights: Weights, as_views: bool) -> Prepared:
+  def completed(self, prepared: Prepared, weights: Weights, cpu: Sharding | None) -> Prepared:
     """Adds the weights that `prepare` left out. Passing them through `jit` would copy them.
 
-    A CPU would copy a layer's slice of a stack in every step. With `as_views`, which is for a lone
-    CPU device, each layer instead gets an array that shares the stack's memory.
+    A CPU would copy a layer's slice of a stack in every step. So on `cpu`, if that is a lone CPU,
+    each layer gets an array that shares the stack's memory.
     """
 
     def in_place(path: str) -> Any:
-      weight = weights[path]
-      if not (as_views and self.settings.use_cache and self.model.blueprint.layers_of(path)):
-        return weight
-      return Unstacked(
-        jax.device_put(tuple(np.asarray(weight)), weight.sharding.update(spec=jax.P()))
-      )
+      if not (cpu and self.settings.use_cache and self.model.blueprint.layers_of(path)):
+        return weights[path]
+      return Unstacked(jax.device_put(tuple(np.asarray(weights[path])), cpu))
 
     rest = self.model.blueprint.weights.keys() - prepared.weights.keys()
     return prepared._replace(weights=prepared.weights | {path: in_place(path) for path in rest})
@@ -151,7 +149,7 @@ class Decoder:
     cursors, size = _by_sequence(cursors), sequences.tokens.shape[1]
     is_live = cursors.position < cursors.end
     sample = sharding.per_shard(jax.vmap(self._sample), (_ROWS, _ROWS), [_ROWS] * 3)
-    logits = prepared.head.replace(hidden=sequences.hidden).last_logits()
+    logits = dataclasses.replace(prepared.head, hidden=sequences.hidden).last_logits()
     ids, logprobs, tempered = sample(logits, cursors)
 
     position = jnp.minimum(cursors.position, size - 1)[:, None]

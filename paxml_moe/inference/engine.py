@@ -83,7 +83,8 @@ class Engine:
   def __init__(self, program: Program, decoder: Decoder) -> None:
     self._program, self.decoded_slots, self.live_slots = program, 0, 0
     with program.tracing():
-      self._shards, self._is_one_cpu = sharding.num_shards('batch'), backend.is_one_cpu()
+      self._shards = sharding.num_shards('batch')
+      self._lone_cpu = program.replicated if backend.is_one_cpu() else None
     self._decoder, self._verified = decoder, set[tuple[int, ...]]()
     and_results = None, program.replicated
     self._prepare = program.jit(decoder.prepare, out_shardings=None)
@@ -115,7 +116,7 @@ class Engine:
       halvings: How often the batch may shrink to half once nothing waits. Each time compiles anew.
     """
     slots, size = self._rounded(slots, size)
-    prepared = self._decoder.completed(self._prepare(weights), weights, self._is_one_cpu)
+    prepared = self._decoder.completed(self._prepare(weights), weights, self._lone_cpu)
     waiting = self._prefilled(weights, requests, slots, size)
     unstarted = sum(len(request.streams) for request in requests.values())
     batch = _Batch(slots)
@@ -157,7 +158,7 @@ class Engine:
     sequences, _ = results(self._prefill.trace(size, weights, *prompts))
     inputs = abstract((_Batch(slots).cursors, np.int32(1)))
     traced = self._steps.trace(
-      self._decoder.completed(prepared, weights, False), sequences, *inputs
+      self._decoder.completed(prepared, weights, cpu=None), sequences, *inputs
     )
     return traced, bytes_per_device([weights[path] for path in prepared.weights])
 

@@ -67,7 +67,7 @@ def test_on_one_cpu_a_layer_shares_its_stacks_memory_and_outlives_its_donation()
   program = tiny.plain_program()
   decoder, weights = Decoder(program.model, Decode(), ()), program.initial_weights()
   path = next(path for path in weights if path.endswith('experts.up'))
-  layers = decoder.completed(Prepared({}, None), weights, as_views=True).weights[path].layers
+  layers = decoder.completed(Prepared({}, None), weights, program.replicated).weights[path].layers
   assert (
     layers[1].unsafe_buffer_pointer() == weights[path].unsafe_buffer_pointer() + layers[0].nbytes
   )

@@ -44,8 +44,8 @@ def attend_cached(
     batch, _, heads, dims = query.shape
     grouped = query.reshape(batch, cache.shape[2], -1, dims)
     sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3])
-    shape = *grouped.shape[2:], cache.shape[1] % _UNIT, cache.shape[3], value_channels
-    attend = op_spec.select(CachedSpec(query.dtype.name, *shape, sinks is not None)).code
+    sizes = grouped.shape[2], dims, cache.shape[1] % _UNIT, cache.shape[3], value_channels
+    attend = op_spec.select(CachedSpec(query.dtype.name, *sizes, sinks is not None)).code
     return attend(grouped, cache, filled, sinks, value_channels).reshape(batch, 1, heads, -1)
 
   in_axes = (QUERY_AXES, KEY_AXES, ('batch',), ('heads',))
