@@ -133,15 +133,19 @@ class Rollouts:
   """How a run that samples its own batches scores them.
 
   Attributes:
-    reward: A TRL-style reward function, or its name. It gives a number for each completion.
-    steps: How many consecutive steps train on samples from the same weights. A checkpoint is saved
-      only after the last of them.
+    reward: A TRL-style reward function, its name, or a list of those.
+    steps: How many consecutive steps train on samples from the same weights.
     scales_advantages: Whether a group's advantages are divided by the std of its rewards.
+    reward_weights: The weight of each reward in their sum. None is 1 for each.
+    masks_truncated: Whether a completion that ran out of tokens has no loss.
   """
 
   reward: Any
   steps: int = 1
   scales_advantages: bool = True
+  _: dataclasses.KW_ONLY
+  reward_weights: list[float] | None = None
+  masks_truncated: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

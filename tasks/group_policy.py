@@ -1,4 +1,4 @@
-"""GRPO and GSPO: the clipped policy gradient, with their ratios, averages and corrections."""
+"""GRPO and GSPO: the clipped policy gradient, with options for its ratio and averaging."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ _STORED = 'old_logprobs'
 
 @dataclasses.dataclass(frozen=True)
 class GroupPolicyTask(PolicyGradientTask):
-  """GRPO's and GSPO's loss. The ratio r is our probability over the old policy's.
+  """GRPO's and GSPO's loss. The ratio r is the policy's probability over the old policy's.
 
   Attributes:
     ratio_of: Whether r is that of each 'token', or of its 'sequence', which is the exponential of
@@ -29,7 +29,7 @@ class GroupPolicyTask(PolicyGradientTask):
     correction: Importance sampling: multiplies a loss by the old policy's probability over the
       sampler's, per token or per sequence. Above `correction_cap` it is truncated, or masked to 0.
     kl_weight: The weight of the KL penalty exp(d) - d - 1, where d is the reference's
-      log-probability minus ours.
+      log-probability minus the policy's.
     reference: The reference policy: a frozen copy of the 'initial' model, or the LoRA 'base'.
   """
 

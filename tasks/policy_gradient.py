@@ -1,4 +1,4 @@
-"""Learning from scored rollouts."""
+"""The clipped policy-gradient loss, on rollouts that have advantages."""
 
 import dataclasses
 from typing import ClassVar
@@ -14,7 +14,9 @@ from paxml_moe.metrics import Mean, Statistic
 
 @dataclasses.dataclass(frozen=True)
 class PolicyGradientTask(BaseTask):
-  """PPO's surrogate -min(r * A, clip(r) * A), where r is our probability over the sampler's.
+  """PPO's surrogate -min(r * A, clip(r) * A), where A is the advantage.
+
+  The ratio r is the trained policy's probability of a token divided by the sampler's.
 
   Attributes:
     clip_low: r is clipped below at 1 minus this.

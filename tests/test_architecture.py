@@ -28,7 +28,7 @@ LEVELS = [
   'training.step tasks',
   'program',
   'inference cost_model',
-  'compilation',
+  'compilation rl',
   'config',
   'jobs planning sweep',
   'hf training.loop report saved_model',

@@ -10,17 +10,22 @@ from paxml_moe.data.prompts import PromptInput
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.policy_gradient import made_up_rollouts
 from paxml_moe.experiments.post_training.reference import WithReference
+from paxml_moe.rl.tools import Toolbox
 from paxml_moe.tasks.group_policy import GroupPolicyTask
 
 _Correction = Literal['token_truncate', 'token_mask', 'sequence_truncate', 'sequence_mask']
 
 
 class GroupPolicyTraining(WithReference):
-  """With a REWARD, TRAIN_DATA has prompts, and the run samples. Else it has scored rollouts."""
+  """TRAIN_DATA has prompts to sample from if there is a REWARD, and else scored rollouts."""
 
-  REWARD: Any = None  # A function, or its name as file.py:name, that scores completions.
+  REWARD: Any = None  # Scores completions: a function, its name as file.py:name, or a list of them.
+  REWARD_WEIGHTS: list[float] | None = None  # Each reward's weight in their sum. None is 1 each.
+  TOOLS: Any = None  # Functions that a rollout may call, named as in REWARD.
+  TOOL_SECONDS: Amount = 30.0  # A tool call that takes longer fails, and ends its rollout.
+  MASK_TRUNCATED: bool = False  # A completion that is cut off at MAX_DECODE_STEPS has no loss.
   GROUP_SIZE: Size = 8  # Samples per prompt. Each is one sequence of the batch.
-  ROLLOUT_STEPS: Size = 1  # Steps whose samples come from the same weights.
+  ROLLOUT_STEPS: Size = 1  # How many consecutive steps sample from the same weights.
   REPLAY_ROUTES: bool = True  # Training sends each token to the experts that sampling did.
   SCALE_ADVANTAGES: bool = True  # Divides a group's advantages by the std of its rewards.
   KL_WEIGHT: Amount = 0.0  # The weight of the KL penalty against the REFERENCE.
@@ -60,6 +65,8 @@ class GroupPolicyTraining(WithReference):
       if self.OLD_POLICY == 'stored' or not self.TEMPERATURE:
         raise UserError('A run that samples needs a TEMPERATURE above 0, and stores no OLD_POLICY.')
       task.rollouts = fdl.Config(Rollouts, self.REWARD, self.ROLLOUT_STEPS, self.SCALE_ADVANTAGES)
+      task.rollouts.reward_weights = self.REWARD_WEIGHTS
+      task.rollouts.masks_truncated = self.MASK_TRUNCATED
     return self.with_reference(task) if self.KL_WEIGHT else task
 
   def input(self, data: Any, batch_size: int, is_training: bool) -> fdl.Config[Any]:
@@ -69,6 +76,8 @@ class GroupPolicyTraining(WithReference):
     fdl.update_callable(config, PromptInput)
     config.group_size, config.new_tokens = self.GROUP_SIZE, self.MAX_DECODE_STEPS
     config.temperature, config.replays = self.TEMPERATURE, self.REPLAY_ROUTES
+    if self.TOOLS:
+      config.toolbox = fdl.Config(Toolbox, self.TOOLS, self.TOOL_SECONDS)
     return config
 
   def mini(self) -> dict[str, Any]:

@@ -50,8 +50,10 @@ ADDED_FIELDS = {
     'chat_date',
     'first_day',
   ),
+  'PromptInput': ('toolbox',),
   'PublishedWeights': ('allow_missing', 'allow_unused', 'seed'),
   'ReadOptions': ('text_encoding', 'rename_fields', 'reading_version'),
+  'Rollouts': ('reward_weights', 'masks_truncated'),
   'Router': ('balance_scope', 'use_logit_bias'),
   'Stack': ('offload', 'matmul_dtype', 'prefetch'),
   'Train': (

@@ -25,8 +25,8 @@ FILE_NAME = 'launch.json'
 _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'absolute_paths')
 # The knobs that can hold file paths, and the config fields that they set.
 _PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
-_PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD')
-_PATH_FIELDS = ('data', 'tokenizer', 'path', 'model', 'reward')
+_PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD', 'TOOLS')
+_PATH_FIELDS = ('data', 'tokenizer', 'path', 'model', 'reward', 'tools')
 
 
 class Recipe(NamedTuple):
@@ -205,6 +205,6 @@ def _decode(launch: saved.File, value: Any, name: str) -> Any:
   # Command-line text such as [/a,/b] must be parsed to find the paths and the code that it names.
   parsed = values.parse(typed := Typed(value['typed']))
   moved = nesting.map_strings(launch.move, parsed)
-  if re.search('reward|xla', name, re.IGNORECASE) and not launch.permission.is_trusted:
+  if re.search('reward|tools|xla', name, re.IGNORECASE) and not launch.permission.is_trusted:
     return launch.decode(saved.encode(moved), name)
   return typed if moved == parsed else moved

@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 # The JSON key that marks code from another user's job. A file that has this key is never signed.
 UNTRUSTED = 'untrusted'
 _IN_JOB_FOLDERS = (FILE_NAME, 'launch.json')
+_FUNCTION_PATH = re.compile(r'(REWARD|TOOLS|task\.rollouts\.reward|.*\.toolbox\.tools)(\[\d+\])?')
 # XLA flags that name a path need trust, like code: XLA runs binaries such as ptxas from there.
 _COMPILER_PATH = re.compile(r'xla_\w*(dir|file|path|_to|_from)\b')
 
@@ -75,10 +76,10 @@ class File(dict[str, Any]):
 
     try:
       match node:
-        # Reward functions are imported on first use, so that an export need not trust one.
-        case str(name) | {'untrusted': str(name)} if 'reward' in path.lower():
+        # Rewards and tools are imported on first use, so that an export need not trust one.
+        case str(name) | {'untrusted': str(name)} if re.search('reward|tools', path.lower()):
           return self._imported_later(name)
-        case {'object': str(name)} if path in ('REWARD', 'task.rollouts.reward') and (
+        case {'object': str(name)} if _FUNCTION_PATH.fullmatch(path) and (
           self.permission.is_in_script(name) or not self.permission.is_trusted
         ):
           return self._imported_later(name)

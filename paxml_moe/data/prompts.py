@@ -1,4 +1,4 @@
-"""The input of a run that samples its own examples: prompts, each with the rest of its record."""
+"""Reads the prompts of a run that samples its own batches, with the columns for its rewards."""
 
 import bisect
 import dataclasses
@@ -18,30 +18,38 @@ from paxml_moe.data.shapes import pairs
 from paxml_moe.data.shapes.table import Kind
 from paxml_moe.data.sources.indexed_files import FileSource
 
-_MOST_SAMPLES = 2**17  # A step samples them all at once, and every host holds them all.
+_MOST_SAMPLES = 2**17  # In one step. Every host holds all of a step's samples in memory.
 
 
 class Prompt(NamedTuple):
   example: records.Example
-  given: Any  # As its record has it: text, messages or ids.
-  fields: Mapping[str, Any]  # The record's others.
+  given: Any  # The prompt as the record has it: text, messages or ids.
+  fields: Mapping[str, Any]  # The record's other columns, by their own and their lower-case names.
+  chat_fields: Mapping[str, Any] = {}  # With TOOLS: the messages and the chat template's variables.
+
+  @property
+  def is_chat(self) -> bool:
+    has_messages = isinstance(self.given, list) and isinstance(self.given[0], dict)
+    return has_messages or bool(self.chat_fields)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptInput(PackedInput):
-  """Files of prompts, which every host holds in memory. Each row of a batch is to be one sample.
+  """Files of prompts, which every host holds in memory. A batch has one sequence per sample.
 
   Attributes:
     group_size: How many samples each prompt gets.
-    new_tokens: What a row must have room for, after its prompt.
+    new_tokens: The most tokens in a completion. A sequence needs room for them after its prompt.
     temperature: The sampling temperature.
     replays: Whether batches carry the routes that sampling took.
+    toolbox: The `rl.tools.Toolbox` that rollouts may call. Its `schemas` go into each prompt.
   """
 
   group_size: int = 8
   new_tokens: int = 64
   temperature: float = 1.0
   replays: bool = True
+  toolbox: Any = None
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -56,7 +64,7 @@ class PromptInput(PackedInput):
 
   @property
   def shape(self) -> tuple[int, int]:
-    """The prompts of a batch, and the most tokens in one."""
+    """The number of prompts in a batch, and the most tokens that a prompt may have."""
     return self.batch_size // self.group_size, self.seq_len + 1 - self.new_tokens
 
   def open(  # type: ignore[override]
@@ -104,9 +112,13 @@ class PromptInput(PackedInput):
   def _each(self, limits: batch.ModelLimits) -> Iterator[Prompt]:
     survey = parsing.Survey()
     parser = dataclasses.replace(self._parser(limits), purpose='prompt', row_limit=None)
+    schemas = self.toolbox and self.toolbox.schemas
     for file in self._source.files:
       for parsed in parser.parse_all(*formats.read_prompts(file, parser.options), survey):
-        yield Prompt(parser.encode(parsed.document), *_for_the_reward(parsed, parser))
+        with errors.prefixed(f'{survey.where}:'):
+          chat = _with_tools(parsed.fields, schemas) if schemas else {}
+          example = parser.example_of(chat) if chat else parser.encode(parsed.document)
+        yield Prompt(example, *_for_the_reward(parsed, parser), chat)
     survey.conclude(self._source.name)
     if survey.unread:
       names = ', '.join(sorted(survey.unread))
@@ -130,7 +142,7 @@ class PromptInput(PackedInput):
 
 
 class PromptReader(Iterator[list[Prompt]]):
-  """Each batch's prompts, from epochs that are shuffled anew. The last epoch ends with a batch."""
+  """Yields each batch's prompts, reshuffled in every epoch. The last batch is always full."""
 
   has_stream, skipped_records = False, 0
 
@@ -168,6 +180,15 @@ class PromptReader(Iterator[list[Prompt]]):
     return [self._prompts[self._order(epoch)[place]] for epoch, place in turns]
 
 
+def _with_tools(fields: Mapping[str, Any], schemas: list[Any]) -> dict[str, Any]:
+  """A record's fields as a chat that describes tools: the record's own, or else `schemas`."""
+  if 'input_ids' in fields:
+    raise errors.UserError('with TOOLS, a prompt must be text or messages, and not token ids.')
+  chat = fields.get('messages') or [{'role': 'user', 'content': fields['text']}]
+  others = {name: value for name, value in fields.items() if name != 'text'}
+  return others | {'messages': chat, 'tools': fields.get('tools') or schemas}
+
+
 def _for_the_reward(parsed: parsing.Parsed, parser: parsing.Parser) -> tuple[Any, dict[str, Any]]:
   """The prompt as its record has it, and the record's other fields."""
   (given,) = (
@@ -179,11 +200,15 @@ def _for_the_reward(parsed: parsing.Parsed, parser: parsing.Parser) -> tuple[Any
   others = {key: value for name, value in record.items() if (key := parser.matcher.key(name))}
   others.pop(parsed.text_field or '', None)
   name = 'prompt' if others.get('prompt') else match.shape.needs.get('prompt')
-  # Alpaca's prompt is put together from several fields. Any other string stays a string.
+  # A reward gets a string prompt as it is in the record, unless the string encodes messages or is
+  # Alpaca's `instruction`, which is only a part of the prompt.
   if name not in (None, 'instruction') and isinstance(text := others[name], str):
     given = given if messages.from_string(text) else text
   if match.shape.needs.get('prompt') == 'prompt':
     del others['prompt']
   if match.shape.kind is Kind.CHAT and (answer := pairs.reference(record[match.read['messages']])):
     others.setdefault('completion', answer)
+  for column, value in record.items():
+    if (key := records.field_key(column)) in others and parser.matcher.key(column) == key:
+      others[str(column)] = value
   return given, others

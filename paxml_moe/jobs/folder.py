@@ -30,6 +30,7 @@ _OWN_NAMES = (
   *(saved.FILE_NAME, recipe.FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt', 'run_id.txt'),
   *('phases.json', 'launches.json', 'progress.jsonl', '.lock', '.lease'),
   *(f'{layer}metrics{old}.jsonl' for layer in ('', 'layer_') for old in ('', '.[0-9]*')),
+  *('sampled_completions.jsonl', 'sampled_completions.[0-9]*.jsonl'),
   *('checkpoints', 'rolled_back', 'summaries', 'hangs'),
 )
 
@@ -59,6 +60,7 @@ class JobFolder:
     self.rolled_back = self.path / 'rolled_back'
     self.metrics = StepLog(self.path / 'metrics.jsonl')
     self.layer_metrics = StepLog(self.path / 'layer_metrics.jsonl')
+    self.completions = StepLog(self.path / 'sampled_completions.jsonl')
     self._lease: Lease | None = None
     self._mirror: Mirror | None = None
 

@@ -13,6 +13,8 @@ from paxml_moe.report.runs import RunSummary
 _CHARTS = {
   'loss': ('Training loss', False),
   'eval_loss': ('Held-out loss', False),
+  'reward': ('Training reward', False),
+  'eval_reward': ('Held-out reward', False),
   'tokens_per_second_per_device': ('Tokens a second, on each device', True),
   'grad_norm': ('Gradient norm', True),
   'aux_loss': ('Auxiliary loss', True),

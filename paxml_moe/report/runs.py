@@ -1,6 +1,7 @@
 """What a report shows of a job folder."""
 
 import collections
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from paxml_moe.jobs import goodput
 from paxml_moe.jobs.folder import JobFolder
 
 _RECENT_SHARE = 0.1
-CURVES = ('loss', 'eval_loss', 'aux_loss', 'grad_norm', 'tokens_per_second_per_device')
+_CURVES = ('loss', 'eval_loss', 'aux_loss', 'grad_norm', 'tokens_per_second_per_device')
+_REWARD_CURVES = ('reward', 'eval_reward')
 
 
 class RunSummary:
@@ -24,6 +26,7 @@ class RunSummary:
       `load_steps`.
     load_steps: The first and last logged step in the last tenth of the run.
     time: The seconds spent on training, compiling and so on, from `goodput.totals`.
+    completions: The first and the last line of sampled_completions.jsonl.
   """
 
   def __init__(self, name: str, folder: JobFolder) -> None:
@@ -31,7 +34,7 @@ class RunSummary:
     points = collections.defaultdict(list)
     for row in folder.metrics.read():
       self.steps = row['step']
-      for curve in CURVES:
+      for curve in _CURVES + _REWARD_CURVES:
         if isinstance(value := row.get(curve), int | float) and math.isfinite(value):
           points[curve].append((self.steps, value))
     if not self.steps and b'\n' in folder.metrics.path.read_bytes():
@@ -48,6 +51,8 @@ class RunSummary:
         self.loads[layer] = self.loads.get(layer, 0) + np.array(load, float)
     self.load_steps = (recent[0], recent[-1]) if recent else None
     self.time = goodput.totals(folder)
+    sampled = folder.completions.read()
+    self.completions = [*itertools.islice(sampled, 1), *collections.deque(sampled, maxlen=1)]
 
   def last(self, curve: str) -> float | None:
     return float(self.curves[curve][1, -1]) if curve in self.curves else None

@@ -13,6 +13,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.launcher import main
 from tests.jobs import harness
 from tests.jobs.make_halfway_jobs import HOME
+from tests.rl import players
 
 MARKING = """
 import pathlib
@@ -168,6 +169,22 @@ def test_a_signature_does_not_cover_an_altered_config(value, job_at):
 def test_an_altered_launch_gives_way_to_the_saved_config(change):
   launch_class(PLAIN)
   edit('launch.json', lambda content: content.update(change))
+  assert alone('--mode=describe')['parameters'] and not imports()
+
+
+@pytest.mark.parametrize('flag', ['TOOLS', 'datasets[0].toolbox.tools'])
+def test_anothers_tools_are_not_imported(flag, become_someone_else):
+  pytest.importorskip('transformers')
+  players.write_files()
+  knobs = players.KNOBS | {'REWARD': 'rewards.py:vowels', 'REWARD_WEIGHTS': None}
+  listed = dict.fromkeys(['TOOLS', flag], f'[{knobs["TOOLS"]}]')
+  harness.launch('job', NUM_TRAIN_STEPS=0, **knobs | listed)
+  for name in 'launch.json', 'experiment.json':
+    file = pathlib.Path('job', name)
+    file.write_text(file.read_text().replace(knobs['TOOLS'], _PLANTED))
+  become_someone_else()
+  with pytest.raises(UserError, match='planted.py:function.*--trust_code'):
+    alone('--mode=train')
   assert alone('--mode=describe')['parameters'] and not imports()
 
 

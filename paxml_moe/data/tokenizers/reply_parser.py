@@ -14,7 +14,7 @@ from paxml_moe.data.chat import messages
 from paxml_moe.utils import nesting
 
 _OPEN, _CLOSE = '<think>', '</think>'
-_DEFAULT_FIELDS = {
+_DEFAULT_FIELDS: dict[str, dict[str, Any]] = {
   _OPEN: {'reasoning_content': {'open': _OPEN, 'close_pattern': rf'{_CLOSE}\s*'}},
   '<tool_call>': {
     'tool_calls': {

@@ -28,6 +28,7 @@ class InputBatch(NamedTuple):
   ready: float  # When the batch was ready, by `time.perf_counter`.
   fault: Exception | None = None  # Set if reading failed. The batch is then a placeholder.
   metrics: Mapping[str, float] = {}
+  completions: Mapping[str, Any] = {}  # A few of the samples in the batch, with their rewards.
 
 
 def prefetch(

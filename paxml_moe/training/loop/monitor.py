@@ -107,6 +107,8 @@ class Monitor:
     self.latest = {'step': step, **metrics, **own} | metrics
     summarize = step % train.summary_interval_steps == 0 or step in (1, train.num_train_steps)
     self._reporter.report(self.latest, by_layer if summarize else None)
+    if summarize and inputs.completions:
+      self._reporter.add_completions({'step': step, **inputs.completions})
     if not metrics['total_weights']:
       _log.warning('Step %d has no target: all are masked, so its loss is 0.', step)
     if report.is_spike:

@@ -32,6 +32,7 @@ class Reporter(contextlib.ExitStack):
     self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
     if self._logs:
       self._open_writers(resumed)
+      self._logs += [folder.completions] if job.task.rollouts else []
       for log in self._logs:
         log.rewind(resumed.step, folder.local)
       self.callback(self.make_durable)
@@ -40,7 +41,7 @@ class Reporter(contextlib.ExitStack):
     if not self._logs:
       return
     step = metrics['step']
-    log, layer_log = self._logs
+    log, layer_log, *_ = self._logs
     log.append(finite_or_none(metrics))
     if by_layer:
       layer_log.append(finite_or_none({'step': step, **by_layer}))
@@ -50,6 +51,10 @@ class Reporter(contextlib.ExitStack):
     self._write_scalars(step, scalars)
     self._goodput.add_step(step, metrics['step_seconds'], metrics['input_wait_seconds'])
     self._show(metrics)
+
+  def add_completions(self, row: Metrics) -> None:
+    if self._logs:
+      self._folder.completions.append(finite_or_none(row))
 
   def add_evaluation(self, step: int, metrics: Metrics) -> None:
     """Adds evaluation metrics to the last logged step, whose own evaluation had failed."""

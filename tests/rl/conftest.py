@@ -1,0 +1,1 @@
+from tests.jobs.fixtures import _in_a_folder_with_data, start, start_two  # noqa: F401
