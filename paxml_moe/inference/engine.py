@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from paxml_moe import sharding
 from paxml_moe.data.batch import ROUTE_LIVE
@@ -146,11 +145,9 @@ class Engine:
       )
 
     def results(traced: jax.stages.Traced) -> Any:
-      if program.mesh.size > 1 and not program.mesh.explicit_axes:
-        return traced.lower().compile().out_info  # Only the compiler knows their shardings.
-      return jax.tree.map(
-        lambda x: x.update(sharding=NamedSharding(program.mesh, x.sharding.spec)), traced.out_info
-      )
+      # On several devices, only the compiler knows how the results are sharded.
+      is_sharded = program.mesh.size > 1
+      return traced.lower().compile().out_info if is_sharded else abstract(traced.out_info)
 
     weights = {path: program.abstract_state.weights[path] for path in program.blueprint.weights}
     prepared = results(self._prepare.trace(weights))
