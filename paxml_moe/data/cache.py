@@ -19,7 +19,7 @@ from paxml_moe.data import files, records
 from paxml_moe.hardware import host
 
 ENVIRONMENT_VARIABLE = 'PAXML_MOE_CACHE'
-_FORMAT_VERSION = 4  # Increase this when a change to the file readers would alter a cached entry.
+_FORMAT_VERSION = 5  # Increase this when a change to the file readers would alter a cached entry.
 _SUMMARY = 'summary.json'
 _KEEP_SECONDS = 30 * 24 * 3600
 _LIMIT_VARIABLE, _DEFAULT_LIMIT_GB = 'PAXML_MOE_CACHE_GB', 20

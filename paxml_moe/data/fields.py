@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from paxml_moe.data import batch, records, routes
 
-_TRL_MASKS = ('completion_mask', 'assistant_masks')
+TRL_MASKS = ('completion_mask', 'assistant_masks')
 _PER_TOKEN = (
-  *('loss_mask', 'labels', *_TRL_MASKS, 'attention_mask'),
+  *('loss_mask', 'labels', *TRL_MASKS, 'attention_mask'),
   *('advantages', 'logprobs', 'routed_experts', 'routed_experts_mask', 'tempered_logprobs'),
 )
 _TEMPERATURE = 'sampling_temperature'
@@ -60,9 +61,6 @@ def tokenized_example(
   if 'attention_mask' in fields and not _mask(fields, 'attention_mask', len(ids)).all():
     raise records.BrokenRecordError('attention_mask marks padding. Remove it: rows are packed.')
   loss_mask = _loss_mask(fields, ids)
-  for name in _TRL_MASKS:
-    if name in fields:
-      loss_mask = _mask(fields, name, len(ids)) * (1 if loss_mask is None else loss_mask)
   routed_experts = None
   if 'routed_experts' in fields:
     payload = fields['routed_experts']
@@ -178,17 +176,16 @@ def _mask(fields: Mapping[str, Any], name: str, length: int) -> np.ndarray:
 
 
 def _loss_mask(fields: Mapping[str, Any], ids: np.ndarray) -> np.ndarray | None:
-  if 'loss_mask' in fields:
-    return _mask(fields, 'loss_mask', len(ids))
-  if not isinstance(fields.get('labels'), list | np.ndarray):
-    return None
-  labels = _per_token(fields, 'labels', len(ids))
-  counted = labels != _IGNORED_LABEL
-  if (labels != ids)[counted].any():
-    raise records.BrokenRecordError(
-      f'labels must repeat input_ids, with {_IGNORED_LABEL} for the tokens that have no loss.'
-    )
-  return counted.astype(np.float32)
+  """The product of the record's masks, as [T] float32. `labels` may stand in for `loss_mask`."""
+  masks = [_mask(fields, name, len(ids)) for name in ('loss_mask', *TRL_MASKS) if name in fields]
+  if 'loss_mask' not in fields and isinstance(fields.get('labels'), list | np.ndarray):
+    labels = _per_token(fields, 'labels', len(ids))
+    if ((labels != ids) & (labels != _IGNORED_LABEL)).any():
+      raise records.BrokenRecordError(
+        f'labels must repeat input_ids, with {_IGNORED_LABEL} for the tokens that have no loss.'
+      )
+    masks.append((labels == ids).astype(np.float32))
+  return functools.reduce(np.multiply, masks) if masks else None
 
 
 def _finite(fields: Mapping[str, Any], name: str, counted: np.ndarray) -> np.ndarray:

@@ -59,8 +59,8 @@ class Parser:
     """The documents in some records. `place` and a record's number locate it in a message."""
     source = iter(source)
     sample = self._sample(source)
-    text_field = self._text_field(place, sample, survey)
-    holds_objects = any(isinstance(record.value, Mapping) for record in sample)
+    objects = [record for record in sample if isinstance(record.value, Mapping)]
+    text_field = self._text_field(place, objects, survey) if objects else None
     described = None  # Most records match as the previous one did, and need not be described again.
     for record in itertools.chain(sample, source):
       value, survey.place = record.value, (place, record.number)
@@ -68,7 +68,7 @@ class Parser:
         if isinstance(value, records.BrokenRecordError):
           raise value
         if isinstance(value, str):
-          if holds_objects:
+          if objects:
             raise records.BrokenRecordError('expected an object with fields, not a bare string.')
           if not value or value.isspace():
             continue
@@ -109,7 +109,7 @@ class Parser:
   @functools.cached_property
   def matcher(self) -> matching.Matcher:
     kind = matching.Matcher if self.options.reading_version > 2 else releases.EarlierMatcher
-    return kind(self.options, self.purpose, self.limits.extra_fields, self.limits.pairs)
+    return kind(self.options, self.limits, self.purpose)
 
   def _parts(self, shape: table.Shape, values: dict[str, Any]) -> list[dict[str, Any]]:
     """The fields of each document in a record."""
@@ -209,10 +209,7 @@ class Parser:
         break
     return sample
 
-  def _text_field(self, place: str, sample: list[records.RawRecord], survey: Survey) -> str | None:
-    objects = [record for record in sample if isinstance(record.value, Mapping)]
-    if not objects:
-      return None
+  def _text_field(self, place: str, objects: list[records.RawRecord], survey: Survey) -> str | None:
     where, values = f'{place} {objects[0].number}', [record.value for record in objects]
     if named := self.options.text_field:
       keys = {self.matcher.key(name) for value in values for name in value} - {None}
@@ -247,20 +244,16 @@ class Parser:
     survey.warn('skipped', f'Skipped {where}: {error}')
 
   def _checked_text(self, text: Any) -> str:
-    if type(text) is str and text.isascii() and len(text) <= self.options.max_record_bytes:
-      return text
-    if not isinstance(text, str | bytes):
+    if isinstance(text, bytes):
+      text = text.decode(errors='surrogateescape')
+    elif not isinstance(text, str):
       raise records.BrokenRecordError(f'the text must be a string, not {text!r:.40}.')
     try:
-      encoded = text.encode() if isinstance(text, str) else text
-      text = text if isinstance(text, str) else text.decode()
+      size = len(text if text.isascii() else text.encode())
     except UnicodeError:
-      if isinstance(text, str) and not _UNDECODED_BYTE.search(text):
-        raise records.BrokenRecordError(
-          'the text has half a character, so it is not UTF-8.'
-        ) from None
-      raise records.MisencodedError from None
-    if len(encoded) > self.options.max_record_bytes:
+      half = records.BrokenRecordError('the text has half a character, so it is not UTF-8.')
+      raise records.MisencodedError if _UNDECODED_BYTE.search(text) else half from None
+    if size > self.options.max_record_bytes:
       raise self.options.too_large()
     return text
 

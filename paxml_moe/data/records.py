@@ -46,9 +46,6 @@ class RawRecord(NamedTuple):
   span: tuple[int, bytes] | None = None  # The record's offset and bytes, in a seekable file.
 
 
-ROLLOUT, PREFERENCE_PAIR = 'rollout', 'preference pair'
-
-
 class Example(NamedTuple):
   """A document of T tokens. Entry t of the per-token arrays is about predicting token t."""
 
@@ -62,49 +59,6 @@ class Example(NamedTuple):
   sampling_temperature: np.ndarray | None = None  # [T] float32
   tempered_logprobs: np.ndarray | None = None  # [T] float32; `logprobs` at `sampling_temperature`
   rejected_start: int | None = None  # In a preference pair, where the second document begins.
-
-  @property
-  def is_masked(self) -> bool:
-    """Whether it has a loss mask or is a rollout, so that LONG_EXAMPLES applies to it."""
-    return self.loss_mask is not None or self.unsplittable_kind is not None
-
-  @property
-  def unsplittable_kind(self) -> str | None:
-    """ROLLOUT or PREFERENCE_PAIR, which are never split, and None for any other example."""
-    if self.rejected_start is not None:
-      return PREFERENCE_PAIR
-    return None if self.advantages is None and self.logprobs is None else ROLLOUT
-
-  @property
-  def has_loss(self) -> bool:
-    """Whether it has a target with a loss. A pair needs one in each answer."""
-    starts = [] if self.rejected_start is None else [self.rejected_start]
-    return self.loss_mask is None or all(
-      mask[1:].any() for mask in np.split(self.loss_mask, starts)
-    )
-
-  @property
-  def has_same_answers(self) -> bool:
-    """Whether a truncated pair's answers are the same. An odd length gives one a token more."""
-    if self.rejected_start is None:
-      return False
-    chosen, rejected = np.split(self.input_ids, [self.rejected_start])
-    length = min(len(chosen), len(rejected))
-    return len(self.input_ids) - 2 * length <= 1 and (chosen[:length] == rejected[:length]).all()
-
-  def first(self, count: int) -> 'Example':
-    """Its first `count` tokens. The two documents of a pair share them, as evenly as they can."""
-    places, start = np.arange(len(self.input_ids)), self.rejected_start or 0
-    places[start:] -= start  # Each token's position in its own document.
-    kept = np.sort(np.argsort(places, kind='stable')[:count])
-
-    def cut(value: Any) -> Any:
-      if isinstance(value, dict):
-        return {name: cut(item) for name, item in value.items()}
-      return value[kept] if np.ndim(value) else value
-
-    shorter = Example(*map(cut, self))
-    return shorter._replace(rejected_start=int((kept < start).sum())) if start else shorter
 
 
 # Maps each optional field of a Batch to the field of an Example that fills it.

@@ -2,7 +2,8 @@
 
 from typing import Any, cast
 
-from paxml_moe.data import chat, documents, records, routes
+from paxml_moe import errors
+from paxml_moe.data import chat, documents, long_examples, records, routes
 from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.survey import Survey
 from paxml_moe.data.tokenizers import Tokenizer
@@ -36,21 +37,24 @@ class Reviewer:
       if content.routed_experts is not None and routes.looks_uncaptured(content.routed_experts):
         self._check_not_misread('replayed routes that are all zeros')
         raise records.BrokenRecordError(f'routed_experts {routes.UNCAPTURED}')
-      if content.is_masked:
-        self._review_length(len(content.input_ids), content.unsplittable_kind, survey)
-    elif isinstance(content, documents.Preference):
-      self._review_preference(content, survey)
-    elif self._surely_fits(text := self._review_text(content, survey)):
-      survey.masked_examples += 1
-    elif isinstance(content, documents.Pair):
-      self._review_length(len(self._tokenizer.encode_document(text)), None, survey)
+      if kind := long_examples.kind_of(content):
+        survey.used_options.add('long_examples')
+        self._review_length(len(content.input_ids), kind, survey)
+      survey.count_batch_fields(content)
     else:
-      self._review_length(self._tokenizer.count_tokens(text), None, survey)
-    survey.count(content if isinstance(content, records.Example) else None)
+      survey.used_options.add('long_examples')
+      if isinstance(content, documents.Preference):
+        self._review_preference(content, survey)
+      elif not self._surely_fits(text := self._review_text(content, survey)):
+        tokenizer, is_pair = self._tokenizer, isinstance(content, documents.Pair)
+        tokens = len(tokenizer.encode_document(text)) if is_pair else tokenizer.count_tokens(text)
+        self._review_length(tokens, long_examples.MASKED, survey)
+    survey.documents += 1
 
   def _review_text(self, content: Any, survey: Survey) -> str:
     """Reviews a string, a `Pair` or a rendered chat, and returns its whole text."""
     tokenizer = self._tokenizer
+    survey.used_options.add('tokenizer')
     if isinstance(content, chat.Rendering):
       if tokenizer.split_template_token:
         self._check_not_misread(f"split the template's token {tokenizer.split_template_token}")
@@ -77,15 +81,14 @@ class Reviewer:
     if chosen == rejected:
       survey.note('the two answers are the same, so the pair teaches nothing.')
     if not (limit := self._row_limit) or self._surely_fits(chosen, rejected):
-      survey.masked_examples += 1
       return
     example = documents.encode(pair, self._tokenizer, True)
-    self._review_length(len(example.input_ids), records.PREFERENCE_PAIR, survey)
-    if limit.choice == 'truncate' and limit.is_exceeded_by(example):
-      kept = example.first(limit.seq_len + 1)
+    self._review_length(len(example.input_ids), long_examples.PREFERENCE_PAIR, survey)
+    if limit.choice == 'truncate' and len(example.input_ids) > limit.seq_len + 1:
+      kept = long_examples.truncated(example, limit.seq_len + 1)
       survey.dropped += not len(limit.fit(example).input_ids)
-      if kept.has_same_answers:
-        if kept.has_loss:
+      if long_examples.has_same_answers(kept):
+        if long_examples.has_loss(kept):
           self._check_not_misread('compared two answers that are the same once truncated')
         survey.note(
           'the two answers do not differ within a row (MAX_SEQ_LEN), so the pair is dropped.'
@@ -123,11 +126,11 @@ class Reviewer:
         known[word] = self._tokenizer.count_tokens(f' {word.decode()}') - 1
     return estimate() <= room
 
-  def _review_length(self, tokens: int, unsplittable_kind: str | None, survey: Survey) -> None:
-    survey.masked_examples += 1
-    if (row_limit := self._row_limit) and tokens > row_limit.seq_len + 1:
-      if refusal := row_limit.refusal(tokens, unsplittable_kind):
+  def _review_length(self, tokens: int, kind: str, survey: Survey) -> None:
+    if (limit := self._row_limit) and tokens > limit.seq_len + 1:
+      try:
+        limit.check(tokens, kind)
+        survey.note(limit.fate)
+      except errors.UserError as refusal:
         survey.refuse_length(tokens, refusal)
-      else:
-        survey.note(row_limit.fate)
-      survey.dropped += row_limit.choice == 'drop'
+      survey.dropped += limit.choice == 'drop'

@@ -1,7 +1,6 @@
 """Statistics and warnings from a pass over a corpus's records."""
 
 import collections
-import dataclasses
 import logging
 import math
 from collections.abc import Collection
@@ -12,49 +11,35 @@ from paxml_moe.data import records
 _MAX_WARNINGS_OF_A_KIND = 3
 
 
-@dataclasses.dataclass
 class Survey:
   """Counts and warnings that are gathered as the records go by.
 
-  Attributes:
+  Args:
     stream: The stream's name, if the records come from one. Its counts are logged as they grow.
     is_first: False for a pass that training makes, after the checks that came before it.
-    place: Where the current record is: the words before its number, and that number.
-    masked_examples: How many documents are chats, pairs or tokenized examples with a loss mask.
-    dropped: How many of those LONG_EXAMPLES leaves out.
-    shapes: How the records were read, in words.
-    unread: The names of the fields that were not read.
-    spelt_out: The first special token that some text spelt.
   """
 
-  stream: str | None = None
-  is_first: bool = True
-  place: tuple[str, int] = ('', 0)
-  documents: int = 0
-  untokenized: int = 0
-  masked_examples: int = 0
-  dropped: int = 0
-  skipped: int = 0
-  used_options: set[str] = dataclasses.field(default_factory=set)
-  shapes: set[str] = dataclasses.field(default_factory=set)
-  unread: set[str] = dataclasses.field(default_factory=set)
-  spelt_out: str | None = None
-  warnings: list[str] = dataclasses.field(default_factory=list)
-  _counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-  _firsts: dict[str, str] = dataclasses.field(default_factory=dict)
-  _longest_refused: tuple[int, str] = (0, '')
+  def __init__(self, stream: str | None = None, is_first: bool = True) -> None:
+    self._stream, self._is_first = stream, is_first
+    self.place = ('', 0)  # The words before the current record's number, and that number.
+    self.documents = self.skipped = 0
+    self.dropped = 0  # How many documents LONG_EXAMPLES leaves out.
+    self.used_options: set[str] = set()  # The options of `PackedInput` that have had an effect.
+    self.shapes: set[str] = set()  # How the records were read, in words.
+    self.unread: set[str] = set()  # The names of the fields that were not read.
+    self.spelt_out: str | None = None  # The first special token that some text spelt.
+    self.warnings: list[str] = []
+    self._counts = collections.Counter[str]()
+    self._firsts: dict[str, str] = {}  # For each note, the first record that it was made of.
+    self._longest_refused = (0, '')
 
   @property
   def where(self) -> str:
     return '{} {}'.format(*self.place)
 
-  def count(self, tokenized: records.Example | None) -> None:
-    self.documents += 1
-    if tokenized is None:
-      self.untokenized += 1
-      return
+  def count_batch_fields(self, example: records.Example) -> None:
     for batch_field, name in records.BATCH_FIELDS.items():
-      if getattr(tokenized, name) is not None:
+      if getattr(example, name) is not None:
         self._counts[batch_field] += 1
 
   def warn(self, kind: str, message: str) -> None:
@@ -67,32 +52,30 @@ class Survey:
     """Counts an example for the warning 'in N of M examples, <what>'."""
     self._firsts.setdefault(what, self.where)
     self._counts[what] += 1
-    if self.stream and math.log10(count := self._counts[what]).is_integer():
-      records.notify(f'{self.stream}: in {records.counted(count, "example")} so far, {what}')
+    if self._stream and math.log10(count := self._counts[what]).is_integer():
+      records.notify(f'{self._stream}: in {records.counted(count, "example")} so far, {what}')
 
-  def refuse_length(self, tokens: int, refusal: str) -> None:
+  def refuse_length(self, tokens: int, refusal: errors.UserError) -> None:
     """Keeps the longest example's error for `conclude`, so that its advice holds for them all."""
-    if not self.is_first:
-      raise errors.UserError(refusal)
+    if not self._is_first:
+      raise refusal
     self._counts['too long'] += 1
     if tokens > self._longest_refused[0]:
       self._longest_refused = tokens, f'{self.where}: {refusal}'
 
   def leave_unread(self, names: Collection[str]) -> None:
-    new = [name for name in names if name not in self.unread]
-    self.unread.update(new)
-    if self.stream and not self.is_first:  # A stream has no summary, so log unread fields now.
-      for name in new:
-        records.notify(f'{self.stream}: not read: {name}', logging.INFO)
+    self.unread.update(names)
+    for name in () if self._is_first else names:  # Training logs no summary of a stream.
+      records.notify(f'{self._stream}: not read: {name}', logging.INFO)
 
   def conclude(self, corpus: str) -> None:
     """Warns of what was noted, with its counts. Raises if examples were too long."""
     if count := self._counts['too long']:
       raise errors.UserError(
-        f'{corpus}: too long for MAX_SEQ_LEN: {count:,} of {"the first " * bool(self.stream)}'
+        f'{corpus}: too long for MAX_SEQ_LEN: {count:,} of {"the first " * bool(self._stream)}'
         f'{records.counted(self.documents, "example")}. The longest is {self._longest_refused[1]}'
       )
-    for what, where in self._firsts.items() if not self.stream else ():
+    for what, where in self._firsts.items() if not self._stream else ():
       total = max(self.documents, self._counts[what])
       share = f'{self._counts[what]:,} of {records.counted(total, "example")}'
       self.warnings.append(message := f'{corpus}: in {share}, {what} The first is {where}.')

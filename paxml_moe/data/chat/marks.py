@@ -84,18 +84,15 @@ def generation_block(text: str, has_marks: bool) -> str:
   return numbered(_TAG_OPENS) + text + numbered(_TAG_CLOSES) if has_marks else text
 
 
-def enclose(text: str, number: int) -> str:
-  """`text` with the marks `number` and `number + 1` as near to its ends as a template allows."""
+def enclose(text: str, number: int) -> tuple[str, str]:
+  """`text` with the marks `number` and `number + 1` near its ends, and what precedes the first."""
   start = _LEADING.match(text).end()  # type: ignore[union-attr]
   end = len(text) - _TRAILING_REVERSED.match(text[:-400:-1]).end()  # type: ignore[union-attr]
   if start >= end:
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-  return f'{text[:start]}{numbered(number)}{text[start:end]}{numbered(number + 1)}{text[end:]}'
-
-
-def lead_of(enclosed: str) -> str:
-  """What `enclose` left before its first mark."""
-  return enclosed.partition('\ufdd2')[0].lstrip().replace(_QUOTED, '')
+  lead, inner, rest = text[:start], text[start:end], text[end:]
+  enclosed = f'{lead}{numbered(number)}{inner}{numbered(number + 1)}{rest}'
+  return enclosed, lead.lstrip().replace(_QUOTED, '')
 
 
 def removed_from(text: str) -> str:

@@ -29,27 +29,22 @@ class Text(NamedTuple):
   lead: str  # The start of the text that lies before its opening mark, such as a <think> tag.
 
 
-class TurnFormat(NamedTuple):
-  """How a template opens and closes the assistant's turns.
+class TurnFormat:
+  """How a template opens and closes the assistant's turns. `probe` is two questions and answers.
 
   Attributes:
     stops: Matches the special tokens that stop a reply of plain text.
     closes_turns: Whether a reply has such a token of its own, or ends where the next turn opens.
   """
 
-  has_generation_prompt: bool = True
-  stops: re.Pattern[str] = re.compile('(?!)')
-  closes_turns: bool = True
-
-  @classmethod
-  def of(
-    cls, render: Render, probe: list[Message], special: marks.SpecialTokens, eos: str | None
-  ) -> 'TurnFormat':
-    """Infers the format by rendering `probe`: two questions and their answers."""
+  def __init__(
+    self, render: Render, probe: list[Message], special: marks.SpecialTokens, eos: str | None
+  ) -> None:
     probe = with_marks(probe)[0]
-    has_prompt = render(probe[:1], True) != render(probe[:1], False)
+    self.has_generation_prompt = render(probe[:1], True) != render(probe[:1], False)
+    self.special, self.stops, self.closes_turns = special, re.compile('(?!)'), True
     if not (whole := render(probe, False)) or not {3, 4, 5, 6, 7} <= whole.at.keys():
-      return cls(has_prompt)
+      return
     at, find = whole.at, special.marked.findall
     gap, opening, ending = whole.text[at[3] : at[4]], whole.text[at[5] : at[6]], whole.text[at[7] :]
     # A reply is closed by the tokens that follow it both in the middle and at the end of a chat.
@@ -57,7 +52,8 @@ class TurnFormat(NamedTuple):
     closers = [] if ending == opening else find(ending[: special.shared_length(gap, 0, ending)])
     stops = [eos] if eos in closers else closers[-1:] or find(gap)[:1] + find(ending)[:1]
     pattern = '|'.join(re.escape(f'{marks.SPECIAL}{stop}') for stop in stops)
-    return cls(has_prompt, re.compile(pattern or '(?!)'), bool(find(ending) or not find(gap)))
+    self.stops = re.compile(pattern or '(?!)')
+    self.closes_turns = bool(find(ending) or not find(gap))
 
 
 def with_marks(chat: list[Message], skip: Collection[int] = ()) -> tuple[list[Message], list[Text]]:
@@ -65,8 +61,8 @@ def with_marks(chat: list[Message], skip: Collection[int] = ()) -> tuple[list[Me
   texts: list[Text] = []
 
   def enclose(turn: int, what: str, text: str) -> str:
-    enclosed = marks.enclose(text, 2 * len(texts))
-    texts.append(Text(turn, what, marks.lead_of(enclosed)))
+    enclosed, lead = marks.enclose(text, 2 * len(texts))
+    texts.append(Text(turn, what, lead))
     return enclosed
 
   return [
@@ -84,15 +80,9 @@ class Trace:
   """
 
   def __init__(
-    self,
-    render: Render,
-    chat: list[Message],
-    text: str,
-    opens_reply: bool,
-    turn_format: TurnFormat,
-    special: marks.SpecialTokens,
+    self, render: Render, chat: list[Message], text: str, opens_reply: bool, turn_format: TurnFormat
   ) -> None:
-    self._render, self._turn_format, self._special = render, turn_format, special
+    self._render, self._turn_format, self._special = render, turn_format, turn_format.special
 
     def trial(skip: Collection[int]) -> tuple[list[Message], list[Text], marks.Marked] | None:
       marked, texts = with_marks(chat, skip)
@@ -109,6 +99,7 @@ class Trace:
     # The marks in rendered order, grouped by message. A tool's result may split a reply in two.
     self._runs = [(turn, list(run)) for turn, run in itertools.groupby(self._at, self._turn_of)]
 
+  @functools.cached_property
   def turns_with_loss(self) -> list[int]:
     """The replies to learn that the template wrote. Raises if it left out too much of them."""
     turns = [turn for turn, message in enumerate(self._chat) if messages.has_loss(message)]
@@ -128,9 +119,9 @@ class Trace:
       )
     return [turn for turn in turns if turn not in absent]
 
-  def spans(self, turns: list[int]) -> list[Span]:
+  def spans(self) -> list[Span]:
     """Each reply's ranges, from the end of the generation prompt through its end-of-turn token."""
-    return [span for turn in turns for span in self._spans(turn)]
+    return [span for turn in self.turns_with_loss for span in self._spans(turn)]
 
   def _spans(self, turn: int) -> list[Span]:
     found = [(start, end) for start, end in self._stretches(turn) if start < end]

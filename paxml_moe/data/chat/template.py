@@ -122,7 +122,7 @@ class ChatTemplate:
   @functools.cached_property
   def _turn_format(self) -> replies.TurnFormat:
     render = functools.partial(self._run_with_marks, {})
-    return replies.TurnFormat.of(render, self._in_its_form(_PROBES[0]), self._special, self._eos)
+    return replies.TurnFormat(render, self._in_its_form(_PROBES[0]), self._special, self._eos)
 
   @functools.cached_property
   def _takes_parts(self) -> bool:
@@ -155,9 +155,10 @@ class ChatTemplate:
     warnings = [] if is_prompt else self._loss_warnings(chat, any(map(messages.has_loss, chat)))
 
     def find_replies() -> list[marks.Span]:
-      return self._render(chat, {}, is_prompt, text=text).find_replies()
+      render = functools.partial(self._run_with_marks, {})
+      return replies.Trace(render, chat, text, False, self._turn_format).spans()
 
-    return Rendering(text, find_replies, is_prompt, warnings)
+    return Rendering(text, list if is_prompt else find_replies, is_prompt, warnings)
 
   def _begun(self, chat: list[Message], variables: Mapping[str, Any]) -> str:
     """The text up to the end of the last message's content, as `continue_final_message` gives."""
@@ -173,28 +174,22 @@ class ChatTemplate:
     )
 
   def _render(
-    self,
-    chat: list[Message],
-    variables: Mapping[str, Any],
-    is_prompt: bool,
-    continues: bool = False,
-    text: str | None = None,
+    self, chat: list[Message], variables: Mapping[str, Any], is_prompt: bool, continues: bool
   ) -> Rendering:
-    """Renders the chat as `text`, and again with marks, which show where each message went."""
+    """Renders the chat, and renders it again with marks, which show where each message went."""
     opens_reply = is_prompt and not continues
-    text = text or self._run(variables, chat, opens_reply, has_marks=False)
+    text = self._run(variables, chat, opens_reply, has_marks=False)
     render = functools.partial(self._run_with_marks, variables)
-    trace = replies.Trace(render, chat, text, opens_reply, self._turn_format, self._special)
-    turns = [] if is_prompt else trace.turns_with_loss()
+    trace = replies.Trace(render, chat, text, opens_reply, self._turn_format)
 
     dropped = {f'{lost.what} of the role {chat[lost.turn]["role"]}' for lost in trace.lost}
     dropped |= {name for name, value in variables.items() if value and name not in self._reads}
     unknown = {key for message in chat for key in messages.unknown_keys(message)}
     unknown -= self._words | {text.what for text in trace.texts}
     warnings = [*map(_DROPPED.format, sorted(dropped)), *map(_UNKNOWN_KEY.format, sorted(unknown))]
-    warnings += [] if is_prompt else self._loss_warnings(chat, bool(turns))
+    warnings += [] if is_prompt else self._loss_warnings(chat, bool(trace.turns_with_loss))
     text = self._begun(chat, variables) if continues else text
-    return Rendering(text, functools.partial(trace.spans, turns), is_prompt, warnings)
+    return Rendering(text, list if is_prompt else trace.spans, is_prompt, warnings)
 
   def _loss_warnings(self, chat: list[Message], has_loss: bool) -> list[str]:
     warnings = [
@@ -252,16 +247,8 @@ def _in_parts(message: Message) -> Message:
   return message | {'content': [{'type': 'text', 'text': message['content']}]}
 
 
-def _to_json(
-  value: Any,
-  ensure_ascii: bool = False,
-  indent: int | None = None,
-  separators: Any = None,
-  sort_keys: bool = False,
-) -> str:
-  return json.dumps(
-    value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-  )
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+  return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,7 +1,6 @@
 """Readers that turn a file of each supported format into records, in bounded memory."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Iterator
 
@@ -14,8 +13,8 @@ _READERS: dict[str, tuple[Callable[..., Iterator[records.RawRecord]], str]] = {
   'json': (json_records.read, 'line'),
   'csv': (tables.read, 'line'),
   'tsv': (tables.read, 'line'),
-  'parquet': (functools.partial(binary.read_columns, is_parquet=True), 'row'),
-  'arrow': (functools.partial(binary.read_columns, is_parquet=False), 'row'),
+  'parquet': (binary.read_columns, 'row'),
+  'arrow': (binary.read_columns, 'row'),
   'tfrecord': (binary.read_tfrecord, 'record'),
 }
 TEXT_FORMATS = ('text', 'json', 'csv', 'tsv')

@@ -20,15 +20,14 @@ def recognize(file: files.DataFile) -> str | None:
   return 'parquet' if head.startswith(b'PAR1\x15') else 'tfrecord' if _is_frame(head) else None
 
 
-def read_columns(
-  file: files.DataFile, options: records.ReadOptions, is_parquet: bool
-) -> Iterator[records.RawRecord]:
+def read_columns(file: files.DataFile, options: records.ReadOptions) -> Iterator[records.RawRecord]:
   """The rows of a Parquet or Arrow file. MAX_RECORD_BYTES is applied later, by the parser."""
   import pyarrow.parquet
 
+  kind = 'Arrow' if file.named_format == 'arrow' else 'Parquet'  # Only its name marks Arrow.
   with file.open() as stream:
     try:
-      if is_parquet:
+      if kind == 'Parquet':
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         chunks = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
       else:
@@ -38,7 +37,6 @@ def read_columns(
       for number, row in enumerate(_rows(chunks), 1):
         yield records.RawRecord(number, records.without_nested_nulls(row))
     except (pyarrow.ArrowException, ValueError, KeyError) as error:
-      kind = 'Parquet' if is_parquet else 'Arrow'
       raise errors.UserError(f'{file.name} is not a valid {kind} file: {error}') from None
 
 

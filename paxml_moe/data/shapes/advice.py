@@ -13,8 +13,8 @@ _SPEAKER_KEYS = ('role', 'from', 'speaker', 'author', 'sender')
 def proposed_names(record: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[str, str | None]:
   """New names that would give a record one of these shapes. A field in the way gets None."""
   given = {name: value for name, value in record.items() if leftovers.is_given(value)}
-  kind, fields = _assign(given, {shape.kind for shape in shapes})
-  if kind is None:
+  kind, fields = _assign(given, kinds := {shape.kind for shape in shapes})
+  if kind not in kinds or not fields.keys() >= {*kind.value}:
     return {}
 
   def preference(shape: Shape) -> tuple[int, bool]:
@@ -29,15 +29,7 @@ def proposed_names(record: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[s
   return dict.fromkeys(name for name in renames.values() if name in record) | renames
 
 
-def name_for_leftover(name: str, value: Any, shape: Shape) -> str | None:
-  """The optional field of a shape that this one seems to be. None leaves it out."""
-  role = leftovers.suggested_role(name)
-  if leftovers.is_mask(name) and isinstance(value, list):
-    role = 'loss_mask'
-  return {'input': 'context'}.get(role, role) if role and role in shape.optional else None
-
-
-def _assign(given: Mapping[str, Any], kinds: set[Kind]) -> tuple[Kind | None, dict[str, str]]:
+def _assign(given: Mapping[str, Any], kinds: set[Kind]) -> tuple[Kind, dict[str, str]]:
   """The kind of record that this seems to be, and the field for each of its roles."""
   fields: dict[str, str] = {}
   for name in given:
@@ -53,20 +45,16 @@ def _assign(given: Mapping[str, Any], kinds: set[Kind]) -> tuple[Kind | None, di
 
   if {'chosen', 'rejected'} & fields.keys() or kinds == {Kind.PREFERENCE}:
     # Only their names tell the chosen answer from the rejected one, never the order of fields.
-    kind, fields = Kind.PREFERENCE, dict(zip(['prompt'], others, strict=False)) | fields
-  elif Kind.TOKENS in kinds and ids and not prose and not fields:
-    kind, fields = Kind.TOKENS, {'input_ids': ids[0]}
-  elif chats and 'prompt' not in fields:
-    kind, fields = Kind.CHAT, {'messages': chats[0]}
-  else:
-    if 'text' in fields and 'completion' in fields:
-      fields.setdefault('prompt', fields['text'])
-    missing = [role for role in Kind.PAIR.value if role not in fields]
-    if Kind.PAIR not in kinds:
-      kind, fields = Kind.PROMPT, dict(zip(['prompt'], others, strict=False)) | fields
-    elif 'text' not in fields and len(missing) <= len(others) or not missing:
-      kind, fields = Kind.PAIR, fields | dict(zip(missing, others, strict=False))
-    else:
-      only = [*filter(None, [fields.get('text')]), *others, *fields.values()]
-      kind, fields = Kind.TEXT, dict(zip(['text'], only, strict=False))
-  return (kind, fields) if kind in kinds and fields.keys() >= {*kind.value} else (None, {})
+    return Kind.PREFERENCE, dict(zip(['prompt'], others, strict=False)) | fields
+  if Kind.TOKENS in kinds and ids and not prose and not fields:
+    return Kind.TOKENS, {'input_ids': ids[0]}
+  if chats and 'prompt' not in fields:
+    return Kind.CHAT, {'messages': chats[0]}
+  if 'text' in fields and 'completion' in fields:
+    fields.setdefault('prompt', fields['text'])
+  if Kind.PAIR not in kinds:
+    return Kind.PROMPT, dict(zip(['prompt'], others, strict=False)) | fields
+  missing = [role for role in Kind.PAIR.value if role not in fields]
+  if 'text' not in fields and len(missing) <= len(others) or not missing:
+    return Kind.PAIR, fields | dict(zip(missing, others, strict=False))
+  return Kind.TEXT, dict(zip(['text'], [*others, *fields.values()], strict=False)) | fields

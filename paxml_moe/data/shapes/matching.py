@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paxml_moe import errors
-from paxml_moe.data import records
+from paxml_moe.data import batch, records
 from paxml_moe.data.chat import messages
 from paxml_moe.data.shapes import advice, leftovers, table
 from paxml_moe.data.shapes.table import Kind, Shape
@@ -36,29 +36,18 @@ _BARE_TEXT = Match(Shape(Kind.TEXT, ('text',)), {'text': 'text'}, {})
 
 
 class Matcher:
-  """Matches records to shapes. Their names are looked at once for all records that share them.
-
-  Args:
-    options: TEXT_FIELD and RENAME_FIELDS.
-    purpose: What the records are for.
-    extra: Further fields that the task reads.
-    needs_preferences: Whether the task needs two answers.
-  """
+  """Matches records to shapes. Their names are looked at once for all records that share them."""
 
   def __init__(
-    self,
-    options: records.ReadOptions,
-    purpose: table.Purpose = 'learn',
-    extra: Collection[str] = (),
-    needs_preferences: bool = False,
+    self, options: records.ReadOptions, limits: batch.ModelLimits, purpose: table.Purpose
   ) -> None:
-    self._options, self._purpose, self._needs_preferences = options, purpose, needs_preferences
+    self._options, self._limits, self._purpose = options, limits, purpose
     renames = options.rename_fields.items()
     self._renames = {records.field_key(old): new and records.field_key(new) for old, new in renames}
     self._renames_message_keys = any(old.startswith(MESSAGE_PREFIX) for old in self._renames)
     self.used_options: set[str] = set()  # The entries of RENAME_FIELDS that records have used.
-    self._extra = tuple(map(records.field_key, extra))
-    self._shapes = table.shapes_for(purpose, needs_preferences)
+    self._extra = tuple(map(records.field_key, limits.extra_fields))
+    self._shapes = table.shapes_for(purpose, limits.pairs)
     # A label rates an answer only in training. With TEXT_FIELD it may be a class, so is not read.
     has_label = purpose == 'learn' and not options.text_field
     self._ignored_names: tuple[str, ...] = () if has_label else table.LABEL_NAMES
@@ -165,10 +154,12 @@ class Matcher:
     if not (best := advised._best(record, text_field)):
       return f'{problem} {fields} Give them those names with RENAME_FIELDS.'
     renames: dict[str, str | None] = {}
-    taken = {None, *map(advised.key, record)}
-    for key in advised.lost(best, record):
-      name = advice.name_for_leftover(key, record[best.unread[key]], best.shape)
-      is_free = name not in taken and ('input' if name == 'context' else name) not in best.read
+    taken = set(map(advised.key, record))
+    for key in advised.lost(best, record):  # Each becomes a free optional field, or is left out.
+      is_mask = leftovers.is_mask(key) and isinstance(record[best.unread[key]], list)
+      role = 'loss_mask' if is_mask else leftovers.suggested_role(key)
+      name = 'context' if role == 'input' else role
+      is_free = role in best.shape.optional and role not in best.read and name not in taken
       renames[best.unread[key]] = name if is_free else None
       taken.add(name)
     advised = advised._renaming(renames)
@@ -185,7 +176,7 @@ class Matcher:
 
   @property
   def _usual_names(self) -> str:
-    if self._needs_preferences:
+    if self._limits.pairs:
       return "one of 'chosen' and 'rejected', and the task needs both"
     if self._purpose == 'prompt':
       return "'prompt', 'messages' or 'input_ids'"
@@ -196,7 +187,7 @@ class Matcher:
     given = self._options.rename_fields.items()
     kept = {old: new for old, new in given if records.field_key(old) not in keys}
     options = dataclasses.replace(self._options, rename_fields={**kept, **renames})
-    return Matcher(options, self._purpose, self._extra, self._needs_preferences)
+    return Matcher(options, self._limits, self._purpose)
 
   def _keyed(self, record: Mapping[Any, Any]) -> dict[str, Any]:
     return {key: value for name, value in record.items() if (key := self.key(name)) is not None}

@@ -103,11 +103,8 @@ def ends_with_an_answer(prompt: Side, answers: Sequence[Side]) -> bool:
   """Whether a prompt of messages is a whole chat, whose last reply is also given as an answer."""
   if not answers or not messages.is_chat(prompt) or len(prompt) < 2:
     return False
-  last = _said(messages.checked(prompt[-1:]))
-  replies = (_as_messages(answer, messages.ASSISTANT) for answer in answers)
-  return last[0][0] == messages.ASSISTANT and any(
-    _said(messages.checked(reply)) == last for reply in replies
-  )
+  replies = (_said(_as_messages(answer, messages.ASSISTANT)) for answer in answers)
+  return _is_reply(prompt[-1:]) and _said(prompt[-1:]) in replies
 
 
 def decoded(shape: Shape, values: Mapping[str, Any]) -> Exchange:
@@ -174,17 +171,15 @@ def _is_reply(chat: list[Any]) -> bool:
 
 def _includes(chat: list[Any], prompt: Side) -> bool:
   """Whether a chat already has the prompt: as its first messages, or as one user's words."""
-  chat = messages.checked(chat)
   if isinstance(prompt, list):
-    return _said(chat[: len(prompt)]) == _said(messages.checked(prompt))
-  asked = (
-    ''.join(leftovers.strings(message['content'])) for message in chat if message['role'] == 'user'
-  )
+    return _said(chat[: len(prompt)]) == _said(prompt)
+  asked = (''.join(leftovers.strings(text)) for role, text, _ in _said(chat) if role == 'user')
   return isinstance(prompt, str) and any(prompt.strip() in text for text in asked)
 
 
-def _said(chat: list[messages.Message]) -> list[Any]:
-  return [(message['role'], message.get('content'), message.get('tool_calls')) for message in chat]
+def _said(chat: list[Any]) -> list[tuple[str, Any, Any]]:
+  """The role, the content and the tool calls of each message."""
+  return [(m['role'], m.get('content'), m.get('tool_calls')) for m in messages.checked(chat)]
 
 
 def _among_chats(prompt: Side, chosen: list[Any], rejected: list[Any]) -> Exchange:

@@ -34,12 +34,12 @@ _NOT_WORDS = re.compile(r'[\W\d]*([eE][-+]?\d+)?')
 class EarlierMatcher(matching.Matcher):
   """Takes the first shape of those releases that is complete, whatever else a record has."""
 
-  def __init__(self, options: records.ReadOptions, *arguments: Any) -> None:
-    super().__init__(options, *arguments)
-    self._today = matching.Matcher(options, *arguments)
+  def __init__(self, *arguments: Any) -> None:
+    super().__init__(*arguments)
+    self._today = matching.Matcher(*arguments)
     self._ignored_names += ('functions', 'context', 'kto_tag')
     prompt = [Shape(Kind.PROMPT, ('prompt',))] * (self._purpose == 'prompt')
-    self._shapes = _PREFERENCES if self._needs_preferences else prompt + _SHAPES
+    self._shapes = _PREFERENCES if self._limits.pairs else prompt + _SHAPES
 
   def text_field(self, sample: Sequence[Mapping[Any, Any]]) -> str | None:
     """The one field in which most of the first records have words."""
@@ -119,11 +119,9 @@ class EarlierMatcher(matching.Matcher):
 def _misread_by_the_first_release(kind: Kind, values: dict[str, Any]) -> Iterator[str]:
   if kind in (Kind.PAIR, Kind.PREFERENCE):
     yield 'read one field of a prompt and its answer'
-  for name in values.keys() & {'system', 'documents', 'chat_template_kwargs'}:
-    if leftovers.is_given(values[name]):
-      yield f'left out the field {name!r}'
-  for name in values.keys() & {'completion_mask', 'assistant_masks'}:
-    if not all(values[name][1:]):
+  for name, value in values.items():
+    is_input = name in ('system', 'documents', 'chat_template_kwargs') and leftovers.is_given(value)
+    if is_input or name in fields.TRL_MASKS and not all(value[1:]):
       yield f'left out the field {name!r}'
   if kind is Kind.TOKENS and len(fields.unpacked(values)) > 1:
     yield 'left out the boundaries in a packed row'

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from paxml_moe import errors
-from paxml_moe.data import cache, documents, files, formats, parsing, records
+from paxml_moe.data import cache, files, formats, parsing, records
 from paxml_moe.data.formats import json_records, text
 from paxml_moe.data.sources import base, read_ahead
 
@@ -40,7 +40,7 @@ class FileSource(base.Source):
       self.files,
       parser.settings,
       lambda folder: self._index(parser, folder) | {'row_limit': row_limit},
-      lambda summary: not summary['masked_examples'] or summary['row_limit'] == row_limit,
+      lambda built: 'long_examples' not in built['used_options'] or built['row_limit'] == row_limit,
     ) as (folder, summary):
       for warning in summary['warnings']:
         records.notify(warning)
@@ -83,7 +83,6 @@ class FileSource(base.Source):
       'skipped': survey.skipped,
       'warnings': survey.warnings,
       'layouts': layouts,
-      'masked_examples': survey.masked_examples,
       'facts': survey.describe(),
       'used_options': sorted(survey.used_options),
     }
@@ -121,8 +120,7 @@ def fingerprint(corpus: Sequence[files.DataFile]) -> str:
 
 def _as_json(parsed: parsing.Parsed) -> bytes:
   content = parsed.document.content
-  decoded = content._asdict() if isinstance(content, documents.Pair) else {}
-  decoded = {'text': content} if isinstance(content, str) else decoded
+  decoded = {'text': content} if isinstance(content, str) else {}  # The field may hold bytes.
   return orjson.dumps(parsed.fields | decoded, _binary_as_base64)
 
 

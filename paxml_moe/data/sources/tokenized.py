@@ -78,7 +78,7 @@ def _write_examples(
     largest_id, longest_masked = max(largest_id, largest), max(longest_masked, len(ids) * has_mask)
   survey.conclude(source.name)
   survey.log(source.name)
-  tokenizer = parser.tokenizer if survey.untokenized else None
+  tokenizer = parser.tokenizer if 'tokenizer' in survey.used_options else None
   return {
     'format_version': _FORMAT_VERSION,
     'source': source.name,
