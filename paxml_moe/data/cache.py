@@ -23,6 +23,7 @@ _FORMAT_VERSION = 5  # Increase this when a change to the file readers would alt
 _SUMMARY = 'summary.json'
 _KEEP_SECONDS = 30 * 24 * 3600
 _LIMIT_VARIABLE, _DEFAULT_LIMIT_GB = 'PAXML_MOE_CACHE_GB', 20
+_Build = Callable[[pathlib.Path], dict[str, Any] | None]  # Fills a folder, and may summarize it.
 _used: set[pathlib.Path] = set()  # The entries that this process has asked for.
 
 
@@ -30,7 +31,7 @@ _used: set[pathlib.Path] = set()  # The entries that this process has asked for.
 def entry(
   corpus: Sequence[files.DataFile],
   settings: object,
-  build: Callable[[pathlib.Path], dict[str, Any]],
+  build: _Build,
   still_holds: Callable[[dict[str, Any]], bool] = lambda summary: True,
 ) -> Iterator[tuple[pathlib.Path, dict[str, Any]]]:
   """Gives the folder that `build` filled and the summary it returned, and locks them meanwhile.
@@ -118,13 +119,11 @@ def _read_summary(folder: pathlib.Path, version: str) -> dict[str, Any] | None:
     return None
 
 
-def _build(
-  folder: pathlib.Path, version: str, build: Callable[[pathlib.Path], dict[str, Any]]
-) -> dict[str, Any]:
+def _build(folder: pathlib.Path, version: str, build: _Build) -> dict[str, Any]:
   shutil.rmtree(folder, ignore_errors=True)
   folder.mkdir()
   try:
-    summary = build(folder)
+    summary = build(folder) or {}
     for path in folder.iterdir():
       with path.open('rb') as stream:
         os.fsync(stream.fileno())

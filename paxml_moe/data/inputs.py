@@ -249,10 +249,11 @@ class PackedInput(records.ReadOptions):
           )
       if not any(data.values()):
         raise errors.UserError('The mixture is empty: no part has a weight above 0.')
-      found = [(named(part), weight) for part, weight in data.items() if weight]
-      names = [naming.name_of(part) for part, weight in data.items() if weight]
-      names = [f'{name} ({n})' if name in names[:n] else name for n, name in enumerate(names)]
-      sources = dict(zip(names, found, strict=True))
+      sources = {}
+      for part in filter(data.get, data):
+        source = named(part)
+        name = part if isinstance(part, str) else source.name
+        sources[f'{name} ({len(sources)})' if name in sources else name] = source, data[part]
     if self.is_training and self.num_epochs is not None:
       _check_has_epochs([source for source, _ in sources.values()])
     return sources

@@ -51,7 +51,7 @@ class RowPacker:
     open_entries: Callable[[base.Position], Iterator[QueuedExample]],
     cursor: Sequence[int],
     seq_len: int,
-    fill_rows: bool,
+    fill_rows: bool = True,
   ) -> None:
     """`fill_rows` splits running text to leave no padding. Without it, as in evaluation, only
     an example longer than a row is split, so its loss does not depend on its neighbours.
@@ -59,7 +59,7 @@ class RowPacker:
     epoch, place, self._offset = cursor
     self._position = (epoch, place)
     self._entries = open_entries(self._position)
-    self._entry: QueuedExample | None = None
+    self.entry: QueuedExample | None = None
     self._seq_len, self._fill_rows = seq_len, fill_rows
 
   def cursor(self) -> list[int]:
@@ -68,9 +68,9 @@ class RowPacker:
   @property
   def fraction_packed(self) -> float:
     """The fraction of the current example that is already in rows."""
-    if self._entry is None and self._offset:
+    if self.entry is None and self._offset:
       self._advance()
-    return min(self._offset / self._entry.stop, 1) if self._entry and self._entry.stop > 0 else 0
+    return min(self._offset / self.entry.stop, 1) if self.entry and self.entry.stop > 0 else 0
 
   def next_row(self) -> list[Segment]:
     """The segments of the next row; none once the examples have ended."""
@@ -89,8 +89,8 @@ class RowPacker:
 
   def unfinished_entry(self) -> QueuedExample | None:
     for _ in range(_MAX_EXAMPLES_WITHOUT_TARGETS):
-      if self._entry and self._offset < self._entry.stop:
-        return self._entry
+      if self.entry and self._offset < self.entry.stop:
+        return self.entry
       if not self._advance():
         return None
     raise errors.UserError(
@@ -100,9 +100,9 @@ class RowPacker:
   def _advance(self) -> bool:
     if (entry := next(self._entries, None)) is None:
       return False
-    resumes_here = self._entry is None and entry.position == self._position
+    resumes_here = self.entry is None and entry.position == self._position
     self._offset = max(self._offset if resumes_here else 0, entry.start)
-    self._position, self._entry = entry.position, entry
+    self._position, self.entry = entry.position, entry
     return True
 
 

@@ -38,8 +38,7 @@ def remapped_cursor(
       states.append({key: value for key, value in same.items() if key not in corpus})
     else:
       states.append({'shuffle': (shuffle := shuffle + 1), 'lanes': {}})
-  counts = {'batches': cursor['batches'], 'batch_size': batch_size, 'skipped_records': None}
-  return counts | {'resting': resting} | reader.from_part_states(states)
+  return reader.new_cursor(states, cursor['batches'], batch_size, resting)
 
 
 def _corpora(identity: Mapping[str, str]) -> list[dict[str, str | None]]:

@@ -50,16 +50,13 @@ class Reader(Iterator[batch.Batch]):
     self._fields = common_fields(parts)
     total = sum(part.weight for part in parts)
     self._bounds = list(itertools.accumulate(part.weight / total for part in parts[:-1]))
-    self._skipped_before = 0
-    if cursor:
-      self._check(cursor)
-      self._skipped_before = max(0, (cursor['skipped_records'] or 0) - self.skipped_records)
-    self.batches = cursor['batches'] if cursor else 0  # Batches read since the job began.
-    self._inactive = cursor.get('resting', []) if cursor else []
-    states = part_states(cursor) if cursor else []
-    if cursor and len(states) != len(parts):
-      raise errors.UserError('The saved input position is for another number of parts.')
-    states = states or [{'shuffle': number, 'lanes': {}} for number in range(len(parts))]
+    unread = [{'shuffle': number, 'lanes': {}} for number in range(len(parts))]
+    cursor = cursor or new_cursor(unread, 0, spec.batch_size, [])
+    self._skipped_before, states = 0, part_states(cursor)
+    self._check(cursor, len(states))
+    self._skipped_before = max(0, (cursor['skipped_records'] or 0) - self.skipped_records)
+    self.batches = cursor['batches']  # Batches read since the job began.
+    self._resting = cursor.get('resting', [])
     self._shuffles = [state['shuffle'] for state in states]
     self._orders = list(map(self._order, parts, states))
 
@@ -89,14 +86,8 @@ class Reader(Iterator[batch.Batch]):
       order.state() | {'shuffle': shuffle}
       for order, shuffle in zip(self._orders, self._shuffles, strict=True)
     ]
-    return {
-      'batches': self.batches,
-      'batch_size': self._spec.batch_size,
-      'skipped_records': self.skipped_records,
-      'resting': self._inactive,
-      **self._conventions,
-      **from_part_states(states),
-    }
+    place = new_cursor(states, self.batches, self._spec.batch_size, self._resting)
+    return place | {'skipped_records': self.skipped_records, **self._conventions}
 
   def __next__(self) -> batch.Batch:
     spec, limits, rows = self._spec, self._limits, self._next_rows()
@@ -104,8 +95,6 @@ class Reader(Iterator[batch.Batch]):
       raise StopIteration
     self.batches += 1
     own = [rows.get(row, []) for row in spec.own_rows]
-    if limits.pairs and any(part.example.rejected_start is None for row in own for part in row):
-      raise errors.UserError("The task needs records with a 'chosen' and a 'rejected' answer.")
     seq_len = spec.row_limit.seq_len
     return packing.assemble(own, seq_len, self._fields, limits.routes, limits.extra_fields)
 
@@ -117,11 +106,7 @@ class Reader(Iterator[batch.Batch]):
     size, seed, rows = self._spec.batch_size, self._spec.seed, dict[int, list[packing.Segment]]()
     if len(self._orders) == 1:
       return self._orders[0].fill(range(size))
-    if seed is None:
-      for order in self._orders:
-        filled = order.fill(range(len(rows), size))
-        rows |= {row: segments for row, segments in filled.items() if segments}
-      return rows
+    assert seed is not None, 'Evaluation reads the parts of a mixture one by one.'
     wanted = collections.defaultdict(list)
     for row in range(size):
       point = shuffling.low_discrepancy_point(self.batches * size + row, seed)
@@ -136,11 +121,11 @@ class Reader(Iterator[batch.Batch]):
       spec = spec._replace(seed=shuffling.mix(spec.seed, state['shuffle']))
       if isinstance(part.corpus, base.IndexedCorpus):
         return orders.Shuffled(part.corpus, spec, state)
-    if state['lanes'] and orders.SHARED not in state['lanes']:
-      raise errors.UserError('The saved input position is for other data.')
     return orders.Streamed(part.corpus, spec, state)
 
-  def _check(self, cursor: Cursor) -> None:
+  def _check(self, cursor: Cursor, num_parts: int) -> None:
+    if num_parts != len(self._parts):
+      raise errors.UserError('The saved input position is for another number of parts.')
     if cursor['batch_size'] != self._spec.batch_size:
       raise errors.UserError(
         f'The saved input position is for a global batch of {cursor["batch_size"]} rows, not '
@@ -164,9 +149,15 @@ def part_states(cursor: Cursor) -> list[orders.State]:
   return [part | {'lanes': packers[number]} for number, part in enumerate(parts)]
 
 
-def from_part_states(states: Sequence[orders.State]) -> Cursor:
-  """The cursor's fields for these states: the inverse of `part_states`."""
+def new_cursor(
+  states: Sequence[orders.State], batches: int, batch_size: int, resting: list[orders.State]
+) -> Cursor:
+  """The inverse of `part_states`. `resting` holds the states of corpora of earlier phases."""
   return {
+    'batches': batches,
+    'batch_size': batch_size,
+    'skipped_records': None,
+    'resting': resting,
     'parts': [{key: value for key, value in state.items() if key != 'lanes'} for state in states],
     'lanes': {
       f'{number}/{owner}': packer

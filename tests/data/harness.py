@@ -52,7 +52,10 @@ def train(data, count=4, **fields):
 
 
 def evaluate(data, **fields):
-  return list(packed(data, is_training=False, **fields).open(LIMITS))
+  held_out = packed(data, is_training=False, **fields)
+  if isinstance(data, dict):
+    return list(itertools.chain(*held_out.open_each_part(LIMITS).values()))
+  return list(held_out.open(LIMITS))
 
 
 def segments(batches):

@@ -1,11 +1,8 @@
 """An indexed corpus's examples as they are packed, and their lengths."""
 
-import dataclasses
 import logging
 import pathlib
-import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -17,72 +14,61 @@ _UNKNOWN = -1
 _ANNOUNCED_EXAMPLES = 1000
 
 
-@dataclasses.dataclass
-class ExampleRef:
-  """Wraps an example so that it can be cached weakly, which Python does not allow for a tuple."""
-
-  example: records.Example
-
-
 class ExampleStore:
-  def __init__(self, corpus: base.IndexedCorpus, row_limit: RowLimit) -> None:
-    self._corpus, self._row_limit = corpus, row_limit
+  """Holds each example that it reads until the next `batch`, so that rows share one copy of it."""
+
+  def __init__(self, corpus: base.IndexedCorpus, row_limit: RowLimit, keeps_lengths: bool) -> None:
+    self._corpus, self._row_limit, self._held = corpus, row_limit, dict[int, records.Example]()
     self.ahead = read_ahead.ReadAhead(corpus.fetch, corpus.is_remote)
-    # Many rows are often in the middle of the same few very long documents, and share one copy.
-    self._in_use: weakref.WeakValueDictionary[int, ExampleRef] = weakref.WeakValueDictionary()
-    self._just_read: list[ExampleRef] = []
-    self._lengths: np.ndarray | None = None  # By example: 2 * targets + is_running_text.
-
-  def hold(self, index: int, if_longer_than: int = 0) -> ExampleRef:
-    """Reads an example. One above `if_longer_than` tokens is cached while a reference is held."""
-    if not self._in_use or (held := self._in_use.get(index)) is None:
-      held = ExampleRef(self._row_limit.fit(self.ahead.example(index)))
-      if len(held.example.input_ids) > if_longer_than:
-        self._in_use[index] = held
-    return held
-
-  def length(self, index: int, keep: bool = True) -> tuple[int, bool]:
-    """An example's (number of targets, is_running_text). `keep` caches it until `release`."""
-    if self._lengths is None:
-      self._lengths = np.full(len(self._corpus), _UNKNOWN, np.int32)
-    if (length := int(self._lengths[index])) == _UNKNOWN:
-      held = self.hold(index)
-      self._just_read += [held] * keep
-      self._lengths[index] = length = _length(held.example)
-    return length >> 1, bool(length & 1)
+    # By example: 2 * targets + is_running_text.
+    self._lengths = np.full(len(corpus) if keeps_lengths else 0, _UNKNOWN, np.int32)
 
   def has_length(self, index: int) -> bool:
-    return self._lengths is not None and self._lengths[index] != _UNKNOWN
+    return index < len(self._lengths) and self._lengths[index] != _UNKNOWN
 
-  def release(self) -> None:
-    self._just_read.clear()
-
-  def measure(self) -> int:
-    """Finds every example's length, and returns the number of targets in an epoch."""
-    corpus = self._corpus
-
-    def measured() -> np.ndarray:
-      if len(corpus) > _ANNOUNCED_EXAMPLES:
-        records.notify(f'Counting the tokens of {len(corpus):,} examples.', logging.INFO)
-      examples = map(self.ahead.example, self.ahead.prefetching(range(len(corpus))))
-      return np.fromiter(map(_length, map(self._row_limit.fit, examples)), '<i4', len(corpus))
-
-    def build(folder: pathlib.Path) -> dict[str, Any]:
-      measured().tofile(folder / 'lengths')
-      return {}
-
-    if corpus.cache_key is None:
-      self._lengths = measured()
-    else:
-      with cache.entry([], (corpus.cache_key, self._row_limit), build) as (folder, _):
-        self._lengths = np.fromfile(folder / 'lengths', '<i4')
-    return int((self._lengths >> 1).sum())
+  def length(self, index: int) -> tuple[int, bool]:
+    """An example's (number of targets, is_running_text)."""
+    length = int(self._lengths[index]) if self.has_length(index) else _length(self._read(index))
+    if index < len(self._lengths):
+      self._lengths[index] = length
+    return length >> 1, bool(length & 1)
 
   def lengths(self, indexes: np.ndarray) -> Iterator[tuple[int, bool]]:
     """The `length` of many examples, after `measure`."""
-    assert self._lengths is not None
     found = self._lengths[indexes]
     return zip((found >> 1).tolist(), (found & 1).astype(bool).tolist(), strict=True)
+
+  def batch(self, indexes: set[int], unfinished: Iterable[int]) -> dict[int, records.Example]:
+    """A batch's examples by index. Of the others, only the `unfinished` are held any longer."""
+    for index in self.ahead.prefetching(indexes - self._held.keys()):
+      self._read(index)
+    self._held = {index: self._held[index] for index in self._held.keys() & {*indexes, *unfinished}}
+    return self._held
+
+  def measure(self) -> int:
+    """Finds every example's length, and returns the number of targets in an epoch."""
+    size, key = len(self._corpus), self._corpus.cache_key
+
+    def measured() -> np.ndarray:
+      if size > _ANNOUNCED_EXAMPLES:
+        records.notify(f'Counting the tokens of {size:,} examples.', logging.INFO)
+      examples = map(self._row_limit.fit, self.ahead.examples(range(size)))
+      return np.fromiter(map(_length, examples), '<i4', size)
+
+    def build(folder: pathlib.Path) -> None:
+      measured().tofile(folder / 'lengths')
+
+    if key is None:
+      self._lengths = measured()
+    else:
+      with cache.entry([], (key, self._row_limit), build) as (folder, _):
+        self._lengths = np.fromfile(folder / 'lengths', '<i4')
+    return int((self._lengths >> 1).sum())
+
+  def _read(self, index: int) -> records.Example:
+    if index not in self._held:
+      self._held[index] = self._row_limit.fit(self.ahead.example(index))
+    return self._held[index]
 
 
 def _length(example: records.Example) -> int:

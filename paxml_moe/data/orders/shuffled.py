@@ -5,31 +5,23 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from paxml_moe import errors
 from paxml_moe.data import records, shuffling
 from paxml_moe.data.orders.backlog import Backlog
 from paxml_moe.data.orders.base import SHARED, End, Order, OrderSpec, State, end_of
-from paxml_moe.data.orders.example_store import ExampleRef, ExampleStore
+from paxml_moe.data.orders.example_store import ExampleStore
 from paxml_moe.data.packing import QueuedExample, RowPacker, Segment, count_rows
 from paxml_moe.data.sources import base
 
 Row = list[Segment]
+# An example before it is read: its number in the packers' order, its index in the corpus, how many
+# of its targets were packed before the batch size changed, and where NUM_EPOCHS ends in it, if so.
+_Slot = tuple[int, int, int, int | None]
 # A corpus counts as small with up to 1,024 examples, or up to 4 for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
-_WORTH_SHARING = 1 << 14  # Rows share one copy of any example that has over this many tokens.
 _INDEXES_AT_ONCE = 1 << 16
 _epoch_key = functools.lru_cache(64)(shuffling.mix)
-
-
-class _Slot(NamedTuple):
-  """A position in the order that a packer reads, before the example at it is loaded."""
-
-  number: int
-  example: int  # The example's index in the corpus.
-  packed: int  # How many of the example's targets were packed before the batch size changed.
-  end: int | None  # The offset in the example at which NUM_EPOCHS ends, or None.
 
 
 class Shuffled(Order):
@@ -41,18 +33,18 @@ class Shuffled(Order):
   So there every host tracks all rows, from the examples' lengths alone. Once two rows would be
   duplicates, one packer takes over all rows, and postpones any duplicate to the next batch.
   With NUM_EPOCHS one packer fills all rows from the start, so that they all end in the same batch.
+
+  Packers work on the examples' indexes in the corpus, for which `fill` puts in the examples.
   """
 
   def __init__(self, corpus: base.IndexedCorpus, spec: OrderSpec, state: State) -> None:
     self._spec, self._size, self._seed = spec, len(corpus), spec.seed or 0
-    self._store = ExampleStore(corpus, spec.row_limit)
-    self._holding: dict[int, ExampleRef] = {}  # Each row's last example, which may be unfinished.
+    is_small = self._size <= max(_SMALL, _SMALL_FOR_EACH_ROW * spec.batch_size)
+    self._tracks_all_rows, packers = spec.avoids_duplicates and is_small, state['lanes']
+    self._store = ExampleStore(corpus, spec.row_limit, self._tracks_all_rows or SHARED in packers)
+    self._end = None if spec.num_epochs is None else self._find_end(spec.num_epochs)
     self._backlogs = list(map(Backlog, state.get('backlogs', ())))
     self._postponed = [row for saved in state.get('postponed', ()) for row in self._refitted(saved)]
-    self._end = None if spec.num_epochs is None else self._find_end(spec.num_epochs)
-    is_small = self._size <= max(_SMALL, _SMALL_FOR_EACH_ROW * spec.batch_size)
-    self._tracks_all_rows = spec.avoids_duplicates and is_small
-    packers = state['lanes']
     if SHARED in packers:
       self._open({SHARED: packers[SHARED]})
     elif self._end:
@@ -72,26 +64,21 @@ class Shuffled(Order):
   def fill(self, rows: Sequence[int]) -> dict[int, Row]:
     if SHARED in self._packers:
       filled = dict(zip(rows, self._distinct_rows(len(rows)), strict=False))
-    elif not self._tracks_all_rows:
-      return {row: packer.next_row() for row in rows if (packer := self._packers.get(str(row)))}
     else:
-      before = self.state()['lanes']
-      filled = {row: self._packers[str(row)].next_row() for row in rows}
-      if self._has_avoidable_duplicates(list(filled.values())):
+      before = self.state()['lanes'] if self._tracks_all_rows else None
+      filled = {row: packer.next_row() for row in rows if (packer := self._packers.get(str(row)))}
+      if before and self._has_avoidable_duplicates(list(filled.values())):
         message = 'The corpus is small, so rows are now packed in sequence to avoid duplicates.'
         records.notify(message, logging.INFO)
         self._use_one_packer(before)
         return self.fill(rows)
     own = filled.keys() & self._spec.own_rows
-    wanted = self._store.ahead.prefetching(part.example for row in own for part in filled[row])
-    holding = {index: self._store.hold(index) for index in wanted}
+    examples = self._store.batch(
+      {segment.example for row in own for segment in filled[row]},
+      (packer.entry.example for packer in self._packers.values() if packer.entry),
+    )
     for row in own:
-      held = [holding[segment.example] for segment in filled[row]]
-      filled[row] = [
-        Segment(ref.example, *segment[1:]) for ref, segment in zip(held, filled[row], strict=True)
-      ]
-      self._holding |= {row: held[-1]} if held else {}
-    self._store.release()
+      filled[row] = [Segment(examples[index], start, stop) for index, start, stop in filled[row]]
     return filled
 
   def count_rows(self) -> int:
@@ -103,7 +90,7 @@ class Shuffled(Order):
     bulk_stop = max(self._count(self._end[0]) - shift, bulk_start)
 
     def one_by_one(start: int, stop: float) -> Iterator[tuple[int, bool]]:
-      for entry in self._entries(1, True, 1, divmod(start, self._size)):
+      for entry in self._entries(divmod(start, self._size)):
         if (count := self._count(entry.position)) >= stop:
           return
         packed = max(entry.start, offset * (count == first))
@@ -127,13 +114,10 @@ class Shuffled(Order):
   @property
   def epochs_done(self) -> float:
     """Epochs by examples read. A host that tracks only its own rows assumes the rest keep pace."""
-    num_epochs, packers = self._spec.num_epochs, self._packers
+    num_epochs, packers, stride = self._spec.num_epochs, self._packers, self._stride
     if num_epochs and not self._postponed and packers[SHARED].unfinished_entry() is None:
       return num_epochs
-    stride = 1 if SHARED in packers else self._spec.batch_size
-    each = [
-      self._count(packer.cursor()) // stride + packer.fraction_packed for packer in packers.values()
-    ]
+    each = [self._count(p.cursor()) // stride + p.fraction_packed for p in packers.values()]
     done = sum(backlog.done for backlog in self._backlogs) + stride * sum(each) / max(len(each), 1)
     return min(done / self._size, num_epochs or math.inf)
 
@@ -141,17 +125,9 @@ class Shuffled(Order):
     return cursor[0] * self._size + cursor[1]
 
   def _open(self, cursors: dict[str, list[int]]) -> None:
-    is_shared = SHARED in cursors
-    entries = functools.partial(
-      self._entries,
-      1 if is_shared else self._spec.batch_size,
-      is_shared or self._tracks_all_rows,
-      len(cursors),
-    )
+    self._stride = 1 if SHARED in cursors else self._spec.batch_size
     seq_len = self._spec.row_limit.seq_len
-    self._packers = {
-      name: RowPacker(entries, cursor, seq_len, True) for name, cursor in cursors.items()
-    }
+    self._packers = {name: RowPacker(self._entries, at, seq_len) for name, at in cursors.items()}
 
   def _use_one_packer(self, packers: dict[str, list[int]]) -> None:
     self._put_in_backlog(packers)
@@ -161,25 +137,19 @@ class Shuffled(Order):
     if cursors := [(self._count(cursor), cursor[2]) for cursor in packers.values()]:
       self._backlogs.append(Backlog(cursors))
 
-  def _entries(
-    self, stride: int, by_index: bool, packers: int, start: base.Position
-  ) -> Iterator[QueuedExample]:
+  def _entries(self, start: base.Position) -> Iterator[QueuedExample]:
     def to_read(slot: _Slot) -> int | None:
-      return None if by_index and self._store.has_length(slot.example) else slot.example
+      return None if self._store.has_length(slot[1]) else slot[1]
 
-    slots, length = self._slots(self._count(start), stride), self._spec.row_limit.seq_len
-    for count, index, packed, end in self._store.ahead.prefetching(slots, to_read, packers, length):
-      example: int | records.Example = index
-      if by_index:
-        stop, is_running_text = self._store.length(index)
-      else:
-        example = (held := self._store.hold(index, _WORTH_SHARING)).example
-        stop, is_running_text = len(held.example.input_ids) - 1, held.example.is_running_text
-      stop = stop if end is None else end
-      yield QueuedExample(divmod(count, self._size), example, packed, stop, is_running_text)
+    slots, seq_len = self._slots(self._count(start)), self._spec.row_limit.seq_len
+    ahead = self._store.ahead.prefetching(slots, to_read, len(self._packers), seq_len)
+    for count, index, packed, end in ahead:
+      targets, is_running_text = self._store.length(index)
+      stop = targets if end is None else end
+      yield QueuedExample(divmod(count, self._size), index, packed, stop, is_running_text)
 
-  def _slots(self, first: int, stride: int) -> Iterator[_Slot]:
-    for count in itertools.count(first, stride):
+  def _slots(self, first: int) -> Iterator[_Slot]:
+    for count in itertools.count(first, self._stride):
       true_count, packed, is_behind, end = count, 0, False, None
       for backlog in reversed(self._backlogs):
         is_behind |= true_count < len(backlog)
@@ -193,8 +163,7 @@ class Shuffled(Order):
           continue
         else:
           return
-      index = shuffling.permute(place, self._size, _epoch_key(self._seed, epoch))
-      yield _Slot(count, index, packed, end)
+      yield count, shuffling.permute(place, self._size, _epoch_key(self._seed, epoch)), packed, end
 
   def _lengths(self, start: int, stop: int) -> Iterator[Iterator[tuple[int, bool]]]:
     """The lengths of the examples from `start` to `stop` of the shuffled epochs, in chunks."""
@@ -229,7 +198,7 @@ class Shuffled(Order):
     if len(set(map(tuple, rows))) == len(rows) and not any(
       first.example == other.example
       and 2 * (first.stop - other.start) > seq_len
-      and self._store.length(first.example, keep=False)[0] >= len(rows) * seq_len
+      and self._store.length(first.example)[0] >= len(rows) * seq_len
       for first, other in itertools.pairwise(alone)
     ):
       return False
@@ -238,7 +207,7 @@ class Shuffled(Order):
       start = max(segment.start, reached.stop if reached.example == segment.example else 0)
       if segment.stop > start:
         covered, reached = covered + segment.stop - start, segment
-    targets = (self._store.length(index, keep=False)[0] for index in range(self._size))
+    targets = (self._store.length(index)[0] for index in range(self._size))
     return any(total > covered for total in itertools.accumulate(targets))
 
   def _refitted(self, saved: Sequence[Sequence[int]]) -> list[Row]:

@@ -1,8 +1,12 @@
 """The order of a stream, and of evaluation: every host packs all rows, and keeps its own."""
 
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from paxml_moe import errors
 from paxml_moe.data import records
 from paxml_moe.data.orders.base import SHARED, End, Order, OrderSpec, State, end_of
 from paxml_moe.data.packing import QueuedExample, RowPacker, Segment
@@ -11,12 +15,13 @@ from paxml_moe.data.sources import base
 
 class Streamed(Order):
   def __init__(self, corpus: base.Corpus, spec: OrderSpec, state: State) -> None:
+    if (cursor := (state['lanes'] or {SHARED: [0, 0, 0]}).get(SHARED)) is None:
+      raise errors.UserError('The saved input position is for other data.')
     self._corpus, self._spec = corpus, spec
     self._end: End | None = None
     self._size = 0  # Examples in an epoch, counted only for NUM_EPOCHS.
     if spec.num_epochs is not None:
-      self._end = self._find_end(spec.num_epochs)
-    cursor = state['lanes'][SHARED] if state['lanes'] else [0, 0, 0]
+      self._find_end(spec.num_epochs)
     self._packer = RowPacker(self._entries, cursor, spec.row_limit.seq_len, spec.seed is not None)
 
   def fill(self, rows: Sequence[int]) -> dict[int, list[Segment]]:
@@ -45,17 +50,11 @@ class Streamed(Order):
       stop = self._end[1] if self._end and position == self._end[0] else len(example.input_ids) - 1
       yield QueuedExample(position, example, 0, max(stop, 0), example.is_running_text)
 
-  def _find_end(self, num_epochs: float) -> End:
-    def last_epoch() -> Iterator[tuple[int, bool]]:
-      for entry in self._entries((int(num_epochs), 0)):
-        if entry.position[0] > int(num_epochs):
-          return
-        yield entry.stop, entry.is_running_text
-
+  def _find_end(self, num_epochs: float) -> None:
     records.notify('Reading the stream through, to count its steps for NUM_EPOCHS.', logging.INFO)
-    skipped, tokens = self._corpus.skipped_records, 0
-    for targets, _ in last_epoch():
-      self._size, tokens = self._size + 1, tokens + targets
-    end = end_of(num_epochs, last_epoch(), tokens)
+    skipped, last = self._corpus.skipped_records, int(num_epochs)
+    entries = itertools.takewhile(lambda entry: entry.position[0] == last, self._entries((last, 0)))
+    lengths = np.fromiter(((entry.stop, entry.is_running_text) for entry in entries), 'i4,?')
     self._corpus.skipped_records = skipped  # Training will count the skipped records again.
-    return end
+    self._size, tokens = len(lengths), int(lengths['f0'].sum())
+    self._end = end_of(num_epochs, (length.item() for length in lengths), tokens)

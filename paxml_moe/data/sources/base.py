@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from paxml_moe import errors
-from paxml_moe.data import documents, parsing, records, shuffling
+from paxml_moe.data import batch, parsing, records, shuffling
 from paxml_moe.data.sources.read_ahead import Fetched, ReadAhead
 
 # An example's epoch, and its place in that epoch's order.
@@ -61,15 +61,16 @@ class IndexedCorpus(Corpus):
 
   def feed(self, start: Position, seed: int | None) -> Feed:
     assert seed is None, 'orders.Shuffled shuffles an indexed corpus.'
-    ahead, (epoch, place) = ReadAhead(self.fetch, self.is_remote), start
-    for index in ahead.prefetching(range(epoch * len(self) + place, len(self))):
-      yield (0, index), ahead.example(index)
+    indexes = range(start[0] * len(self) + start[1], len(self))
+    examples = ReadAhead(self.fetch, self.is_remote).examples(indexes)
+    return (((0, index), example) for index, example in zip(indexes, examples, strict=True))
 
 
 class JoinedCorpus(IndexedCorpus):
   """Several corpora, one after another."""
 
-  def __init__(self, parts: Sequence[IndexedCorpus]) -> None:
+  def __init__(self, parts: Sequence[IndexedCorpus], cache_key: object) -> None:
+    self.is_remote, self.cache_key = any(part.is_remote for part in parts), cache_key
     self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
 
   def __len__(self) -> int:
@@ -148,21 +149,27 @@ class StreamSource(Source):
     return _StreamCorpus(self, parser)
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
-    return map(parser.encode, _stream_documents(self, parser, None, survey))
+    return (parser.encode(p.document) for p in _parse(self, self.read(None), parser, survey))
+
+
+def check_ids_suffice(limits: batch.ModelLimits, name: str) -> None:
+  """Refuses a source that holds only token ids and loss masks, if the task needs other fields."""
+  if wanted := ('rejected',) * limits.pairs + limits.extra_fields:
+    raise errors.UserError(
+      f'The task needs the field {wanted[0]!r}, and {name} keeps only token ids and loss masks. '
+      'Train on the files that it was tokenized from.'
+    )
 
 
 class _SequenceCorpus(IndexedCorpus):
   def __init__(self, source: SequenceSource, parser: parsing.Parser) -> None:
     self._source, self._parser = source, parser
-    survey = parsing.Survey()
-    numbered = (records.RawRecord(index + 1, source[index]) for index in range(len(source)))
-    self._kept, self._parts = array.array('q'), {}
-    for parsed in parser.parse_all(f'{source.name}, record', numbered, survey):
+    self._kept, self._parts, survey = array.array('q'), {}, parsing.Survey()
+    for parsed in _parse(source, (source[n] for n in range(len(source))), parser, survey):
       if parsed.part:
         self._parts[len(self._kept)] = parsed.part
       self._kept.append(parsed.record.number - 1)
       self._text_field = parsed.text_field
-    source.check_not_empty(survey)
     self._adopt_survey(survey, source.name)
     self.skipped_records = survey.skipped
 
@@ -178,8 +185,7 @@ class _StreamCorpus(Corpus):
   def __init__(self, source: StreamSource, parser: parsing.Parser) -> None:
     self._source, self._parser = source, parser
     survey = parsing.Survey(stream=source.name)
-    for _ in itertools.islice(_stream_documents(source, parser, None, survey), _SURVEYED_RECORDS):
-      pass
+    list(itertools.islice(_parse(source, source.read(None), parser, survey), _SURVEYED_RECORDS))
     self._adopt_survey(survey, source.name)
 
   def feed(self, start: Position, seed: int | None) -> Feed:
@@ -192,21 +198,24 @@ class _StreamCorpus(Corpus):
     for epoch in itertools.count(first_epoch) if seed is not None else [0]:
       survey, counted = parsing.Survey(stream=self._source.name, is_first=False), 0
       epoch_seed = None if seed is None else shuffling.mix(seed, epoch) % 2**30
-      found = _stream_documents(self._source, self._parser, epoch_seed, survey)
-      for place, document in enumerate(found):
+      values, unit = self._source.read(epoch_seed), 'record' if seed is None else 'shuffled record'
+      for place, parsed in enumerate(_parse(self._source, values, self._parser, survey, unit)):
         if not replayed or place > replayed:
           self.skipped_records += survey.skipped - counted
         counted = survey.skipped
         if place >= replayed:
-          yield (epoch, place), self._parser.encode(document)
+          yield (epoch, place), self._parser.encode(parsed.document)
       self.skipped_records += survey.skipped - counted
       replayed = 0
 
 
-def _stream_documents(
-  source: StreamSource, parser: parsing.Parser, seed: int | None, survey: parsing.Survey
-) -> Iterator[documents.Document]:
-  numbered = itertools.starmap(records.RawRecord, enumerate(source.read(seed), 1))
-  place = f'{source.name}, {"record" if seed is None else "shuffled record"}'
-  yield from (parsed.document for parsed in parser.parse_all(place, numbered, survey))
+def _parse(
+  source: Source,
+  values: Iterable[Any],
+  parser: parsing.Parser,
+  survey: parsing.Survey,
+  unit: str = 'record',
+) -> Iterator[parsing.Parsed]:
+  numbered = itertools.starmap(records.RawRecord, enumerate(values, 1))
+  yield from parser.parse_all(f'{source.name}, {unit}', numbered, survey)
   source.check_not_empty(survey)

@@ -9,6 +9,7 @@ import numpy as np
 
 from paxml_moe import errors
 from paxml_moe.data import files, parsing, records
+from paxml_moe.data.files import DataFile
 from paxml_moe.data.sources import base, indexed_files, read_ahead
 
 # An .idx file's header: magic, version, dtype code, number of sequences, number of documents + 1.
@@ -23,7 +24,7 @@ _HASHED_BYTES = 1 << 20
 class MegatronSource(base.Source):
   """The documents of one or more pairs of files, as running text."""
 
-  def __init__(self, name: str, found: Sequence[files.DataFile]) -> None:
+  def __init__(self, name: str, found: Sequence[DataFile]) -> None:
     self.name = name
     stems = dict.fromkeys(posixpath.splitext(file.name)[0] for file in found)
     self._pairs = [(files.one(f'{stem}.idx'), files.one(f'{stem}.bin')) for stem in stems]
@@ -38,35 +39,25 @@ class MegatronSource(base.Source):
     return f'Megatron ids with the ends {digest.hexdigest()[:16]}, indexed by {indexes}'
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    if wanted := parser.limits.extra_fields:
-      raise errors.UserError(
-        f'The task needs the field {wanted[0]!r}, and {self.name} has only ids.'
-      )
+    base.check_ids_suffice(parser.limits, self.name)
     readers = read_ahead.index_readers([index for index, _ in self._pairs])
     pairs = zip(self._pairs, readers, strict=True)
-    corpus = base.JoinedCorpus(
-      [_Pair(*pair, read, parser.limits.vocab_size) for pair, read in pairs]
-    )
+    versions = [(file.name, file.version) for pair in self._pairs for file in pair]
+    corpus = base.JoinedCorpus([_Pair(*pair, read, parser) for pair, read in pairs], versions)
     if not len(corpus):
       raise errors.UserError(f'The corpus {self.name} is empty.')
-    corpus.cache_key = [(file.name, file.version) for pair in self._pairs for file in pair]
-    corpus.is_remote = any(ids.path.is_in_bucket for _, ids in self._pairs)
-    ahead = read_ahead.ReadAhead(corpus.fetch, corpus.is_remote)
-    for index in ahead.prefetching(range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1)):
-      ahead.example(index)
+    checked = range(0, len(corpus), len(corpus) // _CHECKED_DOCUMENTS + 1)
+    for _ in read_ahead.ReadAhead(corpus.fetch, corpus.is_remote).examples(checked):
+      pass
     return corpus
 
 
 class _Pair(base.IndexedCorpus):
   def __init__(
-    self,
-    index: files.DataFile,
-    ids: files.DataFile,
-    read_index: read_ahead.ReadRange,
-    vocab_size: int,
+    self, index: DataFile, ids: DataFile, read_index: read_ahead.ReadRange, parser: parsing.Parser
   ) -> None:
-    self._read_index = read_index
-    self._index, self._ids, self._vocab_size = index, ids, vocab_size
+    self._index, self._ids, self._read_index = index, ids, read_index
+    self._vocab_size, self.is_remote = parser.limits.vocab_size, ids.path.is_in_bucket
     header = read_index(0, _HEADER.size).ljust(_HEADER.size)
     magic, version, code, self._sequences, edges = _HEADER.unpack(header)
     if (magic, version) != (_MAGIC, 1) or code not in _DTYPES:
@@ -80,7 +71,7 @@ class _Pair(base.IndexedCorpus):
       raise errors.UserError(f'{index.name} is multimodal, and only text is supported.')
     if ids.size != (size := self._span(0, self._sequences)[1]):
       raise errors.UserError(f'{ids.name} has {ids.size:,} bytes, but its index expects {size:,}.')
-    (self._last_edge,) = struct.unpack('<q', read_index(index.size - 8, 8)) if edges else (0,)
+    self._last_edge = self._number(index.size - 8) if edges else 0
 
   def __len__(self) -> int:
     return self._closed_documents + max(self._sequences - self._last_edge, 0)
@@ -107,10 +98,8 @@ class _Pair(base.IndexedCorpus):
     """The bytes of the sequences [first, last), which lie one after another."""
     if first == last:
       return 0, 0
-    read = self._read_index
-    (start,), (last_start,) = (
-      struct.unpack('<q', read(self._offsets_at + 8 * sequence, 8))
-      for sequence in (first, last - 1)
-    )
-    (length,) = struct.unpack('<i', read(_HEADER.size + 4 * (last - 1), 4))
-    return start, last_start + length * self._dtype.itemsize
+    start, last_start = (self._number(self._offsets_at + 8 * n) for n in (first, last - 1))
+    return start, last_start + self._number(_HEADER.size + 4 * (last - 1), 4) * self._dtype.itemsize
+
+  def _number(self, offset: int, size: int = 8) -> int:
+    return int.from_bytes(self._read_index(offset, size), 'little', signed=True)

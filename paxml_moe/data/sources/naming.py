@@ -1,10 +1,11 @@
 """Turns what TRAIN_DATA or EVAL_DATA says into a `Source`."""
 
 import os
+import re
 from typing import Any
 
 from paxml_moe import errors
-from paxml_moe.data import folders, records
+from paxml_moe.data import files, folders, records
 from paxml_moe.data.sources import (
   base,
   indexed_files,
@@ -16,6 +17,7 @@ from paxml_moe.data.sources import (
 )
 
 _MAX_LISTED_PARTS = 16  # A longer list of files is evaluated as the shards of one corpus.
+_NOT_FILES = re.compile(rf'{synthetic.NAME}|{python_stdlib.NAME}|seqio:.+|hf:(?!//).+')
 
 
 def source(
@@ -25,29 +27,18 @@ def source(
   if isinstance(data, base.Source):
     return data
   names = _names(data)
-  for name in names:
-    if named := _named_source(name, is_training, shape):
-      if len(names) > 1:
-        raise errors.UserError(
-          f'A list holds only files. To mix in {name}, give a dict of weights.'
-        )
-      return named
-  label, found = ', '.join(names), folders.find(names, is_training, options)
-  if any(map(tokenized.is_manifest, found)):
-    return tokenized.TokenizedSource(label, found)
-  others = [file for file in found if not folders.is_megatron(file)]
-  if not others:
-    return megatron.MegatronSource(label, found)
-  if len(others) < len(found):
-    raise errors.UserError(
-      f"{label} names both Megatron's files and others, such as {others[0].name}. Name one kind, "
-      'or mix them with a dict of weights.'
-    )
-  return indexed_files.FileSource(label, found)
-
-
-def name_of(data: Any) -> str:
-  return data.name if isinstance(data, base.Source) else ', '.join(_names(data))
+  label = ', '.join(names)
+  if not (named := next(filter(_NOT_FILES.fullmatch, names), None)):
+    return _of_files(label, folders.find(names, is_training, options))
+  if len(names) > 1:
+    raise errors.UserError(f'A list holds only files. To mix in {named}, give a dict of weights.')
+  if label == synthetic.NAME:
+    return synthetic.Synthetic(is_training, *shape)
+  if label == python_stdlib.NAME:
+    return python_stdlib.PythonStdlib(is_training)
+  if label.startswith('seqio:'):
+    return streams.SeqioSource(label, is_training, shape[1])
+  return streams.HuggingFaceSource(label, is_training)
 
 
 def listed_parts(data: Any, is_training: bool, options: records.ReadOptions) -> Any:
@@ -70,14 +61,15 @@ def _names(data: Any) -> list[str]:
   return [os.fspath(name) for name in names]
 
 
-def _named_source(name: str, is_training: bool, shape: tuple[int, int]) -> base.Source | None:
-  if name == synthetic.NAME:
-    return synthetic.Synthetic(is_training, *shape)
-  if name == python_stdlib.NAME:
-    return python_stdlib.PythonStdlib(is_training)
-  prefix, _, rest = name.partition(':')
-  if prefix == 'seqio' and rest:
-    return streams.SeqioSource(rest, is_training, shape[1])
-  if prefix == 'hf' and rest and not rest.startswith('//'):  # hf:// URLs name plain files.
-    return streams.HuggingFaceSource(rest, is_training)
-  return None
+def _of_files(label: str, found: list[files.DataFile]) -> base.Source:
+  if is_tokenized := any(map(tokenized.is_manifest, found)):
+    others = [file for file in found if file.path.name not in tokenized.FILE_NAMES]
+  elif len(others := [file for file in found if not folders.is_megatron(file)]) == len(found):
+    return indexed_files.FileSource(label, found)
+  if others:
+    kind = 'a tokenized folder' if is_tokenized else "Megatron's files"
+    raise errors.UserError(
+      f'{label} names both {kind} and other files, such as {others[0].name}. Name one kind, or '
+      'mix them with a dict of weights.'
+    )
+  return (tokenized.TokenizedSource if is_tokenized else megatron.MegatronSource)(label, found)

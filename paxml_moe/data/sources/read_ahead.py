@@ -1,13 +1,13 @@
 """Prefetches the examples of a corpus in a bucket, many at a time, before they are needed."""
 
 import collections
-import concurrent.futures
 import functools
 import itertools
 import pathlib
 import shutil
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from paxml_moe.data import cache, files, records
@@ -19,7 +19,6 @@ _LARGEST_COPY = 4 << 30
 ReadRange = Callable[[int, int], bytes]  # Reads (offset, length) of a file.
 _TOKENS_AHEAD, _ROWS_AHEAD = 1 << 18, 2
 Fetched = Callable[[], records.Example]  # Parses an example whose bytes have been read.
-_Pending = concurrent.futures.Future[Fetched]
 
 
 def index_readers(indexes: Sequence[files.DataFile]) -> list[ReadRange]:
@@ -28,12 +27,11 @@ def index_readers(indexes: Sequence[files.DataFile]) -> list[ReadRange]:
   if starts[-1] > _LARGEST_COPY or not any(index.path.is_in_bucket for index in indexes):
     return [index.read_range for index in indexes]
 
-  def copy(folder: pathlib.Path) -> dict[str, Any]:
+  def copy(folder: pathlib.Path) -> None:
     with open(folder / 'indexes', 'wb') as copied:
       for index in indexes:
         with index.open(decompress=False) as stream:
           shutil.copyfileobj(stream, copied)
-    return {}
 
   with cache.entry(indexes, 'copy', copy) as (folder, _):
     file = cache.OpenFile(folder / 'indexes')
@@ -50,7 +48,7 @@ class ReadAhead:
 
   def __init__(self, fetch: Callable[[int], Fetched], is_remote: bool) -> None:
     self._fetch, self._is_remote = fetch, is_remote
-    self._pending = weakref.WeakValueDictionary[int, _Pending]()
+    self._pending = weakref.WeakValueDictionary[int, Future[Fetched]]()
     self._examples, self._tokens = 1, 4096  # Read so far, seeded with a guess at the mean length.
 
   def prefetching(
@@ -72,15 +70,18 @@ class ReadAhead:
       yield from items
       return
     tokens = max(_TOKENS_AHEAD // readers, _ROWS_AHEAD * tokens_at_once)
-    waiting = collections.deque[tuple[T, _Pending | None]]()
-    for item in items:
-      waiting.append((item, None if (index := index_of(item)) is None else self._start(index)))
-      while len(waiting) > 1 + tokens * self._examples // self._tokens:
-        yield waiting[0][0]
-        waiting.popleft()
+    started = (
+      (item, None if (at := index_of(item)) is None else self._start(at)) for item in items
+    )
+    waiting = collections.deque(itertools.islice(started, 1))
     while waiting:
+      wanted = 2 + tokens * self._examples // self._tokens
+      waiting.extend(itertools.islice(started, max(wanted - len(waiting), 0)))
       yield waiting[0][0]
       waiting.popleft()
+
+  def examples(self, indexes: Iterable[int]) -> Iterator[records.Example]:
+    return map(self.example, self.prefetching(indexes))
 
   def example(self, index: int) -> records.Example:
     if not self._is_remote:
@@ -89,7 +90,7 @@ class ReadAhead:
     self._examples, self._tokens = self._examples + 1, self._tokens + len(example.input_ids) + 1
     return example
 
-  def _start(self, index: int) -> _Pending:
+  def _start(self, index: int) -> Future[Fetched]:
     if (pending := self._pending.get(index)) is None:
       self._pending[index] = pending = _THREADS.submit(lambda: self._fetch(index))
     return pending

@@ -15,14 +15,13 @@ _SHUFFLE_BUFFER = 1000
 
 
 class _SplitStream(base.StreamSource):
-  """A dataset with named splits, given as `dataset` or `dataset@split`."""
+  """A dataset with named splits, given as `library:dataset` or `library:dataset@split`."""
 
-  prefix: str
   is_finite = True
 
-  def __init__(self, spec: str, is_training: bool) -> None:
-    self.name, self._is_training = f'{self.prefix}:{spec}', is_training
-    self._dataset, _, self._named_split = spec.partition('@')
+  def __init__(self, name: str, is_training: bool) -> None:
+    self.name, self._is_training = name, is_training
+    self._dataset, _, self._named_split = name.partition(':')[2].partition('@')
 
   def _choose_split(self, splits: Collection[str]) -> str:
     usual = ('train',) if self._is_training else folders.HELD_OUT_SPLITS
@@ -35,7 +34,7 @@ class _SplitStream(base.StreamSource):
       records.notify(f'{self.name} has no {usual[0]} split, so its only split, {only}, is used.')
       return only
     raise errors.UserError(
-      f'{self.name} has no {wanted[0]} split. Name one as {self.prefix}:{self._dataset}@SPLIT. '
+      f'{self.name} has no {wanted[0]} split. Name one as {self.name.partition("@")[0]}@SPLIT. '
       f'{errors.suggest(wanted[0], splits)}'
     )
 
@@ -43,22 +42,25 @@ class _SplitStream(base.StreamSource):
 class SeqioSource(_SplitStream):
   """A registered task or mixture, with its own vocabulary. `inputs` is a prompt without loss."""
 
-  prefix = 'seqio'
-
-  def __init__(self, spec: str, is_training: bool, seq_len: int) -> None:
-    super().__init__(spec, is_training)
-    self._seq_len = seq_len
-
-  @property
-  def is_finite(self) -> bool:  # type: ignore[override]
-    return not hasattr(self._provider, 'tasks')
+  def __init__(self, name: str, is_training: bool, seq_len: int) -> None:
+    super().__init__(name, is_training)
+    self._provider, self._seq_len = self._find_provider(), seq_len
+    self.is_finite = not hasattr(self._provider, 'tasks')
+    tasks = [self._provider] if self.is_finite else self._provider.tasks
+    self._split = self._choose_split({split for task in tasks for split in task.splits})
+    self._tasks = [task for task in tasks if self._split in task.splits]
+    features = self._provider.output_features
+    if 'targets' not in features and len(features) > 1:
+      raise errors.UserError(f"{name} needs an output feature 'targets', but has {list(features)}.")
+    self._target = 'targets' if 'targets' in features else next(iter(features))
+    self._vocab_size = features[self._target].vocabulary.vocab_size
 
   def fingerprint(self) -> str:
     tasks = ', '.join(task.name for task in self._tasks)
-    return f'{self.name}: {self._split} of {tasks}; vocabulary of {self._vocabulary.vocab_size}'
+    return f'{self.name}: {self._split} of {tasks}; vocabulary of {self._vocab_size}'
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    if parser.tokenizer and parser.tokenizer.vocab_size != self._vocabulary.vocab_size:
+    if parser.tokenizer and parser.tokenizer.vocab_size != self._vocab_size:
       records.notify(
         f'{self.name} is tokenized by its own vocabulary, which is not TOKENIZER '
         f'({parser.tokenizer.name}).'
@@ -66,19 +68,17 @@ class SeqioSource(_SplitStream):
     return super().open(parser)
 
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
-    # A mixture samples its tasks without end. One pass over it reads each task in turn.
-    providers = self._tasks if seed is None else [self._provider]
-    import tensorflow as tf  # After `_provider`, which explains a missing TensorFlow.
+    import tensorflow as tf
 
     try:
-      for provider in providers:
+      # A mixture samples its tasks without end. One pass over it reads each task in turn.
+      for provider in self._tasks if seed is None else [self._provider]:
         for features in self._tf_dataset(provider, seed).as_numpy_iterator():
           yield self._record(features)
     except (tf.errors.OpError, ValueError) as error:
       raise errors.UserError(f'Cannot read {self.name}: {error}') from None
 
-  @functools.cached_property
-  def _provider(self) -> Any:
+  def _find_provider(self) -> Any:
     try:
       from paxml_moe.data.sources.seqio_tasks import seqio
     except ModuleNotFoundError:
@@ -91,29 +91,6 @@ class SeqioSource(_SplitStream):
         f'experiment. {errors.suggest(self._dataset, names)}'
       )
     return seqio.get_mixture_or_task(self._dataset)
-
-  @property
-  def _all_tasks(self) -> list[Any]:
-    return getattr(self._provider, 'tasks', [self._provider])
-
-  @property
-  def _split(self) -> str:
-    return self._choose_split({split for task in self._all_tasks for split in task.splits})
-
-  @property
-  def _tasks(self) -> list[Any]:
-    return [task for task in self._all_tasks if self._split in task.splits]
-
-  @functools.cached_property
-  def _target(self) -> str:
-    names = list(self._provider.output_features)
-    if 'targets' not in names and len(names) > 1:
-      raise errors.UserError(f"{self.name} needs an output feature 'targets', but has {names}.")
-    return 'targets' if 'targets' in names else names[0]
-
-  @property
-  def _vocabulary(self) -> Any:
-    return self._provider.output_features[self._target].vocabulary
 
   def _tf_dataset(self, provider: Any, seed: int | None) -> Any:
     def shuffled(lengths: dict[str, int] | None) -> Any:
@@ -146,13 +123,15 @@ class SeqioSource(_SplitStream):
 class HuggingFaceSource(_SplitStream):
   """A dataset on the hub or in a folder, streamed. A configuration follows a colon."""
 
-  prefix = 'hf'
+  def __init__(self, name: str, is_training: bool) -> None:
+    super().__init__(name, is_training)
+    path, _, self._configuration = self._dataset.partition(':')
+    self._path = os.path.expanduser(path)
 
   def fingerprint(self) -> str:
-    path, configuration = self._path_and_configuration
-    if os.path.isdir(path):
+    if os.path.isdir(path := self._path):
       path = indexed_files.fingerprint(list(files.walk(storage.locate(path))))
-    return ', '.join(filter(None, (f'hf: {path}', configuration, self._named_split)))
+    return ', '.join(filter(None, (f'hf: {path}', self._configuration, self._named_split)))
 
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
     dataset = self._stream
@@ -163,15 +142,9 @@ class HuggingFaceSource(_SplitStream):
     except Exception as error:  # `datasets` raises different exceptions for each file format.
       raise errors.UserError(f'Cannot read {self.name}: {error}') from None
 
-  @property
-  def _path_and_configuration(self) -> tuple[str, str | None]:
-    path, _, configuration = self._dataset.partition(':')
-    return os.path.expanduser(path), configuration or None
-
   @functools.cached_property
   def _stream(self) -> Any:
-    path, configuration = self._path_and_configuration
-    if path.startswith(('.', '/')) and not os.path.isdir(path):
+    if (path := self._path).startswith(('.', '/')) and not os.path.isdir(path):
       raise errors.UserError(f'{self.name}: there is no folder {path}.')
     try:
       import datasets
@@ -184,7 +157,7 @@ class HuggingFaceSource(_SplitStream):
       if any(map(os.path.exists, saved)):
         splits = datasets.load_from_disk(path)
       else:
-        splits = datasets.load_dataset(path, configuration, streaming=True)
+        splits = datasets.load_dataset(path, self._configuration or None, streaming=True)
     except Exception as error:
       raise errors.UserError(f'Cannot open {self.name}: {error}') from None
     dataset = splits[self._choose_split(splits)] if isinstance(splits, dict) else splits

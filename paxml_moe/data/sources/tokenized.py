@@ -8,7 +8,6 @@ tokenized.json   The manifest. It is written last, so a folder that has one is c
 import hashlib
 import json
 import math
-import posixpath
 import struct
 import zlib
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from paxml_moe.storage import Path
 
 _MANIFEST, _DOCUMENTS = folders.TOKENIZED_MANIFEST, folders.TOKENIZED_DOCUMENTS
 _TOKENS = 'tokens.bin'
+FILE_NAMES = (_MANIFEST, _DOCUMENTS, _TOKENS)
 _FORMAT_VERSION = 1
 # A document's offset, length, CRC-32, bytes per id, and flags for a loss mask and for running text.
 _ENTRY = struct.Struct('<qIIB??')
@@ -98,38 +98,28 @@ class TokenizedSource(base.Source):
   """One or more folders that `write` made."""
 
   def __init__(self, name: str, found: Sequence[files.DataFile]) -> None:
-    self.name, self._manifests = name, list(filter(is_manifest, found))
-    for file in found:
-      if file.path.name not in (_MANIFEST, _TOKENS, _DOCUMENTS):
-        raise errors.UserError(
-          f'{name} names both a tokenized folder and other files, such as {file.name}. Name one '
-          'kind, or mix them with a dict of weights.'
-        )
+    self.name = name
+    self._manifests = {
+      file.path.parent: _read_manifest(file) for file in filter(is_manifest, found)
+    }
 
   def fingerprint(self) -> str:
-    manifests = [_read_manifest(file) for file in self._manifests]
+    manifests = self._manifests.values()
     digest = hashlib.sha256(''.join(each['digest'] for each in manifests).encode()).hexdigest()
     return f'{sum(each["tokens"] for each in manifests):,} tokens, digest {digest[:16]}'
 
   def open(self, parser: parsing.Parser) -> base.Corpus:
-    if wanted := ('rejected',) * parser.limits.pairs + parser.limits.extra_fields:
-      raise errors.UserError(
-        f'The task needs the field {wanted[0]!r}, and a tokenized folder such as {self.name} keeps '
-        'only input_ids and loss_mask. Train on the files themselves.'
-      )
-    parts = [_Folder(file, parser) for file in self._manifests]
-    readers = read_ahead.index_readers([part.index for part in parts])
-    for part, read in zip(parts, readers, strict=True):
+    base.check_ids_suffice(parser.limits, self.name)
+    parts = [_Folder(path, manifest, parser) for path, manifest in self._manifests.items()]
+    for part, read in zip(parts, read_ahead.index_readers([p.index for p in parts]), strict=True):
       part.read_entry = read
-    corpus = base.JoinedCorpus(parts)
-    corpus.cache_key = self.fingerprint()
+    corpus = base.JoinedCorpus(parts, self.fingerprint())
     if limit := parser.row_limit:
       counts, longest = zip(*(part.long_examples(limit) for part in parts), strict=True)
       if any(counts):
         with errors.prefixed(f'{self.name}:'):
           limit.check(max(longest))
         records.notify(f'{self.name}: in {sum(counts):,} of {len(corpus):,} examples, {limit.fate}')
-    corpus.is_remote = any(file.path.is_in_bucket for file in self._manifests)
     return corpus
 
 
@@ -149,30 +139,29 @@ def _read_manifest(file: files.DataFile) -> dict[str, Any]:
 
 
 class _Folder(base.IndexedCorpus):
-  def __init__(self, manifest_file: files.DataFile, parser: parsing.Parser) -> None:
-    self._name = posixpath.dirname(manifest_file.name)
-    self.manifest = manifest = _read_manifest(manifest_file)
+  def __init__(self, path: Path, manifest: dict[str, Any], parser: parsing.Parser) -> None:
+    self._path, self._manifest, self.is_remote = path, manifest, path.is_in_bucket
     if manifest['largest_token_id'] >= parser.limits.vocab_size:
       raise errors.UserError(
-        f'{self._name} holds token id {manifest["largest_token_id"]}, outside the vocabulary of '
+        f'{path} holds token id {manifest["largest_token_id"]}, outside the vocabulary of '
         f'{parser.limits.vocab_size} (VOCAB_SIZE).'
       )
     tokenizer = parser.tokenizer
     if tokenizer and manifest['vocabulary'] not in (None, tokenizer.vocabulary_digest):
       raise errors.UserError(
-        f'{self._name} was tokenized with {manifest["tokenizer"]}, but TOKENIZER is '
+        f'{path} was tokenized with {manifest["tokenizer"]}, but TOKENIZER is '
         f'{tokenizer.name}. Set it to that tokenizer, or to None.'
       )
-    self._read_tokens = self._beside(manifest_file, _TOKENS, manifest['bytes']).read_range
-    self.index = self._beside(manifest_file, _DOCUMENTS, manifest['documents'] * _ENTRY.size)
+    self._read_tokens = self._file(_TOKENS, manifest['bytes']).read_range
+    self.index = self._file(_DOCUMENTS, manifest['documents'] * _ENTRY.size)
     self.read_entry: read_ahead.ReadRange = self.index.read_range
 
   def __len__(self) -> int:
-    return self.manifest['documents']
+    return self._manifest['documents']
 
   def long_examples(self, limit: RowLimit) -> tuple[int, int]:
     """How many documents with a loss mask are longer than a row, and the length of the longest."""
-    manifest, count, longest = self.manifest, 0, 0
+    manifest, count, longest = self._manifest, 0, 0
     may_have_masks = manifest['bytes'] not in (2 * manifest['tokens'], 4 * manifest['tokens'])
     bound = manifest.get('longest_masked_document', math.inf if may_have_masks else 0)
     if bound > limit.seq_len + 1:
@@ -188,14 +177,14 @@ class _Folder(base.IndexedCorpus):
     entry = self.read_entry(index * _ENTRY.size, _ENTRY.size)
     offset, length, checksum, width, has_mask, is_running_text = _ENTRY.unpack(entry)
     size = length * (width + has_mask)
-    is_inside = 0 <= offset <= self.manifest['bytes'] - size
+    is_inside = 0 <= offset <= self._manifest['bytes'] - size
     if not is_inside or zlib.crc32(raw := self._read_tokens(offset, size)) != checksum:
-      raise errors.UserError(f'{self._name}: document {index + 1} is damaged. Tokenize it again.')
+      raise errors.UserError(f'{self._path}: document {index + 1} is damaged. Tokenize it again.')
     ids = np.frombuffer(raw, f'<u{width}', length).astype(np.int32)
     mask = np.frombuffer(raw[length * width :], np.uint8).astype(np.float32) if has_mask else None
     return records.Example(ids, mask, is_running_text=is_running_text)
 
-  def _beside(self, manifest_file: files.DataFile, name: str, size: int) -> files.DataFile:
-    if (path := manifest_file.path.parent / name).size() != size:
-      raise errors.UserError(f'{self._name}/{name} is missing or damaged: expected {size:,} bytes.')
-    return files.DataFile(path, size, self.manifest['digest'])
+  def _file(self, name: str, size: int) -> files.DataFile:
+    if (path := self._path / name).size() != size:
+      raise errors.UserError(f'{path} is missing or damaged: expected {size:,} bytes.')
+    return files.DataFile(path, size, self._manifest['digest'])
