@@ -30,15 +30,13 @@ def names(experiment: Experiment) -> list[str]:
 
 def with_values(experiment: Experiment, settings: Mapping[str, Any], origin: str) -> Experiment:
   """A subclass in which these knobs are set, after a check of their names and types."""
-  known = names(experiment)
-  converted = {}
+  known, members = names(experiment), {'__module__': experiment.__module__, '_origin': origin}
   for name, value in settings.items():
     if name not in known:
       hint = suggest(name, known) if known else 'It has none: set a path, as in --fdl.task.a.b=1.'
       raise UserError(f'{experiment.__name__} has no knob {name}. {hint}')
     keep = isinstance(value, property)
-    converted[name] = value if keep else values.convert(name, value, type_of(experiment, name))
-  members = {**converted, '__module__': experiment.__module__, '_origin': origin}
+    members[name] = value if keep else values.convert(name, value, type_of(experiment, name))
   return type(experiment.__name__, (experiment,), members)
 
 
@@ -68,9 +66,11 @@ def without_effect(experiment: BaseExperiment, overridden: Collection[str]) -> l
       if is_built_in(setter) or origin_of(setter) or name in experiment._knobs_read:
         continue
       if setter is owners[-1]:  # A user's own knob, which only some configs may read.
-        _check_spelling(cls, setter, name)
-        if _is_mentioned(cls, name):
+        if len(re.findall(rf'\b{name}\b', ''.join(map(_source, cls.__mro__)))) > 1:
           continue
+        if _annotation_of(cls, name) is None and _source(setter):
+          hint = suggest(name, set(names(cls)) - {name})
+          raise UserError(f'{setter.__name__} sets {name}, but nothing reads it. {hint}')
     meaning = _meaning_of(cls, name)
     message = f'{name} has no effect on {cls.__name__} as it is configured.'
     message += f' ({name}: {meaning})' if meaning else ''
@@ -116,17 +116,6 @@ def _read_what_mini_replaces(experiment: BaseExperiment) -> None:
     setters = _owners(type(experiment), name)
     if len(setters) > 1 and origin_of(setters[0]) == MINI:
       getattr(super(setters[0], experiment), name)
-
-
-def _is_mentioned(experiment: Experiment, name: str) -> bool:
-  return len(re.findall(rf'\b{name}\b', ''.join(map(_source, experiment.__mro__)))) > 1
-
-
-def _check_spelling(experiment: Experiment, owner: type, name: str) -> None:
-  is_bare = _annotation_of(experiment, name) is None and _source(owner)
-  if is_bare and not _is_mentioned(experiment, name):
-    others = set(names(experiment)) - {name}
-    raise UserError(f'{owner.__name__} sets {name}, but nothing reads it. {suggest(name, others)}')
 
 
 def _owners(experiment: Experiment, name: str) -> list[type]:

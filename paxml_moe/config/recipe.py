@@ -21,7 +21,6 @@ from paxml_moe.utils import nesting
 
 _log = logging.getLogger(__name__)
 
-FILE_NAME = 'launch.json'
 _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'absolute_paths')
 # The knobs that can hold file paths, and the config fields that they set.
 _PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
@@ -36,12 +35,11 @@ class Recipe(NamedTuple):
   cpu_devices: int | None = None
 
 
-def dumps(job: Job, cpu_devices: int | None) -> str:
-  """The recipe as JSON. If any value has no importable name, the experiment is left out."""
+def encode(job: Job, cpu_devices: int | None) -> dict[str, Any]:
+  """The content of launch.json. If any value has no importable name, the experiment is left out."""
   experiment, mini = knobs.as_written(type(job.experiment))
   paths = {name: getattr(job.experiment, name) for name in job.knobs_in_use & {*_PATH_KNOBS}}
   content: dict[str, Any] = {
-    'format_version': saved.FORMAT_VERSION,
     'experiment': saved.encode(experiment),
     'mini': mini,
     'cpu_devices': cpu_devices,
@@ -58,11 +56,7 @@ def dumps(job: Job, cpu_devices: int | None) -> str:
   }
   if '"unsaved":' in json.dumps(content):
     content['experiment'] = None
-  if (launch := stand_in.launch_of(job.experiment)) is None:
-    content['stand_in'] = stand_in.encode(job.experiment)
-  else:
-    content = _with_original_class(content, launch, job.experiment)
-  return json.dumps(content, indent=1) + '\n'
+  return stand_in.added_to(content, job.experiment)
 
 
 def load(folder: Path) -> Recipe:
@@ -70,30 +64,24 @@ def load(folder: Path) -> Recipe:
 
   If the folder names no class, or needs untrusted code, this falls back to its saved config tree.
   """
-  tree = folder / saved.FILE_NAME
-  if not (folder / FILE_NAME).exists():
-    _log.info('%s names no class, so this runs its %s, which has no knobs.', folder, tree.name)
-    return Recipe(saved.load(str(tree)), Overrides())
-  launch = saved.read(str(folder / FILE_NAME), _KEYS)
-  why = f'{folder} names no class.'
-  if launch.permission.is_trusted:  # The user's modules were imported from the launch directory.
-    sys.path.extend(dict.fromkeys([launch.move(launch['directory']), launch['directory']]))
-  if launch['experiment'] is not None:
+  launch, why = _launch_in(folder), f'{folder} names no class.'
+  if launch and launch.is_trusted:  # The user's modules were imported from the launch directory.
+    sys.path.extend(dict.fromkeys([launch['directory'], launch.as_written['directory']]))
+  if launch and launch['experiment'] is not None:
     try:
       return Recipe(_experiment(launch), _overrides(launch), launch['mini'], launch['cpu_devices'])
     except saved.RefusedCodeError as refusal:
       why = str(refusal)
-  experiment = saved.experiment_of(read_tree(folder))
-  _log.info('%s\nThis runs its %s instead, which takes paths and no knobs.', why, tree.name)
-  return Recipe(stand_in.around_tree(experiment, launch), Overrides(), False, launch['cpu_devices'])
+  experiment = stand_in.around_tree(read_tree(folder).experiment(), launch)
+  _log.info('%s\nThis runs its %s instead, which takes paths and no knobs.', why, saved.FILE_NAME)
+  return Recipe(experiment, Overrides(), False, launch['cpu_devices'] if launch else None)
 
 
 def read_tree(folder: Path) -> saved.File:
   """The folder's saved config, with relative paths corrected for the working directory."""
-  tree = saved.read(str(folder / saved.FILE_NAME))
-  if (folder / FILE_NAME).exists():
-    launch = saved.read(str(folder / FILE_NAME), _KEYS)
-    tree.update(_with_paths_from_here(launch, {name: tree[name] for name in ('task', 'datasets')}))
+  tree = saved.File(folder / saved.FILE_NAME)
+  if launch := _launch_in(folder):
+    tree.update({name: _from_here(launch, name, tree[name]) for name in ('task', 'datasets')})
   return tree
 
 
@@ -102,8 +90,7 @@ def with_paths_as_now(
 ) -> dict[str, str]:
   """The `old` settings, with each path spelt as in `new` if both lead to the same file."""
   try:
-    launch = saved.read(str(folder / FILE_NAME), _KEYS)
-    then = functools.partial(launch.move.from_directory, launch['directory'])
+    then = saved.File(folder / saved.LAUNCH_FILE_NAME, _KEYS).resolve
   except UserError:
     then = functools.partial(relocation.Move.of(folder, None).from_directory, os.getcwd())
 
@@ -117,27 +104,16 @@ def with_paths_as_now(
   return {**old, **{name: new[name] for name in changed if is_same(old[name], new[name])}}
 
 
-def _with_original_class(
-  content: dict[str, Any], launch: saved.File, experiment: BaseExperiment
-) -> dict[str, Any]:
-  """Keeps the user's class in launch.json when a rebuilt stand-in ran in its place."""
-  kept = {name: launch.get(name) for name in ('experiment', 'stand_in', 'script')}
-  # A saved config runs without the first launch's overrides, which the user's class still needs.
-  if isinstance(experiment, saved.SavedExperiment):
-    kept |= {name: launch[name] for name in ('mini', 'knobs', 'absolute_paths')}
-    kept['edits'] = launch['edits'] + content['edits']
-    kept['directory'] = launch.move(launch['directory'])
-  if not launch.permission.is_trusted:
-    kept[saved.UNTRUSTED] = True
-  return content | kept
+def _launch_in(folder: Path) -> saved.File | None:
+  file = folder / saved.LAUNCH_FILE_NAME
+  return saved.File(file, _KEYS) if file.exists() else None  # Release 0.1.0 wrote none.
 
 
 def _experiment(launch: saved.File) -> type[BaseExperiment]:
-  permission, name = launch.permission, str(launch['experiment'].get('object'))
-  avoids_import = permission.is_in_script(name) or not permission.is_trusted
   # A fiddler (a function that edits the config) may be defined in the experiment's module. A job
   # that uses one therefore imports the real class.
   has_fiddler = any(isinstance(edit, str) for edit in launch['edits'])
+  avoids_import = launch.avoids_importing(str(launch['experiment'].get('object')))
   if avoids_import and not has_fiddler and (equal := stand_in.of_knobs(launch)):
     return equal
   try:
@@ -145,25 +121,24 @@ def _experiment(launch: saved.File) -> type[BaseExperiment]:
   except saved.RefusedCodeError:
     raise
   except UserError as error:
-    tree = Path.of(permission.file).parent / saved.FILE_NAME
+    tree = launch.path.parent / saved.FILE_NAME
     raise UserError(f'{error} Name the class with --exp, or use --exp={tree}.') from None
 
 
 def _overrides(launch: saved.File) -> Overrides:
   # If the working directory has changed, path knobs take their recorded absolute values.
-  absolute, directory = {}, launch['directory']
-  for name, value in launch.as_written['absolute_paths'].items():
-    moved = launch['absolute_paths'][name]
-    if os.getcwd() != (directory if moved == value else launch.move(directory)):
-      absolute[name] = moved
-  settings = {
-    name: _decode(launch, value, name) for name, value in (launch['knobs'] | absolute).items()
-  }
+  encoded, written = dict(launch['knobs']), launch.as_written
+  for name, moved in launch['absolute_paths'].items():
+    if (
+      os.getcwd() != (written if moved == written['absolute_paths'][name] else launch)['directory']
+    ):
+      encoded[name] = moved
+  settings = {name: _decode(launch, value, name) for name, value in encoded.items()}
   return Overrides(settings, [_edit(launch, edit) for edit in launch['edits']])
 
 
 def _edit(launch: saved.File, edit: Any) -> tuple[str, Any] | str:
-  if isinstance(edit, str):  # The name of a fiddler: a function that edits the config.
+  if isinstance(edit, str):  # The name of a fiddler.
     launch.check(edit)
     return edit
   path, value = edit[0], _decode(launch, edit[1], edit[0])
@@ -175,24 +150,22 @@ def _edit(launch: saved.File, edit: Any) -> tuple[str, Any] | str:
   return path, value
 
 
-def _with_paths_from_here(launch: saved.File, node: Any) -> Any:
-  def from_here(name: str) -> str:
-    absolute = launch.move.from_directory(launch['directory'], name)
-    return name if absolute == relocation.absolute(name) else absolute
-
-  def of_field(name: str, value: Any) -> Any:
-    match value:
-      case {'dict': dict(mixture)} if name in _PATH_FIELDS:
-        return {'dict': {from_here(part): weight for part, weight in mixture.items()}}
-      case {'tuple': list(items)}:
-        return {'tuple': of_field(name, items)}
-      case list():
-        return [of_field(name, item) for item in value]
-      case dict():
-        return {key: of_field(key, item) for key, item in value.items()}
-    return from_here(value) if isinstance(value, str) and name in _PATH_FIELDS else value
-
-  return of_field('', node)
+def _from_here(launch: saved.File, field: str, value: Any) -> Any:
+  """A field's encoded value, in which paths are absolute if they would now name another file."""
+  match value:
+    case {'dict': dict(mixture)} if field in _PATH_FIELDS:
+      return {'dict': {_from_here(launch, field, part): share for part, share in mixture.items()}}
+    case dict():
+      return {
+        key: _from_here(launch, field if key == 'tuple' else key, item)
+        for key, item in value.items()
+      }
+    case list():
+      return [_from_here(launch, field, item) for item in value]
+    case str() if field in _PATH_FIELDS:
+      absolute = launch.resolve(value)
+      return value if absolute == relocation.absolute(value) else absolute
+  return value
 
 
 def _encode(value: Any) -> Any:
@@ -205,6 +178,6 @@ def _decode(launch: saved.File, value: Any, name: str) -> Any:
   # Command-line text such as [/a,/b] must be parsed to find the paths and the code that it names.
   parsed = values.parse(typed := Typed(value['typed']))
   moved = nesting.map_strings(launch.move, parsed)
-  if re.search('reward|xla', name, re.IGNORECASE) and not launch.permission.is_trusted:
+  if re.search('reward|xla', name, re.IGNORECASE) and not launch.is_trusted:
     return launch.decode(saved.encode(moved), name)
   return typed if moved == parsed else moved

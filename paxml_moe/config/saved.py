@@ -24,11 +24,11 @@ from paxml_moe.storage import Path
 from paxml_moe.templates import is_built_in
 from paxml_moe.utils import nesting
 
-FILE_NAME = 'experiment.json'
+FILE_NAME, LAUNCH_FILE_NAME = 'experiment.json', 'launch.json'
 FORMAT_VERSION = 1
 # The JSON key that marks code from another user's job. A file that has this key is never signed.
 UNTRUSTED = 'untrusted'
-_IN_JOB_FOLDERS = (FILE_NAME, 'launch.json')
+_REWARD_PATHS = ('REWARD', 'task.rollouts.reward')
 # XLA flags that name a path need trust, like code: XLA runs binaries such as ptxas from there.
 _COMPILER_PATH = re.compile(r'xla_\w*(dir|file|path|_to|_from)\b')
 
@@ -38,34 +38,61 @@ class RefusedCodeError(UserError):
 
 
 class File(dict[str, Any]):
-  """A job folder's JSON file. Values stay encoded. Absolute paths follow a moved project."""
+  """A saved JSON file, which must have `keys`. Its values stay encoded until `decode`.
 
-  def __init__(self, path: str, content: dict[str, Any]) -> None:
-    file, self.as_written, self.move = Path.of(path), content, relocation.Move()
-    if file.name in _IN_JOB_FOLDERS:
-      self.move = relocation.Move.of(file.parent, content.get('folder'))
-    moved_code = []
+  Absolute paths in a job folder's files follow a moved project. `as_written` has the old ones.
+  """
+
+  def __init__(
+    self, path: str | Path, keys: Collection[str] = ('name', 'task', 'datasets')
+  ) -> None:
+    self.path, self.move = Path.of(path), relocation.Move()
+    self.as_written = content = _read_json(path, keys)
+    if self.path.name in (FILE_NAME, LAUNCH_FILE_NAME):
+      self.move = relocation.Move.of(self.path.parent, content.get('folder'))
+    # Another user's copy of a project keeps valid signatures, but its code may have been edited.
+    # So code that has moved is trusted only if this user owns its files.
+    self._is_own = trust.is_signed(content)
 
     def follow(name: str) -> str:
-      if (moved := self.move(name)) != name and (
-        '.py:' in name or name == content.get('directory')
-      ):
-        moved_code.append(moved)
+      is_code = '.py:' in name or name == content.get('directory')
+      if (moved := self.move(name)) != name and is_code:
+        self._is_own &= relocation.is_own_file(moved)
       return moved
 
     super().__init__(nesting.map_strings(follow, content))
-    # The launch directory stays as recorded, since relative paths were resolved against it.
-    if 'directory' in content:
-      self['directory'] = content['directory']
-    # Another user's copy of a project keeps valid signatures, but its code may have been edited.
-    # So code that has moved is trusted only if this user owns its files.
-    is_own = trust.is_signed(content) and all(map(relocation.is_own_file, moved_code))
-    self.permission = trust.Permission(path, is_own, self.get('script'))
+    migrations.unset_former_defaults(self.get('datasets'))
+
+  @property
+  def is_trusted(self) -> bool:
+    return self._is_own or trust.is_granted.get()
+
+  def avoids_importing(self, name: str) -> bool:
+    """Whether the code called `name` is untrusted, or in a launch script that is not running."""
+    in_script = name.rpartition(':')[0] == self.get('script') != trust.running_script()
+    return in_script or not self.is_trusted
 
   def check(self, name: str) -> None:
-    """Raises unless this file may import the code called `name`."""
-    if reason := self.permission.refusal(name):
-      raise RefusedCodeError(reason)
+    """Raises unless this file may import the outside code called `name`."""
+    if not self.is_trusted:
+      raise RefusedCodeError(
+        f'{self.path} names the code {name}, and is not signed with your key. If you trust that '
+        'code, give --trust_code (in Python, trust_code=True), or name it yourself.'
+      )
+    if self.avoids_importing(name) and not trust.has_main_guard(self['script']):
+      raise RefusedCodeError(
+        f'{self.path} needs {name}, and to import that would run the script again. Put what the '
+        "script does under `if __name__ == '__main__':`."
+      )
+
+  def resolve(self, name: str) -> str:
+    """The file that `name` meant in the working directory that a launch.json records."""
+    return self.move.from_directory(self.as_written['directory'], name)
+
+  def experiment(self) -> type[BaseExperiment]:
+    """An experiment that has this file's config tree, and no knobs."""
+    trees = self.decode(self['task'], 'task'), self.decode(self['datasets'], 'datasets')
+    return type(str(self['name']), (SavedExperiment,), {'trees': trees})
 
   def decode(self, node: Any, path: str) -> Any:
     """The inverse of `encode`, which raises for any code that this file may not import."""
@@ -78,9 +105,7 @@ class File(dict[str, Any]):
         # Reward functions are imported on first use, so that an export need not trust one.
         case str(name) | {'untrusted': str(name)} if 'reward' in path.lower():
           return self._imported_later(name)
-        case {'object': str(name)} if path in ('REWARD', 'task.rollouts.reward') and (
-          self.permission.is_in_script(name) or not self.permission.is_trusted
-        ):
+        case {'object': str(name)} if path in _REWARD_PATHS and self.avoids_importing(name):
           return self._imported_later(name)
         case str(name) if _COMPILER_PATH.search(path):
           self.check(name)
@@ -112,11 +137,12 @@ class File(dict[str, Any]):
     return node
 
   def _imported_later(self, name: str) -> str:
-    if (reason := self.permission.refusal(name)) is None:
-      return name
-    refused = experiment_registry.RefusedName(name)
-    refused.reason = reason
-    return refused
+    try:
+      self.check(name)
+    except RefusedCodeError as refusal:
+      name = experiment_registry.RefusedName(name)
+      name.reason = str(refusal)
+    return name
 
   def _find(self, name: str, path: str) -> Any:
     place, _, attribute = migrations.current_name(name).rpartition(':')
@@ -134,46 +160,31 @@ class File(dict[str, Any]):
     return found
 
 
-def dumps(name: str, root: fdl.Buildable) -> str:
-  """The tree as JSON. A value that JSON cannot hold, such as a lambda, fails only on loading."""
-  saved = {'task': encode(root.task), 'datasets': encode(root.datasets)}
-  return json.dumps({'format_version': FORMAT_VERSION, 'name': name, **saved}, indent=1) + '\n'
+def encode_tree(name: str, root: fdl.Buildable) -> dict[str, Any]:
+  """The content of experiment.json. A value that JSON cannot hold fails only on loading."""
+  return {'name': name, 'task': encode(root.task), 'datasets': encode(root.datasets)}
 
 
-def load(path: str) -> type[BaseExperiment]:
-  """An experiment that has the saved tree and no knobs."""
-  return experiment_of(read(path))
-
-
-def experiment_of(saved: File) -> type[BaseExperiment]:
-  trees = saved.decode(saved['task'], 'task'), saved.decode(saved['datasets'], 'datasets')
-  return type(str(saved['name']), (SavedExperiment,), {'trees': trees})
-
-
-def signed(text: str, folder: Path) -> str:
-  """A job folder's JSON file, with the folder's path and every host's signature added.
+def signed(content: dict[str, Any], folder: Path) -> str:
+  """The text of a job folder's JSON file, with its origin and every host's signature added.
 
   All processes must call this, and get the text of process 0.
   """
-  content = processes.from_leader(lambda: _with_origin(text, folder))
+  content = {'format_version': FORMAT_VERSION, **content, 'folder': str(folder)}
+  if (script := trust.running_script()) and json.dumps(f'{script}:')[:-1] in json.dumps(content):
+    content['script'] = script
+  content = processes.from_leader(lambda: content)
   if f'"{UNTRUSTED}":' not in json.dumps(content):
     signatures = processes.gather(trust.signature(content))
     content[trust.SIGNATURES] = sorted(set(filter(None, signatures)))
   return json.dumps(content, indent=1) + '\n'
 
 
-def _with_origin(text: str, folder: Path) -> dict[str, Any]:
-  script = trust.running_script()
-  is_named = script and json.dumps(f'{script}:')[:-1] in text
-  return json.loads(text) | {'folder': str(folder)} | ({'script': script} if is_named else {})
-
-
 def names_code(encoded: Any) -> bool:
   return bool(re.search(r'"(object|config|instance|unsaved)":', json.dumps(encoded)))
 
 
-def read(path: str, keys: Collection[str] = ('name', 'task', 'datasets')) -> File:
-  """Reads a JSON file that must have these keys. Its values stay encoded."""
+def _read_json(path: str | Path, keys: Collection[str]) -> dict[str, Any]:
   try:
     saved = nesting.parse_json(Path.of(path).read_bytes())
   except OSError as error:
@@ -187,9 +198,7 @@ def read(path: str, keys: Collection[str] = ('name', 'task', 'datasets')) -> Fil
     )
   if (version := saved['format_version']) != FORMAT_VERSION:
     raise UserError(f'{path} has format {version}, which needs a newer release.')
-  file = File(path, saved)
-  migrations.unset_former_defaults(file.get('datasets'))
-  return file
+  return saved
 
 
 class SavedExperiment(BaseExperiment):

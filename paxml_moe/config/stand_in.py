@@ -12,10 +12,23 @@ from paxml_moe.config import knobs, saved
 from paxml_moe.errors import UserError
 from paxml_moe.templates import is_built_in
 
-_LAUNCH = '_launch'
+
+def added_to(content: dict[str, Any], experiment: BaseExperiment) -> dict[str, Any]:
+  """The content of launch.json, with what a later launch needs to rebuild the user's class.
+
+  If `experiment` is itself a stand-in, what the earlier launch.json said of that class is kept.
+  """
+  if (launch := getattr(experiment, '_launch', None)) is None:
+    return content | {'stand_in': _encode(experiment)}
+  kept = {name: launch.get(name) for name in ('experiment', 'stand_in', 'script')}
+  # A saved config runs without the first launch's overrides, which the user's class still needs.
+  if isinstance(experiment, saved.SavedExperiment):
+    kept |= {name: launch[name] for name in ('mini', 'knobs', 'absolute_paths', 'directory')}
+    kept['edits'] = launch['edits'] + content['edits']
+  return content | kept | ({} if launch.is_trusted else {saved.UNTRUSTED: True})
 
 
-def encode(experiment: BaseExperiment) -> dict[str, Any]:
+def _encode(experiment: BaseExperiment) -> dict[str, Any]:
   """What `of_knobs` and `around_tree` need, as JSON.
 
   `class_knobs` is None if the user's classes define anything but knobs with plain values.
@@ -60,16 +73,11 @@ def of_knobs(launch: saved.File) -> type[BaseExperiment] | None:
   return _rebuilt(launch, (), found['class_knobs'], __module__='(job folder)')
 
 
-def around_tree(tree: type[BaseExperiment], launch: saved.File) -> type[BaseExperiment]:
+def around_tree(tree: type[BaseExperiment], launch: saved.File | None) -> type[BaseExperiment]:
   """Adds to a saved config's experiment the model family and the knobs that an export reads."""
-  if (found := launch.get('stand_in')) is None:  # Job folders of release 0.2.0 have no stand-in.
-    return type(tree.__name__, (tree,), {_LAUNCH: launch})
+  if not (launch and (found := launch.get('stand_in'))):  # Releases up to 0.2.0 saved none.
+    return type(tree.__name__, (tree,), {'_launch': launch})
   return _rebuilt(launch, (tree,), found['knobs'], _origin='the job folder')
-
-
-def launch_of(experiment: BaseExperiment) -> saved.File | None:
-  """The launch.json that a stand-in was built from. None for any other experiment."""
-  return getattr(experiment, _LAUNCH, None)
 
 
 def _rebuilt(
@@ -79,6 +87,6 @@ def _rebuilt(
   parents = launch.decode(found['parents'], 'The experiment')
   values = {name: launch.decode(value, name) for name, value in encoded.items() if name.isupper()}
   try:
-    return type(found['name'], (*first, *parents), {**values, **members, _LAUNCH: launch})
+    return type(found['name'], (*first, *parents), {**values, **members, '_launch': launch})
   except TypeError as error:
-    raise UserError(f'{launch.permission.file} is damaged: {error}') from error
+    raise UserError(f'{launch.path} is damaged: {error}') from error

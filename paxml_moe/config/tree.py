@@ -1,6 +1,7 @@
 """Reading and editing a tree of Fiddle configs by path, such as `task.model.head_tpl.tied`."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -29,14 +30,11 @@ def fill_defaults(node: Any) -> None:
   """Sets every default explicitly, so that it can be printed, compared and overridden."""
   if isinstance(node, fdl.Buildable) and not templates.is_praxis(node):
     builder, given = fdl.get_callable(node), fdl.ordered_arguments(node)
-    factories = {
-      field.name: field.default_factory
-      for field in (dataclasses.fields(builder) if dataclasses.is_dataclass(builder) else ())
-      if field.default_factory is not dataclasses.MISSING
-    }
+    fields = getattr(builder, '__dataclass_fields__', {})
     for name, parameter in _parameters(builder).items():
       if name not in given and parameter.default is not parameter.empty:
-        setattr(node, name, factories[name]() if name in factories else parameter.default)
+        factory: Any = getattr(fields.get(name), 'default_factory', dataclasses.MISSING)
+        setattr(node, name, parameter.default if factory is dataclasses.MISSING else factory())
   for _, child in children(node):
     fill_defaults(child)
 
@@ -189,12 +187,10 @@ def _parameters(builder: Any) -> dict[str, inspect.Parameter]:
 def _hints(builder: Any) -> dict[str, Any]:
   hints: dict[str, Any] = {}
   for holder in reversed(builder.__mro__) if isinstance(builder, type) else [builder]:
-    try:
+    # If an annotation names a class that is imported only under TYPE_CHECKING, overrides are
+    # checked against the type of the field's current value.
+    with contextlib.suppress(NameError, TypeError):
       hints |= inspect.get_annotations(holder, eval_str=True)
-    except (NameError, TypeError):
-      # An annotation names a class that is imported only under TYPE_CHECKING. Overrides are then
-      # checked against the type of the field's current value.
-      continue
   return hints
 
 

@@ -1,4 +1,4 @@
-"""Decides whether the code that a job folder names may be imported.
+"""The evidence on which the code that a job folder names may be imported.
 
 A folder's config files are signed with a key that stays in its user's home folder. So a signature
 shows that this user launched the job, and nobody else can forge one.
@@ -6,7 +6,6 @@ shows that this user launched the job, and nobody else can forge one.
 
 import ast
 import contextlib
-import dataclasses
 import hashlib
 import hmac
 import json
@@ -21,12 +20,12 @@ from typing import Any
 from paxml_moe.utils.scopes import Scoped
 
 SIGNATURES = 'signatures'
-_is_granted = Scoped(False)
+is_granted = Scoped(False)
 
 
 def granted(trust_code: bool) -> contextlib.AbstractContextManager[bool]:
   """With `trust_code`, trusts every job folder read in this block, including a teacher's."""
-  return _is_granted.set_to(trust_code or _is_granted.get())
+  return is_granted.set_to(trust_code or is_granted.get())
 
 
 def signature(content: Mapping[str, Any]) -> str | None:
@@ -46,44 +45,7 @@ def running_script() -> str | None:
   return getattr(sys.modules['__main__'], '__file__', None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Permission:
-  """What one saved file may import.
-
-  Attributes:
-    file: The file's path, for messages.
-    is_own: Whether this user wrote it.
-    script: The script that launched the job, if the file names something in it.
-  """
-
-  file: str
-  is_own: bool
-  script: str | None = None
-
-  @property
-  def is_trusted(self) -> bool:
-    return self.is_own or _is_granted.get()
-
-  def is_in_script(self, name: str) -> bool:
-    """Whether `name`, as `file.py:name`, is in the job's script, which is not running now."""
-    return name.rpartition(':')[0] == self.script != running_script()
-
-  def refusal(self, name: str) -> str | None:
-    """Why the outside code called `name` may not be imported, or None if it may."""
-    if not self.is_trusted:
-      return (
-        f'{self.file} names the code {name}, and is not signed with your key. If you trust that '
-        'code, give --trust_code (in Python, trust_code=True), or name it yourself.'
-      )
-    if self.is_in_script(name) and not _has_main_guard(str(self.script)):
-      return (
-        f'{self.file} needs {name}, and to import that would run the script again. Put what the '
-        "script does under `if __name__ == '__main__':`."
-      )
-    return None
-
-
-def _has_main_guard(script: str) -> bool:
+def has_main_guard(script: str) -> bool:
   try:
     statements = ast.parse(pathlib.Path(script).read_bytes()).body
   except (OSError, SyntaxError):

@@ -2,6 +2,7 @@
 
 import ast
 import collections.abc
+import contextlib
 import numbers
 import re
 import sys
@@ -38,11 +39,9 @@ def parse(text: str) -> Any:
   text = text.strip()
   if text.lower() in _WORDS:
     return _WORDS[text.lower()]
-  try:
+  with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
     value = ast.literal_eval(text)
     return text if isinstance(value, bytes | complex | set | types.EllipsisType) else value
-  except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-    pass
   if not text or _BRACKETS.get(text[0]) != text[-1] or (items := split(text[1:-1])) is None:
     return text
   if text[0] != '{':
@@ -61,10 +60,8 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     parsed = parse(value)
     candidates = [parsed, str(value)] if isinstance(parsed, int | float) else [parsed]
   for candidate in candidates:
-    try:
+    with contextlib.suppress(_MismatchError):
       return _convert(name, candidate, annotation)
-    except _MismatchError:
-      continue
   choices = _choices(annotation)
   hint = f' {suggest(str(candidates[0]), choices)}' if choices else ''
   raise UserError(f'{name} takes {describe_type(annotation)}, not {candidates[0]!r}.{hint}')
@@ -113,10 +110,8 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
     return number
   if kind in (Union, types.UnionType):
     for option in arguments:
-      try:
+      with contextlib.suppress(_MismatchError):
         return _convert(name, value, option)
-      except _MismatchError:
-        continue
   elif kind is Literal:
     if value in arguments:
       return value

@@ -27,8 +27,8 @@ _SETTINGS = 'model_params.txt'
 ROLLBACKS = 'rollbacks.json'
 _PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # The URL schemes that Orbax can write to.
 _OWN_NAMES = (
-  *(saved.FILE_NAME, recipe.FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt', 'run_id.txt'),
-  *('phases.json', 'launches.json', 'progress.jsonl', '.lock', '.lease'),
+  *(saved.FILE_NAME, saved.LAUNCH_FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt'),
+  *('run_id.txt', 'phases.json', 'launches.json', 'progress.jsonl', '.lock', '.lease'),
   *(f'{layer}metrics{old}.jsonl' for layer in ('', 'layer_') for old in ('', '.[0-9]*')),
   *('checkpoints', 'rolled_back', 'summaries', 'hangs'),
 )
@@ -155,8 +155,8 @@ class JobFolder:
   def write_config(self, job: Job, cpu_devices: int | None = None) -> None:
     """Saves the config as readable text, as a tree for `--exp`, and as a recipe for relaunching."""
     self.write(_SETTINGS, ''.join(f'{path} : {text}\n' for path, text in job.settings().items()))
-    self.write(saved.FILE_NAME, saved.signed(saved.dumps(job.name, job.config), self.path))
-    self.write(recipe.FILE_NAME, saved.signed(recipe.dumps(job, cpu_devices), self.path))
+    self.write(saved.FILE_NAME, saved.signed(saved.encode_tree(job.name, job.config), self.path))
+    self.write(saved.LAUNCH_FILE_NAME, saved.signed(recipe.encode(job, cpu_devices), self.path))
 
   def read_settings(self) -> dict[str, str]:
     text = (self.path / _SETTINGS).read_text()
@@ -204,7 +204,7 @@ class JobFolder:
     if self.path.is_local and os.path.islink(link) and not os.path.isdir(link):
       raise UserError(f'{link} links to {os.readlink(link)}, which is not there. Is it mounted?')
     if self.path.is_local and os.path.islink(link) and self.has_job:
-      original = JobFolder(saved.read(str(self.path / saved.FILE_NAME)).move.old or self.path)
+      original = JobFolder(saved.File(self.path / saved.FILE_NAME).move.old or self.path)
       is_copy = os.path.realpath(original.path.key) != os.path.realpath(self.path.key)
       if is_copy and os.path.realpath(original.checkpoints.key) == os.path.realpath(link):
         raise UserError(

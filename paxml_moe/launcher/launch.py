@@ -63,7 +63,8 @@ class Launch:
   @functools.cached_property
   def experiment_class(self) -> type[BaseExperiment]:
     name = self.flags.exp
-    return saved.load(name) if name.lower().endswith('.json') else experiment_registry.get(name)
+    is_saved = name.lower().endswith('.json')
+    return saved.File(name).experiment() if is_saved else experiment_registry.get(name)
 
   def join(self) -> None:
     """Connects to the run's other processes, if there are any."""

@@ -85,7 +85,7 @@ def _check_job_folders(flag: str, output: Path, home: Path | None) -> None:
 def _check_saved_job(flag: str, output: Path, folder: Path) -> None:
   """A job needs its own data to resume, whatever data this launch is given."""
   try:
-    datasets = saved.read(str(folder / saved.FILE_NAME))['datasets']
+    datasets = saved.File(folder / saved.FILE_NAME)['datasets']
   except UserError:  # The folder has no saved config yet, or a damaged one that the mode reports.
     return
   _check_datasets(flag, output, datasets, f' of the job in {folder}')

@@ -88,10 +88,13 @@ def test_an_added_field_is_recorded_only_if_it_is_in_use(kind, use_bias, is_reco
 @pytest.mark.usefixtures('_renamed_norm')
 def test_a_saved_config_that_names_a_renamed_class_loads(tmp_path):
   job = Job.create(tiny.Tiny)
-  text = saved.dumps(job.name, job.config).replace(migrations.RENAMED[OLD_NORM], OLD_NORM)
+  text = json.dumps({'format_version': 1, **saved.encode_tree(job.name, job.config)})
+  text = text.replace(migrations.RENAMED[OLD_NORM], OLD_NORM)
   assert json.dumps(OLD_NORM) in text
   (file := tmp_path / saved.FILE_NAME).write_text(text)
-  assert tree.flatten(Job.create(saved.load(str(file))).config) == tree.flatten(job.config)
+  assert tree.flatten(Job.create(saved.File(str(file)).experiment()).config) == tree.flatten(
+    job.config
+  )
 
 
 @pytest.mark.usefixtures('_renamed_norm')

@@ -89,7 +89,8 @@ def test_the_defaults_in_a_releases_saved_config_follow_the_cursor(fields, expec
   fields = fields | shape | {'data': harness.write('a.txt', BOOK), 'text_unit': 'line'}
   datasets = [{'config': 'paxml_moe.data.inputs:PackedInput', 'fields': fields}]
   config = {'format_version': 1, 'name': 'Old', 'task': None, 'datasets': datasets}
-  (data,) = instantiate(saved.load(harness.write('old.json', json.dumps(config)))().datasets())
+  experiment = saved.File(harness.write('old.json', json.dumps(config))).experiment()
+  (data,) = instantiate(experiment().datasets())
   assert harness.texts(data.open(LIMITS)) == expected
   assert data.long_examples is None
   assert harness.texts(data.continuing({'reading_version': 2}).open(LIMITS)) == LINES

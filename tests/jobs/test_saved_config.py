@@ -30,9 +30,10 @@ class Mine(Tiny):
 
 
 def reloaded(job, trust_code=True):
-  pathlib.Path('saved.json').write_text(saved.dumps(job.name, job.config))
+  content = {'format_version': 1, **saved.encode_tree(job.name, job.config)}
+  pathlib.Path('saved.json').write_text(json.dumps(content))
   with trust.granted(trust_code):
-    return Job.create(saved.load('saved.json'))
+    return Job.create(saved.File('saved.json').experiment())
 
 
 def test_a_saved_config_trains_as_its_class_did(baseline):
@@ -59,7 +60,7 @@ def test_a_users_layer_is_found_again_by_its_file(tmp_path):
     pytest.raises(UserError, match='needs .*gone.py:Halve, which cannot be imported'),
     trust.granted(True),
   ):
-    saved.load('saved.json')
+    saved.File('saved.json').experiment()
 
 
 def test_linen_modules_come_back_and_a_lambda_is_an_error_only_on_loading():
