@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator
 
 MAX_INT32 = 2**31 - 1  # The bound on sizes and steps, which devices hold as int32.
+_FULL_DISK_SIGNS = ('No space left on device', 'Disk quota exceeded', 'File too large')
 
 
 class UserError(Exception):
@@ -31,6 +32,31 @@ def prefixed(prefix: str) -> Iterator[None]:
     yield
   except UserError as error:
     raise UserError(f'{prefix} {error}') from None
+
+
+@contextlib.contextmanager
+def explaining_write_errors(path: object, *kinds: type[Exception]) -> Iterator[None]:
+  """Turns an `OSError`, or a library's error of these `kinds`, into a one-line `RunError`."""
+  caught: tuple[type[Exception], ...] = (OSError, *kinds)
+  try:
+    yield
+  except caught as error:
+    text = f'{error} {error.__cause__ or ""}'.strip()
+    sign = next((sign for sign in _FULL_DISK_SIGNS if sign in text), None)
+    cause = f'the disk is full ({sign})' if sign else text.partition('\n')[0][:300]
+    raise RunError(
+      f'Cannot write {path}: {cause}. Every finished checkpoint is intact. Once that is fixed, '
+      'the same command resumes.'
+    ) from error
+
+
+def root_cause(error: BaseException) -> BaseException:
+  return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
+def one_line(error: BaseException) -> str:
+  """The error's root cause as one line, without the advice that libraries wrap it in."""
+  return ' '.join(str(cause := root_cause(error)).split())[:200] or type(cause).__name__
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -129,9 +129,8 @@ def _overrides(launch: saved.File) -> Overrides:
   # If the working directory has changed, path knobs take their recorded absolute values.
   encoded, written = dict(launch['knobs']), launch.as_written
   for name, moved in launch['absolute_paths'].items():
-    if (
-      os.getcwd() != (written if moved == written['absolute_paths'][name] else launch)['directory']
-    ):
+    has_moved = moved != written['absolute_paths'][name]
+    if os.getcwd() != (launch['directory'] if has_moved else written['directory']):
       encoded[name] = moved
   settings = {name: _decode(launch, value, name) for name, value in encoded.items()}
   return Overrides(settings, [_edit(launch, edit) for edit in launch['edits']])

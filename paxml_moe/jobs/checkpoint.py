@@ -1,5 +1,6 @@
 """One checkpoint on disk: two Orbax trees of arrays, and a record in JSON."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -16,12 +17,11 @@ import jax.numpy as jnp
 
 from paxml_moe.config.job import CONVENTIONS_PATH
 from paxml_moe.distributed import processes
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import RunError, UserError, explaining_write_errors, one_line, root_cause
 from paxml_moe.jobs.orbax_library import orbax, orbax_path
-from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.model.loading import Arrays
 from paxml_moe.sharding import ops
-from paxml_moe.storage import Path, retries
+from paxml_moe.storage import Path
 
 _log = logging.getLogger(__name__)
 T = TypeVar('T')
@@ -75,10 +75,6 @@ class Record:
   def to_json(self) -> dict[str, Any]:
     fields = json.loads(json.dumps(dataclasses.asdict(self)))
     return {'format_version': FORMAT_VERSION, 'digest': _digest(fields), **fields}
-
-  @property
-  def conventions(self) -> int:
-    return int(self.settings[CONVENTIONS_PATH])
 
   def shapes(self, item: str) -> dict[str, tuple[int, ...]]:
     return {name: tuple(facts['shape']) for name, facts in self.arrays.get(item, {}).items()}
@@ -174,28 +170,24 @@ class Checkpoint:
     """The record, as process 0 reads it. Every process must ask for it."""
     return _parsed(self.path, processes.from_leader(self._record_text))
 
-  def read_record(self) -> Record:
-    """The record, read by this process alone."""
-    return _parsed(self.path, self._record_text())
+  def read_record(self) -> Record | None:
+    """The record, read by this process alone. None if it is damaged."""
+    with contextlib.suppress(DamagedCheckpointError):
+      return _parsed(self.path, self._record_text())
+    return None
 
   def batches_read(self) -> int:
     """How many batches the run had read. With a damaged record, as many as it had steps."""
-    try:
-      return (self.read_record().input_position or {}).get('batches', 0)
-    except DamagedCheckpointError:
-      return self.step
+    record = self.read_record()
+    return (record.input_position or {}).get('batches', 0) if record else self.step
 
   def read_arrays(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     """Reads arrays of an item into the targets' shardings and dtypes, and verifies checksums."""
-    if not targets:
-      return {}
-    try:
-      arrays = self._read_once(item, targets)
-    except DamagedCheckpointError:  # Try again, after a faulty read or a missing array index.
-      processes.from_leader(lambda: self._add_missing_index(item))
-      arrays = {}
-    arrays = arrays or self._read_once(item, targets)
-    return {name: as_target(array, targets[name]) for name, array in arrays.items()}
+    with contextlib.suppress(DamagedCheckpointError):
+      return self._read_once(item, targets) if targets else {}
+    # Try again, after a faulty read or a missing array index.
+    processes.from_leader(lambda: self._add_missing_index(item))
+    return self._read_once(item, targets)
 
   def _add_missing_index(self, item: str) -> None:
     """Under a path with brackets, releases up to 0.2.0 wrote the arrays but not their index."""
@@ -209,7 +201,7 @@ class Checkpoint:
       except ValueError as error:
         if not _means_corruption(error):  # Damage is reported by the read that follows.
           raise RunError(
-            f'{folder} lacks its index, which cannot be written ({retries.one_line(error)}). '
+            f'{folder} lacks its index, which cannot be written ({one_line(error)}). '
             'Copy the job to a folder that you can write to.'
           ) from None
 
@@ -233,7 +225,7 @@ class Checkpoint:
       except Exception as error:
         # If the record is unreadable too, the storage may be unmounted, so do not blame the files.
         if _means_corruption(error) and self._record_text():
-          return retries.one_line(error)
+          return one_line(error)
         raise self._unreadable(error) from None
       return None
 
@@ -243,7 +235,7 @@ class Checkpoint:
     for name, facts in describe_arrays(arrays)[0].items():
       if facts != saved[name]:
         raise DamagedCheckpointError(f'{name} does not match its checksum')
-    return arrays
+    return {name: as_target(array, targets[name]) for name, array in arrays.items()}
 
   def _record_text(self) -> str:
     try:
@@ -255,7 +247,7 @@ class Checkpoint:
 
   def _unreadable(self, error: Exception) -> RunError:
     return RunError(
-      f'Cannot read {self.path} ({retries.one_line(error)}). That does not show it to be damaged, '
+      f'Cannot read {self.path} ({one_line(error)}). That does not show it to be damaged, '
       'so nothing was changed. Run the same command again.'
     )
 
@@ -297,9 +289,8 @@ def _parsed(path: Path, text: str) -> Record:
 
 
 def _means_corruption(error: BaseException) -> bool:
-  while error.__cause__ is not None:
-    error = error.__cause__
-  return isinstance(error, _DAMAGE_KINDS) or bool(_DAMAGE_STATUS.match(str(error)))
+  cause = root_cause(error)
+  return isinstance(cause, _DAMAGE_KINDS) or bool(_DAMAGE_STATUS.match(str(cause)))
 
 
 def as_target(array: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:

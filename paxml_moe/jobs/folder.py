@@ -14,9 +14,8 @@ from typing import Any
 from paxml_moe.config import recipe, saved, tree
 from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, explaining_write_errors
 from paxml_moe.jobs.step_log import StepLog
-from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.storage import Path, lock, paths, sharing
 from paxml_moe.storage.lease import Lease
 from paxml_moe.storage.mirror import Mirror
@@ -101,7 +100,6 @@ class JobFolder:
     self._check_place()
     self.create()
     with contextlib.ExitStack() as held:
-      held.callback(self._forget_lease)
       if processes.from_leader(lambda: self._take(held)) and self.path.is_local:
         paths.bucket_mounts().add(os.path.realpath(self.path.key))
       if (outsider := sharing.first_outsider(self.path)) is not None:
@@ -124,8 +122,7 @@ class JobFolder:
 
   def upload(self) -> None:
     if self._mirror:
-      with explaining_write_errors(self.path):
-        self._mirror.upload()
+      self._mirror.upload()
 
   def write(self, name: str, text: str) -> None:
     """Replaces a file atomically. Only process 0 writes."""
@@ -229,9 +226,6 @@ class JobFolder:
     raise UserError(
       f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
     )
-
-  def _forget_lease(self) -> None:
-    self._lease, self._mirror, self.local = None, None, pathlib.Path(self.path.key)
 
   @contextlib.contextmanager
   def _explaining_refusal(self) -> Iterator[None]:

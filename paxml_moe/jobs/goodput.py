@@ -2,15 +2,12 @@
 
 import collections
 import contextlib
-import json
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from paxml_moe.distributed import processes
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.jobs.write_errors import explaining_write_errors
-from paxml_moe.storage import Path
 
 _FILE_NAME = 'launches.json'
 _WRITE_EVERY_SECONDS = 5
@@ -25,11 +22,11 @@ class GoodputLog:
   """
 
   def __init__(self, folder: JobFolder, began: float, step: int, compiling: float = 0.0) -> None:
-    self._file = Path.of(folder.local) / _FILE_NAME if processes.is_leader() else None
+    self._local = JobFolder(folder.local)
     so_far = {'start_up': time.time() - began - compiling, 'compiling': compiling}
     self._seconds: dict[str, float] = collections.defaultdict(float, so_far)
     self._launch = {'began': began, 'after_step': step, 'last_step': step, 'seconds': self._seconds}
-    self._earlier = _read(folder) if self._file else []
+    self._earlier = _read(folder) if processes.is_leader() else []
     self.write()
 
   @contextlib.contextmanager
@@ -49,9 +46,7 @@ class GoodputLog:
 
   def write(self) -> None:
     self._written = time.monotonic()
-    if self._file:
-      with explaining_write_errors(self._file):
-        self._file.replace(json.dumps([*self._earlier, self._launch], indent=1) + '\n')
+    self._local.write_list(_FILE_NAME, [*self._earlier, self._launch])
 
 
 def totals(folder: JobFolder) -> dict[str, float] | None:

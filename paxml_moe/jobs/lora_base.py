@@ -11,15 +11,9 @@ from typing import Any
 
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
-from paxml_moe.jobs.checkpoint import (
-  Checkpoint,
-  DamagedCheckpointError,
-  as_target,
-  describe_base,
-  from_newest,
-)
+from paxml_moe.jobs.checkpoint import Checkpoint, as_target, describe_base, from_newest
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.jobs.saved_arrays import folding_of
+from paxml_moe.jobs.saved_arrays import SavedArrays
 from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
@@ -89,7 +83,8 @@ def read(checkpoint: Checkpoint, program: Program) -> Weights:
   entries, blueprint = checkpoint.record.arrays['base'], program.blueprint
   # If the layers are now stacked differently, compare each weight's checksums summed over all
   # layers. A checksum is a sum of bits, so the total does not depend on the stacking.
-  is_alike = folding_of(checkpoint.record, program.model.stored) == program.model.stored.folding
+  stored = program.model.stored
+  is_alike = SavedArrays(checkpoint, 'weights', stored).folding == stored.folding
   group: Callable[[str], str] = str if is_alike else in_any_layer
   dtypes = {group(path): entry['dtype'] for path, entry in entries.items()}
   paths = [path for path in blueprint.weights if group(path) in dtypes]
@@ -151,11 +146,8 @@ def _holding(source: WeightSource | None, entries: _Entries) -> list[Checkpoint]
     return []
 
   def agrees(checkpoint: Checkpoint) -> bool:
-    try:
-      arrays = checkpoint.read_record().arrays
-    except DamagedCheckpointError:
-      return False
-    return not arrays.get('base') and _agree(entries, arrays['weights'])
+    arrays = record.arrays if (record := checkpoint.read_record()) else None
+    return bool(arrays and not arrays.get('base') and _agree(entries, arrays['weights']))
 
   job = (named := JobFolder(source.path)).owner
   for places in [named.path], [job.checkpoints, *job.rolled_back.children()]:

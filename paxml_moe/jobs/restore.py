@@ -10,12 +10,12 @@ import numpy as np
 from paxml_moe.base_experiment import CONVENTIONS
 from paxml_moe.config import migrations, tree
 from paxml_moe.config.identity import model_identity
-from paxml_moe.config.job import Job
+from paxml_moe.config.job import CONVENTIONS_PATH, Job
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
 from paxml_moe.jobs import lora_base
 from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError, Record, named_leaves
-from paxml_moe.jobs.saved_arrays import SavedArrays, folding_of, weight_shapes
+from paxml_moe.jobs.saved_arrays import SavedArrays
 from paxml_moe.model import loading
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
@@ -39,10 +39,8 @@ def conventions_at(place: Path) -> int:
 
   The config depends on it, so each process reads it directly, before JAX is started.
   """
-  for checkpoint in Checkpoint.list_at(place):
-    with contextlib.suppress(DamagedCheckpointError):
-      return checkpoint.read_record().conventions
-  return CONVENTIONS
+  records = (checkpoint.read_record() for checkpoint in Checkpoint.list_at(place))
+  return next((int(record.settings[CONVENTIONS_PATH]) for record in records if record), CONVENTIONS)
 
 
 def data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
@@ -70,12 +68,12 @@ def check_same_run(
   # or lie under a class whose change is itself reported.
   shared = [path for path in model if path in old]
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
-  shapes = program.model.stored.shapes
-  theirs = weight_shapes(record, program.model.stored) | record.shapes('base')
+  ours = program.model.stored
+  theirs = SavedArrays(checkpoint, 'weights', ours)
   # Shapes are compared by weight name, since a pipeline stacks the same weights into other arrays.
-  by_name = folding_of(record, program.model.stored).shapes_by_name(theirs)
-  fits = by_name == program.model.stored.folding.shapes_by_name(shapes)
-  misfits = [] if fits else tree.differences(theirs, shapes)
+  by_name = theirs.folding.shapes_by_name(theirs.model_shapes)
+  fits = by_name == ours.folding.shapes_by_name(ours.shapes)
+  misfits = [] if fits else tree.differences(theirs.model_shapes, ours.shapes)
   changes += misfits
   what = 'another model' if changes else 'other data'
   phase = '' if changes else ', or add --new_phase to continue with this data and batch size'

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from paxml_moe.jobs.checkpoint import Checkpoint, Record
+from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.weight_names import FROZEN_MODELS, Folding, Shape
@@ -13,17 +13,25 @@ from paxml_moe.sharding import axes, storage
 
 
 class SavedArrays:
-  """A `loading.NamedArrays` for one item: 'weights', 'optimizer' or 'sampler'."""
+  """A `loading.NamedArrays` for one item: 'weights', 'optimizer' or 'sampler'.
+
+  Attributes:
+    model_shapes: The shapes of the checkpoint's model by storage path, with any LoRA base.
+    folding: How the checkpoint's arrays stack the model's layers.
+  """
 
   def __init__(self, checkpoint: Checkpoint, item: str, blueprint: Blueprint) -> None:
     self._checkpoint, self._item, self.where = checkpoint, item, str(checkpoint.path)
-    record = checkpoint.record
-    weights = weight_shapes(record, blueprint)
-    folding = folding_of(record, blueprint)
+    record, weights = checkpoint.record, checkpoint.record.shapes('weights')
+    if not any(path.startswith(FROZEN_MODELS) for path in blueprint.weights):
+      weights = {path: weights[path] for path in weights if not path.startswith(FROZEN_MODELS)}
+    self.model_shapes = weights | record.shapes('base')
+    is_alike = blueprint.shapes in (weights, self.model_shapes)
+    self.folding = blueprint.folding if is_alike else Folding.of_arrays(self.model_shapes)
     self._stored = weights if item == 'weights' else record.shapes(item)
-    self._names = {key: folding.names(key, shape) for key, shape in self._stored.items()}
-    self._locations = folding.locations(self._stored)
-    self.shapes: Mapping[str, Shape] = folding.shapes_by_name(self._stored)
+    self._names = {key: self.folding.names(key, shape) for key, shape in self._stored.items()}
+    self._locations = self.folding.locations(self._stored)
+    self.shapes: Mapping[str, Shape] = self.folding.shapes_by_name(self._stored)
 
   def describe(self, name: str) -> str:
     return f'the weight {name}'
@@ -51,22 +59,6 @@ class SavedArrays:
       parts = [(sources[source], index) for source, (index,) in layers]
       arrays[key] = loading.stack_layers(parts, targets[key].array)
     return arrays
-
-
-def folding_of(record: Record, blueprint: Blueprint) -> Folding:
-  """How the checkpoint's arrays stack the model's layers."""
-  weights = weight_shapes(record, blueprint)
-  with_base = weights | record.shapes('base')
-  return (
-    blueprint.folding if blueprint.shapes in (weights, with_base) else Folding.of_arrays(with_base)
-  )
-
-
-def weight_shapes(record: Record, blueprint: Blueprint) -> dict[str, Shape]:
-  """The shapes of the saved weights, less any frozen models' if the blueprint has none."""
-  has_frozen = any(path.startswith(FROZEN_MODELS) for path in blueprint.weights)
-  shapes = record.shapes('weights').items()
-  return {path: shape for path, shape in shapes if has_frozen or not path.startswith(FROZEN_MODELS)}
 
 
 def _with_layer_axis_unsharded(like: jax.ShapeDtypeStruct, shape: Shape) -> jax.ShapeDtypeStruct:

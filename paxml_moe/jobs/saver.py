@@ -18,11 +18,10 @@ import numpy as np
 
 from paxml_moe.base_task import Train
 from paxml_moe.distributed import processes
-from paxml_moe.errors import RunError
+from paxml_moe.errors import RunError, explaining_write_errors
 from paxml_moe.jobs import read_back
 from paxml_moe.jobs.checkpoint import (
   Checkpoint,
-  DamagedCheckpointError,
   Record,
   describe_arrays,
   describe_base,
@@ -30,13 +29,11 @@ from paxml_moe.jobs.checkpoint import (
 )
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.orbax_library import orbax, orbax_path
-from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.model.model import Weights
 from paxml_moe.storage import Path
 from paxml_moe.training.step.state import TrainState
 
 _log = logging.getLogger(__name__)
-_MILESTONE = 'It is a multiple of SAVE_KEEP_INTERVAL_STEPS.'
 _LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax needs a timeout. The hang watchdog fires much sooner.
 
 
@@ -150,33 +147,30 @@ def _keep_earlier_choices(checkpoints: Path, train: Train) -> None:
   before. The earlier settings are read from each checkpoint's record.
   """
   limit, loosest = train.save_max_to_keep or math.inf, 0.0
-  intervals, reasons = {train.save_keep_interval_steps}, {}
+  intervals, spared = {train.save_keep_interval_steps}, 0
   for checkpoint in Checkpoint.all_in(checkpoints):
-    try:
-      settings = checkpoint.read_record().settings
-    except DamagedCheckpointError:
+    if (record := checkpoint.read_record()) is None:
       continue
-    loosest = max(loosest, _saved_number(settings, 'save_max_to_keep') or math.inf)
-    intervals.add(_saved_number(settings, 'save_keep_interval_steps'))
+    loosest = max(loosest, _saved_number(record, 'save_max_to_keep') or math.inf)
+    intervals.add(_saved_number(record, 'save_keep_interval_steps'))
     if checkpoint.is_kept:
       continue
-    if loosest > limit:
-      reasons[checkpoint] = 'An earlier launch kept it, under a higher SAVE_MAX_TO_KEEP.'
-    elif any(checkpoint.step % interval == 0 for interval in filter(None, intervals)):
-      reasons[checkpoint] = _MILESTONE
-  for checkpoint, reason in reasons.items():
     with explaining_write_errors(checkpoint.path):
-      checkpoint.keep(reason)
-  if count := sum(reason != _MILESTONE for reason in reasons.values()):
+      if loosest > limit:
+        checkpoint.keep('An earlier launch kept it, under a higher SAVE_MAX_TO_KEEP.')
+        spared += 1
+      elif any(checkpoint.step % interval == 0 for interval in filter(None, intervals)):
+        checkpoint.keep('It is a multiple of SAVE_KEEP_INTERVAL_STEPS.')
+  if spared:
     _log.info(
       'SAVE_MAX_TO_KEEP=%d applies to new checkpoints. The %d that earlier launches kept stay in '
       '%s until you delete them.',
-      *(limit, count, checkpoints),
+      *(limit, spared, checkpoints),
     )
 
 
-def _saved_number(settings: dict[str, str], field: str) -> int | None:
-  text = settings.get(f'task.train.{field}', '')
+def _saved_number(record: Record, field: str) -> int | None:
+  text = record.settings.get(f'task.train.{field}', '')
   return int(text) if text.isdecimal() else None
 
 

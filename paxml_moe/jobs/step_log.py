@@ -8,7 +8,7 @@ import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paxml_moe.jobs.write_errors import explaining_write_errors
+from paxml_moe.errors import explaining_write_errors
 from paxml_moe.storage import Path
 
 _log = logging.getLogger(__name__)

@@ -6,9 +6,8 @@ import logging
 import os
 from typing import Any
 
-from paxml_moe.errors import UserError, prefixed, suggest
+from paxml_moe.errors import UserError, one_line, prefixed, suggest
 from paxml_moe.launcher.launch import Launch
-from paxml_moe.storage.retries import one_line
 
 _log = logging.getLogger(__name__)
 _CONSENT = 'HF_ALLOW_CODE_EVAL'  # Set to 1, it lets tasks run generated code, as in Hugging Face.

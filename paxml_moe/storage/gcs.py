@@ -6,6 +6,7 @@ import os
 from http import HTTPStatus
 from typing import Any
 
+from paxml_moe.errors import one_line
 from paxml_moe.storage import retries
 
 PROTOCOLS = ('gs', 'gcs')
@@ -94,7 +95,7 @@ def _with_retries(base: Any, defaults: dict[str, Any]) -> type:
       except (OSError, gcsfs.retry.HttpError, gcsfs.retry.NonRetryableError) as error:
         # Replace the error: on seeing "Forbidden" in the original's text, gcsfs would fall back to
         # a request that needs other permissions.
-        raise retries.RefusedError(f'{retries.one_line(error)}.{_advice()}') from None
+        raise retries.RefusedError(f'{one_line(error)}.{_advice()}') from None
 
   return Gcs
 

@@ -8,7 +8,7 @@ import pathlib
 import re
 from http import HTTPStatus
 
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import RunError, UserError, one_line
 from paxml_moe.storage import retries
 from paxml_moe.storage.paths import Path
 
@@ -44,12 +44,12 @@ def download(repository: str, file: str) -> Path | None:
     if _is_local(error):
       raise RunError(
         f'Cannot download {file} of {repository} to {huggingface_hub.constants.HF_HUB_CACHE}: '
-        f'{retries.one_line(error)}. HF_HOME can name another folder.'
+        f'{one_line(error)}. HF_HOME can name another folder.'
       ) from None
     # A gated repository raises this error too.
     is_refusal = isinstance(error, huggingface_hub.errors.RepositoryNotFoundError)
     if repository in _revisions and not is_refusal:
-      raise RunError(f'Cannot download {file} of {repository}: {retries.one_line(error)}') from None
+      raise RunError(f'Cannot download {file} of {repository}: {one_line(error)}') from None
     raise NotOnHubError(str(error).strip().splitlines()[0]) from None
   if path is not None:
     _revisions.setdefault(repository, pathlib.Path(path).parents[file.count('/')].name)
@@ -97,7 +97,7 @@ def _check_reachable(repository: str, file: str) -> None:
       tries(huggingface_hub.get_hf_file_metadata, huggingface_hub.hf_hub_url(repository, file))
   except Exception as error:  # The download meets and reports any error but a missing answer.
     if _is_unanswered(error):
-      raise NotOnHubError(f'It cannot be reached ({retries.one_line(error)}).') from None
+      raise NotOnHubError(f'It cannot be reached ({one_line(error)}).') from None
 
 
 def _status_of(error: BaseException) -> int | None:

@@ -8,9 +8,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import explaining_write_errors
 from paxml_moe.hardware import host
 from paxml_moe.storage.paths import Path
+from paxml_moe.utils.daemon_pool import DaemonPool
 
 _LEAST_PAUSE_SECONDS = 60
 # Each upload resends entire files. A pause of this many upload durations bounds the overhead.
@@ -22,7 +23,7 @@ class Mirror(contextlib.ExitStack):
 
   def __init__(self, remote: Path, confirm: Callable[[], None]) -> None:
     super().__init__()
-    self._remote, self._confirm, self._lock, self._failure = remote, confirm, threading.Lock(), ''
+    self._remote, self._confirm, self._lock = remote, confirm, threading.Lock()
     self._uploaded: dict[pathlib.Path, tuple[int, int]] = {}
     name = hashlib.sha256(str(remote).encode()).hexdigest()[:24]
     self.local = host.cache_folder() / 'outgoing' / name
@@ -30,13 +31,12 @@ class Mirror(contextlib.ExitStack):
     self.local.mkdir(parents=True)
     self.callback(shutil.rmtree, self.local, ignore_errors=True)
     self.callback((closed := threading.Event()).set)
-    threading.Thread(
-      target=self._upload_periodically, args=[closed], name='mirror', daemon=True
-    ).start()
+    thread = self.enter_context(contextlib.closing(DaemonPool(1, 'mirror')))
+    self._background = thread.submit(lambda: self._upload_periodically(closed))
 
   def upload(self) -> None:
     """Uploads each file that has changed. Hidden files are drafts, and are left out."""
-    with self._lock:
+    with self._lock, explaining_write_errors(self._remote):
       self._confirm()
       for file in filter(pathlib.Path.is_file, self.local.rglob('[!.]*')):
         facts = file.stat()
@@ -46,15 +46,12 @@ class Mirror(contextlib.ExitStack):
 
   def check(self) -> None:
     """Raises if an upload in the background has failed."""
-    if self._failure:
-      raise RunError(self._failure)
+    if self._background.done():
+      self._background.result()
 
   def _upload_periodically(self, closed: threading.Event) -> None:
     seconds = 0.0
     while not closed.wait(max(_LEAST_PAUSE_SECONDS, _PAUSE_IN_UPLOADS * seconds)):
       began = time.monotonic()
-      try:
-        self.upload()
-      except (RunError, UserError, OSError) as error:
-        self._failure = f'Cannot write to {self._remote}: {error}'
+      self.upload()
       seconds = time.monotonic() - began

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import RunError, UserError, one_line
 from paxml_moe.hardware import host
 
 _log = logging.getLogger(__name__)
@@ -45,10 +45,3 @@ def policy(what: str, is_transient: Callable[[BaseException], bool]) -> dict[str
     'before_sleep': warn,
     'retry_error_callback': give_up,
   }
-
-
-def one_line(error: BaseException) -> str:
-  """The error's root cause as one line, without the advice that libraries wrap it in."""
-  while error.__cause__ is not None:
-    error = error.__cause__
-  return ' '.join(str(error).split())[:200] or type(error).__name__

@@ -9,9 +9,8 @@ import numpy as np
 from paxml_moe.data import files
 from paxml_moe.data.examples import read_examples
 from paxml_moe.distributed import processes
-from paxml_moe.errors import UserError, check_choice, prefixed
+from paxml_moe.errors import UserError, check_choice, explaining_write_errors, prefixed
 from paxml_moe.inference import scoring
-from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.storage import Path
 

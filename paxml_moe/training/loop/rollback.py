@@ -11,10 +11,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from paxml_moe.distributed import processes
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, explaining_write_errors
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.folder import ROLLBACKS, JobFolder
-from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.storage import Path, paths
 
 _log = logging.getLogger(__name__)

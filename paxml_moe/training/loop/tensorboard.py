@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from paxml_moe.jobs.write_errors import explaining_write_errors
+from paxml_moe.errors import explaining_write_errors
 from paxml_moe.metric_writers import Run
 
 
