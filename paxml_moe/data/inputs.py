@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -81,7 +80,8 @@ class PackedInput(records.ReadOptions):
     """A reader of the given rows of each global batch, by default all, from `cursor` on."""
     data = self.continuing(cursor)
     spec = data._order_spec(rows)
-    return Reader(list(data._open_parts(limits).values()), spec, limits, data.conventions, cursor)
+    parts = list(data._open_parts(limits).values())
+    return Reader(parts, spec, limits, data.conventions, self._weights, cursor)
 
   def open_each_part(
     self, limits: batch.ModelLimits, rows: Sequence[int] | None = None
@@ -98,31 +98,28 @@ class PackedInput(records.ReadOptions):
   @property
   def has_epochs(self) -> bool:
     """Whether the data is one corpus with an end, as `num_epochs` needs."""
-    (source, _), *others = self._sources().values()
+    source, *others = self._sources().values()
     return not others and source.is_finite
 
   def batch_fields(self, limits: batch.ModelLimits) -> frozenset[str]:
     """The optional fields of `Batch` that every batch will fill."""
-    return reader.common_fields(list(self._open_parts(limits).values()))
+    return reader.common_fields(self._open_parts(limits).values())
 
   def fingerprint(self) -> dict[str, str]:
     """Identifies the corpus and the tokenizer. A saved cursor is valid only for the same ones."""
-    sources = list(self._sources().values())
-    parts = [f'{weight:g} of {source.fingerprint()}' for source, weight in sources]
-    corpus = '; '.join(parts) if len(sources) > 1 else sources[0][0].fingerprint()
-    identity = {'corpus': corpus, 'tokenizer': 'none'}
-    if self._tokenizer:
-      identity['tokenizer'] = self._tokenizer.fingerprint
+    parts = [source.fingerprint() for source in self._sources().values()]
+    corpus = '; '.join(map('{:g} of {}'.format, self._weights, parts)) if parts[1:] else parts[0]
+    tokenizer = self._tokenizer.fingerprint if self._tokenizer else 'none'
     for name in _CHANGES_THE_DOCUMENTS:
       # TEXT_UNIT=line is omitted, to match the fingerprints of releases 0.1.0 and 0.2.0. A changed
       # unit is still detected, by the number of documents.
       if self._is_set(name) and (name, self.text_unit) != ('text_unit', 'line'):
-        identity['corpus'] += f', {name}={getattr(self, name)}'
-    return identity
+        corpus += f', {name}={getattr(self, name)}'
+    return {'corpus': corpus, 'tokenizer': tokenizer}
 
   def identity(self, limits: batch.ModelLimits) -> dict[str, str]:
     """The fingerprint, the batch size, and what decides which records are skipped."""
-    sizes = [_size_of(part.corpus) for part in self._open_parts(limits).values()]
+    sizes = [_size_of(part) for part in self._open_parts(limits).values()]
     found = {
       'global batch size': str(self.batch_size),
       'documents': '; '.join('a stream' if size is None else f'{size:,}' for size in sizes),
@@ -141,7 +138,7 @@ class PackedInput(records.ReadOptions):
       return (example for example in fitted if len(example.input_ids) > 1)
 
     parts = self._open_parts(limits).items()
-    return {name: (_size_of(part.corpus), packed(part.corpus)) for name, part in parts}
+    return {name: (_size_of(part), packed(part)) for name, part in parts}
 
   def continuing(self, cursor: Cursor | None) -> Self:
     """This input with the reading version and the chat date of the job that saved `cursor`."""
@@ -184,10 +181,8 @@ class PackedInput(records.ReadOptions):
     return bool(value := getattr(self, name)) and value != getattr(PackedInput, name, None)
 
   def _order_spec(self, rows: Sequence[int] | None) -> orders.OrderSpec:
-    if self.batch_size < 1 or self.seq_len < 1:
-      raise errors.UserError(
-        f'A batch of {self.batch_size} rows of {self.seq_len} tokens is empty.'
-      )
+    errors.check_range('The batch size', self.batch_size, at_least=1)
+    errors.check_range('MAX_SEQ_LEN', self.seq_len, at_least=1)
     rows = range(self.batch_size) if rows is None else [int(row) for row in rows]
     if not all(0 <= row < self.batch_size for row in rows):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
@@ -201,18 +196,13 @@ class PackedInput(records.ReadOptions):
     options = records.ReadOptions(**{name: getattr(self, name) for name in names})
     return parsing.Parser(options, limits, self._tokenizer, row_limit=self._row_limit)
 
-  def _open_parts(
-    self, limits: batch.ModelLimits, data: Any = None
-  ) -> dict[str, reader.WeightedCorpus]:
+  def _open_parts(self, limits: batch.ModelLimits, data: Any = None) -> dict[str, base.Corpus]:
     sources, parser = self._sources(data), self._parser(limits)
-    parts = {
-      name: reader.WeightedCorpus(source.open(parser), weight)
-      for name, (source, weight) in sources.items()
-    }
-    used = set[str]().union(*(part.corpus.used_options for part in parts.values()))
-    if any(records.ROUTES_FIELD in part.corpus.batch_fields for part in parts.values()):
+    parts = {name: source.open(parser) for name, source in sources.items()}
+    used = set[str]().union(*(part.used_options for part in parts.values()))
+    if any(records.ROUTES_FIELD in part.batch_fields for part in parts.values()):
       used.add('route_layers')
-    self._report_unused_options(used, ', '.join(source.name for source, _ in sources.values()))
+    self._report_unused_options(used, ', '.join(source.name for source in sources.values()))
     return parts
 
   def _report_unused_options(self, used: set[str], where: str) -> None:
@@ -229,33 +219,19 @@ class PackedInput(records.ReadOptions):
         f'TOKENIZER={self.tokenizer} has no effect on synthetic data, and is not checked.'
       )
 
-  def _sources(self, data: Any = None) -> dict[str, tuple[base.Source, float]]:
-    """The sources by name, with their mixture weights."""
-    data = self.data if data is None else data
-    named = functools.partial(
-      naming.source,
-      is_training=self.is_training,
-      shape=(self.batch_size, self.seq_len),
-      options=self,
-    )
-    if not isinstance(data, Mapping):
-      only = named(data)
-      sources = {only.name: (only, 1.0)}
-    else:
-      for name, weight in data.items():
-        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-          raise errors.UserError(
-            f'The weight of {name} must be a number from 0 up, not {weight!r}.'
-          )
-      if not any(data.values()):
-        raise errors.UserError('The mixture is empty: no part has a weight above 0.')
-      sources = {}
-      for part in filter(data.get, data):
-        source = named(part)
-        name = part if isinstance(part, str) else source.name
-        sources[f'{name} ({len(sources)})' if name in sources else name] = source, data[part]
+  @property
+  def _weights(self) -> list[float]:
+    return list(filter(None, self.data.values())) if isinstance(self.data, Mapping) else [1]
+
+  def _sources(self, data: Any = None) -> dict[str, base.Source]:
+    """The sources by name: one, or the parts of a mixture that have a weight."""
+    sources, shape = dict[str, base.Source](), (self.batch_size, self.seq_len)
+    for part in naming.parts_of(self.data if data is None else data):
+      source = naming.source(part, self.is_training, shape, self)
+      name = part if isinstance(part, str) else source.name
+      sources[f'{name} ({len(sources)})' if name in sources else name] = source
     if self.is_training and self.num_epochs is not None:
-      _check_has_epochs([source for source, _ in sources.values()])
+      _check_has_epochs(list(sources.values()))
     return sources
 
 
@@ -297,4 +273,4 @@ def tokenize_corpus(input: PackedInput, output: str) -> dict[str, Any]:
       'folder, then mix the folders.'
     )
   parser = dataclasses.replace(input._parser(_ANY_TOKEN), row_limit=None)
-  return tokenized.write(sources[0][0], parser, output)
+  return tokenized.write(sources[0], parser, output)

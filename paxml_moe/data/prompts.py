@@ -96,7 +96,7 @@ class PromptInput(PackedInput):
 
   @property
   def _source(self) -> FileSource:
-    (source, _), *others = self._sources().values()
+    source, *others = self._sources().values()
     if others or not isinstance(source, FileSource):
       raise errors.UserError(f'With a REWARD, the data must be files of prompts, not {self.data}.')
     return source

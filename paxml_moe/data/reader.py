@@ -3,8 +3,8 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from paxml_moe import errors
 from paxml_moe.data import batch, orders, packing, records, shuffling
@@ -13,16 +13,9 @@ from paxml_moe.data.sources import base
 Cursor = dict[str, Any]
 
 
-class WeightedCorpus(NamedTuple):
-  """A corpus, and its weight in the mixture."""
-
-  corpus: base.Corpus
-  weight: float
-
-
-def common_fields(parts: Sequence[WeightedCorpus]) -> frozenset[str]:
+def common_fields(corpora: Iterable[base.Corpus]) -> frozenset[str]:
   """The optional fields of a mixture's batches."""
-  each = [part.corpus.batch_fields for part in parts]
+  each = [corpus.batch_fields for corpus in corpora]
   in_any = frozenset().union(*each)
   common = in_any.intersection(*each) | (in_any & {records.ROUTES_FIELD})
   for field in sorted(in_any - common):
@@ -39,17 +32,17 @@ class Reader(Iterator[batch.Batch]):
 
   def __init__(
     self,
-    parts: Sequence[WeightedCorpus],
+    parts: Sequence[base.Corpus],
     spec: orders.OrderSpec,
     limits: batch.ModelLimits,
     conventions: Mapping[str, Any],
+    weights: Sequence[float] = (1,),
     cursor: Cursor | None = None,
   ) -> None:
     """`conventions` holds the reading version and the chat date, which the cursor saves."""
     self._parts, self._spec, self._limits, self._conventions = parts, spec, limits, conventions
     self._fields = common_fields(parts)
-    total = sum(part.weight for part in parts)
-    self._bounds = list(itertools.accumulate(part.weight / total for part in parts[:-1]))
+    self._bounds = list(itertools.accumulate(weight / sum(weights) for weight in weights[:-1]))
     unread = [{'shuffle': number, 'lanes': {}} for number in range(len(parts))]
     cursor = cursor or new_cursor(unread, 0, spec.batch_size, [])
     self._skipped_before, states = 0, part_states(cursor)
@@ -63,12 +56,12 @@ class Reader(Iterator[batch.Batch]):
   @property
   def has_stream(self) -> bool:
     """Whether any part is a stream, of which every host has to read all records."""
-    return not all(isinstance(part.corpus, base.IndexedCorpus) for part in self._parts)
+    return not all(isinstance(part, base.IndexedCorpus) for part in self._parts)
 
   @property
   def skipped_records(self) -> int:
     """The broken records in all the files, and those that streams have met so far."""
-    return self._skipped_before + sum(part.corpus.skipped_records for part in self._parts)
+    return self._skipped_before + sum(part.skipped_records for part in self._parts)
 
   @property
   def epoch(self) -> float:
@@ -115,13 +108,13 @@ class Reader(Iterator[batch.Batch]):
       rows |= self._orders[number].fill(its_rows)
     return rows
 
-  def _order(self, part: WeightedCorpus, state: orders.State) -> orders.Order:
+  def _order(self, part: base.Corpus, state: orders.State) -> orders.Order:
     spec = self._spec
     if spec.seed is not None:
       spec = spec._replace(seed=shuffling.mix(spec.seed, state['shuffle']))
-      if isinstance(part.corpus, base.IndexedCorpus):
-        return orders.Shuffled(part.corpus, spec, state)
-    return orders.Streamed(part.corpus, spec, state)
+      if isinstance(part, base.IndexedCorpus):
+        return orders.Shuffled(part, spec, state)
+    return orders.Streamed(part, spec, state)
 
   def _check(self, cursor: Cursor, num_parts: int) -> None:
     if num_parts != len(self._parts):

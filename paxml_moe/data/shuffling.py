@@ -1,4 +1,4 @@
-"""Seeded orders that are computed entry by entry, so that they need no memory and no replay.
+"""Seeded orders that are computed from any entry on, so that they need no memory and no replay.
 
 Saved cursors count along these orders. Changing them would change the data of every resumed run.
 """
@@ -13,7 +13,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # The golden ratio's fractional part, times 
 _ROUNDS = 4
 
 
-def mix(seed: int, value: Indexes) -> Indexes:
+def mix(seed: int | Indexes, value: Indexes) -> Indexes:
   """A 64-bit hash of two integers: entry `value` of the SplitMix64 sequence from `seed`."""
   x = ((seed & _MASK) + (value + 1) * _GOLDEN_RATIO) & _MASK
   x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
@@ -21,22 +21,17 @@ def mix(seed: int, value: Indexes) -> Indexes:
   return x ^ (x >> 31)
 
 
-def permute(index: int, size: int, key: int) -> int:
-  """Entry `index` of the permutation of range(size) that `key` picks."""
-  while (index := _feistel(index, size, key)) >= size:
-    pass  # Cycle walking: re-permuting until the index is in range still gives a permutation.
-  return index
+def shuffled_epochs(counts: np.ndarray, size: int, seed: int) -> np.ndarray:
+  """Entries `counts` [N] of an endless sequence of permutations of range(size), as [N] uint64."""
+  epochs, indexes = np.divmod(counts.astype(np.uint64), size)
+  keys, left = mix(seed, epochs), np.arange(len(counts))
+  while len(left):  # Cycle walking: permuting again until in range still gives a permutation.
+    indexes[left] = _feistel(indexes[left], size, keys[left])
+    left = left[indexes[left] >= size]
+  return indexes
 
 
-def permute_range(start: int, stop: int, size: int, key: int) -> np.ndarray:
-  """`permute` of each index from `start` to `stop`, as [stop - start] uint64."""
-  found = _feistel(np.arange(start, stop, dtype=np.uint64), size, key)
-  while len(outside := np.flatnonzero(found >= size)):
-    found[outside] = _feistel(found[outside], size, key)
-  return found
-
-
-def _feistel(index: Indexes, size: int, key: int) -> Indexes:
+def _feistel(index: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
   """Permutes the integers below the next power of two from `size`."""
   bits = max(2, (size - 1).bit_length())
   low_bits, high_bits = bits // 2, bits - bits // 2

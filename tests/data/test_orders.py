@@ -152,11 +152,22 @@ def test_a_book_is_read_through_once_before_any_of_it_again():
   assert ''.join(text[1:] for text in harness.texts(batches)) == book[1 : 1 + 3 * 16 * 64]
 
 
+def released_permutation(index, size, key):
+  """A Feistel network of four rounds, applied until the index is in range."""
+  bits = max(2, (size - 1).bit_length())
+  lows, highs = 2 ** (bits // 2), 2 ** (bits - bits // 2)
+  high, low = divmod(index, lows)
+  for step in (0, 2):
+    high = (high + shuffling.mix(key + step, low)) % highs
+    low = (low + shuffling.mix(key + step + 1, high)) % lows
+  return index if (index := high * lows + low) < size else released_permutation(index, size, key)
+
+
 def released_rows(documents, batch_size, steps):
   """Of documents that fill a row each, by the formula that release 0.1.0 documents."""
   seed, size = shuffling.mix(0, 0), len(documents)
   places = (divmod(count, size) for count in range(steps * batch_size))
-  order = [shuffling.permute(place, size, shuffling.mix(seed, epoch)) for epoch, place in places]
+  order = [released_permutation(place, size, shuffling.mix(seed, epoch)) for epoch, place in places]
   return np.array(documents)[order, 1:].reshape(steps, batch_size, -1)
 
 

@@ -175,5 +175,6 @@ def test_a_cursor_is_refused_for_another_batch_size_or_unmerged():
 
 
 @pytest.mark.parametrize('size', [1, 2, 3, 7, 64, 1000])
-def test_permute_is_a_permutation(size):
-  assert sorted(shuffling.permute(index, size, 5) for index in range(size)) == list(range(size))
+def test_each_shuffled_epoch_is_a_permutation(size):
+  epochs = shuffling.shuffled_epochs(np.arange(3 * size), size, 5).reshape(3, size)
+  assert (np.sort(epochs) == np.arange(size)).all()

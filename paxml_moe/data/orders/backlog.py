@@ -5,9 +5,9 @@ The examples that the slower rows have not reached, up to the fastest row's curs
 The new rows read the backlog first, and then the examples after the fastest row's.
 """
 
-import bisect
-import itertools
 from collections.abc import Sequence
+
+import numpy as np
 
 
 class Backlog:
@@ -18,22 +18,14 @@ class Backlog:
 
   def __init__(self, packers: Sequence[Sequence[int]]) -> None:
     self.packers = sorted([count, offset] for count, offset in packers)
-    self._frontier = self.packers[-1][0] + 1
-    sizes = (len(range(count, self._frontier, len(packers))) for count, _ in self.packers)
-    self._starts = [0, *itertools.accumulate(sizes)]
+    self._firsts, self._offsets = np.array(self.packers).T
+    sizes = (self._firsts[-1] - self._firsts) // len(packers) + 1
+    self._starts, self.size = np.cumsum(sizes) - sizes, int(sizes.sum())
+    self.done = self.packers[-1][0] + 1 - self.size  # How many examples the old rows had finished.
 
-  def __len__(self) -> int:
-    return self._starts[-1]
-
-  @property
-  def done(self) -> int:
-    """How many examples the old rows had finished."""
-    return self._frontier - len(self)
-
-  def earlier(self, count: int) -> tuple[int, int]:
-    """For an index in the new order: its index in the old order, and its tokens already packed."""
-    if count >= len(self):
-      return count + self.done, 0
-    packer = bisect.bisect(self._starts, count) - 1
-    (first, offset), steps = self.packers[packer], count - self._starts[packer]
-    return first + steps * len(self.packers), 0 if steps else offset
+  def earlier(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For [N] indexes in the new order: those in the old order, and the tokens already packed."""
+    packer = np.searchsorted(self._starts, counts, 'right') - 1
+    steps = counts - self._starts[packer]
+    unread, packed = self._firsts[packer] + steps * len(self.packers), self._offsets[packer]
+    return np.where(counts < self.size, unread, counts + self.done), np.where(steps, 0, packed)

@@ -2,7 +2,7 @@
 
 import logging
 import pathlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -33,10 +33,10 @@ class ExampleStore:
       self._lengths[index] = length
     return length >> 1, bool(length & 1)
 
-  def lengths(self, indexes: np.ndarray) -> Iterator[tuple[int, bool]]:
-    """The `length` of many examples, after `measure`."""
+  def lengths(self, indexes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The `length` of [N] examples as two [N] arrays, after `measure`."""
     found = self._lengths[indexes]
-    return zip((found >> 1).tolist(), (found & 1).astype(bool).tolist(), strict=True)
+    return found >> 1, found & 1
 
   def batch(self, indexes: set[int], unfinished: Iterable[int]) -> dict[int, records.Example]:
     """A batch's examples by index. Of the others, only the `unfinished` are held any longer."""

@@ -1,27 +1,26 @@
 """Training on an indexed corpus: a new shuffle each epoch, with no replay on resuming."""
 
-import functools
 import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from paxml_moe import errors
 from paxml_moe.data import records, shuffling
 from paxml_moe.data.orders.backlog import Backlog
-from paxml_moe.data.orders.base import SHARED, End, Order, OrderSpec, State, end_of
+from paxml_moe.data.orders.base import SHARED, Order, OrderSpec, State, end_of
 from paxml_moe.data.orders.example_store import ExampleStore
 from paxml_moe.data.packing import QueuedExample, RowPacker, Segment, count_rows
 from paxml_moe.data.sources import base
 
 Row = list[Segment]
-# An example before it is read: its number in the packers' order, its index in the corpus, how many
-# of its targets were packed before the batch size changed, and where NUM_EPOCHS ends in it, if so.
-_Slot = tuple[int, int, int, int | None]
 # A corpus counts as small with up to 1,024 examples, or up to 4 for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
-_INDEXES_AT_ONCE = 1 << 16
-_epoch_key = functools.lru_cache(64)(shuffling.mix)
+# How many examples of the order are worked out at once: to pack them, and only to count them.
+_CHUNK, _COUNTING_CHUNK = 256, 1 << 16
 
 
 class Shuffled(Order):
@@ -42,12 +41,12 @@ class Shuffled(Order):
     is_small = self._size <= max(_SMALL, _SMALL_FOR_EACH_ROW * spec.batch_size)
     self._tracks_all_rows, packers = spec.avoids_duplicates and is_small, state['lanes']
     self._store = ExampleStore(corpus, spec.row_limit, self._tracks_all_rows or SHARED in packers)
-    self._end = None if spec.num_epochs is None else self._find_end(spec.num_epochs)
+    self._last, self._last_stop = self._find_end(spec.num_epochs)
     self._backlogs = list(map(Backlog, state.get('backlogs', ())))
     self._postponed = [row for saved in state.get('postponed', ()) for row in self._refitted(saved)]
     if SHARED in packers:
       self._open({SHARED: packers[SHARED]})
-    elif self._end:
+    elif spec.num_epochs:
       self._use_one_packer(packers)
     else:
       if state.get('batch_size', spec.batch_size) != spec.batch_size:
@@ -82,26 +81,17 @@ class Shuffled(Order):
     return filled
 
   def count_rows(self) -> int:
-    assert self._end
     epoch, place, offset = self._packers[SHARED].cursor()
-    first, shift = self._count((epoch, place)), sum(backlog.done for backlog in self._backlogs)
-    # Only examples in a backlog or at the end are partly packed. The others are counted in bulk.
-    bulk_start = max(first + 1, sum(map(len, self._backlogs)))
-    bulk_stop = max(self._count(self._end[0]) - shift, bulk_start)
+    first = self._count((epoch, place))
 
-    def one_by_one(start: int, stop: float) -> Iterator[tuple[int, bool]]:
-      for entry in self._entries(divmod(start, self._size)):
-        if (count := self._count(entry.position)) >= stop:
-          return
-        packed = max(entry.start, offset * (count == first))
-        yield max(entry.stop - packed, 0), entry.is_running_text
+    def unpacked() -> Iterator[tuple[int, bool]]:
+      for counts, indexes, packed, is_last in self._chunks(first, _COUNTING_CHUNK):
+        targets, is_running_text = self._store.lengths(indexes)
+        starts = np.maximum(packed, offset * (counts == first))
+        left = np.where(is_last, self._last_stop, targets) - starts
+        yield from _zipped(left.clip(0), is_running_text)
 
-    examples = itertools.chain(
-      one_by_one(first, bulk_start),
-      itertools.chain.from_iterable(self._lengths(bulk_start + shift, bulk_stop + shift)),
-      one_by_one(bulk_stop, math.inf),
-    )
-    return len(self._postponed) + count_rows(examples, self._spec.row_limit.seq_len)
+    return len(self._postponed) + count_rows(unpacked(), self._spec.row_limit.seq_len)
 
   def state(self) -> State:
     rest = {
@@ -138,46 +128,50 @@ class Shuffled(Order):
       self._backlogs.append(Backlog(cursors))
 
   def _entries(self, start: base.Position) -> Iterator[QueuedExample]:
-    def to_read(slot: _Slot) -> int | None:
+    def to_read(slot: tuple[int, ...]) -> int | None:
       return None if self._store.has_length(slot[1]) else slot[1]
 
-    slots, seq_len = self._slots(self._count(start)), self._spec.row_limit.seq_len
-    ahead = self._store.ahead.prefetching(slots, to_read, len(self._packers), seq_len)
-    for count, index, packed, end in ahead:
+    slots = (slot for chunk in self._chunks(self._count(start), _CHUNK) for slot in _zipped(*chunk))
+    readers, seq_len = len(self._packers), self._spec.row_limit.seq_len
+    ahead = self._store.ahead.prefetching(slots, to_read, readers, seq_len)
+    for count, index, packed, is_last in ahead:
       targets, is_running_text = self._store.length(index)
-      stop = targets if end is None else end
+      stop = self._last_stop if is_last else targets
       yield QueuedExample(divmod(count, self._size), index, packed, stop, is_running_text)
 
-  def _slots(self, first: int) -> Iterator[_Slot]:
-    for count in itertools.count(first, self._stride):
-      true_count, packed, is_behind, end = count, 0, False, None
+  def _chunks(self, first: int, size: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """A packer's examples from number `first` of its order on, as arrays of up to `size`.
+
+    Yields their numbers, their indexes in the corpus, how many of their targets were packed before
+    the batch size changed, and whether each is the example in which NUM_EPOCHS ends.
+    """
+    for start in itertools.count(first, size * self._stride):
+      counts = in_epochs = start + self._stride * np.arange(size)
+      packed, is_behind = np.zeros(size, int), np.zeros(size, bool)
       for backlog in reversed(self._backlogs):
-        is_behind |= true_count < len(backlog)
-        true_count, offset = backlog.earlier(true_count)
-        packed = max(packed, offset)
-      epoch, place = divmod(true_count, self._size)
-      if self._end and (epoch, place) >= self._end[0]:
-        if (epoch, place) == self._end[0]:
-          end = self._end[1]
-        elif is_behind:
-          continue
-        else:
-          return
-      yield count, shuffling.permute(place, self._size, _epoch_key(self._seed, epoch)), packed, end
+        is_behind |= in_epochs < backlog.size
+        in_epochs, offsets = backlog.earlier(in_epochs)
+        packed = np.maximum(packed, offsets)
+      indexes = shuffling.shuffled_epochs(in_epochs, self._size, self._seed)
+      is_read = in_epochs <= self._last
+      yield tuple(array[is_read] for array in (counts, indexes, packed, in_epochs == self._last))
+      if not (is_read | is_behind).all():  # A backlog is not in order, so only the rest can end.
+        return
 
-  def _lengths(self, start: int, stop: int) -> Iterator[Iterator[tuple[int, bool]]]:
-    """The lengths of the examples from `start` to `stop` of the shuffled epochs, in chunks."""
-    while start < stop:
-      epoch, place = divmod(start, self._size)
-      count = min(stop - start, self._size - place, _INDEXES_AT_ONCE)
-      key = _epoch_key(self._seed, epoch)
-      yield self._store.lengths(shuffling.permute_range(place, place + count, self._size, key))
-      start += count
+  def _find_end(self, num_epochs: float | None) -> tuple[float, int]:
+    """The number in the shuffled epochs of the last example, and the offset at which it ends."""
+    if num_epochs is None:
+      return math.inf, 0
 
-  def _find_end(self, num_epochs: float) -> End:
-    tokens, start = self._store.measure(), int(num_epochs) * self._size
-    last_epoch = itertools.chain.from_iterable(self._lengths(start, start + self._size))
-    return end_of(num_epochs, last_epoch, tokens)
+    def last_epoch() -> Iterator[tuple[int, bool]]:
+      counts = range(int(num_epochs) * self._size, int(num_epochs + 1) * self._size)
+      for start in counts[::_COUNTING_CHUNK]:
+        chunk = np.arange(start, min(start + _COUNTING_CHUNK, counts.stop))
+        indexes = shuffling.shuffled_epochs(chunk, self._size, self._seed)
+        yield from _zipped(*self._store.lengths(indexes))
+
+    position, offset = end_of(num_epochs, last_epoch(), self._store.measure())
+    return self._count(position), offset
 
   def _distinct_rows(self, count: int) -> list[Row]:
     rows: dict[tuple[Segment, ...], Row] = {}
@@ -221,3 +215,7 @@ class Shuffled(Order):
       return [row]
     cuts = ((index, at, stop) for index, start, stop in row for at in range(start, stop, seq_len))
     return [[Segment(index, at, min(at + seq_len, stop))] for index, at, stop in cuts]
+
+
+def _zipped(*arrays: np.ndarray) -> Iterator[Any]:
+  return zip(*(array.tolist() for array in arrays), strict=True)

@@ -1,7 +1,9 @@
 """Turns what TRAIN_DATA or EVAL_DATA says into a `Source`."""
 
+import math
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from paxml_moe import errors
@@ -18,6 +20,18 @@ from paxml_moe.data.sources import (
 
 _MAX_LISTED_PARTS = 16  # A longer list of files is evaluated as the shards of one corpus.
 _NOT_FILES = re.compile(rf'{synthetic.NAME}|{python_stdlib.NAME}|seqio:.+|hf:(?!//).+')
+
+
+def parts_of(data: Any) -> list[Any]:
+  """The parts of a mixture that have a weight. Other data is one part."""
+  if not isinstance(data, Mapping):
+    return [data]
+  for name, weight in data.items():
+    if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+      raise errors.UserError(f'The weight of {name} must be a number from 0 up, not {weight!r}.')
+  if not any(data.values()):
+    raise errors.UserError('The mixture is empty: no part has a weight above 0.')
+  return list(filter(data.get, data))
 
 
 def source(
