@@ -71,12 +71,6 @@ class DataFile:
       return _decompressor(stream.read(10)) is not None
 
 
-@dataclasses.dataclass(frozen=True)
-class Folder:
-  path: Path
-  files: list[DataFile]  # The files at any depth below the folder, except hidden ones.
-
-
 def read_exactly(path: Path, offset: int, length: int) -> bytes:
   """Reads a range that the file had when the run began, and raises if it has shrunk."""
   try:
@@ -90,8 +84,8 @@ def read_exactly(path: Path, offset: int, length: int) -> bytes:
   return content
 
 
-def match(pattern: str) -> list[DataFile | Folder]:
-  """The files and folders that a path or a glob names, in order of name. Raises for none."""
+def match(pattern: str) -> list[DataFile | Path]:
+  """The files and the folders' paths that a path or a glob names, by name. Raises for none."""
   path = locate(pattern)
   try:
     if pattern.strip() and path.exists():
@@ -114,21 +108,24 @@ def one(path: str) -> DataFile:
 
 def walk(folder: Path) -> Iterator[DataFile]:
   """Every file below a folder that is not hidden, in order of name."""
-  for info in sorted(folder.fs.ls(folder.key, detail=True), key=lambda info: info['name']):
-    path = Path(folder.fs, info['name'].rstrip('/'))
-    is_skipped = path.key == folder.key.rstrip('/') or path.name.startswith(('.', '__MACOSX'))
-    if not (is_skipped or (info.get('islink') and _leads_back(path, folder))):
-      found = _listed(folder.fs, info)
-      yield from found.files if isinstance(found, Folder) else [found]
+  try:
+    for info in sorted(folder.fs.ls(folder.key, detail=True), key=lambda info: info['name']):
+      path = Path(folder.fs, info['name'].rstrip('/'))
+      is_skipped = path.key == folder.key.rstrip('/') or path.name.startswith(('.', '__MACOSX'))
+      if not (is_skipped or (info.get('islink') and _leads_back(path, folder))):
+        found = _listed(folder.fs, info)
+        yield from walk(found) if isinstance(found, Path) else [found]
+  except OSError as error:
+    raise errors.UserError(f'Cannot list {folder}: {error}') from None
 
 
-def _listed(fs: Any, info: dict[str, Any]) -> DataFile | Folder:
+def _listed(fs: Any, info: dict[str, Any]) -> DataFile | Path:
   """An entry of an fsspec listing. A link is followed, but keeps its own name."""
   path = Path(fs, info['name'])
   if info.get('islink'):
     info = fs.info(os.path.realpath(path.key))
   if info['type'] == 'directory':
-    return Folder(folder := Path(fs, path.key.rstrip('/') or '/'), list(walk(folder)))
+    return Path(fs, path.key.rstrip('/') or '/')
   return DataFile(path, info['size'], str([info.get(key) for key in _VERSION_KEYS]))
 
 

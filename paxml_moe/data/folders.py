@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from paxml_moe import errors
 from paxml_moe.data import files, records
@@ -42,30 +42,25 @@ def _find(pattern: str, is_training: bool, options: records.ReadOptions) -> list
   # Megatron names a .bin and .idx pair by their shared prefix.
   is_prefix = not path.exists() and Path(path.fs, f'{path.key}.idx').exists()
   matches = files.match(f'{pattern}.idx' if is_prefix else pattern)
-  names = {match.path.name for match in matches}
-  described = {name for name in names if _ALWAYS_DESCRIBES.fullmatch(name)}
-  listed = []
-  for match in matches:
-    if described == names or match.path.name not in described:
-      listed += (
-        _in_folder(match, is_training, options) if isinstance(match, files.Folder) else [match]
-      )
+  names = [(match if isinstance(match, Path) else match.path).name for match in matches]
+  listed, only_describes = [], all(map(_ALWAYS_DESCRIBES.fullmatch, names))
+  for name, match in zip(names, matches, strict=True):
+    if only_describes or not _ALWAYS_DESCRIBES.fullmatch(name):
+      listed += _in_folder(match, is_training, options) if isinstance(match, Path) else [match]
   if not listed:
     suffixes = ', '.join(f'.{suffix}' for suffix in files.FORMAT_OF_SUFFIX)
     raise errors.UserError(
       f'{pattern} holds no data files ({suffixes}). Name files of other kinds with a glob.'
     )
-  if is_training and len(matches) > 1:
-    splits = {_split_of(name) for name in names}
-    if 'train' in splits and (held_out := [split for split in HELD_OUT_SPLITS if split in splits]):
-      records.notify(f'{pattern} names the {held_out[0]} split too, so it is trained on.')
+  if is_training and (held_out := _held_out_beside_train(set(map(_split_of, names)))):
+    records.notify(f'{pattern} names the {held_out} split too, so it is trained on.')
   return listed
 
 
 def _in_folder(
-  folder: files.Folder, is_training: bool, options: records.ReadOptions
+  folder: Path, is_training: bool, options: records.ReadOptions
 ) -> list[files.DataFile]:
-  present = [file for file in folder.files if not _ALWAYS_DESCRIBES.fullmatch(file.path.name)]
+  present = [file for file in files.walk(folder) if not _ALWAYS_DESCRIBES.fullmatch(file.path.name)]
   _check_tokenizing_finished(present, options)
   # Arrow and Megatron files are usually converted copies, so they are read only if the folder has
   # no other data. The cache-*.arrow files of `datasets` are never read.
@@ -102,19 +97,18 @@ def _check_tokenizing_finished(
       records.notify(message)
 
 
-def _of_split(
-  folder: files.Folder, data: list[files.DataFile], is_training: bool
-) -> list[files.DataFile]:
+def _of_split(folder: Path, data: list[files.DataFile], is_training: bool) -> list[files.DataFile]:
   """The files of the split that this input is for, if the folder has train and another."""
-  splits = [_split_of(posixpath.relpath(file.path.key, folder.path.key)) for file in data]
-  held_out = [split for split in HELD_OUT_SPLITS if split in splits]
-  if 'train' not in splits or not held_out:
+  splits = {file: _split_of(posixpath.relpath(file.path.key, folder.key)) for file in data}
+  if not (held_out := _held_out_beside_train(splits.values())):
     return data
-  wanted = ('train', None) if is_training else held_out[:1]
-  pairs = list(zip(data, splits, strict=True))
-  others = [file for file, split in pairs if split not in wanted]
-  _report(folder, others, f'outside its {wanted[0]} split')
-  return [file for file, split in pairs if split in wanted]
+  wanted = ('train', None) if is_training else (held_out,)
+  _report(folder, [f for f in data if splits[f] not in wanted], f'outside its {wanted[0]} split')
+  return [file for file in data if splits[file] in wanted]
+
+
+def _held_out_beside_train(splits: Collection[str | None]) -> str | None:
+  return next((split for split in HELD_OUT_SPLITS if split in splits and 'train' in splits), None)
 
 
 def _split_of(relative_path: str) -> str | None:
@@ -123,10 +117,10 @@ def _split_of(relative_path: str) -> str | None:
   return next((match[1].lower() for match in matches), None)
 
 
-def _report(folder: files.Folder, left_out: Sequence[files.DataFile], reason: str) -> None:
+def _report(folder: Path, left_out: Sequence[files.DataFile], reason: str) -> None:
   if left_out:
-    names = [posixpath.relpath(file.path.key, folder.path.key) for file in left_out[:5]]
+    names = [posixpath.relpath(file.path.key, folder.key) for file in left_out[:5]]
     records.notify(
-      f'{folder.path}: left out {records.counted(len(left_out), "file")} {reason}: '
+      f'{folder}: left out {records.counted(len(left_out), "file")} {reason}: '
       f'{", ".join(names)}{", ..." * (len(left_out) > 5)}. A glob would include them.'
     )

@@ -93,7 +93,7 @@ class Reader(Iterator[batch.Batch]):
 
   def count_batches(self) -> int:
     """The number of batches until NUM_EPOCHS ends. The reader cannot be used afterwards."""
-    return -(-sum(order.count_rows() for order in self._orders) // self._spec.batch_size)
+    return -(-self._orders[0].count_rows() // self._spec.batch_size)
 
   def _next_rows(self) -> dict[int, list[packing.Segment]]:
     size, seed, rows = self._spec.batch_size, self._spec.seed, dict[int, list[packing.Segment]]()

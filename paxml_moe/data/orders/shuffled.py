@@ -33,7 +33,7 @@ class Shuffled(Order):
   duplicates, one packer takes over all rows, and postpones any duplicate to the next batch.
   With NUM_EPOCHS one packer fills all rows from the start, so that they all end in the same batch.
 
-  Packers work on the examples' indexes in the corpus, for which `fill` puts in the examples.
+  Packers see only an example's index and length. `fill` replaces the indexes with the examples.
   """
 
   def __init__(self, corpus: base.IndexedCorpus, spec: OrderSpec, state: State) -> None:
@@ -155,7 +155,7 @@ class Shuffled(Order):
       indexes = shuffling.shuffled_epochs(in_epochs, self._size, self._seed)
       is_read = in_epochs <= self._last
       yield tuple(array[is_read] for array in (counts, indexes, packed, in_epochs == self._last))
-      if not (is_read | is_behind).all():  # A backlog is not in order, so only the rest can end.
+      if not (is_read | is_behind).all():  # Within a backlog, earlier examples may follow.
         return
 
   def _find_end(self, num_epochs: float | None) -> tuple[float, int]:

@@ -47,7 +47,7 @@ class FileSource(base.Source):
       records.notify(self._describe(summary, parser.options), logging.INFO)
       if (folder / 'copy').stat().st_size:
         cache.announce(folder, f'An uncompressed copy of {self.name}')
-      return _FileCorpus(self.files, parser, folder, summary)
+      return _FileCorpus(self, parser, folder, summary)
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
     for file in self.files:
@@ -130,18 +130,14 @@ def _binary_as_base64(value: Any) -> str:
 
 class _FileCorpus(base.IndexedCorpus):
   def __init__(
-    self,
-    corpus: Sequence[files.DataFile],
-    parser: parsing.Parser,
-    folder: pathlib.Path,
-    summary: dict[str, Any],
+    self, source: FileSource, parser: parsing.Parser, folder: pathlib.Path, summary: dict[str, Any]
   ) -> None:
-    self._files, self._parser, self._folder = corpus, parser, folder
-    self.is_remote = any(file.path.is_in_bucket for file in corpus)
+    self._files, self._parser, self._folder = source.files, parser, folder
+    self.is_remote = any(file.path.is_in_bucket for file in self._files)
     self._layouts, self._size = summary['layouts'], summary['documents']
     self.batch_fields, self.skipped_records = frozenset(summary['batch_fields']), summary['skipped']
     self.used_options = frozenset(summary['used_options'])
-    self.cache_key = ([(file.name, file.version) for file in corpus], parser.settings)
+    self.cache_key = ([(file.name, file.version) for file in self._files], parser.settings)
     self._index, self._copy = (cache.OpenFile(folder / name) for name in ('index', 'copy'))
     decoder = json_records.decoder_for(parser.options)
     self._decode_json = functools.partial(json_records.decode, decoder=decoder, is_checked=True)

@@ -6,18 +6,18 @@ tokenized.json   The manifest. It is written last, so a folder that has one is c
 """
 
 import hashlib
+import itertools
 import json
 import math
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from paxml_moe import errors
 from paxml_moe.data import files, folders, parsing, records
-from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.sources import base, read_ahead
 from paxml_moe.storage import Path
 
@@ -30,7 +30,7 @@ _ENTRY = struct.Struct('<qIIB??')
 _LENGTH_AND_MASK = np.dtype(
   {'names': ['length', 'has_mask'], 'formats': ['<u4', '?'], 'offsets': [8, 17], 'itemsize': 19}
 )
-_ENTRIES_AT_ONCE = 1 << 16
+_BYTES_AT_ONCE = _ENTRY.size << 16
 
 
 def is_manifest(file: files.DataFile) -> bool:
@@ -99,9 +99,7 @@ class TokenizedSource(base.Source):
 
   def __init__(self, name: str, found: Sequence[files.DataFile]) -> None:
     self.name = name
-    self._manifests = {
-      file.path.parent: _read_manifest(file) for file in filter(is_manifest, found)
-    }
+    self._manifests = {file.path.parent: _manifest_in(file) for file in found if is_manifest(file)}
 
   def fingerprint(self) -> str:
     manifests = self._manifests.values()
@@ -115,15 +113,15 @@ class TokenizedSource(base.Source):
       part.read_entry = read
     corpus = base.JoinedCorpus(parts, self.fingerprint())
     if limit := parser.row_limit:
-      counts, longest = zip(*(part.long_examples(limit) for part in parts), strict=True)
-      if any(counts):
+      each = (part.masked_longer_than(limit.seq_len + 1) for part in parts)
+      if count := len(lengths := np.fromiter(itertools.chain(*each), int)):
         with errors.prefixed(f'{self.name}:'):
-          limit.check(max(longest))
-        records.notify(f'{self.name}: in {sum(counts):,} of {len(corpus):,} examples, {limit.fate}')
+          limit.check(int(lengths.max()))
+        records.notify(f'{self.name}: in {count:,} of {len(corpus):,} examples, {limit.fate}')
     return corpus
 
 
-def _read_manifest(file: files.DataFile) -> dict[str, Any]:
+def _manifest_in(file: files.DataFile) -> dict[str, Any]:
   try:
     with file.open() as stream:
       manifest = json.load(stream)
@@ -159,19 +157,14 @@ class _Folder(base.IndexedCorpus):
   def __len__(self) -> int:
     return self._manifest['documents']
 
-  def long_examples(self, limit: RowLimit) -> tuple[int, int]:
-    """How many documents with a loss mask are longer than a row, and the length of the longest."""
-    manifest, count, longest = self._manifest, 0, 0
+  def masked_longer_than(self, tokens: int) -> Iterator[int]:
+    """The lengths of the documents that have a loss mask and more than this many tokens."""
+    manifest = self._manifest
     may_have_masks = manifest['bytes'] not in (2 * manifest['tokens'], 4 * manifest['tokens'])
-    bound = manifest.get('longest_masked_document', math.inf if may_have_masks else 0)
-    if bound > limit.seq_len + 1:
-      for start in range(0, len(self), _ENTRIES_AT_ONCE):
-        size = min(_ENTRIES_AT_ONCE, len(self) - start) * _ENTRY.size
-        entries = np.frombuffer(self.read_entry(start * _ENTRY.size, size), _LENGTH_AND_MASK)
-        lengths = entries['length'] * entries['has_mask']
-        count += int((lengths > limit.seq_len + 1).sum())
-        longest = max(longest, int(lengths.max()))
-    return count, longest
+    if manifest.get('longest_masked_document', math.inf if may_have_masks else 0) > tokens:
+      for start in range(0, self.index.size, _BYTES_AT_ONCE):
+        entries = np.frombuffer(self.read_entry(start, _BYTES_AT_ONCE), _LENGTH_AND_MASK)
+        yield from entries['length'][entries['has_mask'] & (entries['length'] > tokens)].tolist()
 
   def example(self, index: int) -> records.Example:
     entry = self.read_entry(index * _ENTRY.size, _ENTRY.size)
