@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from paxml_moe import templates
 from paxml_moe.config import knobs
 from paxml_moe.errors import UserError
 from paxml_moe.hf import mapping
 from paxml_moe.hf.prediction_layout import depth_of
-from paxml_moe.hf.published import ModelConfig, PublishedModel
-from paxml_moe.hf.tensor_files import Tensor, TensorReader, indexed_files, weight_files
+from paxml_moe.hf.published import ModelConfig, PublishedModel, is_copy
+from paxml_moe.hf.tensor_files import Tensor, indexed_files
 from paxml_moe.model.blueprint import Blueprint
 
 _log = logging.getLogger('paxml_moe.hf')
@@ -30,54 +29,45 @@ class CarriedLayers:
 
   def __init__(self, source: PublishedModel | None, first: int, exported: ModelConfig) -> None:
     self._first = self.depths = first
-    self._layout, self._stored = exported.format.prediction, dict[str, str]()
+    self._layout, self._stored = exported.format.prediction, dict[str, Tensor]()
     if source is None or source.folder.config_only or not self._layout.fields:
       return
     try:
       # The index file, if there is one, gives the tensors' names without downloading them.
-      names = source.predictions_among(indexed_files(source.folder) or source.reader.names)
-      if (depths := self._layout.depths_in(names)) <= first:
+      index = indexed_files(source.folder)
+      files = {ours: index[theirs] for theirs, ours in source.our_names(index).items()}
+      if (depths := self._layout.depths_in(files or source.tensors)) <= first:
         return
       if not _would_fit(source.config, exported):
         raise UserError("The model's sizes have changed.")
-      wanted = {mapping.EMBEDDING, mapping.HEAD, *map(source.text_name, names.values())}
-      files = weight_files(source.folder, lambda name: source.text_name(name) in wanted)
-      self._reader = TensorReader(source.folder, source.config.quantization, files)
+      tables = (mapping.EMBEDDING, mapping.HEAD)
+      needed = {files[name] for name in files if name in tables or depth_of(name) is not None}
+      self._stored, self.depths = source.tensors_in(needed), depths
     except UserError as error:
       _log.warning('The export takes no prediction layers from %s. %s', source.folder.name, error)
-      return
-    self.depths = depths
-    self._by_text_name = {source.text_name(name): name for name in self._reader.names}
-    for name, stored in source.predictions_among(self._reader.names).items():
-      if depth_of(name) in range(first, depths):
-        self._stored[name] = stored
 
   def tensors(self, own: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
     """The tensors to add to the run's `own`: the copied layers, and each MTP layer's two tables.
 
     They have our MTP names. Copied matrices are cast to `dtype`, if it is given.
     """
-    tensors = {name: self._copy(stored, dtype) for name, stored in self._stored.items()}
+    stored, carried = self._stored, range(self._first, self.depths)
+    tensors = {name: _cast(stored[name], dtype) for name in stored if depth_of(name) in carried}
     for depth in range(self.depths):
       for name, table in self._layout.copies_at(depth).items():
         tensor = own.get(table, own[mapping.EMBEDDING])
-        if depth < self._first or self._follows(name, table, tensor.shape):
+        # A copied layer keeps a table of its own if it still fits. Any other follows the model's.
+        if depth not in carried or (
+          name in stored and (stored[name].shape != tensor.shape or is_copy(stored, name, table))
+        ):
           tensors[name] = tensor
     return tensors
 
-  def _copy(self, stored: str, dtype: str | None) -> Tensor:
-    shape, kind = self._reader.shape(stored), self._reader.dtype(stored)
-    if dtype is not None and len(shape) > 1 and jnp.issubdtype(kind, jnp.floating):
-      kind = jnp.dtype(dtype)
-    return Tensor(shape, kind, lambda: self._reader.read(stored).astype(kind, copy=False))
 
-  def _follows(self, name: str, table: str, shape: mapping.Shape) -> bool:
-    """Whether the MTP tensor `name` duplicated the base model's `table`, or now lacks its shape."""
-    if (stored := self._stored.get(name)) is None:
-      return False
-    tables = map(self._by_text_name.get, (table, mapping.EMBEDDING, mapping.HEAD))
-    original, read = next(filter(None, tables), stored), self._reader.read
-    return self._reader.shape(stored) != shape or np.array_equal(read(stored), read(original))
+def _cast(tensor: Tensor, dtype: str | None) -> Tensor:
+  if dtype is None or len(tensor.shape) < 2 or not jnp.issubdtype(tensor.dtype, jnp.floating):
+    return tensor
+  return Tensor(tensor.shape, jnp.dtype(dtype), lambda: tensor.fetch().astype(dtype, copy=False))
 
 
 def _would_fit(source: ModelConfig, exported: ModelConfig) -> bool:

@@ -16,7 +16,7 @@ from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.hf.export_folder import ExportFolder
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
-from paxml_moe.hf.prediction_layout import published_name
+from paxml_moe.hf.prediction_layout import depth_of, published_name
 from paxml_moe.hf.published import PublishedModel, PublishedWeights
 from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.hf.tokenizer_files import overriding_files, tokenizer_files
@@ -94,24 +94,22 @@ class Export:
     if rounded and original is None:
       source = self._train.initial_weights or DrawnWeights(self._train.seed)
       weights = weights | lora_base.in_float32(source, blueprint, weights)
-    stored = original.stored_names | original.predictions if original else {}
+    stored = original.tensors if original else {}
     gather, tensors = transfer.Gatherer(weights, blueprint.adapters), {}
     published = blueprint.without(
       [*blueprint.mtp_prefixes[self._depths :], *blueprint.adapter_paths]
     )
     for placement in mapping.place(self.format.tensors(), published, stored):
-      kind, read_base = _dtype_for(placement, dtype), None
-      if original and (name := stored.get(placement.name)):
-        if is_unchanged and dtype is None:
-          kind = original.reader.dtype(name)
-        if all(part.path in rounded for part in placement.parts):
-          read_base = functools.partial(original.reader.read, name)
-      fetch = functools.partial(gather, placement, kind, read_base)
+      base = stored.get(placement.name)
+      kind = base.dtype if base and is_unchanged and not dtype else _dtype_for(placement, dtype)
+      is_rounded = all(part.path in rounded for part in placement.parts)
+      fetch = functools.partial(gather, placement, kind, base if is_rounded else None)
       tensors[placement.name] = Tensor(placement.shape, kind, fetch)
     main_dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
     tensors |= self._carried.tensors(tensors, dtype)
 
-    names = original.stored_names if original and not original.config.nested else {}
+    names = {name: stored[name].stored_as for name in stored if depth_of(name) is None}
+    names = {} if original and original.config.nested else names
     tensors = {
       names.get(name) or published_name(name, self._layers): tensor
       for name, tensor in tensors.items()

@@ -121,12 +121,14 @@ class TensorLayout:
 
   def views(self, tensor: np.ndarray) -> list[np.ndarray]:
     """Splits the tensor into a writable view for each part, in the element order of our weight."""
-    stacked, inputs, outputs = self.sizes
+    stacked, inputs, _ = self.sizes
     if self.rule.layout == 'out_in':
-      joined = np.moveaxis(tensor.reshape(*stacked, self.heads, -1, inputs), -1, -3)
-    else:
-      joined = tensor.reshape(*stacked, inputs, self.heads, -1)
-    return np.split(joined, np.cumsum(outputs[:-1], dtype=int) // self.heads, axis=-1)
+      return self.split(np.moveaxis(tensor.reshape(*stacked, self.heads, -1, inputs), -1, -3))
+    return self.split(tensor.reshape(*stacked, inputs, self.heads, -1))
+
+  def split(self, outputs: np.ndarray) -> list[np.ndarray]:
+    """Splits an array [..., heads, outputs per head] into a view for each part."""
+    return np.split(outputs, np.cumsum(self.sizes[2][:-1], dtype=int) // self.heads, axis=-1)
 
   @property
   def sizes(self) -> tuple[Shape, int, list[int]]:

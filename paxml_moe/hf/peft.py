@@ -22,11 +22,12 @@ from paxml_moe.hf import formats, mapping, transfer
 from paxml_moe.hf.folder import ModelFolder
 from paxml_moe.hf.quantized import Quantization
 from paxml_moe.hf.settings import Settings
-from paxml_moe.hf.tensor_files import TensorReader
+from paxml_moe.hf.tensor_files import read_tensors
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import random_weights
 from paxml_moe.model.loading import listed
 from paxml_moe.model.model import Weights
+from paxml_moe.model.weight_names import Location
 from paxml_moe.storage import Path, hub
 
 _log = logging.getLogger('paxml_moe.hf')
@@ -46,6 +47,14 @@ class _Factors(NamedTuple):
 
   a: np.ndarray  # [..., rank, inputs]
   b: np.ndarray  # [..., outputs, rank]
+
+
+class _Group(NamedTuple):
+  """Our adapters in one tensor that share an A, as writable views in the layout of `_Factors`."""
+
+  a: np.ndarray
+  scale: float
+  bs: list[tuple[np.ndarray, np.ndarray]]  # Each B, after the tensor's rows that it adapts.
 
 
 def is_adapter(name: str) -> bool:
@@ -81,13 +90,13 @@ class AdapterFolder:
 
   def read(self) -> dict[str, _Factors]:
     """The stored LoRA factors, by the name of the tensor that each pair adapts."""
-    reader = TensorReader(self.folder, Quantization(), files=[TENSORS])
+    tensors = Quantization().dequantized(read_tensors(self.folder, [TENSORS]))
     parts: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
-    for name in reader.names:
+    for name, tensor in tensors.items():
       match = re.fullmatch(rf'{re.escape(_PREFIX)}(.*)\.lora_([AB])\.weight', name)
-      if not match or len(reader.shape(name)) != 2:
+      if not match or len(tensor.shape) != 2:
         raise UserError(f'{self.folder.name} has the tensor {name}, which is not a LoRA factor.')
-      parts[match[1]][match[2].lower()] = reader.read(name).astype(np.float32)
+      parts[match[1]][match[2].lower()] = tensor.fetch().astype(np.float32)
     for module, pair in parts.items():
       if len(pair) < 2 or pair['a'].shape[0] != pair['b'].shape[1]:
         raise UserError(f'{self.folder.name} lacks a matching lora_A and lora_B for {module}.')
@@ -117,31 +126,17 @@ class PeftAdapters:
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     kind, folder = formats.for_model_type(self.model_type), AdapterFolder(self.path)
     theirs, initial = folder.read(), random_weights(blueprint, shardings, self.seed)
-    ours = {path: np.array(transfer.to_host(weight)) for path, weight in initial.items()}
-    used: collections.Counter[Any] = collections.Counter()  # Ranks filled so far in each A.
+    ours = {path: transfer.to_host(weight).copy() for path, weight in initial.items()}
+    used: collections.Counter[Location] = collections.Counter()  # Ranks filled so far in each A.
     left = dict(theirs)
     for placement in _placements(kind, blueprint, theirs):
       if (stored := left.pop(placement.name, None)) is None:
         continue
-      a, b = self._fitted(_from_stored(stored, placement, kind), placement)
-      b = b * folder.scale(placement.name.removesuffix('.weight'), a.shape[-2])
-      slices = zip(placement.parts, _low_rank(placement, a.shape[-2]).views(b), strict=True)
-      by_a = collections.defaultdict(list)
-      for part, b_slice in slices:
-        by_a[blueprint.adapters[part.path].a, part.indices].append((part, b_slice))
-      for (path, at), sharing in by_a.items():
-        ranks = _ranks_in_use([b_slice for _, b_slice in sharing], a.ndim - 2, ours[path].shape[-1])
-        places = used[path, at] + np.arange(len(ranks))
-        used[path, at] += len(ranks)
-        if used[path, at] > ours[path].shape[-1]:
-          raise UserError(f'{placement.name} of {self.path} needs LORA_RANK={used[path, at]}.')
-        own = ours[path][at]
-        own[..., places] = a.take(ranks, -2).mT.reshape(*own.shape[:-1], -1)
-        for part, b_slice in sharing:
-          adapter = blueprint.adapters[part.path]
-          own = np.moveaxis(ours[adapter.b][at], a.ndim - 2, 0)
-          b_slice = np.moveaxis(b_slice, a.ndim - 2, 0)[ranks] / adapter.scale
-          own[places] = b_slice.reshape(-1, *own.shape[1:])
+      with prefixed(f'{placement.name} of {self.path}'):
+        a, b = _from_stored(stored, placement, kind)
+        b = b * folder.scale(placement.name.removesuffix('.weight'), a.shape[-2])
+        for key, group in _groups(placement, blueprint, ours).items():
+          used[key] = _fill(group, _Factors(a, b), used[key])
     if left:
       raise UserError(
         f'{self.path} adapts {listed(list(left))}, for which the model has no adapter. Those are '
@@ -153,13 +148,6 @@ class PeftAdapters:
       for path, array in ours.items()
     }
 
-  def _fitted(self, factors: _Factors, placement: mapping.TensorLayout) -> _Factors:
-    stacked, inputs, outputs = placement.sizes
-    got = (*factors.a.shape[:-2], factors.a.shape[-1], factors.b.shape[-2])
-    if got != (wanted := (*stacked, inputs, sum(outputs))):
-      raise UserError(f'{placement.name} of {self.path} has the sizes {got}, not {wanted}.')
-    return factors
-
 
 def to_files(
   kind: formats.Format, blueprint: Blueprint, weights: Weights, base: str | None
@@ -168,7 +156,7 @@ def to_files(
   tensors, ranks, modules, parameters = {}, {}, set(), set()
   ours = {path: transfer.to_host(weights[path]) for path in blueprint.adapter_paths}
   for placement in _placements(kind, blueprint):
-    factors = _joined(placement, blueprint, ours)
+    factors = _joined(placement, list(_groups(placement, blueprint, ours).values()))
     module, _, last = placement.name.rpartition('.')
     ranks[placement.name.removesuffix('.weight')] = factors.a.shape[-2]
     if last == 'weight':
@@ -211,44 +199,44 @@ def _placements(
     yield dataclasses.replace(placement, rule=dataclasses.replace(placement.rule, layout='out_in'))
 
 
-def _low_rank(placement: mapping.TensorLayout, rank: int) -> mapping.TensorLayout:
-  """The layout of a LoRA B [..., outputs, rank], with outputs ordered as in the base tensor."""
-
-  def with_rank(part: mapping.Part) -> mapping.Part:
-    assert part.spec.matrix is not None
-    (first, *_), outputs = part.spec.matrix
-    shape = (*part.spec.shape[:first], rank, *part.spec.shape[outputs[0] :])
-    matrix = (first,), tuple(range(first + 1, len(shape)))
-    return part._replace(spec=dataclasses.replace(part.spec, shape=shape, matrix=matrix))
-
-  return dataclasses.replace(placement, parts=tuple(map(with_rank, placement.parts)))
-
-
-def _joined(
+def _groups(
   placement: mapping.TensorLayout, blueprint: Blueprint, ours: Mapping[str, np.ndarray]
-) -> _Factors:
+) -> dict[Location, _Group]:
+  """The adapters of the weights in one tensor, by the location of their A in `ours`."""
+  stacked, _, outputs = placement.sizes
+  rows = placement.split(np.arange(sum(outputs)).reshape(placement.heads, -1))
+  groups: dict[Location, _Group] = {}
+  for part, own_rows in zip(placement.parts, rows, strict=True):
+    adapter = blueprint.adapters[part.path]
+    rank = ours[adapter.a].shape[-1]
+    a = ours[adapter.a][part.indices].reshape(*stacked, -1, rank).mT
+    b = ours[adapter.b][part.indices].reshape(*stacked, rank, -1).mT
+    group = groups.setdefault((adapter.a, part.indices), _Group(a, adapter.scale, []))
+    group.bs.append((own_rows.ravel(), b))
+  return groups
+
+
+def _joined(placement: mapping.TensorLayout, groups: list[_Group]) -> _Factors:
   """Combines the adapters of all the weights in one tensor into a single pair of factors."""
-  (stacked, inputs, _), at = placement.sizes, placement.parts[0].indices
-  adapters = [blueprint.adapters[part.path] for part in placement.parts]
-  paths = list(dict.fromkeys(adapter.a for adapter in adapters))
-  rank = ours[paths[0]].shape[-1]
-  a = np.concatenate([ours[path][at].reshape(*stacked, inputs, rank).mT for path in paths], -2)
-  low = _low_rank(placement, len(paths) * rank)
-  b = np.zeros(low.shape, np.float32)
-  for adapter, view in zip(adapters, low.views(b), strict=True):
-    first = paths.index(adapter.a) * rank
-    own = view[..., first : first + rank, :, :]
-    own[...] = ours[adapter.b][at].reshape(own.shape)
-  return _Factors(a, b)
+  b = np.zeros((*placement.shape[:-1], len(groups), groups[0].a.shape[-2]), np.float32)
+  for number, group in enumerate(groups):
+    for rows, own in group.bs:
+      b[..., rows, number, :] = own
+  return _Factors(np.concatenate([group.a for group in groups], -2), b.reshape(*b.shape[:-2], -1))
 
 
-def _ranks_in_use(slices: list[np.ndarray], axis: int, at_most: int) -> np.ndarray:
-  """The indices along the rank axis to load: all if `at_most` allows, or else those with B != 0.
-
-  Dropping the zero blocks of a combined adapter lets our own exports load at their original rank.
-  """
-  is_used = np.any([np.moveaxis(b, axis, 0).any((*range(1, b.ndim),)) for b in slices], 0)
-  return np.arange(len(is_used)) if len(is_used) <= at_most else np.flatnonzero(is_used)
+def _fill(group: _Group, theirs: _Factors, start: int) -> int:
+  """Copies a tensor's factors into a group's ranks from `start` on. Returns the next free rank."""
+  ranks, room = np.arange(theirs.a.shape[-2]), group.a.shape[-2]
+  if len(ranks) > room:  # Without its zero blocks, a combined adapter has its original rank.
+    b = np.concatenate([theirs.b[..., rows, :] for rows, _ in group.bs], -2)
+    ranks = np.flatnonzero(b.reshape(-1, len(ranks)).any(0))
+  if (end := start + len(ranks)) > room:
+    raise UserError(f'needs LORA_RANK={end}.')
+  group.a[..., start:end, :] = theirs.a[..., ranks, :]
+  for rows, own in group.bs:
+    own[..., start:end] = theirs.b[..., rows, :][..., ranks] / group.scale
+  return end
 
 
 def _as_stored(factors: _Factors, kind: formats.Format) -> _Factors:
@@ -262,8 +250,12 @@ def _as_stored(factors: _Factors, kind: formats.Format) -> _Factors:
 def _from_stored(
   stored: _Factors, placement: mapping.TensorLayout, kind: formats.Format
 ) -> _Factors:
-  if not (stacked := placement.sizes[0]) or len(stored.a) % stacked[0]:
-    return stored
-  a = stored.a.reshape(*stacked, -1, stored.a.shape[-1])
-  b = stored.b.reshape(len(stored.b), -1, *stacked).transpose(2, 0, 1)
-  return _Factors(b.mT, a.mT) if kind.peft_turns_experts else _Factors(a, b)
+  """Undoes `_as_stored`, and checks that the factors fit the tensor."""
+  (a, b), (stacked, inputs, outputs) = stored, placement.sizes
+  if stacked and len(a) % stacked[0] == 0:
+    a, b = a.reshape(*stacked, -1, a.shape[-1]), b.reshape(len(b), -1, *stacked).transpose(2, 0, 1)
+    a, b = (b.mT, a.mT) if kind.peft_turns_experts else (a, b)
+  got, wanted = (*a.shape[:-2], a.shape[-1], b.shape[-2]), (*stacked, inputs, sum(outputs))
+  if got != wanted:
+    raise UserError(f'has the sizes {got}, not {wanted}.')
+  return _Factors(a, b)

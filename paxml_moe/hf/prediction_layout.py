@@ -47,15 +47,11 @@ class PredictionLayout:
   def copies_at(self, depth: int) -> dict[str, str]:
     return {self._at(name, depth): table for name, table in self.copies.items()}
 
-  def our_name(self, name: str, layers: int, count: int) -> str | None:
-    """Our name for a stored MTP tensor, or None if it is not one.
-
-    The model has `layers` ordinary layers, and `count` MTP layers.
-    """
-    if '+' in self.block and (number := _LAYER.search(name)):
-      depth = int(number[0]) - layers
-      return _LAYER.sub(f'+{depth}', name) if 0 <= depth < count else None
-    return name if _DEPTH.match(name) else None
+  def our_name(self, name: str, layers: int, count: int) -> str:
+    """Renumbers a stored tensor if it is in the `count` MTP layers after the model's `layers`."""
+    number = _LAYER.search(name) if '+' in self.block else None
+    is_mtp = number and (depth := int(number[0]) - layers) in range(count)
+    return _LAYER.sub(f'+{depth}', name) if is_mtp else name
 
   def depths_in(self, names: Collection[str]) -> int:
     """The number of MTP layers in these tensors. A block without its projection does not count."""

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -17,7 +18,7 @@ from paxml_moe.hf.mapping import EMBEDDING, HEAD
 from paxml_moe.hf.prediction_layout import depth_of
 from paxml_moe.hf.quantized import Quantization
 from paxml_moe.hf.settings import Settings
-from paxml_moe.hf.tensor_files import TensorReader
+from paxml_moe.hf.tensor_files import Tensor, read_tensors
 from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import random_weights
@@ -50,7 +51,6 @@ _DECODER = {'is_causal': True, 'is_encoder_decoder': False}
 _SKIPPED = {
   r'(model\.)?(visual|vision_\w+|embed_vision|m(ulti_modal|m)_projector)\.': 'the vision tower',
   r'(model\.)?(audio_tower|embed_audio)\.': 'the audio tower',
-  r'(model\.)?mtp\.': 'the multi-token-prediction layers',
   r'.*rotary_emb\.inv_freq$': 'stored RoPE frequencies',
 }
 
@@ -144,48 +144,34 @@ class PublishedModel:
     return [token for token in ids if 0 <= token < self.config.knobs['VOCAB_SIZE']] or None
 
   @functools.cached_property
-  def reader(self) -> TensorReader:
-    return TensorReader(self.folder, self.config.quantization)
+  def tensors(self) -> dict[str, Tensor]:
+    return self.tensors_in(())
 
-  @staticmethod
-  def text_name(stored: str) -> str:
-    """A stored tensor's name without the `language_model.` prefix of multimodal models."""
-    return re.sub(r'^(model\.)?language_model\.', r'\1', stored)
+  def tensors_in(self, files: Collection[str]) -> dict[str, Tensor]:
+    """The dequantized tensors in these files, or in all if none is given, by our names for them."""
+    stored = self.config.quantization.dequantized(read_tensors(self.folder, files))
+    tensors: dict[str, Tensor] = {}
+    for theirs, ours in self.our_names(stored).items():
+      if (other := tensors.setdefault(ours, stored[theirs]).stored_as) != theirs:
+        raise UserError(f'{self.folder.name} has both the tensors {theirs} and {other}.')
+    if self.config.knobs.get('TIE_EMBEDDINGS') and HEAD in tensors and EMBEDDING not in tensors:
+      tensors[EMBEDDING] = tensors.pop(HEAD)
+    return tensors
 
-  @functools.cached_property
-  def stored_names(self) -> dict[str, str]:
-    """The stored name of each of the text model's tensors, by its `text_name`."""
-    names: dict[str, str] = {}
-    predictions = set(self.predictions.values())
-    for stored in self.reader.names:
-      name = self.text_name(stored)
-      if not (stored in predictions or _skipped_as(name) or 0 in self.reader.shape(stored)):
-        if name in names:
-          raise UserError(f'{self.folder.name} has both the tensors {stored} and {names[name]}.')
-        names[name] = stored
-    if self.config.knobs.get('TIE_EMBEDDINGS') and HEAD in names and EMBEDDING not in names:
-      names[EMBEDDING] = names.pop(HEAD)
-    return names
-
-  @functools.cached_property
-  def predictions(self) -> dict[str, str]:
-    return self.predictions_among(self.reader.names)
-
-  def predictions_among(self, stored_names: Iterable[str]) -> dict[str, str]:
-    """The stored names of the multi-token-prediction tensors, by our names for them."""
-    if not (layout := self.config.format.prediction).fields:
-      return {}
-    layers = self.config.knobs['NUM_LAYERS']
-    count = self.config.settings.get(layout.fields[0], int | None) or 0
+  def our_names(self, stored: Iterable[str]) -> dict[str, str]:
+    """Maps stored names to ours, which lack `language_model.` and number MTP layers from +0."""
+    layout, layers = self.config.format.prediction, self.config.knobs['NUM_LAYERS']
+    count = self.config.settings.get(layout.fields[0], int | None) if layout.fields else 0
     return {
-      name: stored
-      for stored in stored_names
-      if (name := layout.our_name(self.text_name(stored), layers, count))
+      name: layout.our_name(re.sub(r'^(model\.)?language_model\.', r'\1', name), layers, count or 0)
+      for name in stored
     }
 
 
-def _skipped_as(name: str) -> str | None:
-  return next((what for names, what in _SKIPPED.items() if re.match(names, name)), None)
+def is_copy(tensors: Mapping[str, Tensor], name: str, table: str) -> bool:
+  """Whether a tensor equals `table`, the embedding or the head. An absent head is the embedding."""
+  original = tensors.get(table) or tensors.get(EMBEDDING)
+  return original is None or np.array_equal(tensors[name].fetch(), original.fetch())
 
 
 class _Tensors:
@@ -194,10 +180,11 @@ class _Tensors:
   A tensor that matches no weight keeps its own name, without the prefix `model.`.
   """
 
-  def __init__(self, model: PublishedModel, stored: dict[str, str], blueprint: Blueprint) -> None:
-    self._reader, self._stored, self.where = model.reader, stored, model.folder.name
-    placements = mapping.place(model.config.format.tensors(), blueprint, stored, partial=True)
-    lacking = [placement for placement in reversed(placements) if placement.name not in stored]
+  def __init__(self, model: PublishedModel, depths: int, blueprint: Blueprint) -> None:
+    self._tensors = tensors = _tensors_to_load(model, depths)
+    self.where = model.folder.name
+    placements = mapping.place(model.config.format.tensors(), blueprint, tensors, partial=True)
+    lacking = [placement for placement in reversed(placements) if placement.name not in tensors]
     self._tensor_of = {name: tensor.name for tensor in lacking for name in tensor.rule.weights}
     self._placements = [
       found for found in placements if not self._tensor_of.keys() & {*found.rule.weights}
@@ -207,7 +194,7 @@ class _Tensors:
       self._check(placement)
       specs = (part.spec for part in placement.parts)
       shapes |= {name: spec.shape for name, spec in zip(placement.rule.weights, specs, strict=True)}
-    left_over = {name.removeprefix('model.'): stored[name] for name in self._left_over()}
+    left_over = {name.removeprefix('model.'): tensors[name].stored_as for name in self._left_over()}
     self._tensor_of |= left_over
     self.shapes: Mapping[str, Shape] = dict.fromkeys(left_over, (-1,)) | shapes
 
@@ -216,35 +203,27 @@ class _Tensors:
       f'the tensor {self._tensor_of[name]}' if name in self._tensor_of else f'the weight {name}'
     )
 
-  def read(self, targets: Mapping[str, loading.Target], names: Collection[str]) -> Weights:
-    shardings = {path: target.array.sharding for path, target in targets.items()}
-    return transfer.scatter(self._placements, self._read, shardings)
-
-  def _read(self, name: str) -> np.ndarray:
-    return self._reader.read(self._stored[name])
+  def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Weights:
+    return transfer.scatter(self._placements, self._tensors, targets)
 
   def _check(self, placement: mapping.TensorLayout) -> None:
-    reader, stored, where = self._reader, self._stored[placement.name], self.where
-    if (shape := reader.shape(stored)) != placement.shape:
-      raise UserError(
-        f'The tensor {stored} of {where} has shape {list(shape)}, but the model needs '
-        f'{list(placement.shape)}.'
-      )
-    dtype, needed = reader.dtype(stored), np.dtype(placement.parts[0].spec.dtype)
-    if (dtype.kind in 'iu') != (needed.kind in 'iu'):
-      raise UserError(f'The tensor {stored} of {where} is {dtype}, but the model needs {needed}.')
+    tensor, dtype = self._tensors[placement.name], np.dtype(placement.parts[0].spec.dtype)
+    with prefixed(f'The tensor {tensor.stored_as} of {self.where}'):
+      if tensor.shape != (shape := placement.shape):
+        raise UserError(f'has shape {list(tensor.shape)}, but the model needs {list(shape)}.')
+      if (tensor.dtype.kind in 'iu') != (dtype.kind in 'iu'):
+        raise UserError(f'is {tensor.dtype}, but the model needs {dtype}.')
 
   def _left_over(self) -> list[str]:
     used = {placement.name for placement in self._placements}
-    extra = self._stored.keys() - used
-    if HEAD in extra and EMBEDDING in used:
-      if not np.array_equal(self._read(HEAD), self._read(EMBEDDING)):
+    if HEAD in self._tensors and HEAD not in used and EMBEDDING in used:
+      if not is_copy(self._tensors, HEAD, EMBEDDING):
         raise UserError(
           f'The model ties its head, but the tensor {HEAD} of {self.where} differs from '
           f'{EMBEDDING}. Set TIE_EMBEDDINGS=False.'
         )
-      extra.remove(HEAD)
-    return sorted(extra)
+      used.add(HEAD)
+    return sorted(self._tensors.keys() - used)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -263,12 +242,16 @@ class PublishedWeights:
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     model = PublishedModel(self.model, self.ignored_fields)
-    others = map(model.text_name, set(model.reader.names) - set(model.predictions.values()))
-    for what in sorted(filter(None, set(map(_skipped_as, others)))):
-      _log.warning('Skipping %s of %s.', what, model.folder.name)
-    predictions, absent = _predictions_for(model, blueprint)
+    layout = model.config.format.prediction
+    depths = min(layout.depths_in(model.tensors), layout.most, len(blueprint.mtp_prefixes))
+    if absent := blueprint.mtp_prefixes[depths:]:
+      _log.warning(
+        'The multi-token-prediction layers from depth %d on start at random: %s has none to load.',
+        depths + 1,
+        self.model,
+      )
     loaded = blueprint.without(absent)
-    source = _Tensors(model, model.stored_names | predictions, loaded)
+    source = _Tensors(model, depths, loaded)
     allowed = (self.allow_missing, self.allow_unused)
     weights = loading.load_weights(source, loaded, shardings, *allowed, self.seed)
     fresh = {path: shardings[path] for path in blueprint.weights if path not in weights}
@@ -276,29 +259,23 @@ class PublishedWeights:
     return {path: weights[path] for path in blueprint.weights}
 
 
-def _predictions_for(
-  model: PublishedModel, blueprint: Blueprint
-) -> tuple[dict[str, str], tuple[str, ...]]:
-  """Returns the MTP tensors to load, and the path prefixes of the MTP layers that have none."""
-  layout, names, where = model.config.format.prediction, model.predictions, model.folder.name
-  depths = min(layout.depths_in(names), layout.most, len(blueprint.mtp_prefixes))
-  used = {name: stored for name, stored in names.items() if depth_of(name) in range(depths)}
-  if len(used) < len(names):
-    _log.warning(
-      'Not loading the multi-token-prediction layers of %s from depth %d on. An export keeps them.',
-      where,
-      depths + 1,
-    )
-  if absent := blueprint.mtp_prefixes[depths:]:
-    _log.warning(
-      'The multi-token-prediction layers from depth %d on start at random: %s has none to load.',
-      depths + 1,
-      where,
-    )
+def _tensors_to_load(model: PublishedModel, depths: int) -> dict[str, Tensor]:
+  """The tensors of the text model and of its first `depths` MTP layers. Logs what is left out."""
+  layout, tensors, skipped = model.config.format.prediction, {}, set()
+  for name, tensor in model.tensors.items():
+    if depth_of(name) not in (None, *range(depths)):
+      kept = ', which an export keeps' if layout.fields else ''
+      skipped.add(f'the multi-token-prediction layers from depth {depths + 1} on{kept}')
+    elif kinds := [what for pattern, what in _SKIPPED.items() if re.match(pattern, name)]:
+      skipped.add(kinds[0])
+    elif tensor.size:
+      tensors[name] = tensor
+  for what in sorted(skipped):
+    _log.warning('Not loading some tensors of %s: %s.', model.folder.name, what)
   for depth in range(depths):
     for name, table in layout.copies_at(depth).items():
-      own = model.stored_names.get(table) or model.stored_names.get(EMBEDDING)
-      copy, read = used.pop(name, None), model.reader.read
-      if copy and own and not np.array_equal(read(copy), read(own)):
-        _log.warning('%s differs from %s. The prediction layer will use the latter.', copy, own)
-  return used, absent
+      if (copy := tensors.pop(name, None)) and not is_copy(model.tensors, name, table):
+        _log.warning(
+          '%s differs from %s. The prediction layer will use the latter.', copy.stored_as, table
+        )
+  return tensors

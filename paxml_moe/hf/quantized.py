@@ -2,24 +2,17 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf.settings import Settings
+from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.model.weight_names import Shape
 
 _FP4_BLOCK = 32
-
-
-class Quantized(NamedTuple):
-  """A quantized tensor. `unpack` computes it from the stored `parts`, such as values and scales."""
-
-  shape: Shape
-  parts: tuple[str, ...]
-  unpack: Callable[..., np.ndarray]
 
 
 class Quantization:
@@ -37,26 +30,39 @@ class Quantization:
       self._is_int4 = settings.get('quant_method') == 'compressed-tensors'
       self._group_size = _int4_group_size(settings) if self._is_int4 else None
 
-  def find(self, stored: Mapping[str, tuple[str, Shape]]) -> dict[str, Quantized]:
-    """The quantized tensors among (dtype, shape)s, by unquantized name. Scales may be missing."""
-    found = {}
-    for name, (dtype, shape) in stored.items():
+  def dequantized(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Replaces the parts of each quantized tensor, such as its codes and scales, by the tensor."""
+    plain, unpacked = dict(stored), {}
+
+    def replace(name: str, shape: Shape, unpack: Callable[..., np.ndarray], *parts: str) -> None:
+      def fetch() -> np.ndarray:
+        if absent := [part for part in parts if part not in stored]:
+          raise UserError(f'The quantized tensor {name} lacks {absent[0]}.')
+        with prefixed(f'Cannot unpack {" and ".join(parts)}:'):
+          return unpack(*(stored[part].fetch() for part in parts))
+
+      unpacked[name] = Tensor(shape, np.dtype(np.float32), fetch, name)
+      for part in parts:
+        plain.pop(part, None)
+
+    for name, (shape, dtype, *_) in stored.items():
       if not shape:
         continue
       beside = f'{name.removesuffix("weight")}scale'
       scales = beside if name.endswith('.weight') and beside in stored else f'{name}_scale_inv'
-      if dtype in ('F8_E4M3', 'F8_E5M2'):
-        found[name] = Quantized(shape, (name, scales), self._from_fp8)
-      elif dtype in ('I8', 'U8') and scales in stored:
-        found[name] = Quantized((*shape[:-1], 2 * shape[-1]), (name, scales), _from_fp4)
-      elif dtype == 'U8' and name.endswith('_blocks') and len(shape) > 2:
+      if dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2):
+        replace(name, shape, self._from_fp8, name, scales)
+      elif dtype in (np.int8, np.uint8) and scales in stored:
+        replace(name, (*shape[:-1], 2 * shape[-1]), _from_fp4, name, scales)
+      elif dtype == np.uint8 and name.endswith('_blocks') and len(shape) > 2:
         stem, (*stacked, outputs, blocks, pairs) = name.removesuffix('_blocks'), shape
-        unpacked = (*stacked, 2 * blocks * pairs, outputs)
-        found[stem] = Quantized(unpacked, (name, f'{stem}_scales'), _from_mxfp4)
-      elif dtype == 'I32' and name.endswith('_packed'):
-        stem, unpacked = name.removesuffix('_packed'), (*shape[:-1], 8 * shape[-1])
-        found[stem] = Quantized(unpacked, (name, f'{stem}_scale', f'{stem}_shape'), self._from_int4)
-    return found
+        replace(stem, (*stacked, 2 * blocks * pairs, outputs), _from_mxfp4, name, f'{stem}_scales')
+      elif dtype == np.int32 and name.endswith('_packed'):
+        stem, shape = name.removesuffix('_packed'), (*shape[:-1], 8 * shape[-1])
+        replace(stem, shape, self._from_int4, name, f'{stem}_scale', f'{stem}_shape')
+    if twice := unpacked.keys() & plain:
+      raise UserError(f'The model has the tensor {min(twice)} both plain and quantized.')
+    return plain | unpacked
 
   def _from_fp8(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
     values = codes.astype(np.float32)
@@ -66,10 +72,10 @@ class Quantization:
 
   def _from_int4(self, codes: np.ndarray, scales: np.ndarray, shape: np.ndarray) -> np.ndarray:
     if not self._is_int4:
-      raise UserError('the config has no quantization_config that says how many bits they have')
+      raise UserError('the config has no quantization_config that says how many bits they have.')
     values = _nibbles(codes, np.arange(-8, 8))
     if values.shape != tuple(shape):
-      raise UserError(f'4-bit codes make {list(values.shape)}, not the stated {shape.tolist()}')
+      raise UserError(f'4-bit codes make {list(values.shape)}, not the stated {shape.tolist()}.')
     return _scaled(values, scales, (1, self._group_size or values.shape[-1]))
 
 
@@ -107,7 +113,7 @@ def _scaled(values: np.ndarray, scales: np.ndarray, block: Shape) -> np.ndarray:
   if scales.shape != expected:
     raise UserError(
       f'the scales have shape {list(scales.shape)}, but blocks of {list(blocks[-2:])} in '
-      f'{list(shape)} need {list(expected)}'
+      f'{list(shape)} need {list(expected)}.'
     )
   # Scale one matrix at a time, to bound memory when a tensor holds all the experts.
   for index in np.ndindex(shape[:-2]):

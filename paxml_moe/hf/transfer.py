@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -12,54 +12,47 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from paxml_moe.base_layer.variables import Adapter
 from paxml_moe.hf.mapping import Part, TensorLayout
+from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.model.model import Weights
 from paxml_moe.sharding import ops
 
-_Box = tuple[tuple[int, int], ...]  # A shard's start and stop along each axis of its weight.
 _BLOCK_BYTES = 1 << 28
 
 
 def scatter(
   placements: Sequence[TensorLayout],
-  read: Callable[[str], np.ndarray],
-  shardings: Mapping[str, NamedSharding],
+  tensors: Mapping[str, Tensor],
+  targets: Mapping[str, jax.ShapeDtypeStruct],
 ) -> Weights:
   """Builds sharded weights from tensors. A host holds one tensor and one weight's shards at a time.
 
-  Every host calls `read` for every tensor, in the same order.
+  Every host fetches every tensor, in the same order.
   """
   sources = collections.defaultdict(list)
   for placement in placements:
     for number, part in enumerate(placement.parts):
       sources[part.path].append((placement, number))
-  return {path: _assemble(sources[path], read, shardings[path]) for path in shardings}
 
+  def assemble(path: str) -> jax.Array:
+    shape, sharding = targets[path].shape, targets[path].sharding
 
-def _assemble(
-  sources: list[tuple[TensorLayout, int]],
-  read: Callable[[str], np.ndarray],
-  sharding: NamedSharding,
-) -> jax.Array:
-  spec = next(placement.parts[number].spec for placement, number in sources)
-  shape = spec.stacked_shape
+    def box_of(index: Any) -> tuple[range, ...]:
+      """The indices that a shard holds along each axis of the weight."""
+      return tuple(range(size)[cut] for cut, size in zip(index, shape, strict=True))
 
-  def box_of(index: Any) -> _Box:
-    return tuple(cut.indices(size)[:2] for cut, size in zip(index, shape, strict=True))
+    boxes = set(map(box_of, sharding.addressable_devices_indices_map(shape).values()))
+    shards = {box: np.empty(sharding.shard_shape(shape), targets[path].dtype) for box in boxes}
+    for placement, number in sources[path]:
+      part = placement.parts[number]
+      values = placement.views(tensors[placement.name].fetch())[number].reshape(part.shape)
+      for box, shard in shards.items():
+        if all(map(range.__contains__, box, part.indices)):
+          place = tuple(map(range.index, box, part.indices))
+          shard[place] = values[tuple(slice(axis.start, axis.stop) for axis in box[len(place) :])]
+    weight = jax.make_array_from_callback(shape, sharding, lambda index: shards[box_of(index)])
+    return weight.block_until_ready()
 
-  boxes = set(map(box_of, sharding.addressable_devices_indices_map(shape).values()))
-  shards = {box: np.empty(sharding.shard_shape(shape), spec.dtype) for box in boxes}
-  for placement, number in sources:
-    part = placement.parts[number]
-    values = placement.views(read(placement.name))[number].reshape(part.shape)
-    for box in (box for box in boxes if _holds(box, part)):
-      place = tuple(index - start for index, (start, _) in zip(part.indices, box, strict=False))
-      shards[box][place] = values[tuple(slice(*ends) for ends in box[len(place) :])]
-  weight = jax.make_array_from_callback(shape, sharding, lambda index: shards[box_of(index)])
-  return weight.block_until_ready()
-
-
-def _holds(box: _Box, part: Part) -> bool:
-  return all(start <= index < stop for index, (start, stop) in zip(part.indices, box, strict=False))
+  return {path: assemble(path) for path in targets}
 
 
 class Gatherer:
@@ -75,15 +68,10 @@ class Gatherer:
     # Successive tensors are often experts from the same block, so the last block is cached.
     self._block = functools.lru_cache(maxsize=1)(self._fetch)
 
-  def __call__(
-    self,
-    placement: TensorLayout,
-    dtype: np.dtype,
-    read_base: Callable[[], np.ndarray] | None = None,
-  ) -> np.ndarray:
-    """Returns one tensor. If given, `read_base` supplies the base values instead of the weights."""
+  def __call__(self, placement: TensorLayout, dtype: np.dtype, stored: Tensor | None) -> np.ndarray:
+    """Returns one tensor. If given, `stored` supplies the base values instead of the weights."""
     tensor = np.empty(placement.shape, dtype)
-    bases = placement.views(read_base()) if read_base else map(self._values, placement.parts)
+    bases = placement.views(stored.fetch()) if stored else map(self._values, placement.parts)
     for part, base, view in zip(placement.parts, bases, placement.views(tensor), strict=True):
       view[...] = self._merged(part, base.reshape(part.shape)).reshape(view.shape)
     return tensor

@@ -131,9 +131,8 @@ def _read_optimizer(checkpoint: Checkpoint, program: Program, weights: Weights) 
     new = named_leaves(program.new_state(weights).optimizer)
     return {key: new[key] for key in keys}
 
-  targets = {key: loading.Target.of(key, leaf, blueprint.folding) for key, leaf in leaves.items()}
   saved = SavedArrays(checkpoint, 'optimizer', blueprint)
-  arrays, missing, _ = loading.load(saved, targets, fresh, ['*'], ['*'])
+  arrays, missing = loading.load(saved, leaves, blueprint.folding, fresh)
   if missing:
     _log.warning("This part of the optimizer's state starts afresh: %s.", loading.listed(missing))
   return jax.tree.unflatten(jax.tree.structure(wanted.optimizer), arrays.values())

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from paxml_moe.jobs.checkpoint import Checkpoint
-from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.loading import Arrays, stack_layers
 from paxml_moe.model.weight_names import FROZEN_MODELS, Folding, Shape
 from paxml_moe.sharding import axes, storage
 
@@ -29,35 +29,29 @@ class SavedArrays:
     is_alike = blueprint.shapes in (weights, self.model_shapes)
     self.folding = blueprint.folding if is_alike else Folding.of_arrays(self.model_shapes)
     self._stored = weights if item == 'weights' else record.shapes(item)
-    self._names = {key: self.folding.names(key, shape) for key, shape in self._stored.items()}
-    self._locations = self.folding.locations(self._stored)
+    self._ours, self._locations = blueprint.folding, self.folding.locations(self._stored)
     self.shapes: Mapping[str, Shape] = self.folding.shapes_by_name(self._stored)
 
   def describe(self, name: str) -> str:
     return f'the weight {name}'
 
-  def read(self, targets: Mapping[str, loading.Target], names: Collection[str]) -> loading.Arrays:
-    as_stored = {
-      key: target.array
-      for key, target in targets.items()
-      if self._stored.get(key) == target.array.shape and (self._names[key] or [key]) == target.names
-    }
-    arrays = self._checkpoint.read_arrays(self._item, as_stored)
-
-    places, wanted = {}, {}
-    for key in (key for key in targets if key not in as_stored):
-      array = targets[key].array
-      present = [name for name in targets[key].names if name in names]
+  def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
+    as_stored, places, wanted = {}, {}, {}
+    for key, array in targets.items():
+      layers = self._ours.names(key, array.shape)
+      if self._stored.get(key) == array.shape and self.folding.names(key, array.shape) == layers:
+        as_stored[key] = array
+        continue
       # A missing layer gets another layer's values as a placeholder, which the loader overwrites.
-      places[key] = [
-        self._locations[name if name in names else present[0]] for name in targets[key].names
-      ]
+      present = next(name for name in layers if name in names)
+      places[key] = [self._locations[name if name in names else present] for name in layers]
       for source, _ in places[key]:
         wanted[source] = _with_layer_axis_unsharded(array, self._stored[source])
+    arrays = self._checkpoint.read_arrays(self._item, as_stored)
     sources = self._checkpoint.read_arrays(self._item, wanted)
-    for key, layers in places.items():
-      parts = [(sources[source], index) for source, (index,) in layers]
-      arrays[key] = loading.stack_layers(parts, targets[key].array)
+    for key, locations in places.items():
+      parts = [(sources[source], index) for source, (index,) in locations]
+      arrays[key] = stack_layers(parts, targets[key])
     return arrays
 
 

@@ -238,7 +238,7 @@ class Blueprint:
 
   def layer_names(self, path: str) -> list[str]:
     """The name of each layer's weight in the array at `path`, such as 'layers.5.ffn.up.kernel'."""
-    return self.folding.names(path, self.weights[path].stacked_shape) or [path]
+    return self.folding.names(path, self.weights[path].stacked_shape)
 
   @property
   def shapes(self) -> dict[str, Shape]:

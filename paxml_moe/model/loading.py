@@ -3,7 +3,7 @@
 import fnmatch
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,24 +22,6 @@ _MOST_LISTED = 8
 Arrays = dict[str, jax.Array]
 
 
-class Target(NamedTuple):
-  """An array to load. It has one name, or if it is stacked, a name for each layer in it."""
-
-  array: jax.ShapeDtypeStruct
-  names: list[str]
-  is_stacked: bool
-
-  @classmethod
-  def of(cls, key: str, array: jax.ShapeDtypeStruct, folding: Folding) -> 'Target':
-    names = folding.names(key, array.shape)
-    return cls(array, names or [key], names is not None)
-
-  @property
-  def shape(self) -> Shape:
-    """The shape of each named value."""
-    return self.array.shape[self.is_stacked :]
-
-
 class NamedArrays(Protocol):
   """Stored arrays that can be read by per-layer name, such as those in a checkpoint.
 
@@ -54,45 +36,32 @@ class NamedArrays(Protocol):
   def describe(self, name: str) -> str:
     """How error messages refer to the array with this name, which may be missing."""
 
-  def read(self, targets: Mapping[str, Target], names: Collection[str]) -> Arrays:
+  def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
     """Reads the targets. Layers whose names are not in `names` may hold arbitrary values."""
 
 
 def load(
   source: NamedArrays,
-  targets: Mapping[str, Target],
+  targets: Mapping[str, jax.ShapeDtypeStruct],
+  folding: Folding,
   fresh: Callable[[list[str]], Arrays],
-  allow_missing: Sequence[str] = (),
-  allow_unused: Sequence[str] = (),
-) -> tuple[Arrays, list[str], list[str]]:
-  """Loads the targets. An array whose shape differs counts as both missing and unused.
+) -> tuple[Arrays, list[str]]:
+  """Returns the targets' arrays, and the names that the source lacks or has in another shape.
 
-  Args:
-    source: The stored arrays. Nothing is read until all names and shapes have been checked.
-    targets: The arrays to load, by key.
-    fresh: Initializes the targets with the given keys, as a new run would.
-    allow_missing: Globs over the names that the source need not have.
-    allow_unused: Globs over the source's names that the targets need not have.
-
-  Returns:
-    The arrays, the names that the source lacked, and the source's names that were not loaded.
+  The values for those names come from `fresh`, which initializes the targets with the given keys.
   """
-  wanted = {name: target.shape for target in targets.values() for name in target.names}
-  found = {name for name, shape in wanted.items() if source.shapes.get(name) == shape}
-  missing, unused = (
-    [name for name in side if name not in found] for side in (wanted, source.shapes)
-  )
-  _check(source, wanted, _not_allowed(missing, allow_missing), _not_allowed(unused, allow_unused))
-
-  arrays = source.read({key: item for key, item in targets.items() if found & {*item.names}}, found)
-  incomplete = [key for key, item in targets.items() if not found >= {*item.names}]
+  wanted = folding.shapes_by_name({key: target.shape for key, target in targets.items()})
+  missing = _lacking(wanted, source.shapes)
+  found = wanted.keys() - missing
+  names = {key: folding.names(key, target.shape) for key, target in targets.items()}
+  arrays = source.read({key: targets[key] for key in targets if found & {*names[key]}}, found)
+  incomplete = [key for key in targets if not found >= {*names[key]}]
   for key, new in (fresh(incomplete) if incomplete else {}).items():
     if key in arrays:
-      names = enumerate(targets[key].names)
-      layers = [(arrays[key] if name in found else new, index) for index, name in names]
-      new = stack_layers(layers, targets[key].array)
+      layers = [(arrays[key] if name in found else new, at) for at, name in enumerate(names[key])]
+      new = stack_layers(layers, targets[key])
     arrays[key] = new
-  return {key: arrays[key] for key in targets}, missing, unused
+  return {key: arrays[key] for key in targets}, missing
 
 
 def load_weights(
@@ -103,16 +72,14 @@ def load_weights(
   allow_unused: Sequence[str] = (),
   seed: int = 0,
 ) -> Weights:
-  """Loads all of a model's weights. Any that are allowed to be missing start from the seed."""
-  targets = {}
-  for path, spec in blueprint.weights.items():
-    array = jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype, sharding=shardings[path])
-    targets[path] = Target.of(path, array, blueprint.folding)
+  """Loads all of a model's weights, after checking every name and shape.
 
-  def fresh(paths: list[str]) -> Weights:
-    return random_weights(blueprint, {path: shardings[path] for path in paths}, seed)
-
-  weights, missing, unused = load(source, targets, fresh, allow_missing, allow_unused)
+  The globs `allow_missing` cover the names that the source need not have, which start from the
+  seed. `allow_unused` covers those that the model need not have. A changed shape needs both.
+  """
+  wanted = blueprint.folding.shapes_by_name(blueprint.shapes)
+  missing, unused = _lacking(wanted, source.shapes), _lacking(source.shapes, wanted)
+  _check(source, wanted, _not_allowed(missing, allow_missing), _not_allowed(unused, allow_unused))
   for knob, patterns, names, outcome in (
     ('INIT_ALLOW_MISSING', allow_missing, missing, 'Initialized at random'),
     ('INIT_ALLOW_UNUSED', allow_unused, unused, 'Left out'),
@@ -121,7 +88,15 @@ def load_weights(
       _log.info('%s, as %s allows: %s.', outcome, knob, listed(names))
     for idle in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
       _log.warning('%r in %s has no effect: no such weight needs it.', idle, knob)
-  return weights
+
+  def fresh(paths: list[str]) -> Weights:
+    return random_weights(blueprint, {path: shardings[path] for path in paths}, seed)
+
+  targets = {
+    path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype, sharding=shardings[path])
+    for path, spec in blueprint.weights.items()
+  }
+  return load(source, targets, blueprint.folding, fresh)[0]
 
 
 def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -139,6 +114,10 @@ def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeSt
 def listed(names: Sequence[str], separator: str = ', ') -> str:
   more = [f'and {len(names) - _MOST_LISTED} more'] if len(names) > _MOST_LISTED else []
   return separator.join([*names[:_MOST_LISTED], *more])
+
+
+def _lacking(shapes: Mapping[str, Shape], others: Mapping[str, Shape]) -> list[str]:
+  return [name for name, shape in shapes.items() if others.get(name) != shape]
 
 
 def _not_allowed(names: list[str], patterns: Sequence[str]) -> list[str]:

@@ -46,24 +46,23 @@ class Folding:
         blocks[f'{stack}stage_{stage}.block_{block}.'] = tuple(layers)
     return cls(blocks)
 
-  def names(self, key: str, shape: Shape) -> list[str] | None:
-    """The name of each layer in a stacked array, or None if the array is not stacked.
+  def names(self, key: str, shape: Shape) -> list[str]:
+    """The name of each layer in a stacked array, or just `key` if the array is not stacked.
 
     `key` is a weight's path, or contains one, as the keys of optimizer state do.
     """
     prefix = max((path for path in self.blocks if f'.{path}' in f'.{key}'), key=len, default=None)
     if prefix is None or shape[:1] != (len(self.blocks[prefix]),):
-      return None
+      return [key]
     stack = '' if _stack_of(prefix) == self._stacks[0] else _stack_of(prefix)
     return [key.replace(prefix, f'{stack}layers.{layer}.', 1) for layer in self.blocks[prefix]]
 
   def locations(self, shapes: Mapping[str, Shape]) -> dict[str, Location]:
     """Maps each per-layer name to its place in the arrays that have these shapes."""
     return {
-      name: (key, (index,) if names else ())
+      name: (key, () if name == key else (index,))
       for key, shape in shapes.items()
-      for names in [self.names(key, shape)]
-      for index, name in enumerate(names or [key])
+      for index, name in enumerate(self.names(key, shape))
     }
 
   def shapes_by_name(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:

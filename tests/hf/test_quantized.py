@@ -120,7 +120,7 @@ def test_parts_that_do_not_fit_are_refused(quantize, quantization, changes, mess
   config = {'model_type': 'llama', 'quantization_config': quantization}
   write_model(tmp_path / 'm', config, {n: one for n, one in stored.items() if one is not None})
   with pytest.raises(UserError, match=message):
-    PublishedModel(str(tmp_path / 'm')).reader.read('w')
+    PublishedModel(str(tmp_path / 'm')).tensors['w'].fetch()
 
 
 @pytest.mark.parametrize(
