@@ -1,7 +1,7 @@
 """Reads and writes RoPE config fields: `rope_parameters`, or `rope_theta` and `rope_scaling`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.experiments import rope_settings
@@ -11,38 +11,28 @@ _ORIGINAL_LENGTH, _SHARE = 'original_max_position_embeddings', 'partial_rotary_f
 _MULTIMODAL = ('mrope_section', 'mrope_interleaved')
 
 
-class RopeFields(NamedTuple):
-  theta: float
-  scaling: dict[str, Any] | None  # The value for the knob ROPE_SCALING.
-  share: float  # The share of a head's channels that are rotated.
-
-  def knobs(self, prefix: str = '') -> dict[str, Any]:
-    return {f'{prefix}ROPE_THETA': self.theta, f'{prefix}ROPE_SCALING': self.scaling}
-
-  def without_partial(self) -> Self:
-    """Raises if the config asks for partial RoPE."""
-    if self.share != 1:
-      raise UserError(f'partial_rotary_factor={self.share} is not implemented, only 1.')
-    return self
-
-
 def given_parameters(config: Settings) -> tuple[str, dict[str, Any]]:
   """The name and value of the older field `rope_scaling` if set, or else of `rope_parameters`."""
   old, new = (config.get(name, dict | None) for name in ('rope_scaling', 'rope_parameters'))
   return ('rope_scaling', old) if old else ('rope_parameters', new or {})
 
 
-def read(config: Settings) -> RopeFields:
+def read(config: Settings, partial: bool) -> dict[str, Any]:
   """Reads the RoPE of a model that has only one. Some of its settings may be top-level fields."""
   field, given = given_parameters(config)
   given = {name: config.get(name) for name in ('rope_theta', _SHARE)} | given
   if length := config.get(_ORIGINAL_LENGTH, int | None):
     given[_ORIGINAL_LENGTH] = length
-  return parse(field, given, config)
+  return parse(field, given, config, partial=partial)
 
 
-def parse(field: str, parameters: Mapping[str, Any], config: Settings) -> RopeFields:
-  """Parses a `rope_parameters` dict. `field` is its name in error messages."""
+def parse(
+  field: str, parameters: Mapping[str, Any], config: Settings, prefix: str = '', *, partial: bool
+) -> dict[str, Any]:
+  """Converts the RoPE dict in `field` to the knobs `{prefix}ROPE_THETA` and `{prefix}ROPE_SCALING`.
+
+  With `partial`, it may rotate only a share of a head's channels, which is returned as ROPE_SHARE.
+  """
   settings = Settings(parameters, {})
   longest = config.size('max_position_embeddings')
   with prefixed(f'{field}:'):
@@ -60,7 +50,10 @@ def parse(field: str, parameters: Mapping[str, Any], config: Settings) -> RopeFi
       scaling.setdefault('factor', longest / length)
     rope_settings.rope(theta, {'rope_type': kind, **scaling})
   scaled = None if kind == 'default' else {'rope_type': kind, **scaling}
-  return RopeFields(theta, scaled, 1.0 if share is None else share)
+  values = {f'{prefix}ROPE_THETA': theta, f'{prefix}ROPE_SCALING': scaled}
+  if not partial and share not in (None, 1):
+    raise UserError(f'{_SHARE}={share} is not implemented, only 1.')
+  return values | {'ROPE_SHARE': 1.0 if share is None else share} if partial else values
 
 
 def write(scaling: Mapping[str, Any] | None) -> dict[str, Any] | None:

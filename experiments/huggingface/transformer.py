@@ -13,7 +13,7 @@ from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.settings import Settings
 
 # Maps transformers' activation names to ours. Of several synonyms, an export writes the first.
-_ACTIVATIONS = {
+ACTIVATIONS = {
   **dict.fromkeys(('silu', 'swish'), 'silu'),
   **dict.fromkeys(('gelu', 'gelu_python'), 'gelu'),
   **dict.fromkeys(
@@ -24,6 +24,16 @@ _ACTIVATIONS = {
 # The knobs of auxiliary losses and bias updates, which are off for an imported model.
 _AUXILIARY_KNOBS = ('BALANCE_LOSS_WEIGHT', 'ROUTER_BIAS_UPDATE_RATE', 'INDEXER_LOSS_WEIGHT')
 
+# transformers' defaults for Llama, which several later families' config classes copied.
+LLAMA_SIZES = {
+  'hidden_size': 4096,
+  'intermediate_size': 11_008,
+  'num_hidden_layers': 32,
+  'num_attention_heads': 32,
+  'max_position_embeddings': 2048,
+  'eos_token_id': 2,
+  'attention_bias': False,
+}
 # The three usual sets of names for the config fields of an MoE layer.
 MIXTRAL_FIELDS = {'num_local_experts': 'NUM_EXPERTS', 'intermediate_size': 'EXPERT_DIMS'}
 QWEN_FIELDS = {
@@ -50,7 +60,7 @@ class TransformerFormat(Format):
     fields: Maps config fields to the knobs that take their values unchanged. A field defaults to
       the knob's value in `family`, so `defaults` lists it only where transformers has another.
     optional_fields: More such entries, each of which applies only if `defaults` lists the field.
-    activation_field: The field that names the activation.
+    choices: Maps further fields to a knob, and to that knob's value for each of the field's.
   """
 
   family: ClassVar[type[DenseTransformer]]
@@ -73,7 +83,7 @@ class TransformerFormat(Format):
     'tie_word_embeddings': 'TIE_EMBEDDINGS',
   }
   optional_fields = {'attention_bias': 'ATTENTION_BIAS', 'mlp_bias': 'MLP_BIAS'}
-  activation_field = 'hidden_act'
+  choices: ClassVar[dict[str, tuple[str, dict]]] = {'hidden_act': ('ACTIVATION', ACTIVATIONS)}
 
   def __init_subclass__(cls) -> None:
     """Completes `defaults` from the family, but for fields that are fixed, inert or aliases."""
@@ -89,7 +99,7 @@ class TransformerFormat(Format):
     return {
       **{knob: self._copy(config, field, knob) for field, knob in self._copied_fields()},
       **{knob: 0.0 for knob in _AUXILIARY_KNOBS if hasattr(self.family, knob)},
-      'ACTIVATION': read_choice(config, self.activation_field, _ACTIVATIONS),
+      **{knob: _chosen(config, field, ours) for field, (knob, ours) in self.choices.items()},
       'INIT_STD': config.get('initializer_range', float),
       **self.read_attention(config),
       **self.read_rope(config),
@@ -103,10 +113,7 @@ class TransformerFormat(Format):
     }
 
   def read_rope(self, config: Settings) -> dict[str, Any]:
-    rope = rope_fields.read(config)
-    if issubclass(self.family, PartialRope):
-      return rope.knobs() | {'ROPE_SHARE': rope.share}
-    return rope.without_partial().knobs()
+    return rope_fields.read(config, partial=issubclass(self.family, PartialRope))
 
   def read_layer_types(self, config: Settings, default: Callable[[int], str]) -> list[str]:
     """Each layer's ATTENTION_PATTERN entry, from `layer_types` or else from `default(layer)`."""
@@ -116,12 +123,13 @@ class TransformerFormat(Format):
 
   def write(self, experiment: Any) -> dict[str, Any]:
     copied = {field: getattr(experiment, knob) for field, knob in self._copied_fields()}
+    for field, (knob, ours_by_theirs) in self.choices.items():
+      copied[field] = their_name(ours_by_theirs, getattr(experiment, knob))
     if experiment.MHC_EXPANSION_RATE > 1 and 'MHC_EXPANSION_RATE' not in self.fields.values():
       raise UserError(
         f'That class has no mHC, and MHC_EXPANSION_RATE is {experiment.MHC_EXPANSION_RATE}.'
       )
     return copied | {
-      self.activation_field: their_name(_ACTIVATIONS, experiment.ACTIVATION),
       'initializer_range': experiment.INIT_STD or self.defaults['initializer_range'],
       **self.write_attention(experiment),
       **self.write_rope(experiment),
@@ -247,8 +255,8 @@ def fused_expert_tensors(layout: Literal['in_out', 'out_in'] = 'out_in') -> list
   ]
 
 
-def read_choice(config: Settings, field: str, ours_by_theirs: Mapping[str, str]) -> str:
-  check_choice(field, name := config.get(field, str), ours_by_theirs)
+def _chosen(config: Settings, field: str, ours_by_theirs: Mapping[Any, str]) -> str:
+  check_choice(field, name := config.get(field), ours_by_theirs)
   return ours_by_theirs[name]
 
 

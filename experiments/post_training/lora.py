@@ -1,6 +1,5 @@
 """LoRA, for any model that is made of the shared layers."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +43,9 @@ class LoraTraining(LanguageModelExperiment):
     lacking = [target for target in targets if target not in dict(places)]
     if not places or (lacking and set(targets) != set(_TARGETS)):
       raise UserError(f'LORA_TARGETS is {targets}, and the model has no {lacking} to adapt.')
-    rank = self.LORA_RANK or self._peft_folder.rank
+    if not (self.LORA_RANK or peft.is_adapter(self.LORA_FROM or '')):
+      raise UserError(f'LORA_FROM={self.LORA_FROM} is not a PEFT folder, so LORA_RANK must be set.')
+    rank = self.LORA_RANK or peft.AdapterFolder(self.LORA_FROM or '').rank
     for kind, node in places:
       adapter = ExpertLora if kind == 'experts' else Lora
       node.lora_tpl = fdl.Config(adapter, rank=rank, alpha=self.LORA_ALPHA)
@@ -57,12 +58,6 @@ class LoraTraining(LanguageModelExperiment):
       model_type = formats.for_experiment(self).model_type
       return fdl.Config(peft.PeftAdapters, self.LORA_FROM, model_type, seed=self.SEED)
     return fdl.Config(CheckpointWeights, path=self.LORA_FROM)
-
-  @functools.cached_property
-  def _peft_folder(self) -> peft.AdapterFolder:
-    if not peft.is_adapter(self.LORA_FROM or ''):
-      raise UserError(f'LORA_FROM={self.LORA_FROM} is not a PEFT folder, so LORA_RANK must be set.')
-    return peft.AdapterFolder(self.LORA_FROM or '')
 
   def mini(self) -> dict[str, Any]:
     return super().mini() | {'LORA_FROM': None, 'LORA_RANK': min(self.LORA_RANK or 4, 4)}

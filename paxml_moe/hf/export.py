@@ -19,7 +19,7 @@ from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG
 from paxml_moe.hf.prediction_layout import depth_of, published_name
 from paxml_moe.hf.published import PublishedModel, PublishedWeights
 from paxml_moe.hf.tensor_files import Tensor
-from paxml_moe.hf.tokenizer_files import overriding_files, tokenizer_files
+from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.inference import sampling
 from paxml_moe.jobs import lora_base
 from paxml_moe.model.blueprint import Blueprint
@@ -61,9 +61,8 @@ class Export:
         'The tokenizer is exported as it is, so it adds %s BOS to a text, unlike this run.',
         'no' if tokenizer.adds_bos else 'a',
       )
-    self._files = tokenizer_files(tokenizer) if tokenizer else {}
-    if self.format.forces_tokenizer:
-      self._files |= overriding_files(self._files, keeps_tokenizer)
+    is_forced = self.format.forces_tokenizer
+    self._files = tokenizer_files(tokenizer, is_forced, keeps_tokenizer) if tokenizer else {}
     self._files[GENERATION_CONFIG] = _as_json(generation)
 
     longest = source.config.settings.size('max_position_embeddings') if source else 0

@@ -30,9 +30,12 @@ class ModelFolder:
     """The path of one of the model's files, or None if it is absent. Hub files are downloaded."""
     if self.config_only:
       return self._path if file == CONFIG else None
-    if self.on_hub:
-      return self._download(file)
-    return path if (path := self._path / file).is_file() else None
+    if not self.on_hub:
+      return path if (path := self._path / file).is_file() else None
+    try:
+      return hub.download(self.name, file)
+    except hub.NotOnHubError as error:
+      raise self._not_found(f'There is no such folder. As for the hub: {error}') from None
 
   def read_json(self, file: str) -> dict[str, Any] | None:
     if (path := self.find(file)) is None:
@@ -44,12 +47,6 @@ class ModelFolder:
     if not isinstance(content, dict):
       raise UserError(f'{path} must hold a JSON object.')
     return content
-
-  def _download(self, file: str) -> Path | None:
-    try:
-      return hub.download(self.name, file)
-    except hub.NotOnHubError as error:
-      raise self._not_found(f'There is no such folder. As for the hub: {error}') from None
 
   def _not_found(self, reason: str) -> UserError:
     return UserError(

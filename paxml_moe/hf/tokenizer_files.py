@@ -1,7 +1,6 @@
 """Builds the tokenizer files of an export, so that transformers can load the run's tokenizer."""
 
 import json
-from collections.abc import Mapping
 
 from paxml_moe.data import tokenizers
 from paxml_moe.data.tokenizers import huggingface
@@ -32,36 +31,31 @@ _FILES = (
 )
 
 
-def tokenizer_files(tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
-  """The content of each of the tokenizer's files, by file name."""
+def tokenizer_files(
+  tokenizer: tokenizers.Tokenizer, is_class_forced: bool, is_the_bases: bool
+) -> dict[str, bytes]:
+  """The content of each of the tokenizer's files, by file name.
+
+  For some Qwen model types (`is_class_forced`), `AutoTokenizer` applies Qwen's pre-tokenizer to any
+  vocabulary, unless tokenizer_config.json has an `auto_map`. So any tokenizer gets one there, but
+  for a Qwen tokenizer that the base model came with (`is_the_bases`).
+  """
   if tokenizer.name == 'bytes':
-    found = {huggingface.DEFINITION: _byte_definition()}
+    files = {huggingface.DEFINITION: _byte_definition()}
   else:
     read = huggingface.file_reader(tokenizer.name)
-    found = {file: content for file in _FILES if (content := read(file))}
-  if huggingface.DEFINITION in found and _SETTINGS not in found:
-    found[_SETTINGS] = _settings(found[huggingface.DEFINITION], tokenizer)
-  return found
-
-
-def overriding_files(files: Mapping[str, bytes], is_the_sources: bool) -> dict[str, bytes]:
-  """Files that stop `AutoTokenizer` from replacing the tokenizer's class by the model type's own.
-
-  For some Qwen model types, it applies Qwen's pre-tokenizer to any vocabulary, unless
-  tokenizer_config.json has an `auto_map`. With one, it uses `tokenizer_class`, or the mapped class
-  under trust_remote_code=True.
-  """
-  if huggingface.DEFINITION not in files:
-    return {}
-  settings = json.loads(files[_SETTINGS])
-  if is_the_sources and str(settings.get('tokenizer_class')).startswith('Qwen'):
-    return {}
-  settings['tokenizer_class'] = _GENERIC_CLASS
-  settings['auto_map'] = {'AutoTokenizer': [None, f'{_MODULE}.ExportedTokenizer']}
-  return {
-    _SETTINGS: json.dumps(settings, indent=2).encode(),
-    f'{_MODULE}.py': _MODULE_SOURCE.encode(),
-  }
+    files = {file: content for file in _FILES if (content := read(file))}
+  if (definition := files.get(huggingface.DEFINITION)) is None:
+    return files
+  files[_SETTINGS] = files.get(_SETTINGS) or _settings(definition, tokenizer)
+  if is_class_forced:
+    settings = json.loads(files[_SETTINGS])
+    if not (is_the_bases and str(settings.get('tokenizer_class')).startswith('Qwen')):
+      settings['tokenizer_class'] = _GENERIC_CLASS
+      settings['auto_map'] = {'AutoTokenizer': [None, f'{_MODULE}.ExportedTokenizer']}
+      files[_SETTINGS] = json.dumps(settings, indent=2).encode()
+      files[f'{_MODULE}.py'] = _MODULE_SOURCE.encode()
+  return files
 
 
 def _byte_definition() -> bytes:

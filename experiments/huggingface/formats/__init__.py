@@ -1,1 +1,1 @@
-"""The Hugging Face format of each family, in a module named as in `experiments/families/`."""
+"""The Hugging Face format of each family. Closely related families share a module."""

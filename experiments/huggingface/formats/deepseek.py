@@ -1,24 +1,36 @@
-"""The Hugging Face formats of DeepSeek V2 and V3."""
+"""The Hugging Face formats of DeepSeek V2 to V3.2, and of Kimi K2 and GLM-4.5, which follow V3."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from paxml_moe.errors import UserError
+from paxml_moe.experiments import patterns
 from paxml_moe.experiments.families.deepseek import DeepSeekV2, DeepSeekV3
-from paxml_moe.experiments.huggingface.transformer import DEEPSEEK_FIELDS, MoeFormat
+from paxml_moe.experiments.families.deepseek_sparse import DeepSeekV32
+from paxml_moe.experiments.families.glm import Glm4Moe
+from paxml_moe.experiments.families.kimi import KimiK2
+from paxml_moe.experiments.huggingface import transformer
+from paxml_moe.experiments.huggingface.transformer import MoeFormat, read_kinds
 from paxml_moe.hf import formats
-from paxml_moe.hf.mapping import EMBEDDING, HEAD, Rule, linear, norm, under
+from paxml_moe.hf.mapping import EMBEDDING, HEAD, Rule, linear, norm, same, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
 
 _log = logging.getLogger('paxml_moe.hf')
 
+INDEXER_FIELDS = {
+  'index_n_heads': 'INDEXER_HEADS',
+  'index_head_dim': 'INDEXER_DIMS',
+  'index_topk': 'INDEXER_TOP_K',
+}
+_PAIRINGS = {True: 'adjacent', False: 'halves', None: 'halves'}
 
-class BiasedRoutingFormat(MoeFormat):
+
+class _BiasedRoutingFormat(MoeFormat):
   """A format with DeepSeek V3's experts and multi-token-prediction layers."""
 
-  fields = MoeFormat.fields | DEEPSEEK_FIELDS
+  fields = MoeFormat.fields | transformer.DEEPSEEK_FIELDS
   aliases = {'num_local_experts': 'n_routed_experts', 'num_mtp_layers': 'num_nextn_predict_layers'}
   fixed = MoeFormat.fixed | {'scoring_func': 'sigmoid', 'topk_method': 'noaux_tc'}
   prediction = PredictionLayout(
@@ -84,12 +96,7 @@ class DeepSeekV2Format(_LatentFormat):
   architecture = 'DeepseekV2ForCausalLM'
   family = DeepSeekV2
   defaults = _LatentFormat.defaults | {
-    'hidden_size': 4096,
-    'intermediate_size': 11_008,
-    'num_hidden_layers': 32,
-    'num_attention_heads': 32,
-    'max_position_embeddings': 2048,
-    'eos_token_id': 2,
+    **transformer.LLAMA_SIZES,
     'mlp_bias': False,
     'first_k_dense_replace': 0,
     'n_routed_experts': 64,
@@ -125,7 +132,7 @@ class DeepSeekV2Format(_LatentFormat):
 
 
 @formats.register
-class DeepSeekV3Format(_LatentFormat, BiasedRoutingFormat):
+class DeepSeekV3Format(_LatentFormat, _BiasedRoutingFormat):
   model_type = 'deepseek_v3'
   architecture = 'DeepseekV3ForCausalLM'
   family = DeepSeekV3
@@ -136,12 +143,72 @@ class DeepSeekV3Format(_LatentFormat, BiasedRoutingFormat):
     'rope_interleave': True,
     'num_nextn_predict_layers': 1,
   }
-  fields = _LatentFormat.fields | BiasedRoutingFormat.fields
-  fixed = _LatentFormat.fixed | BiasedRoutingFormat.fixed
+  fields = _LatentFormat.fields | _BiasedRoutingFormat.fields
+  fixed = _LatentFormat.fixed | _BiasedRoutingFormat.fixed
+  choices = MoeFormat.choices | {'rope_interleave': ('ROPE_PAIRING', _PAIRINGS)}
+
+
+@formats.register
+class DeepSeekV32Format(DeepSeekV3Format):
+  model_type = 'deepseek_v32'
+  architecture = 'DeepseekV32ForCausalLM'
+  family = DeepSeekV32
+  defaults = DeepSeekV3Format.defaults | {'max_position_embeddings': 163_840}
+  aliases = DeepSeekV3Format.aliases | {'num_experts': 'n_routed_experts'}
+  fields = DeepSeekV3Format.fields | INDEXER_FIELDS
+  fixed = DeepSeekV3Format.fixed | {'rope_interleave': True}  # transformers ignores it for V3.2.
 
   def read(self, config: Settings) -> dict[str, Any]:
-    pairing = 'adjacent' if config.get('rope_interleave', bool | None) else 'halves'
-    return super().read(config) | {'ROPE_PAIRING': pairing}
+    config.size('q_lora_rank')
+    read_kinds(config, 'layer_types', {'indexed_attention': 'indexed'})
+    values = super().read(config) | {'ROPE_PAIRING': 'adjacent'}
+    kinds = read_kinds(config, 'mlp_layer_types', {'dense': 'dense', 'sparse': 'moe'})
+    if kinds is None:
+      return values
+    dense = kinds.index('moe') if 'moe' in kinds else len(kinds)
+    pattern = patterns.period_of(kinds) if 'dense' in kinds[dense:] else ['moe']
+    return values | {'FIRST_DENSE_LAYERS': dense, 'FFN_PATTERN': pattern}
 
   def write(self, experiment: Any) -> dict[str, Any]:
-    return super().write(experiment) | {'rope_interleave': experiment.ROPE_PAIRING == 'adjacent'}
+    layers = range(experiment.NUM_LAYERS)
+    kinds = ['sparse' if experiment.is_moe(layer) else 'dense' for layer in layers]
+    return super().write(experiment) | {'mlp_layer_types': kinds}
+
+  def other_spellings(self, fields: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = ['indexed_attention'] * fields['num_hidden_layers']
+    return super().other_spellings(fields, source) | {'layer_types': kinds}
+
+  def mixer_tensors(self) -> list[Rule]:
+    return super().mixer_tensors() + under(
+      'self_attn.indexer',
+      'mixer.indexer',
+      linear('wq_b', 'query'),
+      linear('wk', 'key'),
+      norm('k_norm', 'key_norm'),
+      same('k_norm.bias', 'key_norm.bias'),
+      linear('weights_proj', 'head_weights'),
+    )
+
+
+@formats.register
+class KimiK2Format(DeepSeekV3Format):
+  model_type = 'kimi_k2'
+  known_as = 'deepseek_v3'
+  multimodal_type = 'kimi_k25'
+  family = KimiK2
+
+
+@formats.register
+class Glm4MoeFormat(_BiasedRoutingFormat):
+  model_type = 'glm4_moe'
+  architecture = 'Glm4MoeForCausalLM'
+  family = Glm4Moe
+  defaults = _BiasedRoutingFormat.defaults | {
+    'num_key_value_heads': 8,
+    'max_position_embeddings': 131_072,
+    'rms_norm_eps': 1e-5,
+    'partial_rotary_factor': 0.5,
+    'attention_bias': False,
+    'num_nextn_predict_layers': 1,
+  }
+  fields = _BiasedRoutingFormat.fields | {'use_qk_norm': 'QK_NORM'}

@@ -8,7 +8,7 @@ from paxml_moe.errors import UserError, check_choice
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.families.deepseek_v4 import DeepSeekV4
 from paxml_moe.experiments.huggingface import rope_fields, transformer
-from paxml_moe.experiments.huggingface.formats.deepseek_sparse import INDEXER_FIELDS
+from paxml_moe.experiments.huggingface.formats.deepseek import INDEXER_FIELDS
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, read_kinds, their_name
 from paxml_moe.hf import formats
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
@@ -24,7 +24,8 @@ _RATES = {
   _SPARSE: ('INDEXED_RATE', 'compress_rate_csa'),
   _HEAVY: ('COMPRESSED_RATE', 'compress_rate_hca'),
 }
-_ROPES, _SHARE = ('main', 'compress'), 'partial_rotary_factor'
+_ROPES = {'main': '', 'compress': 'COMPRESSED_'}  # The prefix of each RoPE's knobs.
+_SHARE = 'partial_rotary_factor'
 _MLP_NAMES = ('w1', 'w3', 'w2')
 # The renames that transformers applies, in order, on loading. Checkpoints may use either name.
 _HELD_NAMES = {
@@ -90,6 +91,7 @@ class DeepSeekV4Format(MoeFormat):
     'norm_topk_prob': True,
     'topk_method': 'noaux_tc',
   }
+  choices = MoeFormat.choices | {'scoring_func': ('ROUTER_SCORING', _SCORINGS)}
   prediction = PredictionLayout(('num_nextn_predict_layers',))
 
   def read(self, config: Settings) -> dict[str, Any]:
@@ -98,10 +100,8 @@ class DeepSeekV4Format(MoeFormat):
       raise UserError('hc_mult=1 is not implemented: here one stream is a plain residual.')
     layers, first = config.size('num_hidden_layers'), config.get('num_hash_layers', int)
     hashed = read_kinds(config, 'mlp_layer_types', {'hash_moe': True, 'moe': False}, cut=True)
-    return super().read(config) | {
-      'HASH_LAYERS': [i for i in range(layers) if (hashed[i] if hashed else i < first)],
-      'ROUTER_SCORING': transformer.read_choice(config, 'scoring_func', _SCORINGS),
-    }
+    hash_layers = [at for at in range(layers) if (hashed[at] if hashed else at < first)]
+    return super().read(config) | {'HASH_LAYERS': hash_layers}
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
     config.size('sliding_window')
@@ -127,23 +127,19 @@ class DeepSeekV4Format(MoeFormat):
     return values
 
   def read_rope(self, config: Settings) -> dict[str, Any]:
-    head_dims = config.size('head_dim')
     field, given = rope_fields.given_parameters(config)
-    main, compress = (
-      rope_fields.parse(f'{field}.{name}', parameters, config)
-      for name, parameters in _both_ropes(config, given).items()
-    )
-    if int(head_dims * main.share) != int(head_dims * compress.share):
+    values, rotated = {}, set()
+    for name, rope in _both_ropes(config, given).items():
+      values |= rope_fields.parse(f'{field}.{name}', rope, config, _ROPES[name], partial=True)
+      rotated.add(int(config.size('head_dim') * values.pop('ROPE_SHARE')))
+    if len(rotated) > 1:
       raise UserError(f'{field}: main and compress need the same partial_rotary_factor.')
-    rotated = {'ROTATED_DIMS': int(head_dims * main.share)}
-    return main.knobs() | compress.knobs('COMPRESSED_') | rotated
+    return values | {'ROTATED_DIMS': rotated.pop()}
 
   def write(self, experiment: Any) -> dict[str, Any]:
     hashed = [layer in experiment.HASH_LAYERS for layer in range(experiment.NUM_LAYERS)]
-    fields = super().write(experiment) | {
-      'mlp_layer_types': ['hash_moe' if is_hashed else 'moe' for is_hashed in hashed],
-      'scoring_func': their_name(_SCORINGS, experiment.ROUTER_SCORING),
-    }
+    fields = super().write(experiment)
+    fields['mlp_layer_types'] = ['hash_moe' if is_hashed else 'moe' for is_hashed in hashed]
     if all(hashed[: sum(hashed)]):
       fields['num_hash_layers'] = sum(hashed)  # For SGLang, which ignores `mlp_layer_types`.
     return fields
@@ -160,8 +156,7 @@ class DeepSeekV4Format(MoeFormat):
 
   def write_rope(self, experiment: Any) -> dict[str, Any]:
     share = {_SHARE: experiment.ROTATED_DIMS / experiment.DIMS_PER_HEAD}
-    main = rope_fields.write_parameters(experiment)
-    compress = rope_fields.write_parameters(experiment, 'COMPRESSED_')
+    main, compress = (rope_fields.write_parameters(experiment, name) for name in _ROPES.values())
     fields = share | {
       'qk_rope_head_dim': experiment.ROTATED_DIMS,
       'rope_theta': experiment.ROPE_THETA,

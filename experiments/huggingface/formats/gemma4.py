@@ -29,7 +29,7 @@ class Gemma4Format(TransformerFormat):
   multimodal_type = 'gemma4'
   architecture = 'Gemma4ForCausalLM'
   family = Gemma4
-  activation_field = 'hidden_activation'
+  choices = {'hidden_activation': ('ACTIVATION', transformer.ACTIVATIONS)}
   defaults = TransformerFormat.defaults | {
     'hidden_size': 2304,
     'intermediate_size': 9216,
@@ -84,8 +84,8 @@ class Gemma4Format(TransformerFormat):
     by_type = _ROPE | (config.get('rope_parameters', dict[str, dict] | None) or {})
     values: dict[str, Any] = {}
     for name, prefix in _KNOB_PREFIXES.items():
-      rope = rope_fields.parse(f'rope_parameters.{name}', by_type[name], config)
-      values |= rope.without_partial().knobs(prefix)
+      field = f'rope_parameters.{name}'
+      values |= rope_fields.parse(field, by_type[name], config, prefix, partial=False)
     return values
 
   def write(self, experiment: Any) -> dict[str, Any]:

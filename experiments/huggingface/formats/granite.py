@@ -13,14 +13,8 @@ class GraniteMoeFormat(MoeFormat):
   architecture = 'GraniteMoeForCausalLM'
   family = GraniteMoe
   defaults = MoeFormat.defaults | {
+    **transformer.LLAMA_SIZES,
     'vocab_size': 32_000,
-    'hidden_size': 4096,
-    'intermediate_size': 11_008,
-    'num_hidden_layers': 32,
-    'num_attention_heads': 32,
-    'max_position_embeddings': 2048,
-    'eos_token_id': 2,
-    'attention_bias': False,
     'num_local_experts': 8,
     'num_experts_per_tok': 2,
     'router_aux_loss_coef': 0.001,

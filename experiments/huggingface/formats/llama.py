@@ -18,16 +18,7 @@ class LlamaFormat(TransformerFormat):
   family = Llama
   upcycled_as = 'mixtral'
   fallback_for = DenseTransformer
-  defaults = TransformerFormat.defaults | {
-    'hidden_size': 4096,
-    'intermediate_size': 11_008,
-    'num_hidden_layers': 32,
-    'num_attention_heads': 32,
-    'eos_token_id': 2,
-    'max_position_embeddings': 2048,
-    'attention_bias': False,
-    'mlp_bias': False,
-  }
+  defaults = TransformerFormat.defaults | transformer.LLAMA_SIZES | {'mlp_bias': False}
   inert = TransformerFormat.inert | {'is_llama_config'}
   fixed = TransformerFormat.fixed | {'rope_interleaved': False}
 

@@ -37,16 +37,13 @@ class MiniMaxM2Format(MoeFormat):
   fields = MoeFormat.fields | transformer.MIXTRAL_FIELDS
   prediction = PredictionLayout(('num_mtp_modules', 'mtp_transformer_layers', 'use_mtp'))
 
-  def read_rope(self, config: Settings) -> dict[str, Any]:
-    values, head_dims = super().read_rope(config), config.size('head_dim')
+  def read(self, config: Settings) -> dict[str, Any]:
+    transformer.read_kinds(config, 'attn_type_list', {1: 'full'}, cut=True)
+    values, head_dims = super().read(config), config.size('head_dim')
     if values['ROPE_SHARE'] == 1:
       values['ROPE_SHARE'] = config.size('rotary_dim', head_dims) / head_dims
     config.require('rotary_dim', int(head_dims * values['ROPE_SHARE']))
     return values
-
-  def read(self, config: Settings) -> dict[str, Any]:
-    transformer.read_kinds(config, 'attn_type_list', {1: 'full'}, cut=True)
-    return super().read(config)
 
   def write(self, experiment: Any) -> dict[str, Any]:
     return super().write(experiment) | {  # Serving engines need these two fields.

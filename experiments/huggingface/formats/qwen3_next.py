@@ -5,7 +5,7 @@ from typing import Any
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.families.qwen3_next import Qwen3Next, Qwen35, Qwen35Moe
 from paxml_moe.experiments.huggingface import transformer
-from paxml_moe.experiments.huggingface.formats import qwen2
+from paxml_moe.experiments.huggingface.formats import qwen
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat
 from paxml_moe.hf import formats
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
@@ -14,7 +14,7 @@ from paxml_moe.hf.settings import Settings
 
 
 class _HybridFormat(TransformerFormat):
-  defaults = qwen2.QWEN_DEFAULTS | {
+  defaults = qwen.QWEN_DEFAULTS | {
     'num_key_value_heads': 2,
     'head_dim': 256,
     'attention_bias': False,
@@ -23,7 +23,7 @@ class _HybridFormat(TransformerFormat):
   }
   # The recurrent state is always float32, and the output gate is always SiLU (also called swish).
   inert = MoeFormat.inert | {'mamba_ssm_dtype', 'output_gate_type'}
-  fields = qwen2.GatedSharedFormat.fields | {
+  fields = qwen.GatedSharedFormat.fields | {
     'linear_num_key_heads': 'DELTA_KEY_HEADS',
     'linear_num_value_heads': 'DELTA_VALUE_HEADS',
     'linear_key_head_dim': 'DELTA_KEY_DIMS',
@@ -83,11 +83,11 @@ class _HybridFormat(TransformerFormat):
 
 
 @formats.register
-class Qwen3NextFormat(_HybridFormat, qwen2.GatedSharedFormat, qwen2.SparseStepFormat):
+class Qwen3NextFormat(_HybridFormat, qwen.GatedSharedFormat, qwen.SparseStepFormat):
   model_type = 'qwen3_next'
   architecture = 'Qwen3NextForCausalLM'
   family = Qwen3Next
-  defaults = _HybridFormat.defaults | qwen2.EXPERT_DEFAULTS | {'intermediate_size': 5632}
+  defaults = _HybridFormat.defaults | qwen.EXPERT_DEFAULTS | {'intermediate_size': 5632}
 
   def delta_projections(self) -> list[Rule]:
     return [
@@ -108,7 +108,7 @@ class Qwen35Format(_HybridFormat):
 
 
 @formats.register
-class Qwen35MoeFormat(_HybridFormat, qwen2.GatedSharedFormat):
+class Qwen35MoeFormat(_HybridFormat, qwen.GatedSharedFormat):
   model_type = 'qwen3_5_moe_text'
   multimodal_type = 'qwen3_5_moe'
   architecture = 'Qwen3_5MoeForCausalLM'

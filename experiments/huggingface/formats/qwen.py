@@ -1,4 +1,4 @@
-"""The Hugging Face formats of Qwen2 and Qwen2-MoE, and the parts that later Qwens inherit."""
+"""The Hugging Face formats of Qwen2 and Qwen3, and the parts that later Qwens inherit."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from paxml_moe.errors import UserError
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.families.qwen2 import Qwen2, Qwen2Moe
+from paxml_moe.experiments.families.qwen3 import Qwen3, Qwen3Moe
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat
 from paxml_moe.hf import formats
@@ -17,7 +18,7 @@ _WINDOW_DEFAULTS = QWEN_DEFAULTS | {'sliding_window': 4096, 'max_window_layers':
 EXPERT_DEFAULTS = {'decoder_sparse_step': 1, 'router_aux_loss_coef': 0.001}
 
 
-class WindowFormat(TransformerFormat):
+class _WindowFormat(TransformerFormat):
   """A format whose config says which layers have a sliding window."""
 
   def slides(self, layer: int, max_window_layers: int) -> bool:
@@ -25,7 +26,7 @@ class WindowFormat(TransformerFormat):
     return layer >= max_window_layers
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
-    window, bound = read_window(config), config.get('max_window_layers', int)
+    window, bound = _read_window(config), config.get('max_window_layers', int)
     kinds = self.read_layer_types(
       config, lambda layer: 'sliding' if window and self.slides(layer, bound) else 'full'
     )
@@ -38,7 +39,7 @@ class WindowFormat(TransformerFormat):
 
   def write(self, experiment: Any) -> dict[str, Any]:
     kinds = {'layer_types': transformer.layer_types(experiment)}
-    return super().write(experiment) | write_window(experiment) | kinds
+    return super().write(experiment) | _write_window(experiment) | kinds
 
   def other_spellings(self, fields: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
     slides = [kind == 'sliding_attention' for kind in fields['layer_types']]
@@ -87,18 +88,18 @@ class GatedSharedFormat(MoeFormat):
     ]
 
 
-def read_window(config: Settings) -> int | None:
+def _read_window(config: Settings) -> int | None:
   window = config.get('sliding_window', int | None)
   return window if config.get('use_sliding_window', bool | None) else None
 
 
-def write_window(experiment: Any) -> dict[str, Any]:
+def _write_window(experiment: Any) -> dict[str, Any]:
   window = experiment.SLIDING_WINDOW
   return {'sliding_window': window, 'use_sliding_window': window is not None}
 
 
 @formats.register
-class Qwen2Format(WindowFormat):
+class Qwen2Format(_WindowFormat):
   model_type = 'qwen2'
   architecture = 'Qwen2ForCausalLM'
   family = Qwen2
@@ -114,7 +115,7 @@ class Qwen2Format(WindowFormat):
 
 
 @formats.register
-class Qwen2MoeFormat(WindowFormat, SparseStepFormat, GatedSharedFormat):
+class Qwen2MoeFormat(_WindowFormat, SparseStepFormat, GatedSharedFormat):
   model_type = 'qwen2_moe'
   architecture = 'Qwen2MoeForCausalLM'
   family = Qwen2Moe
@@ -123,3 +124,37 @@ class Qwen2MoeFormat(WindowFormat, SparseStepFormat, GatedSharedFormat):
 
   def slides(self, layer: int, max_window_layers: int) -> bool:
     return layer < max_window_layers and layer % 2 == 0
+
+
+@formats.register
+class Qwen3Format(_WindowFormat):
+  model_type = 'qwen3'
+  architecture = 'Qwen3ForCausalLM'
+  family = Qwen3
+  upcycled_as = 'qwen3_moe'
+  defaults = Qwen2Format.defaults | {'head_dim': 128, 'attention_bias': False}
+  inert = _WindowFormat.inert | {'use_qk_norm'}  # Qwen3 always norms queries and keys.
+
+
+@formats.register
+class Qwen3MoeFormat(SparseStepFormat):
+  model_type = 'qwen3_moe'
+  architecture = 'Qwen3MoeForCausalLM'
+  family = Qwen3Moe
+  defaults = QWEN_DEFAULTS | {
+    **EXPERT_DEFAULTS,
+    'num_hidden_layers': 24,
+    'num_key_value_heads': 4,
+    'attention_bias': False,
+    'sliding_window': 4096,
+    'norm_topk_prob': False,
+  }
+  aliases = {'num_local_experts': 'num_experts'}
+  # Qwen3-MoE always norms queries and keys, and a sliding window applies to all its layers.
+  inert = SparseStepFormat.inert | {'use_qk_norm', 'max_window_layers'}
+
+  def read_attention(self, config: Settings) -> dict[str, Any]:
+    return super().read_attention(config) | {'SLIDING_WINDOW': _read_window(config)}
+
+  def write(self, experiment: Any) -> dict[str, Any]:
+    return super().write(experiment) | _write_window(experiment)
