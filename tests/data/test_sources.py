@@ -230,6 +230,14 @@ def test_tokenizing_overwrites_nothing_and_drops_no_field():
     inputs.tokenize_corpus(harness.packed(routed, skip_broken_records=True), 'out')
 
 
+@pytest.mark.parametrize('needs', [{'pairs': True}, {'extra_fields': ('score',)}], ids=str)
+def test_files_of_ids_are_refused_for_a_task_that_needs_other_fields(needs):
+  inputs.tokenize_corpus(harness.packed(harness.write_texts('a.jsonl')), 'tokens')
+  for data in ('tokens', write_megatron('set', [[[5, 6]]])):
+    with pytest.raises(errors.UserError, match="needs the field '(rejected|score)'"):
+      harness.packed(data).open(LIMITS._replace(**needs))
+
+
 class Listed(sources.SequenceSource):
   def __len__(self):
     return len(TEXTS)

@@ -82,7 +82,7 @@ class JoinedCorpus(IndexedCorpus):
 
 
 class Source(abc.ABC):
-  """Some data. Constructing one reads nothing."""
+  """Some data. Constructing one reads no records."""
 
   is_finite = True  # Whether an epoch ends, as NUM_EPOCHS needs.
 
@@ -185,7 +185,8 @@ class _StreamCorpus(Corpus):
   def __init__(self, source: StreamSource, parser: parsing.Parser) -> None:
     self._source, self._parser = source, parser
     survey = parsing.Survey(stream=source.name)
-    list(itertools.islice(_parse(source, source.read(None), parser, survey), _SURVEYED_RECORDS))
+    for _ in itertools.islice(_parse(source, source.read(None), parser, survey), _SURVEYED_RECORDS):
+      pass
     self._adopt_survey(survey, source.name)
 
   def feed(self, start: Position, seed: int | None) -> Feed:
