@@ -10,16 +10,19 @@ block for every layer of any chunk, and each stage discards the results of the b
 import dataclasses
 import difflib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from paxml_moe.sharding.mesh import Pipeline
 from paxml_moe.utils.scopes import Scoped
 
 Kinds = tuple[int, ...]
 """An id for each layer. Layers with the same template have the same id."""
+
+IDLE = -1  # In place of a layer's index, for a block that runs none.
 
 current = Scoped(Pipeline())
 """The pipeline that stacks run in while a model is traced. The default has a single stage."""
@@ -47,43 +50,32 @@ class Placement:
     pipeline: The pipeline's sizes. With a single stage, no layer is pipelined.
     pipelined: The layers that run in the pipeline. The others run data-parallel on all stages.
     block_kinds: The kinds of the blocks in the body of the loop that each stage runs.
-    iterations: The number of iterations of that loop in one chunk.
-    layer_table: `layer_table[block][repeat][stage * iterations + iteration]` is the layer that runs
-      there, or None if that block is idle.
+    layer_table: The layer that each of those blocks runs, or `IDLE`, as [blocks, R, S * I]. I is
+      the number of iterations of that loop in one chunk.
   """
 
   kinds: Kinds
   pipeline: Pipeline = Pipeline()
   pipelined: range = range(0)
   block_kinds: Kinds = ()
-  iterations: int = 0
-  layer_table: tuple[tuple[tuple[int | None, ...], ...], ...] = ()
+  layer_table: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0), compare=False)
 
   @classmethod
   @functools.cache
   def of(cls, kinds: Kinds, pipeline: Pipeline) -> 'Placement':
     if pipeline.stages == 1 or not kinds:
       return cls(kinds)
-    count = pipeline.stages * pipeline.repeats
-    first, size = _cut(kinds, count)
-    chunks = [kinds[start : start + size] for start in range(first, first + count * size, size)]
-    program = _common_program(chunks)
-    # For each chunk of layers, which of them each block of the stages' common program runs.
-    table = [_fit(chunk, program, first + index * size) for index, chunk in enumerate(chunks)]
-    period, stages = _period(program), pipeline.stages
-    repeats = [table[start : start + stages] for start in range(0, count, stages)]
-    layer_table = tuple(
-      tuple(tuple(layer for row in rows for layer in row[block::period]) for rows in repeats)
-      for block in range(period)
-    )
-    pipelined = range(first, min(first + count * size, len(kinds)))
-    return cls(kinds, pipeline, pipelined, program[:period], len(program) // period, layer_table)
+    chunks = _cut(kinds, pipeline.stages * pipeline.repeats)
+    program = _common_program(kinds, chunks)
+    period = _period(program)
+    table = np.array([_fit(kinds, chunk, program) for chunk in chunks], np.int32)
+    table = np.moveaxis(table.reshape(pipeline.repeats, -1, period), -1, 0)
+    return cls(kinds, pipeline, range(chunks[0].start, chunks[-1].stop), program[:period], table)
 
   @property
   def fill(self) -> float:
     """The fraction of the stages' blocks that run a layer. It is 1 if all chunks are alike."""
-    blocks = sum(len(layers) for by_repeat in self.layer_table for layers in by_repeat)
-    return len(self.pipelined) / blocks if blocks else 1
+    return len(self.pipelined) / self.layer_table.size if self.pipelined else 1
 
   @property
   def staged(self) -> range:
@@ -102,11 +94,8 @@ class Placement:
     first, stop = self.pipelined.start, self.pipelined.stop
     inside = fold(self.kinds[first:stop], first)
     if self.staged:
-      times = self.iterations * self.pipeline.stages
-      inside = [
-        Fold(start, len(self.block_kinds), times)
-        for start in self.pipelined[:: len(self.block_kinds) * times]
-      ]
+      period, _, times = self.layer_table.shape
+      inside = [Fold(start, period, times) for start in self.pipelined[:: period * times]]
     return [*fold(self.kinds[:first]), *inside, *fold(self.kinds[stop:], stop)]
 
   def __str__(self) -> str:
@@ -120,9 +109,8 @@ class Placement:
     if others := len(self.kinds) - len(self.pipelined):
       parts.append(f'the other {others} of {len(self.kinds)} layers run with FSDP over all stages')
     if not self.staged:
-      blocks = len(self.block_kinds) * self.iterations * repeats
       parts.append(
-        f"the stages' layers differ, so each runs {blocks} blocks, "
+        f"the stages' layers differ, so each runs {self.layer_table.size // stages} blocks, "
         'of which some are idle, and gathers their weights once a step'
       )
     return '; '.join(parts)
@@ -149,46 +137,39 @@ def fold(kinds: Sequence[int], first: int = 0) -> list[Fold]:
   return best[0]
 
 
-def _cut(kinds: Kinds, count: int) -> tuple[int, int]:
-  """Chooses `count` chunks of equal size, and returns their first layer and that size.
+def _cut(kinds: Kinds, count: int) -> list[range]:
+  """Chooses `count` consecutive chunks of layers, of equal size if there are enough layers.
 
   It prefers identical chunks, as long as they cover at least half of the layers.
   """
+  layers, most = range(len(kinds)), max(len(kinds) // count, 1)
 
-  def program_size(first: int, size: int) -> int:
-    starts = range(first, first + count * size, size)
-    return len(_common_program([kinds[start : start + size] for start in starts]))
-
-  def firsts(size: int) -> range:
+  def cuts(size: int) -> Iterator[list[range]]:
     # Late starts are tried first, since a model's irregular layers are usually its first ones.
-    return range(max(len(kinds) - count * size, 0), -1, -1)
+    for first in range(max(len(kinds) - count * size, 0), -1, -1):
+      yield [layers[start : start + size] for start in range(first, first + count * size, size)]
 
-  most = max(len(kinds) // count, 1)
   for size in (size for size in range(most, 0, -1) if 2 * count * size >= len(kinds)):
-    for first in firsts(size):
-      if kinds[first : first + count * size] == kinds[first : first + size] * count:
-        return first, size
-  return min(firsts(most), key=lambda first: program_size(first, most)), most
+    for chunks in cuts(size):
+      if len({kinds[chunk.start : chunk.stop] for chunk in chunks}) == 1:
+        return chunks
+  return min(cuts(most), key=lambda chunks: len(_common_program(kinds, chunks)))
 
 
-def _common_program(chunks: Sequence[Kinds]) -> Kinds:
-  """A short sequence of layer kinds that has every chunk as a subsequence."""
+def _common_program(kinds: Kinds, chunks: Sequence[range]) -> Kinds:
+  """A short sequence of layer kinds that has every chunk's kinds as a subsequence."""
+  program: Kinds = ()
+  for own in dict.fromkeys(kinds[chunk.start : chunk.stop] for chunk in chunks):
+    edits = difflib.SequenceMatcher(None, program, own, autojunk=False).get_opcodes()
+    parts = [program[a:b] + (() if edit == 'equal' else own[c:d]) for edit, a, b, c, d in edits]
+    program = sum(parts, ())
+  return program
 
-  def merge(program: Kinds, chunk: Kinds) -> Kinds:
-    edits = difflib.SequenceMatcher(None, program, chunk, autojunk=False).get_opcodes()
-    parts = (program[a:b] + (() if edit == 'equal' else chunk[c:d]) for edit, a, b, c, d in edits)
-    return sum(parts, ())
 
-  return functools.reduce(merge, dict.fromkeys(chunks))
-
-
-def _fit(chunk: Kinds, program: Kinds, first: int) -> list[int | None]:
-  """The layer that each block of `program` runs, or None, for a chunk that starts at `first`."""
-  layers: list[int | None] = []
-  for kind in program:
-    taken = len(layers) - layers.count(None)
-    layers.append(first + taken if chunk[taken : taken + 1] == (kind,) else None)
-  return layers
+def _fit(kinds: Kinds, chunk: range, program: Kinds) -> list[int]:
+  """The layer of `chunk` that each block of `program` runs, or `IDLE`."""
+  waiting = list(chunk)
+  return [waiting.pop(0) if waiting and kinds[waiting[0]] == kind else IDLE for kind in program]
 
 
 def _period(kinds: Kinds) -> int:

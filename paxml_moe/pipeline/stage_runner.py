@@ -27,7 +27,7 @@ from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.mesh import Pipeline
 from paxml_moe.templates import Template
 
-Layers = tuple[int | None, ...]
+Layers = tuple[int, ...]
 ByLayers = Mapping[Layers, Variables]
 """Stacked variables, keyed by the indices of the layers along their leading axis."""
 
@@ -38,7 +38,7 @@ _IDLE_INPUT = 0.0  # What a block reads in a pipeline bubble, where its output i
 class _Block(NamedTuple):
   """The inputs of one block of the stages' loop body. Inside a stage, the S * I axes are just I."""
 
-  numbers: Any  # [R, S * I]: the layer that runs at each repeat, stage and iteration, or -1.
+  numbers: Any  # [R, S * I]: the layer that runs at each repeat, stage and iteration, or IDLE.
   repeats: Any  # For each circular repeat, the stacked variables [S * I, ...] of its layers.
 
 
@@ -67,7 +67,7 @@ def run(
   x = first_order_only('a pipeline', x, list(variables.values()))
   num_pipelines = sharding.num_shards('batch') // placement.pipeline.stages
   pipeline = placement.pipeline.for_rows(len(ctx.token_ids) // num_pipelines)
-  stage = _Stage(pipeline, placement.iterations, runners, loop, *_row_movers(x, ctx))
+  stage = _Stage(pipeline, runners, loop, *_row_movers(x, ctx))
   blocks, routes = zip(
     *(_inputs(placement, at, variables) for at in range(len(runners))), strict=True
   )
@@ -84,10 +84,10 @@ def run(
 
   others = _reduced(jax.tree.map(lambda leaf: ops.reshard(leaf, P()), others))
   written = {
-    layers: jax.tree.map(functools.partial(_of_repeat, repeat), with_rows)
+    tuple(layers): jax.tree.map(functools.partial(_of_repeat, repeat), with_rows)
     | schedule.at(without, repeat)
     for table, with_rows, without in zip(placement.layer_table, of_rows, others, strict=True)
-    for repeat, layers in enumerate(table)
+    for repeat, layers in enumerate(table.tolist())
   }
   for layers, (group, block) in paths.items():
     for collection, tree in _pick(written, layers).items():
@@ -98,15 +98,13 @@ def run(
 
 def _inputs(placement: Placement, block: int, variables: ByLayers) -> tuple[_Block, Variables]:
   """The inputs of one block of the loop body, and its forced routes as [B, T, R, S * I, K]."""
-  numbers = np.array(
-    [[-1 if layer is None else layer for layer in row] for row in placement.layer_table[block]]
-  )
+  numbers = placement.layer_table[block]
   # An idle block still needs weights of the right shapes, so it borrows those of a similar layer.
   spare = placement.kinds.index(placement.block_kinds[block], placement.pipelined.start)
   repeats = (_pick(variables, tuple(row)) for row in np.where(numbers < 0, spare, numbers).tolist())
   routes, weights = zip(*map(_split_per_token, repeats), strict=True)
   routes = jax.tree.map(lambda *each: jnp.moveaxis(jnp.stack(each), (2, 3), (0, 1)), *routes)
-  return _Block(numbers.astype(np.int32), weights), routes
+  return _Block(numbers, weights), routes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +112,6 @@ class _Stage:
   """The code that every stage runs."""
 
   pipeline: Pipeline
-  iterations: int
   runners: Sequence[BlockRunner]
   loop: Callable[..., Any]
   to_rows: Callable[[Any], Any]
@@ -147,14 +144,14 @@ class _Stage:
     tick: schedule.Tick,
   ) -> tuple[Any, list[Variables], list[Variables]]:
     ctx, routes = schedule.at(given, tick.microbatch)
-    routes = schedule.at(routes, tick.repeat, axis=2)
+    routes, count = schedule.at(routes, tick.repeat, axis=2), blocks[0].numbers.shape[1]
 
     def run_iteration(carry: Any, iteration: jax.Array) -> tuple[Any, list[Variables]]:
       x, sinks, written = carry[0], list(carry[1]), []
       for index, (runner, block) in enumerate(zip(self.runners, blocks, strict=True)):
         layer = block.numbers[tick.repeat, iteration]
         place = tick.repeat, iteration, tick.is_live & (layer >= 0)
-        forced = schedule.at(routes[index], stage * self.iterations + iteration, axis=2)
+        forced = schedule.at(routes[index], stage * count + iteration, axis=2)
         run_block = runner.rematted(functools.partial(_run_block, runner), prevent_cse=False)
         x, sinks[index], wrote = run_block(
           x, sinks[index], block.repeats, forced, place, layer, ctx, keys
@@ -162,10 +159,8 @@ class _Stage:
         written.append(wrote)
       return (x, sinks), written
 
-    iterations = np.arange(self.iterations, dtype=np.int32)
-    (x, sinks), written = self.loop(
-      run_iteration, (self.from_rows(x), sinks), iterations, self.iterations
-    )
+    iterations = np.arange(count, dtype=np.int32)
+    (x, sinks), written = self.loop(run_iteration, (self.from_rows(x), sinks), iterations, count)
     return self.to_rows(x), sinks, written
 
 

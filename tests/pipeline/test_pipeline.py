@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 
 import fiddle as fdl
@@ -18,7 +19,7 @@ from paxml_moe.inference.sampling import Sampler
 from paxml_moe.inference.scoring import Scorer
 from paxml_moe.layers.stack import Repeat
 from paxml_moe.pipeline import stage_runner
-from paxml_moe.pipeline.placement import Placement
+from paxml_moe.pipeline.placement import IDLE, Placement
 from paxml_moe.sharding.mesh import Pipeline
 from paxml_moe.sweep.trial import refolded
 from paxml_moe.training.step import objective
@@ -163,15 +164,8 @@ def test_any_stack_runs_each_layer_once_and_in_order():
     drawn = random.integers(3, size=random.integers(3)).tolist() + drawn * random.integers(1, 9)
     kinds, (stages, repeats) = tuple(map(drawn.index, drawn)), random.integers((2, 1), 5).tolist()
     placed = Placement.of(kinds, Pipeline(stages, repeats, stages))
-    order = [
-      (slot[lap][place], kind)
-      for lap in range(repeats)
-      for place in range(stages * placed.iterations)
-      for slot, kind in zip(placed.layer_table, placed.block_kinds, strict=True)
-    ]
-    assert [one for one in order if one[0] is not None] == [
-      (at, kinds[at]) for at in placed.pipelined
-    ]
+    order = zip(placed.layer_table.transpose(1, 2, 0).flat, itertools.cycle(placed.block_kinds))
+    assert [one for one in order if one[0] != IDLE] == [(at, kinds[at]) for at in placed.pipelined]
     stored = [fold.layers(block) for fold in placed.folds for block in range(fold.period)]
     assert sorted(sum(stored, ())) == list(range(len(kinds)))
     assert all(len({kinds[layer] for layer in layers}) == 1 for layers in stored)
