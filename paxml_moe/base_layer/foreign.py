@@ -56,7 +56,7 @@ class Foreign(LayerCore):
       op_spec.select(
         op_spec.XlaOnlySpec(type(module).__name__, f'not in {dtype}', 'it is not a Layer')
       )
-    arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in jax.tree.leaves(args)]
+    arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
     out_specs = (axes.spec(TOKEN_AXES), PartitionSpec())
     apply = ops.auto_sharded(call.apply, out_specs)
     key = self.make_rng(RANDOM) if self.has_rng(RANDOM) else None
@@ -102,18 +102,13 @@ class _Call:
     self, module: nn.Module, args: tuple[Any, ...], training: bool, may_write: bool
   ) -> None:
     self.module, self._training, self._may_write = module, training, may_write
-    leaves, self._structure = jax.tree.flatten(args)
-    self._constants = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
-    self._shapes = [
-      jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else None
-      for leaf in leaves
-    ]
+    self._args = _map_leaves(jax.Array, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
 
   def init(self, key: jax.Array) -> dict[Path, Any]:
-    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._shapes)
+    zeros = _map_leaves(jax.ShapeDtypeStruct, jnp.zeros_like, self._args)
     with self._praxis_context():
       # Praxis's `init` would strip the sharding annotations, and `init_with_output` keeps them.
-      _, variables = self.module.init_with_output(key, *self._args(zeros))
+      _, variables = self.module.init_with_output(key, *zeros)
     kept = {name: tree for name, tree in variables.items() if name not in (_AUX_LOSSES, _SUMMARIES)}
     return traverse_util.flatten_dict(kept)
 
@@ -126,10 +121,11 @@ class _Call:
   ) -> Any:
     """Returns the result, with its losses, its scalar summaries and the changes to its state."""
     state = {path: value for path, value in variables.items() if path[0] != PARAMS}
+    given = iter(arrays)
     with self._praxis_context():
       y, written = self.module.apply(
         traverse_util.unflatten_dict(variables),
-        *self._args(arrays),
+        *_map_leaves(jax.ShapeDtypeStruct, lambda _: next(given), self._args),
         rngs={} if key is None else {RANDOM: key, _PRAXIS_RANDOM: jax.random.fold_in(key, 1)},
         mutable=[_AUX_LOSSES, _SUMMARIES, *{path[0] for path in state if self._may_write}],
       )
@@ -151,17 +147,15 @@ class _Call:
     changes = {path: _change(before, after[path]) for path, before in state.items()}
     return y, (totals, scalars, changes)
 
-  def _args(self, arrays: list[Any]) -> tuple[Any, ...]:
-    pairs = zip(arrays, self._constants, strict=True)
-    return jax.tree.unflatten(
-      self._structure, [constant if array is None else array for array, constant in pairs]
-    )
-
   def _praxis_context(self) -> contextlib.AbstractContextManager[Any]:
     if (praxis := sys.modules.get('praxis.base_layer')) is None:
       return contextlib.nullcontext()
     settings = praxis.JaxContext.HParams(do_eval=not self._training)
     return praxis.JaxContext.new_context(hparams=settings)
+
+
+def _map_leaves(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
+  return jax.tree.map(lambda leaf: fn(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
 def _change(before: jax.Array, after: jax.Array) -> jax.Array:

@@ -1,9 +1,7 @@
 """Counts the bytes that a GPU reads and writes in a step, from its optimized HLO."""
 
 import collections
-import dataclasses
 import functools
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from paxml_moe.compilation import hlo, hlo_flops
@@ -18,53 +16,48 @@ _UNNAMED_KERNEL = 'batched_body'  # What Pallas calls a kernel that has no name,
 
 
 class Traffic(NamedTuple):
-  bytes: int
-  launches: int
+  bytes: int = 0
+  launches: int = 0
+
+  def plus(self, size: int, launches: int) -> 'Traffic':
+    return Traffic(self.bytes + size, self.launches + launches)
 
 
-@dataclasses.dataclass(frozen=True)
-class MemoryTraffic:
+class MemoryTraffic(NamedTuple):
   """One device's HBM traffic in a step. Dense matmuls and collectives are not counted.
 
   Attributes:
     outside_kernels: XLA's own fusions, copies and sorts.
     async_copies: Slices that XLA copies on a second stream, mostly to and from the stacked arrays
       of a scan. They overlap other work, and are not part of `outside_kernels`.
-    kernels: The operands and results of the Mosaic GPU kernels, by name, largest first.
+    in_kernels: The operands and results of the Mosaic GPU kernels.
+    kernels: Each kernel's part of `in_kernels`, by name, largest first.
   """
 
   outside_kernels: Traffic
   async_copies: Traffic
+  in_kernels: Traffic
   kernels: dict[str, Traffic]
-
-  @property
-  def in_kernels(self) -> Traffic:
-    return _total(self.kernels.values())
 
 
 def count(hlo_text: str) -> MemoryTraffic:
   """A loop of unknown length counts once, and a conditional as its most expensive branch."""
-  outside: list[Traffic] = []
-  copies: list[Traffic] = []
-  kernels: dict[str, list[Traffic]] = collections.defaultdict(list)
+  outside = copies = in_kernels = Traffic()
+  kernels: dict[str, Traffic] = collections.defaultdict(Traffic)
   for step, calls, _ in hlo.schedule(hlo_text, overflow_passes=1, cost=_xla_bytes):
     for kernel in filter(hlo_flops.is_gpu_kernel, step.with_contents()):
       # Count a kernel's own operands: the fusion that wraps it may read only a slice of its input.
-      size = kernel.bytes + sum(operand.bytes for operand in kernel.operands)
-      kernels[_kernel_name(kernel)].append(Traffic(calls * size, calls))
+      size = calls * (kernel.bytes + sum(operand.bytes for operand in kernel.operands))
+      name = _kernel_name(kernel)
+      in_kernels, kernels[name] = in_kernels.plus(size, calls), kernels[name].plus(size, calls)
     launched = step.callees[0].instructions.values() if step.opcode == 'async-start' else [step]
     for instruction in launched:
-      if (moved := _xla_bytes(instruction)) is not None:
-        found = copies if instruction.opcode == 'fusion-start' else outside
-        found.append(Traffic(round(calls * moved), calls))
-  totals = {name: _total(found) for name, found in kernels.items()}
-  by_size = dict(sorted(totals.items(), key=lambda item: -item[1].bytes))
-  return MemoryTraffic(_total(outside), _total(copies), by_size)
-
-
-def _total(parts: Iterable[Traffic]) -> Traffic:
-  parts = list(parts)
-  return Traffic(sum(part.bytes for part in parts), sum(part.launches for part in parts))
+      if (moved := _xla_bytes(instruction)) is not None and instruction.opcode == 'fusion-start':
+        copies = copies.plus(round(calls * moved), calls)
+      elif moved is not None:
+        outside = outside.plus(round(calls * moved), calls)
+  by_size = dict(sorted(kernels.items(), key=lambda item: -item[1].bytes))
+  return MemoryTraffic(outside, copies, in_kernels, by_size)
 
 
 def _kernel_name(kernel: Instruction) -> str:
