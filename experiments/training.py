@@ -207,7 +207,7 @@ class LanguageModelExperiment(BaseExperiment):
     inputs = [self.input(self.TRAIN_DATA, rows, is_training=True)]
     if self.EVAL_DATA is not None:
       # Evaluate one microbatch at a time, which is known to fit. A pipeline splits batches itself.
-      if not MeshLayout(self.ICI_MESH_SHAPE, self.DCN_MESH_SHAPE).has_axis(PIPELINE):
+      if MeshLayout(self.ICI_MESH_SHAPE, self.DCN_MESH_SHAPE).axis_sizes[PIPELINE] == 1:
         rows = max(rows // max(self.GRADIENT_ACCUMULATION_STEPS, 1), 1)
       inputs.append(self.input(self.EVAL_DATA, rows, is_training=False))
     return inputs

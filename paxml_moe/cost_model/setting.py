@@ -15,7 +15,6 @@ from paxml_moe.kernels import cross_entropy
 from paxml_moe.kernels.expert_mlp.layout import WIDTH_UNIT
 from paxml_moe.program import Program
 from paxml_moe.sharding.axes import PIPELINE
-from paxml_moe.sharding.mesh import named_sizes
 from paxml_moe.training.step import objective
 
 _LIVE_COPIES = 2.5  # Live arrays for each matmul: its result, the activation, and gradients.
@@ -56,13 +55,10 @@ class Setting:
       Workload(program, batch_fields),
       program.batch_size,
       program.chip or GPUS[0],  # Any chip can stand in for an unknown one, to estimate memory.
-      dict(program.mesh.shape),
+      task.mesh.resolved(program.mesh.size),
       task.train.accumulation_steps,
-      task.mesh.zero1,
       getattr(experiment, 'MOE_DISPATCH', None),
-      named_sizes(task.mesh.dcn_shape),
       getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Strategy.buffer_factor,
-      program.blueprint.pipeline.repeats,
     )
     return cls(
       strategy,
@@ -71,9 +67,6 @@ class Setting:
       getattr(experiment, 'MOE_CHUNK_TOKENS', None),
       getattr(experiment, 'MOE_CHUNK_EXPERTS', None),
     )
-
-  def with_strategy(self, **changes: Any) -> 'Setting':
-    return dataclasses.replace(self, strategy=dataclasses.replace(self.strategy, **changes))
 
   def with_policy(self, policy: str | tuple[str, ...]) -> 'Setting':
     return dataclasses.replace(self, remat=Remat(policy, self.remat.offload))
@@ -250,7 +243,7 @@ class Setting:
     kept *= not self.is_unrolled
     moved = 2 * (weights + optimizer + steps * strategy.stages * gradients + kept)
     # A circular pipeline's stage reads the weights of all its repeats to select the current one.
-    moved += 2 * steps * strategy.stages * weights * (strategy.repeats - 1)
+    moved += 2 * steps * strategy.stages * weights * (strategy.placement.pipeline.repeats - 1)
     experts = sum(block.layers * block.expert_bytes for block in strategy.blocks)
     moved += 3 * steps * experts * (self._token_chunks - 1)
     moved += 3 * self._exchanged_token_bytes * (1 - 1 / self._expert_chunks)
@@ -276,7 +269,7 @@ class Setting:
       yield gather._replace(bytes=size, overlapped=not waits)
       yield gather
     weights, _, gradients = strategy.state
-    size = gradients + (weights if strategy.zero1 else gradients)
+    size = gradients + (weights if strategy.mesh.zero1 else gradients)
     yield strategy.transfer(size * (1 - 1 / strategy.sizes['data']), ['data'])
 
   def _token_transfers(self) -> Iterator[Transfer]:

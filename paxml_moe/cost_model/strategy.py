@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,10 @@ from paxml_moe.cost_model.workload import Workload, itemsize_in_use, output_widt
 from paxml_moe.hardware.chips import Chip, Gpu
 from paxml_moe.pipeline.placement import Placement
 from paxml_moe.sharding.axes import MESH_AXES, PIPELINE, TABLE
-from paxml_moe.sharding.mesh import Pipeline
+from paxml_moe.sharding.mesh import MeshLayout, Pipeline, named_sizes
 from paxml_moe.sharding.storage import storage_axes
 from paxml_moe.weights import WeightSpec
 
-_Extents = tuple[tuple[int, int], ...]  # Each mesh axis's number of slices, and its total size.
 _storage_axes = functools.cache(storage_axes)  # Cached, as the planner tries many meshes.
 
 
@@ -54,23 +53,25 @@ class Strategy:
 
   Attributes:
     rows: The global batch size.
-    sizes: The size of every mesh axis, over all slices.
+    mesh: The layout of the devices, already `resolved`.
     dispatch: The MOE_DISPATCH, or None for a model with no experts.
-    slices: The factor of each axis's size that spans slices (DCN_MESH_SHAPE). The default is 1.
     buffer_factor: The dispatch's MOE_BUFFER_FACTOR.
-    repeats: The pipeline's PIPELINE_REPEATS.
   """
 
   workload: Workload
   rows: int
   chip: Chip
-  sizes: Mapping[str, int]
+  mesh: MeshLayout
   accumulation_steps: int = 1
-  zero1: bool = False
   dispatch: str | None = None
-  slices: Mapping[str, int] = dataclasses.field(default_factory=dict)
   buffer_factor: float = 2.0
-  repeats: int = 1
+
+  def with_mesh(self, **changes: Any) -> 'Strategy':
+    return dataclasses.replace(self, mesh=dataclasses.replace(self.mesh, **changes))
+
+  @functools.cached_property
+  def sizes(self) -> dict[str, int]:
+    return self.mesh.axis_sizes
 
   @functools.cached_property
   def tokens(self) -> float:
@@ -80,13 +81,13 @@ class Strategy:
 
   @functools.cached_property
   def stages(self) -> int:
-    return self.size([PIPELINE])
+    return self.sizes[PIPELINE]
 
   @functools.cached_property
   def placement(self) -> Placement:
     """The pipeline placement of the model's largest stack."""
     stacks = (placement.kinds for placement in self.workload.blueprint.placements.values())
-    pipeline = Pipeline(self.stages, self.repeats, self.accumulation_steps)
+    pipeline = Pipeline(self.stages, self.mesh.pipeline_repeats, self.accumulation_steps)
     return Placement.of(max(stacks, key=len, default=()), pipeline)
 
   @functools.cached_property
@@ -130,7 +131,7 @@ class Strategy:
     # Gradients that are not accumulated stay in the dtype that the weights were cast to.
     if self.accumulation_steps == self.stages == 1:
       gradients = sum(self._in_use(spec) / self.size(_gathered_over(spec)) for spec in work.trained)
-    replicas = self.sizes['data'] if self.zero1 else 1
+    replicas = self.sizes['data'] if self.mesh.zero1 else 1
     optimizer = work.optimizer_share * self.trained_bytes / replicas
     return State(sum(map(self._stored, work.blueprint.weights.values())), optimizer, gradients)
 
@@ -184,13 +185,16 @@ class Strategy:
     return sum(map(self._in_use, self.workload.blueprint.weights.values()))
 
   def size(self, mesh_axes: Sequence[str]) -> int:
-    return math.prod([self.sizes.get(axis, 1) for axis in mesh_axes])
+    return math.prod([self.sizes[axis] for axis in mesh_axes])
 
   def transfer(self, size: float, axes: Sequence[str]) -> Transfer:
     """A transfer of this many bytes to the devices along these mesh axes."""
     per_node = Gpu.per_node if isinstance(self.chip, Gpu) else None
-    extents = tuple((self.slices.get(axis, 1), self.size([axis])) for axis in MESH_AXES)
-    return Transfer(size, self.size(axes), False, _nodes_spanned(extents, tuple(axes), per_node))
+    return Transfer(size, self.size(axes), False, _nodes_spanned(self._grid, tuple(axes), per_node))
+
+  @functools.cached_property
+  def _grid(self) -> tuple[int, ...]:
+    return (*named_sizes(self.mesh.dcn_shape).values(), *named_sizes(self.mesh.ici_shape).values())
 
   @functools.cached_property
   def _shards(self) -> dict[str | None, int]:
@@ -214,10 +218,12 @@ def _gathered_over(spec: WeightSpec) -> tuple[str, ...]:
 
 
 @functools.cache
-def _nodes_spanned(extents: _Extents, axes: tuple[str, ...], per_node: int | None) -> int:
-  """How many nodes a group of devices along `axes` spans. With no `per_node`, a slice is a node."""
-  across, within = [count for count, _ in extents], [size // count for count, size in extents]
-  per_slice = math.prod(within)
-  nodes = np.arange(per_slice * math.prod(across)) // min(per_slice, per_node or per_slice)
+def _nodes_spanned(grid: tuple[int, ...], axes: tuple[str, ...], per_node: int | None) -> int:
+  """How many nodes a group of devices along `axes` spans. With no `per_node`, a slice is a node.
+
+  `grid` has the size of each mesh axis across slices, and then the size of each within a slice.
+  """
+  per_slice = math.prod(grid[len(MESH_AXES) :])
+  nodes = np.arange(math.prod(grid)).reshape(grid) // min(per_slice, per_node or per_slice)
   group = tuple(slice(None) if axis in axes else 0 for axis in MESH_AXES)
-  return len(np.unique(nodes.reshape(*across, *within)[group * 2]))
+  return len(np.unique(nodes[group * 2]))

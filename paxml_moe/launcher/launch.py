@@ -80,7 +80,7 @@ class Launch:
     job = Job(self._experiment, self.flags.overrides, conventions, model_only)
     job.log_warnings()
     mesh = job.task.mesh
-    if mesh.zero1 and 'ZERO1' in job.overrides.given and not mesh.has_axis('data'):
+    if mesh.zero1 and 'ZERO1' in job.overrides.given and mesh.axis_sizes['data'] == 1:
       raise UserError(
         'ZERO1 shards the optimizer over the data axis, and this mesh has none. Add one, as in '
         "--fdl.ICI_MESH_SHAPE=\"{'data': 2, 'fsdp': -1}\"."

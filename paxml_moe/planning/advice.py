@@ -1,5 +1,6 @@
 """For a step that does not fit: where its memory goes, and what would help."""
 
+import dataclasses
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -8,8 +9,9 @@ from paxml_moe.config.job import Job
 from paxml_moe.cost_model import tuning
 from paxml_moe.cost_model.auto_policy import AutoPolicy
 from paxml_moe.cost_model.setting import Setting
+from paxml_moe.cost_model.strategy import Strategy
 from paxml_moe.program import Program
-from paxml_moe.sharding.mesh import row_divisions
+from paxml_moe.sharding.mesh import named_sizes, row_divisions
 from paxml_moe.utils.formatting import format_bytes, format_table
 
 _PARTS = {
@@ -46,21 +48,21 @@ def as_flag(knob: str, value: Any) -> str:
 
 def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
   """Possible changes to the job, each as (estimated bytes saved, flag or description)."""
-  strategy, sizes, rows = setting.strategy, setting.strategy.sizes, setting.strategy.rows
+  strategy, ici = setting.strategy, named_sizes(setting.strategy.mesh.ici_shape)
 
-  def saved_by(**changes: Any) -> float:
-    return setting.peak_bytes - setting.with_strategy(**changes).peak_bytes
+  def saved_by(other: Strategy, **changes: Any) -> float:
+    changed = dataclasses.replace(setting, strategy=dataclasses.replace(other, **changes))
+    return setting.peak_bytes - changed.peak_bytes
 
-  if sizes['data'] > 1:
-    yield saved_by(zero1=True), '--fdl.ZERO1=True'
-    across = strategy.slices.get('data', 1)  # Only devices within a slice can move to fsdp.
-    merged = {**sizes, 'data': across, 'fsdp': sizes['fsdp'] * sizes['data'] // across}
-    yield saved_by(sizes=merged), "Give the data axis's devices to fsdp"
-  doubled = {**sizes, 'fsdp': 2 * sizes['fsdp']}
-  yield saved_by(sizes=doubled, rows=2 * rows), 'A TOPOLOGY twice as large, with twice the fsdp'
+  if strategy.sizes['data'] > 1:
+    yield saved_by(strategy.with_mesh(zero1=True)), '--fdl.ZERO1=True'
+    merged = strategy.with_mesh(ici_shape=ici | {'data': 1, 'fsdp': ici['fsdp'] * ici['data']})
+    yield saved_by(merged), "Give the data axis's devices to fsdp"
+  doubled, rows = strategy.with_mesh(ici_shape=ici | {'fsdp': 2 * ici['fsdp']}), strategy.rows
+  yield saved_by(doubled, rows=2 * rows), 'A TOPOLOGY twice as large, with twice the fsdp'
   steps = 2 * strategy.accumulation_steps
-  if rows % steps == 0 and all(rule.holds(sizes) for rule in row_divisions(rows, steps)):
-    yield saved_by(accumulation_steps=steps), f'--fdl.GRADIENT_ACCUMULATION_STEPS={steps}'
+  if rows % steps == 0 and not strategy.mesh.misfit(row_divisions(rows, steps)):
+    yield saved_by(strategy, accumulation_steps=steps), f'--fdl.GRADIENT_ACCUMULATION_STEPS={steps}'
   has_moments = getattr(job.experiment, 'OPTIMIZER', None) in ('adamw', 'muon')
   if has_moments and getattr(job.experiment, 'MOMENT_DTYPE', None) == 'float32':
     yield setting.memory.optimizer / 2, '--fdl.MOMENT_DTYPE=bfloat16'

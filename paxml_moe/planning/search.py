@@ -5,8 +5,8 @@ import contextlib
 import dataclasses
 import operator
 import shlex
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from paxml_moe.config.job import Job
 from paxml_moe.cost_model import tuning
@@ -29,8 +29,7 @@ _SHORTLIST = 8  # How many meshes are tuned for each number of stages and of mic
 _MAX_BUBBLE = 1 / 3  # The most of a step that a pipeline may idle, unless the user set the mesh.
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
   knobs: Mapping[str, Any]
   setting: Setting
 
@@ -60,15 +59,9 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     job.program(num_devices)  # Building the program may raise an error that names the bad size.
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
 
-  def knobs_for(mesh: MeshLayout, steps: int, repeats: int) -> dict[str, Any]:
-    changed: dict[str, Any] = {}
-    changed |= {'DCN_MESH_SHAPE': mesh.dcn_shape} if mesh.dcn_shape != own.dcn_shape else {}
-    changed |= {'PIPELINE_REPEATS': repeats} if repeats != own.pipeline_repeats else {}
-    return {'ICI_MESH_SHAPE': mesh.ici_shape, **changed, 'GRADIENT_ACCUMULATION_STEPS': steps}
-
   # Clear MOE_CHUNK_EXPERTS for tracing: it may not divide the first mesh's experts per device.
   free = {} if 'MOE_CHUNK_EXPERTS' in fixed else {'MOE_CHUNK_EXPERTS': None}
-  first = job.with_knobs(knobs_for(*splits[0], splits[0][0].pipeline_repeats) | free)
+  first = job.with_knobs(_mesh_knobs(*splits[0], own) | free)
   program = first.program(num_devices)
   given = Setting.of(program, first.experiment, data.batch_fields(program.limits))
   auto = program.auto_policy if isinstance(program.auto_policy, AutoPolicy) else None
@@ -76,36 +69,22 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   fixed |= {'CHECKPOINT_POLICY'} if auto else set()
   dispatches = [None] if not blueprint.routers else list(_dispatches(job, chip, fixed))
 
-  def strategy_of(mesh: MeshLayout, steps: int) -> Strategy:
-    sizes = mesh.sizes(num_devices)
-    return dataclasses.replace(
-      given.strategy,
-      chip=chip,
-      sizes=sizes,
-      accumulation_steps=steps,
-      zero1=sizes['data'] > 1 and (own.zero1 or 'ZERO1' not in fixed),
-      dispatch=dispatches[0],
-      slices=named_sizes(mesh.dcn_shape),
-      repeats=mesh.pipeline_repeats if PIPELINE in sizes else 1,
-    )
-
+  base = dataclasses.replace(given.strategy, chip=chip, dispatch=dispatches[0])
+  options = (dataclasses.replace(base, mesh=mesh, accumulation_steps=n) for mesh, n in splits)
   chunk = given.chunk_experts or 1
-  options = [(mesh, strategy_of(mesh, steps)) for mesh, steps in splits]
-  options = [option for option in options if max(option[1].local_experts, chunk) % chunk == 0]
+  options = (option for option in options if max(option.local_experts, chunk) % chunk == 0)
+  is_asked_for = 'ICI_MESH_SHAPE' in fixed or named_sizes(own.dcn_shape)[PIPELINE] > 1
   found = []
-  for mesh, strategy in _shortlist(options, own):
-    sizes, steps = strategy.sizes, strategy.accumulation_steps
+  for strategy in _shortlist(options, own):
     if strategy.stages > 1 and 'PIPELINE_REPEATS' not in fixed:
       strategy = _with_best_repeats(strategy)
-    is_asked_for = 'ICI_MESH_SHAPE' in fixed or named_sizes(own.dcn_shape)[PIPELINE] > 1
     if strategy.placement.bubble > _MAX_BUBBLE and not is_asked_for:
       continue
     # With no expert axis no token leaves its device, so the dispatches are all alike.
-    for dispatch in dispatches if sizes['expert'] > 1 else dispatches[:1]:
+    for dispatch in dispatches if strategy.sizes['expert'] > 1 else dispatches[:1]:
       start = dataclasses.replace(given, strategy=dataclasses.replace(strategy, dispatch=dispatch))
       setting = auto.tuned(start, fixed) if auto else tuning.tuned(start, fixed)
-      knobs = knobs_for(mesh, steps, max(strategy.repeats, mesh.pipeline_repeats))
-      knobs |= {'ZERO1': strategy.zero1} if strategy.zero1 != own.zero1 else {}
+      knobs = _mesh_knobs(strategy.mesh, strategy.accumulation_steps, own)
       knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
       for name, value in tuning.knobs_of(setting).items():
         knobs |= {} if name in fixed or value == getattr(job.experiment, name) else {name: value}
@@ -117,23 +96,32 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   return sorted(found, key=operator.attrgetter('setting.step_seconds', 'setting.peak_bytes'))
 
 
+def _mesh_knobs(mesh: MeshLayout, steps: int, own: MeshLayout) -> dict[str, Any]:
+  """The knobs that give a job this mesh in place of its `own`, and so many microbatches."""
+  fields = {'DCN_MESH_SHAPE': 'dcn_shape', 'PIPELINE_REPEATS': 'pipeline_repeats', 'ZERO1': 'zero1'}
+  changed = (knob for knob, name in fields.items() if getattr(mesh, name) != getattr(own, name))
+  others = {knob: getattr(mesh, fields[knob]) for knob in changed}
+  return {'ICI_MESH_SHAPE': mesh.ici_shape, **others, 'GRADIENT_ACCUMULATION_STEPS': steps}
+
+
 def _splits(
   job: Job, blueprint: Blueprint, num_devices: int, fixed: Collection[str]
 ) -> Iterator[tuple[MeshLayout, int]]:
   """Each mesh that divides the model's sizes, with each valid number of microbatches."""
-  own, rows = job.task.mesh, job.train_input.batch_size
+  own, rows, divisions = job.task.mesh, job.train_input.batch_size, blueprint.divisions
   counts = [job.task.train.accumulation_steps]
   if 'GRADIENT_ACCUMULATION_STEPS' not in fixed:
     counts = [n for n in range(1, _MAX_ACCUMULATION_STEPS + 1) if rows % n == 0]
   for mesh in _meshes(own, blueprint, num_devices, fixed):
-    sizes = mesh.sizes(num_devices)
-    if 'ZERO1' in fixed and own.zero1 and sizes['data'] == 1:
+    sizes = mesh.axis_sizes
+    if mesh.misfit(divisions) or ('ZERO1' in fixed and own.zero1 and sizes['data'] == 1):
       continue
-    if sizes['expert'] > named_sizes(mesh.dcn_shape)['expert'] and not blueprint.routers:
+    if 'expert' in mesh.ici_shape and not blueprint.routers:
       continue  # In a dense model, the expert axis would act just as FSDP does.
+    mesh = mesh if 'ZERO1' in fixed else dataclasses.replace(mesh, zero1=sizes['data'] > 1)
     for count in counts:
-      has_enough_microbatches = mesh.pipeline_repeats == 1 or count >= sizes.get(PIPELINE, 1)
-      if has_enough_microbatches and all(rule.holds(sizes) for rule in row_divisions(rows, count)):
+      has_enough_microbatches = mesh.pipeline_repeats == 1 or count >= sizes[PIPELINE]
+      if has_enough_microbatches and not mesh.misfit(row_divisions(rows, count)):
         yield mesh, count
 
 
@@ -148,43 +136,31 @@ def _meshes(
   repeats = own.pipeline_repeats if 'PIPELINE_REPEATS' in fixed else 1
   for dcn in across:
     start = dataclasses.replace(own, dcn_shape=dcn, pipeline_repeats=repeats)
-    room = max(min(layers, _MAX_STAGES) // named_sizes(dcn)[PIPELINE], 1)
-    stages = [n for n in range(1, room + 1) if num_devices // slices % n == 0]
     if 'ICI_MESH_SHAPE' in fixed:
-      stages = [start.sizes(num_devices).get(PIPELINE, 1) // named_sizes(dcn)[PIPELINE]]
-    for count in stages:
-      piped = dataclasses.replace(start, ici_shape={PIPELINE: count})
-      for shape in piped.working_shapes(num_devices, blueprint.divisions):
-        mesh = dataclasses.replace(start, ici_shape=shape)
-        if 'ICI_MESH_SHAPE' not in fixed or mesh.sizes(num_devices) == start.sizes(num_devices):
-          yield mesh
-
-
-def _shortlist(
-  options: list[tuple[MeshLayout, Strategy]], own: MeshLayout
-) -> Iterator[tuple[MeshLayout, Strategy]]:
-  """The meshes worth tuning. Of the many with a pipeline or another DCN shape, only the best."""
-
-  def rank(option: tuple[MeshLayout, Strategy]) -> tuple[bool, float]:
-    setting = Setting(option[1])
-    return not setting.fits, setting.step_seconds
-
-  groups = collections.defaultdict(list)
-  for mesh, strategy in options:
-    if strategy.stages == 1 and mesh.dcn_shape == own.dcn_shape:
-      yield mesh, strategy
+      yield start.resolved(num_devices)
     else:
-      key = str(mesh.dcn_shape), strategy.stages, strategy.accumulation_steps
-      groups[key].append((mesh, strategy))
+      for stages in range(1, max(min(layers, _MAX_STAGES) // named_sizes(dcn)[PIPELINE], 1) + 1):
+        yield from start.reshaped(num_devices, stages)
+
+
+def _shortlist(options: Iterable[Strategy], own: MeshLayout) -> Iterator[Strategy]:
+  """The meshes worth tuning. Of the many with a pipeline or another DCN shape, only the best."""
+  groups = collections.defaultdict(list)
+  for option in options:
+    if option.stages == 1 and option.mesh.dcn_shape == own.dcn_shape:
+      yield option
+    else:
+      groups[str(option.mesh.dcn_shape), option.stages, option.accumulation_steps].append(option)
   for group in groups.values():
-    yield from sorted(group, key=rank)[:_SHORTLIST]
+    ranked = sorted(map(Setting, group), key=lambda plain: (not plain.fits, plain.step_seconds))
+    yield from (setting.strategy for setting in ranked[:_SHORTLIST])
 
 
 def _with_best_repeats(strategy: Strategy) -> Strategy:
   """Picks the fastest PIPELINE_REPEATS. More repeats shrink the bubble, but add traffic."""
   most = min(len(strategy.placement.kinds) // strategy.stages, _MAX_REPEATS)
   most = most if strategy.accumulation_steps >= strategy.stages else 1
-  options = [dataclasses.replace(strategy, repeats=count) for count in range(1, max(most, 1) + 1)]
+  options = [strategy.with_mesh(pipeline_repeats=count) for count in range(1, max(most, 1) + 1)]
   return min(options, key=lambda option: Setting(option).step_seconds)
 
 

@@ -1,10 +1,11 @@
 """The device mesh: its shape as users write it, the checks on it, and its construction."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -63,16 +64,12 @@ class Pipeline:
     return self if divides else dataclasses.replace(self, microbatches=self.stages)
 
 
-@dataclasses.dataclass(frozen=True)
-class Division:
+class Division(NamedTuple):
   """A size that the product of some mesh axes has to divide."""
 
   what: str
   size: int
   axes: tuple[str, ...]
-
-  def holds(self, sizes: Mapping[str, int]) -> bool:
-    return self.size % math.prod(sizes.get(axis, 1) for axis in self.axes) == 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,14 +104,33 @@ class MeshLayout:
       return None
     return topologies.find(self.topology, count_slices(self.dcn_shape))
 
+  def resolved(self, num_devices: int) -> 'MeshLayout':
+    """This layout on so many devices. Its `ici_shape` has no -1, and only the axes above size 1."""
+    ici, num_slices = named_sizes(self.ici_shape), count_slices(self.dcn_shape)
+    fixed = abs(math.prod(ici.values())) * num_slices
+    if num_devices % fixed or (-1 not in ici.values() and num_devices != fixed):
+      slices = f' in each of {num_slices} slices' if num_slices > 1 else ''
+      needed = f'a multiple of {fixed}' if -1 in ici.values() else fixed
+      raise MeshMisfitError(
+        f'The mesh {self.ici_shape}{slices} needs {needed} devices, but there are {num_devices}. '
+        '(--cpu_devices=N simulates N.)'
+      )
+    ici = {axis: size if size > 0 else num_devices // fixed for axis, size in ici.items()}
+    return dataclasses.replace(self, ici_shape={axis: ici[axis] for axis in ici if ici[axis] > 1})
+
+  @functools.cached_property
+  def axis_sizes(self) -> dict[str, int]:
+    """Every axis's size over all slices. It is negative for an axis that is still -1."""
+    ici, dcn = named_sizes(self.ici_shape), named_sizes(self.dcn_shape)
+    return {axis: ici[axis] * dcn[axis] for axis in MESH_AXES}
+
   def sizes(self, num_devices: int) -> dict[str, int]:
-    """Each axis's size over all slices. The pipeline axis is left out if its size is 1."""
-    ici, dcn = self._resolve(num_devices)
-    sizes = {axis: ici[axis] * dcn[axis] for axis in MESH_AXES}
+    """The shape of the mesh on so many devices. It has no pipeline axis if that has size 1."""
+    sizes = self.resolved(num_devices).axis_sizes
     return {axis: size for axis, size in sizes.items() if axis != PIPELINE or size > 1}
 
   def pipeline(self, num_devices: int, microbatches: int) -> Pipeline:
-    stages = named_sizes(self.ici_shape)[PIPELINE] * named_sizes(self.dcn_shape)[PIPELINE]
+    stages = self.axis_sizes[PIPELINE]
     stages = stages if stages > 0 else self.sizes(num_devices).get(PIPELINE, 1)
     return Pipeline(stages, self.pipeline_repeats, microbatches) if stages > 1 else Pipeline()
 
@@ -124,50 +140,52 @@ class MeshLayout:
     size = math.prod(named_sizes(self.ici_shape).values()) * count_slices(self.dcn_shape)
     return size if size > 0 else None
 
-  def has_axis(self, axis: str) -> bool:
-    return any(named_sizes(shape)[axis] != 1 for shape in (self.ici_shape, self.dcn_shape))
+  def misfit(self, divisions: Sequence[Division]) -> str | None:
+    """Describes the first of `divisions` that this `resolved` layout does not divide, if any."""
+    sizes = self.axis_sizes
+    for what, size, axes in divisions:
+      if size % math.prod(sizes[axis] for axis in axes):
+        factors = ' x '.join(f'{axis}={sizes[axis]}' for axis in axes if sizes[axis] > 1)
+        return f'The mesh does not divide {what}: {size} is no multiple of {factors}.'
+    return None
 
   def check(self, num_devices: int, divisions: Sequence[Division]) -> None:
     """Raises unless the mesh fits the devices and `divisions`. The error suggests other meshes."""
     ici = named_sizes(self.ici_shape)
     try:
-      sizes = self.sizes(num_devices)
-    except UserError as error:
-      problem = str(error)
-    else:
-      broken = next((division for division in divisions if not division.holds(sizes)), None)
-      if broken is None:
-        return
-      axes = ' x '.join(f'{axis}={sizes[axis]}' for axis in broken.axes if sizes.get(axis, 1) > 1)
-      problem = f'The mesh does not divide {broken.what}: {broken.size} is no multiple of {axes}.'
+      problem = self.resolved(num_devices).misfit(divisions)
+    except MeshMisfitError as error:
+      problem = error.problem
+    if problem is None:
+      return
 
-    def cost(shape: dict[str, int]) -> tuple[int, float]:
+    def cost(other: MeshLayout) -> tuple[int, float]:
       # Tensor and context parallelism communicate in every layer, so such meshes rank last.
-      distance = sum(abs(math.log2(shape.get(axis, 1) / abs(ici[axis]))) for axis in MESH_AXES)
-      return shape.get('tensor', 1) * shape.get('context', 1), distance
+      shape = named_sizes(other.ici_shape)
+      distance = sum(abs(math.log2(shape[axis] / abs(ici[axis]))) for axis in MESH_AXES)
+      return shape['tensor'] * shape['context'], distance
 
-    nearest = sorted(self.working_shapes(num_devices, divisions), key=cost)[:3]
-    offers = ''.join(f'\n  --fdl.ICI_MESH_SHAPE="{shape}"' for shape in nearest)
+    stages = math.gcd(ici[PIPELINE], num_devices // count_slices(self.dcn_shape))
+    working = (other for other in self.reshaped(num_devices, stages) if not other.misfit(divisions))
+    nearest = sorted(working, key=cost)[:3]
+    offers = ''.join(f'\n  --fdl.ICI_MESH_SHAPE="{other.ici_shape}"' for other in nearest)
     raise MeshMisfitError(
       problem,
       f'These meshes work:{offers}' if offers else f'No mesh of {num_devices} devices works.',
     )
 
-  def working_shapes(self, num_devices: int, divisions: Sequence[Division]) -> list[dict[str, int]]:
-    """Every `ici_shape` with the same pipeline stages that fits the devices and `divisions`."""
-    dcn, others = named_sizes(self.dcn_shape), [axis for axis in MESH_AXES if axis != PIPELINE]
-    per_slice, rest = divmod(num_devices, count_slices(self.dcn_shape))
-    stages = math.gcd(named_sizes(self.ici_shape)[PIPELINE], per_slice)
-    return [
-      {axis: ici[axis] for axis in MESH_AXES if ici[axis] > 1}
-      for factors in (() if rest else _factorizations(per_slice // stages, len(others)))
-      for ici in [dict(zip(others, factors, strict=True), pipeline=stages)]
-      if all(item.holds({axis: ici[axis] * dcn[axis] for axis in ici}) for item in divisions)
-    ]
+  def reshaped(self, num_devices: int, stages: int) -> Iterator['MeshLayout']:
+    """This layout with each `ici_shape` for these devices that has so many pipeline stages."""
+    others = [axis for axis in MESH_AXES if axis != PIPELINE]
+    per_stage, rest = divmod(num_devices, count_slices(self.dcn_shape) * stages)
+    for factors in () if rest else _factorizations(per_stage, len(others)):
+      ici = dict(zip(others, factors, strict=True), pipeline=stages)
+      yield dataclasses.replace(self, ici_shape=ici).resolved(num_devices)
 
   def build(self, devices: Sequence[Any]) -> jax.sharding.Mesh:
     names = tuple(self.sizes(len(devices)))
-    ici, dcn = ([sizes[axis] for axis in names] for sizes in self._resolve(len(devices)))
+    shapes = self.resolved(len(devices)).ici_shape, self.dcn_shape
+    ici, dcn = ([named_sizes(shape)[axis] for axis in names] for shape in shapes)
     grid = np.empty(np.multiply(ici, dcn), object)
     places = itertools.product(*map(range, dcn))
     for place, members in zip(places, _slices(devices, math.prod(dcn)), strict=True):
@@ -180,19 +198,6 @@ class MeshLayout:
     names, sizes = zip(*self.sizes(num_devices).items(), strict=True)
     device, types = self.target and self.target.abstract_device, (AXIS_TYPES[self.mode],)
     return jax.sharding.AbstractMesh(sizes, names, types * len(names), abstract_device=device)
-
-  def _resolve(self, num_devices: int) -> tuple[dict[str, int], dict[str, int]]:
-    ici, dcn = named_sizes(self.ici_shape), named_sizes(self.dcn_shape)
-    num_slices = count_slices(self.dcn_shape)
-    fixed = math.prod(size for size in ici.values() if size > 0) * num_slices
-    if num_devices % fixed or (-1 not in ici.values() and num_devices != fixed):
-      slices = f' in each of {num_slices} slices' if num_slices > 1 else ''
-      needed = f'a multiple of {fixed}' if -1 in ici.values() else fixed
-      raise MeshMisfitError(
-        f'The mesh {self.ici_shape}{slices} needs {needed} devices, but there are {num_devices}. '
-        '(--cpu_devices=N simulates N.)'
-      )
-    return {axis: size if size > 0 else num_devices // fixed for axis, size in ici.items()}, dcn
 
 
 def row_divisions(rows: int, microbatches: int) -> list[Division]:

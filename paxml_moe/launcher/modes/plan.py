@@ -14,6 +14,7 @@ from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.override_flags import as_flags
 from paxml_moe.planning import advice
 from paxml_moe.planning.search import Candidate, candidates
+from paxml_moe.sharding.mesh import named_sizes
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_bytes, format_table
 
@@ -102,7 +103,7 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
     'overrides': as_flags(Overrides(kept, given.edits)) + candidate.flags,
     'pipeline_stages': strategy.stages,
-    'pipeline_repeats': strategy.repeats,
+    'pipeline_repeats': strategy.placement.pipeline.repeats,
     'microbatches': strategy.accumulation_steps,
     'pipeline_bubble': strategy.placement.bubble,
     'checkpoint_policy': tuning.knobs_of(setting)['CHECKPOINT_POLICY'],
@@ -131,9 +132,10 @@ def _token_budget(launch: Launch) -> float:
 def _columns(candidate: Candidate, row: dict[str, Any]) -> dict[str, Any]:
   """A candidate's cells in the printed table, by heading. `row` is its JSON result."""
   setting, strategy, peak = candidate.setting, candidate.setting.strategy, row['peak_hbm_bytes']
-  mesh = [f'{axis} {size} across slices' for axis, size in strategy.slices.items() if size > 1]
+  slices, repeats = named_sizes(strategy.mesh.dcn_shape), row['pipeline_repeats']
+  mesh = [f'{axis} {size} across slices' for axis, size in slices.items() if size > 1]
   mesh += [f'{axis} {size}' for axis, size in row['mesh'].items()]
-  extras = [f'{strategy.repeats} repeats'] * (strategy.repeats > 1) + ['ZeRO-1'] * strategy.zero1
+  extras = [f'{repeats} repeats'] * (repeats > 1) + ['ZeRO-1'] * strategy.mesh.zero1
   chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
   verdict = 'fits' if row['fits'] else 'too much'
   return {
