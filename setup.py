@@ -11,7 +11,6 @@ _JAX_RANGE = '>=0.10.2,<0.13'
 _TOKAMAX = 'tokamax>=0.0.17,<0.0.19; python_version >= "3.12"'
 # Earlier ones can corrupt results on a B200.
 _CUBLAS = 'nvidia-cublas>=13.2; sys_platform == "linux"'
-_TRANSFORMERS = 'transformers>=5.27'  # Parses replies, and needs no PyTorch for that.
 _WANDB = 'wandb>=0.27'  # For finish_timeout.
 
 
@@ -58,6 +57,7 @@ setuptools.setup(
     'tenacity',
     'tensorstore',
     'tokenizers<1',  # From 1.0 on, a Tokenizer no longer encodes or decodes.
+    'transformers>=5.27',  # Only to parse replies and describe tools, which need no PyTorch.
   ],
   extras_require={
     # Each runs NVIDIA GPUs, and compiles for them on any Linux. CUDA 12 suits older drivers too.
@@ -66,8 +66,7 @@ setuptools.setup(
     # libtpu runs TPUs, and compiles for them on any Linux on x86-64.
     'tpu': [f'jax[tpu]{_JAX_RANGE}'],
     'wandb': [_WANDB],
-    'chat': [_TRANSFORMERS],
-    'eval': ['lm-eval>=0.4.13', _TRANSFORMERS],
+    'eval': ['lm-eval>=0.4.13'],
     'dev': [
       'gcp-storage-emulator',
       'matplotlib',
@@ -79,6 +78,6 @@ setuptools.setup(
       'scipy',
       _WANDB,
     ],
-    'oracle': ['torch', 'transformers'],
+    'oracle': ['torch'],
   },
 )

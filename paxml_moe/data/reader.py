@@ -3,8 +3,8 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from paxml_moe import errors
 from paxml_moe.data import batch, orders, packing, records, shuffling
@@ -13,16 +13,9 @@ from paxml_moe.data.sources import base
 Cursor = dict[str, Any]
 
 
-class WeightedCorpus(NamedTuple):
-  """A corpus, and its weight in the mixture."""
-
-  corpus: base.Corpus
-  weight: float
-
-
-def common_fields(parts: Sequence[WeightedCorpus]) -> frozenset[str]:
+def common_fields(corpora: Iterable[base.Corpus]) -> frozenset[str]:
   """The optional fields of a mixture's batches."""
-  each = [part.corpus.batch_fields for part in parts]
+  each = [corpus.batch_fields for corpus in corpora]
   in_any = frozenset().union(*each)
   common = in_any.intersection(*each) | (in_any & {records.ROUTES_FIELD})
   for field in sorted(in_any - common):
@@ -39,39 +32,36 @@ class Reader(Iterator[batch.Batch]):
 
   def __init__(
     self,
-    parts: Sequence[WeightedCorpus],
+    parts: Sequence[base.Corpus],
     spec: orders.OrderSpec,
     limits: batch.ModelLimits,
     conventions: Mapping[str, Any],
+    weights: Sequence[float] = (1,),
     cursor: Cursor | None = None,
   ) -> None:
     """`conventions` holds the reading version and the chat date, which the cursor saves."""
     self._parts, self._spec, self._limits, self._conventions = parts, spec, limits, conventions
     self._fields = common_fields(parts)
-    total = sum(part.weight for part in parts)
-    self._bounds = list(itertools.accumulate(part.weight / total for part in parts[:-1]))
-    self._skipped_before = 0
-    if cursor:
-      self._check(cursor)
-      self._skipped_before = max(0, (cursor['skipped_records'] or 0) - self.skipped_records)
-    self.batches = cursor['batches'] if cursor else 0  # Batches read since the job began.
-    self._inactive = cursor.get('resting', []) if cursor else []
-    states = part_states(cursor) if cursor else []
-    if cursor and len(states) != len(parts):
-      raise errors.UserError('The saved input position is for another number of parts.')
-    states = states or [{'shuffle': number, 'lanes': {}} for number in range(len(parts))]
+    self._bounds = list(itertools.accumulate(weight / sum(weights) for weight in weights[:-1]))
+    unread = [{'shuffle': number, 'lanes': {}} for number in range(len(parts))]
+    cursor = cursor or new_cursor(unread, 0, spec.batch_size, [])
+    self._skipped_before, states = 0, part_states(cursor)
+    self._check(cursor, len(states))
+    self._skipped_before = max(0, (cursor['skipped_records'] or 0) - self.skipped_records)
+    self.batches = cursor['batches']  # Batches read since the job began.
+    self._resting = cursor.get('resting', [])
     self._shuffles = [state['shuffle'] for state in states]
     self._orders = list(map(self._order, parts, states))
 
   @property
   def has_stream(self) -> bool:
     """Whether any part is a stream, of which every host has to read all records."""
-    return not all(isinstance(part.corpus, base.IndexedCorpus) for part in self._parts)
+    return not all(isinstance(part, base.IndexedCorpus) for part in self._parts)
 
   @property
   def skipped_records(self) -> int:
     """The broken records in all the files, and those that streams have met so far."""
-    return self._skipped_before + sum(part.corpus.skipped_records for part in self._parts)
+    return self._skipped_before + sum(part.skipped_records for part in self._parts)
 
   @property
   def epoch(self) -> float:
@@ -89,14 +79,8 @@ class Reader(Iterator[batch.Batch]):
       order.state() | {'shuffle': shuffle}
       for order, shuffle in zip(self._orders, self._shuffles, strict=True)
     ]
-    return {
-      'batches': self.batches,
-      'batch_size': self._spec.batch_size,
-      'skipped_records': self.skipped_records,
-      'resting': self._inactive,
-      **self._conventions,
-      **from_part_states(states),
-    }
+    place = new_cursor(states, self.batches, self._spec.batch_size, self._resting)
+    return place | {'skipped_records': self.skipped_records, **self._conventions}
 
   def __next__(self) -> batch.Batch:
     spec, limits, rows = self._spec, self._limits, self._next_rows()
@@ -104,24 +88,18 @@ class Reader(Iterator[batch.Batch]):
       raise StopIteration
     self.batches += 1
     own = [rows.get(row, []) for row in spec.own_rows]
-    if limits.pairs and any(part.example.rejected_start is None for row in own for part in row):
-      raise errors.UserError("The task needs records with a 'chosen' and a 'rejected' answer.")
     seq_len = spec.row_limit.seq_len
     return packing.assemble(own, seq_len, self._fields, limits.routes, limits.extra_fields)
 
   def count_batches(self) -> int:
     """The number of batches until NUM_EPOCHS ends. The reader cannot be used afterwards."""
-    return -(-sum(order.count_rows() for order in self._orders) // self._spec.batch_size)
+    return -(-self._orders[0].count_rows() // self._spec.batch_size)
 
   def _next_rows(self) -> dict[int, list[packing.Segment]]:
     size, seed, rows = self._spec.batch_size, self._spec.seed, dict[int, list[packing.Segment]]()
     if len(self._orders) == 1:
       return self._orders[0].fill(range(size))
-    if seed is None:
-      for order in self._orders:
-        filled = order.fill(range(len(rows), size))
-        rows |= {row: segments for row, segments in filled.items() if segments}
-      return rows
+    assert seed is not None, 'Evaluation reads the parts of a mixture one by one.'
     wanted = collections.defaultdict(list)
     for row in range(size):
       point = shuffling.low_discrepancy_point(self.batches * size + row, seed)
@@ -130,17 +108,17 @@ class Reader(Iterator[batch.Batch]):
       rows |= self._orders[number].fill(its_rows)
     return rows
 
-  def _order(self, part: WeightedCorpus, state: orders.State) -> orders.Order:
+  def _order(self, part: base.Corpus, state: orders.State) -> orders.Order:
     spec = self._spec
     if spec.seed is not None:
       spec = spec._replace(seed=shuffling.mix(spec.seed, state['shuffle']))
-      if isinstance(part.corpus, base.IndexedCorpus):
-        return orders.Shuffled(part.corpus, spec, state)
-    if state['lanes'] and orders.SHARED not in state['lanes']:
-      raise errors.UserError('The saved input position is for other data.')
-    return orders.Streamed(part.corpus, spec, state)
+      if isinstance(part, base.IndexedCorpus):
+        return orders.Shuffled(part, spec, state)
+    return orders.Streamed(part, spec, state)
 
-  def _check(self, cursor: Cursor) -> None:
+  def _check(self, cursor: Cursor, num_parts: int) -> None:
+    if num_parts != len(self._parts):
+      raise errors.UserError('The saved input position is for another number of parts.')
     if cursor['batch_size'] != self._spec.batch_size:
       raise errors.UserError(
         f'The saved input position is for a global batch of {cursor["batch_size"]} rows, not '
@@ -164,9 +142,15 @@ def part_states(cursor: Cursor) -> list[orders.State]:
   return [part | {'lanes': packers[number]} for number, part in enumerate(parts)]
 
 
-def from_part_states(states: Sequence[orders.State]) -> Cursor:
-  """The cursor's fields for these states: the inverse of `part_states`."""
+def new_cursor(
+  states: Sequence[orders.State], batches: int, batch_size: int, resting: list[orders.State]
+) -> Cursor:
+  """The inverse of `part_states`. `resting` holds the states of corpora of earlier phases."""
   return {
+    'batches': batches,
+    'batch_size': batch_size,
+    'skipped_records': None,
+    'resting': resting,
     'parts': [{key: value for key, value in state.items() if key != 'lanes'} for state in states],
     'lanes': {
       f'{number}/{owner}': packer

@@ -14,9 +14,8 @@ from typing import Any
 from paxml_moe.config import recipe, saved, tree
 from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, explaining_write_errors
 from paxml_moe.jobs.step_log import StepLog
-from paxml_moe.jobs.write_errors import explaining_write_errors
 from paxml_moe.storage import Path, lock, paths, sharing
 from paxml_moe.storage.lease import Lease
 from paxml_moe.storage.mirror import Mirror
@@ -27,8 +26,8 @@ _SETTINGS = 'model_params.txt'
 ROLLBACKS = 'rollbacks.json'
 _PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # The URL schemes that Orbax can write to.
 _OWN_NAMES = (
-  *(saved.FILE_NAME, recipe.FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt', 'run_id.txt'),
-  *('phases.json', 'launches.json', 'progress.jsonl', '.lock', '.lease'),
+  *(saved.FILE_NAME, saved.LAUNCH_FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt'),
+  *('run_id.txt', 'phases.json', 'launches.json', 'progress.jsonl', '.lock', '.lease'),
   *(f'{layer}metrics{old}.jsonl' for layer in ('', 'layer_') for old in ('', '.[0-9]*')),
   *('sampled_completions.jsonl', 'sampled_completions.[0-9]*.jsonl'),
   *('checkpoints', 'rolled_back', 'summaries', 'hangs'),
@@ -103,7 +102,6 @@ class JobFolder:
     self._check_place()
     self.create()
     with contextlib.ExitStack() as held:
-      held.callback(self._forget_lease)
       if processes.from_leader(lambda: self._take(held)) and self.path.is_local:
         paths.bucket_mounts().add(os.path.realpath(self.path.key))
       if (outsider := sharing.first_outsider(self.path)) is not None:
@@ -126,8 +124,7 @@ class JobFolder:
 
   def upload(self) -> None:
     if self._mirror:
-      with explaining_write_errors(self.path):
-        self._mirror.upload()
+      self._mirror.upload()
 
   def write(self, name: str, text: str) -> None:
     """Replaces a file atomically. Only process 0 writes."""
@@ -157,8 +154,8 @@ class JobFolder:
   def write_config(self, job: Job, cpu_devices: int | None = None) -> None:
     """Saves the config as readable text, as a tree for `--exp`, and as a recipe for relaunching."""
     self.write(_SETTINGS, ''.join(f'{path} : {text}\n' for path, text in job.settings().items()))
-    self.write(saved.FILE_NAME, saved.signed(saved.dumps(job.name, job.config), self.path))
-    self.write(recipe.FILE_NAME, saved.signed(recipe.dumps(job, cpu_devices), self.path))
+    self.write(saved.FILE_NAME, saved.signed(saved.encode_tree(job.name, job.config), self.path))
+    self.write(saved.LAUNCH_FILE_NAME, saved.signed(recipe.encode(job, cpu_devices), self.path))
 
   def read_settings(self) -> dict[str, str]:
     text = (self.path / _SETTINGS).read_text()
@@ -206,7 +203,7 @@ class JobFolder:
     if self.path.is_local and os.path.islink(link) and not os.path.isdir(link):
       raise UserError(f'{link} links to {os.readlink(link)}, which is not there. Is it mounted?')
     if self.path.is_local and os.path.islink(link) and self.has_job:
-      original = JobFolder(saved.read(str(self.path / saved.FILE_NAME)).move.old or self.path)
+      original = JobFolder(saved.File(self.path / saved.FILE_NAME).move.old or self.path)
       is_copy = os.path.realpath(original.path.key) != os.path.realpath(self.path.key)
       if is_copy and os.path.realpath(original.checkpoints.key) == os.path.realpath(link):
         raise UserError(
@@ -231,9 +228,6 @@ class JobFolder:
     raise UserError(
       f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
     )
-
-  def _forget_lease(self) -> None:
-    self._lease, self._mirror, self.local = None, None, pathlib.Path(self.path.key)
 
   @contextlib.contextmanager
   def _explaining_refusal(self) -> Iterator[None]:

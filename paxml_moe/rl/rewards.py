@@ -16,7 +16,8 @@ from paxml_moe.rl import functions
 from paxml_moe.rl.episodes import Episode
 
 _LISTS = ('prompts', 'completions', 'completion_ids')
-_HELPERS = ('trainer_state', 'log_metric', 'log_extra')
+_LOGGERS = ('log_metric', 'log_extra')
+_HELPERS = ('trainer_state', *_LOGGERS)
 
 
 class TrainerState(NamedTuple):
@@ -45,7 +46,7 @@ class Rewards:
     for name, function in functions.imported('REWARD', settings.reward):
       name = f'{name}_{len(self._rewards) + 1}' if name in self._rewards else name
       # In jobs of releases 0.1.0 and 0.2.0, all that `**kwargs` gets is still lists.
-      self._rewards[name] = _Reward(name, function, () if conventions > 2 else _HELPERS)
+      self._rewards[name] = _Reward(name, function, _LOGGERS if conventions > 2 else _HELPERS)
     given = settings.reward_weights
     self._weights = np.ones(len(self._rewards)) if given is None else np.array(given, np.float64)
     if self._weights.shape != (len(self._rewards),):

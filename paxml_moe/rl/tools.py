@@ -37,10 +37,8 @@ class Toolbox:
   @functools.cached_property
   def schemas(self) -> list[dict[str, Any]]:
     """The JSON schemas for a chat template, from the functions' type hints and docstrings."""
-    try:
-      from transformers.utils.chat_template_utils import get_json_schema
-    except ImportError:
-      raise errors.UserError("TOOLS needs transformers: pip install 'paxml-moe[chat]'.") from None
+    from transformers.utils.chat_template_utils import get_json_schema  # Slow to import.
+
     tools = self._functions.values()
     try:
       return list(map(get_json_schema, tools))

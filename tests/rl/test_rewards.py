@@ -29,9 +29,10 @@ def test_a_group_with_one_reward_or_none_has_no_advantages():
 
 
 def test_keywords_are_trls_and_in_a_job_of_an_earlier_release_only_lists():
-  def reward(**given):
-    given['log_metric']('size', 3)
-    given['log_extra']('note', 'xy')
+  def reward(log_metric, log_extra, **given):
+    assert all(value[:2] for value in given.values())
+    log_metric('size', 3)
+    log_extra('note', 'xy')
     return [given['Answer'][0] + given['answer'][0], given['trainer_state'].global_step]
 
   assert score(reward) == ({'reward': [8, 5], 'rewards/size': [3, 3]}, {'note': ['x', 'y']})

@@ -1,35 +1,26 @@
 """Training on an indexed corpus: a new shuffle each epoch, with no replay on resuming."""
 
-import functools
 import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
+
+import numpy as np
 
 from paxml_moe import errors
 from paxml_moe.data import records, shuffling
 from paxml_moe.data.orders.backlog import Backlog
-from paxml_moe.data.orders.base import SHARED, End, Order, OrderSpec, State, end_of
-from paxml_moe.data.orders.example_store import ExampleRef, ExampleStore
+from paxml_moe.data.orders.base import SHARED, Order, OrderSpec, State, end_of
+from paxml_moe.data.orders.example_store import ExampleStore
 from paxml_moe.data.packing import QueuedExample, RowPacker, Segment, count_rows
 from paxml_moe.data.sources import base
 
 Row = list[Segment]
 # A corpus counts as small with up to 1,024 examples, or up to 4 for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
-_WORTH_SHARING = 1 << 14  # Rows share one copy of any example that has over this many tokens.
-_INDEXES_AT_ONCE = 1 << 16
-_epoch_key = functools.lru_cache(64)(shuffling.mix)
-
-
-class _Slot(NamedTuple):
-  """A position in the order that a packer reads, before the example at it is loaded."""
-
-  number: int
-  example: int  # The example's index in the corpus.
-  packed: int  # How many of the example's targets were packed before the batch size changed.
-  end: int | None  # The offset in the example at which NUM_EPOCHS ends, or None.
+# How many examples of the order are worked out at once: to pack them, and only to count them.
+_CHUNK, _COUNTING_CHUNK = 256, 1 << 16
 
 
 class Shuffled(Order):
@@ -41,21 +32,21 @@ class Shuffled(Order):
   So there every host tracks all rows, from the examples' lengths alone. Once two rows would be
   duplicates, one packer takes over all rows, and postpones any duplicate to the next batch.
   With NUM_EPOCHS one packer fills all rows from the start, so that they all end in the same batch.
+
+  Packers see only an example's index and length. `fill` replaces the indexes with the examples.
   """
 
   def __init__(self, corpus: base.IndexedCorpus, spec: OrderSpec, state: State) -> None:
     self._spec, self._size, self._seed = spec, len(corpus), spec.seed or 0
-    self._store = ExampleStore(corpus, spec.row_limit)
-    self._holding: dict[int, ExampleRef] = {}  # Each row's last example, which may be unfinished.
+    is_small = self._size <= max(_SMALL, _SMALL_FOR_EACH_ROW * spec.batch_size)
+    self._tracks_all_rows, packers = spec.avoids_duplicates and is_small, state['lanes']
+    self._store = ExampleStore(corpus, spec.row_limit, self._tracks_all_rows or SHARED in packers)
+    self._last, self._last_stop = self._find_end(spec.num_epochs)
     self._backlogs = list(map(Backlog, state.get('backlogs', ())))
     self._postponed = [row for saved in state.get('postponed', ()) for row in self._refitted(saved)]
-    self._end = None if spec.num_epochs is None else self._find_end(spec.num_epochs)
-    is_small = self._size <= max(_SMALL, _SMALL_FOR_EACH_ROW * spec.batch_size)
-    self._tracks_all_rows = spec.avoids_duplicates and is_small
-    packers = state['lanes']
     if SHARED in packers:
       self._open({SHARED: packers[SHARED]})
-    elif self._end:
+    elif spec.num_epochs:
       self._use_one_packer(packers)
     else:
       if state.get('batch_size', spec.batch_size) != spec.batch_size:
@@ -72,49 +63,35 @@ class Shuffled(Order):
   def fill(self, rows: Sequence[int]) -> dict[int, Row]:
     if SHARED in self._packers:
       filled = dict(zip(rows, self._distinct_rows(len(rows)), strict=False))
-    elif not self._tracks_all_rows:
-      return {row: packer.next_row() for row in rows if (packer := self._packers.get(str(row)))}
     else:
-      before = self.state()['lanes']
-      filled = {row: self._packers[str(row)].next_row() for row in rows}
-      if self._has_avoidable_duplicates(list(filled.values())):
+      before = self.state()['lanes'] if self._tracks_all_rows else None
+      filled = {row: packer.next_row() for row in rows if (packer := self._packers.get(str(row)))}
+      if before and self._has_avoidable_duplicates(list(filled.values())):
         message = 'The corpus is small, so rows are now packed in sequence to avoid duplicates.'
         records.notify(message, logging.INFO)
         self._use_one_packer(before)
         return self.fill(rows)
     own = filled.keys() & self._spec.own_rows
-    wanted = self._store.ahead.prefetching(part.example for row in own for part in filled[row])
-    holding = {index: self._store.hold(index) for index in wanted}
+    examples = self._store.batch(
+      {segment.example for row in own for segment in filled[row]},
+      (packer.entry.example for packer in self._packers.values() if packer.entry),
+    )
     for row in own:
-      held = [holding[segment.example] for segment in filled[row]]
-      filled[row] = [
-        Segment(ref.example, *segment[1:]) for ref, segment in zip(held, filled[row], strict=True)
-      ]
-      self._holding |= {row: held[-1]} if held else {}
-    self._store.release()
+      filled[row] = [Segment(examples[index], start, stop) for index, start, stop in filled[row]]
     return filled
 
   def count_rows(self) -> int:
-    assert self._end
     epoch, place, offset = self._packers[SHARED].cursor()
-    first, shift = self._count((epoch, place)), sum(backlog.done for backlog in self._backlogs)
-    # Only examples in a backlog or at the end are partly packed. The others are counted in bulk.
-    bulk_start = max(first + 1, sum(map(len, self._backlogs)))
-    bulk_stop = max(self._count(self._end[0]) - shift, bulk_start)
+    first = self._count((epoch, place))
 
-    def one_by_one(start: int, stop: float) -> Iterator[tuple[int, bool]]:
-      for entry in self._entries(1, True, 1, divmod(start, self._size)):
-        if (count := self._count(entry.position)) >= stop:
-          return
-        packed = max(entry.start, offset * (count == first))
-        yield max(entry.stop - packed, 0), entry.is_running_text
+    def unpacked() -> Iterator[tuple[int, bool]]:
+      for counts, indexes, packed, is_last in self._chunks(first, _COUNTING_CHUNK):
+        targets, is_running_text = self._store.lengths(indexes)
+        starts = np.maximum(packed, offset * (counts == first))
+        left = np.where(is_last, self._last_stop, targets) - starts
+        yield from _zipped(left.clip(0), is_running_text)
 
-    examples = itertools.chain(
-      one_by_one(first, bulk_start),
-      itertools.chain.from_iterable(self._lengths(bulk_start + shift, bulk_stop + shift)),
-      one_by_one(bulk_stop, math.inf),
-    )
-    return len(self._postponed) + count_rows(examples, self._spec.row_limit.seq_len)
+    return len(self._postponed) + count_rows(unpacked(), self._spec.row_limit.seq_len)
 
   def state(self) -> State:
     rest = {
@@ -127,13 +104,10 @@ class Shuffled(Order):
   @property
   def epochs_done(self) -> float:
     """Epochs by examples read. A host that tracks only its own rows assumes the rest keep pace."""
-    num_epochs, packers = self._spec.num_epochs, self._packers
+    num_epochs, packers, stride = self._spec.num_epochs, self._packers, self._stride
     if num_epochs and not self._postponed and packers[SHARED].unfinished_entry() is None:
       return num_epochs
-    stride = 1 if SHARED in packers else self._spec.batch_size
-    each = [
-      self._count(packer.cursor()) // stride + packer.fraction_packed for packer in packers.values()
-    ]
+    each = [self._count(p.cursor()) // stride + p.fraction_packed for p in packers.values()]
     done = sum(backlog.done for backlog in self._backlogs) + stride * sum(each) / max(len(each), 1)
     return min(done / self._size, num_epochs or math.inf)
 
@@ -141,17 +115,9 @@ class Shuffled(Order):
     return cursor[0] * self._size + cursor[1]
 
   def _open(self, cursors: dict[str, list[int]]) -> None:
-    is_shared = SHARED in cursors
-    entries = functools.partial(
-      self._entries,
-      1 if is_shared else self._spec.batch_size,
-      is_shared or self._tracks_all_rows,
-      len(cursors),
-    )
+    self._stride = 1 if SHARED in cursors else self._spec.batch_size
     seq_len = self._spec.row_limit.seq_len
-    self._packers = {
-      name: RowPacker(entries, cursor, seq_len, True) for name, cursor in cursors.items()
-    }
+    self._packers = {name: RowPacker(self._entries, at, seq_len) for name, at in cursors.items()}
 
   def _use_one_packer(self, packers: dict[str, list[int]]) -> None:
     self._put_in_backlog(packers)
@@ -161,54 +127,51 @@ class Shuffled(Order):
     if cursors := [(self._count(cursor), cursor[2]) for cursor in packers.values()]:
       self._backlogs.append(Backlog(cursors))
 
-  def _entries(
-    self, stride: int, by_index: bool, packers: int, start: base.Position
-  ) -> Iterator[QueuedExample]:
-    def to_read(slot: _Slot) -> int | None:
-      return None if by_index and self._store.has_length(slot.example) else slot.example
+  def _entries(self, start: base.Position) -> Iterator[QueuedExample]:
+    def to_read(slot: tuple[int, ...]) -> int | None:
+      return None if self._store.has_length(slot[1]) else slot[1]
 
-    slots, length = self._slots(self._count(start), stride), self._spec.row_limit.seq_len
-    for count, index, packed, end in self._store.ahead.prefetching(slots, to_read, packers, length):
-      example: int | records.Example = index
-      if by_index:
-        stop, is_running_text = self._store.length(index)
-      else:
-        example = (held := self._store.hold(index, _WORTH_SHARING)).example
-        stop, is_running_text = len(held.example.input_ids) - 1, held.example.is_running_text
-      stop = stop if end is None else end
-      yield QueuedExample(divmod(count, self._size), example, packed, stop, is_running_text)
+    slots = (slot for chunk in self._chunks(self._count(start), _CHUNK) for slot in _zipped(*chunk))
+    readers, seq_len = len(self._packers), self._spec.row_limit.seq_len
+    ahead = self._store.ahead.prefetching(slots, to_read, readers, seq_len)
+    for count, index, packed, is_last in ahead:
+      targets, is_running_text = self._store.length(index)
+      stop = self._last_stop if is_last else targets
+      yield QueuedExample(divmod(count, self._size), index, packed, stop, is_running_text)
 
-  def _slots(self, first: int, stride: int) -> Iterator[_Slot]:
-    for count in itertools.count(first, stride):
-      true_count, packed, is_behind, end = count, 0, False, None
+  def _chunks(self, first: int, size: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """A packer's examples from number `first` of its order on, as arrays of up to `size`.
+
+    Yields their numbers, their indexes in the corpus, how many of their targets were packed before
+    the batch size changed, and whether each is the example in which NUM_EPOCHS ends.
+    """
+    for start in itertools.count(first, size * self._stride):
+      counts = in_epochs = start + self._stride * np.arange(size)
+      packed, is_behind = np.zeros(size, int), np.zeros(size, bool)
       for backlog in reversed(self._backlogs):
-        is_behind |= true_count < len(backlog)
-        true_count, offset = backlog.earlier(true_count)
-        packed = max(packed, offset)
-      epoch, place = divmod(true_count, self._size)
-      if self._end and (epoch, place) >= self._end[0]:
-        if (epoch, place) == self._end[0]:
-          end = self._end[1]
-        elif is_behind:
-          continue
-        else:
-          return
-      index = shuffling.permute(place, self._size, _epoch_key(self._seed, epoch))
-      yield _Slot(count, index, packed, end)
+        is_behind |= in_epochs < backlog.size
+        in_epochs, offsets = backlog.earlier(in_epochs)
+        packed = np.maximum(packed, offsets)
+      indexes = shuffling.shuffled_epochs(in_epochs, self._size, self._seed)
+      is_read = in_epochs <= self._last
+      yield tuple(array[is_read] for array in (counts, indexes, packed, in_epochs == self._last))
+      if not (is_read | is_behind).all():  # Within a backlog, earlier examples may follow.
+        return
 
-  def _lengths(self, start: int, stop: int) -> Iterator[Iterator[tuple[int, bool]]]:
-    """The lengths of the examples from `start` to `stop` of the shuffled epochs, in chunks."""
-    while start < stop:
-      epoch, place = divmod(start, self._size)
-      count = min(stop - start, self._size - place, _INDEXES_AT_ONCE)
-      key = _epoch_key(self._seed, epoch)
-      yield self._store.lengths(shuffling.permute_range(place, place + count, self._size, key))
-      start += count
+  def _find_end(self, num_epochs: float | None) -> tuple[float, int]:
+    """The number in the shuffled epochs of the last example, and the offset at which it ends."""
+    if num_epochs is None:
+      return math.inf, 0
 
-  def _find_end(self, num_epochs: float) -> End:
-    tokens, start = self._store.measure(), int(num_epochs) * self._size
-    last_epoch = itertools.chain.from_iterable(self._lengths(start, start + self._size))
-    return end_of(num_epochs, last_epoch, tokens)
+    def last_epoch() -> Iterator[tuple[int, bool]]:
+      counts = range(int(num_epochs) * self._size, int(num_epochs + 1) * self._size)
+      for start in counts[::_COUNTING_CHUNK]:
+        chunk = np.arange(start, min(start + _COUNTING_CHUNK, counts.stop))
+        indexes = shuffling.shuffled_epochs(chunk, self._size, self._seed)
+        yield from _zipped(*self._store.lengths(indexes))
+
+    position, offset = end_of(num_epochs, last_epoch(), self._store.measure())
+    return self._count(position), offset
 
   def _distinct_rows(self, count: int) -> list[Row]:
     rows: dict[tuple[Segment, ...], Row] = {}
@@ -229,7 +192,7 @@ class Shuffled(Order):
     if len(set(map(tuple, rows))) == len(rows) and not any(
       first.example == other.example
       and 2 * (first.stop - other.start) > seq_len
-      and self._store.length(first.example, keep=False)[0] >= len(rows) * seq_len
+      and self._store.length(first.example)[0] >= len(rows) * seq_len
       for first, other in itertools.pairwise(alone)
     ):
       return False
@@ -238,7 +201,7 @@ class Shuffled(Order):
       start = max(segment.start, reached.stop if reached.example == segment.example else 0)
       if segment.stop > start:
         covered, reached = covered + segment.stop - start, segment
-    targets = (self._store.length(index, keep=False)[0] for index in range(self._size))
+    targets = (self._store.length(index)[0] for index in range(self._size))
     return any(total > covered for total in itertools.accumulate(targets))
 
   def _refitted(self, saved: Sequence[Sequence[int]]) -> list[Row]:
@@ -252,3 +215,7 @@ class Shuffled(Order):
       return [row]
     cuts = ((index, at, stop) for index, start, stop in row for at in range(start, stop, seq_len))
     return [[Segment(index, at, min(at + seq_len, stop))] for index, at, stop in cuts]
+
+
+def _zipped(*arrays: np.ndarray) -> Iterator[Any]:
+  return zip(*(array.tolist() for array in arrays), strict=True)

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from paxml_moe import errors
-from paxml_moe.data import cache, documents, files, formats, parsing, records
+from paxml_moe.data import cache, files, formats, parsing, records
 from paxml_moe.data.formats import json_records, text
 from paxml_moe.data.sources import base, read_ahead
 
@@ -40,14 +40,14 @@ class FileSource(base.Source):
       self.files,
       parser.settings,
       lambda folder: self._index(parser, folder) | {'row_limit': row_limit},
-      lambda summary: not summary['masked_examples'] or summary['row_limit'] == row_limit,
+      lambda built: 'long_examples' not in built['used_options'] or built['row_limit'] == row_limit,
     ) as (folder, summary):
       for warning in summary['warnings']:
         records.notify(warning)
       records.notify(self._describe(summary, parser.options), logging.INFO)
       if (folder / 'copy').stat().st_size:
         cache.announce(folder, f'An uncompressed copy of {self.name}')
-      return _FileCorpus(self.files, parser, folder, summary)
+      return _FileCorpus(self, parser, folder, summary)
 
   def scan(self, parser: parsing.Parser, survey: parsing.Survey) -> Iterator[records.Example]:
     for file in self.files:
@@ -83,7 +83,6 @@ class FileSource(base.Source):
       'skipped': survey.skipped,
       'warnings': survey.warnings,
       'layouts': layouts,
-      'masked_examples': survey.masked_examples,
       'facts': survey.describe(),
       'used_options': sorted(survey.used_options),
     }
@@ -121,8 +120,7 @@ def fingerprint(corpus: Sequence[files.DataFile]) -> str:
 
 def _as_json(parsed: parsing.Parsed) -> bytes:
   content = parsed.document.content
-  decoded = content._asdict() if isinstance(content, documents.Pair) else {}
-  decoded = {'text': content} if isinstance(content, str) else decoded
+  decoded = {'text': content} if isinstance(content, str) else {}  # The field may hold bytes.
   return orjson.dumps(parsed.fields | decoded, _binary_as_base64)
 
 
@@ -132,18 +130,14 @@ def _binary_as_base64(value: Any) -> str:
 
 class _FileCorpus(base.IndexedCorpus):
   def __init__(
-    self,
-    corpus: Sequence[files.DataFile],
-    parser: parsing.Parser,
-    folder: pathlib.Path,
-    summary: dict[str, Any],
+    self, source: FileSource, parser: parsing.Parser, folder: pathlib.Path, summary: dict[str, Any]
   ) -> None:
-    self._files, self._parser, self._folder = corpus, parser, folder
-    self.is_remote = any(file.path.is_in_bucket for file in corpus)
+    self._files, self._parser, self._folder = source.files, parser, folder
+    self.is_remote = any(file.path.is_in_bucket for file in self._files)
     self._layouts, self._size = summary['layouts'], summary['documents']
     self.batch_fields, self.skipped_records = frozenset(summary['batch_fields']), summary['skipped']
     self.used_options = frozenset(summary['used_options'])
-    self.cache_key = ([(file.name, file.version) for file in corpus], parser.settings)
+    self.cache_key = ([(file.name, file.version) for file in self._files], parser.settings)
     self._index, self._copy = (cache.OpenFile(folder / name) for name in ('index', 'copy'))
     decoder = json_records.decoder_for(parser.options)
     self._decode_json = functools.partial(json_records.decode, decoder=decoder, is_checked=True)

@@ -73,12 +73,8 @@ class ReplyParser:
 
 
 def _parsed(text: str, template: Any, prompt: str, tools: Any) -> dict[str, Any] | None:
-  try:
-    from transformers.utils.chat_parsing import ResponseParser
-  except ImportError:
-    raise errors.UserError(
-      "Parsing this model's replies needs transformers: pip install 'paxml-moe[chat]'."
-    ) from None
+  from transformers.utils.chat_parsing import ResponseParser  # Slow to import.
+
   try:
     ResponseParser(template, prefix='')
   except (ValueError, TypeError) as error:
