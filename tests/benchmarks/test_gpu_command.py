@@ -122,7 +122,7 @@ def test_the_tables_give_the_ratios_and_flag_a_fallback(fallbacks):
 
 @pytest.mark.slow
 def test_the_whole_rehearsal(tmp_path):
-  pytest.importorskip('transformers')
+  pytest.importorskip('torch')
   pytest.importorskip('peft')
   argv = [sys.executable, '-m', 'benchmarks.gpu', '--toy', 'all', '--profile']
   ended = subprocess.run(

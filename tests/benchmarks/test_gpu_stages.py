@@ -129,7 +129,7 @@ def test_the_sweep_fails_a_loss_that_is_as_far_off_as_tf32_would_be(tmp_path):
 class TestTransformersSide:
   @pytest.fixture
   def build(self, tmp_path):
-    pytest.importorskip('transformers')
+    pytest.importorskip('torch')
     from benchmarks.gpu import their_step
 
     def build(remat=False, variant='', **changes):

@@ -1,12 +1,11 @@
 """Sampled ids become messages, as transformers parses them."""
 
 import pytest
+import transformers
 
 from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
 from tests.data import chats
-
-transformers = pytest.importorskip('transformers')
 
 CHANNELS = {
   'defaults': {'role': 'assistant'},

@@ -174,7 +174,6 @@ def test_an_altered_launch_gives_way_to_the_saved_config(change):
 
 @pytest.mark.parametrize('flag', ['TOOLS', 'datasets[0].toolbox.tools'])
 def test_anothers_tools_are_not_imported(flag, become_someone_else):
-  pytest.importorskip('transformers')
   players.write_files()
   knobs = players.KNOBS | {'REWARD': 'rewards.py:vowels', 'REWARD_WEIGHTS': None}
   listed = dict.fromkeys(['TOOLS', flag], f'[{knobs["TOOLS"]}]')

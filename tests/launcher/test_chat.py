@@ -75,7 +75,6 @@ def test_a_reply_is_what_decode_gives_and_the_loop_compiles_once(chat, tokenizer
 
 
 def test_pieces_are_whole_harmless_characters_and_the_history_has_no_reasoning(chat):
-  pytest.importorskip('transformers')
   replies = ['<think>a</think>é\x1b€<|end|>', 'b<|end|>']
   ended, prompts = chat('x\n\ny\r\n', replies, MAX_DECODE_STEPS=30, MAX_SEQ_LEN=64)
   assert ended.out == '<think>a</think>é\\x1b€\n\nb\n' and 'cut off' not in ended.err

@@ -15,7 +15,6 @@ REINFORCE = f'--exp={EXAMPLE}:Reinforce'
 
 
 def test_grpo_teaches_a_model_to_call_a_calculator_and_resumes_after_a_kill(tmp_path):
-  pytest.importorskip('transformers')
   runpy.run_path(str(EXAMPLE), run_name='__main__')
   harness.launch('imitated', f'--exp={EXAMPLE}:Imitate')
 

@@ -14,8 +14,6 @@ from tests.jobs import harness
 from tests.rl import players
 from tests.rl.players import AB, ASSISTANT, END, KNOBS, TOOL, A, B
 
-pytest.importorskip('transformers')
-
 RESULT = [TOOL, AB, END, ASSISTANT]
 
 

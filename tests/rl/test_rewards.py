@@ -71,7 +71,6 @@ def test_weights_must_match_the_rewards():
 
 @pytest.mark.slow
 def test_a_job_of_an_earlier_release_still_gives_its_reward_the_unparsed_text():
-  pytest.importorskip('transformers')
   players.write_files()
   harness.write_examples('prompts.jsonl', [{'prompt': [chats.user('a')], 'Answer': 1}])
   knobs = players.KNOBS | {'TOOLS': None, 'NUM_TRAIN_STEPS': 1}

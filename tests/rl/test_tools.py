@@ -10,8 +10,6 @@ from paxml_moe.rl import tools
 from tests.data import chats
 from tests.rl import players
 
-pytest.importorskip('transformers')
-
 
 def reply(*names, **arguments):
   return {'tool_calls': [chats.call(name, arguments) for name in names]}
