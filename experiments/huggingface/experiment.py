@@ -89,7 +89,8 @@ def _run_defaults(published: PublishedModel) -> dict[str, Any]:
   }
   if not published.folder.config_only:
     # Do not fall back to the `bytes` tokenizer: its ids mean nothing to pretrained weights.
-    values['TOKENIZER'] = published.folder.name if published.has_tokenizer else None
+    files = map(published.folder.find, ('tokenizer.json', 'tokenizer.model', 'spiece.model'))
+    values['TOKENIZER'] = published.folder.name if any(files) else None
   return values
 
 

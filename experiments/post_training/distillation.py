@@ -74,10 +74,8 @@ class Distillation(LanguageModelExperiment):
       return None
     job, _ = self._teacher
     ours, theirs = self.TOKENIZER, job.config.datasets[0].tokenizer
-    if not (ours and theirs):
-      return None
     sizes = {size for model in (self, job.experiment) if (size := getattr(model, 'VOCAB_SIZE', 0))}
-    if ours == theirs and len(sizes) < 2:
+    if not (ours and theirs) or (ours == theirs and len(sizes) < 2):
       return None
     student, teacher = map(tokenizers.load, (ours, theirs))
     problem = f"The teacher's tokenizer, {theirs}, gives ids other meanings than TOKENIZER."

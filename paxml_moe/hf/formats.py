@@ -1,7 +1,6 @@
 """`Format`, which maps a model family to its Hugging Face files, and the registry of formats."""
 
 import abc
-import functools
 import importlib
 import re
 from collections.abc import Mapping, Sequence
@@ -94,14 +93,9 @@ def register(cls: _F) -> _F:
   return cls
 
 
-@functools.cache
-def _import_built_in_formats() -> None:
-  """Registers the built-in formats, since a script may have imported only a family's templates."""
-  importlib.import_module('paxml_moe.experiments').register_all()
-
-
 def registered() -> list[Format]:
-  _import_built_in_formats()
+  """All the formats, even if a script has imported only a family's templates."""
+  importlib.import_module('paxml_moe.experiments').register_all()
   return list(_formats.values())
 
 

@@ -75,16 +75,9 @@ def linear(name: str, *layers: str, per_head: bool | str = False) -> list[Rule]:
 
 def under(theirs: str, ours: str, *rules: Iterable[Rule], when: str | None = None) -> list[Rule]:
   """Prefixes the tensor names with `theirs`, and our weights' names with `ours`. '' adds none."""
-
-  def prefixed(prefix: str) -> Callable[[str], str]:
-    return lambda name: f'{prefix}.{name}' if prefix else name
-
-  return [
-    dataclasses.replace(rule, when=(*rule.when, *filter(None, [when])))._renamed(
-      prefixed(theirs), prefixed(ours)
-    )
-    for rule in itertools.chain(*rules)
-  ]
+  theirs, ours, needed = theirs and f'{theirs}.', ours and f'{ours}.', (when,) if when else ()
+  guarded = (dataclasses.replace(rule, when=rule.when + needed) for rule in itertools.chain(*rules))
+  return [rule._renamed(lambda name: theirs + name, lambda name: ours + name) for rule in guarded]
 
 
 class Part(NamedTuple):

@@ -128,20 +128,18 @@ class PeftAdapters:
     theirs, initial = folder.read(), random_weights(blueprint, shardings, self.seed)
     ours = {path: transfer.to_host(weight).copy() for path, weight in initial.items()}
     used: collections.Counter[Location] = collections.Counter()  # Ranks filled so far in each A.
-    left = dict(theirs)
-    for placement in _placements(kind, blueprint, theirs):
-      if (stored := left.pop(placement.name, None)) is None:
-        continue
+    placements = [item for item in _placements(kind, blueprint, theirs) if item.name in theirs]
+    if left := sorted(theirs.keys() - {placement.name for placement in placements}):
+      raise UserError(
+        f'{self.path} adapts {listed(left)}, for which the model has no adapter. Those are on the '
+        'LORA_TARGETS, and never on routers, gates or tables.'
+      )
+    for placement in placements:
       with prefixed(f'{placement.name} of {self.path}'):
-        a, b = _from_stored(stored, placement, kind)
+        a, b = _from_stored(theirs[placement.name], placement, kind)
         b = b * folder.scale(placement.name.removesuffix('.weight'), a.shape[-2])
         for key, group in _groups(placement, blueprint, ours).items():
           used[key] = _fill(group, _Factors(a, b), used[key])
-    if left:
-      raise UserError(
-        f'{self.path} adapts {listed(list(left))}, for which the model has no adapter. Those are '
-        'on the LORA_TARGETS, and never on routers, gates or tables.'
-      )
     _log.info('Took the adapters of %d tensors from %s.', len(theirs), self.path)
     return {
       path: jax.make_array_from_callback(array.shape, shardings[path], array.__getitem__)

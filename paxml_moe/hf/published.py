@@ -21,7 +21,7 @@ from paxml_moe.hf.settings import Settings
 from paxml_moe.hf.tensor_files import Tensor, read_tensors
 from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.model.initialization import random_weights
+from paxml_moe.model.initialization import DrawnWeights
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import Shape
 
@@ -126,10 +126,6 @@ class PublishedModel:
     with prefixed(f'In the config of {name}:'):
       self.config = ModelConfig(content, ignored_fields)
 
-  @property
-  def has_tokenizer(self) -> bool:
-    return any(map(self.folder.find, ('tokenizer.json', 'tokenizer.model', 'spiece.model')))
-
   @functools.cached_property
   def generation_config(self) -> dict[str, Any]:
     return self.folder.read_json(GENERATION_CONFIG) or {}
@@ -184,24 +180,17 @@ class _Tensors:
     self._tensors = tensors = _tensors_to_load(model, depths)
     self.where = model.folder.name
     placements = mapping.place(model.config.format.tensors(), blueprint, tensors, partial=True)
-    lacking = [placement for placement in reversed(placements) if placement.name not in tensors]
-    self._tensor_of = {name: tensor.name for tensor in lacking for name in tensor.rule.weights}
-    self._placements = [
-      found for found in placements if not self._tensor_of.keys() & {*found.rule.weights}
-    ]
+    absent = [item for item in reversed(placements) if item.name not in tensors]
+    self.labels = {name: f'the tensor {item.name}' for item in absent for name in item.rule.weights}
+    self._placements = [item for item in placements if not self.labels.keys() & item.rule.weights]
     shapes: dict[str, Shape] = {}
     for placement in self._placements:
       self._check(placement)
       specs = (part.spec for part in placement.parts)
       shapes |= {name: spec.shape for name, spec in zip(placement.rule.weights, specs, strict=True)}
-    left_over = {name.removeprefix('model.'): tensors[name].stored_as for name in self._left_over()}
-    self._tensor_of |= left_over
-    self.shapes: Mapping[str, Shape] = dict.fromkeys(left_over, (-1,)) | shapes
-
-  def describe(self, name: str) -> str:
-    return (
-      f'the tensor {self._tensor_of[name]}' if name in self._tensor_of else f'the weight {name}'
-    )
+    left_over = {name.removeprefix('model.'): tensors[name] for name in self._left_over()}
+    self.labels |= {name: f'the tensor {tensor.stored_as}' for name, tensor in left_over.items()}
+    self.shapes: dict[str, Shape] = dict.fromkeys(left_over, (-1,)) | shapes
 
   def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Weights:
     return transfer.scatter(self._placements, self._tensors, targets)
@@ -254,8 +243,7 @@ class PublishedWeights:
     source = _Tensors(model, depths, loaded)
     allowed = (self.allow_missing, self.allow_unused)
     weights = loading.load_weights(source, loaded, shardings, *allowed, self.seed)
-    fresh = {path: shardings[path] for path in blueprint.weights if path not in weights}
-    weights |= random_weights(blueprint, fresh, self.seed)
+    weights |= DrawnWeights(self.seed).load(blueprint.without(weights), shardings)
     return {path: weights[path] for path in blueprint.weights}
 
 

@@ -30,10 +30,7 @@ class SavedArrays:
     self.folding = blueprint.folding if is_alike else Folding.of_arrays(self.model_shapes)
     self._stored = weights if item == 'weights' else record.shapes(item)
     self._ours, self._locations = blueprint.folding, self.folding.locations(self._stored)
-    self.shapes: Mapping[str, Shape] = self.folding.shapes_by_name(self._stored)
-
-  def describe(self, name: str) -> str:
-    return f'the weight {name}'
+    self.shapes, self.labels = self.folding.shapes_by_name(self._stored), dict[str, str]()
 
   def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
     as_stored, places, wanted = {}, {}, {}

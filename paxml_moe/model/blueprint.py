@@ -205,13 +205,11 @@ class Blueprint:
 
   def held_in(self, dtypes: Mapping[str, Any]) -> 'Blueprint':
     """A copy that stores these weights in other dtypes. They are initialized as before."""
-
-    def held(spec: WeightSpec, dtype: Any) -> WeightSpec:
-      if jnp.dtype(dtype) == spec.dtype:
-        return spec
-      return dataclasses.replace(spec, dtype=jnp.dtype(dtype), init=Float32Init(spec.init))
-
-    changed = {path: held(self.weights[path], dtype) for path, dtype in dtypes.items()}
+    changed = {
+      path: dataclasses.replace(spec, dtype=jnp.dtype(dtype), init=Float32Init(spec.init))
+      for path, dtype in dtypes.items()
+      if (spec := self.weights[path]).dtype != jnp.dtype(dtype)
+    }
     return dataclasses.replace(self, weights=self.weights | changed)
 
   def with_matrices_in(self, dtype: str, among: Collection[str]) -> 'Blueprint':

@@ -28,13 +28,12 @@ class NamedArrays(Protocol):
   Attributes:
     where: The location of the arrays, for error messages.
     shapes: The shape of each stored array, by name.
+    labels: What error messages call an array, stored or missing, if not 'the weight NAME'.
   """
 
   where: str
-  shapes: Mapping[str, Shape]
-
-  def describe(self, name: str) -> str:
-    """How error messages refer to the array with this name, which may be missing."""
+  shapes: dict[str, Shape]
+  labels: dict[str, str]
 
   def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
     """Reads the targets. Layers whose names are not in `names` may hold arbitrary values."""
@@ -127,23 +126,22 @@ def _not_allowed(names: list[str], patterns: Sequence[str]) -> list[str]:
 def _check(
   source: NamedArrays, wanted: Mapping[str, Shape], missing: list[str], unused: list[str]
 ) -> None:
-  def first(names: list[str]) -> str:
-    return source.describe(names[0]) + (f' (and {len(names) - 1} more)' if names[1:] else '')
-
-  def allow(knob: str, names: list[str]) -> str:
-    return f'give {knob} names or globs that cover {listed(names)}'
-
-  refused = list(dict.fromkeys(missing + unused))
+  """Raises if any name is missing or unused."""
+  problem = f'The weights in {source.where} do not fit this model:'
+  refused = dict.fromkeys(missing + unused)
   if misfits := [name for name in refused if name in wanted and name in source.shapes]:
     changes = [f'{name}: {source.shapes[name]} -> {wanted[name]}' for name in misfits]
-    problem = f'{listed(changes, "; ")}. To initialize them at random, name them in '
-    problem += 'INIT_ALLOW_MISSING and in INIT_ALLOW_UNUSED.'
-  elif missing:
-    problem = f'it lacks {first(missing)}. To initialize them at random, '
-    problem += f'{allow("INIT_ALLOW_MISSING", missing)}.'
-  elif unused:
-    problem = f'the model has no place for {first(unused)}. To leave them out, '
-    problem += f'{allow("INIT_ALLOW_UNUSED", unused)}.'
-  else:
-    return
-  raise UserError(f'The weights in {source.where} do not fit this model: {problem}')
+    raise UserError(
+      f'{problem} {listed(changes, "; ")}. To initialize them at random, name them in '
+      'INIT_ALLOW_MISSING and in INIT_ALLOW_UNUSED.'
+    )
+  for names, fault, remedy in (
+    (missing, 'it lacks', 'To initialize them at random, give INIT_ALLOW_MISSING'),
+    (unused, 'the model has no place for', 'To leave them out, give INIT_ALLOW_UNUSED'),
+  ):
+    if names:
+      what = source.labels.get(names[0], f'the weight {names[0]}')
+      what += f' (and {len(names) - 1} more)' if names[1:] else ''
+      raise UserError(
+        f'{problem} {fault} {what}. {remedy} names or globs that cover {listed(names)}.'
+      )

@@ -128,7 +128,7 @@ class DeepSeekV4Format(MoeFormat):
 
   def read_rope(self, config: Settings) -> dict[str, Any]:
     field, given = rope_fields.given_parameters(config)
-    values, rotated = {}, set()
+    values, rotated = dict[str, Any](), set()
     for name, rope in _both_ropes(config, given).items():
       values |= rope_fields.parse(f'{field}.{name}', rope, config, _ROPES[name], partial=True)
       rotated.add(int(config.size('head_dim') * values.pop('ROPE_SHARE')))
