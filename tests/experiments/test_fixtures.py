@@ -5,7 +5,6 @@ import functools
 import numpy as np
 import pytest
 
-from paxml_moe.hf.published import PublishedModel
 from paxml_moe.inference.sampling import Sampler
 from tests.experiments import harness
 from tests.experiments.harness import FAMILIES, FIXTURES
@@ -44,7 +43,8 @@ def test_cached_decoding_gives_the_scores_of_a_whole_pass(family):
 def test_trained_weights_get_the_names_that_transformers_saves(family, tmp_path):
   run_of(family).export(tmp_path, trained=True)
   saved = harness.read_tensors(FIXTURES / family)
-  assert harness.read_tensors(tmp_path).keys() == set(map(PublishedModel.text_name, saved))
+  text_names = {name.replace('language_model.', '') for name in saved}
+  assert harness.read_tensors(tmp_path).keys() == text_names
 
 
 @pytest.mark.parametrize('family', FAMILIES)
