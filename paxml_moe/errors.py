@@ -26,12 +26,17 @@ class RunError(Exception):
 
 
 @contextlib.contextmanager
-def prefixed(prefix: str) -> Iterator[None]:
-  """Puts `prefix` before the message of a `UserError` from this block, to say where it arose."""
+def prefixed(prefix: str, *kinds: type[Exception]) -> Iterator[None]:
+  """Turns an error from this block into a `UserError` whose message begins with `prefix`.
+
+  It catches errors of these `kinds`, or by default a `UserError`.
+  """
+  caught: tuple[type[Exception], ...] = kinds or (UserError,)
   try:
     yield
-  except UserError as error:
-    raise UserError(f'{prefix} {error}') from None
+  except caught as error:
+    reason = str(error).removeprefix(f'[Errno {getattr(error, "errno", None)}] ')
+    raise UserError(f'{prefix} {reason}') from (error if kinds else None)
 
 
 @contextlib.contextmanager

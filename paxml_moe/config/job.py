@@ -12,7 +12,7 @@ import fiddle as fdl
 from paxml_moe import experiment_registry
 from paxml_moe.base_experiment import CONVENTIONS, BaseExperiment
 from paxml_moe.config import knobs, tree, values
-from paxml_moe.errors import UserError, suggest
+from paxml_moe.errors import UserError, prefixed, suggest
 from paxml_moe.templates import instantiate
 
 if TYPE_CHECKING:
@@ -142,10 +142,8 @@ class Job:
     self.config = fdl.Config(Root, task=task, datasets=list(experiment.datasets()))
     self.knobs_in_use = frozenset(experiment._knobs_read)
     self.warnings = knobs.without_effect(experiment, overrides.given) + reuse_warnings
-    try:
+    with prefixed(f'{self.name} is not valid:', ValueError, AssertionError):
       experiment.validate()
-    except (ValueError, AssertionError) as error:
-      raise UserError(f'{self.name} is not valid: {error}') from error
     self.config = tree.unshared(self.config)
     tree.fill_defaults(self.config)
     self._set_conventions()
@@ -259,7 +257,5 @@ class Job:
       functions = [key for key, value in home.items() if callable(value) and key.islower()]
       hint = f' {suggest(name, functions)}' if functions else ''
       raise UserError(f'No fiddler is called {name}.{hint}')
-    try:
+    with prefixed(f'The fiddler {call} failed:', AttributeError, TypeError):
       self.config = fiddler(self.config, *positional, **named) or self.config
-    except (AttributeError, TypeError) as error:
-      raise UserError(f'The fiddler {call} failed: {error}') from error

@@ -19,7 +19,7 @@ from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import migrations, relocation, tree, trust
 from paxml_moe.data.sources.base import Source
 from paxml_moe.distributed import processes
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.storage import Path
 from paxml_moe.templates import is_built_in
 from paxml_moe.utils import nesting
@@ -100,7 +100,7 @@ class File(dict[str, Any]):
     def each(fields: dict[str, Any]) -> dict[str, Any]:
       return {key: self.decode(value, f'{path}.{key}') for key, value in fields.items()}
 
-    try:
+    with prefixed(f'Cannot rebuild {path} from the saved config:', TypeError, AttributeError):
       match node:
         # Reward functions are imported on first use, so that an export need not trust one.
         case str(name) | {'untrusted': str(name)} if 'reward' in path.lower():
@@ -132,8 +132,6 @@ class File(dict[str, Any]):
           )
         case dict():
           raise UserError(f'{path} is no saved value. A dict is written {{"dict": {{...}}}}.')
-    except (TypeError, AttributeError) as error:
-      raise UserError(f'Cannot rebuild {path} from the saved config: {error}') from error
     return node
 
   def _imported_later(self, name: str) -> str:
@@ -148,11 +146,10 @@ class File(dict[str, Any]):
     place, _, attribute = migrations.current_name(name).rpartition(':')
     if not place.startswith('paxml_moe.') or place.endswith('.py'):
       self.check(name)
-    try:
+    problem = f'{path} needs {name}, which cannot be imported:'
+    with prefixed(problem, ImportError, ValueError, UserError):
       load = experiment_registry.import_file if place.endswith('.py') else importlib.import_module
       found = _attribute(load(place), attribute)
-    except (ImportError, ValueError, UserError) as error:
-      raise UserError(f'{path} needs {name}, which cannot be imported: {error}') from error
     if found is None:
       raise UserError(f'{path} needs {attribute}, which {place} does not have.')
     if not _is_inert(found):
@@ -185,12 +182,8 @@ def names_code(encoded: Any) -> bool:
 
 
 def _read_json(path: str | Path, keys: Collection[str]) -> dict[str, Any]:
-  try:
+  with prefixed(f'Cannot read {path}:', OSError), prefixed(f'{path} is not JSON:', ValueError):
     saved = nesting.parse_json(Path.of(path).read_bytes())
-  except OSError as error:
-    raise UserError(f'Cannot read {path}: {error.strerror or type(error).__name__}.') from error
-  except ValueError as error:
-    raise UserError(f'{path} is not JSON: {error}.') from error
   if not isinstance(saved, dict) or not saved.keys() >= {'format_version', *keys}:
     raise UserError(
       f"{path} is not a job folder's {FILE_NAME}. For a Hugging Face config, use "

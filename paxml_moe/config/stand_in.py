@@ -9,7 +9,7 @@ from typing import Any
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import knobs, saved
-from paxml_moe.errors import UserError
+from paxml_moe.errors import prefixed
 from paxml_moe.templates import is_built_in
 
 
@@ -86,7 +86,5 @@ def _rebuilt(
   found = launch['stand_in']
   parents = launch.decode(found['parents'], 'The experiment')
   values = {name: launch.decode(value, name) for name, value in encoded.items() if name.isupper()}
-  try:
+  with prefixed(f'{launch.path} is damaged:', TypeError):
     return type(found['name'], (*first, *parents), {**values, **members, '_launch': launch})
-  except TypeError as error:
-    raise UserError(f'{launch.path} is damaged: {error}') from error

@@ -87,7 +87,7 @@ def read_exactly(path: Path, offset: int, length: int) -> bytes:
 def match(pattern: str) -> list[DataFile | Path]:
   """The files and the folders' paths that a path or a glob names, by name. Raises for none."""
   path = locate(pattern)
-  try:
+  with errors.prefixed(f'Cannot list {pattern}:', OSError):
     if pattern.strip() and path.exists():
       matches = [path.fs.info(path.key)]
     else:
@@ -96,8 +96,6 @@ def match(pattern: str) -> list[DataFile | Path]:
     if not matches:
       raise errors.UserError(f'No file matches {pattern!r}. {_nearest(path)}'.strip())
     return [_listed(path.fs, info) for info in matches]
-  except OSError as error:
-    raise errors.UserError(f'Cannot list {pattern}: {error}') from None
 
 
 def one(path: str) -> DataFile:
@@ -108,15 +106,13 @@ def one(path: str) -> DataFile:
 
 def walk(folder: Path) -> Iterator[DataFile]:
   """Every file below a folder that is not hidden, in order of name."""
-  try:
+  with errors.prefixed(f'Cannot list {folder}:', OSError):
     for info in sorted(folder.fs.ls(folder.key, detail=True), key=lambda info: info['name']):
       path = Path(folder.fs, info['name'].rstrip('/'))
       is_skipped = path.key == folder.key.rstrip('/') or path.name.startswith(('.', '__MACOSX'))
       if not (is_skipped or (info.get('islink') and _leads_back(path, folder))):
         found = _listed(folder.fs, info)
         yield from walk(found) if isinstance(found, Path) else [found]
-  except OSError as error:
-    raise errors.UserError(f'Cannot list {folder}: {error}') from None
 
 
 def _listed(fs: Any, info: dict[str, Any]) -> DataFile | Path:

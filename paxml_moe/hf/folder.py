@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, prefixed
 from paxml_moe.storage import Path, hub
 from paxml_moe.utils import nesting
 
@@ -40,10 +40,8 @@ class ModelFolder:
   def read_json(self, file: str) -> dict[str, Any] | None:
     if (path := self.find(file)) is None:
       return None
-    try:
+    with prefixed(f'Cannot read {path} as JSON:', OSError, ValueError):
       content = nesting.parse_json(path.read_bytes())
-    except (OSError, ValueError) as error:
-      raise UserError(f'Cannot read {path} as JSON: {error}') from None
     if not isinstance(content, dict):
       raise UserError(f'{path} must hold a JSON object.')
     return content

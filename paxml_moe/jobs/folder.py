@@ -14,7 +14,7 @@ from typing import Any
 from paxml_moe.config import recipe, saved, tree
 from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
-from paxml_moe.errors import UserError, explaining_write_errors
+from paxml_moe.errors import UserError, explaining_write_errors, prefixed
 from paxml_moe.jobs.step_log import StepLog
 from paxml_moe.storage import Path, lock, paths, sharing
 from paxml_moe.storage.lease import Lease
@@ -227,14 +227,8 @@ class JobFolder:
       f'{self.path} is in use by another launcher. Stop it, or choose another --job_log_dir.'
     )
 
-  @contextlib.contextmanager
-  def _explaining_refusal(self) -> Iterator[None]:
-    try:
-      yield
-    except OSError as error:
-      raise UserError(
-        f'Cannot use {self.path} as the job folder: {error.strerror or error}'
-      ) from error
+  def _explaining_refusal(self) -> contextlib.AbstractContextManager[None]:
+    return prefixed(f'Cannot use {self.path} as the job folder:', OSError)
 
 
 def _readable_children(folder: Path) -> list[Path]:

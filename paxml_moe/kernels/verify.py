@@ -13,7 +13,6 @@ import importlib.metadata
 import logging
 import os
 import pathlib
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ from paxml_moe.hardware import host
 from paxml_moe.kernels import backend, precision
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.op_spec import Case, Implementation, OpSpec
+from paxml_moe.utils.daemon_pool import DaemonPool
 
 _log = logging.getLogger(__name__)
 # The largest relative L2 error allowed: (over a result, in its worst row). One rounding to bfloat16
@@ -169,23 +169,19 @@ def _fault_in_any_process(op: str, run: Callable[[], Result], marker: pathlib.Pa
 
 def _call(name: str, op: jax.stages.Compiled, inputs: Iterable[Any]) -> tuple[Any, float]:
   """The op's results and its time. It runs in a daemon thread, so that a hang can time out."""
-  outcome: concurrent.futures.Future[tuple[Any, float]] = concurrent.futures.Future()
   arrays = jax.block_until_ready(jax.device_put(tuple(inputs), op.input_shardings[0]))
 
-  def run() -> None:
-    try:
-      started = time.perf_counter()
-      results = jax.block_until_ready(op(*arrays))
-      seconds = time.perf_counter() - started
-      outcome.set_result((jax.device_get(results), seconds))
-    except Exception as error:
-      outcome.set_exception(error)
+  def run() -> tuple[Any, float]:
+    started = time.perf_counter()
+    results = jax.block_until_ready(op(*arrays))
+    seconds = time.perf_counter() - started
+    return jax.device_get(results), seconds
 
-  threading.Thread(target=run, daemon=True).start()
-  if concurrent.futures.wait([outcome], _HANG_SECONDS).not_done:
-    atexit.register(os._exit, 1)  # At exit, JAX would wait for ever for the hung device.
-    raise RunError(f'The kernel for {name} hangs: a call took over {_HANG_SECONDS:g} s.')
-  return outcome.result()
+  with contextlib.closing(DaemonPool(1, 'verify')) as thread:
+    if concurrent.futures.wait([outcome := thread.submit(run)], _HANG_SECONDS).done:
+      return outcome.result()
+  atexit.register(os._exit, 1)  # At exit, JAX would wait for ever for the hung device.
+  raise RunError(f'The kernel for {name} hangs: a call took over {_HANG_SECONDS:g} s.')
 
 
 def _must_repeat(target: Backend, xla_flags: Mapping[str, Any] | None) -> bool:

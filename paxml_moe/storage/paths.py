@@ -19,7 +19,7 @@ import uuid
 from collections.abc import Iterable
 from typing import IO, Any, Self
 
-from paxml_moe.errors import UserError
+from paxml_moe.errors import prefixed
 from paxml_moe.storage import gcs
 from paxml_moe.storage.retries import RefusedError
 
@@ -28,12 +28,10 @@ def locate(url: str) -> 'Path':
   """A path, glob or URL as fsspec resolves it. Unlike `Path.of`, it does not normalize `..`."""
   import fsspec
 
-  try:
+  with prefixed(f'Cannot open {url}:', ValueError, ImportError):
     if any(f'{protocol}://' in url for protocol in gcs.PROTOCOLS):
       gcs.register()
     return Path(*fsspec.core.url_to_fs(url))
-  except (ValueError, ImportError) as error:
-    raise UserError(f'Cannot open {url}: {error}') from None
 
 
 @functools.cache

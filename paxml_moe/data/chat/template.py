@@ -234,11 +234,9 @@ def _compiled(source: str) -> tuple[Any, set[str]]:
     lambda tag: f'{tag[1]}{"endfilter" if tag[2] else "filter generation(has_marks)"}{tag[3]}',
     source,
   )
-  try:
+  with errors.prefixed("the tokenizer's chat template is not valid:", jinja2.TemplateError):
     reads = jinja2.meta.find_undeclared_variables(environment.parse(source))
     return environment.from_string(source), reads
-  except jinja2.TemplateError as error:
-    raise errors.UserError(f"the tokenizer's chat template is not valid: {error}") from None
 
 
 def _in_parts(message: Message) -> Message:

@@ -85,11 +85,9 @@ def _checksum(content: bytes) -> int:
 
 
 def _features(content: bytes) -> dict[str, Any] | records.BrokenRecordError:
-  try:
+  with errors.prefixed('TFRecord files need `pip install tensorflow`:', ImportError):
     import tensorflow as tf
     from google.protobuf import message
-  except ImportError:
-    raise errors.UserError('TFRecord files need a library: pip install tensorflow') from None
 
   try:
     example = tf.train.Example.FromString(content)

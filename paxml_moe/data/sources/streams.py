@@ -70,19 +70,15 @@ class SeqioSource(_SplitStream):
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
     import tensorflow as tf
 
-    try:
+    with errors.prefixed(f'Cannot read {self.name}:', tf.errors.OpError, ValueError):
       # A mixture samples its tasks without end. One pass over it reads each task in turn.
       for provider in self._tasks if seed is None else [self._provider]:
         for features in self._tf_dataset(provider, seed).as_numpy_iterator():
           yield self._record(features)
-    except (tf.errors.OpError, ValueError) as error:
-      raise errors.UserError(f'Cannot read {self.name}: {error}') from None
 
   def _find_provider(self) -> Any:
-    try:
+    with errors.prefixed(f'{self.name} needs `pip install seqio tensorflow`:', ModuleNotFoundError):
       from paxml_moe.data.sources.seqio_tasks import seqio
-    except ModuleNotFoundError:
-      raise errors.UserError(f'{self.name} needs libraries: pip install seqio tensorflow') from None
 
     names = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if self._dataset not in names:
@@ -135,30 +131,25 @@ class HuggingFaceSource(_SplitStream):
 
   def read(self, seed: int | None) -> Iterator[dict[str, Any]]:
     dataset = self._stream
-    try:
+    # `datasets` raises different exceptions for each file format.
+    with errors.prefixed(f'Cannot read {self.name}:', Exception):
       if seed is not None:
         dataset = dataset.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER)
       yield from map(records.without_nested_nulls, dataset)
-    except Exception as error:  # `datasets` raises different exceptions for each file format.
-      raise errors.UserError(f'Cannot read {self.name}: {error}') from None
 
   @functools.cached_property
   def _stream(self) -> Any:
     if (path := self._path).startswith(('.', '/')) and not os.path.isdir(path):
       raise errors.UserError(f'{self.name}: there is no folder {path}.')
-    try:
+    with errors.prefixed(f'{self.name} needs `pip install datasets`:', ImportError):
       import datasets
-    except ImportError:
-      raise errors.UserError(f'{self.name} needs a library: pip install datasets') from None
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Counting calls the hub, even for a folder.
     saved = (os.path.join(path, name) for name in ('state.json', 'dataset_dict.json'))
-    try:
+    with errors.prefixed(f'Cannot open {self.name}:', Exception):
       if any(map(os.path.exists, saved)):
         splits = datasets.load_from_disk(path)
       else:
         splits = datasets.load_dataset(path, self._configuration or None, streaming=True)
-    except Exception as error:
-      raise errors.UserError(f'Cannot open {self.name}: {error}') from None
     dataset = splits[self._choose_split(splits)] if isinstance(splits, dict) else splits
     return dataset.to_iterable_dataset() if isinstance(dataset, datasets.Dataset) else dataset
