@@ -100,7 +100,7 @@ def _root() -> pathlib.Path:
 
 
 def _limit_bytes() -> float:
-  return 1e9 * host.number_in(_LIMIT_VARIABLE, _DEFAULT_LIMIT_GB, 'GB')
+  return 1e9 * host.number_in(_LIMIT_VARIABLE, _DEFAULT_LIMIT_GB, 'a number of GB')
 
 
 def _hash(value: object) -> str:

@@ -106,7 +106,7 @@ def gpu_memory_share() -> float:
   given = list(filter(os.environ.get, _GPU_MEMORY_VARIABLES)) or _GPU_MEMORY_VARIABLES[:1]
   if len(given) > 1:
     raise UserError(f'JAX refuses {" and ".join(given)} together. Unset the second.')
-  return _positive(given[0], _GPU_MEMORY_SHARE, "a share of a GPU's memory, such as 0.9")
+  return number_in(given[0], _GPU_MEMORY_SHARE, "a share of a GPU's memory, such as 0.9")
 
 
 @contextlib.contextmanager
@@ -183,12 +183,8 @@ def cache_folder() -> pathlib.Path:
   return pathlib.Path(os.environ.get('PAXML_MOE_CACHE') or usual / 'paxml_moe')
 
 
-def number_in(variable: str, default: float, unit: str) -> float:
-  """The positive number in an environment variable."""
-  return _positive(variable, default, f'a number of {unit}')
-
-
-def _positive(variable: str, default: float, meaning: str) -> float:
+def number_in(variable: str, default: float, meaning: str) -> float:
+  """The positive number in an environment variable. `meaning` is as in 'a number of seconds'."""
   with contextlib.suppress(ValueError):
     if 0 < (number := float(os.environ.get(variable) or default)) < math.inf:
       return number

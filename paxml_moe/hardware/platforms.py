@@ -1,10 +1,8 @@
 """Starts JAX on the platform that the user or the host calls for, or says why it could not."""
 
-import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -40,10 +38,10 @@ def start_devices() -> list[Any]:
       # An accelerator that is present but did not start is no user error: a retry may succeed.
       kind = RunError if failures and set(missed) & set(present) else UserError
       raise kind(f'{request} cannot be obeyed. {reasons}' if asked else reasons)
-    if not asked and jax.distributed.is_initialized():
-      raise RunError(f"This host's GPUs did not start. {reasons}")
     if asked:
       _log.warning('%s runs on %s. %s', request, wanted[len(missed)], reasons)
+    elif jax.distributed.is_initialized():
+      raise RunError(f"This host's GPUs did not start. {reasons}")
     else:
       _log.warning(
         'This host has a GPU, but the run is on its CPU. %s If you want the CPU, set '
@@ -51,8 +49,12 @@ def start_devices() -> list[Any]:
         reasons,
       )
   if share and devices[0].platform == 'gpu':
-    _check_cublas(jax.local_devices()[0])
-    _log_gpu_memory(share)
+    _check_cublas(gpu := jax.local_devices()[0])
+    limit = (gpu.memory_stats() or {}).get('bytes_limit')
+    _log.info(
+      "JAX is asked to take %g%% of each GPU's memory%s. XLA_CLIENT_MEM_FRACTION sets that share.",
+      *(100 * share, f', and has {limit / 2**30:.1f} GiB' if limit else ''),
+    )
   return devices
 
 
@@ -105,7 +107,16 @@ def _start_first_that_works() -> list[BaseException]:
   # On a host with no TPU, 'tpu' is skipped: libtpu would look for a cloud metadata server.
   names = [name for name in (configured or '').split(',') if name != 'tpu' or host.has_tpu()]
   attempts = [','.join(names[first:]) for first in range(len(names))]
-  with _plugin_failures() as failures:
+  failures: list[BaseException] = []
+
+  def collect(record: logging.LogRecord) -> bool:
+    """Captures a plugin's load error. JAX only logs it, and then raises 'unknown backend'."""
+    if record.exc_info and record.exc_info[1]:
+      failures.append(record.exc_info[1])
+    return not record.exc_info
+
+  (logger := logging.getLogger('jax._src.xla_bridge')).addFilter(collect)
+  try:
     for attempt in [*attempts, 'cpu']:
       jax.config.update('jax_platforms', attempt)
       try:
@@ -113,26 +124,11 @@ def _start_first_that_works() -> list[BaseException]:
         break
       except (RuntimeError, AssertionError) as error:  # JAX asserts if no platform is usable.
         failures.append(error)
-  # Restore `jax_platforms`, or later code would take a fallback platform for the user's request.
-  jax.config.update('jax_platforms', configured)
-  return failures
-
-
-@contextlib.contextmanager
-def _plugin_failures() -> Iterator[list[BaseException]]:
-  """Captures plugins' load errors. JAX only logs them, and then raises 'unknown backend'."""
-  failures: list[BaseException] = []
-
-  def collect(record: logging.LogRecord) -> bool:
-    if record.exc_info and record.exc_info[1]:
-      failures.append(record.exc_info[1])
-    return not record.exc_info
-
-  (logger := logging.getLogger('jax._src.xla_bridge')).addFilter(collect)
-  try:
-    yield failures
   finally:
     logger.removeFilter(collect)
+    # Restore `jax_platforms`, or later code would take a fallback platform for the user's request.
+    jax.config.update('jax_platforms', configured)
+  return failures
 
 
 def _is_running(name: str) -> bool:
@@ -171,12 +167,3 @@ def _check_cublas(device: Any) -> None:
       f'{device.device_kind}. It needs 13.2 or newer: in a new environment, pip install '
       "'.[cuda13]', and keep any older CUDA out of LD_LIBRARY_PATH."
     )
-
-
-def _log_gpu_memory(share: float) -> None:
-  limit = (jax.local_devices()[0].memory_stats() or {}).get('bytes_limit')
-  _log.info(
-    "JAX is asked to take %g%% of each GPU's memory%s. XLA_CLIENT_MEM_FRACTION sets that share.",
-    100 * share,
-    f', and has {limit / 2**30:.1f} GiB' if limit else '',
-  )

@@ -48,7 +48,8 @@ class Launch:
     self.flags, self.mode = flags, MODES[flags.mode or 'train']
     self.began = began or time.time()
     self._leaves_tpus = self.mode.devices == 'count' and platforms.leave_tpus()
-    if flags.exp is None and 'exp' in self.mode.needs:
+    self._has_recipe = flags.exp is None and 'exp' in self.mode.needs
+    if self._has_recipe:
       self._apply_recipe(self.folder_called('').read_recipe())
 
   def _apply_recipe(self, recipe: Recipe) -> None:
@@ -97,17 +98,14 @@ class Launch:
         shapes = (getattr(self._experiment, f'{name}_MESH_SHAPE', None) for name in ('ICI', 'DCN'))
         count = max(mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
     devices = runtime.start(count)
-    if flags.exp is None and 'exp' in self.mode.needs:
-      self._check_hosts_trust_alike()
-    return devices
-
-  def _check_hosts_trust_alike(self) -> None:
-    """Raises if some hosts imported the job's class, and others fell back to its saved config."""
-    if len(set(processes.gather(issubclass(self.experiment_class, saved.SavedExperiment)))) > 1:
+    # Some hosts may have imported the job's class, while others fell back to its saved config.
+    is_saved = self._has_recipe and issubclass(self.experiment_class, saved.SavedExperiment)
+    if self._has_recipe and len(set(processes.gather(is_saved))) > 1:
       raise UserError(
         "Only some of the hosts trust this job folder's code, since the others did not launch the "
         'job. Give every host --exp, or --trust_code.'
       )
+    return devices
 
   @functools.cached_property
   def num_devices(self) -> int:

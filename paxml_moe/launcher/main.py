@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from paxml_moe.config import trust
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.hardware import heap, host
-from paxml_moe.launcher import console, outputs
+from paxml_moe.launcher import console
 from paxml_moe.launcher import flags as flags_lib
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import finite_or_none
@@ -97,11 +97,11 @@ def run(argv: Sequence[str]) -> Any:
 
 def _run_mode(flags: Any, began: float) -> Any:
   # Imported late, so that --help and a mistyped flag need not wait for JAX.
-  from paxml_moe.launcher import overwrites
+  from paxml_moe.launcher import outputs
   from paxml_moe.launcher.launch import Launch
 
   importlib.import_module('paxml_moe.experiments').register_all()
-  overwrites.check_flags(flags)
+  outputs.check_overwrites(flags)
   outputs.check_writable(flags)
   launch = Launch(flags, began)
   if launch.mode.devices == 'all':
@@ -111,7 +111,7 @@ def _run_mode(flags: Any, began: float) -> Any:
       '--mode=%s runs in this process alone, so --server_addr has no effect.', flags.mode
     )
   if outputs.named_by(flags) and 'exp' in launch.mode.needs and flags.mode != 'grid':
-    overwrites.check_job(flags, launch.job, None if launch.starts_afresh else launch.folder)
+    outputs.check_overwrites(flags, launch.job, None if launch.starts_afresh else launch.folder)
   name = flags.mode or _default_mode(launch)
   mode = importlib.import_module(f'paxml_moe.launcher.modes.{name}')
   result = None

@@ -25,7 +25,7 @@ _RENEWALS_IN_A_TERM = 10
 class Lease:
   def __init__(self, folder: Path) -> None:
     self._folder, self._file = folder, folder / '1'
-    self._term = host.number_in('PAXML_MOE_LEASE_SECONDS', 60, 'seconds')
+    self._term = host.number_in('PAXML_MOE_LEASE_SECONDS', 60, 'a number of seconds')
     self._renewed, self._failure = 0.0, ''
     self._lock, self._released = threading.Lock(), threading.Event()
 

@@ -25,7 +25,7 @@ def policy(what: str, is_transient: Callable[[BaseException], bool]) -> dict[str
   """The arguments of tenacity's `Retrying` or `AsyncRetrying`."""
   import tenacity
 
-  seconds = host.number_in(_VARIABLE, _DEFAULT_SECONDS, 'seconds')
+  seconds = host.number_in(_VARIABLE, _DEFAULT_SECONDS, 'a number of seconds')
 
   def warn(state: Any) -> None:
     if state.attempt_number == _TRIES_BEFORE_A_WARNING:

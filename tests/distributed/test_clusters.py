@@ -9,9 +9,7 @@ from unittest import mock
 
 import jax
 import pytest
-from jax._src import clusters as jax_clusters
 
-from paxml_moe.distributed import coordinator
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.hardware import host, platforms
 from paxml_moe.launcher import flags, runtime
@@ -47,14 +45,11 @@ def free_port():
 
 @pytest.fixture
 def join(monkeypatch):
-  """Gives (processes, index, own GPUs) as JAX's own detection completes them. None is alone."""
+  """Gives (processes, index, own GPUs) as JAX is told them. None is alone."""
   joined = []
 
-  def initialize(address=None, count=None, index=None, local_device_ids=None, **options):
-    found = (address, count, index, local_device_ids)
-    if (method := options.get('cluster_detection_method')) in ('slurm', 'ompi'):
-      found = jax_clusters.ClusterEnv.auto_detect_unset_distributed_params(*found, method, 1)
-    joined.append((*found[1:3], found[3] or 'all'))
+  def initialize(address=None, count=None, index=None, local_device_ids=None, **_):
+    joined.append((count, index, local_device_ids or 'all'))
 
   def run(variables, *arguments):
     for name, value in variables.items():
@@ -103,7 +98,7 @@ def listens_on(monkeypatch):
     return initialize.call_args.kwargs['coordinator_bind_address']
 
   monkeypatch.setattr(socket, 'getaddrinfo', resolve)
-  monkeypatch.setattr(coordinator.time, 'sleep', lambda _: None)
+  monkeypatch.setattr(runtime.time, 'sleep', lambda _: None)
   return run
 
 

@@ -39,13 +39,16 @@ def run(launch: Launch) -> dict[str, Any]:
 
 
 def sizes(launch: Launch, program: Program) -> dict[str, Any]:
+  # Until the step is compiled, what CHECKPOINT_POLICY=auto picks is an estimate.
+  auto = program.auto_policy.choice if program.auto_policy else None
   return {
     'parameters': program.blueprint.parameters,
     'active_parameters': program.blueprint.active_parameters,
     'flops_per_step': program.flops_per_step,
     'state_bytes_per_device': program.state_bytes_per_device,
     'pipeline_bubble': program.blueprint.bubble,
-    'auto_policy': _auto_policy(program),
+    'auto_policy': auto
+    and {'CHECKPOINT_POLICY': auto.policy_knob, 'USE_REPEATED_LAYER': auto.scan},
     'knobs': knobs.values_of(launch.job.experiment),
   }
 
@@ -74,14 +77,6 @@ def print_sizes(result: dict[str, Any], program: Program) -> None:
   for place, flag in enumerate(program.xla_flags.items()):
     rows.append(('' if place else 'XLA flags', '{}={}'.format(*flag)))
   print(format_table(rows))
-
-
-def _auto_policy(program: Program) -> dict[str, Any] | None:
-  """The knob values that CHECKPOINT_POLICY=auto picks: by estimate, until the step is compiled."""
-  if program.auto_policy is None:
-    return None
-  choice = program.auto_policy.choice
-  return {'CHECKPOINT_POLICY': choice.policy_knob, 'USE_REPEATED_LAYER': choice.scan}
 
 
 def _weight_rows(program: Program) -> list[tuple[Any, ...]]:

@@ -14,7 +14,7 @@ from paxml_moe.config import values
 from paxml_moe.config.job import Job, Overrides, configure
 from paxml_moe.errors import RunError, UserError, check_range
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.launcher import main, overwrites
+from paxml_moe.launcher import main, outputs
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.storage import Path
 from paxml_moe.utils import activity, scopes
@@ -72,7 +72,7 @@ def _check(launch: Launch, points: list[Point], home: Path) -> None:
     except UserError as error:
       errors.append(error)
     else:
-      overwrites.check_job(flags, job, JobFolder(home / _folder_name(point)))
+      outputs.check_overwrites(flags, job, JobFolder(home / _folder_name(point)))
   if len(errors) == len(points):
     raise errors[0]
 

@@ -9,27 +9,11 @@ from paxml_moe.utils.formatting import format_table
 
 
 def run(launch: Launch) -> Any:
-  entries = experiment_registry.select(launch.flags.exp, launch.flags.tags)
-  found = [
-    {'name': entry.name, 'tags': entry.tags, 'topology': _topology(entry.experiment)}
-    for entry in entries
-  ]
-  rows = [
-    (
-      entry.experiment.__name__,
-      row['topology'] or 'any',
-      ','.join(entry.tags),
-      _gist(entry.experiment),
-    )
-    for entry, row in zip(entries, found, strict=True)
-  ]
-  print(format_table([('experiment', 'topology', 'tags', ''), *rows]))
+  found, rows = [], [('experiment', 'topology', 'tags', '')]
+  for entry in experiment_registry.select(launch.flags.exp, launch.flags.tags):
+    topology = getattr(entry.experiment(), 'TOPOLOGY', None)
+    gist = inspect.cleandoc(vars(entry.experiment).get('__doc__') or '').partition('\n')[0]
+    found.append({'name': entry.name, 'tags': entry.tags, 'topology': topology})
+    rows.append((entry.experiment.__name__, topology or 'any', ','.join(entry.tags), gist))
+  print(format_table(rows))
   return found
-
-
-def _topology(experiment: Any) -> str | None:
-  return getattr(experiment(), 'TOPOLOGY', None)
-
-
-def _gist(experiment: type) -> str:
-  return inspect.cleandoc(vars(experiment).get('__doc__') or '').partition('\n')[0]
