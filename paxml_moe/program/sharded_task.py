@@ -73,7 +73,7 @@ class ShardedTask:
     self.replicated = NamedSharding(self.mesh, PartitionSpec())
     with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
       self.backend = dataclasses.replace(backend.current(), plain=frozenset(task.plain_kernels))
-      self.partitioning = StatePartitioning.of(task, self.model)
+      self.partitioning = StatePartitioning(task, self.model)
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
     self.shardings: TrainState = jax.tree.map(
       lambda spec: NamedSharding(self.mesh, spec), self.partitioning.specs

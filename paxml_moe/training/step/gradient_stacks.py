@@ -9,7 +9,7 @@ So this evaluates the backward pass's jaxpr with each such pair in a loop of one
 import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -40,18 +40,12 @@ class _Stack:
   value: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class _StackSlice:
+class _StackSlice(NamedTuple):
   """The slice of a stack that a value is written to, after the reshapes in `views`."""
 
   stack: _Stack
   layer: int
   views: tuple[core.JaxprEqn, ...] = ()
-
-  def written(self, stacked: jax.Array, value: jax.Array) -> jax.Array:
-    for view in self.views:
-      (value,) = _bind(view, [value])
-    return jax.lax.dynamic_update_index_in_dim(stacked, value, self.layer, 0)
 
 
 def _evaluate(
@@ -133,7 +127,7 @@ def _places_of_producers(
   for eqn in reversed(jaxpr.eqns):
     if eqn.primitive.name in _VIEWS and eqn.outvars[0] in places and has_one_reader(eqn.invars[0]):
       place = places.pop(eqn.outvars[0])
-      places[eqn.invars[0]] = dataclasses.replace(place, views=(eqn, *place.views))
+      places[eqn.invars[0]] = place._replace(views=(eqn, *place.views))
   return places
 
 
@@ -146,9 +140,11 @@ def _write_in_loop(
 
   def body(carry: tuple[Any, list[jax.Array], Any]) -> tuple[Any, list[jax.Array], Any]:
     outputs, stacked = _bind(eqn, inputs), dict(zip(stacks, carry[1], strict=True))
-    for index, place in places.items():
-      stacked[place.stack] = place.written(stacked[place.stack], outputs[index])
-      outputs[index] = None
+    for index, (stack, layer, views) in places.items():
+      value, outputs[index] = outputs[index], None
+      for view in views:
+        (value,) = _bind(view, [value])
+      stacked[stack] = jax.lax.dynamic_update_index_in_dim(stacked[stack], value, layer, 0)
     return carry[0] + 1, list(stacked.values()), outputs
 
   with set_xla_metadata(**_KEEP_LOOP):
@@ -164,7 +160,7 @@ def _completed(stack: _Stack, layers: Sequence[Any]) -> jax.Array:
   stacked = stack.value
   for layer, value in enumerate(layers):
     if value is not None:
-      stacked = _StackSlice(stack, layer).written(stacked, value)
+      stacked = jax.lax.dynamic_update_index_in_dim(stacked, value, layer, 0)
   return stacked
 
 

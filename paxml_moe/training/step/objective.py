@@ -6,7 +6,7 @@ gradients then simply add up, over microbatches and over data-parallel replicas.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -51,20 +51,13 @@ class _Shared(NamedTuple):
   batch_sums: dict[str, Sum]
 
 
-class _Term(NamedTuple):
-  """An auxiliary loss that is a weighted mean over targets, not over non-padding tokens."""
+class _MtpHead(NamedTuple):
+  """The targets of one depth of multi-token prediction (MTP)."""
 
   name: str
-  weight: float
-  targets: jax.Array  # [B, T]; the weight of each target in the mean
-
-
-class _Head(NamedTuple):
-  """The labels and extra losses of one output: the next token, or a multi-token (MTP) depth."""
-
+  loss_weight: float
   labels: jax.Array  # [B, T]
-  cross_entropy: _Term | None = None  # None for the next-token head: the task gives its loss.
-  z_loss: _Term | None = None
+  weights: jax.Array  # [B, T]; the weight of each target in the mean
 
 
 _Rows = tuple[Batch, Context]
@@ -110,7 +103,7 @@ def loss_stats(
     frozen['base'] = read(model, weights | no_adapters)
   outputs = model(weights, ctx, forced_routes=routes, record_layers=layers, **inputs)
   # Outside training, the model makes no MTP predictions.
-  pairs = zip(outputs.readout.further, _heads(task, model, batch)[1:], strict=False)
+  pairs = zip(outputs.readout.further, _mtp_heads(task, model, batch), strict=False)
   further = [Prediction(readout, head.labels, {}, {}) for readout, head in pairs]
   return _sum_losses(task, model, (batch, ctx), outputs, [predict(outputs, frozen), *further])
 
@@ -119,7 +112,7 @@ def _sum_losses(
   task: BaseTask, model: Model, part: _Rows, outputs: Outputs, predictions: Sequence[Prediction]
 ) -> LossStats:
   """`predictions` are of the next token, and then of each MTP depth."""
-  (batch, ctx), prediction = part, predictions[0]
+  (batch, ctx), (prediction, *further) = part, predictions
   losses, statistics = task.target_losses(prediction, batch)
   if batch.sampler_logprobs is not None:
     gap = Mean.of(jnp.abs(prediction.logprobs - batch.sampler_logprobs), batch.weights)
@@ -132,15 +125,15 @@ def _sum_losses(
   }
   summaries = {path.rpartition('.')[2] for path in outputs.summaries}
   names = [*aux_losses, *extra_losses, *statistics, *summaries]
+  check_range('Z_LOSS_WEIGHT', task.z_loss_weight, at_least=0)
+  if task.z_loss_weight:
+    z_losses = task.z_loss_weight * jnp.square(prediction.log_normalizer)
+    extra_losses[_Z_LOSS] = Mean.of(z_losses, batch.weights)
+    names.append(_Z_LOSS)
   mtp_losses = {}
-  for head, predicted in zip(_heads(task, model, batch), predictions, strict=False):
-    if term := head.z_loss:
-      z_losses = term.weight * jnp.square(predicted.log_normalizer)
-      extra_losses[term.name] = Mean.of(z_losses, term.targets)
-      names.append(term.name)
-    if term := head.cross_entropy:
-      mtp_losses[term.name] = unweighted = Mean.of(-predicted.logprobs, term.targets)
-      extra_losses[term.name] = Mean(unweighted.total * term.weight, unweighted.weight)
+  for head, predicted in zip(_mtp_heads(task, model, batch), further, strict=False):
+    mtp_losses[head.name] = unweighted = Mean.of(-predicted.logprobs, head.weights)
+    extra_losses[head.name] = Mean(unweighted.total * head.loss_weight, unweighted.weight)
   names += [MTP_LOSS] * bool(mtp_losses)
   metrics.check_names(names)
   return LossStats(
@@ -172,8 +165,9 @@ def gradients(
   cast = cast if steps == 1 and not is_pipelined else {}
   normalizer = _normalizer(task, batch)
   tokens = (batch.segment_ids > 0).sum(dtype=jnp.float32)
-  terms = (term for _, *own in _heads(task, model, batch) for term in own if term)
-  targets = {term.name: term.targets.sum() for term in terms}
+  # The z-loss and MTP are means over their own targets, not over all non-padding tokens.
+  targets = {_Z_LOSS: batch.weights.sum()} if task.z_loss_weight else {}
+  targets |= {head.name: head.weights.sum() for head in _mtp_heads(task, model, batch)}
   totals = jax.tree.map(lambda total: jnp.where(total > 0, total, 1), (normalizer, tokens, targets))
   shared = _Shared._make([weights, jnp.asarray(step), *totals, {}])
 
@@ -253,37 +247,29 @@ def _cross_entropy(
   task: BaseTask, model: Model, shared: _Shared, batch: Batch, readout: Readout
 ) -> tuple[list[Prediction], Readout]:
   """The scored prediction of each head, and the gradient with respect to `readout`."""
-
-  def weights_of(term: _Term | None, otherwise: jax.Array) -> jax.Array:
-    return term.targets / shared.targets[term.name] * term.weight if term else otherwise
-
-  task_weights = batch.weights / shared.normalizer
+  weights = batch.weights / shared.normalizer
+  z_weights = zeros = jnp.zeros_like(weights)
+  if task.z_loss_weight:
+    z_weights = batch.weights / shared.targets[_Z_LOSS] * task.z_loss_weight
+  each = [cross_entropy.Targets(batch.labels, weights, z_weights)]
+  for head in _mtp_heads(task, model, batch):
+    weights = head.weights / shared.targets[head.name] * head.loss_weight
+    each.append(cross_entropy.Targets(head.labels, weights, zeros))
   readouts = [dataclasses.replace(readout, further=()), *readout.further]
   predictions, d_readouts = [], []
-  for head, own in zip(_heads(task, model, batch), readouts, strict=True):
-    targets = cross_entropy.Targets(
-      head.labels,
-      weights_of(head.cross_entropy, task_weights),
-      weights_of(head.z_loss, jnp.zeros_like(task_weights)),
-    )
+  for targets, own in zip(each, readouts, strict=True):
     scores, d_readout = cross_entropy.scores_and_gradient(own, targets)
-    predictions.append(Prediction(own, head.labels, {}, {}, scores))
+    predictions.append(Prediction(own, targets.labels, {}, {}, scores))
     d_readouts.append(d_readout)
   return predictions, dataclasses.replace(d_readouts[0], further=tuple(d_readouts[1:]))
 
 
-def _heads(task: BaseTask, model: Model, batch: Batch) -> list[_Head]:
-  """The head for the next token, followed by one for each multi-token prediction (MTP) depth."""
-  check_range('Z_LOSS_WEIGHT', task.z_loss_weight, at_least=0)
+def _mtp_heads(task: BaseTask, model: Model, batch: Batch) -> Iterator[_MtpHead]:
   check_range('MTP_LOSS_WEIGHT', task.mtp_loss_weight, at_least=0)
-  z_loss = _Term(_Z_LOSS, task.z_loss_weight, batch.weights) if task.z_loss_weight else None
-  heads, ctx = [_Head(batch.labels, z_loss=z_loss)], context_of(batch)
   depths = len(model.blueprint.mtp_prefixes)
   for depth in range(1, depths + 1):
-    labels, targets = (ahead(field, ctx, depth) for field in (batch.labels, batch.weights))
-    term = _Term(f'{MTP_LOSS}/{depth}', task.mtp_loss_weight / depths, targets)
-    heads.append(_Head(labels, cross_entropy=term))
-  return heads
+    shifted = (ahead(field, context_of(batch), depth) for field in (batch.labels, batch.weights))
+    yield _MtpHead(f'{MTP_LOSS}/{depth}', task.mtp_loss_weight / depths, *shifted)
 
 
 def _randomness(task: BaseTask, step: jax.Array) -> dict[str, Any]:

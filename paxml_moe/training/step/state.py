@@ -1,6 +1,5 @@
 """The training state that a step carries forward, and how it is sharded on the mesh."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -23,9 +22,8 @@ class TrainState(NamedTuple):
   recent: Any = None  # [window, 2]: recent losses and gradient norms, for the `SpikeGuard`.
 
 
-@dataclasses.dataclass(frozen=True)
 class StatePartitioning:
-  """The shapes and partition specs of a `TrainState`, as trees like the state itself.
+  """The shapes and partition specs of a `TrainState` on the current mesh, as trees like it.
 
   Attributes:
     shapes: The state's shapes and dtypes.
@@ -34,19 +32,13 @@ class StatePartitioning:
       stored one.
   """
 
-  shapes: TrainState
-  specs: TrainState
-  update_specs: dict[str, PartitionSpec]
-
-  @classmethod
-  def of(cls, task: BaseTask, model: Model) -> 'StatePartitioning':
-    """The partitioning on the current mesh."""
+  def __init__(self, task: BaseTask, model: Model) -> None:
     blueprint, trained = model.stored, task.train.learner.trained(model.blueprint)
     weights = {
       path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype)
       for path, spec in blueprint.weights.items()
     }
-    update_specs = {path: _partition(spec, task.mesh.zero1) for path, spec in trained.items()}
+    self.update_specs = {path: _partition(spec, task.mesh.zero1) for path, spec in trained.items()}
     optimizer = jax.eval_shape(
       task.train.learner.optimizer.transformation(trained).init,
       {path: weights[path] for path in trained},
@@ -55,19 +47,18 @@ class StatePartitioning:
 
     def like_its_weight(keys: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
       paths = (key.key for key in keys if getattr(key, 'key', None) in trained)
-      alike = (update_specs[path] for path in paths if weights[path].shape == leaf.shape)
+      alike = (self.update_specs[path] for path in paths if weights[path].shape == leaf.shape)
       return next(alike, PartitionSpec())
 
     guard = task.train.learner.spike_guard
     recent = guard and jax.ShapeDtypeStruct(guard.start([]).shape, jnp.float32)
-    specs = TrainState(
+    self.specs = TrainState(
       PartitionSpec(),
       {path: _partition(spec, zero1=False) for path, spec in blueprint.weights.items()},
       jax.tree.map_with_path(like_its_weight, optimizer),
       guard and PartitionSpec(),
     )
-    shapes = TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer, recent)
-    return cls(shapes, specs, update_specs)
+    self.shapes = TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer, recent)
 
 
 def bytes_per_device(arrays: Any, on_host: bool = False) -> int:

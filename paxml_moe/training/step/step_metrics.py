@@ -32,11 +32,13 @@ def of_step(report: StepReport, blueprint: Blueprint) -> tuple[Metrics, dict[str
   if by_depth := {name: float(loss.compute()) for name, loss in stats.mtp_losses.items()}:
     metrics |= by_depth | {MTP_LOSS: sum(by_depth.values()) / len(by_depth)}
   by_layer: dict[str, Metrics] = {}
-  for name, layers in _by_layer(stats.layers, blueprint).items():
-    values = {str(layer): np.asarray(part.compute()).tolist() for layer, part in layers.items()}
-    by_layer[name] = {layer: value for layer, value in values.items() if layer != 'None'}
+  for name, found in _by_layer(stats.layers, blueprint).items():
+    layers = dict(sorted(found.items(), key=lambda item: item[0] or 0))
+    values = {layer: np.asarray(part.compute()).tolist() for layer, part in layers.items()}
+    by_layer[name] = {str(layer): value for layer, value in values.items() if layer is not None}
     if not any(isinstance(value, list) for value in values.values()):
-      metrics[name] = _merged(list(layers.values())).compute().tolist()
+      total = functools.reduce(lambda ours, theirs: ours.merge(theirs), layers.values())
+      metrics[name] = total.compute().tolist()
   if loads := by_layer.get('expert_load'):
     peaks = {layer: max(load) * len(load) / max(sum(load), 1) for layer, load in loads.items()}
     idle = {layer: load.count(0) for layer, load in loads.items()}
@@ -48,9 +50,9 @@ def of_step(report: StepReport, blueprint: Blueprint) -> tuple[Metrics, dict[str
 def _by_layer(
   by_path: dict[str, Statistic], blueprint: Blueprint
 ) -> dict[str, dict[int | None, Statistic]]:
-  parts: dict[str, dict[Any, list[Statistic]]] = collections.defaultdict(dict)
+  merged: dict[str, dict[Any, Statistic]] = collections.defaultdict(dict)
   for path, statistic in by_path.items():
-    layers = blueprint.layers_of(path)
+    layers, found = blueprint.layers_of(path), merged[path.rpartition('.')[2]]
     # Widen the statistic to 64 bits, since its sum over layers may overflow 32.
     leaves, structure = jax.tree.flatten(statistic)
     leaves = [
@@ -58,12 +60,5 @@ def _by_layer(
     ]
     for index, layer in enumerate(layers or [blueprint.lone_layer(path)]):
       part = jax.tree.unflatten(structure, [leaf[index] if layers else leaf for leaf in leaves])
-      parts[path.rpartition('.')[2]].setdefault(layer, []).append(part)
-  return {
-    name: {layer: _merged(layers[layer]) for layer in sorted(layers, key=lambda at: at or 0)}
-    for name, layers in parts.items()
-  }
-
-
-def _merged(statistics: list[Statistic]) -> Statistic:
-  return functools.reduce(lambda ours, theirs: ours.merge(theirs), statistics)
+      found[layer] = found[layer].merge(part) if layer in found else part
+  return merged
