@@ -1,12 +1,16 @@
-"""Exchanges values and errors between the processes of a run. The leader is process 0.
+"""Shares values, errors and stop signals among a run's processes. The leader is process 0.
 
 Except for `is_leader`, these are collective calls: every process must make them in the same order.
 Only `send_to_leader` may be called outside the main thread.
 """
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +18,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from paxml_moe.errors import RunError, UserError
+from paxml_moe.utils import scopes
 
 T = TypeVar('T')
 _LARGEST_MESSAGE = 1 << 27  # Broadcasts go in parts of 128 MiB, as each device holds a few copies.
@@ -94,3 +99,36 @@ def from_leader(call: Callable[[], T]) -> T:
     return call()
   encoded = together(lambda: json.dumps(call()).encode() if is_leader() else None)
   return json.loads(broadcast(encoded, gather(len(encoded or b''))[0]).tobytes())
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+  """Turns SIGTERM, SIGINT and SIGHUP into a request to stop after the same step in every process.
+
+  Gives `should_stop()`, to be called once after every step. A second Ctrl-C stops at once.
+  """
+  received: list[int] = []
+  several = jax.process_count() > 1
+  # JAX's preemption protocol stops at the highest counter that any process has passed it, plus one.
+  # The counter starts at 1, not at the step number. Otherwise a signal before a resumed run's first
+  # step would set a stopping point that the run is already past.
+  calls = itertools.count(1)
+
+  def on_signal(number: int, _: object) -> None:
+    if number == signal.SIGINT and number in received:
+      raise KeyboardInterrupt
+    received.append(number)
+    if several:
+      os.kill(os.getpid(), signal.SIGTERM)
+
+  def should_stop() -> bool:
+    return multihost_utils.reached_preemption_sync_point(next(calls)) if several else bool(received)
+
+  # With several processes, JAX's coordination service handles SIGTERM and tells all of them.
+  numbers = [signal.SIGINT] if several else [signal.SIGINT, signal.SIGTERM]
+  if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
+    numbers.append(signal.SIGHUP)
+  if threading.current_thread() is not threading.main_thread():
+    numbers = []
+  with scopes.handling_signals(numbers, on_signal):
+    yield should_stop

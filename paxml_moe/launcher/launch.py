@@ -20,6 +20,7 @@ from paxml_moe.data.inputs import PackedInput
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import chips, host, platforms
+from paxml_moe.hardware.topologies import Topology
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
@@ -122,16 +123,15 @@ class Launch:
   @property
   def compiler_devices(self) -> list[Any]:
     """The devices of the job's TOPOLOGY, which need not be present, or else the real ones."""
-    target = self.job.task.mesh.target
-    if target is None:
-      return self.devices
-    self.start_jax_for_compiling()
-    return target.devices()
+    return self.topology().devices() if self.job.task.mesh.target else self.devices
 
-  def start_jax_for_compiling(self) -> None:
-    """Starts JAX, which checks JAX_PLATFORMS. Not on TPUs: one host of a pod cannot start alone."""
-    if not host.has_tpu():
+  def topology(self) -> Topology:
+    """The job's TOPOLOGY, for a mode that compiles. It starts JAX, which checks JAX_PLATFORMS."""
+    if (target := self.job.task.mesh.target) is None:
+      raise UserError(f'--mode={self.flags.mode} needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
+    if not host.has_tpu():  # One host of a TPU pod cannot start JAX alone.
       platforms.start_devices()
+    return target
 
   @functools.cached_property
   def abstract_program(self) -> Program:
@@ -169,7 +169,7 @@ class Launch:
     return program
 
   @contextlib.contextmanager
-  def suggesting_meshes(self) -> Iterator[None]:
+  def explaining_failures(self) -> Iterator[None]:
     """Adds the planner's best meshes to the error for an invalid mesh, if the chip is known."""
     try:
       yield
@@ -186,11 +186,10 @@ class Launch:
         raise
       offers = ''.join(f'\n  {flags}' for flags in best)
       raise UserError(f"{error.problem} The planner's choices, fastest first:{offers}") from None
-
-  def repeat_kernel_failures(self) -> None:
-    """Repeats the warnings about faulty kernels, which have scrolled away by the end of a run."""
-    for warning in self.program.kernel_failures if 'program' in vars(self) else ():
-      _log.warning('%s', warning)
+    finally:
+      # By the end of a run, the warnings about faulty kernels have scrolled away.
+      for warning in self.program.kernel_failures if 'program' in vars(self) else ():
+        _log.warning('%s', warning)
 
   @functools.cached_property
   def folder(self) -> JobFolder:

@@ -62,7 +62,7 @@ def run_and_exit() -> NoReturn:
 
 
 def train_grid_point(argv: list[str], sender: Connection) -> None:
-  """Runs in a grid's child process. Sends the result as JSON, with `error` set if it failed."""
+  """Runs in a grid's child process. Sends the result, with `error` set if it failed."""
   host.exit_with_parent()
   try:
     with _owning_the_process():
@@ -74,7 +74,7 @@ def train_grid_point(argv: list[str], sender: Connection) -> None:
     outcome = {'error': str(error)}
   except KeyboardInterrupt:
     return
-  sender.send(json.dumps(outcome))
+  sender.send(outcome)
 
 
 def run(argv: Sequence[str]) -> Any:
@@ -116,13 +116,12 @@ def _run_mode(flags: Any, began: float) -> Any:
   mode = importlib.import_module(f'paxml_moe.launcher.modes.{name}')
   result = None
   try:
-    with launch.suggesting_meshes(), activity.doing(f'running --mode={name}'):
+    with launch.explaining_failures(), activity.doing(f'running --mode={name}'):
       result = mode.run(launch)
   except RunError as error:
     result = error.result
     raise
   finally:
-    launch.repeat_kernel_failures()
     if flags.json and result is not None:
       outputs.write(flags.json, json.dumps(finite_or_none(result), indent=2, default=str) + '\n')
   return result

@@ -46,26 +46,25 @@ def named_by(flags: argparse.Namespace) -> dict[str, Path]:
 
 def check_writable(flags: argparse.Namespace) -> None:
   for flag, path in named_by(flags).items():
-    given, is_folder = getattr(flags, flag), flag == 'output' and flags.mode in _WRITES_A_FOLDER
-    if path.is_dir() and not is_folder:
-      raise UserError(f'Cannot write {given}: it is a folder.')
-    if is_folder or not (path.is_local and os.path.exists(path.key)):
-      _try_writing_in(path if path.is_dir() else path.parent, given)
-    elif not os.access(path.key, os.W_OK):
-      raise UserError(f'Cannot write {given}: it is read-only.')
+    try:
+      _try_writing(path, is_folder=flag == 'output' and flags.mode in _WRITES_A_FOLDER)
+    except (OSError, NotImplementedError) as error:
+      reason = getattr(error, 'strerror', None) or str(error) or 'it is read-only'
+      raise UserError(f'Cannot write {getattr(flags, flag)}: {reason.rstrip(".")}.') from error
 
 
-def _try_writing_in(folder: Path, wanted: str) -> None:
-  try:
+def _try_writing(path: Path, is_folder: bool) -> None:
+  if path.is_dir() and not is_folder:
+    raise OSError('it is a folder')
+  folder = path if path.is_dir() else path.parent
+  if not path.is_local:
+    (trial := folder / f'.trial-{uuid.uuid4().hex}').write('')
+    trial.remove()
+  elif is_folder or not os.path.exists(path.key):
     folder.make_dir()
-    if folder.is_local:
-      tempfile.TemporaryFile(dir=folder.key).close()
-    else:
-      (trial := folder / f'.trial-{uuid.uuid4().hex}').write('')
-      trial.remove()
-  except (OSError, NotImplementedError) as error:
-    reason = getattr(error, 'strerror', None) or str(error) or 'it is read-only'
-    raise UserError(f'Cannot write {wanted}: {reason.rstrip(".")}.') from error
+    tempfile.TemporaryFile(dir=folder.key).close()
+  elif not os.access(path.key, os.W_OK):
+    raise OSError('it is read-only')
 
 
 def check_overwrites(

@@ -8,6 +8,8 @@ from paxml_moe.config import tree, values
 from paxml_moe.config.job import Overrides, is_path
 from paxml_moe.errors import UserError, check_choice
 
+_OVERRIDE = re.compile(r'--(fdl\.[^=]*|fdl|fdl_set|fdl_config|fiddler)(?:=(.*))?', re.DOTALL)
+
 
 def take_grid(argv: Sequence[str]) -> tuple[list[str], dict[str, list[values.Typed]]]:
   """Splits off each `--grid.NAME=A,B`, which may also be written `=[A, B]`."""
@@ -42,11 +44,7 @@ def take_overrides(argv: Sequence[str]) -> tuple[list[str], list[str], Overrides
   edits: list[tuple[str, Any] | str] = []
   arguments = iter(argv)
   for argument in arguments:
-    if not (
-      match := re.fullmatch(
-        r'--(fdl\.[^=]*|fdl|fdl_set|fdl_config|fiddler)(?:=(.*))?', argument, re.DOTALL
-      )
-    ):
+    if not (match := _OVERRIDE.fullmatch(argument)):
       rest.append(argument)
       continue
     flag, value = match[1], match[2]

@@ -18,8 +18,8 @@ from paxml_moe.model.model import Weights
 from paxml_moe.program import initial_weights
 from paxml_moe.program.sharded_task import ShardedTask
 from paxml_moe.sharding import ops
-from paxml_moe.training.step import objective, offload, optimizer_step
-from paxml_moe.training.step.state import TrainState
+from paxml_moe.training.step import objective, optimizer_step
+from paxml_moe.training.step.state import TrainState, as_result, result_sharding
 
 _log = logging.getLogger(__name__)
 _LARGE_BUBBLE = 0.25
@@ -107,11 +107,11 @@ class Program(ShardedTask):
 
     def train_step(state: TrainState, batch: Batch) -> Any:
       state, report, _ = with_gradients(state, batch)
-      return jax.tree.map(offload.as_result, state, self.shardings), report
+      return jax.tree.map(as_result, state, self.shardings), report
 
     return self.jit(
       train_step,
-      out_shardings=(jax.tree.map(offload.for_results, self.shardings), self.replicated),
+      out_shardings=(jax.tree.map(result_sharding, self.shardings), self.replicated),
       donate_argnums=0,
       compiler_options=self._compiler_options(),
     )

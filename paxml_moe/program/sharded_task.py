@@ -23,8 +23,7 @@ from paxml_moe.model.initialization import DrawnWeights, WeightSource
 from paxml_moe.model.model import Model, Weights
 from paxml_moe.sharding import axes
 from paxml_moe.sharding.mesh import Division, row_divisions
-from paxml_moe.training.step import offload
-from paxml_moe.training.step.state import StatePartitioning, TrainState, bytes_per_device
+from paxml_moe.training.step.state import StatePartitioning, TrainState, bytes_per_device, offloaded
 
 # The XLA flags that affect correctness, and so apply to every compiled function. The others only
 # tune the training step.
@@ -80,7 +79,7 @@ class ShardedTask:
     )
     if task.train.offload_optimizer:
       on_host = jax.tree.map(
-        offload.on_host, self.shardings.optimizer, self.partitioning.shapes.optimizer
+        offloaded, self.shardings.optimizer, self.partitioning.shapes.optimizer
       )
       self.shardings = self.shardings._replace(optimizer=on_host)
 

@@ -1,7 +1,7 @@
 """The geometry of the charts. The page's template turns it into SVG."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,7 +9,7 @@ WIDTH, HEIGHT = 460, 220
 _MOST_POINTS = 300
 _TICKS = 5
 # The heat map's colour scale, in multiples of the mean expert load.
-_LOAD_STOPS = (0, 1, 2, 4)
+LOAD_STOPS = (0, 1, 2, 4)
 _LOAD_COLORS = ((49, 104, 178), (240, 240, 236), (240, 160, 70), (170, 40, 30))
 
 
@@ -44,20 +44,10 @@ class LineChart:
     }
 
 
-def heat_cells(load: np.ndarray) -> list[tuple[float, str | None]]:
-  """Each expert's load divided by the mean, and its colour, which is None if it got no tokens."""
-  shares = load / (load.mean() or 1)
-  channels = [np.interp(shares, _LOAD_STOPS, part) for part in zip(*_LOAD_COLORS, strict=True)]
-  colors = map(_hex, np.array(channels, int).T)
-  return [(share, color if share else None) for share, color in zip(shares, colors, strict=True)]
-
-
-def heat_legend() -> list[tuple[int, str]]:
-  return list(zip(_LOAD_STOPS, map(_hex, _LOAD_COLORS), strict=True))
-
-
-def _hex(color: Sequence[int]) -> str:
-  return '#{:02x}{:02x}{:02x}'.format(*color)
+def heat_color(share: float) -> str:
+  """The colour of an expert whose load is this multiple of the mean."""
+  channels = zip(*_LOAD_COLORS, strict=True)
+  return '#' + ''.join(f'{int(np.interp(share, LOAD_STOPS, channel)):02x}' for channel in channels)
 
 
 def _thinned(curve: np.ndarray) -> np.ndarray:

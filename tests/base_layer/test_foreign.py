@@ -96,7 +96,7 @@ def test_a_praxis_layer_is_saved_and_restored_on_another_mesh(with_praxis, tmp_p
     job = Job.create(with_praxis, Overrides({**knobs, 'EVAL_DATA': None}))
     program = job.program(jax.devices()[: job.task.mesh.fixed_size])
     return trainer.train(
-      job, program, JobFolder(tmp_path / folder), trainer.TrainOptions(tensorboard=False)
+      job, program, JobFolder(tmp_path / folder), trainer.TrainOptions(enable_summary_writer=False)
     )
 
   unbroken, saved = train('unbroken', 3, {}), train('resumed', 2, {'fsdp': 2, 'tensor': 2})

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import logging
 import math
 import multiprocessing
@@ -53,7 +52,13 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   finished = [row for row in rows if row['error'] is None]
   measure = 'loss' if any(row['eval_loss'] is None for row in finished) else 'eval_loss'
   rows.sort(key=lambda row: (row['error'] is not None, _or_worst(row[measure])))
-  _print_ranking(rows, measure)
+  table = [('rank', *flags.grid, measure)]
+  for rank, row in enumerate(rows, 1):
+    if row['error'] is None:
+      table.append((str(rank), *row['point'].values(), f'{_or_worst(row[measure]):.4f}'))
+    else:
+      table.append(('-', *row['point'].values(), f'failed: {row["error"].splitlines()[0][:100]}'))
+  print(f'\n{printable(format_table(table))}')
   print(f'\nTo see the runs: --mode=report {home}')
   if failed := len(rows) - len(finished):
     raise RunError(f'{failed} of {len(rows)} points failed. The same command tries again.', rows)
@@ -102,7 +107,7 @@ def _train(argv: list[str]) -> dict[str, Any]:
   heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
   with scopes.handling_signals(heeded, forward_stop), activity.doing(None):
     try:
-      outcome = json.loads(receiver.recv())
+      outcome = receiver.recv()
     except EOFError:
       outcome = {}
     process.join()
@@ -114,13 +119,3 @@ def _train(argv: list[str]) -> dict[str, Any]:
 
 def _or_worst(loss: float | None) -> float:
   return loss if loss is not None and math.isfinite(loss) else math.inf
-
-
-def _print_ranking(rows: list[dict[str, Any]], measure: str) -> None:
-  table = [('rank', *rows[0]['point'], measure)]
-  for rank, row in enumerate(rows, 1):
-    if row['error'] is None:
-      table.append((str(rank), *row['point'].values(), f'{_or_worst(row[measure]):.4f}'))
-    else:
-      table.append(('-', *row['point'].values(), f'failed: {row["error"].splitlines()[0][:100]}'))
-  print(f'\n{printable(format_table(table))}')

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from paxml_moe.errors import UserError
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.modes import describe
 from paxml_moe.planning import advice
@@ -10,10 +9,7 @@ from paxml_moe.utils.formatting import format_bytes
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  if (target := launch.job.task.mesh.target) is None:
-    raise UserError('--mode=lower needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
-  launch.start_jax_for_compiling()
-  program = launch.abstract_program
+  target, program = launch.topology(), launch.abstract_program
   fields = launch.batch_fields(program)
   launch.announce(program)
   program.lower(fields)

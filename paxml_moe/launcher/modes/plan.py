@@ -7,7 +7,7 @@ from typing import Any
 from paxml_moe.compilation.step import CompiledStep, compile_step
 from paxml_moe.config.job import Overrides
 from paxml_moe.cost_model import step_time, tuning
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import RunError
 from paxml_moe.hardware.chips import Chip, Gpu
 from paxml_moe.hardware.topologies import MissingCompiler, Topology
 from paxml_moe.launcher.launch import Launch
@@ -25,11 +25,8 @@ _SECONDS_PER_DAY = 24 * 3600
 
 
 def run(launch: Launch) -> list[dict[str, Any]]:
-  job, target = launch.job, launch.job.task.mesh.target
-  if target is None:
-    raise UserError('--mode=plan needs a topology, as in --fdl.TOPOLOGY=v5p-256.')
+  job, target = launch.job, launch.topology()
   chip, topology, top = target.chip, target.name, _how_many_to_compile(launch.flags.top, target)
-  launch.start_jax_for_compiling()
   valid = candidates(job, target.num_devices, chip, fixed=launch.flags.overrides.knobs)
   ranked = [candidate for candidate in valid if candidate.setting.fits]
   _log.info(

@@ -17,7 +17,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import console
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.program.initial_weights import check_lora_base
-from paxml_moe.training.loop import length, preflight, rollback, trainer
+from paxml_moe.training.loop import length, preflight, trainer
 from paxml_moe.training.loop.resumption import TrainOptions
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_duration, format_table, printable
@@ -40,13 +40,11 @@ def run(launch: Launch) -> dict[str, Any]:
       f'{folder.path} holds checkpoints, and is no job folder. To resume, give '
       f'--job_log_dir={folder.owner.path}. To start a new run from these weights, set INIT_FROM.'
     )
-  given = {name: flags.overrides.knobs[name] for name in flags.overrides.given}
-  request = rollback.Request.of(flags.rollback, flags.skip_batches, given)
-  options = TrainOptions(flags.enable_summary_writer, flags.profile_steps, flags.new_phase, request)
+  options = TrainOptions(*(getattr(flags, name) for name in TrainOptions._fields))
   is_new = launch.job.conventions >= 3  # False for jobs begun by releases 0.1.0 and 0.2.0.
   if (is_new or flags.new_phase) and launch.job.task.train.num_train_steps:
     preflight.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
-  if length.depends_on_data(launch.job):
+  if launch.job.train_input.num_epochs is not None or length.needs_default(launch.job):
     limits = launch.abstract_program.limits
     launch.job = length.with_length_from_data(launch.job, limits, folder, options)
   program = launch.program

@@ -21,15 +21,11 @@ _STEPS, _EPOCHS = 'task.train.num_train_steps', 'datasets[0].num_epochs'
 _SAMPLE_BATCHES, _MOST_SAMPLE_TOKENS = 64, 2**25
 
 
-def depends_on_data(job: Job) -> bool:
-  return job.train_input.num_epochs is not None or needs_default(job)
-
-
 def with_length_from_data(
   job: Job, limits: ModelLimits, folder: JobFolder, options: TrainOptions
 ) -> Job:
-  """The job with its NUM_TRAIN_STEPS set, if `depends_on_data(job)`."""
-  rollbacks = rollback.Rollbacks(folder, options.request)
+  """The job with its NUM_TRAIN_STEPS set, if it has NUM_EPOCHS or `needs_default`."""
+  rollbacks = rollback.Rollbacks(job, folder, options.rollback, options.skip_batches)
   saved = restore.newest_record(folder.checkpoints, rollbacks.step)
   if needs_default(job):
     begun = phases.start(job.train_input, limits, folder, saved, options.new_phase)
@@ -76,28 +72,18 @@ def _with_default(job: Job, limits: ModelLimits, saved: Record | None, begun: ph
     return job.with_steps(int(saved.settings[_STEPS]))
 
   most, done = job.task.train.num_train_steps, saved.step if saved else 0
-  steps = _estimate_steps(begun, limits, most)
-  advice = 'NUM_EPOCHS or NUM_TRAIN_STEPS sets another.'
+  steps, epochs = _estimate_steps(begun, limits, most), f'{_DEFAULT_EPOCHS} epochs'
+  in_epochs = job.with_derived({'NUM_EPOCHS': _DEFAULT_EPOCHS}) if begun.data.has_epochs else job
   if steps > most:
-    _log.info(
-      'No length is given, and %d epochs would take more than %d steps, so this fine-tuning run '
-      'takes that many. %s',
-      *(_DEFAULT_EPOCHS, most, advice),
-    )
-    return job.with_steps(done + most)
-  if begun.data.has_epochs:
-    in_epochs = job.with_derived({'NUM_EPOCHS': _DEFAULT_EPOCHS})
-    if in_epochs.train_input.num_epochs:  # A user's own datasets() may not read NUM_EPOCHS.
-      _log.info(
-        'No length is given, so this fine-tuning run takes %d epochs. %s', _DEFAULT_EPOCHS, advice
-      )
-      return in_epochs
-  _log.info(
-    'No length is given, so this fine-tuning run takes %d steps, which is about %d epochs of the '
-    'data that repeats soonest. NUM_TRAIN_STEPS sets another.',
-    *(steps, _DEFAULT_EPOCHS),
-  )
-  return job.with_steps(done + steps)
+    job, length = job.with_steps(done + most), f'{most} steps, as {epochs} would take more'
+  elif in_epochs.train_input.num_epochs:  # A user's own datasets() may not read NUM_EPOCHS.
+    job, length = in_epochs, epochs
+  else:
+    job = job.with_steps(done + steps)
+    length = f'{steps} steps, which is about {epochs} of the data that repeats soonest'
+  others = 'NUM_EPOCHS or NUM_TRAIN_STEPS' if begun.data.has_epochs else 'NUM_TRAIN_STEPS'
+  _log.info('No length is given, so this fine-tuning takes %s. %s sets another.', length, others)
+  return job
 
 
 def _estimate_steps(begun: phases.Start, limits: ModelLimits, most: int) -> int:

@@ -1,10 +1,11 @@
-"""Fetches each step's metrics two steps late, so that the devices never wait for the host."""
+"""Measures the steps. It fetches metrics two steps late, so the devices never wait for the host."""
 
 import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import logging
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +15,10 @@ import jax
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.jobs.checkpoint import Record
-from paxml_moe.program import Program
+from paxml_moe.storage import Path
 from paxml_moe.training.loop.feed import InputBatch
 from paxml_moe.training.loop.reporting import Reporter
+from paxml_moe.training.loop.resumption import Resumption
 from paxml_moe.training.step import step_metrics
 from paxml_moe.training.step.optimizer_step import StepReport
 from paxml_moe.training.step.step_metrics import Metrics
@@ -30,42 +32,41 @@ class DataError(Exception):
 
 
 class Monitor:
-  """Times and reports steps, and stops a run whose steps are no longer finite.
+  """Times, profiles and reports steps, and stops a run whose steps are no longer finite.
 
   Attributes:
     record: The checkpoint record as of the last reported step, with this host's own data position.
     latest: The metrics of that step.
+    profile: Closing it ends a profile that is under way.
   """
 
-  def __init__(self, program: Program, reporter: Reporter, start: Record) -> None:
-    self.record = start
+  def __init__(self, run: Resumption, reporter: Reporter, start: Record) -> None:
+    self.record, self.profile = start, contextlib.ExitStack()
     self.latest: Metrics = {}
-    self._program, self._reporter = program, reporter
-    self._pending: collections.deque[tuple[Metrics, InputBatch, Any]] = collections.deque()
+    self._run, self._program, self._reporter = run, run.program, reporter
+    self._pending: collections.deque[tuple[InputBatch, Any]] = collections.deque()
     self._waiter = concurrent.futures.ThreadPoolExecutor(1, 'monitor')
     self._clock = self._resumed = time.perf_counter()
 
-  def add(self, report: StepReport, inputs: InputBatch, known: Metrics) -> None:
-    """Queues a step that has been dispatched. `known` holds the host's metrics, such as `step`."""
+  def add(self, report: StepReport, inputs: InputBatch) -> None:
+    """Queues the next step, which has been dispatched."""
 
     def wait() -> tuple[StepReport, float]:
       jax.block_until_ready(report)
       finished = time.perf_counter()
       return jax.device_get(report), finished
 
-    self._pending.append((known, inputs, self._waiter.submit(wait)))
+    self._pending.append((inputs, self._waiter.submit(wait)))
     while len(self._pending) > _LAG:
       self._report_oldest()
 
   def catch_up(self, **last_metrics: float) -> None:
     """Reports all queued steps, and adds `last_metrics` to those of the last one."""
-    if last_metrics:
-      self._pending[-1][0].update(last_metrics)
     while self._pending:
-      self._report_oldest()
+      self._report_oldest(**last_metrics if len(self._pending) == 1 else {})
 
   def wait_for_devices(self) -> None:
-    concurrent.futures.wait([waiting for *_, waiting in self._pending])
+    concurrent.futures.wait([waiting for _, waiting in self._pending])
 
   @contextlib.contextmanager
   def paused(self) -> Iterator[None]:
@@ -74,8 +75,30 @@ class Monitor:
     yield
     self._resumed = time.perf_counter()
 
-  def _report_oldest(self) -> None:
-    known, inputs, waiting = self._pending.popleft()
+  @contextlib.contextmanager
+  def profiling(self, step: int) -> Iterator[None]:
+    """Surrounds each step, and captures a JAX profile of those in --profile_steps."""
+    if step in self._run.profiled_steps[:1]:
+      with self.paused():
+        self._start_profile()
+    with jax.profiler.StepTraceAnnotation('train', step_num=step):
+      yield
+    if step in self._run.profiled_steps[-1:]:
+      with self.paused():
+        self.profile.close()
+
+  def _start_profile(self) -> None:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Python traces slow the host, and clutter the profile.
+    local = place = self._run.folder.path / 'summaries/train'
+    self.profile.callback(_log.info, 'The profile is in %s.', place / 'plugins' / 'profile')
+    if not place.is_local:  # The profiler may not reach a bucket, so its files are copied.
+      local = Path.of(self.profile.enter_context(tempfile.TemporaryDirectory()))
+      self.profile.callback(local.copy_to, place)
+    self.profile.enter_context(jax.profiler.trace(local.key, profiler_options=options))
+
+  def _report_oldest(self, **evaluation: float) -> None:
+    inputs, waiting = self._pending.popleft()
     report, finished = waiting.result()
     is_finite = bool(report.applied or report.is_spike)
     if not is_finite:
@@ -85,7 +108,7 @@ class Monitor:
         raise DataError from fault
     started = max(self._clock, self._resumed) if self._resumed < finished else self._clock
     self._clock = finished
-    program, train, step = self._program, self._program.task.train, known['step']
+    program, train, step = self._program, self._program.task.train, self.record.step + 1
     metrics, by_layer = step_metrics.of_step(report, program.blueprint)
     self.record = record = dataclasses.replace(
       self.record,
@@ -95,12 +118,17 @@ class Monitor:
       skipped_spikes=self.record.skipped_spikes + bool(report.is_spike),
       input_position=inputs.cursor,
     )
+    data = self._run.start.data
     own = {
       **self._speed(finished - started),
       'input_wait_seconds': max(inputs.ready - started, 0.0),
       'skipped_steps': record.skipped_steps,
       **({'skipped_spikes': record.skipped_spikes} if train.learner.spike_guard else {}),
-      **known,
+      'epoch': inputs.epoch,
+      **({'skipped_records': inputs.skipped_records} if data.skip_broken_records else {}),
+      **({'batch': inputs.cursor.get('batches')} if self._run.rollbacks.skipped else {}),
+      **inputs.metrics,
+      **evaluation,
     }
     if not self.latest and (taken := ', '.join(own.keys() & metrics.keys())):
       _log.warning("The model's or the task's %s is logged in place of the trainer's.", taken)

@@ -69,6 +69,15 @@ def check_reader(reader: Reader) -> None:
     )
 
 
+def steps_to_profile(asked: range | None, done: int, last: int) -> range:
+  """The steps of --profile_steps that are still to run, after the `done` ones."""
+  if asked and asked[-1] > last:
+    raise UserError(f'--profile_steps goes to step {asked[-1]}, but the last is {last}.')
+  if asked and asked[-1] <= done:
+    _log.warning('Nothing is profiled: the run is already past --profile_steps.')
+  return range(max(asked.start, done + 1), asked.stop) if asked else range(0)
+
+
 def changes_to_results(old: dict[str, str], new: dict[str, str]) -> list[str]:
   """The changed settings, knobs first. Empty if no change would have affected the losses."""
   changes = tree.differences(old, new)

@@ -10,9 +10,8 @@ import numpy as np
 from paxml_moe.config import knobs
 from paxml_moe.distributed import processes
 from paxml_moe.jobs.goodput import GoodputLog
-from paxml_moe.metric_writers import MetricWriter, Run
+from paxml_moe.metric_writers import MetricWriter, Run, TensorBoard
 from paxml_moe.training.loop.resumption import Resumption
-from paxml_moe.training.loop.tensorboard import TensorBoard
 from paxml_moe.training.step.step_metrics import Metrics
 from paxml_moe.utils.formatting import finite_or_none, format_duration
 
@@ -72,7 +71,8 @@ class Reporter(contextlib.ExitStack):
     run = Run(folder.run_id() if makers else '', str(folder.path), folder.local)
     self._writers = [make(run) for make in makers]
     try:
-      self._writers += [TensorBoard(run, resumed.step)] if resumed.options.tensorboard else []
+      if resumed.options.enable_summary_writer:
+        self._writers.append(TensorBoard(run, resumed.step))
     except ModuleNotFoundError as error:
       _log.info(
         'No TensorBoard files are written, because %s is not installed. metrics.jsonl has the '

@@ -3,12 +3,15 @@
 Every process must make each call, since process 0 reads the job folder for all.
 """
 
+import ast
 import collections
 import contextlib
 import dataclasses
 import logging
+import re
 from typing import NamedTuple
 
+from paxml_moe.base_layer.remat import AUTO, Choice
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
@@ -17,7 +20,7 @@ from paxml_moe.jobs.checkpoint import Checkpoint, Record, from_newest
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saver import Saver
 from paxml_moe.program import Program
-from paxml_moe.training.loop import kept_policy, phases, preflight, rollback, rollouts
+from paxml_moe.training.loop import phases, preflight, rollback, rollouts
 from paxml_moe.training.loop.watchdog import Watchdog
 from paxml_moe.training.step.state import TrainState
 from paxml_moe.training.step.step_metrics import Metrics
@@ -25,15 +28,17 @@ from paxml_moe.utils import activity
 
 _log = logging.getLogger(__name__)
 _SPIKE_WINDOW = 'task.train.learner.spike_guard.window'
+_POLICY, _AUTO = 'CHECKPOINT_POLICY', repr(AUTO)
 
 
 class TrainOptions(NamedTuple):
-  """What the command line asks of one launch, beside the config."""
+  """The flags, by their names, that change one launch and are no part of the config."""
 
-  tensorboard: bool = True
+  enable_summary_writer: bool = True
   profile_steps: range | None = None
   new_phase: bool = False
-  request: rollback.Request = rollback.NONE  # From --rollback and --skip_batches.
+  rollback: int | None = None
+  skip_batches: range | None = None
 
 
 class Resumption:
@@ -43,7 +48,6 @@ class Resumption:
     saved: The checkpoint's record. None for a new run, and so is `state`.
     step: The checkpoint's step, or 0.
     start: The training data, and the position in it after that step.
-    settings: Every knob and config field of this launch, as its checkpoints will hold them.
     rollouts: In reinforcement learning, turns a batch of prompts into a batch of scored samples.
   """
 
@@ -52,7 +56,7 @@ class Resumption:
 
   def __init__(self, job: Job, program: Program, folder: JobFolder, options: TrainOptions) -> None:
     self.job, self.program, self.folder, self.options = job, program, folder, options
-    self.rollbacks = rollback.Rollbacks(folder, options.request)
+    self.rollbacks = rollback.Rollbacks(job, folder, options.rollback, options.skip_batches)
     self.rollbacks.log()
     self._newest = restore.newest_record(folder.checkpoints, self.rollbacks.step)
     self.start = start = self._start_after(self._newest)
@@ -64,12 +68,28 @@ class Resumption:
     self.evaluate = rollouts.evaluator_for(program, held_out, self.rollouts) if held_out else None
     preflight.check_processes_agree(job.settings(), start.identity)
     if self._newest:
-      kept_policy.resume(job, program, self._newest.settings)
-    self.settings = self._current_settings()
+      _keep_remat_policy(job, program, self._newest.settings)
     loaded = from_newest(folder.checkpoints, self._load, self.rollbacks.step)
     self.saved, self.state = loaded or (None, None)
     self.step = self.saved.step if self.saved else 0
-    self.rollbacks.check(self.step, program.task.train.num_train_steps)
+    self.rollbacks.check(self.step, last := program.task.train.num_train_steps)
+    self.profiled_steps = preflight.steps_to_profile(options.profile_steps, self.step, last)
+
+  def settings(self) -> dict[str, str]:
+    """Every knob and config field of this launch, as its checkpoints will hold them.
+
+    A remat policy of `auto` is replaced by its choice, as if the user had made that.
+    """
+    saved, settings = self._newest.settings if self._newest else {}, self.job.settings()
+    if auto := self.program.auto_policy:
+      for stack in _auto_stacks(settings):
+        settings[f'{stack}.checkpoint_policy'] = repr(auto.choice.policy_knob)
+        settings[f'{stack}.scan'] = repr(auto.choice.scan)
+      # An unchanged policy keeps its saved knobs, which tell whether the user or `auto` chose it.
+      if auto.choice == auto.earlier:
+        knobs = {_POLICY, 'USE_REPEATED_LAYER'} & saved.keys() & settings.keys()
+        settings |= {knob: saved[knob] for knob in knobs}
+    return settings | phases.kept_defaults(self.start.data, saved, settings)
 
   def logged_metrics(self) -> Metrics:
     """The resumed step's line of metrics.jsonl. Empty if there is none."""
@@ -86,9 +106,7 @@ class Resumption:
 
     Returns a saver that `held` closes, and the record that the next checkpoint builds on.
     """
-    folder, program, saved = self.folder, self.program, self.saved
-    # With CHECKPOINT_POLICY=auto, compiling may have picked another remat policy than the estimate.
-    self.settings = self._current_settings()
+    folder, program, saved, settings = self.folder, self.program, self.saved, self.settings()
     processes.from_leader(folder.confirm_lease)
     # The saver is made before the rollback. It frees disk space by deleting unfinished checkpoints,
     # and it reads the checkpoints that the rollback moves away.
@@ -98,22 +116,17 @@ class Resumption:
     processes.from_leader(self._set_aside_damaged)
     if saved:
       _log.info('Resuming after step %d.', saved.step)
-      phases.record(folder, saved, self.start, self.settings)
-      folder.record_changes(saved.step, saved.settings, self.settings)
+      phases.record(folder, saved, self.start, settings)
+      folder.record_changes(saved.step, saved.settings, settings)
     simulated = len(program.mesh.local_devices) if program.mesh_device.platform == 'cpu' else 1
     folder.write_config(self.job, simulated if simulated > 1 else None)
     model, data = model_identity(self.job.config.task.model), self.start.identity
     record = saved or Record({}, {}, {})
-    return saver, dataclasses.replace(record, model=model, data=data, settings=self.settings)
+    return saver, dataclasses.replace(record, model=model, data=data, settings=settings)
 
   def _start_after(self, saved: Record | None) -> phases.Start:
     data, limits = self.job.train_input, self.program.limits
     return phases.start(data, limits, self.folder, saved, self.options.new_phase)
-
-  def _current_settings(self) -> dict[str, str]:
-    saved = self._newest.settings if self._newest else {}
-    settings = kept_policy.settings_of(self.job, self.program, saved)
-    return settings | phases.kept_defaults(self.start.data, saved, settings)
 
   @activity.doing('loading the checkpoint')
   def _load(self, checkpoint: Checkpoint) -> tuple[Record, TrainState]:
@@ -135,6 +148,27 @@ class Resumption:
     for checkpoint in Checkpoint.all_in(self.folder.checkpoints):
       if checkpoint.step > self.step:
         checkpoint.set_aside()
+
+
+def _keep_remat_policy(job: Job, program: Program, saved: dict[str, str]) -> None:
+  """Tells CHECKPOINT_POLICY=auto the checkpoint's policy, unless a flag newly asks for `auto`."""
+  was_auto = saved.get(_POLICY, _AUTO) == _AUTO
+  if not program.auto_policy or (not was_auto and _POLICY in job.overrides.given):
+    return
+  for stack in _auto_stacks(job.settings()):
+    policy, scan = (saved.get(f'{stack}.{field}') for field in ('checkpoint_policy', 'scan'))
+    if policy and scan and policy != _AUTO:
+      program.auto_policy.earlier = Choice.of(ast.literal_eval(policy), scan != repr(False))
+      if not was_auto:
+        _log.info('To choose the remat policy of this run anew, give --fdl.CHECKPOINT_POLICY=auto.')
+      return
+
+
+def _auto_stacks(settings: dict[str, str]) -> list[str]:
+  """The paths of the trained model's stacks whose remat policy is `auto`."""
+  auto = (path for path, text in settings.items() if text == _AUTO)
+  stacks = (re.fullmatch(r'(task\.model\..+)\.checkpoint_policy', path) for path in auto)
+  return [stack[1] for stack in stacks if stack]
 
 
 def _spike_window(folder: JobFolder, step: int, size: int) -> list[list[float]]:

@@ -7,9 +7,9 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError, explaining_write_errors
 from paxml_moe.jobs.checkpoint import Checkpoint
@@ -18,47 +18,31 @@ from paxml_moe.storage import Path, paths
 
 _log = logging.getLogger(__name__)
 # Repeating a --rollback command only resumes the run, even if one of these knobs has changed.
-_MAY_CHANGE_ON_RESTART = re.compile(
+_MAY_CHANGE = re.compile(
   'NUM_TRAIN_STEPS|NUM_EPOCHS|SAVE_|EVAL_|ICI_|DCN_|TOPOLOGY|HANG_|WANDB_|XLA_|CHECKPOINT_|OFFLOAD'
 )
 _Entry = dict[str, Any]  # One rollback, as rollbacks.json has it.
 _Spans = list[list[int]]  # Ranges of batch numbers, each as [first, last].
 
 
-class Request(NamedTuple):
-  """What `--rollback` and `--skip_batches` ask for.
-
-  Attributes:
-    step: The checkpoint to go back to. None means the newest one before `span`.
-    span: The first and last batch to skip. An empty list cancels every earlier skip.
-    knobs: The knobs given beside a plain `--rollback`. With other ones, the job goes back again.
-  """
-
-  step: int | None = None
-  span: list[int] | None = None
-  knobs: str = ''
-
-  @classmethod
-  def of(cls, step: int | None, batches: range | None, knobs: Mapping[str, Any]) -> 'Request':
-    if batches is not None:
-      return cls(step, [batches[0], batches[-1]] if batches else [])
-    tried = {name: knobs[name] for name in sorted(knobs) if not _MAY_CHANGE_ON_RESTART.match(name)}
-    return cls(step, None, '' if step is None else repr(tried))
-
-
-NONE = Request()
-
-
 class Rollbacks:
-  """A job's rollbacks: the earlier ones, and a new one if `request` has not been made before.
+  """A job's rollbacks: the earlier ones, and a new one if this request has not been made before.
+
+  `step` and `batches` are the request: --rollback and --skip_batches. With no `step`, the job goes
+  back to the newest checkpoint before the batches. An empty range cancels every earlier skip.
 
   Only `carry_out` changes any file, so a launch can first check itself against the job as it will
   be. An entry is pending if it is new, or was interrupted.
   """
 
-  def __init__(self, folder: JobFolder, request: Request) -> None:
-    self._folder, self._request = folder, request
-    self._asked = {'rollback': request.step, 'skip_batches': request.span}
+  def __init__(self, job: Job, folder: JobFolder, step: int | None, batches: range | None) -> None:
+    self._folder, self._is_asked = folder, step is not None or batches is not None
+    span = None if batches is None else [*batches[:1], *batches[-1:]]
+    self._asked_step, self._span, self._asked = step, span, {'rollback': step, 'skip_batches': span}
+    # A plain --rollback that is repeated with other knobs makes the job go back again.
+    given = sorted(job.overrides.given)
+    tried = {name: job.overrides.knobs[name] for name in given if not _MAY_CHANGE.match(name)}
+    self._knobs = repr(tried) if batches is None else ''
     self._entries = processes.from_leader(self._read_entries)
 
   @property
@@ -72,7 +56,7 @@ class Rollbacks:
     return frozenset(batch for first, last in spans for batch in range(first, last + 1))
 
   def log(self) -> None:
-    if self._request != NONE and self.step is None:
+    if self._is_asked and self.step is None:
       why = 'This rollback has been made already' if self._entries else 'No batches are skipped'
       _log.info('%s, so the run only resumes.', why)
     spans = _skipped_after(self._entries)
@@ -86,7 +70,7 @@ class Rollbacks:
     """Refuses a pending rollback if its checkpoint did not load, or no step would follow it."""
     if self.step is None:
       return
-    if self._request != NONE and resumed != self.step:
+    if self._is_asked and resumed != self.step:
       raise UserError(f'The checkpoint of step {self.step} is damaged. Try --rollback={resumed}.')
     if resumed >= last:
       raise UserError(
@@ -106,33 +90,32 @@ class Rollbacks:
 
   def _read_entries(self) -> list[_Entry]:
     kinds = {'asked': dict, 'to_step': int, 'kept_in': str, 'is_done': bool}
-    self._entries = self._folder.read_list(ROLLBACKS, **kinds)
-    is_new = self._request != NONE and not self._was_done()
-    return [*self._entries, self._new_entry()] if is_new else self._entries
+    self._entries = listed = self._folder.read_list(ROLLBACKS, **kinds)
+    return [*listed, self._new_entry()] if self._is_asked and not self._was_done() else listed
 
   def _was_done(self) -> bool:
     """Whether the request was made before, and no later one has changed its skipped batches."""
-    request, spans = self._request, _skipped_after(self._entries)
+    spans = _skipped_after(self._entries)
     was_asked = any(
-      entry['asked'] == self._asked and entry.get('knobs', request.knobs) == request.knobs
+      entry['asked'] == self._asked and entry.get('knobs', self._knobs) == self._knobs
       for entry in self._entries
     )
-    if request.span == []:
-      return not spans and (was_asked or request.step is None)
-    return was_asked and (request.span is None or request.span in spans)
+    if self._span == []:
+      return not spans and (was_asked or self._asked_step is None)
+    return was_asked and (self._span is None or self._span in spans)
 
   def _new_entry(self) -> _Entry:
-    folder, request, spans = self._folder, self._request, _skipped_after(self._entries)
+    folder, spans = self._folder, _skipped_after(self._entries)
     if not folder.has_job:
       raise UserError(f'There is no job in {folder.path} to roll back.{folder.nearest_job()}')
     step = self._target(spans)
-    if request.span == [] or request.step == 0:
+    if self._span == [] or self._asked_step == 0:
       spans = []
-    if new := request.span:  # A new range replaces any old one that it contains or lies within.
+    if new := self._span:  # A new range replaces any old one that it contains or lies within.
       spans = sorted([new, *(old for old in spans if not (_within(old, new) or _within(new, old)))])
     return {
       'asked': self._asked,
-      'knobs': request.knobs,
+      'knobs': self._knobs,
       'from_step': max((row['step'] for row in folder.metrics.read()), default=0),
       'to_step': step,
       'skipped': spans,
@@ -142,16 +125,15 @@ class Rollbacks:
 
   def _target(self, spans: _Spans) -> int:
     """The step to go back to. A request that names none goes to just before its batches."""
-    folder, request = self._folder, self._request
-    saved = Checkpoint.all_in(folder.checkpoints, self.step)
-    first = (request.span or min(spans))[0] if request.span or request.step is None else None
+    saved = Checkpoint.all_in(self._folder.checkpoints, self.step)
+    first = (self._span or min(spans))[0] if self._span or self._asked_step is None else None
     steps = [old.step for old in saved if first is None or old.batches_read() < first] + [0]
-    step = steps[0] if request.step is None else request.step
-    if step not in steps or (saved and not step and request.step is None):
-      choices = steps if request.span else [*(old.step for old in saved), 0]
+    step = steps[0] if self._asked_step is None else self._asked_step
+    if step not in steps or (saved and not step and self._asked_step is None):
+      choices = steps if self._span else [*(old.step for old in saved), 0]
       before = f' from before batch {first}' if first else ''
       raise UserError(
-        f'{folder.path} has no checkpoint{f" of step {step}" * bool(step)}{before}. '
+        f'{self._folder.path} has no checkpoint{f" of step {step}" * bool(step)}{before}. '
         f'--rollback can be {", ".join(map(str, sorted(choices)))}, where 0 starts again.'
       )
     return step

@@ -8,6 +8,8 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from paxml_moe.config import recipe, tree
 from paxml_moe.config.job import Job
 from paxml_moe.data.inputs import merge_cursors
@@ -23,13 +25,9 @@ from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
 from paxml_moe.training.loop import feed, preflight
 from paxml_moe.training.loop.monitor import DataError, Monitor
-from paxml_moe.training.loop.profiling import Profiler
 from paxml_moe.training.loop.reporting import Reporter
 from paxml_moe.training.loop.resumption import Resumption, TrainOptions
-from paxml_moe.training.loop.save_clock import SaveClock
-from paxml_moe.training.loop.stopping import stop_requests
 from paxml_moe.training.loop.watchdog import Watchdog
-from paxml_moe.training.step.step_metrics import Metrics
 from paxml_moe.utils import activity
 
 _log = logging.getLogger(__name__)
@@ -60,10 +58,9 @@ def train(
   ):
     preflight.check_program(program)
     run = Resumption(job, program, folder, options)
-    profiler = Profiler(options.profile_steps, range(run.step + 1, last + 1), folder)
     if run.saved and run.state and run.step >= last:
       return _already_trained(run, run.saved, run.state.weights, began)
-    return _Loop(run, profiler, began, held).train()
+    return _Loop(run, began, held).train()
 
 
 class _Loop:
@@ -75,9 +72,7 @@ class _Loop:
 
   _compiled: Any  # The compiled step. None if NUM_TRAIN_STEPS is 0.
 
-  def __init__(
-    self, run: Resumption, profiler: Profiler, began: float, held: contextlib.ExitStack
-  ) -> None:
+  def __init__(self, run: Resumption, began: float, held: contextlib.ExitStack) -> None:
     program, folder, data = run.program, run.folder, run.start.data
     self._run, self._train, self._saved_step = run, program.task.train, run.step
     if run.saved:
@@ -93,6 +88,7 @@ class _Loop:
     with activity.doing('preparing the weights'):
       self._state = run.state or program.new_state(program.initial_weights())
     self._watchdog = held.enter_context(Watchdog(self._train.hang_seconds, folder.path / 'hangs'))
+    self._watch_evaluation = lambda: self._watchdog.watching('an evaluation')
     has_steps = self._train.num_train_steps > 0
     self._compiled, seconds = _compile(program, fields, lowered) if has_steps else (None, 0.0)
     is_on_host = has_steps and program.mesh_device.platform == 'cpu'
@@ -100,16 +96,19 @@ class _Loop:
     check_host_memory(program, training=True, working_bytes=working_bytes)
     skipped, on_skip = run.rollbacks.skipped, self._watchdog.note_progress
     batches = feed.prefetch(program, reader, program.batch_size, skipped, on_skip)
-    self._batches = _primed(feed.with_placeholders(batches, program, batch), int(has_steps))
+    self._batches = feed.with_placeholders(batches, program, batch)
+    if has_steps:
+      processes.raise_any((first := next(self._batches)).fault)
+      self._batches = itertools.chain([first], self._batches)
 
     self._base_paths = lora_base.secure(program, self._state.weights, folder, not run.saved)
     self._saver, record = run.prepare_folder(self._watchdog, held)
     self._goodput = GoodputLog(folder, began, run.step, seconds)
     self._reporter = held.enter_context(Reporter(run, self._goodput))
-    self._monitor = Monitor(program, self._reporter, record)
-    self._should_stop = held.enter_context(stop_requests())
-    self._profiler = held.enter_context(profiler)
-    self._clock = SaveClock(self._train.save_interval_seconds, run.step)
+    self._monitor = Monitor(run, self._reporter, record)
+    self._should_stop = held.enter_context(processes.stop_requests())
+    held.enter_context(self._monitor.profile)
+    self._saved_at, self._next_clock_check = time.monotonic(), 0
     self._working = heap.WorkingMemory(working_bytes, self._monitor.wait_for_devices)
 
   @activity.doing('training')
@@ -143,15 +142,15 @@ class _Loop:
     """Takes one step, with any evaluation and save. Returns whether the run is to stop."""
     run, train, monitor = self._run, self._train, self._monitor
     is_last = step == train.num_train_steps
-    with self._profiler.around(step, monitor), self._watchdog.watching(_STEP):
+    with monitor.profiling(step), self._watchdog.watching(_STEP):
       inputs = next(self._batches)
       if run.rollouts and not inputs.fault:
         with self._saving_on_error():
           inputs = run.rollouts(self._state.weights, step, inputs)
       self._working.prepare()
       self._state, report = self._compiled(self._state, inputs.batch)
-      monitor.add(report, inputs, self._metrics_of_batch(step, inputs))
-      is_due = self._clock.is_due(step)
+      monitor.add(report, inputs)
+      is_due = self._is_time_to_save(step)
     self._saver.check()
     run.folder.check()
     if run.evaluate and (is_last or step % train.eval_interval_steps == 0):
@@ -170,13 +169,17 @@ class _Loop:
         self._save()
     return is_stopping
 
-  def _metrics_of_batch(self, step: int, inputs: feed.InputBatch) -> Metrics:
-    metrics: Metrics = {'step': step, 'epoch': inputs.epoch}
-    if self._run.start.data.skip_broken_records:
-      metrics['skipped_records'] = inputs.skipped_records
-    if self._run.rollbacks.skipped:
-      metrics['batch'] = inputs.cursor.get('batches')
-    return {**metrics, **inputs.metrics}
+  def _is_time_to_save(self, step: int) -> bool:
+    """Whether SAVE_INTERVAL_SECONDS have passed, by process 0's clock, so that all agree."""
+    if (seconds := self._train.save_interval_seconds) is None or step < self._next_clock_check:
+      return False
+    elapsed = processes.from_leader(lambda: time.monotonic() - self._saved_at)
+    if jax.process_count() > 1:
+      # Broadcasting the time stalls the devices, so it is not done at every step. The next check
+      # comes after half the remaining time, or once the elapsed time has doubled if that is sooner.
+      share = min((seconds - elapsed) / (2 * elapsed), 1)
+      self._next_clock_check = step + int((step - self._saved_step) * share)
+    return elapsed >= seconds
 
   @contextlib.contextmanager
   def _saving_on_error(self) -> Iterator[None]:
@@ -186,9 +189,6 @@ class _Loop:
     except (UserError, RunError) as fault:
       self._monitor.catch_up()
       raise DataError from fault
-
-  def _watch_evaluation(self) -> contextlib.AbstractContextManager[None]:
-    return self._watchdog.watching('an evaluation')
 
   def _evaluate_if_missed(self) -> None:
     """Evaluates the resumed checkpoint, if that was due and failed in the launch that saved it."""
@@ -207,8 +207,7 @@ class _Loop:
       record = dataclasses.replace(record, input_position=position)
       sampler = rollouts.weights_after(record.step) if rollouts else None
       self._saver.save(self._state, record, self._base_paths, sampler)
-    self._saved_step = record.step
-    self._clock.restart(record.step)
+    self._saved_step, self._saved_at, self._next_clock_check = record.step, time.monotonic(), 0
 
   @contextlib.contextmanager
   def _between_steps(self, use: str) -> Iterator[None]:
@@ -228,13 +227,6 @@ def _compile(program: Program, fields: Collection[str], lowered: Any) -> tuple[A
   return compiled, seconds
 
 
-def _primed(batches: Iterator[feed.InputBatch], count: int) -> Iterator[feed.InputBatch]:
-  """Reads the first `count` batches now, so that a data error comes before any file is changed."""
-  first = list(itertools.islice(batches, count))
-  processes.raise_any(next((inputs.fault for inputs in first if inputs.fault), None))
-  return itertools.chain(first, batches)
-
-
 def _already_trained(run: Resumption, saved: Record, weights: Weights, began: float) -> Trained:
   """The result of a run with no steps left. At most, it adds a missing evaluation to the logs."""
   folder, step, last = run.folder, run.step, run.program.task.train.num_train_steps
@@ -244,8 +236,8 @@ def _already_trained(run: Resumption, saved: Record, weights: Weights, began: fl
       'Raise NUM_TRAIN_STEPS, or NUM_EPOCHS.'
     )
   _log.info('Nothing is left to train: step %d is saved, and NUM_TRAIN_STEPS is %d.', step, last)
-  old = recipe.with_paths_as_now(folder.path, saved.settings, run.settings)
-  if changes := processes.from_leader(lambda: preflight.changes_to_results(old, run.settings)):
+  old = recipe.with_paths_as_now(folder.path, saved.settings, new := run.settings())
+  if changes := processes.from_leader(lambda: preflight.changes_to_results(old, new)):
     _log.warning(
       'This run was trained with other settings, so it has no losses for these:\n%s\n'
       'To train with them, give a new --job_log_dir.',

@@ -1,6 +1,7 @@
 """Ends a process whose step or save takes far too long, so that a scheduler can restart it."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import logging
@@ -15,6 +16,7 @@ from typing import Any
 import jax
 
 from paxml_moe.storage import Path
+from paxml_moe.utils.daemon_pool import DaemonPool
 
 _log = logging.getLogger(__name__)
 _SLOWDOWN_FACTOR = 10
@@ -101,15 +103,8 @@ class Watchdog(contextlib.ExitStack):
       for ident, frame in sys._current_frames().items()
     )
     advice = 'The same command resumes. If that was no hang, raise HANG_SECONDS.'
-
-    def say() -> None:
-      _log.warning('%s\n%s\n%s These stacks are in %s. %s', verdict, stacks, verdict, file, advice)
-
+    told = f'{verdict}\n{stacks}\n{verdict} These stacks are in {file}. {advice}'
     # The report is written in threads with a timeout, since storage or the console may hang too.
-    writers = [say, lambda: file.write(f'{verdict}\n{stacks}')]
-    threads = [threading.Thread(target=write, daemon=True) for write in writers]
-    for thread in threads:
-      thread.start()
-    for thread in threads:
-      thread.join(_REPORT_TIMEOUT_SECONDS)
+    writers = [lambda: _log.warning('%s', told), lambda: file.write(f'{verdict}\n{stacks}')]
+    concurrent.futures.wait(map(DaemonPool(2, 'hang').submit, writers), _REPORT_TIMEOUT_SECONDS)
     os._exit(1)

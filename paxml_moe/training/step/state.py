@@ -1,18 +1,19 @@
-"""The training state that a step carries forward, and how it is sharded on the mesh."""
+"""The training state that a step carries forward, and how it is sharded or offloaded."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from paxml_moe.base_task import BaseTask
 from paxml_moe.model.model import Model
 from paxml_moe.sharding import storage
 from paxml_moe.sharding.axes import as_spec
-from paxml_moe.training.step.offload import HOST_MEMORY
 from paxml_moe.weights import WeightSpec
+
+_HOST_MEMORY = 'pinned_host'
 
 
 class TrainState(NamedTuple):
@@ -61,12 +62,38 @@ class StatePartitioning:
     self.shapes = TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer, recent)
 
 
+class _OnAbsentHost(NamedSharding):
+  """Host memory, when compiling for devices that are not present. JAX then drops `memory_kind`.
+
+  This class forces the kind on the step's arguments, and `as_result` transfers the step's results.
+  """
+
+  memory_kind = _HOST_MEMORY
+
+
+def offloaded(sharding: NamedSharding, array: jax.ShapeDtypeStruct) -> NamedSharding:
+  """The same sharding in host memory. A scalar stays on the devices."""
+  if not array.ndim:
+    return sharding
+  moved = sharding.with_memory_kind(_HOST_MEMORY)
+  return moved if moved.memory_kind else _OnAbsentHost(sharding.mesh, sharding.spec)
+
+
+def as_result(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+  return jax.device_put(x, jax.memory.Space.Host) if isinstance(sharding, _OnAbsentHost) else x
+
+
+def result_sharding(sharding: NamedSharding) -> NamedSharding:
+  is_absent = isinstance(sharding, _OnAbsentHost)
+  return NamedSharding(sharding.mesh, sharding.spec) if is_absent else sharding
+
+
 def bytes_per_device(arrays: Any, on_host: bool = False) -> int:
   """The bytes of these arrays in one device's memory, or with `on_host`, in its host's."""
   return sum(
     math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
     for leaf in jax.tree.leaves(arrays)
-    if (leaf.sharding.memory_kind == HOST_MEMORY) == on_host
+    if (leaf.sharding.memory_kind == _HOST_MEMORY) == on_host
   )
 
 

@@ -4,7 +4,6 @@ import itertools
 import json
 import pathlib
 import time
-import types
 from unittest import mock
 
 import pytest
@@ -14,7 +13,7 @@ from paxml_moe.jobs import goodput
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import main
 from paxml_moe.program import Program
-from paxml_moe.training.loop import feed, save_clock
+from paxml_moe.training.loop import feed, trainer
 from tests.jobs import harness
 from tests.jobs.harness import ENDLESS, launch, metrics, saved_steps
 
@@ -24,8 +23,8 @@ def lines_of(file):
 
 
 def test_saves_go_by_the_clock_as_well_as_by_steps(monkeypatch, baseline):
-  a_second_a_look = types.SimpleNamespace(monotonic=itertools.count().__next__)
-  monkeypatch.setattr(save_clock, 'time', a_second_a_look)
+  a_second_a_look = mock.Mock(wraps=time, monotonic=itertools.count().__next__)
+  monkeypatch.setattr(trainer, 'time', a_second_a_look)
   launch('job', SAVE_INTERVAL_SECONDS=3, SAVE_INTERVAL_STEPS=5)
   assert saved_steps('job') == [3, 5, 8, 9]
   assert metrics('job') == metrics(baseline)
