@@ -18,8 +18,6 @@ class ModelFolder:
     self._path = Path.of(name)
     self.config_only = self._path.is_file()
     self.on_hub = not self._path.exists()
-    if self.on_hub and not hub.NAME.fullmatch(name):
-      raise self._not_found('There is no such file or folder.')
 
   @property
   def revision(self) -> str | None:
@@ -32,10 +30,7 @@ class ModelFolder:
       return self._path if file == CONFIG else None
     if not self.on_hub:
       return path if (path := self._path / file).is_file() else None
-    try:
-      return hub.download(self.name, file)
-    except hub.NotOnHubError as error:
-      raise self._not_found(f'There is no such folder. As for the hub: {error}') from None
+    return hub.find(self._knob, self.name, file, 'a hub name, a folder or a config .json file')
 
   def read_json(self, file: str) -> dict[str, Any] | None:
     if (path := self.find(file)) is None:
@@ -45,9 +40,3 @@ class ModelFolder:
     if not isinstance(content, dict):
       raise UserError(f'{path} must hold a JSON object.')
     return content
-
-  def _not_found(self, reason: str) -> UserError:
-    return UserError(
-      f'Cannot find {self._knob} {self.name!r}. Give a hub name, a folder or a config .json file. '
-      f'{reason}'
-    )

@@ -8,7 +8,7 @@ import pathlib
 import re
 from http import HTTPStatus
 
-from paxml_moe.errors import RunError, UserError, one_line
+from paxml_moe.errors import RunError, UserError, one_line, prefixed
 from paxml_moe.storage import retries
 from paxml_moe.storage.paths import Path
 
@@ -25,6 +25,15 @@ class NotOnHubError(UserError):
 
 def revision(repository: str) -> str | None:
   return _revisions.get(repository)
+
+
+def find(knob: str, name: str, file: str, forms: str) -> Path | None:
+  """`download`, for a knob whose value `name` is no local path. `forms` are the values it takes."""
+  problem = f'Cannot find {knob} {name!r}. Give {forms}. There is no such file or folder.'
+  if not NAME.fullmatch(name):
+    raise UserError(problem)
+  with prefixed(f'{problem} As for the hub:', NotOnHubError):
+    return download(name, file)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from paxml_moe.sweep import design, families
 from paxml_moe.sweep.checks import Checks
 from paxml_moe.sweep.design import Family, PlannedRun
 from paxml_moe.sweep.features.declaration import FEATURES
-from paxml_moe.sweep.results import CheckResult, explain
+from paxml_moe.sweep.results import CheckResult
 from paxml_moe.sweep.runs import TILES, RunChecks, RunOutcome, smallest_failing
 from paxml_moe.sweep.subject import Subject
 
@@ -30,12 +30,6 @@ class Task(NamedTuple):
   function: Callable[..., Any]
   args: tuple[Any, ...] = ()
   summarize: Callable[[Any], str] | None = None
-
-  def __call__(self, subject: Subject) -> Any:
-    try:
-      return self.function(subject, *self.args)
-    except (Exception, SystemExit) as error:
-      return Crash(explain(error))
 
 
 class Crash(NamedTuple):

@@ -25,7 +25,7 @@ from paxml_moe.sweep import pairs
 from paxml_moe.sweep.checks import Checks
 from paxml_moe.sweep.goldens import Golden
 from paxml_moe.sweep.pairs import Crash, Task
-from paxml_moe.sweep.results import CheckResult, summary
+from paxml_moe.sweep.results import CheckResult, explain, summary
 from paxml_moe.sweep.subject import Subject
 
 _log = logging.getLogger(__name__)
@@ -123,8 +123,6 @@ class _Workers:
     except BrokenProcessPool:
       del self._processes[thread]
       return Crash('The process that was checking it died.')
-    except Exception as error:
-      return Crash(f'{type(error).__name__}: {error}')
 
 
 def _prepare_worker() -> None:
@@ -137,8 +135,11 @@ def _prepare_worker() -> None:
 
 
 def _do(sweep: Sweep, task: Task) -> Any:
-  entry = next(entry for entry in sweep.entries() if entry.name == task.experiment)
-  return task(Subject(entry.experiment, sweep.overrides))
+  try:
+    entry = next(entry for entry in sweep.entries() if entry.name == task.experiment)
+    return task.function(Subject(entry.experiment, sweep.overrides), *task.args)
+  except (Exception, SystemExit) as error:
+    return Crash(explain(error))
 
 
 def _check_tier(subject: Subject, tier: str, *golden_options: Any) -> list[CheckResult]:

@@ -55,8 +55,7 @@ class RunChecks:
   """Runs and checks sets of features on one experiment. References are cached between runs."""
 
   def __init__(self, subject: Subject) -> None:
-    self._subject = subject
-    self._references: dict[design.Names, tuple[Subject, Trial]] = {}
+    self._reference_with = functools.cache(functools.partial(_train_reference, subject))
 
   def check(self, names: Collection[str]) -> RunOutcome:
     ordered = in_order(names)
@@ -72,7 +71,7 @@ class RunChecks:
 
   def make(self, names: Collection[str]) -> tuple[Trial, Trial]:
     """Trains with these features and small tiles. Returns that run, and its reference."""
-    subject, expected = self._reference(names)
+    subject, expected = self._reference_with(design.reference_of(names))
     variant = subject.variant(settings(names), _shrink_tiles)
     return Trial(variant, expected.weights[0], expected.batches), expected
 
@@ -86,7 +85,7 @@ class RunChecks:
 
   def reaches(self, name: str, names: Collection[str]) -> bool:
     """Whether each knob that the feature `name` sets changes the config of a run with `names`."""
-    subject, _ = self._reference(names)
+    subject, _ = self._reference_with(design.reference_of(names))
     on, off = settings(names), settings([other for other in names if other != name])
     own = {knob: value for knob, value in on.items() if value != off.get(knob)}
     # Each entry of `partial` lacks one of the feature's knobs, or one item of a knob's list.
@@ -97,11 +96,6 @@ class RunChecks:
         partial += [on | {knob: [kept for kept in value if kept != item]} for item in value]
     whole, *others = (tree.flatten(subject.job(knobs).config) for knobs in (on, *partial))
     return whole not in others
-
-  def _reference(self, names: Collection[str]) -> tuple[Subject, Trial]:
-    if (key := design.reference_of(names)) not in self._references:
-      self._references[key] = _train_reference(self._subject, key)
-    return self._references[key]
 
 
 def smallest_failing(subject: Subject, family: Family, names: Collection[str]) -> tuple[str, ...]:

@@ -94,11 +94,8 @@ class Trial:
       self.layer_steps.append(of_layers)
       self.gradients.append(variant.get(gradients))
       self.weights.append(variant.get(state.weights))
-    self.batch, self.metrics, self.layer_metrics = (
-      self.batches[0],
-      self.steps[0],
-      self.layer_steps[0],
-    )
+    self.batch = self.batches[0]
+    self.metrics, self.layer_metrics = self.steps[0], self.layer_steps[0]
 
   def series(self, name: str) -> np.ndarray:
     return np.array([step[name] for step in self.steps])
@@ -132,11 +129,7 @@ def refolded(
   """
   if source.folding == target.folding:
     return dict(arrays)
-  by_name = {
-    name: array[index] if source.weights[path].layers else array
-    for path, array in arrays.items()
-    for index, name in enumerate(source.layer_names(path))
-  }
+  by_name = {name: arrays[key][at] for name, (key, at) in source.locations.items() if key in arrays}
   found = {}
   for path, spec in target.weights.items():
     if by_name.keys() & (names := target.layer_names(path)):

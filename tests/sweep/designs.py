@@ -33,7 +33,9 @@ def check_experiment(experiment, tier='quick', overrides=None, goldens=None, upd
   if tier == 'full':
     name = experiment_registry.full_name(experiment)
     with traces.required():
-      results = pairs.check([name], lambda tasks: [task(subject) for task in tasks])
+      results = pairs.check(
+        [name], lambda tasks: [task.function(subject, *task.args) for task in tasks]
+      )
     yield from results
 
 

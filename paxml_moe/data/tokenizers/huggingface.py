@@ -55,16 +55,8 @@ def file_reader(name: str) -> Callable[[str], bytes | None]:
 
 
 def _from_hub(name: str, file: str) -> bytes | None:
-  reason = 'There is no such file or folder.'
-  if hub.NAME.fullmatch(name):
-    try:
-      return path.read_bytes() if (path := hub.download(name, file)) else None
-    except hub.NotOnHubError as error:
-      reason = f'As for the hub: {error}'
-  raise errors.UserError(
-    f'Cannot find TOKENIZER {name!r}. Give bytes, a SentencePiece .model, a tokenizer.json, or a '
-    f'Hugging Face folder or name. {reason}'
-  )
+  forms = 'bytes, a SentencePiece .model, a tokenizer.json, or a Hugging Face folder or name'
+  return path.read_bytes() if (path := hub.find('TOKENIZER', name, file, forms)) else None
 
 
 class HuggingFaceTokenizer(Tokenizer):
