@@ -5,7 +5,7 @@ from typing import Any
 
 import fiddle as fdl
 
-from paxml_moe.errors import UserError, check_choice
+from paxml_moe.errors import UserError, check_choice, prefixed
 from paxml_moe.layers.attention.rope import (
   BandedScaling,
   Rope,
@@ -24,7 +24,7 @@ def rope(theta: float, scaling: Mapping[str, Any] | None) -> fdl.Config[Rope]:
   for name, value in settings.items():
     if not isinstance(value, int | float) or value < 0 or (name == 'factor' and not value):
       raise UserError(f'The {name} of RoPE scaling must be a positive number, not {value!r}.')
-  try:
+  with prefixed(f'RoPE scaling of type {kind} needs the setting', KeyError):
     if kind == 'linear':
       config.scaling = fdl.Config(RopeScaling, factor=settings.pop('factor'))
     elif kind == 'llama3':
@@ -41,8 +41,6 @@ def rope(theta: float, scaling: Mapping[str, Any] | None) -> fdl.Config[Rope]:
       config.moving_share = settings.pop('partial_rotary_factor', 1.0)
       if 'factor' in settings:
         config.scaling = fdl.Config(RopeScaling, factor=settings.pop('factor'))
-  except KeyError as missing:
-    raise UserError(f'RoPE scaling of type {kind} needs {missing}.') from None
   if settings:
     raise UserError(f'RoPE scaling of type {kind} has no setting {", ".join(settings)}.')
   return config

@@ -16,6 +16,7 @@ from fiddle import daglish
 from paxml_moe import experiment_registry, templates
 from paxml_moe.config import migrations, values
 from paxml_moe.errors import UserError, suggest
+from paxml_moe.utils.formatting import first_few
 
 _STEP = re.compile(r"""\.([A-Za-z_]\w*)|\[(-?\d+|\*|'[^']*'|"[^"]*"|\w+)\]""")
 _CALL = re.compile(r'(?P<name>[^()]+?)(?P<arguments>\(.*\))?', re.DOTALL)
@@ -73,8 +74,7 @@ def _is_renamed(old: Any, new: Any) -> bool:
 
 
 def abridged(lines: list[str], most: int = 12) -> str:
-  more = [f'and {len(lines) - most} more'] if len(lines) > most else []
-  return '\n'.join(f'  {line}' for line in lines[:most] + more)
+  return '  ' + first_few(lines, '\n  ', most) if lines else ''
 
 
 def assign(root: fdl.Buildable, path: str, value: Any) -> None:

@@ -69,7 +69,7 @@ def tokenized_example(
       routed_experts[_mask(fields, 'routed_experts_mask', len(ids)) == 0] = batch.ROUTE_LIVE
   elif 'routed_experts_mask' in fields:
     raise records.BrokenRecordError('routed_experts_mask means nothing without routed_experts.')
-  rollout = _rollout_fields(fields, _targets(ids, loss_mask))
+  rollout = _rollout_fields(fields, records.Example(ids, loss_mask).is_target())
   return records.Example(ids, loss_mask, routed_experts=routed_experts, **rollout)
 
 
@@ -97,7 +97,7 @@ def extras(fields: Mapping[str, Any], names: Sequence[str], content: Any) -> dic
       )
     is_list = isinstance(fields[key], list | tuple) or np.ndim(fields[key]) > 0
     if is_list and isinstance(content, records.Example):
-      found[name] = _finite(fields, key, _targets(content.input_ids, content.loss_mask))
+      found[name] = _finite(fields, key, content.is_target())
     elif is_list:
       raise records.BrokenRecordError(f'{name} must be one number, in a record without input_ids.')
     else:
@@ -110,12 +110,6 @@ def _number(name: str, value: Any) -> float:
     if abs(number := float(value)) <= float(np.finfo(np.float32).max):
       return number
   raise records.BrokenRecordError(f'{name} must be a finite number, not {value!r:.40}.')
-
-
-def _targets(ids: np.ndarray, loss_mask: np.ndarray | None) -> np.ndarray:
-  counted = np.ones(len(ids), bool) if loss_mask is None else loss_mask > 0
-  counted[:1] = False
-  return counted
 
 
 def _documents(fields: Mapping[str, Any], name: str, length: int) -> list[tuple[int, int]]:

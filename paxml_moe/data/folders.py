@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from paxml_moe import errors
 from paxml_moe.data import files, records
 from paxml_moe.storage import Path, locate
+from paxml_moe.utils.formatting import first_few
 
 HELD_OUT_SPLITS = ('validation', 'valid', 'val', 'dev', 'eval', 'test')
 TOKENIZED_MANIFEST, TOKENIZED_DOCUMENTS = 'tokenized.json', 'documents.bin'
@@ -119,8 +120,8 @@ def _split_of(relative_path: str) -> str | None:
 
 def _report(folder: Path, left_out: Sequence[files.DataFile], reason: str) -> None:
   if left_out:
-    names = [posixpath.relpath(file.path.key, folder.key) for file in left_out[:5]]
+    names = [posixpath.relpath(file.path.key, folder.key) for file in left_out]
     records.notify(
       f'{folder}: left out {records.counted(len(left_out), "file")} {reason}: '
-      f'{", ".join(names)}{", ..." * (len(left_out) > 5)}. A glob would include them.'
+      f'{first_few(names)}. A glob would include them.'
     )

@@ -240,10 +240,8 @@ def _size_of(corpus: base.Corpus) -> int | None:
 
 
 def _date_of(text: str | None) -> datetime.date | None:
-  try:
+  with errors.prefixed('CHAT_DATE must be a date such as 2025-07-31.', ValueError, TypeError):
     return None if text is None else datetime.date.fromisoformat(text)
-  except (ValueError, TypeError):
-    raise errors.UserError(f'CHAT_DATE must be a date such as 2025-07-31, not {text!r}.') from None
 
 
 @functools.cache

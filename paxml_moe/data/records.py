@@ -60,6 +60,11 @@ class Example(NamedTuple):
   tempered_logprobs: np.ndarray | None = None  # [T] float32; `logprobs` at `sampling_temperature`
   rejected_start: int | None = None  # In a preference pair, where the second document begins.
 
+  def is_target(self) -> np.ndarray:
+    """[T]: which tokens have a loss. The first has none, since nothing predicts it."""
+    mask = np.arange(len(self.input_ids)) > 0
+    return mask if self.loss_mask is None else mask & (self.loss_mask > 0)
+
 
 # Maps each optional field of a Batch to the field of an Example that fills it.
 BATCH_FIELDS = {

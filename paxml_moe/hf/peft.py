@@ -25,10 +25,10 @@ from paxml_moe.hf.settings import Settings
 from paxml_moe.hf.tensor_files import read_tensors
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import random_weights
-from paxml_moe.model.loading import listed
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import Location
 from paxml_moe.storage import Path, hub
+from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger('paxml_moe.hf')
 
@@ -131,8 +131,8 @@ class PeftAdapters:
     placements = [item for item in _placements(kind, blueprint, theirs) if item.name in theirs]
     if left := sorted(theirs.keys() - {placement.name for placement in placements}):
       raise UserError(
-        f'{self.path} adapts {listed(left)}, for which the model has no adapter. Those are on the '
-        'LORA_TARGETS, and never on routers, gates or tables.'
+        f'{self.path} adapts {first_few(left)}, for which the model has no adapter. Those are on '
+        'the LORA_TARGETS, and never on routers, gates or tables.'
       )
     for placement in placements:
       with prefixed(f'{placement.name} of {self.path}'):

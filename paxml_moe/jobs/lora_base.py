@@ -15,13 +15,13 @@ from paxml_moe.jobs.checkpoint import Checkpoint, as_target, describe_base, from
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saved_arrays import SavedArrays
 from paxml_moe.jobs.warm_start import CheckpointWeights
-from paxml_moe.model import loading
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import WeightSource
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import in_any_layer
 from paxml_moe.program import Program
 from paxml_moe.storage import Path
+from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
 _Entries = dict[str, dict[str, Any]]  # Each array's shape, dtype and checksum, by its path.
@@ -106,7 +106,7 @@ def read(checkpoint: Checkpoint, program: Program) -> Weights:
     del weights  # The devices may not have room for this candidate and the next.
   raise UserError(
     f'{checkpoint.path} holds adapters for other weights than those of {named or "this SEED"}: '
-    f'{loading.listed(changed)} differ. Name the model that the run started from. To put the '
+    f'{first_few(changed)} differ. Name the model that the run started from. To put the '
     f'adapters on this one, give a new --job_log_dir and --fdl.LORA_FROM={checkpoint.path}'
   )
 

@@ -21,6 +21,7 @@ from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 from paxml_moe.storage import Path
 from paxml_moe.training.step.state import TrainState
+from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
 _ONLY_IN_SOME_RECORDS = ('documents', 'largest record')
@@ -134,5 +135,5 @@ def _read_optimizer(checkpoint: Checkpoint, program: Program, weights: Weights) 
   saved = SavedArrays(checkpoint, 'optimizer', blueprint)
   arrays, missing = loading.load(saved, leaves, blueprint.folding, fresh)
   if missing:
-    _log.warning("This part of the optimizer's state starts afresh: %s.", loading.listed(missing))
+    _log.warning("This part of the optimizer's state starts afresh: %s.", first_few(missing))
   return jax.tree.unflatten(jax.tree.structure(wanted.optimizer), arrays.values())

@@ -15,9 +15,9 @@ from paxml_moe.model.initialization import random_weights
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import Folding, Shape
 from paxml_moe.sharding import ops
+from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
-_MOST_LISTED = 8
 
 Arrays = dict[str, jax.Array]
 
@@ -84,7 +84,7 @@ def load_weights(
     ('INIT_ALLOW_UNUSED', allow_unused, unused, 'Left out'),
   ):
     if names:
-      _log.info('%s, as %s allows: %s.', outcome, knob, listed(names))
+      _log.info('%s, as %s allows: %s.', outcome, knob, first_few(names))
     for idle in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
       _log.warning('%r in %s has no effect: no such weight needs it.', idle, knob)
 
@@ -110,11 +110,6 @@ def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeSt
   return ops.compute_onto(stack, like.sharding, *sources.values())
 
 
-def listed(names: Sequence[str], separator: str = ', ') -> str:
-  more = [f'and {len(names) - _MOST_LISTED} more'] if len(names) > _MOST_LISTED else []
-  return separator.join([*names[:_MOST_LISTED], *more])
-
-
 def _lacking(shapes: Mapping[str, Shape], others: Mapping[str, Shape]) -> list[str]:
   return [name for name, shape in shapes.items() if others.get(name) != shape]
 
@@ -132,7 +127,7 @@ def _check(
   if misfits := [name for name in refused if name in wanted and name in source.shapes]:
     changes = [f'{name}: {source.shapes[name]} -> {wanted[name]}' for name in misfits]
     raise UserError(
-      f'{problem} {listed(changes, "; ")}. To initialize them at random, name them in '
+      f'{problem} {first_few(changes, "; ")}. To initialize them at random, name them in '
       'INIT_ALLOW_MISSING and in INIT_ALLOW_UNUSED.'
     )
   for names, fault, remedy in (
@@ -143,5 +138,5 @@ def _check(
       what = source.labels.get(names[0], f'the weight {names[0]}')
       what += f' (and {len(names) - 1} more)' if names[1:] else ''
       raise UserError(
-        f'{problem} {fault} {what}. {remedy} names or globs that cover {listed(names)}.'
+        f'{problem} {fault} {what}. {remedy} names or globs that cover {first_few(names)}.'
       )

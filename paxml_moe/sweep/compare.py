@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paxml_moe.sweep.trial import Trial
+from paxml_moe.utils.formatting import first_few
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
@@ -135,8 +136,8 @@ def _errors_by_part(got: Trial, expected: Trial) -> Iterator[tuple[str, float]]:
 def _check_gradients(errors: dict[str, float], tolerance: float) -> None:
   if wrong := {name: error for name, error in errors.items() if not error <= tolerance}:
     lines = [f'{name}: off by {error:.1e} of its norm' for name, error in wrong.items()]
-    heading = f'{len(wrong)} raw gradients differ by more than {tolerance:.2g}:'
-    raise Mismatch('\n'.join([heading, *lines[:8]]))
+    heading = f'{len(wrong)} raw gradients differ by more than {tolerance:.2g}:\n'
+    raise Mismatch(heading + first_few(lines, '\n'))
 
 
 def connected(trial: Trial) -> str:
@@ -148,7 +149,7 @@ def connected(trial: Trial) -> str:
     cut_off += [name for name in trial.variant.unpiped.layer_names(path) if name not in reached]
   if cut_off:
     raise Mismatch(
-      f'These weights get no gradient from the loss: {", ".join(cut_off[:8])}. '
+      f'These weights get no gradient from the loss: {first_few(cut_off)}. '
       "Remove them, or declare them with role='frozen'."
     )
   return f'{len(trial.gradients[0])} weights'

@@ -13,6 +13,12 @@ def format_table(rows: Iterable[Sequence[object]], indent: str = '') -> str:
   return '\n'.join(indent + line for line in lines)
 
 
+def first_few(items: Sequence[str], separator: str = ', ', most: int = 8) -> str:
+  """Joins the first `most` items, and says how many more there are."""
+  more = [f'and {len(items) - most} more'] if len(items) > most else []
+  return separator.join([*items[:most], *more])
+
+
 def format_bytes(count: float) -> str:
   for unit, size in (('GiB', 2**30), ('MiB', 2**20)):
     if count >= size:

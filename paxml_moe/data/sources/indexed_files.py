@@ -17,6 +17,7 @@ from paxml_moe import errors
 from paxml_moe.data import cache, files, formats, parsing, records
 from paxml_moe.data.formats import json_records, text
 from paxml_moe.data.sources import base, read_ahead
+from paxml_moe.utils.formatting import first_few
 
 _ENTRY = struct.Struct('<iqII')  # A record's file, offset, length and checksum.
 # The file number of a record that cannot be read in place (compressed, remote, or in a table), and
@@ -98,7 +99,7 @@ class FileSource(base.Source):
     pairs = zip(self.files, summary['layouts'], strict=True)
     odd = [file.path.name for file, (kind, _) in pairs if kind != kinds.most_common(1)[0][0]]
     if odd:
-      facts.append(f'among them {", ".join(odd[:5])}{", ..." * (len(odd) > 5)}, in another format')
+      facts.append(f'among them {first_few(odd)}, in another format')
     return f'{self.name}: {"; ".join(facts + summary["facts"])}'
 
 

@@ -30,19 +30,13 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     listed += first
   _log.info('What stands between ⟦ and ⟧ has a loss.')
   return [
-    {'input_ids': example.input_ids.tolist(), 'loss_mask': _has_loss(example).astype(int).tolist()}
+    {'input_ids': example.input_ids.tolist(), 'loss_mask': example.is_target().astype(int).tolist()}
     for example in listed[:_LISTED]
   ]
 
 
-def _has_loss(example: Example) -> np.ndarray:
-  """[T]: which tokens have a loss. The first has none, since nothing predicts it."""
-  mask = np.arange(len(example.input_ids)) > 0
-  return mask if example.loss_mask is None else mask & (example.loss_mask > 0)
-
-
 def _marked(example: Example, tokenizer: Tokenizer | None) -> str:
-  ids, has_loss = example.input_ids[:_SHOWN_TOKENS], _has_loss(example)[:_SHOWN_TOKENS]
+  ids, has_loss = example.input_ids[:_SHOWN_TOKENS], example.is_target()[:_SHOWN_TOKENS]
   is_text = tokenizer is not None and ids.max() < tokenizer.vocab_size
   edges = np.flatnonzero(np.diff(has_loss)) + 1
   text = ''
@@ -58,7 +52,7 @@ def _counts(examples: Iterator[Example], size: int | None, seq_len: int) -> str:
   for example in examples:
     length = len(example.input_ids)
     total.update(
-      examples=1, tokens=length, loss=_has_loss(example).sum(), long=length > seq_len + 1
+      examples=1, tokens=length, loss=example.is_target().sum(), long=length > seq_len + 1
     )
     longest = max(longest, length)
     if total['examples'] >= _COUNTED_EXAMPLES or total['tokens'] >= _COUNTED_TOKENS:

@@ -31,8 +31,7 @@ def run(launch: Launch) -> dict[str, Any]:
     batch = scoring.checked_batch(limits, **arrays)
   loss_mask = np.roll(batch.weights > 0, 1, axis=1).astype(np.int8)
   for row, example in enumerate(examples):
-    if example.loss_mask is not None:
-      loss_mask[row, : len(example.loss_mask)] &= example.loss_mask > 0
+    loss_mask[row, : len(example.input_ids)] = example.is_target()
   scored = {'input_ids': batch.input_ids, 'segment_ids': batch.segment_ids, 'loss_mask': loss_mask}
 
   loaded = launch.weights()
