@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from paxml_moe import sharding
 from paxml_moe.base_layer.variables import SUMMARIES
 from paxml_moe.context import TOKEN_AXES
-from paxml_moe.layers.activations import Glu
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.layers.moe.dispatch import Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored

@@ -17,7 +17,6 @@ from paxml_moe.kernels.expert_mlp.case import ExpertsProblem
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
 from paxml_moe.kernels.expert_mlp.params import ExpertParams
 from paxml_moe.kernels.op_spec import Case, OpSpec
-from paxml_moe.layers.activations import Glu
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding.axes import MESH_AXES, TABLE
@@ -81,7 +80,7 @@ def _dispatched(
     gate=sharding.Stored.of(params.gate.value, ('experts', 'embed', 'mlp')),
     up=sharding.Stored.of(params.up.value, ('experts', 'embed', 'mlp')),
     down=sharding.Stored.of(params.down.value, ('experts', 'mlp', 'embed')),
-    activation=Glu('silu'),
+    activation=params.activation,
   )
   y: Any = layer.apply({}, *inputs, bank)
   return sharding.constrain(y, (None,)).reshape(x.shape)

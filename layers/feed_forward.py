@@ -4,7 +4,7 @@ import jax
 from flax import linen as nn
 
 from paxml_moe.base_layer import Layer, Template, template
-from paxml_moe.layers.activations import Glu
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.layers.linear import Linear
 
 

@@ -10,9 +10,9 @@ from flax import linen as nn
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.errors import UserError, check_choice
+from paxml_moe.kernels.activations import ACTIVATIONS
 from paxml_moe.kernels.convolution import causal_convolution
 from paxml_moe.kernels.delta_rule import FORGET, STATE_AXES, delta_rule
-from paxml_moe.layers.activations import ACTIVATIONS
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.templates import run_setting

@@ -12,7 +12,7 @@ from paxml_moe.base_layer import Layer
 from paxml_moe.base_layer.variables import Adapter
 from paxml_moe.errors import check_range
 from paxml_moe.kernels import dense
-from paxml_moe.kernels.expert_mlp.params import AdaptedRows, Adapters, Bank, ExpertParams
+from paxml_moe.kernels.expert_mlp.params import AdaptedRows, Adapters, Bank, is_standard
 from paxml_moe.layers.moe.experts import ExpertBank, Rows
 from paxml_moe.sharding import Stored
 from paxml_moe.weights import Constant, Uniform
@@ -101,6 +101,6 @@ class _AdaptedBank(ExpertBank):
     return self.bank(AdaptedRows(rows, self.adapters), x)
 
   def for_kernels(self) -> Bank:
-    if isinstance(params := self.bank.for_kernels(), ExpertParams):
+    if is_standard(params := self.bank.for_kernels()):
       return dataclasses.replace(params, adapters=self.adapters)
     return self

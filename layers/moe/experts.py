@@ -1,64 +1,19 @@
 """The experts' weights and maths. A dispatch decides where and on which rows they run."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 from flax import linen as nn
-from flax import struct
 
 from paxml_moe.base_layer import Layer
 from paxml_moe.errors import UserError
-from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Routing, Rows
-from paxml_moe.layers.activations import Glu
+from paxml_moe.kernels.activations import Glu
+from paxml_moe.kernels.expert_mlp.params import ExpertBank, ExpertParams, Routing, Rows
 from paxml_moe.sharding import Stored
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
-__all__ = ['BiasedExpertBank', 'ExpertBank', 'Experts', 'Routing', 'Rows']
-
-
-@struct.dataclass
-class ExpertBank:
-  """E gated MLPs of hidden width F, in the dtype of the tokens.
-
-  With router weight w, an expert gives `w * activation(x @ gate, x @ up) @ down`. If
-  `weight_input` is set, w multiplies x instead. For other maths, subclass this as a
-  `struct.dataclass` and write `__call__`. That works with every dispatch.
-  """
-
-  gate: Stored  # [E, D, F]
-  up: Stored  # [E, D, F]
-  down: Stored  # [E, F, D]
-  activation: Callable[[jax.Array, jax.Array], jax.Array] = struct.field(pytree_node=False)
-  weight_input: bool = struct.field(pytree_node=False, default=False)
-
-  @property
-  def shape(self) -> tuple[int, ...]:
-    """(E, D, F). Inside `per_shard`, those of this device's shard."""
-    return self.up.shape
-
-  def __call__(self, rows: Rows, x: jax.Array) -> jax.Array:
-    """The output for the tokens x of these rows, with the router's weights applied."""
-    return self._params()(rows, x)
-
-  def for_kernels(self) -> Bank:
-    """`ExpertParams`, which can take a fused kernel, or itself if a subclass changes the maths."""
-    is_plain = type(self).__call__ is ExpertBank.__call__ and type(self.activation) is Glu
-    return self._params() if is_plain else self
-
-  def _params(self) -> ExpertParams:
-    return ExpertParams(self.gate, self.up, self.down, self.activation, self.weight_input)
-
-
-@struct.dataclass
-class BiasedExpertBank(ExpertBank):
-  """With a bias on each projection. The router's weight multiplies the last one too."""
-
-  biases: tuple[Stored, ...] = ()  # [E, F], [E, F] and [E, D]
-
-  def _params(self) -> ExpertParams:
-    return dataclasses.replace(super()._params(), biases=self.biases)
+__all__ = ['ExpertBank', 'Experts', 'Routing', 'Rows']
 
 
 class Experts(Layer):
@@ -105,4 +60,4 @@ class Experts(Layer):
     if self.weight_input:
       raise UserError('Experts with biases cannot take the routing weight on their input.')
     biases = vectors('gate_bias', 'mlp'), vectors('up_bias', 'mlp'), vectors('down_bias', 'embed')
-    return BiasedExpertBank(**vars(bank), biases=biases)
+    return ExpertParams(**vars(bank), biases=biases)

@@ -1,7 +1,6 @@
-"""Sends each token only to its experts' devices, by a ragged all-to-all of rows."""
+"""The ragged all-to-all of rows, which sends each token only to its experts' devices."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,43 +10,10 @@ from jax import Array
 from paxml_moe import sharding
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.derivatives import with_transpose
-from paxml_moe.kernels.expert_mlp.params import Routing, Tokens
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
-from paxml_moe.kernels.expert_mlp.unfused.mlp import Sorter
 
 
-def visit_experts(
-  run: Callable[[Array, Routing], Array],
-  sorter: Sorter,
-  tokens: Array,
-  routing: Routing,
-  own_experts: int,
-  capacity: int,
-) -> Array:
-  """The result for this device's `tokens` [n, ...], from the experts of all devices.
-
-  Args:
-    run: Runs a device's own experts on the rows [capacity, ...] that it has received. There each
-      row is a token with one expert.
-    sorter: Sorts the (token, expert) pairs by the expert's device.
-    tokens: [n, ...].
-    routing: [n, K].
-    own_experts: The number of experts on each device.
-    capacity: The most rows that a device receives.
-  """
-  receivers, ids = jnp.divmod(routing.ids, own_experts)
-  plan = sorter.kernels.plan(receivers, sharding.num_shards('experts'), ids.size)
-  runs, sizes = _Runs.of(plan), (len(plan.slot_of_row), capacity)
-  # Send each row's expert id with its routing weight. Ids are shifted by 1, so that an unused row,
-  # which arrives as zeros, gets the id -1.
-  labels = jnp.stack([plan.per_row(ids + 1.0), plan.per_row(routing.weights)], axis=1)
-  labels = _exchange(sizes, labels, runs)
-  arrived = Routing(labels[:, :1].astype(jnp.int32) - 1, labels[:, 1:])
-  rows = run(_exchange(sizes, sorter.sort(Tokens(tokens), plan), runs), arrived)
-  return sorter.combine(_exchange(sizes[::-1], rows, runs.reversed()), plan).values
-
-
-class _Runs(NamedTuple):
+class Runs(NamedTuple):
   """The contiguous range of rows that each device sends to each. Arrays are [sender, receiver]."""
 
   sizes: Array
@@ -55,17 +21,17 @@ class _Runs(NamedTuple):
   targets: Array  # Where that run starts in the receiver's buffer.
 
   @classmethod
-  def of(cls, plan: SortPlan) -> '_Runs':
+  def of(cls, plan: SortPlan) -> 'Runs':
     """All-gathers the senders' plans, whose groups are the receivers. Arrivals have no padding."""
     own = jnp.stack([plan.group_sizes, plan.group_rows])
     sizes, padded = jax.lax.all_gather(own, sharding.mesh_axes('experts'), axis=1)
     return cls(sizes, jnp.cumsum(padded, axis=1) - padded, jnp.cumsum(sizes, axis=0) - sizes)
 
-  def reversed(self) -> '_Runs':
-    return _Runs(self.sizes.T, self.targets.T, self.sources.T)
+  def reversed(self) -> 'Runs':
+    return Runs(self.sizes.T, self.targets.T, self.sources.T)
 
 
-def _send(sizes: tuple[int, int], rows: Array, runs: _Runs) -> Array:
+def _send(sizes: tuple[int, int], rows: Array, runs: Runs) -> Array:
   """Sends `rows` [sizes[0], ...], and receives [sizes[1], ...], with zeros where no run lands."""
   axes, is_ragged = sharding.mesh_axes('experts'), backend.current().has_ragged_all_to_all
   me = jax.lax.axis_index(axes)
@@ -76,7 +42,7 @@ def _send(sizes: tuple[int, int], rows: Array, runs: _Runs) -> Array:
 
 
 # `_send`, whose gradient is the reverse exchange.
-_exchange = with_transpose(_send, lambda sizes, x, runs: _send(sizes[::-1], x, runs.reversed()))
+exchange = with_transpose(_send, lambda sizes, x, runs: _send(sizes[::-1], x, runs.reversed()))
 
 
 def _padded_all_to_all(operand: Array, output: Array, *runs: Array, axis_name: Any) -> Array:

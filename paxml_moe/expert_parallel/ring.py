@@ -10,6 +10,7 @@ from jax import Array
 from paxml_moe.kernels.derivatives import with_transpose
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.params import Tokens
+from paxml_moe.kernels.expert_mlp.unfused.mlp import Sorter
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.kernels.quantization import Quantizer
 
@@ -36,9 +37,9 @@ class Ring:
   token_quantizer: Quantizer | None = None
   gradient_quantizer: Quantizer | None = None
 
-  @property
-  def gradient_dtype(self) -> str | None:
-    return self.gradient_quantizer.dtype if self.gradient_quantizer else None
+  def sorter(self, capacity: int) -> Sorter:
+    gradient_dtype = self.gradient_quantizer.dtype if self.gradient_quantizer else None
+    return Sorter(self.kernels, capacity, self.width, self.three_d, gradient_dtype)
 
   def gather_tokens(self, tokens: Array) -> Tokens:
     """From this device's tokens [n, ...] to those of all devices, [N, ...]."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from paxml_moe import sharding
-from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Rows, Transposed, WrappedRows
+from paxml_moe.kernels.expert_mlp.params import Bank, Rows, Transposed, WrappedRows, is_standard
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import mesh_size
 from paxml_moe.sharding.storage import map_weights
@@ -27,7 +27,7 @@ def for_this_device(bank: Bank) -> Bank:
   bank = map_weights(gathered, bank)
   if sharding.num_shards('mlp') == 1:
     return bank
-  if not isinstance(bank, ExpertParams):
+  if not is_standard(bank):
     return _TensorParallelBank(bank)
   if not bank.biases:
     return bank  # The down projection is linear, so the shards' outputs just add up.

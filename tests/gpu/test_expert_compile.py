@@ -6,8 +6,8 @@ import pytest
 
 from paxml_moe.compilation import memory_traffic
 from paxml_moe.compilation.step import compile_step
+from paxml_moe.kernels.activations import ACTIVATIONS
 from paxml_moe.kernels.expert_mlp.choice import FUSED
-from paxml_moe.layers.activations import ACTIVATIONS
 from tests.compilers import needs_gpu_compiler, needs_tokamax
 from tests.gpu.programs import program_of
 

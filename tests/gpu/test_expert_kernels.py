@@ -13,11 +13,11 @@ import pytest
 
 from benchmarks.dispatch_problem import DispatchProblem, mesh_of
 from paxml_moe.kernels import backend, verify
+from paxml_moe.kernels.activations import ACTIVATIONS, Glu
 from paxml_moe.kernels.expert_mlp import case
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions
 from paxml_moe.kernels.expert_mlp.choice import FUSED, UNFUSED, ExpertsSpec
 from paxml_moe.kernels.expert_mlp.routing import take
-from paxml_moe.layers.activations import ACTIVATIONS, Glu
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, RingDispatch
 from tests import tiny
 from tests.expert_parallel.reference import formula, routings

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from paxml_moe.kernels.activations import ACTIVATIONS, Glu
 from paxml_moe.kernels.expert_mlp.gpu import activations
-from paxml_moe.layers.activations import ACTIVATIONS, Glu
 
 
 @pytest.mark.parametrize('limit', [None, 3.0])

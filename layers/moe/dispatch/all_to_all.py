@@ -1,15 +1,17 @@
 """The dispatch that sends each token only to the devices of its experts."""
 
-import functools
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 
-from paxml_moe.expert_parallel.all_to_all import visit_experts
+from paxml_moe import sharding
+from paxml_moe.expert_parallel.all_to_all import Runs, exchange
 from paxml_moe.expert_parallel.ring import Ring
 from paxml_moe.kernels.expert_mlp import layout
-from paxml_moe.kernels.expert_mlp.unfused.mlp import Sorter
+from paxml_moe.kernels.expert_mlp.params import Tokens
+from paxml_moe.layers.moe.dispatch.base import FP8_SETTINGS
 from paxml_moe.layers.moe.dispatch.sorted import Shard, SortedDispatch, run_experts
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 
@@ -17,7 +19,7 @@ from paxml_moe.layers.moe.experts import ExpertBank, Routing
 class AllToAllDispatch(SortedDispatch):
   """Sends a token once for each of its K experts, where a ring sends it to every device."""
 
-  _refuses_fp8: ClassVar[bool] = True
+  _refuses: ClassVar[tuple[str, ...]] = FP8_SETTINGS
 
   @nn.nowrap
   def one_pass(
@@ -25,10 +27,20 @@ class AllToAllDispatch(SortedDispatch):
   ) -> jax.Array:
     here = Ring(shard.kernels, width=tokens.shape[1], three_d=shard.kernels.needs_3d)
     tokens = layout.convert(tokens, here.width, here.three_d)
-    run = functools.partial(run_experts, here, experts=experts, capacity=shard.capacity)
-    if shard.axes:
-      sorter = Sorter(here.kernels, here.width, here.three_d)
-      tokens = visit_experts(run, sorter, tokens, routing, experts.shape[0], shard.capacity)
-    else:
-      tokens = run(tokens, routing)
-    return layout.flatten(tokens, here.width)
+    if not shard.axes:
+      return layout.flatten(run_experts(here, tokens, routing, experts, shard.capacity), here.width)
+
+    # Sort the (token, expert) pairs into rows by the expert's device.
+    receivers, ids = jnp.divmod(routing.ids, experts.shape[0])
+    sorter = here.sorter(ids.size)
+    plan = here.kernels.plan(receivers, sharding.num_shards('experts'), sorter.capacity)
+    runs, sizes = Runs.of(plan), (len(plan.slot_of_row), shard.capacity)
+    # Send each row's expert id with its routing weight. Ids are shifted by 1, so that an unused
+    # row, which arrives as zeros, gets the id -1.
+    labels = jnp.stack([plan.per_row(ids + 1.0), plan.per_row(routing.weights)], axis=1)
+    labels = exchange(sizes, labels, runs)
+    arrived = Routing(labels[:, :1].astype(jnp.int32) - 1, labels[:, 1:])
+    rows = exchange(sizes, sorter.sort(Tokens(tokens), plan), runs)
+    rows = run_experts(here, rows, arrived, experts, shard.capacity)  # Each is a token with K = 1.
+    results = sorter.combine(exchange(sizes[::-1], rows, runs.reversed()), plan)
+    return layout.flatten(results.values, here.width)

@@ -18,6 +18,8 @@ from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.metrics import Sum
 from paxml_moe.templates import run_setting
 
+FP8_SETTINGS = ('token_dtype', 'gradient_quantization')
+
 
 class Dispatch(Layer):
   """Gives each token of x [B, T, D] the weighted sum of its experts' outputs.
@@ -44,7 +46,7 @@ class Dispatch(Layer):
 
   # Whether the dispatch sorts tokens by expert, which chunks and 8-bit matmuls need.
   _sorts_rows: ClassVar[bool] = False
-  _refuses_fp8: ClassVar[bool] = False
+  _refuses: ClassVar[tuple[str, ...]] = ()  # The other settings that it cannot honour.
 
   def __post_init__(self) -> None:
     if reasons := list(self._invalid_settings()):
@@ -67,9 +69,8 @@ class Dispatch(Layer):
   @nn.nowrap
   def _invalid_settings(self) -> Iterator[str]:
     """A sentence for each setting that this dispatch cannot honour."""
-    for name in ('chunk_tokens', 'chunk_experts'):
-      if (size := getattr(self, name)) is not None and (size < 1 or not self._sorts_rows):
-        yield f'{name}={size} must be positive, and needs a dispatch that sorts, such as ring.'
-    for name in ('token_dtype', 'gradient_quantization'):
-      if (value := getattr(self, name)) is not None and self._refuses_fp8:
-        yield f'{name}={value!r} needs the ring or ring_3d dispatch.'
+    for name in self._refuses + (() if self._sorts_rows else ('chunk_tokens', 'chunk_experts')):
+      if (value := getattr(self, name)) is not None and value is not False:
+        is_fp8 = name in FP8_SETTINGS
+        needed = 'the ring or ring_3d dispatch' if is_fp8 else 'a dispatch that sorts, such as ring'
+        yield f'{name}={value!r} needs {needed}.'

@@ -1,7 +1,6 @@
 """The reference dispatch, which sorts nothing and sends no token to another device."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import ClassVar
 
 import jax
@@ -13,7 +12,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.expert_parallel.overflow import Served
 from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.expert_mlp.params import named
-from paxml_moe.layers.moe.dispatch.base import Dispatch
+from paxml_moe.layers.moe.dispatch.base import FP8_SETTINGS, Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
 
@@ -21,19 +20,13 @@ from paxml_moe.sharding import Stored
 class DenseDispatch(Dispatch):
   """Runs every expert on every token, where the token is. It costs E / K times the FLOPs."""
 
-  _refuses_fp8: ClassVar[bool] = True
+  _refuses: ClassVar[tuple[str, ...]] = (*FP8_SETTINGS, 'buffer_factor', 'drop_overflow')
 
   @nn.nowrap
   def _dispatch(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> Served:
     op_spec.select(op_spec.XlaOnlySpec('experts', 'dense, with every expert on every token'))
     chosen = jax.nn.one_hot(routing.ids, experts.shape[0], dtype=x.dtype)
     return Served(experts(_Choices(chosen, routing.weights), x))
-
-  @nn.nowrap
-  def _invalid_settings(self) -> Iterator[str]:
-    yield from super()._invalid_settings()
-    if self.buffer_factor is not None or self.drop_overflow:
-      yield 'buffer_factor and drop_overflow need a dispatch that has a buffer, such as ring.'
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from paxml_moe.expert_parallel.ring import Ring
 from paxml_moe.expert_parallel.weights import for_this_device
 from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.expert_mlp import layout
-from paxml_moe.kernels.expert_mlp.api import Spec, expert_mlp
+from paxml_moe.kernels.expert_mlp.api import expert_mlp
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
@@ -105,8 +105,9 @@ class SortedDispatch(Dispatch):
   @nn.nowrap
   def _invalid_settings(self) -> Iterator[str]:
     yield from super()._invalid_settings()
-    if self.buffer_factor is not None and not self.buffer_factor > 0:
-      yield f'buffer_factor={self.buffer_factor} must be positive.'
+    for name in ('buffer_factor', 'chunk_tokens', 'chunk_experts'):
+      if (size := getattr(self, name)) is not None and not size > 0:
+        yield f'{name}={size} must be positive.'
     for name, unit in (('row_tile', 32), ('tpu_inner_tile', 128), ('tpu_column_tile', 128)):
       if (size := getattr(self, name)) is not None and (size <= 0 or size % unit):
         nearest = layout.round_up(max(size, 1), unit)
@@ -120,6 +121,5 @@ def run_experts(
 
   `routing` [N, K] covers the gathered tokens, and numbers this device's experts from 0.
   """
-  params = for_this_device(experts.for_kernels())
-  spec = Spec(ring.kernels, capacity, ring.gradient_dtype)
-  return ring.scatter_results(expert_mlp(ring.gather_tokens(tokens), routing, params, spec))
+  params, sorter = for_this_device(experts.for_kernels()), ring.sorter(capacity)
+  return ring.scatter_results(expert_mlp(ring.gather_tokens(tokens), routing, params, sorter))

@@ -1,37 +1,19 @@
 """The expert MLP of one device, from unsorted tokens to their combined output."""
 
-import dataclasses
-
 from paxml_moe.kernels.expert_mlp import cpu, layout
 from paxml_moe.kernels.expert_mlp.gpu.kernels import HopperKernels
 from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Routing, Tokens
 from paxml_moe.kernels.expert_mlp.unfused import mlp as unfused
-from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 
 
-@dataclasses.dataclass(frozen=True)
-class Spec:
-  """The static arguments of `expert_mlp`.
-
-  Attributes:
-    kernels: The `code` of the implementation that `ExpertsSpec` chose.
-    capacity: The most (token, expert) pairs that the routing gives these experts.
-    gradient_dtype: The fp8 dtype in which the result's gradient will arrive, if any.
-  """
-
-  kernels: Kernels
-  capacity: int
-  gradient_dtype: str | None = None
-
-
-def expert_mlp(x: Tokens, routing: Routing, params: Bank, spec: Spec) -> Tokens:
+def expert_mlp(x: Tokens, routing: Routing, params: Bank, spec: unfused.Sorter) -> Tokens:
   """Gives each token the weighted sum of its experts' outputs. Nothing here crosses devices.
 
   Args:
     x: [N, D], or [N, D / 128, 128] in the 3D layout of `layout.py`.
     routing: [N, K]. An id outside 0 .. G - 1 is no expert of this device, and adds nothing.
-    params: This device's G experts, gathered. Only `ExpertParams` can take the fused GPU kernels.
-    spec: The back end and the buffer's size.
+    params: This device's G experts, gathered. Only standard ones take the fused GPU kernels.
+    spec: The back end, the buffer's size and the layout of x.
 
   Returns:
     The result, in the layout of x.
@@ -46,6 +28,5 @@ def expert_mlp(x: Tokens, routing: Routing, params: Bank, spec: Spec) -> Tokens:
   elif cpu.suits(kernels, params):
     y = cpu.run(layout.flatten(x.values, width), routing.weights, plan, params)
   else:
-    sorter = unfused.Sorter(kernels, width, x.values.ndim == 3, spec.gradient_dtype)
-    return unfused.run(sorter, x, routing.weights, plan, params)
+    return unfused.run(spec, x, routing.weights, plan, params)
   return Tokens.expecting_gradient(layout.unflatten(y, x.values.shape[1:]), spec.gradient_dtype)

@@ -10,15 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.kernels.expert_mlp import api, layout, reference
 from paxml_moe.kernels.expert_mlp.params import (
   Adapters,
   Bank,
   ExpertParams,
-  GatedActivation,
   Routing,
   Tokens,
+  is_standard,
 )
+from paxml_moe.kernels.expert_mlp.unfused.mlp import Sorter
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.kernels.op_spec import Case
 from paxml_moe.sharding import Stored
@@ -35,7 +37,7 @@ _IDS = (-1, 0, 0, 0, 2, 3, 3)  # Ids to sample: uneven loads, an idle expert, an
 class ExpertOptions:
   """The static options of `ExpertParams`: everything but its arrays."""
 
-  activation: GatedActivation
+  activation: Any  # A `Glu`.
   weight_input: bool = False
   has_biases: bool = False
   lora_rank: int = 0
@@ -43,20 +45,23 @@ class ExpertOptions:
   @classmethod
   def of(cls, params: Bank) -> 'ExpertOptions | None':
     """The options of these experts, or None for a custom `ExpertBank`."""
-    if not isinstance(params, ExpertParams):
+    if not is_standard(params):
       return None
     rank = params.adapters.factors[0][0].shape[-1] if params.adapters else 0
     return cls(params.activation, params.weight_input, bool(params.biases), rank)
 
 
+SWIGLU = ExpertOptions(Glu())
+
+
 @dataclasses.dataclass(frozen=True)
 class ExpertsProblem:
-  """Random tokens and experts of `width` × `hidden`. Without `options` they are SwiGLU."""
+  """Random tokens and experts of `width` × `hidden`."""
 
   dtype: str
   width: int
   hidden: int
-  options: ExpertOptions | None = None
+  options: ExpertOptions = SWIGLU
   token_dtype: str | None = None
 
   def case(self, kernels: Kernels) -> Case:
@@ -67,7 +72,8 @@ class ExpertsProblem:
       if self.token_dtype:
         scales = 0.5 ** (jnp.arange(len(x)) % 3)  # Scaling by a power of two is exact.
         fp8 = (x / layout.per_row(scales, x)).astype(self.token_dtype), scales
-      y = api.expert_mlp(Tokens(x, fp8), routing, params, api.Spec(kernels, routing.ids.size))
+      sorter = Sorter(kernels, routing.ids.size, self.width, kernels.needs_3d)
+      y = api.expert_mlp(Tokens(x, fp8), routing, params, sorter)
       return layout.flatten(y.values, self.width)
 
     tiles_across = math.ceil(min(self.width, self.hidden) / _TILE_COLUMNS)
@@ -77,7 +83,7 @@ class ExpertsProblem:
 
   def case_for(self, op: Callable[..., Array], tokens: int, experts: int, top_k: int) -> Case:
     """A test of any `op` that should equal `reference.expert_mlp`. 4 must divide `experts`."""
-    limit = self.options and self.options.activation.limit
+    limit = self.options.activation.limit
     choices = [-1 if at < 0 else first + at for first in range(0, experts, _EXPERTS) for at in _IDS]
 
     def make_inputs(random: np.random.Generator) -> tuple[Any, ...]:
@@ -113,23 +119,15 @@ class ExpertsProblem:
   def _params(self, weight: Callable[..., Stored]) -> ExpertParams:
     width, hidden, options = self.width, self.hidden, self.options
     gate, up = weight('gate', width, hidden), weight('up', width, hidden)
-    params = ExpertParams(gate, up, weight('down', hidden, width), _swiglu)
-    if options is None:
-      return params
-    fields: Any = {'activation': options.activation, 'weight_input': options.weight_input}
-    if options.has_biases:
-      names = 'gate_bias', 'up_bias', 'down_bias'
-      fields['biases'] = tuple(map(weight, names, (hidden, hidden, width)))
+    down, adapters = weight('down', hidden, width), None
+    names = ('gate_bias', 'up_bias', 'down_bias') if options.has_biases else ()
+    biases = tuple(map(weight, names, (hidden, hidden, width)))
     if rank := options.lora_rank:
       into = {name: weight(f'{name}_b', rank, hidden) for name in ('gate', 'up')}
       out = {'down': weight('down_b', rank, width)}
       factors = [(weight('in_a', width, rank), into), (weight('out_a', hidden, rank), out)]
-      fields['adapters'] = Adapters(factors, scale=0.5)
-    return dataclasses.replace(params, **fields)
-
-
-def _swiglu(gate: Array, up: Array) -> Array:
-  return jax.nn.silu(gate) * up
+      adapters = Adapters(factors, scale=0.5)
+    return ExpertParams(gate, up, down, options.activation, options.weight_input, biases, adapters)
 
 
 def _with_gradients(mlp: Callable[[Array, Routing, ExpertParams], Array]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from paxml_moe import sharding
 from paxml_moe.hardware import chips
 from paxml_moe.kernels import mosaic_gpu
 from paxml_moe.kernels.backend import Backend
-from paxml_moe.kernels.expert_mlp.case import ExpertOptions, ExpertsProblem
+from paxml_moe.kernels.expert_mlp.case import SWIGLU, ExpertOptions, ExpertsProblem
 from paxml_moe.kernels.expert_mlp.cpu import CpuKernels
 from paxml_moe.kernels.expert_mlp.gpu import kernels as gpu
 from paxml_moe.kernels.expert_mlp.gpu.activations import ACTIVATIONS
@@ -16,7 +16,7 @@ from paxml_moe.kernels.op_spec import XLA_FALLBACK, XLA_ON_CPU, Case, Implementa
 from paxml_moe.kernels.quantization import DenseSpec
 
 CPU_ROW_TILE, _FALLBACK_ROW_TILE = 512, 1024
-_GPU_WIDTH_UNIT = 64
+_GPU_UNIT = 64  # The tuned GPU kernels take widths that are multiples of this.
 FUSED, UNFUSED = 'fused Hopper kernels', 'Hopper grouped matmuls'
 _implementation = functools.partial(Implementation, 'experts')
 
@@ -47,14 +47,17 @@ class ExpertsSpec(OpSpec):
     impl = self._fastest(target)
     if self.matmul_dtype:
       impl = _in_eight_bits(impl, target, self.matmul_dtype)
-    notes = [*impl.notes, *self._unfused_notes(impl)]
+    notes = list(impl.notes)
+    if impl.is_tuned and impl.name != FUSED and self.options:
+      notes += ['biases are added by XLA'] * self.options.has_biases
+      notes += ['LoRA adapters use the XLA fallback'] * bool(self.options.lora_rank)
     if self.wants_3d and not impl.code.takes_3d:
       notes.append('ring_3d acts as ring')
     return dataclasses.replace(impl, notes=tuple(notes))
 
   def case(self, target: Backend) -> Case:
     sizes = self.dtype, self.width, self._local_hidden
-    problem = ExpertsProblem(*sizes, self.options, self.token_dtype)
+    problem = ExpertsProblem(*sizes, self.options or SWIGLU, self.token_dtype)
     return problem.case(self.implementation(target).code)
 
   @property
@@ -67,22 +70,17 @@ class ExpertsSpec(OpSpec):
       return fallback
     if target.name == 'cpu':
       return _implementation(XLA_ON_CPU, CpuKernels(self.row_tile or CPU_ROW_TILE))
-    if target.name == 'tpu':
-      candidates = [self._on_tpu(target)]
-    elif reason := _gpu_unsupported_reason(target, self.dtype, self.width, self._local_hidden):
-      return dataclasses.replace(fallback, unsupported_reason=reason)
-    else:
-      candidates = self._on_gpu(target)
+    if target.name == 'gpu':
+      reason = mosaic_gpu.unsupported_reason(target.device_kind, self.dtype)
+      if odd := [width for width in (self.width, self._local_hidden) if width % _GPU_UNIT]:
+        reason = reason or f'the tuned kernels take widths that {_GPU_UNIT} divides, not {odd[0]}'
+      if reason:
+        return dataclasses.replace(fallback, unsupported_reason=reason)
+    candidates = self._on_gpu(target) if target.name == 'gpu' else [self._on_tpu(target)]
     impl = next((impl for impl in candidates if impl.name not in target.failed), fallback)
     if impl is not candidates[0]:
       return dataclasses.replace(impl, unsupported_reason='a faster kernel has failed its check')
     return impl
-
-  def _unfused_notes(self, impl: Implementation) -> list[str]:
-    if not (impl.is_tuned and self.options) or impl.name == FUSED:
-      return []
-    biases = ['biases are added by XLA'] * self.options.has_biases
-    return biases + ['LoRA adapters use the XLA fallback'] * bool(self.options.lora_rank)
 
   def _on_gpu(self, target: Backend) -> list[Implementation]:
     """The tuned implementations for this GPU, fastest first."""
@@ -118,15 +116,6 @@ class ExpertsSpec(OpSpec):
     rows, inner, columns = (size or default for size, default in zip(given, defaults, strict=True))
     kernels = PallasKernels(rows, inner, columns, target.interpret)
     return _implementation('Pallas grouped matmul', kernels, is_tuned=True)
-
-
-def _gpu_unsupported_reason(target: Backend, dtype: str, *widths: int) -> str | None:
-  """Why no tuned GPU kernel can run experts of these widths, or None if one can."""
-  if reason := mosaic_gpu.unsupported_reason(target.device_kind, dtype):
-    return reason
-  if odd := [width for width in widths if width % _GPU_WIDTH_UNIT]:
-    return f'the tuned kernels take widths that {_GPU_WIDTH_UNIT} divides, not {odd[0]}'
-  return None
 
 
 def _in_eight_bits(impl: Implementation, target: Backend, dtype: str) -> Implementation:

@@ -22,7 +22,7 @@ from paxml_moe.kernels.expert_mlp.params import Bank
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
-from paxml_moe.sharding.storage import InStack
+from paxml_moe.sharding.storage import InStack, is_stored
 
 _TILE_COST_IN_ROWS = 32  # Fetching an expert's matrix takes as long as multiplying this many rows.
 # Tiles per batched matmul. One is too little work to share between cores, and many overflow caches.
@@ -55,10 +55,8 @@ def suits(kernels: Kernels, experts: Bank) -> bool:
   It takes no 8-bit matmuls, and it reads each weight in place from the array that stacks all
   layers. Weights are left there only on a single CPU device, without chunks or overflow passes.
   """
-  in_place = all(
-    isinstance(weight, Stored) and weight.in_stack and weight.axes[0] == 'experts'
-    for weight in _weights(experts)
-  )
+  weights = jax.tree.leaves(experts, is_leaf=is_stored)
+  in_place = all(is_stored(x) and x.in_stack and x.axes[0] == 'experts' for x in weights)
   return isinstance(kernels, CpuKernels) and in_place and not kernels.quantizer
 
 
@@ -75,13 +73,9 @@ def run(tokens: Array, weights: Array, plan: SortPlan, experts: Bank) -> Array:
     live=-(-plan.live_tiles // _TILES_AT_ONCE),
     experts=by_iteration(plan.tile_group, 0)[..., 0],
     tokens=by_iteration(plan.token_of_row, len(tokens)),
-    sources=[weight.in_stack for weight in _weights(experts)],
+    sources=[weight.in_stack for weight in jax.tree.leaves(experts, is_leaf=is_stored)],
   )
   return _run(bank, schedule, tokens, by_iteration(plan.per_row(weights), 0), values)
-
-
-def _weights(experts: Bank) -> list[Any]:
-  return jax.tree.leaves(experts, is_leaf=lambda node: isinstance(node, Stored))
 
 
 class _Schedule(NamedTuple):

@@ -1,14 +1,15 @@
 """The expert MLP's arguments: tokens, their routing, and the experts' weights."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.sharding import Stored
 
 
@@ -96,21 +97,6 @@ class Bank(Protocol):
     """The output for the tokens x of these rows, with the router's weights applied."""
 
 
-class GatedActivation(Protocol):
-  """activation(gate) * (up + up_offset). `limit` caps the gate above, and `up` on both sides."""
-
-  @property
-  def activation(self) -> str: ...
-
-  @property
-  def limit(self) -> float | None: ...
-
-  @property
-  def up_offset(self) -> float: ...
-
-  def __call__(self, gate: Array, up: Array) -> Array: ...
-
-
 @struct.dataclass
 class Adapters:
   """LoRA factors: each adapted matrix W [E, I, O] acts as W + scale * A @ B.
@@ -124,24 +110,43 @@ class Adapters:
 
 
 @struct.dataclass
-class ExpertParams:
-  """A `Bank` of E standard gated MLPs, described by data alone so that a fused kernel can run it.
+class ExpertBank:
+  """E gated MLPs of hidden width F, in the dtype of the tokens.
 
-  With routing weight w, an expert gives `w * (activation(x @ gate, x @ up) @ down)`, with any bias
-  added to each product. If `weight_input` is set, w multiplies x instead.
+  With router weight w, an expert gives `w * activation(x @ gate, x @ up) @ down`. If
+  `weight_input` is set, w multiplies x instead. For other maths, subclass this as a
+  `struct.dataclass` and write `__call__`. That works with every dispatch.
   """
 
   gate: Stored  # [E, D, F]
   up: Stored  # [E, D, F]
   down: Stored  # [E, F, D]
-  activation: Any = struct.field(pytree_node=False)  # A `GatedActivation`, for a fused kernel.
+  activation: Callable[[Array, Array], Array] = struct.field(pytree_node=False)
   weight_input: bool = struct.field(pytree_node=False, default=False)
-  biases: tuple[Stored, ...] = ()  # Empty, or [E, F], [E, F] and [E, D].
-  adapters: Adapters | None = None
 
   @property
   def shape(self) -> tuple[int, ...]:
+    """(E, D, F). Inside `per_shard`, those of this device's shard."""
     return self.up.shape
+
+  def __call__(self, rows: Rows, x: Array) -> Array:
+    """The output for the tokens x of these rows, with the router's weights applied."""
+    return self._params()(rows, x)
+
+  def for_kernels(self) -> Bank:
+    """These experts as `ExpertParams`, or as they are if a subclass changes the maths."""
+    return self._params() if type(self).__call__ is ExpertBank.__call__ else self
+
+  def _params(self) -> 'ExpertParams':
+    return ExpertParams(self.gate, self.up, self.down, self.activation, self.weight_input)
+
+
+@struct.dataclass
+class ExpertParams(ExpertBank):
+  """The built-in experts, with any biases and LoRA. A bias is added to each product."""
+
+  biases: tuple[Stored, ...] = ()  # Empty, or [E, F], [E, F] and [E, D].
+  adapters: Adapters | None = None
 
   def __call__(self, rows: Rows, x: Array) -> Array:
     rows = AdaptedRows(rows, self.adapters) if self.adapters else rows
@@ -152,6 +157,11 @@ class ExpertParams:
       return rows.output(self.activation(rows.weigh(gate), rows.weigh(up)), self.down)
     y = rows.output(rows.weigh(self.activation(gate, up)), self.down)
     return y + rows.output_bias(self.biases[2]) if self.biases else y
+
+
+def is_standard(bank: Bank) -> TypeGuard[ExpertParams]:
+  """Whether data alone describes these experts, so that a fused kernel can run them."""
+  return type(bank) is ExpertParams and type(bank.activation) is Glu
 
 
 @dataclasses.dataclass(frozen=True)

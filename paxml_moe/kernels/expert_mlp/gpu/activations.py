@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from paxml_moe.kernels.expert_mlp.params import GatedActivation
+from paxml_moe.kernels.activations import Glu
 
 _WithSlope = tuple[Array, Array]
 _CUBIC, _ROOT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)  # The constants of tanh GELU.
@@ -51,7 +51,7 @@ ACTIVATIONS: dict[str, Callable[[Array], _WithSlope]] = {
 
 
 def value_and_pullback(
-  glu: GatedActivation, gate: Array, up: Array
+  glu: Glu, gate: Array, up: Array
 ) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
   """`glu(gate, up)`, and the function from its gradient to those of `gate` and `up`."""
   limit, bounded_gate, bounded_up = glu.limit, gate, up

@@ -17,9 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from paxml_moe.kernels import hopper
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.kernels.expert_mlp.gpu import activations, pipeline
 from paxml_moe.kernels.expert_mlp.gpu.pipeline import COLUMNS, DEPTH, ROWS, SUBTILE, Stores
-from paxml_moe.kernels.expert_mlp.params import GatedActivation
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.hopper import Ref
 
@@ -52,7 +52,7 @@ def grouped_matmul(terms: Sequence[Term], plan: SortPlan, transposed: bool = Fal
 
 @jax.jit(static_argnames=('glu', 'save'))
 def grouped_glu(
-  terms: Sequence[Term], scales: RowScales, plan: SortPlan, glu: GatedActivation, save: bool
+  terms: Sequence[Term], scales: RowScales, plan: SortPlan, glu: Glu, save: bool
 ) -> list[Array]:
   """The hidden value [R, F] of the terms (x, gate, up), and if `save` both pre-activations."""
 
@@ -70,7 +70,7 @@ def grouped_glu(
 
 @jax.jit(static_argnames='glu')
 def grouped_glu_gradient(
-  terms: Sequence[Term], pair: Any, scales: RowScales, plan: SortPlan, glu: GatedActivation
+  terms: Sequence[Term], pair: Any, scales: RowScales, plan: SortPlan, glu: Glu
 ) -> tuple[Array, Array, Array, Array]:
   """The backward pass of `grouped_glu`'s activation, fused with the matmul that precedes it.
 

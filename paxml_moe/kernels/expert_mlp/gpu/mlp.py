@@ -7,19 +7,20 @@ routing weight is applied before `down`, so combining is an unweighted sum.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.gpu import matmuls
 from paxml_moe.kernels.expert_mlp.gpu.gather import gather_rows
 from paxml_moe.kernels.expert_mlp.gpu.matmuls import RowScales, Term
 from paxml_moe.kernels.expert_mlp.gpu.pipeline import DEPTH
-from paxml_moe.kernels.expert_mlp.params import ExpertParams, GatedActivation, Transposed
+from paxml_moe.kernels.expert_mlp.params import ExpertParams, Transposed
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
@@ -53,15 +54,13 @@ class _Projection(NamedTuple):
   def terms(self, x: Array, narrow: Any) -> list[Term]:
     return [(x, *self.matrices), *([(narrow, *self.bs)] if self.bs else [])]
 
-  def narrow_gradient(self, grads: Sequence[Array], plan: SortPlan) -> Any:
-    if not self.bs:
-      return None
-    return matmuls.grouped_matmul(list(zip(grads, self.bs, strict=True)), plan, transposed=True)
-
-  def input_gradient_terms(self, grads: Sequence[Array], d_narrow: Array) -> list[Term]:
-    """Their transposed products sum to the gradient of x."""
+  def backward_terms(self, grads: Sequence[Array], plan: SortPlan) -> tuple[list[Term], Any]:
+    """The terms whose transposed products sum to the gradient of x, and that of `narrow`."""
     own: list[Term] = list(zip(grads, self.matrices, strict=True))
-    return own if self.a is None else [*own, (d_narrow, self.a)]
+    if not self.bs:
+      return own, None
+    d_narrow = matmuls.grouped_matmul(list(zip(grads, self.bs, strict=True)), plan, transposed=True)
+    return own if self.a is None else [*own, (d_narrow, self.a)], d_narrow
 
   def gradients(
     self, x: Array, narrow: Array, grads: Sequence[Array], d_narrow: Array, plan: SortPlan
@@ -77,7 +76,7 @@ class _Projection(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Settings:
   kernels: Kernels
-  glu: GatedActivation
+  glu: Glu
   weight_input: bool
   has_biases: bool
   names: tuple[str, ...]  # The remat names of the products with gate, up and LoRA's two A matrices.
@@ -92,8 +91,8 @@ def run(kernels: Kernels, x: Array, weights: Array, plan: SortPlan, params: Expe
   """The result [N, D] for tokens x [N, D], with the router's `weights` [N, K]."""
   inward, in_name = _projection(params, [params.gate, params.up], params.biases[:2])
   outward, out_name = _projection(params, [params.down], params.biases[2:])
-  names = params.gate.name, params.up.name, in_name, out_name
-  settings = _Settings(kernels, params.activation, params.weight_input, bool(params.biases), names)
+  glu, names = cast(Glu, params.activation), (params.gate.name, params.up.name, in_name, out_name)
+  settings = _Settings(kernels, glu, params.weight_input, bool(params.biases), names)
   return _mlp(settings, plan, x, weights.astype(jnp.float32), inward, outward)
 
 
@@ -141,8 +140,7 @@ def _backward(settings: _Settings, saved: Any, grad: Array) -> Any:
   plan, x, scales, inward, outward, gate, up, narrow_in, narrow_out = saved
   d_outputs = [gather_rows(grad, plan)]
 
-  d_narrow = outward.narrow_gradient(d_outputs, plan)
-  terms = outward.input_gradient_terms(d_outputs, d_narrow)
+  terms, d_narrow = outward.backward_terms(d_outputs, plan)
   hidden, *d_pair, d_weights = matmuls.grouped_glu_gradient(
     terms, (gate, up), scales, plan, settings.glu
   )
@@ -152,9 +150,8 @@ def _backward(settings: _Settings, saved: Any, grad: Array) -> Any:
 
   # Without the barrier, XLA reuses the forward pass's sorted copy, and so keeps it alive.
   x, _ = jax.lax.optimization_barrier((x, d_pair))
-  d_narrow = inward.narrow_gradient(d_pair, plan)
+  terms, d_narrow = inward.backward_terms(d_pair, plan)
   d_inward = inward.gradients(gather_rows(x, plan), narrow_in, d_pair, d_narrow, plan)
-  terms = inward.input_gradient_terms(d_pair, d_narrow)
   d_x = settings.kernels.combine(matmuls.grouped_matmul(terms, plan, transposed=True), plan)
   return None, d_x, take(d_weights, plan.row_of_slot).T, d_inward, d_outward
 

@@ -10,7 +10,7 @@ from jax import Array
 from paxml_moe.kernels import op_spec
 from paxml_moe.kernels.derivatives import with_transpose
 from paxml_moe.kernels.expert_mlp import layout
-from paxml_moe.kernels.expert_mlp.params import Bank, ExpertParams, Tokens, Transposed, named
+from paxml_moe.kernels.expert_mlp.params import Bank, Tokens, Transposed, is_standard, named
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
 from paxml_moe.kernels.expert_mlp.unfused.matmul import grouped_matmul
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
@@ -25,13 +25,15 @@ class Sorter:
   """Takes tokens to a sorted buffer and back. Each way is the gradient of the other.
 
   Attributes:
-    kernels: What moves the rows.
+    kernels: The `code` of the implementation that `ExpertsSpec` chose.
+    capacity: The most (token, expert) pairs that the buffer must hold.
     width: The model width D.
     three_d: Whether the tokens are in the 3D layout. The buffer is too if the kernels need that.
     gradient_dtype: The fp8 dtype in which the gradient of `combine`'s result will arrive, if any.
   """
 
   kernels: Kernels
+  capacity: int
   width: int
   three_d: bool
   gradient_dtype: str | None = None
@@ -113,5 +115,5 @@ class SortedRows:
 
   def _report(self, spec: op_spec.OpSpec) -> None:
     """Logs an XLA fallback that a custom bank hits. `ExpertsSpec` logs the standard experts'."""
-    if not isinstance(self.bank, ExpertParams):
+    if not is_standard(self.bank):
       op_spec.select(spec)
