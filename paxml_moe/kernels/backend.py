@@ -15,7 +15,7 @@ class Backend:
 
   name: Literal['tpu', 'gpu', 'cpu']
   device_kind: str = ''  # As JAX reports it, such as 'TPU v5' or 'NVIDIA H200'.
-  interpret: bool = False  # Run our own kernels in Pallas's interpreters, on any device.
+  interpret: bool = False  # Whether a CPU stands in for the device, and interprets its kernels.
   plain: frozenset[str] = frozenset()  # The `SWITCHES` that must use the XLA fallback.
   failed: frozenset[str] = frozenset()  # Names of implementations that failed verification.
 

@@ -1,6 +1,5 @@
 """Helpers of our Mosaic GPU kernels for Hopper GPUs. This imports Pallas, so import it late."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from paxml_moe.kernels import backend, mosaic_gpu
+from paxml_moe.kernels import mosaic_gpu
 
 Ref = Any  # An array in global or shared memory, or a barrier, inside a kernel.
-
-_interpreter_lock = threading.Lock()
 
 
 def operand_buffer(*shape: int, swizzle: int = 128) -> Any:
@@ -29,7 +26,7 @@ def load_per_row(vector: Ref) -> jax.Array:
 def kernel(
   body: Callable[..., None], *, name: str, out_type: Any, flops: float = 0, **options: Any
 ) -> Callable[..., Any]:
-  """`plgpu.kernel`, which runs in the interpreter if the current back end says so.
+  """`plgpu.kernel`, with its name and its FLOPs recorded in the compiled program.
 
   Args:
     body: Takes the inputs, the outputs and the scratch buffers, as `Ref`s.
@@ -39,23 +36,4 @@ def kernel(
     **options: Further arguments of `plgpu.kernel`.
   """
   launch = plgpu.kernel(body, out_type=out_type, kernel_name=name, **options)
-  if backend.current().interpret:
-    return _interpreted(jax.jit(launch), out_type)
   return jax.named_scope(f'{mosaic_gpu.FLOPS_SCOPE}{round(flops)}')(launch)
-
-
-def _interpreted(launch: Callable[..., Any], out_type: Any) -> Callable[..., Any]:
-  """Runs a kernel in Pallas's GPU interpreter, through a host callback.
-
-  The interpreter can simulate only one kernel on one device at a time, hence the lock. The callback
-  lets the kernel run inside a scan, under remat and on several simulated devices.
-  """
-
-  def run(*inputs: Any) -> Any:
-    with (
-      _interpreter_lock,
-      plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-    ):
-      return jax.device_get(launch(*jax.device_get(inputs)))
-
-  return lambda *inputs: jax.pure_callback(run, out_type, *inputs)

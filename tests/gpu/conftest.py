@@ -1,9 +1,33 @@
 import dataclasses
+import threading
 
 import jax
 import pytest
 
 from paxml_moe.kernels import backend, mosaic_gpu, verify
+from paxml_moe.kernels.attention import hopper_backward
+
+_interpreter_lock = threading.Lock()
+
+
+def interpreted_kernel(body, *, name, out_type, flops=0, **options):
+  """`hopper.kernel` in Pallas's GPU interpreter, through a host callback.
+
+  The interpreter can simulate only one kernel on one device at a time, hence the lock. The callback
+  lets the kernel run inside a scan, under remat and on several simulated devices.
+  """
+  from jax.experimental.pallas import mosaic_gpu as plgpu
+
+  launch = jax.jit(plgpu.kernel(body, out_type=out_type, kernel_name=name, **options))
+
+  def run(*inputs):
+    with (
+      _interpreter_lock,
+      plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+    ):
+      return jax.device_get(launch(*jax.device_get(inputs)))
+
+  return lambda *inputs: jax.pure_callback(run, out_type, *inputs)
 
 
 @pytest.fixture
@@ -15,6 +39,12 @@ def hopper(monkeypatch):
     pytest.skip("not run: Mosaic GPU's interpreter needs jax 0.11.2, as in make test-gpu")
   monkeypatch.setattr(mosaic_gpu, 'unsupported_reason', lambda *_: None)
   monkeypatch.setattr(mosaic_gpu, 'generation', lambda _: mosaic_gpu.HOPPER)
+  # Few multiprocessors, since the interpreter runs thread blocks one after another.
+  monkeypatch.setattr(mosaic_gpu, 'multiprocessors', lambda _: 2)
+  monkeypatch.setattr('paxml_moe.kernels.hopper.kernel', interpreted_kernel)
+  if jax.__version_info__ < (0, 12):
+    reason = 'needs jax 0.12 to be interpreted'
+    monkeypatch.setattr(hopper_backward, 'unsupported_reason', lambda _: reason)
   monkeypatch.setattr(verify, '_HANG_SECONDS', 1200)
   return backend.Backend('gpu', 'interpreted Hopper', interpret=True)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.errors import UserError
-from paxml_moe.kernels import dense, quantization
+from paxml_moe.kernels import backend, dense, quantization
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
@@ -87,7 +87,9 @@ def test_all_three_grouped_matmuls_round_both_operands(target, dtype):
   )
   # An accelerator's kernel gives its sums in bfloat16.
   tolerance = 1e-5 if target.name == 'cpu' else 2**-9
-  for got, wanted in zip(run(x, weights, grad), expected, strict=True):
+  with backend.use(target):
+    found = run(x, weights, grad)
+  for got, wanted in zip(found, expected, strict=True):
     assert relative_error(got, wanted) < tolerance
   assert relative_error(expected[0], np.einsum('ni,nio->no', x, weights[ids])) > 2**-7
 

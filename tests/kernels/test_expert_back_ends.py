@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from paxml_moe.kernels import verify
+from paxml_moe.kernels import backend, verify
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
 from paxml_moe.kernels.expert_mlp.params import Tokens
@@ -18,9 +18,6 @@ from paxml_moe.kernels.expert_mlp.unfused import tpu_rows, xla
 
 def kernels_for(target, *tiles):
   return ExpertsSpec('float32', 2048, 256, *tiles).implementation(target).code
-
-
-PALLAS = kernels_for(Backend('tpu', interpret=True), 32, 256, 128)
 
 
 def fault_of(target, *use):
@@ -86,6 +83,9 @@ def test_pallas_kernels_stay_in_bounds_on_a_simulated_tpu(dtype, monkeypatch):
 
 def test_interpreted_pallas_leaves_nan_in_dead_tiles():
   """So the dispatch tests that use it show that unwritten rows do no harm."""
-  plan = PALLAS.plan(jnp.zeros((4, 1), int), groups=1, capacity=64)
-  rows = PALLAS.gather(Tokens(jnp.ones((4, 8, 128))), plan)
+  target = Backend('tpu', interpret=True)
+  kernels = kernels_for(target, 32, 256, 128)
+  plan = kernels.plan(jnp.zeros((4, 1), int), groups=1, capacity=64)
+  with backend.use(target):
+    rows = kernels.gather(Tokens(jnp.ones((4, 8, 128))), plan)
   np.testing.assert_array_equal(rows[:, 0, 0], [1] * 4 + [0] * 28 + [np.nan] * 64)

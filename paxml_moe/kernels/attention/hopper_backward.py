@@ -48,8 +48,6 @@ def unsupported_reason(target: Backend) -> str | None:
   """Why this backward pass cannot run, as a phrase such as 'needs a Hopper GPU', or None."""
   if mosaic_gpu.generation(target.device_kind) != mosaic_gpu.HOPPER:
     return 'needs a Hopper GPU'
-  if target.interpret and jax.__version_info__ < (0, 12):
-    return 'needs jax 0.12 to be interpreted'
   return None
 
 

@@ -55,8 +55,14 @@ class SplashAttention(Kernel):
       mask = splash.LocalMask(shape, window_size=(window - 1, 0), offset=first)
     block = math.gcd(self.block_size or _DEFAULT_BLOCK, *shape)
     # Separate dq and dkv kernels: the fused one would hold a copy of dq for each block of keys.
-    names = 'block_q', 'block_kv', 'block_q_dkv', 'block_kv_dkv', 'block_q_dq', 'block_kv_dq'
-    blocks = splash.BlockSizes(**dict[str, Any].fromkeys(names, block))
+    blocks = splash.BlockSizes(
+      block_q=block,
+      block_kv=block,
+      block_q_dkv=block,
+      block_kv_dkv=block,
+      block_q_dq=block,
+      block_kv_dq=block,
+    )
     masks = splash.MultiHeadMask([mask] * query.shape[2])
     kernel = splash.make_splash_mha_single_device(
       masks, block_sizes=blocks, interpret=self.interpret, **options

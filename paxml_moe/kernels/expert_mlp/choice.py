@@ -113,9 +113,10 @@ class ExpertsSpec(OpSpec):
     chip = chips.of_kind(target.device_kind)
     defaults = chip.expert_tiles if isinstance(chip, chips.Tpu) else chips.DEFAULT_EXPERT_TILES
     given = self.row_tile, self.tpu_inner_tile, self.tpu_column_tile
-    rows, inner, columns = (size or default for size, default in zip(given, defaults, strict=True))
-    kernels = PallasKernels(rows, inner, columns, target.interpret)
-    return _implementation('Pallas grouped matmul', kernels, is_tuned=True)
+    rows, inner, outer = (size or default for size, default in zip(given, defaults, strict=True))
+    return _implementation(
+      'Pallas grouped matmul', PallasKernels(rows, inner, outer), is_tuned=True
+    )
 
 
 def _in_eight_bits(impl: Implementation, target: Backend, dtype: str) -> Implementation:

@@ -25,7 +25,6 @@ DEPTH = 64  # The size of one step along the contracted axis.
 SUBTILE = 64  # The side of the squares in which results are stored, and a warpgroup's rows.
 _STAGES = 4  # The slots in the ring buffer of operands.
 _BAND = 16
-_INTERPRETED_SMS = 2  # Few, since the interpreter runs thread blocks one after another.
 
 Stores = Iterable[tuple[Array, Ref]]  # An even number of 64 × 64 values, each with its destination.
 ReadSlot = Callable[[int, Callable[[Array], Any]], Any]
@@ -81,8 +80,7 @@ def kernel(
     copies: How many copies each `load` starts.
     **options: The `name`, `out_type` and `flops` of `hopper.kernel`.
   """
-  target = backend.current()
-  blocks = _INTERPRETED_SMS if target.interpret else mosaic_gpu.multiprocessors(target.device_kind)
+  blocks = mosaic_gpu.multiprocessors(backend.current().device_kind)
 
   def body(*refs: Ref, **scratch: Ref) -> None:
     buffers, warpgroup = Buffers(**scratch), lax.axis_index('warpgroup')

@@ -6,7 +6,7 @@ Rows may be flat or 3D. The grids end at the last tile in use, so unused tiles c
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,12 +31,10 @@ class PallasKernels(Kernels):
   Attributes:
     inner_tile: The wanted block size along a matmul's contracted axis, for 16-bit numbers.
     column_tile: The same along its output axis, and along both axes of a weight's gradient.
-    interpret: As for `pallas_call`.
   """
 
   inner_tile: int
   column_tile: int
-  interpret: Any
 
   min_group_tiles: ClassVar[int] = 1
   takes_3d: ClassVar[bool] = True
@@ -50,10 +48,10 @@ class PallasKernels(Kernels):
 
   def gather(self, x: Tokens, plan: SortPlan) -> Array:
     tokens, scales = x.fp8 or (x.values, None)
-    return tpu_rows.gather(tokens, scales, plan, x.values.dtype, self.interpret)
+    return tpu_rows.gather(tokens, scales, plan, x.values.dtype)
 
   def combine(self, rows: Array, plan: SortPlan) -> Array:
-    return tpu_rows.combine(rows, plan, self.interpret)
+    return tpu_rows.combine(rows, plan)
 
   @jax.jit(static_argnames=('self', 'row_shape', 'transposed'))
   def matmul(
@@ -105,7 +103,6 @@ class PallasKernels(Kernels):
       scratch_shapes=[pltpu.VMEM((outputs, tile, outer.block), jnp.float32)],
       vmem_bytes=_vmem_bytes(blocks_size * dtype.itemsize, outputs * tile * outer.block),
       cost=_cost(len(x) * plan.fill, weight.shape, x.itemsize, matrices=inputs * outputs),
-      interpret=self.interpret,
     )(plan.tile_group, xs, weights)
     return list(results)
 
@@ -149,7 +146,6 @@ class PallasKernels(Kernels):
       scratch_shapes=[pltpu.VMEM(block, jnp.float32)],
       vmem_bytes=_vmem_bytes(blocks_size * dtype.itemsize, math.prod(block)),
       cost=_cost(len(x) * plan.fill, shape, x.itemsize, matrices=1),
-      interpret=self.interpret,
     )(plan.tile_group, x, y)
 
 

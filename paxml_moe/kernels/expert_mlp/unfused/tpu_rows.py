@@ -10,6 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from paxml_moe.kernels import backend
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
 
@@ -20,7 +21,7 @@ _VMEM_MARGIN = 4 << 20
 
 
 def pallas_call(
-  kernel: Any, *, name: str, out_shape: Any, vmem_bytes: int, cost: Any, interpret: Any, **grid: Any
+  kernel: Any, *, name: str, out_shape: Any, vmem_bytes: int, cost: Any, **grid: Any
 ) -> Callable[..., Any]:
   """A TPU kernel whose first input is a table of scalars, and whose first grid axis is parallel.
 
@@ -33,15 +34,13 @@ def pallas_call(
     grid_spec=pltpu.PrefetchScalarGridSpec(num_scalar_prefetch=1, **grid),
     compiler_params=pltpu.CompilerParams(semantics, vmem_limit_bytes=vmem_bytes + _VMEM_MARGIN),
     cost_estimate=pl.CostEstimate(round(cost[0]), transcendentals=0, bytes_accessed=round(cost[1])),
-    interpret=interpret,
+    interpret=backend.current().interpret,
     name=name,
   )
 
 
-@jax.jit(static_argnames=('dtype', 'interpret'))
-def gather(
-  tokens: Array, scales: Array | None, plan: SortPlan, dtype: Any, interpret: Any
-) -> Array:
+@jax.jit(static_argnames='dtype')
+def gather(tokens: Array, scales: Array | None, plan: SortPlan, dtype: Any) -> Array:
   """Sorts `tokens` [N, S, 128], times `scales` [N] if given, into [R, S, 128]."""
   tile, row_shape = plan.tile, tokens.shape[1:]
   block = (tile, *row_shape)
@@ -61,7 +60,6 @@ def gather(
     scratch_shapes=scratch,
     vmem_bytes=3 * _vmem_bytes(block, dtype),
     cost=(0, math.prod(shape) * (tokens.itemsize + jnp.dtype(dtype).itemsize)),
-    interpret=interpret,
   )(plan.tile_fill, [table.reshape(-1, 1, tile) for table in tables], tokens)
 
 
@@ -83,8 +81,8 @@ def _gather_kernel(
     out[row] = jnp.zeros(out.shape[1:], out.dtype)
 
 
-@jax.jit(static_argnames='interpret')
-def combine(rows: Array, plan: SortPlan, interpret: Any) -> Array:
+@jax.jit
+def combine(rows: Array, plan: SortPlan) -> Array:
   """Sums each token's rows: [R, S, 128] to [N, S, 128]."""
   num_rows, *row_shape = rows.shape
   top_k, num_tokens = plan.row_of_slot.shape
@@ -111,7 +109,6 @@ def combine(rows: Array, plan: SortPlan, interpret: Any) -> Array:
     scratch_shapes=[pltpu.SemaphoreType.DMA(()), *buffers],
     vmem_bytes=_vmem_bytes(fetched, rows.dtype) + 4 * _vmem_bytes(block, jnp.float32),
     cost=(0, (num_rows + num_tokens) * math.prod(row_shape) * rows.itemsize),
-    interpret=interpret,
   )(counts, table[:, None], rows)
 
 
