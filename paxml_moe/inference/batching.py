@@ -12,17 +12,11 @@ from paxml_moe.program import Program
 from paxml_moe.sharding import axes
 
 
-def map_rows(
-  program: Program,
-  fn: Callable[[Any], Any],
-  arrays: Any,
-  rows: int,
-  progress: Callable[[int], None] | None = None,
-) -> Any:
+def map_rows(program: Program, fn: Callable[[Any], Any], arrays: Any, rows: int) -> Any:
   """Applies `fn` to a tree of NumPy arrays [B, ...], and concatenates its results.
 
   Every host must pass the same arrays. Each call gets `rows` sequences, rounded up to a multiple of
-  the batch shards and padded with zeros. `progress` is told how many each call has finished.
+  the batch shards and padded with zeros.
   """
   total = len(jax.tree.leaves(arrays)[0])
   with program.tracing():
@@ -37,8 +31,6 @@ def map_rows(
   for start in range(0, max(total, 1), size):
     part = jax.tree.map(lambda array, at=start: put(array[at : at + size]), arrays)
     results.append(jax.device_get(fn(part)))
-    if progress:
-      progress(min(size, total - start))
   return jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *results)
 
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from paxml_moe.config import trust
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.hardware import heap, host
-from paxml_moe.launcher import console, outputs
+from paxml_moe.launcher import console
 from paxml_moe.launcher import flags as flags_lib
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import finite_or_none
@@ -62,7 +62,7 @@ def run_and_exit() -> NoReturn:
 
 
 def train_grid_point(argv: list[str], sender: Connection) -> None:
-  """Runs in a grid's child process. Sends the result as JSON, with `error` set if it failed."""
+  """Runs in a grid's child process. Sends the result, with `error` set if it failed."""
   host.exit_with_parent()
   try:
     with _owning_the_process():
@@ -74,7 +74,7 @@ def train_grid_point(argv: list[str], sender: Connection) -> None:
     outcome = {'error': str(error)}
   except KeyboardInterrupt:
     return
-  sender.send(json.dumps(outcome))
+  sender.send(outcome)
 
 
 def run(argv: Sequence[str]) -> Any:
@@ -99,11 +99,11 @@ def run(argv: Sequence[str]) -> Any:
 
 def _run_mode(flags: Any, began: float) -> Any:
   # Imported late, so that --help and a mistyped flag need not wait for JAX.
-  from paxml_moe.launcher import overwrites
+  from paxml_moe.launcher import outputs
   from paxml_moe.launcher.launch import Launch
 
   importlib.import_module('paxml_moe.experiments').register_all()
-  overwrites.check_flags(flags)
+  outputs.check_overwrites(flags)
   outputs.check_writable(flags)
   launch = Launch(flags, began)
   if launch.mode.devices == 'all':
@@ -113,18 +113,17 @@ def _run_mode(flags: Any, began: float) -> Any:
       '--mode=%s runs in this process alone, so --server_addr has no effect.', flags.mode
     )
   if outputs.named_by(flags) and 'exp' in launch.mode.needs and flags.mode != 'grid':
-    overwrites.check_job(flags, launch.job, None if launch.starts_afresh else launch.folder)
+    outputs.check_overwrites(flags, launch.job, None if launch.starts_afresh else launch.folder)
   name = flags.mode or _default_mode(launch)
   mode = importlib.import_module(f'paxml_moe.launcher.modes.{name}')
   result = None
   try:
-    with launch.suggesting_meshes(), activity.doing(f'running --mode={name}'):
+    with launch.explaining_failures(), activity.doing(f'running --mode={name}'):
       result = mode.run(launch)
   except RunError as error:
     result = error.result
     raise
   finally:
-    launch.repeat_kernel_failures()
     if flags.json and result is not None:
       outputs.write(flags.json, json.dumps(finite_or_none(result), indent=2, default=str) + '\n')
   return result

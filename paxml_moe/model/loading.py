@@ -15,9 +15,9 @@ from paxml_moe.model.initialization import random_weights
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import Folding, Shape
 from paxml_moe.sharding import ops
+from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
-_MOST_LISTED = 8
 
 Arrays = dict[str, jax.Array]
 
@@ -28,13 +28,12 @@ class NamedArrays(Protocol):
   Attributes:
     where: The location of the arrays, for error messages.
     shapes: The shape of each stored array, by name.
+    labels: What error messages call an array, stored or missing, if not 'the weight NAME'.
   """
 
   where: str
-  shapes: Mapping[str, Shape]
-
-  def describe(self, name: str) -> str:
-    """How error messages refer to the array with this name, which may be missing."""
+  shapes: dict[str, Shape]
+  labels: dict[str, str]
 
   def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
     """Reads the targets. Layers whose names are not in `names` may hold arbitrary values."""
@@ -85,7 +84,7 @@ def load_weights(
     ('INIT_ALLOW_UNUSED', allow_unused, unused, 'Left out'),
   ):
     if names:
-      _log.info('%s, as %s allows: %s.', outcome, knob, listed(names))
+      _log.info('%s, as %s allows: %s.', outcome, knob, first_few(names))
     for idle in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
       _log.warning('%r in %s has no effect: no such weight needs it.', idle, knob)
 
@@ -111,11 +110,6 @@ def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeSt
   return ops.compute_onto(stack, like.sharding, *sources.values())
 
 
-def listed(names: Sequence[str], separator: str = ', ') -> str:
-  more = [f'and {len(names) - _MOST_LISTED} more'] if len(names) > _MOST_LISTED else []
-  return separator.join([*names[:_MOST_LISTED], *more])
-
-
 def _lacking(shapes: Mapping[str, Shape], others: Mapping[str, Shape]) -> list[str]:
   return [name for name, shape in shapes.items() if others.get(name) != shape]
 
@@ -127,23 +121,22 @@ def _not_allowed(names: list[str], patterns: Sequence[str]) -> list[str]:
 def _check(
   source: NamedArrays, wanted: Mapping[str, Shape], missing: list[str], unused: list[str]
 ) -> None:
-  def first(names: list[str]) -> str:
-    return source.describe(names[0]) + (f' (and {len(names) - 1} more)' if names[1:] else '')
-
-  def allow(knob: str, names: list[str]) -> str:
-    return f'give {knob} names or globs that cover {listed(names)}'
-
-  refused = list(dict.fromkeys(missing + unused))
+  """Raises if any name is missing or unused."""
+  problem = f'The weights in {source.where} do not fit this model:'
+  refused = dict.fromkeys(missing + unused)
   if misfits := [name for name in refused if name in wanted and name in source.shapes]:
     changes = [f'{name}: {source.shapes[name]} -> {wanted[name]}' for name in misfits]
-    problem = f'{listed(changes, "; ")}. To initialize them at random, name them in '
-    problem += 'INIT_ALLOW_MISSING and in INIT_ALLOW_UNUSED.'
-  elif missing:
-    problem = f'it lacks {first(missing)}. To initialize them at random, '
-    problem += f'{allow("INIT_ALLOW_MISSING", missing)}.'
-  elif unused:
-    problem = f'the model has no place for {first(unused)}. To leave them out, '
-    problem += f'{allow("INIT_ALLOW_UNUSED", unused)}.'
-  else:
-    return
-  raise UserError(f'The weights in {source.where} do not fit this model: {problem}')
+    raise UserError(
+      f'{problem} {first_few(changes, "; ")}. To initialize them at random, name them in '
+      'INIT_ALLOW_MISSING and in INIT_ALLOW_UNUSED.'
+    )
+  for names, fault, remedy in (
+    (missing, 'it lacks', 'To initialize them at random, give INIT_ALLOW_MISSING'),
+    (unused, 'the model has no place for', 'To leave them out, give INIT_ALLOW_UNUSED'),
+  ):
+    if names:
+      what = source.labels.get(names[0], f'the weight {names[0]}')
+      what += f' (and {len(names) - 1} more)' if names[1:] else ''
+      raise UserError(
+        f'{problem} {fault} {what}. {remedy} names or globs that cover {first_few(names)}.'
+      )

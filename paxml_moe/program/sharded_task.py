@@ -23,8 +23,7 @@ from paxml_moe.model.initialization import DrawnWeights, WeightSource
 from paxml_moe.model.model import Model, Weights
 from paxml_moe.sharding import axes
 from paxml_moe.sharding.mesh import Division, row_divisions
-from paxml_moe.training.step import offload
-from paxml_moe.training.step.state import StatePartitioning, TrainState, bytes_per_device
+from paxml_moe.training.step.state import StatePartitioning, TrainState, bytes_per_device, offloaded
 
 # The XLA flags that affect correctness, and so apply to every compiled function. The others only
 # tune the training step.
@@ -73,14 +72,14 @@ class ShardedTask:
     self.replicated = NamedSharding(self.mesh, PartitionSpec())
     with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
       self.backend = dataclasses.replace(backend.current(), plain=frozenset(task.plain_kernels))
-      self.partitioning = StatePartitioning.of(task, self.model)
+      self.partitioning = StatePartitioning(task, self.model)
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
     self.shardings: TrainState = jax.tree.map(
       lambda spec: NamedSharding(self.mesh, spec), self.partitioning.specs
     )
     if task.train.offload_optimizer:
       on_host = jax.tree.map(
-        offload.on_host, self.shardings.optimizer, self.partitioning.shapes.optimizer
+        offloaded, self.shardings.optimizer, self.partitioning.shapes.optimizer
       )
       self.shardings = self.shardings._replace(optimizer=on_host)
 

@@ -3,10 +3,10 @@
 import pytest
 
 from paxml_moe.kernels import backend, verify
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.kernels.attention.cached import CachedSpec
 from paxml_moe.kernels.expert_mlp import every_expert
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions, ExpertsProblem
-from paxml_moe.layers.activations import Glu
 
 CPU = backend.Backend('cpu')
 

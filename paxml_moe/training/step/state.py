@@ -1,19 +1,19 @@
-"""The training state that a step carries forward, and how it is sharded on the mesh."""
+"""The training state that a step carries forward, and how it is sharded or offloaded."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from paxml_moe.base_task import BaseTask
 from paxml_moe.model.model import Model
 from paxml_moe.sharding import storage
 from paxml_moe.sharding.axes import as_spec
-from paxml_moe.training.step.offload import HOST_MEMORY
 from paxml_moe.weights import WeightSpec
+
+_HOST_MEMORY = 'pinned_host'
 
 
 class TrainState(NamedTuple):
@@ -23,9 +23,8 @@ class TrainState(NamedTuple):
   recent: Any = None  # [window, 2]: recent losses and gradient norms, for the `SpikeGuard`.
 
 
-@dataclasses.dataclass(frozen=True)
 class StatePartitioning:
-  """The shapes and partition specs of a `TrainState`, as trees like the state itself.
+  """The shapes and partition specs of a `TrainState` on the current mesh, as trees like it.
 
   Attributes:
     shapes: The state's shapes and dtypes.
@@ -34,19 +33,13 @@ class StatePartitioning:
       stored one.
   """
 
-  shapes: TrainState
-  specs: TrainState
-  update_specs: dict[str, PartitionSpec]
-
-  @classmethod
-  def of(cls, task: BaseTask, model: Model) -> 'StatePartitioning':
-    """The partitioning on the current mesh."""
+  def __init__(self, task: BaseTask, model: Model) -> None:
     blueprint, trained = model.stored, task.train.learner.trained(model.blueprint)
     weights = {
       path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype)
       for path, spec in blueprint.weights.items()
     }
-    update_specs = {path: _partition(spec, task.mesh.zero1) for path, spec in trained.items()}
+    self.update_specs = {path: _partition(spec, task.mesh.zero1) for path, spec in trained.items()}
     optimizer = jax.eval_shape(
       task.train.learner.optimizer.transformation(trained).init,
       {path: weights[path] for path in trained},
@@ -55,19 +48,44 @@ class StatePartitioning:
 
     def like_its_weight(keys: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
       paths = (key.key for key in keys if getattr(key, 'key', None) in trained)
-      alike = (update_specs[path] for path in paths if weights[path].shape == leaf.shape)
+      alike = (self.update_specs[path] for path in paths if weights[path].shape == leaf.shape)
       return next(alike, PartitionSpec())
 
     guard = task.train.learner.spike_guard
     recent = guard and jax.ShapeDtypeStruct(guard.start([]).shape, jnp.float32)
-    specs = TrainState(
+    self.specs = TrainState(
       PartitionSpec(),
       {path: _partition(spec, zero1=False) for path, spec in blueprint.weights.items()},
       jax.tree.map_with_path(like_its_weight, optimizer),
       guard and PartitionSpec(),
     )
-    shapes = TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer, recent)
-    return cls(shapes, specs, update_specs)
+    self.shapes = TrainState(jax.ShapeDtypeStruct((), jnp.int32), weights, optimizer, recent)
+
+
+class _OnAbsentHost(NamedSharding):
+  """Host memory, when compiling for devices that are not present. JAX then drops `memory_kind`.
+
+  This class forces the kind on the step's arguments, and `as_result` transfers the step's results.
+  """
+
+  memory_kind = _HOST_MEMORY
+
+
+def offloaded(sharding: NamedSharding, array: jax.ShapeDtypeStruct) -> NamedSharding:
+  """The same sharding in host memory. A scalar stays on the devices."""
+  if not array.ndim:
+    return sharding
+  moved = sharding.with_memory_kind(_HOST_MEMORY)
+  return moved if moved.memory_kind else _OnAbsentHost(sharding.mesh, sharding.spec)
+
+
+def as_result(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+  return jax.device_put(x, jax.memory.Space.Host) if isinstance(sharding, _OnAbsentHost) else x
+
+
+def result_sharding(sharding: NamedSharding) -> NamedSharding:
+  is_absent = isinstance(sharding, _OnAbsentHost)
+  return NamedSharding(sharding.mesh, sharding.spec) if is_absent else sharding
 
 
 def bytes_per_device(arrays: Any, on_host: bool = False) -> int:
@@ -75,7 +93,7 @@ def bytes_per_device(arrays: Any, on_host: bool = False) -> int:
   return sum(
     math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
     for leaf in jax.tree.leaves(arrays)
-    if (leaf.sharding.memory_kind == HOST_MEMORY) == on_host
+    if (leaf.sharding.memory_kind == _HOST_MEMORY) == on_host
   )
 
 
