@@ -9,7 +9,7 @@ from flax import linen as nn
 from paxml_moe.base_experiment import CONVENTIONS
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import MAX_INT32, check_range
-from paxml_moe.kernels.vocabulary import Readout as Readout  # The manual imports Readout here.
+from paxml_moe.kernels.vocabulary import Readout as Readout  # Re-exported as public API.
 from paxml_moe.metric_writers import MakeWriter
 from paxml_moe.metrics import Statistic
 from paxml_moe.model.initialization import WeightSource

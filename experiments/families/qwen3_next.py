@@ -99,7 +99,7 @@ class Qwen35(DeltaNetHybrid):
   NUM_KV_HEADS = 4
   VOCAB_SIZE = 248_320
 
-  SHARED_EXPERTS: Count = 0  # Adds a second, gated MLP of width SHARED_EXPERTS * HIDDEN_DIMS.
+  SHARED_EXPERTS: Count = 0  # Adds a sigmoid-gated MLP of width SHARED_EXPERTS * HIDDEN_DIMS.
 
   def ffn(self, layer: int) -> Config:
     if not self.SHARED_EXPERTS or self.UPCYCLE_EXPERTS:

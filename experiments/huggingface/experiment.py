@@ -98,7 +98,8 @@ def _stop_tokens(published: PublishedModel, name: str | None) -> list[int] | Non
   """The model's stop ids, and the end-of-turn ids that a base model learns from chats."""
   stops = published.stop_tokens
   if stops and name not in (None, 'bytes'):
-    with contextlib.suppress(UserError):  # The input pipeline reports a broken tokenizer.
+    # A broken tokenizer is reported later, by the input pipeline.
+    with contextlib.suppress(UserError):
       tokenizer, size = tokenizers.load(name), published.config.knobs['VOCAB_SIZE']
       if tokenizer.has_chat_template or name != published.folder.name:
         stops = [token for token in dict.fromkeys(stops + tokenizer.stop_ids) if token < size]

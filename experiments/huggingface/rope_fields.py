@@ -42,7 +42,7 @@ def parse(
     share = 1.0 if kind == 'proportional' else settings.get(_SHARE, float | None)
     length = settings.size(_ORIGINAL_LENGTH, longest)
     for name in _MULTIMODAL:
-      settings.get(name)  # Ignored: for text, multimodal RoPE is the same as ordinary RoPE.
+      settings.get(name)  # For text, multimodal RoPE is ordinary RoPE, so its fields are ignored.
     scaling = {name: value for name, value in settings.unread.items() if value is not None}
     if kind in ('llama3', 'yarn'):
       scaling[_ORIGINAL_LENGTH] = length

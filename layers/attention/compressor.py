@@ -101,7 +101,8 @@ class Compressor(Layer):
     """Pools values [B, S, W] by their gates into [B, J, dims], for J blocks ending at `ends`."""
     blocks = 1 + self.overlap
     offsets = jnp.arange(1 - blocks * self.rate, 1).reshape(blocks, self.rate)
-    places = jnp.maximum(ends[:, :, None, None] + offsets, 0) % value.shape[1]  # A cache wraps.
+    # In decoding, `value` comes from a ring-buffer cache, so positions wrap around.
+    places = jnp.maximum(ends[:, :, None, None] + offsets, 0) % value.shape[1]
 
     def members(x: jax.Array) -> jax.Array:
       """Gathers [B, J, blocks, rate, dims]. The earlier block uses the first half of the width."""

@@ -85,7 +85,7 @@ class LatentAttention(Layer):
         attend = functools.partial(core, key=latent_key, value=None, ctx=ctx, **choice)
         return project_out(self._absorbed(attend, core.scale, query, latent))
       core.cache(latent_key, None, ctx)
-      # With no cache size, the core does not cache every head's keys as well.
+      # Only the latent is cached: clearing `cache_size` stops `core` from caching per-head keys.
       ctx = dataclasses.replace(ctx, cache_size=None)
 
     shared_key = jnp.broadcast_to(shared_key, (*query.shape[:3], self.rotated_dims))
@@ -127,6 +127,6 @@ class LatentAttention(Layer):
     unrotated, rotated = jnp.split(query, [self.unrotated_dims], -1)
     unrotated = times('btnh,rnh->btnr', unrotated, 'key', self.unrotated_dims)
     wide = jnp.concatenate([unrotated, rotated], -1)
-    if scale is None:  # The core would take its default scale from the wider query.
+    if scale is None:  # Correct the default 1 / sqrt(width) scale for the widened query.
       wide = scaled(wide, (wide.shape[-1] / query.shape[-1]) ** 0.5)
     return times('btnr,rnv->btnv', attend(wide)[..., : self.kv_rank], 'value', self.value_dims)

@@ -47,7 +47,8 @@ class SparseAttention(Layer):
     """
     if self.window is not None:
       check_range('The attention window', self.window, at_least=1)
-    # An index over tokens has a key for every position, so their cache cannot be a ring buffer.
+    # An indexer that picks among tokens has a key for every position, so the KV cache must keep all
+    # positions too, and cannot be a ring buffer.
     window = self.window if index is None or entries is not None else None
     key, value = self.cache(key, value, ctx, window)
     if ctx.reads_cache:

@@ -115,7 +115,8 @@ class LayerCore(nn.Module):
       raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
     in_stack: InStack | None = self.get_variable(IN_STACK, name)
     if self._options().reads_cache and backend.is_one_cpu():
-      in_stack = InStack(value[None], jnp.int32(0))  # In decoding, a layer has its own array.
+      # Decoding unstacks the layers, so present this weight as a stack of one.
+      in_stack = InStack(value[None], jnp.int32(0))
     if declared.role != 'trained':
       value, in_stack = jax.lax.stop_gradient((value, in_stack))
     value = cast_for_use(value, declared)

@@ -82,7 +82,8 @@ class Foreign(LayerCore):
       '/'.join(names),
       array.shape,
       _logical_axes(box, call.module, array.ndim),
-      lambda key, *_: nn.meta.unbox(call.init(key)[path]),  # XLA drops the other variables.
+      # `init` computes all the module's variables, and XLA drops all but the one at `path`.
+      lambda key, *_: nn.meta.unbox(call.init(key)[path]),
       dtype=array.dtype,
       role='trained' if collection == PARAMS else 'buffer',
       update=None if collection == PARAMS else _add_mean_change,

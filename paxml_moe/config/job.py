@@ -106,7 +106,8 @@ def _task_of(experiment: BaseExperiment) -> tuple[Any, list[str]]:
   reused: list[Any] = []
   with template_tree.reused.set_to(reused):
     task = experiment.task()
-    for tpl in template_tree.walk(task):  # Also checks stacks whose stages are written by hand.
+    # Also look for reused templates in stacks whose stages are written by hand.
+    for tpl in template_tree.walk(task):
       stages = getattr(tpl, 'stage_tpls', ())
       blocks = [block for stage in stages for block in getattr(stage, 'block_tpls', ())]
       template_tree.note_reuse(blocks)

@@ -76,7 +76,7 @@ FORMER_RUN_SETTINGS = re.compile(
 # Releases 0.1.0 and 0.2.0 saved these input defaults as if the user had set them. Today the fields
 # are unset by default, and a resumed job takes their values from its checkpoint's data cursor.
 FORMER_INPUT_DEFAULTS = {'reading_version': 2, 'text_unit': 'line', 'long_examples': 'split'}
-# The same for any config class: defaults that those releases recorded, and that are now unset.
+# For any config class, the defaults that releases 0.1.0 and 0.2.0 recorded and that are now unset.
 FORMER_DEFAULTS = FORMER_INPUT_DEFAULTS | {'max_logits': 2**25}
 
 

@@ -106,7 +106,7 @@ def with_paths_as_now(
 
 def _launch_in(folder: Path) -> saved.File | None:
   file = folder / saved.LAUNCH_FILE_NAME
-  return saved.File(file, _KEYS) if file.exists() else None  # Release 0.1.0 wrote none.
+  return saved.File(file, _KEYS) if file.exists() else None  # Release 0.1.0 wrote no launch file.
 
 
 def _experiment(launch: saved.File) -> type[BaseExperiment]:

@@ -75,7 +75,8 @@ def of_knobs(launch: saved.File) -> type[BaseExperiment] | None:
 
 def around_tree(tree: type[BaseExperiment], launch: saved.File | None) -> type[BaseExperiment]:
   """Adds to a saved config's experiment the model family and the knobs that an export reads."""
-  if not (launch and (found := launch.get('stand_in'))):  # Releases up to 0.2.0 saved none.
+  # Releases up to 0.2.0 saved no `stand_in` entry in the launch file.
+  if not (launch and (found := launch.get('stand_in'))):
     return type(tree.__name__, (tree,), {'_launch': launch})
   return _rebuilt(launch, (tree,), found['knobs'], _origin='the job folder')
 

@@ -164,7 +164,7 @@ class AutoPolicy:
       return f'it needs a GPU of known memory size, and this step is for {self._program.backend}'
     try:
       _ = self._budget
-    except Exception as error:  # A user's model may train, and yet not suit the cost model.
+    except Exception as error:  # The cost model may fail on a custom model that trains well.
       return f"this model's memory cannot be estimated ({type(error).__name__}: {error})"
     return None
 
@@ -187,7 +187,7 @@ class AutoPolicy:
     if not self.samples:
       return 0
     cache = self._cache_bytes_per_row * strategy.rows / strategy.size(TABLE['batch'])
-    cache *= 1.25  # A prefill holds a further quarter of the sequences.
+    cache *= 1.25  # A prefill has its own KV cache, for a quarter of the sequences.
     rollouts = self._program.task.rollouts
     if rollouts and rollouts.steps > 1:  # ROLLOUT_STEPS > 1 samples from a copy of the weights.
       return cache + strategy.trained_bytes

@@ -23,7 +23,8 @@ _FORMAT_VERSION = 5  # Increase this when a change to the file readers would alt
 _SUMMARY = 'summary.json'
 _KEEP_SECONDS = 30 * 24 * 3600
 _LIMIT_VARIABLE, _DEFAULT_LIMIT_GB = 'PAXML_MOE_CACHE_GB', 20
-_Build = Callable[[pathlib.Path], dict[str, Any] | None]  # Fills a folder, and may summarize it.
+# A function that fills a cache entry's folder, and may return a summary of the entry.
+_Build = Callable[[pathlib.Path], dict[str, Any] | None]
 _used: set[pathlib.Path] = set()  # The entries that this process has asked for.
 
 

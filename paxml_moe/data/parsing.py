@@ -61,7 +61,8 @@ class Parser:
     sample = self._sample(source)
     objects = [record for record in sample if isinstance(record.value, Mapping)]
     text_field = self._text_field(place, objects, survey) if objects else None
-    described = None  # Most records match as the previous one did, and need not be described again.
+    # Most records have the previous record's shape, which need not be described again.
+    described = None
     for record in itertools.chain(sample, source):
       value, survey.place = record.value, (place, record.number)
       try:

@@ -18,7 +18,7 @@ from paxml_moe.data.shapes import pairs
 from paxml_moe.data.shapes.table import Kind
 from paxml_moe.data.sources.indexed_files import FileSource
 
-_MOST_SAMPLES = 2**17  # In one step. Every host holds all of a step's samples in memory.
+_MOST_SAMPLES = 2**17  # The most samples in one step. Every host holds them all in memory.
 
 
 class Prompt(NamedTuple):

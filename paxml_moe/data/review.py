@@ -26,7 +26,8 @@ class Reviewer:
   def __init__(
     self, tokenizer: Tokenizer | None, row_limit: RowLimit | None, reading_version: int
   ) -> None:
-    self._tokenizer = cast(Tokenizer, tokenizer)  # Without a tokenizer, no text gets this far.
+    # The cast is safe: without a tokenizer, text records are refused before they are reviewed.
+    self._tokenizer = cast(Tokenizer, tokenizer)
     self._row_limit, self._reading_version = row_limit, reading_version
     self._further_tokens: dict[bytes, int] = {}  # For each word seen, its token count minus one.
 

@@ -64,7 +64,8 @@ def decode_routes(
   _check_ids('routed_experts', ids, shape)
   routes = np.full((num_tokens, num_moe_layers, shape.top_k), batch.ROUTE_LIVE, np.int32)
   routes[: len(ids)] = ids
-  if shape.top_k > 1 and not routes[-1:].any():  # Engines leave zeros for the last token.
+  # Inference engines leave the last token's expert ids as zeros.
+  if shape.top_k > 1 and not routes[-1:].any():
     routes[-1:] = batch.ROUTE_LIVE
   return routes
 

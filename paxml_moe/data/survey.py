@@ -21,7 +21,7 @@ class Survey:
 
   def __init__(self, stream: str | None = None, is_first: bool = True) -> None:
     self._stream, self._is_first = stream, is_first
-    self.place = ('', 0)  # The words before the current record's number, and that number.
+    self.place = ('', 0)  # The current record's location for messages: a prefix, and its number.
     self.documents = self.skipped = 0
     self.dropped = 0  # How many documents LONG_EXAMPLES leaves out.
     self.used_options: set[str] = set()  # The options of `PackedInput` that have had an effect.
@@ -30,7 +30,7 @@ class Survey:
     self.spelt_out: str | None = None  # The first special token that some text spelt.
     self.warnings: list[str] = []
     self._counts = collections.Counter[str]()
-    self._firsts: dict[str, str] = {}  # For each note, the first record that it was made of.
+    self._firsts: dict[str, str] = {}  # For each warning given to `note`, its first record.
     self._longest_refused = (0, '')
 
   @property

@@ -55,7 +55,7 @@ class ExportConfig:
       return {}
     fields = dict(self._source.prediction_fields) if self._source else {}
     for name, value in fields.items():
-      if isinstance(value, bool):  # A switch, such as `use_mtp`.
+      if isinstance(value, bool):  # A boolean, such as `use_mtp`, turns MTP on or off.
         fields[name] = value and depths > 0
       elif isinstance(value, list):  # A list has an entry for each MTP layer.
         fields[name] = value[:depths]
@@ -118,7 +118,8 @@ class ExportConfig:
     shared = rebuilt._knobs_read & set(knobs.names(type(self._experiment)))
     for name in sorted(shared):
       if (ours := getattr(self._experiment, name)) != (theirs := getattr(rebuilt, name)):
-        with contextlib.suppress(UserError):  # `theirs` may conflict with other knobs.
+        # The rebuilt config's value for this knob may conflict with the experiment's other knobs.
+        with contextlib.suppress(UserError):
           if distance({name: theirs}) < before:
             culprits.append(f'{name}={ours!r}')
     return culprits

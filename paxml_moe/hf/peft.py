@@ -54,7 +54,7 @@ class _Group(NamedTuple):
 
   a: np.ndarray
   scale: float
-  bs: list[tuple[np.ndarray, np.ndarray]]  # Each B, after the tensor's rows that it adapts.
+  bs: list[tuple[np.ndarray, np.ndarray]]  # For each adapter: (the tensor's rows it adapts, its B).
 
 
 def is_adapter(name: str) -> bool:
@@ -127,7 +127,8 @@ class PeftAdapters:
     kind, folder = formats.for_model_type(self.model_type), AdapterFolder(self.path)
     theirs, initial = folder.read(), random_weights(blueprint, shardings, self.seed)
     ours = {path: transfer.to_host(weight).copy() for path, weight in initial.items()}
-    used: collections.Counter[Location] = collections.Counter()  # Ranks filled so far in each A.
+    # How much of the rank of each LoRA A matrix has been filled so far.
+    used: collections.Counter[Location] = collections.Counter()
     placements = [item for item in _placements(kind, blueprint, theirs) if item.name in theirs]
     if left := sorted(theirs.keys() - {placement.name for placement in placements}):
       raise UserError(

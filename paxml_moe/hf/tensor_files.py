@@ -45,7 +45,7 @@ class Tensor(NamedTuple):
   shape: tuple[int, ...]
   dtype: np.dtype
   fetch: Callable[[], np.ndarray]
-  stored_as: str = ''  # Its name in the folder that it is read from.
+  stored_as: str = ''  # The tensor's name in the folder that it is read from.
 
   @property
   def size(self) -> int:

@@ -28,7 +28,8 @@ class Chat:
     self.messages: list[Message] = []
     self._tokenizer, self._stops = tokenizer, stop_tokens(settings, tokenizer)
     self._size, self._max_tokens, self._forgotten = program.seq_len + 1, settings.max_steps, 0
-    # This gives one slot of `_size` positions, which each request divides in its own way.
+    # The sampler holds one sequence of `_size` positions. Each request splits them differently
+    # between its prompt and its reply.
     self._sampler = Sampler(
       program,
       tokenizer,

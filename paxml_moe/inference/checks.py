@@ -40,7 +40,7 @@ _EXACT_SETTINGS = {
   'gradient_quantization': None,
   'drop_overflow': False,
 }
-_SMALL = 0.1  # Vectors with no larger element are replaced by random ones of this scale.
+_SMALL = 0.1  # For the checks, 1D weights within ± this are replaced by random ones with this std.
 _LEAK_TOLERANCE = 1e-3  # Relative to the mean norm of the hidden states.
 # Relative to the standard deviation of the log-probabilities. It is wide enough for a layer that
 # always computes in bfloat16.

@@ -29,15 +29,15 @@ from paxml_moe.sharding.axes import keep_unsharded
 from paxml_moe.weights import WeightSpec
 
 _ROWS = ('batch',)
-_LARGE_WEIGHT = 2**20  # Elements in one layer.
-STEPS_PER_CALL = 32  # At most. The host then collects the new tokens.
+_LARGE_WEIGHT = 2**20  # A weight is large if it has this many elements in one layer.
+STEPS_PER_CALL = 32  # The most decoding steps before the host collects the new tokens.
 
 
 class Prepared(NamedTuple):
   """The weights as a decoding step reads them."""
 
   weights: dict[str, Any]
-  head: Readout  # Each step replaces its hidden states.
+  head: Readout  # The output head. Each decoding step puts its own hidden states in it.
 
 
 class Sequences(NamedTuple):
@@ -88,7 +88,7 @@ class Decoder:
       for path, spec in specs.items()
       if self._needs_copy(path, spec)
     }
-    # The compiler drops all of this call but the head's table.
+    # Run the model on a dummy token to get the output head's table. XLA drops the rest of the call.
     ones = sharding.zeros((sharding.num_shards('batch'), 1), jnp.int32, _ROWS) + 1
     head = self.model(weights, Context(ones, ones, ones, cache_size=1)).readout
     return Prepared(copies, dataclasses.replace(head.with_aligned_table(), hidden=jnp.zeros(())))

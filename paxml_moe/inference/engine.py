@@ -24,8 +24,8 @@ from paxml_moe.training.step.state import bytes_per_device
 _log = logging.getLogger(__name__)
 # While sequences wait, the device loop returns to the host once this share of its slots is free.
 _FREE_SHARE = 1 / 16
-# A prefill has prompts for this share of the slots, or more if it would have fewer than this many
-# tokens: it reads all the weights, however few tokens it has.
+# A prefill batch has prompts for this share of the decoding slots, or more prompts to reach this
+# many tokens, since a prefill reads all the weights however few tokens it has.
 _PREFILL_SHARE, _PREFILL_TOKENS = 1 / 4, 1024
 _NARROW_WIDTHS = (16, 64, 256)  # Prompts are padded to one of these, or to a larger power of 2.
 # XLA would merge matmuls that share an input, by concatenating their weights in every step.
@@ -257,7 +257,7 @@ class Engine:
 class _Ready(NamedTuple):
   """A sample whose prompt is prefilled, in `row` of `sequences`."""
 
-  prefill: int  # Identifies `sequences`: the index of the first request in them.
+  prefill: int  # An id for the prefill batch `sequences`: the index of its first request.
   sequences: Sequences
   row: int
   request: Request

@@ -28,7 +28,7 @@ from paxml_moe.program import Program
 from paxml_moe.training.step.objective import context_of
 
 _log = logging.getLogger(__name__)
-_GENERATED_TOKENS = 256  # The harness's own default.
+_GENERATED_TOKENS = 256  # lm-evaluation-harness's own default.
 _PROMPT_TOKENS = 2048  # Enough for most few-shot prompts.
 # Generation options that are not implemented, with the value at which each does nothing.
 _WITHOUT_EFFECT = (('num_beams', 1), ('repetition_penalty', 1), ('min_p', 0))

@@ -23,7 +23,7 @@ Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]] | Exampl
 Prompts = Prompt | Sequence[Prompt]
 
 _SHORT_PROMPT = 128  # Prompts of up to this many tokens are not grouped by length.
-_HALVINGS = 2  # How often a batch of groups may shrink to half as its samples finish.
+_HALVINGS = 2  # With several samples per prompt, how many times a batch may halve as they finish.
 _PADDED_BYTES = 264  # The padded vocabulary size of a model for the `bytes` tokenizer.
 
 
@@ -111,7 +111,7 @@ class Sampler:
       own = {index: requests[index] for index in group.tolist()}
       samples = sum(len(request.streams) for request in own.values())
       slots = prompts * self._copies or min(samples, rows_that_fit(self._program, width + steps))
-      # A run that samples in groups calls again and again, which repays the extra compilations.
+      # Each halving compiles again. That pays off in RL, which samples groups at every step.
       halvings = _HALVINGS if self._copies > 1 else 0
       yield from self.engine.run(weights, own, slots, width + steps, halvings)
 

@@ -284,7 +284,8 @@ def _parsed(path: Path, text: str) -> Record:
     raise DamagedCheckpointError(f'its record is {"not valid" if text else "missing"}') from error
   if digest != _digest(fields):
     raise DamagedCheckpointError('its record has been altered')
-  fields['settings'].setdefault(CONVENTIONS_PATH, '2')  # Absent from records up to release 0.2.0.
+  # Releases up to 0.2.0 followed version 2 of the conventions, and did not record it.
+  fields['settings'].setdefault(CONVENTIONS_PATH, '2')
   return Record(**fields)
 
 

@@ -44,7 +44,8 @@ class CheckpointWeights:
       unused = self.allow_unused
       if checkpoint.record.shapes('base'):
         _check_adapters(checkpoint, wanted)
-      elif wanted.weights.keys() <= {*wanted.adapter_paths}:  # The checkpoint holds its base too.
+      elif wanted.weights.keys() <= {*wanted.adapter_paths}:
+        # Only adapters are wanted, so the checkpoint's base weights may go unused.
         _check_adapters(checkpoint, wanted)
         unused = [*unused, *blueprint.without(blueprint.adapter_paths).names]
       saved = SavedArrays(checkpoint, 'weights', wanted)

@@ -89,7 +89,8 @@ def einsum_by_parts(subscripts: str, left: Array, right: Array, precision: Any =
   """
   terms = []
   for rank, part in enumerate(_parts(left, 3)):
-    others = _parts(right, 3)[: 3 - rank]  # Later parts' products are below float32's precision.
+    # Skip the pairs of parts whose product is below float32's precision.
+    others = _parts(right, 3)[: 3 - rank]
     products = jnp.einsum(
       subscripts,
       part,

@@ -10,7 +10,8 @@ from paxml_moe.errors import UserError, one_line, prefixed, suggest
 from paxml_moe.launcher.launch import Launch
 
 _log = logging.getLogger(__name__)
-_CONSENT = 'HF_ALLOW_CODE_EVAL'  # Set to 1, it lets tasks run generated code, as in Hugging Face.
+# Hugging Face's variable that, when set to 1, lets tasks run generated code.
+_CONSENT = 'HF_ALLOW_CODE_EVAL'
 
 
 def run(launch: Launch) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def run(launch: Launch) -> dict[str, Any]:
   if flags.task_dir is not None and not os.path.isdir(flags.task_dir):
     raise UserError(f'--task_dir={flags.task_dir} is no folder.')
   if flags.apply_chat_template:
-    launch.tokenizer.chat_template()  # Raises if there is none.
+    launch.tokenizer.chat_template()  # Raises if the tokenizer has no chat template.
   load = functools.cache(launch.weights)
   model = HarnessModel(program, lambda: load().weights, launch.tokenizer)
 

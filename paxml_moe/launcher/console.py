@@ -31,7 +31,8 @@ class _StatusLine:
   def __init__(self, stream: TextIO) -> None:
     self.lock, self._last_output, self._is_open = threading.RLock(), time.monotonic(), False
     self.move_to(stream)
-    self._reported: activity.Activity | None = None  # The activity that the open line reports.
+    # The activity that the unfinished line of output reports.
+    self._reported: activity.Activity | None = None
     self._beats = collections.Counter[str]()
 
   def move_to(self, stream: TextIO) -> None:

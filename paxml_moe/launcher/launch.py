@@ -156,7 +156,8 @@ class Launch:
         'toy version, or --mode=compile to compile it. To run it here as it is, add '
         '--fdl.TOPOLOGY=None and an ICI_MESH_SHAPE that fits.'
       )
-    devices = self.devices  # Start JAX before the compilation cache does, ignoring --cpu_devices.
+    # Start JAX now. If the compilation cache started it, --cpu_devices would be ignored.
+    devices = self.devices
     compilation_cache.keep_compilations()
     with activity.doing('building the model'):
       program = self.job.program(devices)

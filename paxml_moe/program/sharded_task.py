@@ -96,7 +96,7 @@ class ShardedTask:
   def with_module(self, module: nn.Module) -> Self:
     """A copy for forward passes of another module with the same weights, with no tuned kernels."""
     other = copy.copy(self)
-    # The other module may compute in another dtype, so no weight is cast for it in advance.
+    # `module` may compute in a different dtype, so no weight is cast for it in advance.
     specs = self.blueprint.weights.items()
     uncast = {path: dataclasses.replace(spec, cast=None) for path, spec in specs}
     other.model = Model(module, dataclasses.replace(self.blueprint, weights=uncast))

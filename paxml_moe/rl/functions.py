@@ -36,7 +36,7 @@ def start(awaitable: Awaitable[Any]) -> Future[Any]:
   async def guarded() -> Any:
     try:
       return await awaitable
-    except SystemExit as error:  # Uncaught, it would end the event loop.
+    except SystemExit as error:  # An uncaught SystemExit would end the event loop.
       raise RuntimeError('The function called sys.exit().') from error
 
   with _making_loop:

@@ -45,7 +45,7 @@ class Rewards:
     self._rewards: dict[str, _Reward] = {}
     for name, function in functions.imported('REWARD', settings.reward):
       name = f'{name}_{len(self._rewards) + 1}' if name in self._rewards else name
-      # In jobs of releases 0.1.0 and 0.2.0, all that `**kwargs` gets is still lists.
+      # Jobs of releases 0.1.0 and 0.2.0 pass only lists through `**kwargs`, so no `trainer_state`.
       self._rewards[name] = _Reward(name, function, _LOGGERS if conventions > 2 else _HELPERS)
     given = settings.reward_weights
     self._weights = np.ones(len(self._rewards)) if given is None else np.array(given, np.float64)
@@ -122,7 +122,7 @@ class _Reward:
       yield
     except KeyboardInterrupt:
       raise
-    except BaseException as error:  # Even SystemExit, from generated code that the reward runs.
+    except BaseException as error:  # Generated code that a reward runs may call sys.exit().
       trace = ''.join(traceback.format_exception(error)[3:])
       raise RunError(f'The reward {self._name} failed:\n{trace}') from None
 

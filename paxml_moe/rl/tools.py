@@ -37,12 +37,13 @@ class Toolbox:
   @functools.cached_property
   def schemas(self) -> list[dict[str, Any]]:
     """The JSON schemas for a chat template, from the functions' type hints and docstrings."""
-    from transformers.utils.chat_template_utils import get_json_schema  # Slow to import.
+    # transformers is slow to import.
+    from transformers.utils.chat_template_utils import get_json_schema
 
     tools = self._functions.values()
     try:
       return list(map(get_json_schema, tools))
-    except Exception as error:  # Its exception classes share no other base.
+    except Exception as error:  # The errors of `get_json_schema` have no common base class.
       raise errors.UserError(f'TOOLS need type hints and a docstring with Args: {error}') from None
 
   def check(self, tokenizer: Tokenizer, fields: Mapping[str, Any]) -> None:
@@ -81,7 +82,7 @@ class Toolbox:
       name, has_failed = call['name'], False
       try:
         text = str(functions.call_within(self.seconds, functools.partial(self._call, call)))
-      except BaseException as error:  # Even SystemExit, from generated code that the tool runs.
+      except BaseException as error:  # Generated code that a tool runs may call sys.exit().
         text, has_failed = str({'error': f'{type(error).__name__}: {error}'}), True
       text = text.encode(errors='replace').decode()  # A tokenizer refuses lone surrogates.
       results.append({'role': 'tool', 'name': name, 'content': text})

@@ -55,7 +55,7 @@ def download(repository: str, file: str) -> Path | None:
         f'Cannot download {file} of {repository} to {huggingface_hub.constants.HF_HUB_CACHE}: '
         f'{one_line(error)}. HF_HOME can name another folder.'
       ) from None
-    # A gated repository raises this error too.
+    # A gated repository raises RepositoryNotFoundError too.
     is_refusal = isinstance(error, huggingface_hub.errors.RepositoryNotFoundError)
     if repository in _revisions and not is_refusal:
       raise RunError(f'Cannot download {file} of {repository}: {one_line(error)}') from None
@@ -104,7 +104,7 @@ def _check_reachable(repository: str, file: str) -> None:
   try:
     if not huggingface_hub.try_to_load_from_cache(repository, file):
       tries(huggingface_hub.get_hf_file_metadata, huggingface_hub.hf_hub_url(repository, file))
-  except Exception as error:  # The download meets and reports any error but a missing answer.
+  except Exception as error:  # If the hub answered with an error, the download will report it.
     if _is_unanswered(error):
       raise NotOnHubError(f'It cannot be reached ({one_line(error)}).') from None
 

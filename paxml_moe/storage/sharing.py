@@ -10,7 +10,7 @@ def first_outsider(folder: Path) -> int | None:
   """The first process that cannot see process 0's `folder`. Every process must call this."""
   if len(names := processes.gather(uuid.uuid4().hex)) == 1:
     return None
-  # For a bucket, equal URLs suffice. A killed job would leave a probe file there.
+  # For a bucket, compare URLs instead of writing a probe file, which a killed job would leave.
   if not folder.is_local:
     urls = processes.gather(str(folder))
     seen = [url == urls[0] for url in urls]

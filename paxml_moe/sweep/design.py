@@ -59,7 +59,7 @@ def cover(families: Sequence[Family]) -> list[PlannedRun]:
     for pair in sorted(pairs, key=lambda pair: sum(map(_difficulty, pair)), reverse=True):
       if bits(pair) == level and pair not in design.pairs:
         design.place(pair, families)
-    # Placing the pairs may have added LoRA or the like to a family's only low-precision run.
+    # Cover again: a pair may have put a `_WEAKENING` feature in a family's only low-precision run.
     design.cover_own_features(families, level)
   return [PlannedRun(name, in_order(run)) for name, runs in design.runs.items() for run in runs]
 

@@ -156,7 +156,8 @@ class DeepSeekV32Format(DeepSeekV3Format):
   defaults = DeepSeekV3Format.defaults | {'max_position_embeddings': 163_840}
   aliases = DeepSeekV3Format.aliases | {'num_experts': 'n_routed_experts'}
   fields = DeepSeekV3Format.fields | INDEXER_FIELDS
-  fixed = DeepSeekV3Format.fixed | {'rope_interleave': True}  # transformers ignores it for V3.2.
+  # For V3.2, transformers ignores `rope_interleave` and always interleaves.
+  fixed = DeepSeekV3Format.fixed | {'rope_interleave': True}
 
   def read(self, config: Settings) -> dict[str, Any]:
     config.size('q_lora_rank')

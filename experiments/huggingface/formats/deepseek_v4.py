@@ -84,7 +84,8 @@ class DeepSeekV4Format(MoeFormat):
     'hc_sinkhorn_iters': 'MHC_SINKHORN_ITERATIONS',
     'hc_eps': 'MHC_EPSILON',
   }
-  fixed = MoeFormat.fixed | {  # transformers accepts other values of these, but ignores them.
+  # transformers accepts other values for these fields, but ignores them.
+  fixed = MoeFormat.fixed | {
     'attention_bias': False,
     'num_key_value_heads': 1,
     'n_shared_experts': 1,
@@ -105,7 +106,8 @@ class DeepSeekV4Format(MoeFormat):
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
     config.size('sliding_window')
-    config.get('compress_ratios')  # Counts as read even if `layer_types` overrides it.
+    # Mark `compress_ratios` as read, even if `layer_types` overrides it.
+    config.get('compress_ratios')
     layers = range(config.size('num_hidden_layers'))
     otherwise = ['indexed' if layer > 1 and layer % 2 else 'compressed' for layer in layers]
     kinds = (
@@ -151,7 +153,8 @@ class DeepSeekV4Format(MoeFormat):
     return {
       'layer_types': kinds,
       'compress_rates': rates,
-      'compress_ratios': [rates.get(kind, 0) for kind in kinds],  # SGLang ignores the other two.
+      # SGLang reads `compress_ratios`, and ignores `layer_types` and `compress_rates`.
+      'compress_ratios': [rates.get(kind, 0) for kind in kinds],
     }
 
   def write_rope(self, experiment: Any) -> dict[str, Any]:

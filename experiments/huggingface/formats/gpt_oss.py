@@ -48,7 +48,8 @@ class GptOssFormat(MoeFormat):
       'hidden_act': 'silu',
       'layer_types': transformer.layer_types(experiment),
       'experts_per_token': experiment.EXPERTS_PER_TOKEN,
-      'rope_scaling': fields['rope_scaling'] or {'rope_type': 'default'},  # Null is read as YaRN.
+      # transformers would read a null `rope_scaling` as YaRN.
+      'rope_scaling': fields['rope_scaling'] or {'rope_type': 'default'},
     }
 
   def other_spellings(self, fields: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:

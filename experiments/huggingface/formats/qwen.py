@@ -82,7 +82,8 @@ class GatedSharedFormat(MoeFormat):
 
   def moe_tensors(self) -> list[Rule]:
     return [
-      *linear('shared_expert_gate', 'shared.gate'),  # Wins over the rule for a plain MLP's `gate`.
+      # The shared expert's output gate comes first, or the rule for an MLP's `gate` would match it.
+      *linear('shared_expert_gate', 'shared.gate'),
       *transformer.mlp_tensors('shared_expert', 'shared.body'),
       *super().moe_tensors(),
     ]

@@ -41,6 +41,7 @@ class AllToAllDispatch(SortedDispatch):
     labels = exchange(sizes, labels, runs)
     arrived = Routing(labels[:, :1].astype(jnp.int32) - 1, labels[:, 1:])
     rows = exchange(sizes, sorter.sort(Tokens(tokens), plan), runs)
-    rows = run_experts(here, rows, arrived, experts, shard.capacity)  # Each is a token with K = 1.
+    # The experts treat each received row as a token with top-1 routing.
+    rows = run_experts(here, rows, arrived, experts, shard.capacity)
     results = sorter.combine(exchange(sizes[::-1], rows, runs.reversed()), plan)
     return layout.flatten(results.values, here.width)

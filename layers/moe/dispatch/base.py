@@ -46,7 +46,7 @@ class Dispatch(Layer):
 
   # Whether the dispatch sorts tokens by expert, which chunks and 8-bit matmuls need.
   _sorts_rows: ClassVar[bool] = False
-  _refuses: ClassVar[tuple[str, ...]] = ()  # The other settings that it cannot honour.
+  _refuses: ClassVar[tuple[str, ...]] = ()  # Fields that a subclass refuses if they are set.
 
   def __post_init__(self) -> None:
     if reasons := list(self._invalid_settings()):

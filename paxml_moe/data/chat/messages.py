@@ -27,7 +27,7 @@ _KNOWN_PART_KEYS = frozenset({'type', 'text', 'thinking'})
 _PRINTED_MESSAGES = re.compile(
   r"""\s*\[\{'\w+': .*(?<=[{ ])'(role|from)': '|\s*\[\{'(role|from)': '"""
 )
-# Matches the end of a printed item, and the space after it if NumPy printed that for a comma.
+# Matches the end of an item in a printed list, and any space that NumPy printed instead of a comma.
 _PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[})])(\s+(?=['"{]|array))?""")
 
 

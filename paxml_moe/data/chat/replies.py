@@ -26,7 +26,7 @@ class Text(NamedTuple):
 
   turn: int
   what: str  # The part of the message: 'content', 'reasoning', 'tool_calls', or another key.
-  lead: str  # The start of the text that lies before its opening mark, such as a <think> tag.
+  lead: str  # The part of this text that precedes its opening mark, such as a <think> tag.
 
 
 class TurnFormat:
@@ -89,7 +89,8 @@ class Trace:
       whole = render(marked, opens_reply)
       return (marked, texts, whole) if whole and whole.text == text else None
 
-    if not (found := trial(())):  # Marks altered the output, so try them one message at a time.
+    # If marking all messages changes the rendered text, add marks one message at a time.
+    if not (found := trial(())):
       found, unmarked = (chat, [], marks.Marked(text, {})), set(range(len(chat)))
       for turn in range(len(chat)):
         if better := trial(unmarked - {turn}):

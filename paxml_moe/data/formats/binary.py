@@ -24,7 +24,8 @@ def read_columns(file: files.DataFile, options: records.ReadOptions) -> Iterator
   """The rows of a Parquet or Arrow file. MAX_RECORD_BYTES is applied later, by the parser."""
   import pyarrow.parquet
 
-  kind = 'Arrow' if file.named_format == 'arrow' else 'Parquet'  # Only its name marks Arrow.
+  # Parquet is also recognized by its first bytes, but Arrow only by the file's name.
+  kind = 'Arrow' if file.named_format == 'arrow' else 'Parquet'
   with file.open() as stream:
     try:
       if kind == 'Parquet':

@@ -21,7 +21,8 @@ class Backlog:
     self._firsts, self._offsets = np.array(self.packers).T
     sizes = (self._firsts[-1] - self._firsts) // len(packers) + 1
     self._starts, self.size = np.cumsum(sizes) - sizes, int(sizes.sum())
-    self.done = self.packers[-1][0] + 1 - self.size  # How many examples the old rows had finished.
+    # How many examples were fully packed before the batch size changed.
+    self.done = self.packers[-1][0] + 1 - self.size
 
   def earlier(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For [N] indexes in the new order: those in the old order, and the tokens already packed."""

@@ -19,7 +19,7 @@ from paxml_moe.data.sources import base
 Row = list[Segment]
 # A corpus counts as small with up to 1,024 examples, or up to 4 for each row of a batch.
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
-# How many examples of the order are worked out at once: to pack them, and only to count them.
+# How many shuffled indexes are computed at once, when packing examples and when only counting them.
 _CHUNK, _COUNTING_CHUNK = 256, 1 << 16
 
 
@@ -155,7 +155,8 @@ class Shuffled(Order):
       indexes = shuffling.shuffled_epochs(in_epochs, self._size, self._seed)
       is_read = in_epochs <= self._last
       yield tuple(array[is_read] for array in (counts, indexes, packed, in_epochs == self._last))
-      if not (is_read | is_behind).all():  # Within a backlog, earlier examples may follow.
+      # Stop after the last example of NUM_EPOCHS, except in a backlog, which is not in order.
+      if not (is_read | is_behind).all():
         return
 
   def _find_end(self, num_epochs: float | None) -> tuple[float, int]:

@@ -64,7 +64,7 @@ def doubtful(shape: table.Shape, unread: Collection[str], is_prompt: bool) -> li
   may_have_source = shape.kind not in (Kind.TEXT, Kind.TOKENS)
   names = [name for name in unread if not is_metadata(name) or may_have_source and name == 'source']
   if is_prompt:
-    # In a prompt's record, other fields go to the reward. Check those that may extend it.
+    # A prompt's unread fields go to the reward. Check only those that may be part of the prompt.
     if shape.kind is Kind.TOKENS or shape.needs.get('prompt') == 'prompt':
       return []
     return [name for name in names if suggested_role(name) in ('prompt', 'input', 'system', 'text')]
@@ -85,7 +85,7 @@ def is_lost(name: str, value: Any, read: Sequence[str], shape: table.Shape) -> b
     parts = filter(is_prose, strings(value))
   elif isinstance(value, int | float) and has_meaning(name):
     parts = iter([str(value)])
-  else:  # One word counts here: the field has a known name, or may be the missing prompt.
+  else:  # Even a one-word value counts if the field has a known name, or may be the missing prompt.
     parts = strings(value)
   for part in map(str.strip, parts):
     is_short = shape.kind is Kind.TEXT and len(part) < _UNAMBIGUOUS_LENGTH

@@ -48,7 +48,8 @@ class Matcher:
     self.used_options: set[str] = set()  # The entries of RENAME_FIELDS that records have used.
     self._extra = tuple(map(records.field_key, limits.extra_fields))
     self._shapes = table.shapes_for(purpose, limits.pairs)
-    # A label rates an answer only in training. With TEXT_FIELD it may be a class, so is not read.
+    # A label field is read as an answer's rating only in training, and not with TEXT_FIELD, where
+    # it may be a class label.
     has_label = purpose == 'learn' and not options.text_field
     self._ignored_names: tuple[str, ...] = () if has_label else table.LABEL_NAMES
     self._candidates = functools.lru_cache(256)(self._find_candidates)
@@ -77,7 +78,8 @@ class Matcher:
     if any(messages.is_chat(messages.parsed(value)) for value in values):
       return name
     texts = [value for value in values if isinstance(value, str | bytes)]
-    # A field is the text only if no other has prose, or else letters. If not, it may be a label.
+    # The unknown field may be a label. It is taken as the text only if it alone has prose, or if no
+    # other field has any letters.
     others = [value for record in keyed for value in record.values() if isinstance(value, str)]
     if any(map(leftovers.is_prose, leftovers.strings(texts))):
       stands_out = not any(map(leftovers.is_prose, others))
@@ -137,7 +139,8 @@ class Matcher:
       lost = self.lost(best, record)
       read = ' and '.join(map(repr, best.read.values()))
       problem = f'only {read} would be read, and not {", ".join(map(repr, lost))}.'
-      # A lost field may call for another shape: it may be the answer to a text, or a pair's prompt.
+      # An unread field may mean that another shape was intended: the field may be the answer to a
+      # text, or the prompt of a preference pair.
       roles = map(leftovers.suggested_role, lost)
       is_answer = best.shape.kind is Kind.TEXT and 'completion' in roles
       wants_other_names = not text_field and (is_answer or None in best.shape.names)
@@ -155,7 +158,8 @@ class Matcher:
       return f'{problem} {fields} Give them those names with RENAME_FIELDS.'
     renames: dict[str, str | None] = {}
     taken = set(map(advised.key, record))
-    for key in advised.lost(best, record):  # Each becomes a free optional field, or is left out.
+    # Advise renaming each unread field to an optional field that is unused, or else dropping it.
+    for key in advised.lost(best, record):
       is_mask = leftovers.is_mask(key) and isinstance(record[best.unread[key]], list)
       role = 'loss_mask' if is_mask else leftovers.suggested_role(key)
       name = 'context' if role == 'input' else role

@@ -80,7 +80,8 @@ SHAPES = (
     Kind.PREFERENCE, ('instruction', 'chosen_response', 'rejected_response')
   ),  # Used by axolotl.
   Shape(Kind.PREFERENCE, ('input', 'preferred_output', 'non_preferred_output')),  # Used by OpenAI.
-  Shape(Kind.PREFERENCE, (None, 'chosen', 'rejected')),  # Used by TRL, with the prompt in both.
+  # TRL's implicit prompt, which `chosen` and `rejected` both begin with.
+  Shape(Kind.PREFERENCE, (None, 'chosen', 'rejected')),
   Shape(Kind.PAIR, ('prompt', 'completion')),  # Used by OpenAI and TRL.
   Shape(Kind.PAIR, ('prompt', 'response')),
   Shape(Kind.PAIR, ('messages', 'completion')),
@@ -112,7 +113,7 @@ ALL_NAMES = frozenset(
 def shapes_for(purpose: Purpose, needs_preferences: bool) -> list[Shape]:
   """The shapes that can serve, in the order in which they are tried."""
   if purpose == 'prompt':
-    # A PROMPT shape also matches a record with an answer. TEXT is last, as it may hold the answer.
+    # PROMPT shapes also match records with an answer. TEXT is last, as a text may hold the answer.
     order = [Kind.TOKENS, Kind.CHAT, Kind.PROMPT, Kind.PREFERENCE, Kind.TEXT]
     return [shape for kind in order for shape in SHAPES if shape.kind is kind]
   if needs_preferences:

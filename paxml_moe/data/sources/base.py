@@ -46,7 +46,7 @@ class Corpus(abc.ABC):
 class IndexedCorpus(Corpus):
   """A corpus that reads any example at the same cost, so that hosts can share the work."""
 
-  is_remote = False  # If so, `ReadAhead` calls `fetch` from many threads at once.
+  is_remote = False  # `ReadAhead` calls a remote corpus's `fetch` from many threads at once.
 
   @abc.abstractmethod
   def __len__(self) -> int: ...

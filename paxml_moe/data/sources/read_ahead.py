@@ -49,7 +49,8 @@ class ReadAhead:
   def __init__(self, fetch: Callable[[int], Fetched], is_remote: bool) -> None:
     self._fetch, self._is_remote = fetch, is_remote
     self._pending = weakref.WeakValueDictionary[int, Future[Fetched]]()
-    self._examples, self._tokens = 1, 4096  # Read so far, seeded with a guess at the mean length.
+    # The examples and tokens read so far, starting from a guess at an example's mean length.
+    self._examples, self._tokens = 1, 4096
 
   def prefetching(
     self,

@@ -144,7 +144,8 @@ class HuggingFaceSource(_SplitStream):
     with errors.prefixed(f'{self.name} needs `pip install datasets`:', ImportError):
       import datasets
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Counting calls the hub, even for a folder.
+    # `datasets` would call the hub to count a download, even for a local folder.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     saved = (os.path.join(path, name) for name in ('state.json', 'dataset_dict.json'))
     with errors.prefixed(f'Cannot open {self.name}:', Exception):
       if any(map(os.path.exists, saved)):

@@ -44,7 +44,8 @@ def write(source: base.Source, parser: parsing.Parser, output: str) -> dict[str,
   if folder.is_file() or {file.name for file in folder.children()} - {_TOKENS, _DOCUMENTS}:
     raise errors.UserError(f'{output} is not empty. Name a new folder for the tokenized corpus.')
   try:
-    (folder / _DOCUMENTS).write(b'')  # Marks the folder as begun, since a bucket hides open files.
+    # An empty file marks the folder as begun, since a bucket lists no file until it is closed.
+    (folder / _DOCUMENTS).write(b'')
     with (folder / _TOKENS).open('wb') as tokens, (folder / _DOCUMENTS).open('wb') as documents:
       manifest = _write_examples(source, parser, tokens, documents)
     (folder / _MANIFEST).write(json.dumps(manifest, indent=2))

@@ -26,7 +26,8 @@ _DEFAULT_FIELDS: dict[str, dict[str, Any]] = {
     }
   },
 }
-_BREAK = '\ufdd1'  # A noncharacter. Inside a special token's spelling, it keeps that plain text.
+# A Unicode noncharacter, inserted into a special token's spelling to mark it as plain text.
+_BREAK = '\ufdd1'
 
 
 class ReplyParser:
@@ -73,7 +74,7 @@ class ReplyParser:
 
 
 def _parsed(text: str, template: Any, prompt: str, tools: Any) -> dict[str, Any] | None:
-  from transformers.utils.chat_parsing import ResponseParser  # Slow to import.
+  from transformers.utils.chat_parsing import ResponseParser  # transformers is slow to import.
 
   try:
     ResponseParser(template, prefix='')

@@ -226,7 +226,8 @@ def _softmax(query: Array, key: Array, value: Array, grid: _Grid, sinks: Any) ->
     so_far = (zero + MASKED, zero) if sinks is None else (zero + sinks, zero + 1)
     start = (*so_far, jnp.zeros((*queries.shape[:-1], value.shape[-1])))
     peak, total, output = over_columns(add_column, start)
-    total = jnp.maximum(total, 1)  # The total is below 1 only for a padded query that met no tile.
+    # The softmax's denominator is below 1 only for a padded query that visited no tile of keys.
+    total = jnp.maximum(total, 1)
     output, normalizer = output / total, peak + jnp.log(total)
     return _set_tile(results[0], output, row), _set_tile(results[1], normalizer, row)
 

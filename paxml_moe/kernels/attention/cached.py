@@ -16,8 +16,8 @@ from paxml_moe.kernels.op_spec import XLA_FALLBACK, Case, Implementation
 
 _BLOCK = 128
 _HOPPER = 'Hopper kernel for a KV cache'
-_UNIT = 64  # That kernel takes channels and slots in multiples of this.
-_WIDEST_KEY = 576  # A wider one does not fit its shared memory.
+_UNIT = 64  # The Hopper kernel takes channels and cache slots in multiples of this.
+_WIDEST_KEY = 576  # A wider key does not fit in the Hopper kernel's shared memory.
 
 
 def attend_cached(

@@ -89,7 +89,8 @@ def attend(
       pl.when(step + _STAGES < steps)(lambda: load(step + _STAGES))
       return new_peak, kept * total + shares.sum(1), mixed
 
-    # The sink starts the softmax. One that is `MASKED` weighs nothing once a key has been seen.
+    # The online softmax starts from the attention sink's logit. A `MASKED` sink has no weight once
+    # a key has been seen.
     ones = plgpu.layout_cast(jnp.ones(_ROWS, jnp.float32), _MATRIX.reduce(1))
     zeros = plgpu.layout_cast(jnp.zeros((_ROWS, columns), jnp.float32), _MATRIX)
     _, total, mixed = lax.fori_loop(0, steps, add_block, (sink, ones, zeros))

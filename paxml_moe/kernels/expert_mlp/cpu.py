@@ -84,7 +84,7 @@ class _Schedule(NamedTuple):
   live: Array  # []; the number of iterations that have any tokens.
   experts: Array  # [T, C]
   tokens: Array  # [T, C, R]; N for a row that has no token.
-  sources: list[InStack]  # Where each of the bank's arrays is read from.
+  sources: list[InStack]  # The stacked array and layer index to read each expert weight from.
 
   def weights_at(self, iteration: Array) -> list[Array]:
     return [source.take(self.experts[iteration]) for source in self.sources]

@@ -27,7 +27,8 @@ class EveryExpert(Kernels):
 def suits(tokens: int, top_k: int, experts: int, dtype: DTypeLike) -> bool:
   """Whether this beats sorting: the tokens are few, but with even routing each expert has one."""
   most = _MOST_TOKENS
-  if backend.current().name == 'cpu':  # In bfloat16, it would upcast all the weights in every step.
+  # In bfloat16, a CPU would upcast every expert's weights in every step.
+  if backend.current().name == 'cpu':
     most = _MOST_TOKENS_ON_CPU if dtype == jnp.float32 else 0
   return tokens <= most and tokens * top_k >= experts
 

@@ -153,7 +153,9 @@ class ExpertParams(ExpertBank):
     gate, up = rows.matmul(x, self.gate, self.up)
     if self.biases:
       gate, up = gate + rows.look_up(self.biases[0]), up + rows.look_up(self.biases[1])
-    if self.weight_input:  # The projections are linear, so weighing both is the same as weighing x.
+    # The projections are linear, so applying the routing weights to `gate` and `up` is the same as
+    # applying them to x.
+    if self.weight_input:
       return rows.output(self.activation(rows.weigh(gate), rows.weigh(up)), self.down)
     y = rows.output(rows.weigh(self.activation(gate, up)), self.down)
     return y + rows.output_bias(self.biases[2]) if self.biases else y

@@ -22,7 +22,8 @@ from paxml_moe.utils.formatting import format_table, printable
 _log = logging.getLogger(__name__)
 _LONGEST_NAME = 120
 _MAX_POINTS = 10_000
-# Configs are checked with this many devices. Counting the real ones would keep the points off them.
+# Configs are checked with this many devices. Counting the real ones would start JAX in this
+# process, and so hold the accelerators that the grid's runs need.
 _ANY_DEVICE_COUNT = 4096
 
 Point = dict[str, values.Typed]

@@ -39,7 +39,7 @@ class Rollbacks:
     self._folder, self._is_asked = folder, step is not None or batches is not None
     span = None if batches is None else [*batches[:1], *batches[-1:]]
     self._asked_step, self._span, self._asked = step, span, {'rollback': step, 'skip_batches': span}
-    # A plain --rollback that is repeated with other knobs makes the job go back again.
+    # Without --skip_batches, repeating a --rollback with different knobs rolls the job back again.
     given = sorted(job.overrides.given)
     tried = {name: job.overrides.knobs[name] for name in given if not _MAY_CHANGE.match(name)}
     self._knobs = repr(tried) if batches is None else ''
@@ -142,7 +142,7 @@ class Rollbacks:
 def _skipped_after(entries: list[_Entry]) -> _Spans:
   spans: _Spans = []
   for entry in entries:
-    # An entry of release 0.2.0 has no `skipped`. Its range was added to the earlier ones.
+    # Release 0.2.0 wrote no `skipped`: each entry added its --skip_batches to the earlier ranges.
     spans = entry.get('skipped', [*spans, *filter(None, [entry['asked'].get('skip_batches')])])
   return spans
 

@@ -86,7 +86,7 @@ class RolloutMaker:
       self._cycle_weights = {path: jax.numpy.copy(weights[path]) for path in self._changing.weights}
     first_index, self._steps_taken = (step - 1) * data.shape[0], step - 1
     episodes, scores = self._scored(weights | self._cycle_weights, inputs.batch, first_index)
-    self._steps_taken = step  # As an evaluation after this step sees it.
+    self._steps_taken = step  # Rewards in an evaluation after this step count the step as taken.
     rewards = np.reshape(scores.columns['reward'], (-1, data.group_size))
     advantages = advantages_of(rewards, self._settings.scales_advantages).ravel()
     is_varied = np.fmax.reduce(rewards, 1) > np.fmin.reduce(rewards, 1)
