@@ -63,15 +63,17 @@ class Compressor(Layer):
       pooled = self.child('norm', self.norm_tpl)(pool(value, gate, ends, starts, bias))
       return self.child('rope', self.rope_tpl).rotate(pooled[:, :, None], starts)
 
-    newest = ctx.positions[:, -1]
     if ctx.reads_cache:
       # Every new token rewrites its block's entry, which no query sees until the block is complete.
       entry = make_entries(ctx.positions, ctx.positions + 1 - self.rate)
-      entries = cache.written(self.recall('entries'), entry, newest // self.rate, _ROWS)
+      entries = cache.written(
+        self.recall('entries'), entry, ctx.positions[:, 0] // self.rate, _ROWS
+      )
       self.remember('entries', entries)
     else:
       entries = make_entries(ends, starts)
       if ctx.cache_size is not None:
+        newest = ctx.positions[:, -1]
         first, blocks = (x.shape[1] - 1 - newest) // self.rate, (newest + 1) // self.rate
         slots = max(ctx.cache_size // self.rate, 1)
         self.remember('entries', cache.filled(entries, first, blocks - 1, slots, _ROWS))

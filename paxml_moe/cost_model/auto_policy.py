@@ -187,7 +187,6 @@ class AutoPolicy:
     if not self.samples:
       return 0
     cache = self._cache_bytes_per_row * strategy.rows / strategy.size(TABLE['batch'])
-    cache *= 1.25  # A prefill has its own KV cache, for a quarter of the sequences.
     rollouts = self._program.task.rollouts
     if rollouts and rollouts.steps > 1:  # ROLLOUT_STEPS > 1 samples from a copy of the weights.
       return cache + strategy.trained_bytes

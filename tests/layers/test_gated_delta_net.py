@@ -104,7 +104,7 @@ def test_decoding_continues_the_prompt(mesh):
   def decode(cache, x, part):
     variables = {'params': slowly_forgetting_weights(), **cache}
     with keep_unsharded('length') if cache else contextlib.nullcontext():
-      return LAYER.apply(variables, x, part.replace(full=ctx), mutable=['cache'])
+      return LAYER.apply(variables, x, part.replace(cache_size=24), mutable=['cache'])
 
   cache, pieces = {}, []
   for span in (np.s_[:, :10], *(np.s_[:, t : t + 1] for t in range(10, 24))):
