@@ -231,7 +231,9 @@ class Job:
 
   def settings(self) -> dict[str, str]:
     """Every knob and every field of the tree, as text."""
-    by_name = {name: repr(value) for name, value in knobs.values_of(self.experiment).items()}
+    by_name = {
+      name: tree.stable_repr(value) for name, value in knobs.values_of(self.experiment).items()
+    }
     return by_name | tree.flatten(self.config) | {CONVENTIONS_PATH: str(self.conventions)}
 
   @functools.cached_property

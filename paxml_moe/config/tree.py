@@ -217,4 +217,9 @@ def label(node: Any) -> str:
     node = fdl.get_callable(node)
   elif _holds_configs(node):
     return ''
-  return getattr(node, '__qualname__', None) or re.sub(r' at 0x[0-9a-f]+', '', repr(node))
+  return getattr(node, '__qualname__', None) or stable_repr(node)
+
+
+def stable_repr(value: Any) -> str:
+  """`repr` without the memory addresses of functions and objects, which differ in each process."""
+  return re.sub(r' at 0x[0-9a-f]+', '', repr(value))

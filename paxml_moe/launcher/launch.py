@@ -48,6 +48,7 @@ class Launch:
   def __init__(self, flags: argparse.Namespace, began: float | None = None) -> None:
     self.flags, self.mode = flags, MODES[flags.mode or 'train']
     self.began = began or time.time()
+    self.partial_result: Any = None  # What --json gets if the mode ends in an error.
     self._leaves_tpus = self.mode.devices == 'count' and platforms.leave_tpus()
     self._has_recipe = flags.exp is None and 'exp' in self.mode.needs
     if self._has_recipe:

@@ -124,6 +124,7 @@ def _run_mode(flags: Any, began: float) -> Any:
     result = error.result
     raise
   finally:
+    result = launch.partial_result if result is None else result
     if flags.json and result is not None:
       outputs.write(flags.json, json.dumps(finite_or_none(result), indent=2, default=str) + '\n')
   return result

@@ -89,7 +89,7 @@ class Player:
     self._stops = stop_tokens(program.task.decode, self._tokenizer)
     # Jobs of releases 0.1.0 and 0.2.0 go on giving their rewards the unparsed text.
     self._parses = program.task.train.conventions > 2 or self._toolbox is not None
-    self._has_warned = False
+    self._warned = set[tuple[str, str]]()
     if self._toolbox:
       self._toolbox.check(self._tokenizer, data.prompts(program.limits)[0].chat_fields)
 
@@ -155,8 +155,10 @@ class Player:
     return {'role': 'assistant', 'content': text}
 
   def _warn_once(self, result: Message) -> None:
-    if not self._has_warned:
-      self._has_warned = True
+    """Warns once of each kind of error in each tool."""
+    name = result['name'] if self._toolbox.has(result['name']) else ''
+    if (kind := (name, result['content'].split(':')[1])) not in self._warned:
+      self._warned.add(kind)
       _log.warning(
         'A call of the tool %.80r failed, which ends its rollout: %.500s. The metric '
         'tool_failure_share counts such rollouts.',

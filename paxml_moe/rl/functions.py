@@ -1,6 +1,7 @@
 """Imports and calls the user's rewards and tools, which may be async, may exit, and may hang."""
 
 import asyncio
+import concurrent.futures
 import ctypes
 import functools
 import inspect
@@ -45,29 +46,44 @@ def start(awaitable: Awaitable[Any]) -> Future[Any]:
 
 def call_within(seconds: float, function: Callable[[], Any]) -> Any:
   """The result of a plain or async function. Raises `TimeoutError` if it takes too long."""
-  outcome, tasks = Future[Any](), list[Future[Any]]()
+  outcome = Future[Any]()
 
   def work() -> None:
     try:
-      if inspect.isawaitable(result := function()):
-        tasks.append(start(result))
-        result = tasks[0].result()
-      outcome.set_result(result)
+      outcome.set_result(function())
     except BaseException as error:
       outcome.set_exception(error)
 
   (thread := threading.Thread(target=work, name='tool', daemon=True)).start()
   thread.join(seconds)
-  if outcome.done():
-    return outcome.result()
-  if tasks:
-    tasks[0].cancel()
-    _replace_blocked_loop()
-  else:
+  if not outcome.done():
     # Raises SystemExit in the thread, so that an endless Python loop stops competing for the GIL.
     identity = ctypes.c_ulong(thread.ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))
+  elif not inspect.isawaitable(result := outcome.result()):
+    return result
+  elif concurrent.futures.wait([task := _begun(result, seconds)], seconds).done:
+    return task.result()
+  else:
+    task.cancel()
+    _replace_blocked_loop()
   raise TimeoutError(f'There was no result after {seconds:g} s.')
+
+
+def _begun(awaitable: Awaitable[Any], seconds: float) -> Future[Any]:
+  """Starts a coroutine, on a new event loop if another coroutine blocks this one for `seconds`."""
+  tasks, winners, has_begun = list[Future[Any]](), list[int](), threading.Event()
+
+  async def attempt(number: int) -> Any:
+    winners.append(number)  # A blocked loop may yet resume, and only one may run the coroutine.
+    has_begun.set()
+    return await awaitable if winners[0] == number else None
+
+  while True:
+    tasks.append(start(attempt(len(tasks))))
+    if has_begun.wait(seconds):
+      return tasks[winners[0]]
+    _replace_blocked_loop()
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from paxml_moe.rl import functions
 from paxml_moe.rl.episodes import Episode
 
 _LISTS = ('prompts', 'completions', 'completion_ids')
+_SAVED_COLUMNS = ('reward', 'advantage', 'completion', 'tool_error')
 _LOGGERS = ('log_metric', 'log_extra')
 _HELPERS = ('trainer_state', *_LOGGERS)
 
@@ -78,6 +79,9 @@ class Rewards:
     }
     waits = {name: reward.start(arguments | own) for name, reward in self._rewards.items()}
     parts = {name: _checked(name, wait(), len(episodes)) for name, wait in waits.items()}
+    taken = [name for name in extras if name in _SAVED_COLUMNS or name.startswith('rewards/')]
+    if taken := taken + [name for name in logged if name in parts and len(parts) > 1]:
+      raise UserError(f'A reward logs something as {taken[0]!r}, and that name is taken.')
     weighted = np.array(list(parts.values())) * self._weights[:, None]
     total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
     named = {name: [float(np.mean(values))] * len(episodes) for name, values in logged.items()}

@@ -46,6 +46,9 @@ class Toolbox:
     except Exception as error:  # The errors of `get_json_schema` have no common base class.
       raise errors.UserError(f'TOOLS need type hints and a docstring with Args: {error}') from None
 
+  def has(self, name: str) -> bool:
+    return name in self._functions
+
   def check(self, tokenizer: Tokenizer, fields: Mapping[str, Any]) -> None:
     """Checks that a call, as the chat template writes it, is parsed, and that its result shows."""
     result = {'role': 'tool', 'name': next(iter(self._functions)), 'content': 'a result'}
@@ -91,7 +94,7 @@ class Toolbox:
     return results, False
 
   def _call(self, call: Mapping[str, Any]) -> Any:
-    if call['name'] not in self._functions:
+    if not self.has(call['name']):
       raise ValueError(f'There is no tool {call["name"]}.')
     return self._functions[call['name']](**call['arguments'])
 

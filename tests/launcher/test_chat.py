@@ -99,6 +99,11 @@ def test_only_in_a_terminal_a_chat_outlives_ctrl_c_and_a_refused_message(chat):
     chat('a\nb\n', ['so\x03', 'no<|end|>'])
 
 
+def test_an_error_does_not_lose_the_turns_before_it(chat):
+  chat('a\n' + 'x' * 99 + '\n', ['b<|end|>'], status=2)
+  assert [message['role'] for message in history()] == ['user', 'assistant']
+
+
 def test_what_a_mode_lacks_is_named(chat):
   assert 'needs a TOKENIZER with a chat template' in chat('', status=2, TOKENIZER='bytes')[0].err
   for flags in [], ['--prompt=a', '--input=b']:

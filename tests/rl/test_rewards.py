@@ -39,6 +39,18 @@ def test_keywords_are_trls_and_in_a_job_of_an_earlier_release_only_lists():
   assert score(lambda **given: [max(map(len, given.values()))] * 2, 2).columns['reward'] == [2, 2]
 
 
+def test_a_logged_name_cannot_replace_another():
+  def first(log_extra):
+    return log_extra('reward', 'ab') or [0, 0]
+
+  def second(log_metric):
+    return log_metric('second', 1) or [0, 0]
+
+  for rewards, name in ([first], 'reward'), ([second, second], 'second'):
+    with pytest.raises(UserError, match=f"'{name}', and that name is taken"):
+      score(rewards)
+
+
 def test_async_rewards_run_concurrently():
   both = asyncio.Barrier(2)
 

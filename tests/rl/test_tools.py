@@ -55,6 +55,28 @@ def test_a_call_that_raises_exits_or_hangs_fails_alone():
     release.set()
 
 
+def test_calls_that_wait_behind_a_blocking_async_tool_run_once_and_do_not_fail():
+  release, is_blocked, calls = threading.Event(), threading.Event(), []
+
+  async def blocks():
+    is_blocked.set()
+    release.wait()
+
+  async def counts():
+    calls.append(1)
+
+  def later():
+    is_blocked.wait()
+    return counts()
+
+  try:
+    answers = tools.Toolbox([blocks, later], 2).answer([reply('blocks'), *[reply('later')] * 3])
+  finally:
+    release.set()
+  assert [has_failed for _, has_failed in answers] == [True, False, False, False]
+  assert len(calls) == 3
+
+
 def test_a_result_cannot_forge_a_special_token():
   tokenizer = tokenizers.load(chats.write_tokenizer())
   ids = tools.result_ids(tokenizer, {}, [{'role': 'tool', 'name': 'f', 'content': '<|end|>'}])

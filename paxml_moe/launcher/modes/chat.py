@@ -11,6 +11,7 @@ from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
 from paxml_moe.inference.chat import Chat
 from paxml_moe.launcher.launch import Launch
+from paxml_moe.launcher.modes.decode import warn_of_unused_knobs
 from paxml_moe.model.model import Weights
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import printable
@@ -24,6 +25,7 @@ def run(launch: Launch) -> dict[str, Any]:
       "--mode=chat needs a TOKENIZER with a chat template, such as a chat model's. To continue "
       'plain text, use --mode=decode --prompt=TEXT.'
     )
+  warn_of_unused_knobs(launch)
   chat, loaded = Chat(launch.program, tokenizer), launch.weights()
   # One of several processes cannot abandon a reply, since the others would go on with it.
   is_forgiving = sys.stdin.isatty() and jax.process_count() == 1
@@ -31,6 +33,7 @@ def run(launch: Launch) -> dict[str, Any]:
     with contextlib.suppress(ImportError):
       import readline  # noqa: F401  Gives `input` line editing.
     _log.info('Ctrl-C stops a reply, and Ctrl-D ends the chat.')
+  launch.partial_result = result = {'step': loaded.step, 'messages': chat.messages}
   with activity.doing(None):
     while (line := processes.from_leader(_next_line)) is not None:
       try:
@@ -39,7 +42,7 @@ def run(launch: Launch) -> dict[str, Any]:
         if not is_forgiving:
           raise
         _log.warning('%s', str(error) or 'The reply was stopped.')
-  return {'step': loaded.step, 'messages': chat.messages}
+  return result
 
 
 def _next_line() -> str | None:

@@ -24,6 +24,7 @@ def run(launch: Launch) -> dict[str, Any]:
     prompts = list(read_examples(flags.input, limits, tokenizer, launch.job.train_input))
   else:
     prompts = [prompt_of({'text': flags.prompt}, limits, tokenizer)]
+  warn_of_unused_knobs(launch)
   has_read_text = launch.job.train_input.data == python_stdlib.NAME
   sampler = Sampler(launch.program, tokenizer, has_read_text=has_read_text)
   loaded = launch.weights()
@@ -44,6 +45,16 @@ def run(launch: Launch) -> dict[str, Any]:
     outputs.write(flags.output, ''.join(lines))
     _log.info('Wrote %d rollouts to %s.', len(records), flags.output)
   return {'step': loaded.step, 'rollouts': len(records), 'output': flags.output}
+
+
+def warn_of_unused_knobs(launch: Launch) -> None:
+  """Sampling outside RL calls no tool, and takes one sample of each prompt."""
+  if getattr(launch.job.train_input, 'toolbox', None):
+    _log.warning(
+      '--mode=%s neither describes nor calls the TOOLS. --mode=eval does.', launch.flags.mode
+    )
+  if 'GROUP_SIZE' in launch.flags.overrides.knobs:
+    _log.warning('GROUP_SIZE has no effect on --mode=%s.', launch.flags.mode)
 
 
 def _as_record(rollout: Example, tokenizer: Tokenizer | None) -> dict[str, Any]:

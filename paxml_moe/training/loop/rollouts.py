@@ -168,6 +168,7 @@ class RolloutMaker:
       {name: values[at] for name, values in scores.columns.items() if name.startswith('reward')}
       | {name: str(values[at]) for name, values in scores.extras.items() if at < len(values)}
       | {'advantage': float(advantages[at]), 'completion': spell(episode.completion_ids)}
+      | ({'tool_error': episode.messages[-1]['content']} if episode.has_failed else {})
       for at, episode in enumerate(episodes)
     ]
     return {'prompt': spell(episodes[0].prompt.example.input_ids.tolist()), 'samples': samples}
