@@ -150,5 +150,5 @@ def test_processes_of_mpirun_train_as_one_and_are_warned_of_a_stream(start):
   processes = [start(common, env=os.environ | place) for place in places]
   first, second = (process.ended() for process in processes)
   assert (first.status, second.status, '2 devices' in first.out) == (0, 0, True)
-  assert 'each of the 2 hosts tokenizes the whole batch' in first.err
+  assert 'each of the 2 hosts tokenizes the global batch' in first.err
   assert '--mode=tokenize' in first.err
