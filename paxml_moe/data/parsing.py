@@ -61,7 +61,7 @@ class Parser:
     sample = self._sample(source)
     objects = [record for record in sample if isinstance(record.value, Mapping)]
     text_field = self._text_field(place, objects, survey) if objects else None
-    # Most records have the previous record's shape, which need not be described again.
+    # Most records have the previous record's format, which need not be described again.
     described = None
     for record in itertools.chain(sample, source):
       value, survey.place = record.value, (place, record.number)
@@ -222,7 +222,7 @@ class Parser:
       return records.field_key(named)
     if self.matcher.has_shape(values[-1]):
       return None
-    # A file with no known shape is an error even with SKIP_BROKEN_RECORDS, which would skip it all.
+    # A file of unknown records is an error even with SKIP_BROKEN_RECORDS, which would skip it all.
     if (found := self.matcher.text_field(values)) is None:
       raise errors.UserError(f'{where}: {self.matcher.refusal(values[0])}')
     return found

@@ -18,7 +18,7 @@ def proposed_names(record: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[s
     return {}
 
   def preference(shape: Shape) -> tuple[int, bool]:
-    # Prefer the shape that renames least, then `question`: unlike `prompt`, it becomes a chat.
+    # Prefer the advice that renames fewest fields, then `question`, which becomes a chat.
     kept = sum(fields[role] == name for role, name in shape.needs.items())
     return kept, shape.needs.get('prompt') == 'question'
 

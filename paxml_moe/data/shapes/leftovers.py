@@ -19,7 +19,7 @@ _METADATA = re.compile(
   r'|meta(data)?|info|attributes|headers|signals|entities|annotations)'
   r'|(n|num|is|has)_.*|unnamed.*|#|'
 )
-# For each role, field names that hint at it. They steer checks and advice, but select no shape.
+# Field names that hint at each role, such as the answer. Only checks and advice use them.
 _SUGGESTIONS = {
   'rejected': r'(.*_)?(rejected|bad|loser|losing|worse|(non_|dis)preferred|negative)(_.*)?',
   'chosen': r'(.*_)?(chosen|good|winner|winning|better|preferred|accepted|positive)(_.*)?',

@@ -139,8 +139,8 @@ class Matcher:
       lost = self.lost(best, record)
       read = ' and '.join(map(repr, best.read.values()))
       problem = f'only {read} would be read, and not {", ".join(map(repr, lost))}.'
-      # An unread field may mean that another shape was intended: the field may be the answer to a
-      # text, or the prompt of a preference pair.
+      # An unread field may show that the record was matched to the wrong format. It may hold the
+      # answer to the question in `text`, or the prompt of a preference pair.
       roles = map(leftovers.suggested_role, lost)
       is_answer = best.shape.kind is Kind.TEXT and 'completion' in roles
       wants_other_names = not text_field and (is_answer or None in best.shape.names)
@@ -235,7 +235,7 @@ class Matcher:
     for role, names in shape.optional.items():
       if given := [name for name in names if name in unread and name not in self._ignored_names]:
         read[role] = unread.pop(given[0])
-    # The task's `extra_fields` are read too, even those that already have a role in the shape.
+    # The task's `extra_fields` are read too, even if the record's format reads them as well.
     read |= {name: found[name] for name in self._extra if name in found}
     unread = {key: name for key, name in unread.items() if key not in self._extra}
     if self._options.text_field:

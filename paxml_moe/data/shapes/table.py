@@ -63,7 +63,7 @@ class Shape:
     )
 
 
-# A record has the first shape that is complete and accounts for all of its fields.
+# A record is read in the first of these formats that fits it and accounts for all of its fields.
 SHAPES = (
   Shape(Kind.TOKENS, ('input_ids',)),
   Shape(Kind.CHAT, ('messages',)),  # Used by OpenAI, TRL and verl.
@@ -103,7 +103,7 @@ SHAPES = (
 KNOWN_NAMES = frozenset(
   {role for kind in Kind for role in kind.value} | {'conversations', 'instruction', 'output'}
 )
-# Every field name that some shape reads. Such a field may go unread only if it repeats another.
+# Every field name in any record format. Such a field may go unread only if it repeats another.
 ALL_NAMES = frozenset(
   name for shape in SHAPES for names in (shape.needs.values(), *shape.optional.values())
   for name in names
@@ -113,7 +113,7 @@ ALL_NAMES = frozenset(
 def shapes_for(purpose: Purpose, needs_preferences: bool) -> list[Shape]:
   """The shapes that can serve, in the order in which they are tried."""
   if purpose == 'prompt':
-    # PROMPT shapes also match records with an answer. TEXT is last, as a text may hold the answer.
+    # Prompt formats also match records with an answer. Plain text, which may hold one, is last.
     order = [Kind.TOKENS, Kind.CHAT, Kind.PROMPT, Kind.PREFERENCE, Kind.TEXT]
     return [shape for kind in order for shape in SHAPES if shape.kind is kind]
   if needs_preferences:
