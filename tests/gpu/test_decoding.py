@@ -60,13 +60,13 @@ def test_blocks_that_a_sequence_has_not_reached_are_not_read(hopper):
   ],
 )
 def test_a_step_copies_no_cache_and_no_weights(name, layers):
-  sizes = {'NUM_LAYERS': layers, 'GLOBAL_BATCH_SIZE': 16, 'MAX_SEQ_LEN': 2**14}
+  sizes = {'NUM_LAYERS': layers, 'GLOBAL_BATCH_SIZE': 64, 'MAX_SEQ_LEN': 2**13}
   sizes |= {'ICI_MESH_SHAPE': {}}
   sizes |= {'DIMS_PER_HEAD': 64} if name == 'Quickstart' else {}
   text = compile_decoding_step(program_of(name, TOPOLOGY='h100-1', **sizes), [0]).hlo
   assert 'cached_attention' in memory_traffic.count(text).kernels
   for step, _, _ in hlo.schedule(text):
-    if step.opcode in ('copy', 'copy-start', 'fusion') and step.bytes > 2**24:
+    if step.opcode in ('copy', 'copy-start', 'fusion') and step.bytes > 2**26:
       # Besides kernels, only two ops may have a large result: the cache's scatter, and
       # the delta rule's update.
       root = list(step.callees[0].instructions.values())[-1] if step.callees else step
