@@ -77,7 +77,7 @@ def _in_folder(
   is_current = options.reading_version > 1
   chosen = next(filter(None, [*sure, *data] if is_current else data), [])
   kept = {file.path for file in chosen}
-  # A tokenized folder's .bin files are read through its manifest, so they are not left out.
+  # Do not report .bin files as ignored: a tokenized corpus reads them through its manifest.
   left_out = [f for f in present if f.size and f.path not in kept and not f.name.endswith('.bin')]
   _report(folder, left_out, 'that seem not to be the data')
   return _of_split(folder, chosen, is_training) if is_current else chosen

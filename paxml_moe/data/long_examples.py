@@ -9,7 +9,7 @@ from paxml_moe.data.records import Example
 
 Choice = Literal['split', 'truncate', 'drop', 'error']
 CHOICES = get_args(Choice)
-# The kinds of example that LONG_EXAMPLES applies to, as messages call them.
+# The kinds of example that LONG_EXAMPLES applies to, as warnings and errors name them.
 MASKED, ROLLOUT, PREFERENCE_PAIR = 'an example', 'a rollout', 'a preference pair'
 _FATES = {
   'split': 'It is split, so its later parts are learnt without its beginning',

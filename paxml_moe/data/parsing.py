@@ -61,7 +61,7 @@ class Parser:
     sample = self._sample(source)
     objects = [record for record in sample if isinstance(record.value, Mapping)]
     text_field = self._text_field(place, objects, survey) if objects else None
-    # Most records have the previous record's format, which need not be described again.
+    # The record format last noted in `survey`. It is noted again only when the format changes.
     described = None
     for record in itertools.chain(sample, source):
       value, survey.place = record.value, (place, record.number)
@@ -134,7 +134,8 @@ class Parser:
   ) -> list[dict[str, Any]]:
     """Reports what goes unused in a chat or a prompt with answers. It may leave the record out."""
     is_learnt, is_current = self.purpose == 'learn', self.options.reading_version > 2
-    # A CSV writes a missing answer as an empty one. Jobs of releases up to 0.2.0 train on those.
+    # Skip records with an empty answer, which is how a CSV stores a missing one. Jobs begun with
+    # release 0.2.0 or earlier keep training on them.
     if is_learnt and is_current and kind is Kind.PAIR and values['completion'] == '':
       survey.note('the answer is empty, so the record is left out.')
       return []
@@ -222,7 +223,8 @@ class Parser:
       return records.field_key(named)
     if self.matcher.has_shape(values[-1]):
       return None
-    # A file of unknown records is an error even with SKIP_BROKEN_RECORDS, which would skip it all.
+    # An unrecognized record format is an error even with SKIP_BROKEN_RECORDS, which would otherwise
+    # skip every record of the file.
     if (found := self.matcher.text_field(values)) is None:
       raise errors.UserError(f'{where}: {self.matcher.refusal(values[0])}')
     return found

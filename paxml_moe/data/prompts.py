@@ -200,8 +200,8 @@ def _for_the_reward(parsed: parsing.Parsed, parser: parsing.Parser) -> tuple[Any
   others = {key: value for name, value in record.items() if (key := parser.matcher.key(name))}
   others.pop(parsed.text_field or '', None)
   name = 'prompt' if others.get('prompt') else match.shape.needs.get('prompt')
-  # A reward gets a string prompt as it is in the record, unless the string encodes messages or is
-  # Alpaca's `instruction`, which is only a part of the prompt.
+  # Pass a string prompt to the reward function exactly as the data file has it, unless the string
+  # encodes chat messages or is Alpaca's `instruction`, which is only a part of the prompt.
   if name not in (None, 'instruction') and isinstance(text := others[name], str):
     given = given if messages.from_string(text) else text
   if match.shape.needs.get('prompt') == 'prompt':

@@ -78,7 +78,8 @@ TEMPERED_FIELDS = ('temperatures', 'tempered_logprobs')
 # A batch may mix examples with and without recorded routes, since the router can choose for those
 # without. Each other optional field must be in every example.
 ROUTES_FIELD = 'forced_routed_experts'
-# A job keeps the rules for reading records that it began with: 1 in release 0.1.0, 2 in 0.2.0.
+# The version of the rules for parsing data files. A resumed job keeps the version it began with, so
+# that its examples do not change. Release 0.1.0 had version 1, and 0.2.0 had version 2.
 READING_VERSION = 3
 # Plain text is cut into passages of about 16,000 tokens, so that a large file is still shuffled.
 _PASSAGE_BYTES = 1 << 16

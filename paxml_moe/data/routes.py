@@ -19,7 +19,7 @@ UNCAPTURED = (
   'holds routes whose expert ids are all zero, which an engine leaves where it captured none. '
   f'Capture them again, or give those tokens rows of {batch.ROUTE_LIVE}, which the router fills.'
 )
-_TOO_MANY_FOR_CHANCE = 64  # With top-1, this many zeros and no other id mean a zeroed buffer.
+_TOO_MANY_FOR_CHANCE = 64  # In top-1 routing, this many ids, all 0, mean none were recorded.
 
 
 def decode_routes(

@@ -16,8 +16,8 @@ _QUOTED = '\ufdd1'  # Put before a special token's spelling in a message, which 
 _TAG_OPENS, _TAG_CLOSES = -1, -2  # The numbers of the marks around a {% generation %} block.
 _NUMBERED = re.compile('\ufdd2(-?\\d+)\ufdd3')
 _ANY = re.compile('[\ufdd0-\ufdd3]')
-# Marks go inside leading and trailing whitespace and tags, because templates trim a message and
-# test its ends for such things as <think> and /no_think.
+# Marker characters go after a message's leading whitespace and tags, and before its trailing ones,
+# because chat templates trim a message and test if it starts with <think> or ends in /no_think.
 _LEADING = re.compile(rf'(?:\s|{_QUOTED}?(?:<[^<>]{{1,40}}>|\[[^][]{{1,40}}\]))*')
 _TRAILING_REVERSED = re.compile(rf'(?:\s|(?:>[^<>]{{1,40}}<|\][^][]{{1,40}}\[){_QUOTED}?|\w+/)*')
 
@@ -46,7 +46,7 @@ class SpecialTokens:
   def mark(self, text: str) -> str:
     """Puts `SPECIAL` before each spelling that is not quoted."""
     text = self._plain.sub(lambda match: SPECIAL + match[0], text)
-    # The quoting mark is in escaped form if the template used `repr` or ASCII-only JSON.
+    # A chat template that uses `repr` or ASCII-only JSON writes `_QUOTED` as a backslash escape.
     for quoted in (_QUOTED, ascii(_QUOTED).strip("'")):
       text = text.replace(quoted + SPECIAL, '')
     return text.replace(_QUOTED, '')

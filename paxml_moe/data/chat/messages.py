@@ -17,7 +17,8 @@ ASSISTANT = 'assistant'
 KNOWN_ROLES = ('system', 'developer', 'user', ASSISTANT, 'tool', 'function', 'ipython')
 _ROLES = {'human': 'user', **dict.fromkeys(('gpt', 'chatgpt', 'model', 'bot', 'ai'), ASSISTANT)}
 _SHAREGPT_ROLES = {'observation': 'tool', 'function_response': 'tool', 'function_call': ASSISTANT}
-# The keys under which templates look for reasoning. As in transformers, the first two are filled.
+# The message keys under which chat templates look for the model's reasoning. As in transformers,
+# reasoning given under any of them is also passed as `reasoning_content` and `thinking`.
 _REASONING = ('reasoning_content', 'thinking', 'reasoning')
 # A reply has no loss if one of the _WEIGHTS keys is 0, or torchtune's key `masked` is true.
 _WEIGHTS, _MASKED = ('weight', 'train', 'training', 'loss', 'loss_mask'), 'masked'

@@ -16,7 +16,8 @@ from paxml_moe.data.chat import marks, messages
 from paxml_moe.data.chat.marks import Span
 from paxml_moe.data.chat.messages import Message
 
-# Renders (messages, add_generation_prompt) with marks. It gives None if the template refuses them.
+# Applies the chat template to (messages, add_generation_prompt), and locates the marker characters
+# in the result. Returns None if the template rejects the messages.
 Render = Callable[[list[Message], bool], marks.Marked | None]
 _STAND_IN = -3  # The number of the mark that is rendered as a placeholder for a reply.
 
@@ -47,8 +48,8 @@ class TurnFormat:
       return
     at, find = whole.at, special.marked.findall
     gap, opening, ending = whole.text[at[3] : at[4]], whole.text[at[5] : at[6]], whole.text[at[7] :]
-    # A reply is closed by the tokens that follow it both in the middle and at the end of a chat.
-    # That test fails for a template that always ends by opening another reply.
+    # End-of-turn tokens are those that follow a reply both in the middle and at the end of a chat.
+    # They cannot be found this way if the template always appends a generation prompt.
     closers = [] if ending == opening else find(ending[: special.shared_length(gap, 0, ending)])
     stops = [eos] if eos in closers else closers[-1:] or find(gap)[:1] + find(ending)[:1]
     pattern = '|'.join(re.escape(f'{marks.SPECIAL}{stop}') for stop in stops)
@@ -89,7 +90,8 @@ class Trace:
       whole = render(marked, opens_reply)
       return (marked, texts, whole) if whole and whole.text == text else None
 
-    # If marking all messages changes the rendered text, add marks one message at a time.
+    # If marker characters change what the template renders, keep them only in the messages where
+    # they change nothing, which are found by trying one message at a time.
     if not (found := trial(())):
       found, unmarked = (chat, [], marks.Marked(text, {})), set(range(len(chat)))
       for turn in range(len(chat)):
@@ -97,7 +99,8 @@ class Trace:
           found, unmarked = better, unmarked - {turn}
     self._chat, self.texts, (self._text, self._at, self._tagged) = found
     self.lost = [t for n, t in enumerate(self.texts) if not {2 * n, 2 * n + 1} <= self._at.keys()]
-    # The marks in rendered order, grouped by message. A tool's result may split a reply in two.
+    # (message index, its marker numbers), in the order of the rendered text. A reply appears twice
+    # if the template writes a tool's result in the middle of it.
     self._runs = [(turn, list(run)) for turn, run in itertools.groupby(self._at, self._turn_of)]
 
   @functools.cached_property

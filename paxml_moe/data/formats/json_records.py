@@ -37,7 +37,7 @@ def decode(raw: bytes, decoder: json.JSONDecoder, is_checked: bool = False) -> A
   """The value on one line, or the error that says why there is none. Most need only orjson."""
   with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
     value = orjson.loads(raw)
-    # orjson silently drops a repeated key. That shows as fewer colons when it writes the value.
+    # orjson silently drops a repeated key, so detect one by re-serializing and counting colons.
     if is_checked or orjson.dumps(value).count(b':') == raw.count(b':'):
       return value
   try:

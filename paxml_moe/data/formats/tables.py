@@ -110,7 +110,8 @@ def _problem(cells: list[str] | csv.Error, header: list[str], delimiter: str) ->
   if isinstance(cells, csv.Error):
     return f'a quoted cell is not closed properly ({cells}).'
   if delimiter == '\t' and len(header) > 1:
-    # If each line has a full row's tabs, a stray quote joined rows, unless the tabs indent code.
+    # Detect a stray quote that merged several TSV rows into one: each line then has as many tabs as
+    # the header. Lines that start with a tab are taken for indented code instead.
     lines = [line for line in '\t'.join(cells).split('\n') if line.strip()]
     are_rows = len(lines) > 1 and all(line.count('\t') == len(header) - 1 for line in lines)
     if are_rows and not any(line.startswith('\t') for line in lines[1:]):
@@ -166,8 +167,9 @@ def _header(rows: list[records.RawRecord], known: set[str]) -> records.RawRecord
   """The row that names a known field, or else the first that is as wide as the table."""
   usual = max(statistics.multimode(_width(row.value) for row in rows), default=0)
   wide = [row for row in rows[:_MAX_TITLE_ROWS] if _width(row.value) >= usual]
-  # A title above the header may be as wide as the table, so prefer a row of one-word names. In a
-  # single column, look below a title of several lines only if a blank line ends that title.
+  # A title line above the header may have as many cells as the header, so prefer a row whose cells
+  # are single words. The candidates are the first two full-width rows and, in a one-column file,
+  # the first row near the top that follows a blank line.
   near_the_top = wide[:2]
   if usual == 1:
     pairs = itertools.pairwise(wide[:5])
@@ -182,7 +184,7 @@ def _header(rows: list[records.RawRecord], known: set[str]) -> records.RawRecord
       is_label |= usual == 1 and follows_prose and row not in near_the_top
       if not (first and row.number > first.number and is_label):
         return row
-  # In a single column, a first row of several words may be a document, so it is no header.
+  # A one-column file's first row is a header only if it is one word; otherwise it may be data.
   return first if usual > 1 or plain else None
 
 

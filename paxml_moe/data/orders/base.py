@@ -9,9 +9,10 @@ from paxml_moe.data.long_examples import RowLimit
 from paxml_moe.data.packing import Segment
 from paxml_moe.data.sources.base import Position
 
-# The name of a packer that fills all rows. A packer of a single row has that row's number.
+# The key in the saved state for a packer that fills every row of a batch. A packer that fills only
+# one row is saved under that row's index.
 SHARED = 'all'
-# What an order saves: each packer's cursor under 'lanes', and values that all hosts share.
+# The checkpointed read position: each packer's cursor under 'lanes', and values common to hosts.
 State = dict[str, Any]
 End = tuple[Position, int]  # An example, and the offset in it at which training ends.
 

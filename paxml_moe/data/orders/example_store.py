@@ -20,7 +20,7 @@ class ExampleStore:
   def __init__(self, corpus: base.IndexedCorpus, row_limit: RowLimit, keeps_lengths: bool) -> None:
     self._corpus, self._row_limit, self._held = corpus, row_limit, dict[int, records.Example]()
     self.ahead = read_ahead.ReadAhead(corpus.fetch, corpus.is_remote)
-    # By example: 2 * targets + is_running_text.
+    # For each example, 2 * (number of target tokens) + is_running_text, or _UNKNOWN.
     self._lengths = np.full(len(corpus) if keeps_lengths else 0, _UNKNOWN, np.int32)
 
   def has_length(self, index: int) -> bool:

@@ -17,7 +17,8 @@ from paxml_moe.data.packing import QueuedExample, RowPacker, Segment, count_rows
 from paxml_moe.data.sources import base
 
 Row = list[Segment]
-# A corpus counts as small with up to 1,024 examples, or up to 4 for each row of a batch.
+# For avoiding duplicate rows in a batch, a corpus is small if its number of examples is at most
+# max(_SMALL, _SMALL_FOR_EACH_ROW * batch size).
 _SMALL, _SMALL_FOR_EACH_ROW = 1024, 4
 # How many shuffled indexes are computed at once, when packing examples and when only counting them.
 _CHUNK, _COUNTING_CHUNK = 256, 1 << 16
@@ -155,7 +156,8 @@ class Shuffled(Order):
       indexes = shuffling.shuffled_epochs(in_epochs, self._size, self._seed)
       is_read = in_epochs <= self._last
       yield tuple(array[is_read] for array in (counts, indexes, packed, in_epochs == self._last))
-      # Stop after the last example of NUM_EPOCHS, except in a backlog, which is not in order.
+      # Stop at an example beyond NUM_EPOCHS, unless it was left unread when the batch size changed:
+      # those examples come out of order, so ones within NUM_EPOCHS may still follow.
       if not (is_read | is_behind).all():
         return
 

@@ -18,7 +18,8 @@ def proposed_names(record: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[s
     return {}
 
   def preference(shape: Shape) -> tuple[int, bool]:
-    # Prefer the advice that renames fewest fields, then `question`, which becomes a chat.
+    # Suggest the record format that needs the fewest fields renamed. In a tie, prefer the one that
+    # calls the prompt `question`, since its records are rendered as chats.
     kept = sum(fields[role] == name for role, name in shape.needs.items())
     return kept, shape.needs.get('prompt') == 'question'
 

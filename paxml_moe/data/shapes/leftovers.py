@@ -19,7 +19,8 @@ _METADATA = re.compile(
   r'|meta(data)?|info|attributes|headers|signals|entities|annotations)'
   r'|(n|num|is|has)_.*|unnamed.*|#|'
 )
-# Field names that hint at each role, such as the answer. Only checks and advice use them.
+# For each standard field, a regex of column names that probably mean the same. These are used only
+# to detect ignored training data and to suggest RENAME_FIELDS, never to read a field.
 _SUGGESTIONS = {
   'rejected': r'(.*_)?(rejected|bad|loser|losing|worse|(non_|dis)preferred|negative)(_.*)?',
   'chosen': r'(.*_)?(chosen|good|winner|winning|better|preferred|accepted|positive)(_.*)?',
@@ -49,7 +50,7 @@ def suggested_role(name: str) -> str | None:
 def has_meaning(name: str) -> bool:
   """Whether a field of this name says what to learn, whatever it holds."""
   is_named = name in table.ALL_NAMES or name in ('role', 'from') or is_mask(name)
-  # Fields named `user` and `target` often hold a user's id and a class label, so they are exempt.
+  # `user` and `target` often hold a user's id and a class label, not a prompt and an answer.
   is_suggested = suggested_role(name) in ('system', 'completion', 'prompt', 'input')
   return not is_metadata(name) and (is_named or is_suggested and name not in ('user', 'target'))
 
@@ -64,11 +65,12 @@ def doubtful(shape: table.Shape, unread: Collection[str], is_prompt: bool) -> li
   may_have_source = shape.kind not in (Kind.TEXT, Kind.TOKENS)
   names = [name for name in unread if not is_metadata(name) or may_have_source and name == 'source']
   if is_prompt:
-    # A prompt's unread fields go to the reward. Check only those that may be part of the prompt.
+    # The other columns of a prompt's record are passed to the reward function, so suspect only
+    # those whose names suggest that they belong in the prompt.
     if shape.kind is Kind.TOKENS or shape.needs.get('prompt') == 'prompt':
       return []
     return [name for name in names if suggested_role(name) in ('prompt', 'input', 'system', 'text')]
-  # Tokenized records often keep their original text, so in them only an unread mask matters.
+  # Tokenized records often keep their source text, so only an ignored mask column matters.
   return list(filter(is_mask, names)) if shape.kind is Kind.TOKENS else names
 
 
@@ -90,7 +92,8 @@ def is_lost(name: str, value: Any, read: Sequence[str], shape: table.Shape) -> b
   for part in map(str.strip, parts):
     is_short = shape.kind is Kind.TEXT and len(part) < _UNAMBIGUOUS_LENGTH
     if is_short and suggested_role(name) == 'completion':
-      # A short answer counts as read only at the end of the text, before any closing tokens.
+      # A short answer may occur in the training text by chance, so it counts as included only if it
+      # ends that text, apart from tags such as </s>.
       if not re.search(rf'\s{re.escape(part)}(\s|<[^<>]*>)*$', read[0][-100:] if read else ''):
         return True
     elif not any(part in text for text in read):

@@ -48,8 +48,8 @@ class Matcher:
     self.used_options: set[str] = set()  # The entries of RENAME_FIELDS that records have used.
     self._extra = tuple(map(records.field_key, limits.extra_fields))
     self._shapes = table.shapes_for(purpose, limits.pairs)
-    # A label field is read as an answer's rating only in training, and not with TEXT_FIELD, where
-    # it may be a class label.
+    # In training, a `label` or `kto_tag` column says whether the answer is good or bad. It is
+    # ignored outside training, and with TEXT_FIELD, where it may be a class label.
     has_label = purpose == 'learn' and not options.text_field
     self._ignored_names: tuple[str, ...] = () if has_label else table.LABEL_NAMES
     self._candidates = functools.lru_cache(256)(self._find_candidates)
@@ -78,8 +78,8 @@ class Matcher:
     if any(messages.is_chat(messages.parsed(value)) for value in values):
       return name
     texts = [value for value in values if isinstance(value, str | bytes)]
-    # The unknown field may be a label. It is taken as the text only if it alone has prose, or if no
-    # other field has any letters.
+    # The one unrecognized column may hold class labels. Take it as the training text only if no
+    # other column has prose or, if it has no prose itself, only if no other column has letters.
     others = [value for record in keyed for value in record.values() if isinstance(value, str)]
     if any(map(leftovers.is_prose, leftovers.strings(texts))):
       stands_out = not any(map(leftovers.is_prose, others))
@@ -158,7 +158,8 @@ class Matcher:
       return f'{problem} {fields} Give them those names with RENAME_FIELDS.'
     renames: dict[str, str | None] = {}
     taken = set(map(advised.key, record))
-    # Advise renaming each unread field to an optional field that is unused, or else dropping it.
+    # For each column whose data would be ignored, suggest renaming it to the optional field that
+    # its name resembles. If there is none, or that one is taken, suggest dropping the column.
     for key in advised.lost(best, record):
       is_mask = leftovers.is_mask(key) and isinstance(record[best.unread[key]], list)
       role = 'loss_mask' if is_mask else leftovers.suggested_role(key)

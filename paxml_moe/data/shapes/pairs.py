@@ -54,7 +54,8 @@ def documents_in(
   is_for_chat = (
     has_tools or has_chat_template and (shape.is_instruction or leftovers.is_given(system))
   )
-  # A prompt that is only the common prefix of two texts may end mid-sentence, so it stays text.
+  # A preference pair with no prompt field takes the common prefix of its two answers as the prompt.
+  # That may end mid-sentence, so it is not put through the chat template.
   is_implied = shape.kind is Kind.PREFERENCE and not any(
     leftovers.is_given(values.get(role)) for role in ('prompt', 'input')
   )
@@ -114,8 +115,8 @@ def decoded(shape: Shape, values: Mapping[str, Any]) -> Exchange:
 
   def answer(value: Any) -> Side:
     chat = messages.from_string(value, alone=isinstance(prompt, list))
-    # A plain-text prompt may ask for a chat as JSON. So such an answer counts as messages only if
-    # it starts with the assistant's message, or repeats the prompt.
+    # The answer to a plain-text prompt may be JSON that only looks like chat messages. Parse it as
+    # messages only if it starts with an assistant's message, or repeats the prompt.
     is_text = isinstance(prompt, str) and prompt
     is_chat = chat and (not is_text or _is_reply(chat) or _includes(chat, prompt))
     return chat if is_chat else _side(value)
@@ -193,7 +194,7 @@ def _among_chats(prompt: Side, chosen: list[Any], rejected: list[Any]) -> Exchan
           'read theirs, give that field the name None in RENAME_FIELDS.'
         )
       return prompt, [chosen, rejected]
-  # Each answer keeps at least its last message, so a shared reply has a loss in both or neither.
+  # The messages that both chats start with become the prompt, but each keeps its last message.
   most = min(len(first), len(other)) - 1
   length = next((place for place in range(most) if first[place] != other[place]), most)
   _required([message for message in first[:length] if message['role'] != 'system'])

@@ -23,7 +23,7 @@ class Kind(enum.Enum):
   PROMPT = ('prompt',)
 
 
-# A record's optional fields. Each dict maps a role to the field names that can fill it.
+# A record's optional fields. Each dict maps a field's standard name to the names accepted for it.
 _BESIDE_TOKENS = {name: (name,) for name in fields.BESIDE_INPUT_IDS}
 _BESIDE_CHATS = {
   'system': ('system', 'system_prompt'),
@@ -103,7 +103,8 @@ SHAPES = (
 KNOWN_NAMES = frozenset(
   {role for kind in Kind for role in kind.value} | {'conversations', 'instruction', 'output'}
 )
-# Every field name in any record format. Such a field may go unread only if it repeats another.
+# Every field name in any record format. Ignoring a field with one of these names is an error in
+# training, unless its content is also in a field that is read.
 ALL_NAMES = frozenset(
   name for shape in SHAPES for names in (shape.needs.values(), *shape.optional.values())
   for name in names
@@ -113,7 +114,8 @@ ALL_NAMES = frozenset(
 def shapes_for(purpose: Purpose, needs_preferences: bool) -> list[Shape]:
   """The shapes that can serve, in the order in which they are tried."""
   if purpose == 'prompt':
-    # Prompt formats also match records with an answer. Plain text, which may hold one, is last.
+    # Kind.PAIR is omitted, since Kind.PROMPT matches those records too. Kind.TEXT is tried last,
+    # because a record's `text` may include the answer.
     order = [Kind.TOKENS, Kind.CHAT, Kind.PROMPT, Kind.PREFERENCE, Kind.TEXT]
     return [shape for kind in order for shape in SHAPES if shape.kind is kind]
   if needs_preferences:

@@ -18,7 +18,7 @@ from paxml_moe.data.sources import (
   tokenized,
 )
 
-_MAX_LISTED_PARTS = 16  # A longer list of files is evaluated as the shards of one corpus.
+_MAX_LISTED_PARTS = 16  # Up to this many listed files are evaluated separately; more, together.
 _NOT_FILES = re.compile(rf'{synthetic.NAME}|{python_stdlib.NAME}|seqio:.+|hf:(?!//).+')
 
 

@@ -44,7 +44,8 @@ def write(source: base.Source, parser: parsing.Parser, output: str) -> dict[str,
   if folder.is_file() or {file.name for file in folder.children()} - {_TOKENS, _DOCUMENTS}:
     raise errors.UserError(f'{output} is not empty. Name a new folder for the tokenized corpus.')
   try:
-    # An empty file marks the folder as begun, since a bucket lists no file until it is closed.
+    # Write an empty file first, so that an interrupted run can be detected: a cloud bucket does not
+    # list a file that is still being written.
     (folder / _DOCUMENTS).write(b'')
     with (folder / _TOKENS).open('wb') as tokens, (folder / _DOCUMENTS).open('wb') as documents:
       manifest = _write_examples(source, parser, tokens, documents)
