@@ -106,7 +106,7 @@ def _task_of(experiment: BaseExperiment) -> tuple[Any, list[str]]:
   reused: list[Any] = []
   with template_tree.reused.set_to(reused):
     task = experiment.task()
-    # Also look for reused templates in stacks whose stages are written by hand.
+    # Also look for a block template that is reused across a pipeline's explicit `stage_tpls`.
     for tpl in template_tree.walk(task):
       stages = getattr(tpl, 'stage_tpls', ())
       blocks = [block for stage in stages for block in getattr(stage, 'block_tpls', ())]

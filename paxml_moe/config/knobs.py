@@ -65,7 +65,8 @@ def without_effect(experiment: BaseExperiment, overridden: Collection[str]) -> l
     if name not in overridden and origin_of(setter) != COMMAND_LINE:
       if is_built_in(setter) or origin_of(setter) or name in experiment._knobs_read:
         continue
-      if setter is owners[-1]:  # A user's own knob, which only some configs may read.
+      # The user's own class defines this knob, and may read it only under other settings.
+      if setter is owners[-1]:
         if len(re.findall(rf'\b{name}\b', ''.join(map(_source, cls.__mro__)))) > 1:
           continue
         if _annotation_of(cls, name) is None and _source(setter):

@@ -67,8 +67,8 @@ ADDED_FIELDS = {
   'TransformerLm': ('mtp_tpls',),
 }
 
-# Releases 0.1.0 and 0.2.0 let a field with one of these names change on a resume, even in a user's
-# own layer. Such a field may therefore differ from the value that their checkpoints recorded.
+# Releases 0.1.0 and 0.2.0 let any config field that matches this pattern change on a resume, even
+# in a user's own layer. So such a field may differ from the value in their checkpoints.
 FORMER_RUN_SETTINGS = re.compile(
   r'\.(\w+_init|\w*loss_weight|init_std|scan|checkpoint_policy|fprop_dtype|dispatch_tpl)\b'
 )

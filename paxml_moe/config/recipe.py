@@ -110,8 +110,8 @@ def _launch_in(folder: Path) -> saved.File | None:
 
 
 def _experiment(launch: saved.File) -> type[BaseExperiment]:
-  # A fiddler (a function that edits the config) may be defined in the experiment's module. A job
-  # that uses one therefore imports the real class.
+  # A fiddler (a function that edits the config) may be defined in the experiment's module. So a job
+  # that uses one imports its experiment class, instead of rebuilding it from saved knobs.
   has_fiddler = any(isinstance(edit, str) for edit in launch['edits'])
   avoids_import = launch.avoids_importing(str(launch['experiment'].get('object')))
   if avoids_import and not has_fiddler and (equal := stand_in.of_knobs(launch)):
@@ -141,8 +141,8 @@ def _edit(launch: saved.File, edit: Any) -> tuple[str, Any] | str:
     launch.check(edit)
     return edit
   path, value = edit[0], _decode(launch, edit[1], edit[0])
-  # Text that is assigned to a template field is imported as a class. We cannot tell here which
-  # paths are template fields, so any text that looks like an import name needs trust.
+  # A string override of a field that holds a layer config is imported as a class. Field types are
+  # not known here, so any string that looks like an import name needs the job to be trusted.
   parsed = values.parse(value) if isinstance(value, Typed) else None
   if not isinstance(parsed, float | None) and re.search('[.:]', value + repr(parsed)):
     launch.check(value)

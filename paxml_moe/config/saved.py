@@ -29,7 +29,8 @@ FORMAT_VERSION = 1
 # The JSON key that marks code from another user's job. A file that has this key is never signed.
 UNTRUSTED = 'untrusted'
 _FUNCTION_PATH = re.compile(r'(REWARD|TOOLS|task\.rollouts\.reward|.*\.toolbox\.tools)(\[\d+\])?')
-# XLA flags that name a path need trust, like code: XLA runs binaries such as ptxas from there.
+# XLA flags that name a path are loaded only from a trusted job, as they can choose which binaries
+# (such as ptxas) XLA runs.
 _COMPILER_PATH = re.compile(r'xla_\w*(dir|file|path|_to|_from)\b')
 
 
@@ -102,7 +103,8 @@ class File(dict[str, Any]):
 
     with prefixed(f'Cannot rebuild {path} from the saved config:', TypeError, AttributeError):
       match node:
-        # Rewards and tools are imported on first use, so that an export need not trust one.
+        # RL reward functions and tools are imported on first use, so that exporting a job's weights
+        # works without trusting that code.
         case str(name) | {'untrusted': str(name)} if re.search('reward|tools', path.lower()):
           return self._imported_later(name)
         case {'object': str(name)} if _FUNCTION_PATH.fullmatch(path) and self.avoids_importing(

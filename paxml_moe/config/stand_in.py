@@ -21,7 +21,8 @@ def added_to(content: dict[str, Any], experiment: BaseExperiment) -> dict[str, A
   if (launch := getattr(experiment, '_launch', None)) is None:
     return content | {'stand_in': _encode(experiment)}
   kept = {name: launch.get(name) for name in ('experiment', 'stand_in', 'script')}
-  # A saved config runs without the first launch's overrides, which the user's class still needs.
+  # This launch runs from the saved config, without the first launch's overrides. Keep those in
+  # launch.json for later launches that import the user's experiment class.
   if isinstance(experiment, saved.SavedExperiment):
     kept |= {name: launch[name] for name in ('mini', 'knobs', 'absolute_paths', 'directory')}
     kept['edits'] = launch['edits'] + content['edits']

@@ -109,9 +109,9 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
   """
   received: list[int] = []
   several = jax.process_count() > 1
-  # JAX's preemption protocol stops at the highest counter that any process has passed it, plus one.
-  # The counter starts at 1, not at the step number. Otherwise a signal before a resumed run's first
-  # step would set a stopping point that the run is already past.
+  # Each process gives JAX's preemption protocol a counter, and after a signal all stop at the
+  # highest value so far, plus one. We count calls from 1. With step numbers, a signal before a
+  # resumed run's first step would set a stopping point that the run is already past.
   calls = itertools.count(1)
 
   def on_signal(number: int, _: object) -> None:

@@ -185,7 +185,8 @@ class Checkpoint:
     """Reads arrays of an item into the targets' shardings and dtypes, and verifies checksums."""
     with contextlib.suppress(DamagedCheckpointError):
       return self._read_once(item, targets) if targets else {}
-    # Try again, after a faulty read or a missing array index.
+    # The checkpoint looked damaged. Retry once: the read may have been faulty, or the index of the
+    # arrays may be missing, which can be repaired.
     processes.from_leader(lambda: self._add_missing_index(item))
     return self._read_once(item, targets)
 
@@ -223,7 +224,8 @@ class Checkpoint:
       except (MemoryError, jax.errors.JaxRuntimeError):
         raise
       except Exception as error:
-        # If the record is unreadable too, the storage may be unmounted, so do not blame the files.
+        # Report corrupt arrays only if the checkpoint's metadata file can still be read. If not,
+        # the storage may just be unmounted.
         if _means_corruption(error) and self._record_text():
           return one_line(error)
         raise self._unreadable(error) from None
@@ -284,7 +286,8 @@ def _parsed(path: Path, text: str) -> Record:
     raise DamagedCheckpointError(f'its record is {"not valid" if text else "missing"}') from error
   if digest != _digest(fields):
     raise DamagedCheckpointError('its record has been altered')
-  # Releases up to 0.2.0 followed version 2 of the conventions, and did not record it.
+  # Releases up to 0.2.0 did not record `CONVENTIONS`, the version of the defaults and training
+  # behaviour. Theirs was 2.
   fields['settings'].setdefault(CONVENTIONS_PATH, '2')
   return Record(**fields)
 

@@ -165,7 +165,8 @@ class JobFolder:
   def record_changes(self, step: int, old: dict[str, str], new: dict[str, str]) -> None:
     """Logs how the config differs from the checkpoint's, and adds that to the folder's record."""
     old = recipe.with_paths_as_now(self.path, old, new)
-    # Skip knobs that are newer than the checkpoint. If one has an effect, a config path shows it.
+    # Skip knobs (upper-case names) that the checkpoint did not record. If such a knob has an
+    # effect, it is reported as a change in the config field that it sets.
     new = {name: text for name, text in new.items() if name in old or not name.isupper()}
     if not (changes := tree.differences(old, new)):
       return

@@ -103,7 +103,7 @@ def read(checkpoint: Checkpoint, program: Program) -> Weights:
     if not (changed := [name for name in theirs if ours[name] != theirs[name]]):
       held = program.abstract_state.weights
       return {path: as_target(weights[path], held[path]) for path in paths}
-    del weights  # The devices may not have room for this candidate and the next.
+    del weights  # The devices may not have room for two base models at once.
   raise UserError(
     f'{checkpoint.path} holds adapters for other weights than those of {named or "this SEED"}: '
     f'{first_few(changed)} differ. Name the model that the run started from. To put the '

@@ -65,8 +65,8 @@ def check_same_run(
   record, model = checkpoint.record, model_identity(job.config.task.model)
   is_exempt = migrations.FORMER_RUN_SETTINGS.search
   old = {path: text for path, text in record.settings.items() if not is_exempt(path)} | record.model
-  # Compare only the config paths that both sides have. The others are fields of a newer release,
-  # or lie under a class whose change is itself reported.
+  # Compare only the config fields that both the checkpoint and this model have. The others are from
+  # a newer release, or belong to a layer whose change of class is itself reported.
   shared = [path for path in model if path in old]
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
   ours = program.model.stored

@@ -39,7 +39,8 @@ class SavedArrays:
       if self._stored.get(key) == array.shape and self.folding.names(key, array.shape) == layers:
         as_stored[key] = array
         continue
-      # A missing layer gets another layer's values as a placeholder, which the loader overwrites.
+      # A layer that the checkpoint lacks gets another layer's values as a placeholder, which the
+      # weight loader later overwrites.
       present = next(name for name in layers if name in names)
       places[key] = [self._locations[name if name in names else present] for name in layers]
       for source, _ in places[key]:

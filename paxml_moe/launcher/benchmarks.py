@@ -34,7 +34,8 @@ def run(launch: Launch) -> dict[str, Any]:
 
   class CheckedTasks(lm_eval.tasks.TaskManager):
     def load(self, task_list: Any) -> Any:
-      for name in task_list:  # Consent comes first, since loading an unsafe task already runs code.
+      # Check that the user allows unsafe tasks before loading any, as loading already runs code.
+      for name in task_list:
         _check_consent(name, (self.task_index[name].cfg or {}).get('unsafe_code'))
       try:
         loaded = super().load(task_list)

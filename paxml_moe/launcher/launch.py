@@ -100,7 +100,8 @@ class Launch:
         shapes = (getattr(self._experiment, f'{name}_MESH_SHAPE', None) for name in ('ICI', 'DCN'))
         count = max(mini_device_count(*shapes) // (flags.num_hosts or 1), 1)
     devices = runtime.start(count)
-    # Some hosts may have imported the job's class, while others fell back to its saved config.
+    # Hosts that trust the job folder import its experiment class, and the rest use its saved
+    # config. All hosts must make the same choice.
     is_saved = self._has_recipe and issubclass(self.experiment_class, saved.SavedExperiment)
     if self._has_recipe and len(set(processes.gather(is_saved))) > 1:
       raise UserError(

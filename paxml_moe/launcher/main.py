@@ -136,8 +136,8 @@ def _has_joined() -> bool:
 
 def _default_mode(launch: Any) -> str:
   target = launch.job.task.mesh.target
-  # On real accelerators or a cluster, never fall back to compiling: its exit status of 0 would look
-  # like a finished run to a scheduler.
+  # With accelerators or in a cluster, the default mode is always to train. A launch that only
+  # compiled would exit with status 0, which a scheduler would take for a finished run.
   is_meant_to_train = host.has_gpu() or host.has_tpu() or _has_joined()
   if target is None or launch.flags.mini or is_meant_to_train or launch.has_accelerator:
     return 'train'

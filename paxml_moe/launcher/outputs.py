@@ -103,7 +103,7 @@ def _overwritten(
     for file, is_code, _ in (text.partition('.py:') for text in _strings(value)):
       if (place := _place(file + '.py' * bool(is_code), output)) and _is_read_as(output, place):
         yield name
-  # A job needs its own data to resume, whatever data this launch is given.
+  # Also protect the data that each job's saved config names, since the job needs it to resume.
   for folder in map(Path.of, filter(None, [home, *flags.folders])):
     try:
       datasets = saved.File(folder / saved.FILE_NAME)['datasets']
@@ -155,7 +155,7 @@ def _is_part_of(output: Path, data: str) -> bool:
   """Whether the output is among the data that a file, a folder, a glob or a Megatron stem names."""
   if (named := _place(data, like=output)) is None:
     return False
-  # The output may lie in a folder as a symbolic link, or as a link's target.
+  # The output may be a symbolic link, so check both where it points and where the link itself is.
   spellings = (_real(output).key, (_real(output.parent) / output.name).key)
   for place in [named] if named.exists() else [named, *named.glob()]:
     stem = place.key.removesuffix('.bin').removesuffix('.idx')

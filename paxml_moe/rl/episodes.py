@@ -87,7 +87,8 @@ class Player:
     self._data, self._toolbox, self._tokenizer = data, data.toolbox, data.load_tokenizer()
     self._sampler = Sampler(program, self._tokenizer, data.shape, True, copies=data.group_size)
     self._stops = stop_tokens(program.task.decode, self._tokenizer)
-    # Jobs of releases 0.1.0 and 0.2.0 go on giving their rewards the unparsed text.
+    # Whether replies are parsed into content, reasoning and tool calls for the reward functions.
+    # Jobs begun by releases 0.1.0 and 0.2.0 keep the raw text, unless they have tools.
     self._parses = program.task.train.conventions > 2 or self._toolbox is not None
     self._warned = set[tuple[str, str]]()
     if self._toolbox:

@@ -75,7 +75,8 @@ def _begun(awaitable: Awaitable[Any], seconds: float) -> Future[Any]:
   tasks, winners, has_begun = list[Future[Any]](), list[int](), threading.Event()
 
   async def attempt(number: int) -> Any:
-    winners.append(number)  # A blocked loop may yet resume, and only one may run the coroutine.
+    # A blocked event loop may resume after its replacement starts. Only the first runs `awaitable`.
+    winners.append(number)
     has_begun.set()
     return await awaitable if winners[0] == number else None
 

@@ -46,7 +46,8 @@ class Rewards:
     self._rewards: dict[str, _Reward] = {}
     for name, function in functions.imported('REWARD', settings.reward):
       name = f'{name}_{len(self._rewards) + 1}' if name in self._rewards else name
-      # Jobs of releases 0.1.0 and 0.2.0 pass only lists through `**kwargs`, so no `trainer_state`.
+      # In jobs begun by releases 0.1.0 and 0.2.0, a reward function gets `trainer_state` only if it
+      # names that parameter, and not through `**kwargs`.
       self._rewards[name] = _Reward(name, function, _LOGGERS if conventions > 2 else _HELPERS)
     given = settings.reward_weights
     self._weights = np.ones(len(self._rewards)) if given is None else np.array(given, np.float64)

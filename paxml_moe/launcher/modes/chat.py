@@ -27,7 +27,7 @@ def run(launch: Launch) -> dict[str, Any]:
     )
   warn_of_unused_knobs(launch)
   chat, loaded = Chat(launch.program, tokenizer), launch.weights()
-  # One of several processes cannot abandon a reply, since the others would go on with it.
+  # Ctrl-C can stop a reply only in a single process: in a cluster, the others would keep decoding.
   is_forgiving = sys.stdin.isatty() and jax.process_count() == 1
   if is_forgiving:
     with contextlib.suppress(ImportError):

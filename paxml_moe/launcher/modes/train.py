@@ -80,7 +80,7 @@ def _log_summary(launch: Launch, step: int) -> None:
   folder, best = JobFolder(launch.folder.path), dict[str, tuple[float, int]]()
   for row in folder.metrics.read():
     if not row.get('total_weights') or 'reward' in row:
-      row.pop('loss', None)  # A loss with no targets, or in RL, does not measure quality.
+      row.pop('loss', None)  # An RL loss, or one over no target tokens, does not measure quality.
     for name, (_, pick) in _BEST.items():
       if isinstance(value := row.get(name), float):
         found = value, row['step']

@@ -21,7 +21,7 @@ _AHEAD = 2
 
 
 class InputBatch(NamedTuple):
-  batch: Any  # A `Batch` on the devices, or the prompts that one is to be sampled from.
+  batch: Any  # A `Batch` on the devices. In RL, the prompts to sample completions for.
   cursor: Cursor  # This host's data position just after this batch. The reader is further ahead.
   skipped_records: int
   epoch: float

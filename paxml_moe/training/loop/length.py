@@ -94,7 +94,7 @@ def _estimate_steps(begun: phases.Start, limits: ModelLimits, most: int) -> int:
   before = reader.most_epochs
   for steps in itertools.count(1):
     next(reader)
-    # A stream's size is unknown, so its epoch count stays 0 until it has ended once.
+    # A streamed dataset's size is unknown, so its epoch count stays 0 until its first epoch ends.
     progress = reader.most_epochs - before
     is_enough = steps * data.batch_size * data.seq_len >= _MOST_SAMPLE_TOKENS
     if reader.most_epochs >= _DEFAULT_EPOCHS:

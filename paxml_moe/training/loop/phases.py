@@ -40,7 +40,8 @@ def start(
   if saved is None:
     return Start(current, current.identity(limits), None)
   same = data.continuing(cursor)
-  # An earlier launch may have begun a phase at this step, and died before its first checkpoint.
+  # An earlier launch may have changed the data with --new_phase at this step, and died before it
+  # saved a checkpoint.
   begun = [phase for phase in _read(folder) if phase.get('after_step') == saved.step]
   if not (new_phase or begun):
     return Start(same, same.identity(limits), cursor)
@@ -56,7 +57,7 @@ def start(
     return Start(same, identity, cursor)
   _check_vocabulary(saved.data.get('tokenizer', 'none'), identity['tokenizer'])
   if cursor:
-    # If an earlier release misread the records, its position in the data is reset.
+    # If an earlier release parsed this job's data wrongly, every dataset restarts from the top.
     cursor = phases.remapped_cursor(cursor, saved.data, identity, data.batch_size, was_misread)
     cursor |= current.conventions
   return Start(current, identity, cursor, is_new_phase=True)

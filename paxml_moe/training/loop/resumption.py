@@ -85,7 +85,8 @@ class Resumption:
       for stack in _auto_stacks(settings):
         settings[f'{stack}.checkpoint_policy'] = repr(auto.choice.policy_knob)
         settings[f'{stack}.scan'] = repr(auto.choice.scan)
-      # An unchanged policy keeps its saved knobs, which tell whether the user or `auto` chose it.
+      # If the remat policy is the same as before, keep the checkpoint's knobs for it. They tell
+      # whether the user or CHECKPOINT_POLICY=auto chose it.
       if auto.choice == auto.earlier:
         knobs = {_POLICY, 'USE_REPEATED_LAYER'} & saved.keys() & settings.keys()
         settings |= {knob: saved[knob] for knob in knobs}
@@ -108,8 +109,8 @@ class Resumption:
     """
     folder, program, saved, settings = self.folder, self.program, self.saved, self.settings()
     processes.from_leader(folder.confirm_lease)
-    # The saver is made before the rollback. It frees disk space by deleting unfinished checkpoints,
-    # and it reads the checkpoints that the rollback moves away.
+    # Create the `Saver` before a rollback moves checkpoints away, since it reads their retention
+    # settings. It also frees disk space by deleting unfinished checkpoints.
     saver = Saver(folder, program.task.train, lambda: watchdog.watching('a save'), self.step)
     held.enter_context(saver)
     processes.from_leader(self.rollbacks.carry_out)
@@ -176,7 +177,8 @@ def _spike_window(folder: JobFolder, step: int, size: int) -> list[list[float]]:
   window = collections.deque[list[float]](maxlen=size)
   for row in folder.metrics.read():
     loss, norm = row.get('loss'), row.get('grad_norm')
-    # A policy-gradient loss can be exactly 0 while its gradient is not, so its rewards decide.
+    # Skip steps that had no gradient. In RL the loss can be 0 while its gradient is not, so the
+    # test there is whether any prompt's samples had different rewards.
     has_signal = row['uniform_groups'] < 1 if 'uniform_groups' in row else loss != 0
     if row['step'] <= step and loss is not None and norm is not None and has_signal:
       window.append([loss, norm])

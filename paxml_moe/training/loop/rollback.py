@@ -17,7 +17,8 @@ from paxml_moe.jobs.folder import ROLLBACKS, JobFolder
 from paxml_moe.storage import Path, paths
 
 _log = logging.getLogger(__name__)
-# Repeating a --rollback command only resumes the run, even if one of these knobs has changed.
+# Repeating a --rollback command resumes the run without a second rollback, if only knobs that match
+# this pattern have changed.
 _MAY_CHANGE = re.compile(
   'NUM_TRAIN_STEPS|NUM_EPOCHS|SAVE_|EVAL_|ICI_|DCN_|TOPOLOGY|HANG_|WANDB_|XLA_|CHECKPOINT_|OFFLOAD'
 )

@@ -29,7 +29,9 @@ from paxml_moe.utils import activity
 
 _log = logging.getLogger(__name__)
 _PATIENCE = 3  # How many steps with no learning signal cause a warning.
-_HELD_OUT_STREAMS = 2**31  # Evaluation's first random stream. Training's streams count from 0.
+# Each sampled completion has an index that picks its random numbers. Evaluation's indices start
+# here, far from training's, which start at 0.
+_HELD_OUT_STREAMS = 2**31
 _SHOWN = 4  # The most completions of a step that are saved in the job folder.
 
 
@@ -82,11 +84,11 @@ class RolloutMaker:
     """Samples and scores the prompts in `inputs`, and returns `inputs` with the resulting batch."""
     data = self._data
     if self._settings.steps > 1 and not self.weights_after(step - 1):
-      self._cycle_weights = {}  # Frees the old snapshot before the new one is allocated.
+      self._cycle_weights = {}  # Frees the old copy of the weights before the new one is made.
       self._cycle_weights = {path: jax.numpy.copy(weights[path]) for path in self._changing.weights}
     first_index, self._steps_taken = (step - 1) * data.shape[0], step - 1
     episodes, scores = self._scored(weights | self._cycle_weights, inputs.batch, first_index)
-    self._steps_taken = step  # Rewards in an evaluation after this step count the step as taken.
+    self._steps_taken = step  # Reward functions see this as `global_step` in the next evaluation.
     rewards = np.reshape(scores.columns['reward'], (-1, data.group_size))
     advantages = advantages_of(rewards, self._settings.scales_advantages).ravel()
     is_varied = np.fmax.reduce(rewards, 1) > np.fmin.reduce(rewards, 1)

@@ -40,7 +40,8 @@ class Trained(NamedTuple):
   loss: float | None
   eval_loss: float | None
   weights: Weights
-  differences: Sequence[str] = ()  # The settings that differ from those of a finished run.
+  # If the job had already finished: how this launch's settings differ from those it trained with.
+  differences: Sequence[str] = ()
 
 
 def train(
@@ -175,8 +176,8 @@ class _Loop:
       return False
     elapsed = processes.from_leader(lambda: time.monotonic() - self._saved_at)
     if jax.process_count() > 1:
-      # Broadcasting the time stalls the devices, so it is not done at every step. The next check
-      # comes after half the remaining time, or once the elapsed time has doubled if that is sooner.
+      # Broadcasting process 0's clock stalls the devices, so it is not done at every step. Check
+      # again halfway to the next save, or when the time since the last save has doubled if sooner.
       share = min((seconds - elapsed) / (2 * elapsed), 1)
       self._next_clock_check = step + int((step - self._saved_step) * share)
     return elapsed >= seconds

@@ -20,8 +20,9 @@ from paxml_moe.utils.daemon_pool import DaemonPool
 
 _log = logging.getLogger(__name__)
 _SLOWDOWN_FACTOR = 10
-# The first 3 waits of each kind, such as for a step, get 6 times the timeout, since their usual
-# length is not yet known. The host dispatches two steps ahead, so it first blocks on the third.
+# The watchdog times each kind of wait (a train step, a save...). The first 3 of a kind get 6 times
+# the hang timeout, since their usual length is not yet known. It is 3 because the host dispatches
+# two steps ahead, and so first blocks on the third.
 _WARMUP_WAITS, _WARMUP_FACTOR = 3, 6
 _COMPILING = '/jax/core/compile/'
 _REPORT_TIMEOUT_SECONDS = 10
@@ -88,7 +89,7 @@ class Watchdog(contextlib.ExitStack):
         watch.seconds += tick
         limit = max(least, _SLOWDOWN_FACTOR * self._longest[watch.kind])
         if self._counts[watch.kind] < _WARMUP_WAITS:
-          # An early wait may include another host's compilation, so allow for one.
+          # At first, this process may be waiting for another host to compile, so allow extra time.
           limit = max(limit, _WARMUP_FACTOR * least + self._longest_compile)
         if watch.seconds > limit:
           self._end_process(watch)

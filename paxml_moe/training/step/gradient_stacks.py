@@ -72,8 +72,8 @@ def _evaluate(
     own = {index: places[var] for index, var in enumerate(eqn.outvars) if var in places}
     if first in stacking:
       stacked = _completed(stacks[first], inputs) if first in stacks else _bind(eqn, inputs)[0]
-      # Without the barrier, XLA fuses the stacking into the optimizer's update, which then takes
-      # twice as long.
+      # Without the barrier, XLA fuses the stacking of the layers' gradients into the optimizer's
+      # update, which then takes twice as long.
       outputs = [jax.lax.optimization_barrier(stacked)]
     elif eqn.primitive.name in _VIEWS and inputs[0] is None:
       outputs = [None]

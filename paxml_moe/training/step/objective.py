@@ -159,8 +159,8 @@ def gradients(
   )
   steps, rows = task.train.accumulation_steps, (batch, ctx)
   is_pipelined = model.blueprint.pipeline.stages > 1  # A pipeline loops over microbatches itself.
-  # A weight that is cast, say to bfloat16, has its gradient in that dtype. With no accumulation the
-  # gradient stays so until the optimizer's update, which saves memory.
+  # A weight that is cast for the forward pass, say to bfloat16, has its gradient in that dtype.
+  # Without gradient accumulation, it keeps that dtype until the optimizer's update, to save memory.
   cast = {path: spec.cast for path, spec in paths.items() if spec.cast is not None}
   cast = cast if steps == 1 and not is_pipelined else {}
   normalizer = _normalizer(task, batch)
