@@ -17,8 +17,8 @@ class Runs(NamedTuple):
   """The contiguous range of rows that each device sends to each. Arrays are [sender, receiver]."""
 
   sizes: Array
-  sources: Array  # Where a run of rows starts in the sender's buffer.
-  targets: Array  # Where that run starts in the receiver's buffer.
+  sources: Array  # The offset of the sent rows in the sender's buffer.
+  targets: Array  # The offset at which they land in the receiver's buffer.
 
   @classmethod
   def of(cls, plan: SortPlan) -> 'Runs':

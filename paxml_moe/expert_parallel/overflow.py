@@ -16,10 +16,11 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels.expert_mlp.params import Routing
 from paxml_moe.sharding.axes import split_by
 
-# The named scope of the extra passes. HLO analysis skips it, since most steps make no such pass.
+# The named scope of the extra passes that run the tokens that overflowed the experts' buffer. HLO
+# analysis skips this scope, since most steps have no overflow.
 SCOPE = 'moe_overflow'
 
-# Maps the ids [n, K] and (tokens, routing weights, experts) to the output of one pass.
+# Runs the experts once, given expert ids [n, K] and a tuple (tokens, routing weights, experts).
 Pass = Callable[[Array, Any], Array]
 
 
@@ -27,7 +28,7 @@ class Served(NamedTuple):
   """The experts' output, with statistics that cover all devices."""
 
   y: Array
-  dropped: Array | int = 0  # The number of (token, expert) pairs that were left out.
+  dropped: Array | int = 0  # The number of (token, expert) pairs dropped on overflow.
   extra_passes: Array | int = 0
 
 

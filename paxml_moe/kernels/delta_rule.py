@@ -181,7 +181,8 @@ def _process_all_chunks(state: jax.Array, chunks: Any) -> tuple[jax.Array, jax.A
   query, key = (_for_each_value_head(x, value.shape[-3]) for x in (query, key))
   decay, from_start = _decays(log_decay, dtype)
 
-  # A chunk's corrections are affine in its initial state: `own - erasers @ state`.
+  # The values that a chunk's tokens write to the state are affine in the state at the chunk's
+  # start: `corrections = own - erasers @ state`. Neither `own` nor `erasers` needs that state.
   targets = beta[..., None] * jnp.concatenate([value, from_start * key], axis=-1)
   solved = _solve(beta[..., None] * decay * matmul(key, key.mT), targets, dtype)
   own, erasers = jnp.split(solved, [value.shape[-1]], axis=-1)
@@ -236,7 +237,8 @@ def _invert(lower: jax.Array, dtype: jnp.dtype) -> jax.Array:
   threads that fight XLA's for the cores.
   """
   size = lower.shape[-1]
-  # The highest set bit of i ^ j is the level at which i and j first lie in the same block.
+  # If the highest set bit of i ^ j is bit k, the smallest diagonal block that holds entry (i, j)
+  # has size 2^(k + 1).
   differing_bits = jnp.arange(size)[:, None] ^ jnp.arange(size)
   enough = _EXACT if dtype == jnp.float32 else jax.lax.Precision.HIGH
   matmul = functools.partial(precision.precise_matmul, dtype=dtype, precision=enough)

@@ -37,7 +37,7 @@ def project(
   """
   quantizer = op_spec.select(DenseSpec(dtype)).code if dtype else None
   exact = exact_in is not None
-  # For one token in each sequence, splitting the operands would take longer than the matmul.
+  # In decoding, splitting float32 operands into sums of bfloat16 arrays costs more than the matmul.
   in_bfloat16_parts = exact and precision.is_bfloat16_on_gpu(exact_in) and x.shape[1] > 1
   if exact and not in_bfloat16_parts:
     x = x.astype(jnp.float32)
@@ -78,7 +78,8 @@ def project(
 
   if quantizer or in_bfloat16_parts or any(fsdp_split):
     # The gradient goes to the sharded weight, and not to its gathered copy. The copy stays
-    # differentiable, so that second derivatives are right. Quantized gradients are not linear.
+    # differentiable, so that second derivatives are right. Quantized backward matmuls are not
+    # linear in the cotangent, so they support only reverse mode.
     define = derivatives.with_reverse_gradients if quantizer else derivatives.with_gradients
     return define(result, input_gradient, weight_gradient)(x, weight.value, gathered)
   if backend.is_one_cpu() and both == source[2:] + target[2:]:

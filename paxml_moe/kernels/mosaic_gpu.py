@@ -85,8 +85,8 @@ def attention_gradients(
 ) -> tuple[Array, Array, Array]:
   """The gradients of the query, key and value in `inputs`. `outputs` are `attention`'s."""
   (query, key, value), (mixed, statistics) = inputs, outputs
-  # The two backward kernels make seven matmuls in all. They skip masked tiles only if the mask is
-  # causal with no explicit end.
+  # For the FLOP count: tokamax's two backward kernels make seven matmuls in all. They skip the
+  # masked half of the query-key pairs only under a plain causal mask (`keys.end` is None).
   pairs = _pairs(query, key) // (2 if keys.end is None else 1)
   with _calling(device_kind, pairs * (4 * key.shape[-1] + 3 * value.shape[-1])):
     op = _attention_op()

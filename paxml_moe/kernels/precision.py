@@ -89,7 +89,8 @@ def einsum_by_parts(subscripts: str, left: Array, right: Array, precision: Any =
   """
   terms = []
   for rank, part in enumerate(_parts(left, 3)):
-    # Skip the pairs of parts whose product is below float32's precision.
+    # Each bfloat16 term of an operand is about 2^-8 of the one before. Skip the products of terms
+    # that are too small to affect a float32 result.
     others = _parts(right, 3)[: 3 - rank]
     products = jnp.einsum(
       subscripts,

@@ -53,7 +53,7 @@ def segment_sum(values: jax.Array, ids: jax.Array, num_segments: int) -> jax.Arr
   blocks = ids.reshape(-1, block)
   rows = _take(values, order.reshape(blocks.shape))
 
-  # The rows are now sorted by id. Give each the sum of the rows of its block that have its id.
+  # `rows` is sorted by id and cut into blocks. Within a block, each row gets the sum for its id.
   is_same = blocks[:, :, None] == blocks[:, None, :]
   sums = _masked_sums(is_same, rows, values.dtype)
   # A block's first id may continue from earlier blocks, so add their sums for that id.

@@ -32,13 +32,14 @@ _log = logging.getLogger(__name__)
 # The largest relative L2 error allowed: (over a result, in its worst row). One rounding to bfloat16
 # gives 0.002, and fp8 has only two or three bits of mantissa.
 _TOLERANCES = {'float32': (1e-5, 1e-4), 'bfloat16': (0.02, 0.1), '8 bits': (0.12, 0.5)}
-# The seeds of three calls. New inputs expose reads of stale memory, and repeated inputs a race.
+# A kernel is verified on three calls, with inputs from these seeds. Changing the inputs exposes
+# reads of stale memory, and repeating them exposes races.
 _SEEDS = (0, 1, 0)
 _HANG_SECONDS = 60.0  # The limit for one compiled call, which should take milliseconds.
-# Prefixes of the packages whose upgrade invalidates a cached pass. 'jax' covers its plugins.
+# Upgrading a package whose name has one of these prefixes invalidates cached verification results.
 _LIBRARIES = ('jax', 'libtpu', 'tokamax')
 
-# What `--mode=selfcheck` runs. Each suite yields its cases with their names.
+# The kernel checks that `--mode=selfcheck` runs. Each function yields (name, test case) pairs.
 suites: list[Callable[[], Iterator[tuple[str, Case]]]] = []
 
 

@@ -58,7 +58,7 @@ class Readout:
   # Multi-token prediction's readouts, for the tokens after the next.
   further: tuple['Readout', ...] = ()
   temperatures: jax.Array | None = None  # [B, T, 1]
-  # Set by `sum_over_vocabulary`: ids of this size or more are left out of the softmax.
+  # Set by `sum_over_vocabulary`: the softmax covers only the token ids below this.
   _size: int | None = struct.field(pytree_node=False, default=None)
 
   def at_temperatures(self, temperatures: jax.Array) -> 'Readout':
@@ -111,7 +111,7 @@ class Readout:
       raise UserError(f'The models have vocabularies of different sizes: {sizes}.')
     if size is not None:
       check_range('The vocabulary that the models share', size, at_least=1, at_most=sizes[0])
-      rows = self.table.shape[0]  # With equal sizes, a device holds the same ids of every table.
+      rows = self.table.shape[0]  # Tables of equal size shard the token ids identically.
       readouts = [
         dataclasses.replace(readout, table=_with_rows(readout.table, rows), _size=size)
         for readout in readouts
@@ -220,7 +220,7 @@ def _scan_slices(step: Callable[..., Any], carry: Any, tables: Any, max_rows: in
     return carry, jax.tree.map(lambda leaf: leaf[None], output)
   size = max(max_rows // LANES, 1) * LANES
   count = -(-num_rows // size)
-  # Shrink the slices as far as their count allows, to minimize the last one's padding.
+  # Use the smallest aligned slices that still cover the vocabulary in `count` steps, to pad least.
   size = -(-num_rows // (count * LANES)) * LANES
 
   def cut(table: jax.Array) -> jax.Array:

@@ -21,8 +21,8 @@ from paxml_moe.kernels import precision
 from paxml_moe.kernels.attention.ring import Inputs, Kernel, Softmax
 from paxml_moe.kernels.attention.selection import MASKED
 
-# Loops of fixed length are split into this many spans of query blocks, each compiled separately.
-# With four, they visit about a quarter more tiles than are live.
+# With `fixed_loops`, the query blocks are split into this many ranges, each compiled with its own
+# trip count over key blocks. Four ranges compute about a quarter more tiles than the mask needs.
 _SPANS = 4
 
 
@@ -32,10 +32,11 @@ class _Grid(struct.PyTreeNode):
   query_groups: Array  # [B, T]
   key_groups: Array  # [B, S]
   first_query: Array | int
-  height: int = struct.field(pytree_node=False)  # The queries of a tile.
-  width: int = struct.field(pytree_node=False)  # The keys of a tile.
+  height: int = struct.field(pytree_node=False)  # The number of queries in a tile.
+  width: int = struct.field(pytree_node=False)  # The number of keys in a tile.
   window: int | None = struct.field(pytree_node=False)
-  # For loops of fixed length: the most keys that can precede the first query. Otherwise None.
+  # An upper bound on `first_query`, from which the loops over key blocks get static trip counts.
+  # None makes their trip counts dynamic.
   lead: int | None = struct.field(pytree_node=False)
 
 
@@ -98,7 +99,7 @@ class BlockedAttention(Kernel):
     length, (_, key_length, key_heads, _) = query.shape[1], keys.key.shape
     height, width = min(self.block_size, length), min(self.block_size, key_length)
     lead = first if isinstance(first, int) else key_length - length
-    # With a single tile of keys, a fixed loop wastes nothing.
+    # If all the keys fit in one block, a static trip count over key blocks wastes no work.
     is_fixed = self.fixed_loops or key_length == width
     padded_groups = pad_length(groups, height), pad_length(keys.groups, width, -1)
     grid = _Grid(*padded_groups, first, height, width, window, lead if is_fixed else None)
@@ -189,7 +190,8 @@ def _over_rows(step: Callable[..., Any], carry: Any, grid: _Grid) -> Any:
 
   if grid.lead is None:
     return jax.lax.fori_loop(0, rows, functools.partial(run_row, None), carry)
-  # Every row of a span visits as many tiles as its last row needs. Spans with equal counts merge.
+  # Split the query blocks into `_SPANS` ranges. Within a range, each query block visits as many key
+  # blocks as the last one needs. Ranges with the same trip count share one loop.
   ends = sorted({-(-rows * span // _SPANS) for span in range(1, _SPANS + 1)})
   counts = {min(_most_columns(end - 1, grid), columns): end for end in ends}
   for count, (start, end) in zip(counts, itertools.pairwise([0, *counts.values()]), strict=True):

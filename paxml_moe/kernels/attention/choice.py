@@ -14,7 +14,8 @@ TOKAMAX = "tokamax's flash attention"
 OUR_BACKWARD = f'{TOKAMAX} with our backward pass'
 
 _SMALL_BLOCK, _FALLBACK_BLOCK = 128, 512
-_TRIAL_LENGTH = 1024  # The queries in a check: enough to span several tiles of every kernel.
+# The query length at which a kernel is verified: enough to span several tiles of any kernel.
+_TRIAL_LENGTH = 1024
 _implementation = functools.partial(Implementation, 'attention')
 
 
@@ -73,8 +74,8 @@ class AttentionSpec(OpSpec):
     )
     if (impl := self.implementation(target)).name != OUR_BACKWARD:
       return problem.case([impl.code])
-    # The kernel chooses its head split from the batch and length, which a spec lacks, so check
-    # every possible split.
+    # The backward kernel splits a key head's query heads over a number of thread blocks that
+    # depends on the batch size and key length. Neither is known here, so verify every such number.
     splits = hopper_backward.possible_head_splits(self.heads_per_key)
     return problem.case([dataclasses.replace(impl.code, head_splits=count) for count in splits])
 

@@ -90,8 +90,8 @@ def _with_start(inputs: Inputs) -> tuple[_QKV, Array]:
   start = first_keys(key_groups, window)
   if inputs.causal:
     return (query, key, value), start[:, first:]
-  # The keys all precede the queries, so a query sees only the last key's document, and only if the
-  # query is in that document too.
+  # In ring attention, these keys all precede the queries. So a query sees only the keys of the last
+  # key's document, and only if the query is in that document too.
   has_ended = jax.lax.cummax((groups != key_groups[:, -1:]).astype(jnp.int32), axis=1)
   return (query, key, value), jnp.where(has_ended, key.shape[1], start[:, -1:])
 

@@ -11,9 +11,9 @@ from paxml_moe.kernels import mosaic_gpu
 from paxml_moe.kernels.attention.ring import Softmax
 from paxml_moe.kernels.backend import Backend
 
-_TILE = 128  # The kernels' lengths must be multiples of this.
-# Under a causal mask the first keys have twice the mean work, so balancing the load takes two
-# thread blocks for each SM. An H100 has 132 SMs.
+_TILE = 128  # The kernels need query and key lengths that are multiples of this.
+# The dk/dv kernel aims for this many thread blocks: about two for each of an H100's 132 SMs. It
+# takes two to balance the load, since under a causal mask the first keys have twice the mean work.
 _ENOUGH_BLOCKS = 256
 
 

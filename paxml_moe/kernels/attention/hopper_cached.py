@@ -32,7 +32,7 @@ class _Scratch(NamedTuple):
   value: Ref
   result: Ref
   arrived: Ref  # A barrier for the copy of the query.
-  loaded: Ref  # For each stage, a barrier for its two copies.
+  loaded: Ref  # For each pipeline stage, a barrier for the copies of its keys and values.
 
 
 @jax.jit(static_argnames='value_channels')  # Identical layers share one lowering.
@@ -42,7 +42,8 @@ def attend(
   """As `cached.in_blocks`, in bfloat16. 64 must divide S, H and both value channels."""
   batch, key_heads, group, width = query.shape
   value_width = value_channels[1] - value_channels[0]
-  # Wider values would not fit the registers, so several thread blocks share their channels.
+  # A thread block's registers hold at most 256 output channels, so wider values are split by
+  # channel over several thread blocks.
   columns = next(count for count in (256, 192, 128, 64) if value_width % count == 0)
   rows = max(count for count in (*range(1, _ROWS - _TILE + 1), _ROWS) if group % count == 0)
   block = 64 if width + columns <= 512 else 32
@@ -100,7 +101,7 @@ def attend(
     plgpu.copy_smem_to_gmem(smem.result.at[pl.ds(lax.rem(first_row, _TILE), rows)], destination)
     plgpu.wait_smem_to_gmem(0)
 
-  swizzle = 2 * block  # The slots of a block are the contracted axis of the second wgmma.
+  swizzle = 2 * block  # In bytes: the wgmma with the values contracts over `block` bfloat16s.
   scratch = _Scratch(
     query=hopper.operand_buffer(_ROWS, width, swizzle=swizzle),
     key=hopper.operand_buffer(_STAGES, block, width, swizzle=swizzle),

@@ -133,8 +133,8 @@ def key_value_gradients(
   batch, key_length, key_heads, value_width = inputs.value.shape
   group, shape = heads // (key_heads * splits), (_ROWS, block)
   tile = _ROWS if separate_dk_dv else 2 * _ROWS
-  # The warpgroup that has only the values' gradient reads no values. To save shared memory, it
-  # sends its result out through its copy of the keys, if that has the right shape.
+  # With `separate_dk_dv`, the warpgroup that computes dv reads no values. If keys and values are
+  # equally wide, it stages dv in its key buffer, which saves a value buffer in shared memory.
   value_buffers = 1 if separate_dk_dv and width == value_width else 2
 
   def body(

@@ -101,7 +101,8 @@ def with_window(keys: KeyValues, window: int) -> KeyValues:
   length, count = keys.groups.shape[1], sharding.num_shards('length')
   unit = math.gcd(length, _TILE)
   wanted = min(-(-(window - 1) // unit) * unit, (count - 1) * length)
-  # A device with no sender receives zeros, which the shift by 1 turns into the group -1.
+  # Send the segment ids plus 1, so that the zeros that a device receives when it has no sender
+  # decode to -1, which no query attends to.
   shards = [keys := keys._replace(groups=keys.groups + 1)]
   for distance, held in enumerate(range(0, wanted, length), 1):
     tail = jax.tree.map(lambda x, size=wanted - held: x[:, -size:], keys)

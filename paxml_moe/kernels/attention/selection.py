@@ -12,7 +12,8 @@ from paxml_moe.kernels import precision
 
 MASKED = -1e30
 
-# The cutoff of the top k: the lowest score kept, and how early a key tied at that score must come.
+# A top-k cutoff: (the lowest score kept, a tie-breaker). A key with exactly that score is kept only
+# if its distance from the last key is at least the tie-breaker.
 _Threshold = tuple[jax.Array, jax.Array]
 
 

@@ -67,7 +67,7 @@ class _Queries(NamedTuple):
   query: jax.Array
   segment_ids: jax.Array
   positions: jax.Array
-  selector: Index | None  # The index without its `key`, which is in the last `Keys`.
+  selector: Index | None  # An `Index` whose `key` has moved to `Keys.index_key`.
 
 
 def sparse_attend(
@@ -143,7 +143,8 @@ def _in_blocks(queries: _Queries, sets: list[Keys], sinks: jax.Array | None, blo
     return jax.tree.map(lambda x: precision.widened(x[:, :count]), keys)
 
   def run_span(start: int, stop: int) -> Any:
-    # All devices run one program, so keep the keys that the last context shard needs.
+    # Drop the keys that come after these query blocks. Under context parallelism all devices run
+    # one program, so cut where the device with the end of the sequence would.
     live = [before(full_length - length + stop * block, keys) for keys in sets]
     step = jax.checkpoint(lambda queries: attend(queries, live), prevent_cse=False)
     return jax.lax.map(step, jax.tree.map(lambda x: x[start:stop], blocks))

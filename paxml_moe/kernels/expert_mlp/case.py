@@ -30,7 +30,7 @@ MAX_TOKENS, _MIN_TOKENS, _TILE_COLUMNS = 24_000, 1500, 256
 # Large arrays repeat a pool of this many random numbers: a prime, so that no two rows are equal.
 _POOL = 1_000_003
 _EXPERTS, _TOP_K = 4, 2
-_IDS = (-1, 0, 0, 0, 2, 3, 3)  # Ids to sample: uneven loads, an idle expert, and unrouted slots.
+_IDS = (-1, 0, 0, 0, 2, 3, 3)  # Expert ids to sample: uneven loads, expert 1 idle, -1 for none.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,7 +64,7 @@ def sort_slots(
   """
   tiles = capacity // tile + (groups if min_tiles else min(groups, capacity))
   rows = jnp.arange(tiles * tile)
-  # The sort key packs an id and an index into 31 bits.
+  # The int32 sort key packs a group id with a position in the chunk, which limits the chunk's size.
   chunk = min(chunk, ids.size, 2**31 // (groups + 1))
   sorted_slots, counts = _sort_chunks(ids.T.reshape(-1), groups, chunk)
 
@@ -73,7 +73,8 @@ def sort_slots(
   first_tile = jnp.cumsum(group_tiles) - group_tiles
   tile_group = jnp.sum(jnp.arange(tiles)[:, None] >= first_tile[1:], axis=1)
 
-  # A group's rows are its run in the first chunk, then its run in the second, and so on.
+  # Each chunk of ids was sorted separately, so it has one contiguous run for each expert or device.
+  # The buffer holds that expert's or device's runs one after another, in chunk order.
   run_rows = first_tile[:, None] * tile + jnp.cumsum(counts, axis=1) - counts
   run_starts = jnp.cumsum(counts, axis=0) - counts + chunk * jnp.arange(counts.shape[1])
   first, length, start = jnp.stack([run_rows, counts, run_starts])[:, tile_group, :, None]

@@ -77,8 +77,8 @@ class TokamaxKernels(Kernels):
 
     def total(column: tuple[Array, ...]) -> Array:
       matrices = [by_rows(weight).mT if transposed else by_rows(weight) for weight in column]
-      # Concatenate the blocks along the contraction, so that one kernel sums their products, if
-      # that copy moves fewer bytes than a separate [R, D] output for each block.
+      # To sum xs[i] @ matrices[i], concatenate the operands along the contracted axis and run one
+      # kernel, if that copy moves fewer bytes than a separate [R, D] output for each product.
       if sum(part.size for part in (*xs, *column)) < (len(xs) - 1) * len(xs[0]) * row_shape[0]:
         return product(jnp.concatenate(xs, axis=1), jnp.concatenate(matrices, axis=1))
       return functools.reduce(jnp.add, map(product, xs, matrices))

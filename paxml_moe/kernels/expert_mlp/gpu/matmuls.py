@@ -23,8 +23,8 @@ from paxml_moe.kernels.expert_mlp.gpu.pipeline import COLUMNS, DEPTH, ROWS, SUBT
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.hopper import Ref
 
-# A term is rows [R, I], followed by the matrices [G, I, O] that multiply them. The products of all
-# terms are summed in the accumulators, as further steps along the contraction.
+# One term of a sum of grouped matmuls: an input [R, I], then the expert weights [G, I, O] that
+# multiply it. A kernel sums the terms in its accumulators, as further steps along the contraction.
 Term = tuple[Array, ...]
 
 

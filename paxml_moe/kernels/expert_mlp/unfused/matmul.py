@@ -55,7 +55,7 @@ def _weight_gradients(
   quantizer.check_terms(plan.tile)
 
   def split(rows: Array, width: int) -> tuple[Array, Array]:
-    # Unused tiles are uninitialized, and must not affect the scales.
+    # Rows with no token may be uninitialized, and must not affect the quantization scales.
     rows = jnp.where(layout.per_row(plan.has_token, rows), rows, 0)
     scales = quantizer.scales(jnp.abs(rows).max(0, keepdims=True))
     return quantizer.operand(rows, scales), layout.flatten(scales, width)

@@ -16,7 +16,8 @@ from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
 
 Ref = Any
 
-_COMBINE_SLOTS = 256  # About how many slots one step of `combine` handles.
+# About how many (token, expert) pairs one grid step of `combine` handles.
+_COMBINE_SLOTS = 256
 _VMEM_MARGIN = 4 << 20
 
 
@@ -89,8 +90,8 @@ def combine(rows: Array, plan: SortPlan) -> Array:
   tokens = min(1 << max(_COMBINE_SLOTS // top_k, 1).bit_length() - 1, num_tokens)
   steps, slots = pl.cdiv(num_tokens, tokens), tokens * top_k
 
-  # Under expert parallelism most slots belong to other devices. Each grid step's table lists its
-  # local slots first, encoded as row * tokens + token, so that the kernel can stop after them.
+  # Under expert parallelism most (token, expert) pairs belong to other devices. `table` lists each
+  # grid step's local pairs first, as row * tokens + token, so the kernel can stop after them.
   missing = ((0, 0), (0, steps * tokens - num_tokens))
   row_of_slot = jnp.pad(plan.row_of_slot, missing, constant_values=num_rows)
   row_of_slot = row_of_slot.reshape(top_k, steps, tokens).swapaxes(0, 1).reshape(steps, slots)

@@ -21,7 +21,8 @@ from paxml_moe.kernels.expert_mlp.params import Tokens
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, sort_slots, take
 from paxml_moe.kernels.quantization import Quantizer, result_dtype, sum_dtype
 
-Blocks = list[list[Array]]  # A block matrix, by row and column. Each block has all G groups.
+# Expert weights as a block matrix: entry [i][j] maps input i to output j, for all G experts.
+Blocks = list[list[Array]]
 
 _MAX_GATHERED_ENTRIES = 2**26  # The most weight elements that one batched matmul gathers.
 
@@ -41,12 +42,12 @@ class Kernels:
   quantizer: Quantizer | None = dataclasses.field(default=None, kw_only=True)
 
   min_group_tiles: ClassVar[int] = 0  # 1 if even an expert with no tokens needs a tile.
-  takes_3d: ClassVar[bool] = False  # Whether rows may be in the 3D layout.
+  takes_3d: ClassVar[bool] = False  # Whether token buffers may be [R, D / 128, 128].
   needs_3d: ClassVar[bool] = False
-  sorted_at_once: ClassVar[int] = 2**31  # The longest single sort when planning a buffer.
+  sorted_at_once: ClassVar[int] = 2**31  # The most expert ids that `plan` sorts at once.
   runs_one_at_a_time: ClassVar[bool] = False  # Whether the device never overlaps two kernels.
-  # A CPU's loops multiply in float32, and stop at the last tile in use. An accelerator would sync
-  # with the host at each iteration of such a dynamic loop, so it multiplies unused tiles too.
+  # If set, the loops over tiles of tokens multiply in float32 and stop at the last tile in use. An
+  # accelerator would sync with the host at each step of such a dynamic loop, so it runs all tiles.
   for_cpu: ClassVar[bool] = False
 
   def tile_for(self, mean_rows: float) -> int:
@@ -133,7 +134,7 @@ class Kernels:
     """Folds `step(tiles, carry)` over batches of tiles, for rows like x and weights of `shape`."""
     tiles, dtype = len(plan.tile_group), self._operand_dtype(x)
     iterations = -(-tiles // self._tiles_at_once(shape))
-    # All batches are the same size, so the last may overlap the one before it.
+    # Each iteration takes the same number of tiles, so the last may overlap the one before it.
     count = -(-tiles // iterations)
 
     def body(index: Array, carry: Any) -> Any:
