@@ -111,7 +111,7 @@ class Decode:
   def __post_init__(self) -> None:
     check_range('MAX_DECODE_STEPS', self.max_steps, at_least=1, at_most=2**20)
     check_range('TEMPERATURE', self.temperature, at_least=0)
-    if self.temperature:  # Logits divided by much less would overflow float32.
+    if self.temperature:  # Dividing logits by a temperature far below 1e-20 overflows float32.
       check_range('A TEMPERATURE that is not 0', self.temperature, at_least=1e-20)
     check_range('TOP_K', self.top_k, at_least=1)
     check_range('TOP_P', self.top_p, above=0, at_most=1)

@@ -41,8 +41,8 @@ def is_run_setting(config: fdl.Buildable, name: str) -> bool:
     if _IN_IDENTITY in field.metadata:
       return not field.metadata[_IN_IDENTITY]
     if holder.__module__.startswith(('flax.', 'praxis.')):
-      # Users cannot mark the fields of Flax and Praxis layers, so their initializers and compute
-      # dtype count as run settings by name.
+      # Flax and Praxis fields cannot be declared with `run_setting`, so recognize by name the ones
+      # that may change on a resume: initializers and the compute dtype.
       return name.endswith('_init') or name == 'fprop_dtype'
   return False
 

@@ -115,7 +115,8 @@ class LayerCore(nn.Module):
       raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
     in_stack: InStack | None = self.get_variable(IN_STACK, name)
     if self._options().reads_cache and backend.is_one_cpu():
-      # Decoding unstacks the layers, so present this weight as a stack of one.
+      # In decoding each layer has its own array, so add a layer axis of size 1. Indexing that axis
+      # avoids a copy that XLA would make on a CPU.
       in_stack = InStack(value[None], jnp.int32(0))
     if declared.role != 'trained':
       value, in_stack = jax.lax.stop_gradient((value, in_stack))
@@ -329,8 +330,8 @@ def with_microbatch_key(keys: Mapping[str, jax.Array], ctx: Context) -> dict[str
   """Adds this microbatch's `RANDOM` key, derived from the `STEP_RANDOM` key if there is one."""
   if STEP_RANDOM not in keys:
     return dict(keys)
-  # The first token's index in the global batch identifies the microbatch and the replica.
-  # There is no index if a layer runs its children in evaluation mode.
+  # Each microbatch and data-parallel replica starts at a different token of the global batch, so
+  # that token's index makes its key unique. A child layer run in evaluation mode has no index.
   first_token = 0 if ctx.token_index is None else ctx.token_index.min()
   return {**keys, RANDOM: jax.random.fold_in(keys[STEP_RANDOM], first_token)}
 

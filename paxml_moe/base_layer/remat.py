@@ -154,6 +154,6 @@ def named_bytes(jaxpr: Any, only_recomputed: bool = False) -> dict[str, int]:
   return sizes
 
 
-@functools.lru_cache(maxsize=2**16)  # The parallelism planner makes millions of matches.
+@functools.lru_cache(maxsize=2**16)  # The parallelism planner calls this millions of times.
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
   return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -19,8 +19,8 @@ ROUTES = 'routes'
 FORCED_ROUTES = 'forced_routes'
 CACHE = 'cache'
 GRADIENT_SINKS = 'gradient_sinks'  # Arrays that receive gradients instead of the weights.
-PART_SUMS = 'part_sums'  # The sums of each pooled auxiliary loss over the current microbatch.
-BATCH_SUMS = 'batch_sums'  # The sums of each pooled auxiliary loss over the global batch.
+PART_SUMS = 'part_sums'  # This microbatch's sums for aux losses that use batch-wide means.
+BATCH_SUMS = 'batch_sums'  # The same sums as `PART_SUMS`, but over the global batch.
 LAYER_OUTPUTS = 'layer_outputs'
 COLLECTIONS = (
   *(PARAMS, FORCED_ROUTES, GRADIENT_SINKS, BATCH_SUMS),

@@ -63,7 +63,7 @@ class Collective:
     return transfer.bytes_between_nodes
 
 
-# An instruction that is not control flow, how often it runs in a step, and whether in a loop.
+# (An HLO instruction other than control flow, its executions per step, whether it is in a loop).
 Scheduled = tuple[Instruction, int, bool]
 
 

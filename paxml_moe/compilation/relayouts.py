@@ -34,7 +34,7 @@ def of_tokens(hlo_text: str) -> Relayouts:
   They are found by following the data between the collectives and the expert kernels. Reshaping a
   device's own tokens before the dispatch does not count.
   """
-  # Each copy's bytes, keyed by the kernels or collectives that its tokens come from and go to.
+  # The bytes of each layout copy, keyed by the (producer, consumer) ops that it lies between.
   copies: dict[tuple[str, str], dict[Instruction, int]] = collections.defaultdict(dict)
   for consumer, calls, _ in hlo.schedule(hlo_text):
     if (target := _role(consumer)) in _TOKEN_SOURCES:
@@ -42,8 +42,8 @@ def of_tokens(hlo_text: str) -> Relayouts:
         if (source := _role(producer)) in _TOKEN_SOURCES[target]:
           steps = (step for step in path if _contains(step, _RELAYOUTS))
           copies[source, target] |= {step: calls * step.largest_bytes for step in steps}
-  # Only the ring dispatch all-gathers tokens. With any other, a reduction after `combine_rows`
-  # belongs to tensor parallelism, and is not part of the dispatch.
+  # Only the `ring` MoE dispatch all-gathers tokens. Without that all-gather, a reduce-scatter or
+  # all-reduce of the experts' output is due to tensor parallelism, so its copies are not counted.
   ignored = () if ('all-gather', 'gather_rows') in copies else ('reduce-scatter', 'all-reduce')
   written = collections.ChainMap(*(copies[hop] for hop in copies if hop[1] not in ignored))
   return Relayouts(len(written), sum(written.values()))

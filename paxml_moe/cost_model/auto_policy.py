@@ -36,9 +36,11 @@ MAX_UNROLLED_LAYERS, MAX_UNROLLED_LAYERS_ON_A_MESH = 48, 32
 COMPILED_FILL = 0.95
 # The fraction of memory that a revised remat policy leaves free, to avoid a narrow miss.
 _MARGIN = 0.02
-# A policy that saves more activations is compiled only if it avoids this fraction of the FLOPs.
+# A remat policy that saves more activations is worth another compilation only if it cuts the
+# recomputed share of the FLOPs by this much.
 _WORTH_A_COMPILATION = 0.02
-# How many proposals may fail to fit before `auto` stops unrolling, and before it takes full remat.
+# How many compiled steps may exceed device memory before CHECKPOINT_POLICY=auto stops unrolling the
+# layers, and before it falls back to full remat.
 _UNROLLED_TRIES, _TRIES = 2, 3
 # Memory is estimated for a batch with these optional fields, so that every --mode picks one policy.
 _BATCH_FIELDS = frozenset(Batch._field_defaults) - {'forced_routed_experts'}

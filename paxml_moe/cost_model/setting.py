@@ -118,8 +118,8 @@ class Setting:
     strategy, work, chip = self.strategy, self.strategy.workload, self.strategy.chip
     forward = work.blueprint.flops_per_row
     passes = 3 + self._recomputed / forward
-    # With context parallelism and no ring, every shard takes as long as the last, which attends to
-    # the full sequence.
+    # Under context parallelism without ring attention, all devices wait for the one that holds the
+    # end of the sequence, whose queries attend to every key.
     if not work.has_ring:
       attention = sum(
         flops for names, _, flops, *_ in work.activations if ATTENTION_CONTEXT in names
@@ -226,8 +226,8 @@ class Setting:
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
     if strategy.dispatch in ('ring', 'ring_3d'):
       rows += 2 * strategy.sizes['expert'] * work.token_bytes
-    # The experts' weights and their gradient make two copies. Chunking tokens adds an accumulator.
-    # Chunking experts adds two: the previous chunk's gradient and the next chunk's weights.
+    # Copies of the experts' weights: the weights and their gradient, plus an accumulator with token
+    # chunking, plus the previous chunk's gradient and the next one's weights with expert chunking.
     copies = 2 + (self._token_chunks > 1) + 2 * (self._expert_chunks > 1)
     weights = copies * block.expert_bytes / self._expert_chunks
     chunks = -(-tokens // (self.chunk_tokens or tokens))

@@ -87,7 +87,8 @@ class Workload:
     self.input_bytes_per_row = inputs = needed.pop(remat.LAYER_INPUTS, 0)
     self.carried_bytes = inputs / (self.seq_len * max(self.num_layers, 1))
     self.activations = _activations(program.blueprint, needed, self.seq_len)
-    # Subtracting a batch of 1 from a batch of 2 cancels the saved weights, and leaves one sequence.
+    # Bytes saved for the backward pass per sequence: those at batch size 2 minus those at batch
+    # size 1, so that the weights cancel out.
     self.other_bytes_per_row = others = {True: trace(remat.NOTHING, 2)[1] - saved - inputs}
     if blueprint.auto or not (blueprint.remat or remat.Remat()).recomputes:
       others[False] = trace(remat.EVERYTHING, 2)[1] - trace(remat.EVERYTHING, 1)[1] - inputs
@@ -165,7 +166,7 @@ def _activations(
       names = (name, *ends[name]) if len(ends[name]) == 1 else (name,)
       return Activation(names, size, flops(ends[name]), is_dense_product=len(names) > 1)
     specs = matrices[name]
-    # The experts' buffer is traced with padding for the CPU, so its size is computed instead.
+    # The traced size of an expert activation includes CPU-only padding, so use the weights' shapes.
     if is_of_experts := 'experts' in specs[0].axes:
       sizes = (
         output_width(spec) * itemsize_in_use(spec) * len(spec.layers or ()) for spec in specs

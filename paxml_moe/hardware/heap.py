@@ -26,7 +26,7 @@ def reuse_freed_memory() -> None:
     _libc = ctypes.CDLL(None)
     _libc.malloc.restype = _libc.sbrk.restype = ctypes.c_size_t
     _libc.mallopt(_M_ARENA_MAX, 1)
-    # glibc before 2.35 refuses an mmap threshold above 32 MiB, so set that one first.
+    # glibc before 2.35 refuses an mmap threshold above 32 MiB, so set 32 MiB first as a fallback.
     for threshold in (32 << 20, _LARGE_BYTES):
       _libc.mallopt(_M_MMAP_THRESHOLD, threshold)
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # `free` never returns heap pages to the system.

@@ -41,9 +41,9 @@ _EXACT_SETTINGS = {
   'drop_overflow': False,
 }
 _SMALL = 0.1  # For the checks, 1D weights within ± this are replaced by random ones with this std.
-_LEAK_TOLERANCE = 1e-3  # Relative to the mean norm of the hidden states.
-# Relative to the standard deviation of the log-probabilities. It is wide enough for a layer that
-# always computes in bfloat16.
+_LEAK_TOLERANCE = 1e-3  # The causality check's tolerance, relative to the mean hidden-state norm.
+# How far log-probabilities from decoding may differ from a full forward pass's, as RMS error over
+# their standard deviation. It is wide enough for a layer that always computes in bfloat16.
 _DECODING_TOLERANCE = 1e-2
 _MOST_FLIPPED_ROUTES = 0.05  # The fraction of routing choices that rounding may change.
 
@@ -166,7 +166,8 @@ def _score(program: Program, weights: Weights, rows: Tokens, is_real: np.ndarray
   if rows.routes is None:
     scores = score()
   else:
-    # ROUTE_LIVE lets the router choose, so this call shares a compilation with the one below.
+    # Routes filled with ROUTE_LIVE leave the choice of experts to the router. Passing them, and not
+    # None, lets this call share a compilation with the call that forces routes.
     scores = score(np.full_like(rows.routes, ROUTE_LIVE))
     assert scores.routed_experts is not None
     is_flipped = (np.sort(scores.routed_experts) != np.sort(rows.routes)).any(-1)

@@ -215,7 +215,8 @@ class Decoder:
   def _needs_copy(self, path: str, spec: WeightSpec) -> bool:
     if not self.settings.use_cache or 'vocab' in spec.axes[:1]:
       return False  # An embedding casts only the rows that it looks up.
-    # An accelerator has no memory to spare for a second copy of a frozen model's large weights.
+    # Splitting a stacked weight into per-layer arrays copies it. To save accelerator memory, only
+    # small weights are split there, unless a cast or the pipeline forces a copy anyway.
     is_small = math.prod(spec.shape) < _LARGE_WEIGHT
     unstacks = self.model.blueprint.layers_of(path) is not None and not backend.is_one_cpu()
     unstacks &= is_small or backend.current().name == 'cpu'

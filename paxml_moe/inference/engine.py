@@ -22,15 +22,15 @@ from paxml_moe.program import Program
 from paxml_moe.training.step.state import bytes_per_device
 
 _log = logging.getLogger(__name__)
-# While sequences wait, the device loop returns to the host once this share of its slots is free.
+# The jitted decoding loop returns to admit waiting prompts once this fraction of its batch is free.
 _FREE_SHARE = 1 / 16
-# A prefill batch has prompts for this share of the decoding slots, or more prompts to reach this
-# many tokens, since a prefill reads all the weights however few tokens it has.
+# One prefill call takes enough prompts to fill this fraction of the decoding batch, or more to
+# reach this many tokens, since a prefill reads all the weights however few tokens it has.
 _PREFILL_SHARE, _PREFILL_TOKENS = 1 / 4, 1024
 _NARROW_WIDTHS = (16, 64, 256)  # Prompts are padded to one of these, or to a larger power of 2.
 # XLA would merge matmuls that share an input, by concatenating their weights in every step.
 _GPU_LOOP_FLAGS = {'xla_gpu_dot_merger_threshold_mb': 0}
-_GPU_SLOT_UNIT = 64  # The GPU's attention kernel needs a cache whose size this divides.
+_GPU_SLOT_UNIT = 64  # The GPU's attention kernel needs the KV cache length to be a multiple of it.
 
 
 class Request(NamedTuple):

@@ -152,7 +152,8 @@ class HarnessModel(TemplateLM):
       reply = self._tokenizer.parse_reply(sample.new_ids, prompts[sample.index].input_ids)
       if sample.is_done or any(end in reply['content'] for end in ends):
         sample.is_done = True
-        # Unless parsing found some structure, keep the text as it is: code needs its indentation.
+        # Use the chat parser's `content` only if it split something off, such as a tool call.
+        # Otherwise keep the raw text, because generated code needs its leading whitespace.
         whole = self._tokenizer.reply_text(sample.new_ids).strip()
         if reply.keys() != {'role', 'content'} or reply['content'].strip() not in ('', whole):
           text = reply['content']

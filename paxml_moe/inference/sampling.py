@@ -23,7 +23,7 @@ Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]] | Exampl
 Prompts = Prompt | Sequence[Prompt]
 
 _SHORT_PROMPT = 128  # Prompts of up to this many tokens are not grouped by length.
-_HALVINGS = 2  # With several samples per prompt, how many times a batch may halve as they finish.
+_HALVINGS = 2  # How often the decoding batch may halve as samples finish, with several per prompt.
 _PADDED_BYTES = 264  # The padded vocabulary size of a model for the `bytes` tokenizer.
 
 
@@ -57,7 +57,7 @@ class Sampler:
     self._program, self._settings = program, settings or program.task.decode
     if not program.task.causal:
       self._settings = dataclasses.replace(self._settings, use_cache=False)
-    # Built-in layers are covered by the regression sweep.
+    # Only custom layers need their decoding checked here: the regression sweep tests built-in ones.
     self._needs_check = program.task.causal and bool(checks.custom_layers(program))
     self._shape, self._copies = shape, copies
     self._tokenizer, size = tokenizer, program.blueprint.vocab_size
@@ -111,7 +111,8 @@ class Sampler:
       own = {index: requests[index] for index in group.tolist()}
       samples = sum(len(request.streams) for request in own.values())
       slots = prompts * self._copies or min(samples, rows_that_fit(self._program, width + steps))
-      # Each halving compiles again. That pays off in RL, which samples groups at every step.
+      # Halving the decoding batch as samples finish costs a compilation for each new size. That
+      # pays off in RL, which draws several samples per prompt at every training step.
       halvings = _HALVINGS if self._copies > 1 else 0
       yield from self.engine.run(weights, own, slots, width + steps, halvings)
 

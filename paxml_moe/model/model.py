@@ -87,7 +87,7 @@ class Model:
         microbatches use `key` itself.
     """
     if any(spec.implementation(backend.current()).is_tuned for spec in self.blueprint.op_specs):
-      # Refuses higher derivatives outside the layer scan, before Pallas raises its obscure error.
+      # Make a second derivative raise a clear error here, before Pallas raises an obscure one.
       derivatives.first_order_only('tuned kernels (see PLAIN_KERNELS)', None, weights)
     specs = self.blueprint.weights.items()
     held = {path: weights[path] for path, spec in specs if spec.is_low_precision}

@@ -22,7 +22,7 @@ from paxml_moe.utils.scopes import Scoped
 Kinds = tuple[int, ...]
 """An id for each layer. Layers with the same template have the same id."""
 
-IDLE = -1  # In place of a layer's index, for a block that runs none.
+IDLE = -1  # The layer index of a block that a pipeline stage runs only to discard its result.
 
 current = Scoped(Pipeline())
 """The pipeline that stacks run in while a model is traced. The default has a single stage."""
@@ -120,8 +120,8 @@ def fold(kinds: Sequence[int], first: int = 0) -> list[Fold]:
   """Groups layers, numbered from `first`, into scans with the fewest blocks to compile."""
 
   def cost(plan: list[Fold]) -> tuple[int, int, int]:
-    # Checkpoints store one array for each block of a fold, so changing how ties between plans are
-    # broken would change the checkpoint format.
+    # Checkpoints stack the weights of the layers that share a scan, so changing this ranking, even
+    # its tie-breaks, would change the checkpoint format.
     return sum(part.period for part in plan), len(plan), -plan[0].period * plan[0].times
 
   # best[start] is the cheapest list of folds that covers the layers from `start` to the last.
@@ -145,7 +145,7 @@ def _cut(kinds: Kinds, count: int) -> list[range]:
   layers, most = range(len(kinds)), max(len(kinds) // count, 1)
 
   def cuts(size: int) -> Iterator[list[range]]:
-    # Late starts are tried first, since a model's irregular layers are usually its first ones.
+    # Prefer leaving the first layers out of the pipeline: they are the likeliest to be irregular.
     for first in range(max(len(kinds) - count * size, 0), -1, -1):
       yield [layers[start : start + size] for start in range(first, first + count * size, size)]
 

@@ -59,7 +59,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     job.program(num_devices)  # Building the program may raise an error that names the bad size.
     raise UserError(f'No mesh of {num_devices} devices suits {job.name}.')
 
-  # Clear MOE_CHUNK_EXPERTS for tracing: it may not divide the first mesh's experts per device.
+  # Trace without MOE_CHUNK_EXPERTS: it may not divide the experts per device of the traced mesh.
   free = {} if 'MOE_CHUNK_EXPERTS' in fixed else {'MOE_CHUNK_EXPERTS': None}
   first = job.with_knobs(_mesh_knobs(*splits[0], own) | free)
   program = first.program(num_devices)

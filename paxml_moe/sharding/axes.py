@@ -17,7 +17,7 @@ PIPELINE = 'pipeline'
 MESH_AXES = ('data', PIPELINE, 'fsdp', 'expert', 'context', 'tensor')
 
 TABLE: Mapping[str, tuple[str, ...]] = {
-  'batch': ('data', PIPELINE, 'fsdp', 'expert'),  # Stages split the batch in unpipelined layers.
+  'batch': ('data', PIPELINE, 'fsdp', 'expert'),  # Unpipelined layers are data-parallel.
   'length': ('context',),
   'embed': (),
   'heads': ('tensor',),

@@ -209,7 +209,7 @@ class Checks:
 
   @property
   def _batch_fields(self) -> frozenset[str]:
-    # The batch's fields come from the mini version, as the real dataset may not be on this host.
+    # Read the batch's field names from the scaled-down experiment: the real dataset may be absent.
     plain = self._subject.plain
     return plain.job.train_input.batch_fields(plain.program.limits)
 
@@ -229,7 +229,7 @@ class Checks:
   ) -> Scores:
     plain = self._subject.plain
     if routes is None and (shape := plain.program.blueprint.limits.routes):
-      # ROUTE_LIVE lets the router choose, so one compilation serves forced and free routing.
+      # ROUTE_LIVE lets the router pick experts, so calls with and without `routes` compile once.
       routes = np.full((*ids.shape, len(shape.moe_layers), shape.top_k), ROUTE_LIVE, np.int32)
     return self._scorer(plain.put(self._subject.first_weights), ids, segments, routes)
 

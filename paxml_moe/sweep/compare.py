@@ -13,8 +13,8 @@ GRADIENT_TOLERANCE = 1e-4
 LOGPROB_TOLERANCE = 1e-4
 MOVEMENT_TOLERANCE = 0.02  # How far two runs' total changes to the weights may differ, relatively.
 ROUNDED_LOSS_TOLERANCE, ROUNDED_NORM_TOLERANCE = 1e-2, 0.2
-# Rounding shifts the loss by a similar amount under any objective, even if the loss is near zero.
-# So the shift is divided by at least the cross-entropy of an untrained mini model.
+# About the cross-entropy of an untrained mini model. Differences between two runs' losses are
+# divided by at least this, because rounding error does not shrink when a loss is near zero.
 _NEXT_TOKEN_LOSS = 6.0
 # A gradient that should be zero, such as that of a key's bias, is only rounding noise. So a
 # weight's error is divided by at least this fraction of the global gradient norm.
@@ -144,7 +144,7 @@ def connected(trial: Trial) -> str:
   """Checks that every trainable weight gets a nonzero gradient, in every layer."""
   cut_off = []
   for path in trial.gradients[0]:
-    # A gradient in any step will do: a weight that feeds a zero-initialized one has none at first.
+    # Accept a gradient in any step: weights upstream of a zero-initialized one get none in step 1.
     reached = trial.layers_with(path, np.any([step[path] for step in trial.gradients], 0))
     cut_off += [name for name in trial.variant.unpiped.layer_names(path) if name not in reached]
   if cut_off:

@@ -17,11 +17,11 @@ from paxml_moe.sweep.features.declaration import FEATURES, in_order
 _MAX_AXES = 3  # The most mesh axes in one run: each has size 2, and there are eight devices.
 # The time to build and run a model, in units of the time to compile a step with no features.
 _FIXED_COST = 1.0
-# A family needs no run for the default objective, because the `losses` check already trains it.
+# The default objective needs no planned run, because the `losses` check already trains with it.
 _BASELINE = 'next_token'
 _FORCED_ROUTES, _SORTED = 'replay', 'ring'
-# Features that weaken a low-precision comparison: they leave some weights without a gradient, or
-# add routers whose routes cannot be forced.
+# Features that make comparing a low-precision run with its reference less sensitive: they leave
+# some weights without a gradient, or add routers whose choice of experts cannot be forced.
 _WEAKENING = frozenset(['lora', 'frozen', 'mtp'])
 EXACT_BITS = 32
 
@@ -59,7 +59,8 @@ def cover(families: Sequence[Family]) -> list[PlannedRun]:
     for pair in sorted(pairs, key=lambda pair: sum(map(_difficulty, pair)), reverse=True):
       if bits(pair) == level and pair not in design.pairs:
         design.place(pair, families)
-    # Cover again: a pair may have put a `_WEAKENING` feature in a family's only low-precision run.
+    # Placing pairs may have added a `_WEAKENING` feature to a model family's only low-precision
+    # run. Such a run does not count as a test of the low-precision features, so cover them again.
     design.cover_own_features(families, level)
   return [PlannedRun(name, in_order(run)) for name, runs in design.runs.items() for run in runs]
 

@@ -45,7 +45,7 @@ def _reads_every_knob(name: str, subject: Subject) -> bool:
 def _job_with(name: str, subject: Subject) -> Job | None:
   try:
     return subject.with_knobs(FEATURES[name].other_result).job(REFERENCE)
-  except Exception:  # An experiment that cannot take the feature fails in the runs that have it.
+  except Exception:  # The error is reported later, by the training runs that use this feature.
     return None
 
 

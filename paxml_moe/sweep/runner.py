@@ -29,7 +29,7 @@ from paxml_moe.sweep.results import CheckResult, explain, summary
 from paxml_moe.sweep.subject import Subject
 
 _log = logging.getLogger(__name__)
-_SIMULATED_DEVICES = 32  # A mini mesh can have five axes of size 2.
+_SIMULATED_DEVICES = 32  # A scaled-down experiment's mesh can have five axes of size 2.
 _TASKS_PER_WORKER = 12  # Workers are replaced regularly, because JAX never frees all compiled code.
 
 

@@ -88,7 +88,7 @@ class RunChecks:
     subject, _ = self._reference_with(design.reference_of(names))
     on, off = settings(names), settings([other for other in names if other != name])
     own = {knob: value for knob, value in on.items() if value != off.get(knob)}
-    # Each entry of `partial` lacks one of the feature's knobs, or one item of a knob's list.
+    # Build variants of the feature's settings that each omit one knob, or one item of a list knob.
     partial = []
     for knob, value in own.items():
       partial.append(off | {other: own[other] for other in own if other != knob})

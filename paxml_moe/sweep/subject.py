@@ -73,8 +73,8 @@ class Subject:
     ici, dcn = ({**self.knobs, **ours}.get(f'{name}_MESH_SHAPE') for name in ('ICI', 'DCN'))
     count = MeshLayout(ici or {}, dcn).fixed_size or mini_device_count(ici, dcn)
     experiment = configure(self.experiment, self._knobs | ours, True, lambda: count)
-    # The knobs are not passed as overrides, since an override that goes unread is an error, and a
-    # variant may read fewer knobs. `full_size` checks the user's overrides.
+    # Knob values go to `configure` and not into `Overrides`, which rejects a knob that is never
+    # read: some settings leave others unread. `full_size` validates the user's own overrides.
     return Job(experiment, Overrides(edits=self.overrides.edits))
 
   def variant(
