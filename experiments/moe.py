@@ -35,12 +35,15 @@ class MoeTransformer(DenseTransformer):
 
   # How tokens reach their experts' devices. Every dispatch gives the same result.
   MOE_DISPATCH: Literal['dense', 'ring', 'ring_3d', 'all_to_all'] = 'ring'
-  MOE_TOKEN_DTYPE: Literal['float8_e4m3fn'] | None = None  # Quantizes a ring's token all-gather.
-  MOE_GRADIENT_QUANTIZATION: str | None = None  # fp8 for ring gradients: rowwise or fixed,<bound>.
+  # Quantizes the tokens that the 'ring' and 'ring_3d' dispatches all-gather.
+  MOE_TOKEN_DTYPE: Literal['float8_e4m3fn'] | None = None
+  # Rounds the gradient of an MoE layer's output to fp8, with 'rowwise' or 'fixed,<bound>' scaling.
+  MOE_GRADIENT_QUANTIZATION: str | None = None
   MOE_BUFFER_FACTOR: Amount | None = None  # Each device's capacity factor for tokens. None is 2.
-  MOE_DROP_OVERFLOW: bool = False  # Drops tokens over capacity, instead of running more passes.
+  MOE_DROP_OVERFLOW: bool = False  # Drops tokens over a device's capacity. False processes them.
   MOE_CHUNK_TOKENS: Size | None = None  # Dispatches a device's tokens in chunks of at most this.
-  MOE_CHUNK_EXPERTS: Size | None = None  # How many of a device's experts are gathered at once.
+  # A device all-gathers and runs this many experts at a time.
+  MOE_CHUNK_EXPERTS: Size | None = None
 
   @property
   def EXPERT_DIMS(self) -> Size:

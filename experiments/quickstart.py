@@ -14,7 +14,7 @@ class Quickstart(Llama4):
   NUM_HEADS = 4
   NUM_KV_HEADS = 2
   DIMS_PER_HEAD = 32
-  VOCAB_SIZE = 264  # The 259 ids of `bytes`, rounded up so that a tensor axis divides them.
+  VOCAB_SIZE = 264  # The byte tokenizer's 259 ids, rounded up for tensor parallelism.
   ROPE_THETA = 1000.0
   ATTENTION_CHUNK_SIZE = 64
   QK_NORM = True

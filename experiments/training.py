@@ -69,7 +69,8 @@ class LanguageModelExperiment(BaseExperiment):
   MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # The dtype of optimizer moments.
   SECOND_MOMENT_DTYPE: Literal['float32', 'bfloat16'] | None = None  # None is MOMENT_DTYPE.
   FROZEN_WEIGHTS: list[str] | str = []  # Globs over the names of weights that do not change.
-  SKIP_SPIKES: bool | Amount = False  # Skips spikes of this many standard deviations. True is 6.
+  # Skips updates whose loss or gradient norm spikes by this many standard deviations. True is 6.
+  SKIP_SPIKES: bool | Amount = False
   Z_LOSS_WEIGHT: Amount = 0.0  # The weight of the z-loss, the logits' squared log-sum-exp.
   QK_CLIP: Amount | None = None  # Shrinks attention heads whose largest logit is above this.
 
@@ -99,7 +100,8 @@ class LanguageModelExperiment(BaseExperiment):
   ADD_BOS: AddBos = None  # Whether each text starts with BOS. None follows tokenizer.json.
   PARSE_SPECIAL_TOKENS: bool = False  # Encodes special tokens spelt in text as those tokens.
   CHAT_DATE: str | None = None  # The YYYY-MM-DD for chat templates. None is the run's first day.
-  ROUTE_LAYERS: Literal['all', 'moe'] | None = None  # Which layers flat routed_experts cover.
+  # Whether a rollout's flattened `routed_experts` field covers all layers or only the MoE layers.
+  ROUTE_LAYERS: Literal['all', 'moe'] | None = None
   MAX_RECORD_BYTES: Annotated[int, 1, 2**40] = 64 << 20  # A larger data record is refused.
   SKIP_BROKEN_RECORDS: bool = False  # Counts unreadable records and goes on, instead of stopping.
 
@@ -109,7 +111,7 @@ class LanguageModelExperiment(BaseExperiment):
   TOP_P: Amount | None = None  # Nucleus sampling: keeps the likeliest tokens up to this mass.
   STOP_TOKENS: list[int] | None = None  # Ids that end a sample. None is the end of a text or turn.
   SAMPLE_PROMPT: str | None = None  # Training ends by printing a continuation of this text.
-  DECODE_CACHE: bool = True  # False recomputes the sequence for each token, for uncached layers.
+  DECODE_CACHE: bool = True  # False decodes with no KV cache, for layers that lack one.
   CAUSAL: bool = True  # False allows layers that see later tokens or other documents.
 
   @property
@@ -323,7 +325,7 @@ class LanguageModelExperiment(BaseExperiment):
       'MAX_SEQ_LEN': 32,
       'LONG_EXAMPLES': self.LONG_EXAMPLES or 'split',  # No real chat fits --mini's 32 tokens.
       'GLOBAL_BATCH_SIZE': None,
-      # --mini has the same global batch on up to 32 devices, and it splits into microbatches.
+      # --mini keeps its global batch at 32 sequences, for any device count that divides 32.
       'PERCORE_BATCH_SIZE': property(lambda self: max(_MINI_ROWS // self.num_devices(), 1)),
       'GRADIENT_ACCUMULATION_STEPS': min(self.GRADIENT_ACCUMULATION_STEPS, 2),
       'ICI_MESH_SHAPE': _mini_mesh(self.ICI_MESH_SHAPE, fill=True),

@@ -36,7 +36,8 @@ class DenseTransformer(LanguageModelExperiment):
 
   attention_kinds: tuple[str, ...] = ('full', 'sliding')  # The valid ATTENTION_PATTERN entries.
 
-  NUM_LAYERS: Annotated[int, 1, MAX_LAYERS] = 4  # Transformer blocks. May end inside a pattern.
+  # The number of transformer blocks. It need not be a multiple of the length of ATTENTION_PATTERN.
+  NUM_LAYERS: Annotated[int, 1, MAX_LAYERS] = 4
   MODEL_DIMS: Size = 512  # The width of the residual stream.
   HIDDEN_DIMS: Size = 2048  # The width of a dense MLP.
   NUM_HEADS: Size = 8  # The number of attention query heads.

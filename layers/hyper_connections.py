@@ -87,7 +87,7 @@ class Sinkhorn(Layer):
     matrix = jax.nn.softmax(logits, axis=1) + self.epsilon
     matrix /= matrix.sum(0) + self.epsilon
 
-    # The loop carries only the row and column divisors: 2k values per token, instead of k².
+    # Sinkhorn's loop carries only the k x k matrix's row and column divisors: 2k values, not k².
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def iterate(_: int, divisors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
       rows, columns = divisors

@@ -44,8 +44,8 @@ from paxml_moe.utils.scopes import Scoped
 
 MAX_LAYERS = 2048
 
-# The random keys of the running `Stack`. All its scans share them, so that a layer's noise does not
-# depend on which scan it is in.
+# The PRNG keys of the `Stack` that is being traced. All its scans share them, so that a layer's
+# random numbers do not depend on how the layers are grouped into scans.
 _stack_keys = Scoped[Keys]({})
 _Block = Callable[[Any, prefetch.Weights, Any], tuple[Any, Any]]
 
@@ -86,8 +86,9 @@ class Repeat(Layer):
     def as_function(name: str, runner: BlockRunner) -> _Block:
       weights = variables_at(self, name).get(PARAMS, {})
       in_place = backend.is_one_cpu() and not (initializing or ctx.reads_cache)
-      # On one CPU, blocks can read their weights from the stacked arrays (see `InStack`). The
-      # scan's gradient needs those arrays distinct from its inputs, hence a copy, which XLA drops.
+      # On one CPU, a block can read its weights in place, from the arrays that stack all layers'
+      # (see `InStack`). To be differentiated, the scan must close over other arrays than those it
+      # scans over, hence a copy, which XLA removes.
       stacks = jax.tree.map(jnp.copy, weights if in_place else None)
 
       @jax.named_scope(name)
@@ -99,8 +100,9 @@ class Repeat(Layer):
           given[IN_STACK] = jax.tree.map(lambda stack: InStack(stack, iteration), stacks)
         return runner(x, variables | given, layer, *rest)
 
-      # Remat's optimization barrier on its inputs stops XLA from reusing the forward pass. On a GPU
-      # it also forces a copy of the layer's weights. Inside a scan, only x needs the barrier.
+      # `prevent_cse` puts an optimization barrier on a rematerialized block's inputs, so that XLA
+      # really recomputes the block. On a GPU the barrier also forces a copy of the block's weights.
+      # Inside a scan, only the activations x need it.
       if repeats_on_gpu and (scan or initializing):
         return runner.rematted(run_block, prevent_cse=(True, False, False))
       if repeats_on_gpu and not prefetches:
@@ -119,7 +121,8 @@ class Repeat(Layer):
       return x, outputs
 
     if prefetches:
-      # Only the first block is prefetched. XLA overlaps the later blocks' all-gathers by itself.
+      # Only the weights of each loop iteration's first block are all-gathered in advance. XLA
+      # overlaps the other blocks' all-gathers with computation by itself.
       describe = as_function(
         names[0], dataclasses.replace(runners[0], mutable=[*runners[0].mutable, FACTS])
       )
@@ -240,7 +243,7 @@ def _kinds_of(blocks: Sequence[Template]) -> placement.Kinds:
 def _are_alike(a: Template, b: Template) -> bool:
   try:
     return a is b or a == b
-  except ValueError:  # Templates that hold arrays count as unequal, which costs only compile time.
+  except ValueError:  # `==` raises if a template holds arrays. Its layers then share no scan.
     return False
 
 

@@ -35,7 +35,7 @@ class TransformerLm(Layer):
   reduce_tpl: Template | None = None
   fprop_dtype: str = run_setting(default='bfloat16')
   _: dataclasses.KW_ONLY
-  mtp_tpls: Sequence[Template] = ()  # A `PredictionLayer` for each depth.
+  mtp_tpls: Sequence[Template] = ()  # Multi-token prediction: a layer for each extra token.
 
   @nn.compact
   def __call__(self, ctx: Context) -> Readout:

@@ -27,7 +27,7 @@ class LanguageModelTask(BaseTask):
     return -logprobs, {}
 
 
-# The original methods, saved at import so that `is_cross_entropy` also detects monkeypatching.
+# LanguageModelTask's loss methods, saved at import so `is_cross_entropy` detects monkeypatching.
 _OWN_LOSSES = {
   name: getattr(LanguageModelTask, name)
   for name in ('token_losses', 'target_losses', 'extra_losses')

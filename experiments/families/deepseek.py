@@ -39,7 +39,7 @@ class DeepSeekV2(GroupedRouting):
   BALANCE_LOSS_WEIGHT = 0.001
   ADD_BOS: bool | Literal['config'] | None = 'config'
 
-  QUERY_RANK: Size | None = None  # The rank of MLA's query latent. None projects without one.
+  QUERY_RANK: Size | None = None  # The rank of MLA's query latent. None uses a full-rank matrix.
   KV_RANK: Size = 512  # The rank of MLA's latent, which keys and values share.
   UNROTATED_DIMS: Count = 128  # Channels of a query or key head that RoPE leaves alone.
   ROTATED_DIMS: Size = 64  # Channels of a query or key head that RoPE rotates.

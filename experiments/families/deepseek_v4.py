@@ -63,7 +63,7 @@ class DeepSeekV4(IndexedTransformer, MoeTransformer):
   ROUTE_SCALE: Amount = 1.5  # Multiplies the weights of a token's routed experts.
   ROUTER_BIAS_UPDATE_RATE: Amount = 0.001  # The balancing bias's step size. 0 freezes the bias.
   ACTIVATION_LIMIT: Amount | None = 10.0  # Clips the gate and up projections of every expert.
-  MHC_EPSILON: Amount = 1e-6  # The floor of mHC's stream weights, and of Sinkhorn's sums.
+  MHC_EPSILON: Amount = 1e-6  # Keeps mHC's input weights and Sinkhorn's divisors above zero.
   MHC_SINKHORN_ITERATIONS: Size = 20  # Rounds that normalize mHC's stream-mixing matrix.
 
   def attention_kind(self, layer: int) -> str:

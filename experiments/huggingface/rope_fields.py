@@ -82,7 +82,8 @@ def other_spellings(fields: Mapping[str, Any], source: Mapping[str, Any]) -> dic
     values = derived | {name: theirs.get(name) for name in _MULTIMODAL}
     sections = theirs.get('mrope_section')
     if sections and 2 * sum(sections) != int(fields.get('head_dim', 0) * share):
-      values = derived  # Drops `mrope_section`, which no longer sums to the rotated channel pairs.
+      # Drop `mrope_section`: its entries must sum to half the number of channels that RoPE rotates.
+      values = derived
     return {name: values[name] for name in theirs if name in values} | scaling
 
   old, new = source.get('rope_scaling'), source.get('rope_parameters')

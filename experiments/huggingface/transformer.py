@@ -34,7 +34,7 @@ LLAMA_SIZES = {
   'eos_token_id': 2,
   'attention_bias': False,
 }
-# The three usual sets of names for the config fields of an MoE layer.
+# Maps from config.json's MoE fields to our knobs, in the three common naming conventions.
 MIXTRAL_FIELDS = {'num_local_experts': 'NUM_EXPERTS', 'intermediate_size': 'EXPERT_DIMS'}
 QWEN_FIELDS = {
   'num_experts': 'NUM_EXPERTS',

@@ -80,7 +80,7 @@ class Distillation(LanguageModelExperiment):
     student, teacher = map(tokenizers.load, (ours, theirs))
     problem = f"The teacher's tokenizer, {theirs}, gives ids other meanings than TOKENIZER."
     if 'bytes' in (ours, theirs):
-      # Only warn: `bytes` is the default, and is unused if the data is already token ids.
+      # Only warn: the default tokenizer, `bytes`, goes unused if the data is already token ids.
       if list(teacher.encode(problem)) != list(student.encode(problem)):
         _log.warning('%s That is right only if the data is token ids.', problem)
       return min(sizes) if len(sizes) > 1 and ours == theirs else None

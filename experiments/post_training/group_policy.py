@@ -29,7 +29,8 @@ class GroupPolicyTraining(WithReference):
   REPLAY_ROUTES: bool = True  # Training sends each token to the experts that sampling did.
   SCALE_ADVANTAGES: bool = True  # Divides a group's advantages by the std of its rewards.
   KL_WEIGHT: Amount = 0.0  # The weight of the KL penalty against the REFERENCE.
-  SAMPLER_CORRECTION: _Correction | None = None  # Importance sampling for a sampler's mismatch.
+  # Importance-weights the loss, where the sampler's token probabilities differ from the trainer's.
+  SAMPLER_CORRECTION: _Correction | None = None
   SAMPLER_CORRECTION_CAP: Amount = 3.0  # Importance weights above this are truncated or masked.
 
   @property

@@ -64,7 +64,8 @@ class Compressor(Layer):
       return self.child('rope', self.rope_tpl).rotate(pooled[:, :, None], starts)
 
     if ctx.reads_cache:
-      # Every new token rewrites its block's entry, which no query sees until the block is complete.
+      # Each block of `rate` tokens is pooled into one KV cache entry. Every decoded token rewrites
+      # its block's entry, which no query sees until the block is complete.
       entry = make_entries(ctx.positions, ctx.positions + 1 - self.rate)
       entries = cache.written(
         self.recall('entries'), entry, ctx.positions[:, 0] // self.rate, _ROWS

@@ -94,8 +94,9 @@ class LatentAttention(Layer):
     )
     mixed = core(query, key, to_heads('value', latent, self.value_dims), ctx, **choice)
     if ctx.logit_limit is not None:
-      # QK_CLIP divides a head's logits by their excess over the limit: query and key each by its
-      # root. All heads share the rotated key channels, so on those the query takes the full factor.
+      # QK_CLIP divides a head's logits by `excess`, the ratio of its largest logit to the limit, by
+      # dividing its query and key weights each by sqrt(excess). All heads share the key's RoPE
+      # channels, so on those channels the query alone is divided, by all of `excess`.
       excess = logit_excess(self, core, query, key, ctx)[:, None]
       half = excess**0.5 * jnp.ones(self.unrotated_dims)
       full = excess * jnp.ones(self.rotated_dims)
@@ -127,6 +128,6 @@ class LatentAttention(Layer):
     unrotated, rotated = jnp.split(query, [self.unrotated_dims], -1)
     unrotated = times('btnh,rnh->btnr', unrotated, 'key', self.unrotated_dims)
     wide = jnp.concatenate([unrotated, rotated], -1)
-    if scale is None:  # Correct the default 1 / sqrt(width) scale for the widened query.
+    if scale is None:  # Keep the logits' scale at 1 / sqrt(the query's original width).
       wide = scaled(wide, (wide.shape[-1] / query.shape[-1]) ** 0.5)
     return times('btnr,rnv->btnv', attend(wide)[..., : self.kv_rank], 'value', self.value_dims)

@@ -22,7 +22,8 @@ def _log_sqrt_softplus(logits: jax.Array) -> jax.Array:
   return 0.5 * jnp.where(logits < -20, logits, jnp.log(jax.nn.softplus(jnp.maximum(logits, -20))))
 
 
-# Scores are kept as logs, so that a forced expert with a tiny score can still be renormalized.
+# Router scores are kept as logs, so that renormalizing the chosen experts' weights works even if
+# their scores are tiny, as they can be when routing is replayed or fixed by token id.
 _LOG_SCORES: dict[str, Callable[[jax.Array], jax.Array]] = {
   'softmax': jax.nn.log_softmax,
   'sigmoid': jax.nn.log_sigmoid,

@@ -56,8 +56,8 @@ class CarriedLayers:
     for depth in range(self.depths):
       for name, table in self._layout.copies_at(depth).items():
         tensor = own.get(table, own[mapping.EMBEDDING])
-        # An MTP layer copied from the base model keeps its embedding or head if that was untied and
-        # still has the right shape. Otherwise the layer gets the trained model's.
+        # A multi-token-prediction layer copied from the base model keeps its own embedding or head
+        # if that was untied and still has the right shape. Otherwise it gets the trained model's.
         if depth not in carried or (
           name in stored and (stored[name].shape != tensor.shape or is_copy(stored, name, table))
         ):

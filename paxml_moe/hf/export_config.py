@@ -118,7 +118,7 @@ class ExportConfig:
     shared = rebuilt._knobs_read & set(knobs.names(type(self._experiment)))
     for name in sorted(shared):
       if (ours := getattr(self._experiment, name)) != (theirs := getattr(rebuilt, name)):
-        # The rebuilt config's value for this knob may conflict with the experiment's other knobs.
+        # Trying one knob's value from `rebuilt` raises if it conflicts with the job's other knobs.
         with contextlib.suppress(UserError):
           if distance({name: theirs}) < before:
             culprits.append(f'{name}={ours!r}')

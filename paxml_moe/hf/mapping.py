@@ -84,7 +84,7 @@ class Part(NamedTuple):
   """The slice of one of our weights that a Hugging Face tensor holds."""
 
   path: str
-  indices: tuple[int, ...]  # The slice's layer and expert, where the weight stacks them.
+  indices: tuple[int, ...]  # Indices into the weight's layer and expert axes, if it has them.
   spec: WeightSpec
 
   @property

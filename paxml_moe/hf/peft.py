@@ -54,7 +54,7 @@ class _Group(NamedTuple):
 
   a: np.ndarray
   scale: float
-  bs: list[tuple[np.ndarray, np.ndarray]]  # For each adapter: (the tensor's rows it adapts, its B).
+  bs: list[tuple[np.ndarray, np.ndarray]]  # Per adapter: (output rows it adapts, its LoRA B).
 
 
 def is_adapter(name: str) -> bool:
@@ -127,7 +127,7 @@ class PeftAdapters:
     kind, folder = formats.for_model_type(self.model_type), AdapterFolder(self.path)
     theirs, initial = folder.read(), random_weights(blueprint, shardings, self.seed)
     ours = {path: transfer.to_host(weight).copy() for path, weight in initial.items()}
-    # How much of the rank of each LoRA A matrix has been filled so far.
+    # For each of our LoRA A matrices, how many of its `rank` rows have been loaded so far.
     used: collections.Counter[Location] = collections.Counter()
     placements = [item for item in _placements(kind, blueprint, theirs) if item.name in theirs]
     if left := sorted(theirs.keys() - {placement.name for placement in placements}):
@@ -227,7 +227,9 @@ def _joined(placement: mapping.TensorLayout, groups: list[_Group]) -> _Factors:
 def _fill(group: _Group, theirs: _Factors, start: int) -> int:
   """Copies a tensor's factors into a group's ranks from `start` on. Returns the next free rank."""
   ranks, room = np.arange(theirs.a.shape[-2]), group.a.shape[-2]
-  if len(ranks) > room:  # Without its zero blocks, a combined adapter has its original rank.
+  # An export concatenates the adapters of a fused tensor along the rank axis, and pads B with
+  # zeros. Keep only the ranks whose B is nonzero in the output rows that this group adapts.
+  if len(ranks) > room:
     b = np.concatenate([theirs.b[..., rows, :] for rows, _ in group.bs], -2)
     ranks = np.flatnonzero(b.reshape(-1, len(ranks)).any(0))
   if (end := start + len(ranks)) > room:

@@ -65,7 +65,7 @@ class Gatherer:
   def __init__(self, weights: Weights, adapters: Mapping[str, Adapter]) -> None:
     self._weights, self._adapters = weights, adapters
     self._factor = functools.cache(lambda path: to_host(weights[path]))
-    # Successive tensors are often experts from the same block, so the last block is cached.
+    # The last gathered slice of a weight is cached, since it often holds the next expert too.
     self._block = functools.lru_cache(maxsize=1)(self._fetch)
 
   def __call__(self, placement: TensorLayout, dtype: np.dtype, stored: Tensor | None) -> np.ndarray:

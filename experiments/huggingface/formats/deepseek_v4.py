@@ -24,7 +24,7 @@ _RATES = {
   _SPARSE: ('INDEXED_RATE', 'compress_rate_csa'),
   _HEAVY: ('COMPRESSED_RATE', 'compress_rate_hca'),
 }
-_ROPES = {'main': '', 'compress': 'COMPRESSED_'}  # The prefix of each RoPE's knobs.
+_ROPES = {'main': '', 'compress': 'COMPRESSED_'}  # Maps a RoPE's name to its knobs' prefix.
 _SHARE = 'partial_rotary_factor'
 _MLP_NAMES = ('w1', 'w3', 'w2')
 # The renames that transformers applies, in order, on loading. Checkpoints may use either name.
@@ -106,7 +106,7 @@ class DeepSeekV4Format(MoeFormat):
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
     config.size('sliding_window')
-    # Mark `compress_ratios` as read, even if `layer_types` overrides it.
+    # Config fields that are never read get reported, so read this one even if it goes unused.
     config.get('compress_ratios')
     layers = range(config.size('num_hidden_layers'))
     otherwise = ['indexed' if layer > 1 and layer % 2 else 'compressed' for layer in layers]
@@ -261,7 +261,8 @@ def _both_ropes(config: Settings, given: dict[str, Any]) -> dict[str, dict[str, 
     return ropes
   if share is None:
     share = 64 / 512 if rotated is None else rotated / config.size('head_dim')
-  # Unnested parameters apply only to the 'compress' RoPE, whose YaRN does not scale magnitudes.
+  # RoPE parameters that are not nested under 'main' and 'compress' apply only to 'compress', the
+  # RoPE of layers with compressed keys. With YaRN, its `attention_factor` defaults to 1.
   yarn = {'attention_factor': 1.0} if given.get('rope_type', given.get('type')) == 'yarn' else {}
   return {
     'main': {'rope_theta': theta, _SHARE: share},

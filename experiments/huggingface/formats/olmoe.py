@@ -27,6 +27,6 @@ class OlmoeFormat(MoeFormat):
   fields = MoeFormat.fields | {'intermediate_size': 'EXPERT_DIMS', 'clip_qkv': 'QKV_LIMIT'}
 
   def read_attention(self, config: Settings) -> dict[str, Any]:
-    # transformers sizes the query and key norms for this head width, whatever `head_dim` says.
+    # transformers sizes OLMoE's query and key norms from `hidden_size`, and ignores `head_dim`.
     config.require('head_dim', config.size('hidden_size') // config.size('num_attention_heads'))
     return super().read_attention(config)

@@ -82,7 +82,7 @@ class GatedSharedFormat(MoeFormat):
 
   def moe_tensors(self) -> list[Rule]:
     return [
-      # The shared expert's output gate comes first, or the rule for an MLP's `gate` would match it.
+      # The first matching rule wins, and the inherited rules mistake `shared.gate` for an MLP gate.
       *linear('shared_expert_gate', 'shared.gate'),
       *transformer.mlp_tensors('shared_expert', 'shared.body'),
       *super().moe_tensors(),

@@ -52,8 +52,8 @@ class _HybridFormat(TransformerFormat):
   def write(self, experiment: Any) -> dict[str, Any]:
     kinds = transformer.layer_types(experiment)
     fields = super().write(experiment) | {'layer_types': kinds}
-    # SGLang reads the interval, and not `layer_types`. An irregular pattern has no interval, and
-    # leaving the field out makes SGLang refuse the model instead of building the wrong one.
+    # SGLang reads `full_attention_interval`, not `layer_types`. If the full-attention layers are
+    # unevenly spaced, the field is omitted, so SGLang refuses the model instead of misbuilding it.
     if interval := transformer.interval_of([kind == 'full_attention' for kind in kinds]):
       fields['full_attention_interval'] = interval
     return fields

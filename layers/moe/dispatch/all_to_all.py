@@ -30,7 +30,7 @@ class AllToAllDispatch(SortedDispatch):
     if not shard.axes:
       return layout.flatten(run_experts(here, tokens, routing, experts, shard.capacity), here.width)
 
-    # Sort the (token, expert) pairs into rows by the expert's device.
+    # Give each (token, expert) pair a row of the send buffer, sorted by the expert's device.
     receivers, ids = jnp.divmod(routing.ids, experts.shape[0])
     sorter = here.sorter(ids.size)
     plan = here.kernels.plan(receivers, sharding.num_shards('experts'), sorter.capacity)

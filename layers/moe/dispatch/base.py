@@ -44,9 +44,9 @@ class Dispatch(Layer):
   chunk_tokens: int | None = run_setting(default=None)
   chunk_experts: int | None = run_setting(default=None)
 
-  # Whether the dispatch sorts tokens by expert, which chunks and 8-bit matmuls need.
+  # Whether the dispatch sorts tokens by expert. The `chunk_*` fields and 8-bit matmuls need that.
   _sorts_rows: ClassVar[bool] = False
-  _refuses: ClassVar[tuple[str, ...]] = ()  # Fields that a subclass refuses if they are set.
+  _refuses: ClassVar[tuple[str, ...]] = ()  # Fields that this dispatch does not support.
 
   def __post_init__(self) -> None:
     if reasons := list(self._invalid_settings()):

@@ -35,7 +35,7 @@ class Shard:
 
   kernels: Kernels
   axes: tuple[str, ...]  # The mesh axes that split the experts.
-  capacity: int  # The most (token, expert) pairs that one device's experts get in one pass.
+  capacity: int  # How many (token, expert) pairs one device's buffer holds.
 
 
 class SortedDispatch(Dispatch):
@@ -52,9 +52,9 @@ class SortedDispatch(Dispatch):
   tpu_column_tile: int | None = None
 
   _sorts_rows: ClassVar[bool] = True
-  # Whether to send tokens as [n, D / 128, 128], if the kernels support that.
+  # Whether n tokens of width D go between devices as [n, D / 128, 128], if the kernels allow it.
   _three_d: ClassVar[bool] = False
-  # Whether each device gets all the tokens of the expert axis, unsorted.
+  # Whether the tokens are all-gathered, unsorted, across the expert-parallel devices.
   _gathers_tokens: ClassVar[bool] = False
 
   @nn.nowrap
@@ -117,7 +117,7 @@ class SortedDispatch(Dispatch):
     """Sizes the buffer for `slots` routing ids per device, of which about `share` are not -1."""
     most_slots, mean_slots = slots * sharding.num_shards('experts'), slots * share
     wanted = mean_slots * (self.buffer_factor or DEFAULT_BUFFER_FACTOR)
-    # A decoding step has so few tokens that its buffer can hold them all.
+    # A decoding step has few tokens, so each device gets the capacity to receive them all.
     capacity = most_slots if self._options().reads_cache else math.ceil(min(wanted, most_slots))
     kernels = dataclasses.replace(kernels, fill=min(mean_slots / capacity, 1))
     return Shard(kernels, sharding.mesh_axes('experts'), capacity)
