@@ -88,7 +88,7 @@ def test_post_training(follow):
   assert min(row['uniform_groups'] for row in rows) < 1
   assert all(row['logprob_gap'] < 1e-2 and row['completion_tokens'] <= 16 for row in rows)
   reader.through('--output=granite-rl')
-  assert 'Sampled 16 of 16 prompts' in reader.output
+  assert 'Sampled 16 rollouts' in reader.output
   assert changed_tensors(reader.model_for(GRANITE), 'granite-dpo')
   assert changed_tensors('granite-dpo', 'granite-rl')
 
