@@ -6,7 +6,8 @@ import setuptools
 
 _INNER = ('layers', 'tasks', 'experiments')
 # Each extra repeats the range. Without it, pip may try every JAX release that there has been.
-_JAX_RANGE = '>=0.10.2,<0.13'
+# With jax 0.12.2, flax 0.12.12 cannot import `nnx`, which the GPU kernels' library needs.
+_JAX_RANGE = '>=0.10.2,<0.12.2'
 # The GPU's tuned kernels. We use its private names. 0.0.17 suits jax 0.11, and 0.0.18 jax 0.12.
 _TOKAMAX = 'tokamax>=0.0.17,<0.0.19; python_version >= "3.12"'
 # Earlier ones can corrupt results on a B200.
