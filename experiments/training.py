@@ -120,8 +120,8 @@ class LanguageModelExperiment(BaseExperiment):
     return min(self.NUM_TRAIN_STEPS // 20, 2000)
 
   @property
-  def FROZEN_DTYPE(self) -> Literal['bfloat16', 'float32']:
-    """The dtype of a LoRA base, a teacher or a reference model. By default FPROP_DTYPE."""
+  def FROZEN_DTYPE(self) -> Literal['bfloat16', 'float32', 'int8', 'nf4', 'published']:
+    """How a LoRA base, a teacher or a reference model is held. By default FPROP_DTYPE."""
     return getattr(self, 'FPROP_DTYPE', 'float32')
 
   @property

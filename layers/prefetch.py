@@ -12,9 +12,11 @@ from typing import Any
 import jax
 
 from paxml_moe import sharding
+from paxml_moe.base_layer import quantized
 from paxml_moe.base_layer.core import as_stored, cast_for_use
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.op_spec import Implementation, OpSpec
+from paxml_moe.sharding.storage import InStack
 from paxml_moe.weights import WeightSpec
 
 Weights = Mapping[tuple[str, ...], jax.Array]
@@ -43,9 +45,14 @@ class PrefetchSpec(OpSpec):
 def fetch(specs: Specs, stacked: Weights, iteration: Any) -> Weights:
   """All-gathers one iteration's slice of each stacked weight. An index out of range is clamped."""
 
-  def gather(layers: jax.Array, spec: WeightSpec) -> jax.Array:
-    index = jax.lax.clamp(0, iteration, len(layers) - 1)
-    layer = jax.lax.dynamic_index_in_dim(layers, index, keepdims=False)
+  def own_slice(layers: jax.Array) -> jax.Array:
+    return InStack(layers, jax.lax.clamp(0, iteration, len(layers) - 1)).layer()
+
+  def gather(layers: Any, spec: WeightSpec) -> jax.Array:
+    layer = jax.tree.map(own_slice, layers)
+    if quantized.is_quantized(layer):
+      spec = dataclasses.replace(spec, quantized=layer.format)
+      return quantized.unpacked(layer.held, None, spec, name='').value
     return sharding.constrain(as_stored(cast_for_use(layer, spec), spec.axes).value, spec.axes)
 
   return {path: gather(stacked[path], spec) for path, spec in specs.items()}

@@ -85,11 +85,7 @@ class Repeat(Layer):
 
     def as_function(name: str, runner: BlockRunner) -> _Block:
       weights = variables_at(self, name).get(PARAMS, {})
-      in_place = backend.is_one_cpu() and not (initializing or ctx.reads_cache)
-      # On one CPU, a block can read its weights in place, from the arrays that stack all layers'
-      # (see `InStack`). To be differentiated, the scan must close over other arrays than those it
-      # scans over, hence a copy, which XLA removes.
-      stacks = jax.tree.map(jnp.copy, weights if in_place else None)
+      stacks = {} if initializing else _read_in_place(weights)
 
       @jax.named_scope(name)
       def run_block(x: Any, fetched: prefetch.Weights, others: Any) -> tuple[Any, Any]:
@@ -258,6 +254,27 @@ def _keys_of(layer: Layer) -> Keys:
   return keys | ({stream: layer.step_key()} if layer.has_rng(RANDOM) else {})
 
 
+def _read_in_place(weights: Variables) -> Variables:
+  """The stacked weights that a block may read where they lie (see `InStack`).
+
+  That takes a lone device. An accelerator gains only for frozen weights, which need no cast.
+  """
+  if not backend.is_one_device():
+    return {}
+
+  def suits(leaf: Any) -> bool:
+    return not is_unstacked(leaf) and (backend.is_one_cpu() or leaf.dtype != jnp.float32)
+
+  stacks = {
+    path: weight
+    for path, weight in traverse_util.flatten_dict(weights).items()
+    if all(map(suits, jax.tree.leaves(weight, is_leaf=is_unstacked)))
+  }
+  # To be differentiated, a scan must close over other arrays than those it scans over, hence a
+  # copy, which XLA removes.
+  return jax.tree.map(jnp.copy, traverse_util.unflatten_dict(stacks))
+
+
 def _rematted_on_stacks(
   runner: BlockRunner, block: _Block, stacks: Variables, index_of: Callable[[jax.Array], jax.Array]
 ) -> _Block:
@@ -272,7 +289,7 @@ def _rematted_on_stacks(
     index = index_of(layer)
 
     def sliced(stack: jax.Array, sink: jax.Array) -> jax.Array:
-      return send_gradient(jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), sink)
+      return send_gradient(InStack(stack, index).layer(), sink)
 
     weights = jax.tree.map(sliced, stacks, variables.get(PARAMS, {}))
     return block(x, {}, (variables | {PARAMS: weights}, layer, *rest))

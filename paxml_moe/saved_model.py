@@ -21,7 +21,7 @@ from paxml_moe.inference.scoring import Scorer, Scores
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.model.blueprint import Blueprint, unflatten
+from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 from paxml_moe.sharding.mesh import MeshLayout, MeshShape
@@ -44,9 +44,8 @@ class SavedModel:
     self, program: Program, stored: Weights, tokenizer: tokenizers.Tokenizer | None, step: int
   ) -> None:
     self.model: nn.Module = program.task.model
-    self.variables = {
-      'params': unflatten({path: stored[path] for path in program.blueprint.weights})
-    }
+    own = {path: stored[path] for path in program.blueprint.weights}
+    self.variables = {'params': program.model.params(own)}
     self.weights: Mapping[str, jax.Array] = _ByName(program.blueprint, stored)
     self.tokenizer, self.step = tokenizer, step
     self._program, self._stored, self._scorer = program, stored, Scorer(program)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from paxml_moe.block_formats import BlockFormat
 from paxml_moe.sharding import Axes
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
@@ -75,6 +76,7 @@ class WeightSpec:
     decay: Whether weight decay applies. None applies it to matrices only.
     is_staged: Whether each layer's weight is stored only on the pipeline stage that runs it.
     factor: For a LoRA factor, its input and its output dimensions.
+    quantized: The format of a frozen matrix that is held in 4 or 8 bits. See `held`.
   """
 
   shape: tuple[int, ...]
@@ -92,6 +94,7 @@ class WeightSpec:
   decay: bool | None = None
   is_staged: bool = False
   factor: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+  quantized: BlockFormat | None = None
 
   @property
   def decays(self) -> bool:
@@ -100,7 +103,29 @@ class WeightSpec:
   @property
   def is_low_precision(self) -> bool:
     """Whether this frozen weight is stored in a narrower dtype than its layer declares."""
-    return isinstance(self.init, Float32Init)
+    return isinstance(self.init, Float32Init) or self.quantized is not None
+
+  @property
+  def fan_in(self) -> int:
+    return math.prod(self.shape[dim] for dim in (self.matrix[0] if self.matrix else (0,)))
+
+  @property
+  def held(self) -> 'WeightSpec':
+    """The array that holds this weight. Quantized, it has rows of bytes in place of the inputs."""
+    if not (self.matrix and self.quantized):
+      return self
+    first, end = self.matrix[0][0], self.matrix[1][0]
+    shape = (*self.shape[:first], self.quantized.rows(self.fan_in), *self.shape[end:])
+    axes = (*self.axes[:first], None, *self.axes[end:])
+    plain: dict[str, Any] = {'matrix': None, 'quantized': None, 'cast': None, 'init': Constant(0)}
+    return dataclasses.replace(self, shape=shape, axes=axes, dtype=jnp.dtype('uint8'), **plain)
+
+  def quantized_as(self, format: BlockFormat) -> 'WeightSpec':
+    """This weight in that format, or as it is if it is no matrix [..., *inputs, *outputs]."""
+    dims = sum(self.matrix or (), ())
+    if not dims or dims != tuple(range(dims[0], len(self.shape))):
+      return self
+    return dataclasses.replace(self, quantized=format.fitted_to(self.fan_in))
 
   @property
   def stacked_shape(self) -> tuple[int, ...]:

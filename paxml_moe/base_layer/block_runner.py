@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax.core import unfreeze
 from jax.ad_checkpoint import checkpoint_name
 
-from paxml_moe.base_layer import remat
+from paxml_moe.base_layer import quantized, remat
 from paxml_moe.base_layer.core import RunOptions, with_microbatch_key
 from paxml_moe.base_layer.layer import Layer
 from paxml_moe.base_layer.variables import COLLECTIONS, LAYER_OUTPUTS, PARAMS
@@ -38,6 +38,8 @@ class BlockRunner:
   @classmethod
   def under(cls, parent: Layer, tpl: Template, policy: remat.Remat, ctx: Context) -> 'BlockRunner':
     policy = (remat.forced.get() or policy) if ctx.training else remat.Remat(remat.EVERYTHING)
+    if ctx.training and not policy.recomputes and quantized.has_quantized(parent.variables):
+      policy = remat.Remat(('*',))  # Saves every activation, but not the unpacked weights.
     mutable = [name for name in COLLECTIONS if parent.is_mutable_collection(name)]
     options = dataclasses.replace(
       parent._options(), remat=policy, decoding=ctx.decoding, reads_cache=ctx.reads_cache
@@ -49,6 +51,7 @@ class BlockRunner:
   ) -> tuple[Any, Variables]:
     """Returns the block's output, and the collections that it wrote, such as auxiliary losses."""
     rngs = {stream: jax.random.fold_in(key, layer) for stream, key in keys.items()}
+    x, variables = quantized.only_after(x, variables)
     root = _Root(self.tpl, self.frozen, self.options, parent=None)
     named = {collection: {_BLOCK: tree} for collection, tree in variables.items()}
     y, written = root.apply(

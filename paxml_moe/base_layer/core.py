@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from paxml_moe import sharding
-from paxml_moe.base_layer import cache
+from paxml_moe.base_layer import cache, quantized
 from paxml_moe.base_layer.remat import EVERYTHING, ROUTE_IDS, Remat
 from paxml_moe.base_layer.variables import (
   AUX_LOSSES,
@@ -110,14 +110,18 @@ class LayerCore(nn.Module):
         raise KeyError(f'No value for the weight {"/".join((*self.path, name))}.')
       self.put_variable(PARAMS, name, init(self.make_rng(PARAMS), declared.shape, declared.dtype))
     self.record(name, declared)
-    value: jax.Array = self.get_variable(PARAMS, name)
-    if value.shape != declared.shape:
-      raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.shape}.')
-    in_stack: InStack | None = self.get_variable(IN_STACK, name)
-    if self._options().reads_cache and backend.is_one_cpu():
-      # In decoding each layer has its own array, so add a layer axis of size 1. Indexing that axis
-      # avoids a copy that XLA would make on a CPU.
+    value, in_stack = self.get_variable(PARAMS, name), self.get_variable(IN_STACK, name)
+    if quantized.is_quantized(value):
+      declared = dataclasses.replace(declared, quantized=value.format)
+      value, in_stack = value.held, in_stack and in_stack.held
+    if value.shape != declared.held.shape:
+      raise ValueError(f'Weight {name} has shape {value.shape}, not {declared.held.shape}.')
+    if in_stack is None and self._options().reads_cache and backend.is_one_device():
+      # In decoding a layer may have its own array, so add a layer axis of size 1. Indexing that
+      # axis avoids a copy that XLA would make on a CPU.
       in_stack = InStack(value[None], jnp.int32(0))
+    if declared.quantized:
+      return quantized.unpacked(value, in_stack, declared, self._name_in_block(name))
     if declared.role != 'trained':
       value, in_stack = jax.lax.stop_gradient((value, in_stack))
     value = cast_for_use(value, declared)

@@ -143,7 +143,7 @@ class Strategy:
   @functools.cached_property
   def cast_bytes(self) -> float:
     """The bytes on one device of the layers' weights that are cast to another dtype for use."""
-    in_layers = (spec for spec in self.workload.blueprint.weights.values() if spec.layers)
+    in_layers = (spec.held for spec in self.workload.blueprint.weights.values() if spec.layers)
     return sum(self._in_use(spec) for spec in in_layers if spec.cast not in (None, spec.dtype))
 
   @functools.cached_property
@@ -176,7 +176,7 @@ class Strategy:
       piped = sum(map(taken.__contains__, layers)) / len(layers) if taken else 0
       within_stage = tuple(axis for axis in axes if axis != PIPELINE)
       for over, times in (axes, outside * (1 - piped)), (within_stage, inside * piped):
-        sizes[over] += times * self._in_use(spec) * (1 - 1 / self.size(over))
+        sizes[over] += times * self._in_use(spec.held) * (1 - 1 / self.size(over))
     return [self.transfer(size, axes) for axes, size in sizes.items() if size]
 
   @functools.cached_property
@@ -209,6 +209,7 @@ class Strategy:
 
   def _stored(self, spec: WeightSpec) -> float:
     """The bytes that one device stores of a weight."""
+    spec = spec.held
     widening = np.dtype(spec.dtype).itemsize / itemsize_in_use(spec)
     return self._in_use(spec) * widening / self.size(_gathered_over(spec))
 

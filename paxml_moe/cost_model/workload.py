@@ -129,8 +129,7 @@ def itemsize_in_use(spec: WeightSpec) -> int:
 
 def output_width(spec: WeightSpec) -> float:
   """How many outputs a matrix computes for each token."""
-  fan_in = math.prod(spec.shape[dim] for dim in spec.matrix[0]) if spec.matrix else spec.shape[0]
-  return spec.active_share * math.prod(spec.shape) / fan_in
+  return spec.active_share * math.prod(spec.shape) / spec.fan_in
 
 
 def _flops_per_token(spec: WeightSpec) -> float:

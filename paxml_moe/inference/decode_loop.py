@@ -82,7 +82,7 @@ class Decoder:
 
     It returns only those weights of which it makes a copy. `step` reads the others where they are.
     """
-    weights, specs = self.model.unstaged(weights), self.model.blueprint.weights
+    weights, specs = self.model.unstaged(weights), self.model.blueprint.as_held().weights
     copies = {
       path: self._by_layer(path, weights[path].astype(spec.cast or spec.dtype))
       for path, spec in specs.items()

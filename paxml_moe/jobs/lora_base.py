@@ -83,7 +83,7 @@ def read(checkpoint: Checkpoint, program: Program) -> Weights:
   entries, blueprint = checkpoint.record.arrays['base'], program.blueprint
   # If the layers are now stacked differently, compare each weight's checksums summed over all
   # layers. A checksum is a sum of bits, so the total does not depend on the stacking.
-  stored = program.model.stored
+  stored = program.model.stored.as_held()
   is_alike = SavedArrays(checkpoint, 'weights', stored).folding == stored.folding
   group: Callable[[str], str] = str if is_alike else in_any_layer
   dtypes = {group(path): entry['dtype'] for path, entry in entries.items()}
@@ -95,7 +95,8 @@ def read(checkpoint: Checkpoint, program: Program) -> Weights:
       totals[group(path)] = (totals[group(path)] + entry['checksum']) % 2**32
     return totals
 
-  as_trained = blueprint.held_in({path: dtypes[group(path)] for path in paths})
+  plain = [path for path in paths if not blueprint.weights[path].quantized]
+  as_trained = blueprint.held_in({path: dtypes[group(path)] for path in plain})
   named, theirs = program.task.train.initial_weights, checksums(entries)
   for source in _candidates(named, entries):
     weights = program.loaded(as_trained.without(blueprint.adapter_paths), source)

@@ -16,7 +16,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.jobs import lora_base
 from paxml_moe.jobs.checkpoint import Checkpoint, DamagedCheckpointError, Record, named_leaves
 from paxml_moe.jobs.saved_arrays import SavedArrays
-from paxml_moe.model import loading
+from paxml_moe.model import frozen_weights, loading
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 from paxml_moe.storage import Path
@@ -52,7 +52,7 @@ def data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 def read_weights(checkpoint: Checkpoint, program: Program) -> Weights:
   base = lora_base.read(checkpoint, program) if checkpoint.record.shapes('base') else {}
-  blueprint = program.model.stored.without(base)
+  blueprint = program.model.stored.as_held().without(base)
   saved = SavedArrays(checkpoint, 'weights', blueprint)
   weights = loading.load_weights(saved, blueprint, program.shardings.weights) | base
   return {path: weights[path] for path in program.model.stored.weights}
@@ -69,7 +69,8 @@ def check_same_run(
   # a newer release, or belong to a layer whose change of class is itself reported.
   shared = [path for path in model if path in old]
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
-  ours = program.model.stored
+  _check_same_quantization(checkpoint, program)
+  ours = program.model.stored.as_held()
   theirs = SavedArrays(checkpoint, 'weights', ours)
   # Shapes are compared by weight name, since a pipeline stacks the same weights into other arrays.
   by_name = theirs.folding.shapes_by_name(theirs.model_shapes)
@@ -89,6 +90,18 @@ def check_same_run(
       + (' (which takes each weight by its name).' if misfits else '')
     )
   return record
+
+
+def _check_same_quantization(checkpoint: Checkpoint, program: Program) -> None:
+  ours = program.task.frozen_dtype
+  theirs = checkpoint.record.settings.get('task.frozen_dtype', "'float32'").strip("'")
+  has_frozen = program.blueprint.adapters or program.model.frozen
+  if has_frozen and theirs != ours and not {theirs, ours} <= {*frozen_weights.PLAIN}:
+    raise UserError(
+      f'{checkpoint.path} was trained with FROZEN_DTYPE={theirs}, not {ours}. Undo the change, or '
+      'give a new --job_log_dir and '
+      f'--fdl.{"LORA_FROM" if program.blueprint.adapters else "INIT_FROM"}={checkpoint.path}'
+    )
 
 
 def check_same_tokenizer(checkpoint: Checkpoint, data: PackedInput) -> None:
@@ -119,7 +132,11 @@ def read_state(checkpoint: Checkpoint, program: Program) -> TrainState:
 
 def _read_optimizer(checkpoint: Checkpoint, program: Program, weights: Weights) -> Any:
   """Restores the optimizer's state by name, so it survives a change of what is frozen."""
-  record, blueprint, wanted = checkpoint.record, program.model.stored, program.abstract_state
+  record, blueprint, wanted = (
+    checkpoint.record,
+    program.model.stored.as_held(),
+    program.abstract_state,
+  )
   leaves = named_leaves(wanted.optimizer)
   is_alike = record.shapes('optimizer') == {key: leaf.shape for key, leaf in leaves.items()}
   kind = type(program.task.train.learner.optimizer).__qualname__

@@ -42,9 +42,13 @@ def current() -> Backend:
   return Backend('cpu' if device.platform == 'cpu' else 'gpu', device.device_kind)
 
 
+def is_one_device() -> bool:
+  """Whether the code being traced is for a lone device, on which no array is sharded."""
+  return jax.sharding.get_abstract_mesh().size <= 1
+
+
 def is_one_cpu() -> bool:
-  """Whether the code being traced is for a lone CPU device, on which no array is sharded."""
-  return current().name == 'cpu' and jax.sharding.get_abstract_mesh().size <= 1
+  return current().name == 'cpu' and is_one_device()
 
 
 def use(backend: Backend) -> contextlib.AbstractContextManager[None]:

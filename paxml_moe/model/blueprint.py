@@ -18,6 +18,7 @@ from flax import traverse_util
 from paxml_moe.base_layer import remat
 from paxml_moe.base_layer import variables as records
 from paxml_moe.base_layer.variables import Mark
+from paxml_moe.block_formats import BlockFormat
 from paxml_moe.context import Context
 from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
@@ -213,11 +214,25 @@ class Blueprint:
     return dataclasses.replace(self, weights=self.weights | changed)
 
   def with_matrices_in(self, dtype: str, among: Collection[str]) -> 'Blueprint':
-    """A copy with these matrices and embeddings in `dtype`, but no router, norm or bias."""
+    """A copy with these matrices and embeddings in `dtype`, unless they are quantized."""
     specs = ((path, self.weights[path]) for path in among)
     return self.held_in(
-      {path: dtype for path, spec in specs if spec.matrix or 'vocab' in spec.axes}
+      {
+        path: dtype
+        for path, spec in specs
+        if (spec.matrix or 'vocab' in spec.axes) and not spec.quantized
+      }
     )
+
+  def quantized_as(self, formats: Mapping[str, BlockFormat]) -> 'Blueprint':
+    """A copy with those of these weights that are hidden layers' matrices in these formats."""
+    changed = {path: self.weights[path].quantized_as(format) for path, format in formats.items()}
+    return dataclasses.replace(self, weights=self.weights | changed)
+
+  def as_held(self) -> 'Blueprint':
+    """A blueprint of the arrays that hold the weights: a quantized matrix appears as its bytes."""
+    held = {path: spec.held for path, spec in self.weights.items()}
+    return dataclasses.replace(self, weights=held)
 
   @property
   def adapter_paths(self) -> list[str]:

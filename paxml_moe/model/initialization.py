@@ -10,18 +10,22 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from paxml_moe.model import quantizing
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import Shape
 from paxml_moe.sharding import ops
-from paxml_moe.weights import Initializer
+from paxml_moe.weights import Initializer, WeightSpec
 
 
 class WeightSource(Protocol):
   """Where a new run takes its initial weights from, such as a checkpoint."""
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
-    """Returns all the blueprint's weights, with these shardings. A mismatch is a `UserError`."""
+    """Returns all the blueprint's weights, with these shardings. A mismatch is a `UserError`.
+
+    A weight whose spec is `quantized` is returned as its bytes.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +61,9 @@ def random_weights(
   for path, target in shardings.items():
     spec, streams = blueprint.weights[path], random_streams(blueprint.layer_names(path))
     # Initializers are not written for explicit sharding, so they run under automatic sharding.
-    init = _jitted_init(spec.init, spec.shape, spec.dtype, ops.automatic(target))
+    init = _jitted_init(
+      spec.init, spec.shape, spec.dtype, ops.automatic(target), spec if spec.quantized else None
+    )
     value = init(np.uint32(seed), streams[0] if spec.layers is None else streams)
     weights[path] = ops.relabel(value, target)
   return weights
@@ -74,10 +80,15 @@ def stream_key(seed: Any, stream: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted_init(init: Initializer, shape: Shape, dtype: Any, target: NamedSharding) -> Any:
+def _jitted_init(
+  init: Initializer, shape: Shape, dtype: Any, target: NamedSharding, quantized: WeightSpec | None
+) -> Any:
   def initialize(seed: jax.Array, stream: jax.Array) -> jax.Array:
     if stream.ndim:
-      return jax.vmap(functools.partial(initialize, seed))(stream)
-    return init(stream_key(seed, stream), shape, dtype)
+      one = functools.partial(initialize, seed)
+      # All the layers of a quantized weight may not fit unpacked.
+      return jax.lax.map(one, stream) if quantized else jax.vmap(one)(stream)
+    values = init(stream_key(seed, stream), shape, dtype)
+    return quantizing.quantize_layer(values, quantized) if quantized else values
 
   return ops.jit_onto(initialize, target)

@@ -1,5 +1,6 @@
 """Loads a checkpoint or a Hugging Face model by matching per-layer names and shapes."""
 
+import dataclasses
 import fnmatch
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from paxml_moe.errors import UserError
+from paxml_moe.model import quantizing
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import random_weights
 from paxml_moe.model.model import Weights
@@ -88,14 +90,29 @@ def load_weights(
     for idle in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
       _log.warning('%r in %s has no effect: no such weight needs it.', idle, knob)
 
-  def fresh(paths: list[str]) -> Weights:
-    return random_weights(blueprint, {path: shardings[path] for path in paths}, seed)
-
-  targets = {
-    path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype, sharding=shardings[path])
-    for path, spec in blueprint.weights.items()
+  plain = {path: dataclasses.replace(s, quantized=None) for path, s in blueprint.weights.items()}
+  layouts = {
+    path: quantizing.plain_sharding(s, shardings[path]) for path, s in blueprint.weights.items()
   }
-  return load(source, targets, blueprint.folding, fresh)[0]
+
+  def fresh(paths: list[str]) -> Weights:
+    unquantized = dataclasses.replace(blueprint, weights=plain)
+    return random_weights(unquantized, {path: layouts[path] for path in paths}, seed)
+
+  def read(paths: Sequence[str]) -> Weights:
+    targets = {
+      path: jax.ShapeDtypeStruct(
+        plain[path].stacked_shape, plain[path].dtype, sharding=layouts[path]
+      )
+      for path in paths
+    }
+    return load(source, targets, blueprint.folding, fresh)[0]
+
+  weights = read([path for path, spec in blueprint.weights.items() if not spec.quantized])
+  for path, spec in blueprint.weights.items():
+    if spec.quantized:
+      weights[path] = quantizing.quantize(read([path])[path], spec, shardings[path])
+  return {path: weights[path] for path in blueprint.weights}
 
 
 def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeStruct) -> jax.Array:

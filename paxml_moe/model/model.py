@@ -13,6 +13,7 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import variables as records
 from paxml_moe.base_layer.core import as_bits, with_microbatch_key
+from paxml_moe.base_layer.quantized import Quantized
 from paxml_moe.context import Context
 from paxml_moe.data.batch import NO_EXPERT
 from paxml_moe.kernels import backend, derivatives
@@ -91,7 +92,7 @@ class Model:
       derivatives.first_order_only('tuned kernels (see PLAIN_KERNELS)', None, weights)
     specs = self.blueprint.weights.items()
     held = {path: weights[path] for path, spec in specs if spec.is_low_precision}
-    variables = {records.PARAMS: unflatten(weights | jax.tree.map(as_bits, held))}
+    variables = {records.PARAMS: self.params(weights | jax.tree.map(as_bits, held))}
     if gradient_sinks:
       variables[records.GRADIENT_SINKS] = unflatten(gradient_sinks)
     mutable = [records.AUX_LOSSES, records.SUMMARIES, records.UPDATE_SIGNALS, records.PART_SUMS]
@@ -125,13 +126,19 @@ class Model:
       self._outputs_by_layer(flat(records.LAYER_OUTPUTS)),
     )
 
+  def params(self, weights: Weights) -> dict[str, Any]:
+    """The weights as the Linen collection 'params'."""
+    specs = self.blueprint.weights.items()
+    marked = {path: Quantized(weights[path], s.quantized) for path, s in specs if s.quantized}
+    return unflatten({**weights, **marked})
+
   def unstaged(self, weights: Weights) -> Weights:
     """The weights resharded for decoding, in which all stages of a pipeline run every layer."""
     return weights | {
       path: ops.reshard(
         weights[path], axes.as_spec(storage.stack_split(spec.axes, spec.shape, False))
       )
-      for path, spec in self.blueprint.weights.items()
+      for path, spec in self.blueprint.as_held().weights.items()
       if spec.is_staged and path in weights
     }
 

@@ -18,6 +18,7 @@ from paxml_moe.data.batch import INTEGER_FIELDS, Batch
 from paxml_moe.errors import UserError, check_choice, check_range, suggest
 from paxml_moe.hardware import chips, host
 from paxml_moe.kernels import backend, op_spec, precision
+from paxml_moe.model import frozen_weights
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import DrawnWeights, WeightSource
 from paxml_moe.model.model import Model, Weights
@@ -45,17 +46,21 @@ class ShardedTask:
     for kernel in task.plain_kernels:
       check_choice('kernel in PLAIN_KERNELS', kernel, backend.SWITCHES)
     self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
-    check_choice('FROZEN_DTYPE', task.frozen_dtype, ('bfloat16', 'float32'))
     num_devices = devices if isinstance(devices, int) else len(devices)
     pipeline = task.mesh.pipeline(num_devices, task.train.accumulation_steps)
     blueprint = Blueprint.of(task.model, seq_len, pipeline)
     if pipeline.stages > 1 and not blueprint.placements:
       raise UserError('The pipeline axis takes the layers of a Stack, and this model has none.')
-    self.blueprint = blueprint.with_matrices_in(task.frozen_dtype, blueprint.base_paths)
+    self.blueprint = frozen_weights.held_as(
+      task.frozen_dtype, blueprint, blueprint.base_paths, task.train.initial_weights
+    )
     if blueprint.adapters and task.train.learner.qk_clip is not None:
       raise UserError('QK_CLIP shrinks weights that LoRA keeps frozen. Choose one.')
     frozen = {
-      name: Model(other.model, theirs.with_matrices_in(task.frozen_dtype, theirs.weights))
+      name: Model(
+        other.model,
+        frozen_weights.held_as(task.frozen_dtype, theirs, theirs.weights, other.weights),
+      )
       for name, other in task.frozen_models.items()
       for theirs in [Blueprint.of(other.model, seq_len, pipeline)]
     }

@@ -67,13 +67,13 @@ def shard_over(
 class InStack(struct.PyTreeNode):
   """A reference to one layer's weight inside its stacked array.
 
-  XLA on a CPU copies a slice before a loop can read it. Indexing the stack avoids that copy.
+  XLA copies a slice before a loop or a kernel can read it. Indexing the stack avoids that copy.
 
   Attributes:
     stack: The weights of all layers, [layers, ...]. Code that reads it must send the gradient to
       the layer's own slice instead.
     index: The layer's index in `stack`.
-    cast: Casts stored values to the compute dtype.
+    cast: Casts stored values to the compute dtype, or unpacks quantized ones.
   """
 
   stack: jax.Array
@@ -84,10 +84,19 @@ class InStack(struct.PyTreeNode):
   def shape(self) -> tuple[int, ...]:
     return self.stack.shape[1:]
 
+  @property
+  def merged(self) -> tuple[jax.Array, jax.Array]:
+    """The stack [layers × E, ...] of a weight [E, ...], and where in it this layer's starts."""
+    return self.stack.reshape(-1, *self.shape[1:]), self.index * self.shape[0]
+
+  def layer(self) -> jax.Array:
+    """The layer's own slice, as it is stored."""
+    return jax.lax.dynamic_index_in_dim(self.stack, self.index, keepdims=False)
+
   def take(self, indices: jax.Array) -> jax.Array:
     """`weight[indices]`, for indices that are in bounds."""
-    layers = self.stack.reshape(-1, *self.shape[1:])
-    return self.cast(layers.at[self.index * self.shape[0] + indices].get(mode='promise_in_bounds'))
+    layers, first = self.merged
+    return self.cast(layers.at[first + indices].get(mode='promise_in_bounds'))
 
 
 class Stored(struct.PyTreeNode):
@@ -119,6 +128,16 @@ class Stored(struct.PyTreeNode):
   def in_stack(self) -> InStack | None:
     """This weight's place in its layer stack. Not a field, so that `replace` discards it."""
     return vars(self).get('_in_stack')
+
+  @property
+  def is_in_place(self) -> bool:
+    """Whether `in_stack` holds these very values, so that a kernel can read them there."""
+    return self.in_stack is not None and self.in_stack.stack.dtype == self.value.dtype
+
+  @property
+  def is_quantized(self) -> bool:
+    """Whether `in_stack` holds bytes, from which `take` can unpack a part of the weight."""
+    return self.in_stack is not None and self.in_stack.stack.dtype == jnp.uint8
 
   def found_in(self, stack: InStack | None) -> 'Stored':
     marked = self.replace()

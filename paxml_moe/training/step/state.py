@@ -34,7 +34,7 @@ class StatePartitioning:
   """
 
   def __init__(self, task: BaseTask, model: Model) -> None:
-    blueprint, trained = model.stored, task.train.learner.trained(model.blueprint)
+    blueprint, trained = model.stored.as_held(), task.train.learner.trained(model.blueprint)
     weights = {
       path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype)
       for path, spec in blueprint.weights.items()

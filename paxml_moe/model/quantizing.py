@@ -1,0 +1,36 @@
+"""Rounds frozen matrices to the formats that their specs name."""
+
+import functools
+import math
+
+import jax
+from jax.sharding import NamedSharding
+
+from paxml_moe.sharding import axes, ops, storage
+from paxml_moe.weights import WeightSpec
+
+
+def quantize_layer(values: jax.Array, spec: WeightSpec) -> jax.Array:
+  """One layer's weight, of `spec.shape`, to its bytes, of `spec.held.shape`."""
+  assert spec.matrix and spec.quantized
+  outer = spec.shape[: spec.matrix[0][0]]
+  matrices = values.reshape(math.prod(outer), spec.fan_in, -1)
+  return spec.quantized.quantize(matrices).reshape(spec.held.shape)
+
+
+def quantize(weight: jax.Array, spec: WeightSpec, target: NamedSharding) -> jax.Array:
+  """A weight's whole array to its bytes, one layer after another."""
+  convert = functools.partial(quantize_layer, spec=spec)
+  by_layer = convert if spec.layers is None else functools.partial(jax.lax.map, convert)
+  return ops.compute_onto(by_layer, target, weight)
+
+
+def plain_sharding(spec: WeightSpec, of_held: NamedSharding) -> NamedSharding:
+  """How the weight would be stored if it were not quantized."""
+  if spec.quantized is None:
+    return of_held
+  with jax.sharding.use_abstract_mesh(of_held.mesh.abstract_mesh):
+    split = storage.weight_split(spec.axes, spec.shape)
+    if spec.layers is not None:
+      split = storage.stack_split(spec.axes, spec.shape, spec.is_staged)
+  return of_held.update(spec=axes.as_spec(split))
