@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from paxml_moe.compilation import hlo, hlo_flops
 from paxml_moe.compilation.hlo_text import Instruction
+from paxml_moe.kernels import mosaic_gpu
 
 _SLICES = ('dynamic-slice', 'slice', 'gather')
 # A slice of an elementwise op's result reads only the same slice of the op's operands.
@@ -30,7 +31,7 @@ class MemoryTraffic(NamedTuple):
     outside_kernels: XLA's own fusions, copies and sorts.
     async_copies: Slices that XLA copies on a second stream, mostly to and from the stacked arrays
       of a scan. They overlap other work, and are not part of `outside_kernels`.
-    in_kernels: The operands and results of the Mosaic GPU kernels.
+    in_kernels: The operands and results of the Mosaic GPU kernels. Of a stack, one layer counts.
     kernels: Each kernel's part of `in_kernels`, by name, largest first.
   """
 
@@ -47,7 +48,8 @@ def count(hlo_text: str) -> MemoryTraffic:
   for step, calls, _ in hlo.schedule(hlo_text, overflow_passes=1, cost=_xla_bytes):
     for kernel in filter(hlo_flops.is_gpu_kernel, step.with_contents()):
       # Count a kernel's own operands: the fusion that wraps it may read only a slice of its input.
-      size = calls * (kernel.bytes + sum(operand.bytes for operand in kernel.operands))
+      unread = int(kernel.attribute(rf'{mosaic_gpu.UNREAD_SCOPE}(\d+)') or 0)
+      size = calls * (kernel.bytes + sum(operand.bytes for operand in kernel.operands) - unread)
       name = _kernel_name(kernel)
       in_kernels, kernels[name] = in_kernels.plus(size, calls), kernels[name].plus(size, calls)
     launched = step.callees[0].instructions.values() if step.opcode == 'async-start' else [step]

@@ -40,7 +40,11 @@ _GPU_FLAGS = GPU_NUMERICS_FLAGS | {
   # Overlaps collectives with matmuls. It costs memory, so it is turned off on a single GPU.
   'xla_gpu_enable_latency_hiding_scheduler': True,
 }
-_ONE_GPU_FLAGS = _GPU_FLAGS | {'xla_gpu_enable_latency_hiding_scheduler': False}
+_ONE_GPU_FLAGS = _GPU_FLAGS | {
+  'xla_gpu_enable_latency_hiding_scheduler': False,
+  # When weights fill most of the memory, this pass repeats many small kernels and saves nothing.
+  'xla_disable_hlo_passes': 'rematerialization',
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -24,7 +24,13 @@ def load_per_row(vector: Ref) -> jax.Array:
 
 
 def kernel(
-  body: Callable[..., None], *, name: str, out_type: Any, flops: float = 0, **options: Any
+  body: Callable[..., None],
+  *,
+  name: str,
+  out_type: Any,
+  flops: float = 0,
+  unread_bytes: int = 0,
+  **options: Any,
 ) -> Callable[..., Any]:
   """`plgpu.kernel`, with its name and its FLOPs recorded in the compiled program.
 
@@ -33,7 +39,10 @@ def kernel(
     name: What profiles and compiled programs call it.
     out_type: The shape and dtype of its output, or a list of them.
     flops: The FLOPs of one call, recorded in a named scope for the HLO FLOP counter.
+    unread_bytes: How much of its inputs a call never reads, for the count of memory traffic.
     **options: Further arguments of `plgpu.kernel`.
   """
   launch = plgpu.kernel(body, out_type=out_type, kernel_name=name, **options)
+  if unread_bytes:
+    launch = jax.named_scope(f'{mosaic_gpu.UNREAD_SCOPE}{unread_bytes}')(launch)
   return jax.named_scope(f'{mosaic_gpu.FLOPS_SCOPE}{round(flops)}')(launch)

@@ -20,6 +20,7 @@ from paxml_moe.hardware import chips, host, topologies
 RELEASES = ('0.0.17', '0.0.18')
 # A named scope such as 'kernel_flops_1024' gives the HLO FLOP counter its kernels' FLOPs.
 FLOPS_SCOPE = 'kernel_flops_'
+UNREAD_SCOPE = 'kernel_unread_'  # Likewise, the bytes of a kernel's operands that it never reads.
 AMPERE, HOPPER, BLACKWELL = 8, 9, 10
 _CAPABILITIES = ('8.0', '9.0', '10.0', '10.3')  # Other GPUs have too little shared memory.
 

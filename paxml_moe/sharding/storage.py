@@ -130,11 +130,6 @@ class Stored(struct.PyTreeNode):
     return vars(self).get('_in_stack')
 
   @property
-  def is_in_place(self) -> bool:
-    """Whether `in_stack` holds these very values, so that a kernel can read them there."""
-    return self.in_stack is not None and self.in_stack.stack.dtype == self.value.dtype
-
-  @property
   def is_quantized(self) -> bool:
     """Whether `in_stack` holds bytes, from which `take` can unpack a part of the weight."""
     return self.in_stack is not None and self.in_stack.stack.dtype == jnp.uint8
@@ -155,6 +150,13 @@ class Stored(struct.PyTreeNode):
 
 def is_stored(node: Any) -> bool:
   return isinstance(node, Stored)
+
+
+def stacks_of(weights: Sequence[Stored]) -> list[InStack]:
+  """Each weight's `in_stack`, if all hold the very values, so that a kernel can read them there."""
+  stacks = [w.in_stack for w in weights if w.in_stack and w.in_stack.stack.dtype == w.value.dtype]
+  # Without `cast`, which is new in each layer, identical layers share a kernel's trace.
+  return [InStack(one.stack, one.index) for one in stacks] if len(stacks) == len(weights) else []
 
 
 def map_weights(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:

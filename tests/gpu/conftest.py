@@ -10,7 +10,7 @@ from paxml_moe.kernels.attention import hopper_backward
 _interpreter_lock = threading.Lock()
 
 
-def interpreted_kernel(body, *, name, out_type, flops=0, **options):
+def interpreted_kernel(body, *, name, out_type, flops=0, unread_bytes=0, **options):
   """`hopper.kernel` in Pallas's GPU interpreter, through a host callback.
 
   The interpreter can simulate only one kernel on one device at a time, hence the lock. The callback

@@ -15,7 +15,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.expert_parallel import chunks, overflow
 from paxml_moe.expert_parallel.ring import Ring
 from paxml_moe.expert_parallel.weights import for_this_device
-from paxml_moe.kernels import op_spec
+from paxml_moe.kernels import backend, op_spec
 from paxml_moe.kernels.expert_mlp import every_expert, layout
 from paxml_moe.kernels.expert_mlp.api import expert_mlp
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions
@@ -24,7 +24,7 @@ from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.layers.moe.dispatch.base import Dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding import Stored
-from paxml_moe.sharding.storage import map_weights
+from paxml_moe.sharding.storage import is_stored, map_weights, stacks_of
 
 DEFAULT_BUFFER_FACTOR = 2.0
 
@@ -71,7 +71,8 @@ class SortedDispatch(Dispatch):
     dtypes = self.token_dtype, options.matmul_dtype
     mlp_options = ExpertOptions.of(experts.for_kernels())
     spec = ExpertsSpec(x.dtype.name, width, hidden, *tiles, self._three_d, *dtypes, mlp_options)
-    if self._runs_every_expert(x, routing, experts):
+    picks = self._picks_experts(routing, experts)
+    if picks or self._runs_every_expert(x, routing, experts):
       kernels: Kernels = every_expert.EveryExpert(row_tile=0)
     else:
       kernels = op_spec.select(dataclasses.replace(spec, decodes=options.reads_cache)).code
@@ -80,7 +81,9 @@ class SortedDispatch(Dispatch):
 
     def on_device(x: jax.Array, routing: Routing, experts: ExpertBank, stacks: Any) -> Any:
       experts = map_weights(Stored.found_in, experts, stacks)
-      num_chunks = chunks.count_expert_chunks(experts.shape[0], self.chunk_experts)
+      if picks:
+        routing, experts = every_expert.picked(routing, experts)
+      num_chunks = 1 if picks else chunks.count_expert_chunks(experts.shape[0], self.chunk_experts)
 
       def in_passes(tokens: jax.Array, routing: Routing, experts: Any) -> overflow.Served:
         shard = self._shard(kernels, routing.ids.size, share=1 / num_chunks)
@@ -103,14 +106,34 @@ class SortedDispatch(Dispatch):
   @nn.nowrap
   def _runs_every_expert(self, x: jax.Array, routing: Routing, experts: ExpertBank) -> bool:
     """Whether this is a decoding step that is faster with no sort."""
-    options, (sequences, _, top_k) = self._options(), routing.ids.shape
+    sequences, _, top_k = routing.ids.shape
     tokens = sequences // sharding.num_shards('batch') * sharding.num_shards('experts')
+    # A dense matmul would copy a layer out of its stack, where the sorted kernels read it in place.
+    stacks = [stack for weight in _weights_of(experts) for stack in stacks_of([weight])]
+    is_in_stack = any(len(one.stack) > 1 for one in stacks) and not backend.is_one_cpu()
     return (
-      options.reads_cache
-      and self._gathers_tokens
-      and not options.matmul_dtype
+      self._may_skip_sort()
+      and not is_in_stack
       and every_expert.suits(tokens, top_k, experts.shape[0], x.dtype)
     )
+
+  @nn.nowrap
+  def _picks_experts(self, routing: Routing, experts: ExpertBank) -> bool:
+    """Whether this is a decoding step that leaves most of its quantized experts unused.
+
+    The CPU's kernels unpack one expert at a time anyway.
+    """
+    return (
+      self._may_skip_sort()
+      and not backend.is_one_cpu()
+      and routing.ids.size < experts.shape[0]
+      and any(weight.is_quantized for weight in _weights_of(experts))
+    )
+
+  @nn.nowrap
+  def _may_skip_sort(self) -> bool:
+    options = self._options()
+    return options.reads_cache and self._gathers_tokens and not options.matmul_dtype
 
   @nn.nowrap
   def _shard(self, kernels: Kernels, slots: int, share: float) -> Shard:
@@ -132,6 +155,10 @@ class SortedDispatch(Dispatch):
       if (size := getattr(self, name)) is not None and (size <= 0 or size % unit):
         nearest = layout.round_up(max(size, 1), unit)
         yield f'{name}={size} must be a positive multiple of {unit}, such as {nearest}.'
+
+
+def _weights_of(experts: ExpertBank) -> list[Stored]:
+  return list(filter(is_stored, jax.tree.leaves(experts, is_leaf=is_stored)))
 
 
 def run_experts(

@@ -14,6 +14,7 @@ from paxml_moe.kernels import backend
 from paxml_moe.kernels.expert_mlp.params import Bank, Routing, Transposed
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
+from paxml_moe.sharding.storage import map_weights
 
 # With more tokens than this, the matmuls take longer than reading their weights: on an H100 in
 # bfloat16, and on a CPU in float32.
@@ -31,6 +32,24 @@ def suits(tokens: int, top_k: int, experts: int, dtype: DTypeLike) -> bool:
   if backend.current().name == 'cpu':
     most = _MOST_TOKENS_ON_CPU if dtype == jnp.float32 else 0
   return tokens <= most and tokens * top_k >= experts
+
+
+def picked(routing: Routing, experts: Bank) -> tuple[Routing, Bank]:
+  """A bank with one expert for each of the N × K choices, and the routing into it.
+
+  Of quantized experts, it unpacks only the chosen ones.
+  """
+  chosen = jnp.maximum(routing.ids, 0).reshape(-1)
+
+  def pick(weight: Stored) -> Stored:
+    if weight.axes[0] != 'experts':
+      return weight
+    return weight.replace(
+      value=weight.in_stack.take(chosen) if weight.in_stack else weight.value[chosen]
+    )
+
+  ids = jnp.where(routing.ids < 0, -1, jnp.arange(len(chosen)).reshape(routing.ids.shape))
+  return Routing(ids, routing.weights), map_weights(pick, experts)
 
 
 def run(tokens: Array, routing: Routing, experts: Bank) -> Array:

@@ -108,6 +108,11 @@ class Adapters:
   factors: Sequence[tuple[Stored, Mapping[str, Stored]]]
   scale: float = struct.field(pytree_node=False)
 
+  def of(self, matrices: Sequence[Stored]) -> list[tuple[Stored, Mapping[str, Stored]]]:
+    """Those of `factors` that adapt any of these matrices."""
+    names = {matrix.name for matrix in matrices}
+    return [(a, bs) for a, bs in self.factors if names & bs.keys()]
+
 
 @struct.dataclass
 class ExpertBank:
@@ -187,9 +192,7 @@ class AdaptedRows(WrappedRows):
   def _low_rank_inputs(self, x: Array, matrices: Sequence[Stored]) -> list[tuple[int, Array, Any]]:
     """For each adapted matrix: its index in `matrices`, x times its A, and its B."""
     found = []
-    for a, b_by_name in self.adapters.factors:
-      names = enumerate(matrix.name for matrix in matrices)
-      if own := [(index, b_by_name[name]) for index, name in names if name in b_by_name]:
-        low = self.rows.matmul(x, a)[0] * self.adapters.scale
-        found += [(index, low, b) for index, b in own]
+    for a, bs in self.adapters.of(matrices):
+      low = self.rows.matmul(x, a)[0] * self.adapters.scale
+      found += [(at, low, bs[one.name]) for at, one in enumerate(matrices) if one.name in bs]
     return found

@@ -26,6 +26,7 @@ class HopperKernels(Kernels):
   is_fused: bool
 
   sorted_at_once: ClassVar[int] = 2048  # XLA sorts this many ids in one launch, in shared memory.
+  reads_stacks: ClassVar[bool] = True
 
   def tile_for(self, mean_rows: float) -> int:
     return ROW_TILE

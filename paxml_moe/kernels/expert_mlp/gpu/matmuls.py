@@ -7,6 +7,7 @@ jitted, so that identical layers share one trace and one lowering.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,10 +23,12 @@ from paxml_moe.kernels.expert_mlp.gpu import activations, pipeline
 from paxml_moe.kernels.expert_mlp.gpu.pipeline import COLUMNS, DEPTH, ROWS, SUBTILE, Stores
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.hopper import Ref
+from paxml_moe.sharding.storage import InStack
 
 # One term of a sum of grouped matmuls: an input [R, I], then the expert weights [G, I, O] that
 # multiply it. A kernel sums the terms in its accumulators, as further steps along the contraction.
-Term = tuple[Array, ...]
+# Weights that are given as an `InStack` are read where they lie.
+Term = tuple[Any, ...]
 
 
 class RowScales(NamedTuple):
@@ -194,10 +197,10 @@ def _over_row_tiles(
   across = pl.cdiv(width, columns)
 
   def describe(buffers: pipeline.Buffers, inputs: Any, *outputs: Ref) -> pipeline.Work:
-    (terms, tile_group, live, scales, pair), (left, right, _, loaded, _) = inputs, buffers
+    (terms, live, scales, pair), (left, right, _, loaded, _) = inputs, buffers
 
     def load_operands(term: Any, coords: Any, step: Array, slot: Array) -> None:
-      (x, *matrices), (row, column), arrived = term, coords, loaded.at[slot]
+      (x, tile_group, *matrices), (row, column), arrived = term, coords, loaded.at[slot]
       inner, outer = pl.ds(step * DEPTH, DEPTH), pl.ds(column * columns, columns)
       block = (tile_group[row], outer, inner) if transposed else (tile_group[row], inner, outer)
       plgpu.copy_gmem_to_smem(x.at[pl.ds(row * ROWS, ROWS), inner], left.at[slot], arrived)
@@ -250,7 +253,23 @@ def _over_row_tiles(
     name=name,
     out_type=out_type,
     flops=2 * plan.fill * len(terms[0][0]) * sum(depths) * width * parts,
-  )((terms, plan.tile_group, plan.live_tiles.reshape(1), scales, pair))
+    unread_bytes=sum(_other_layers_bytes(w) for _, *matrices in terms for w in matrices),
+  )(([_located(term, plan) for term in terms], plan.live_tiles.reshape(1), scales, pair))
+
+
+def _located(term: Term, plan: SortPlan) -> tuple[Array, ...]:
+  """The term's input, each tile's index into its weights, and the arrays that hold those."""
+  x, *matrices = term
+  if not isinstance(matrices[0], InStack):
+    return x, plan.tile_group, *matrices
+  stacks, firsts = zip(*(matrix.merged for matrix in matrices), strict=True)
+  return x, plan.tile_group + firsts[0], *stacks
+
+
+def _other_layers_bytes(weight: Array | InStack) -> int:
+  if not isinstance(weight, InStack):
+    return 0
+  return (len(weight.stack) - 1) * math.prod(weight.shape) * weight.stack.dtype.itemsize
 
 
 def _subtile(index: Array) -> Any:

@@ -24,6 +24,7 @@ from paxml_moe.kernels.expert_mlp.params import ExpertParams, Transposed
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
+from paxml_moe.sharding.storage import InStack, stacks_of
 
 
 class _Projection(NamedTuple):
@@ -36,8 +37,13 @@ class _Projection(NamedTuple):
   """
 
   matrices: list[Array]  # Each [G, I, O].
+  stacks: list[InStack] | None  # If the matrices need no cast, the kernels read them here instead.
   a: Array | None  # [G, I, P], times LoRA's scale. None without LoRA.
   bs: list[Array]  # Each [G, P, O]. Empty if there is neither LoRA nor a bias.
+
+  @property
+  def sources(self) -> list[Array] | list[InStack]:
+    return self.stacks or self.matrices
 
   def narrow(self, x: Array, plan: SortPlan, bias_factor: Array | None) -> Array | None:
     if not self.bs:
@@ -52,11 +58,11 @@ class _Projection(NamedTuple):
     return jnp.where(jnp.arange(size) == size - 1, bias_factor[:, None].astype(x.dtype), narrow)
 
   def terms(self, x: Array, narrow: Any) -> list[Term]:
-    return [(x, *self.matrices), *([(narrow, *self.bs)] if self.bs else [])]
+    return [(x, *self.sources), *([(narrow, *self.bs)] if self.bs else [])]
 
   def backward_terms(self, grads: Sequence[Array], plan: SortPlan) -> tuple[list[Term], Any]:
     """The terms whose transposed products sum to the gradient of x, and that of `narrow`."""
-    own: list[Term] = list(zip(grads, self.matrices, strict=True))
+    own: list[Term] = list(zip(grads, self.sources, strict=True))
     if not self.bs:
       return own, None
     d_narrow = matmuls.grouped_matmul(list(zip(grads, self.bs, strict=True)), plan, transposed=True)
@@ -68,6 +74,7 @@ class _Projection(NamedTuple):
     """The weight gradients. Each is a separate kernel call, so that XLA can drop frozen ones."""
     return _Projection(
       [matmuls.grouped_wgrad(x, grad, plan) for grad in grads],
+      None,
       None if self.a is None else matmuls.grouped_wgrad(x, d_narrow, plan),
       [matmuls.grouped_wgrad(narrow, grad, plan) for grad in grads if self.bs],
     )
@@ -100,21 +107,26 @@ def _projection(
   params: ExpertParams, matrices: Sequence[Stored], biases: Sequence[Stored]
 ) -> tuple[_Projection, str]:
   """Packs matrices with their LoRA factors and biases. Also returns the name of LoRA's A."""
-  values = list(map(_value, matrices))
-  if not (params.adapters or biases):
-    return _Projection(values, None, []), ''
-  a, name, bs = None, '', [matrix[:, :0] for matrix in values]
-  if params.adapters:
-    factor, by_name = next(pair for pair in params.adapters.factors if matrices[0].name in pair[1])
-    a, name = _value(factor) * params.adapters.scale, factor.name
-    bs = [_value(by_name[matrix.name]) for matrix in matrices]
+  values, stacks = list(map(_value, matrices)), stacks_of(matrices)
+  a, name, bs = None, '', [jnp.zeros_like(matrix[:, :0]) for matrix in values]
+  if params.adapters and (factors := params.adapters.of(matrices)):
+    # Several A's stand side by side. A matrix's B has zeros in the rows of the others' A's.
+    a = jnp.concatenate([_value(factor) for factor, _ in factors], 2) * params.adapters.scale
+    name = factors[0][0].name
+    for factor, by_name in factors:
+      for at, matrix in enumerate(matrices):
+        zeros = jnp.zeros((len(a), _value(factor).shape[2], bs[at].shape[2]), a.dtype)
+        b = _value(by_name[matrix.name]) if matrix.name in by_name else zeros
+        bs[at] = jnp.concatenate([bs[at], b], 1)
+  elif not biases:
+    return _Projection(values, stacks, None, []), ''
   rank = bs[0].shape[1]
   spare = layout.round_up(rank + bool(biases), DEPTH) - rank
   bs = [jnp.pad(b, [(0, 0), (0, spare - bool(biases)), (0, 0)]) for b in bs]
   if biases:
     bs = [jnp.concatenate([b, bias.value[:, None]], 1) for b, bias in zip(bs, biases, strict=True)]
   a = None if a is None else jnp.pad(a, [(0, 0), (0, 0), (0, spare)])
-  return _Projection(values, a, bs), name
+  return _Projection(values, stacks, a, bs), name
 
 
 def _value(matrices: Stored) -> Array:

@@ -78,7 +78,7 @@ def kernel(
     left_shape: Of one slot of `Buffers.left`.
     right_shape: Of one slot of `Buffers.right`.
     copies: How many copies each `load` starts.
-    **options: The `name`, `out_type` and `flops` of `hopper.kernel`.
+    **options: The `name`, `out_type` and other options of `hopper.kernel`.
   """
   blocks = mosaic_gpu.multiprocessors(backend.current().device_kind)
 

@@ -19,13 +19,15 @@ def _matmul(
   plan: SortPlan,
   shape: RowShape,
   transposed: bool,
+  stacks: Any = (),
 ) -> list[Array]:
-  """`kernels.matmul`. In 8 bits, each row has a scale, as does each column of each matrix.
+  """`kernels.matmul`. It reads the weights from `stacks`, their `InStack`s, if there are any.
 
-  Blocks whose products are summed must share their scales.
+  In 8 bits, each row has a scale, as does each column of each matrix. Blocks whose products are
+  summed must share their scales.
   """
   if not (quantizer := kernels.quantizer):
-    return kernels.matmul(xs, weights, plan, shape, transposed)
+    return kernels.matmul(xs, stacks or weights, plan, shape, transposed)
   inner = 2 if transposed else 1
   quantizer.check_terms(weights[0][0].shape[inner])
   of_rows = quantizer.scales(*(jnp.abs(x).max(range(1, x.ndim)) for x in xs))
@@ -69,8 +71,13 @@ def _weight_gradients(
   ]
 
 
+def _forward(kernels: Kernels, *args: Any) -> tuple[list[Array], Any]:
+  xs, weights, plan, _, _, stacks = args
+  return _matmul(kernels, *args), (xs, weights, plan, stacks)
+
+
 def _backward(kernels: Kernels, _: Any, transposed: bool, saved: Any, grads: list[Array]) -> Any:
-  xs, weights, plan = saved
+  xs, weights, plan, stacks = saved
   shape = weights[0][0].shape
   if transposed:
     weight_grads = _columns(_weight_gradients(kernels, grads, xs, plan, shape))
@@ -80,8 +87,9 @@ def _backward(kernels: Kernels, _: Any, transposed: bool, saved: Any, grads: lis
     # Computing the weight gradients first frees each row buffer before the next is allocated, and
     # lets their reduce-scatter overlap the matmul below.
     weight_grads, grads = jax.lax.optimization_barrier((weight_grads, grads))
-  x_grads = _matmul(kernels, grads, _columns(weights), plan, xs[0].shape[1:], not transposed)
-  return x_grads, weight_grads, None
+  row_shape, stacks = xs[0].shape[1:], _columns(stacks)
+  x_grads = _matmul(kernels, grads, _columns(weights), plan, row_shape, not transposed, stacks)
+  return x_grads, weight_grads, None, None
 
 
 def _columns(rows: Blocks) -> Blocks:
@@ -91,4 +99,4 @@ def _columns(rows: Blocks) -> Blocks:
 # `grouped_matmul(kernels, ...)` is `kernels.matmul(...)` with gradients. Pass the matrices that
 # share an input in one call, so that the input's gradient is summed as it is computed.
 grouped_matmul = jax.custom_vjp(_matmul, nondiff_argnums=(0, 4, 5))
-grouped_matmul.defvjp(lambda kernels, *args: (_matmul(kernels, *args), args[:3]), _backward)
+grouped_matmul.defvjp(_forward, _backward)

@@ -15,6 +15,7 @@ from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
 from paxml_moe.kernels.expert_mlp.unfused.matmul import grouped_matmul
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
+from paxml_moe.sharding.storage import stacks_of
 
 _OTHER_SIZES = op_spec.XlaOnlySpec("experts' matrices of other sizes", op_spec.XLA_FALLBACK)
 _VECTORS = op_spec.XlaOnlySpec("experts' biases", 'XLA, between the grouped matmuls')
@@ -105,7 +106,8 @@ class SortedRows:
   def _multiply(self, x: Array, matrices: Sequence[Stored], shape: layout.RowShape) -> list[Array]:
     kernels, transposed = self._kernels_for(matrices[0]), isinstance(matrices[0], Transposed)
     values = [[weight.value for weight in matrices]]
-    return grouped_matmul(kernels, [x], values, self.plan, shape, transposed)
+    stacks = stacks_of(matrices) if kernels.reads_stacks else []
+    return grouped_matmul(kernels, [x], values, self.plan, shape, transposed, stacks and [stacks])
 
   def _kernels_for(self, matrices: Stored) -> Kernels:
     if set(matrices.shape[1:]) == set(self.bank.shape[1:]):

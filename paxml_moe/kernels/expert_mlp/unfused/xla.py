@@ -45,6 +45,7 @@ class Kernels:
   takes_3d: ClassVar[bool] = False  # Whether token buffers may be [R, D / 128, 128].
   needs_3d: ClassVar[bool] = False
   sorted_at_once: ClassVar[int] = 2**31  # The most expert ids that `plan` sorts at once.
+  reads_stacks: ClassVar[bool] = False  # Whether `matmul` takes a weight as an `InStack` too.
   runs_one_at_a_time: ClassVar[bool] = False  # Whether the device never overlaps two kernels.
   # If set, the loops over tiles of tokens multiply in float32 and stop at the last tile in use. An
   # accelerator would sync with the host at each step of such a dynamic loop, so it runs all tiles.
