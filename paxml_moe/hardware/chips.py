@@ -50,13 +50,14 @@ class Chip:
   Attributes:
     device_kinds: The values of `jax.Device.device_kind` for this chip.
     flops_per_second: Its peak rate in bfloat16.
-    hbm_bytes: For a TPU, what the compiler lets a program use. For a GPU, all that it has.
+    hbm_bytes: For a TPU, what the compiler lets a program use. For a GPU, what CUDA reports,
+      which is less than the nominal size by what ECC and the driver keep.
     link_bytes_per_second: The bandwidth of all its links within a slice or a node, in both
       directions.
     network_bytes_per_second: The bandwidth to other slices or nodes, in both directions.
     host_bytes_per_second: The bandwidth to its host's memory, in both directions.
     cores_per_device: A TPU's TensorCores, or a GPU's multiprocessors.
-    fast_dtypes: The 8-bit dtypes whose matmuls run at twice the bfloat16 rate.
+    fast_dtypes: The 8-bit dtypes whose matmuls run at least twice as fast as bfloat16's.
     xla_flags: Compiler options for the training step.
   """
 
@@ -101,14 +102,14 @@ class Tpu(Chip):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gpu(Chip):
-  """An NVIDIA GPU in its SXM form, eight to a node, each with a network adapter as in a DGX.
+  """An NVIDIA GPU, eight to a node: an SXM module as in a DGX, or a PCIe card with no NVLink.
 
   Attributes:
-    capability: The major number of its compute capability (CC).
+    capability: Its compute capability (CC), such as 8.9.
     shared_kib: The shared memory of one multiprocessor.
   """
 
-  capability: int
+  capability: float
   shared_kib: int
   l2_mib: float
   clock_ghz: float
@@ -123,6 +124,8 @@ class Gpu(Chip):
 
 # Each chip's numeric fields, in the order in which `Chip` and then `Tpu` or `Gpu` declare them.
 # A tpu7x chip is two devices, so it has half the published rates. Two A100s share one PCIe link.
+# The L40S and the RTX 4090 talk over PCIe 4.0, the 4090 through host memory at half the rate.
+# A node of L40Ss is assumed to share 200 Gbit/s of network, and each 4090 to have 10.
 # fmt: off
 _SPECS: dict[str, tuple[Any, ...]] = {
   #                                      ------ bytes per second ------
@@ -132,11 +135,13 @@ _SPECS: dict[str, tuple[Any, ...]] = {
   'v6e':   (918e12,    int(31.24 * GIB), 1638e9, 800e9,  25e9,   64e9, 1,     1,       2),
   'tpu7x': (1153.5e12, int(94.74 * GIB), 3690e9, 600e9,  12.5e9, 32e9, 1,     2,       3),
 
-  # GPU    FLOP/s   HBM bytes        HBM     links   network host   cores CC  shared  L2     GHz
-  'a100': (312e12,  85_100_068_864,  2039e9, 600e9,  50e9,   32e9,  108,  8,  164,    40,    1.41),
-  'h100': (989e12,  84_942_979_072,  3352e9, 900e9,  100e9,  128e9, 132,  9,  228,    50,    1.98),
-  'h200': (989e12,  141 * GIB,       4800e9, 900e9,  100e9,  128e9, 132,  9,  228,    50,    1.98),
-  'b200': (2250e12, 191_502_876_672, 7672e9, 1800e9, 100e9,  128e9, 148,  10, 228,    126.5, 1.965),
+  # GPU       FLOP/s   HBM bytes        HBM     links   network host   cores CC   shared L2   GHz
+  'a100':    (312e12,  85_100_068_864,  2039e9, 600e9,  50e9,   32e9,  108,  8,   164, 40,    1.41),
+  'h100':    (989e12,  84_942_979_072,  3352e9, 900e9,  100e9,  128e9, 132,  9,   228, 50,    1.98),
+  'h200':    (989e12,  141 * GIB,       4800e9, 900e9,  100e9,  128e9, 132,  9,   228, 50,    1.98),
+  'b200':    (2250e12, 191_502_876_672, 7672e9, 1800e9, 100e9,  128e9, 148,  10,  228, 126.5,1.965),
+  'l40s':    (362e12,  47_576_711_168,  864e9,  64e9,   6.25e9, 64e9,  142,  8.9, 100, 96,    2.52),
+  'rtx4090': (165e12,  24_080 * 2**20,  1008e9, 32e9,   2.5e9,  64e9,  128,  8.9, 100, 72,    2.52),
 }
 # fmt: on
 _FP8, _INT8 = ('float8_e4m3fn',), ('int8',)
@@ -161,6 +166,8 @@ GPUS = (
   _gpu('h100', 'NVIDIA H100 80GB HBM3'),
   _gpu('h200', 'NVIDIA H200', 'NVIDIA H200 141GB HBM3e'),
   _gpu('b200', 'NVIDIA B200'),
+  _gpu('l40s', 'NVIDIA L40S'),
+  _gpu('rtx4090', 'NVIDIA GeForce RTX 4090'),
 )
 
 

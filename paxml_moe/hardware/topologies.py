@@ -123,16 +123,17 @@ def _devices(topology: Topology) -> list[Any]:
 
 def _target_config(gpu: Gpu) -> str:
   """The device properties that XLA would read from a real GPU, as a `GpuTargetConfigProto`."""
-  features = 'ACCELERATED_FEATURES' if gpu.capability >= 9 else 'NONE'
+  major, minor = divmod(round(10 * gpu.capability), 10)
+  features = 'ACCELERATED_FEATURES' if major >= 9 else 'NONE'
   return f"""
     platform_name: "CUDA"
     device_description_str: "{gpu.device_kinds[0]}"
     dnn_version_info {{ major: 9 minor: 12 }}
     runtime_version {{ major: 13 }}  # Without it, XLA upcasts cuBLAS's fp8 operands.
     gpu_device_info {{
-      cuda_compute_capability {{ major: {gpu.capability} feature_extension: {features} }}
+      cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
       core_count: {gpu.cores_per_device}
-      fpus_per_core: {128 if gpu.capability >= 9 else 64}
+      fpus_per_core: {64 if gpu.capability == 8 else 128}
       clock_rate_ghz: {gpu.clock_ghz}
       device_memory_size: {gpu.hbm_bytes}
       memory_bandwidth: {round(gpu.hbm_bytes_per_second)}
@@ -144,7 +145,7 @@ def _target_config(gpu: Gpu) -> str:
       registers_per_block_limit: {2**16}
       threads_per_warp: 32
       threads_per_block_limit: 1024
-      threads_per_core_limit: 2048
+      threads_per_core_limit: {1536 if gpu.capability == 8.9 else 2048}
       block_dim_limit_x: {2**31 - 1}
       block_dim_limit_y: {2**16 - 1}
       block_dim_limit_z: {2**16 - 1}

@@ -106,6 +106,13 @@ def test_every_generation_compiles_the_tuned_path(gpu, head_dims, tmp_path):
   assert_suits_a_gpu((tmp_path / 'train_step.hlo.txt').read_text())
 
 
+@pytest.mark.parametrize('gpu', ['l40s', 'rtx4090'])
+def test_an_ada_gpu_compiles_the_xla_fallback(gpu):
+  program = program_of('Quickstart', TOPOLOGY=f'{gpu}-1', NUM_LAYERS=1, FFN_PATTERN=['moe'])
+  step = compile_step(program)
+  assert step.fits and 'mosaic' not in step.hlo
+
+
 def test_collectives_know_the_nodes_that_they_span_and_flops_follow_the_formula():
   mesh = {'TOPOLOGY': 'h100-16', 'ICI_MESH_SHAPE': {'data': 2, 'tensor': 8}}
   settings = PLAIN | mesh | {'GLOBAL_BATCH_SIZE': 2, 'CHECKPOINT_POLICY': 'save_everything'}
@@ -192,11 +199,13 @@ def test_gpt_oss_on_as_many_h200s_needs_less_than_its_tpu_has():
   assert step.peak_bytes < 94.74 * GIB
 
 
-@pytest.mark.parametrize('name', ['a100-1', 'h100-64', 'h200-4', 'b200-24'])
+@pytest.mark.parametrize('name', ['a100-1', 'h100-64', 'h200-4', 'b200-24', 'l40s-8', 'rtx4090-1'])
 def test_the_compiler_takes_each_gpu_and_its_default_flags(name):
   topology = topologies.find(name)
   devices = topology.devices()
-  assert len(devices) == int(name[5:]) and devices[0].device_kind in topology.chip.device_kinds
+  assert len(devices) == int(name.partition('-')[2])
+  assert devices[0].device_kind in topology.chip.device_kinds
+  assert float(devices[0].compute_capability) == topology.chip.capability
   whole = NamedSharding(jax.sharding.Mesh(devices, 'all'), jax.P())
   flags = dict(topology.chip.xla_flags)
   assert jax.jit(lambda: 0, out_shardings=whole, compiler_options=flags).lower().compile().as_text()

@@ -9,7 +9,7 @@ from paxml_moe.config.job import Job, Overrides
 from paxml_moe.cost_model import step_time
 from paxml_moe.cost_model.step_time import Transfer
 from paxml_moe.errors import UserError
-from paxml_moe.experiments.families.qwen3 import Qwen3Moe30BH100
+from paxml_moe.experiments.families.qwen3 import Qwen3Dense8B, Qwen3Moe30BH100
 from paxml_moe.experiments.quickstart import Quickstart
 from paxml_moe.hardware import host, topologies
 from paxml_moe.planning.search import candidates
@@ -41,6 +41,17 @@ def test_without_the_compiler_one_line_says_what_to_install(launch, monkeypatch)
   assert status == 1 and printed.endswith("pip install '.[cuda]'\n") and printed.count('\n') == 1
   status, result, printed = launch(*flags, '--fdl.FPROP_DTYPE=bfloat16')
   assert status == 0 and not result['compiled'] and 'XLA fallback, because' in printed
+
+
+def test_plan_says_what_fits_a_smaller_gpu():
+  def fits(gpu):
+    """Qwen3's 8B weights take 15.3 GiB in bfloat16, so 56 of its layers take 22.4."""
+    settings = {'LORA_RANK': 4, 'NUM_LAYERS': 56, 'GLOBAL_BATCH_SIZE': 1, 'MAX_SEQ_LEN': 256}
+    mesh = {'TOPOLOGY': f'{gpu}-1', 'ICI_MESH_SHAPE': {'fsdp': -1}}
+    job = Job.create(Qwen3Dense8B, Overrides(settings | mesh))
+    return any(one.setting.fits for one in candidates(job, 1, job.task.mesh.target.chip, []))
+
+  assert fits('l40s') and not fits('rtx4090')
 
 
 def test_a_nodes_gpus_share_what_it_gathers_but_not_what_they_exchange():
