@@ -73,6 +73,6 @@ $(VENV)/praxis-installed: $(VENV)/installed
 	touch $@
 
 $(VENV)/oracle-installed: $(VENV)/installed
-	$(PIP) $(PINS) --no-warn-conflicts torch transformers peft lm-eval
+	$(PIP) $(PINS) --no-warn-conflicts torch transformers peft lm-eval bitsandbytes
 	$(PIP) $(PINS) --no-deps trl
 	touch $@

@@ -197,7 +197,8 @@ class Setting:
       return 0
     strategy, work = self.strategy, self.strategy.workload
     rows = work.blueprint.vocab_size / strategy.sizes['tensor']
-    logits = min(strategy.tokens * rows, cross_entropy.MAX_LOGITS[strategy.chip.platform])
+    most = cross_entropy.default_max_logits(strategy.chip.platform, strategy.chip)
+    logits = min(strategy.tokens * rows, most)
     # Logits and the head's matrix each exist in float32 and in the activations' dtype.
     held = (logits + rows * work.width) * (4 + work.token_bytes / work.width)
     return held - strategy.state.gradients * (strategy.accumulation_steps == 1)

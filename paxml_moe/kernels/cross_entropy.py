@@ -16,6 +16,7 @@ from jax import Array
 
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
+from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend, precision
 from paxml_moe.kernels.vocabulary import LANES, Readout, local_ids
 from paxml_moe.sharding import ops, storage
@@ -25,6 +26,7 @@ from paxml_moe.sharding.axes import as_spec, split_by
 # and on a GPU it takes a matmul of a few thousand tokens to hide that traffic. TPUs have no entry,
 # because they use `Readout.logprobs` instead.
 MAX_LOGITS = {'gpu': 2**29, 'cpu': 2**25}
+_LARGE_GPU_BYTES = 2**36
 _MIN_CHUNK = 8
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
@@ -35,6 +37,12 @@ class Targets(NamedTuple):
   labels: Array
   weights: Array
   z_weights: Array
+
+
+def default_max_logits(platform: str, chip: chips.Chip | None) -> int:
+  """`MAX_LOGITS`, but a quarter of it on a GPU that is small, or may be. A logit takes 6 bytes."""
+  is_small = platform == 'gpu' and (chip is None or chip.hbm_bytes < _LARGE_GPU_BYTES)
+  return MAX_LOGITS[platform] // (4 if is_small else 1)
 
 
 def scores_and_gradient(readout: Readout, targets: Targets) -> tuple[tuple[Array, Array], Readout]:
@@ -62,8 +70,8 @@ def _on_one_device(
 ) -> tuple[Array, Array, Array, Array]:
   hidden, stored = readout.hidden, readout.table
   table, count = stored.gather(), targets.labels.size
-  is_gpu = backend.current().name == 'gpu'
-  if is_gpu:  # cuBLAS is slow unless the vocabulary size is aligned.
+  target = backend.current()
+  if is_gpu := target.name == 'gpu':  # cuBLAS is slow unless the vocabulary size is aligned.
     table = jnp.pad(table, ((0, -len(table) % LANES), (0, 0)))
   targets = targets._replace(labels=local_ids(targets.labels, stored))
   tokens = hidden.reshape(count, -1), jax.tree.map(jnp.ravel, targets)
@@ -72,7 +80,9 @@ def _on_one_device(
     *per_token, term = _chunk(readout, table, *chunk)
     return d_table + term, tuple(per_token)
 
-  max_logits = readout.max_logits or MAX_LOGITS[backend.current().name]
+  max_logits = readout.max_logits or default_max_logits(
+    target.name, chips.of_kind(target.device_kind)
+  )
   size = _chunk_size(count, max_logits // len(table))
   # The first chunk takes the remainder and initializes the table's gradient, so no tokens are
   # padded and no accumulator is zeroed.

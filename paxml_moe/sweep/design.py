@@ -22,7 +22,7 @@ _BASELINE = 'next_token'
 _FORCED_ROUTES, _SORTED = 'replay', 'ring'
 # Features that make comparing a low-precision run with its reference less sensitive: they leave
 # some weights without a gradient, or add routers whose choice of experts cannot be forced.
-_WEAKENING = frozenset(['lora', 'frozen', 'mtp'])
+_WEAKENING = frozenset(['lora', 'quantized_base', 'frozen', 'mtp'])
 EXACT_BITS = 32
 
 Names = frozenset[str]

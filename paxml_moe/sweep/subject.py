@@ -19,7 +19,6 @@ NUM_DEVICES = 8  # The device count that is assumed for an experiment with no TO
 _RUN = {'GLOBAL_BATCH_SIZE': 16, 'WARMUP_STEPS': 100}
 _EXACT = {
   'FPROP_DTYPE': 'float32',
-  'FROZEN_DTYPE': 'float32',
   'MATMUL_DTYPE': None,
   'MOE_TOKEN_DTYPE': None,
   'MOE_GRADIENT_QUANTIZATION': None,
@@ -69,7 +68,10 @@ class Subject:
 
   def job(self, settings: Mapping[str, Any] = {}) -> Job:
     """The mini version. Settings for knobs that the experiment lacks are left out."""
-    ours = {name: x for name, x in {**_RUN, **_EXACT, **settings}.items() if name in self.knobs}
+    # Quantized weights stay as they are: they unpack to the same values in every run.
+    widened = {'FROZEN_DTYPE': 'float32'} if self.knobs.get('FROZEN_DTYPE') == 'bfloat16' else {}
+    given = {**_RUN, **_EXACT, **widened, **settings}
+    ours = {name: x for name, x in given.items() if name in self.knobs}
     ici, dcn = ({**self.knobs, **ours}.get(f'{name}_MESH_SHAPE') for name in ('ICI', 'DCN'))
     count = MeshLayout(ici or {}, dcn).fixed_size or mini_device_count(ici, dcn)
     experiment = configure(self.experiment, self._knobs | ours, True, lambda: count)

@@ -27,8 +27,8 @@ class Variant:
   def __init__(self, job: Job, unpiped: Callable[[], Blueprint]) -> None:
     self.job = job
     self.program = job.program(jax.devices()[: job.experiment.available_devices])
-    self._own = self.program.model.stored
-    self.unpiped = unpiped() if self._own.pipeline.stages > 1 else self._own
+    self._own = self.program.model.stored.as_held()
+    self.unpiped = unpiped().as_held() if self._own.pipeline.stages > 1 else self._own
 
   def put(self, weights: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
     own = refolded(weights, self.unpiped, self._own)

@@ -79,3 +79,20 @@ def test_adapters_are_not_put_on_a_later_step_of_their_base_by_mistake():
   own_base = refusal.partition('INIT_FROM=')[2].strip().removesuffix('.')
   assert own_base.endswith('checkpoint_00000003')
   assert not launch('next', **LORA | {'INIT_FROM': own_base}, LORA_FROM='lora').err
+
+
+@pytest.mark.parametrize(
+  'use',
+  [
+    {'LORA_RANK': 2},
+    pytest.param({'OBJECTIVE': 'distillation', 'TEACHER': 'base'}, marks=pytest.mark.slow),
+  ],
+  ids=str,
+)
+def test_a_job_on_quantized_weights_resumes_exactly_and_only_in_their_format(use):
+  knobs = use | {'INIT_FROM': 'base', 'NUM_TRAIN_STEPS': 4, 'SAVE_INTERVAL_STEPS': 2}
+  launch('job', **knobs, FROZEN_DTYPE='nf4')
+  whole = metrics('job')
+  assert 'FROZEN_DTYPE=nf4, not int8' in launch('job', status=2, **knobs, FROZEN_DTYPE='int8').err
+  launch('job', '--rollback=2', **knobs, FROZEN_DTYPE='nf4')
+  assert metrics('job') == whole

@@ -32,7 +32,7 @@ VALUES_OF_ONE_KNOB = [
   {'fp8_matmuls', 'int8_matmuls'},
   {'muon', 'adafactor'},
 ]
-REFUSED = [{'lora', 'qk_clip'}, {'all_to_all', 'rounding'}]
+REFUSED = [{'lora', 'qk_clip'}, {'quantized_base', 'qk_clip'}, {'all_to_all', 'rounding'}]
 
 
 def proves(run, *names):
@@ -76,7 +76,11 @@ def test_every_experiments_family_meets_every_feature_that_it_has():
 
 
 def test_in_each_low_precision_a_family_compares_all_its_weights_on_a_sorted_dispatch():
-  trained = [run for run in designs.runs() if {'lora', 'frozen', 'mtp'}.isdisjoint(run.features)]
+  trained = [
+    run
+    for run in designs.runs()
+    if {'lora', 'quantized_base', 'frozen', 'mtp'}.isdisjoint(run.features)
+  ]
   for family in families.distinct(designs.every_experiment()):
     own = design.own_features(family)
     for name in ROUNDING.intersection(own):

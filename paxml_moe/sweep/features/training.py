@@ -64,6 +64,12 @@ def lora(run: Trial) -> bool:
   return any('lora' in name for name in moved) and not any('embedding.' in name for name in moved)
 
 
+@feature(other_result={'LORA_RANK': 4, 'FROZEN_DTYPE': 'nf4'}, excludes=['qk_clip'], cost=1.4)
+def quantized_base(run: Trial) -> bool:
+  """Adapters train on matrices that are held as bytes."""
+  return lora(run) and any(weight.dtype == np.uint8 for weight in run.weights[0].values())
+
+
 @_objective(other_result={'OBJECTIVE': 'next_token'})
 def next_token(run: Trial) -> bool:
   """The loss is normalized by the sum of the batch's token weights."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -14,6 +15,7 @@ from paxml_moe.kernels.expert_mlp.layout import RowShape
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
 from paxml_moe.kernels.expert_mlp.unfused.xla import Blocks, Kernels
 from paxml_moe.sharding.ops import by_rows
+from paxml_moe.sharding.storage import InStack, Stored, stacks_of
 
 ROW_TILE = 128
 MAX_WIDTH = 16_384  # The widest token that a single TMA copy can move.
@@ -26,7 +28,9 @@ class HopperKernels(Kernels):
   is_fused: bool
 
   sorted_at_once: ClassVar[int] = 2048  # XLA sorts this many ids in one launch, in shared memory.
-  reads_stacks: ClassVar[bool] = True
+
+  def stacks_for(self, matrices: Sequence[Stored]) -> list[InStack]:
+    return stacks_of(matrices)
 
   def tile_for(self, mean_rows: float) -> int:
     return ROW_TILE

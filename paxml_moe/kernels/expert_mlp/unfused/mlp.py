@@ -15,7 +15,6 @@ from paxml_moe.kernels.expert_mlp.routing import SortPlan, take
 from paxml_moe.kernels.expert_mlp.unfused.matmul import grouped_matmul
 from paxml_moe.kernels.expert_mlp.unfused.xla import Kernels
 from paxml_moe.sharding import Stored
-from paxml_moe.sharding.storage import stacks_of
 
 _OTHER_SIZES = op_spec.XlaOnlySpec("experts' matrices of other sizes", op_spec.XLA_FALLBACK)
 _VECTORS = op_spec.XlaOnlySpec("experts' biases", 'XLA, between the grouped matmuls')
@@ -106,7 +105,7 @@ class SortedRows:
   def _multiply(self, x: Array, matrices: Sequence[Stored], shape: layout.RowShape) -> list[Array]:
     kernels, transposed = self._kernels_for(matrices[0]), isinstance(matrices[0], Transposed)
     values = [[weight.value for weight in matrices]]
-    stacks = stacks_of(matrices) if kernels.reads_stacks else []
+    stacks = kernels.stacks_for(matrices)
     return grouped_matmul(kernels, [x], values, self.plan, shape, transposed, stacks and [stacks])
 
   def _kernels_for(self, matrices: Stored) -> Kernels:

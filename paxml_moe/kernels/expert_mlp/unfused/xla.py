@@ -7,7 +7,7 @@ A grouped matmul is a loop of batched matmuls, of tiles of rows with their exper
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from paxml_moe.kernels.expert_mlp.layout import RowShape
 from paxml_moe.kernels.expert_mlp.params import Tokens
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, sort_slots, take
 from paxml_moe.kernels.quantization import Quantizer, result_dtype, sum_dtype
+from paxml_moe.sharding.storage import InStack, Stored
 
 # Expert weights as a block matrix: entry [i][j] maps input i to output j, for all G experts.
 Blocks = list[list[Array]]
@@ -45,7 +46,6 @@ class Kernels:
   takes_3d: ClassVar[bool] = False  # Whether token buffers may be [R, D / 128, 128].
   needs_3d: ClassVar[bool] = False
   sorted_at_once: ClassVar[int] = 2**31  # The most expert ids that `plan` sorts at once.
-  reads_stacks: ClassVar[bool] = False  # Whether `matmul` takes a weight as an `InStack` too.
   runs_one_at_a_time: ClassVar[bool] = False  # Whether the device never overlaps two kernels.
   # If set, the loops over tiles of tokens multiply in float32 and stop at the last tile in use. An
   # accelerator would sync with the host at each step of such a dynamic loop, so it runs all tiles.
@@ -65,6 +65,14 @@ class Kernels:
     sizes = {'capacity': capacity, 'tile': tile, 'min_tiles': self.min_group_tiles}
     plan = sort_slots(ids, groups=groups, **sizes, chunk=self.sorted_at_once)
     return plan.replace(fill=self.fill)
+
+  def stacks_for(self, matrices: Sequence[Stored]) -> list[InStack]:
+    """What `matmul` should read in place of these weights' values, if anything.
+
+    Given quantized weights' stacks, it unpacks only a few experts at a time.
+    """
+    stacks = [matrix.in_stack for matrix in matrices if matrix.in_stack and matrix.is_quantized]
+    return stacks if len(stacks) == len(matrices) and type(self).matmul is Kernels.matmul else []
 
   def gather(self, x: Tokens, plan: SortPlan) -> Array:
     """Sorts tokens [N, ...] into rows [R, ...]."""
@@ -88,8 +96,8 @@ class Kernels:
     """
 
     def step(tiles: _Tiles, outs: list[Array]) -> list[Array]:
-      def product(x: Array, weight: Array) -> Array:
-        matrices = weight.at[tiles.groups].get(mode='promise_in_bounds').astype(tiles.dtype)
+      def product(x: Array, weight: Array | InStack) -> Array:
+        matrices = tiles.matrices_of(weight)
         matrices = matrices.mT if transposed else matrices
         return _multiply(tiles.rows_of(x, matrices.shape[1]), matrices)
 
@@ -99,7 +107,8 @@ class Kernels:
       ]
 
     empty = jnp.zeros((len(xs[0]), *row_shape), result_dtype(self._operand_dtype(xs[0])))
-    outs = self._over_tiles(step, [empty] * len(weights[0]), plan, xs[0], weights[0][0].shape)
+    shape = (len(plan.group_rows), math.prod(xs[0].shape[1:]), math.prod(row_shape))
+    outs = self._over_tiles(step, [empty] * len(weights[0]), plan, xs[0], shape)
     return [out.astype(result_dtype(xs[0].dtype)) for out in outs]
 
   @jax.jit(static_argnames=('self', 'shape'))
@@ -164,6 +173,12 @@ class _Tiles(NamedTuple):
       x, self.first_row, len(self.groups) * self.size, allow_negative_indices=False
     )
     return layout.flatten(rows, width).astype(self.dtype).reshape(-1, self.size, width)
+
+  def matrices_of(self, weight: Array | InStack) -> Array:
+    """Each tile's own matrix, [C, ...]."""
+    if isinstance(weight, InStack):
+      return weight.take(self.groups).astype(self.dtype)
+    return weight.at[self.groups].get(mode='promise_in_bounds').astype(self.dtype)
 
   def add_in_order(self, totals: Blocks, products: Blocks) -> Blocks:
     """Adds each tile's product [C, ...] to its group's total [G, ...], one tile after another.
