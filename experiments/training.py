@@ -99,6 +99,7 @@ class LanguageModelExperiment(BaseExperiment):
   LONG_EXAMPLES: Choice | None = None  # How to handle a chat over MAX_SEQ_LEN. None refuses it.
   ADD_BOS: AddBos = None  # Whether each text starts with BOS. None follows tokenizer.json.
   PARSE_SPECIAL_TOKENS: bool = False  # Encodes special tokens spelt in text as those tokens.
+  CHAT_TEMPLATE: str | None = None  # A Jinja file, or a chat model's name. None is TOKENIZER's.
   CHAT_DATE: str | None = None  # The YYYY-MM-DD for chat templates. None is the run's first day.
   # Whether a rollout's flattened `routed_experts` field covers all layers or only the MoE layers.
   ROUTE_LAYERS: Literal['all', 'moe'] | None = None
@@ -235,6 +236,7 @@ class LanguageModelExperiment(BaseExperiment):
       add_bos=None if self.TOKENIZER in (None, 'bytes') else self.ADD_BOS,
       parse_special_tokens=self.PARSE_SPECIAL_TOKENS,
       chat_date=self.CHAT_DATE,
+      chat_template=self.CHAT_TEMPLATE,
     )
 
   def _num_epochs(self) -> float | None:
@@ -338,6 +340,7 @@ class LanguageModelExperiment(BaseExperiment):
       'TRAIN_DATA': 'synthetic',
       'EVAL_DATA': None if self.EVAL_DATA is None else 'synthetic',
       'TOKENIZER': 'bytes',
+      'CHAT_TEMPLATE': None,
       'MAX_DECODE_STEPS': 8,
       'STOP_TOKENS': None,
       'SAMPLE_PROMPT': None,

@@ -84,7 +84,10 @@ def _run_defaults(published: PublishedModel) -> dict[str, Any]:
   stop_tokens = functools.cache(functools.partial(_stop_tokens, published))
   values: dict[str, Any] = {
     'MAX_SEQ_LEN': min(longest, _MAX_DEFAULT_SEQ_LEN),
-    'STOP_TOKENS': property(lambda self: stop_tokens(self.TOKENIZER)),
+    # Another chat template ends its turns with other tokens than the published ones.
+    'STOP_TOKENS': property(
+      lambda self: None if self.CHAT_TEMPLATE else stop_tokens(self.TOKENIZER)
+    ),
     'FPROP_DTYPE': property(_fastest_dtype),
   }
   if not published.folder.config_only:

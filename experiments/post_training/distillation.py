@@ -74,6 +74,8 @@ class Distillation(LanguageModelExperiment):
       return None
     job, _ = self._teacher
     ours, theirs = self.TOKENIZER, job.config.datasets[0].tokenizer
+    if self.CHAT_TEMPLATE not in (None, getattr(job.experiment, 'CHAT_TEMPLATE', None), theirs):
+      _log.warning("CHAT_TEMPLATE is not the teacher's, which may not know its special tokens.")
     sizes = {size for model in (self, job.experiment) if (size := getattr(model, 'VOCAB_SIZE', 0))}
     if not (ours and theirs) or (ours == theirs and len(sizes) < 2):
       return None

@@ -49,6 +49,8 @@ ADDED_FIELDS = {
     'parse_special_tokens',
     'chat_date',
     'first_day',
+    'chat_template',
+    'kept_template',
   ),
   'PromptInput': ('toolbox',),
   'PublishedWeights': ('allow_missing', 'allow_unused', 'seed'),

@@ -11,6 +11,7 @@ from paxml_moe.data import batch, orders, parsing, reader, records, tokenizers
 from paxml_moe.data.long_examples import CHOICES, Choice, RowLimit
 from paxml_moe.data.reader import Cursor, Reader, merge_cursors
 from paxml_moe.data.sources import base, naming, synthetic, tokenized
+from paxml_moe.data.tokenizers import chat_format
 from paxml_moe.data.tokenizers.base import AddBos
 
 __all__ = ['Cursor', 'PackedInput', 'Reader', 'merge_cursors', 'tokenize_corpus']
@@ -23,6 +24,7 @@ _OPTION_NEEDS = {
   'text_unit': 'your own plain text files',
   'route_layers': 'records that have routed_experts',
   'text_encoding': 'files of text, JSON, CSV or TSV',
+  'chat_template': 'chats, and prompts with their answers',
   'chat_date': 'chat templates that write the date',
   'parse_special_tokens': 'text and chats under a Hugging Face tokenizer',
 }
@@ -50,6 +52,8 @@ class PackedInput(records.ReadOptions):
     parse_special_tokens: Whether their spellings in text and messages become the tokens.
     chat_date: What a chat template takes for today, as YYYY-MM-DD. None is `first_day`.
     first_day: When the run began, which its cursor remembers. None is today.
+    chat_template: A Jinja file or a model's name, whose template replaces the tokenizer's.
+    kept_template: The copy of it that the run's cursor remembers, as JSON.
 
   The fields of `ReadOptions` say how records are read.
   """
@@ -66,6 +70,8 @@ class PackedInput(records.ReadOptions):
   parse_special_tokens: bool = False
   chat_date: str | None = None
   first_day: str | None = None
+  chat_template: str | None = None
+  kept_template: str | None = None
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -73,6 +79,8 @@ class PackedInput(records.ReadOptions):
     errors.check_choice('ADD_BOS', self.add_bos, (None, True, False, 'config'))
     errors.check_range('NUM_EPOCHS', self.num_epochs, above=0, at_most=_MAX_EPOCHS)
     _date_of(self.chat_date)
+    if self.chat_template is not None and self.tokenizer is None:
+      raise errors.UserError('CHAT_TEMPLATE needs a TOKENIZER.')
 
   def open(
     self, limits: batch.ModelLimits, rows: Sequence[int] | None = None, cursor: Cursor | None = None
@@ -141,14 +149,24 @@ class PackedInput(records.ReadOptions):
     return {name: (_size_of(part), packed(part)) for name, part in parts}
 
   def continuing(self, cursor: Cursor | None) -> Self:
-    """This input with the reading version and the chat date of the job that saved `cursor`."""
+    """This input with the `conventions` of the job that saved `cursor`."""
     if cursor is None:
       return self
     version, day = cursor.get('reading_version', 1), cursor.get('first_day')
-    if {'reading_version': version, 'first_day': day} == self.conventions:
+    kept = cursor.get('chat_template')
+    if (version, day, kept) == (self.reading_version, self._first_day, self.kept_template):
       return self
     add_bos = None if version == 1 and self.add_bos == 'config' else self.add_bos
-    return dataclasses.replace(self, reading_version=version, first_day=day, add_bos=add_bos)
+    return dataclasses.replace(
+      self, reading_version=version, first_day=day, add_bos=add_bos, kept_template=kept
+    )
+
+  def with_template_reread(self) -> Self:
+    """This input with its chat template as that is now, and not as the job has kept it."""
+    if self.kept_template is None:
+      return self
+    found = chat_format.resolve(self.chat_template, self.kept_template, rereads=True)
+    return dataclasses.replace(self, kept_template=found and found.to_json())
 
   def load_tokenizer(self) -> tokenizers.Tokenizer | None:
     """The tokenizer, with this input's settings."""
@@ -158,15 +176,24 @@ class PackedInput(records.ReadOptions):
   def _loaded_tokenizer(self) -> tokenizers.Tokenizer | None:
     if self.tokenizer is None:
       return None
-    day = self.chat_date or self.conventions['first_day']
-    loaded = tokenizers.load(self.tokenizer, with_declared_tokens=self.reading_version > 2)
+    day = self.chat_date or self._first_day
+    loaded = tokenizers.load(self.tokenizer, self.reading_version > 2, self._chat_format)
     return loaded.configured(self.add_bos, self.parse_special_tokens, _date_of(day))
 
   @property
   def conventions(self) -> dict[str, Any]:
-    """The reading version and the chat date, to save in cursors. Release 0.1.0 had no date."""
-    day = self.first_day or (_today() if self.reading_version > 1 else None)
-    return {'reading_version': self.reading_version, 'first_day': day}
+    """The reading version, the chat date and any CHAT_TEMPLATE, to save in cursors."""
+    kept = {'chat_template': self._chat_format.to_json()} if self._chat_format else {}
+    return {'reading_version': self.reading_version, 'first_day': self._first_day, **kept}
+
+  @property
+  def _first_day(self) -> str | None:
+    """Release 0.1.0 had no date."""
+    return self.first_day or (_today() if self.reading_version > 1 else None)
+
+  @functools.cached_property
+  def _chat_format(self) -> chat_format.ChatFormat | None:
+    return chat_format.resolve(self.chat_template, self.kept_template)
 
   @property
   def _row_limit(self) -> RowLimit:

@@ -264,9 +264,5 @@ class Parser:
   def _usable_tokenizer(self) -> tokenizers.Tokenizer:
     if self.tokenizer is None:
       raise errors.UserError('this is text, which needs a tokenizer. Set TOKENIZER.')
-    if self.tokenizer.vocab_size > self.limits.vocab_size:
-      raise errors.UserError(
-        f'the tokenizer {self.tokenizer.name} has {self.tokenizer.vocab_size} tokens, more than '
-        f"the model's vocabulary of {self.limits.vocab_size}. Change VOCAB_SIZE or TOKENIZER."
-      )
+    self.tokenizer.check_fits(self.limits.vocab_size)
     return self.tokenizer

@@ -39,7 +39,7 @@ class Reader(Iterator[batch.Batch]):
     weights: Sequence[float] = (1,),
     cursor: Cursor | None = None,
   ) -> None:
-    """`conventions` holds the reading version and the chat date, which the cursor saves."""
+    """`conventions` are those of `PackedInput`, which the cursor saves."""
     self._parts, self._spec, self._limits, self._conventions = parts, spec, limits, conventions
     self._fields = common_fields(parts)
     self._bounds = list(itertools.accumulate(weight / sum(weights) for weight in weights[:-1]))

@@ -60,6 +60,7 @@ class Reviewer:
       if tokenizer.split_template_token:
         self._check_not_misread(f"split the template's token {tokenizer.split_template_token}")
       text, spelt_out = content.text, content.spelt_out
+      survey.used_options.add('chat_template')
       for warning in content.warnings:
         survey.note(warning)
       if tokenizer.reads_date:

@@ -11,6 +11,7 @@ import numpy as np
 
 from paxml_moe.config.job import Job
 from paxml_moe.data import tokenizers
+from paxml_moe.data.inputs import PackedInput
 from paxml_moe.hf import mapping, peft, tensor_files, transfer
 from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_config import ExportConfig
@@ -30,9 +31,12 @@ _log = logging.getLogger('paxml_moe.hf')
 
 
 class Export:
-  """Writes a job's model to `folder`. The constructor makes all checks, before weights load."""
+  """Writes a job's model to `folder`. The constructor makes all checks, before weights load.
 
-  def __init__(self, job: Job, folder: str) -> None:
+  `data` is the job's input as its checkpoint continues it, whose tokenizer is exported.
+  """
+
+  def __init__(self, job: Job, folder: str, data: PackedInput | None = None) -> None:
     self._folder = ExportFolder(folder)
     described = ExportConfig(job)
     self.format, self._depths = described.format, described.depths
@@ -51,7 +55,7 @@ class Export:
     self._carried = CarriedLayers(pretrained, self._depths, described.parsed)
     self._layers = described.parsed.knobs['NUM_LAYERS']
     fields = described.fields | described.prediction_fields(self._carried.depths)
-    tokenizer = _tokenizer_of(job, fields['vocab_size'])
+    tokenizer = _tokenizer_of(data or job.train_input, fields['vocab_size'])
     keeps_tokenizer = tokenizer is None or tokenizer.name == (source and source.folder.name)
     ids, generation = _special_tokens(job, tokenizer, source if keeps_tokenizer else None)
     if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
@@ -174,9 +178,11 @@ def _special_tokens(
   return ids, generation
 
 
-def _tokenizer_of(job: Job, vocab_size: int) -> tokenizers.Tokenizer | None:
-  if (tokenizer := job.train_input.load_tokenizer()) is None:
+def _tokenizer_of(data: PackedInput, vocab_size: int) -> tokenizers.Tokenizer | None:
+  if (tokenizer := data.load_tokenizer()) is None:
     return None
+  if tokenizer.new_tokens:
+    tokenizer.check_fits(vocab_size)
   unused_default = tokenizer.name == 'bytes' and tokenizer.vocab_size > vocab_size
   return None if unused_default else tokenizer
 

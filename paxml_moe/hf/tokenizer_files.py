@@ -4,16 +4,17 @@ import json
 
 from paxml_moe.data import tokenizers
 from paxml_moe.data.tokenizers import huggingface
+from paxml_moe.data.tokenizers.base import GENERIC_CLASS
+from paxml_moe.data.tokenizers.templated import TemplatedTokenizer
 
-_SETTINGS = 'tokenizer_config.json'
-_GENERIC_CLASS = 'PreTrainedTokenizerFast'  # The class that uses tokenizer.json unmodified.
+_SETTINGS = huggingface.CONFIG
 _MODULE = 'tokenization_exported'
 _MODULE_SOURCE = f'''"""Reads tokenizer.json as it is. Only trust_remote_code=True runs this."""
 
-from transformers import {_GENERIC_CLASS}
+from transformers import {GENERIC_CLASS}
 
 
-class ExportedTokenizer({_GENERIC_CLASS}):
+class ExportedTokenizer({GENERIC_CLASS}):
     pass
 '''
 _FILES = (
@@ -40,8 +41,10 @@ def tokenizer_files(
   vocabulary, unless tokenizer_config.json has an `auto_map`. So any tokenizer gets one there, but
   for a Qwen tokenizer that the base model came with (`is_the_bases`).
   """
-  if tokenizer.name == 'bytes':
-    files = {huggingface.DEFINITION: _byte_definition()}
+  if isinstance(tokenizer, TemplatedTokenizer):
+    files = dict(tokenizer.files)
+  elif tokenizer.name == 'bytes':
+    files = {huggingface.DEFINITION: tokenizer.as_huggingface()[0].encode()}
   else:
     read = huggingface.file_reader(tokenizer.name)
     files = {file: content for file in _FILES if (content := read(file))}
@@ -51,31 +54,15 @@ def tokenizer_files(
   if is_class_forced:
     settings = json.loads(files[_SETTINGS])
     if not (is_the_bases and str(settings.get('tokenizer_class')).startswith('Qwen')):
-      settings['tokenizer_class'] = _GENERIC_CLASS
+      settings['tokenizer_class'] = GENERIC_CLASS
       settings['auto_map'] = {'AutoTokenizer': [None, f'{_MODULE}.ExportedTokenizer']}
       files[_SETTINGS] = json.dumps(settings, indent=2).encode()
       files[f'{_MODULE}.py'] = _MODULE_SOURCE.encode()
   return files
 
 
-def _byte_definition() -> bytes:
-  """A tokenizer.json for `bytes`. With no merges and no characters, BPE falls back to bytes."""
-  import tokenizers as library
-
-  special = ['<pad>', '</s>', '<unk>']
-  names = [*special, *(f'<0x{byte:02X}>' for byte in range(256))]
-  vocabulary = {name: number for number, name in enumerate(names)}
-  tokenizer = library.Tokenizer(library.models.BPE(vocabulary, [], byte_fallback=True))
-  tokenizer.decoder = library.decoders.ByteFallback()
-  tokenizer.add_special_tokens(special)
-  return tokenizer.to_str().encode()
-
-
 def _settings(definition: bytes, tokenizer: tokenizers.Tokenizer) -> bytes:
-  """A tokenizer_config.json. Without one, transformers would use the family's tokenizer class."""
   import tokenizers as library
 
-  spell = library.Tokenizer.from_buffer(definition).id_to_token
-  ends = {'bos_token': tokenizer.bos_id, 'eos_token': tokenizer.eos_id}
-  named = {name: spell(token) for name, token in ends.items() if token is not None}
-  return json.dumps({'tokenizer_class': _GENERIC_CLASS, **named}, indent=2).encode()
+  config = tokenizer.usual_config(library.Tokenizer.from_buffer(definition))
+  return json.dumps(config, indent=2).encode()

@@ -61,6 +61,8 @@ class Sampler:
     self._needs_check = program.task.causal and bool(checks.custom_layers(program))
     self._shape, self._copies = shape, copies
     self._tokenizer, size = tokenizer, program.blueprint.vocab_size
+    if tokenizer and tokenizer.new_tokens:
+      tokenizer.check_fits(size)
     stops = stop_tokens(self._settings, tokenizer)
     if problem := misplaced_stop_token(stops, program):
       raise UserError(problem)

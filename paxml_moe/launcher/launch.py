@@ -142,7 +142,7 @@ class Launch:
     return self.job.program(target.num_devices if target else self.num_devices)
 
   def batch_fields(self, program: Program) -> frozenset[str]:
-    fields = self.job.train_input.batch_fields(program.limits)
+    fields = self.input.batch_fields(program.limits)
     return fields | {'forced_routed_experts'} if self.flags.forced_routes else fields
 
   @functools.cached_property

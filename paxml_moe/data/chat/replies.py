@@ -113,7 +113,7 @@ class Trace:
       if what == 'tool_calls' and turn in turns and turn not in spoken:
         raise records.BrokenRecordError(
           f'the chat template leaves out the tool calls of message {turn + 1}, so an empty reply '
-          'would be learnt. Use a TOKENIZER whose template has tools.'
+          'would be learnt. Use a CHAT_TEMPLATE that has tools.'
         )
     absent = {text.turn for text in self.lost} - {text.turn for text in shown}
     if turns and absent.issuperset(turns):

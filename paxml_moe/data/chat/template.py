@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -26,6 +27,8 @@ _PROBES = (
     *({'role': 'tool', 'content': 'c', 'name': 'f', 'tool_call_id': _CALL['id']}, _ANSWER),
   ],
 )
+_SYSTEM = {'role': 'system', 'content': 'c'}
+_TOOL = {'type': 'function', 'function': {'name': 'f', 'description': 'c', 'parameters': {}}}
 _DROPPED = 'the chat template has dropped {}.'
 _UNKNOWN_KEY = (
   'a message has the key {0!r}, which has no effect. If it says what to learn, give it a known '
@@ -106,6 +109,19 @@ class ChatTemplate:
       except records.BrokenRecordError as refusal:
         refusals.append(refusal)
     raise refusals[0]
+
+  def examples(self) -> list[str]:
+    """Chats of each kind that the template takes, rendered. Raises if it takes no plain one."""
+    try:
+      texts = [self.render(self._in_its_form(_PROBES[0]), {}).text]
+    except records.BrokenRecordError as refusal:
+      raise errors.UserError(f'a plain chat cannot be rendered, as {refusal}') from None
+    chats = [*_PROBES, [_SYSTEM, _QUESTION, _ANSWER]]
+    for probe, variables in itertools.product(chats, [{}, {'tools': [_TOOL]}]):
+      for chat, is_prompt in ((probe, False), (probe[:-1], True)):
+        with contextlib.suppress(records.BrokenRecordError):
+          texts.append(self.render(self._in_its_form(chat), variables, is_prompt).text)
+    return texts
 
   @functools.cached_property
   def turn_ends(self) -> list[str]:
@@ -234,7 +250,7 @@ def _compiled(source: str) -> tuple[Any, set[str]]:
     lambda tag: f'{tag[1]}{"endfilter" if tag[2] else "filter generation(has_marks)"}{tag[3]}',
     source,
   )
-  with errors.prefixed("the tokenizer's chat template is not valid:", jinja2.TemplateError):
+  with errors.prefixed('the chat template is not valid:', jinja2.TemplateError):
     reads = jinja2.meta.find_undeclared_variables(environment.parse(source))
     return environment.from_string(source), reads
 

@@ -92,6 +92,8 @@ def _write_examples(
     'skipped_records': survey.skipped,
     'tokenizer': tokenizer and tokenizer.name,
     'vocabulary': tokenizer and tokenizer.vocabulary_digest,
+    'has_chats': 'chat_template' in survey.used_options,
+    'chat_template': tokenizer and tokenizer.template_digest,
     'digest': digest.hexdigest()[:16],
   }
 
@@ -114,6 +116,8 @@ class TokenizedSource(base.Source):
     for part, read in zip(parts, read_ahead.index_readers([p.index for p in parts]), strict=True):
       part.read_entry = read
     corpus = base.JoinedCorpus(parts, self.fingerprint())
+    if any(manifest.get('has_chats') for manifest in self._manifests.values()):
+      corpus.used_options = frozenset({'chat_template'})
     if limit := parser.row_limit:
       each = (part.masked_longer_than(limit.seq_len + 1) for part in parts)
       if count := len(lengths := np.fromiter(itertools.chain(*each), int)):
@@ -151,6 +155,13 @@ class _Folder(base.IndexedCorpus):
       raise errors.UserError(
         f'{path} was tokenized with {manifest["tokenizer"]}, but TOKENIZER is '
         f'{tokenizer.name}. Set it to that tokenizer, or to None.'
+      )
+    template = manifest.get('chat_template')
+    if tokenizer and manifest.get('has_chats') and template != tokenizer.template_digest:
+      which = 'no' if template is None else 'another' if tokenizer.template_digest else 'a'
+      raise errors.UserError(
+        f'The chats in {path} were tokenized with {which} CHAT_TEMPLATE. Set it as it was then, '
+        'or tokenize them again.'
       )
     self._read_tokens = self._file(_TOKENS, manifest['bytes']).read_range
     self.index = self._file(_DOCUMENTS, manifest['documents'] * _ENTRY.size)

@@ -5,7 +5,7 @@ import copy
 import datetime
 import hashlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from paxml_moe import errors
 from paxml_moe.data import chat
 
+GENERIC_CLASS = 'PreTrainedTokenizerFast'  # transformers' class that uses tokenizer.json as it is.
 AddBos = bool | Literal['config'] | None
 
 
@@ -29,6 +30,8 @@ class Tokenizer(abc.ABC):
   overlooks_config_bos: bool = False  # True if `config_adds_bos` is ignored, as ADD_BOS is unset.
   parses_special_tokens: bool = False  # Whether a special token's spelling becomes that token.
   has_chat_template: bool = False
+  template_digest: str | None = None  # Identifies the template, if CHAT_TEMPLATE gave it.
+  new_tokens: Sequence[str] = ()  # The special tokens that CHAT_TEMPLATE added, as the last ids.
   reads_date: bool = False  # Whether the chat template writes today's date.
   chat_date: datetime.date | None = None  # The date that the chat template is given as today's.
   split_template_token: str | None = None  # A token that the template writes and `encode` lacks.
@@ -46,11 +49,27 @@ class Tokenizer(abc.ABC):
   def fingerprint(self) -> str:
     """A readable identity that does not depend on where the tokenizer is stored."""
     ends = f'BOS {self.bos_id if self.adds_bos else None}, EOS {self.eos_id}'
-    return f'{self.vocab_size:,} tokens, {ends}, vocabulary {self.vocabulary_digest}'
+    template = f', CHAT_TEMPLATE {self.template_digest}' if self.template_digest else ''
+    return f'{self.vocab_size:,} tokens, {ends}, vocabulary {self.vocabulary_digest}{template}'
 
   def has_tokens_of(self, other: 'Tokenizer') -> bool:
     """Whether each of the other's ids has the same meaning here. This one may have more."""
     return self.vocabulary_digest == other.vocabulary_digest
+
+  def check_fits(self, vocab_size: int) -> None:
+    """Raises if a model with this many embeddings has none for some of the ids."""
+    if (lacking := self.vocab_size - vocab_size) <= 0:
+      return
+    if lacking <= len(self.new_tokens):
+      raise errors.UserError(
+        f'CHAT_TEMPLATE adds {" ".join(self.new_tokens)} to the tokenizer, and the model has no '
+        f'room for {lacking} of them. Set VOCAB_SIZE={self.vocab_size}, and for pretrained weights '
+        f'of {vocab_size} tokens also ADDED_TOKENS={lacking}.'
+      )
+    raise errors.UserError(
+      f"the tokenizer {self.name} has {self.vocab_size} tokens, more than the model's vocabulary "
+      f'of {vocab_size}. Change VOCAB_SIZE or TOKENIZER.'
+    )
 
   @property
   def stop_ids(self) -> list[int]:
@@ -123,13 +142,26 @@ class Tokenizer(abc.ABC):
 
   def chat_template(self, has_tools: bool = False) -> chat.ChatTemplate:
     raise errors.UserError(
-      f'messages need a chat template, and the tokenizer {self.name} has none. Set TOKENIZER to '
-      'the Hugging Face folder or name of a chat model.'
+      f'messages need a chat template, and the tokenizer {self.name} has none. Set CHAT_TEMPLATE '
+      'to a Jinja file, or to the Hugging Face folder or name of a chat model.'
     )
 
   def encode_chat(self, rendering: chat.Rendering) -> tuple[np.ndarray, np.ndarray]:
     """The [T] ids of what `chat_template` rendered, and [T] whether each has a loss."""
     raise NotImplementedError
+
+  def as_huggingface(self) -> tuple[str, dict[str, Any]]:
+    """A tokenizer.json that gives the same ids, and the content of its tokenizer_config.json."""
+    raise NotImplementedError
+
+  def usual_config(self, converted: Any) -> dict[str, Any]:
+    """A tokenizer_config.json for this tokenizer in the form of a `tokenizers.Tokenizer`.
+
+    Without one, transformers would use the tokenizer class of the model's family.
+    """
+    ends = {'bos_token': self.bos_id, 'eos_token': self.eos_id}
+    named = {name: converted.id_to_token(end) for name, end in ends.items() if end is not None}
+    return {'tokenizer_class': GENERIC_CLASS, **named}
 
   def seqio_vocabulary(self) -> Any:
     """This tokenizer as a `seqio.Vocabulary`. Imports TensorFlow."""

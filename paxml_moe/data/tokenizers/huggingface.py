@@ -17,10 +17,11 @@ from paxml_moe.data.tokenizers.reply_parser import ReplyParser
 from paxml_moe.storage import Path, hub
 from paxml_moe.utils import nesting
 
-DEFINITION = 'tokenizer.json'
+DEFINITION, CONFIG = 'tokenizer.json', 'tokenizer_config.json'
 TOOL_TEMPLATE = 'additional_chat_templates/tool_use.jinja'
-_TEMPLATE_FILES = {'default': 'chat_template.jinja', 'tool_use': TOOL_TEMPLATE}
-SETTINGS = ('special_tokens_map.json', 'tokenizer_config.json', *_TEMPLATE_FILES.values())
+TEMPLATE_FILES = {'default': 'chat_template.jinja', 'tool_use': TOOL_TEMPLATE}
+SETTINGS = ('special_tokens_map.json', CONFIG, *TEMPLATE_FILES.values())
+_FORMS = 'bytes, a SentencePiece .model, a tokenizer.json, or a Hugging Face folder or name'
 
 # Guesses at the end-of-text token, for a tokenizer.json that comes without settings to name it.
 _USUAL_EOS = (
@@ -40,8 +41,13 @@ _CHUNK_CHARS = 1 << 20
 _BETWEEN_WORDS = re.compile(r'(?<=\w) (?=\w)')
 
 
-def file_reader(name: str) -> Callable[[str], bytes | None]:
-  """A function that gives the content of the tokenizer's files by their usual names."""
+def file_reader(
+  name: str, knob: str = 'TOKENIZER', forms: str = _FORMS
+) -> Callable[[str], bytes | None]:
+  """A function that gives the content of the tokenizer's files by their usual names.
+
+  If there is no such tokenizer, the error names the `knob` and the `forms` of value that it takes.
+  """
   path = Path.of(name)
 
   def in_folder(folder: Path, file: str) -> bytes | None:
@@ -53,12 +59,18 @@ def file_reader(name: str) -> Callable[[str], bytes | None]:
     if path.name == DEFINITION:
       return functools.partial(in_folder, path.parent)
     return {DEFINITION if path.name.endswith('.json') else 'tokenizer.model': path.read_bytes()}.get
-  return functools.partial(_from_hub, name)
+  return functools.partial(_from_hub, knob, forms, name)
 
 
-def _from_hub(name: str, file: str) -> bytes | None:
-  forms = 'bytes, a SentencePiece .model, a tokenizer.json, or a Hugging Face folder or name'
-  return path.read_bytes() if (path := hub.find('TOKENIZER', name, file, forms)) else None
+def _from_hub(knob: str, forms: str, name: str, file: str) -> bytes | None:
+  return path.read_bytes() if (path := hub.find(knob, name, file, forms)) else None
+
+
+def parse_settings(*settings: bytes | None) -> tuple[dict[str, Any], dict[str, str]]:
+  """The config and the chat templates by name, from the contents of the `SETTINGS` files."""
+  tokens_map, config_file, *template_files = settings
+  config = nesting.parse_json(tokens_map or '{}') | nesting.parse_json(config_file or '{}')
+  return config, _template_sources(template_files, config)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -71,11 +83,11 @@ class HuggingFaceTokenizer(Tokenizer):
   ) -> None:
     import tokenizers as library
 
-    self.name, (tokens_map, config_file, *template_files) = name, settings
+    self.name = name
     try:
       original = library.Tokenizer.from_buffer(content)
-      config = nesting.parse_json(tokens_map or '{}') | nesting.parse_json(config_file or '{}')
-      self._named, self._sources = _named_tokens(config), _template_sources(template_files, config)
+      config, self._sources = parse_settings(*settings)
+      self._config, self._named = config, _named_tokens(config)
       templates = ''.join(self._sources.values())
       declared = _declared_tokens(original, config, templates)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
@@ -184,6 +196,11 @@ class HuggingFaceTokenizer(Tokenizer):
       self._templates[key] = chat.ChatTemplate(source, self._special, self._named, *key[1:])
     return self._templates[key]
 
+  def as_huggingface(self) -> tuple[str, dict[str, Any]]:
+    usual = self.usual_config(self._decoder)
+    lacking = {key: value for key, value in usual.items() if not self._config.get(key)}
+    return self._decoder.to_str(), self._config | lacking
+
   def count_tokens(self, text: str) -> int:
     return len(self._ids(text))
 
@@ -241,7 +258,7 @@ def _declared_tokens(tokenizer: Any, config: dict[str, Any], templates: str) -> 
 
 def _template_sources(files: Iterable[bytes | None], config: dict[str, Any]) -> dict[str, str]:
   """The chat templates by name: those in .jinja files, or else those in the config."""
-  named = zip(_TEMPLATE_FILES, files, strict=True)
+  named = zip(TEMPLATE_FILES, files, strict=True)
   if found := {name: content.decode() for name, content in named if content}:
     return found
   if isinstance(source := config.get('chat_template'), list):

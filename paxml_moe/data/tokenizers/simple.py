@@ -24,6 +24,12 @@ class ByteTokenizer(Tokenizer):
     values = (int(token) - self._FIRST_BYTE for token in ids)
     return bytes(value for value in values if 0 <= value < 256).decode(errors='replace')
 
+  def as_huggingface(self) -> tuple[str, dict[str, Any]]:
+    from paxml_moe.data.tokenizers import conversion
+
+    converted = conversion.of_bytes()
+    return converted.to_str(), self.usual_config(converted)
+
   def seqio_vocabulary(self) -> Any:
     from paxml_moe.data.tokenizers.seqio_vocabulary import seqio
 
@@ -50,3 +56,10 @@ class SentencePieceTokenizer(Tokenizer):
 
   def decode(self, ids: Iterable[int]) -> str:
     return self._processor.decode([int(token) for token in ids if 0 <= token < self.vocab_size])
+
+  def as_huggingface(self) -> tuple[str, dict[str, Any]]:
+    from paxml_moe.data.tokenizers import conversion
+
+    model = self._processor.serialized_model_proto()
+    converted = conversion.of_sentencepiece(self.name, model, self.bos_id)
+    return converted.to_str(), self.usual_config(converted)

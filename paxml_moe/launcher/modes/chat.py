@@ -22,8 +22,8 @@ _log = logging.getLogger(__name__)
 def run(launch: Launch) -> dict[str, Any]:
   if (tokenizer := launch.tokenizer) is None or not tokenizer.has_chat_template:
     raise UserError(
-      "--mode=chat needs a TOKENIZER with a chat template, such as a chat model's. To continue "
-      'plain text, use --mode=decode --prompt=TEXT.'
+      '--mode=chat needs a TOKENIZER with a chat template, or a model that has learnt chats with a '
+      'CHAT_TEMPLATE. To continue plain text, use --mode=decode --prompt=TEXT.'
     )
   warn_of_unused_knobs(launch)
   chat, loaded = Chat(launch.program, tokenizer), launch.weights()

@@ -15,7 +15,7 @@ def run(launch: Launch) -> dict[str, Any]:
   blueprint = launch.program.blueprint
   if flags.adapter and not blueprint.adapters:
     raise UserError('--adapter is for a model that has adapters. This one has no LORA_RANK.')
-  export = Export(launch.job, flags.output)
+  export = Export(launch.job, flags.output, launch.input)
   weights, step = launch.weights()
   if flags.adapter:
     summary = export.write_adapter(blueprint, weights, flags.output_dtype)

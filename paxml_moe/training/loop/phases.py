@@ -45,6 +45,8 @@ def start(
   begun = [phase for phase in _read(folder) if phase.get('after_step') == saved.step]
   if not (new_phase or begun):
     return Start(same, same.identity(limits), cursor)
+  same = same.with_template_reread()
+  current = dataclasses.replace(current, kept_template=same.kept_template)
   was_misread = False
   if same.fingerprint().items() <= saved.data.items():
     try:

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 # data is compared by content.
 _HARMLESS_SETTINGS = re.compile(
   r'task\.(causal|decode|mesh|plain_kernels)|datasets\[0\]\.(data|num_epochs)'
-  r'|datasets\[\d+\]\.(tokenizer|add_bos)'
+  r'|datasets\[\d+\]\.(tokenizer|add_bos|chat_template)'
   r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
   r'|task\.train\.(hang_seconds|metric_writers)|task\.model\.head_tpl\.max_logits'
 )
