@@ -35,13 +35,15 @@ def newest_record(place: Path, up_to: int | None = None) -> Record | None:
   return None
 
 
-def conventions_at(place: Path) -> int:
-  """The version of the defaults that the job in this folder began with, or else the newest.
-
-  The config depends on it, so each process reads it directly, before JAX is started.
-  """
+def peek_record(place: Path) -> Record | None:
+  """As `newest_record`, but each process reads it directly, so JAX need not have started."""
   records = (checkpoint.read_record() for checkpoint in Checkpoint.list_at(place))
-  return next((int(record.settings[CONVENTIONS_PATH]) for record in records if record), CONVENTIONS)
+  return next(filter(None, records), None)
+
+
+def conventions_at(place: Path) -> int:
+  """The version of the defaults that the job in this folder began with, or else the newest."""
+  return int(record.settings[CONVENTIONS_PATH]) if (record := peek_record(place)) else CONVENTIONS
 
 
 def data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:

@@ -142,7 +142,9 @@ class Launch:
     return self.job.program(target.num_devices if target else self.num_devices)
 
   def batch_fields(self, program: Program) -> frozenset[str]:
-    fields = self.input.batch_fields(program.limits)
+    record = None if self.starts_afresh else restore.peek_record(self.folder.path)
+    data = self.job.train_input.continuing(record.input_position if record else None)
+    fields = data.batch_fields(program.limits)
     return fields | {'forced_routed_experts'} if self.flags.forced_routes else fields
 
   @functools.cached_property

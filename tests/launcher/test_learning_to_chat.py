@@ -67,6 +67,9 @@ def test_a_job_resumes_with_its_own_template_until_a_new_phase():
   assert 'the job keeps its own' in ended.out + ended.err
   assert harness.metrics('job') == harness.metrics('whole')
 
+  afresh = KNOBS | {'INIT_FROM': 'whole', 'NUM_TRAIN_STEPS': 1}
+  assert 'learnt chats with CHAT_TEMPLATE=chatml.jinja' in harness.launch('next', **afresh).err
+
   pathlib.Path('other.jinja').write_text('<|other|>' + CHATML)
   other = CHATS | {'CHAT_TEMPLATE': 'other.jinja', 'NUM_TRAIN_STEPS': 7}
   assert 'other data' in harness.launch('job', status=2, **other).err

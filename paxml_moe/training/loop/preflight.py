@@ -8,8 +8,11 @@ import jax
 from paxml_moe.config import tree
 from paxml_moe.config.job import Job
 from paxml_moe.data.inputs import PackedInput, Reader
+from paxml_moe.data.tokenizers.chat_format import ChatFormat
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
+from paxml_moe.jobs import restore
+from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.model.initialization import is_pretrained
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
@@ -36,6 +39,20 @@ def check_data_is_named(job: Job, data: PackedInput, knob: str) -> None:
       f'{job.name} has pretrained weights, and no {knob}. Name your data, as in '
       f'--fdl.{knob}=chats.jsonl. To measure speed on made-up tokens, give --fdl.{knob}=synthetic.'
     )
+
+
+def check_template_carries_over(job: Job, data: PackedInput) -> None:
+  """Warns if INIT_FROM has learnt a CHAT_TEMPLATE that this new run does not use."""
+  source = getattr(job.experiment, 'INIT_FROM', None)
+  record = restore.peek_record(JobFolder(source).path) if isinstance(source, str) else None
+  if kept := record and (record.input_position or {}).get('chat_template'):
+    theirs, ours = ChatFormat.from_json(kept), data.load_tokenizer()
+    if ours and ours.template_digest != theirs.digest:
+      _log.warning(
+        'INIT_FROM has learnt chats with CHAT_TEMPLATE=%s, and this run does not use that '
+        'template. Its special tokens may lose their meaning.',
+        theirs.name,
+      )
 
 
 def check_program(program: Program) -> None:
