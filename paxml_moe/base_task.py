@@ -225,6 +225,13 @@ class BaseTask:
     """Weighted auxiliary losses [B, T], by name. Each adds its mean over non-padding tokens."""
     return {}
 
+  def imitation_weights(self, batch: Batch) -> jax.Array | None:
+    """The weights [B, T] of the targets in evaluation's perplexity and token accuracy.
+
+    None leaves both out, for a task whose targets are not text that the model should predict.
+    """
+    return None
+
   def loss_normalizer(self, batch: Batch) -> jax.Array | float:
     """The denominator of the loss, given the global batch. By default, the total target weight."""
     return batch.weights.sum()

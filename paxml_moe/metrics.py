@@ -56,6 +56,15 @@ class Mean(Statistic):
 
 
 @struct.dataclass
+class Perplexity(Mean):
+  """The exponential of a weighted mean of cross-entropies, in nats."""
+
+  def compute(self) -> Any:
+    with np.errstate(over='ignore'):
+      return np.exp(super().compute())
+
+
+@struct.dataclass
 class Max(Statistic):
   value: Any
 

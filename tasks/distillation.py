@@ -51,6 +51,9 @@ class DistillationTask(BaseTask):
       'cross_entropy': Mean.of(entropy, batch.weights),
     }
 
+  def imitation_weights(self, batch: Batch) -> jax.Array | None:
+    return batch.weights
+
   def _term(self, student: jax.Array, teacher: jax.Array) -> jax.Array:
     def kl(first: jax.Array, second: jax.Array) -> jax.Array:
       return jnp.exp(first) * (first - second)

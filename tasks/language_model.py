@@ -26,6 +26,9 @@ class LanguageModelTask(BaseTask):
   ) -> tuple[jax.Array, dict[str, Statistic]]:
     return -logprobs, {}
 
+  def imitation_weights(self, batch: Batch) -> jax.Array | None:
+    return batch.weights
+
 
 # LanguageModelTask's loss methods, saved at import so `is_cross_entropy` detects monkeypatching.
 _OWN_LOSSES = {

@@ -58,6 +58,10 @@ class PreferenceTask(BaseTask):
       'preference_accuracy': Mean.of(margins > 0, batch.weights * share),
     }
 
+  def imitation_weights(self, batch: Batch) -> jax.Array | None:
+    """Those of the chosen answers."""
+    return jnp.where(batch.segment_ids % 2, batch.weights, 0)
+
   def loss_normalizer(self, batch: Batch) -> jax.Array:
     return jnp.round((batch.weights * share_of_one(batch.weights, _pairs(batch))).sum())
 

@@ -13,6 +13,7 @@ from paxml_moe.report.runs import RunSummary
 _CHARTS = {
   'loss': ('Training loss', False),
   'eval_loss': ('Held-out loss', False),
+  'eval_token_accuracy': ('Held-out token accuracy', False),
   'reward': ('Training reward', False),
   'eval_reward': ('Held-out reward', False),
   'tokens_per_second_per_device': ('Tokens a second, on each device', True),

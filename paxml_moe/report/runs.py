@@ -14,7 +14,7 @@ from paxml_moe.jobs.folder import JobFolder
 
 _RECENT_SHARE = 0.1
 _CURVES = ('loss', 'eval_loss', 'aux_loss', 'grad_norm', 'tokens_per_second_per_device')
-_REWARD_CURVES = ('reward', 'eval_reward')
+_TASK_CURVES = ('eval_perplexity', 'eval_token_accuracy', 'reward', 'eval_reward')
 
 
 class RunSummary:
@@ -34,7 +34,7 @@ class RunSummary:
     points = collections.defaultdict(list)
     for row in folder.metrics.read():
       self.steps = row['step']
-      for curve in _CURVES + _REWARD_CURVES:
+      for curve in _CURVES + _TASK_CURVES:
         if isinstance(value := row.get(curve), int | float) and math.isfinite(value):
           points[curve].append((self.steps, value))
     if not self.steps and b'\n' in folder.metrics.path.read_bytes():

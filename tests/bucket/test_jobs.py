@@ -94,7 +94,7 @@ def test_a_rollback_in_a_bucket_keeps_what_it_leaves(bucket, url, baseline):
   assert 'Went back to step 3.' in launch(url, '--rollback=3', NUM_TRAIN_STEPS=4).out
   launch(f'{url}/rolled_back/1', '--mode=eval', '--json=kept.json')
   kept = json.loads(pathlib.Path('kept.json').read_text())
-  assert kept == {'step': 6, 'eval_loss': metrics(baseline)[5]['eval_loss']}
+  assert kept == harness.evaluation_in(metrics(baseline)[5])
   assert harness.saved_steps(download(bucket, url)) == [3, 4]
 
 

@@ -143,6 +143,12 @@ def arrays(folder, step, item='weights'):
   return ocp.Checkpointer(handler).restore(path, restore_args=on_host)
 
 
+def evaluation_in(row):
+  """What `--mode=eval` should give for the step of this line of metrics.jsonl."""
+  names = ('step', 'eval_loss', 'eval_perplexity', 'eval_token_accuracy')
+  return {name: row[name] for name in names}
+
+
 def assert_same_training(rows, expected):
   """For runs on other devices: the same batches, and the same figures up to rounding."""
   assert len(rows) == len(expected)

@@ -93,7 +93,7 @@ def test_evaluation_passes_over_damage_and_moves_nothing(job_at, baseline):
   truncate(largest_file(harness.checkpoint(job, 9) / 'weights'))
   assert 'IS DAMAGED' in launch(job, '--mode=eval', '--json=result.json').err
   result = json.loads(pathlib.Path('result.json').read_text())
-  assert result == {'step': 6, 'eval_loss': metrics(baseline)[5]['eval_loss']}
+  assert result == harness.evaluation_in(metrics(baseline)[5])
   assert saved_steps(job) == [3, 6, 9]
 
 

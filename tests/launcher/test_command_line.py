@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.compilers import needs_tpu_compiler
+from tests.jobs.harness import evaluation_in
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -98,7 +99,7 @@ def test_mini_trains_in_a_new_folder_each_time_and_eval_repeats_its_figure(launc
     "task.mesh.ici_shape : {'fsdp': -1, 'expert': 2}" in (first / 'model_params.txt').read_text()
   )
   _, evaluated, _ = launch(*mini, '--mode=eval', f'--job_log_dir={first}')
-  assert evaluated == {'step': 3, 'eval_loss': rows[-1]['eval_loss']}
+  assert evaluated == evaluation_in(rows[-1]) and evaluated['step'] == 3
 
 
 @needs_tpu_compiler

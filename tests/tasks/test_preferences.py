@@ -110,6 +110,10 @@ def test_the_loss_is_the_mean_over_pairs_of_the_formula(settings):
   got = jax.device_get(program.eval_step(moved, program.put_batch(batch, program.batch_size)))
   assert got['loss'].compute() == pytest.approx(np.logaddexp(0, -margins).mean(), 1e-5)
   assert got['margin'].compute() == pytest.approx(margins.mean(), abs=1e-5)
+  chosen = batch.weights * (batch.segment_ids % 2)
+  answers = {(row, batch.segment_ids[row, at]) for row, at in np.argwhere(chosen)}
+  expected = np.exp(-sum(summed(moved, *answer) for answer in answers) / chosen.sum())
+  assert got['perplexity'].compute() == pytest.approx(expected, 1e-4)
 
 
 def test_the_reference_is_still_the_initial_weights_after_a_resume(tmp_path):

@@ -22,6 +22,8 @@ def run(launch: Launch) -> list[dict[str, Any]]:
       'step': summary.steps,
       'loss': summary.last('loss'),
       'eval_loss': summary.last('eval_loss'),
+      'eval_perplexity': summary.last('eval_perplexity'),
+      'eval_token_accuracy': summary.last('eval_token_accuracy'),
       'dead_experts': summary.dead_experts,
       'time': summary.time,
     }

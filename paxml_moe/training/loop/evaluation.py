@@ -20,6 +20,7 @@ from paxml_moe.training.loop import feed
 
 _log = logging.getLogger(__name__)
 _Stats = dict[str, Statistic]
+_FOR_EACH_PART = ('loss', 'perplexity', 'token_accuracy')
 
 
 class Evaluator:
@@ -39,7 +40,7 @@ class Evaluator:
   def __call__(
     self, weights: Weights, watching: Callable[[], Any] = contextlib.nullcontext
   ) -> dict[str, float]:
-    """`eval_loss`, `eval_<name>` for the task's statistics, and `eval_loss/<part>`.
+    """`eval_loss`, `eval_<name>` for the other statistics, and `eval_loss/<part>` and the like.
 
     A part is one dataset of a mixture. `watching()` gives the watchdog's context for each batch.
     A data error on one host is raised on all.
@@ -53,7 +54,8 @@ class Evaluator:
     has_parts = len(parts) > 1 or isinstance(data.data, Mapping)
     total = functools.reduce(_merged, parts.values())
     named = {f'eval_{name}': statistic for name, statistic in total.items()}
-    named |= {f'eval_loss/{name}': stats['loss'] for name, stats in parts.items() if has_parts}
+    for name in _FOR_EACH_PART if has_parts else ():
+      named |= {f'eval_{name}/{part}': own[name] for part, own in parts.items() if name in own}
     return {name: np.asarray(statistic.compute()).tolist() for name, statistic in named.items()}
 
   def _evaluate_part(

@@ -21,7 +21,7 @@ from paxml_moe.errors import check_range
 from paxml_moe.kernels import backend, cross_entropy, derivatives
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.layers.multi_token import ahead
-from paxml_moe.metrics import Mean, Statistic, Sum
+from paxml_moe.metrics import Mean, Perplexity, Statistic, Sum
 from paxml_moe.model.model import Model, Outputs, Weights, frozen_prefix, step_key, under
 from paxml_moe.model.prediction import Prediction
 from paxml_moe.sharding import manual
@@ -105,7 +105,24 @@ def loss_stats(
   # Outside training, the model makes no MTP predictions.
   pairs = zip(outputs.readout.further, _mtp_heads(task, model, batch), strict=False)
   further = [Prediction(readout, head.labels, {}, {}) for readout, head in pairs]
-  return _sum_losses(task, model, (batch, ctx), outputs, [predict(outputs, frozen), *further])
+  prediction = predict(outputs, frozen)
+  stats = _sum_losses(task, model, (batch, ctx), outputs, [prediction, *further])
+  if ctx.training:
+    return stats
+  # A task's own statistic of the same name wins.
+  return stats._replace(task=_prediction_quality(task, prediction, batch) | stats.task)
+
+
+def _prediction_quality(
+  task: BaseTask, prediction: Prediction, batch: Batch
+) -> dict[str, Statistic]:
+  """For evaluation only, since the likeliest tokens take another pass over the vocabulary."""
+  if (weights := task.imitation_weights(batch)) is None:
+    return {}
+  return {
+    'perplexity': Perplexity.of(-prediction.logprobs, weights),
+    'token_accuracy': Mean.of(prediction.readout.likeliest() == batch.labels, weights),
+  }
 
 
 def _sum_losses(

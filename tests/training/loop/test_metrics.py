@@ -8,6 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
+from paxml_moe.launcher.main import main
 from tests.jobs import harness, tiny
 from tests.jobs.harness import launch, metrics, saved_steps
 
@@ -80,6 +81,15 @@ def test_evaluation_is_the_same_on_any_mesh(baseline, mesh):
   launch(baseline, '--mode=eval', '--cpu_devices=8', '--json=result.json', ICI_MESH_SHAPE=mesh)
   result = json.loads(pathlib.Path('result.json').read_text())
   assert result['eval_loss'] == pytest.approx(metrics(baseline)[-1]['eval_loss'], rel=1e-6)
+  assert result == pytest.approx(harness.evaluation_in(metrics(baseline)[-1]), rel=1e-5)
+
+
+def test_the_report_gives_perplexity_and_token_accuracy(baseline):
+  assert main(['--mode=report', str(baseline), '--output=page.html']) == 0
+  last, page = metrics(baseline)[-1], pathlib.Path('page.html').read_text()
+  assert last['eval_perplexity'] == pytest.approx(np.exp(last['eval_loss']))
+  assert f'<td>{last["eval_perplexity"]:.3f}</td>' in page
+  assert f'<td>{last["eval_token_accuracy"]:.2%}</td>' in page
 
 
 def test_tensorboard_holds_the_loss_and_the_balance_loss(baseline):
