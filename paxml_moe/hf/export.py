@@ -68,6 +68,7 @@ class Export:
     is_forced = self.format.forces_tokenizer
     self._files = tokenizer_files(tokenizer, is_forced, keeps_tokenizer) if tokenizer else {}
     self._files[GENERATION_CONFIG] = _as_json(generation)
+    self._has_own_template = bool(tokenizer and tokenizer.template_digest)
 
     longest = source.config.settings.size('max_position_embeddings') if source else 0
     self._config = fields | ids | {'max_position_embeddings': max(longest, job.train_input.seq_len)}
@@ -145,7 +146,8 @@ class Export:
       name: Tensor(array.shape, kind, functools.partial(array.astype, kind))
       for name, array in arrays.items()
     }
-    self._folder.write({peft.TENSORS: tensors}, {peft.CONFIG: config})
+    files = self._files if self._has_own_template else {}  # The base's tokenizer would not do.
+    self._folder.write({peft.TENSORS: tensors}, files | {peft.CONFIG: config})
     return self._summary(tensors, kind.name)
 
   def _summary(self, tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Any]:

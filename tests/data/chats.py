@@ -1,5 +1,6 @@
 """A tokenizer with one token for each byte, small chat templates, and messages to give them."""
 
+import importlib.util
 import json
 import pathlib
 
@@ -19,6 +20,13 @@ PLAIN = (
   + TURNS % ('{{ m.content }}' + CALLS + '<|end|>')
   + PROMPT
 )
+CHATML = (
+  '{{ bos_token }}{% for m in messages %}'
+  "{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+  "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_TRL = importlib.util.find_spec('trl')
+PUBLISHED = sorted(pathlib.Path(_TRL.origin).parent.glob('chat_templates/*.jinja')) if _TRL else []
 
 
 def write_tokenizer(template=PLAIN, folder='chat', special=(), **settings):

@@ -14,14 +14,9 @@ from paxml_moe.data import batch, documents, inputs, tokenizers
 from paxml_moe.data.tokenizers.chat_format import ChatFormat
 from paxml_moe.errors import UserError
 from paxml_moe.hf.tokenizer_files import tokenizer_files
-from tests.data import chats, harness, test_published_templates, vocabularies
-from tests.data.chats import assistant, user
+from tests.data import chats, harness, vocabularies
+from tests.data.chats import CHATML, assistant, user
 
-CHATML = (
-  '{{ bos_token }}{% for m in messages %}'
-  "{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
-  "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 CHAT = [user('Hi'), assistant('Yes')]
 LIMITS = batch.ModelLimits(1000)
 WORDS = [
@@ -129,9 +124,7 @@ def test_a_model_lends_its_template_and_only_the_tokens_that_it_writes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-  'file', test_published_templates.TEMPLATES[::10], ids=lambda file: file.stem
-)
+@pytest.mark.parametrize('file', chats.PUBLISHED[::10], ids=lambda file: file.stem)
 def test_published_templates_work_with_bytes(file):
   ours = templated(source=file.read_text())
   chat = ours.chat_template()._in_its_form(CHAT)

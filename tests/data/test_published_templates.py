@@ -1,9 +1,7 @@
 """Every chat template in an installed trl, against transformers."""
 
 import copy
-import importlib.util
 import json
-import pathlib
 import random
 import re
 
@@ -16,8 +14,7 @@ from tests.data.chats import assistant, call, result, user
 
 pytestmark = pytest.mark.slow
 
-_TRL = importlib.util.find_spec('trl')
-TEMPLATES = sorted(pathlib.Path(_TRL.origin).parent.glob('chat_templates/*.jinja')) if _TRL else []
+TEMPLATES = chats.PUBLISHED
 SPELLINGS = re.compile(
   r"<[|｜][^<>\s'{]*>|<\w+\|>|</?(?:\w+_of_\w+|assistant|user|tool_call)>|\[/?[A-Z_]{4,}\]"
 )

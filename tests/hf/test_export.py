@@ -180,3 +180,12 @@ def test_no_device_gathers_more_of_a_layer_than_the_experts_that_are_asked_for(k
   assert np.asarray(pick(*arguments)).tobytes() == values[1, 17:19].tobytes()
   memory = pick.lower(*arguments).compile().memory_analysis()
   assert memory.temp_size_in_bytes + memory.output_size_in_bytes < values[1].nbytes / 4
+
+
+def test_a_published_model_and_its_adapters_take_another_chat_template(tmp_path):
+  (template := tmp_path / 'chatml.jinja').write_text(chats.CHATML)
+  knobs = {'TOKENIZER': 'bytes', 'VOCAB_SIZE': 264, 'HF_WEIGHTS': False, 'LORA_RANK': 2}
+  run = harness.imported(FIXTURES / 'llama', CHAT_TEMPLATE=str(template), **knobs)
+  Export(run.job, str(out := tmp_path / 'out')).write_adapter(run.program.blueprint, run.weights)
+  assert (out / 'chat_template.jinja').read_text().endswith(chats.CHATML)
+  assert json.loads((out / 'generation_config.json').read_text())['eos_token_id'] == [1, 260]

@@ -11,8 +11,7 @@ import transformers
 
 from paxml_moe import saved_model
 from paxml_moe.launcher import main
-from tests.data.chats import assistant, user
-from tests.data.test_chat_template_knob import CHATML
+from tests.data.chats import CHATML, assistant, user
 from tests.jobs import harness
 
 REPLIES = {'a?': 'yes', 'b?': 'né'}
