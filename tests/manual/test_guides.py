@@ -41,8 +41,8 @@ def changed_tensors(first, second):
 
 
 @pytest.mark.slow
-def test_pretraining(follow):
-  reader = follow('pretrain', MAX_SEQ_LEN=32, GLOBAL_BATCH_SIZE=8, NUM_LAYERS=1)
+def test_pretraining(follow, capsys, monkeypatch):
+  reader = follow('pretrain', MAX_SEQ_LEN=64, GLOBAL_BATCH_SIZE=8, NUM_LAYERS=1)
   ids = reader.through('preview')[0]['input_ids']
   first = json.loads(pathlib.Path('corpus/train.jsonl').read_text().partition('\n')[0])
   assert ids == [*(byte + 3 for byte in first['text'].encode()), 1]
@@ -57,6 +57,13 @@ def test_pretraining(follow):
   reader.through('export')
   assert read_config(pathlib.Path('my-moe'))['model_type'] == 'qwen3_moe'
   assert pathlib.Path('my-moe/tokenizer.json').exists()
+  monkeypatch.syspath_prepend(pathlib.Path.cwd())  # The second experiment imports the first.
+  reader.through('--job_log_dir=runs/chat')
+  assert metrics('runs/chat')[-1]['eval_token_accuracy'] > 0.5
+  reply = reader.through('--mode=chat')['messages'][1]['content']
+  assert reply.isupper() and 'cut off' not in reader.output
+  reader.finish()
+  assert capsys.readouterr().out.endswith(f'<|user|>hello<|end|><|assistant|>{reply}<|end|>\n')
 
 
 @pytest.mark.slow
