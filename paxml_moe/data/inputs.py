@@ -166,7 +166,7 @@ class PackedInput(records.ReadOptions):
     if self.kept_template is None:
       return self
     found = chat_format.resolve(self.chat_template, self.kept_template, rereads=True)
-    return dataclasses.replace(self, kept_template=found and found.to_json())
+    return dataclasses.replace(self, kept_template=found.to_json() if found else None)
 
   def load_tokenizer(self) -> tokenizers.Tokenizer | None:
     """The tokenizer, with this input's settings."""

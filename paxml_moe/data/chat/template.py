@@ -116,7 +116,7 @@ class ChatTemplate:
       texts = [self.render(self._in_its_form(_PROBES[0]), {}).text]
     except records.BrokenRecordError as refusal:
       raise errors.UserError(f'a plain chat cannot be rendered, as {refusal}') from None
-    chats = [*_PROBES, [_SYSTEM, _QUESTION, _ANSWER]]
+    chats: list[Any] = [*_PROBES, [_SYSTEM, _QUESTION, _ANSWER]]
     for probe, variables in itertools.product(chats, [{}, {'tools': [_TOOL]}]):
       for chat, is_prompt in ((probe, False), (probe[:-1], True)):
         with contextlib.suppress(records.BrokenRecordError):

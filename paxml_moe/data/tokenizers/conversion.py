@@ -29,10 +29,12 @@ def of_sentencepiece(name: str, content: bytes, bos_id: int | None) -> library.T
   """Encodes each stretch of text between special tokens as the SentencePiece model would."""
   from sentencepiece import sentencepiece_model_pb2
 
-  proto = sentencepiece_model_pb2.ModelProto.FromString(content)
+  proto = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
   spec, kinds = proto.normalizer_spec, proto.SentencePiece
   tokenizer = library.Tokenizer(_model(name, proto))
-  steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+  steps: list[normalizers.Normalizer] = []
+  if spec.precompiled_charsmap:
+    steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
   if spec.remove_extra_whitespaces:
     steps.append(normalizers.Replace(library.Regex(r'\A +| +\z|(?<= ) +'), ''))
   steps += [normalizers.Prepend(_SPACE)] * spec.add_dummy_prefix
