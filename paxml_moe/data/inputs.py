@@ -187,9 +187,9 @@ class PackedInput(records.ReadOptions):
     if not all(0 <= row < self.batch_size for row in rows):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
     seed, num_epochs = (self.seed, self.num_epochs) if self.is_training else (None, None)
-    return orders.OrderSpec(
-      self.batch_size, rows, self._row_limit, seed, num_epochs, self.reading_version != 1
-    )
+    spec = orders.OrderSpec(self.batch_size, rows, self._row_limit, seed, num_epochs)
+    version = self.reading_version
+    return spec._replace(avoids_duplicates=version > 1, looks_ahead=version > 3)
 
   def _parser(self, limits: batch.ModelLimits) -> parsing.Parser:
     names = [field.name for field in dataclasses.fields(records.ReadOptions)]

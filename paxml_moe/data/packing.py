@@ -5,6 +5,7 @@ rows, the next segment's first input is the last target of the one before, so th
 trained on exactly once.
 """
 
+import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ from paxml_moe.data import batch, records
 from paxml_moe.data.sources import base
 
 _MAX_EXAMPLES_WITHOUT_TARGETS = 100_000
+# Looking ahead. Changing any of these would change the batches of every resumed run.
+_LOOK_AHEAD = 64  # How many examples the end of a row is chosen from.
+_RECONSIDERED = 8  # How many of those may be examples that the row had already taken.
+_NEGLIGIBLE_PADDING = 1 / 512  # The share of a row that is not worth a further search.
 
 
 class Segment(NamedTuple):
@@ -43,7 +48,8 @@ class QueuedExample(NamedTuple):
 class RowPacker:
   """Packs a sequence of examples into consecutive rows.
 
-  Its cursor is [epoch, index in that epoch, tokens of that example that are already packed].
+  Its cursor has three numbers for each example that has been read and is still waiting, and last
+  for the newest one read: its epoch, its index in that epoch, and its targets already packed.
   """
 
   def __init__(
@@ -52,62 +58,132 @@ class RowPacker:
     cursor: Sequence[int],
     seq_len: int,
     fill_rows: bool = True,
+    looks_ahead: bool = False,
   ) -> None:
     """`fill_rows` splits running text to leave no padding. Without it, as in evaluation, only
     an example longer than a row is split, so its loss does not depend on its neighbours.
+    `looks_ahead` lets later examples go first, where they leave less padding.
     """
-    epoch, place, self._offset = cursor
-    self._position = (epoch, place)
-    self._entries = open_entries(self._position)
-    self.entry: QueuedExample | None = None
-    self._seq_len, self._fill_rows = seq_len, fill_rows
+    self._saved = offsets_by_position(cursor)  # Those that have not been read again yet.
+    self._entries = open_entries(min(self._saved))
+    self.newest = max(self._saved)  # The position of the last example read.
+    self._newest_stop = self._saved[self.newest]
+    self.waiting = collections.deque[QueuedExample]()
+    self._seq_len, self._fill_rows, self._looks_ahead = seq_len, fill_rows, looks_ahead
 
   def cursor(self) -> list[int]:
-    return [*self._position, self._offset]
+    offsets = {entry.position: entry.start for entry in self.waiting} | self._saved
+    offsets.setdefault(self.newest, self._newest_stop)
+    return [number for at in sorted(offsets) for number in (*at, offsets[at])]
 
   @property
-  def fraction_packed(self) -> float:
-    """The fraction of the current example that is already in rows."""
-    if self.entry is None and self._offset:
-      self._advance()
-    return min(self._offset / self.entry.stop, 1) if self.entry and self.entry.stop > 0 else 0
+  def progress(self) -> float:
+    """The examples packed beyond those before `newest`: at most 1, and negative if some wait."""
+    if self._saved == {self.newest: 0} and not self.waiting:
+      return 0
+    while self._saved and self._read():
+      pass
+    return 1 - sum(1 - entry.start / entry.stop for entry in self.waiting)
 
   def next_row(self) -> list[Segment]:
     """The segments of the next row; none once the examples have ended."""
-    segments: list[Segment] = []
-    free = self._seq_len
-    while free and (entry := self.unfinished_entry()):
-      left = entry.stop - self._offset
-      may_split = self._fill_rows and (entry.is_running_text or left > self._seq_len)
-      if left > free and segments and not may_split:
+    row: list[QueuedExample] = []
+    free, waiting = self._seq_len, self.waiting
+    while free and (waiting or self._read()):
+      entry = waiting[0]
+      if (left := entry.stop - entry.start) <= free:
+        row.append(waiting.popleft())
+        free -= left
+      elif not row or (self._fill_rows and (entry.is_running_text or left > self._seq_len)):
+        row.append(entry._replace(stop=entry.start + free))
+        waiting[0], free = entry._replace(start=entry.start + free), 0
+      else:
+        if self._looks_ahead:
+          self._refill(row, free)
         break
-      taken = min(left, free)
-      segments.append(Segment(entry.example, self._offset, self._offset + taken))
-      self._offset += taken
-      free -= taken
-    return segments
+    return [Segment(entry.example, entry.start, entry.stop) for entry in row]
 
-  def unfinished_entry(self) -> QueuedExample | None:
-    for _ in range(_MAX_EXAMPLES_WITHOUT_TARGETS):
-      if self.entry and self._offset < self.entry.stop:
-        return self.entry
-      if not self._advance():
-        return None
-    raise errors.UserError(
-      'The corpus is empty once tokenized: no document has two tokens, or LONG_EXAMPLES drops all.'
-    )
+  def has_ended(self) -> bool:
+    return not (self.waiting or self._read())
 
-  def _advance(self) -> bool:
-    if (entry := next(self._entries, None)) is None:
-      return False
-    resumes_here = self.entry is None and entry.position == self._position
-    self._offset = max(self._offset if resumes_here else 0, entry.start)
-    self._position, self.entry = entry.position, entry
-    return True
+  def _refill(self, row: list[QueuedExample], free: int) -> None:
+    """Chooses the end of `row` again, from its last examples and the next ones of their epoch.
+
+    The row keeps its first example, which has waited longest, so none is put off for ever.
+    """
+    waiting, epoch = self.waiting, self.waiting[0].position[0]
+    if free <= (slack := int(self._seq_len * _NEGLIGIBLE_PADDING)):
+      return
+    for _ in range(min(len(row) - 1, _RECONSIDERED)):
+      if row[-1].position[0] == epoch:
+        waiting.appendleft(entry := row.pop())
+        free += entry.stop - entry.start
+
+    def lengths() -> Iterator[int]:
+      for number in range(_LOOK_AHEAD):
+        if number == len(waiting) and not self._read():
+          return
+        if (entry := waiting[number]).position[0] != epoch:
+          return
+        yield entry.stop - entry.start
+
+    for removed, number in enumerate(fullest_subset(lengths(), free, slack)):
+      row.append(waiting[number - removed])
+      del waiting[number - removed]
+
+  def _read(self) -> bool:
+    """Adds the next example with targets left to `waiting`. False if the examples have ended."""
+    empty = 0
+    for entry in self._entries:
+      if entry.position > self.newest:
+        self.newest, self._newest_stop = entry.position, entry.stop
+        if self._saved:
+          self._saved = {}
+      elif entry.position in self._saved:
+        entry = entry._replace(start=max(entry.start, self._saved.pop(entry.position)))
+        if entry.position == self.newest:
+          self._newest_stop = max(entry.start, entry.stop)
+      else:
+        continue  # It was packed ahead of its turn, before the cursor was saved.
+      if entry.start < entry.stop:
+        self.waiting.append(entry)
+        return True
+      if (empty := empty + 1) == _MAX_EXAMPLES_WITHOUT_TARGETS:
+        raise errors.UserError(
+          'The corpus is empty once tokenized: no document has two tokens, or LONG_EXAMPLES drops '
+          'all.'
+        )
+    return False
+
+
+def offsets_by_position(cursor: Sequence[int]) -> dict[base.Position, int]:
+  """The examples that a `RowPacker`'s cursor names, oldest first, and their targets packed."""
+  return {(cursor[at], cursor[at + 1]): cursor[at + 2] for at in range(0, len(cursor), 3)}
+
+
+def fullest_subset(lengths: Iterable[int], room: int, slack: int) -> list[int]:
+  """The indexes of the lengths with the largest sum that fits `room`, preferring early ones.
+
+  It reads no further once some of them come within `slack` of filling the room.
+  """
+  seen: list[tuple[int, int]] = []  # Each length, and the sums of those before it.
+  sums, fitting = 1, (2 << room) - 1  # Bit n of `sums` is set if some subset adds up to n.
+  for length in lengths:
+    seen.append((length, sums))
+    if length <= room:
+      sums |= (sums << length) & fitting
+      if sums.bit_length() > room - slack:
+        break
+  total, chosen = sums.bit_length() - 1, []
+  for index, (length, earlier_sums) in reversed(list(enumerate(seen))):
+    if not earlier_sums >> total & 1:
+      chosen.append(index)
+      total -= length
+  return chosen[::-1]
 
 
 def count_rows(examples: Iterable[tuple[int, bool]], seq_len: int) -> int:
-  """The number of rows that training packs these (number of targets, is_running_text) into."""
+  """The number of rows that these (number of targets, is_running_text) fill, in their order."""
   used = 0  # Positions filled so far, including padding.
   for targets, is_running_text in examples:
     if not is_running_text and (free := -used % seq_len) < targets <= seq_len:

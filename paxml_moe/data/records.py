@@ -78,9 +78,10 @@ TEMPERED_FIELDS = ('temperatures', 'tempered_logprobs')
 # A batch may mix examples with and without recorded routes, since the router can choose for those
 # without. Each other optional field must be in every example.
 ROUTES_FIELD = 'forced_routed_experts'
-# The version of the rules for parsing data files. A resumed job keeps the version it began with, so
-# that its examples do not change. Release 0.1.0 had version 1, and 0.2.0 had version 2.
-READING_VERSION = 3
+# The version of the rules for parsing and packing data. A resumed job keeps the version it began
+# with, so that its batches do not change. Release 0.1.0 had version 1, and 0.2.0 had version 2. Up
+# to version 3, training packs examples strictly in their shuffled order.
+READING_VERSION = 4
 # Plain text is cut into passages of about 16,000 tokens, so that a large file is still shuffled.
 _PASSAGE_BYTES = 1 << 16
 

@@ -25,6 +25,7 @@ class OrderSpec(NamedTuple):
     seed: Seeds the shuffles. With None there is one pass, in order.
     num_epochs: Where training ends. With None it has no end.
     avoids_duplicates: Keeps a small corpus from filling two rows of a batch with the same text.
+    looks_ahead: Lets later examples go first in training, where they leave less padding.
   """
 
   batch_size: int
@@ -33,6 +34,7 @@ class OrderSpec(NamedTuple):
   seed: int | None
   num_epochs: float | None = None
   avoids_duplicates: bool = True
+  looks_ahead: bool = True
 
 
 class Order(abc.ABC):

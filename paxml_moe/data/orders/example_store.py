@@ -38,6 +38,10 @@ class ExampleStore:
     found = self._lengths[indexes]
     return found >> 1, found & 1
 
+  def is_all_running_text(self) -> bool:
+    """Whether every example can be split to fill a row, after `measure`."""
+    return bool((self._lengths & 1).all())
+
   def batch(self, indexes: set[int], unfinished: Iterable[int]) -> dict[int, records.Example]:
     """A batch's examples by index. Of the others, only the `unfinished` are held any longer."""
     for index in self.ahead.prefetching(indexes - self._held.keys()):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from paxml_moe import errors
-from paxml_moe.data import records, shuffling
+from paxml_moe.data import packing, records, shuffling
 from paxml_moe.data.orders.backlog import Backlog
 from paxml_moe.data.orders.base import SHARED, Order, OrderSpec, State, end_of
 from paxml_moe.data.orders.example_store import ExampleStore
-from paxml_moe.data.packing import QueuedExample, RowPacker, Segment, count_rows
+from paxml_moe.data.packing import QueuedExample, RowPacker, Segment
 from paxml_moe.data.sources import base
 
 Row = list[Segment]
@@ -75,14 +75,18 @@ class Shuffled(Order):
     own = filled.keys() & self._spec.own_rows
     examples = self._store.batch(
       {segment.example for row in own for segment in filled[row]},
-      (packer.entry.example for packer in self._packers.values() if packer.entry),
+      (entry.example for packer in self._packers.values() for entry in packer.waiting),
     )
     for row in own:
       filled[row] = [Segment(examples[index], start, stop) for index, start, stop in filled[row]]
     return filled
 
   def count_rows(self) -> int:
-    epoch, place, offset = self._packers[SHARED].cursor()
+    packer = self._packers[SHARED]
+    if self._spec.looks_ahead and not self._store.is_all_running_text():
+      return len(self._postponed) + sum(1 for _ in iter(packer.next_row, []))
+    # Examples that are packed in order can be counted many times faster.
+    epoch, place, offset = packer.cursor()
     first = self._count((epoch, place))
 
     def unpacked() -> Iterator[tuple[int, bool]]:
@@ -92,7 +96,7 @@ class Shuffled(Order):
         left = np.where(is_last, self._last_stop, targets) - starts
         yield from _zipped(left.clip(0), is_running_text)
 
-    return len(self._postponed) + count_rows(unpacked(), self._spec.row_limit.seq_len)
+    return len(self._postponed) + packing.count_rows(unpacked(), self._spec.row_limit.seq_len)
 
   def state(self) -> State:
     rest = {
@@ -106,27 +110,34 @@ class Shuffled(Order):
   def epochs_done(self) -> float:
     """Epochs by examples read. A host that tracks only its own rows assumes the rest keep pace."""
     num_epochs, packers, stride = self._spec.num_epochs, self._packers, self._stride
-    if num_epochs and not self._postponed and packers[SHARED].unfinished_entry() is None:
+    if num_epochs and not self._postponed and packers[SHARED].has_ended():
       return num_epochs
-    each = [self._count(p.cursor()) // stride + p.fraction_packed for p in packers.values()]
+    each = [p.progress + self._count(p.newest) // stride for p in packers.values()]
     done = sum(backlog.done for backlog in self._backlogs) + stride * sum(each) / max(len(each), 1)
     return min(done / self._size, num_epochs or math.inf)
 
-  def _count(self, cursor: Sequence[int]) -> int:
-    return cursor[0] * self._size + cursor[1]
+  def _count(self, position: base.Position) -> int:
+    return position[0] * self._size + position[1]
 
   def _open(self, cursors: dict[str, list[int]]) -> None:
     self._stride = 1 if SHARED in cursors else self._spec.batch_size
-    seq_len = self._spec.row_limit.seq_len
-    self._packers = {name: RowPacker(self._entries, at, seq_len) for name, at in cursors.items()}
+    seq_len, looks_ahead = self._spec.row_limit.seq_len, self._spec.looks_ahead
+    self._packers = {
+      name: RowPacker(self._entries, cursor, seq_len, looks_ahead=looks_ahead)
+      for name, cursor in cursors.items()
+    }
 
   def _use_one_packer(self, packers: dict[str, list[int]]) -> None:
     self._put_in_backlog(packers)
     self._open({SHARED: [0, 0, 0]})
 
   def _put_in_backlog(self, packers: dict[str, list[int]]) -> None:
-    if cursors := [(self._count(cursor), cursor[2]) for cursor in packers.values()]:
-      self._backlogs.append(Backlog(cursors))
+    def counted(cursor: list[int]) -> list[int]:
+      offsets = packing.offsets_by_position(cursor).items()
+      return [number for position, offset in offsets for number in (self._count(position), offset)]
+
+    if packers:
+      self._backlogs.append(Backlog(list(map(counted, packers.values()))))
 
   def _entries(self, start: base.Position) -> Iterator[QueuedExample]:
     def to_read(slot: tuple[int, ...]) -> int | None:

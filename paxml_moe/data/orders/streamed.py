@@ -1,5 +1,6 @@
 """The order of a stream, and of evaluation: every host packs all rows, and keeps its own."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 from paxml_moe import errors
 from paxml_moe.data import records
 from paxml_moe.data.orders.base import SHARED, End, Order, OrderSpec, State, end_of
-from paxml_moe.data.packing import QueuedExample, RowPacker, Segment
+from paxml_moe.data.packing import QueuedExample, RowPacker, Segment, offsets_by_position
 from paxml_moe.data.sources import base
 
 
@@ -22,7 +23,9 @@ class Streamed(Order):
     self._size = 0  # Examples in an epoch, counted only for NUM_EPOCHS.
     if spec.num_epochs is not None:
       self._find_end(spec.num_epochs)
-    self._packer = RowPacker(self._entries, cursor, spec.row_limit.seq_len, spec.seed is not None)
+    seq_len, is_training = spec.row_limit.seq_len, spec.seed is not None
+    entries = functools.partial(self._resumed_entries, max(offsets_by_position(cursor)))
+    self._packer = RowPacker(entries, cursor, seq_len, is_training, is_training and spec.looks_ahead)
 
   def fill(self, rows: Sequence[int]) -> dict[int, list[Segment]]:
     return {row: self._packer.next_row() for row in rows}
@@ -35,12 +38,20 @@ class Streamed(Order):
 
   @property
   def epochs_done(self) -> float:
-    epoch, place, _ = self._packer.cursor()
     if self._spec.num_epochs is None:
-      return epoch
-    if self._packer.unfinished_entry() is None:
+      return self._packer.cursor()[0]
+    if self._packer.has_ended():
       return self._spec.num_epochs
-    return min(epoch + (place + self._packer.fraction_packed) / self._size, self._spec.num_epochs)
+    progress, (epoch, place) = self._packer.progress, self._packer.newest
+    return min(epoch + (place + progress) / self._size, self._spec.num_epochs)
+
+  def _resumed_entries(self, newest: base.Position, start: base.Position) -> Iterator[QueuedExample]:
+    """The broken records between `start` and `newest` were counted before the cursor was saved."""
+    skipped = self._corpus.skipped_records
+    for entry in self._entries(start):
+      if start < entry.position <= newest:
+        self._corpus.skipped_records = skipped
+      yield entry
 
   def _entries(self, start: base.Position) -> Iterator[QueuedExample]:
     for position, example in self._corpus.feed(start, self._spec.seed):
