@@ -6,6 +6,7 @@ trained on exactly once.
 """
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -74,7 +75,10 @@ class RowPacker:
   def cursor(self) -> list[int]:
     offsets = {entry.position: entry.start for entry in self.waiting} | self._saved
     offsets.setdefault(self.newest, self._newest_stop)
-    return [number for at in sorted(offsets) for number in (*at, offsets[at])]
+    cursor: list[int] = []
+    for (epoch, place), offset in sorted(offsets.items()):
+      cursor += epoch, place, offset
+    return cursor
 
   @property
   def progress(self) -> float:
@@ -83,7 +87,8 @@ class RowPacker:
       return 0
     while self._saved and self._read():
       pass
-    return 1 - sum(1 - entry.start / entry.stop for entry in self.waiting)
+    begun = sum(entry.start / entry.stop for entry in self.waiting if entry.start)
+    return (self._newest_stop > 0) + begun - len(self.waiting)
 
   def next_row(self) -> list[Segment]:
     """The segments of the next row; none once the examples have ended."""
@@ -120,14 +125,14 @@ class RowPacker:
         free += entry.stop - entry.start
 
     def lengths() -> Iterator[int]:
-      for number in range(_LOOK_AHEAD):
-        if number == len(waiting) and not self._read():
+      unread = (waiting[-1] for _ in iter(self._read, False))
+      for position, _, start, stop, _ in itertools.chain(tuple(waiting), unread):
+        if position[0] != epoch:
           return
-        if (entry := waiting[number]).position[0] != epoch:
-          return
-        yield entry.stop - entry.start
+        yield stop - start
 
-    for removed, number in enumerate(fullest_subset(lengths(), free, slack)):
+    chosen = fullest_subset(itertools.islice(lengths(), _LOOK_AHEAD), free, slack)
+    for removed, number in enumerate(chosen):
       row.append(waiting[number - removed])
       del waiting[number - removed]
 
@@ -166,16 +171,16 @@ def fullest_subset(lengths: Iterable[int], room: int, slack: int) -> list[int]:
 
   It reads no further once some of them come within `slack` of filling the room.
   """
-  seen: list[tuple[int, int]] = []  # Each length, and the sums of those before it.
   sums, fitting = 1, (2 << room) - 1  # Bit n of `sums` is set if some subset adds up to n.
-  for length in lengths:
-    seen.append((length, sums))
+  tried = []  # For each length that fits: its index, itself, and the sums of those before it.
+  for index, length in enumerate(lengths):
     if length <= room:
+      tried.append((index, length, sums))
       sums |= (sums << length) & fitting
       if sums.bit_length() > room - slack:
         break
   total, chosen = sums.bit_length() - 1, []
-  for index, (length, earlier_sums) in reversed(list(enumerate(seen))):
+  for index, length, earlier_sums in reversed(tried):
     if not earlier_sums >> total & 1:
       chosen.append(index)
       total -= length

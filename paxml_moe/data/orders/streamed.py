@@ -25,7 +25,9 @@ class Streamed(Order):
       self._find_end(spec.num_epochs)
     seq_len, is_training = spec.row_limit.seq_len, spec.seed is not None
     entries = functools.partial(self._resumed_entries, max(offsets_by_position(cursor)))
-    self._packer = RowPacker(entries, cursor, seq_len, is_training, is_training and spec.looks_ahead)
+    self._packer = RowPacker(
+      entries, cursor, seq_len, is_training, is_training and spec.looks_ahead
+    )
 
   def fill(self, rows: Sequence[int]) -> dict[int, list[Segment]]:
     return {row: self._packer.next_row() for row in rows}
@@ -45,7 +47,9 @@ class Streamed(Order):
     progress, (epoch, place) = self._packer.progress, self._packer.newest
     return min(epoch + (place + progress) / self._size, self._spec.num_epochs)
 
-  def _resumed_entries(self, newest: base.Position, start: base.Position) -> Iterator[QueuedExample]:
+  def _resumed_entries(
+    self, newest: base.Position, start: base.Position
+  ) -> Iterator[QueuedExample]:
     """The broken records between `start` and `newest` were counted before the cursor was saved."""
     skipped = self._corpus.skipped_records
     for entry in self._entries(start):
