@@ -188,8 +188,9 @@ class PackedInput(records.ReadOptions):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
     seed, num_epochs = (self.seed, self.num_epochs) if self.is_training else (None, None)
     spec = orders.OrderSpec(self.batch_size, rows, self._row_limit, seed, num_epochs)
-    version = self.reading_version
-    return spec._replace(avoids_duplicates=version > 1, looks_ahead=version > 3)
+    # Synthetic data keeps its padding, so that the runs that test a model cover padding too.
+    looks_ahead = self.reading_version > 3 and not self.is_synthetic
+    return spec._replace(avoids_duplicates=self.reading_version > 1, looks_ahead=looks_ahead)
 
   def _parser(self, limits: batch.ModelLimits) -> parsing.Parser:
     names = [field.name for field in dataclasses.fields(records.ReadOptions)]

@@ -64,7 +64,7 @@ def test_examples_of_about_600_tokens_leave_little_padding(is_stream, are_pairs,
   in_order = harness.take(harness.packed(source, **options, **IN_ORDER).open(limits), 25)
   assert padding(batches) < 0.02 and padding(in_order) > 0.05
   if are_pairs:
-    answers = [text[-1] for text in harness.texts(batches)]
+    answers = [text[len(text) // 2] for text in harness.texts(batches)]
     assert answers == ['c', 'r'] * (len(answers) // 2)
 
 
