@@ -214,9 +214,10 @@ class PackedInput(records.ReadOptions):
     if not all(0 <= row < self.batch_size for row in rows):
       raise ValueError(f'Rows {rows} are not all in a batch of {self.batch_size}.')
     seed, num_epochs = (self.seed, self.num_epochs) if self.is_training else (None, None)
-    return orders.OrderSpec(
-      self.batch_size, rows, self._row_limit, seed, num_epochs, self.reading_version != 1
-    )
+    spec = orders.OrderSpec(self.batch_size, rows, self._row_limit, seed, num_epochs)
+    # Synthetic data keeps its padding, so that the runs that test a model cover padding too.
+    looks_ahead = self.reading_version > 3 and not self.is_synthetic
+    return spec._replace(avoids_duplicates=self.reading_version > 1, looks_ahead=looks_ahead)
 
   def _parser(self, limits: batch.ModelLimits) -> parsing.Parser:
     names = [field.name for field in dataclasses.fields(records.ReadOptions)]
