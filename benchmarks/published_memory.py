@@ -1,4 +1,4 @@
-"""The peak resident memory of importing, exporting and fine-tuning published models on a CPU.
+"""The peak resident memory of fine-tuning a published model on a CPU.
 
 python -m benchmarks.published_memory
 """
@@ -8,7 +8,7 @@ import tempfile
 from typing import Any
 
 from benchmarks import launching
-from benchmarks.launching import GRANITE, SMOL
+from benchmarks.launching import SMOL
 
 _ROWS = {'MAX_SEQ_LEN': 64, 'GLOBAL_BATCH_SIZE': 4}
 
@@ -19,16 +19,12 @@ def launch(model: str, *flags: str, **knobs: Any) -> launching.Ended:
 
 
 def main() -> None:
-  rows = []
-  for model in (GRANITE, SMOL):
-    weights = 4 * launch(model, '--mode=describe').result['parameters']
-    peak, _ = launch(model, '--mode=export', '--output=out', '--output_dtype=float32')
-    rows.append((f'{model}, import and export', peak, 'float32 weights', weights))
   compiled = launch(SMOL, '--mode=compile', **_ROWS).result['peak_hbm_bytes']
   peak, _ = launch(SMOL, TRAIN_DATA='synthetic', NUM_TRAIN_STEPS=6, **_ROWS)
-  rows.append((f'{SMOL}, training and a save', peak, 'compiled peak', compiled))
-  for what, peak, against, size in rows:
-    print(f'{what}: {peak / 1e9:.2f} GB, {peak / size:.2f} times its {against} ({size / 1e9:.2f})')
+  print(
+    f'{SMOL}, training and a save: {peak / 1e9:.2f} GB, {peak / compiled:.2f} times its compiled '
+    f'peak ({compiled / 1e9:.2f})'
+  )
 
 
 if __name__ == '__main__':

@@ -124,6 +124,34 @@ def memory_bytes() -> int:
   return os.sysconf('SC_PAGE_SIZE') * os.sysconf('SC_PHYS_PAGES')
 
 
+def available_memory_bytes() -> int:
+  """How much more memory can be used now, within this container's limit if it has one."""
+
+  def field(file: pathlib.Path, name: str) -> int:
+    words = file.read_text().split()
+    return int(words[words.index(name) + 1])
+
+  available = memory_bytes() // 2  # A guess, for systems other than Linux.
+  with contextlib.suppress(OSError, ValueError):
+    available = 1024 * field(pathlib.Path('/proc/meminfo'), 'MemAvailable:')
+  for group in _control_groups():
+    for limit, used in (('memory.max', 'anon'), ('memory.limit_in_bytes', 'total_rss')):
+      with contextlib.suppress(OSError, ValueError):  # With no limit, the file says 'max'.
+        room = int((group / limit).read_text()) - field(group / 'memory.stat', used)
+        available = min(available, max(room, 0))
+  return available
+
+
+def _control_groups() -> Iterator[pathlib.Path]:
+  """The folders of the cgroups, of version 1 or 2, that may limit this process's memory."""
+  with contextlib.suppress(OSError):
+    for line in pathlib.Path('/proc/self/cgroup').read_text().splitlines():
+      _, controller, name = line.split(':', 2)
+      if controller in ('', 'memory'):
+        own = pathlib.PurePath(name.lstrip('/'))
+        yield from (pathlib.Path('/sys/fs/cgroup', controller, at) for at in (own, *own.parents))
+
+
 def start_cpu_devices(count: int) -> None:
   """Starts JAX on this many simulated devices, with enough threads to avoid a deadlock.
 

@@ -23,32 +23,40 @@ from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.inference import sampling
 from paxml_moe.jobs import lora_base
 from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.model.initialization import DrawnWeights
 from paxml_moe.model.model import Weights
 
 _log = logging.getLogger('paxml_moe.hf')
 
 
 class Export:
-  """Writes a job's model to `folder`. The constructor makes all checks, before weights load."""
+  """Writes a job's model to `folder`. The constructor makes all checks, before weights load.
+
+  Attributes:
+    format: The format that the job is exported in.
+    depths: How many of the model's multi-token-prediction layers are exported.
+    published: The published model that the job's initial weights are read from, if there is one.
+    settings: The job's knobs and config fields, as a checkpoint records them.
+  """
 
   def __init__(self, job: Job, folder: str) -> None:
     self._folder = ExportFolder(folder)
     described = ExportConfig(job)
-    self.format, self._depths = described.format, described.depths
+    self.format, self.depths = described.format, described.depths
     source: PublishedModel | None = getattr(job.experiment, 'published', None)
     self._train, first = job.task.train, job.task.train.initial_weights
     # The published model that all the job's initial weights come from, if there is one.
     self._base = source if isinstance(first, PublishedWeights) and not first.allow_missing else None
-    if len(getattr(job.task.model, 'mtp_tpls', ())) > self._depths:
+    is_read = isinstance(first, PublishedWeights) and source and first.model == source.folder.name
+    self.published, self.settings = source if is_read else None, job.settings()
+    if len(getattr(job.task.model, 'mtp_tpls', ())) > self.depths:
       _log.warning(
         '%s cannot store multi-token-prediction layers from depth %d on. They stay in the '
         'checkpoint, and are not exported.',
         self.format.architecture,
-        self._depths + 1,
+        self.depths + 1,
       )
     pretrained = source if getattr(job.experiment, 'HF_WEIGHTS', False) else None
-    self._carried = CarriedLayers(pretrained, self._depths, described.parsed)
+    self._carried = CarriedLayers(pretrained, self.depths, described.parsed)
     self._layers = described.parsed.knobs['NUM_LAYERS']
     fields = described.fields | described.prediction_fields(self._carried.depths)
     tokenizer = _tokenizer_of(job, fields['vocab_size'])
@@ -68,6 +76,13 @@ class Export:
     longest = source.config.settings.size('max_position_embeddings') if source else 0
     self._config = fields | ids | {'max_position_embeddings': max(longest, job.train_input.seq_len)}
 
+  def placements(
+    self, blueprint: Blueprint, stored: Mapping[str, Tensor]
+  ) -> list[mapping.TensorLayout]:
+    """The tensors to write. Where the format has a choice, they follow the `stored` ones."""
+    left_out = [*blueprint.mtp_prefixes[self.depths :], *blueprint.adapter_paths]
+    return mapping.place(self.format.tensors(), blueprint.without(left_out), stored)
+
   def write(
     self,
     blueprint: Blueprint,
@@ -80,30 +95,32 @@ class Export:
 
     Args:
       blueprint: The model's structure.
-      weights: The model's weights, by path.
+      weights: The model's weights, by path. The published files supply any that it lacks, and any
+        that it holds in low precision.
       trained: Whether the weights differ from the job's initial ones.
       dtype: The dtype to write parameters in. None is lossless: an untrained published model keeps
         its own dtypes, and any other is written in float32.
       max_file_bytes: The size limit of a safetensors file. A larger tensor gets a file of its own.
     """
     is_unchanged = self._base and not trained and self._train.initial_adapters is None
-    rounded = [path for path in blueprint.base_paths if blueprint.weights[path].is_low_precision]
-    # LoRA may hold its base in bfloat16, but the adapters are merged onto the original values.
-    original = self._base if is_unchanged or rounded else None
-    if rounded and original is None:
-      source = self._train.initial_weights or DrawnWeights(self._train.seed)
-      weights = weights | lora_base.in_float32(source, blueprint, weights)
+    # LoRA may hold its base rounded or packed, but adapters are merged onto the original values.
+    held = {path: spec for path, spec in blueprint.weights.items() if spec.is_low_precision}
+    rounded = {
+      path for path in held.keys() & weights if weights[path].dtype == held[path].held.dtype
+    }
+    if self.published and self._base:
+      weights = {path: weight for path, weight in weights.items() if path not in rounded}
+    elif any(held[path].quantized for path in rounded):
+      raise ValueError('A quantized base that is not published must be given unquantized.')
+    blueprint = lora_base.unrounded(blueprint)
+    is_partial = bool(blueprint.weights.keys() - weights.keys())
+    original = self.published if is_partial else self._base if is_unchanged else None
     stored = original.tensors if original else {}
-    gather, tensors = transfer.Gatherer(weights, blueprint.adapters), {}
-    published = blueprint.without(
-      [*blueprint.mtp_prefixes[self._depths :], *blueprint.adapter_paths]
-    )
-    for placement in mapping.place(self.format.tensors(), published, stored):
+    gatherer, tensors = transfer.Gatherer(weights, blueprint.adapters, stored), {}
+    for placement in self.placements(blueprint, stored):
       base = stored.get(placement.name)
       kind = base.dtype if base and is_unchanged and not dtype else _dtype_for(placement, dtype)
-      is_rounded = all(part.path in rounded for part in placement.parts)
-      fetch = functools.partial(gather, placement, kind, base if is_rounded else None)
-      tensors[placement.name] = Tensor(placement.shape, kind, fetch)
+      tensors[placement.name] = gatherer.tensor(placement, kind)
     main_dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
     tensors |= self._carried.tensors(tensors, dtype)
 
@@ -118,11 +135,11 @@ class Export:
     # config.json is written last, so that an interrupted export cannot be loaded as a model.
     self._folder.write(shards, index | self._files | {CONFIG: config})
     depths = self._carried.depths
-    if stale := 0 if is_unchanged else depths - self._depths:
+    if stale := 0 if is_unchanged else depths - self.depths:
       _log.warning(
         "The multi-token-prediction layers from depth %d on are the base model's, and were not "
         'trained with this one. Speculative decoding may accept fewer of their drafts.%s',
-        self._depths + 1,
+        self.depths + 1,
         f' To train them too, set MTP_DEPTH={depths}.' * (depths <= self.format.prediction.most),
       )
     return self._summary(tensors, main_dtype) | {'stale_mtp_layers': stale}

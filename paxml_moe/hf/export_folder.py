@@ -2,9 +2,10 @@
 
 import concurrent.futures
 import errno
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
+import numpy as np
 
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError, UserError
@@ -30,7 +31,7 @@ class ExportFolder:
       self._write_round_robin(shards)
     else:
       for file, tensors in shards.items():
-        self._put(file, serialize(tensors, (tensor.fetch() for tensor in tensors.values())))
+        self._put(file, serialize(tensors, _blocks(tensors)))
     processes.from_leader(lambda: self._finish(others))
 
   def _write_round_robin(self, shards: Mapping[str, Mapping[str, Tensor]]) -> None:
@@ -44,7 +45,7 @@ class ExportFolder:
       writing = thread.submit(lambda: None)
       for number, (file, tensors) in enumerate(shards.items()):
         is_own = number % writers == jax.process_index()
-        values = [array for tensor in tensors.values() for array in [tensor.fetch()] if is_own]
+        values = [block for block in _blocks(tensors) if is_own]
         processes.together(writing.result if is_own else lambda: None)
         if is_own:
           writing = thread.submit(self._put, file, serialize(tensors, values))
@@ -72,3 +73,8 @@ class ExportFolder:
     except OSError as error:
       kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UserError
       raise kind(f'Cannot write {file} to {self._path}: {error}') from None
+
+
+def _blocks(tensors: Mapping[str, Tensor]) -> Iterator[np.ndarray]:
+  for tensor in tensors.values():
+    yield from tensor.blocks()

@@ -46,6 +46,17 @@ class Tensor(NamedTuple):
   dtype: np.dtype
   fetch: Callable[[], np.ndarray]
   stored_as: str = ''  # The tensor's name in the folder that it is read from.
+  stream: Callable[[], Iterable[np.ndarray]] | None = None  # `fetch`, a block at a time.
+
+  @classmethod
+  def in_blocks(
+    cls, shape: tuple[int, ...], dtype: np.dtype, stream: Callable[[], Iterable[np.ndarray]]
+  ) -> 'Tensor':
+    """A tensor whose elements `stream` yields in order, so that writing it never holds them all."""
+    return cls(shape, dtype, lambda: np.concatenate([*stream()], None).reshape(shape), '', stream)
+
+  def blocks(self) -> Iterable[np.ndarray]:
+    return self.stream() if self.stream else [self.fetch()]
 
   @property
   def size(self) -> int:
@@ -163,7 +174,7 @@ def split_into_files(
 
 
 def serialize(tensors: Mapping[str, Tensor], values: Iterable[np.ndarray]) -> Iterator[Any]:
-  """Yields the bytes of a safetensors file: the header, and then one tensor at a time."""
+  """Yields the bytes of a safetensors file: the header, and then each block of `values`."""
   codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
   header: dict[str, Any] = {'__metadata__': {'format': 'pt'}}
   end = 0

@@ -1,9 +1,10 @@
 """Converts between Hugging Face tensors in host memory and our sharded, layer-stacked weights."""
 
 import collections
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -16,7 +17,7 @@ from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.model.model import Weights
 from paxml_moe.sharding import ops
 
-_BLOCK_BYTES = 1 << 28
+_BLOCK_BYTES = 1 << 26
 
 
 def scatter(
@@ -55,49 +56,102 @@ def scatter(
   return {path: assemble(path) for path in targets}
 
 
-class Gatherer:
-  """Gathers sharded weights into Hugging Face tensors on the host, and merges in LoRA adapters.
+def pieces(
+  placement: TensorLayout, tensor: np.ndarray | None = None
+) -> Iterator[tuple[TensorLayout, list[np.ndarray]]]:
+  """Splits a tensor that stacks experts into one piece for each. Any other tensor is one piece.
 
-  To bound memory, it gathers one layer at a time, and a large layer in blocks along its first axis.
-  All hosts must make the same calls in the same order.
+  With each piece come the views of its parts in `tensor`, if that is given.
+  """
+  views, stacked = [] if tensor is None else placement.views(tensor), placement.sizes[0]
+  for index in np.ndindex(stacked[:1]):
+    parts = tuple(part._replace(indices=part.indices + index) for part in placement.parts)
+    yield dataclasses.replace(placement, parts=parts), [view[index] for view in views]
+
+
+class Gatherer:
+  """Makes Hugging Face tensors on the host from sharded weights, and merges in LoRA adapters.
+
+  A weight that `weights` lacks is taken from the `stored` tensor of the same name. To bound memory,
+  it gathers one layer at a time, and a large layer in blocks along its first axis. All hosts must
+  make the same calls in the same order.
   """
 
-  def __init__(self, weights: Weights, adapters: Mapping[str, Adapter]) -> None:
-    self._weights, self._adapters = weights, adapters
-    self._factor = functools.cache(lambda path: to_host(weights[path]))
-    # The last gathered slice of a weight is cached, since it often holds the next expert too.
-    self._block = functools.lru_cache(maxsize=1)(self._fetch)
+  def __init__(
+    self, weights: Weights, adapters: Mapping[str, Adapter], stored: Mapping[str, Tensor]
+  ) -> None:
+    self._weights, self._adapters, self._stored = weights, adapters, stored
+    # The last slices are cached, since they often hold the next expert too. A tensor of experts
+    # takes at most two weights, and so four factors.
+    self._factor = functools.lru_cache(maxsize=4)(lambda path, layer: to_host(weights[path], layer))
+    self._block = functools.lru_cache(maxsize=2)(self._fetch)
 
-  def __call__(self, placement: TensorLayout, dtype: np.dtype, stored: Tensor | None) -> np.ndarray:
-    """Returns one tensor. If given, `stored` supplies the base values instead of the weights."""
-    tensor = np.empty(placement.shape, dtype)
-    bases = placement.views(stored.fetch()) if stored else map(self._values, placement.parts)
-    for part, base, view in zip(placement.parts, bases, placement.views(tensor), strict=True):
-      view[...] = self._merged(part, base.reshape(part.shape)).reshape(view.shape)
-    return tensor
+  def tensor(self, placement: TensorLayout, dtype: np.dtype) -> Tensor:
+    blocks = functools.partial(self._blocks, placement, dtype)
+    return Tensor.in_blocks(placement.shape, dtype, blocks)
+
+  def _blocks(self, placement: TensorLayout, dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Yields the tensor's elements in order, in several arrays if it is large."""
+    paths = {part.path for part in placement.parts}
+    stored = self._stored[placement.name].fetch() if paths - self._weights.keys() else None
+    is_merged = bool(paths & self._adapters.keys())
+    if stored is not None and not (is_merged or paths & self._weights.keys()):
+      for rows in _row_blocks(stored.shape or (1,), stored.itemsize):
+        yield np.atleast_1d(stored)[rows.start : rows.stop].astype(dtype, copy=False)
+    elif placement.rule.layout == 'same' and len(paths) == 1 and not is_merged:
+      yield from (block.astype(dtype, copy=False) for block in self._rows(placement.parts[0]))
+    else:
+      for piece, originals in pieces(placement, stored):
+        block = np.empty(sum(math.prod(part.shape) for part in piece.parts), dtype)
+        for at, (part, view) in enumerate(zip(piece.parts, piece.views(block), strict=True)):
+          base = self._values(part) if part.path in self._weights else originals[at]
+          view[...] = self._merged(part, base.reshape(view.shape))
+        yield block
 
   def _merged(self, part: Part, base: np.ndarray) -> np.ndarray:
+    """`base` [..., inputs, heads, outputs per head] plus the part's adapter, if it has one."""
     if (adapter := self._adapters.get(part.path)) is None:
       return base
-    a, b = (self._factor(path)[part.indices] for path in (adapter.a, adapter.b))
+    layer, inside = _layer_and_rest(part)
+    a, b = (self._factor(path, layer)[inside] for path in (adapter.a, adapter.b))
     stacked = a.shape[: a.ndim + b.ndim - 2 - len(part.shape)]
-    change = a.reshape(*stacked, -1, a.shape[-1]) @ b.reshape(*stacked, a.shape[-1], -1)
-    return base + adapter.scale * change.reshape(part.shape)
+    a, b = a.reshape(*stacked, -1, a.shape[-1]), b.reshape(*stacked, a.shape[-1], -1)
+    # A stored matrix is usually transposed. Adding across two memory orders is much slower.
+    is_transposed = base.strides[-3] == base.itemsize
+    change = (b.mT @ a.mT).mT if is_transposed else a @ b
+    change *= adapter.scale
+    change = change.reshape(base.shape)
+    change += base
+    return change
 
   def _values(self, part: Part) -> np.ndarray:
-    stacked, weight = part.spec.layers is not None, self._weights[part.path]
-    layer, inside, shape = part.indices[:stacked], part.indices[stacked:], weight.shape[stacked:]
-    if math.prod(shape) * weight.itemsize <= _BLOCK_BYTES:
-      return self._block(part.path, layer, None)[inside]
-    step = max(_BLOCK_BYTES // (math.prod(shape[1:]) * weight.itemsize), 1)
-    blocks = [range(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
-    if not inside:
-      return np.concatenate([self._block(part.path, layer, rows) for rows in blocks])
-    number, row = divmod(inside[0], step)
-    return self._block(part.path, layer, blocks[number])[row][inside[1:]]
+    first, *others = self._rows(part)
+    return np.concatenate([first, *others]) if others else first
+
+  def _rows(self, part: Part) -> Iterator[np.ndarray]:
+    """Yields a part of a weight, in blocks along its first axis."""
+    (layer, inside), weight = _layer_and_rest(part), self._weights[part.path]
+    blocks = _row_blocks(weight.shape[len(layer) :] or (1,), weight.itemsize)
+    if len(blocks) == 1:
+      yield self._block(part.path, layer, None)[inside]
+    elif inside:
+      number, row = divmod(inside[0], len(blocks[0]))
+      yield self._block(part.path, layer, blocks[number])[row][inside[1:]]
+    else:
+      yield from (self._fetch(part.path, layer, rows) for rows in blocks)
 
   def _fetch(self, path: str, layer: tuple[int, ...], rows: range | None) -> np.ndarray:
     return to_host(self._weights[path], layer if rows is None else (*layer, np.array(rows)))
+
+
+def _layer_and_rest(part: Part) -> tuple[tuple[int, ...], tuple[int, ...]]:
+  is_stacked = part.spec.layers is not None
+  return part.indices[:is_stacked], part.indices[is_stacked:]
+
+
+def _row_blocks(shape: tuple[int, ...], itemsize: int) -> list[range]:
+  step = max(_BLOCK_BYTES // max(math.prod(shape[1:]) * itemsize, 1), 1)
+  return [range(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
 def to_host(weight: jax.Array, index: tuple[Any, ...] = ()) -> np.ndarray:

@@ -14,10 +14,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from paxml_moe.config.job import CONVENTIONS_PATH
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError, UserError, explaining_write_errors, one_line, root_cause
+from paxml_moe.jobs import array_chunks
 from paxml_moe.jobs.orbax_library import orbax, orbax_path
 from paxml_moe.model.loading import Arrays
 from paxml_moe.sharding import ops
@@ -207,20 +209,14 @@ class Checkpoint:
           ) from None
 
   def _read_once(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
-    ocp, saved = orbax(), self.record.arrays[item]
+    saved = self.record.arrays[item]
     as_saved = {name: target.update(dtype=saved[name]['dtype']) for name, target in targets.items()}
-    request = ocp.args.PyTreeRestore(
-      as_saved,
-      restore_args=ocp.checkpoint_utils.construct_restore_args(as_saved),
-      partial_restore=len(as_saved) < len(saved),
-    )
     arrays: Arrays = {}
 
     def read() -> str | None:
       """Returns the error's text if the files are corrupt, and None on success."""
       try:
-        handler = ocp.PyTreeCheckpointHandler()
-        arrays.update(handler.restore(orbax_path(self.path / item), args=request))
+        arrays.update(array_chunks.read(self.path / item, as_saved))
       except (MemoryError, jax.errors.JaxRuntimeError):
         raise
       except Exception as error:
@@ -237,7 +233,7 @@ class Checkpoint:
     for name, facts in describe_arrays(arrays)[0].items():
       if facts != saved[name]:
         raise DamagedCheckpointError(f'{name} does not match its checksum')
-    return {name: as_target(array, targets[name]) for name, array in arrays.items()}
+    return {name: as_target(arrays.pop(name), target) for name, target in targets.items()}
 
   def _record_text(self) -> str:
     try:
@@ -305,9 +301,7 @@ def as_target(array: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
 
 def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:
   """Each array's entry in a record, and whether all values are finite."""
-  devices = {device for array in arrays.values() for device in array.sharding.device_set}
-  inspect = jax.jit(_inspect, compiler_options=ops.safe_schedule(devices))
-  checksums, finite = jax.device_get(inspect(arrays))
+  checksums, finite = _computed(_inspect, arrays)
   facts = {
     name: {'shape': list(array.shape), 'dtype': array.dtype.name, 'checksum': int(checksums[name])}
     for name, array in arrays.items()
@@ -316,8 +310,31 @@ def describe_arrays(arrays: Arrays) -> tuple[dict[str, dict[str, Any]], bool]:
 
 
 def describe_base(weights: Arrays, paths: Iterable[str]) -> dict[str, dict[str, Any]]:
-  """Record entries for a LoRA base. One array at a time, since a CPU checksum copies it."""
-  return {path: describe_arrays({'': weights[path]})[0][''] for path in paths}
+  """Record entries for a LoRA base."""
+  return describe_arrays({path: weights[path] for path in paths})[0]
+
+
+def checksums_in(dtypes: Mapping[str, str], arrays: Arrays) -> dict[str, int]:
+  """The checksums that some of the arrays would have in these dtypes. No array is copied."""
+
+  def inspect(arrays: Arrays) -> Arrays:
+    return _inspect({name: array.astype(dtypes[name]) for name, array in arrays.items()})[0]
+
+  return jax.tree.map(int, _computed(inspect, {name: arrays[name] for name in dtypes}))
+
+
+def host_checksum(values: np.ndarray) -> int:
+  """The checksum of part of an array. Those of its parts add up to the array's, modulo 2**32."""
+  return int(values.view(f'uint{8 * values.itemsize}').sum(dtype=np.uint32))
+
+
+def _computed(reduce: Callable[[Arrays], Any], arrays: Arrays) -> Any:
+  devices = {device for array in arrays.values() for device in array.sharding.device_set}
+  options = ops.safe_schedule(devices)
+  if any(device.platform == 'cpu' for device in devices):
+    # That pass keeps a sum from fusing with its input, so every array would be copied for it.
+    options = options | {'xla_disable_hlo_passes': 'tree_reduction_rewriter'}
+  return jax.device_get(jax.jit(reduce, compiler_options=options)(arrays))
 
 
 def _inspect(arrays: Arrays) -> tuple[Arrays, list[jax.Array]]:

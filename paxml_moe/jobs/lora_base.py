@@ -4,19 +4,31 @@ If the base came from another job, that job may train on, prune or roll back. So
 that holds the base is found by its checksums, and is marked so that it is never pruned.
 """
 
+import collections
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
-from paxml_moe.jobs.checkpoint import Checkpoint, as_target, describe_base, from_newest
+from paxml_moe.jobs.checkpoint import (
+  Checkpoint,
+  as_target,
+  checksums_in,
+  describe_base,
+  from_newest,
+)
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saved_arrays import SavedArrays
 from paxml_moe.jobs.warm_start import CheckpointWeights
+from paxml_moe.model import quantizing
 from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.model.initialization import WeightSource
+from paxml_moe.model.initialization import DrawnWeights, WeightSource
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import in_any_layer
 from paxml_moe.program import Program
@@ -80,52 +92,125 @@ def _check_adapters(path: Path, source: WeightSource | None, ours: _Entries) -> 
 
 def read(checkpoint: Checkpoint, program: Program) -> Weights:
   """Loads the base under a LoRA checkpoint from its source, and checks its checksums."""
-  entries, blueprint = checkpoint.record.arrays['base'], program.blueprint
-  # If the layers are now stacked differently, compare each weight's checksums summed over all
-  # layers. A checksum is a sum of bits, so the total does not depend on the stacking.
-  stored = program.model.stored.as_held()
-  is_alike = SavedArrays(checkpoint, 'weights', stored).folding == stored.folding
-  group: Callable[[str], str] = str if is_alike else in_any_layer
-  dtypes = {group(path): entry['dtype'] for path, entry in entries.items()}
-  paths = [path for path in blueprint.weights if group(path) in dtypes]
-
-  def checksums(entries: _Entries) -> dict[str, int]:
-    totals = dict.fromkeys(dtypes, 0)
-    for path, entry in entries.items():
-      totals[group(path)] = (totals[group(path)] + entry['checksum']) % 2**32
-    return totals
-
-  plain = [path for path in paths if not blueprint.weights[path].quantized]
-  as_trained = blueprint.held_in({path: dtypes[group(path)] for path in plain})
-  named, theirs = program.task.train.initial_weights, checksums(entries)
-  for source in _candidates(named, entries):
-    weights = program.loaded(as_trained.without(blueprint.adapter_paths), source)
-    ours = checksums(describe_base(weights, paths))
-    if not (changed := [name for name in theirs if ours[name] != theirs[name]]):
-      held = program.abstract_state.weights
-      return {path: as_target(weights[path], held[path]) for path in paths}
-    del weights  # The devices may not have room for two base models at once.
-  raise UserError(
-    f'{checkpoint.path} holds adapters for other weights than those of {named or "this SEED"}: '
-    f'{first_few(changed)} differ. Name the model that the run started from. To put the '
-    f'adapters on this one, give a new --job_log_dir and --fdl.LORA_FROM={checkpoint.path}'
-  )
+  held, base = program.abstract_state.weights, TrainedBase(checkpoint, program)
+  weights = base.read()
+  return {path: as_target(weights.pop(path), held[path]) for path in base.paths}
 
 
-def in_float32(named: WeightSource, blueprint: Blueprint, weights: Weights) -> Weights:
-  """Reloads in float32 those of the base's `weights` that training held in lower precision."""
-  base = blueprint.without(blueprint.adapter_paths)
-  rounded = [path for path, spec in base.weights.items() if spec.is_low_precision]
-  shardings: Any = {path: weights[path].sharding for path in base.weights}
-  entries = describe_base(weights, base.weights)
-  for source in _candidates(named, entries):
-    loaded = source.load(base.held_in(dict.fromkeys(rounded, 'float32')), shardings)
-    again = ({path: loaded[path].astype(weights[path].dtype)} for path in rounded)
-    if all(describe_base(single, single).items() <= entries.items() for single in again):
-      return {path: loaded[path] for path in rounded}
-    del loaded
-  _log.warning('%s no longer holds the base, so its rounded values are used.', named)
-  return {}
+class TrainedBase:
+  """The base that a checkpoint's adapters were trained on, as its checksums describe it.
+
+  Attributes:
+    is_in_checkpoint: Whether the checkpoint holds the base too, as training held it.
+    paths: The paths of the base's weights in this program.
+    packed: The paths of those that training held quantized, as this program would.
+    dtypes: The dtype that training held each of the others in.
+  """
+
+  def __init__(self, checkpoint: Checkpoint, program: Program) -> None:
+    self._checkpoint, self._program = checkpoint, program
+    arrays, blueprint = checkpoint.record.arrays, program.blueprint
+    stored = program.model.stored.as_held()
+    # If the layers are now stacked differently, compare each weight's checksums summed over all
+    # layers. A checksum is a sum of bits, so the total does not depend on the stacking.
+    is_alike = SavedArrays(checkpoint, 'weights', stored).folding == stored.folding
+    self._group: Callable[[str], str] = str if is_alike else in_any_layer
+    self.is_in_checkpoint, groups = (
+      not arrays.get('base'),
+      {*map(self._group, blueprint.base_paths)},
+    )
+    self._entries = arrays.get('base') or {
+      path: entry for path, entry in arrays['weights'].items() if self._group(path) in groups
+    }
+    dtypes = {self._group(path): entry['dtype'] for path, entry in self._entries.items()}
+    self.paths = [path for path in blueprint.weights if self._group(path) in dtypes]
+    self.packed = [path for path in self.paths if blueprint.weights[path].quantized]
+    self.dtypes = {
+      path: dtypes[self._group(path)] for path in self.paths if path not in self.packed
+    }
+    self._named = program.task.train.initial_weights
+
+  def read(self) -> Weights:
+    """Loads the base from its source, as training held it."""
+    for source in _candidates(self._named, self._entries):
+      weights = self._as_trained(source)
+      if not (changed := self._changed(self._checksums(weights))):
+        return weights
+      del weights  # The devices may not have room for two base models at once.
+    raise self._refusal(changed)
+
+  def in_float32(self) -> Weights:
+    """Loads the base from its source, unrounded. Empty if the checkpoint's copy has to serve."""
+    if self.packed or not self.is_in_checkpoint:
+      return self._unrounded()
+    specs = unrounded(self._program.blueprint).weights
+    if any(jnp.dtype(dtype) != specs[path].dtype for path, dtype in self.dtypes.items()):
+      with contextlib.suppress(UserError):
+        return self._unrounded()
+      _log.warning('%s no longer holds the base, so its rounded values are used.', self._named)
+    return {}
+
+  def check(self, checksums: Mapping[str, int]) -> None:
+    """Raises unless these checksums, one for each of `paths`, are the base's."""
+    if changed := self._changed({path: checksums[path] for path in self.paths}):
+      raise self._refusal(changed)
+
+  def _unrounded(self) -> Weights:
+    for source in _candidates(self._named, self._entries):
+      # Only loading can pack the weights again. That copy is dropped before the next is loaded.
+      if self.packed and (changed := self._changed(self._checksums(self._as_trained(source)))):
+        continue
+      weights = load_unrounded(self._program, source)
+      if not (changed := self._changed(checksums_in(self.dtypes, weights))):
+        return {path: weights[path] for path in self.paths}
+      del weights
+    raise self._refusal(changed)
+
+  def _as_trained(self, source: WeightSource | None) -> Weights:
+    blueprint = self._program.blueprint.held_in(self.dtypes)
+    return self._program.loaded(blueprint.without(blueprint.adapter_paths), source)
+
+  def _checksums(self, weights: Weights) -> dict[str, int]:
+    return {path: entry['checksum'] for path, entry in describe_base(weights, self.paths).items()}
+
+  def _changed(self, checksums: Mapping[str, int]) -> list[str]:
+    """Which of the weights that have these checksums differ from the base's."""
+    differences = collections.Counter[str]()
+    for path, checksum in checksums.items():
+      differences[self._group(path)] += checksum
+    for path, entry in self._entries.items():
+      if self._group(path) in differences:
+        differences[self._group(path)] -= entry['checksum']
+    return [name for name, difference in differences.items() if difference % 2**32]
+
+  def _refusal(self, changed: list[str]) -> UserError:
+    path = self._checkpoint.path
+    return UserError(
+      f'{path} holds adapters for other weights than those of {self._named or "this SEED"}: '
+      f'{first_few(changed)} differ. Name the model that the run started from. To put the '
+      f'adapters on this one, give a new --job_log_dir and --fdl.LORA_FROM={path}'
+    )
+
+
+def unrounded(blueprint: Blueprint) -> Blueprint:
+  """A copy that holds in float32 the weights that this one holds in lower precision."""
+  rounded = {path: spec for path, spec in blueprint.weights.items() if spec.is_low_precision}
+  plain = {path: dataclasses.replace(spec, quantized=None) for path, spec in rounded.items()}
+  unpacked = dataclasses.replace(blueprint, weights=blueprint.weights | plain)
+  return unpacked.held_in(dict.fromkeys(rounded, 'float32'))
+
+
+def unrounded_shardings(program: Program) -> dict[str, NamedSharding]:
+  specs, held = program.blueprint.weights.items(), program.shardings.weights
+  return {path: quantizing.plain_sharding(spec, held[path]) for path, spec in specs}
+
+
+def load_unrounded(program: Program, source: WeightSource | None) -> Weights:
+  """Loads the model under the adapters from `source`, whatever FROZEN_DTYPE says. No check."""
+  base = unrounded(program.blueprint).without(program.blueprint.adapter_paths)
+  shardings = unrounded_shardings(program)
+  source = source or DrawnWeights(program.task.train.seed)
+  return source.load(base, {path: shardings[path] for path in base.weights})
 
 
 def _candidates(named: Any, entries: _Entries) -> Iterator[Any]:

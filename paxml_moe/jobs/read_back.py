@@ -6,36 +6,36 @@ It uses no device, so it runs beside training. The processes share the work, a c
 import collections
 import itertools
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
-import numpy as np
 
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError, one_line
-from paxml_moe.jobs.checkpoint import Checkpoint, Record
-from paxml_moe.jobs.orbax_library import orbax, orbax_path
+from paxml_moe.jobs import array_chunks
+from paxml_moe.jobs.checkpoint import Checkpoint, Record, host_checksum
 from paxml_moe.storage import retries
-
-_READ_AHEAD_BYTES = 1 << 29
 
 
 def verify(checkpoint: Checkpoint, record: Record) -> None:
   """Raises in process 0 unless the checkpoint matches `record`. Every process must call this."""
+  saved = {item: entries for item, entries in record.arrays.items() if item != 'base'}
   checksums = {
     f'{item}/{name}': entry['checksum']
-    for item, entries in record.arrays.items()
-    if item != 'base'
+    for item, entries in saved.items()
     for name, entry in entries.items()
   }
   sums, failure = collections.Counter[str](), None
   try:
     _check_metadata(checkpoint, record)
-    chunks = _chunks(checkpoint, checksums)
+    chunks = (
+      (f'{item}/{name}', store, box)
+      for item, entries in saved.items()
+      for name, store in array_chunks.open_stored(checkpoint.path / item, entries).items()
+      for box in array_chunks.stored_chunks(store)
+    )
     share = itertools.islice(chunks, jax.process_index(), None, jax.process_count())
-    for key, values in _read_ahead(share):
-      sums[key] += int(values.view(f'uint{8 * values.itemsize}').sum(dtype=np.uint32))
+    for key, _, values in array_chunks.read_boxes(share, checkpoint.path):
+      sums[key] += host_checksum(values)
   except (OSError, ValueError, RunError) as error:  # TensorStore's read errors are ValueErrors.
     failure = one_line(error)
   if not (shares := processes.send_to_leader((sums, failure))):
@@ -50,21 +50,6 @@ def verify(checkpoint: Checkpoint, record: Record) -> None:
       f'{checkpoint.path} was written, but cannot be read back ({problems[0]}). No older '
       'checkpoint was deleted. Check the storage. The same command resumes from the last good one.'
     )
-
-
-def _read_ahead(chunks: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, np.ndarray]]:
-  """Reads several chunks at once, to hide a bucket's latency. Memory use is bounded."""
-  reading: collections.deque[tuple[str, Any, int]] = collections.deque()
-  in_flight = 0
-  for key, chunk in chunks:
-    size = chunk.size * chunk.dtype.numpy_dtype.itemsize
-    while reading and in_flight + size > _READ_AHEAD_BYTES:
-      done, future, freed = reading.popleft()
-      yield done, future.result()
-      in_flight -= freed
-    reading.append((key, chunk.read(), size))
-    in_flight += size
-  yield from ((key, future.result()) for key, future, _ in reading)
 
 
 def _check_metadata(checkpoint: Checkpoint, record: Record) -> None:
@@ -82,25 +67,3 @@ def _check_metadata(checkpoint: Checkpoint, record: Record) -> None:
   for item, entries in record.arrays.items():
     if entries and item != 'base':
       json.loads((path / item / '_METADATA').read_bytes())
-
-
-def _chunks(checkpoint: Checkpoint, keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
-  """Each stored chunk, unread, with its array's `item/name`. It is at most one device's shard."""
-  import tensorstore
-
-  handlers = orbax().type_handlers
-  context, opening = handlers.get_ts_context(), {}
-  for key in keys:
-    item, name = key.split('/', 1)
-    folder = orbax_path(checkpoint.path / item)
-    place = handlers.ParamInfo(name=name, parent_dir=folder, ts_context=context)
-    spec = handlers.get_json_tspec_read(place, use_ocdbt=True)
-    opening[key] = tensorstore.open(spec, read=True, context=context)
-  for key, future in opening.items():
-    array: Any = future.result()
-    slices = (
-      [slice(start, min(start + step, size)) for start in range(0, size, step)]
-      for size, step in zip(array.shape, array.chunk_layout.read_chunk.shape or (), strict=True)
-    )
-    for index in itertools.product(*slices):
-      yield key, array[index]

@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import pathlib
+import socket
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -19,7 +20,8 @@ import numpy as np
 from paxml_moe.base_task import Train
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError, explaining_write_errors
-from paxml_moe.jobs import read_back
+from paxml_moe.hardware import host
+from paxml_moe.jobs import array_chunks, read_back
 from paxml_moe.jobs.checkpoint import (
   Checkpoint,
   Record,
@@ -32,6 +34,7 @@ from paxml_moe.jobs.orbax_library import orbax, orbax_path
 from paxml_moe.model.model import Weights
 from paxml_moe.storage import Path
 from paxml_moe.training.step.state import TrainState
+from paxml_moe.utils.formatting import format_bytes
 
 _log = logging.getLogger(__name__)
 _LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax needs a timeout. The hang watchdog fires much sooner.
@@ -54,7 +57,10 @@ class Saver(contextlib.ExitStack):
   ) -> None:
     super().__init__()
     self._folder, self._train, self._watching = folder, train, watching
-    self._checkpointer = _checkpointer(folder.checkpoints.is_in_bucket)
+    self._writer, self._has_waited = array_chunks.Writer(folder.checkpoints), False
+    self._checkpointer = _checkpointer(folder.checkpoints.is_in_bucket, self._writer)
+    self._processes_here = processes.gather(name := socket.gethostname()).count(name)
+    self._room()  # Reports a bad setting now, and not at the first save.
     processes.from_leader(self._remove_unfinished)
     processes.from_leader(lambda: _keep_earlier_choices(folder.checkpoints, train))
     self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1, 'saver'))
@@ -71,6 +77,7 @@ class Saver(contextlib.ExitStack):
   ) -> None:
     """Returns once the arrays are off the devices. Of a LoRA `base`, it saves only checksums.
 
+    What the host has no room to keep is written before this returns.
     `sampler` holds the older weights that the next step's rollouts are sampled from, if any.
     """
     ocp = orbax()
@@ -93,14 +100,26 @@ class Saver(contextlib.ExitStack):
     self._wait()
     processes.from_leader(self._folder.confirm_lease)
     checkpoint = Checkpoint.at(self._folder.checkpoints, record.step)
+    self._writer.begin(room := self._room())
     with self._explaining_failure():
       self._checkpointer.save(orbax_path(checkpoint.path), args=request)
+    if self._writer.waited and not self._has_waited:
+      self._has_waited = True
+      _log.info(
+        'A save may use %s of host memory, so training waits while the other %s is written.',
+        *map(format_bytes, (room, self._writer.waited)),
+      )
     self._background = self._thread.submit(self._complete, checkpoint, record)
 
   def check(self) -> None:
     """Raises if a write in the background has failed."""
     if self._background.done():
       self._wait()
+
+  def _room(self) -> int:
+    """How many bytes of the state this process may keep on the host while they are written."""
+    spare = max(host.available_memory_bytes() // 2 // self._processes_here, 1)
+    return int(2**30 * host.number_in('PAXML_MOE_SAVE_GIB', spare / 2**30, 'a number of GiB'))
 
   def _wait(self) -> None:
     with self._explaining_failure():
@@ -174,21 +193,22 @@ def _saved_number(record: Record, field: str) -> int | None:
   return int(text) if text.isdecimal() else None
 
 
-def _checkpointer(is_in_bucket: bool) -> Any:
+def _checkpointer(is_in_bucket: bool, writer: array_chunks.Writer) -> Any:
   ocp = orbax()
   modes = ocp.options.AtomicityMode
   atomicity = ocp.options.AtomicityOptions(modes.COMMIT_FILE if is_in_bucket else modes.AUTO)
   handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
   handlers.add('record', ocp.args.JsonSave, ocp.JsonCheckpointHandler())
   for item in ('weights', 'optimizer', 'sampler'):
-    # On GPUs Orbax would copy through pinned host memory, of which XLA allows only 64 GB.
-    handler = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
+    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=writer.as_registry())
     handlers.add(item, ocp.args.PyTreeSave, handler)
-  composite = ocp.CompositeCheckpointHandler(
-    composite_options=ocp.CompositeOptions(atomicity_options=atomicity), handler_registry=handlers
-  )
-  # If Orbax created the folders in the background and failed, its writers would wait forever.
+  # The writer needs its folders at once. And if Orbax created them in the background and failed,
+  # its writers would wait forever.
   options = ocp.AsyncOptions(_LONGEST_SAVE_SECONDS, create_directories_asynchronously=False)
+  composite = ocp.CompositeCheckpointHandler(
+    composite_options=ocp.CompositeOptions(atomicity_options=atomicity, async_options=options),
+    handler_registry=handlers,
+  )
   return ocp.AsyncCheckpointer(composite, async_options=options, atomicity_options=atomicity)
 
 

@@ -7,7 +7,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from paxml_moe import experiment_registry
@@ -146,8 +146,8 @@ class Launch:
     return fields | {'forced_routed_experts'} if self.flags.forced_routes else fields
 
   @functools.cached_property
-  def program(self) -> Program:
-    """The job on the devices that are here."""
+  def unchecked_program(self) -> Program:
+    """The job on the devices that are here, whether or not it fits them or its kernels work."""
     target = self.job.task.mesh.target
     if target and not (self.has_accelerator or self.flags.cpu_devices):
       platforms.check_gpus_started()
@@ -162,7 +162,12 @@ class Launch:
     devices = self.devices
     compilation_cache.keep_compilations()
     with activity.doing('building the model'):
-      program = self.job.program(devices)
+      return self.job.program(devices)
+
+  @functools.cached_property
+  def program(self) -> Program:
+    """The job on the devices that are here."""
+    program, target = self.unchecked_program, self.job.task.mesh.target
     check_host_memory(program, training=False)
     if target and program.chip is not target.chip:
       _log.warning('TOPOLOGY is %s, but these devices are %s.', target.name, program.backend)
@@ -225,29 +230,38 @@ class Launch:
     return self.flags.mini and self.flags.job_log_dir is None
 
   @activity.doing('loading the checkpoint')
-  def saved_weights(self) -> WeightsAtStep | None:
-    """The weights of the newest checkpoint in the job folder, if it has one."""
+  def saved_weights(
+    self, read: Callable[[Checkpoint], Weights] | None = None
+  ) -> WeightsAtStep | None:
+    """The weights of the job folder's newest checkpoint, if any: all, or those `read` returns."""
     if self.starts_afresh:
       return None
 
     def load(checkpoint: Checkpoint) -> WeightsAtStep:
-      record = restore.check_same_run(checkpoint, self.job, self.program)
+      record = restore.check_same_run(checkpoint, self.job, self.unchecked_program)
       restore.check_same_tokenizer(checkpoint, self.input)
-      weights = restore.read_weights(checkpoint, self.program)
+      weights = read(checkpoint) if read else restore.read_weights(checkpoint, self.program)
       _log.info('Using the checkpoint %s.', checkpoint.path)
       return WeightsAtStep(weights, record.step)
 
     return from_newest(self.folder.path, load)
 
   @activity.doing('preparing the weights')
-  def weights(self) -> WeightsAtStep:
-    """The weights of the newest checkpoint, or else the initial ones. The log says which."""
-    if (loaded := self.saved_weights()) is not None:
+  def weights(
+    self,
+    read: Callable[[Checkpoint], Weights] | None = None,
+    initial: Callable[[], Weights] | None = None,
+  ) -> WeightsAtStep:
+    """The weights of the newest checkpoint, or else the initial ones. The log says which.
+
+    A mode that needs only some of them gives its own functions to load the two kinds.
+    """
+    if (loaded := self.saved_weights(read)) is not None:
       return loaded
     _log.info("There is no checkpoint, so this uses the experiment's initial weights.")
     if self.flags.job_log_dir is not None:
       _log.warning('%s holds no checkpoint.%s', self.folder.path, self.folder.nearest_job())
-    return WeightsAtStep(self.program.initial_weights(), None)
+    return WeightsAtStep((initial or self.program.initial_weights)(), None)
 
   def announce(self, program: Program) -> None:
     """Logs the banner. The line on the weights' origin follows when they are loaded."""

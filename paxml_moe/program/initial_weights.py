@@ -20,8 +20,11 @@ def check_lora_base(program: ShardedTask) -> None:
     )
 
 
-def load(program: ShardedTask) -> Weights:
-  """Loads or initializes every weight, and logs where each part of the model comes from."""
+def load(program: ShardedTask, with_base: bool = True) -> Weights:
+  """Loads or initializes every weight, and logs where each part of the model comes from.
+
+  Without `with_base`, it leaves out the model's own weights, apart from the adapters.
+  """
   blueprint, train, frozen = program.blueprint, program.task.train, program.task.frozen_models
   random = DrawnWeights(train.seed)
   origins = [str(train.initial_weights or random)]
@@ -31,7 +34,7 @@ def load(program: ShardedTask) -> Weights:
   _log.info('Initial weights: %s.', '; '.join(origins))
 
   adapters = {path: program.shardings.weights[path] for path in blueprint.adapter_paths}
-  weights = program.loaded(blueprint.without(adapters), train.initial_weights)
+  weights = program.loaded(blueprint.without(adapters), train.initial_weights) if with_base else {}
   if train.initial_adapters is None:
     weights |= random_weights(blueprint, adapters, train.seed)
   elif not adapters:
@@ -40,4 +43,4 @@ def load(program: ShardedTask) -> Weights:
     weights |= train.initial_adapters.load(blueprint, adapters)
   for name, other in program.model.frozen.items():
     weights |= program.loaded(other.blueprint, frozen[name].weights, frozen_prefix(name))
-  return {path: weights[path] for path in program.model.stored.weights}
+  return {path: weights[path] for path in program.model.stored.weights if path in weights}

@@ -93,18 +93,3 @@ def test_a_file_url_is_a_path_for_job_folders_and_results(baseline, tmp_path):
 
 def test_a_job_folder_at_s3_is_refused():
   assert 'cannot be at s3://' in launch('s3://bucket/job', status=2).err
-
-
-def test_orbax_copies_nothing_through_pinned_host_memory(monkeypatch):
-  from orbax.checkpoint._src.serialization import replica_slices
-
-  transfer, asked = replica_slices.transfer_arrays_to_host, []
-
-  def note(*given, **options):
-    asked.append(options['enable_pinned_host_transfer'])
-    return transfer(*given, **options)
-
-  monkeypatch.setattr(replica_slices, 'transfer_arrays_to_host', note)
-  monkeypatch.setattr('jax.default_backend', lambda: 'gpu')  # Where that is Orbax's default.
-  launch('job', NUM_TRAIN_STEPS=1)
-  assert set(asked) == {False}

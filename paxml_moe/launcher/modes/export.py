@@ -5,6 +5,7 @@ from typing import Any
 
 from paxml_moe.errors import UserError
 from paxml_moe.hf.export import Export
+from paxml_moe.hf.export_weights import ExportWeights
 from paxml_moe.launcher.launch import Launch
 
 _log = logging.getLogger(__name__)
@@ -12,11 +13,14 @@ _log = logging.getLogger(__name__)
 
 def run(launch: Launch) -> dict[str, Any]:
   flags = launch.flags
-  blueprint = launch.program.blueprint
+  program = launch.unchecked_program  # No kernel runs, and the model need not fit in memory.
+  blueprint = program.blueprint
+  launch.announce(program)
   if flags.adapter and not blueprint.adapters:
     raise UserError('--adapter is for a model that has adapters. This one has no LORA_RANK.')
   export = Export(launch.job, flags.output)
-  weights, step = launch.weights()
+  needed = ExportWeights(export, program, flags.adapter)
+  weights, step = launch.weights(needed.saved, needed.initial)
   if flags.adapter:
     summary = export.write_adapter(blueprint, weights, flags.output_dtype)
   else:
