@@ -45,7 +45,7 @@ def generate(folder: pathlib.Path, layers: int) -> str:
 
 def import_and_save(model: str, job_folder: str, knobs: dict[str, Any]) -> list[_Row]:
   """Saves the imported weights as a checkpoint with no optimizer, on a host with no room for it."""
-  os.environ['PAXML_MOE_SAVE_GIB'] = '0.01'
+  os.environ['PAXML_MOE_SAVE_GB'] = '0.01'
   import jax
 
   from paxml_moe import experiment_registry

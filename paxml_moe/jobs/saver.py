@@ -119,7 +119,7 @@ class Saver(contextlib.ExitStack):
   def _room(self) -> int:
     """How many bytes of the state this process may keep on the host while they are written."""
     spare = max(host.available_memory_bytes() // 2 // self._processes_here, 1)
-    return int(2**30 * host.number_in('PAXML_MOE_SAVE_GIB', spare / 2**30, 'a number of GiB'))
+    return round(1e9 * host.number_in('PAXML_MOE_SAVE_GB', spare / 1e9, 'a number of gigabytes'))
 
   def _wait(self) -> None:
     with self._explaining_failure():

@@ -39,7 +39,7 @@ def save(weights, after_returning=lambda: None):
 
 @pytest.mark.parametrize(('seed', 'room'), [(0, 1), (1, 3000), (2, 2**30)])
 def test_arrays_come_back_in_any_sharding_whatever_the_room(seed, room, monkeypatch):
-  monkeypatch.setenv('PAXML_MOE_SAVE_GIB', str(room / 2**30))
+  monkeypatch.setenv('PAXML_MOE_SAVE_GB', str(room / 1e9))
   rng = np.random.default_rng(seed)
   values = {
     'count': np.int32(7),
@@ -68,7 +68,7 @@ def test_a_save_holds_no_more_than_its_room_and_waits_only_for_the_rest(
   chunk, to_host = 1 << 16, array_chunks._to_host
   monkeypatch.setattr(array_chunks, '_CHUNK_BYTES', chunk)
   monkeypatch.setattr(array_chunks.os, 'cpu_count', lambda: 1)
-  monkeypatch.setenv('PAXML_MOE_SAVE_GIB', str(chunks_of_room * chunk / 2**30))
+  monkeypatch.setenv('PAXML_MOE_SAVE_GB', str(chunks_of_room * chunk / 1e9))
   held = []
 
   def copied(arrays):
