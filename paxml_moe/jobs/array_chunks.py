@@ -48,7 +48,7 @@ def stored_chunks(store: Any, within: Box | None = None) -> Iterator[Box]:
 
 
 def read_boxes(
-  boxes: Iterable[tuple[T, Any, Box]], folder: Path
+  boxes: Iterable[tuple[T, Any, Box]], folder: Path, largest_chunk: int = 0
 ) -> Iterator[tuple[T, Box, np.ndarray]]:
   """For each (label, store, box in one chunk), yields (label, box, values). It reads ahead."""
 
@@ -56,11 +56,8 @@ def read_boxes(
     return label, box, store[_slices(box)].read()
 
   # Reading any part of a chunk decompresses all of it.
-  sized = (
-    (math.prod(_stored_chunk_shape(store)) * store.dtype.numpy_dtype.itemsize, (label, store, box))
-    for label, store, box in boxes
-  )
-  for label, box, reading in _started_ahead(start, sized, _bytes_in_flight(folder)):
+  sized = ((_stored_chunk_bytes(store), (label, store, box)) for label, store, box in boxes)
+  for label, box, reading in _started_ahead(start, sized, _bytes_in_flight(folder, largest_chunk)):
     yield label, box, reading.result()
     del reading  # It would hold this chunk while the next is read.
 
@@ -78,8 +75,9 @@ def read(folder: Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     for name, shard in holders
     for box in stored_chunks(stores[name], shard)
   )
-  shards = collections.defaultdict(list)
-  for (name, shard), chunks in itertools.groupby(read_boxes(wanted, folder), lambda item: item[0]):
+  shards: dict[str, list[jax.Array]] = collections.defaultdict(list)
+  arriving = read_boxes(wanted, folder, max(map(_stored_chunk_bytes, stores.values())))
+  for (name, shard), chunks in itertools.groupby(arriving, lambda item: item[0]):
     shards[name] += _assembled(chunks, shard, holders[name, shard], targets[name])
   return {
     name: jax.make_array_from_single_device_arrays(
@@ -197,7 +195,7 @@ def _to_host(arrays: Sequence[jax.Array]) -> Iterator[tuple[int, Box, np.ndarray
 
   def start(number: int, box: Box, shard: Any, inside: Box) -> tuple[int, Box, Any]:
     if isinstance(shard, np.ndarray):
-      return number, box, shard[(*_slices(inside), ...)]
+      return number, box, np.asarray(shard[_slices(inside)])
     if (shape := tuple(map(len, inside))) == shard.shape:
       chunk = _alias(shard)
     else:
@@ -236,9 +234,11 @@ _chunk_of = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 _with_chunk = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
 
 
-def _bytes_in_flight(folder: Path) -> int:
+def _bytes_in_flight(folder: Path, largest_chunk: int = 0) -> int:
   """How much to read or write at once: enough for every core, and to hide a bucket's latency."""
-  useful = (os.cpu_count() or 1) * (8 if folder.is_in_bucket else 1) * _CHUNK_BYTES
+  useful = (
+    (os.cpu_count() or 1) * (8 if folder.is_in_bucket else 1) * max(largest_chunk, _CHUNK_BYTES)
+  )
   return max(min(useful, host.available_memory_bytes() // 32), 8 * _CHUNK_BYTES)
 
 
@@ -274,6 +274,10 @@ def _divided(shard: Shape, elements: int) -> Shape:
 
 def _stored_chunk_shape(store: Any) -> Shape:
   return tuple(store.chunk_layout.read_chunk.shape or ())
+
+
+def _stored_chunk_bytes(store: Any) -> int:
+  return math.prod(_stored_chunk_shape(store)) * store.dtype.numpy_dtype.itemsize
 
 
 def _tiles(box: Box, shape: Shape) -> Iterator[Box]:

@@ -329,7 +329,7 @@ def host_checksum(values: np.ndarray) -> int:
 
 
 def _computed(reduce: Callable[[Arrays], Any], arrays: Arrays) -> Any:
-  devices = {device for array in arrays.values() for device in array.sharding.device_set}
+  devices: set[Any] = {device for array in arrays.values() for device in array.sharding.device_set}
   options = ops.safe_schedule(devices)
   if any(device.platform == 'cpu' for device in devices):
     # That pass keeps a sum from fusing with its input, so every array would be copied for it.
