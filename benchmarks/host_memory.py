@@ -48,9 +48,9 @@ def import_and_save(model: str, job_folder: str, knobs: dict[str, Any]) -> list[
   os.environ['PAXML_MOE_SAVE_GB'] = '0.01'
   import jax
 
-  from paxml_moe import experiment_registry
   from paxml_moe.config.identity import model_identity
   from paxml_moe.config.job import Job, Overrides
+  from paxml_moe.experiments.huggingface.experiment import HuggingFace
   from paxml_moe.jobs.checkpoint import Record
   from paxml_moe.jobs.folder import JobFolder
   from paxml_moe.jobs.saver import Saver
@@ -61,7 +61,7 @@ def import_and_save(model: str, job_folder: str, knobs: dict[str, Any]) -> list[
     return name, sum(weight.nbytes for weight in weights.values()), peak, time.time() - began
 
   overrides = Overrides.of({'HF_MODEL': model, **knobs})
-  job = Job.create(experiment_registry.get('HuggingFace'), overrides, False, 1)
+  job = Job.create(HuggingFace, overrides, False, 1)
   program, began = job.program(jax.devices()[:1]), time.time()
   weights = jax.block_until_ready(program.initial_weights())
   imported = row('import', began)
