@@ -68,7 +68,7 @@ def import_and_save(model: str, job_folder: str, knobs: dict[str, Any]) -> list[
   pathlib.Path('/proc/self/clear_refs').write_text('5')  # Resets the peak.
   began, record = time.time(), Record(model_identity(job.config.task.model), {}, job.settings(), 1)
   with (folder := JobFolder(job_folder)).locked(), Saver(folder, job.task.train) as saver:
-    state = TrainState(program.replicate(1), weights, (), None)
+    state = TrainState(jax.numpy.int32(1), weights, (), None)
     saver.save(state, record, program.blueprint.base_paths)
   return [imported, row('save and read back', began)]
 

@@ -60,7 +60,7 @@ def test_only_proven_damage_sets_a_checkpoint_aside(bucket, url, monkeypatch, ba
   monkeypatch.setenv('PAXML_MOE_RETRY_SECONDS', '0.5')
   for fault, status in [
     (Fault(503, 'GET .*00000006/record/'), 1),
-    (Fault(503, 'GET .*00000006/weights/_METADATA'), 1),
+    (Fault(403, 'GET .*00000006/weights/manifest'), 1),
     (Fault(403, 'GET .*00000006/weights/.*d/'), 1),
   ]:
     bucket.faults = [fault]
