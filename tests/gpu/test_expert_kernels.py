@@ -19,6 +19,7 @@ from paxml_moe.kernels.expert_mlp.case import ExpertOptions
 from paxml_moe.kernels.expert_mlp.choice import FUSED, UNFUSED, ExpertsSpec
 from paxml_moe.kernels.expert_mlp.routing import take
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, RingDispatch
+from paxml_moe.sharding.storage import InStack
 from tests import tiny
 from tests.expert_parallel.reference import formula, routings
 from tests.gpu.programs import job_of
@@ -147,25 +148,13 @@ def test_a_dispatch_on_a_mesh(target, quick_gather, dispatch, mesh, names):
       )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-  ('name', 'mesh', 'settings'),
-  [
-    ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'CHECKPOINT_POLICY': ['*']}),
-    ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'LORA_RANK': 4, 'CHECKPOINT_POLICY': ['*']}),
-    ('Mixtral8x7B', {'expert': 2}, {'MOE_TOKEN_DTYPE': 'float8_e4m3fn'}),
-  ],
-  ids=str,
-)
-def test_a_models_gradients_are_those_of_the_xla_fallback(
-  target, quick_gather, name, mesh, settings
-):
-  """In its one layer, both have the same routes."""
+def gradients_by_kernels(target, name, mesh, settings):
+  """The experts' gradients from the tuned kernels and from the XLA fallback, on the same inputs."""
   needs_devices(mesh)
   sizes = {'NUM_LAYERS': 1, 'EXPERT_DIMS': 128, 'GLOBAL_BATCH_SIZE': 2, 'FPROP_DTYPE': 'bfloat16'}
   gradients, random = [], np.random.default_rng(0)
   for plain in (['attention'], ['attention', 'experts']):
-    job = job_of(name, mini=True, ICI_MESH_SHAPE=mesh, PLAIN_KERNELS=plain, **sizes, **settings)
+    job = job_of(name, mini=True, ICI_MESH_SHAPE=mesh, PLAIN_KERNELS=plain, **sizes | settings)
     with backend.use(target):
       program = job.program(jax.devices()[: job.task.mesh.fixed_size])
     assert (FUSED in [impl.name for impl in program.implementations]) == ('experts' not in plain)
@@ -176,7 +165,48 @@ def test_a_models_gradients_are_those_of_the_xla_fallback(
         for path, value in jax.device_get(program.initial_weights()).items()
       }
     gradients.append(tiny.one_step(program, batch, weights)[1])
-  of_experts = [path for path in gradients[1] if '.ffn.' in path]
-  assert len(of_experts) >= 4
-  for path in of_experts:
-    assert relative_error(*(side[path] for side in gradients)) < 0.03, path
+  return {path: [side[path] for side in gradients] for path in gradients[1] if '.ffn.' in path}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  ('name', 'mesh', 'settings'),
+  [
+    ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'CHECKPOINT_POLICY': ['*']}),
+    ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'LORA_RANK': 4, 'CHECKPOINT_POLICY': ['*']}),
+    ('GptOss120B', {}, {'LORA_RANK': 4, 'FROZEN_DTYPE': 'nf4'}),
+    ('Mixtral8x7B', {'expert': 2}, {'MOE_TOKEN_DTYPE': 'float8_e4m3fn'}),
+  ],
+  ids=str,
+)
+def test_a_models_gradients_are_those_of_the_xla_fallback(
+  target, quick_gather, name, mesh, settings
+):
+  """In its one layer, both have the same routes."""
+  gradients = gradients_by_kernels(target, name, mesh, settings)
+  assert len(gradients) >= 4
+  for path, sides in gradients.items():
+    assert relative_error(*sides) < 0.03, path
+
+
+# JAX keeps a kernel's trace by its shapes, so they differ, or the spy would see only the first.
+@pytest.mark.parametrize(('policy', 'hidden'), [('save_nothing', 64), slow('save_everything', 128)])
+def test_frozen_experts_are_read_from_their_own_layer_of_the_stack(
+  target, quick_gather, monkeypatch, policy, hidden
+):
+  """Each token takes both experts, so no route can flip between the two sides."""
+  from paxml_moe.kernels.expert_mlp.gpu import matmuls
+
+  located, in_place = matmuls._located, []
+
+  def spy(term, plan):
+    in_place.append(isinstance(term[1], InStack))
+    return located(term, plan)
+
+  monkeypatch.setattr(matmuls, '_located', spy)
+  sizes = {'NUM_LAYERS': 2, 'NUM_EXPERTS': 2, 'EXPERT_DIMS': hidden, 'MAX_SEQ_LEN': 16}
+  settings = sizes | {'LORA_RANK': 4, 'CHECKPOINT_POLICY': policy}
+  gradients = gradients_by_kernels(target, 'Mixtral8x7B', {}, settings)
+  assert any(in_place) and len(gradients) == 5
+  for path, sides in gradients.items():
+    assert relative_error(*sides) < 0.03, path

@@ -35,6 +35,16 @@ def test_the_compiler_leaves_projections_and_plain_experts_in_8_bits(dtype, in_h
   assert operands_of(text, 'router') == {'bf16'}
 
 
+@pytest.mark.parametrize('policy', ['save_nothing', pytest.param(['*'], marks=pytest.mark.slow)])
+def test_the_xla_fallbacks_attention_needs_no_quadratic_memory(policy):
+  length, sizes = 2**15, {'MODEL_DIMS': 64, 'VOCAB_SIZE': 256, 'NUM_LAYERS': 2}
+  sizes |= {'NUM_HEADS': 2, 'NUM_KV_HEADS': 2, 'DIMS_PER_HEAD': 32, 'MAX_SEQ_LEN': length}
+  program = program_of(
+    'Mixtral8x7B', **sizes, **on('rtx4090-1', 1), EXPERT_DIMS=64, CHECKPOINT_POLICY=policy
+  )
+  assert compile_step(program).peak_bytes < length**2 / 2  # The causal half of one mask.
+
+
 @needs_tokamax
 def test_offloading_the_inputs_frees_as_much_of_the_device_as_it_takes_of_the_host():
   sizes = {'MODEL_DIMS': 512, 'HIDDEN_DIMS': 512, 'NUM_HEADS': 4, 'NUM_KV_HEADS': 4}

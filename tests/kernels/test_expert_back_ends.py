@@ -68,6 +68,23 @@ def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkey
   assert fault_of(Backend('gpu'), 'float32', 2048, 256) is None
 
 
+@pytest.mark.parametrize('at_once', [2, 7, 1000])
+def test_on_a_gpu_each_group_sums_its_own_tiles_however_many_go_at_once(monkeypatch, at_once):
+  """Groups 2 and 7 are empty, and a NaN in group 5 must stay there."""
+  random, shape = np.random.default_rng(at_once), (8, at_once % 9 + 1, 3)
+  monkeypatch.setattr(xla, '_MAX_GATHERED_ENTRIES', at_once * shape[1] * shape[2])
+  ids = random.choice([-1, 0, 1, 1, 1, 3, 4, 5, 6], (200, 1))
+  x, y = (random.normal(size=(200, width)).astype(np.float32) for width in shape[1:])
+  x[ids[:, 0] == 5] = np.nan
+  kernels = xla.Kernels(row_tile=8)
+  with backend.use(Backend('gpu')):
+    plan = kernels.plan(jnp.asarray(ids), groups=8, capacity=200)
+    left, right = ([kernels.gather(Tokens(jnp.asarray(z)), plan)] for z in (x, y))
+    ((found,),) = kernels.weight_gradients(left, right, plan, shape)
+  expected = [x[ids[:, 0] == group].T @ y[ids[:, 0] == group] for group in range(8)]
+  np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize('dtype', ['float32', 'bfloat16'])
 def test_pallas_kernels_stay_in_bounds_on_a_simulated_tpu(dtype, monkeypatch):

@@ -103,6 +103,10 @@ class BlockedAttention(Kernel):
     is_fixed = self.fixed_loops or key_length == width
     padded_groups = pad_length(groups, height), pad_length(keys.groups, width, -1)
     grid = _Grid(*padded_groups, first, height, width, window, lead if is_fixed else None)
+    if is_fixed and length > height:
+      # The masks are the same in every layer. Unless they depend on the query, JAX lifts them out
+      # of the scan over layers, and keeps those of all tiles and heads: quadratic memory.
+      query, grid = jax.lax.optimization_barrier((query, grid))
     key, value = (pad_length(x, width).swapaxes(1, 2) for x in keys[:2])
     return _by_key_head(query, key_heads, height), key, value, grid
 

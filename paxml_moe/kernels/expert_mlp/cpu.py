@@ -45,7 +45,7 @@ class CpuKernels(Kernels):
     best = math.ceil(min(math.sqrt(2 * _TILE_COST_IN_ROWS * mean_rows), 2 * mean_rows))
     return best if best < 8 else layout.round_up(best, 8)
 
-  def _tiles_at_once(self, shape: tuple[int, ...]) -> int:
+  def _tiles_at_once(self, tile: int, shape: tuple[int, ...]) -> int:
     return _TILES_AT_ONCE
 
 

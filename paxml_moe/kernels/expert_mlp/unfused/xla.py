@@ -26,6 +26,7 @@ from paxml_moe.sharding.storage import InStack, Stored
 Blocks = list[list[Array]]
 
 _MAX_GATHERED_ENTRIES = 2**26  # The most weight elements that one batched matmul gathers.
+_MAX_ROW_ENTRIES = 2**25  # The most elements that it has in the rows of an input or a result.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +124,10 @@ class Kernels:
         lefts = list(map(jax.lax.optimization_barrier, lefts))
       products = [[_multiply(left, tiles.rows_of(y, shape[2])) for y in ys] for left in lefts]
       if backend.current().name == 'gpu':
-        return tiles.add_in_order(totals, products)
+        # To make a scatter-add deterministic, XLA would sort every element of the products.
+        if len(tiles.groups) < shape[0] // 2:
+          return tiles.add_in_order(totals, products)
+        return jax.tree.map(tiles.add_by_group, totals, products)
       groups = jnp.where(tiles.is_new, tiles.groups, shape[0])
       return jax.tree.map(lambda a, b: a.at[groups].add(b, mode='drop'), totals, products)
 
@@ -131,9 +135,10 @@ class Kernels:
     totals = self._over_tiles(step, empty, plan, xs[0], shape)
     return jax.tree.map(lambda total: total.astype(result_dtype(xs[0].dtype)), totals)
 
-  def _tiles_at_once(self, shape: tuple[int, ...]) -> int:
+  def _tiles_at_once(self, tile: int, shape: tuple[int, ...]) -> int:
     """The most tiles in one batched matmul, for weights of this shape, [G, I, O]."""
-    return max(_MAX_GATHERED_ENTRIES // math.prod(shape[1:]), 1)
+    by_weights = _MAX_GATHERED_ENTRIES // math.prod(shape[1:])
+    return max(min(by_weights, _MAX_ROW_ENTRIES // (tile * max(shape[1:]))), 1)
 
   def _operand_dtype(self, x: Array) -> Any:
     return jnp.float32 if self.for_cpu else x.dtype
@@ -143,7 +148,7 @@ class Kernels:
   ) -> Any:
     """Folds `step(tiles, carry)` over batches of tiles, for rows like x and weights of `shape`."""
     tiles, dtype = len(plan.tile_group), self._operand_dtype(x)
-    iterations = -(-tiles // self._tiles_at_once(shape))
+    iterations = -(-tiles // self._tiles_at_once(plan.tile, shape))
     # Each iteration takes the same number of tiles, so the last may overlap the one before it.
     count = -(-tiles // iterations)
 
@@ -181,10 +186,7 @@ class _Tiles(NamedTuple):
     return weight.at[self.groups].get(mode='promise_in_bounds').astype(self.dtype)
 
   def add_in_order(self, totals: Blocks, products: Blocks) -> Blocks:
-    """Adds each tile's product [C, ...] to its group's total [G, ...], one tile after another.
-
-    To make a scatter-add deterministic on a GPU, XLA would sort every element of the products.
-    """
+    """Adds each tile's product [C, ...] to its group's total [G, ...], one tile after another."""
 
     def add(tile: Array, total: Array, product: Array) -> Array:
       term = jnp.where(self.is_new[tile], product[tile], 0)
@@ -195,6 +197,18 @@ class _Tiles(NamedTuple):
       return jax.tree.map(functools.partial(add, tile), totals, products)
 
     return jax.lax.fori_loop(0, len(self.groups), add_tile, totals)
+
+  def add_by_group(self, total: Array, product: Array) -> Array:
+    """The same sum by a segmented scan: a few launches in all, but it rewrites every total."""
+
+    def add(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+      return later[0], later[1] + jnp.where(earlier[0] == later[0], earlier[1], 0)
+
+    terms = jnp.where(self.is_new[:, None, None], product, 0)
+    _, sums = jax.lax.associative_scan(add, (self.groups[:, None, None], terms))
+    is_own = self.is_new & (self.groups == jnp.arange(len(total))[:, None])
+    last = jnp.where(is_own, jnp.arange(len(terms)), -1).max(1)
+    return total + jnp.where(last[:, None, None] >= 0, sums[last], 0)
 
   def put(self, out: Array, rows: Array) -> Array:
     rows = layout.unflatten(rows.reshape(-1, rows.shape[-1]).astype(out.dtype), out.shape[1:])
