@@ -47,7 +47,7 @@ class Linear(Layer):
     kernel = self._kernel(x, shape, axes, in_axes)
     terms = [self._gathered('kernel', kernel)]
     if self.lora_tpl is not None:
-      terms.append(self.child('lora', self.lora_tpl).matrix(kernel, inputs=x.ndim - 2))
+      terms += self.child('lora', self.lora_tpl).matrices(kernel, inputs=x.ndim - 2)
     return terms
 
   @nn.nowrap

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer, Template, template
-from paxml_moe.base_layer.variables import PARAMS, RANDOM
+from paxml_moe.base_layer.variables import PARAMS, RANDOM, FullRank
 from paxml_moe.errors import check_choice
 from paxml_moe.kernels.vocabulary import Readout
 from paxml_moe.layers.embedding import Head
@@ -36,10 +36,14 @@ class TransformerLm(Layer):
   fprop_dtype: str = run_setting(default='bfloat16')
   _: dataclasses.KW_ONLY
   mtp_tpls: Sequence[Template] = ()  # Multi-token prediction: a layer for each extra token.
+  # Under LoRA: globs over the names of weights, such as the embedding, that are trained in full.
+  full_rank: Sequence[str] = run_setting(default=())
 
   @nn.compact
   def __call__(self, ctx: Context) -> Readout:
     check_choice('fprop_dtype', self.fprop_dtype, ('bfloat16', 'float32'))
+    if self.full_rank:
+      self.record('_full_rank', FullRank(tuple(self.full_rank)))
     embed, dtype = self.child('embedding', self.embedding_tpl), jnp.dtype(self.fprop_dtype)
     x, table = embed(ctx.token_ids, dtype)
     x = self.apply_child('expand', self.expand_tpl, x, ctx)

@@ -66,6 +66,7 @@ class Router(Layer):
     choice_tpl: Picks ids from ranks: the biased scores, or the scores' logs if there is no bias.
     balance_scope: The balance loss counts loads in each sequence ('row'), or in the 'batch'.
     use_logit_bias: Learns a bias on the logits.
+    lora_tpl: Adds a LoRA adapter to the kernel.
   """
 
   num_experts: int
@@ -83,6 +84,7 @@ class Router(Layer):
   _: dataclasses.KW_ONLY
   balance_scope: str = run_setting(default='row')
   use_logit_bias: bool = False
+  lora_tpl: Template | None = None
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> Routing:
@@ -108,6 +110,8 @@ class Router(Layer):
     kernel = self.stored_weight('kernel', shape, ('embed', None), init, role=role)
     self.count_flops(2 * x.size * self.num_experts)
     logits = self._times_weight('btd,de->bte', x, 'kernel', kernel, exact_in=dtype)
+    if self.lora_tpl is not None:
+      logits += self.child('lora', self.lora_tpl)(x.astype(jnp.float32), kernel)
     if self.use_logit_bias:
       logits += self.weight('logit_bias', shape[1:], (None,), Constant(0), role=role)
     return logits

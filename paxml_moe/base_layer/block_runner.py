@@ -16,6 +16,7 @@ from paxml_moe.base_layer.layer import Layer
 from paxml_moe.base_layer.variables import COLLECTIONS, LAYER_OUTPUTS, PARAMS
 from paxml_moe.context import Context
 from paxml_moe.templates import Template
+from paxml_moe.utils.scopes import Scoped
 
 Variables = dict[str, Any]
 """The Linen variables of one block, by collection."""
@@ -24,6 +25,8 @@ Keys = Mapping[str, jax.Array]
 # Linen derives random keys from module names. Every block runs under this one name, so that its
 # keys do not depend on how the layers are stacked.
 _BLOCK = 'block'
+# The context of the block that is being traced, for layers under one that is not given it.
+block_context: Scoped[Context | None] = Scoped(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +93,8 @@ class _Root(Layer):
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
-    y = self.apply_child(_BLOCK, self.block_tpl, x, ctx)
+    with block_context.set_to(ctx):
+      y = self.apply_child(_BLOCK, self.block_tpl, x, ctx)
     if self.is_mutable_collection(LAYER_OUTPUTS) and not self.is_mutable_collection(PARAMS):
       hidden = y if isinstance(y, jax.Array) else y.as_hidden()
       self.put_variable(LAYER_OUTPUTS, _BLOCK, {'output': hidden})

@@ -70,12 +70,24 @@ class Mark(enum.Enum):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-  """A LoRA adapter, by its weights' names. The effective weight is base + scale * a @ b."""
+  """An adapter, by its weights' names. The effective weight is base + scale * a @ b.
+
+  With no `a`, it has full rank: `b` is added to these `rows` of the base, or else to all of it.
+  """
 
   base: str
-  a: str
+  a: str | None
   b: str
-  scale: float
+  scale: float = 1.0
+  rows: tuple[int, ...] | None = None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class FullRank:
+  """Asks for a full-rank adapter on each weight whose name one of these globs matches."""
+
+  patterns: tuple[str, ...]
 
 
 @struct.dataclass

@@ -243,7 +243,7 @@ class Job:
   def _rebuilt(self, settings: Mapping[str, Any], origin: str, overrides: Overrides) -> 'Job':
     cls = knobs.with_values(type(self.experiment), settings, origin)
     knobs.check_types(experiment := cls(self.experiment._count_devices))
-    return Job(experiment, overrides, self.conventions)
+    return Job(experiment, overrides, self.conventions, self.experiment.model_only)
 
   def _set_conventions(self) -> None:
     task = self.config.task

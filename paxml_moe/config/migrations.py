@@ -14,7 +14,7 @@ from paxml_moe.templates import is_built_in
 
 # Maps 'old.module:OldName' to 'new.module:NewName', for moved classes and functions that a saved
 # config can name. If a class is renamed twice, both of its old names map to the newest.
-RENAMED: dict[str, str] = {}
+RENAMED = {'paxml_moe.hf.peft:PeftAdapters': 'paxml_moe.hf.peft.reading:PeftAdapters'}
 
 # The fields that each config class gained after its first release. They are keyword-only, so they
 # move no positional argument of a subclass. While such a field has its default value, it is left
@@ -36,10 +36,14 @@ ADDED_FIELDS = {
   'Dispatch': ('chunk_tokens', 'chunk_experts'),
   'DistillationTask': ('vocab_size',),
   'DotProductAttention': ('use_sinks',),
+  'Embedding': ('lora_tpl',),
+  'ExpertLora': ('only', 'dropout'),
   'Experts': ('use_bias', 'up_offset'),
   'GroupedQueryAttention': ('output_linear_tpl', 'projection_limit'),
+  'Head': ('lora_tpl',),
   'Learner': ('spike_guard', 'qk_clip'),
   'Linear': ('lora_tpl',),
+  'Lora': ('only', 'dropout'),
   'MeshLayout': ('pipeline_repeats',),
   'MixtureOfExperts': ('router_jitter', 'lora_tpl'),
   'PackedInput': (
@@ -54,7 +58,7 @@ ADDED_FIELDS = {
   'PublishedWeights': ('allow_missing', 'allow_unused', 'seed'),
   'ReadOptions': ('text_encoding', 'rename_fields', 'reading_version'),
   'Rollouts': ('reward_weights', 'masks_truncated'),
-  'Router': ('balance_scope', 'use_logit_bias'),
+  'Router': ('balance_scope', 'use_logit_bias', 'lora_tpl'),
   'Stack': ('offload', 'matmul_dtype', 'prefetch'),
   'Train': (
     'save_interval_seconds',
@@ -64,7 +68,7 @@ ADDED_FIELDS = {
     'initial_adapters',
     'conventions',
   ),
-  'TransformerLm': ('mtp_tpls',),
+  'TransformerLm': ('mtp_tpls', 'full_rank'),
 }
 
 # Releases 0.1.0 and 0.2.0 let any config field that matches this pattern change on a resume, even

@@ -11,6 +11,7 @@ import numpy as np
 
 from paxml_moe.config.job import Job
 from paxml_moe.data import tokenizers
+from paxml_moe.errors import UserError
 from paxml_moe.hf import mapping, peft, tensor_files, transfer
 from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_config import ExportConfig
@@ -23,6 +24,7 @@ from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.inference import sampling
 from paxml_moe.jobs import lora_base
 from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.growing import GrownVocabulary
 from paxml_moe.model.initialization import DrawnWeights
 from paxml_moe.model.model import Weights
 
@@ -40,6 +42,11 @@ class Export:
     self._train, first = job.task.train, job.task.train.initial_weights
     # The published model that all the job's initial weights come from, if there is one.
     self._base = source if isinstance(first, PublishedWeights) and not first.allow_missing else None
+    inner = first.source if isinstance(first, GrownVocabulary) else first
+    # The published model that its adapters fit, once that has any new tokens.
+    self._adapted = (
+      source if isinstance(inner, PublishedWeights) and not inner.allow_missing else None
+    )
     if len(getattr(job.task.model, 'mtp_tpls', ())) > self._depths:
       _log.warning(
         '%s cannot store multi-token-prediction layers from depth %d on. They stay in the '
@@ -127,21 +134,36 @@ class Export:
       )
     return self._summary(tensors, main_dtype) | {'stale_mtp_layers': stale}
 
+  def adapter_files(self, blueprint: Blueprint, reader: str = 'peft') -> peft.AdapterFiles:
+    """The layout of the adapters for `reader`. Raises if that could not load them."""
+    config = self._adapted.config if self._adapted else None
+    is_untied = config and config.knobs.get('TIE_EMBEDDINGS') and 'head.table' in blueprint.weights
+    if is_untied and any(adapter.rows for adapter in blueprint.adapters.values()):
+      raise UserError('PEFT would tie the rows that this run trains apart. Leave out --adapter.')
+    return peft.AdapterFiles(self.format, blueprint, reader, bool(config and config.nested))
+
   def write_adapter(
-    self, blueprint: Blueprint, weights: Weights, dtype: str | None = None
+    self, blueprint: Blueprint, weights: Weights, dtype: str | None = None, reader: str = 'peft'
   ) -> dict[str, Any]:
-    """Writes the adapters alone, as PEFT stores them. Every host must call this."""
-    if (base := self._base.folder.name if self._base else None) is None:
+    """Writes the adapters alone, for a `reader` of `AdapterFiles`. Every host must call this."""
+    if (base := self._adapted.folder.name if self._adapted else None) is None:
       _log.warning('The base model is not a published one, so the adapter config names no base.')
     if blueprint.mtp_prefixes:
       _log.warning('PEFT cannot store the multi-token-prediction layers, so they are left out.')
-    arrays, config = peft.to_files(self.format, blueprint, weights, base)
+    arrays, config = self.adapter_files(blueprint, reader).build(weights, base)
+    files = {}
+    if isinstance(self._train.initial_weights, GrownVocabulary):
+      files = self._files
+      _log.warning(
+        'The model has new tokens. Before loading the adapter, call resize_token_embeddings(%d).',
+        blueprint.vocab_size,
+      )
     kind = jnp.dtype(dtype or 'float32')
     tensors = {
       name: Tensor(array.shape, kind, functools.partial(array.astype, kind))
       for name, array in arrays.items()
     }
-    self._folder.write({peft.TENSORS: tensors}, {peft.CONFIG: config})
+    self._folder.write({peft.TENSORS: tensors}, files | {peft.CONFIG: config})
     return self._summary(tensors, kind.name)
 
   def _summary(self, tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config.saved import SavedExperiment
 from paxml_moe.errors import UserError, suggest
+from paxml_moe.hf.adapter_layout import AdapterLayout
 from paxml_moe.hf.mapping import Rule
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
@@ -31,6 +32,7 @@ class Format(abc.ABC):
     fixed: Fields for which only the given value is implemented. Every export writes them.
     prediction: The names of its multi-token-prediction tensors, if the family publishes any.
     peft_turns_experts: Whether PEFT stores the experts' LoRA factors swapped and transposed.
+    adapters: How else PEFT and the serving engines treat its LoRA adapters.
     upcycled_as: The `model_type` to export as, once this dense model is upcycled to an MoE.
     forces_tokenizer: Whether `AutoTokenizer` ignores the class that the tokenizer's files name,
       and uses its own class for this `model_type`.
@@ -49,6 +51,7 @@ class Format(abc.ABC):
   fixed: ClassVar[dict[str, Any]] = {}
   prediction: ClassVar[PredictionLayout] = PredictionLayout(fields=())
   peft_turns_experts: ClassVar[bool] = False
+  adapters: ClassVar[AdapterLayout] = AdapterLayout()
   upcycled_as: ClassVar[str | None] = None
   forces_tokenizer: ClassVar[bool] = False
 

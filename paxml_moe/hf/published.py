@@ -48,7 +48,7 @@ METADATA = re.compile(
 _TOKENIZER_FIELDS = re.compile(r'.*_token_ids?|tokenizer_class|bad_words_ids|.*suppress_tokens')
 _DECODER = {'is_causal': True, 'is_encoder_decoder': False}
 # Maps a regex over the names of tensors that are never loaded to a description for the log.
-_SKIPPED = {
+SKIPPED = {
   r'(model\.)?(visual|vision_\w+|embed_vision|m(ulti_modal|m)_projector)\.': 'the vision tower',
   r'(model\.)?(audio_tower|embed_audio)\.': 'the audio tower',
   r'.*rotary_emb\.inv_freq$': 'stored RoPE frequencies',
@@ -178,6 +178,9 @@ class _Tensors:
 
   def __init__(self, model: PublishedModel, depths: int, blueprint: Blueprint) -> None:
     self._tensors = tensors = _tensors_to_load(model, depths)
+    is_untied = model.config.knobs.get('TIE_EMBEDDINGS') and 'head.table' in blueprint.weights
+    if is_untied and EMBEDDING in tensors:  # TIE_EMBEDDINGS=False starts the head as a copy.
+      tensors.setdefault(HEAD, tensors[EMBEDDING])
     self.where = model.folder.name
     placements = mapping.place(model.config.format.tensors(), blueprint, tensors, partial=True)
     absent = [item for item in reversed(placements) if item.name not in tensors]
@@ -254,7 +257,7 @@ def _tensors_to_load(model: PublishedModel, depths: int) -> dict[str, Tensor]:
     if depth_of(name) not in (None, *range(depths)):
       kept = ', which an export keeps' if layout.fields else ''
       skipped.add(f'the multi-token-prediction layers from depth {depths + 1} on{kept}')
-    elif kinds := [what for pattern, what in _SKIPPED.items() if re.match(pattern, name)]:
+    elif kinds := [what for pattern, what in SKIPPED.items() if re.match(pattern, name)]:
       skipped.add(kinds[0])
     elif tensor.size:
       tensors[name] = tensor

@@ -90,13 +90,30 @@ def read_tensors(folder: ModelFolder, files: Collection[str] = ()) -> dict[str, 
   return tensors
 
 
-def _read(entry: _Entry, path: Path | None) -> np.ndarray:
-  """Reads a tensor in the one process that has its file's `path`, and returns it in all."""
+def map_file(path: Path) -> dict[str, np.ndarray]:
+  """The tensors of one file, read by this process alone. A local file is mapped, not copied."""
+  entries = _read_header(path.name, path)
+  data = np.memmap(path.key, np.uint8, 'r') if path.is_local else path.read_bytes()
+  return {
+    one.name: np.frombuffer(data, _dtype_of(one), math.prod(one.shape), one.start).reshape(
+      one.shape
+    )
+    for one in entries
+  }
+
+
+def _dtype_of(entry: _Entry) -> np.dtype:
   if entry.dtype not in _DTYPES:
     raise UserError(f'The tensor {entry.name} is {entry.dtype}. We read {", ".join(_DTYPES)}.')
   dtype = np.dtype(_DTYPES[entry.dtype])
   if entry.size != math.prod(entry.shape) * dtype.itemsize:
     raise UserError(f'{entry.file} is damaged: the size of {entry.name} does not fit its shape.')
+  return dtype
+
+
+def _read(entry: _Entry, path: Path | None) -> np.ndarray:
+  """Reads a tensor in the one process that has its file's `path`, and returns it in all."""
+  dtype = _dtype_of(entry)
 
   def read() -> Any:
     if path is None:

@@ -79,6 +79,10 @@ class Gatherer:
   def _merged(self, part: Part, base: np.ndarray) -> np.ndarray:
     if (adapter := self._adapters.get(part.path)) is None:
       return base
+    if adapter.a is None:
+      merged = base.astype(np.float32)
+      merged[list(adapter.rows) if adapter.rows else ...] += self._factor(adapter.b)[part.indices]
+      return merged
     a, b = (self._factor(path)[part.indices] for path in (adapter.a, adapter.b))
     stacked = a.shape[: a.ndim + b.ndim - 2 - len(part.shape)]
     change = a.reshape(*stacked, -1, a.shape[-1]) @ b.reshape(*stacked, a.shape[-1], -1)

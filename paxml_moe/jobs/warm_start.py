@@ -64,7 +64,8 @@ def _check_adapters(checkpoint: Checkpoint, wanted: Blueprint) -> None:
     )
   settings = checkpoint.record.model.items()
   theirs = {float(text) for path, text in settings if path.endswith('.lora_tpl.alpha')}
-  for adapter in wanted.adapters.values():
-    ours = adapter.scale * wanted.weights[adapter.a].shape[-1]
+  for ours in {
+    one.scale * wanted.weights[one.a].shape[-1] for one in wanted.adapters.values() if one.a
+  }:
     if theirs and not any(math.isclose(ours, alpha) for alpha in theirs):
       raise UserError(f'The adapters of {checkpoint.path} need LORA_ALPHA={min(theirs):g}.')

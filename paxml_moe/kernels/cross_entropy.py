@@ -42,8 +42,8 @@ def scores_and_gradient(readout: Readout, targets: Targets) -> tuple[tuple[Array
 
   There is no custom derivative here: both results can be differentiated as plain JAX.
   """
-  # A subclass of `Readout`, or one with temperatures, takes the unfused path.
-  if type(readout) is not Readout or readout.temperatures is not None:
+  # A subclass of `Readout`, or one with temperatures or trained rows, takes the unfused path.
+  if type(readout) is not Readout or readout.temperatures is not None or readout.deltas:
     scores, pullback = jax.vjp(lambda head: head.logprobs_and_normalizer(targets.labels), readout)
     return scores, pullback((-targets.weights, 2 * targets.z_weights * scores[1]))[0]
   out_axes: list[Any] = [TOKEN_AXES, TOKEN_AXES, HIDDEN_AXES, as_spec(readout.table.split)]

@@ -47,6 +47,24 @@ def look_up(table: Stored, ids: jax.Array) -> jax.Array:
 
 
 @struct.dataclass
+class RowDeltas:
+  """What is added to a few rows of a frozen table. No table-sized sum or gradient is ever made."""
+
+  values: Stored  # [n, D]
+  ids: tuple[int, ...] = struct.field(pytree_node=False)  # [n]
+
+  def look_up(self, ids: jax.Array) -> jax.Array:
+    """What is added to the embeddings [B, T, D] of token ids [B, T]."""
+
+    def local(values: Stored, ids: jax.Array) -> jax.Array:
+      matches = ids[..., None] == jnp.array(self.ids)
+      index = jnp.where(matches.any(-1), matches.argmax(-1), len(self.ids))
+      return gather_rows(values.gather(), index)
+
+    return sharding.per_shard(local, (None, TOKEN_AXES), HIDDEN_AXES)(self.values, ids)
+
+
+@struct.dataclass
 class Readout:
   """The next-token distribution at each of [B, T] positions. Its float32 logits are lazy."""
 
@@ -60,6 +78,7 @@ class Readout:
   temperatures: jax.Array | None = None  # [B, T, 1]
   # Set by `sum_over_vocabulary`: the softmax covers only the token ids below this.
   _size: int | None = struct.field(pytree_node=False, default=None)
+  deltas: RowDeltas | None = None  # Under LoRA, what is added to some rows of `table`.
 
   def at_temperatures(self, temperatures: jax.Array) -> 'Readout':
     """Divides the logits by `temperatures` [B, T]. A 0, as in padding, counts as 1."""
@@ -137,11 +156,11 @@ class Readout:
   def last_logits(self) -> jax.Array:
     """The logits [B, V] at each sequence's last position. The length must not be sharded."""
 
-    def local(hidden: jax.Array, table: Stored) -> jax.Array:
-      return self._logits(hidden, table.gather())
+    def local(hidden: jax.Array, table: Stored, deltas: RowDeltas | None) -> jax.Array:
+      return dataclasses.replace(self, table=table, deltas=deltas)._logits(hidden, table.gather())
 
-    logits = sharding.per_shard(local, (('batch',), None), ('batch', 'vocab'))
-    return sharding.constrain(logits(self.hidden[:, -1], self.table), ('batch',))
+    logits = sharding.per_shard(local, (('batch',), None, None), ('batch', 'vocab'))
+    return sharding.constrain(logits(self.hidden[:, -1], self.table, self.deltas), ('batch',))
 
   def logits_from(self, products: jax.Array) -> jax.Array:
     """The logits [B * T, v], given the products of the hidden states and v rows of the table."""
@@ -149,8 +168,14 @@ class Readout:
     logits = logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
     return logits if self.temperatures is None else logits / self.temperatures.reshape(-1, 1)
 
-  def _logits(self, hidden: jax.Array, rows: jax.Array) -> jax.Array:
-    return self.logits_from(precision.einsum('nd,vd->nv', hidden, rows))
+  def _logits(self, hidden: jax.Array, rows: jax.Array, start: jax.Array | int = 0) -> jax.Array:
+    """The logits [n, v] of hidden [n, D], for this device's rows [v, D] from `start` on."""
+    products = precision.einsum('nd,vd->nv', hidden, rows)
+    if self.deltas is not None:
+      columns = local_ids(jnp.array(self.deltas.ids), self.table) - start
+      more = precision.einsum('nd,vd->nv', hidden, self.deltas.values.gather())
+      products = products.at[:, columns].add(more, mode='drop', wrap_negative_indices=False)
+    return self.logits_from(products)
 
   def _is_real(self, ids: jax.Array) -> jax.Array:
     """False for those of this device's `ids` that pad its last slice or are beyond `_size`."""
@@ -196,7 +221,7 @@ def _over_slices(summarize: Callable[..., Any], readouts: list[Readout]) -> Any:
 
   def step(_: None, tables: list[jax.Array], start: jax.Array) -> tuple[None, Any]:
     parts = zip(readouts, wide, tables, strict=True)
-    logits = [readout._logits(x.astype(readout.hidden.dtype), rows) for readout, x, rows in parts]
+    logits = [one._logits(x.astype(one.hidden.dtype), rows, start) for one, x, rows in parts]
     return None, summarize(start + jnp.arange(len(tables[0])), *logits)
 
   max_rows = (readouts[0].max_logits or MAX_LOGITS) // (tokens * len(readouts))

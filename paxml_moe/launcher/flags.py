@@ -83,6 +83,11 @@ def _step(text: str) -> str:
   return text
 
 
+def _reader(text: str) -> str:
+  check_choice('--adapter_for', text, ('peft', 'serving', 'vllm', 'sglang'))
+  return text
+
+
 class _Flag(NamedTuple):
   metavar: str
   modes: str  # The modes that take the flag, separated by commas. Empty if all do.
@@ -123,6 +128,7 @@ _FLAGS = {
   'tokens': _Flag('N', 'plan', "a budget to give days for, as 1e12; the run's by default", _amount),
   'output_dtype': _Flag('DTYPE', 'export', 'round to this', _dtype),
   'adapter': _switch('export', 'write the adapters alone, as a PEFT folder'),
+  'adapter_for': _Flag('READER', 'export', 'peft (the default), serving, vllm or sglang', _reader),
   'against': _Flag('NAME', 'describe', 'show how another experiment differs'),
   'step': _Flag('STEP', 'compile', 'train (the default), or decode', _step, 'train'),
   'forced_routes': _switch('compile, lower', 'with forced routes in the batch'),

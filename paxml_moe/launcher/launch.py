@@ -21,7 +21,7 @@ from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import chips, host, platforms
 from paxml_moe.hardware.topologies import Topology
-from paxml_moe.jobs import restore
+from paxml_moe.jobs import lora_tokens, restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import compilation_cache, override_flags, runtime
@@ -81,6 +81,7 @@ class Launch:
     conventions = CONVENTIONS if self.starts_afresh else restore.conventions_at(self.folder.path)
     model_only = self.mode.model_only or bool(self.flags.tasks)
     job = Job(self._experiment, self.flags.overrides, conventions, model_only)
+    job = job if self.starts_afresh else lora_tokens.as_begun(job, self.folder.path)
     job.log_warnings()
     mesh = job.task.mesh
     if mesh.zero1 and 'ZERO1' in job.overrides.given and mesh.axis_sizes['data'] == 1:
@@ -164,6 +165,11 @@ class Launch:
     with activity.doing('building the model'):
       program = self.job.program(devices)
     check_host_memory(program, training=False)
+    if self.mode is MODES['train']:
+      with activity.doing('looking for untrained tokens'):
+        job = lora_tokens.with_untrained(self.job, program, self.folder.path)
+      if job is not self.job:
+        self.job, program = job, job.program(self.devices)
     if target and program.chip is not target.chip:
       _log.warning('TOPOLOGY is %s, but these devices are %s.', target.name, program.backend)
     self.announce(program)

@@ -28,7 +28,7 @@ from paxml_moe.pipeline import placement
 from paxml_moe.pipeline.placement import Placement
 from paxml_moe.sharding import axes, storage
 from paxml_moe.sharding.mesh import Division, Pipeline
-from paxml_moe.weights import Float32Init, WeightSpec
+from paxml_moe.weights import Constant, Float32Init, WeightSpec
 
 _AXIS_MEANINGS = {
   'length': 'the sequence length',
@@ -77,7 +77,7 @@ class Blueprint:
     prefetches: Whether any stack prefetches weights.
     activations: For each activation that remat can save, its bytes per sequence over all layers.
     mtp_prefixes: The path prefixes of the multi-token-prediction (MTP) layers.
-    adapters: The LoRA adapters, by the path of the weight that each adapts.
+    adapters: The adapters, by the path of the weight that each adapts.
     pipeline: The pipeline that the layers are stacked for.
     placements: How each stack is assigned to pipeline stages, by path prefix. MTP is left out.
   """
@@ -154,6 +154,12 @@ class Blueprint:
     routers = of_kind(records.RouteSpec)
     found = itertools.starmap(_by_path, of_kind(records.Adapter).items())
     adapters = {adapter.base: adapter for adapter in found}
+    patterns = [glob for fact in of_kind(records.FullRank).values() for glob in fact.patterns]
+    for path, spec in list(weights.items()) if patterns else ():
+      names = folding.names(path, spec.stacked_shape)
+      if any(fnmatch.filter(names, pattern) for pattern in patterns):
+        adapters[path] = adapter = records.Adapter(path, None, f'{path}_delta')
+        weights[adapter.b] = dataclasses.replace(spec, init=Constant(0), cast=None, update=None)
     factors = {path for adapter in adapters.values() for path in (adapter.a, adapter.b)}
     for path, spec in weights.items():  # LoRA trains only adapters and multi-token prediction.
       if factors and path not in factors and not path.startswith(mtp_prefixes):
@@ -236,7 +242,13 @@ class Blueprint:
 
   @property
   def adapter_paths(self) -> list[str]:
-    return list(dict.fromkeys(path for lora in self.adapters.values() for path in (lora.a, lora.b)))
+    paths = (path for lora in self.adapters.values() for path in (lora.a, lora.b))
+    return list(dict.fromkeys(filter(None, paths)))
+
+  @property
+  def deltas(self) -> dict[str, str]:
+    """The path of each adapter that is added to a whole weight, by that weight's path."""
+    return {path: one.b for path, one in self.adapters.items() if not (one.a or one.rows)}
 
   @property
   def base_paths(self) -> list[str]:
@@ -363,7 +375,8 @@ def _by_path(path: str, adapter: records.Adapter) -> records.Adapter:
   """Makes an adapter's weight names, which a layer records relative to its block, full paths."""
   layer, own = path.rpartition('.')[0], adapter.b.rpartition('.')[0]
   block = layer.removesuffix(own)
-  return records.Adapter(block + adapter.base, block + adapter.a, block + adapter.b, adapter.scale)
+  a = adapter.a and block + adapter.a
+  return dataclasses.replace(adapter, base=block + adapter.base, a=a, b=block + adapter.b)
 
 
 def _layers_of(path: str, stacks: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:

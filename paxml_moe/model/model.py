@@ -92,7 +92,12 @@ class Model:
       derivatives.first_order_only('tuned kernels (see PLAIN_KERNELS)', None, weights)
     specs = self.blueprint.weights.items()
     held = {path: weights[path] for path, spec in specs if spec.is_low_precision}
-    variables = {records.PARAMS: self.params(weights | jax.tree.map(as_bits, held))}
+    params = weights | jax.tree.map(as_bits, held)
+    # A weight that trains in full under LoRA is its frozen base plus a float32 difference. So the
+    # base is still there as a reference model, and is left out of checkpoints like the rest.
+    for path, delta in self.blueprint.deltas.items():
+      params[path] = jax.tree.map(jnp.add, weights[path], params.pop(delta))
+    variables = {records.PARAMS: self.params(params)}
     if gradient_sinks:
       variables[records.GRADIENT_SINKS] = unflatten(gradient_sinks)
     mutable = [records.AUX_LOSSES, records.SUMMARIES, records.UPDATE_SIGNALS, records.PART_SUMS]

@@ -29,6 +29,9 @@ def load(program: ShardedTask) -> Weights:
     origins.append(f'adapters: {train.initial_adapters or "new"}')
   origins += [f'{name} (frozen): {other.weights or random}' for name, other in frozen.items()]
   _log.info('Initial weights: %s.', '; '.join(origins))
+  for path, adapter in blueprint.adapters.items():
+    if adapter.rows:
+      _log.info('LORA_TOKENS: %d rows of %s train too.', len(adapter.rows), path)
 
   adapters = {path: program.shardings.weights[path] for path in blueprint.adapter_paths}
   weights = program.loaded(blueprint.without(adapters), train.initial_weights)
@@ -36,6 +39,8 @@ def load(program: ShardedTask) -> Weights:
     weights |= random_weights(blueprint, adapters, train.seed)
   elif not adapters:
     raise UserError('There are initial adapters, but the model has no LoRA layers.')
+  elif load_onto := getattr(train.initial_adapters, 'load_onto', None):
+    weights |= load_onto(weights, blueprint, adapters)
   else:
     weights |= train.initial_adapters.load(blueprint, adapters)
   for name, other in program.model.frozen.items():

@@ -13,6 +13,7 @@ from paxml_moe.experiments.families.kimi import KimiK2
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, read_kinds
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import AdapterLayout
 from paxml_moe.hf.mapping import EMBEDDING, HEAD, Rule, linear, norm, same, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
@@ -196,6 +197,7 @@ class KimiK2Format(DeepSeekV3Format):
   model_type = 'kimi_k2'
   known_as = 'deepseek_v3'
   multimodal_type = 'kimi_k25'
+  adapters = AdapterLayout(stored_prefix='language_model.model.')
   family = KimiK2
 
 

@@ -11,6 +11,7 @@ from paxml_moe.experiments.huggingface import rope_fields, transformer
 from paxml_moe.experiments.huggingface.formats.deepseek import INDEXER_FIELDS
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, read_kinds, their_name
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import AdapterLayout
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
@@ -59,6 +60,8 @@ _HELD_NAMES = {
 class DeepSeekV4Format(MoeFormat):
   model_type = 'deepseek_v4'
   architecture = 'DeepseekV4ForCausalLM'
+  # The engines name its modules in their own ways, which no export follows.
+  adapters = AdapterLayout(not_in_vllm='.', not_in_sglang='.')
   family = DeepSeekV4
   defaults = MoeFormat.defaults | {
     'max_position_embeddings': 1_048_576,

@@ -8,6 +8,7 @@ from paxml_moe.experiments.families.gemma4 import Gemma4
 from paxml_moe.experiments.huggingface import rope_fields, transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat, mlp_tensors
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import AdapterLayout
 from paxml_moe.hf.mapping import Rule, norm, same, under
 from paxml_moe.hf.settings import Settings
 
@@ -27,6 +28,8 @@ _EXPERT_FIELDS = {
 class Gemma4Format(TransformerFormat):
   model_type = 'gemma4_text'
   multimodal_type = 'gemma4'
+  # SGLang's class for it knows no sizes for the adapters of experts.
+  adapters = AdapterLayout(fused_in_vllm=True, not_in_sglang=r'\.experts\.')
   architecture = 'Gemma4ForCausalLM'
   family = Gemma4
   choices = {'hidden_activation': ('ACTIVATION', transformer.ACTIVATIONS)}

@@ -8,6 +8,7 @@ from paxml_moe.experiments.families.gpt_oss import YARN, GptOss
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import NUMBERED_MLP_NAMES, AdapterLayout
 from paxml_moe.hf.mapping import Rule, same
 from paxml_moe.hf.settings import Settings
 
@@ -17,6 +18,7 @@ class GptOssFormat(MoeFormat):
   model_type = 'gpt_oss'
   architecture = 'GptOssForCausalLM'
   family = GptOss
+  adapters = AdapterLayout(expert_names=NUMBERED_MLP_NAMES, fused_in_vllm=True)
   defaults = MoeFormat.defaults | {
     'num_key_value_heads': 8,
     'head_dim': 64,

@@ -8,6 +8,7 @@ from paxml_moe.experiments.huggingface.transformer import MoeFormat, Transformer
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import DenseTransformer
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import NUMBERED_MLP_NAMES, AdapterLayout
 from paxml_moe.hf.mapping import Rule, under
 
 
@@ -42,6 +43,7 @@ class MistralFormat(TransformerFormat):
 class MixtralFormat(MoeFormat):
   model_type = 'mixtral'
   architecture = 'MixtralForCausalLM'
+  adapters = AdapterLayout(expert_names=NUMBERED_MLP_NAMES)
   family = Mixtral
   fallback_for = MoeTransformer
   defaults = MistralFormat.defaults | {

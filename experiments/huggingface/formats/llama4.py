@@ -9,6 +9,7 @@ from paxml_moe.experiments.families.llama4 import Llama4
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, mlp_tensors
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import AdapterLayout
 from paxml_moe.hf.mapping import Rule, under
 from paxml_moe.hf.settings import Settings
 
@@ -21,6 +22,13 @@ class Llama4Format(MoeFormat):
   architecture = 'Llama4ForCausalLM'
   family = Llama4
   peft_turns_experts = True
+  # Both engines permute the rows of q_proj and k_proj as they load them, but not an adapter's.
+  adapters = AdapterLayout(
+    held_prefix='language_model.model.',
+    stored_prefix='language_model.model.',
+    not_in_vllm=r'\.[qk]_proj',
+    not_in_sglang=r'\.[qk]_proj|\.feed_forward\.',
+  )
   defaults = MoeFormat.defaults | {
     'num_key_value_heads': 8,
     'head_dim': 128,

@@ -6,6 +6,7 @@ from paxml_moe.experiments.families.minimax import MiniMaxM2
 from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.transformer import MoeFormat
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import NUMBERED_MLP_NAMES, AdapterLayout
 from paxml_moe.hf.mapping import Rule, same, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
@@ -15,6 +16,7 @@ from paxml_moe.hf.settings import Settings
 class MiniMaxM2Format(MoeFormat):
   model_type = 'minimax_m2'
   architecture = 'MiniMaxM2ForCausalLM'
+  adapters = AdapterLayout(expert_names=NUMBERED_MLP_NAMES)
   family = MiniMaxM2
   defaults = MoeFormat.defaults | {
     'num_key_value_heads': 8,

@@ -8,6 +8,7 @@ from paxml_moe.experiments.huggingface import transformer
 from paxml_moe.experiments.huggingface.formats import qwen
 from paxml_moe.experiments.huggingface.transformer import MoeFormat, TransformerFormat
 from paxml_moe.hf import formats
+from paxml_moe.hf.adapter_layout import AdapterLayout
 from paxml_moe.hf.mapping import Rule, linear, norm, same, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
@@ -87,6 +88,8 @@ class Qwen3NextFormat(_HybridFormat, qwen.GatedSharedFormat, qwen.SparseStepForm
   model_type = 'qwen3_next'
   architecture = 'Qwen3NextForCausalLM'
   family = Qwen3Next
+  # SGLang assumes the sizes of plain attention for it.
+  adapters = AdapterLayout(not_in_sglang=r'\.linear_attn\.|\.[qkv]_proj')
   defaults = _HybridFormat.defaults | qwen.EXPERT_DEFAULTS | {'intermediate_size': 5632}
 
   def delta_projections(self) -> list[Rule]:
@@ -102,6 +105,7 @@ class Qwen35Format(_HybridFormat):
   multimodal_type = 'qwen3_5'
   architecture = 'Qwen3_5ForCausalLM'
   family = Qwen35
+  adapters = AdapterLayout(not_in_sglang=r'\.in_proj_')
   upcycled_as = 'qwen3_5_moe_text'
   defaults = _HybridFormat.defaults | {'num_key_value_heads': 4}
   inert = _HybridFormat.inert | {'mlp_only_layers'}
@@ -113,6 +117,7 @@ class Qwen35MoeFormat(_HybridFormat, qwen.GatedSharedFormat):
   multimodal_type = 'qwen3_5_moe'
   architecture = 'Qwen3_5MoeForCausalLM'
   family = Qwen35Moe
+  adapters = AdapterLayout(fused_in_multimodal_vllm=True, not_in_sglang=r'\.in_proj_')
   forces_tokenizer = True
   defaults = _HybridFormat.defaults | {'router_aux_loss_coef': 0.001}
   inert = _HybridFormat.inert | {'intermediate_size'}  # Every layer has experts.

@@ -32,6 +32,8 @@ class Tokenizer(abc.ABC):
   reads_date: bool = False  # Whether the chat template writes today's date.
   chat_date: datetime.date | None = None  # The date that the chat template is given as today's.
   split_template_token: str | None = None  # A token that the template writes and `encode` lacks.
+  added_tokens: dict[int, str] = {}  # Special tokens and other markers, such as <think>, by id.
+  template_ids: frozenset[int] = frozenset()  # Those of them that the chat template spells.
   _can_parse_special_tokens = False
 
   @abc.abstractmethod

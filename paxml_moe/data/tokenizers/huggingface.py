@@ -114,6 +114,8 @@ class HuggingFaceTokenizer(Tokenizer):
     self.chat_date = datetime.datetime.now(datetime.UTC).date()
     self._spellings = chat.SpecialTokens(self._special)
     self._special_by_id = {vocabulary[token]: token for token in self._special}
+    self.added_tokens = {at: one.content for at, one in original.get_added_tokens_decoder().items()}
+    self.template_ids = frozenset(at for at, text in self.added_tokens.items() if text in templates)
     self._replies = ReplyParser(
       config.get('response_template'),
       self._spellings,

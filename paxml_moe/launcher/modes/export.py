@@ -15,10 +15,14 @@ def run(launch: Launch) -> dict[str, Any]:
   blueprint = launch.program.blueprint
   if flags.adapter and not blueprint.adapters:
     raise UserError('--adapter is for a model that has adapters. This one has no LORA_RANK.')
-  export = Export(launch.job, flags.output)
+  if flags.adapter_for and not flags.adapter:
+    raise UserError('--adapter_for chooses the layout of adapters, so it needs --adapter.')
+  export, reader = Export(launch.job, flags.output), flags.adapter_for or 'peft'
+  if flags.adapter:
+    export.adapter_files(blueprint, reader)  # Refuses before any weights are loaded.
   weights, step = launch.weights()
   if flags.adapter:
-    summary = export.write_adapter(blueprint, weights, flags.output_dtype)
+    summary = export.write_adapter(blueprint, weights, flags.output_dtype, reader)
   else:
     summary = export.write(blueprint, weights, trained=step is not None, dtype=flags.output_dtype)
   _log.info('Wrote %(tensors)d tensors of a %(model_type)s model, in %(dtype)s.', summary)
