@@ -90,14 +90,9 @@ class Model:
     if any(spec.implementation(backend.current()).is_tuned for spec in self.blueprint.op_specs):
       # Make a second derivative raise a clear error here, before Pallas raises an obscure one.
       derivatives.first_order_only('tuned kernels (see PLAIN_KERNELS)', None, weights)
-    specs = self.blueprint.weights.items()
+    specs = self.blueprint.without(self.blueprint.deltas).weights.items()
     held = {path: weights[path] for path, spec in specs if spec.is_low_precision}
-    params = weights | jax.tree.map(as_bits, held)
-    # A weight that trains in full under LoRA is its frozen base plus a float32 difference. So the
-    # base is still there as a reference model, and is left out of checkpoints like the rest.
-    for path, delta in self.blueprint.deltas.items():
-      params[path] = jax.tree.map(jnp.add, weights[path], params.pop(delta))
-    variables = {records.PARAMS: self.params(params)}
+    variables = {records.PARAMS: self.params(weights | jax.tree.map(as_bits, held))}
     if gradient_sinks:
       variables[records.GRADIENT_SINKS] = unflatten(gradient_sinks)
     mutable = [records.AUX_LOSSES, records.SUMMARIES, records.UPDATE_SIGNALS, records.PART_SUMS]
@@ -133,6 +128,11 @@ class Model:
 
   def params(self, weights: Weights) -> dict[str, Any]:
     """The weights as the Linen collection 'params'."""
+    # A weight that trains in full under LoRA is its frozen base plus a float32 difference. So the
+    # base is still there as a reference model, and is left out of checkpoints like the rest.
+    weights = dict(weights)
+    for path, delta in self.blueprint.deltas.items():
+      weights[path] = jax.tree.map(jnp.add, weights[path], weights.pop(delta))
     specs = self.blueprint.weights.items()
     marked = {path: Quantized(weights[path], s.quantized) for path, s in specs if s.quantized}
     return unflatten({**weights, **marked})

@@ -162,6 +162,20 @@ def config_of(family):
   return {'model_type': kind.known_as or family, **fields}
 
 
+def multimodal_model(family, oracle):
+  """A random model with this text model, and a tiny vision tower."""
+  vision = {'hidden_size': 16, 'intermediate_size': 64, 'num_hidden_layers': 1, 'depth': 1}
+  vision |= {'num_attention_heads': 2, 'num_key_value_heads': 2, 'num_heads': 2}
+  vision |= {'out_hidden_size': 24, 'vision_output_dim': 8, 'position_embedding_size': 8}
+  vision |= {'projector_input_dim': 8, 'projector_output_dim': 8}
+  config = {
+    'model_type': family.removesuffix('_text'),
+    'text_config': CONFIGS[family],
+    'vision_config': vision,
+  }
+  return oracle.random_model(config, auto_class=oracle.transformers.AutoModelForImageTextToText)
+
+
 def name_the_family(folder, family):
   config = harness.read_config(folder) | {'model_type': family}
   (folder / 'config.json').write_text(json.dumps(config, indent=2, sort_keys=True) + '\n')

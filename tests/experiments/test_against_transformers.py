@@ -13,7 +13,7 @@ from paxml_moe.launcher.main import main
 from tests.experiments import harness
 from tests.experiments.comparisons import assert_gradients_match, assert_match, export_gradients
 from tests.experiments.harness import INPUT_IDS, SEGMENT_IDS
-from tests.experiments.make_fixtures import CONFIGS, config_of, name_the_family
+from tests.experiments.make_fixtures import CONFIGS, config_of, multimodal_model, name_the_family
 
 pytestmark = pytest.mark.slow
 
@@ -227,16 +227,7 @@ def test_an_exported_experiment_gives_the_same_in_transformers(experiment, oracl
 
 @pytest.mark.parametrize('family', ['llama4_text', 'qwen3_5_moe_text', 'gemma4_text'])
 def test_the_text_model_of_a_multimodal_one_matches(family, oracle, tmp_path):
-  vision = {'hidden_size': 16, 'intermediate_size': 64, 'num_hidden_layers': 1, 'depth': 1}
-  vision |= {'num_attention_heads': 2, 'num_key_value_heads': 2, 'num_heads': 2}
-  vision |= {'out_hidden_size': 24, 'vision_output_dim': 8, 'position_embedding_size': 8}
-  vision |= {'projector_input_dim': 8, 'projector_output_dim': 8}
-  config = {
-    'model_type': family.removesuffix('_text'),
-    'text_config': CONFIGS[family],
-    'vision_config': vision,
-  }
-  model = oracle.random_model(config, auto_class=oracle.transformers.AutoModelForImageTextToText)
+  model = multimodal_model(family, oracle)
   model.save_pretrained(tmp_path)
   assert_match(harness.imported(tmp_path), oracle, model)
 

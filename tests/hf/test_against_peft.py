@@ -7,10 +7,12 @@ from paxml_moe.hf.export import Export
 from tests.experiments import harness
 from tests.experiments.comparisons import assert_match
 from tests.experiments.harness import INPUT_IDS, SEGMENT_IDS
-from tests.experiments.make_fixtures import config_of, name_the_family
+from tests.experiments.make_fixtures import config_of, multimodal_model, name_the_family
 from tests.layers.adapters import with_random_adapters
 
 pytestmark = pytest.mark.slow
+# A family for each way of naming and calling a router.
+ROUTED = ['mixtral', 'granitemoe', 'minimax_m2', 'gpt_oss', 'llama4_text', 'gemma4_text', 'deepseek_v4']
 
 
 def base_model(family, oracle, folder):
@@ -89,3 +91,91 @@ def test_the_adapters_gradients_are_pefts(oracle, tmp_path):
   assert ours.keys() == theirs.keys() and any('experts' in name for name in ours)
   for name, gradient in theirs.items():
     assert np.linalg.norm(ours[name] - gradient) < 1e-4 * np.linalg.norm(gradient), name
+
+
+def loaded_in_peft(model, folder):
+  """Fails if PEFT has to make up a tensor of the adapter, or leaves one out."""
+  import peft
+
+  adapted = peft.PeftModel.from_pretrained(model, folder)
+  report = adapted.load_adapter(folder, 'default')
+  assert not report.missing_keys and not report.unexpected_keys
+  return adapted.eval()
+
+
+@pytest.mark.parametrize(
+  ('family', 'settings'),
+  [
+    *((family, {'LORA_TARGETS': ['router', 'experts']}) for family in ROUTED),
+    ('mixtral', {'LORA_TARGETS': ['w3', 'k_proj'], 'LORA_TOKENS': [3, 5]}),
+    ('qwen3_moe', {'LORA_TARGETS': ['experts.down_proj', 'embeddings', 'input_layernorm']}),
+    ('granitemoe', {'LORA_TOKENS': [3, 5]}),
+    ('granitemoe', {'LORA_TARGETS': ['attention', 'embeddings']}),
+    ('gemma4_text', {'LORA_TOKENS': [3, 5]}),
+  ],
+)
+def test_peft_loads_routers_tables_and_single_projections(family, settings, oracle, tmp_path):
+  model = base_model(family, oracle, tmp_path / 'base')
+  run = with_random_adapters(harness.imported(tmp_path / 'base', LORA_RANK=3, **settings))
+  folder = export_adapter(run, tmp_path / 'adapter')
+  assert_match(run, oracle, loaded_in_peft(model, folder))
+  assert_match(harness.imported(tmp_path / 'base', LORA_FROM=str(folder)), oracle, model)
+
+
+def test_peft_loads_added_tokens_into_a_resized_model(oracle, tmp_path):
+  model = base_model('mixtral', oracle, tmp_path / 'base')
+  size = model.config.vocab_size + 2
+  run = harness.imported(tmp_path / 'base', LORA_RANK=3, VOCAB_SIZE=size, ADDED_TOKENS=2)
+  folder = export_adapter(with_random_adapters(run), tmp_path / 'adapter')
+  model.resize_token_embeddings(size)
+  assert_match(
+    run, oracle, loaded_in_peft(model, folder), np.where(INPUT_IDS == 3, size - 1, INPUT_IDS)
+  )
+
+
+@pytest.mark.parametrize(
+  ('family', 'options', 'settings'),
+  [
+    ('qwen3_moe', {'target_modules': 'all-linear'}, {}),
+    ('mixtral', {'target_modules': 'all-linear'}, {}),
+    ('qwen3_next', {'target_modules': 'all-linear'}, {}),
+    ('deepseek_v3', {'modules_to_save': ['embed_tokens', 'lm_head', 'norm', 'mlp.gate']}, {}),
+    ('mixtral', {'target_modules': ['o_proj', 'embed_tokens', 'lm_head']}, {}),
+    ('mixtral', {'trainable_token_indices': {'embed_tokens': [4, 3], 'lm_head': [5]}}, {}),
+    ('granitemoe', {'trainable_token_indices': [4, 3]}, {}),
+    ('granitemoe', {'modules_to_save': ['embed_tokens', 'lm_head']}, {'TIE_EMBEDDINGS': False}),
+    ('granitemoe', {'modules_to_save': ['embed_tokens'], 'ensure_weight_tying': True}, {}),
+  ],
+)
+def test_we_load_all_that_peft_trains(family, options, settings, oracle, tmp_path):
+  model = base_model(family, oracle, tmp_path / 'base')
+  adapted = trained_in_peft(model, tmp_path / 'adapter', **{'target_modules': ['o_proj']} | options)
+  run = harness.imported(tmp_path / 'base', LORA_FROM=f'{tmp_path}/adapter', **settings)
+  assert_match(run, oracle, adapted)
+
+
+def trained_in_peft(model, folder, **options):
+  import peft
+  import torch
+
+  torch.manual_seed(0)
+  adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=6, **options)).eval()
+  for parameter in adapted.parameters():
+    if parameter.requires_grad:
+      parameter.data += 0.1 * torch.randn_like(parameter)
+  adapted.save_pretrained(folder)
+  return adapted
+
+
+@pytest.mark.parametrize('family', ['qwen3_5_moe_text', 'gemma4_text', 'llama4_text'])
+def test_a_multimodal_models_adapters_go_both_ways(family, oracle, tmp_path):
+  def fresh():
+    return multimodal_model(family, oracle)
+
+  fresh().save_pretrained(tmp_path / 'base')
+  targets = r'.*language_model.*\.(q_proj|o_proj)'
+  theirs = trained_in_peft(fresh(), tmp_path / 'theirs', target_modules=targets)
+  run = harness.imported(tmp_path / 'base', LORA_FROM=f'{tmp_path}/theirs', LORA_TOKENS=[3])
+  assert_match(run, oracle, theirs)
+  folder = export_adapter(with_random_adapters(run), tmp_path / 'ours')
+  assert_match(run, oracle, loaded_in_peft(fresh(), folder))
