@@ -11,6 +11,7 @@ import numpy as np
 
 from paxml_moe.config.job import Job
 from paxml_moe.data import tokenizers
+from paxml_moe.data.inputs import PackedInput
 from paxml_moe.errors import UserError
 from paxml_moe.hf import mapping, peft, tensor_files, transfer
 from paxml_moe.hf.carried import CarriedLayers
@@ -25,40 +26,52 @@ from paxml_moe.inference import sampling
 from paxml_moe.jobs import lora_base
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.growing import GrownVocabulary
-from paxml_moe.model.initialization import DrawnWeights
 from paxml_moe.model.model import Weights
 
 _log = logging.getLogger('paxml_moe.hf')
 
 
 class Export:
-  """Writes a job's model to `folder`. The constructor makes all checks, before weights load."""
+  """Writes a job's model to `folder`. The constructor makes all checks, before weights load.
 
-  def __init__(self, job: Job, folder: str) -> None:
+  `data` is the job's input as its checkpoint continues it, whose tokenizer is exported.
+
+  Attributes:
+    format: The format that the job is exported in.
+    depths: How many of the model's multi-token-prediction layers are exported.
+    published: The published model that the job's initial weights are read from, if there is one.
+    is_grown: Whether the model has tokens that the source of its initial weights lacks.
+    settings: The job's knobs and config fields, as a checkpoint records them.
+  """
+
+  def __init__(self, job: Job, folder: str, data: PackedInput | None = None) -> None:
     self._folder = ExportFolder(folder)
     described = ExportConfig(job)
-    self.format, self._depths = described.format, described.depths
+    self.format, self.depths = described.format, described.depths
     source: PublishedModel | None = getattr(job.experiment, 'published', None)
     self._train, first = job.task.train, job.task.train.initial_weights
     # The published model that all the job's initial weights come from, if there is one.
     self._base = source if isinstance(first, PublishedWeights) and not first.allow_missing else None
+    self.is_grown = isinstance(first, GrownVocabulary)
     inner = first.source if isinstance(first, GrownVocabulary) else first
     # The published model that its adapters fit, once that has any new tokens.
     self._adapted = (
       source if isinstance(inner, PublishedWeights) and not inner.allow_missing else None
     )
-    if len(getattr(job.task.model, 'mtp_tpls', ())) > self._depths:
+    is_read = isinstance(inner, PublishedWeights) and source and inner.model == source.folder.name
+    self.published, self.settings = source if is_read else None, job.settings()
+    if len(getattr(job.task.model, 'mtp_tpls', ())) > self.depths:
       _log.warning(
         '%s cannot store multi-token-prediction layers from depth %d on. They stay in the '
         'checkpoint, and are not exported.',
         self.format.architecture,
-        self._depths + 1,
+        self.depths + 1,
       )
     pretrained = source if getattr(job.experiment, 'HF_WEIGHTS', False) else None
-    self._carried = CarriedLayers(pretrained, self._depths, described.parsed)
+    self._carried = CarriedLayers(pretrained, self.depths, described.parsed)
     self._layers = described.parsed.knobs['NUM_LAYERS']
     fields = described.fields | described.prediction_fields(self._carried.depths)
-    tokenizer = _tokenizer_of(job, fields['vocab_size'])
+    tokenizer = _tokenizer_of(data or job.train_input, fields['vocab_size'])
     keeps_tokenizer = tokenizer is None or tokenizer.name == (source and source.folder.name)
     ids, generation = _special_tokens(job, tokenizer, source if keeps_tokenizer else None)
     if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
@@ -71,9 +84,17 @@ class Export:
     is_forced = self.format.forces_tokenizer
     self._files = tokenizer_files(tokenizer, is_forced, keeps_tokenizer) if tokenizer else {}
     self._files[GENERATION_CONFIG] = _as_json(generation)
+    self._has_own_template = bool(tokenizer and tokenizer.template_digest)
 
     longest = source.config.settings.size('max_position_embeddings') if source else 0
     self._config = fields | ids | {'max_position_embeddings': max(longest, job.train_input.seq_len)}
+
+  def placements(
+    self, blueprint: Blueprint, stored: Mapping[str, Tensor]
+  ) -> list[mapping.TensorLayout]:
+    """The tensors to write. Where the format has a choice, they follow the `stored` ones."""
+    left_out = [*blueprint.mtp_prefixes[self.depths :], *blueprint.adapter_paths]
+    return mapping.place(self.format.tensors(), blueprint.without(left_out), stored)
 
   def write(
     self,
@@ -87,30 +108,33 @@ class Export:
 
     Args:
       blueprint: The model's structure.
-      weights: The model's weights, by path.
+      weights: The model's weights, by path. The published files supply any that it lacks, and any
+        that it holds in low precision.
       trained: Whether the weights differ from the job's initial ones.
       dtype: The dtype to write parameters in. None is lossless: an untrained published model keeps
         its own dtypes, and any other is written in float32.
       max_file_bytes: The size limit of a safetensors file. A larger tensor gets a file of its own.
     """
     is_unchanged = self._base and not trained and self._train.initial_adapters is None
-    rounded = [path for path in blueprint.base_paths if blueprint.weights[path].is_low_precision]
-    # LoRA may hold its base in bfloat16, but the adapters are merged onto the original values.
-    original = self._base if is_unchanged or rounded else None
-    if rounded and original is None:
-      source = self._train.initial_weights or DrawnWeights(self._train.seed)
-      weights = weights | lora_base.in_float32(source, blueprint, weights)
+    # LoRA may hold its base rounded or packed, but adapters are merged onto the original values.
+    held = {path: spec for path, spec in blueprint.weights.items() if spec.is_low_precision}
+    rounded = {
+      path for path in held.keys() & weights if weights[path].dtype == held[path].held.dtype
+    }
+    if self.published and self._base:
+      rounded -= {'head.table'} if self._is_untied(blueprint) else set()  # The files have none.
+      weights = {path: weight for path, weight in weights.items() if path not in rounded}
+    elif any(held[path].quantized for path in rounded):
+      raise ValueError('A quantized base that is not published must be given unquantized.')
+    blueprint = lora_base.unrounded(blueprint)
+    is_partial = bool(blueprint.weights.keys() - weights.keys())
+    original = self.published if is_partial else self._base if is_unchanged else None
     stored = original.tensors if original else {}
-    gather, tensors = transfer.Gatherer(weights, blueprint.adapters), {}
-    published = blueprint.without(
-      [*blueprint.mtp_prefixes[self._depths :], *blueprint.adapter_paths]
-    )
-    for placement in mapping.place(self.format.tensors(), published, stored):
+    gatherer, tensors = transfer.Gatherer(weights, blueprint.adapters, stored), {}
+    for placement in self.placements(blueprint, stored):
       base = stored.get(placement.name)
       kind = base.dtype if base and is_unchanged and not dtype else _dtype_for(placement, dtype)
-      is_rounded = all(part.path in rounded for part in placement.parts)
-      fetch = functools.partial(gather, placement, kind, base if is_rounded else None)
-      tensors[placement.name] = Tensor(placement.shape, kind, fetch)
+      tensors[placement.name] = gatherer.tensor(placement, kind)
     main_dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
     tensors |= self._carried.tensors(tensors, dtype)
 
@@ -125,22 +149,21 @@ class Export:
     # config.json is written last, so that an interrupted export cannot be loaded as a model.
     self._folder.write(shards, index | self._files | {CONFIG: config})
     depths = self._carried.depths
-    if stale := 0 if is_unchanged else depths - self._depths:
+    if stale := 0 if is_unchanged else depths - self.depths:
       _log.warning(
         "The multi-token-prediction layers from depth %d on are the base model's, and were not "
         'trained with this one. Speculative decoding may accept fewer of their drafts.%s',
-        self._depths + 1,
+        self.depths + 1,
         f' To train them too, set MTP_DEPTH={depths}.' * (depths <= self.format.prediction.most),
       )
     return self._summary(tensors, main_dtype) | {'stale_mtp_layers': stale}
 
   def adapter_files(self, blueprint: Blueprint, reader: str = 'peft') -> peft.AdapterFiles:
     """The layout of the adapters for `reader`. Raises if that could not load them."""
-    config = self._adapted.config if self._adapted else None
-    is_untied = config and config.knobs.get('TIE_EMBEDDINGS') and 'head.table' in blueprint.weights
-    if is_untied and any(adapter.rows for adapter in blueprint.adapters.values()):
+    if self._is_untied(blueprint) and any(adapter.rows for adapter in blueprint.adapters.values()):
       raise UserError('PEFT would tie the rows that this run trains apart. Leave out --adapter.')
-    return peft.AdapterFiles(self.format, blueprint, reader, bool(config and config.nested))
+    is_nested = bool(self._adapted and self._adapted.config.nested)
+    return peft.AdapterFiles(self.format, blueprint, reader, is_nested)
 
   def write_adapter(
     self, blueprint: Blueprint, weights: Weights, dtype: str | None = None, reader: str = 'peft'
@@ -151,9 +174,7 @@ class Export:
     if blueprint.mtp_prefixes:
       _log.warning('PEFT cannot store the multi-token-prediction layers, so they are left out.')
     arrays, config = self.adapter_files(blueprint, reader).build(weights, base)
-    files = {}
-    if isinstance(self._train.initial_weights, GrownVocabulary):
-      files = self._files
+    if self.is_grown:
       _log.warning(
         'The model has new tokens. Before loading the adapter, call resize_token_embeddings(%d).',
         blueprint.vocab_size,
@@ -163,8 +184,15 @@ class Export:
       name: Tensor(array.shape, kind, functools.partial(array.astype, kind))
       for name, array in arrays.items()
     }
+    # The base's tokenizer would lack the new tokens or the template.
+    files = self._files if self.is_grown or self._has_own_template else {}
     self._folder.write({peft.TENSORS: tensors}, files | {peft.CONFIG: config})
     return self._summary(tensors, kind.name)
+
+  def _is_untied(self, blueprint: Blueprint) -> bool:
+    """Whether the model has a head of its own, which the published one ties to its embedding."""
+    is_tied = self._adapted and self._adapted.config.knobs.get('TIE_EMBEDDINGS')
+    return bool(is_tied) and 'head.table' in blueprint.weights
 
   def _summary(self, tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Any]:
     return {
@@ -196,9 +224,11 @@ def _special_tokens(
   return ids, generation
 
 
-def _tokenizer_of(job: Job, vocab_size: int) -> tokenizers.Tokenizer | None:
-  if (tokenizer := job.train_input.load_tokenizer()) is None:
+def _tokenizer_of(data: PackedInput, vocab_size: int) -> tokenizers.Tokenizer | None:
+  if (tokenizer := data.load_tokenizer()) is None:
     return None
+  if tokenizer.new_tokens:
+    tokenizer.check_fits(vocab_size)
   unused_default = tokenizer.name == 'bytes' and tokenizer.vocab_size > vocab_size
   return None if unused_default else tokenizer
 

@@ -4,13 +4,10 @@ A base model has often never seen the tokens of its own chat template, and their
 alike. No adapter on the layers can tell such tokens apart, so the model would never learn to stop.
 """
 
-import contextlib
-import dataclasses
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +17,7 @@ from paxml_moe.config.job import Job
 from paxml_moe.data.batch import Batch
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.warm_start import CheckpointWeights
+from paxml_moe.model.partial_loading import load_only
 from paxml_moe.program import Program
 from paxml_moe.sharding import ops
 from paxml_moe.storage import Path
@@ -98,13 +96,10 @@ def _special_tokens_of_data(job: Job, program: Program) -> dict[int, str]:
 
 
 def _untrained(program: Program, ids: Sequence[int]) -> list[int]:
-  blueprint, source = program.blueprint, _ignoring_unused(program.task.train.initial_weights)
-  if source is None:
+  blueprint, source = program.blueprint, program.task.train.initial_weights
+  paths = [path for path in blueprint.base_paths if blueprint.weights[path].axes[:1] == ('vocab',)]
+  if not (weights := load_only(paths, source, blueprint, program.shardings.weights)):
     return []
-  paths = (path for path in blueprint.base_paths if blueprint.weights[path].axes[:1] == ('vocab',))
-  tables = blueprint.without(blueprint.weights.keys() - {*paths})
-  with _quietly():  # The source would report all the weights that this does not read.
-    weights = program.loaded(dataclasses.replace(tables, mtp_prefixes=()), source)
 
   def flags(*tables: jax.Array) -> jax.Array:
     return jnp.stack([are_untrained(table, np.array(ids)) for table in tables]).any(0)
@@ -127,21 +122,3 @@ def are_untrained(table: jax.Array, ids: np.ndarray) -> jax.Array:
   to_others = jnp.where(ids[:, None] == jnp.arange(len(table)), jnp.inf, distances).min(-1)
   nearest = jnp.stack([to_others, sizes[ids], jnp.square(table[ids]).sum(-1)]).min(0)
   return nearest < _ALIKE**2 * sizes.mean()
-
-
-def _ignoring_unused(source: Any) -> Any:
-  """The source of weights, able to load only some. None if it cannot, or if there is none."""
-  if hasattr(source, 'allow_unused'):
-    return dataclasses.replace(source, allow_unused=['*'])
-  inner = hasattr(source, 'source') and _ignoring_unused(source.source)
-  return dataclasses.replace(source, source=inner) if inner else None
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-  before = logging.root.manager.disable
-  logging.disable(max(before, logging.WARNING))
-  try:
-    yield
-  finally:
-    logging.disable(before)

@@ -20,8 +20,12 @@ def check_lora_base(program: ShardedTask) -> None:
     )
 
 
-def load(program: ShardedTask) -> Weights:
-  """Loads or initializes every weight, and logs where each part of the model comes from."""
+def load(program: ShardedTask, base: Weights | None = None) -> Weights:
+  """Loads or initializes every weight, and logs where each part of the model comes from.
+
+  A `base` stands in for the model's own weights, apart from the adapters. It need have only those
+  that the initial adapters replace.
+  """
   blueprint, train, frozen = program.blueprint, program.task.train, program.task.frozen_models
   random = DrawnWeights(train.seed)
   origins = [str(train.initial_weights or random)]
@@ -34,7 +38,10 @@ def load(program: ShardedTask) -> Weights:
       _log.info('LORA_TOKENS: %d rows of %s train too.', len(adapter.rows), path)
 
   adapters = {path: program.shardings.weights[path] for path in blueprint.adapter_paths}
-  weights = program.loaded(blueprint.without(adapters), train.initial_weights)
+  if base is None:
+    weights = program.loaded(blueprint.without(adapters), train.initial_weights)
+  else:
+    weights = dict(base)
   if train.initial_adapters is None:
     weights |= random_weights(blueprint, adapters, train.seed)
   elif not adapters:
@@ -45,4 +52,4 @@ def load(program: ShardedTask) -> Weights:
     weights |= train.initial_adapters.load(blueprint, adapters)
   for name, other in program.model.frozen.items():
     weights |= program.loaded(other.blueprint, frozen[name].weights, frozen_prefix(name))
-  return {path: weights[path] for path in program.model.stored.weights}
+  return {path: weights[path] for path in program.model.stored.weights if path in weights}

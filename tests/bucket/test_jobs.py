@@ -60,7 +60,7 @@ def test_only_proven_damage_sets_a_checkpoint_aside(bucket, url, monkeypatch, ba
   monkeypatch.setenv('PAXML_MOE_RETRY_SECONDS', '0.5')
   for fault, status in [
     (Fault(503, 'GET .*00000006/record/'), 1),
-    (Fault(503, 'GET .*00000006/weights/_METADATA'), 1),
+    (Fault(403, 'GET .*00000006/weights/manifest'), 1),
     (Fault(403, 'GET .*00000006/weights/.*d/'), 1),
   ]:
     bucket.faults = [fault]
@@ -94,7 +94,7 @@ def test_a_rollback_in_a_bucket_keeps_what_it_leaves(bucket, url, baseline):
   assert 'Went back to step 3.' in launch(url, '--rollback=3', NUM_TRAIN_STEPS=4).out
   launch(f'{url}/rolled_back/1', '--mode=eval', '--json=kept.json')
   kept = json.loads(pathlib.Path('kept.json').read_text())
-  assert kept == {'step': 6, 'eval_loss': metrics(baseline)[5]['eval_loss']}
+  assert kept == harness.evaluation_in(metrics(baseline)[5])
   assert harness.saved_steps(download(bucket, url)) == [3, 4]
 
 

@@ -129,7 +129,7 @@ def test_saved_modules_and_trained_tokens_replace_the_bases_values(tmp_path):
 @pytest.mark.parametrize(
   ('tensors', 'message'),
   [
-    ({'lm_head.weight': (64, 24)}, 'Set TIE_EMBEDDINGS=False'),
+    ({'lm_head.weight': (72, 24)}, 'Set TIE_EMBEDDINGS=False'),
     ({'model.embed_tokens.weight': (70, 24)}, 'set VOCAB_SIZE and ADDED_TOKENS'),
     ({'model.layers.0.self_attn.o_proj.weight': (24, 24)}, 'replaces the whole matrix'),
     ({'score.weight': (2, 24)}, 'score.weight, which the model does not have'),

@@ -12,7 +12,15 @@ from tests.layers.adapters import with_random_adapters
 
 pytestmark = pytest.mark.slow
 # A family for each way of naming and calling a router.
-ROUTED = ['mixtral', 'granitemoe', 'minimax_m2', 'gpt_oss', 'llama4_text', 'gemma4_text', 'deepseek_v4']
+ROUTED = [
+  'mixtral',
+  'granitemoe',
+  'minimax_m2',
+  'gpt_oss',
+  'llama4_text',
+  'gemma4_text',
+  'deepseek_v4',
+]
 
 
 def base_model(family, oracle, folder):

@@ -105,7 +105,8 @@ class SortedRows:
   def _multiply(self, x: Array, matrices: Sequence[Stored], shape: layout.RowShape) -> list[Array]:
     kernels, transposed = self._kernels_for(matrices[0]), isinstance(matrices[0], Transposed)
     values = [[weight.value for weight in matrices]]
-    return grouped_matmul(kernels, [x], values, self.plan, shape, transposed)
+    stacks = kernels.stacks_for(matrices)
+    return grouped_matmul(kernels, [x], values, self.plan, shape, transposed, stacks and [stacks])
 
   def _kernels_for(self, matrices: Stored) -> Kernels:
     if set(matrices.shape[1:]) == set(self.bank.shape[1:]):

@@ -7,7 +7,7 @@ A grouped matmul is a loop of batched matmuls, of tiles of rows with their exper
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from paxml_moe.kernels.expert_mlp.layout import RowShape
 from paxml_moe.kernels.expert_mlp.params import Tokens
 from paxml_moe.kernels.expert_mlp.routing import SortPlan, sort_slots, take
 from paxml_moe.kernels.quantization import Quantizer, result_dtype, sum_dtype
+from paxml_moe.sharding.storage import InStack, Stored
 
 # Expert weights as a block matrix: entry [i][j] maps input i to output j, for all G experts.
 Blocks = list[list[Array]]
@@ -65,6 +66,14 @@ class Kernels:
     plan = sort_slots(ids, groups=groups, **sizes, chunk=self.sorted_at_once)
     return plan.replace(fill=self.fill)
 
+  def stacks_for(self, matrices: Sequence[Stored]) -> list[InStack]:
+    """What `matmul` should read in place of these weights' values, if anything.
+
+    Given quantized weights' stacks, it unpacks only a few experts at a time.
+    """
+    stacks = [matrix.in_stack for matrix in matrices if matrix.in_stack and matrix.is_quantized]
+    return stacks if len(stacks) == len(matrices) and type(self).matmul is Kernels.matmul else []
+
   def gather(self, x: Tokens, plan: SortPlan) -> Array:
     """Sorts tokens [N, ...] into rows [R, ...]."""
     # Padding rows gather an appended row of zeros, which is cheaper than masking the result.
@@ -87,8 +96,8 @@ class Kernels:
     """
 
     def step(tiles: _Tiles, outs: list[Array]) -> list[Array]:
-      def product(x: Array, weight: Array) -> Array:
-        matrices = weight.at[tiles.groups].get(mode='promise_in_bounds').astype(tiles.dtype)
+      def product(x: Array, weight: Array | InStack) -> Array:
+        matrices = tiles.matrices_of(weight)
         matrices = matrices.mT if transposed else matrices
         return _multiply(tiles.rows_of(x, matrices.shape[1]), matrices)
 
@@ -98,7 +107,8 @@ class Kernels:
       ]
 
     empty = jnp.zeros((len(xs[0]), *row_shape), result_dtype(self._operand_dtype(xs[0])))
-    outs = self._over_tiles(step, [empty] * len(weights[0]), plan, xs[0], weights[0][0].shape)
+    shape = (len(plan.group_rows), math.prod(xs[0].shape[1:]), math.prod(row_shape))
+    outs = self._over_tiles(step, [empty] * len(weights[0]), plan, xs[0], shape)
     return [out.astype(result_dtype(xs[0].dtype)) for out in outs]
 
   @jax.jit(static_argnames=('self', 'shape'))
@@ -163,6 +173,12 @@ class _Tiles(NamedTuple):
       x, self.first_row, len(self.groups) * self.size, allow_negative_indices=False
     )
     return layout.flatten(rows, width).astype(self.dtype).reshape(-1, self.size, width)
+
+  def matrices_of(self, weight: Array | InStack) -> Array:
+    """Each tile's own matrix, [C, ...]."""
+    if isinstance(weight, InStack):
+      return weight.take(self.groups).astype(self.dtype)
+    return weight.at[self.groups].get(mode='promise_in_bounds').astype(self.dtype)
 
   def add_in_order(self, totals: Blocks, products: Blocks) -> Blocks:
     """Adds each tile's product [C, ...] to its group's total [G, ...], one tile after another.
