@@ -207,13 +207,12 @@ def test_experts_that_a_checkpoint_fuses_are_served_one_by_one(tmp_path):
   assert_changes(changes_by(back, base, tmp_path / 'again'), ours)
 
 
-def test_keys_that_serve_as_values_are_adapted_in_both_places(tmp_path):
-  base = FIXTURES / 'gemma4_text'
-  run = with_random_adapters(imported(base, LORA_RANK=3, LORA_TARGETS='attention'))
-  changes = served(run, tmp_path)
-  assert (added := changes.keys() - harness.read_tensors(base).keys())
-  for name in added:
-    np.testing.assert_array_equal(changes[name], changes[name.replace('v_proj', 'k_proj')])
+def test_an_experts_gate_and_up_get_one_a_even_if_only_one_is_adapted(tmp_path):
+  run = with_random_adapters(imported(FIXTURES / 'gpt_oss', LORA_RANK=3, LORA_TARGETS='up_proj'))
+  changes, tensors = served(run, tmp_path), harness.read_tensors(tmp_path)
+  gate, up = (f'model.layers.0.mlp.experts.1.{name}' for name in ('w1', 'w3'))
+  assert changes[f'{up}.weight'].any() and not changes[f'{gate}.weight'].any()
+  np.testing.assert_array_equal(*(tensors[f'{PREFIX}{one}.lora_A.weight'] for one in (gate, up)))
 
 
 @pytest.mark.parametrize(
@@ -224,6 +223,7 @@ def test_keys_that_serve_as_values_are_adapted_in_both_places(tmp_path):
     ('mixtral', {'LORA_TARGETS': 'router'}, r'block_sparse_moe\.gate.* Merge'),
     ('qwen3_next', {}, '^SGLang cannot .*--adapter_for=vllm works'),
     ('llama4_text', {}, 'q_proj'),
+    ('gemma4_text', {'LORA_TARGETS': 'attention'}, '^SGLang cannot '),
   ],
 )
 def test_what_an_engine_cannot_serve_is_refused(family, settings, message, tmp_path):

@@ -9,9 +9,11 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels import backend, verify
+from paxml_moe.kernels.activations import Glu
 from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.expert_mlp import case
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
-from paxml_moe.kernels.expert_mlp.params import Tokens
+from paxml_moe.kernels.expert_mlp.params import Adapters, Tokens
 from paxml_moe.kernels.expert_mlp.routing import sort_slots
 from paxml_moe.kernels.expert_mlp.unfused import tpu_rows, xla
 
@@ -60,6 +62,24 @@ def test_plan_sorts_slots_into_whole_tiles(tokens, min_tiles, chunk):
 def test_kernels_match_the_formula(target):
   # In Pallas, both axes of the weights take two blocks.
   assert fault_of(target, 'float32', 2048, 256, 32, 256, 128) is None
+
+
+@pytest.mark.parametrize(
+  ('target', 'adapted'),
+  [
+    (Backend('cpu'), {'up'}),
+    (Backend('gpu'), {'gate', 'down'}),
+    pytest.param(Backend('tpu', interpret=True), {'down'}, marks=pytest.mark.slow),
+  ],
+)
+def test_an_adapter_may_cover_only_some_matrices(target, adapted, monkeypatch):
+  def on_some(factors, scale):
+    kept = [(a, {name: bs[name] for name in bs.keys() & adapted}) for a, bs in factors]
+    return Adapters([(a, bs) for a, bs in kept if bs], scale)
+
+  monkeypatch.setattr(case, 'Adapters', on_some)
+  problem = case.ExpertsProblem('float32', 128, 128, case.ExpertOptions(Glu(), lora_rank=2))
+  assert verify.check('experts', problem.case(kernels_for(target)), target).fault is None
 
 
 def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkeypatch):

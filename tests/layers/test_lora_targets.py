@@ -78,7 +78,11 @@ def test_a_target_that_cannot_work_is_refused(family, settings, message):
   ('family', 'settings'),
   [
     ('granitemoe', {'LORA_TOKENS': [3, 17, 60], 'LORA_TARGETS': ['router', 'output_linear']}),
-    ('mixtral', {'LORA_TARGETS': ['embeddings', 'w3', 'norm', 'input_layernorm']}),
+    pytest.param(
+      'mixtral',
+      {'LORA_TARGETS': ['embeddings', 'w3', 'norm', 'input_layernorm']},
+      marks=pytest.mark.slow,
+    ),
     pytest.param(
       'deepseek_v3', {'LORA_TOKENS': [3], 'LORA_TARGETS': 'q_b_proj'}, marks=pytest.mark.slow
     ),
@@ -149,6 +153,7 @@ def test_the_reference_is_the_base_without_its_trained_tables():
   np.testing.assert_allclose(loss(Probe(**fields), weights), untrained, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_dropout_acts_only_in_training_and_alike_on_any_mesh():
   settings = {'LORA_RANK': 2, 'LORA_DROPOUT': 0.3}
   plain, dropping = tiny.program_of(LORA_RANK=2), tiny.program_of(**settings)
@@ -160,8 +165,22 @@ def test_dropout_acts_only_in_training_and_alike_on_any_mesh():
   assert abs(metrics['loss'] - without['loss']) > 1e-4
   sharded = tiny.one_step(tiny.program_of(**settings, **split), weights=weights)[1]
   tiny.assert_same_gradients(sharded, gradients)
-  runs = [harness.Run(tiny.Tiny, LORA_RANK=2, LORA_DROPOUT=rate) for rate in (0, 0.3)]
-  np.testing.assert_array_equal(*(with_random_adapters(run).logprobs() for run in runs))
+
+
+@pytest.mark.slow
+def test_evaluation_scoring_and_decoding_have_no_dropout():
+  def results(rate):
+    settings = {'LORA_RANK': 2, 'LORA_DROPOUT': rate, 'MAX_DECODE_STEPS': 4, 'STOP_TOKENS': []}
+    run = with_random_adapters(harness.Run(tiny.Tiny, **settings))
+    batch = run.program.put_batch(tiny.first_batch(), 16)
+    [sample] = Sampler(run.program)(run.weights, [np.array([3, 17, 5])])
+    return (
+      run.logprobs(),
+      sample.logprobs,
+      jax.tree.leaves(run.program.eval_step(run.weights, batch)),
+    )
+
+  jax.tree.map(np.testing.assert_array_equal, results(0.3), results(0))
 
 
 def test_dense_adapters_drop_inputs_by_token_and_experts_by_step():

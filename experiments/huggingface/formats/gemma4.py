@@ -28,8 +28,8 @@ _EXPERT_FIELDS = {
 class Gemma4Format(TransformerFormat):
   model_type = 'gemma4_text'
   multimodal_type = 'gemma4'
-  # SGLang's class for it knows no sizes for the adapters of experts.
-  adapters = AdapterLayout(fused_in_vllm=True, not_in_sglang=r'\.experts\.')
+  # SGLang sizes its adapters as if all layers had the same heads, and knows no size for experts.
+  adapters = AdapterLayout(fused_in_vllm=True, not_in_sglang='.')
   architecture = 'Gemma4ForCausalLM'
   family = Gemma4
   choices = {'hidden_activation': ('ACTIVATION', transformer.ACTIVATIONS)}

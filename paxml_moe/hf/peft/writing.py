@@ -10,6 +10,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hf import formats, transfer
 from paxml_moe.hf.mapping import EMBEDDING, HEAD, Rule, TensorLayout
 from paxml_moe.hf.peft import engines, factors, names
+from paxml_moe.hf.peft.factors import Factors
 from paxml_moe.hf.peft.folder import TOKEN_ROWS
 from paxml_moe.hf.peft.names import DOWN, GATE_UP, PREFIX, module_of
 from paxml_moe.model.blueprint import Blueprint
@@ -57,6 +58,7 @@ class AdapterFiles:
     blueprint = self._blueprint
     ours = {path: transfer.to_host(weights[path]) for path in blueprint.adapter_paths}
     pairs = {name: factors.joined(self._tensors[name], blueprint, ours) for name in self._adapted}
+    pairs |= {name: self._filler(name, pairs) for name, pair in pairs.items() if not pair.rank}
     # SGLang reads no `rank_pattern`, so all factors are padded with zeros to one rank.
     rank, tensors = max(pair.rank for pair in pairs.values()), {}
     for name in self._adapted:
@@ -96,13 +98,22 @@ class AdapterFiles:
       packed = [f'{module}.weight' for module in engines.packed_with(module_of(name))]
       if self._tensors[name].sizes[0]:
         packed = [f'{name.rpartition(".")[0]}.{leaf}' for leaf in (GATE_UP, DOWN)]
-      elif name.endswith(('.q_proj.weight', '.k_proj.weight')) and packed[1] in self._tensors:
-        # Where the keys serve as values too, the engines load k_proj into both places.
-        self._tensors.setdefault(packed[2], self._tensors[packed[1]])
       adapted |= dict.fromkeys(other for other in packed if other in self._tensors)
     self._adapted = list(adapted)
     modules = dict.fromkeys(map(module_of, adapted))
     engines.check(self._reader, self._kind.adapters, modules, [*map(module_of, self._replaced)])
+
+  def _filler(self, name: str, pairs: dict[str, Factors]) -> Factors:
+    """Factors that change nothing, for a tensor that has no adapter.
+
+    An expert's gate and up get the same A: for GPT-OSS, SGLang uses either for rows of both.
+    """
+    empty = pairs[name]
+    inputs = [f'{module}.weight' for module in engines.packed_with(module_of(name))[:2]]
+    if not names.is_expert(self._tensors[name].rule) or name not in inputs:
+      return empty
+    shared = max((pairs[other] for other in inputs), key=lambda pair: pair.rank)
+    return Factors(shared.a, empty.padded(shared.rank).b)
 
   def _targets(self) -> dict[str, Any]:
     if self._reader != 'peft':
