@@ -12,6 +12,7 @@ import numpy as np
 from paxml_moe.config.job import Job
 from paxml_moe.data import tokenizers
 from paxml_moe.data.inputs import PackedInput
+from paxml_moe.errors import UserError
 from paxml_moe.hf import mapping, peft, tensor_files, transfer
 from paxml_moe.hf.carried import CarriedLayers
 from paxml_moe.hf.export_config import ExportConfig
@@ -24,6 +25,7 @@ from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.inference import sampling
 from paxml_moe.jobs import lora_base
 from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.growing import GrownVocabulary
 from paxml_moe.model.model import Weights
 
 _log = logging.getLogger('paxml_moe.hf')
@@ -38,6 +40,7 @@ class Export:
     format: The format that the job is exported in.
     depths: How many of the model's multi-token-prediction layers are exported.
     published: The published model that the job's initial weights are read from, if there is one.
+    is_grown: Whether the model has tokens that the source of its initial weights lacks.
     settings: The job's knobs and config fields, as a checkpoint records them.
   """
 
@@ -49,7 +52,13 @@ class Export:
     self._train, first = job.task.train, job.task.train.initial_weights
     # The published model that all the job's initial weights come from, if there is one.
     self._base = source if isinstance(first, PublishedWeights) and not first.allow_missing else None
-    is_read = isinstance(first, PublishedWeights) and source and first.model == source.folder.name
+    self.is_grown = isinstance(first, GrownVocabulary)
+    inner = first.source if isinstance(first, GrownVocabulary) else first
+    # The published model that its adapters fit, once that has any new tokens.
+    self._adapted = (
+      source if isinstance(inner, PublishedWeights) and not inner.allow_missing else None
+    )
+    is_read = isinstance(inner, PublishedWeights) and source and inner.model == source.folder.name
     self.published, self.settings = source if is_read else None, job.settings()
     if len(getattr(job.task.model, 'mtp_tpls', ())) > self.depths:
       _log.warning(
@@ -113,6 +122,7 @@ class Export:
       path for path in held.keys() & weights if weights[path].dtype == held[path].held.dtype
     }
     if self.published and self._base:
+      rounded -= {'head.table'} if self._is_untied(blueprint) else set()  # The files have none.
       weights = {path: weight for path, weight in weights.items() if path not in rounded}
     elif any(held[path].quantized for path in rounded):
       raise ValueError('A quantized base that is not published must be given unquantized.')
@@ -148,23 +158,41 @@ class Export:
       )
     return self._summary(tensors, main_dtype) | {'stale_mtp_layers': stale}
 
+  def adapter_files(self, blueprint: Blueprint, reader: str = 'peft') -> peft.AdapterFiles:
+    """The layout of the adapters for `reader`. Raises if that could not load them."""
+    if self._is_untied(blueprint) and any(adapter.rows for adapter in blueprint.adapters.values()):
+      raise UserError('PEFT would tie the rows that this run trains apart. Leave out --adapter.')
+    is_nested = bool(self._adapted and self._adapted.config.nested)
+    return peft.AdapterFiles(self.format, blueprint, reader, is_nested)
+
   def write_adapter(
-    self, blueprint: Blueprint, weights: Weights, dtype: str | None = None
+    self, blueprint: Blueprint, weights: Weights, dtype: str | None = None, reader: str = 'peft'
   ) -> dict[str, Any]:
-    """Writes the adapters alone, as PEFT stores them. Every host must call this."""
-    if (base := self._base.folder.name if self._base else None) is None:
+    """Writes the adapters alone, for a `reader` of `AdapterFiles`. Every host must call this."""
+    if (base := self._adapted.folder.name if self._adapted else None) is None:
       _log.warning('The base model is not a published one, so the adapter config names no base.')
     if blueprint.mtp_prefixes:
       _log.warning('PEFT cannot store the multi-token-prediction layers, so they are left out.')
-    arrays, config = peft.to_files(self.format, blueprint, weights, base)
+    arrays, config = self.adapter_files(blueprint, reader).build(weights, base)
+    if self.is_grown:
+      _log.warning(
+        'The model has new tokens. Before loading the adapter, call resize_token_embeddings(%d).',
+        blueprint.vocab_size,
+      )
     kind = jnp.dtype(dtype or 'float32')
     tensors = {
       name: Tensor(array.shape, kind, functools.partial(array.astype, kind))
       for name, array in arrays.items()
     }
-    files = self._files if self._has_own_template else {}  # The base's tokenizer would not do.
+    # The base's tokenizer would lack the new tokens or the template.
+    files = self._files if self.is_grown or self._has_own_template else {}
     self._folder.write({peft.TENSORS: tensors}, files | {peft.CONFIG: config})
     return self._summary(tensors, kind.name)
+
+  def _is_untied(self, blueprint: Blueprint) -> bool:
+    """Whether the model has a head of its own, which the published one ties to its embedding."""
+    is_tied = self._adapted and self._adapted.config.knobs.get('TIE_EMBEDDINGS')
+    return bool(is_tied) and 'head.table' in blueprint.weights
 
   def _summary(self, tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Any]:
     return {

@@ -32,18 +32,25 @@ class ExportWeights:
 
   def __init__(self, export: Export, program: Program, adapters_only: bool) -> None:
     self._export, self._program, self._adapters_only = export, program, adapters_only
-    self._blueprint = lora_base.unrounded(program.blueprint)
+    self._blueprint = blueprint = lora_base.unrounded(program.blueprint)
+    # The tables, norms and the like. They are loaded if they grew, or if an adapter replaces one.
+    own = blueprint.without([*blueprint.adapter_paths, *blueprint.mtp_prefixes]).weights
+    self._non_matrices = [path for path, spec in own.items() if not spec.matrix]
+    self._replaces = any(adapter.a is None for adapter in blueprint.adapters.values())
+    self._grown = self._non_matrices if export.is_grown else []
 
   def initial(self) -> Weights:
     """The weights of a job that has no checkpoint."""
     program, blueprint = self._program, self._blueprint
+    source = program.task.train.initial_weights
     if self._adapters_only or self._is_all_in_files():
-      return initial_weights.load(program, with_base=False)
+      paths = self._non_matrices if self._replaces else self._grown
+      base = lora_base.load_unrounded(program, source, paths) if paths else {}
+      return initial_weights.load(program, base)
     check_host_memory(program, training=False)
     if blueprint.weights == program.blueprint.weights:
       return program.initial_weights()
-    base = lora_base.load_unrounded(program, program.task.train.initial_weights)
-    return base | initial_weights.load(program, with_base=False)
+    return initial_weights.load(program, lora_base.load_unrounded(program, source))
 
   def saved(self, checkpoint: Checkpoint) -> Weights:
     """A checkpoint's weights. Under LoRA, raises unless the base is the one that was trained on."""
@@ -53,18 +60,26 @@ class ExportWeights:
     base = lora_base.TrainedBase(checkpoint, self._program)
     trained = self._read(checkpoint, self._blueprint.without(base.paths).weights)
     if self._adapters_only:
-      # Only the base's name is written, so its values matter only if it has been given another.
+      # The base's matrices are not written, so they matter only if it has been given another name.
       then, now = checkpoint.record.settings, self._export.settings
       if any(then.get(name) != now.get(name) for name in _BASE_SETTINGS):
         self._checked_base(checkpoint, base)
-      return trained
+      return trained | self._some_of(checkpoint, base, self._non_matrices if self._replaces else [])
     return trained | self._checked_base(checkpoint, base)
 
+  def _some_of(
+    self, checkpoint: Checkpoint, base: lora_base.TrainedBase, paths: Collection[str]
+  ) -> Weights:
+    if not (paths := [path for path in paths if path in base.paths]):
+      return {}
+    return self._read(checkpoint, paths) if base.is_in_checkpoint else base.some_in_float32(paths)
+
   def _checked_base(self, checkpoint: Checkpoint, base: lora_base.TrainedBase) -> Weights:
-    """The base before any rounding, or nothing if the published files are found to hold it."""
+    """The base before any rounding, without what the published files are found to hold."""
     stored = self._export.published.tensors if self._export.published else {}
     placements = self._export.placements(self._blueprint, stored) if stored else []
-    needed = [one for one in placements if any(part.path in base.paths for part in one.parts)]
+    paths = {*base.paths} - {*self._grown}
+    needed = [one for one in placements if any(part.path in paths for part in one.parts)]
     if base.is_in_checkpoint or not (stored and _have(stored, needed)):
       check_host_memory(self._program, training=False)
       return base.in_float32() or self._read(checkpoint, base.paths)
@@ -72,7 +87,7 @@ class ExportWeights:
       base.read()  # Only the importer knows how such weights are packed, so it has to check them.
     else:
       base.check(self._checksums(needed, stored, base))
-    return {}
+    return self._some_of(checkpoint, base, self._grown)
 
   def _checksums(
     self,
@@ -114,7 +129,7 @@ class ExportWeights:
     if (model := self._export.published) is None:
       return False
     placements = self._export.placements(self._blueprint, model.tensors)
-    if not _have(model.tensors, placements):
+    if not _have(model.tensors, [at for at in placements if at.parts[0].path not in self._grown]):
       return False
     stored = published._tensors_to_load(model, self._export.depths)
     unused = stored.keys() - {placement.name for placement in placements}

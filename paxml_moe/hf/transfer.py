@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paxml_moe.base_layer.variables import Adapter
-from paxml_moe.hf.mapping import Part, TensorLayout
+from paxml_moe.hf.mapping import EMBEDDING, HEAD, Part, TensorLayout
 from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.model.model import Weights
 from paxml_moe.sharding import ops
@@ -100,6 +100,8 @@ class Gatherer:
         yield np.atleast_1d(stored)[rows.start : rows.stop].astype(dtype, copy=False)
     elif placement.rule.layout == 'same' and len(paths) == 1 and not is_merged:
       yield from (block.astype(dtype, copy=False) for block in self._rows(placement.parts[0]))
+    elif is_merged and placement.name in (EMBEDDING, HEAD):
+      yield from (block.astype(dtype) for block in self._table(placement.parts[0], stored))
     else:
       for piece, originals in pieces(placement, stored):
         block = np.empty(sum(math.prod(part.shape) for part in piece.parts), dtype)
@@ -108,11 +110,27 @@ class Gatherer:
           view[...] = self._merged(part, base.reshape(view.shape))
         yield block
 
+  def _table(self, part: Part, stored: np.ndarray | None) -> Iterator[np.ndarray]:
+    """Yields blocks of rows of a table [V, D] that trained in full or by rows, in float32."""
+    adapter = self._adapters[part.path]
+    ids = np.array(adapter.rows or (), int)
+    for rows in _row_blocks(part.shape, 4):
+      base = self._fetch(part.path, (), rows) if stored is None else stored[rows.start : rows.stop]
+      block = base.astype(np.float32)
+      if adapter.rows:
+        is_inside = (rows.start <= ids) & (ids < rows.stop)
+        block[ids[is_inside] - rows.start] += self._factor(adapter.b, ())[is_inside]
+      else:
+        block += self._fetch(adapter.b, (), rows)
+      yield block
+
   def _merged(self, part: Part, base: np.ndarray) -> np.ndarray:
     """`base` [..., inputs, heads, outputs per head] plus the part's adapter, if it has one."""
     if (adapter := self._adapters.get(part.path)) is None:
       return base
     layer, inside = _layer_and_rest(part)
+    if adapter.a is None:
+      return base + self._factor(adapter.b, layer)[inside].reshape(base.shape)
     a, b = (self._factor(path, layer)[inside] for path in (adapter.a, adapter.b))
     stacked = a.shape[: a.ndim + b.ndim - 2 - len(part.shape)]
     a, b = a.reshape(*stacked, -1, a.shape[-1]), b.reshape(*stacked, a.shape[-1], -1)

@@ -28,8 +28,10 @@ from paxml_moe.jobs.saved_arrays import SavedArrays
 from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.model import quantizing
 from paxml_moe.model.blueprint import Blueprint
+from paxml_moe.model.growing import GrownVocabulary
 from paxml_moe.model.initialization import DrawnWeights, WeightSource
 from paxml_moe.model.model import Weights
+from paxml_moe.model.partial_loading import load_only
 from paxml_moe.model.weight_names import in_any_layer
 from paxml_moe.program import Program
 from paxml_moe.storage import Path
@@ -129,6 +131,10 @@ class TrainedBase:
       path: dtypes[self._group(path)] for path in self.paths if path not in self.packed
     }
     self._named = program.task.train.initial_weights
+    if isinstance(self._named, GrownVocabulary):
+      # New rows are means, whose last bits vary with the devices, so the tables are not compared.
+      tables = {path for path, spec in blueprint.weights.items() if spec.axes[:1] == ('vocab',)}
+      self._entries = {path: one for path, one in self._entries.items() if path not in tables}
 
   def read(self) -> Weights:
     """Loads the base from its source, as training held it."""
@@ -150,9 +156,18 @@ class TrainedBase:
       _log.warning('%s no longer holds the base, so its rounded values are used.', self._named)
     return {}
 
+  def some_in_float32(self, paths: Collection[str]) -> Weights:
+    """Loads these weights, none of them `packed`, from the base's source, unrounded."""
+    dtypes = {path: self.dtypes[path] for path in paths}
+    for source in _candidates(self._named, self._entries):
+      weights = load_unrounded(self._program, source, paths)
+      if not (changed := self._changed(checksums_in(dtypes, weights))):
+        return weights
+    raise self._refusal(changed)
+
   def check(self, checksums: Mapping[str, int]) -> None:
-    """Raises unless these checksums, one for each of `paths`, are the base's."""
-    if changed := self._changed({path: checksums[path] for path in self.paths}):
+    """Raises unless these checksums of some of `paths` are the base's."""
+    if changed := self._changed(checksums):
       raise self._refusal(changed)
 
   def _unrounded(self) -> Weights:
@@ -178,10 +193,12 @@ class TrainedBase:
     differences = collections.Counter[str]()
     for path, checksum in checksums.items():
       differences[self._group(path)] += checksum
+    known = set()
     for path, entry in self._entries.items():
       if self._group(path) in differences:
         differences[self._group(path)] -= entry['checksum']
-    return [name for name, difference in differences.items() if difference % 2**32]
+        known.add(self._group(path))
+    return [name for name, change in differences.items() if name in known and change % 2**32]
 
   def _refusal(self, changed: list[str]) -> UserError:
     path = self._checkpoint.path
@@ -205,12 +222,17 @@ def unrounded_shardings(program: Program) -> dict[str, NamedSharding]:
   return {path: quantizing.plain_sharding(spec, held[path]) for path, spec in specs}
 
 
-def load_unrounded(program: Program, source: WeightSource | None) -> Weights:
-  """Loads the model under the adapters from `source`, whatever FROZEN_DTYPE says. No check."""
+def load_unrounded(
+  program: Program, source: WeightSource | None, only: Collection[str] = ()
+) -> Weights:
+  """Loads the base, or `only` some of it, from `source`, whatever FROZEN_DTYPE says. No check."""
   base = unrounded(program.blueprint).without(program.blueprint.adapter_paths)
   shardings = unrounded_shardings(program)
+  if only and (weights := load_only(only, source, base, shardings)):
+    return weights
   source = source or DrawnWeights(program.task.train.seed)
-  return source.load(base, {path: shardings[path] for path in base.weights})
+  weights = source.load(base, {path: shardings[path] for path in base.weights})
+  return {path: weights[path] for path in only or weights}
 
 
 def _candidates(named: Any, entries: _Entries) -> Iterator[Any]:

@@ -20,10 +20,11 @@ def check_lora_base(program: ShardedTask) -> None:
     )
 
 
-def load(program: ShardedTask, with_base: bool = True) -> Weights:
+def load(program: ShardedTask, base: Weights | None = None) -> Weights:
   """Loads or initializes every weight, and logs where each part of the model comes from.
 
-  Without `with_base`, it leaves out the model's own weights, apart from the adapters.
+  A `base` stands in for the model's own weights, apart from the adapters. It need have only those
+  that the initial adapters replace.
   """
   blueprint, train, frozen = program.blueprint, program.task.train, program.task.frozen_models
   random = DrawnWeights(train.seed)
@@ -32,13 +33,21 @@ def load(program: ShardedTask, with_base: bool = True) -> Weights:
     origins.append(f'adapters: {train.initial_adapters or "new"}')
   origins += [f'{name} (frozen): {other.weights or random}' for name, other in frozen.items()]
   _log.info('Initial weights: %s.', '; '.join(origins))
+  for path, adapter in blueprint.adapters.items():
+    if adapter.rows:
+      _log.info('LORA_TOKENS: %d rows of %s train too.', len(adapter.rows), path)
 
   adapters = {path: program.shardings.weights[path] for path in blueprint.adapter_paths}
-  weights = program.loaded(blueprint.without(adapters), train.initial_weights) if with_base else {}
+  if base is None:
+    weights = program.loaded(blueprint.without(adapters), train.initial_weights)
+  else:
+    weights = dict(base)
   if train.initial_adapters is None:
     weights |= random_weights(blueprint, adapters, train.seed)
   elif not adapters:
     raise UserError('There are initial adapters, but the model has no LoRA layers.')
+  elif load_onto := getattr(train.initial_adapters, 'load_onto', None):
+    weights |= load_onto(weights, blueprint, adapters)
   else:
     weights |= train.initial_adapters.load(blueprint, adapters)
   for name, other in program.model.frozen.items():

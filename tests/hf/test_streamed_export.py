@@ -125,3 +125,51 @@ def test_a_tensor_of_all_experts_is_merged_one_expert_at_a_time(tmp_path, monkey
   peak = tracemalloc.get_traced_memory()[1]
   tracemalloc.stop()
   assert peak < largest / 4
+
+
+@pytest.mark.parametrize(
+  ('family', 'settings'),
+  [
+    ('mixtral', {'LORA_TOKENS': [0, 6, 7, 63], 'FROZEN_DTYPE': 'nf4'}),
+    ('granitemoe', {'LORA_TARGETS': ['router', 'embeddings', 'norm'], 'FROZEN_DTYPE': 'bfloat16'}),
+  ],
+)
+def test_trained_rows_and_tables_are_merged_from_the_files(family, settings, tmp_path, monkeypatch):
+  knobs = {'HF_MODEL': str(FIXTURES / family), 'LORA_RANK': 2} | settings
+  trained, exact = harness.Run(**knobs), harness.Run(**knobs | {'FROZEN_DTYPE': 'float32'})
+  save(trained, tmp_path / 'job')
+  exact.weights |= {path: trained.weights[path] for path in exact.program.blueprint.adapter_paths}
+  with monkeypatch.context() as patch:
+    forbid_loading(patch)
+    patch.setattr(transfer, '_BLOCK_BYTES', 500)
+    export(tmp_path, 'merged', **knobs)
+  merged = harness.imported(tmp_path / 'merged')
+  np.testing.assert_allclose(merged.logprobs(), exact.logprobs(), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_new_tokens_are_exported_without_loading_a_matrix(tmp_path, monkeypatch):
+  base = FIXTURES / 'mixtral'
+  size = harness.read_config(base)['vocab_size'] + 8
+  knobs = {'HF_MODEL': str(base), 'LORA_RANK': 2, 'VOCAB_SIZE': size, 'ADDED_TOKENS': 8}
+  trained, exact = harness.Run(**knobs, FROZEN_DTYPE='nf4'), harness.Run(**knobs)
+  load = PublishedWeights.load
+
+  def load_no_matrix(source, blueprint, shardings):
+    assert not any(spec.matrix for spec in blueprint.weights.values())
+    return load(source, blueprint, shardings)
+
+  with monkeypatch.context() as patch:
+    patch.setattr(PublishedWeights, 'load', load_no_matrix)
+    export(tmp_path, 'untrained', **knobs, FROZEN_DTYPE='nf4')
+    save(trained, tmp_path / 'job')
+    export(tmp_path, 'merged', **knobs, FROZEN_DTYPE='nf4')
+    export(tmp_path, 'adapter', '--adapter', **knobs, FROZEN_DTYPE='nf4')
+  untrained = harness.imported(tmp_path / 'untrained')
+  np.testing.assert_allclose(untrained.logprobs(), exact.logprobs(), atol=1e-4)
+  exact.weights |= {path: trained.weights[path] for path in exact.program.blueprint.adapter_paths}
+  back = {**knobs, 'LORA_FROM': str(tmp_path / 'adapter')}
+  export(tmp_path / 'back', 'merged', **back)
+  for folder in tmp_path, tmp_path / 'back':
+    merged = harness.imported(folder / 'merged')
+    np.testing.assert_allclose(merged.logprobs(), exact.logprobs(), atol=1e-4)

@@ -18,11 +18,15 @@ def run(launch: Launch) -> dict[str, Any]:
   launch.announce(program)
   if flags.adapter and not blueprint.adapters:
     raise UserError('--adapter is for a model that has adapters. This one has no LORA_RANK.')
-  export = Export(launch.job, flags.output, launch.input)
+  if flags.adapter_for and not flags.adapter:
+    raise UserError('--adapter_for chooses the layout of adapters, so it needs --adapter.')
+  export, reader = Export(launch.job, flags.output, launch.input), flags.adapter_for or 'peft'
+  if flags.adapter:
+    export.adapter_files(blueprint, reader)  # Refuses before any weights are loaded.
   needed = ExportWeights(export, program, flags.adapter)
   weights, step = launch.weights(needed.saved, needed.initial)
   if flags.adapter:
-    summary = export.write_adapter(blueprint, weights, flags.output_dtype)
+    summary = export.write_adapter(blueprint, weights, flags.output_dtype, reader)
   else:
     summary = export.write(blueprint, weights, trained=step is not None, dtype=flags.output_dtype)
   _log.info('Wrote %(tensors)d tensors of a %(model_type)s model, in %(dtype)s.', summary)
