@@ -7,7 +7,7 @@ each block of them, any scale for the whole column, and padding.
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,14 @@ NIBBLES = {
 _ROW_UNIT = 16  # The rows are padded to a multiple of this, so that FSDP can shard them.
 
 
+class Codes(NamedTuple):
+  """Quantized matrices as they are published. The scales are as `BlockFormat.pack` takes them."""
+
+  codes: Any  # uint8. A byte has the 4-bit codes of two neighbouring inputs, the first in low bits.
+  scales: Any
+  column_scales: Any = None
+
+
 @dataclasses.dataclass(frozen=True)
 class BlockFormat:
   """A weight's value is its code's, times its block's scale, times any scale of its column.
@@ -38,7 +46,7 @@ class BlockFormat:
     name: What users call the format.
     codes: A key of `NIBBLES`, or the name of an 8-bit dtype.
     scales: The name of the dtype of the blocks' scales.
-    block: How many neighbouring inputs share a scale.
+    block: How many neighbouring inputs share a scale. Before `fitted_to`, 0 is all of them.
     has_column_scales: Whether each column also has a float32 scale.
   """
 
@@ -47,6 +55,14 @@ class BlockFormat:
   scales: str
   block: int
   has_column_scales: bool = False
+
+  def __str__(self) -> str:
+    return f'{self.name} with a {self.scales} scale for every {self.block} inputs'
+
+  @property
+  def is_published(self) -> bool:
+    """Whether a checkpoint supplies the codes, as opposed to our rounding its values."""
+    return self.name not in BY_NAME
 
   def fitted_to(self, inputs: int) -> 'BlockFormat | None':
     """The format with the largest blocks that divide both its own and `inputs`, if it has any."""
@@ -57,9 +73,11 @@ class BlockFormat:
     return -(-sum(self._sections(inputs)) // _ROW_UNIT) * _ROW_UNIT
 
   def quantize(self, values: Array) -> Array:
-    """Rounds `values` [..., I, O] to `NF4` or `INT8`. Any kind of device gives the same bytes."""
+    """Rounds `values` [..., I, O]. For `NF4` and `INT8`, all kinds of device give the same."""
     blocks = self._in_blocks(values.astype(jnp.float32))
     scales = jnp.abs(blocks).max(-2, keepdims=True)
+    if self.is_published:
+      return self._rounded_to_nearest(blocks, scales)
     if self.codes == 'nf4':
       scaled, levels = blocks * _reciprocal(scales), NIBBLES['nf4']
       codes = sum((scaled > bound).astype(jnp.uint8) for bound in (levels[1:] + levels[:-1]) / 2)
@@ -88,6 +106,14 @@ class BlockFormat:
     padding = self.rows(inputs) - sum(self._sections(inputs))
     return jnp.concatenate([*parts, jnp.zeros((*outer, padding, outputs), jnp.uint8)], axis=-2)
 
+  def repack(self, codes: Array, scales: Array, column_scales: Array | None = None) -> Array:
+    """`pack` for `Codes`, whose 4-bit codes are [..., I / 2, O]."""
+    if self.codes in NIBBLES:
+      codes = jnp.stack([codes & 15, codes >> 4], -2).reshape(
+        *codes.shape[:-2], -1, codes.shape[-1]
+      )
+    return self.pack(codes, scales, column_scales)
+
   def dequantize(self, held: Array, inputs: int, dtype: Any) -> Array:
     """The matrix [..., inputs, O] that `held` [..., rows, O] stands for."""
     *outer, _, outputs = held.shape
@@ -105,6 +131,28 @@ class BlockFormat:
       values = _from_byte(codes, self.codes)
     return (values * scales).astype(dtype).reshape(*outer, inputs, outputs)
 
+  def _rounded_to_nearest(self, blocks: Array, largest: Array) -> Array:
+    """Any format's bytes for `blocks` [..., N, block, O], so that it can hold random weights."""
+    levels = NIBBLES.get(self.codes)
+    top = float(jnp.finfo(self.codes).max if levels is None else levels.max())
+    scales, columns = jnp.maximum(largest / top, 1e-30), None
+    if self.has_column_scales:
+      columns = scales.max(-3, keepdims=True) / float(jnp.finfo(self.scales).max)
+      scales /= columns
+    if not jnp.finfo(self.scales).nmant:  # A power of two.
+      scales = jnp.exp2(jnp.ceil(jnp.log2(scales)))
+    scales = scales.astype(self.scales)
+    steps = scales.astype(jnp.float32) * (1 if columns is None else columns)
+    scaled = jnp.clip(blocks / jnp.maximum(steps, 1e-30), -top, top)
+    if levels is None:
+      codes = scaled.astype(self.codes).view(jnp.uint8)
+    else:
+      order = levels.argsort().astype(np.uint8)
+      bounds = (levels[order][1:] + levels[order][:-1]) / 2
+      codes = _looked_up(order, sum((scaled > bound).astype(jnp.uint8) for bound in bounds))
+    codes = codes.reshape(*codes.shape[:-3], -1, codes.shape[-1])
+    return self.pack(codes, scales.squeeze(-2), None if columns is None else columns.squeeze(-2))
+
   def _sections(self, inputs: int) -> tuple[int, int, int]:
     """The rows that the codes, the blocks' scales and the column's scale take."""
     codes = inputs // 2 if self.codes in NIBBLES else inputs
@@ -117,6 +165,11 @@ class BlockFormat:
 NF4 = BlockFormat('nf4', 'nf4', 'float32', 64)  # As bitsandbytes has it by default.
 INT8 = BlockFormat('int8', 'int8', 'bfloat16', 64)
 BY_NAME = {'nf4': NF4, 'int8': INT8}
+# The formats of published checkpoints, some of which choose their own blocks and dtypes.
+FP8 = BlockFormat('fp8', 'float8_e4m3fn', 'float32', 0)
+INT4 = BlockFormat('int4', 'int4', 'bfloat16', 0)
+MXFP4 = BlockFormat('mxfp4', 'fp4', 'float8_e8m0fnu', 32)
+NVFP4 = BlockFormat('nvfp4', 'fp4', 'float8_e4m3fn', 16, has_column_scales=True)
 
 
 def _reciprocal(x: Array) -> Array:
@@ -155,5 +208,5 @@ def _from_byte(bits: Array, dtype: str) -> Array:
   return _looked_up(np.arange(256, dtype=np.uint8).view(jnp.dtype(dtype)).astype(np.float32), bits)
 
 
-def _looked_up(table: np.ndarray, codes: Array) -> Array:
+def _looked_up(table: np.ndarray, codes: Any) -> Array:
   return jnp.asarray(table).at[codes].get(mode='promise_in_bounds')

@@ -14,7 +14,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.hardware import host
-from paxml_moe.hf.published import ModelConfig, PublishedModel, PublishedWeights
+from paxml_moe.hf.published import ModelConfig, PublishedFormats, PublishedModel, PublishedWeights
 
 _log = logging.getLogger('paxml_moe.hf')
 
@@ -59,6 +59,8 @@ class HuggingFace(LanguageModelExperiment):
   def initial_weights(self) -> fdl.Config[Any] | None:
     published, wanted = self.published, self.HF_WEIGHTS and self.INIT_FROM is None
     if not wanted or published is None or published.folder.config_only:
+      if published and self.INIT_FROM is None and self.FROZEN_DTYPE == 'published':
+        return fdl.Config(PublishedFormats, self.HF_MODEL, self.HF_IGNORED_FIELDS, self.SEED)
       return super().initial_weights()
     streams = published.config.knobs.get('MHC_EXPANSION_RATE', 1)
     if streams != self.MHC_EXPANSION_RATE:

@@ -16,7 +16,8 @@ from paxml_moe.hf.export import Export
 from paxml_moe.hf.mapping import EMBEDDING, HEAD, TensorLayout
 from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.jobs import lora_base
-from paxml_moe.jobs.checkpoint import Checkpoint, host_checksum
+from paxml_moe.jobs.array_chunks import host_checksum
+from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.saved_arrays import SavedArrays
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program, initial_weights

@@ -5,21 +5,22 @@ import functools
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from paxml_moe.block_formats import BlockFormat
 from paxml_moe.errors import UserError, prefixed
-from paxml_moe.hf import formats, mapping, transfer
+from paxml_moe.hf import formats, mapping, published_formats, scattering
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG, ModelFolder
 from paxml_moe.hf.mapping import EMBEDDING, HEAD
 from paxml_moe.hf.prediction_layout import depth_of
 from paxml_moe.hf.quantized import Quantization
 from paxml_moe.hf.settings import Settings
-from paxml_moe.hf.tensor_files import Tensor, read_tensors
+from paxml_moe.hf.tensor_files import Tensor, listed_files, peek_at_tensors, read_tensors
 from paxml_moe.model import loading
+from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import DrawnWeights
 from paxml_moe.model.model import Weights
@@ -46,6 +47,7 @@ METADATA = re.compile(
   r'|(\w+_)?assistant_\w+|target_lookbehind'
 )
 _TOKENIZER_FIELDS = re.compile(r'.*_token_ids?|tokenizer_class|bad_words_ids|.*suppress_tokens')
+_MODELOPT_CONFIG = 'hf_quant_config.json'  # Older ModelOpt leaves config.json as it was.
 _DECODER = {'is_causal': True, 'is_encoder_decoder': False}
 # Maps a regex over the names of tensors that are never loaded to a description for the log.
 _SKIPPED = {
@@ -79,7 +81,8 @@ class ModelConfig:
     for alias, name in self.aliases.items():
       given[name] = given.pop(alias)
     self.settings = Settings(given, self.format.defaults)
-    self.quantization = Quantization(self.settings.get('quantization_config', dict | None))
+    quantization = self.settings.get('quantization_config', dict | None)
+    self.quantization = Quantization(quantization, {**content, **given})
     for name, value in (_DECODER | self.format.fixed).items():
       self.settings.require(name, value)
     described = self.format.prediction.fields
@@ -145,7 +148,36 @@ class PublishedModel:
 
   def tensors_in(self, files: Collection[str]) -> dict[str, Tensor]:
     """The dequantized tensors in these files, or in all if none is given, by our names for them."""
-    stored = self.config.quantization.dequantized(read_tensors(self.folder, files))
+    return self._dequantized(read_tensors(self.folder, files))
+
+  @functools.cached_property
+  def quantization(self) -> Quantization:
+    """As config.json describes it, or else ModelOpt's own file, for which it may ask the hub."""
+    if self.config.quantization.method:
+      return self.config.quantization
+    with prefixed(f'In the {_MODELOPT_CONFIG} of {self.folder.name}:'):
+      return Quantization(self.folder.read_json(_MODELOPT_CONFIG))
+
+  def stored_formats(self, blueprint: Blueprint) -> dict[str, BlockFormat]:
+    """The format that each quantized weight is stored in, by path. No weights are downloaded.
+
+    A folder's headers say so exactly. Without them it is a guess, which loading checks.
+    """
+    tensors = self._dequantized(peek_at_tensors(self.folder))
+    index = {*self.our_names(listed_files(self.folder)).values()}
+
+    def format_of(placement: mapping.TensorLayout) -> BlockFormat | None:
+      if tensor := tensors.get(placement.name):
+        return published_formats.stored_format(placement, tensor)
+      return published_formats.likely_format(placement, self.quantization, index)
+
+    present = tensors.keys() or {re.sub('_(packed|blocks)$', '', name) for name in index}
+    placements = mapping.place(self.config.format.tensors(), blueprint, present, partial=True)
+    return published_formats.by_path(placements, format_of)
+
+  def _dequantized(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    has_scales = any(name.endswith('.weight_scale') for name in stored)
+    stored = (self.quantization if has_scales else self.config.quantization).dequantized(stored)
     tensors: dict[str, Tensor] = {}
     for theirs, ours in self.our_names(stored).items():
       if (other := tensors.setdefault(ours, stored[theirs]).stored_as) != theirs:
@@ -192,8 +224,9 @@ class _Tensors:
     self.labels |= {name: f'the tensor {tensor.stored_as}' for name, tensor in left_over.items()}
     self.shapes: dict[str, Shape] = dict.fromkeys(left_over, (-1,)) | shapes
 
-  def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Weights:
-    return transfer.scatter(self._placements, self._tensors, targets)
+  def fill(self, assemblers: Mapping[str, Assembler], names: Collection[str]) -> None:
+    published_formats.check(self._placements, self._tensors, self.where)
+    scattering.scatter(self._placements, self._tensors, assemblers)
 
   def _check(self, placement: mapping.TensorLayout) -> None:
     tensor, dtype = self._tensors[placement.name], np.dtype(placement.parts[0].spec.dtype)
@@ -229,8 +262,18 @@ class PublishedWeights:
   def __str__(self) -> str:
     return f'the published model {self.model}'
 
+  def stored_formats(self, blueprint: Blueprint) -> dict[str, BlockFormat]:
+    return PublishedModel(self.model, self.ignored_fields).stored_formats(blueprint)
+
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     model = PublishedModel(self.model, self.ignored_fields)
+    if any(tensor.coding for tensor in model.tensors.values()) and model.quantization.unapplied:
+      _log.warning(
+        "%s was published to run with quantized %s. Only its weights' quantization is applied, so "
+        "results differ a little from an inference engine's.",
+        self.model,
+        ' and '.join(sorted(model.quantization.unapplied)),
+      )
     layout = model.config.format.prediction
     depths = min(layout.depths_in(model.tensors), layout.most, len(blueprint.mtp_prefixes))
     if absent := blueprint.mtp_prefixes[depths:]:
@@ -245,6 +288,25 @@ class PublishedWeights:
     weights = loading.load_weights(source, loaded, shardings, *allowed, self.seed)
     weights |= DrawnWeights(self.seed).load(blueprint.without(weights), shardings)
     return {path: weights[path] for path in blueprint.weights}
+
+
+@dataclasses.dataclass(frozen=True)
+class PublishedFormats:
+  """A `WeightSource` of random weights, with a model's formats for FROZEN_DTYPE=published."""
+
+  model: str
+  ignored_fields: Sequence[str] = ()
+  seed: int = 0
+  source: ClassVar[None] = None  # As for any wrapper with no source, nothing is pretrained.
+
+  def __str__(self) -> str:
+    return f'random, in the formats of {self.model}'
+
+  def stored_formats(self, blueprint: Blueprint) -> dict[str, BlockFormat]:
+    return PublishedModel(self.model, self.ignored_fields).stored_formats(blueprint)
+
+  def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
+    return DrawnWeights(self.seed).load(blueprint, shardings)
 
 
 def _tensors_to_load(model: PublishedModel, depths: int) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from paxml_moe.block_formats import BlockFormat, Codes
 from paxml_moe.data.files import read_exactly
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
@@ -39,6 +40,21 @@ _DTYPES = {
 }
 
 
+class Coding(NamedTuple):
+  """How a quantized tensor is stored.
+
+  Attributes:
+    format: Its format, whose blocks run along the tensor's last axis.
+    is_transposed: Whether they run along the last axis but one instead.
+    read: `read(rows, block)` gives `Codes` [..., outputs, n] for those `Tensor.rows`, with a scale
+      for each `block` inputs. That must divide the format's own block.
+  """
+
+  format: BlockFormat
+  is_transposed: bool
+  read: Callable[[range | None, int], Codes]
+
+
 class Tensor(NamedTuple):
   """A tensor to read or to write. Its values are not in memory until `fetch` is called."""
 
@@ -47,6 +63,8 @@ class Tensor(NamedTuple):
   fetch: Callable[[], np.ndarray]
   stored_as: str = ''  # The tensor's name in the folder that it is read from.
   stream: Callable[[], Iterable[np.ndarray]] | None = None  # `fetch`, a block at a time.
+  fetch_rows: Callable[[range], np.ndarray] | None = None  # Reads no more than `rows` returns.
+  coding: Coding | None = None  # If it is stored quantized. `fetch` still gives its values.
 
   @classmethod
   def in_blocks(
@@ -54,6 +72,12 @@ class Tensor(NamedTuple):
   ) -> 'Tensor':
     """A tensor whose elements `stream` yields in order, so that writing it never holds them all."""
     return cls(shape, dtype, lambda: np.concatenate([*stream()], None).reshape(shape), '', stream)
+
+  def rows(self, rows: range | None) -> np.ndarray:
+    """A stretch of the tensor's first axis. None is all of it."""
+    if rows is None or len(rows) == self.shape[0]:
+      return self.fetch()
+    return self.fetch_rows(rows) if self.fetch_rows else self.fetch()[rows.start : rows.stop]
 
   def blocks(self) -> Iterable[np.ndarray]:
     return self.stream() if self.stream else [self.fetch()]
@@ -91,23 +115,43 @@ def read_tensors(folder: ModelFolder, files: Collection[str] = ()) -> dict[str, 
   if len(set(processes.gather(folder.revision))) > 1:
     raise UserError(f'The processes see different revisions of {folder.name}. Start them again.')
   shares = processes.gather(processes.together(read_own_headers))
+  return _as_tensors(map(_Entry._make, itertools.chain(*shares)), own_paths)
+
+
+def peek_at_tensors(folder: ModelFolder) -> dict[str, Tensor]:
+  """The tensors whose headers this process can read alone, with no download. Do not fetch them."""
+  if folder.on_hub:
+    return {}
+  files = sorted({*listed_files(folder).values()} or [_SINGLE_FILE])
+  paths = {file: path for file in files if (path := folder.find(file))}
+  return _as_tensors((one for file in paths for one in _read_header(file, paths[file])), {})
+
+
+def _as_tensors(entries: Iterable[_Entry], own_paths: Mapping[str, Path]) -> dict[str, Tensor]:
   tensors, file_of = {}, dict[str, str]()
-  for entry in sorted(map(_Entry._make, itertools.chain(*shares)), key=lambda entry: entry.file):
+  for entry in sorted(entries, key=lambda entry: entry.file):
     if file_of.setdefault(name := entry.name, entry.file) != entry.file:
       raise UserError(f'The tensor {name} is in both {file_of[name]} and {entry.file}.')
     dtype = np.dtype(_DTYPES.get(entry.dtype, np.float32))  # `_read` refuses an unknown dtype.
     fetch = functools.partial(_read, entry, own_paths.get(entry.file))
-    tensors[name] = Tensor(tuple(entry.shape), dtype, fetch, name)
+    tensors[name] = Tensor(tuple(entry.shape), dtype, fetch, name, fetch_rows=fetch)
   return tensors
 
 
-def _read(entry: _Entry, path: Path | None) -> np.ndarray:
+def _read(entry: _Entry, path: Path | None, rows: range | None = None) -> np.ndarray:
   """Reads a tensor in the one process that has its file's `path`, and returns it in all."""
   if entry.dtype not in _DTYPES:
     raise UserError(f'The tensor {entry.name} is {entry.dtype}. We read {", ".join(_DTYPES)}.')
   dtype = np.dtype(_DTYPES[entry.dtype])
   if entry.size != math.prod(entry.shape) * dtype.itemsize:
     raise UserError(f'{entry.file} is damaged: the size of {entry.name} does not fit its shape.')
+  if rows is not None:
+    row = entry.size // entry.shape[0]
+    entry = entry._replace(
+      start=entry.start + rows.start * row,
+      size=len(rows) * row,
+      shape=[len(rows), *entry.shape[1:]],
+    )
 
   def read() -> Any:
     if path is None:
@@ -143,11 +187,22 @@ def indexed_files(folder: ModelFolder) -> dict[str, str]:
   """Maps each tensor to its file, from the index. Empty if the model is a single file."""
   if folder.find(_SINGLE_FILE):
     return {}
-  if (index := folder.read_json(_INDEX)) is None:
+  if (files := _weight_map(folder)) is None:
     raise UserError(
       f'{folder.name} has no weights: it lacks {_SINGLE_FILE} and {_INDEX}, and pickled .bin files '
       'are never read. For fresh weights, name its config.json, or set HF_WEIGHTS=False.'
     )
+  return files
+
+
+def listed_files(folder: ModelFolder) -> dict[str, str]:
+  """`indexed_files` that downloads no weights, and is empty if there are none."""
+  return _weight_map(folder) or {} if folder.on_hub or not folder.find(_SINGLE_FILE) else {}
+
+
+def _weight_map(folder: ModelFolder) -> dict[str, str] | None:
+  if (index := folder.read_json(_INDEX)) is None:
+    return None
   if not isinstance(index.get('weight_map'), dict):
     raise UserError(f'The {_INDEX} of {folder.name} has no weight_map.')
   return {name: str(file) for name, file in index['weight_map'].items()}

@@ -1,10 +1,9 @@
-"""Converts between Hugging Face tensors in host memory and our sharded, layer-stacked weights."""
+"""Gathers our sharded, layer-stacked weights into Hugging Face tensors in host memory."""
 
-import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import jax
@@ -18,42 +17,6 @@ from paxml_moe.model.model import Weights
 from paxml_moe.sharding import ops
 
 _BLOCK_BYTES = 1 << 26
-
-
-def scatter(
-  placements: Sequence[TensorLayout],
-  tensors: Mapping[str, Tensor],
-  targets: Mapping[str, jax.ShapeDtypeStruct],
-) -> Weights:
-  """Builds sharded weights from tensors. A host holds one tensor and one weight's shards at a time.
-
-  Every host fetches every tensor, in the same order.
-  """
-  sources = collections.defaultdict(list)
-  for placement in placements:
-    for number, part in enumerate(placement.parts):
-      sources[part.path].append((placement, number))
-
-  def assemble(path: str) -> jax.Array:
-    shape, sharding = targets[path].shape, targets[path].sharding
-
-    def box_of(index: Any) -> tuple[range, ...]:
-      """The indices that a shard holds along each axis of the weight."""
-      return tuple(range(size)[cut] for cut, size in zip(index, shape, strict=True))
-
-    boxes = set(map(box_of, sharding.addressable_devices_indices_map(shape).values()))
-    shards = {box: np.empty(sharding.shard_shape(shape), targets[path].dtype) for box in boxes}
-    for placement, number in sources[path]:
-      part = placement.parts[number]
-      values = placement.views(tensors[placement.name].fetch())[number].reshape(part.shape)
-      for box, shard in shards.items():
-        if all(map(range.__contains__, box, part.indices)):
-          place = tuple(map(range.index, box, part.indices))
-          shard[place] = values[tuple(slice(axis.start, axis.stop) for axis in box[len(place) :])]
-    weight = jax.make_array_from_callback(shape, sharding, lambda index: shards[box_of(index)])
-    return weight.block_until_ready()
-
-  return {path: assemble(path) for path in targets}
 
 
 def pieces(

@@ -10,21 +10,22 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe.distributed import processes
 from paxml_moe.hardware import host
 from paxml_moe.jobs.orbax_library import orbax, orbax_path
-from paxml_moe.model.loading import Arrays
+from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.weight_names import Shape
+from paxml_moe.sharding import boxes
+from paxml_moe.sharding.boxes import Box
 from paxml_moe.storage import Path
 
 T = TypeVar('T')
-Box = tuple[range, ...]  # A block of an array: the indices that it has along each axis.
 
 _CHUNK_BYTES = 1 << 25
 
@@ -42,74 +43,76 @@ def open_stored(folder: Path, names: Iterable[str]) -> dict[str, Any]:
   return {name: future.result() for name, future in opening.items()}
 
 
-def stored_chunks(store: Any, within: Box | None = None) -> Iterator[Box]:
-  """The chunks of a stored array, or their intersections with the box `within`."""
-  return _tiles(within or _whole(store.shape), _stored_chunk_shape(store))
+def stored_chunks(store: Any) -> Iterator[Box]:
+  return boxes.tiles(boxes.whole(store.shape), _stored_chunk_shape(store))
 
 
 def read_boxes(
-  boxes: Iterable[tuple[T, Any, Box]], folder: Path, largest_chunk: int = 0
+  wanted: Iterable[tuple[T, Any, Box]], folder: Path, largest_chunk: int = 0
 ) -> Iterator[tuple[T, Box, np.ndarray]]:
-  """For each (label, store, box in one chunk), yields (label, box, values). It reads ahead."""
+  """For each (label, store, box of whole chunks), yields (label, box, values). It reads ahead."""
 
   def start(label: T, store: Any, box: Box) -> tuple[T, Box, Any]:
-    return label, box, store[_slices(box)].read()
+    return label, box, store[boxes.slices(box)].read()
 
-  # Reading any part of a chunk decompresses all of it.
-  sized = ((_stored_chunk_bytes(store), (label, store, box)) for label, store, box in boxes)
+  sized = (
+    (math.prod(map(len, box)) * store.dtype.numpy_dtype.itemsize, (label, store, box))
+    for label, store, box in wanted
+  )
   for label, box, reading in _started_ahead(start, sized, _bytes_in_flight(folder, largest_chunk)):
     yield label, box, reading.result()
     del reading  # It would hold this chunk while the next is read.
 
 
-def read(folder: Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
-  """Reads this process's shards of the targets. Their dtypes must be the stored ones."""
-  stores = open_stored(folder, targets)
-  holders: dict[tuple[str, Box], list[Any]] = collections.defaultdict(list)
-  # The largest come first, while there is most room: releases up to 0.2.0 wrote chunks of 2 GiB.
-  for name, target in sorted(targets.items(), key=lambda item: -item[1].size):
-    for device, index in target.sharding.addressable_devices_indices_map(target.shape).items():
-      holders[name, _box(index, target.shape)].append(device)
-  wanted = (
-    ((name, shard), stores[name], box)
-    for name, shard in holders
-    for box in stored_chunks(stores[name], shard)
-  )
-  shards: dict[str, list[jax.Array]] = collections.defaultdict(list)
-  arriving = read_boxes(wanted, folder, max(map(_stored_chunk_bytes, stores.values())))
-  for (name, shard), chunks in itertools.groupby(arriving, lambda item: item[0]):
-    shards[name] += _assembled(chunks, shard, holders[name, shard], targets[name])
-  return {
-    name: jax.make_array_from_single_device_arrays(
-      target.shape, target.sharding, shards[name], dtype=target.dtype
-    )
-    for name, target in targets.items()
-  }
+class Route(NamedTuple):
+  """Where a stored array goes: whole, or each stored layer in `layers` to the index it maps to."""
+
+  assembler: Assembler
+  layers: Mapping[int, int] | None = None
+
+  def parts(self, box: Box) -> Iterator[tuple[Box, slice | EllipsisType]]:
+    """The boxes in the assembler that a stored box fills, each with its part of the values."""
+    if self.layers is None:
+      yield box, ...
+      return
+    for at, layer in enumerate(box[0]):
+      if (to := self.layers.get(layer)) is not None:
+        yield (range(to, to + 1), *box[1:]), slice(at, at + 1)
 
 
-def _assembled(
-  chunks: Iterable[tuple[Any, Box, np.ndarray]],
-  shard: Box,
-  devices: Sequence[Any],
-  like: jax.ShapeDtypeStruct,
-) -> list[jax.Array]:
-  """Builds a shard on each of the devices that hold it, from the chunks that cover it."""
-  shape, kind = tuple(map(len, shard)), like.sharding.memory_kind
-  places = [jax.sharding.SingleDeviceSharding(device, memory_kind=kind) for device in devices]
-  if kind != 'device':  # An offloaded shard may not fit on its device.
-    whole = np.empty(shape, like.dtype)
-    for _, box, values in chunks:
-      whole[_slices(_relative(box, shard))] = values
-    return [jax.device_put(whole, place) for place in places]
-  copies: list[jax.Array] = []
-  for _, box, values in chunks:
-    if box == shard:
-      return [jax.device_put(values, place) for place in places]
-    copies = copies or [jnp.zeros(shape, like.dtype, device=place) for place in places]
-    start = tuple(axis.start for axis in _relative(box, shard))
-    # Waiting for the last chunk keeps those that are on their way from piling up.
-    copies = [_with_chunk(copy.block_until_ready(), values, start) for copy in copies]
-  return copies
+def read(folder: Path, routes: Mapping[str, Sequence[Route]]) -> list[tuple[str, list[int], int]]:
+  """Sends the stored arrays along their routes. Each process reads only the chunks that it needs.
+
+  Returns (name, processes, checksum) for the part of each array that just those processes read.
+  """
+  stores, own = open_stored(folder, routes), jax.process_index()
+
+  def wanted() -> Iterator[tuple[Any, Any, Box]]:
+    # The largest come first, while there is most room: releases up to 0.2.0 wrote chunks of 2 GiB.
+    for name, store in sorted(stores.items(), key=lambda item: -item[1].size):
+      shape = list(_stored_chunk_shape(store))
+      for axis in (axis for route in routes[name] for axis in route.assembler.undivided):
+        shape[axis] = store.shape[axis]
+      for number, box in enumerate(boxes.tiles(boxes.whole(store.shape), shape)):
+        needs = (one.assembler.readers(part) for one in routes[name] for part, _ in one.parts(box))
+        # A layer that is left out still counts towards the checksum.
+        readers = set[int]().union(*needs) or {number % jax.process_count()}
+        if own in readers:
+          yield (name, *sorted(readers)), store, box
+
+  sums, largest_chunk = collections.Counter[Any](), max(map(_stored_chunk_bytes, stores.values()))
+  for key, box, values in read_boxes(wanted(), folder, largest_chunk):
+    sums[key] += host_checksum(values)
+    for route in routes[key[0]]:
+      for part, index in route.parts(box):
+        route.assembler.put([axis.start for axis in part], values[index])
+    del values  # It would be held while the next is read.
+  return [(name, readers, total) for (name, *readers), total in sums.items()]
+
+
+def host_checksum(values: np.ndarray) -> int:
+  """The checksum of part of an array. Those of its parts add up to the array's, modulo 2**32."""
+  return int(values.view(f'uint{8 * values.itemsize}').sum(dtype=np.uint32))
 
 
 class Writer:
@@ -158,7 +161,7 @@ class Writer:
 
     def start_writing(number: int, box: Box, values: np.ndarray) -> Any:
       store = opening[number].result()
-      return store[_slices(box)].write(values, can_reference_source_data_indefinitely=True)
+      return store[boxes.slices(box)].write(values, can_reference_source_data_indefinitely=True)
 
     def write(chunks: Iterable[tuple[int, Box, np.ndarray]]) -> None:
       sized = ((chunk[2].nbytes, chunk) for chunk in chunks)
@@ -195,7 +198,7 @@ def _to_host(arrays: Sequence[jax.Array]) -> Iterator[tuple[int, Box, np.ndarray
 
   def start(number: int, box: Box, shard: Any, inside: Box) -> tuple[int, Box, Any]:
     if isinstance(shard, np.ndarray):
-      return number, box, np.asarray(shard[_slices(inside)])
+      return number, box, np.asarray(shard[boxes.slices(inside)])
     if (shape := tuple(map(len, inside))) == shard.shape:
       chunk = _alias(shard)
     else:
@@ -210,12 +213,12 @@ def _to_host(arrays: Sequence[jax.Array]) -> Iterator[tuple[int, Box, np.ndarray
       replicas //= array.size
       shares = []
       for shard in array.addressable_shards:
-        whole, data = _box(shard.index, array.shape), shard.data
+        whole, data = boxes.of(shard.index, array.shape), shard.data
         # The devices that hold the same shard take its chunks in turn.
-        boxes = list(_tiles(whole, shape))[(shard.replica_id + number) % replicas :: replicas]
-        if boxes and array.sharding.memory_kind != 'device':
+        own = list(boxes.tiles(whole, shape))[(shard.replica_id + number) % replicas :: replicas]
+        if own and array.sharding.memory_kind != 'device':
           data = np.asarray(_alias(data))
-        shares.append([(number, box, data, _relative(box, whole)) for box in boxes])
+        shares.append([(number, box, data, boxes.relative(box, whole)) for box in own])
       # Alternate between the devices, so that they all copy at once.
       for chunk in filter(None, itertools.chain(*itertools.zip_longest(*shares))):
         yield math.prod(shape) * array.itemsize, chunk
@@ -231,7 +234,6 @@ def _alias(shard: jax.Array) -> jax.Array:
 
 
 _chunk_of = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
-_with_chunk = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
 
 
 def _bytes_in_flight(folder: Path, largest_chunk: int = 0) -> int:
@@ -278,32 +280,3 @@ def _stored_chunk_shape(store: Any) -> Shape:
 
 def _stored_chunk_bytes(store: Any) -> int:
   return math.prod(_stored_chunk_shape(store)) * store.dtype.numpy_dtype.itemsize
-
-
-def _tiles(box: Box, shape: Shape) -> Iterator[Box]:
-  """Cuts a box at the multiples of `shape`."""
-  cuts = (
-    [
-      range(max(start, axis.start), min(start + step, axis.stop))
-      for start in range(axis.start - axis.start % step, axis.stop, step)
-    ]
-    for axis, step in zip(box, shape, strict=True)
-  )
-  return itertools.product(*cuts)
-
-
-def _whole(shape: Shape) -> Box:
-  return tuple(map(range, shape))
-
-
-def _box(index: Any, shape: Shape) -> Box:
-  return tuple(range(size)[cut] for cut, size in zip(index, shape, strict=True))
-
-
-def _relative(box: Box, outer: Box) -> Box:
-  pairs = zip(box, outer, strict=True)
-  return tuple(range(axis.start - base.start, axis.stop - base.start) for axis, base in pairs)
-
-
-def _slices(box: Box) -> tuple[slice, ...]:
-  return tuple(slice(axis.start, axis.stop) for axis in box)

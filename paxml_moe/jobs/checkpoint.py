@@ -1,5 +1,6 @@
 """One checkpoint on disk: two Orbax trees of arrays, and a record in JSON."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -9,18 +10,19 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from paxml_moe.config.job import CONVENTIONS_PATH
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError, UserError, explaining_write_errors, one_line, root_cause
 from paxml_moe.jobs import array_chunks
+from paxml_moe.jobs.array_chunks import Route
 from paxml_moe.jobs.orbax_library import orbax, orbax_path
+from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.loading import Arrays
 from paxml_moe.sharding import ops
 from paxml_moe.storage import Path
@@ -185,12 +187,18 @@ class Checkpoint:
 
   def read_arrays(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     """Reads arrays of an item into the targets' shardings and dtypes, and verifies checksums."""
+    assemblers = {name: Assembler(target) for name, target in targets.items()}
+    self.read_along(item, {name: [Route(assemblers[name])] for name in targets})
+    return {name: assembler.finish() for name, assembler in assemblers.items()}
+
+  def read_along(self, item: str, routes: Mapping[str, Sequence[Route]]) -> None:
+    """Sends arrays of an item along their routes, a chunk at a time, and verifies checksums."""
     with contextlib.suppress(DamagedCheckpointError):
-      return self._read_once(item, targets) if targets else {}
+      return self._read_once(item, routes) if routes else None
     # The checkpoint looked damaged. Retry once: the read may have been faulty, or the index of the
     # arrays may be missing, which can be repaired.
     processes.from_leader(lambda: self._add_missing_index(item))
-    return self._read_once(item, targets)
+    return self._read_once(item, routes)
 
   def _add_missing_index(self, item: str) -> None:
     """Under a path with brackets, releases up to 0.2.0 wrote the arrays but not their index."""
@@ -208,15 +216,13 @@ class Checkpoint:
             'Copy the job to a folder that you can write to.'
           ) from None
 
-  def _read_once(self, item: str, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
-    saved = self.record.arrays[item]
-    as_saved = {name: target.update(dtype=saved[name]['dtype']) for name, target in targets.items()}
-    arrays: Arrays = {}
+  def _read_once(self, item: str, routes: Mapping[str, Sequence[Route]]) -> None:
+    sums = []
 
     def read() -> str | None:
       """Returns the error's text if the files are corrupt, and None on success."""
       try:
-        arrays.update(array_chunks.read(self.path / item, as_saved))
+        sums.extend(array_chunks.read(self.path / item, routes))
       except (MemoryError, jax.errors.JaxRuntimeError):
         raise
       except Exception as error:
@@ -227,13 +233,17 @@ class Checkpoint:
         raise self._unreadable(error) from None
       return None
 
-    # Each process reads only its own shards. All must succeed before the collective checksum.
+    # Each process reads only its own shards. All must succeed before the checksums add up.
     if cause := next(filter(None, processes.gather(processes.together(read))), None):
       raise DamagedCheckpointError(f'its {item} cannot be read ({cause})')
-    for name, facts in describe_arrays(arrays)[0].items():
-      if facts != saved[name]:
+    totals, counted = collections.Counter[str](), dict[Any, int]()
+    for name, readers, checksum in itertools.chain(*processes.gather(sums)):
+      totals[name] += checksum * ((name, *readers) not in counted)
+      if counted.setdefault((name, *readers), checksum) != checksum:
+        raise DamagedCheckpointError(f'{name} is not the same for all processes')
+    for name in routes:
+      if totals[name] % 2**32 != self.record.arrays[item][name]['checksum']:
         raise DamagedCheckpointError(f'{name} does not match its checksum')
-    return {name: as_target(arrays.pop(name), target) for name, target in targets.items()}
 
   def _record_text(self) -> str:
     try:
@@ -321,11 +331,6 @@ def checksums_in(dtypes: Mapping[str, str], arrays: Arrays) -> dict[str, int]:
     return _inspect({name: array.astype(dtypes[name]) for name, array in arrays.items()})[0]
 
   return jax.tree.map(int, _computed(inspect, {name: arrays[name] for name in dtypes}))
-
-
-def host_checksum(values: np.ndarray) -> int:
-  """The checksum of part of an array. Those of its parts add up to the array's, modulo 2**32."""
-  return int(values.view(f'uint{8 * values.itemsize}').sum(dtype=np.uint32))
 
 
 def _computed(reduce: Callable[[Arrays], Any], arrays: Arrays) -> Any:

@@ -12,7 +12,7 @@ import jax
 from paxml_moe.distributed import processes
 from paxml_moe.errors import RunError, one_line
 from paxml_moe.jobs import array_chunks
-from paxml_moe.jobs.checkpoint import Checkpoint, Record, host_checksum
+from paxml_moe.jobs.checkpoint import Checkpoint, Record
 from paxml_moe.storage import retries
 
 
@@ -35,7 +35,7 @@ def verify(checkpoint: Checkpoint, record: Record) -> None:
     )
     share = itertools.islice(chunks, jax.process_index(), None, jax.process_count())
     for key, _, values in array_chunks.read_boxes(share, checkpoint.path):
-      sums[key] += host_checksum(values)
+      sums[key] += array_chunks.host_checksum(values)
   except (OSError, ValueError, RunError) as error:  # TensorStore's read errors are ValueErrors.
     failure = one_line(error)
   if not (shares := processes.send_to_leader((sums, failure))):

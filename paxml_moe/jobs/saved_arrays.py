@@ -1,15 +1,17 @@
 """The arrays of a checkpoint by name, for a model that may stack its layers differently."""
 
+import collections
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 
+from paxml_moe.jobs.array_chunks import Route
 from paxml_moe.jobs.checkpoint import Checkpoint
+from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.blueprint import Blueprint
-from paxml_moe.model.loading import Arrays, stack_layers
-from paxml_moe.model.weight_names import FROZEN_MODELS, Folding, Shape
-from paxml_moe.sharding import axes, storage
+from paxml_moe.model.loading import Arrays
+from paxml_moe.model.weight_names import FROZEN_MODELS, Folding
 
 
 class SavedArrays:
@@ -32,31 +34,25 @@ class SavedArrays:
     self._ours, self._locations = blueprint.folding, self.folding.locations(self._stored)
     self.shapes, self.labels = self.folding.shapes_by_name(self._stored), dict[str, str]()
 
-  def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
-    as_stored, places, wanted = {}, {}, {}
-    for key, array in targets.items():
-      layers = self._ours.names(key, array.shape)
-      if self._stored.get(key) == array.shape and self.folding.names(key, array.shape) == layers:
-        as_stored[key] = array
+  def fill(self, assemblers: Mapping[str, Assembler], names: Collection[str]) -> None:
+    routes = collections.defaultdict(list)
+    for key, assembler in assemblers.items():
+      ours, layers = self._ours.names(key, assembler.shape), collections.defaultdict[str, Any](dict)
+      if (
+        self._stored.get(key) == assembler.shape
+        and self.folding.names(key, assembler.shape) == ours
+      ):
+        routes[key].append(Route(assembler))
         continue
-      # A layer that the checkpoint lacks gets another layer's values as a placeholder, which the
-      # weight loader later overwrites.
-      present = next(name for name in layers if name in names)
-      places[key] = [self._locations[name if name in names else present] for name in layers]
-      for source, _ in places[key]:
-        wanted[source] = _with_layer_axis_unsharded(array, self._stored[source])
-    arrays = self._checkpoint.read_arrays(self._item, as_stored)
-    sources = self._checkpoint.read_arrays(self._item, wanted)
-    for key, locations in places.items():
-      parts = [(sources[source], index) for source, (index,) in locations]
-      arrays[key] = stack_layers(parts, targets[key])
-    return arrays
+      for index, name in enumerate(ours):
+        if name in names:
+          source, (stored_index,) = self._locations[name]
+          layers[source][stored_index] = index
+      for source, indices in layers.items():
+        routes[source].append(Route(assembler, indices))
+    self._checkpoint.read_along(self._item, routes)
 
-
-def _with_layer_axis_unsharded(like: jax.ShapeDtypeStruct, shape: Shape) -> jax.ShapeDtypeStruct:
-  """A target like this for another number of layers, with the layer axis left unsharded."""
-  sharding: Any = like.sharding
-  of_layers, *split = axes.split_of(sharding.spec, len(shape))
-  with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-    spec = axes.as_spec(storage.shard_over([(), *split], shape, of_layers, range(1, len(shape))))
-  return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding.update(spec=spec))
+  def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
+    assemblers = {key: Assembler(target) for key, target in targets.items()}
+    self.fill(assemblers, names)
+    return {key: assembler.finish() for key, assembler in assemblers.items()}

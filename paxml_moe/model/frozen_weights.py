@@ -1,13 +1,20 @@
 """FROZEN_DTYPE: how the matrices of a LoRA base, a teacher or a reference are held."""
 
+import collections
 from collections.abc import Collection
 
+import numpy as np
+
 from paxml_moe import block_formats
-from paxml_moe.errors import check_choice
+from paxml_moe.block_formats import BlockFormat
+from paxml_moe.errors import UserError, check_choice
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import WeightSource
+from paxml_moe.model.weight_names import in_any_layer
+from paxml_moe.utils.formatting import first_few, format_bytes
 
 PLAIN = ('bfloat16', 'float32')
+PUBLISHED = 'published'
 
 
 def held_as(
@@ -18,8 +25,38 @@ def held_as(
   Routers, norms and biases stay in float32. Beside quantized matrices, the embedding and the head
   are in bfloat16.
   """
-  check_choice('FROZEN_DTYPE', dtype, (*PLAIN, *block_formats.BY_NAME))
-  if dtype in PLAIN:
+  check_choice('FROZEN_DTYPE', dtype, (*PLAIN, *block_formats.BY_NAME, PUBLISHED))
+  if dtype in PLAIN or not paths:
     return blueprint.with_matrices_in(dtype, paths)
-  formats = dict.fromkeys(paths, block_formats.BY_NAME[dtype])
+  if dtype == PUBLISHED:
+    formats = stored_formats(source, blueprint.without(blueprint.weights.keys() - {*paths}))
+  else:
+    formats = dict.fromkeys(paths, block_formats.BY_NAME[dtype])
   return blueprint.quantized_as(formats).with_matrices_in('bfloat16', paths)
+
+
+def describe(blueprint: Blueprint) -> str:
+  """The size of the weights in each format, with the names of those that are quantized."""
+  sizes, names = collections.Counter[str](), collections.defaultdict(set)
+  for path, spec in blueprint.weights.items():
+    dtype = np.dtype(spec.held.dtype)
+    kind = spec.quantized.name if spec.quantized else dtype.name
+    sizes[kind] += spec.held.size * dtype.itemsize
+    if spec.quantized:
+      names[kind].add(in_any_layer(path).rpartition('*.')[2].removesuffix('.kernel'))
+  return '; '.join(
+    f'{format_bytes(size)} in {kind}' + f' ({first_few(sorted(names[kind]))})' * bool(names[kind])
+    for kind, size in sizes.most_common()
+  )
+
+
+def stored_formats(source: WeightSource | None, blueprint: Blueprint) -> dict[str, BlockFormat]:
+  """The format of each matrix that the source has quantized already, from its own such method."""
+  find = getattr(source, 'stored_formats', None)
+  if not (formats := find(blueprint) if find else {}):
+    raise UserError(
+      'FROZEN_DTYPE=published keeps the FP8, MXFP4, NVFP4 or int4 matrices of a quantized Hugging '
+      f'Face model, and there are none to keep in these weights: {source or "random"}. Choose int8 '
+      'or nf4 to quantize them on loading, or bfloat16 or float32.'
+    )
+  return formats

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from paxml_moe.block_formats import BlockFormat
 from paxml_moe.errors import UserError, check_range
+from paxml_moe.model import frozen_weights, quantizing
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import (
   DrawnWeights,
@@ -44,6 +46,9 @@ class GrownVocabulary:
 
   def __str__(self) -> str:
     return f'{self.source}, with {self.added} added tokens'
+
+  def stored_formats(self, blueprint: Blueprint) -> dict[str, BlockFormat]:
+    return frozen_weights.stored_formats(self.source, blueprint)
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     check_range('ADDED_TOKENS', self.added, at_most=blueprint.vocab_size - 1)
@@ -108,32 +113,43 @@ class UpcycledWeights:
     specs, layouts = dict(kept.weights), dict(shardings)
     for path, (theirs, axis) in copies.items():
       specs[theirs] = self._dense_spec(blueprint.weights[path], axis)
-      layouts[theirs] = _respecified(shardings[path], 1)
+      layouts[theirs] = _respecified(
+        quantizing.plain_sharding(blueprint.weights[path], shardings[path]), 1
+      )
     dense = dataclasses.replace(kept, weights=specs)
     weights = (self.source or DrawnWeights(self.seed)).load(dense, layouts)
 
-    for path, (theirs, axis) in copies.items():
+    for path, (theirs, _) in copies.items():
       streams = random_streams(name.rpartition('.')[0] for name in blueprint.layer_names(path))
-      experts = blueprint.weights[path].shape[0]
-      copy = jax.vmap(functools.partial(self._copied, path.rpartition('.')[2], axis, experts))
-      copy_layers = functools.partial(copy, stream=streams)
+      copy_layers = functools.partial(self._copied_layers, path, blueprint.weights[path], streams)
       weights[path] = ops.compute_onto(copy_layers, shardings[path], weights.pop(theirs))
     initial = random_weights(blueprint, {path: shardings[path] for path in fresh}, self.seed)
     for path, weight in initial.items():
       if path.endswith('router.kernel'):
         weight = ops.compute_onto(self._tied, shardings[path], weight)
       elif '.shared.' in path and '.down.' in path:
+        # Quantized, too, a weight whose bytes are all zero is zero.
         weight = ops.compute_onto(jnp.zeros_like, shardings[path], weight)
       weights[path] = weight
     return weights
 
   def _dense_spec(self, spec: WeightSpec, axis: int | None) -> WeightSpec:
     shape = tuple(size * self.shards ** (dim == axis) for dim, size in enumerate(spec.shape[1:]))
-    spec = dataclasses.replace(spec, shape=shape, axes=spec.axes[1:])
+    spec = dataclasses.replace(spec, shape=shape, axes=spec.axes[1:], quantized=None)
     if spec.matrix is None:
       return spec
     init = scaled_normal(shape[0], self.init_std)
     return dataclasses.replace(spec, matrix=((0,), (1,)), init=init)
+
+  def _copied_layers(
+    self, path: str, spec: WeightSpec, streams: np.ndarray, mlps: jax.Array
+  ) -> jax.Array:
+    name = path.rpartition('.')[2]
+    copy = functools.partial(self._copied, name, _FROM_MLP[name][1], spec.shape[0])
+    if not spec.quantized:
+      return jax.vmap(copy)(mlps, streams)
+    # All the layers' experts may not fit unpacked.
+    return jax.lax.map(lambda layer: quantizing.quantize_layer(copy(*layer), spec), (mlps, streams))
 
   def _copied(
     self, name: str, axis: int | None, experts: int, mlp: jax.Array, stream: jax.Array

@@ -1,23 +1,22 @@
 """Loads a checkpoint or a Hugging Face model by matching per-layer names and shapes."""
 
-import dataclasses
 import fnmatch
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from paxml_moe.errors import UserError
-from paxml_moe.model import quantizing
+from paxml_moe.model import frozen_weights
+from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import random_weights
 from paxml_moe.model.model import Weights
 from paxml_moe.model.weight_names import Folding, Shape
-from paxml_moe.sharding import ops
 from paxml_moe.utils.formatting import first_few
+from paxml_moe.weights import WeightSpec
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +36,8 @@ class NamedArrays(Protocol):
   shapes: dict[str, Shape]
   labels: dict[str, str]
 
-  def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], names: Collection[str]) -> Arrays:
-    """Reads the targets. Layers whose names are not in `names` may hold arbitrary values."""
+  def fill(self, assemblers: Mapping[str, Assembler], names: Collection[str]) -> None:
+    """Puts into each assembler those of its layers whose names are among `names`."""
 
 
 def load(
@@ -46,22 +45,26 @@ def load(
   targets: Mapping[str, jax.ShapeDtypeStruct],
   folding: Folding,
   fresh: Callable[[list[str]], Arrays],
+  specs: Mapping[str, WeightSpec] | None = None,
 ) -> tuple[Arrays, list[str]]:
   """Returns the targets' arrays, and the names that the source lacks or has in another shape.
 
   The values for those names come from `fresh`, which initializes the targets with the given keys.
+  A target whose entry in `specs` is quantized describes the weight's bytes.
   """
-  wanted = folding.shapes_by_name({key: target.shape for key, target in targets.items()})
+  assemblers = {key: Assembler(targets[key], (specs or {}).get(key)) for key in targets}
+  shapes = {key: assembler.shape for key, assembler in assemblers.items()}
+  wanted = folding.shapes_by_name(shapes)
   missing = _lacking(wanted, source.shapes)
   found = wanted.keys() - missing
-  names = {key: folding.names(key, target.shape) for key, target in targets.items()}
-  arrays = source.read({key: targets[key] for key in targets if found & {*names[key]}}, found)
-  incomplete = [key for key in targets if not found >= {*names[key]}]
-  for key, new in (fresh(incomplete) if incomplete else {}).items():
-    if key in arrays:
-      layers = [(arrays[key] if name in found else new, at) for at, name in enumerate(names[key])]
-      new = stack_layers(layers, targets[key])
-    arrays[key] = new
+  names = {key: {*folding.names(key, shape)} for key, shape in shapes.items()}
+  incomplete = [key for key in targets if not found >= names[key]]
+  arrays = fresh(incomplete) if incomplete else {}
+  assemblers = {key: assemblers[key] for key in targets if found & names[key]}
+  for key in arrays.keys() & assemblers.keys():
+    assemblers[key].initial = arrays.pop(key)
+  source.fill(assemblers, found)
+  arrays |= {key: assembler.finish() for key, assembler in assemblers.items()}
   return {key: arrays[key] for key in targets}, missing
 
 
@@ -90,41 +93,17 @@ def load_weights(
     for idle in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
       _log.warning('%r in %s has no effect: no such weight needs it.', idle, knob)
 
-  plain = {path: dataclasses.replace(s, quantized=None) for path, s in blueprint.weights.items()}
-  layouts = {
-    path: quantizing.plain_sharding(s, shardings[path]) for path, s in blueprint.weights.items()
-  }
+  if any(spec.quantized for spec in blueprint.weights.values()):
+    _log.info('Holding %s as: %s.', source.where, frozen_weights.describe(blueprint))
 
   def fresh(paths: list[str]) -> Weights:
-    unquantized = dataclasses.replace(blueprint, weights=plain)
-    return random_weights(unquantized, {path: layouts[path] for path in paths}, seed)
+    return random_weights(blueprint, {path: shardings[path] for path in paths}, seed)
 
-  def read(paths: Sequence[str]) -> Weights:
-    targets = {
-      path: jax.ShapeDtypeStruct(
-        plain[path].stacked_shape, plain[path].dtype, sharding=layouts[path]
-      )
-      for path in paths
-    }
-    return load(source, targets, blueprint.folding, fresh)[0]
-
-  weights = read([path for path, spec in blueprint.weights.items() if not spec.quantized])
-  for path, spec in blueprint.weights.items():
-    if spec.quantized:
-      weights[path] = quantizing.quantize(read([path])[path], spec, shardings[path])
-  return {path: weights[path] for path in blueprint.weights}
-
-
-def stack_layers(layers: Sequence[tuple[jax.Array, int]], like: jax.ShapeDtypeStruct) -> jax.Array:
-  """Stacks `array[index]` for each (array, index) on the devices, with `like`'s sharding."""
-  sources: dict[int, Any] = {id(array): array for array, _ in layers}
-  picks = [(list(sources).index(id(array)), index) for array, index in layers]
-
-  def stack(*arrays: jax.Array) -> jax.Array:
-    arrays = ops.fetch(arrays)
-    return jnp.stack([arrays[source][index] for source, index in picks]).astype(like.dtype)
-
-  return ops.compute_onto(stack, like.sharding, *sources.values())
+  targets = {
+    path: jax.ShapeDtypeStruct(spec.stacked_shape, spec.dtype, sharding=shardings[path])
+    for path, spec in blueprint.as_held().weights.items()
+  }
+  return load(source, targets, blueprint.folding, fresh, blueprint.weights)[0]
 
 
 def _lacking(shapes: Mapping[str, Shape], others: Mapping[str, Shape]) -> list[str]:

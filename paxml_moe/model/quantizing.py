@@ -1,12 +1,11 @@
 """Rounds frozen matrices to the formats that their specs name."""
 
-import functools
 import math
 
 import jax
 from jax.sharding import NamedSharding
 
-from paxml_moe.sharding import axes, ops, storage
+from paxml_moe.sharding import axes, storage
 from paxml_moe.weights import WeightSpec
 
 
@@ -16,13 +15,6 @@ def quantize_layer(values: jax.Array, spec: WeightSpec) -> jax.Array:
   outer = spec.shape[: spec.matrix[0][0]]
   matrices = values.reshape(math.prod(outer), spec.fan_in, -1)
   return spec.quantized.quantize(matrices).reshape(spec.held.shape)
-
-
-def quantize(weight: jax.Array, spec: WeightSpec, target: NamedSharding) -> jax.Array:
-  """A weight's whole array to its bytes, one layer after another."""
-  convert = functools.partial(quantize_layer, spec=spec)
-  by_layer = convert if spec.layers is None else functools.partial(jax.lax.map, convert)
-  return ops.compute_onto(by_layer, target, weight)
 
 
 def plain_sharding(spec: WeightSpec, of_held: NamedSharding) -> NamedSharding:

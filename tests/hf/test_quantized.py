@@ -1,6 +1,7 @@
 """Quantized folders load as their values, multiplied out by plain formulas, do."""
 
 import copy
+import functools
 
 import ml_dtypes
 import numpy as np
@@ -68,19 +69,95 @@ def int4(name, shape):
   return {f'{name}_{part}': array for part, array in parts.items()}, values
 
 
+def scaled_fp8(name, shape, per_channel):
+  """As compressed-tensors stores it for each channel, or ModelOpt for the whole tensor."""
+  codes = RANDOM.normal(size=shape).astype(ml_dtypes.float8_e4m3fn)
+  scales = np.array(RANDOM.uniform(0.1, 1, (*shape[:-1], 1) if per_channel else ()), np.float32)
+  scales = scales.astype(ml_dtypes.bfloat16) if per_channel else scales
+  stored = {name: codes, f'{name}_scale': scales}
+  stored[name.replace('.weight', '.input_scale')] = np.ones(1, np.float32)
+  return stored, codes.astype(np.float32) * scales.astype(np.float32)
+
+
+def nvfp4(name, shape, is_modelopt):
+  codes = RANDOM.integers(0, 16, shape, np.uint8)
+  scales = RANDOM.uniform(1, 448, (shape[0], shape[1] // 16)).astype(ml_dtypes.float8_e4m3fn)
+  packed, whole = codes[:, ::2] + 16 * codes[:, 1::2], np.float32(RANDOM.uniform(1e3, 1e4))
+  if is_modelopt:
+    parts = {'': packed, '_scale': scales, '_scale_2': np.array(1 / whole)}
+  else:
+    parts = {'_packed': packed, '_scale': scales, '_global_scale': np.array([whole])}
+  values = FP4[codes] * (scales.astype(np.float32) * (1 / whole)).repeat(16, 1)
+  return {name + part: array for part, array in parts.items()}, values
+
+
+def compressed(format, ignore=(), **weights):
+  group = {'targets': ['Linear'], 'weights': weights, 'input_activations': {'num_bits': 8}}
+  config = {'format': format, 'config_groups': {'group_0': group}, 'ignore': ['lm_head', *ignore]}
+  return {'quant_method': 'compressed-tensors', **config}
+
+
 _FP8 = {'quant_method': 'fp8', 'weight_block_size': [24, 10]}
+_EXPERTS = ('gate_proj.weight', 'up_proj.weight', 'down_proj.weight')
+_NVFP4 = {'num_bits': 4, 'type': 'float', 'strategy': 'tensor_group', 'group_size': 16}
+# The family, how to quantize a tensor, the quantization_config, and the tensors to quantize.
 KINDS = {
-  'fp8': ('deepseek_v3', fp8, _FP8, ('_proj.weight',)),
-  'fp4': ('deepseek_v4', deepseek_v4, _FP8, ('w1.weight', 'w2.weight', 'wq_b.weight')),
+  'fp8': (
+    'deepseek_v3',
+    fp8,
+    _FP8 | {'modules_to_not_convert': ['kv_a_proj_with_mqa']},
+    ('_proj.weight',),
+  ),
+  'fp4': (
+    'deepseek_v4',
+    deepseek_v4,
+    _FP8,
+    ('w1.weight', 'w2.weight', 'wq_b.weight', 'wo_a.weight'),
+  ),
   'mxfp4': ('gpt_oss', mxfp4, {'quant_method': 'mxfp4'}, ('gate_up_proj', 'down_proj')),
-  'int4': ('kimi_k2', int4, INT4, ('.3.up_proj.weight', '.3.down_proj.weight')),
+  'int4': (
+    'kimi_k2',
+    int4,
+    INT4 | {'ignore': ['re:.*self_attn', r're:.*mlp\.\w+_proj', 're:.*shared']},
+    tuple(f'.{expert}.{name}' for expert in range(16) for name in _EXPERTS),
+  ),
+  'channels': (
+    'granitemoe',
+    functools.partial(scaled_fp8, per_channel=True),
+    compressed('float-quantized', num_bits=8, type='float', strategy='channel'),
+    ('_proj.weight', '_linear.weight'),
+  ),
+  'blocks': (
+    'qwen3_moe',
+    functools.partial(fp8, scale_name='weight_scale'),
+    compressed('float-quantized', num_bits=8, type='float', block_structure=[24, 10]),
+    ('_proj.weight',),
+  ),
+  'nvfp4': (
+    'qwen3_moe',
+    functools.partial(nvfp4, is_modelopt=False),
+    compressed('nvfp4-pack-quantized', ['re:.*self_attn'], **_NVFP4),
+    _EXPERTS,
+  ),
+  'modelopt_fp8': (
+    'qwen3_moe',
+    functools.partial(scaled_fp8, per_channel=False),
+    {'quant_method': 'modelopt', 'quant_algo': 'FP8', 'kv_cache_scheme': {'num_bits': 8}},
+    ('_proj.weight',),
+  ),
+  'modelopt_nvfp4': (
+    'qwen3_moe',
+    functools.partial(nvfp4, is_modelopt=True),
+    {'quant_method': 'modelopt', 'quant_algo': 'NVFP4', 'ignore': ['model.layers.*.self_attn*']},
+    _EXPERTS,
+  ),
 }
 
 
 def folders(kind, folder):
   """A quantized model and its plain twin, wide enough for two blocks of 32."""
   family, quantize, quantization, endings = KINDS[kind]
-  width = 'intermediate_size' if family == 'gpt_oss' else 'moe_intermediate_size'
+  width = 'intermediate_size' if family in ('gpt_oss', 'granitemoe') else 'moe_intermediate_size'
   config = files_of(family)[0] | {'hidden_size': 64, width: 32}
   fresh = imported(write_model(folder / 'config', config) / 'config.json')
   fresh.export(folder / 'fresh')
@@ -128,10 +205,10 @@ def test_parts_that_do_not_fit_are_refused(quantize, quantization, changes, mess
   [
     ('weights', 'num_bits', 8),
     ('weights', 'symmetric', False),
-    ('weights', 'type', 'float'),
+    ('weights', 'strategy', 'block'),
     ('weights', 'actorder', 'group'),
-    ('group', 'input_activations', {'num_bits': 8}),
-    ('whole', 'format', 'nvfp4-pack-quantized'),
+    ('group', 'format', 'int-quantized'),
+    ('whole', 'format', 'marlin-24'),
   ],
 )
 def test_another_compressed_scheme_is_refused_by_name(part, field, value, tmp_path):

@@ -101,6 +101,6 @@ def test_a_checksum_copies_no_array(dtype, monkeypatch):
   monkeypatch.setattr(jax, 'jit', measured)
   own = checkpoint.describe_arrays({'x': array})[0]['x']['checksum']
   rounded = checkpoint.checksums_in({'x': 'bfloat16'}, {'x': array})['x']
-  assert own == checkpoint.host_checksum(np.asarray(array))
-  assert rounded == checkpoint.host_checksum(np.asarray(array).astype(jnp.bfloat16))
+  assert own == array_chunks.host_checksum(np.asarray(array))
+  assert rounded == array_chunks.host_checksum(np.asarray(array).astype(jnp.bfloat16))
   assert max(temporaries) < array.nbytes / 100

@@ -1,0 +1,174 @@
+"""FROZEN_DTYPE=published holds what the plain import reads, and imports stream."""
+
+import json
+import tracemalloc
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+from paxml_moe.errors import UserError
+from paxml_moe.hf import published
+from paxml_moe.model import assembling
+from tests.experiments import harness
+from tests.experiments.harness import files_of, imported, job_of, write_model
+from tests.hf.test_quantized import KINDS, folders
+
+KEPT = {'LORA_RANK': 2, 'FROZEN_DTYPE': 'published'}
+MESH = {'devices': 8, 'ICI_MESH_SHAPE': {'fsdp': 2, 'expert': 2, 'tensor': 2}}
+
+
+def unpacked(run):
+  """The values of the run's quantized weights."""
+
+  def values(held, spec):
+    leading = spec.stacked_shape[: held.ndim - len(spec.matrix[1]) - 1]
+    columns = np.asarray(held).reshape(*leading, spec.quantized.rows(spec.fan_in), -1)
+    unpack = jax.jit(spec.quantized.dequantize, static_argnums=(1, 2))
+    return np.reshape(unpack(columns, spec.fan_in, np.float32), spec.stacked_shape)
+
+  specs = run.program.model.stored.weights.items()
+  return {path: values(run.weights[path], spec) for path, spec in specs if spec.quantized}
+
+
+def formats_of(model, **settings):
+  blueprint = job_of('HuggingFace', HF_MODEL=str(model), **KEPT, **settings).program(1).blueprint
+  return {path: spec.quantized for path, spec in blueprint.weights.items() if spec.quantized}
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+  monkeypatch.setattr(assembling, 'BLOCK_SIZE', 5000)
+
+
+@pytest.mark.parametrize('kind', KINDS)
+def test_the_held_weights_unpack_to_the_imported_values(kind, tmp_path, caplog, small_blocks):
+  quantized, plain = folders(kind, tmp_path)
+  with caplog.at_level('INFO', 'paxml_moe'):
+    held = unpacked(run := imported(quantized, **KEPT))
+  expected, specs = imported(plain).weights, run.program.blueprint.weights
+  harness.assert_same_arrays(held, {path: expected[path] for path in held})
+  assert any('.experts.' in path for path in held)
+  others = [path for path in expected if specs[path].matrix and path not in held]
+  assert all(run.weights[path].dtype == ml_dtypes.bfloat16 for path in others)
+  assert 'held unpacked' not in caplog.text
+  assert all(f'iB in {specs[path].quantized.name} (' in caplog.text for path in held)
+  assert ('run with quantized activations' in caplog.text) == (kind not in ('int4', 'mxfp4'))
+  if kind != 'fp4':  # Its tensors are a selection that no config describes.
+    assert formats_of(quantized / 'config.json') == formats_of(quantized)
+
+
+@pytest.mark.parametrize(
+  ('kind', 'mesh'),
+  [
+    ('mxfp4', {}),
+    ('mxfp4', MESH),
+    *(pytest.param(kind, MESH, marks=pytest.mark.slow) for kind in KINDS if kind != 'mxfp4'),
+  ],
+)
+def test_it_gives_the_log_probabilities_of_the_plain_import(kind, mesh, tmp_path, small_blocks):
+  quantized, _ = folders(kind, tmp_path)
+  run, plain = imported(quantized, **KEPT, **mesh), imported(quantized)
+  held = unpacked(run)
+  harness.assert_same_arrays(held, {path: plain.weights[path] for path in held})
+  # The plain model gets the same rounding of the matrices that are published unquantized.
+  for path, weight in plain.weights.items():
+    if path not in held:
+      plain.weights[path] = weight.astype(run.weights[path].dtype).astype(weight.dtype)
+  np.testing.assert_allclose(run.logprobs(), plain.logprobs(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_teacher_and_a_reference_keep_the_formats(tmp_path):
+  quantized, _ = folders('mxfp4', tmp_path)
+  expected = unpacked(imported(quantized, **KEPT))
+  for name, settings in [
+    ('teacher', {'OBJECTIVE': 'distillation', 'TEACHER': str(quantized)}),
+    ('initial', {'OBJECTIVE': 'dpo'}),
+  ]:
+    held = unpacked(imported(quantized, FROZEN_DTYPE='published', **settings))
+    harness.assert_same_arrays(held, {f'frozen_models.{name}.{p}': x for p, x in expected.items()})
+
+
+def test_gpt_oss_120b_has_its_published_size_from_the_config_alone(tmp_path):
+  config = {'model_type': 'gpt_oss', 'quantization_config': {'quant_method': 'mxfp4'}}
+  folder = write_model(tmp_path / 'm', config)
+  program = job_of('HuggingFace', HF_MODEL=str(folder), HF_WEIGHTS=False, **KEPT).program(1)
+  held = [spec.held.size for spec in program.blueprint.weights.values() if spec.quantized]
+  assert sum(held) == pytest.approx(36 * 128 * 3 * 2880**2 * 4.25 / 8, rel=0.005)
+
+
+@pytest.mark.parametrize(
+  ('kind', 'error'), [('mxfp4', 0.15), ('nvfp4', 0.12), ('int4', 0.12), ('blocks', 0.04)]
+)
+def test_random_weights_are_rounded_to_the_formats(kind, error, tmp_path):
+  quantized, plain = folders(kind, tmp_path)
+  expected = imported(plain, HF_WEIGHTS=False).weights
+  for path, values in unpacked(imported(quantized, HF_WEIGHTS=False, **KEPT)).items():
+    assert 0 < np.linalg.norm(values - expected[path]) < error * np.linalg.norm(expected[path])
+
+
+def test_a_wrong_guess_is_refused_and_a_folder_needs_none(tmp_path, monkeypatch):
+  quantized, _ = folders('nvfp4', tmp_path)
+  config = harness.read_config(quantized)
+  config['quantization_config']['ignore'] = []
+  (quantized / 'config.json').write_text(json.dumps(config))
+  assert not any('mixer' in path for path in unpacked(imported(quantized, **KEPT)))
+  monkeypatch.setattr(published, 'peek_at_tensors', lambda folder: {})  # As on the hub.
+  with pytest.raises(UserError, match=r'self_attn.*to be nvfp4.*not stored so.*hf download'):
+    imported(quantized, **KEPT)
+  names = published.read_tensors(published.ModelFolder(str(quantized)))
+  monkeypatch.setattr(published, 'listed_files', lambda folder: names)  # As with an index.
+  assert not any('mixer' in path for path in unpacked(imported(quantized, **KEPT)))
+
+
+def test_layers_in_several_formats_are_unpacked_unless_unrolled(tmp_path, caplog):
+  quantized, plain = folders('int4', tmp_path)
+  stored, name = harness.read_tensors(quantized), 'model.layers.1.mlp.experts.0.down_proj.weight'
+  stored = {key: stored[key] for key in stored if not key.startswith(name)}
+  stored[name] = harness.read_tensors(plain)[name]
+  mixed = write_model(tmp_path / 'mixed', harness.read_config(quantized), stored)
+  assert not any(path.endswith('down') for path in unpacked(imported(mixed, **KEPT)))
+  assert 'held unpacked' in caplog.text
+  assert any(path.endswith('down') for path in formats_of(mixed, USE_REPEATED_LAYER=False))
+
+
+def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(tmp_path, caplog):
+  quantized, plain = folders('modelopt_fp8', tmp_path)
+  (quantized / 'config.json').write_text((plain / 'config.json').read_text())
+  own = {'quantization': {'quant_algo': 'FP8', 'kv_cache_quant_algo': 'FP8'}}
+  (quantized / 'hf_quant_config.json').write_text(json.dumps(own))
+  harness.assert_same_arrays(imported(quantized).weights, imported(plain).weights)
+  assert 'quantized activations and cached keys and values' in caplog.text
+
+
+@pytest.mark.parametrize('settings', [{}, {'INIT_FROM': 'job'}, {'HF_WEIGHTS': False}])
+def test_a_source_with_nothing_to_keep_is_refused(settings):
+  with pytest.raises(UserError, match='none to keep.*int8 or nf4'):
+    formats_of(harness.FIXTURES / 'qwen3_moe', **settings)
+
+
+def test_added_tokens_keep_the_formats(tmp_path):
+  quantized, _ = folders('mxfp4', tmp_path)
+  grown = {'ADDED_TOKENS': 8, 'VOCAB_SIZE': harness.read_config(quantized)['vocab_size'] + 8}
+  harness.assert_same_arrays(*(unpacked(imported(quantized, **KEPT, **s)) for s in (grown, {})))
+
+
+@pytest.mark.parametrize('dtype', ['float32', 'nf4'])
+def test_the_host_holds_a_block_of_experts_at_a_time(dtype, tmp_path, monkeypatch):
+  """NumPy's arrays can be counted, unlike a CPU device's buffers."""
+  sizes = {'hidden_size': 256, 'intermediate_size': 256, 'num_local_experts': 32}
+  config = files_of('gpt_oss')[0] | sizes | {'num_hidden_layers': 2}
+  config['layer_types'] = config['layer_types'][:2]
+  imported(write_model(tmp_path / 'c', config) / 'config.json').export(tmp_path / 'fresh')
+  stored = harness.read_tensors(tmp_path / 'fresh')
+  for name in [name for name in stored if name.endswith(KINDS['mxfp4'][3])]:
+    stored |= KINDS['mxfp4'][1](name, stored.pop(name).shape)[0]
+  folder = write_model(tmp_path / 'q', config, stored)
+  monkeypatch.setattr(assembling, 'BLOCK_SIZE', 2 * 256 * 256)
+  program = imported(folder, LORA_RANK=2, FROZEN_DTYPE=dtype).program
+  tracemalloc.start()
+  program.initial_weights()
+  peak = tracemalloc.get_traced_memory()[1]
+  tracemalloc.stop()
+  assert peak < 32 * 256 * 256 * 4 / 2  # Half of one layer of one weight.
