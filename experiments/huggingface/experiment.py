@@ -59,7 +59,9 @@ class HuggingFace(LanguageModelExperiment):
   def initial_weights(self) -> fdl.Config[Any] | None:
     published, wanted = self.published, self.HF_WEIGHTS and self.INIT_FROM is None
     if not wanted or published is None or published.folder.config_only:
-      if published and self.INIT_FROM is None and self.FROZEN_DTYPE == 'published':
+      # This look does not count as a use, so the knob is still reported if nothing is frozen.
+      keeps_formats = object.__getattribute__(self, 'FROZEN_DTYPE') == 'published'
+      if published and self.INIT_FROM is None and keeps_formats:
         return fdl.Config(PublishedFormats, self.HF_MODEL, self.HF_IGNORED_FIELDS, self.SEED)
       return super().initial_weights()
     streams = published.config.knobs.get('MHC_EXPANSION_RATE', 1)

@@ -3,15 +3,13 @@
 Whatever is left out here, `Export.write` reads from the published files, a tensor at a time.
 """
 
-import collections
-import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from paxml_moe import block_formats
-from paxml_moe.hf import published, transfer
+from paxml_moe.hf import published, scattering
 from paxml_moe.hf.export import Export
 from paxml_moe.hf.mapping import EMBEDDING, HEAD, TensorLayout
 from paxml_moe.hf.tensor_files import Tensor
@@ -19,13 +17,14 @@ from paxml_moe.jobs import lora_base
 from paxml_moe.jobs.array_chunks import host_checksum
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.jobs.saved_arrays import SavedArrays
+from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program, initial_weights
 from paxml_moe.program.host_memory import check_host_memory
+from paxml_moe.sharding.boxes import Box
 from paxml_moe.weights import WeightSpec
 
 _BASE_SETTINGS = ('HF_MODEL', 'INIT_FROM')
-_quantize = jax.jit(block_formats.BlockFormat.quantize, static_argnums=0)
 
 
 class ExportWeights:
@@ -69,33 +68,20 @@ class ExportWeights:
     if base.is_in_checkpoint or not (stored and _have(stored, needed)):
       check_host_memory(self._program, training=False)
       return base.in_float32() or self._read(checkpoint, base.paths)
-    if base.packed and self._program.task.frozen_dtype not in block_formats.BY_NAME:
-      base.read()  # Only the importer knows how such weights are packed, so it has to check them.
-    else:
-      base.check(self._checksums(needed, stored, base))
+    base.check(self._checksums(needed, stored, base))
     return {}
 
   def _checksums(
     self,
-    placements: Iterable[TensorLayout],
+    placements: Sequence[TensorLayout],
     stored: Mapping[str, Tensor],
     base: lora_base.TrainedBase,
   ) -> dict[str, int]:
     """The checksums that the base's weights would have if they were loaded from these tensors."""
-    sums = collections.Counter[str]()
-
-    def add(placement: TensorLayout) -> None:
-      for piece, views in transfer.pieces(placement, stored[placement.name].fetch()):
-        for part, values in zip(piece.parts, views, strict=True):
-          if part.path in base.packed:
-            spec = self._program.blueprint.weights[part.path]
-            sums[part.path] += host_checksum(_quantized(values.reshape(part.shape), spec))
-          elif part.path in base.dtypes:
-            sums[part.path] += host_checksum(values.astype(base.dtypes[part.path], copy=False))
-
-    for placement in placements:
-      add(placement)
-    return sums
+    specs = self._program.blueprint.held_in(base.dtypes).weights
+    sums = {path: _Checksum(specs[path]) for path in base.paths}
+    scattering.scatter(placements, stored, sums)
+    return {path: summed.total for path, summed in sums.items()}
 
   def _read(self, checkpoint: Checkpoint, paths: Collection[str]) -> Weights:
     saved = SavedArrays(checkpoint, 'weights', self._program.blueprint.as_held())
@@ -130,8 +116,13 @@ def _have(stored: Mapping[str, Tensor], placements: Iterable[TensorLayout]) -> b
   return all(placement.name in stored and fits(placement) for placement in placements)
 
 
-def _quantized(values: np.ndarray, spec: WeightSpec) -> np.ndarray:
-  """The bytes that hold one layer or one expert of a quantized weight."""
-  assert spec.matrix and spec.quantized
-  outputs = math.prod(spec.shape[dim] for dim in spec.matrix[1])
-  return np.asarray(_quantize(spec.quantized, values.reshape(-1, spec.fan_in, outputs)))
+class _Checksum(Assembler):
+  """Adds up the blocks that loading would store, and keeps none. Each host sees the whole."""
+
+  def __init__(self, spec: WeightSpec) -> None:
+    here, held = jax.sharding.SingleDeviceSharding(jax.local_devices()[0]), spec.held
+    super().__init__(jax.ShapeDtypeStruct(held.stacked_shape, held.dtype, sharding=here), spec)
+    self.total = 0
+
+  def _write(self, devices: list[Any], box: Box, block: Any) -> None:
+    self.total += host_checksum(np.asarray(block))

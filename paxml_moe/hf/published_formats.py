@@ -61,13 +61,15 @@ def check(placements: Sequence[TensorLayout], tensors: Mapping[str, Tensor], mod
           f'{spec.quantized}, from the config, but it is {found or "not stored so"}. In a folder, '
           f'the files themselves decide: name the one that `hf download {model}` prints.'
         )
-    if tensor.coding and not placement.parts[0].spec.quantized:
+    # What stays in float32, such as a router or a layer that trains, loses nothing.
+    first = placement.parts[0].spec
+    if tensor.coding and not first.quantized and first.dtype != 'float32':
       unpacked.append(tensor.stored_as)
   if unpacked:
     _log.warning(
-      'These quantized tensors are held unpacked, matrices in bfloat16: %s. Layers that share an '
-      'array must share a format, and USE_REPEATED_LAYER=False gives each its own. Embeddings, '
-      'routers and blocks that run along the outputs are always unpacked.',
+      'These quantized tensors are held unpacked, in bfloat16: %s. Layers that share an array must '
+      'share a format, and USE_REPEATED_LAYER=False gives each its own. Embeddings, upcycled MLPs '
+      'and blocks that run along the outputs are always unpacked.',
       first_few(unpacked, most=4),
     )
 

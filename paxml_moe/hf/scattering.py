@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from paxml_moe.block_formats import Codes
+from paxml_moe.errors import UserError
 from paxml_moe.hf.mapping import TensorLayout
 from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.model import assembling
@@ -49,7 +50,8 @@ def _transfer(
       continue
     start = part.indices if rows is None else (*part.indices, rows.start)
     if assembler.format and assembler.format.is_published:
-      assert tensor.coding
+      if tensor.coding is None:  # Only if the files have changed since their formats were read.
+        raise UserError(f'The tensor {tensor.stored_as} is no longer {assembler.format}.')
       codes = codes or tensor.coding.read(rows, assembler.format.block)
       own = (None if array is None else _columns(placement, array, number) for array in codes)
       assembler.put_codes(start, Codes._make(own))
@@ -69,7 +71,9 @@ def _with_rows(placement: TensorLayout, rows: int) -> TensorLayout:
 
 def _columns(placement: TensorLayout, array: np.ndarray, number: int) -> np.ndarray:
   """One part's share [..., n, *its outputs] of an array [..., all outputs, n]."""
-  stacked, spec, size = placement.sizes[0], placement.parts[number].spec, array.shape[-1]
+  part, size = placement.parts[number], array.shape[-1]
+  spec = part.spec
   assert spec.matrix
+  stacked = spec.shape[len(spec.shape) - len(part.shape) : spec.matrix[0][0]]
   by_head = np.moveaxis(array.reshape(*stacked, placement.heads, -1, size), -1, -3)
   return placement.split(by_head)[number].reshape(*stacked, size, *spec.shape[spec.matrix[1][0] :])

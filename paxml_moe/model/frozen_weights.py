@@ -1,17 +1,20 @@
 """FROZEN_DTYPE: how the matrices of a LoRA base, a teacher or a reference are held."""
 
 import collections
+import logging
 from collections.abc import Collection
 
 import numpy as np
 
 from paxml_moe import block_formats
 from paxml_moe.block_formats import BlockFormat
-from paxml_moe.errors import UserError, check_choice
+from paxml_moe.errors import check_choice
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import WeightSource
 from paxml_moe.model.weight_names import in_any_layer
 from paxml_moe.utils.formatting import first_few, format_bytes
+
+_log = logging.getLogger(__name__)
 
 PLAIN = ('bfloat16', 'float32')
 PUBLISHED = 'published'
@@ -35,7 +38,25 @@ def held_as(
   return blueprint.quantized_as(formats).with_matrices_in('bfloat16', paths)
 
 
-def describe(blueprint: Blueprint) -> str:
+def stored_formats(source: WeightSource | None, blueprint: Blueprint) -> dict[str, BlockFormat]:
+  """The format of each matrix that the source has quantized already, from its own such method."""
+  find = getattr(source, 'stored_formats', None)
+  return find(blueprint) if find else {}
+
+
+def log_formats(dtype: str, blueprint: Blueprint, source: WeightSource | None) -> None:
+  """Says what is quantized in a model that `held_as` has returned."""
+  if any(spec.quantized for spec in blueprint.weights.values()):
+    _log.info('Holding the weights (%s) as: %s.', source or 'random', _describe(blueprint))
+  elif dtype == PUBLISHED:  # No error: one setting serves a base, a teacher and --mini's stand-ins.
+    _log.warning(
+      'FROZEN_DTYPE=published finds no FP8, MXFP4, NVFP4 or int4 matrices to keep in these '
+      'weights: %s. They are held in bfloat16. To quantize them on loading, choose int8 or nf4.',
+      source or 'random',
+    )
+
+
+def _describe(blueprint: Blueprint) -> str:
   """The size of the weights in each format, with the names of those that are quantized."""
   sizes, names = collections.Counter[str](), collections.defaultdict(set)
   for path, spec in blueprint.weights.items():
@@ -48,15 +69,3 @@ def describe(blueprint: Blueprint) -> str:
     f'{format_bytes(size)} in {kind}' + f' ({first_few(sorted(names[kind]))})' * bool(names[kind])
     for kind, size in sizes.most_common()
   )
-
-
-def stored_formats(source: WeightSource | None, blueprint: Blueprint) -> dict[str, BlockFormat]:
-  """The format of each matrix that the source has quantized already, from its own such method."""
-  find = getattr(source, 'stored_formats', None)
-  if not (formats := find(blueprint) if find else {}):
-    raise UserError(
-      'FROZEN_DTYPE=published keeps the FP8, MXFP4, NVFP4 or int4 matrices of a quantized Hugging '
-      f'Face model, and there are none to keep in these weights: {source or "random"}. Choose int8 '
-      'or nf4 to quantize them on loading, or bfloat16 or float32.'
-    )
-  return formats

@@ -95,11 +95,15 @@ class UpcycledWeights:
   def __str__(self) -> str:
     return f'{self.source or "random"}, upcycled'
 
+  def stored_formats(self, blueprint: Blueprint) -> dict[str, BlockFormat]:
+    """The source's, apart from the experts, which are computed from its values."""
+    banks = tuple(_banks(blueprint))
+    new = [path for path in blueprint.weights if path.startswith(banks)]
+    return frozen_weights.stored_formats(self.source, blueprint.without(new))
+
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     check_range('UPCYCLE_REDRAW', self.redrawn, at_least=0, at_most=1)
-    banks = [
-      path.removesuffix('experts.up') for path in blueprint.weights if path.endswith('.experts.up')
-    ]
+    banks = _banks(blueprint)
     copies = {
       path: (bank + theirs, axis)
       for bank in banks
@@ -177,6 +181,12 @@ class UpcycledWeights:
     if router.shape[-1] % self.shards:
       raise UserError(f'UPCYCLE_SHARDS={self.shards} must divide the {router.shape[-1]} experts.')
     return router[..., :: self.shards].repeat(self.shards, -1)
+
+
+def _banks(blueprint: Blueprint) -> list[str]:
+  """The path prefix of each mixture of experts."""
+  paths = (path for path in blueprint.weights if path.endswith('.experts.up'))
+  return [path.removesuffix('experts.up') for path in paths]
 
 
 def _respecified(sharding: NamedSharding, dim: int, *entries: Any) -> NamedSharding:

@@ -9,7 +9,6 @@ import jax
 from jax.sharding import NamedSharding
 
 from paxml_moe.errors import UserError
-from paxml_moe.model import frozen_weights
 from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import random_weights
@@ -92,9 +91,6 @@ def load_weights(
       _log.info('%s, as %s allows: %s.', outcome, knob, first_few(names))
     for idle in (pattern for pattern in patterns if not fnmatch.filter(names, pattern)):
       _log.warning('%r in %s has no effect: no such weight needs it.', idle, knob)
-
-  if any(spec.quantized for spec in blueprint.weights.values()):
-    _log.info('Holding %s as: %s.', source.where, frozen_weights.describe(blueprint))
 
   def fresh(paths: list[str]) -> Weights:
     return random_weights(blueprint, {path: shardings[path] for path in paths}, seed)

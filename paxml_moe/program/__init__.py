@@ -14,6 +14,7 @@ from paxml_moe.base_layer import remat
 from paxml_moe.data.batch import Batch
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import mosaic_gpu, op_spec, verify
+from paxml_moe.model import frozen_weights
 from paxml_moe.model.model import Weights
 from paxml_moe.program import initial_weights
 from paxml_moe.program.sharded_task import ShardedTask
@@ -65,6 +66,15 @@ class Program(ShardedTask):
       _log.warning("  OFFLOAD saves nothing, because a CPU's memory is the host's.")
     if self.task.train.offload_optimizer and not self.offloaded_state_bytes:
       _log.warning('  The optimizer has no state for OFFLOAD to move.')
+    self.log_frozen_formats()
+
+  def log_frozen_formats(self) -> None:
+    task = self.task
+    frozen = [(self.blueprint, task.train.initial_weights)] if self.blueprint.adapters else []
+    for name, other in self.model.frozen.items():
+      frozen.append((other.blueprint, task.frozen_models[name].weights))
+    for blueprint, source in frozen:
+      frozen_weights.log_formats(task.frozen_dtype, blueprint, source)
 
   def verify_kernels(self, specs: Sequence[op_spec.OpSpec] | None = None) -> None:
     """Checks each tuned kernel on these devices, and replaces a wrong one by its XLA fallback.

@@ -157,8 +157,8 @@ KINDS = {
 def folders(kind, folder):
   """A quantized model and its plain twin, wide enough for two blocks of 32."""
   family, quantize, quantization, endings = KINDS[kind]
-  width = 'intermediate_size' if family in ('gpt_oss', 'granitemoe') else 'moe_intermediate_size'
-  config = files_of(family)[0] | {'hidden_size': 64, width: 32}
+  config = files_of(family)[0] | {'hidden_size': 64}
+  config |= {name: 32 for name in ('intermediate_size', 'moe_intermediate_size') if name in config}
   fresh = imported(write_model(folder / 'config', config) / 'config.json')
   fresh.export(folder / 'fresh')
   plain, stored = harness.read_tensors(folder / 'fresh'), {}
@@ -166,8 +166,8 @@ def folders(kind, folder):
     if name.endswith(endings):
       parts, plain[name] = quantize(name, tensor.shape)
       stored |= parts
-    else:
-      stored[name] = tensor
+    else:  # As published, the rest has no more precision than bfloat16.
+      stored[name] = plain[name] = tensor.astype(ml_dtypes.bfloat16).astype(tensor.dtype)
   quantized = write_model(folder / 'q', config | {'quantization_config': quantization}, stored)
   return quantized, write_model(folder / 'plain', config, plain)
 

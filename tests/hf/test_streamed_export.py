@@ -84,7 +84,14 @@ def test_adapters_are_not_merged_onto_a_base_that_has_changed(held, tmp_path, mo
 
 
 @pytest.mark.parametrize(
-  ('held', 'with_base'), [('bfloat16', False), ('bfloat16', True), ('int8', True)]
+  ('held', 'with_base'),
+  [
+    ('bfloat16', False),
+    ('bfloat16', True),
+    ('int8', True),
+    pytest.param('int8', False, marks=pytest.mark.slow),
+    pytest.param('nf4', False, marks=pytest.mark.slow),
+  ],
 )
 def test_a_base_from_a_job_is_merged_unrounded(held, with_base, tmp_path):
   knobs = {'HF_MODEL': str(FIXTURES / 'granitemoe' / 'config.json'), 'TOKENIZER': None}

@@ -1,6 +1,6 @@
 """Checkpoints that are written and read a chunk at a time."""
 
-import tracemalloc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -69,17 +69,14 @@ def test_a_save_holds_no_more_than_its_room_and_waits_only_for_the_rest(
   monkeypatch.setattr(array_chunks, '_CHUNK_BYTES', chunk)
   monkeypatch.setattr(array_chunks.os, 'cpu_count', lambda: 1)
   monkeypatch.setenv('PAXML_MOE_SAVE_GB', str(chunks_of_room * chunk / 1e9))
-  held = []
+  held, copies = [], []
 
   def copied(arrays):
     """As from a GPU. NumPy's copies can be counted, unlike a CPU device's buffers."""
-    tracemalloc.start()
     for number, box, values in to_host(arrays):
-      yield number, box, values.copy()
-      arrays_only = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
-      traces = tracemalloc.take_snapshot().filter_traces(arrays_only).traces
-      held.append(sum(trace.size for trace in traces) // chunk)
-    tracemalloc.stop()
+      copies.append(weakref.ref(values := values.copy()))
+      yield number, box, values
+      held.append(sum(copy() is not None for copy in copies))
 
   monkeypatch.setattr(array_chunks, '_to_host', copied)
   with caplog.at_level('INFO', 'paxml_moe'):

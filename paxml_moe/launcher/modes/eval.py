@@ -11,6 +11,7 @@ from paxml_moe.data.records import ReadOptions
 from paxml_moe.errors import UserError
 from paxml_moe.launcher import benchmarks
 from paxml_moe.launcher.launch import Launch
+from paxml_moe.model.initialization import innermost
 from paxml_moe.training.loop import preflight, reporting
 from paxml_moe.training.loop.rollouts import evaluator_for
 from paxml_moe.utils import activity
@@ -34,7 +35,7 @@ def run(launch: Launch) -> dict[str, Any]:
   if not (launch.starts_afresh or launch.folder.owner.has_job):
     preflight.check_data_is_named(launch.job, data, 'EVAL_DATA')
   evaluate = evaluator_for(launch.program, data.continuing(launch.input.conventions))
-  pretrained = launch.job.task.train.initial_weights is not None
+  pretrained = innermost(launch.job.task.train.initial_weights) is not None
   if (loaded := launch.weights() if pretrained else launch.saved_weights()) is None:
     raise UserError(
       f'There is no checkpoint to evaluate in {launch.folder.path}. Train first, or give the '

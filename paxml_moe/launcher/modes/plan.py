@@ -34,6 +34,9 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     *(job.name, len(valid), topology, len(ranked)),
   )
   smallest = min(valid, key=lambda candidate: candidate.setting.peak_bytes)
+  tightest = job.with_knobs(smallest.knobs)
+  program = tightest.program(target.num_devices)
+  program.log_frozen_formats()
   ranked = ranked or [smallest]
   compiled = _compile_the_best(launch, ranked, top, chip.capacity_bytes)
   rows = [_row(launch, candidate, compiled.get(place)) for place, candidate in enumerate(ranked)]
@@ -47,8 +50,6 @@ def run(launch: Launch) -> list[dict[str, Any]]:
   else:
     best = rows[0] if smallest.setting.fits else None
   if best is None:
-    tightest = job.with_knobs(smallest.knobs)
-    program = tightest.program(target.num_devices)
     print(f'\nThe smallest is {shlex.join(smallest.flags)}')
     print(advice.explain(tightest, program, launch.batch_fields(program)))
     raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
