@@ -27,14 +27,14 @@ _PER_COLUMN = _MATRIX.reduce(0)
 
 
 class Operands(NamedTuple):
-  """What both kernels read, as arrays or as buffers in shared memory. 128 divides T and S."""
+  """What both kernels read, as arrays or in shared memory. Lengths are multiples of 128."""
 
-  query: Ref  # [B, T, N, H] bfloat16, already scaled.
-  key: Ref  # [B, S, K, H]
-  value: Ref  # [B, S, K, V]
-  grad: Ref  # [B, T, N, V]: the gradient of attention's output.
-  normalizer: Ref  # [B, N, T] float32: the log-sum-exp of the logits, times log2(e).
-  delta: Ref  # [B, N, T] float32: the dot product of the output and `grad`.
+  query: Ref  # [batch, queries, heads, key_dim] bfloat16, already scaled.
+  key: Ref  # [batch, keys, kv_heads, key_dim]
+  value: Ref  # [batch, keys, kv_heads, value_dim]
+  grad: Ref  # [batch, queries, heads, value_dim]: the gradient of attention's output.
+  normalizer: Ref  # [batch, heads, queries] float32: the log-sum-exp of the logits, times log2(e).
+  delta: Ref  # [batch, heads, queries] float32: the dot product of the output and `grad`.
 
 
 class _Barriers(NamedTuple):
