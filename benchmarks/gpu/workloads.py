@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.peers.inputs import write_inputs
 
+CONFIG_FOLDER = pathlib.Path(__file__).parent / 'configs'
 # Every side builds Granite's sizes as a Mixtral.
 CONFIGS = {'granite': 'granite-shaped.json', 'qwen3': 'qwen3-30b-4-layers.json'}
 SIDES = ('ours', 'transformers', 'compiled')  # The last is transformers with torch.compile.
@@ -46,7 +47,7 @@ WORKLOADS = [Workload(model, variant) for variant in ('', 'packed', 'lora') for 
 
 
 def config_of(name: str, toy: bool) -> dict[str, Any]:
-  return read_config(pathlib.Path(__file__).parent / 'configs' / CONFIGS[name], toy)
+  return read_config(CONFIG_FOLDER / CONFIGS[name], toy)
 
 
 def read_config(file: pathlib.Path, toy: bool) -> dict[str, Any]:

@@ -110,7 +110,8 @@ class LayerCore(nn.Module):
         raise KeyError(f'No value for the weight {"/".join((*self.path, name))}.')
       self.put_variable(PARAMS, name, init(self.make_rng(PARAMS), declared.shape, declared.dtype))
     self.record(name, declared)
-    value, in_stack = self.get_variable(PARAMS, name), self.get_variable(IN_STACK, name)
+    value: Any = self.get_variable(PARAMS, name)
+    in_stack: Any = self.get_variable(IN_STACK, name)
     if quantized.is_quantized(value):
       declared = dataclasses.replace(declared, quantized=value.format)
       value, in_stack = value.held, in_stack and in_stack.held

@@ -53,7 +53,7 @@ def only_after(x: Any, variables: Any) -> tuple[Any, Any]:
   nodes, structure = jax.tree.flatten(variables, is_leaf=is_quantized)
   if tied := {at: node for at, node in enumerate(nodes) if is_quantized(node)}:
     x, tied = jax.lax.optimization_barrier((x, tied))
-    variables = structure.unflatten(tied.get(at, node) for at, node in enumerate(nodes))
+    variables = jax.tree.unflatten(structure, [tied.get(at, node) for at, node in enumerate(nodes)])
   return x, variables
 
 

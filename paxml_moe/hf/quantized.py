@@ -127,7 +127,7 @@ class _Parts:
     """Faults are raised only on reading, since a tensor that is never loaded does no harm."""
     shape = self.shape
     shape = (*shape[:-2], *shape[:-3:-1]) if self.is_transposed else shape
-    coding = self.format and Coding(self.format, self.is_transposed, self._read)
+    coding = Coding(self.format, self.is_transposed, self._read) if self.format else None
     by_rows: Callable[..., np.ndarray] | None = self._values if len(shape) > 2 else None
     return Tensor(shape, np.dtype('float32'), self._values, self.name, None, by_rows, coding)
 
@@ -159,7 +159,7 @@ class _Parts:
     scales = scales.astype(format.scales, copy=False)
     if block != format.block:
       scales = scales[..., np.arange(0, shape[-1], block) // (format.block or shape[-1])]
-    factors = None
+    factors: Any = None
     if self.factor:
       factors = self._spread(self.factor, rows, leading, (0, 0)).astype(np.float32)
       factors = 1 / factors if self.is_divisor else factors

@@ -95,7 +95,7 @@ class Assembler:
     rows = self.undivided[:1]
     given = self._with_all_rows(tuple(map(range, start, map(operator.add, start, arrays[0].shape))))
 
-    def index_of(box: Box) -> list[slice]:
+    def index_of(box: Box) -> list[Any]:
       """The arrays and the target differ in their number of rows, and no block divides those."""
       return [slice(None) if axis in rows else cut for axis, cut in enumerate(boxes.slices(box))]
 
@@ -104,7 +104,7 @@ class Assembler:
         parts = [array[*index_of(boxes.relative(shared, given)), ...] for array in arrays]
         shape = parts[0].shape
         for index in map(index_of, boxes.tiles(boxes.whole(shape), block_shape(shape, rows))):
-          box = tuple(map(operator.getitem, shared, index))
+          box = tuple(axis[cut] for axis, cut in zip(shared, index, strict=True))
           yield devices, box, [part[*index, ...] for part in parts]
 
   def _write(self, devices: list[Any], box: Box, block: Any) -> None:

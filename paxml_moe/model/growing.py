@@ -151,7 +151,7 @@ class UpcycledWeights:
     name = path.rpartition('.')[2]
     copy = functools.partial(self._copied, name, _FROM_MLP[name][1], spec.shape[0])
     if not spec.quantized:
-      return jax.vmap(copy)(mlps, streams)
+      return jax.vmap(copy)(mlps, jnp.asarray(streams))
     # All the layers' experts may not fit unpacked.
     return jax.lax.map(lambda layer: quantizing.quantize_layer(copy(*layer), spec), (mlps, streams))
 

@@ -79,7 +79,7 @@ class SortedDispatch(Dispatch):
     # Decoding drops no token, so that no sample depends on the rest of its batch.
     peers, drops = overflow.token_peers(), self.drop_overflow and not options.decoding
 
-    def on_device(x: jax.Array, routing: Routing, experts: ExpertBank, stacks: Any) -> Any:
+    def on_device(x: jax.Array, routing: Routing, experts: Any, stacks: Any) -> Any:
       experts = map_weights(Stored.found_in, experts, stacks)
       if picks:
         routing, experts = every_expert.picked(routing, experts)

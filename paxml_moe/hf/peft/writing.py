@@ -60,7 +60,8 @@ class AdapterFiles:
     pairs = {name: factors.joined(self._tensors[name], blueprint, ours) for name in self._adapted}
     pairs |= {name: self._filler(name, pairs) for name, pair in pairs.items() if not pair.rank}
     # SGLang reads no `rank_pattern`, so all factors are padded with zeros to one rank.
-    rank, tensors = max(pair.rank for pair in pairs.values()), {}
+    rank = max(pair.rank for pair in pairs.values())
+    tensors: dict[str, np.ndarray] = {}
     for name in self._adapted:
       pair, module = pairs.pop(name).padded(rank), self._outer(module_of(name))
       if pair.a.ndim == 3:
