@@ -26,6 +26,9 @@ ATTENTIONS = (DotProductAttention, SparseAttention)
 # padding of the last block is tested too.
 TILE = 6
 _STEPS = 2  # Two steps, so that the second loss tests the first optimizer update.
+# GSPO clips whole sequences, so rounding that carries one across a bound changes the gradient by as
+# much as a third. Runs that force routes, as all in low precision do, therefore clip nothing.
+_UNCLIPPED = {'CLIP_LOW': 1, 'CLIP_HIGH': 1000}
 
 
 class RunOutcome(NamedTuple):
@@ -116,6 +119,9 @@ def _train_reference(subject: Subject, names: Collection[str]) -> tuple[Subject,
   """The subject with these features' `other_result`, and its run on one device in default tiles."""
   for name in in_order(names):
     subject = subject.with_knobs(FEATURES[name].other_result)
+  forces_routes = any(FEATURES[name].forces_routes for name in names)
+  if forces_routes and 'gspo' in names:
+    subject = subject.with_knobs(_UNCLIPPED)
   plain, random = subject.plain, np.random.default_rng(0)
   # Zero-initialized weights, such as LoRA's B, get random values. Otherwise the weights that feed
   # them would have no gradient to compare.
@@ -124,7 +130,7 @@ def _train_reference(subject: Subject, names: Collection[str]) -> tuple[Subject,
     for path, weight in subject.first_weights.items()
   }
   batches = plain.batches[:_STEPS]
-  if any(FEATURES[name].forces_routes for name in names):
+  if forces_routes:
     batches = [with_random_routes(batch, plain.program.limits, random) for batch in batches]
   compare.connected(trial := Trial(plain, weights, batches))
   return subject, trial
