@@ -189,6 +189,18 @@ def test_a_models_gradients_are_those_of_the_xla_fallback(
     assert relative_error(*sides) < 0.03, path
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  'targets', [['gate_proj'], ['up_proj', 'down_proj'], ['down_proj']], ids=str
+)
+def test_adapters_on_some_projections_have_the_fallbacks_gradients(target, quick_gather, targets):
+  settings = {'LORA_RANK': 4, 'LORA_TARGETS': targets}
+  gradients = gradients_by_kernels(target, 'Qwen3Moe30B', {}, settings)
+  assert len(gradients) == 2 * len(targets)
+  for path, sides in gradients.items():
+    assert relative_error(*sides) < 0.03, path
+
+
 # JAX keeps a kernel's trace by its shapes, so they differ, or the spy would see only the first.
 @pytest.mark.parametrize(('policy', 'hidden'), [('save_nothing', 64), slow('save_everything', 128)])
 def test_frozen_experts_are_read_from_their_own_layer_of_the_stack(
