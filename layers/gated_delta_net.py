@@ -1,5 +1,6 @@
 """Gated DeltaNet: linear attention, whose state is one matrix per head at any sequence length."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -29,7 +30,7 @@ class GatedDeltaNet(Layer):
     value_dims: The width of a value head.
     conv_width: The width of the short causal convolution on queries, keys and values.
     chunk_size: The tokens in each chunk of the chunked delta rule. It affects only rounding.
-    activation: The activation after the convolution. The output gate always uses SiLU.
+    activation: The activation after the convolution.
     output_norm_tpl: The norm on each head's output, before the gate.
   """
 
@@ -42,6 +43,8 @@ class GatedDeltaNet(Layer):
   activation: str = 'silu'
   output_norm_tpl: Template | None = template(RmsNorm)
   linear_tpl: Template = template(Linear)
+  _: dataclasses.KW_ONLY
+  gate_activation: str = 'silu'
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
@@ -70,7 +73,7 @@ class GatedDeltaNet(Layer):
     self.count_flops(3 * 2 * value.size * self.key_dims)
 
     gate = self.child('gate', self.linear_tpl)(x, value_shape, ('heads', None))
-    gated = self.apply_child('output_norm', self.output_norm_tpl, reads, ctx) * jax.nn.silu(gate)
+    gated = self.apply_child('output_norm', self.output_norm_tpl, reads, ctx) * ACTIVATIONS[self.gate_activation](gate)
     return self.child('output', self.linear_tpl)(gated, x.shape[-1:], ('embed',), ('heads', None))
 
   @nn.nowrap

@@ -39,6 +39,7 @@ ADDED_FIELDS = {
   'Embedding': ('lora_tpl',),
   'ExpertLora': ('only', 'dropout'),
   'Experts': ('use_bias', 'up_offset'),
+  'GatedDeltaNet': ('gate_activation',),
   'GroupedQueryAttention': ('output_linear_tpl', 'projection_limit'),
   'Head': ('lora_tpl',),
   'Learner': ('spike_guard', 'qk_clip'),
