@@ -10,7 +10,7 @@ from paxml_moe.experiments.families.qwen3 import Qwen3
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, PartialRope
 from paxml_moe.layers.combinators import Parallel
-from paxml_moe.layers.gated_delta_net import GatedDeltaNet
+from paxml_moe.layers.recurrent.gated_delta_net import GatedDeltaNet
 
 
 class DeltaNetHybrid(PartialRope, Qwen3):

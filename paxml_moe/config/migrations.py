@@ -14,7 +14,12 @@ from paxml_moe.templates import is_built_in
 
 # Maps 'old.module:OldName' to 'new.module:NewName', for moved classes and functions that a saved
 # config can name. If a class is renamed twice, both of its old names map to the newest.
-RENAMED = {'paxml_moe.hf.peft:PeftAdapters': 'paxml_moe.hf.peft.reading:PeftAdapters'}
+RENAMED = {
+  'paxml_moe.hf.peft:PeftAdapters': 'paxml_moe.hf.peft.reading:PeftAdapters',
+  'paxml_moe.layers.gated_delta_net:GatedDeltaNet': (
+    'paxml_moe.layers.recurrent.gated_delta_net:GatedDeltaNet'
+  ),
+}
 
 # The fields that each config class gained after its first release. They are keyword-only, so they
 # move no positional argument of a subclass. While such a field has its default value, it is left

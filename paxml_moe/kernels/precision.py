@@ -45,6 +45,13 @@ def einsum(subscripts: str, left: Array, right: Array) -> Array:
   return product(functools.partial(jnp.einsum, subscripts), left, right)
 
 
+def matmul_in(dtype: Any, left: Array, right: Array) -> Array:
+  """left @ right in float32, of operands that are rounded to `dtype` and no further."""
+  exact = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+  multiply = functools.partial(jnp.matmul, precision=exact)
+  return product(multiply, left.astype(dtype), right.astype(dtype))
+
+
 def precise_matmul(left: Array, right: Array, dtype: Any, precision: jax.lax.Precision) -> Array:
   """left @ right of float32 arrays for which bfloat16 is too coarse, in a model of `dtype`."""
   if is_bfloat16_on_gpu(dtype):

@@ -10,7 +10,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hf.export import Export
 from paxml_moe.layers import normalization
 from paxml_moe.layers.block import Block
-from paxml_moe.layers.gated_delta_net import GatedDeltaNet
+from paxml_moe.layers.recurrent.gated_delta_net import GatedDeltaNet
 from tests import tiny
 from tests.experiments.harness import job_of
 

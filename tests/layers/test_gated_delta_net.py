@@ -11,7 +11,7 @@ import pytest
 
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend
-from paxml_moe.layers.gated_delta_net import GatedDeltaNet
+from paxml_moe.layers.recurrent.gated_delta_net import GatedDeltaNet
 from paxml_moe.sharding.axes import keep_unsharded
 from tests.layers import harness
 
