@@ -17,6 +17,7 @@ from paxml_moe.kernels.expert_mlp.case import ExpertsProblem
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
 from paxml_moe.kernels.expert_mlp.params import ExpertParams
 from paxml_moe.kernels.op_spec import Case, OpSpec
+from paxml_moe.kernels.recurrence.choice import RecurrenceSpec
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.experts import ExpertBank, Routing
 from paxml_moe.sharding.axes import MESH_AXES, TABLE
@@ -27,12 +28,16 @@ _BATCH = 8
 def kernels() -> Iterator[tuple[str, Case]]:
   target = backend.current()
   dtype, width, hidden = _expert_sizes()
+  key_dims = 16 if target.name == 'cpu' else 128
   specs: dict[str, OpSpec] = {
     'attention': AttentionSpec(dtype, 2, 128, 128, window=None, block_size=None),
     'attention with a window and sinks': AttentionSpec(
       dtype, 2, 64, 64, window=300, block_size=None, has_sinks=True, is_windowed=True
     ),
     'experts': ExpertsSpec(dtype, width, hidden),
+    'the delta rule': RecurrenceSpec(dtype, 1, 2, key_dims, key_dims, True, False, 64),
+    'the delta rule by channel': RecurrenceSpec(dtype, 1, 1, key_dims, key_dims, True, True, 64),
+    'Mamba-2': RecurrenceSpec(dtype, 1, 2, key_dims, key_dims // 2, False, False, 64),
   }
   for name, spec in specs.items():
     yield f'{name}, by {spec.implementation(target).name}', spec.case(target)

@@ -1,0 +1,121 @@
+"""The recurrence's kernels for Hopper GPUs, against the token-by-token recurrence in float32."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from paxml_moe.kernels import verify
+from paxml_moe.kernels.recurrence import choice
+from paxml_moe.kernels.recurrence.problem import RecurrenceProblem
+from paxml_moe.kernels.recurrence.tokens import FORGET
+from tests.l2_error import relative_error
+
+pytestmark = pytest.mark.kernels
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+SMALL = {'length': 150, 'key_heads': 1, 'starts': ((0.1, 0.5),)}
+KINDS = {
+  'gated_delta_net': RecurrenceProblem('bfloat16', 2, 64, 64, True, False, **SMALL),
+  'kimi': RecurrenceProblem('bfloat16', 1, 64, 64, True, True, **SMALL),
+  'mamba': RecurrenceProblem('bfloat16', 2, 64, 64, False, False, **SMALL),
+}
+
+
+@pytest.fixture(autouse=True)
+def needs_a_recent_interpreter(hopper):
+  if hopper.interpret and jax.__version_info__ < (0, 12):
+    pytest.skip("not run: Mosaic GPU's interpreter needs jax 0.12 for these kernels")
+
+
+def both_sides(target, problem, edit=lambda *inputs: inputs):
+  from paxml_moe.kernels.recurrence import gpu
+
+  case = problem.case(functools.partial(gpu.scan, delta_rule=problem.delta_rule))
+  inputs = edit(*case.make_inputs(np.random.default_rng(0)))
+  with jax.default_matmul_precision('highest'):
+    expected = jax.jit(case.formula)(*jax.tree.map(np.float32, inputs))
+  return verify.jit(case, target)(*inputs), expected
+
+
+def assert_matches(target, problem, *edit, tolerance=0.01):
+  """Rounding to bfloat16 once gives 0.002."""
+  errors = jax.tree.map(relative_error, *both_sides(target, problem, *edit))
+  print(errors)
+  assert np.max(jax.tree.leaves(errors)) < tolerance, errors
+
+
+@pytest.mark.parametrize('kind', KINDS)
+def test_packed_documents_with_no_race(watched, kind):
+  assert_matches(watched, KINDS[kind])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  ('kind', 'sizes'),
+  [
+    ('gated_delta_net', {'key_dims': 128, 'value_dims': 128, 'key_heads': 2}),
+    ('gated_delta_net', {'key_dims': 24, 'value_dims': 200, 'starts': ((0.3,), ())}),
+    ('kimi', {'key_dims': 128, 'value_dims': 128}),
+    ('kimi', {'key_dims': 80, 'heads_per_key': 2}),
+    ('mamba', {'key_dims': 128, 'heads_per_key': 3}),
+  ],
+  ids=str,
+)
+def test_other_widths_and_heads(hopper, kind, sizes):
+  assert_matches(hopper, dataclasses.replace(KINDS[kind], length=100, **sizes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', KINDS)
+def test_a_memory_that_lasts_through_many_chunks(hopper, kind):
+  def barely_forgetting(tokens, *others):
+    slow_decay = np.full_like(tokens.log_decay, -3e-4)
+    return tokens._replace(log_decay=slow_decay, beta=tokens.beta / 20), *others
+
+  problem = dataclasses.replace(KINDS[kind], length=1024, heads_per_key=1, starts=((),))
+  assert_matches(hopper, problem, barely_forgetting)
+
+
+@pytest.mark.slow
+def test_one_repeated_key_at_full_strength(hopper):
+  """The triangular system is then at its worst. Gradients are small differences, so are left out."""
+
+  def repeated(tokens, *others):
+    key = np.broadcast_to(tokens.key[:, :1], tokens.key.shape)
+    gates = np.full_like(tokens.beta, 0.97), np.zeros_like(tokens.log_decay)
+    return type(tokens)(key, key, tokens.value, *gates), *others
+
+  problem = dataclasses.replace(KINDS['gated_delta_net'], heads_per_key=1)
+  (found, *_), (expected, *_) = both_sides(hopper, problem, repeated)
+  assert max(map(relative_error, found, expected)) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', KINDS)
+def test_a_documents_results_and_gradients_ignore_the_others_exactly(hopper, kind):
+  problem = dataclasses.replace(KINDS[kind], heads_per_key=1)
+
+  def with_others_edited(tokens, state, grads):
+    (first, second), token = np.flatnonzero(tokens.log_decay[0, :, 0, 0] == FORGET), np.arange(150)
+    scale = np.where((first <= token) & (token < second), 1, -2)[:, None, None]
+    value, d_reads = ((scale * x).astype(x.dtype) for x in (tokens.value, grads[0]))
+    return tokens._replace(value=value), 3 * state, (d_reads, 3 * grads[1])
+
+  def of_second_document(*edit):
+    (reads, _), grads, _ = both_sides(hopper, problem, *edit)[0]
+    of_gates = grads.beta.mT, grads.log_decay.reshape(1, 150, -1)
+    return [np.asarray(x[:, 15:75], np.float32) for x in (reads, *grads[:3], *of_gates)]
+
+  np.testing.assert_equal(of_second_document(with_others_edited), of_second_document())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', KINDS)
+def test_the_start_up_check_passes_them(hopper, monkeypatch, kind):
+  monkeypatch.setattr(choice, '_TRIAL_LENGTH', 70)
+  options = KINDS[kind].delta_rule, KINDS[kind].decays_by_channel
+  spec = choice.RecurrenceSpec('bfloat16', 1, 1, 64, 64, *options, 64)
+  assert spec.implementation(hopper).is_tuned
+  assert verify.check(kind, spec.case(hopper), hopper).fault is None
