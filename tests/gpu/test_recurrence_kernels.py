@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.kernels import verify
-from paxml_moe.kernels.recurrence import choice
+from paxml_moe.kernels.recurrence import choice, chunked
 from paxml_moe.kernels.recurrence.problem import RecurrenceProblem
 from paxml_moe.kernels.recurrence.tokens import FORGET
 from tests.l2_error import relative_error
@@ -29,21 +29,23 @@ def needs_a_recent_interpreter(hopper):
     pytest.skip("not run: Mosaic GPU's interpreter needs jax 0.12 for these kernels")
 
 
-def both_sides(target, problem, edit=lambda *inputs: inputs):
+def results(target, problem, edit=lambda *inputs: inputs):
+  """Those of the kernels, of XLA in bfloat16, and of the recurrence in float32."""
   from paxml_moe.kernels.recurrence import gpu
 
-  case = problem.case(functools.partial(gpu.scan, delta_rule=problem.delta_rule))
-  inputs = edit(*case.make_inputs(np.random.default_rng(0)))
+  scans = gpu.scan, functools.partial(chunked.scan, chunk_size=64)
+  cases = [problem.case(functools.partial(scan, delta_rule=problem.delta_rule)) for scan in scans]
+  inputs = edit(*cases[0].make_inputs(np.random.default_rng(0)))
   with jax.default_matmul_precision('highest'):
-    expected = jax.jit(case.formula)(*jax.tree.map(np.float32, inputs))
-  return verify.jit(case, target)(*inputs), expected
+    expected = jax.jit(cases[0].formula)(*jax.tree.map(np.float32, inputs))
+  return *(verify.jit(case, target)(*inputs) for case in cases), expected
 
 
-def assert_matches(target, problem, *edit, tolerance=0.01):
-  """Rounding to bfloat16 once gives 0.002."""
-  errors = jax.tree.map(relative_error, *both_sides(target, problem, *edit))
-  print(errors)
-  assert np.max(jax.tree.leaves(errors)) < tolerance, errors
+def assert_matches(target, problem, *edit):
+  """The inputs decide how far bfloat16's rounding is amplified, so XLA's error sets the scale."""
+  *sides, expected = results(target, problem, *edit)
+  ours, of_xla = (np.array(jax.tree.leaves(jax.tree.map(relative_error, x, expected))) for x in sides)
+  np.testing.assert_array_less(ours, np.minimum(2 * of_xla, 0.02))
 
 
 @pytest.mark.parametrize('kind', KINDS)
@@ -88,7 +90,7 @@ def test_one_repeated_key_at_full_strength(hopper):
     return type(tokens)(key, key, tokens.value, *gates), *others
 
   problem = dataclasses.replace(KINDS['gated_delta_net'], heads_per_key=1)
-  (found, *_), (expected, *_) = both_sides(hopper, problem, repeated)
+  (found, *_), _, (expected, *_) = results(hopper, problem, repeated)
   assert max(map(relative_error, found, expected)) < 0.02
 
 
@@ -104,7 +106,7 @@ def test_a_documents_results_and_gradients_ignore_the_others_exactly(hopper, kin
     return tokens._replace(value=value), 3 * state, (d_reads, 3 * grads[1])
 
   def of_second_document(*edit):
-    (reads, _), grads, _ = both_sides(hopper, problem, *edit)[0]
+    (reads, _), grads, _ = results(hopper, problem, *edit)[0]
     of_gates = grads.beta.mT, grads.log_decay.reshape(1, 150, -1)
     return [np.asarray(x[:, 15:75], np.float32) for x in (reads, *grads[:3], *of_gates)]
 
