@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from paxml_moe.block_formats import BlockFormat
+from paxml_moe.kernels.block_formats import BlockFormat
 from paxml_moe.sharding import Axes
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]

@@ -8,7 +8,7 @@ import jax
 from flax import struct
 
 from paxml_moe import sharding
-from paxml_moe.block_formats import BlockFormat
+from paxml_moe.kernels.block_formats import BlockFormat
 from paxml_moe.sharding import Stored
 from paxml_moe.sharding.axes import as_spec, split_by
 from paxml_moe.sharding.storage import InStack

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 from jax.sharding import NamedSharding
 
-from paxml_moe.block_formats import BlockFormat
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats, mapping, published_formats, scattering
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG, ModelFolder
@@ -19,6 +18,7 @@ from paxml_moe.hf.prediction_layout import depth_of
 from paxml_moe.hf.quantized import Quantization
 from paxml_moe.hf.settings import Settings
 from paxml_moe.hf.tensor_files import Tensor, listed_files, peek_at_tensors, read_tensors
+from paxml_moe.kernels.block_formats import BlockFormat
 from paxml_moe.model import loading
 from paxml_moe.model.assembling import Assembler
 from paxml_moe.model.blueprint import Blueprint

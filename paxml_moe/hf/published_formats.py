@@ -4,11 +4,11 @@ import collections
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from paxml_moe.block_formats import BlockFormat
 from paxml_moe.errors import UserError
 from paxml_moe.hf.mapping import TensorLayout
 from paxml_moe.hf.quantization_config import QuantizationConfig
 from paxml_moe.hf.tensor_files import Tensor
+from paxml_moe.kernels.block_formats import BlockFormat
 from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger('paxml_moe.hf')
@@ -67,9 +67,9 @@ def check(placements: Sequence[TensorLayout], tensors: Mapping[str, Tensor], mod
       unpacked.append(tensor.stored_as)
   if unpacked:
     _log.warning(
-      'These quantized tensors are held unpacked, in bfloat16: %s. Layers that share an array must '
-      'share a format, and USE_REPEATED_LAYER=False gives each its own. Embeddings, upcycled MLPs '
-      'and blocks that run along the outputs are always unpacked.',
+      'These quantized tensors are held unpacked, in bfloat16: %s. A matrix stays packed only if it '
+      'has one format in all layers of its kind. Embeddings, upcycled MLPs and blocks that run '
+      'along the outputs are always unpacked.',
       first_few(unpacked, most=4),
     )
 

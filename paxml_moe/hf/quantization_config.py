@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from paxml_moe.block_formats import FP8, INT4, MXFP4, NVFP4, BlockFormat
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf.settings import Settings
+from paxml_moe.kernels.block_formats import FP8, INT4, MXFP4, NVFP4, BlockFormat
 
 _COMPRESSED_FORMATS = (
   *('pack-quantized', 'float-quantized', 'naive-quantized'),

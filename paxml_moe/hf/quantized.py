@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from paxml_moe.block_formats import FP8, MXFP4, NIBBLES, NVFP4, BlockFormat, Codes
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf.quantization_config import QuantizationConfig
 from paxml_moe.hf.tensor_files import Coding, Tensor
+from paxml_moe.kernels.block_formats import FP8, MXFP4, NIBBLES, NVFP4, BlockFormat, Codes
 from paxml_moe.model.weight_names import Shape
 
 _DEFAULT_FP8_BLOCK = (128, 128)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from paxml_moe.block_formats import Codes
 from paxml_moe.errors import UserError
 from paxml_moe.hf.mapping import TensorLayout
 from paxml_moe.hf.tensor_files import Tensor
+from paxml_moe.kernels.block_formats import Codes
 from paxml_moe.model import assembling
 from paxml_moe.model.assembling import Assembler
 

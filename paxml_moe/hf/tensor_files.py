@@ -15,11 +15,11 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from paxml_moe.block_formats import BlockFormat, Codes
 from paxml_moe.data.files import read_exactly
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
 from paxml_moe.hf.folder import ModelFolder
+from paxml_moe.kernels.block_formats import BlockFormat, Codes
 from paxml_moe.storage import Path
 
 _SINGLE_FILE = 'model.safetensors'

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from paxml_moe.block_formats import BlockFormat, Codes
+from paxml_moe.kernels.block_formats import BlockFormat, Codes
 from paxml_moe.model.weight_names import Shape
 from paxml_moe.sharding import boxes, ops
 from paxml_moe.sharding.boxes import Box

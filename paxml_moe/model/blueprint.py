@@ -18,11 +18,11 @@ from flax import traverse_util
 from paxml_moe.base_layer import remat
 from paxml_moe.base_layer import variables as records
 from paxml_moe.base_layer.variables import Mark
-from paxml_moe.block_formats import BlockFormat
 from paxml_moe.context import Context
 from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend, op_spec
+from paxml_moe.kernels.block_formats import BlockFormat
 from paxml_moe.model.weight_names import Folding, Location, Shape
 from paxml_moe.pipeline import placement
 from paxml_moe.pipeline.placement import Placement

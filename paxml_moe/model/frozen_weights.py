@@ -6,9 +6,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from paxml_moe import block_formats
-from paxml_moe.block_formats import BlockFormat
 from paxml_moe.errors import check_choice
+from paxml_moe.kernels import block_formats
+from paxml_moe.kernels.block_formats import BlockFormat
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import WeightSource
 from paxml_moe.model.weight_names import in_any_layer

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paxml_moe.block_formats import BlockFormat
 from paxml_moe.errors import UserError, check_range
+from paxml_moe.kernels.block_formats import BlockFormat
 from paxml_moe.model import frozen_weights, quantizing
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import (

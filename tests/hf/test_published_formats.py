@@ -13,11 +13,11 @@ from paxml_moe.hf import published
 from paxml_moe.model import assembling
 from tests.experiments import harness
 from tests.experiments.harness import files_of, imported, job_of, write_model
-from tests.hf.test_quantized import KINDS, folders
-from tests.hf.test_streamed_export import export, save
+from tests.hf.exporting import export, save
+from tests.hf.quantized_models import KINDS, folders
 from tests.jobs import harness as jobs
 from tests.jobs.harness import launch
-from tests.model.test_quantized_base import in_nf4
+from tests.model.nf4 import in_nf4
 
 KEPT = {'LORA_RANK': 2, 'FROZEN_DTYPE': 'published'}
 MESH = {'devices': 8, 'ICI_MESH_SHAPE': {'fsdp': 2, 'expert': 2, 'tensor': 2}}
@@ -126,7 +126,7 @@ def test_a_wrong_guess_is_refused_and_a_folder_needs_none(tmp_path, monkeypatch)
   assert not any('mixer' in path for path in unpacked(imported(quantized, **KEPT)))
 
 
-def test_layers_in_several_formats_are_unpacked_unless_unrolled(tmp_path, caplog):
+def test_layers_in_several_formats_are_unpacked_with_a_warning(tmp_path, caplog):
   quantized, plain = folders('channels', tmp_path)
   name = 'model.layers.{}.block_sparse_moe.output_linear.weight'.format
   stored = {
@@ -138,7 +138,6 @@ def test_layers_in_several_formats_are_unpacked_unless_unrolled(tmp_path, caplog
   mixed = write_model(tmp_path / 'mixed', harness.read_config(quantized), stored)
   assert not any(path.endswith('down') for path in unpacked(imported(mixed, **KEPT)))
   assert f'held unpacked, in bfloat16: {name(0)}' in caplog.text
-  assert any(path.endswith('down') for path in formats_of(mixed, USE_REPEATED_LAYER=False))
 
 
 def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(tmp_path, caplog):
@@ -153,7 +152,7 @@ def test_older_modelopt_keeps_its_config_in_a_file_of_its_own(tmp_path, caplog):
 @pytest.mark.parametrize(
   ('mode', 'settings'),
   [
-    (['--mode=lower'], {'HF_WEIGHTS': False, 'TOPOLOGY': 'v5e-1'}),
+    (['--mode=lower'], {'HF_WEIGHTS': False, 'TOPOLOGY': 'v5e-4'}),
     (['--mode=export', '--output=out'], {}),
     (['--mode=plan', '--top=0'], {'TOPOLOGY': 'h100-1'}),
   ],

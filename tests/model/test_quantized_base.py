@@ -6,25 +6,15 @@ import jax
 import numpy as np
 import pytest
 
-from paxml_moe.block_formats import NIBBLES
 from paxml_moe.inference import checks
 from paxml_moe.kernels import backend
 from paxml_moe.kernels.expert_mlp import every_expert
 from paxml_moe.training.step import objective
 from tests import tiny
+from tests.model.nf4 import in_nf4
 
 KNOBS = {'LORA_RANK': 2, 'MODEL_DIMS': 128, 'NUM_EXPERTS': 12}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-
-
-def in_nf4(weight, spec):
-  """Each value is the nearest level, in blocks of up to 64 inputs."""
-  block = np.gcd(spec.fan_in, 64)
-  outputs = np.prod([spec.shape[dim] for dim in spec.matrix[1]])
-  blocks = weight.reshape(-1, block, outputs, 1)
-  levels = np.abs(blocks).max(1, keepdims=True) * NIBBLES['nf4']
-  nearest = np.abs(levels - blocks).argmin(-1)[..., None]
-  return np.take_along_axis(levels, nearest, -1).reshape(weight.shape)
 
 
 @functools.cache

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from paxml_moe import block_formats
-from paxml_moe.block_formats import INT8, NF4, NIBBLES, BlockFormat
+from paxml_moe.kernels import block_formats
+from paxml_moe.kernels.block_formats import INT8, NF4, NIBBLES, BlockFormat
 
 
 def matrices(seed, shape=(3, 192, 40)):
