@@ -67,8 +67,8 @@ def check(placements: Sequence[TensorLayout], tensors: Mapping[str, Tensor], mod
       unpacked.append(tensor.stored_as)
   if unpacked:
     _log.warning(
-      'These quantized tensors are held unpacked, in bfloat16: %s. A matrix stays packed only if it '
-      'has one format in all layers of its kind. Embeddings, upcycled MLPs and blocks that run '
+      'These quantized tensors are held unpacked, in bfloat16: %s. A matrix stays packed only if '
+      'it has one format in all layers of its kind. Embeddings, upcycled MLPs and blocks that run '
       'along the outputs are always unpacked.',
       first_few(unpacked, most=4),
     )
