@@ -21,8 +21,8 @@ _CASES: list[tuple[dict[str, Any], str, str, int, dict[str, Any]]] = [
   (_QWEN3, 'h100', 'nf4', 4, {}),
   (_QWEN3, 'l40s', 'int8', 4, {}),
   (_QWEN3, 'rtx4090', 'nf4', 4, {'MOMENT_DTYPE': 'bfloat16'}),
-  (_GPT_OSS, 'h100', 'published', 4, {'MOE_CHUNK_EXPERTS': 32}),
   (_GPT_OSS, 'h200', 'published', 4, {}),
+  (_GPT_OSS, 'h100', 'published', 4, {'MOE_CHUNK_EXPERTS': 32}),
 ]
 
 

@@ -12,7 +12,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.expert_parallel.overflow import Served
 from paxml_moe.expert_parallel.weights import gathered
 from paxml_moe.kernels.expert_mlp.params import Bank, Routing
-from paxml_moe.sharding.storage import map_weights
+from paxml_moe.sharding.storage import InStack, Stored, map_weights
 
 Serve = Callable[[jax.Array, Routing, Bank], Served]
 """Runs the layer on one device's tokens [n, D], their routing [n, K] and its expert shard."""
@@ -45,8 +45,15 @@ def by_experts(serve: Serve, count: int, remat: Remat) -> Serve:
   def chunked(tokens: jax.Array, routing: Routing, experts: Bank) -> Served:
     size = experts.shape[0] // count
 
-    def step(inputs: tuple[jax.Array, Routing], total: Served, chunk: Any) -> tuple[Served, None]:
-      (tokens, (ids, weights)), (index, some) = inputs, chunk
+    def step(inputs: Any, total: Served, chunk: Any) -> tuple[Served, None]:
+      (tokens, (ids, weights), packed), (index, some) = inputs, chunk
+
+      def unpacked(weight: Stored, stack: InStack | None) -> Stored:
+        return (
+          weight.replace(value=stack.take(index * size + jnp.arange(size))) if stack else weight
+        )
+
+      some = map_weights(unpacked, some, packed)
       # Renumber the experts as if each device had only this chunk. Other experts' ids become -1.
       device, chunk_of, within = ids // (count * size), ids // size % count, ids % size
       ids = jnp.where((ids >= 0) & (chunk_of == index), device * size + within, -1)
@@ -55,7 +62,9 @@ def by_experts(serve: Serve, count: int, remat: Remat) -> Serve:
 
     parts = jax.tree.map(lambda weight: weight.reshape(count, size, *weight.shape[1:]), experts)
     nothing = Served(jnp.zeros_like(tokens), jnp.int32(0), jnp.int32(0))
-    return _scan(step, remat, (tokens, routing), nothing, (jnp.arange(count), parts))[0]
+    # Quantized experts are unpacked from their bytes a chunk at a time, and not read from `parts`.
+    packed = map_weights(lambda weight: weight.in_stack if weight.is_quantized else None, experts)
+    return _scan(step, remat, (tokens, routing, packed), nothing, (jnp.arange(count), parts))[0]
 
   return chunked if count > 1 else serve
 

@@ -73,6 +73,8 @@ def test_remat_only_casts_them_again_and_frozen_ones_are_not_copied(settings, ca
     slow('train', {'USE_REPEATED_LAYER': False}),
     slow('train', {'TOPOLOGY': 'rtx4090-1'}),
     slow('train', {'OBJECTIVE': 'dpo'}),
+    slow('train', {'MOE_CHUNK_EXPERTS': 8, 'CHECKPOINT_POLICY': 'save_nothing'}),
+    slow('train', {'MOE_CHUNK_EXPERTS': 8, 'CHECKPOINT_POLICY': 'save_everything'}),
     slow('decode', {}),
     slow('decode', {'GLOBAL_BATCH_SIZE': 32}),
     slow('decode', {'GLOBAL_BATCH_SIZE': 32, 'TOPOLOGY': 'rtx4090-1'}),
@@ -86,4 +88,5 @@ def test_a_quantized_base_is_unpacked_a_layer_at_a_time(step, settings):
   program = program_of('Qwen3Moe30B', **SETTINGS | sizes | base | settings)
   compiled = compile_step(program) if step == 'train' else compile_decoding_step(program, [0])
   one_layer = 3 * 64 * 2048 * 2048 * 2
-  assert compiled.peak_bytes - program.state_bytes_per_device < 2 * one_layer
+  layers = 1 if 'MOE_CHUNK_EXPERTS' in settings else 2
+  assert compiled.peak_bytes - program.state_bytes_per_device < layers * one_layer

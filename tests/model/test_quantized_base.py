@@ -47,6 +47,7 @@ def quantized(**knobs):
     {},
     {'ICI_MESH_SHAPE': {'fsdp': 2, 'expert': 2, 'tensor': 2}, 'PREFETCH_WEIGHTS': True},
     slow({'PLAIN_KERNELS': ['experts'], 'USE_REPEATED_LAYER': False}),
+    slow({'MOE_CHUNK_EXPERTS': 4}),
     slow({'ICI_MESH_SHAPE': {'fsdp': 8}, 'SHARD_MODE': 'auto', 'MOE_CHUNK_EXPERTS': 4}),
   ],
   ids=str,
