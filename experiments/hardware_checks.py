@@ -76,6 +76,7 @@ def _dispatched(
     lambda array: sharding.constrain(array.reshape(_BATCH, -1, array.shape[1]), TOKEN_AXES),
     (x, routing),
   )
+  assert params.gate is not None
   bank = ExpertBank(
     gate=sharding.Stored.of(params.gate.value, ('experts', 'embed', 'mlp')),
     up=sharding.Stored.of(params.up.value, ('experts', 'embed', 'mlp')),

@@ -7,7 +7,7 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Layer
 from paxml_moe.errors import UserError
-from paxml_moe.kernels.activations import Glu
+from paxml_moe.kernels.activations import Glu, Ungated
 from paxml_moe.kernels.expert_mlp.params import ExpertBank, ExpertParams, Routing, Rows
 from paxml_moe.sharding import Stored
 from paxml_moe.templates import run_setting
@@ -27,6 +27,7 @@ class Experts(Layer):
   _: dataclasses.KW_ONLY
   use_bias: bool = False
   up_offset: float = 0.0
+  gated: bool = True  # False leaves the gate out: an expert is down(activation(up(x))).
 
   @nn.compact
   def __call__(self, x: jax.Array, num_experts: int, top_k: int) -> ExpertBank:
@@ -49,15 +50,24 @@ class Experts(Layer):
       return self.stored_weight(name, shape, axes, Constant(0), x.dtype, active_share=share)
 
     bank = ExpertBank(
-      gate=matrices('gate', 'embed', 'mlp'),
+      gate=matrices('gate', 'embed', 'mlp') if self.gated else None,
       up=matrices('up', 'embed', 'mlp'),
       down=matrices('down', 'mlp', 'embed'),
-      activation=Glu(self.activation, self.activation_limit, self.up_offset),
+      activation=self._activation(),
       weight_input=self.weight_input,
     )
     if not self.use_bias:
       return bank
     if self.weight_input:
       raise UserError('Experts with biases cannot take the routing weight on their input.')
-    biases = vectors('gate_bias', 'mlp'), vectors('up_bias', 'mlp'), vectors('down_bias', 'embed')
+    gate = [vectors('gate_bias', 'mlp')] if self.gated else []
+    biases = *gate, vectors('up_bias', 'mlp'), vectors('down_bias', 'embed')
     return ExpertParams(**vars(bank), biases=biases)
+
+  @nn.nowrap
+  def _activation(self) -> Glu | Ungated:
+    if self.gated:
+      return Glu(self.activation, self.activation_limit, self.up_offset)
+    if self.activation_limit is not None or self.up_offset:
+      raise UserError('Experts without a gate take neither activation_limit nor up_offset.')
+    return Ungated(self.activation)

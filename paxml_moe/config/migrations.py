@@ -43,7 +43,7 @@ ADDED_FIELDS = {
   'DotProductAttention': ('use_sinks',),
   'Embedding': ('lora_tpl',),
   'ExpertLora': ('only', 'dropout'),
-  'Experts': ('use_bias', 'up_offset'),
+  'Experts': ('use_bias', 'up_offset', 'gated'),
   'GatedDeltaNet': ('gate_activation',),
   'GroupedQueryAttention': ('output_linear_tpl', 'projection_limit'),
   'Head': ('lora_tpl',),

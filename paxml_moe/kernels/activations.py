@@ -1,8 +1,9 @@
-"""The nonlinearity of a gated MLP."""
+"""The nonlinearity of an MLP, with a gate or without."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,3 +37,17 @@ class Glu:
     if self.limit is not None:
       gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
     return ACTIVATIONS[self.activation](gate) * (up + self.up_offset if self.up_offset else up)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ungated:
+  """activation(up), for an MLP that has no gate projection."""
+
+  activation: str = 'relu2'
+  limit: ClassVar[None] = None
+
+  def __post_init__(self) -> None:
+    check_choice('activation', self.activation, ACTIVATIONS)
+
+  def __call__(self, up: jax.Array) -> jax.Array:
+    return ACTIVATIONS[self.activation](up)

@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.dispatch_problem import DispatchProblem, mesh_of
 from paxml_moe.kernels import backend, verify
-from paxml_moe.kernels.activations import ACTIVATIONS, Glu
+from paxml_moe.kernels.activations import ACTIVATIONS, Glu, Ungated
 from paxml_moe.kernels.expert_mlp import case
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions
 from paxml_moe.kernels.expert_mlp.choice import FUSED, UNFUSED, ExpertsSpec
@@ -70,6 +70,9 @@ def test_quickstarts_own_experts(target):
   [
     (320, 192, ExpertOptions(Glu())),  # The last tile overhangs in every kernel.
     (64, 64, dataclasses.replace(GPT_OSS, lora_rank=8)),
+    (64, 320, ExpertOptions(Ungated('relu2'))),  # Its tiles have 256 columns, so it takes two.
+    slow(128, 64, ExpertOptions(Ungated('relu2'), has_biases=True, lora_rank=8)),
+    slow(64, 128, ExpertOptions(Ungated('sigmoid'), weight_input=True)),
     slow(192, 320, GPT_OSS),
     slow(128, 64, ExpertOptions(Glu(limit=10.0), lora_rank=80)),
     slow(64, 128, dataclasses.replace(GPT_OSS, lora_rank=64)),
@@ -84,8 +87,11 @@ def test_the_fused_op(target, quick_gather, width, hidden, maths):
 
 
 @pytest.mark.slow
-def test_no_buffer_is_overwritten_while_the_tensor_cores_read_it(target, watched, quick_gather):
-  assert_matches_formula(watched, ExpertsSpec('bfloat16', 192, 128, options=GPT_OSS))
+@pytest.mark.parametrize('maths', [GPT_OSS, ExpertOptions(Ungated())], ids=['gated', 'ungated'])
+def test_no_buffer_is_overwritten_while_the_tensor_cores_read_it(
+  target, watched, quick_gather, maths
+):
+  assert_matches_formula(watched, ExpertsSpec('bfloat16', 192, 128, options=maths))
 
 
 def test_experts_with_maths_of_their_own_take_the_same_matmuls_unfused(target):

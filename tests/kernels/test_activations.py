@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from paxml_moe.kernels.activations import ACTIVATIONS, Glu
+from paxml_moe.kernels.activations import ACTIVATIONS, Glu, Ungated
 from paxml_moe.kernels.expert_mlp.gpu import activations
 
 
@@ -17,4 +17,12 @@ def test_values_and_gradients(name, limit):
   (found, ours), (expected, theirs) = (
     with_pullback(glu, gate, up) for with_pullback in (activations.value_and_pullback, jax.vjp)
   )
+  np.testing.assert_allclose([found, *ours(grad)], [expected, *theirs(grad)], 1e-5, atol=2e-4)
+
+
+@pytest.mark.parametrize('name', ACTIVATIONS)
+def test_values_and_gradients_without_a_gate(name):
+  up, grad = np.round(np.random.default_rng(0).normal(0, 3, (2, 4000)) * 8).astype(np.float32) / 8
+  found, ours = activations.value_and_pullback(Ungated(name), up)
+  expected, theirs = jax.vjp(ACTIVATIONS[name], up)
   np.testing.assert_allclose([found, *ours(grad)], [expected, *theirs(grad)], 1e-5, atol=2e-4)

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from paxml_moe.kernels import backend, verify
-from paxml_moe.kernels.activations import Glu
+from paxml_moe.kernels.activations import Glu, Ungated
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.expert_mlp import case
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
@@ -80,6 +80,21 @@ def test_an_adapter_may_cover_only_some_matrices(target, adapted, monkeypatch):
   monkeypatch.setattr(case, 'Adapters', on_some)
   problem = case.ExpertsProblem('float32', 128, 128, case.ExpertOptions(Glu(), lora_rank=2))
   assert verify.check('experts', problem.case(kernels_for(target)), target).fault is None
+
+
+@pytest.mark.parametrize(
+  'target',
+  [
+    Backend('cpu'),
+    pytest.param(Backend('gpu'), marks=pytest.mark.slow),
+    pytest.param(Backend('tpu', interpret=True), marks=pytest.mark.slow),
+  ],
+)
+def test_experts_without_a_gate_match_the_formula(target):
+  options = case.ExpertOptions(Ungated('relu2'), has_biases=True, lora_rank=2)
+  call = ExpertsSpec('float32', 256, 128, options=options).case(target)
+  assert call.make_inputs(np.random.default_rng(0))[-1].gate is None
+  assert verify.check('experts', call, target).fault is None
 
 
 def test_the_plain_loop_counts_no_tile_twice_where_its_last_turn_overlaps(monkeypatch):

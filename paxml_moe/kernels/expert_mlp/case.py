@@ -37,7 +37,7 @@ _IDS = (-1, 0, 0, 0, 2, 3, 3)  # Expert ids to sample: uneven loads, expert 1 id
 class ExpertOptions:
   """The static options of `ExpertParams`: everything but its arrays."""
 
-  activation: Any  # A `Glu`.
+  activation: Any  # A `Glu`, or `Ungated` for experts that have no gate.
   weight_input: bool = False
   has_biases: bool = False
   lora_rank: int = 0
@@ -118,12 +118,13 @@ class ExpertsProblem:
 
   def _params(self, weight: Callable[..., Stored]) -> ExpertParams:
     width, hidden, options = self.width, self.hidden, self.options
-    gate, up = weight('gate', width, hidden), weight('up', width, hidden)
-    down, adapters = weight('down', hidden, width), None
-    names = ('gate_bias', 'up_bias', 'down_bias') if options.has_biases else ()
-    biases = tuple(map(weight, names, (hidden, hidden, width)))
+    inward = ('gate', 'up') if isinstance(options.activation, Glu) else ('up',)
+    gate = weight('gate', width, hidden) if 'gate' in inward else None
+    up, down, adapters = weight('up', width, hidden), weight('down', hidden, width), None
+    outputs = dict.fromkeys(inward, hidden) | {'down': width} if options.has_biases else {}
+    biases = tuple(weight(f'{name}_bias', size) for name, size in outputs.items())
     if rank := options.lora_rank:
-      into = {name: weight(f'{name}_b', rank, hidden) for name in ('gate', 'up')}
+      into = {name: weight(f'{name}_b', rank, hidden) for name in inward}
       out = {'down': weight('down_b', rank, width)}
       factors = [(weight('in_a', width, rank), into), (weight('out_a', hidden, rank), out)]
       adapters = Adapters(factors, scale=0.5)

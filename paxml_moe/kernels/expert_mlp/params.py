@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from paxml_moe.kernels.activations import Glu
+from paxml_moe.kernels.activations import Glu, Ungated
 from paxml_moe.sharding import Stored
 
 
@@ -116,23 +116,28 @@ class Adapters:
 
 @struct.dataclass
 class ExpertBank:
-  """E gated MLPs of hidden width F, in the dtype of the tokens.
+  """E MLPs of hidden width F, in the dtype of the tokens.
 
-  With router weight w, an expert gives `w * activation(x @ gate, x @ up) @ down`. If
-  `weight_input` is set, w multiplies x instead. For other maths, subclass this as a
-  `struct.dataclass` and write `__call__`. That works with every dispatch.
+  With router weight w, an expert gives `w * activation(x @ gate, x @ up) @ down`, or with no gate
+  `w * activation(x @ up) @ down`. If `weight_input` is set, w multiplies x instead. For other
+  maths, subclass this as a `struct.dataclass` and write `__call__`. That works with every dispatch.
   """
 
-  gate: Stored  # [E, D, F]
+  gate: Stored | None  # [E, D, F]
   up: Stored  # [E, D, F]
   down: Stored  # [E, F, D]
-  activation: Callable[[Array, Array], Array] = struct.field(pytree_node=False)
+  activation: Callable[..., Array] = struct.field(pytree_node=False)
   weight_input: bool = struct.field(pytree_node=False, default=False)
 
   @property
   def shape(self) -> tuple[int, ...]:
     """(E, D, F). Inside `per_shard`, those of this device's shard."""
     return self.up.shape
+
+  @property
+  def inward(self) -> list[Stored]:
+    """The matrices that multiply the tokens, in the order of the activation's arguments."""
+    return [self.up] if self.gate is None else [self.gate, self.up]
 
   def __call__(self, rows: Rows, x: Array) -> Array:
     """The output for the tokens x of these rows, with the router's weights applied."""
@@ -150,25 +155,25 @@ class ExpertBank:
 class ExpertParams(ExpertBank):
   """The built-in experts, with any biases and LoRA. A bias is added to each product."""
 
-  biases: tuple[Stored, ...] = ()  # Empty, or [E, F], [E, F] and [E, D].
+  biases: tuple[Stored, ...] = ()  # Empty, or [E, F] for each of `inward` and then [E, D].
   adapters: Adapters | None = None
 
   def __call__(self, rows: Rows, x: Array) -> Array:
     rows = AdaptedRows(rows, self.adapters) if self.adapters else rows
-    gate, up = rows.matmul(x, self.gate, self.up)
-    if self.biases:
-      gate, up = gate + rows.look_up(self.biases[0]), up + rows.look_up(self.biases[1])
-    # The projections are linear, so applying the routing weights to `gate` and `up` is the same as
+    products = rows.matmul(x, *self.inward)
+    for index, bias in enumerate(self.biases[:-1]):
+      products[index] += rows.look_up(bias)
+    # The projections are linear, so applying the routing weights to their results is the same as
     # applying them to x.
     if self.weight_input:
-      return rows.output(self.activation(rows.weigh(gate), rows.weigh(up)), self.down)
-    y = rows.output(rows.weigh(self.activation(gate, up)), self.down)
-    return y + rows.output_bias(self.biases[2]) if self.biases else y
+      return rows.output(self.activation(*map(rows.weigh, products)), self.down)
+    y = rows.output(rows.weigh(self.activation(*products)), self.down)
+    return y + rows.output_bias(self.biases[-1]) if self.biases else y
 
 
 def is_standard(bank: Bank) -> TypeGuard[ExpertParams]:
   """Whether data alone describes these experts, so that a fused kernel can run them."""
-  return type(bank) is ExpertParams and type(bank.activation) is Glu
+  return type(bank) is ExpertParams and type(bank.activation) in (Glu, Ungated)
 
 
 @dataclasses.dataclass(frozen=True)

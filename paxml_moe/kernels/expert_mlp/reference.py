@@ -16,11 +16,14 @@ def expert_mlp(x: Array, routing: Routing, params: ExpertParams) -> Array:
   @jax.checkpoint
   def add_expert(total: Array, numbered: tuple[Array, ExpertParams]) -> tuple[Array, Any]:
     number, expert = numbered
-    gate, up, down = (_adapted(expert, matrix) for matrix in (expert.gate, expert.up, expert.down))
-    gate_bias, up_bias, down_bias = [bias.value for bias in expert.biases] or jnp.zeros(3)
+    matrices = [one for one in (expert.gate, expert.up, expert.down) if one is not None]
+    *inward, down = (_adapted(expert, matrix) for matrix in matrices)
+    *biases, down_bias = [bias.value for bias in expert.biases] or jnp.zeros(len(matrices))
     for ids, weights in zip(routing.ids.T[..., None], routing.weights.T[..., None], strict=True):
       inputs, scale = (weights * x, 1) if expert.weight_input else (x, weights)
-      hidden = expert.activation(inputs @ gate + gate_bias, inputs @ up + up_bias)
+      hidden = expert.activation(
+        *(inputs @ w + bias for w, bias in zip(inward, biases, strict=True))
+      )
       total += jnp.where(ids == number, scale * (hidden @ down + down_bias), 0)
     return total, None
 

@@ -1,4 +1,4 @@
-"""Gated activations and their gradients, spelt out. Mosaic GPU cannot lower JAX's own gradients."""
+"""Activations and their gradients, spelt out. Mosaic GPU cannot lower JAX's own gradients."""
 
 import math
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from paxml_moe.kernels.activations import Glu
+from paxml_moe.kernels.activations import Glu, Ungated
 
 _WithSlope = tuple[Array, Array]
+_WithPullback = tuple[Array, Callable[[Array], tuple[Array, ...]]]
 _CUBIC, _ROOT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)  # The constants of tanh GELU.
 
 
@@ -50,10 +51,15 @@ ACTIVATIONS: dict[str, Callable[[Array], _WithSlope]] = {
 }
 
 
-def value_and_pullback(
-  glu: Glu, gate: Array, up: Array
-) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
-  """`glu(gate, up)`, and the function from its gradient to those of `gate` and `up`."""
+def value_and_pullback(activation: Glu | Ungated, *inputs: Array) -> _WithPullback:
+  """`activation(*inputs)`, and the function from its gradient to those of the inputs."""
+  if isinstance(activation, Glu):
+    return _gated(activation, *inputs)
+  value, slope = ACTIVATIONS[activation.activation](*inputs)
+  return value, lambda grad: (grad * slope,)
+
+
+def _gated(glu: Glu, gate: Array, up: Array) -> _WithPullback:
   limit, bounded_gate, bounded_up = glu.limit, gate, up
   if limit is not None:
     bounded_gate, bounded_up = jnp.minimum(gate, limit), jnp.minimum(jnp.maximum(up, -limit), limit)

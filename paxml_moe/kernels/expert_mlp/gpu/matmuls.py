@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from paxml_moe.kernels import hopper
-from paxml_moe.kernels.activations import Glu
+from paxml_moe.kernels.activations import Glu, Ungated
 from paxml_moe.kernels.expert_mlp.gpu import activations, pipeline
 from paxml_moe.kernels.expert_mlp.gpu.pipeline import COLUMNS, DEPTH, ROWS, SUBTILE, Stores
 from paxml_moe.kernels.expert_mlp.routing import SortPlan
@@ -53,57 +53,66 @@ def grouped_matmul(terms: Sequence[Term], plan: SortPlan, transposed: bool = Fal
   return _over_row_tiles(name, terms, plan, epilogue, out, transposed=transposed)
 
 
-@jax.jit(static_argnames=('glu', 'save'))
+@jax.jit(static_argnames=('activation', 'save'))
 def grouped_glu(
-  terms: Sequence[Term], scales: RowScales, plan: SortPlan, glu: Glu, save: bool
+  terms: Sequence[Term], scales: RowScales, plan: SortPlan, activation: Glu | Ungated, save: bool
 ) -> list[Array]:
-  """The hidden value [R, F] of the terms (x, gate, up), and if `save` both pre-activations."""
+  """The hidden value [R, F], and if `save` the pre-activations.
+
+  The terms are (x, gate, up), or (x, up) for an ungated activation.
+  """
+  x, *matrices = terms[0]
 
   def epilogue(tile: _Tile, *outputs: Ref) -> Stores:
     outer, inner = tile.scales
-    for index, pair in enumerate(zip(tile.subtiles(0), tile.subtiles(1), strict=True)):
+    for index, inputs in enumerate(zip(*map(_subtiles, tile.sums), strict=True)):
       hidden, *kept = (tile.subtile_of(out, index) for out in outputs)
-      yield from zip(pair, kept, strict=False)
-      yield outer * activations.value_and_pullback(glu, *_scaled(inner, pair))[0], hidden
+      yield from zip(inputs, kept, strict=False)
+      yield outer * activations.value_and_pullback(activation, *_scaled(inner, inputs))[0], hidden
 
-  x, gate, _ = terms[0]
-  outs = [jax.ShapeDtypeStruct((len(x), gate.shape[2]), x.dtype)] * (3 if save else 1)
+  outs = [jax.ShapeDtypeStruct((len(x), matrices[0].shape[2]), x.dtype)] * (
+    1 + save * len(matrices)
+  )
   return _over_row_tiles('grouped_glu', terms, plan, epilogue, outs, scales)
 
 
-@jax.jit(static_argnames='glu')
+@jax.jit(static_argnames='activation')
 def grouped_glu_gradient(
-  terms: Sequence[Term], pair: Any, scales: RowScales, plan: SortPlan, glu: Glu
-) -> tuple[Array, Array, Array, Array]:
+  terms: Sequence[Term],
+  saved: Sequence[Array],
+  scales: RowScales,
+  plan: SortPlan,
+  activation: Glu | Ungated,
+) -> list[Array]:
   """The backward pass of `grouped_glu`'s activation, fused with the matmul that precedes it.
 
-  The transposed products of `terms` sum to the hidden value's gradient. `pair` are the gate and up
+  The transposed products of `terms` sum to the hidden value's gradient. `saved` are the
   pre-activations [R, F] that `grouped_glu` saved. Returns the hidden value again, and the gradients
-  of both pre-activations and of the router's weights [R].
+  of each pre-activation and of the router's weights [R].
   """
 
-  def epilogue(tile: _Tile, hidden: Ref, d_gate: Ref, d_up: Ref, d_weights: Ref) -> Stores:
-    (outer, inner), weight_terms = tile.scales, []
+  def epilogue(tile: _Tile, *outputs: Ref) -> Stores:
+    (outer, inner), (hidden, *d_saved, d_weights), weight_terms = tile.scales, outputs, []
     for index, grad in enumerate(tile.subtiles()):
-      pair = [half.astype(jnp.float32) for half in tile.read_pair(index)]
-      value, pullback = activations.value_and_pullback(glu, *_scaled(inner, pair))
+      inputs = [subtile.astype(jnp.float32) for subtile in tile.read_saved(index)]
+      value, pullback = activations.value_and_pullback(activation, *_scaled(inner, inputs))
       if inner is None:
         weight_terms.append((value * grad).sum(1))
       yield outer * value, tile.subtile_of(hidden, index)
-      d_pair = pullback(outer * grad)
+      d_inputs = pullback(outer * grad)
       if inner is not None:
-        weight_terms.append((d_pair[0] * pair[0] + d_pair[1] * pair[1]).sum(1))
-      destinations = tile.subtile_of(d_gate, index), tile.subtile_of(d_up, index)
-      yield from zip(_scaled(inner, d_pair), destinations, strict=True)
+        weight_terms.append(functools.reduce(jnp.add, map(jnp.multiply, d_inputs, inputs)).sum(1))
+      destinations = [tile.subtile_of(out, index) for out in d_saved]
+      yield from zip(_scaled(inner, d_inputs), destinations, strict=True)
     d_weights[tile.column, tile.rows] = functools.reduce(jnp.add, weight_terms)
 
-  gate, _ = pair
-  by_column = jax.ShapeDtypeStruct((pl.cdiv(gate.shape[1], COLUMNS), len(gate)), jnp.float32)
-  outs = [*[jax.ShapeDtypeStruct(gate.shape, gate.dtype)] * 3, by_column]
-  hidden, d_gate, d_up, d_weights = _over_row_tiles(
-    'grouped_glu_gradient', terms, plan, epilogue, outs, scales, transposed=True, pair=pair
+  like = saved[0]
+  by_column = jax.ShapeDtypeStruct((pl.cdiv(like.shape[1], COLUMNS), len(like)), jnp.float32)
+  outs = [*[jax.ShapeDtypeStruct(like.shape, like.dtype)] * (1 + len(saved)), by_column]
+  *results, d_weights = _over_row_tiles(
+    'grouped_glu_gradient', terms, plan, epilogue, outs, scales, transposed=True, saved=saved
   )
-  return hidden, d_gate, d_up, d_weights.sum(0)
+  return [*results, d_weights.sum(0)]
 
 
 @jax.jit
@@ -158,17 +167,17 @@ class _Tile(NamedTuple):
     rows: Their slice of all rows.
     column: The tile's index along the output's columns.
     scales: These rows' `RowScales`, each broadcast to 64 × 64.
-    read_pair: Maps a 64 × 64 subtile's index to that subtile of both saved pre-activations.
+    read_saved: Maps a 64 × 64 subtile's index to that subtile of each saved pre-activation.
   """
 
   sums: Sequence[Array]
   rows: Any
   column: Array
   scales: RowScales
-  read_pair: Callable[[int], list[Array]]
+  read_saved: Callable[[int], list[Array]]
 
-  def subtiles(self, matrix: int = 0) -> list[Array]:
-    return _subtiles(self.sums[matrix])
+  def subtiles(self) -> list[Array]:
+    return _subtiles(self.sums[0])
 
   def subtile_of(self, out: Ref, index: int) -> Ref:
     return out.at[self.rows, _subtile(self.column * (self.sums[0].shape[1] // SUBTILE) + index)]
@@ -182,11 +191,11 @@ def _over_row_tiles(
   out_type: Any,
   scales: RowScales = RowScales(None),  # noqa: B008 (it is immutable)
   transposed: bool = False,
-  pair: tuple[Array, ...] = (),
+  saved: Sequence[Array] = (),
 ) -> Any:
   """Multiplies each live tile's rows by its group's matrices, and calls `epilogue(tile, *outputs)`.
 
-  The matrices of a term share the tile's 256 columns. `pair` are two arrays shaped like a
+  The matrices of a term share the tile's 256 columns. `saved` are one or two arrays shaped like a
   transposed product, which the epilogue reads.
   """
   _, *matrices = terms[0]
@@ -197,7 +206,7 @@ def _over_row_tiles(
   across = pl.cdiv(width, columns)
 
   def describe(buffers: pipeline.Buffers, inputs: Any, *outputs: Ref) -> pipeline.Work:
-    (terms, live, scales, pair), (left, right, _, loaded, _) = inputs, buffers
+    (terms, live, scales, saved), (left, right, _, loaded, _) = inputs, buffers
 
     def load_operands(term: Any, coords: Any, step: Array, slot: Array) -> None:
       (x, tile_group, *matrices), (row, column), arrived = term, coords, loaded.at[slot]
@@ -207,19 +216,20 @@ def _over_row_tiles(
       for part, matrix in enumerate(matrices):
         plgpu.copy_gmem_to_smem(matrix.at[block], right.at[slot, part], arrived)
 
-    def load_pair(coords: Any, index: Array, slot: Array) -> None:
-      row, column = coords
-      source = pl.ds(row * ROWS, ROWS), _subtile(column * (COLUMNS // SUBTILE) + index)
-      for half, array in enumerate(pair):
-        target = right.at[slot, 0, pl.ds(half * ROWS, ROWS)]
-        plgpu.copy_gmem_to_smem(array.at[source], target, loaded.at[slot])
+    def load_saved(coords: Any, index: Array, slot: Array) -> None:
+      # The slot's barrier waits for two copies, so a lone array comes in two halves.
+      (row, column), height = coords, ROWS * len(saved) // 2
+      for first in (0, height):
+        rows = pl.ds(row * ROWS + first % ROWS, height)
+        source = saved[first // ROWS].at[rows, _subtile(column * (COLUMNS // SUBTILE) + index)]
+        plgpu.copy_gmem_to_smem(source, right.at[slot, 0, pl.ds(first, height)], loaded.at[slot])
 
     def load(coords: Any, step: Array, slot: Array) -> None:
       for term, first, end in zip(terms, first_steps, [*first_steps[1:], steps], strict=True):
         is_own = (step >= first) & (step < end)
         pl.when(is_own)(functools.partial(load_operands, term, coords, step - first, slot))
-      if pair:
-        pl.when(step >= steps)(lambda: load_pair(coords, step - steps, slot))
+      if saved:
+        pl.when(step >= steps)(lambda: load_saved(coords, step - steps, slot))
 
     def multiply(accumulators: Sequence[Ref], slot: Array) -> None:
       for part, accumulator in enumerate(accumulators):
@@ -227,13 +237,13 @@ def _over_row_tiles(
         plgpu.wgmma(accumulator, left.at[slot, pipeline.own_rows()], matrix)
 
     def finish(coords: Any, sums: Sequence[Array], read: pipeline.ReadSlot) -> Stores:
-      def read_pair(index: int) -> list[Array]:
-        halves = [pipeline.own_rows(half * ROWS) for half in range(2)]
-        return read(index, lambda slot: [right[slot, 0, half] for half in halves])
+      def read_saved(index: int) -> list[Array]:
+        places = [pipeline.own_rows(number * ROWS) for number in range(len(saved))]
+        return read(index, lambda slot: [right[slot, 0, place] for place in places])
 
       rows = pipeline.own_rows(coords[0] * ROWS)
       own_scales = RowScales(*(None if ref is None else _per_row(ref, rows) for ref in scales))
-      return epilogue(_Tile(sums, rows, coords[1], own_scales, read_pair), *outputs)
+      return epilogue(_Tile(sums, rows, coords[1], own_scales, read_saved), *outputs)
 
     return pipeline.Work(
       tiles=live[0] * across,
@@ -242,7 +252,7 @@ def _over_row_tiles(
       multiply=multiply,
       epilogue=finish,
       accumulators=parts,
-      epilogue_loads=COLUMNS // SUBTILE if pair else 0,
+      epilogue_loads=COLUMNS // SUBTILE if saved else 0,
     )
 
   return pipeline.kernel(
@@ -254,7 +264,7 @@ def _over_row_tiles(
     out_type=out_type,
     flops=2 * plan.fill * len(terms[0][0]) * sum(depths) * width * parts,
     unread_bytes=sum(_other_layers_bytes(w) for _, *matrices in terms for w in matrices),
-  )(([_located(term, plan) for term in terms], plan.live_tiles.reshape(1), scales, pair))
+  )(([_located(term, plan) for term in terms], plan.live_tiles.reshape(1), scales, saved))
 
 
 def _located(term: Term, plan: SortPlan) -> tuple[Array, ...]:
@@ -284,5 +294,5 @@ def _per_row(vector: Ref, rows: Any) -> Array:
   return lax.broadcast_in_dim(hopper.load_per_row(vector.at[rows]), (SUBTILE, SUBTILE), [0])
 
 
-def _scaled(scale: Array | None, pair: Sequence[Array]) -> Sequence[Array]:
-  return pair if scale is None else [scale * half for half in pair]
+def _scaled(scale: Array | None, subtiles: Sequence[Array]) -> Sequence[Array]:
+  return subtiles if scale is None else [scale * subtile for subtile in subtiles]

@@ -1,6 +1,6 @@
 """The fused expert MLP on the Hopper kernels, with one custom VJP.
 
-It saves only the tokens and the two pre-activations: no sorted copy, and no output of `down`. The
+It saves only the tokens and the pre-activations: no sorted copy, and no output of `down`. The
 routing weight is applied before `down`, so combining is an unweighted sum.
 """
 
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from paxml_moe.kernels.activations import Glu
+from paxml_moe.kernels.activations import Glu, Ungated
 from paxml_moe.kernels.expert_mlp import layout
 from paxml_moe.kernels.expert_mlp.gpu import matmuls
 from paxml_moe.kernels.expert_mlp.gpu.gather import gather_rows
@@ -83,10 +83,10 @@ class _Projection(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Settings:
   kernels: Kernels
-  glu: Glu
+  activation: Glu | Ungated
   weight_input: bool
   has_biases: bool
-  names: tuple[str, ...]  # The remat names of the products with gate, up and LoRA's two A matrices.
+  names: tuple[str, ...]  # The remat names of the products with any gate, up and LoRA's two As.
 
   def scales(self, weights: Array, plan: SortPlan) -> RowScales:
     if self.weight_input:
@@ -96,10 +96,11 @@ class _Settings:
 
 def run(kernels: Kernels, x: Array, weights: Array, plan: SortPlan, params: ExpertParams) -> Array:
   """The result [N, D] for tokens x [N, D], with the router's `weights` [N, K]."""
-  inward, in_name = _projection(params, [params.gate, params.up], params.biases[:2])
-  outward, out_name = _projection(params, [params.down], params.biases[2:])
-  glu, names = cast(Glu, params.activation), (params.gate.name, params.up.name, in_name, out_name)
-  settings = _Settings(kernels, glu, params.weight_input, bool(params.biases), names)
+  inward, in_name = _projection(params, params.inward, params.biases[:-1])
+  outward, out_name = _projection(params, [params.down], params.biases[-1:])
+  names = (*(matrix.name for matrix in params.inward), in_name, out_name)
+  activation = cast(Glu | Ungated, params.activation)
+  settings = _Settings(kernels, activation, params.weight_input, bool(params.biases), names)
   return _mlp(settings, plan, x, weights.astype(jnp.float32), inward, outward)
 
 
@@ -140,7 +141,7 @@ def _forward(save: bool, settings: _Settings, *inputs: Any) -> tuple[Array, Any]
   rows, has_biases = gather_rows(x, plan), settings.has_biases
   narrow_in = inward.narrow(rows, plan, jnp.ones(len(rows)) if has_biases else None)
   terms = inward.terms(rows, narrow_in)
-  hidden, *kept = matmuls.grouped_glu(terms, scales, plan, settings.glu, save)
+  hidden, *kept = matmuls.grouped_glu(terms, scales, plan, settings.activation, save)
   narrow_out = outward.narrow(hidden, plan, scales.outer if has_biases else None)
   outputs = matmuls.grouped_matmul(outward.terms(hidden, narrow_out), plan)
   products = zip((*kept, narrow_in, narrow_out), settings.names, strict=True) if save else ()
@@ -149,21 +150,21 @@ def _forward(save: bool, settings: _Settings, *inputs: Any) -> tuple[Array, Any]
 
 
 def _backward(settings: _Settings, saved: Any, grad: Array) -> Any:
-  plan, x, scales, inward, outward, gate, up, narrow_in, narrow_out = saved
+  plan, x, scales, inward, outward, *kept, narrow_in, narrow_out = saved
   d_outputs = [gather_rows(grad, plan)]
 
   terms, d_narrow = outward.backward_terms(d_outputs, plan)
-  hidden, *d_pair, d_weights = matmuls.grouped_glu_gradient(
-    terms, (gate, up), scales, plan, settings.glu
+  hidden, *d_kept, d_weights = matmuls.grouped_glu_gradient(
+    terms, kept, scales, plan, settings.activation
   )
   if settings.has_biases:
     d_weights += d_narrow[:, -1]
   d_outward = outward.gradients(hidden, narrow_out, d_outputs, d_narrow, plan)
 
   # Without the barrier, XLA reuses the forward pass's sorted copy, and so keeps it alive.
-  x, _ = jax.lax.optimization_barrier((x, d_pair))
-  terms, d_narrow = inward.backward_terms(d_pair, plan)
-  d_inward = inward.gradients(gather_rows(x, plan), narrow_in, d_pair, d_narrow, plan)
+  x, _ = jax.lax.optimization_barrier((x, d_kept))
+  terms, d_narrow = inward.backward_terms(d_kept, plan)
+  d_inward = inward.gradients(gather_rows(x, plan), narrow_in, d_kept, d_narrow, plan)
   d_x = settings.kernels.combine(matmuls.grouped_matmul(terms, plan, transposed=True), plan)
   return None, d_x, take(d_weights, plan.row_of_slot).T, d_inward, d_outward
 
