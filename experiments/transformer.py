@@ -43,7 +43,7 @@ class DenseTransformer(LanguageModelExperiment):
   NUM_HEADS: Size = 8  # The number of attention query heads.
   VOCAB_SIZE: Size = 32_000  # The vocabulary size, which is the embedding's number of rows.
   TIE_EMBEDDINGS: bool = False  # The output head shares the input embedding's table.
-  ACTIVATION: str = 'silu'  # The activation function on the gate of every MLP and expert.
+  ACTIVATION: str = 'silu'  # The activation function of every MLP and expert, on its gate if any.
   NORM_EPSILON: Amount = 1e-6  # Added to the mean square in every norm.
   ATTENTION_BIAS: bool = False  # Attention's projections have biases.
   MLP_BIAS: bool = False  # Dense MLPs and shared experts have biases.
@@ -109,17 +109,21 @@ class DenseTransformer(LanguageModelExperiment):
     )
 
   def prediction_layer(self) -> Config:
-    """One multi-token-prediction layer. Its block is like the last full-attention layer, if any."""
-    layer = max(range(self.NUM_LAYERS), key=lambda at: (self.attention_kind(at) == 'full', at))
+    """One multi-token-prediction layer."""
     return fdl.Config(
       PredictionLayer,
-      stack_tpl=self._stack([self.block(layer)]),
+      stack_tpl=self._stack([self.prediction_block()]),
       embedding_norm_tpl=self.norm(),
       hidden_norm_tpl=self.norm(),
       linear_tpl=self.linear(),
       final_norm_tpl=self.norm(),
       **self._streams(),
     )
+
+  def prediction_block(self) -> Config:
+    """The block of a multi-token-prediction layer: like the last full-attention layer, if any."""
+    layers = range(self.NUM_LAYERS)
+    return self.block(max(layers, key=lambda at: (self.attention_kind(at) == 'full', at)))
 
   def _stack(self, blocks: list[Config]) -> Config:
     return fdl.Config(
@@ -146,10 +150,13 @@ class DenseTransformer(LanguageModelExperiment):
     return fdl.Config(Head, tied=self.TIE_EMBEDDINGS, init_std=self.INIT_STD)
 
   def block(self, layer: int) -> Config:
+    return self.block_of(self.mixer(layer), self.ffn(layer))
+
+  def block_of(self, mixer: Config | None, ffn: Config | None) -> Config:
     return fdl.Config(
       Block,
-      mixer_tpl=self.mixer(layer),
-      ffn_tpl=self.ffn(layer),
+      mixer_tpl=mixer,
+      ffn_tpl=ffn,
       mixer_norm_tpl=self.norm(),
       ffn_norm_tpl=self.norm(),
       residual_tpl=self.hyper_connection() if self.MHC_EXPANSION_RATE > 1 else fdl.Config(Residual),

@@ -29,12 +29,12 @@ class Residual(Layer):
 class Block(Layer):
   """A mixer (such as attention) and a feed-forward layer, each as x + post_norm(layer(norm(x))).
 
-  Any template but the mixer and the residual may be None. The residual layer decides what passes
+  Any template but the residual may be None. The residual layer decides what passes
   between blocks, and calls each branch on an array [B, T, D]. If it passes something other than an
   array, that needs a method `as_hidden()` for tasks that read the layers' outputs.
   """
 
-  mixer_tpl: Template
+  mixer_tpl: Template | None
   ffn_tpl: Template | None
   mixer_norm_tpl: Template | None = template(RmsNorm)
   ffn_norm_tpl: Template | None = template(RmsNorm)

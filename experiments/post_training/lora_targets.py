@@ -13,17 +13,20 @@ from paxml_moe.hf.peft.names import is_low_rank
 from paxml_moe.layers.attention.indexer import Indexer
 from paxml_moe.layers.combinators import Gated
 from paxml_moe.layers.embedding import Embedding, Head
-from paxml_moe.layers.feed_forward import GatedMlp
+from paxml_moe.layers.feed_forward import GatedMlp, UngatedMlp
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.lora import ExpertLora, Lora, TrainedRows
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.layers.moe.router import Router
+from paxml_moe.layers.recurrent.mamba import Mamba2
 from paxml_moe.layers.transformer import TransformerLm
 from paxml_moe.model.weight_names import in_any_layer
 
 DEFAULT_TARGETS = ('attention', 'mlp', 'experts')
 _GROUPS = (*DEFAULT_TARGETS, 'router', 'embeddings')
 _BY_NAME = 'by name'  # The group of the projections that only their published names select.
+# The `attention` group leaves Mamba-2's output projection out, since PEFT refuses to adapt it.
+_MAMBA_INPUTS = tuple(f'mixer.{name}.kernel' for name in ('query', 'key', 'value', 'gate', 'decay'))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +85,10 @@ class Targets:
         if (only := sorted(path.removeprefix(prefix) for path in own)) and group not in self.groups:
           adapter = ExpertLora if group == 'experts' else Lora
           node.lora_tpl = fdl.Config(adapter, only=tuple(only), **settings)
+      is_mamba = _is_a(mixer := getattr(block, 'mixer_tpl', None), Mamba2)
+      if is_mamba and f'{prefix}mixer.output.kernel' not in paths and 'attention' in self.groups:
+        for _, node in _places(mixer, 'attention'):
+          node.lora_tpl.only = _MAMBA_INPUTS
     if left or (self.full_rank and not _is_a(model, TransformerLm)):
       raise UserError(f'LoRA cannot reach {min(left or self.full_rank)} in this model.')
     if self.full_rank:
@@ -131,10 +138,13 @@ def _places(node: Any, group: str | None = None) -> Iterator[tuple[str, Any]]:
     yield 'experts', node
   if _is_a(node, Router):
     yield 'router', node
-  group = 'mlp' if _is_a(node, GatedMlp) and group != _BY_NAME else group
+  is_mlp = _is_a(node, GatedMlp) or _is_a(node, UngatedMlp)
+  group = 'mlp' if is_mlp and group != _BY_NAME else group
   for step, child in tree.children(node):
     is_gate = _is_a(node, Gated) and step == '.linear_tpl'
     if is_gate or step == '.router_tpl' or _is_a(node, Indexer):
       yield from _places(child, _BY_NAME)
+    elif step == '.latent_linear_tpl':
+      yield from _places(child, 'mlp') if node.latent_dims else ()
     else:
       yield from _places(child, 'attention' if step == '.mixer_tpl' else group)

@@ -28,7 +28,7 @@ class LatentAttention(Layer):
 
   Attributes:
     query_rank: The rank of the queries' latent. None projects them straight from x.
-    rope_tpl: RoPE, which must rotate the last `rotated_dims` channels.
+    rope_tpl: RoPE, which must rotate the last `rotated_dims` channels. None rotates nothing.
     indexer_tpl: Picks the keys that each query sees. The core must then take its `Index`.
     linear_tpl: The projections down to the latents, and the output projection.
     head_linear_tpl: The projections up to the heads.
@@ -40,7 +40,7 @@ class LatentAttention(Layer):
   unrotated_dims: int
   rotated_dims: int
   value_dims: int
-  rope_tpl: Template
+  rope_tpl: Template | None
   norm_tpl: Template = template(RmsNorm)
   indexer_tpl: Template | None = None
   core_tpl: Template = template(DotProductAttention)

@@ -6,12 +6,16 @@ import fiddle as fdl
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
 
-from paxml_moe.base_layer import Context, Layer, Template
+from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.base_layer.remat import ROUTED_OUTPUT
 from paxml_moe.base_layer.variables import FACTS, SUMMARIES
 from paxml_moe.errors import UserError, check_range
+from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.moe.balance import EXPERT_LOAD, report_load
 from paxml_moe.layers.moe.dispatch import RingDispatch
+from paxml_moe.layers.moe.experts import Routing
 from paxml_moe.templates import run_setting
 
 
@@ -26,6 +30,9 @@ class MixtureOfExperts(Layer):
     expert_input_tpl: A layer that is applied to the experts' input, but not to the router's.
     router_jitter: In training, each element of the router's x is scaled by 1 ± up to this.
     lora_tpl: Adds LoRA adapters to the routed experts.
+    latent_dims: Projects the routed experts' input down to this width, and their sum back up. The
+      router and the shared expert still see all of x.
+    latent_linear_tpl: Those two projections.
   """
 
   router_tpl: Template
@@ -36,6 +43,8 @@ class MixtureOfExperts(Layer):
   _: dataclasses.KW_ONLY
   router_jitter: float = run_setting(default=0.0)
   lora_tpl: Template | None = None
+  latent_dims: int | None = None
+  latent_linear_tpl: Template = template(Linear)
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
@@ -49,13 +58,23 @@ class MixtureOfExperts(Layer):
     if EXPERT_LOAD not in self.get_variable(SUMMARIES, 'router', {}):
       report_load(router, routing.ids, router.num_experts)
     x = self.apply_child('expert_input', self.expert_input_tpl, x, ctx)
-    experts = self.child('experts', self.experts_tpl)(x, router.num_experts, routing.ids.shape[-1])
-    if self.lora_tpl is not None:
-      experts = self.child('lora', self.lora_tpl)(experts, x, routing.ids.shape[-1])
-    y = self.child('dispatch', self.dispatch_tpl)(x, routing, experts)
+    if self.latent_dims is None:
+      y = self._routed(x, routing, router.num_experts)
+    else:
+      latent = self.child('to_latent', self.latent_linear_tpl)(x, (self.latent_dims,), (None,))
+      # The next projection's weight gradient needs this sum, so a remat policy can save it.
+      y = checkpoint_name(self._routed(latent, routing, router.num_experts), ROUTED_OUTPUT)
+      y = self.child('from_latent', self.latent_linear_tpl)(y, x.shape[-1:], ('embed',), (None,))
     if self.shared_tpl is not None:
       y += self.apply_child('shared', self.shared_tpl, x, ctx)
     return y
+
+  @nn.nowrap
+  def _routed(self, x: jax.Array, routing: Routing, num_experts: int) -> jax.Array:
+    experts = self.child('experts', self.experts_tpl)(x, num_experts, routing.ids.shape[-1])
+    if self.lora_tpl is not None:
+      experts = self.child('lora', self.lora_tpl)(experts, x, routing.ids.shape[-1])
+    return self.child('dispatch', self.dispatch_tpl)(x, routing, experts)
 
   @nn.nowrap
   def _jittered(self, x: jax.Array, ctx: Context) -> jax.Array:

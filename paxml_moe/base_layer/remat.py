@@ -14,6 +14,7 @@ from paxml_moe.errors import UserError, check_choice, suggest
 from paxml_moe.utils.scopes import Scoped
 
 LAYER_INPUTS = 'layer_inputs'
+ROUTED_OUTPUT = 'routed_output'  # The sum of the routed experts' results, if they work in a latent.
 ROUTE_IDS = '_route_ids'
 NOTHING, DOTS, EVERYTHING = 'save_nothing', 'save_dot_only', 'save_everything'
 AUTO = 'auto'  # Stands for the remat policy that is chosen when the training step is compiled.

@@ -51,7 +51,7 @@ ADDED_FIELDS = {
   'Linear': ('lora_tpl',),
   'Lora': ('only', 'dropout'),
   'MeshLayout': ('pipeline_repeats',),
-  'MixtureOfExperts': ('router_jitter', 'lora_tpl'),
+  'MixtureOfExperts': ('router_jitter', 'lora_tpl', 'latent_dims', 'latent_linear_tpl'),
   'PackedInput': (
     'num_epochs',
     'long_examples',

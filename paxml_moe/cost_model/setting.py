@@ -226,7 +226,7 @@ class Setting:
       return dense + delayed
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
     if strategy.dispatch in ('ring', 'ring_3d'):
-      rows += 2 * strategy.sizes['expert'] * work.token_bytes
+      rows += 2 * strategy.sizes['expert'] * work.routed_bytes
     # Copies of the experts' weights: the weights and their gradient, plus an accumulator with token
     # chunking, plus the previous chunk's gradient and the next one's weights with expert chunking.
     copies = 2 + (self._token_chunks > 1) + 2 * (self._expert_chunks > 1)
@@ -259,7 +259,7 @@ class Setting:
     strategy, work = self.strategy, self.strategy.workload
     layers = sum(block.layers for block in strategy.blocks if block.expert_bytes)
     exchanges = (_TOKEN_EXCHANGES + self.remat.recomputes) * layers * self._expert_chunks
-    return exchanges * strategy.rounds * strategy.tokens * work.token_bytes
+    return exchanges * strategy.rounds * strategy.tokens * work.routed_bytes
 
   def _weight_transfers(self) -> Iterator[Transfer]:
     strategy = self.strategy

@@ -57,6 +57,7 @@ class Workload:
       (key True) and with no remat (key False).
     carried_bytes: The bytes that pass from block to block for one token.
     token_bytes: The bytes of one token's hidden state [D], where D is `width`.
+    routed_bytes: The bytes of one token as its experts take it, which may be in a latent.
     scratch_bytes: The largest temporary memory of any kernel, per token.
     head_flops_per_row: The forward FLOPs of the output head.
     eight_bit_flops_per_row: The forward FLOPs of the matmuls that have 8-bit operands.
@@ -71,6 +72,12 @@ class Workload:
     self.top_k = max((router.top_k for router in blueprint.routers.values()), default=0)
     table = next(spec for spec in blueprint.weights.values() if 'vocab' in spec.axes)
     self.width, self.token_bytes = table.shape[-1], table.shape[-1] * itemsize_in_use(table)
+    widths = (
+      spec.shape[spec.axes.index('embed')]
+      for spec in blueprint.weights.values()
+      if {'experts', 'embed'} <= {*spec.axes}
+    )
+    self.routed_bytes = max(widths, default=self.width) * itemsize_in_use(table)
     self.blocks = {
       prefix: [spec for path, spec in blueprint.weights.items() if path.startswith(prefix)]
       for prefix in blueprint.stacks
@@ -154,7 +161,8 @@ def _activations(
   ends: dict[str, list[str]] = collections.defaultdict(list)
   for name, (spec, *_) in matrices.items():
     if spec.axes[-1] == 'embed':
-      ends[f'{name.partition(".")[0]}_output'].append(name)
+      is_latent = 'experts' in spec.axes and remat.ROUTED_OUTPUT in needed
+      ends[remat.ROUTED_OUTPUT if is_latent else f'{name.partition(".")[0]}_output'].append(name)
   last = set().union(*ends.values())
 
   def describe(name: str, size: float) -> Activation:

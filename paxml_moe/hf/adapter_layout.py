@@ -18,6 +18,7 @@ class AdapterLayout:
     fused_in_multimodal_vllm: Whether it does so just for the multimodal model.
     not_in_vllm: A regex for the modules whose adapters vLLM would drop, refuse or misapply.
     not_in_sglang: The same for SGLang.
+    not_in_peft: A regex for the modules that PEFT refuses to adapt.
   """
 
   held_prefix: str = 'model.language_model.'
@@ -27,3 +28,4 @@ class AdapterLayout:
   fused_in_multimodal_vllm: bool = False
   not_in_vllm: str | None = None
   not_in_sglang: str | None = None
+  not_in_peft: str | None = None

@@ -87,7 +87,8 @@ class Export:
     self._has_own_template = bool(tokenizer and tokenizer.template_digest)
 
     longest = source.config.settings.size('max_position_embeddings') if source else 0
-    self._config = fields | ids | {'max_position_embeddings': max(longest, job.train_input.seq_len)}
+    length = {'max_position_embeddings': max(longest, job.train_input.seq_len)}
+    self._config = fields | ids | described.with_aliases(length)
 
   def placements(
     self, blueprint: Blueprint, stored: Mapping[str, Tensor]
@@ -141,7 +142,7 @@ class Export:
     names = {name: stored[name].stored_as for name in stored if depth_of(name) is None}
     names = {} if original and original.config.nested else names
     tensors = {
-      names.get(name) or published_name(name, self._layers): tensor
+      names.get(name) or self.format.stored_name(published_name(name, self._layers)): tensor
       for name, tensor in tensors.items()
     }
     shards, index = tensor_files.split_into_files(tensors, max_file_bytes)

@@ -59,7 +59,7 @@ class ExportConfig:
         fields[name] = value and depths > 0
       elif isinstance(value, list):  # A list has an entry for each MTP layer.
         fields[name] = value[:depths]
-    return self._with_aliases(fields | {layout.fields[0]: depths})
+    return self.with_aliases(fields | {layout.fields[0]: depths})
 
   def _with_source_fields(self, written: dict[str, Any]) -> dict[str, Any]:
     """Adds to `written` the base model's config fields that still hold, or can be updated."""
@@ -79,13 +79,14 @@ class ExportConfig:
     else:
       unset = {name for name, value in theirs.items() if value is None}
       kept = unset | kind.inert | source.settings.unread.keys()
-    return self._with_aliases(
+    return self.with_aliases(
       {name: value for name, value in theirs.items() if name in kept}
       | fields
       | {name: value for name, value in updated.items() if name in theirs}
     )
 
-  def _with_aliases(self, fields: dict[str, Any]) -> dict[str, Any]:
+  def with_aliases(self, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields, and each again under any other name that the base model's config has for it."""
     used = self._source.aliases if self._source and self._source.format is self.format else {}
     return fields | {alias: fields[name] for alias, name in used.items() if name in fields}
 

@@ -3,14 +3,14 @@
 import abc
 import importlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config.saved import SavedExperiment
 from paxml_moe.errors import UserError, suggest
 from paxml_moe.hf.adapter_layout import AdapterLayout
-from paxml_moe.hf.mapping import Rule
+from paxml_moe.hf.mapping import EMBEDDING, Rule
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
 
@@ -30,6 +30,8 @@ class Format(abc.ABC):
     aliases: Maps each alternative name of a field to its main name.
     inert: Fields that do not affect the model's output. An export keeps them.
     fixed: Fields for which only the given value is implemented. Every export writes them.
+    embedding: The name of the embedding's tensor in a loaded transformers model.
+    stored_prefixes: Maps the start of a name in `tensors` to the one that checkpoints have instead.
     prediction: The names of its multi-token-prediction tensors, if the family publishes any.
     peft_turns_experts: Whether PEFT stores the experts' LoRA factors swapped and transposed.
     adapters: How else PEFT and the serving engines treat its LoRA adapters.
@@ -49,6 +51,8 @@ class Format(abc.ABC):
   aliases: ClassVar[dict[str, str]] = {}
   inert: ClassVar[frozenset[str]] = frozenset()
   fixed: ClassVar[dict[str, Any]] = {}
+  embedding: ClassVar[str] = EMBEDDING
+  stored_prefixes: ClassVar[dict[str, str]] = {}
   prediction: ClassVar[PredictionLayout] = PredictionLayout(fields=())
   peft_turns_experts: ClassVar[bool] = False
   adapters: ClassVar[AdapterLayout] = AdapterLayout()
@@ -75,6 +79,14 @@ class Format(abc.ABC):
   def tensors(self) -> Sequence[Rule]:
     """The rules that say which published tensor holds each of our weights."""
 
+  def stored_name(self, name: str) -> str:
+    """The name in a checkpoint, for a name in `tensors`."""
+    return _with_new_prefix(name, self.stored_prefixes.items())
+
+  def rule_name(self, name: str) -> str:
+    """The name in `tensors`, for a name in a checkpoint."""
+    return _with_new_prefix(name, ((new, old) for old, new in self.stored_prefixes.items()))
+
   def module_tensors(self) -> Sequence[Rule]:
     """The rules for a loaded transformers model, whose experts are fused. PEFT uses its names."""
     return [
@@ -82,6 +94,10 @@ class Format(abc.ABC):
       for rule in self.tensors()
       if '.experts.' not in rule.weights[0] or re.search(r'\.experts\.\w+$', rule.name)
     ]
+
+
+def _with_new_prefix(name: str, changes: Iterable[tuple[str, str]]) -> str:
+  return next((new + name.removeprefix(old) for old, new in changes if name.startswith(old)), name)
 
 
 _F = TypeVar('_F', bound=type[Format])

@@ -73,6 +73,15 @@ def linear(name: str, *layers: str, per_head: bool | str = False) -> list[Rule]:
   ]
 
 
+def convolution(name: str, *layers: str) -> list[Rule]:
+  """The rules for a depthwise `torch.nn.Conv1d` over the concatenated outputs of our `layers`."""
+  taps = tuple(f'{layer}_conv' for layer in layers)
+  return [
+    Rule(f'{name}.weight', taps, 'out_in', reshape=lambda shape: (shape[0], 1, shape[1])),
+    Rule(f'{name}.bias', tuple(f'{layer}_conv_bias' for layer in layers), 'flat'),
+  ]
+
+
 def under(theirs: str, ours: str, *rules: Iterable[Rule], when: str | None = None) -> list[Rule]:
   """Prefixes the tensor names with `theirs`, and our weights' names with `ours`. '' adds none."""
   theirs, ours, needed = theirs and f'{theirs}.', ours and f'{ours}.', (when,) if when else ()

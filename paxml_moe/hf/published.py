@@ -169,7 +169,8 @@ class PublishedModel:
     def format_of(placement: mapping.TensorLayout) -> BlockFormat | None:
       if tensor := tensors.get(placement.name):
         return published_formats.stored_format(placement, tensor)
-      return published_formats.likely_format(placement, self.quantization, index)
+      stored_as = self.config.format.stored_name(placement.name)
+      return published_formats.likely_format(placement, stored_as, self.quantization, index)
 
     present = tensors.keys() or {re.sub('_(packed|blocks)$', '', name) for name in index}
     placements = mapping.place(self.config.format.tensors(), blueprint, present, partial=True)
@@ -190,9 +191,10 @@ class PublishedModel:
     """Maps stored names to ours, which lack `language_model.` and number MTP layers from +0."""
     layout, layers = self.config.format.prediction, self.config.knobs['NUM_LAYERS']
     count = self.config.settings.get(layout.fields[0], int | None) if layout.fields else 0
+    in_text_model = {name: re.sub(r'^(model\.)?language_model\.', r'\1', name) for name in stored}
     return {
-      name: layout.our_name(re.sub(r'^(model\.)?language_model\.', r'\1', name), layers, count or 0)
-      for name in stored
+      name: layout.our_name(self.config.format.rule_name(inner), layers, count or 0)
+      for name, inner in in_text_model.items()
     }
 
 

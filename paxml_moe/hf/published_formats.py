@@ -23,7 +23,7 @@ def stored_format(placement: TensorLayout, tensor: Tensor) -> BlockFormat | None
 
 
 def likely_format(
-  placement: TensorLayout, config: QuantizationConfig, index: Collection[str]
+  placement: TensorLayout, stored_as: str, config: QuantizationConfig, index: Collection[str]
 ) -> BlockFormat | None:
   """`stored_format`, as far as the config tells, and the names of all tensors if they are known."""
   name, module = placement.name, placement.name.removesuffix('.weight')
@@ -31,7 +31,7 @@ def likely_format(
   if name in index and not any(one in index for one in scales):
     return None
   nested = f'language_model.{module}', module.replace('model.', 'model.language_model.', 1)
-  return _fitted(placement, config.format_for((module, *nested)))
+  return _fitted(placement, config.format_for((module, stored_as.removesuffix('.weight'), *nested)))
 
 
 def by_path(

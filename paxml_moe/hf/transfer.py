@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paxml_moe.base_layer.variables import Adapter
-from paxml_moe.hf.mapping import EMBEDDING, HEAD, Part, TensorLayout
+from paxml_moe.hf.mapping import Part, TensorLayout
 from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.model.model import Weights
 from paxml_moe.sharding import ops
@@ -63,7 +63,7 @@ class Gatherer:
         yield np.atleast_1d(stored)[rows.start : rows.stop].astype(dtype, copy=False)
     elif placement.rule.layout == 'same' and len(paths) == 1 and not is_merged:
       yield from (block.astype(dtype, copy=False) for block in self._rows(placement.parts[0]))
-    elif is_merged and placement.name in (EMBEDDING, HEAD):
+    elif is_merged and paths <= {'embedding.table', 'head.table'}:
       yield from (block.astype(dtype) for block in self._table(placement.parts[0], stored))
     else:
       for piece, originals in pieces(placement, stored):

@@ -4,6 +4,7 @@ Run it from the repository's root: python -m tests.experiments.make_fixtures [FA
 """
 
 import json
+import re
 import shutil
 import sys
 
@@ -145,6 +146,32 @@ CONFIGS = {
   | {'num_experts_per_tok': 3, 'moe_intermediate_size': 20}
   | {'attention_bias': True, 'use_qk_norm': True},
   'kimi_k2': _LATENT | {'q_lora_rank': 22, 'n_group': 1, 'topk_group': 1, 'attention_bias': False},
+  'kimi_linear': {name: _LATENT[name] for name in _LATENT if not name.startswith(('rope', 'n_r'))}
+  | {'num_hidden_layers': 3, 'num_experts': 12, 'n_shared_experts': 2, 'pad_token_id': 0}
+  | {
+    'linear_attn_config': {'kda_layers': [1, 3], 'full_attn_layers': [2]}
+    | {'num_heads': 4, 'head_dim': 10, 'short_conv_kernel_size': 3},
+  },
+  'nemotron_h': {name: _HEADS[name] for name in _HEADS if not name.startswith(('rms', 'rope'))}
+  | _GROUPED
+  | {
+    'num_hidden_layers': 4,
+    'hybrid_override_pattern': 'M*E-',
+    'layer_norm_epsilon': 3e-3,
+    'mlp_bias': True,
+    'num_experts_per_tok': 3,
+    'moe_intermediate_size': 20,
+    'moe_shared_expert_intermediate_size': 28,
+    'moe_latent_size': 12,
+    'mamba_num_heads': 6,
+    'mamba_head_dim': 7,
+    'n_groups': 2,
+    'ssm_state_size': 10,
+    'conv_kernel': 3,
+    'chunk_size': 16,
+    'use_bias': True,
+    'time_step_limit': [0.3, 1.2],
+  },
   'qwen2': _HEADS | _WINDOW,
   'qwen2_moe': _HEADS | _SHARED | _WINDOW | {'decoder_sparse_step': 2},
   'olmoe': _COMMON
@@ -181,6 +208,16 @@ def name_the_family(folder, family):
   (folder / 'config.json').write_text(json.dumps(config, indent=2, sort_keys=True) + '\n')
 
 
+def name_the_dense_mlp(folder):
+  """As Kimi Linear is published. transformers saves that MLP under the experts' module name."""
+  import safetensors.torch
+
+  tensors = safetensors.torch.load_file(file := folder / 'model.safetensors')
+  dense = re.compile(r'block_sparse_moe(?=\.\w+_proj\.)')
+  renamed = {dense.sub('mlp', name): tensor.clone() for name, tensor in tensors.items()}
+  safetensors.torch.save_file(renamed, file, {'format': 'pt'})
+
+
 def main(families):
   from tests.experiments import oracle
 
@@ -191,6 +228,8 @@ def main(families):
     expected = oracle.logprobs(model, harness.INPUT_IDS, harness.SEGMENT_IDS)
     model.bfloat16().save_pretrained(folder)
     name_the_family(folder, family)
+    if family == 'kimi_linear':
+      name_the_dense_mlp(folder)
     (folder / 'generation_config.json').unlink()
     np.save(folder / 'logprobs.npy', expected)
 

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf.folder import ModelFolder
 from paxml_moe.hf.peft.factors import Factors
-from paxml_moe.hf.peft.names import DOWN, GATE_UP, PREFIX, module_of
+from paxml_moe.hf.peft.names import DOWN, GATE_UP, PREFIX, UP, module_of
 from paxml_moe.hf.published import SKIPPED
 from paxml_moe.hf.settings import Settings
 from paxml_moe.hf.tensor_files import map_file
@@ -54,6 +55,13 @@ class Content(NamedTuple):
   whole: dict[str, np.ndarray]
   rows: dict[str, tuple[list[int], np.ndarray]]
   skipped: set[str]
+
+  def renamed(self, rename: Callable[[str], str]) -> 'Content':
+    return self._replace(
+      pairs={rename(name): pair for name, pair in self.pairs.items()},
+      whole={rename(name): value for name, value in self.whole.items()},
+      rows={rename(name): rows for name, rows in self.rows.items()},
+    )
 
 
 class AdapterFolder:
@@ -134,13 +142,14 @@ class AdapterFolder:
 
   def _tensor_of(self, module: str, has_inner: bool) -> str:
     """PEFT names a fused expert tensor's factors only by the depth at which it wraps them."""
+    targets = self._settings.given.get('target_parameters') or ()
+    first = UP if any(name.rpartition('.')[2] == UP for name in targets) else GATE_UP
     if module.endswith('.experts.base_layer'):
-      return f'{module.removesuffix("base_layer")}{GATE_UP}'
+      return f'{module.removesuffix("base_layer")}{first}'
     if not module.endswith('.experts'):
       return f'{module}.weight'
-    targets = self._settings.given.get('target_parameters') or ()
-    is_first = not has_inner and any(GATE_UP in name for name in targets)
-    return f'{module}.{GATE_UP if is_first else DOWN}'
+    is_first = not has_inner and any(first in name for name in targets)
+    return f'{module}.{first if is_first else DOWN}'
 
 
 def _in_text_model(name: str) -> str:

@@ -17,6 +17,7 @@ from paxml_moe.model.blueprint import Blueprint
 
 PREFIX = 'base_model.model.'
 GATE_UP, DOWN = 'gate_up_proj', 'down_proj'  # Fused experts, in the order that PEFT wraps them.
+UP = 'up_proj'  # In place of GATE_UP, for experts without a gate.
 
 
 def module_of(tensor: str) -> str:

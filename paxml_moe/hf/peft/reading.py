@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats, transfer
-from paxml_moe.hf.mapping import EMBEDDING, HEAD, TensorLayout
+from paxml_moe.hf.mapping import HEAD, TensorLayout
 from paxml_moe.hf.peft import factors, names
 from paxml_moe.hf.peft.factors import Factors
 from paxml_moe.hf.peft.folder import AdapterFolder
@@ -108,16 +108,17 @@ class _Stored:
   """
 
   def __init__(self, folder: AdapterFolder, kind: formats.Format, blueprint: Blueprint) -> None:
-    self._folder, self._kind, content = folder, kind, folder.content
+    self._folder, self._kind = folder, kind
+    self._content = content = folder.content.renamed(kind.rule_name)
     whole = {name for name, array in content.whole.items() if array.dtype.kind not in 'iu'}
-    self.rewritten = whole | (content.pairs.keys() & {EMBEDDING, HEAD})
+    self.rewritten = whole | (content.pairs.keys() & {kind.embedding, HEAD})
     self.replaced = self.rewritten | content.rows.keys()
     wanted = self.replaced | content.pairs.keys()
-    self.tensors = names.find(kind, blueprint, wanted | {EMBEDDING, HEAD})
+    self.tensors = names.find(kind, blueprint, wanted | {kind.embedding, HEAD})
     self._is_tied = HEAD not in self.tensors
     if self._is_tied and HEAD in wanted:
-      wanted, self.replaced = wanted - {HEAD} | {EMBEDDING}, self.replaced | {EMBEDDING}
-      self.rewritten |= {EMBEDDING} if HEAD in self.rewritten else set()
+      wanted, self.replaced = wanted - {HEAD} | {kind.embedding}, self.replaced | {kind.embedding}
+      self.rewritten |= {kind.embedding} if HEAD in self.rewritten else set()
     if left := sorted(wanted - self.tensors.keys()):
       raise UserError(f'{folder.name} adapts {first_few(left)}, which the model does not have.')
     self.tensors = {name: tensor for name, tensor in self.tensors.items() if name in wanted}
@@ -134,7 +135,7 @@ class _Stored:
     for name, tensor in self.tensors.items():
       if name in self.replaced:
         continue
-      stored, module = self._folder.content.pairs[name]
+      stored, module = self._content.pairs[name]
       if (theirs := _fitted(stored, tensor, is_turned)) is None:
         *experts, inputs, outputs = *tensor.sizes[0], tensor.sizes[1], sum(tensor.sizes[2])
         raise UserError(
@@ -152,8 +153,8 @@ class _Stored:
 
   def value(self, name: str, base: np.ndarray) -> np.ndarray:
     """The tensor `name` as the adapter makes it, given the base model's."""
-    value, content = self._changed(name, base), self._folder.content
-    if name == EMBEDDING and self._is_tied:
+    value, content = self._changed(name, base), self._content
+    if name == self._kind.embedding and self._is_tied:
       has_head = any(HEAD in part for part in (content.pairs, content.whole, content.rows))
       # PEFT gives a tied head the embedding's trained rows, but otherwise unties what it changes.
       follows = self._folder.ties_tables or name not in self.rewritten
@@ -163,10 +164,11 @@ class _Stored:
     return value
 
   def _changed(self, name: str, base: np.ndarray) -> np.ndarray:
-    content = self._folder.content
+    content = self._content
     value = content.whole.get(name, base).astype(np.float32)
     if value.shape != base.shape:
-      hint = ' For new tokens, set VOCAB_SIZE and ADDED_TOKENS.' * (name in (EMBEDDING, HEAD))
+      is_table = name in (self._kind.embedding, HEAD)
+      hint = ' For new tokens, set VOCAB_SIZE and ADDED_TOKENS.' * is_table
       raise UserError(f'has the shape {value.shape}, not {base.shape}.{hint}')
     if name in content.rows:
       ids, rows = content.rows[name]
@@ -176,7 +178,7 @@ class _Stored:
     if name in content.pairs:
       (a, b), module = content.pairs[name]
       change = self._folder.scale(module, len(a)) * b.astype(np.float32) @ a.astype(np.float32)
-      if (change := change.T if name == EMBEDDING else change).shape != value.shape:
+      if (change := change.T if name == self._kind.embedding else change).shape != value.shape:
         raise UserError(f'has factors that do not fit a table of the shape {value.shape}.')
       value += change
     return value
@@ -193,7 +195,7 @@ class _Stored:
     expected = kind.peft_turns_experts
     if version and version <= (0, 19, 0):
       expected = not (expected if version == (0, 19, 0) else is_in_out)
-    pairs = self._folder.content.pairs
+    pairs = self._content.pairs
     fused = [(pairs[name].factors, one) for name, one in self.tensors.items() if one.sizes[0]]
     return expected == all(_fitted(stored, tensor, expected) for stored, tensor in fused)
 

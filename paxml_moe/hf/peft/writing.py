@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from paxml_moe.hf.mapping import EMBEDDING, HEAD, Rule, TensorLayout
 from paxml_moe.hf.peft import engines, factors, names
 from paxml_moe.hf.peft.factors import Factors
 from paxml_moe.hf.peft.folder import TOKEN_ROWS
-from paxml_moe.hf.peft.names import DOWN, GATE_UP, PREFIX, module_of
+from paxml_moe.hf.peft.names import DOWN, GATE_UP, PREFIX, UP, module_of
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.model import Weights
 
@@ -52,6 +53,11 @@ class AdapterFiles:
       raise UserError('An adapter needs LoRA factors, and this run has none. Leave out --adapter.')
     if reader != 'peft':
       self._complete_for_engines()
+    elif refused := [name for name in self._adapted if re.search(layout.not_in_peft or '^$', name)]:
+      raise UserError(
+        f'PEFT refuses LoRA on {module_of(refused[0])} of {kind.architecture}. Merge the adapter '
+        'into the model instead, by leaving out --adapter.'
+      )
 
   def build(self, weights: Weights, base: str | None) -> tuple[dict[str, np.ndarray], bytes]:
     """Returns the tensors by name, and adapter_config.json. Every host must call this."""
@@ -66,7 +72,8 @@ class AdapterFiles:
       pair, module = pairs.pop(name).padded(rank), self._outer(module_of(name))
       if pair.a.ndim == 3:
         pair = (pair.turned() if self._kind.peft_turns_experts else pair).flattened()
-        is_inner = name.endswith(GATE_UP) and name.replace(GATE_UP, DOWN) in self._adapted
+        experts, _, leaf = name.rpartition('.')
+        is_inner = leaf in (GATE_UP, UP) and f'{experts}.{DOWN}' in self._adapted
         module = module.rpartition('.')[0] + '.base_layer' * is_inner
       tensors |= {f'{module}.lora_A.weight': pair.a, f'{module}.lora_B.weight': pair.b}
     scale = next(adapter.scale for adapter in blueprint.adapters.values() if adapter.a)
@@ -113,7 +120,7 @@ class AdapterFiles:
     inputs = [f'{module}.weight' for module in engines.packed_with(module_of(name))[:2]]
     if not names.is_expert(self._tensors[name].rule) or name not in inputs:
       return empty
-    shared = max((pairs[other] for other in inputs), key=lambda pair: pair.rank)
+    shared = max((pairs[other] for other in inputs if other in pairs), key=lambda pair: pair.rank)
     return Factors(shared.a, empty.padded(shared.rank).b)
 
   def _targets(self) -> dict[str, Any]:
@@ -161,6 +168,7 @@ class AdapterFiles:
 
   def _outer(self, name: str) -> str:
     """A name in the text model, as the base model knows it."""
+    name = name if self._reader == 'peft' else self._kind.stored_name(name)
     if name.startswith('model.'):
       return self._prefix + name.removeprefix('model.')
     return self._prefix.removesuffix('model.') + name if self._prefix.endswith('.model.') else name
