@@ -157,8 +157,8 @@ class DenseTransformer(LanguageModelExperiment):
       Block,
       mixer_tpl=mixer,
       ffn_tpl=ffn,
-      mixer_norm_tpl=self.norm(),
-      ffn_norm_tpl=self.norm(),
+      mixer_norm_tpl=None if mixer is None else self.norm(),
+      ffn_norm_tpl=None if ffn is None else self.norm(),
       residual_tpl=self.hyper_connection() if self.MHC_EXPANSION_RATE > 1 else fdl.Config(Residual),
       branch_dropout=self.DROPOUT,
     )
