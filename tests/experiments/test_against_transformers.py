@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.hf import formats
+from paxml_moe.hf.published import ModelConfig
 from paxml_moe.inference.sampling import Sampler
 from paxml_moe.inference.scoring import Scorer
 from paxml_moe.launcher.main import main
@@ -114,6 +115,24 @@ _VARIANTS = [
     | {'layer_types': ['full_attention', 'sliding_attention'], 'swiglu_limit': _LEFT_OUT},
   ),
   ('glm4_moe', _PLAIN | {'use_qk_norm': False, 'partial_rotary_factor': 0.25, 'n_group': 2}),
+  (
+    'nemotron_h',
+    {'hybrid_override_pattern': 'MEM*E', 'num_hidden_layers': _LEFT_OUT, 'moe_latent_size': None}
+    | dict.fromkeys(['time_step_limit', 'use_bias', 'mlp_bias', 'layer_norm_epsilon'], _LEFT_OUT)
+    | {'n_group': 1, 'topk_group': 1},
+  ),
+  (
+    'nemotron_h',
+    {'hybrid_override_pattern': _LEFT_OUT, 'layers_block_type': ['moe', 'mamba', 'mlp', 'mamba']}
+    | {'mamba_n_groups': 6, 'use_conv_bias': False, 'time_step_limit': [0.5, float('inf')]}
+    | {'mlp_hidden_act': 'gelu', 'mamba_hidden_act': 'relu', 'norm_topk_prob': False},
+  ),
+  (
+    'kimi_linear',
+    {'linear_attn_config': _LEFT_OUT, 'linear_num_heads': 2, 'linear_head_dim': 6}
+    | {'num_hidden_layers': 5, 'q_lora_rank': 22, 'moe_renormalize': False, 'hidden_act': 'gelu'}
+    | {'mlp_layer_types': ['sparse', 'dense', 'dense', 'dense', 'sparse']},
+  ),
   ('qwen2', _PLAIN | {'head_dim': _LEFT_OUT, 'use_sliding_window': False}),
   ('qwen2_moe', {'qkv_bias': False, 'norm_topk_prob': True, 'decoder_sparse_step': 1}),
   ('olmoe', {'clip_qkv': None, 'norm_topk_prob': True, 'attention_bias': True}),
@@ -196,6 +215,10 @@ _NOT_IN_TRANSFORMERS = {
   'deepseek_v32': ['rope_interleave', 'num_nextn_predict_layers'],
   'deepseek_v4': ['num_hash_layers'],
   'gemma4_text': ['global_head_dim', 'hidden_act', 'rope_theta'],
+  'kimi_linear': [
+    *('first_k_dense_replace', 'max_position_embeddings', 'n_group', 'n_shared_experts'),
+    *('norm_topk_prob', 'num_experts_per_tok', 'num_local_experts'),
+  ],
   'qwen3_moe': ['num_experts'],
   'qwen3_next': ['full_attention_interval'],
   'qwen3_5_text': ['full_attention_interval'],
@@ -212,6 +235,13 @@ def test_defaults_are_those_of_transformers(family, oracle):
   for name in ours.keys() & theirs.keys():
     is_part = type(ours[name]) is dict and ours[name].items() <= theirs[name].items()
     assert is_part or ours[name] == theirs[name], name
+
+
+@pytest.mark.parametrize('family', ['kimi_linear', 'nemotron_h'])
+def test_an_empty_config_is_transformers_default_model(family, oracle):
+  """That covers the defaults that have other names, and those that depend on other fields."""
+  theirs = json.loads(oracle.transformers.AutoConfig.for_model(family).to_json_string())
+  assert ModelConfig({'model_type': family}).knobs == ModelConfig(theirs).knobs
 
 
 @pytest.mark.parametrize('experiment', ['Quickstart', *harness.EXPERIMENTS.values()])

@@ -70,3 +70,14 @@ def test_each_activation_keeps_its_work_in_registers(activation, monkeypatch, ca
   # One piece of a tile takes 128 bytes of each thread.
   assert len(spills) >= 2 and max(map(int, spills)) < 128
   assert 'wgmma.mma_async instructions are serialized' not in report
+
+
+@slow
+def test_experts_without_a_gate_take_the_same_kernels_and_stay_in_registers(monkeypatch, capfd):
+  monkeypatch.setenv('MOSAIC_GPU_DUMP_PTXAS', '1')
+  sizes = {'LAYER_PATTERN': 'E', 'EXPERT_LATENT_DIMS': 64, 'CHECKPOINT_POLICY': ['*']}
+  assert launches('Nemotron3Super120B', **ONE_GPU, **sizes) == BOTH_PASSES | {'grouped_wgrad': 2}
+  report = ''.join(capfd.readouterr())
+  spills = re.findall(r'properties for grouped_glu\w+\s+.*?(\d+) bytes spill stores', report)
+  assert len(spills) >= 2 and max(map(int, spills)) < 128
+  assert 'wgmma.mma_async instructions are serialized' not in report

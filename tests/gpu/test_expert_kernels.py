@@ -28,6 +28,7 @@ from tests.l2_error import dispatch_error, relative_error
 pytestmark = pytest.mark.kernels
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 GPT_OSS = ExpertOptions(Glu('quick_gelu', limit=7.0, up_offset=1.0), has_biases=True)
+NEMOTRON = {'LAYER_PATTERN': 'E', 'EXPERT_LATENT_DIMS': 64, 'MODEL_DIMS': 96}
 
 
 @pytest.fixture
@@ -108,6 +109,27 @@ def test_a_nan_in_a_token_reaches_only_its_own_experts(target, quick_gather):
     assert np.isfinite(np.float32(gradient)).all((1, 2)).tolist() == [True, True, True, False]
 
 
+@pytest.mark.slow
+def test_a_wrong_slope_in_experts_without_a_gate_fails_the_first_run_check(
+  target, quick_gather, monkeypatch
+):
+  from paxml_moe.kernels.expert_mlp.gpu import activations
+
+  def halved(activation, up, right=activations.value_and_pullback):
+    value, pullback = right(activation, up)
+    return value, lambda grad: pullback(grad / 2)
+
+  monkeypatch.setattr(activations, 'value_and_pullback', halved)
+  # JAX keeps a kernel's trace by its shapes, so no other test may have this width.
+  sizes = NEMOTRON | {'NUM_LAYERS': 1, 'EXPERT_DIMS': 256, 'FPROP_DTYPE': 'bfloat16'}
+  job = job_of('Nemotron3Super120B', mini=True, ICI_MESH_SHAPE={}, **sizes, PLAIN_KERNELS='attention')
+  with backend.use(target):
+    program = job.program(jax.devices()[:1])
+  program.verify_kernels()
+  assert program.backend.failed == {FUSED}
+  assert UNFUSED in [impl.name for impl in program.implementations]
+
+
 def test_a_sign_flip_in_one_experts_gradient_fails_the_first_run_check(
   target, quick_gather, monkeypatch
 ):
@@ -181,6 +203,8 @@ def gradients_by_kernels(target, name, mesh, settings):
     ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'CHECKPOINT_POLICY': ['*']}),
     ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'LORA_RANK': 4, 'CHECKPOINT_POLICY': ['*']}),
     ('GptOss120B', {}, {'LORA_RANK': 4, 'FROZEN_DTYPE': 'nf4'}),
+    ('Nemotron3Super120B', {'fsdp': 2, 'tensor': 2}, NEMOTRON),
+    ('Nemotron3Super120B', {}, NEMOTRON | {'LORA_RANK': 4, 'FROZEN_DTYPE': 'nf4'}),
     ('Mixtral8x7B', {'expert': 2}, {'MOE_TOKEN_DTYPE': 'float8_e4m3fn'}),
   ],
   ids=str,

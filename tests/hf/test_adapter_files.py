@@ -111,6 +111,13 @@ def test_fused_experts_load_as_the_release_that_wrote_them_meant(
   assert_changes(changes_by(run, base, tmp_path / 'merged'), expected)
 
 
+@pytest.mark.slow
+def test_trained_rows_are_merged_into_an_embedding_of_another_name(tmp_path):
+  base, name = FIXTURES / 'nemotron_h', 'backbone.embeddings.weight'
+  run = with_random_adapters(imported(base, LORA_RANK=2, LORA_TOKENS=[3, 7]))
+  assert np.flatnonzero(changes_by(run, base, tmp_path)[name].any(1)).tolist() == [3, 7]
+
+
 def test_saved_modules_and_trained_tokens_replace_the_bases_values(tmp_path):
   base = FIXTURES / 'mixtral'
   stored, (tensors, expected) = harness.read_tensors(base), pairs_for(base, 'q_proj')
@@ -160,9 +167,11 @@ def served(run, folder, reader='serving'):
   usual = {'w1': 'gate_proj', 'w3': 'up_proj', 'w2': 'down_proj'}
   leaves = {name.split('.')[-2] for name in changes}
   assert sorted({usual.get(leaf, leaf) for leaf in leaves}) == config['target_modules']
+  is_ungated = run.job.experiment.published.config.format.model_type == 'nemotron_h'
   for name in changes:
     parent, leaf, _ = name.rsplit('.', 2)
     sets = [[*usual], [*usual.values()]] if '.experts.' in name else [['gate_proj', 'up_proj']]
+    sets = [[one for one in together if one != 'gate_proj' or not is_ungated] for together in sets]
     for together in (*sets, ['q_proj', 'k_proj', 'v_proj'], ['q_a_proj', 'kv_a_proj_with_mqa']):
       assert leaf not in together or all(f'{parent}.{one}.weight' in changes for one in together)
   return changes
@@ -176,6 +185,8 @@ def served(run, folder, reader='serving'):
     ('deepseek_v3', {}, 'serving'),
     ('minimax_m2', {'LORA_TARGETS': 'w2'}, 'sglang'),
     ('qwen3_next', {}, 'vllm'),
+    pytest.param('nemotron_h', {}, 'vllm', marks=pytest.mark.slow),
+    pytest.param('nemotron_h', {'LORA_TARGETS': 'down_proj'}, 'vllm', marks=pytest.mark.slow),
   ],
 )
 def test_an_engine_gets_the_merged_models_changes_under_the_checkpoints_names(
@@ -223,6 +234,8 @@ def test_an_experts_gate_and_up_get_one_a_even_if_only_one_is_adapted(tmp_path):
     ('mixtral', {'LORA_TARGETS': 'router'}, r'block_sparse_moe\.gate.* Merge'),
     ('qwen3_next', {}, '^SGLang cannot .*--adapter_for=vllm works'),
     ('llama4_text', {}, 'q_proj'),
+    ('nemotron_h', {}, '^SGLang cannot .*in_proj.*--adapter_for=vllm works'),
+    ('kimi_linear', {'LORA_TARGETS': 'o_proj'}, '^vLLM and SGLang cannot '),
     ('gemma4_text', {'LORA_TARGETS': 'attention'}, '^SGLang cannot '),
   ],
 )

@@ -39,7 +39,8 @@ def test_no_field_is_lost_when_a_knob_changes_the_model(family, exported):
   source = read_config(FIXTURES / family) | _METADATA
   written = exported(source, NORM_EPSILON=0.125)
   assert source.keys() - written.keys() <= {'dtype'}  # That comes with the tensors.
-  assert written['rms_norm_eps'] == 0.125 and written.items() >= _METADATA.items()
+  epsilon = 'layer_norm_epsilon' if family == 'nemotron_h' else 'rms_norm_eps'
+  assert written[epsilon] == 0.125 and written.items() >= _METADATA.items()
 
 
 @pytest.mark.parametrize(
