@@ -43,7 +43,7 @@ ADDED_FIELDS = {
   'DotProductAttention': ('use_sinks',),
   'Embedding': ('lora_tpl',),
   'ExpertLora': ('only', 'dropout'),
-  'Experts': ('use_bias', 'up_offset'),
+  'Experts': ('use_bias', 'up_offset', 'gated'),
   'GatedDeltaNet': ('gate_activation',),
   'GroupedQueryAttention': ('output_linear_tpl', 'projection_limit'),
   'Head': ('lora_tpl',),
@@ -51,7 +51,7 @@ ADDED_FIELDS = {
   'Linear': ('lora_tpl',),
   'Lora': ('only', 'dropout'),
   'MeshLayout': ('pipeline_repeats',),
-  'MixtureOfExperts': ('router_jitter', 'lora_tpl'),
+  'MixtureOfExperts': ('router_jitter', 'lora_tpl', 'latent_dims', 'latent_linear_tpl'),
   'PackedInput': (
     'num_epochs',
     'long_examples',

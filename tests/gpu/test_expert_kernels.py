@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.dispatch_problem import DispatchProblem, mesh_of
 from paxml_moe.kernels import backend, verify
-from paxml_moe.kernels.activations import ACTIVATIONS, Glu
+from paxml_moe.kernels.activations import ACTIVATIONS, Glu, Ungated
 from paxml_moe.kernels.expert_mlp import case
 from paxml_moe.kernels.expert_mlp.case import ExpertOptions
 from paxml_moe.kernels.expert_mlp.choice import FUSED, UNFUSED, ExpertsSpec
@@ -28,6 +28,7 @@ from tests.l2_error import dispatch_error, relative_error
 pytestmark = pytest.mark.kernels
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 GPT_OSS = ExpertOptions(Glu('quick_gelu', limit=7.0, up_offset=1.0), has_biases=True)
+NEMOTRON = {'LAYER_PATTERN': 'E', 'EXPERT_LATENT_DIMS': 64, 'MODEL_DIMS': 96}
 
 
 @pytest.fixture
@@ -70,6 +71,9 @@ def test_quickstarts_own_experts(target):
   [
     (320, 192, ExpertOptions(Glu())),  # The last tile overhangs in every kernel.
     (64, 64, dataclasses.replace(GPT_OSS, lora_rank=8)),
+    (64, 320, ExpertOptions(Ungated('relu2'))),  # Its tiles have 256 columns, so it takes two.
+    slow(128, 64, ExpertOptions(Ungated('relu2'), has_biases=True, lora_rank=8)),
+    slow(64, 128, ExpertOptions(Ungated('sigmoid'), weight_input=True)),
     slow(192, 320, GPT_OSS),
     slow(128, 64, ExpertOptions(Glu(limit=10.0), lora_rank=80)),
     slow(64, 128, dataclasses.replace(GPT_OSS, lora_rank=64)),
@@ -84,8 +88,11 @@ def test_the_fused_op(target, quick_gather, width, hidden, maths):
 
 
 @pytest.mark.slow
-def test_no_buffer_is_overwritten_while_the_tensor_cores_read_it(target, watched, quick_gather):
-  assert_matches_formula(watched, ExpertsSpec('bfloat16', 192, 128, options=GPT_OSS))
+@pytest.mark.parametrize('maths', [GPT_OSS, ExpertOptions(Ungated())], ids=['gated', 'ungated'])
+def test_no_buffer_is_overwritten_while_the_tensor_cores_read_it(
+  target, watched, quick_gather, maths
+):
+  assert_matches_formula(watched, ExpertsSpec('bfloat16', 192, 128, options=maths))
 
 
 def test_experts_with_maths_of_their_own_take_the_same_matmuls_unfused(target):
@@ -100,6 +107,27 @@ def test_a_nan_in_a_token_reaches_only_its_own_experts(target, quick_gather):
   assert np.isfinite(np.float32([y, d_x])[:, 1:-1]).all()
   for gradient in jax.tree.leaves(d_params):
     assert np.isfinite(np.float32(gradient)).all((1, 2)).tolist() == [True, True, True, False]
+
+
+@pytest.mark.slow
+def test_a_wrong_slope_in_experts_without_a_gate_fails_the_first_run_check(
+  target, quick_gather, monkeypatch
+):
+  from paxml_moe.kernels.expert_mlp.gpu import activations
+
+  def halved(activation, up, right=activations.value_and_pullback):
+    value, pullback = right(activation, up)
+    return value, lambda grad: pullback(grad / 2)
+
+  monkeypatch.setattr(activations, 'value_and_pullback', halved)
+  # JAX keeps a kernel's trace by its shapes, so no other test may have this width.
+  sizes = NEMOTRON | {'NUM_LAYERS': 1, 'EXPERT_DIMS': 256, 'FPROP_DTYPE': 'bfloat16'}
+  job = job_of('Nemotron3Super120B', mini=True, ICI_MESH_SHAPE={}, **sizes, PLAIN_KERNELS='attention')
+  with backend.use(target):
+    program = job.program(jax.devices()[:1])
+  program.verify_kernels()
+  assert program.backend.failed == {FUSED}
+  assert UNFUSED in [impl.name for impl in program.implementations]
 
 
 def test_a_sign_flip_in_one_experts_gradient_fails_the_first_run_check(
@@ -175,6 +203,8 @@ def gradients_by_kernels(target, name, mesh, settings):
     ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'CHECKPOINT_POLICY': ['*']}),
     ('GptOss120B', {'fsdp': 2, 'tensor': 2}, {'LORA_RANK': 4, 'CHECKPOINT_POLICY': ['*']}),
     ('GptOss120B', {}, {'LORA_RANK': 4, 'FROZEN_DTYPE': 'nf4'}),
+    ('Nemotron3Super120B', {'fsdp': 2, 'tensor': 2}, NEMOTRON),
+    ('Nemotron3Super120B', {}, NEMOTRON | {'LORA_RANK': 4, 'FROZEN_DTYPE': 'nf4'}),
     ('Mixtral8x7B', {'expert': 2}, {'MOE_TOKEN_DTYPE': 'float8_e4m3fn'}),
   ],
   ids=str,
