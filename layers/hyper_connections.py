@@ -5,6 +5,8 @@ or `WeightedStreams` precedes the final norm.
 
 A TPU pads an array's last two dimensions to full tiles, so the small k is never one of them. Each
 stream is a separate array, and the coefficients that mix them have the shape [..., B, T].
+
+The formulas here are the XLA fallback. `kernels/mhc` replaces them on a Hopper GPU.
 """
 
 import dataclasses
@@ -12,7 +14,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -25,7 +27,10 @@ from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError, check_range
-from paxml_moe.kernels import precision
+from paxml_moe.kernels import op_spec, precision
+from paxml_moe.kernels.mhc.choice import ConnectionSpec, SinkhornSpec
+from paxml_moe.kernels.mhc.gates import Gates
+from paxml_moe.kernels.mhc.tokens import total, weighted_sum
 from paxml_moe.layers.block import Branch
 from paxml_moe.metrics import Max
 from paxml_moe.templates import run_setting
@@ -33,6 +38,7 @@ from paxml_moe.weights import Constant, scaled_normal
 
 _MATRIX_AXES = (None, None, *TOKEN_AXES)
 _MOST_PERMUTED_STREAMS = 6  # mHC-lite has k! logits for k streams: 720 for 6, 5,040 for 7.
+_Weights = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @struct.dataclass
@@ -48,8 +54,8 @@ class Streams:
 
   def as_hidden(self) -> jax.Array:
     """The mean of the streams, [B, T, D]. Tasks get this as a block's output."""
-    total = _total(value.astype(jnp.float32) for value in self.values)
-    return (total / len(self.values)).astype(self.dtype)
+    summed = total(value.astype(jnp.float32) for value in self.values)
+    return (summed / len(self.values)).astype(self.dtype)
 
   def row_dims(self) -> Any:
     """The index of each array's batch axis, which a pipeline needs to split microbatches."""
@@ -83,8 +89,10 @@ class Sinkhorn(Layer):
   def __call__(self, logits: jax.Array, rate: int) -> jax.Array:
     """[k², B, T] to [k, k, B, T]."""
     check_range('The number of Sinkhorn iterations', self.iterations, at_least=1)
-    logits = sharding.reshape(logits, (rate, rate, *logits.shape[1:]), _MATRIX_AXES)
-    matrix = jax.nn.softmax(logits, axis=1) + self.epsilon
+    shape = (rate, rate, *logits.shape[1:])
+    if kernel := op_spec.select(SinkhornSpec(rate, self.iterations, self.epsilon)).code:
+      return sharding.reshape(kernel(logits), shape, _MATRIX_AXES)
+    matrix = jax.nn.softmax(sharding.reshape(logits, shape, _MATRIX_AXES), axis=1) + self.epsilon
     matrix /= matrix.sum(0) + self.epsilon
 
     # Sinkhorn's loop carries only the k x k matrix's row and column divisors: 2k values, not k².
@@ -102,7 +110,7 @@ class Sinkhorn(Layer):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _divided_sums(matrix: jax.Array, divisors: jax.Array, axis: int) -> jax.Array:
   """Divides a matrix [k, k, B, T] by [k, B, T] along `axis`, and sums along it."""
-  return _total(map(operator.mul, jnp.unstack(matrix, axis=axis), jnp.unstack(1 / divisors)))
+  return total(map(operator.mul, jnp.unstack(matrix, axis=axis), jnp.unstack(1 / divisors)))
 
 
 @_divided_sums.defjvp
@@ -160,22 +168,28 @@ class _StreamReader(Layer):
   init_std: float | None = run_setting(default=None)
 
   @nn.nowrap
-  def _logits(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> list[jax.Array]:
-    """Returns float32 logits [size, B, T] for each of `sizes`, from the streams `values`."""
+  def _weights(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> _Weights:
+    """The projection [M, k·D] times the norm's gain, a scale for each of `sizes`, and the bias."""
     dtype, width, count = values[0].dtype, len(values) * values[0].shape[-1], sum(sizes)
     init = scaled_normal(width, self.init_std)
     kernel = self.weight('kernel', (count, width), (None, 'embed'), init, cast=dtype)
     bias = self.weight('bias', (count,), (None,), Constant(0))
     scale = self.weight('scale', (len(sizes),), (None,), Constant(self.scale_init))
     self.count_flops(2 * len(values) * values[0].size * count)
-
-    # The RMS norm is applied after the matmul, which is equivalent and avoids copying the streams.
     if self.use_gain:
       kernel = (kernel * self.weight('gain', (width,), (None,), Constant(1))).astype(dtype)
+    return kernel, scale, bias
+
+  @nn.nowrap
+  def _logits(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> list[jax.Array]:
+    """Returns float32 logits [size, B, T] for each of `sizes`, from the streams `values`."""
+    kernel, scale, bias = self._weights(values, sizes)
+    width = kernel.shape[1]
+    # The RMS norm is applied after the matmul, which is equivalent and avoids copying the streams.
     multiply = functools.partial(sharding.einsum, 'btd,md->btm', out=TOKEN_AXES)
     project = functools.partial(precision.product, multiply)
-    projected = _total(map(project, values, jnp.split(kernel, len(values), axis=1)))
-    squares = _total(map(_sum_of_squares, values))
+    projected = total(map(project, values, jnp.split(kernel, len(values), axis=1)))
+    squares = total(map(_sum_of_squares, values))
     normed = jnp.moveaxis(projected, -1, 0) * jax.lax.rsqrt(squares / width + self.norm_epsilon)
 
     ends = np.cumsum(sizes)[:-1]
@@ -184,7 +198,7 @@ class _StreamReader(Layer):
 
   @nn.nowrap
   def _read(self, values: Sequence[jax.Array], logits: jax.Array) -> jax.Array:
-    return _weighted_sum(jax.nn.sigmoid(logits) + self.epsilon, values)
+    return weighted_sum(jax.nn.sigmoid(logits) + self.epsilon, values)
 
 
 class HyperConnection(_StreamReader):
@@ -197,12 +211,19 @@ class HyperConnection(_StreamReader):
     values = _values_of(streams)
     rate = len(values)
     mixing = self.child('mixing', self.mixing_tpl)
-    pre, post, logits = self._logits(values, (rate, rate, mixing.num_logits(rate)))
-    matrix = mixing(logits, rate)
-
-    sources = (*values, branch(self._read(values, pre)))
-    shares = jnp.concatenate([matrix, 2 * jax.nn.sigmoid(post)[None]])
-    mixed = tuple(_weighted_sum(column, sources) for column in jnp.unstack(shares, axis=1))
+    sizes = rate, rate, mixing.num_logits(rate)
+    gates = Gates(rate, values[0].shape[-1], self.norm_epsilon, self.epsilon)
+    spec = ConnectionSpec(streams.dtype.name, gates, sum(sizes))
+    # A decoding step has too few tokens to fill a GPU with the stream kernels' thread blocks.
+    if not ctx.reads_cache and (connect := op_spec.select(spec).code):
+      weights = self._weights(values, sizes)
+      mixed, matrix = connect(values, weights, lambda logits: mixing(logits, rate), branch)
+    else:
+      pre, post, logits = self._logits(values, sizes)
+      matrix = mixing(logits, rate)
+      sources = (*values, branch(self._read(values, pre)))
+      shares = jnp.concatenate([matrix, 2 * jax.nn.sigmoid(post)[None]])
+      mixed = tuple(weighted_sum(column, sources) for column in jnp.unstack(shares, axis=1))
     return Streams(mixed, _matrix_product(streams.composed, jax.lax.stop_gradient(matrix)))
 
 
@@ -212,7 +233,7 @@ class SumStreams(Layer):
   def __call__(self, streams: Streams, ctx: Context) -> jax.Array:
     values = _values_of(streams)
     _report_gains(self, streams, ctx)
-    return _total(value.astype(jnp.float32) for value in values).astype(streams.dtype)
+    return total(value.astype(jnp.float32) for value in values).astype(streams.dtype)
 
 
 class WeightedStreams(_StreamReader):
@@ -243,19 +264,9 @@ def _report_gains(layer: Layer, streams: Streams, ctx: Context) -> None:
 
 def _matrix_product(left: jax.Array, right: jax.Array) -> jax.Array:
   """Multiplies two k x k matrices for each token. Both are [k, k, B, T]."""
-  return _total(map(operator.mul, jnp.unstack(left[:, :, None], axis=1), jnp.unstack(right)))
+  return total(map(operator.mul, jnp.unstack(left[:, :, None], axis=1), jnp.unstack(right)))
 
 
 def _sum_of_squares(value: jax.Array) -> jax.Array:
   value = value.astype(jnp.float32)
   return (value * value).sum(-1)  # `jnp.square` would save 2 * value for the backward pass too.
-
-
-def _weighted_sum(weights: jax.Array, values: Sequence[jax.Array]) -> jax.Array:
-  """Sums n arrays [B, T, D] with the weights [n, B, T], accumulating in float32."""
-  terms = map(operator.mul, jnp.unstack(weights[..., None]), values)
-  return _total(terms).astype(values[0].dtype)
-
-
-def _total(terms: Iterable[jax.Array]) -> jax.Array:
-  return functools.reduce(operator.add, terms)

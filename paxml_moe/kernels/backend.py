@@ -6,7 +6,8 @@ from typing import Literal
 
 import jax
 
-SWITCHES = ('attention', 'experts')  # The ops that PLAIN_KERNELS can put on the XLA fallback.
+# The ops that PLAIN_KERNELS can put on the XLA fallback.
+SWITCHES = ('attention', 'experts', 'mhc')
 
 
 @dataclasses.dataclass(frozen=True)

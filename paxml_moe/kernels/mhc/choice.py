@@ -1,0 +1,144 @@
+"""Chooses between mHC's Hopper kernels and the XLA fallback, and describes the kernels' checks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from paxml_moe.kernels import mosaic_gpu
+from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.mhc.gates import Gates
+from paxml_moe.kernels.op_spec import XLA_FALLBACK, XLA_ON_CPU, Case, Implementation, OpSpec
+
+STREAM_KERNELS, SINKHORN_KERNELS = 'Hopper kernels for the streams', 'Hopper kernels for Sinkhorn'
+
+_WIDTH_UNIT = 64
+# More streams or logits would not fit in the stream kernels' registers.
+_MOST_STREAMS, _MOST_LOGITS = 4, 64
+_MOST_SINKHORN_STREAMS = 8
+_MOST_DIVISORS = 448  # Sinkhorn's backward pass keeps 2k for each iteration in shared memory.
+_TRIAL_TOKENS = 2, 100  # They span several thread blocks, and need padding.
+
+
+@dataclasses.dataclass(frozen=True)
+class ConnectionSpec(OpSpec):
+  """A hyper-connection with M logits. Its `code` is `connection.connect`, or None for XLA."""
+
+  dtype: str
+  gates: Gates
+  num_logits: int
+
+  def implementation(self, target: Backend) -> Implementation:
+    reason = None
+    if self.gates.rate > _MOST_STREAMS or self.num_logits > _MOST_LOGITS:
+      reason = f'the kernels take at most {_MOST_STREAMS} streams and {_MOST_LOGITS} logits'
+    elif self.gates.width % _WIDTH_UNIT:
+      reason = f'the kernels need a model width that {_WIDTH_UNIT} divides'
+    if fallback := _fallback(target, STREAM_KERNELS, 'the streams', self.dtype, reason):
+      return fallback
+    from paxml_moe.kernels.mhc import connection  # Pallas is slow to import.
+
+    code = functools.partial(connection.connect, self.gates)
+    return Implementation('mhc', STREAM_KERNELS, code, is_tuned=True)
+
+  def case(self, target: Backend) -> Case:
+    connect, count = self.implementation(target).code, self.num_logits
+    rate, width, norm_epsilon, epsilon = dataclasses.astuple(self.gates)
+
+    def make_inputs(random: np.random.Generator) -> list[Any]:
+      shape = (rate, *_TRIAL_TOKENS, width)
+      values = random.normal(size=shape) * random.uniform(0.5, 2, (*shape[:3], 1))
+      kernel = random.normal(size=(count, rate * width)) * (rate * width) ** -0.5
+      # A gradient that follows the streams gives the norm's own term a share that can be seen.
+      grad = random.normal(size=shape) + values
+      weights = np.float32([0.7, 1.0, 1.4]), np.float32(random.normal(size=count))
+      return [grad.astype(self.dtype), values.astype(self.dtype), kernel.astype(self.dtype), *weights]
+
+    def mixing(logits: Array) -> Array:
+      """Not symmetric, and reads every logit however many there are."""
+      table = np.random.default_rng(0).normal(size=(rate, rate, len(logits)))
+      return jax.nn.sigmoid((np.float32(table)[..., None, None] * logits).mean(2))
+
+    def op(values: Array, *weights: Array) -> Array:
+      return jnp.stack(connect(jnp.unstack(values), weights, mixing, jnp.tanh)[0])
+
+    def formula(values: Array, kernel: Array, scale: Array, bias: Array) -> Array:
+      normed = values / jnp.sqrt(jnp.square(values).mean((0, 3), keepdims=True) + norm_epsilon)
+      logits = jnp.einsum('mid,ibtd->mbt', kernel.reshape(count, rate, width), normed)
+      scales = scale[np.minimum(np.arange(count) // rate, 2)]
+      logits = scales[:, None, None] * logits + bias[:, None, None]
+      pre, post, rest = jnp.split(logits, [rate, 2 * rate])
+      y = jnp.tanh(jnp.einsum('ibt,ibtd->btd', jax.nn.sigmoid(pre) + epsilon, values))
+      mixed = jnp.einsum('ijbt,ibtd->jbtd', mixing(rest), values)
+      return mixed + 2 * jax.nn.sigmoid(post)[..., None] * y
+
+    return Case(_with_gradients(op), _with_gradients(formula), make_inputs, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class SinkhornSpec(OpSpec):
+  """Sinkhorn's iterations. Its `code` maps logits [k², B, T] to the same, or is None for XLA."""
+
+  rate: int
+  iterations: int
+  epsilon: float
+
+  def implementation(self, target: Backend) -> Implementation:
+    reason, most = None, _MOST_DIVISORS // (2 * self.rate)
+    if self.rate > _MOST_SINKHORN_STREAMS:
+      reason = f'the kernels take at most {_MOST_SINKHORN_STREAMS} streams'
+    elif self.iterations > most:
+      reason = f'the kernels take at most {most} iterations for {self.rate} streams'
+    # These kernels compute in float32, whatever the model's dtype.
+    if fallback := _fallback(target, SINKHORN_KERNELS, 'Sinkhorn', 'bfloat16', reason):
+      return fallback
+    from paxml_moe.kernels.mhc import connection  # Pallas is slow to import.
+
+    code = functools.partial(connection.sinkhorn, self.rate, self.iterations, self.epsilon)
+    return Implementation('mhc', SINKHORN_KERNELS, code, is_tuned=True)
+
+  def case(self, target: Backend) -> Case:
+    def make_inputs(random: np.random.Generator) -> list[Any]:
+      return list(np.float32(2 * random.normal(size=(2, self.rate**2, *_TRIAL_TOKENS))))
+
+    def normalize(matrix: Array, axis: int) -> Array:
+      return matrix / (matrix.sum(axis, keepdims=True) + self.epsilon)
+
+    def formula(logits: Array) -> Array:
+      shares = jax.nn.softmax(logits.reshape(self.rate, self.rate, -1), axis=1)
+      first = normalize(shares + self.epsilon, 0)
+      last = jax.lax.fori_loop(1, self.iterations, lambda _, x: normalize(normalize(x, 1), 0), first)
+      return last.reshape(logits.shape)
+
+    op = self.implementation(target).code
+    return Case(_with_gradients(op), _with_gradients(formula), make_inputs, 'float32')
+
+
+def _fallback(
+  target: Backend, kernels: str, part: str, dtype: str, reason: str | None
+) -> Implementation | None:
+  """The XLA fallback for this part of mHC, or None if `kernels` can run."""
+  if target.name != 'gpu' or 'mhc' in target.plain:
+    name = XLA_ON_CPU if target.name == 'cpu' else XLA_FALLBACK
+    return Implementation('mhc', name)
+  if kernels in target.failed:
+    reason = 'the kernels failed their check'
+  elif unsupported := mosaic_gpu.unsupported_reason(target.device_kind, dtype):
+    reason = unsupported
+  elif mosaic_gpu.generation(target.device_kind) != mosaic_gpu.HOPPER:
+    return Implementation('mhc', XLA_FALLBACK)
+  name = f'{XLA_FALLBACK} for {part}'
+  return Implementation('mhc', name, unsupported_reason=reason) if reason else None
+
+
+def _with_gradients(function: Callable[..., Array]) -> Callable[..., Any]:
+  def run(grad: Array, *inputs: Array) -> Any:
+    result, pull_back = jax.vjp(function, *inputs)
+    return result, pull_back(grad)
+
+  return run
