@@ -7,44 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
 
-from paxml_moe.base_layer import Layer, Template
+from paxml_moe.base_layer import Layer
 from paxml_moe.errors import UserError
 from paxml_moe.layers import hyper_connections as mhc
-from paxml_moe.layers.block import Block
 from paxml_moe.layers.combinators import FixedScale
-from paxml_moe.layers.linear import Projection
-from paxml_moe.layers.stack import Repeat
 from tests.layers import harness
+from tests.layers.mhc_model import Model
 
 RATE, DIMS, EPSILON = 3, 8, 1e-6
 CTX = harness.context([[1, 1, 2, 0], [1, 1, 1, 1]])
 VALUES = np.random.default_rng(0).normal(size=(RATE, 2, 4, DIMS)).astype(np.float32)
 STREAMS = mhc.ExpandStreams(RATE).apply({}, VALUES[0]).replace(values=tuple(VALUES))
-
-
-class Model(Layer):
-  """Two scanned and rematerialized blocks of one matmul each."""
-
-  mixing_tpl: Template
-
-  @nn.compact
-  def __call__(self, x, ctx):
-    block = fdl.Config(
-      Block,
-      mixer_tpl=fdl.Config(Projection, DIMS),
-      ffn_tpl=None,
-      mixer_norm_tpl=None,
-      residual_tpl=fdl.Config(mhc.HyperConnection, mixing_tpl=self.mixing_tpl),
-    )
-    stack = Repeat([block], times=2, name='stack')
-    streams = stack(mhc.ExpandStreams(RATE)(x), ctx.replace(training=True), 0, True, 'save_nothing')
-    return mhc.WeightedStreams(name='reduce')(streams, ctx)
-
-  @nn.nowrap
-  def run(self, params, x, ctx):
-    return self.apply({'params': params}, x, ctx)
 
 
 def sinkhorn(logits):
@@ -95,7 +69,7 @@ FORMULAS = {'sinkhorn': model_by_formula(sinkhorn), 'lite': model_by_formula(lit
   ids=str,
 )
 def test_a_sharded_stack_follows_the_formulas(mixing, mode, mesh):
-  model = Model(fdl.Config(mhc.MIXINGS[mixing]))
+  model = Model(fdl.Config(mhc.MIXINGS[mixing]), RATE, DIMS)
   arguments = harness.random_weights(model, VALUES[0], CTX), VALUES[0], CTX
   ours = harness.on_mesh(mode, mesh, model.run, *arguments)
   harness.assert_close(ours, FORMULAS[mixing](*arguments))

@@ -51,13 +51,16 @@ class ConnectionSpec(OpSpec):
     rate, width, norm_epsilon, epsilon = dataclasses.astuple(self.gates)
 
     def make_inputs(random: np.random.Generator) -> list[Any]:
-      shape = (rate, *_TRIAL_TOKENS, width)
-      values = random.normal(size=shape) * random.uniform(0.5, 2, (*shape[:3], 1))
-      kernel = random.normal(size=(count, rate * width)) * (rate * width) ** -0.5
-      # A gradient that follows the streams gives the norm's own term a share that can be seen.
-      grad = random.normal(size=shape) + values
-      weights = np.float32([0.7, 1.0, 1.4]), np.float32(random.normal(size=count))
-      return [grad.astype(self.dtype), values.astype(self.dtype), kernel.astype(self.dtype), *weights]
+      # The streams lie partly along the projection's rows, and the gradient along the streams. Then
+      # all four terms of a stream's gradient are large enough to be checked, at any width.
+      rows = random.normal(size=(count, rate, width))
+      along = np.einsum('mid,mbt->ibtd', rows, random.normal(size=(count, *_TRIAL_TOKENS)))
+      values = along * count**-0.5 + random.normal(size=along.shape)
+      values *= random.uniform(0.5, 2, (*values.shape[:3], 1))
+      kernel = rows.reshape(count, -1) * count**0.5 / (rate * width)
+      arrays = values + random.normal(size=values.shape), values, kernel
+      affine = np.float32([0.7, 1.0, 1.4]), np.float32(random.normal(size=count))
+      return [*(array.astype(self.dtype) for array in arrays), *affine]
 
     def mixing(logits: Array) -> Array:
       """Not symmetric, and reads every logit however many there are."""
@@ -112,7 +115,9 @@ class SinkhornSpec(OpSpec):
     def formula(logits: Array) -> Array:
       shares = jax.nn.softmax(logits.reshape(self.rate, self.rate, -1), axis=1)
       first = normalize(shares + self.epsilon, 0)
-      last = jax.lax.fori_loop(1, self.iterations, lambda _, x: normalize(normalize(x, 1), 0), first)
+      last = jax.lax.fori_loop(
+        1, self.iterations, lambda _, x: normalize(normalize(x, 1), 0), first
+      )
       return last.reshape(logits.shape)
 
     op = self.implementation(target).code

@@ -50,8 +50,8 @@ def connect(
     branch: The sub-layer, from [B, T, D] to the same.
   """
   kernel, scale, bias = weights
-  scale, bias = scale.astype(jnp.float32), bias.astype(jnp.float32)
-  x, post, logits, link = _read(gates, tuple(values), kernel, scale, bias)
+  affine = jnp.concatenate([scale, bias]).astype(jnp.float32)
+  x, post, logits, link = _read(gates, tuple(values), kernel, affine)
   matrix = mixing(logits)
   flat = sharding.reshape(matrix, link.matrix.shape, (None, *TOKEN_AXES)).astype(jnp.float32)
   return _write(link, branch(x), flat, post), matrix
@@ -80,11 +80,11 @@ def _read(gates: Gates, *arguments: Any) -> tuple[Array, Array, Array, _Link]:
   return _read_forward(gates, *arguments)[0]
 
 
-def _read_forward(gates: Gates, values: Any, kernel: Array, scale: Array, bias: Array) -> Any:
+def _read_forward(gates: Gates, values: Any, kernel: Array, affine: Array) -> Any:
   def project(values: Any, _: Any, weights: Any) -> Any:
     return (), stream_kernels.project(gates, values, *weights)
 
-  weights = jnp.pad(kernel, ((0, -len(kernel) % _ROW_UNIT), (0, 0))), scale, bias
+  weights = jnp.pad(kernel, ((0, -len(kernel) % _ROW_UNIT), (0, 0))), affine
   _, (pre, post, logits, sums) = on_each_device(project, values, (), weights)
   unused = sharding.zeros((gates.rate**2, *pre.shape[1:]), jnp.float32, (None, *TOKEN_AXES))
   x = _stored(weighted_sum(pre, values))
@@ -97,20 +97,20 @@ def _read_backward(gates: Gates, saved: Any, grads: Any) -> Any:
   d_pre = [(d_x.astype(jnp.float32) * value).sum(-1)[None] for value in values]
 
   def gradients(streams: Any, coefficients: Any, weights: Any) -> Any:
-    (kernel, scale, bias), (matrix, pre, sums, grads) = weights, coefficients
-    d_projected, d_squares, d_others = token_kernels.gate_gradients(
-      gates, len(kernel), sums, grads, scale, bias
+    (kernel, affine), (matrix, pre, sums, grads) = weights, coefficients
+    d_projected, d_squares, d_affine = token_kernels.gate_gradients(
+      gates, len(kernel), sums, grads, affine
     )
     shares = matrix, pre, d_squares
     d_values = stream_kernels.stream_gradients(*streams, shares, d_projected, kernel)
-    return tuple(d_values), (d_projected, d_others)
+    return tuple(d_values), (d_projected, d_affine)
 
   streams = values, (*link.values, d_x)
   coefficients = link.matrix, pre, sums, (*d_pre, d_post, d_logits)
-  d_values, (d_projected, d_others) = on_each_device(gradients, streams, coefficients, weights)
+  d_values, (d_projected, d_affine) = on_each_device(gradients, streams, coefficients, weights)
   parts = [sharding.einsum('mbt,btd->md', d_projected, value, out=()) for value in values]
-  d_scale, d_bias = jnp.split(d_others.sum((1, 2)), [len(weights[1])])
-  return d_values, jnp.concatenate(parts, axis=1)[: len(d_bias)], d_scale, d_bias
+  d_kernel = jnp.concatenate(parts, axis=1)[: len(sums) - 1]
+  return d_values, d_kernel, _stored(d_affine.sum((1, 2)))
 
 
 _read.defvjp(_read_forward, _read_backward)
@@ -138,5 +138,5 @@ _write.defvjp(lambda *arguments: (_write.fun(*arguments), arguments), _write_bac
 
 
 def _stored(arrays: Any) -> Any:
-  """Makes XLA write these in bfloat16. It would keep float32 copies too, or compute them twice."""
+  """Makes XLA compute these once. It would keep float32 copies of them, or redo them per use."""
   return jax.lax.optimization_barrier(arrays)

@@ -27,18 +27,18 @@ _MATRIX = plgpu.Layout.WGMMA
 
 @functools.partial(jax.jit, static_argnums=0)
 def project(
-  gates: Gates, values: Sequence[Array], kernel: Array, scale: Array, bias: Array
+  gates: Gates, values: Sequence[Array], kernel: Array, affine: Array
 ) -> tuple[Array, Array, Array, Array]:
-  """Projects the streams, sums their squares, and applies `gates`.
+  """Projects the streams, sums their squares, and applies `gates` with `affine` [3 + M].
 
   Returns:
     The weights for reading [k, N] and for writing [k, N], and the matrix's logits [M - 2k, N]. Then
     the inputs of `gates`, [M + 1, N]: the projections, and the sum of squares.
   """
-  rate, (tokens, width), rows, count = len(values), values[0].shape, len(kernel), len(bias)
+  rate, (tokens, width), rows, count = len(values), values[0].shape, len(kernel), len(affine) - 3
 
   def body(
-    values: Sequence[Ref], kernel: Ref, scale: Ref, bias: Ref, *outs: Ref, smem: Any, loaded: Ref
+    values: Sequence[Ref], kernel: Ref, affine: Ref, *outs: Ref, smem: Any, loaded: Ref
   ) -> None:
     def sources(step: Any) -> list[Ref]:
       parts = [kernel.at[:, pl.ds(at * width + step * _TILE, _TILE)] for at in range(rate)]
@@ -58,8 +58,8 @@ def project(
     products, squares = pl.run_scoped(sum_up, plgpu.ACC((_TILE, rows), jnp.float32))
     columns = plgpu.broadcasted_iota(jnp.int32, products.shape, 1, layout=_MATRIX)
     projected = [jnp.where(columns == at, products, 0).sum(1) for at in range(count)]
-    weights = [[ref[at] for at in range(ref.shape[0])] for ref in (scale, bias)]
-    _store(outs, [*gates(projected, squares, *weights), *projected, squares])
+    weights = [affine[at] for at in range(affine.shape[0])]
+    _store(outs, [*gates(projected, squares, weights), *projected, squares])
 
   smem = [hopper.operand_buffer(_STAGES, size, _TILE) for size in [_TILE] * rate + [rows] * rate]
   launch = hopper.kernel(
@@ -71,7 +71,7 @@ def project(
     grid=(tokens // _TILE,),
     grid_names=('tokens',),
   )
-  return tuple(launch(values, kernel, scale, bias))
+  return tuple(launch(values, kernel, affine))
 
 
 @jax.jit

@@ -70,7 +70,7 @@ def sinkhorn_gradient(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def gate_gradients(
-  gates: Gates, rows: int, sums: Array, grads: Sequence[Array], scale: Array, bias: Array
+  gates: Gates, rows: int, sums: Array, grads: Sequence[Array], affine: Array
 ) -> tuple[Array, Array, Array]:
   """The backward pass of `gates`, which has M logits.
 
@@ -79,28 +79,26 @@ def gate_gradients(
     rows: M, padded as the projection's matrix is.
     sums: [M + 1, N]: the projections, and then the sum of squares.
     grads: The gradients of its results, in order. They have M rows in all.
-    scale: [3].
-    bias: [M].
+    affine: [3 + M], its scales and biases.
 
   Returns:
     The gradients of the projections [rows, N] in bfloat16, and of the sum of squares [1, N]. Then
-    each token's share of the gradients of `scale` and `bias`, together as [3 + M, N].
+    each token's share of the gradient of `affine`, [3 + M, N].
   """
 
-  def body(sums: Ref, grads: Sequence[Ref], scale: Ref, bias: Ref, *outs: Ref) -> None:
+  def body(sums: Ref, grads: Sequence[Ref], affine: Ref, *outs: Ref) -> None:
     *projected, squares = _load(sums)
-    weights = [[ref[at] for at in range(ref.shape[0])] for ref in (scale, bias)]
-    d_projected, d_squares, d_scale, d_bias = gates.gradients(
-      projected, squares, weights[0], weights[1], [x for ref in grads for x in _load(ref)]
-    )
+    weights = [affine[at] for at in range(affine.shape[0])]
+    d_results = [vector for ref in grads for vector in _load(ref)]
+    d_projected, d_squares, d_affine = gates.gradients(projected, squares, weights, d_results)
     zero = plgpu.layout_cast(jnp.zeros_like(squares), _ONE_FOR_EACH_THREAD)
     d_projected += [zero] * (rows - len(projected))
-    for out, vectors in zip(outs, (d_projected, [d_squares], d_scale + d_bias), strict=True):
+    for out, vectors in zip(outs, (d_projected, [d_squares], d_affine), strict=True):
       _store(out, vectors)
 
-  shapes = (rows, jnp.bfloat16), (1, jnp.float32), (len(scale) + len(bias), jnp.float32)
+  shapes = (rows, jnp.bfloat16), (1, jnp.float32), (len(affine), jnp.float32)
   outs = [jax.ShapeDtypeStruct((count, sums.shape[1]), dtype) for count, dtype in shapes]
-  return tuple(_kernel('mhc_gate_grad', body, outs)(sums, grads, scale, bias))
+  return tuple(_kernel('mhc_gate_grad', body, outs)(sums, grads, affine))
 
 
 def _lines(rate: int) -> list[range]:
