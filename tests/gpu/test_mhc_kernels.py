@@ -98,7 +98,9 @@ def test_a_wrong_gradient_fails_the_start_up_check(
 ):
   from paxml_moe.kernels.mhc import token_kernels
 
-  def wrong(*arguments, right=getattr(token_kernels, kernel)):
+  right = getattr(token_kernels, kernel)
+
+  def wrong(*arguments):
     """Drops the norm's term of the streams' gradient, or the gradient of one of the logits."""
     found = right(*arguments)
     return (found[0], 0 * found[1], found[2]) if isinstance(found, tuple) else found.at[0].set(0)

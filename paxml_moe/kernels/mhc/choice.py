@@ -59,13 +59,13 @@ class ConnectionSpec(OpSpec):
       values *= random.uniform(0.5, 2, (*values.shape[:3], 1))
       kernel = rows.reshape(count, -1) * count**0.5 / (rate * width)
       arrays = values + random.normal(size=values.shape), values, kernel
-      affine = np.float32([0.7, 1.0, 1.4]), np.float32(random.normal(size=count))
+      affine = np.array([0.7, 1.0, 1.4], np.float32), random.standard_normal(count, np.float32)
       return [*(array.astype(self.dtype) for array in arrays), *affine]
 
     def mixing(logits: Array) -> Array:
       """Not symmetric, and reads every logit however many there are."""
-      table = np.random.default_rng(0).normal(size=(rate, rate, len(logits)))
-      return jax.nn.sigmoid((np.float32(table)[..., None, None] * logits).mean(2))
+      table = np.random.default_rng(0).standard_normal((rate, rate, len(logits)), np.float32)
+      return jax.nn.sigmoid((table[..., None, None] * logits).mean(2))
 
     def op(values: Array, *weights: Array) -> Array:
       return jnp.stack(connect(jnp.unstack(values), weights, mixing, jnp.tanh)[0])
@@ -107,7 +107,7 @@ class SinkhornSpec(OpSpec):
 
   def case(self, target: Backend) -> Case:
     def make_inputs(random: np.random.Generator) -> list[Any]:
-      return list(np.float32(2 * random.normal(size=(2, self.rate**2, *_TRIAL_TOKENS))))
+      return list(2 * random.standard_normal((2, self.rate**2, *_TRIAL_TOKENS), np.float32))
 
     def normalize(matrix: Array, axis: int) -> Array:
       return matrix / (matrix.sum(axis, keepdims=True) + self.epsilon)

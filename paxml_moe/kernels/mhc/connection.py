@@ -120,6 +120,7 @@ _read.defvjp(_read_forward, _read_backward)
 def _write(link: _Link, y: Array, matrix: Array, post: Array) -> tuple[Array, ...]:
   """out[j] = Σ_i matrix[i·k + j]·values[i] + post[j]·y."""
   rate, sources = len(post), (*link.values, _stored(y))
+  # If the rows of `matrix` are sliced one at a time, XLA gives each slice a launch of its own.
   columns = [jnp.concatenate([matrix[at::rate], post[at : at + 1]]) for at in range(rate)]
   return _stored(tuple(weighted_sum(column, sources) for column in columns))
 

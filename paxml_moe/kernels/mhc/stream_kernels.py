@@ -177,7 +177,7 @@ def _over_channels(
   add_step: Callable[[Array, Sequence[Ref], Any], Any],
   sums: Any,
 ) -> Any:
-  """Folds `add_step(step, tiles, sums)` over the channels. `tiles` are copies of `sources(step)`."""
+  """Folds `add_step(step, tiles, sums)` over the channels. `tiles` hold `sources(step)`."""
   steps = width // _TILE
 
   def load(step: Any, slot: Any) -> None:

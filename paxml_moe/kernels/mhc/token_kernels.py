@@ -59,7 +59,7 @@ def sinkhorn_gradient(
     shares = _softmax(_load(logits), rate)
     last = _iterate(shares, rate, iterations, epsilon, keep), _load(grad)
     second = lax.fori_loop(1, iterations, lambda done, now: undo(iterations - done, *now), last)
-    _, grads = undo(0, *second, first=rate)
+    _, grads = undo(0, second[0], second[1], first=rate)
     along = [total(grads[at] * shares[at] for at in row) for row in lines[:rate]]
     _store(out, [share * (grads[at] - along[at // rate]) for at, share in enumerate(shares)])
 
