@@ -267,6 +267,7 @@ def _matrix_product(left: jax.Array, right: jax.Array) -> jax.Array:
   return total(map(operator.mul, jnp.unstack(left[:, :, None], axis=1), jnp.unstack(right)))
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False)  # Saves no float32 copy of the stream.
 def _sum_of_squares(value: jax.Array) -> jax.Array:
   value = value.astype(jnp.float32)
   return (value * value).sum(-1)  # `jnp.square` would save 2 * value for the backward pass too.

@@ -49,6 +49,8 @@ def on_each_device(
   return sharding.per_shard(local, [*axes, None], axes)(streams, coefficients, weights)
 
 
+# Autodiff would save a float32 copy of each bfloat16 array, for each sum that it is part of.
+@functools.partial(jax.checkpoint, prevent_cse=False)
 def weighted_sum(weights: Array, values: Sequence[Array]) -> Array:
   """Sums n arrays [B, T, D] with the weights [n, B, T], accumulating in float32."""
   terms = map(operator.mul, jnp.unstack(weights[..., None]), values)
