@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 
 # The ops that PLAIN_KERNELS can put on the XLA fallback.
-SWITCHES = ('attention', 'experts', 'recurrence')
+SWITCHES = ('attention', 'experts', 'recurrence', 'mhc')
 
 
 @dataclasses.dataclass(frozen=True)
