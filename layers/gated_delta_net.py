@@ -73,7 +73,9 @@ class GatedDeltaNet(Layer):
     self.count_flops(3 * 2 * value.size * self.key_dims)
 
     gate = self.child('gate', self.linear_tpl)(x, value_shape, ('heads', None))
-    gated = self.apply_child('output_norm', self.output_norm_tpl, reads, ctx) * ACTIVATIONS[self.gate_activation](gate)
+    gated = self.apply_child('output_norm', self.output_norm_tpl, reads, ctx) * ACTIVATIONS[
+      self.gate_activation
+    ](gate)
     return self.child('output', self.linear_tpl)(gated, x.shape[-1:], ('embed',), ('heads', None))
 
   @nn.nowrap

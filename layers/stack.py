@@ -16,7 +16,7 @@ from flax import linen as nn
 from flax import traverse_util
 
 from paxml_moe import sharding
-from paxml_moe.base_layer import Context, Layer, Template, remat, template_tree
+from paxml_moe.base_layer import Context, Layer, Template, handoff, remat, template_tree
 from paxml_moe.base_layer.block_runner import BlockRunner, Keys, Variables, variables_at
 from paxml_moe.base_layer.core import RunOptions, send_gradient
 from paxml_moe.base_layer.layer import build_unbound
@@ -160,7 +160,21 @@ class Stack(Layer):
     check_choice('MATMUL_DTYPE', self.matmul_dtype, (None, *quantization.MATMUL_DTYPES))
     self.record('_choice', remat.Choice.of(self.checkpoint_policy, self.scan))
     with _stack_keys.set_to(_keys_of(self)):
-      return self._run_stages(x, ctx)
+      stages = functools.partial(self._run_stages, ctx=ctx)
+      return handoff.run_stack(stages, x, ctx, self._declared_handoffs(x, ctx))
+
+  @nn.nowrap
+  def _declared_handoffs(self, x: Any, ctx: Context) -> list[handoff.Declared]:
+    """The declarations of all layers in the blocks' templates that override `handoffs`."""
+
+    def declares(tpl: Template) -> bool:
+      builder = template_tree.builder_of(tpl)
+      is_layer = isinstance(builder, type) and issubclass(builder, Layer)
+      return is_layer and builder.handoffs is not Layer.handoffs
+
+    tpls = filter(declares, template_tree.walk(list(self.stage_tpls)))
+    layers: list[Any] = list(map(build_unbound, tpls))
+    return [layer.handoffs(handoff.as_hidden(x), ctx) for layer in layers]
 
   @nn.nowrap
   def _run_stages(self, x: Any, ctx: Context) -> Any:

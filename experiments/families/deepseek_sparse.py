@@ -39,8 +39,10 @@ class DeepSeekV32(IndexedTransformer, DeepSeekV3):
   """V3, with an indexer in every layer."""
 
   def mixer(self, layer: int) -> Config:
-    rope = fdl.copy_with(self.rope(), pairing='halves', side='first')
-    return fdl.copy_with(super().mixer(layer), indexer_tpl=self.indexer(rope))
+    return fdl.copy_with(super().mixer(layer), indexer_tpl=self.indexer(self.indexer_rope()))
+
+  def indexer_rope(self) -> Config:
+    return fdl.copy_with(self.rope(), pairing='halves', side='first')
 
   def attention_core(self, layer: int) -> Config:
     return fdl.Config(SparseAttention, window=super().attention_core(layer).window)

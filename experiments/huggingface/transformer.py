@@ -272,6 +272,13 @@ def read_kinds(
   layers = config.size('num_hidden_layers')
   if (given := config.get(field, list | None)) is None:
     return None
+  return translated_kinds(field, given, layers, ours_by_theirs, cut)
+
+
+def translated_kinds(
+  field: str, given: Sequence[Any], layers: int, ours_by_theirs: Mapping[Any, Any], cut: bool
+) -> list[Any]:
+  """As `read_kinds`, for a field's value that has been read already."""
   if len(given) < layers or (len(given) > layers and not cut):
     raise UserError(f'{field} has {len(given)} entries, but num_hidden_layers is {layers}.')
   for name in given:

@@ -6,7 +6,8 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer, Template, template
 from paxml_moe.errors import check_range
-from paxml_moe.kernels.attention.sparse import Index
+from paxml_moe.kernels.attention.sparse import Index, Selection
+from paxml_moe.layers.attention.sparse import SELECTION
 from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import LayerNorm
 from paxml_moe.templates import run_setting
@@ -67,3 +68,18 @@ class Indexer(Layer):
     key = self.apply_child('key_norm', self.key_norm_tpl, key, ctx)
     key = self.apply_child('key_rope', self.rope_tpl, key, ctx)
     return self.history('keys', key, ('batch',), ctx)
+
+
+class SharedIndexer(Layer):
+  """Stands in for an `Indexer`, with the keys that an earlier block's chose. It has no weights.
+
+  That block's `SparseAttention` must have `shares_selection`.
+
+  Attributes:
+    top_k: How many keys that indexer keeps. Only the count of FLOPs depends on it.
+  """
+
+  top_k: int
+
+  def __call__(self, x: jax.Array, query_latent: jax.Array, ctx: Context) -> Selection:
+    return Selection(self.handed(SELECTION), self.top_k)

@@ -1,5 +1,7 @@
 """Sparse attention: over a sliding window, an indexer's top-k keys, or compressed blocks."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,14 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.base_layer.cache import positions_held
-from paxml_moe.errors import check_range
+from paxml_moe.errors import UserError, check_range
 from paxml_moe.kernels.attention import KEY_AXES, peak_logits
-from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, sparse_attend
+from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, Selection, sparse_attend
 from paxml_moe.layers.attention.dot_product import scaled
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant
+
+SELECTION = 'selected_keys'  # The name of the handoff that has a `Selection`'s bits.
 
 
 class SparseAttention(Layer):
@@ -23,12 +27,21 @@ class SparseAttention(Layer):
     scale: Multiplies the logits. None is 1 / sqrt(H).
     use_sinks: Attention sinks: each head has a learned logit that joins the softmax's denominator.
     block_size: How many queries are handled at a time. Memory grows with it.
+    shares_selection: Hands the indexer's choice of tokens on to later blocks' `SharedIndexer`.
   """
 
   window: int | None = None
   scale: float | None = None
   use_sinks: bool = False
   block_size: int | None = run_setting(default=None)
+  _: dataclasses.KW_ONLY
+  shares_selection: bool = False
+
+  @nn.nowrap
+  def handoffs(self, x: jax.Array, ctx: Context) -> dict[str, jax.ShapeDtypeStruct]:
+    (batch, queries), keys = ctx.token_ids.shape, ctx.history.token_ids.shape[1]
+    bits = Selection.shape(batch, queries, keys)
+    return {SELECTION: bits} if self.shares_selection else {}
 
   @nn.compact
   def __call__(
@@ -37,7 +50,7 @@ class SparseAttention(Layer):
     key: jax.Array,
     value: jax.Array | None,
     ctx: Context,
-    index: Index | None = None,
+    index: Index | Selection | None = None,
     entries: Keys | None = None,
   ) -> jax.Array:
     """Maps query [B, T, N, H], key [B, T, K, H] and value [B, T, K, V] to [B, T, N, V].
@@ -47,9 +60,12 @@ class SparseAttention(Layer):
     """
     if self.window is not None:
       check_range('The attention window', self.window, at_least=1)
+    picks_tokens = index is not None and entries is None
+    if (self.shares_selection or isinstance(index, Selection)) and not picks_tokens:
+      raise UserError('Only the selection of an indexer over uncompressed tokens can be shared.')
     # An indexer that picks among tokens has a key for every position, so the KV cache must keep all
     # positions too, and cannot be a ring buffer.
-    window = self.window if index is None or entries is not None else None
+    window = None if picks_tokens else self.window
     key, value = self.cache(key, value, ctx, window)
     if ctx.reads_cache:
       places = positions_held(ctx.positions[:, 0], key.shape[1])
@@ -62,7 +78,7 @@ class SparseAttention(Layer):
     self._count_products(query, key_sets, index)
 
     heads = query.shape[2]
-    mixed, loss = sparse_attend(
+    mixed, loss, bits = sparse_attend(
       scaled(query, self.scale),
       ctx.segment_ids,
       key_sets,
@@ -70,8 +86,11 @@ class SparseAttention(Layer):
       sinks=self.weight('sinks', (heads,), ('heads',), Constant(0)) if self.use_sinks else None,
       positions=ctx.positions if ctx.reads_cache else None,
       block_size=self.block_size,
+      returns_selection=self.shares_selection,
     )
-    if index is not None and index.loss_weight:
+    if bits is not None:
+      self.hand_on(SELECTION, bits)
+    if isinstance(index, Index) and index.loss_weight:
       self.add_aux_loss('indexer_loss', loss, ctx)
     return mixed
 
@@ -89,12 +108,15 @@ class SparseAttention(Layer):
     return peak_logits(scaled(query, self.scale), key, ctx.segment_ids, self.window)
 
   @nn.nowrap
-  def _count_products(self, query: jax.Array, key_sets: list[Keys], index: Index | None) -> None:
+  def _count_products(
+    self, query: jax.Array, key_sets: list[Keys], index: Index | Selection | None
+  ) -> None:
     batch, length, heads, head_dims = query.shape
     for keys in key_sets:
       seen = np.minimum(np.arange(1, length + 1) // keys.reach.stride, keys.reach.window or length)
       if index is not None and keys is key_sets[-1]:
-        self.count_flops(2 * (index.query.size // length) * int(seen.sum()))
+        if isinstance(index, Index):
+          self.count_flops(2 * (index.query.size // length) * int(seen.sum()))
         seen = np.minimum(seen, index.top_k)
       value_dims = head_dims if keys.value is None else keys.value.shape[-1]
       self.count_flops(2 * batch * heads * int(seen.sum()) * (head_dims + value_dims))

@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax.core import unfreeze
 from jax.ad_checkpoint import checkpoint_name
 
-from paxml_moe.base_layer import quantized, remat
+from paxml_moe.base_layer import handoff, quantized, remat
 from paxml_moe.base_layer.core import RunOptions, with_microbatch_key
 from paxml_moe.base_layer.layer import Layer
 from paxml_moe.base_layer.variables import COLLECTIONS, LAYER_OUTPUTS, PARAMS
@@ -93,12 +93,11 @@ class _Root(Layer):
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
-    with block_context.set_to(ctx):
-      y = self.apply_child(_BLOCK, self.block_tpl, x, ctx)
+    with block_context.set_to(ctx), handoff.in_block(x) as (hidden, with_handoffs):
+      y = self.apply_child(_BLOCK, self.block_tpl, hidden, ctx)
     if self.is_mutable_collection(LAYER_OUTPUTS) and not self.is_mutable_collection(PARAMS):
-      hidden = y if isinstance(y, jax.Array) else y.as_hidden()
-      self.put_variable(LAYER_OUTPUTS, _BLOCK, {'output': hidden})
-    return y
+      self.put_variable(LAYER_OUTPUTS, _BLOCK, {'output': handoff.as_hidden(y)})
+    return with_handoffs(y)
 
   @nn.nowrap
   def is_frozen(self) -> bool:

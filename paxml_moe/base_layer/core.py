@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from paxml_moe import sharding
-from paxml_moe.base_layer import cache, quantized
+from paxml_moe.base_layer import cache, handoff, quantized
 from paxml_moe.base_layer.remat import EVERYTHING, ROUTE_IDS, Remat
 from paxml_moe.base_layer.variables import (
   AUX_LOSSES,
@@ -295,6 +295,26 @@ class LayerCore(nn.Module):
     """Keeps state of a fixed shape for the next decoding call. Does nothing in training."""
     if self.is_mutable_collection(CACHE):
       self.put_variable(CACHE, name, state)
+
+  @nn.nowrap
+  def handoffs(self, x: jax.Array, ctx: Context) -> handoff.Declared:
+    """Override this to declare the shape [B, T, ...] and dtype of each array for `hand_on`.
+
+    The stack asks before any block runs, and x [B, T, D] is its input. So this can use the layer's
+    fields, but not its weights or children.
+    """
+    return {}
+
+  @nn.nowrap
+  def hand_on(self, name: str, value: jax.Array) -> None:
+    """Passes `value` [B, T, ...] to all later layers of the stack, until another replaces it."""
+    handoff.give(name, value)
+
+  @nn.nowrap
+  def handed(self, name: str) -> jax.Array:
+    """What the last layer to call `hand_on` with this name passed. Gradients flow back to it."""
+    # A pipeline traces blocks out of order, but the trace that creates the weights never does.
+    return handoff.take(name, traced_in_order=self.is_mutable_collection(PARAMS))
 
   @nn.nowrap
   def record(self, name: str, fact: Any) -> None:

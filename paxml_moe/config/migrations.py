@@ -62,6 +62,7 @@ ADDED_FIELDS = {
   'ReadOptions': ('text_encoding', 'rename_fields', 'reading_version'),
   'Rollouts': ('reward_weights', 'masks_truncated'),
   'Router': ('balance_scope', 'use_logit_bias', 'lora_tpl'),
+  'SparseAttention': ('shares_selection',),
   'Stack': ('offload', 'matmul_dtype', 'prefetch'),
   'Train': (
     'save_interval_seconds',

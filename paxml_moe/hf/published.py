@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from paxml_moe.block_formats import BlockFormat
 from paxml_moe.errors import UserError, prefixed
-from paxml_moe.hf import formats, mapping, published_formats, scattering
+from paxml_moe.hf import formats, mapping, nearest, published_formats, scattering
 from paxml_moe.hf.folder import CONFIG, GENERATION_CONFIG, ModelFolder
 from paxml_moe.hf.mapping import EMBEDDING, HEAD
 from paxml_moe.hf.prediction_layout import depth_of
@@ -71,7 +71,10 @@ class ModelConfig:
   """
 
   def __init__(self, content: Mapping[str, Any], ignored: Collection[str] = ()) -> None:
-    self.format = formats.for_model_type(content.get('model_type'))
+    try:
+      self.format = formats.for_model_type(content.get('model_type'))
+    except UserError:
+      raise UserError(nearest.refusal(content, METADATA)) from None
     self.nested = content['model_type'] != self.format.model_type
     text = self._text_config(content) if self.nested else content
     if unknown := set(ignored) - text.keys():

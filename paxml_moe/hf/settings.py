@@ -32,5 +32,10 @@ class Settings:
       )
 
   @property
+  def asked(self) -> set[str]:
+    """The names that callers have asked for, whether or not the config has them."""
+    return set(self._asked)
+
+  @property
   def unread(self) -> dict[str, Any]:
     return {name: value for name, value in self.given.items() if name not in self._asked}

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from paxml_moe import metrics, sharding
+from paxml_moe.base_layer import handoff
 from paxml_moe.base_layer.block_runner import BlockRunner, Keys, Variables, variables_at
 from paxml_moe.base_layer.layer import Layer
 from paxml_moe.base_layer.variables import FORCED_ROUTES, LAYER_OUTPUTS, ROUTES
@@ -247,12 +248,13 @@ def _of_repeat(repeat: int, x: jax.Array) -> jax.Array:
 
 def _row_movers(x: Any, ctx: Context) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
   """Returns functions that move the [B, T] axes of each array in x to the front, and back again."""
-  dims = x.row_dims() if hasattr(x, 'row_dims') else jax.tree.map(lambda _: 0, x)
+  dims = handoff.row_dims(x)
   for dim, leaf in zip(jax.tree.leaves(dims), jax.tree.leaves(x), strict=True):
     if leaf.shape[dim : dim + 2] != ctx.token_ids.shape:
+      container = type(x.hidden if isinstance(x, handoff.Carry) else x).__name__
       raise UserError(
         'A pipeline must find the batch axis of every array passed between blocks, and one has the '
-        f'shape {leaf.shape}. Make each [B, T, ...], or give {type(x).__name__} a method row_dims.'
+        f'shape {leaf.shape}. Make each [B, T, ...], or give {container} a method row_dims.'
       )
 
   def to_front(dim: int, leaf: jax.Array) -> jax.Array:

@@ -144,6 +144,11 @@ CONFIGS = {
   | _GROUPED
   | {'num_experts_per_tok': 3, 'moe_intermediate_size': 20}
   | {'attention_bias': True, 'use_qk_norm': True},
+  'glm4_moe_lite': _LATENT | {'q_lora_rank': 22},
+  # A shared layer follows a dense layer, a shared one, and a full one that replaces the selection.
+  'glm_moe_dsa': _LATENT
+  | _INDEXER
+  | {'q_lora_rank': 22, 'num_hidden_layers': 5, 'index_topk_pattern': 'FSSFS'},
   'kimi_k2': _LATENT | {'q_lora_rank': 22, 'n_group': 1, 'topk_group': 1, 'attention_bias': False},
   'qwen2': _HEADS | _WINDOW,
   'qwen2_moe': _HEADS | _SHARED | _WINDOW | {'decoder_sparse_step': 2},

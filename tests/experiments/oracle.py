@@ -80,7 +80,9 @@ def load_with_predictor(folder, depths):
   layers = model.config.num_hidden_layers
   numbered = [rf'model\.layers\.{layers + depth}\.' for depth in range(depths)]
   model._keys_to_ignore_on_load_unexpected = ['^mtp', *numbered]
-  model.config.num_mtp_layers, model.config.mtp_layer_types = depths, ['full_attention'] * depths
+  kind = 'indexed_attention' if hasattr(model.config, 'index_topk') else 'full_attention'
+  model.config.num_mtp_layers, model.config.mtp_layer_types = depths, [kind] * depths
+  model.config.mtp_mlp_layer_types = ['sparse'] * depths
   return model, transformers.modeling_layers.MtpModel.from_pretrained(model).eval()
 
 

@@ -114,6 +114,20 @@ _VARIANTS = [
     | {'layer_types': ['full_attention', 'sliding_attention'], 'swiglu_limit': _LEFT_OUT},
   ),
   ('glm4_moe', _PLAIN | {'use_qk_norm': False, 'partial_rotary_factor': 0.25, 'n_group': 2}),
+  (
+    'glm4_moe_lite',
+    _PLAIN
+    | {'num_hidden_layers': 3, 'mlp_layer_types': ['sparse', 'dense', 'sparse']}
+    | {'rope_interleave': False, 'q_lora_rank': None},
+  ),
+  ('glm4_moe_lite', {'num_hidden_layers': 3, 'first_k_dense_replace': 2}),
+  (
+    'glm_moe_dsa',
+    _PLAIN
+    | {'index_topk_pattern': None, 'index_topk_freq': 2, 'index_skip_topk_offset': 2}
+    | {'num_hidden_layers': 6, 'first_k_dense_replace': 2, 'head_dim': 10},
+  ),
+  ('glm_moe_dsa', {'index_topk_pattern': _LEFT_OUT, 'num_hidden_layers': 2}),
   ('qwen2', _PLAIN | {'head_dim': _LEFT_OUT, 'use_sliding_window': False}),
   ('qwen2_moe', {'qkv_bias': False, 'norm_topk_prob': True, 'decoder_sparse_step': 1}),
   ('olmoe', {'clip_qkv': None, 'norm_topk_prob': True, 'attention_bias': True}),
@@ -171,7 +185,10 @@ def test_each_weights_gradient_matches(family, oracle, tmp_path):
 
 @pytest.mark.parametrize(
   ('family', 'depths'),
-  [('deepseek_v3', 2), ('glm4_moe', 1), ('qwen3_5_text', 1), ('qwen3_5_moe_text', 1)],
+  [
+    *[('deepseek_v3', 2), ('glm4_moe', 1), ('qwen3_5_text', 1), ('qwen3_5_moe_text', 1)],
+    *[('glm4_moe_lite', 1), ('glm_moe_dsa', 1)],
+  ],
 )
 def test_multi_token_prediction_matches_in_losses_and_gradients(family, depths, oracle, tmp_path):
   run = harness.imported(harness.FIXTURES / family, MTP_DEPTH=depths, MTP_LOSS_WEIGHT=0.3)
@@ -196,6 +213,8 @@ _NOT_IN_TRANSFORMERS = {
   'deepseek_v32': ['rope_interleave', 'num_nextn_predict_layers'],
   'deepseek_v4': ['num_hash_layers'],
   'gemma4_text': ['global_head_dim', 'hidden_act', 'rope_theta'],
+  'glm4_moe_lite': ['first_k_dense_replace', 'num_nextn_predict_layers'],
+  'glm_moe_dsa': ['rope_interleave', 'num_nextn_predict_layers'],
   'qwen3_moe': ['num_experts'],
   'qwen3_next': ['full_attention_interval'],
   'qwen3_5_text': ['full_attention_interval'],

@@ -35,7 +35,7 @@ def test_the_published_spelling_builds_what_the_saved_one_does(family, tmp_path)
 @pytest.mark.parametrize(
   ('family', 'changes', 'message'),
   [
-    ('llama', {'model_type': 'lama'}, "model_type 'lama'. Did you mean llama"),
+    ('llama', {'model_type': 'lama'}, "model_type 'lama'. The nearest family is Llama "),
     ('llama', {'attention_dropout': 0.1}, 'attention_dropout'),
     ('llama', {'hidden_act': 'mish'}, "hidden_act 'mish'"),
     ('llama', {'hidden_size': 'wide'}, 'hidden_size'),

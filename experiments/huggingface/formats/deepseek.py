@@ -64,7 +64,8 @@ class _LatentFormat(MoeFormat):
     heads, rotated = config.size('num_attention_heads'), config.size('qk_rope_head_dim')
     if config.size('num_key_value_heads', heads) < heads:
       raise UserError('Latent attention needs num_key_value_heads to be num_attention_heads.')
-    config.require('head_dim', rotated)
+    if 'head_dim' not in self.inert:
+      config.require('head_dim', rotated)
     config.require('qk_head_dim', rotated + config.size('qk_nope_head_dim'))
     return {}
 
@@ -163,18 +164,10 @@ class DeepSeekV32Format(DeepSeekV3Format):
   def read(self, config: Settings) -> dict[str, Any]:
     config.size('q_lora_rank')
     read_kinds(config, 'layer_types', {'indexed_attention': 'indexed'})
-    values = super().read(config) | {'ROPE_PAIRING': 'adjacent'}
-    kinds = read_kinds(config, 'mlp_layer_types', {'dense': 'dense', 'sparse': 'moe'})
-    if kinds is None:
-      return values
-    dense = kinds.index('moe') if 'moe' in kinds else len(kinds)
-    pattern = patterns.period_of(kinds) if 'dense' in kinds[dense:] else ['moe']
-    return values | {'FIRST_DENSE_LAYERS': dense, 'FFN_PATTERN': pattern}
+    return super().read(config) | {'ROPE_PAIRING': 'adjacent'} | read_mlp_types(config)
 
   def write(self, experiment: Any) -> dict[str, Any]:
-    layers = range(experiment.NUM_LAYERS)
-    kinds = ['sparse' if experiment.is_moe(layer) else 'dense' for layer in layers]
-    return super().write(experiment) | {'mlp_layer_types': kinds}
+    return super().write(experiment) | write_mlp_types(experiment)
 
   def other_spellings(self, fields: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
     kinds = ['indexed_attention'] * fields['num_hidden_layers']
@@ -215,3 +208,18 @@ class Glm4MoeFormat(_BiasedRoutingFormat):
     'num_nextn_predict_layers': 1,
   }
   fields = _BiasedRoutingFormat.fields | {'use_qk_norm': 'QK_NORM'}
+
+
+def read_mlp_types(config: Settings) -> dict[str, Any]:
+  """The knobs that `mlp_layer_types` sets. There are none if the config lacks that field."""
+  kinds = read_kinds(config, 'mlp_layer_types', {'dense': 'dense', 'sparse': 'moe'})
+  if kinds is None:
+    return {}
+  dense = kinds.index('moe') if 'moe' in kinds else len(kinds)
+  pattern = patterns.period_of(kinds) if 'dense' in kinds[dense:] else ['moe']
+  return {'FIRST_DENSE_LAYERS': dense, 'FFN_PATTERN': pattern}
+
+
+def write_mlp_types(experiment: Any) -> dict[str, Any]:
+  layers = range(experiment.NUM_LAYERS)
+  return {'mlp_layer_types': ['sparse' if experiment.is_moe(at) else 'dense' for at in layers]}

@@ -6,7 +6,7 @@ Queries go a block at a time, and the backward pass recomputes each block, so th
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -63,11 +63,30 @@ class Index(struct.PyTreeNode):
   loss_weight: float = struct.field(pytree_node=False)
 
 
+class Selection(struct.PyTreeNode):
+  """The keys that an `Index` kept for each query, which another attention layer can reuse."""
+
+  bits: jax.Array  # [B, T, ceil(S / 8)] uint8: the mask [B, T, S], packed
+  top_k: int = struct.field(pytree_node=False)
+
+  @staticmethod
+  def shape(batch: int, queries: int, keys: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((batch, queries, -(-keys // 8)), jnp.uint8)
+
+
+class Attended(NamedTuple):
+  output: jax.Array  # [B, T, N, V]
+  loss: jax.Array  # [B, T]: the index's weighted loss, with no gradient by anything but the index
+  bits: (
+    jax.Array | None
+  )  # `Selection.bits` of the keys of the last set that were seen, if asked for
+
+
 class _Queries(NamedTuple):
   query: jax.Array
   segment_ids: jax.Array
   positions: jax.Array
-  selector: Index | None  # An `Index` whose `key` has moved to `Keys.index_key`.
+  selector: Index | Selection | None  # The `key` of an `Index` has moved to `Keys.index_key`.
 
 
 def sparse_attend(
@@ -75,58 +94,67 @@ def sparse_attend(
   segment_ids: jax.Array,
   key_sets: Sequence[Keys],
   *,
-  index: Index | None = None,
+  index: Index | Selection | None = None,
   sinks: jax.Array | None = None,
   positions: jax.Array | None = None,
   block_size: int | None = None,
-) -> tuple[jax.Array, jax.Array]:
+  returns_selection: bool = False,
+) -> Attended:
   """Attends over all the keys of `key_sets` that each query sees.
 
   Args:
     query: [B, T, N, H], already scaled.
     segment_ids: [B, T].
     key_sets: The first has a key for every position of the sequence.
-    index: Selects each query's top k keys of the last set.
+    index: Selects each query's top k keys of the last set, or says which they are.
     sinks: [N] logits that join the softmax's denominator only.
     positions: [B, 1]: the position of each sequence's one query, if the keys are a cache.
     block_size: The number of queries that are processed at once.
-
-  Returns:
-    The result [B, T, N, V], and the index's weighted loss [B, T], which has no gradient by anything
-    but the index.
+    returns_selection: Whether the result has `bits`.
   """
   op_spec.select(_SPEC)
+  batch, length = segment_ids.shape
+  bits = Selection.shape(batch, length, key_sets[-1].key.shape[1])
+  attend = functools.partial(_attend_block, bytes_out=bits.shape[-1] if returns_selection else None)
+  index_key = None
+  if isinstance(index, Index):
+    index, index_key = index.replace(key=None), index.key
 
-  def local(*arrays: Any) -> tuple[jax.Array, jax.Array]:
+  def local(*arrays: Any) -> tuple[Any, ...]:
     query, (segment_ids, selector), heads, (reaches, index_key), sinks, positions = arrays
     length = query.shape[1]
     sets = [Keys(key, value, reach) for (key, value), reach in zip(heads, reaches, strict=True)]
     sets[-1] = sets[-1]._replace(index_key=index_key)
     if positions is not None:
-      return _attend_block(_Queries(query, segment_ids, positions, selector), sets, sinks)
+      return attend(_Queries(query, segment_ids, positions, selector), sets, sinks)
+
+    def attend_nearby(queries: _Queries, sets: list[Keys]) -> Any:
+      nearby = [_within_window(keys, queries) for keys in sets]
+      if returns_selection or isinstance(selector, Selection):
+        nearby[-1] = sets[-1]  # A selection's bits count from the first key.
+      return attend(queries, nearby, sinks)
+
     positions = sharding.shard_index('length') * length + jnp.arange(length)
     queries = _Queries(query, segment_ids, positions[None], selector)
-    return _in_blocks(queries, sets, sinks, block_size or _DEFAULT_BLOCK)
+    return _in_blocks(attend_nearby, queries, sets, block_size or _DEFAULT_BLOCK)
 
   in_axes = (QUERY_AXES, TOKEN_AXES, KEY_AXES, ('batch',), ('heads',), TOKEN_AXES)
-  output, loss = sharding.per_shard(local, in_axes, [QUERY_AXES, TOKEN_AXES])(
+  output, loss, kept = sharding.per_shard(local, in_axes, [QUERY_AXES, TOKEN_AXES, TOKEN_AXES])(
     query,
-    (segment_ids, index and index.replace(key=None)),
+    (segment_ids, index),
     [(keys.key, keys.value) for keys in key_sets],
-    ([keys.reach for keys in key_sets], index and index.key),
+    ([keys.reach for keys in key_sets], index_key),
     sinks,
     positions,
   )
-  return checkpoint_name(output, 'attention_context'), loss
+  return Attended(checkpoint_name(output, 'attention_context'), loss, kept)
 
 
-def _in_blocks(queries: _Queries, sets: list[Keys], sinks: jax.Array | None, block: int) -> Any:
-  """`_attend_block` on each block, without the keys that come after a span."""
+def _in_blocks(
+  attend: Callable[[_Queries, list[Keys]], Any], queries: _Queries, sets: list[Keys], block: int
+) -> Any:
+  """`attend` on each block, without the keys that come after a span."""
   length, full_length = queries.query.shape[1], sets[0].key.shape[1]
-
-  def attend(queries: _Queries, sets: list[Keys]) -> Any:
-    return _attend_block(queries, [_within_window(keys, queries) for keys in sets], sinks)
-
   if length <= block:
     return attend(queries, sets)
 
@@ -156,18 +184,25 @@ def _in_blocks(queries: _Queries, sets: list[Keys], sinks: jax.Array | None, blo
 
 
 def _attend_block(
-  queries: _Queries, sets: list[Keys], sinks: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-  visible = [_visible(keys.reach, queries) for keys in sets]
-  if (index := queries.selector) is not None:
+  queries: _Queries, sets: list[Keys], sinks: jax.Array | None, bytes_out: int | None
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+  """The fields of `Attended`. The last set may lack its later keys: `bits` has `bytes_out`."""
+  visible, index = [_visible(keys.reach, queries) for keys in sets], queries.selector
+  if isinstance(index, Selection):
+    visible[-1] &= jnp.unpackbits(index.bits, -1, count=visible[-1].shape[-1]).astype(bool)
+  elif index is not None:
     index_key = sets[-1].index_key.astype(index.query.dtype)
     scores = selection.index_scores(index.query, index.weights, index_key)
     visible[-1] = selection.keep_best(scores, visible[-1], index.top_k)
   output, attention = _mix(queries.query, sets, visible, sinks)
-  if index is None or not index.loss_weight:
-    return output, jnp.zeros(output.shape[:2])
+  bits = None
+  if bytes_out is not None:
+    bits = jnp.packbits(visible[-1], -1)
+    bits = jnp.pad(bits, [(0, 0), (0, 0), (0, bytes_out - bits.shape[-1])])
+  if not isinstance(index, Index) or not index.loss_weight:
+    return output, jnp.zeros(output.shape[:2]), bits
   attention = jax.lax.psum(attention, sharding.mesh_axes('heads'))
-  return output, index.loss_weight * selection.divergence(attention, scores, visible[-1])
+  return output, index.loss_weight * selection.divergence(attention, scores, visible[-1]), bits
 
 
 def _mix(
