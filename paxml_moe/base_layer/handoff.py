@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from paxml_moe import sharding
@@ -47,7 +48,7 @@ def row_dims(x: Any) -> Any:
 
 def as_hidden(x: Any) -> jax.Array:
   """The residual stream, or streams, as one array [B, T, D]."""
-  return x if isinstance(x, jax.Array) else x.as_hidden()
+  return x if isinstance(x, jax.Array | np.ndarray) else x.as_hidden()
 
 
 def run_stack(

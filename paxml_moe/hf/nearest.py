@@ -53,11 +53,15 @@ def refusal(content: Mapping[str, Any], metadata: re.Pattern[str]) -> str:
 
 def _known_fields(kind: Format) -> set[str]:
   """The fields that a format declares, and those that it looks for as it reads an empty config."""
-  settings = Settings({}, kind.defaults)
-  with contextlib.suppress(UserError):  # Some formats have a field with no usable default.
-    kind.read(settings)
-  declared = (kind.defaults, kind.fixed, kind.inert, kind.aliases, kind.prediction.fields)
-  return settings.asked.union(*declared)
+  known = {*kind.defaults, *kind.fixed, *kind.inert, *kind.aliases, *kind.prediction.fields}
+  # A default of None may mean that the field is required, so a second try gives each such field a 1.
+  for given in ({}, {name: 1 for name, value in kind.defaults.items() if value is None}):
+    settings = Settings(given, kind.defaults)
+    with contextlib.suppress(UserError):
+      kind.read(settings)
+      return known | settings.asked
+    known |= settings.asked
+  return known
 
 
 def _field_similarities(

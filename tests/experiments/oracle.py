@@ -83,7 +83,10 @@ def load_with_predictor(folder, depths):
   kind = 'indexed_attention' if hasattr(model.config, 'index_topk') else 'full_attention'
   model.config.num_mtp_layers, model.config.mtp_layer_types = depths, [kind] * depths
   model.config.mtp_mlp_layer_types = ['sparse'] * depths
-  return model, transformers.modeling_layers.MtpModel.from_pretrained(model).eval()
+  predictor = transformers.modeling_layers.MtpModel.from_pretrained(model).eval()
+  for layer in predictor.layers:  # GLM-5's block also returns its keys, which `MtpLayer` trips on.
+    layer.mtp_block.register_forward_hook(lambda _, x, y: y[0] if isinstance(y, tuple) else y)
+  return model, predictor
 
 
 def prediction_losses(model, predictor, input_ids, segment_ids):

@@ -151,11 +151,11 @@ def _heads_by_kind(config: Settings, kinds: list[str]) -> dict[str, dict[str, in
   plain = {name: config.size(name) for name in ('head_dim', 'num_key_value_heads')}
   kv_heads = config.size('num_global_key_value_heads', plain['num_key_value_heads'])
   full = plain | {'head_dim': config.size('global_head_dim', plain['head_dim'])}
+  listed = config.get('per_layer_config', dict[str, dict] | None) or {}
   if 'per_layer_config' not in config.given:
     shares_keys = {'num_key_value_heads': kv_heads} if config.get('attention_k_eq_v') else {}
     return {'sliding': plain, 'full': full | shares_keys}
 
-  listed = config.get('per_layer_config', dict[str, dict] | None) or {}
   by_layer = {key.lstrip('0') or '0': changes for key, changes in listed.items()}
   heads: dict[str, dict[str, int]] = {}
   for layer, kind in enumerate(kinds):
