@@ -1,5 +1,7 @@
 """A short depthwise causal convolution over packed sequences, with context parallelism."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -8,7 +10,12 @@ from paxml_moe.context import TOKEN_AXES
 
 
 def causal_convolution(
-  x: jax.Array, taps: jax.Array, positions: jax.Array, history: jax.Array, head_axis: str
+  x: jax.Array,
+  taps: jax.Array,
+  positions: jax.Array,
+  history: jax.Array,
+  head_axis: str | None,
+  dilation: int = 1,
 ) -> jax.Array:
   """Each token's weighted sum with the W - 1 before it, ignoring those of other documents.
 
@@ -16,8 +23,9 @@ def causal_convolution(
     x: [B, T, N, H].
     taps: [W, N, H]. The last one is for the token itself.
     positions: [B, T], from 0 in each document.
-    history: [B, W - 1, N, H], the tokens before x.
+    history: [B, (W - 1) * dilation, N, H], the tokens before x.
     head_axis: The logical axis of N.
+    dilation: The distance between neighbouring taps' tokens.
 
   Returns:
     [B, T, N, H] in float32.
@@ -25,21 +33,24 @@ def causal_convolution(
   heads = None if x.shape[2] % sharding.num_shards(head_axis) else head_axis
   axes = (*TOKEN_AXES, heads)
   in_axes = (axes, (None, heads), TOKEN_AXES, ('batch', None, heads))
-  return sharding.per_shard(_convolve, in_axes, axes)(x, taps, positions, history)
+  convolve = functools.partial(_convolve, dilation=dilation)
+  return sharding.per_shard(convolve, in_axes, axes)(x, taps, positions, history)
 
 
-def _convolve(x: jax.Array, taps: jax.Array, positions: jax.Array, history: jax.Array) -> jax.Array:
+def _convolve(
+  x: jax.Array, taps: jax.Array, positions: jax.Array, history: jax.Array, dilation: int
+) -> jax.Array:
   lookback, length = history.shape[1], x.shape[1]
   extended = jnp.concatenate([_before_shard(x, history), x], axis=1)
-  y = x.astype(jnp.float32) * taps[lookback]
-  for tap in range(lookback):
-    in_document = (positions >= lookback - tap)[..., None, None]
-    y += jnp.where(in_document, extended[:, tap : tap + length], 0).astype(jnp.float32) * taps[tap]
+  y = x.astype(jnp.float32) * taps[-1]
+  for tap, at in enumerate(range(0, lookback, dilation)):
+    in_document = (positions >= lookback - at)[..., None, None]
+    y += jnp.where(in_document, extended[:, at : at + length], 0).astype(jnp.float32) * taps[tap]
   return y
 
 
 def _before_shard(x: jax.Array, history: jax.Array) -> jax.Array:
-  """The W - 1 tokens before this device's shard of x. They may come from several short shards."""
+  """The tokens before this device's shard of x. They may come from several short shards."""
   lookback, shards = history.shape[1], sharding.mesh_axes('length')
   if not shards or not lookback:
     return history
