@@ -45,6 +45,7 @@ class Block(Layer):
   _: dataclasses.KW_ONLY
   branch_dropout: float = run_setting(default=0.0)  # The dropout rate on each branch's output.
   branch_scale: float = 1.0  # Multiplies each branch's output before it joins the residual.
+  input_tpl: Template | None = None  # Applied to the block's input, as `output_tpl` to its output.
 
   @nn.compact
   def __call__(self, x: Any, ctx: Context) -> Any:
@@ -64,6 +65,7 @@ class Block(Layer):
         y = self.child(f'{name}_dropout', Dropout(self.branch_dropout, parent=None))(y, ctx)
       return sharding.constrain(y.astype(x.dtype), HIDDEN_AXES)
 
+    x = self.apply_child('input', self.input_tpl, x, ctx)
     for name, (_, tpl, _) in halves.items():
       if tpl is not None:
         residual = self.child(f'{name}_residual', self.residual_tpl)

@@ -28,7 +28,7 @@ class PredictionLayer(Layer):
   embedding_norm_tpl: Template = template(RmsNorm)
   hidden_norm_tpl: Template = template(RmsNorm)
   linear_tpl: Template = template(Linear)
-  final_norm_tpl: Template = template(RmsNorm)
+  final_norm_tpl: Template | None = template(RmsNorm)
   expand_tpl: Template | None = None
   reduce_tpl: Template | None = None
 

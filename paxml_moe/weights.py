@@ -101,6 +101,11 @@ class WeightSpec:
     return len(self.shape) > 1 if self.decay is None else self.decay
 
   @property
+  def is_table(self) -> bool:
+    """Whether it is an embedding, of tokens or of n-grams, or the output head."""
+    return 'vocab' in self.axes or 'table_rows' in self.axes
+
+  @property
   def is_low_precision(self) -> bool:
     """Whether this frozen weight is stored in a narrower dtype than its layer declares."""
     return isinstance(self.init, Float32Init) or self.quantized is not None

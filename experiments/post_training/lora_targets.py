@@ -10,7 +10,7 @@ from paxml_moe.config import tree
 from paxml_moe.errors import UserError, check_choice, prefixed
 from paxml_moe.hf.mapping import TensorLayout
 from paxml_moe.hf.peft.names import is_low_rank
-from paxml_moe.layers.attention.indexer import Indexer
+from paxml_moe.layers.attention.indexer import BaseIndexer
 from paxml_moe.layers.combinators import Gated
 from paxml_moe.layers.embedding import Embedding, Head
 from paxml_moe.layers.feed_forward import GatedMlp
@@ -104,7 +104,12 @@ def train_rows(tables: Mapping[str, fdl.Config[Any]], ids: Sequence[int]) -> Non
 
 
 def _blocks(model: fdl.Config[Any]) -> Iterator[tuple[str, Any]]:
-  """Yields each block's template, after the prefix of its weights' paths."""
+  """Yields each block's template, after the prefix of its weights' paths.
+
+  The layer that reduces residual streams counts as one, since it may have the blocks' projections.
+  """
+  if reduce := getattr(model, 'reduce_tpl', None):
+    yield 'reduce.', reduce
   for stage, tpl in enumerate(getattr(model.stack_tpl, 'stage_tpls', ())):
     for block, block_tpl in enumerate(tpl.block_tpls):
       yield f'stack.stage_{stage}.block_{block}.', block_tpl
@@ -125,8 +130,8 @@ def _is_a(node: Any, layer: type) -> bool:
 
 def _places(node: Any, group: str | None = None) -> Iterator[tuple[str, Any]]:
   """Yields (its group, its template) for each layer that can take LoRA."""
-  if _is_a(node, Linear) and group:
-    yield group, node
+  if _is_a(node, Linear):
+    yield group or _BY_NAME, node
   if _is_a(node, MixtureOfExperts):
     yield 'experts', node
   if _is_a(node, Router):
@@ -134,7 +139,7 @@ def _places(node: Any, group: str | None = None) -> Iterator[tuple[str, Any]]:
   group = 'mlp' if _is_a(node, GatedMlp) and group != _BY_NAME else group
   for step, child in tree.children(node):
     is_gate = _is_a(node, Gated) and step == '.linear_tpl'
-    if is_gate or step == '.router_tpl' or _is_a(node, Indexer):
+    if is_gate or step == '.router_tpl' or _is_a(node, BaseIndexer):
       yield from _places(child, _BY_NAME)
     else:
       yield from _places(child, 'attention' if step == '.mixer_tpl' else group)

@@ -29,6 +29,7 @@ class GroupedQueryAttention(Layer):
     gate_output: Multiplies the heads' results by the sigmoid of a projection of x.
     output_linear_tpl: The output projection. None is `linear_tpl`.
     projection_limit: Clips queries, keys and values to plus or minus this, after their norms.
+    indexer_tpl: Selects, from x, the keys that each query sees. It needs a sparse `core_tpl`.
   """
 
   num_heads: int
@@ -47,6 +48,7 @@ class GroupedQueryAttention(Layer):
   _: dataclasses.KW_ONLY
   output_linear_tpl: Template | None = None
   projection_limit: float | None = None
+  indexer_tpl: Template | None = None
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
@@ -69,7 +71,8 @@ class GroupedQueryAttention(Layer):
     core = self.child('core', self.core_tpl)
     query = self.apply_child('query_scale', self.query_tpl, norm_and_rotate('query', query), ctx)
     key = norm_and_rotate('key', key)
-    mixed = core(query, key, norm('value', self.value_norm_tpl, value), ctx)
+    index = [] if self.indexer_tpl is None else [self.child('indexer', self.indexer_tpl)(x, ctx)]
+    mixed = core(query, key, norm('value', self.value_norm_tpl, value), ctx, *index)
     if ctx.logit_limit is not None and self.qk_norm_tpl is None:
       self._clip(logit_excess(self, core, query, key, ctx))
     if self.gate_output:

@@ -12,8 +12,8 @@ from paxml_moe.layers.normalization import LayerNorm
 from paxml_moe.templates import run_setting
 
 
-class Indexer(Layer):
-  """Scores a key as Σ_n w_n · relu(query_n · key) / sqrt(N · H), with w learned from the token.
+class BaseIndexer(Layer):
+  """What all indexers share. A subclass's call returns an `Index`.
 
   The top-k selection has no gradient. The indexer learns only from its own loss: the KL divergence
   from the main attention (summed over heads) to the softmax of its scores, over the selected keys.
@@ -25,8 +25,6 @@ class Indexer(Layer):
     top_k: How many keys a query keeps. Of equal scores, the earliest win.
     rope_tpl: The rotary embedding for queries, and for keys that are not compressed.
     loss_weight: The weight of its KL loss. With 0, the indexer is frozen.
-    compressor_tpl: Makes a key for each block of tokens. None makes one for each token.
-    key_norm_tpl: Norms the keys that are not compressed.
   """
 
   num_heads: int
@@ -34,19 +32,33 @@ class Indexer(Layer):
   top_k: int
   rope_tpl: Template
   loss_weight: float = run_setting(default=0.0)
-  compressor_tpl: Template | None = None
-  key_norm_tpl: Template | None = template(LayerNorm)
-  linear_tpl: Template = template(Linear)
 
   @nn.nowrap
   def is_frozen(self) -> bool:
     return not self.loss_weight or super().is_frozen()
 
+  @nn.nowrap
+  def _check_settings(self) -> None:
+    check_range("The indexer's top-k", self.top_k, at_least=1)
+    check_range("The indexer's loss weight", self.loss_weight, at_least=0)
+
+
+class Indexer(BaseIndexer):
+  """Scores a key as Σ_n w_n · relu(query_n · key) / sqrt(N · H), with w learned from the token.
+
+  Attributes:
+    compressor_tpl: Makes a key for each block of tokens. None makes one for each token.
+    key_norm_tpl: Norms the keys that are not compressed.
+  """
+
+  compressor_tpl: Template | None = None
+  key_norm_tpl: Template | None = template(LayerNorm)
+  linear_tpl: Template = template(Linear)
+
   @nn.compact
   def __call__(self, x: jax.Array, query_latent: jax.Array, ctx: Context) -> Index:
     """Keys and w come from x [B, T, D], and queries from `query_latent` [B, T, R]."""
-    check_range("The indexer's top-k", self.top_k, at_least=1)
-    check_range("The indexer's loss weight", self.loss_weight, at_least=0)
+    self._check_settings()
     x, query_latent = jax.lax.stop_gradient((x, query_latent))
     shape = (self.num_heads, self.head_dims)
     query = self.child('query', self.linear_tpl)(query_latent, shape, (None, None), (None,))

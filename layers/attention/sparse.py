@@ -7,8 +7,8 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.base_layer.cache import positions_held
-from paxml_moe.errors import check_range
-from paxml_moe.kernels.attention import KEY_AXES, peak_logits
+from paxml_moe.errors import UserError, check_range
+from paxml_moe.kernels.attention import KEY_AXES, peak_logits, with_repeated_heads
 from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, sparse_attend
 from paxml_moe.layers.attention.dot_product import scaled
 from paxml_moe.templates import run_setting
@@ -42,9 +42,11 @@ class SparseAttention(Layer):
   ) -> jax.Array:
     """Maps query [B, T, N, H], key [B, T, K, H] and value [B, T, K, V] to [B, T, N, V].
 
-    K is 1 or N. With no value, keys serve as values. `index` picks among the `entries` if there are
+    K divides N. With no value, keys serve as values. `index` picks among the `entries` if there are
     any, and else among the tokens.
     """
+    if query.shape[2] % key.shape[2]:
+      raise UserError(f'{key.shape[2]} key heads do not divide {query.shape[2]} query heads.')
     if self.window is not None:
       check_range('The attention window', self.window, at_least=1)
     # An indexer that picks among tokens has a key for every position, so the KV cache must keep all
@@ -80,6 +82,8 @@ class SparseAttention(Layer):
     self, key: jax.Array, value: jax.Array | None, ctx: Context, window: int | None = None
   ) -> tuple[jax.Array, jax.Array | None]:
     """Caches keys and values. Returns all that the queries may see."""
+    if key.shape[2] > 1:  # A lone head is replicated, and so is beside every query head.
+      key, value = jax.tree.map(with_repeated_heads, (key, value))
     key = self.history('key', key, KEY_AXES, ctx, window)
     return key, None if value is None else self.history('value', value, KEY_AXES, ctx, window)
 
@@ -94,7 +98,8 @@ class SparseAttention(Layer):
     for keys in key_sets:
       seen = np.minimum(np.arange(1, length + 1) // keys.reach.stride, keys.reach.window or length)
       if index is not None and keys is key_sets[-1]:
-        self.count_flops(2 * (index.query.size // length) * int(seen.sum()))
-        seen = np.minimum(seen, index.top_k)
+        scored, rest = np.divmod(seen, index.tokens_per_key)
+        self.count_flops(2 * (index.query.size // length) * int(scored.sum()))
+        seen = np.minimum(scored, index.top_k) * index.tokens_per_key + rest
       value_dims = head_dims if keys.value is None else keys.value.shape[-1]
       self.count_flops(2 * batch * heads * int(seen.sum()) * (head_dims + value_dims))

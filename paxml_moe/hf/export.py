@@ -76,6 +76,9 @@ class Export:
     ids, generation = _special_tokens(job, tokenizer, source if keeps_tokenizer else None)
     if (ids.get('pad_token_id') or 0) >= fields['vocab_size']:
       ids['pad_token_id'] = None  # transformers refuses a pad id outside the embedding.
+    if self.format.hashes_eos and (eos := fields.get('eos_token_id')) is not None:
+      ends = ids.get('eos_token_id')
+      ids['eos_token_id'] = ends if isinstance(ends, list) and ends[:1] == [eos] else eos
     if tokenizer and tokenizer.adds_bos != tokenizers.load(tokenizer.name).adds_bos:
       _log.warning(
         'The tokenizer is exported as it is, so it adds %s BOS to a text, unlike this run.',
@@ -144,6 +147,7 @@ class Export:
       names.get(name) or published_name(name, self._layers): tensor
       for name, tensor in tensors.items()
     }
+    tensors = self.format.stored.to_files(tensors, self.format.defaults | self._config)
     shards, index = tensor_files.split_into_files(tensors, max_file_bytes)
     config = _as_json(self._config | {'dtype': main_dtype, 'torch_dtype': main_dtype})
     # config.json is written last, so that an interrupted export cannot be loaded as a model.

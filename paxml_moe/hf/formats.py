@@ -13,6 +13,7 @@ from paxml_moe.hf.adapter_layout import AdapterLayout
 from paxml_moe.hf.mapping import Rule
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
+from paxml_moe.hf.stored_layout import StoredLayout
 
 
 class Format(abc.ABC):
@@ -36,6 +37,9 @@ class Format(abc.ABC):
     upcycled_as: The `model_type` to export as, once this dense model is upcycled to an MoE.
     forces_tokenizer: Whether `AutoTokenizer` ignores the class that the tokenizer's files name,
       and uses its own class for this `model_type`.
+    stored: The tensors that its files hold in another form than the one that `tensors` maps.
+    hashes_eos: Whether the text config's first `eos_token_id` can affect the model's output. It
+      then yields neither to the outer config's nor, if `write` gives one, to the tokenizer's.
   """
 
   model_type: ClassVar[str]
@@ -54,6 +58,8 @@ class Format(abc.ABC):
   adapters: ClassVar[AdapterLayout] = AdapterLayout()
   upcycled_as: ClassVar[str | None] = None
   forces_tokenizer: ClassVar[bool] = False
+  stored: ClassVar[StoredLayout] = StoredLayout()
+  hashes_eos: ClassVar[bool] = False
 
   @abc.abstractmethod
   def read(self, config: Settings) -> dict[str, Any]:

@@ -100,7 +100,8 @@ class ModelConfig:
     text = Settings(outer, {}).get('text_config', dict | None) or {}
     if text.get('model_type') not in (None, self.format.model_type, self.format.known_as):
       raise UserError(f'text_config has the unknown model_type {text["model_type"]!r}.')
-    outer_fields = ['quantization_config', 'eos_token_id']
+    keeps_eos = self.format.hashes_eos and text.get('eos_token_id') is not None
+    outer_fields = ['quantization_config'] + ([] if keeps_eos else ['eos_token_id'])
     outer_fields += ['tie_word_embeddings'] if self.format.ties_outside else []
     return text | {name: outer[name] for name in outer_fields if outer.get(name) is not None}
 
@@ -178,6 +179,7 @@ class PublishedModel:
   def _dequantized(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     has_scales = any(name.endswith('.weight_scale') for name in stored)
     stored = (self.quantization if has_scales else self.config.quantization).dequantized(stored)
+    stored = self.config.format.stored.from_files(stored)
     tensors: dict[str, Tensor] = {}
     for theirs, ours in self.our_names(stored).items():
       if (other := tensors.setdefault(ours, stored[theirs]).stored_as) != theirs:

@@ -51,7 +51,21 @@ class Gatherer:
 
   def tensor(self, placement: TensorLayout, dtype: np.dtype) -> Tensor:
     blocks = functools.partial(self._blocks, placement, dtype)
-    return Tensor.in_blocks(placement.shape, dtype, blocks)
+    tensor = Tensor.in_blocks(placement.shape, dtype, blocks)
+    if 'table_rows' not in placement.parts[0].spec.axes:
+      return tensor
+    return tensor._replace(fetch_rows=functools.partial(self._table_rows, placement, dtype))
+
+  def _table_rows(self, placement: TensorLayout, dtype: np.dtype, rows: range) -> np.ndarray:
+    """Some rows of a table that no host could hold. Its only adapter can be one of full rank."""
+    (part,) = placement.parts
+    if part.path in self._weights:
+      values = self._fetch(part.path, part.indices, rows)
+    else:
+      values = self._stored[placement.name].rows(rows)
+    if adapter := self._adapters.get(part.path):
+      values = values + self._fetch(adapter.b, part.indices, rows)
+    return values.astype(dtype, copy=False)
 
   def _blocks(self, placement: TensorLayout, dtype: np.dtype) -> Iterator[np.ndarray]:
     """Yields the tensor's elements in order, in several arrays if it is large."""
@@ -59,7 +73,7 @@ class Gatherer:
     stored = self._stored[placement.name].fetch() if paths - self._weights.keys() else None
     is_merged = bool(paths & self._adapters.keys())
     if stored is not None and not (is_merged or paths & self._weights.keys()):
-      for rows in _row_blocks(stored.shape or (1,), stored.itemsize):
+      for rows in row_blocks(stored.shape or (1,), stored.itemsize):
         yield np.atleast_1d(stored)[rows.start : rows.stop].astype(dtype, copy=False)
     elif placement.rule.layout == 'same' and len(paths) == 1 and not is_merged:
       yield from (block.astype(dtype, copy=False) for block in self._rows(placement.parts[0]))
@@ -77,7 +91,7 @@ class Gatherer:
     """Yields blocks of rows of a table [V, D] that trained in full or by rows, in float32."""
     adapter = self._adapters[part.path]
     ids = np.array(adapter.rows or (), int)
-    for rows in _row_blocks(part.shape, 4):
+    for rows in row_blocks(part.shape, 4):
       base = self._fetch(part.path, (), rows) if stored is None else stored[rows.start : rows.stop]
       block = base.astype(np.float32)
       if adapter.rows:
@@ -112,7 +126,7 @@ class Gatherer:
   def _rows(self, part: Part) -> Iterator[np.ndarray]:
     """Yields a part of a weight, in blocks along its first axis."""
     (layer, inside), weight = _layer_and_rest(part), self._weights[part.path]
-    blocks = _row_blocks(weight.shape[len(layer) :] or (1,), weight.itemsize)
+    blocks = row_blocks(weight.shape[len(layer) :] or (1,), weight.itemsize)
     if len(blocks) == 1:
       yield self._block(part.path, layer, None)[inside]
     elif inside:
@@ -130,7 +144,7 @@ def _layer_and_rest(part: Part) -> tuple[tuple[int, ...], tuple[int, ...]]:
   return part.indices[:is_stacked], part.indices[is_stacked:]
 
 
-def _row_blocks(shape: tuple[int, ...], itemsize: int) -> list[range]:
+def row_blocks(shape: tuple[int, ...], itemsize: int) -> list[range]:
   step = max(_BLOCK_BYTES // max(math.prod(shape[1:]) * itemsize, 1), 1)
   return [range(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 

@@ -213,7 +213,7 @@ class Decoder:
     return token, *(x[token] - jax.nn.logsumexp(x) for x in (logits, tempered))
 
   def _needs_copy(self, path: str, spec: WeightSpec) -> bool:
-    if not self.settings.use_cache or 'vocab' in spec.axes[:1]:
+    if not self.settings.use_cache or (spec.is_table and not spec.is_staged):
       return False  # An embedding casts only the rows that it looks up.
     # Splitting a stacked weight into per-layer arrays copies it. To save accelerator memory, only
     # small weights are split there, unless a cast or the pipeline forces a copy anyway.

@@ -36,6 +36,7 @@ _AXIS_MEANINGS = {
   'mlp': 'the width of an MLP or expert',
   'vocab': 'the vocabulary',
   'experts': 'the number of experts',
+  'table_rows': "the n-gram table's number of rows",
 }
 
 
@@ -223,11 +224,7 @@ class Blueprint:
     """A copy with these matrices and embeddings in `dtype`, unless they are quantized."""
     specs = ((path, self.weights[path]) for path in among)
     return self.held_in(
-      {
-        path: dtype
-        for path, spec in specs
-        if (spec.matrix or 'vocab' in spec.axes) and not spec.quantized
-      }
+      {path: dtype for path, spec in specs if (spec.matrix or spec.is_table) and not spec.quantized}
     )
 
   def quantized_as(self, formats: Mapping[str, BlockFormat]) -> 'Blueprint':

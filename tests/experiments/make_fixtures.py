@@ -35,6 +35,9 @@ _HYBRID = _HEADS | {
   'linear_conv_kernel_dim': 3,
 }
 _SHARED = _EXPERTS | {'shared_expert_intermediate_size': 28}
+_GATED_STREAMS = {name: x for name, x in (_HYBRID | _SHARED).items() if name != 'intermediate_size'}
+_GATED_STREAMS |= {'hc_count': 3, 'hc_lowrank': 7, 'indexer_kv_heads': 1, 'indexer_head_dim': 12}
+_GATED_STREAMS |= {'indexer_n_heads': 26, 'indexer_budget': 6, 'indexer_compress_ratio': 3}
 _LATENT = _COMMON | {
   'num_key_value_heads': 6,
   'kv_lora_rank': 18,
@@ -90,6 +93,21 @@ CONFIGS = {
   'qwen3_next': _HYBRID | _SHARED | {'decoder_sparse_step': 2, 'attention_bias': True},
   'qwen3_5_text': _HYBRID,
   'qwen3_5_moe_text': _HYBRID | _SHARED,
+  'qwen4_moe_text': _GATED_STREAMS | {'norm_topk_prob': False, 'attention_bias': True},
+  'qwen4_exp_text': _GATED_STREAMS
+  | {
+    'output_gate_type': 'sigmoid',
+    'ple_layer_ids': [1],
+    'ple_embed_dim': 30,
+    'ple_conv_kernel_size': 3,
+    'ngram_size': 4,
+    'heads_per_ngram': 2,
+    'ngram_vocab_size_base': 20,
+    'make_ngram_vocab_size_divisible_by': 8,
+    'split_ngram_parts': 12,  # With over ten, numeric order differs from that of the names.
+    'seed': 5,
+    'eos_token_id': 33,  # It occurs within the documents.
+  },
   'deepseek_v2': _LATENT
   | {'q_lora_rank': None, 'topk_method': 'group_limited_greedy', 'mlp_bias': True},
   'deepseek_v3': _LATENT | {'q_lora_rank': 22},

@@ -200,6 +200,8 @@ _NOT_IN_TRANSFORMERS = {
   'qwen3_next': ['full_attention_interval'],
   'qwen3_5_text': ['full_attention_interval'],
   'qwen3_5_moe_text': ['full_attention_interval'],
+  'qwen4_exp_text': ['full_attention_interval'],
+  'qwen4_moe_text': ['full_attention_interval'],
 }
 
 

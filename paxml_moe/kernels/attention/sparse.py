@@ -19,6 +19,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import op_spec, precision
 from paxml_moe.kernels.attention import KEY_AXES, QUERY_AXES, selection
 from paxml_moe.kernels.attention.blocked import pad_length
+from paxml_moe.kernels.attention.blocks import BlockKeys
 from paxml_moe.kernels.attention.selection import MASKED
 
 _DEFAULT_BLOCK = 128
@@ -47,7 +48,7 @@ class Reach(struct.PyTreeNode):
 
 
 class Keys(NamedTuple):
-  key: jax.Array  # [B, S, K, H], with one head or one for each query head
+  key: jax.Array  # [B, S, K, H], where K divides the query's heads
   value: jax.Array | None  # [B, S, K, V], or None to use the keys as values
   reach: Reach
   index_key: Any = None  # `sparse_attend` moves `Index.key` here, to be sliced with the keys.
@@ -58,9 +59,13 @@ class Index(struct.PyTreeNode):
 
   query: jax.Array  # [B, T, I, C]
   weights: jax.Array  # [B, T, I] float32
-  key: jax.Array  # [B, S, C]
+  key: jax.Array | BlockKeys  # [B, S, C]. With blocks, an incomplete one is always kept.
   top_k: int = struct.field(pytree_node=False)
   loss_weight: float = struct.field(pytree_node=False)
+
+  @property
+  def tokens_per_key(self) -> int:
+    return self.key.size if isinstance(self.key, BlockKeys) else 1
 
 
 class _Queries(NamedTuple):
@@ -159,15 +164,19 @@ def _attend_block(
   queries: _Queries, sets: list[Keys], sinks: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
   visible = [_visible(keys.reach, queries) for keys in sets]
+  blocks = sets[-1].index_key if isinstance(sets[-1].index_key, BlockKeys) else None
   if (index := queries.selector) is not None:
-    index_key = sets[-1].index_key.astype(index.query.dtype)
+    index_key = (blocks.key if blocks else sets[-1].index_key).astype(index.query.dtype)
     scores = selection.index_scores(index.query, index.weights, index_key)
-    visible[-1] = selection.keep_best(scores, visible[-1], index.top_k)
+    candidates = blocks.complete(visible[-1]) if blocks else visible[-1]
+    kept = selection.keep_best(scores, candidates, index.top_k)
+    visible[-1] = visible[-1] & ~blocks.tokens_of(candidates & ~kept) if blocks else kept
   output, attention = _mix(queries.query, sets, visible, sinks)
   if index is None or not index.loss_weight:
     return output, jnp.zeros(output.shape[:2])
   attention = jax.lax.psum(attention, sharding.mesh_axes('heads'))
-  return output, index.loss_weight * selection.divergence(attention, scores, visible[-1])
+  attention = blocks.totals(attention) if blocks else attention
+  return output, index.loss_weight * selection.divergence(attention, scores, kept)
 
 
 def _mix(
