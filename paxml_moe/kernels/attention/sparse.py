@@ -19,6 +19,7 @@ from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels import op_spec, precision
 from paxml_moe.kernels.attention import KEY_AXES, QUERY_AXES, selection
 from paxml_moe.kernels.attention.blocked import pad_length
+from paxml_moe.kernels.attention.blocks import BlockKeys
 from paxml_moe.kernels.attention.selection import MASKED
 
 _DEFAULT_BLOCK = 128
@@ -47,7 +48,7 @@ class Reach(struct.PyTreeNode):
 
 
 class Keys(NamedTuple):
-  key: jax.Array  # [B, S, K, H], with one head or one for each query head
+  key: jax.Array  # [B, S, K, H], where K divides the query's heads
   value: jax.Array | None  # [B, S, K, V], or None to use the keys as values
   reach: Reach
   index_key: Any = None  # `sparse_attend` moves `Index.key` here, to be sliced with the keys.
@@ -58,9 +59,13 @@ class Index(struct.PyTreeNode):
 
   query: jax.Array  # [B, T, I, C]
   weights: jax.Array  # [B, T, I] float32
-  key: jax.Array  # [B, S, C]
+  key: jax.Array | BlockKeys  # [B, S, C]. With blocks, an incomplete one is always kept.
   top_k: int = struct.field(pytree_node=False)
   loss_weight: float = struct.field(pytree_node=False)
+
+  @property
+  def tokens_per_key(self) -> int:
+    return self.key.size if isinstance(self.key, BlockKeys) else 1
 
 
 class Selection(struct.PyTreeNode):
@@ -68,6 +73,7 @@ class Selection(struct.PyTreeNode):
 
   bits: jax.Array  # [B, T, ceil(S / 8)] uint8: the mask [B, T, S], packed
   top_k: int = struct.field(pytree_node=False)
+  tokens_per_key: int = struct.field(pytree_node=False, default=1)
 
   @staticmethod
   def shape(batch: int, queries: int, keys: int) -> jax.ShapeDtypeStruct:
@@ -77,9 +83,7 @@ class Selection(struct.PyTreeNode):
 class Attended(NamedTuple):
   output: jax.Array  # [B, T, N, V]
   loss: jax.Array  # [B, T]: the index's weighted loss, with no gradient by anything but the index
-  bits: (
-    jax.Array | None
-  )  # `Selection.bits` of the keys of the last set that were seen, if asked for
+  bits: jax.Array | None  # If asked for, `Selection.bits` of the last set's keys that were seen
 
 
 class _Queries(NamedTuple):
@@ -188,12 +192,15 @@ def _attend_block(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
   """The fields of `Attended`. The last set may lack its later keys: `bits` has `bytes_out`."""
   visible, index = [_visible(keys.reach, queries) for keys in sets], queries.selector
+  blocks = sets[-1].index_key if isinstance(sets[-1].index_key, BlockKeys) else None
   if isinstance(index, Selection):
     visible[-1] &= jnp.unpackbits(index.bits, -1, count=visible[-1].shape[-1]).astype(bool)
   elif index is not None:
-    index_key = sets[-1].index_key.astype(index.query.dtype)
+    index_key = (blocks.key if blocks else sets[-1].index_key).astype(index.query.dtype)
     scores = selection.index_scores(index.query, index.weights, index_key)
-    visible[-1] = selection.keep_best(scores, visible[-1], index.top_k)
+    candidates = blocks.complete(visible[-1]) if blocks else visible[-1]
+    kept = selection.keep_best(scores, candidates, index.top_k)
+    visible[-1] = visible[-1] & ~blocks.tokens_of(candidates & ~kept) if blocks else kept
   output, attention = _mix(queries.query, sets, visible, sinks)
   bits = None
   if bytes_out is not None:
@@ -202,7 +209,8 @@ def _attend_block(
   if not isinstance(index, Index) or not index.loss_weight:
     return output, jnp.zeros(output.shape[:2]), bits
   attention = jax.lax.psum(attention, sharding.mesh_axes('heads'))
-  return output, index.loss_weight * selection.divergence(attention, scores, visible[-1]), bits
+  attention = blocks.totals(attention) if blocks else attention
+  return output, index.loss_weight * selection.divergence(attention, scores, kept), bits
 
 
 def _mix(
