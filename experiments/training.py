@@ -87,7 +87,7 @@ class LanguageModelExperiment(BaseExperiment):
   OFFLOAD: list[str] | str = []  # What to keep on the host: optimizer, layer_inputs, activations.
   TOPOLOGY: str | None = None  # What to run on or compile for, such as v5p-256 or h100-64.
   XLA_FLAGS: XlaFlags = {}  # Compiler flags over the chip's defaults. A None removes a default.
-  PLAIN_KERNELS: list[str] | str = []  # Ops that use the XLA fallback: attention, experts.
+  PLAIN_KERNELS: list[str] | str = []  # Ops that use the XLA fallback, such as experts, or all.
 
   TRAIN_DATA: Any = 'synthetic'  # Paths, globs, seqio:<task>, hf:<dataset> or python-stdlib.
   TOKENIZER: str | None = 'bytes'  # bytes, a .model or tokenizer.json file, or a Hugging Face name.

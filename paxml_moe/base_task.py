@@ -159,7 +159,7 @@ class BaseTask:
 
   Attributes:
     model: `model(ctx)` gives a `Readout`.
-    plain_kernels: The ops that use the XLA fallback instead of their tuned kernels.
+    plain_kernels: The ops that use the XLA fallback instead of their tuned kernels, or 'all'.
     frozen_models: Models that are only read, by name. `prediction.frozen` has their results.
     z_loss_weight: The weight of the z-loss: the mean squared log-sum-exp of the logits.
     mtp_loss_weight: The weight of the multi-token-prediction loss, if the model has one.

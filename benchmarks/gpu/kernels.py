@@ -1,11 +1,12 @@
-"""Times the expert MLP or attention alone, forward and backward, kernel by kernel.
+"""Times one op alone, forward and backward, kernel by kernel.
 
-python -m benchmarks.gpu.kernels experts|attention [--toy] --json=FILE
+python -m benchmarks.gpu.kernels experts|attention|recurrence [--toy] --json=FILE
 """
 
 import argparse
 import functools
 import logging
+import math
 import pathlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from paxml_moe.compilation import hlo_flops
 from paxml_moe.hardware import chips
 from paxml_moe.kernels import backend, op_spec, verify
 from paxml_moe.kernels.attention import attend
+from paxml_moe.kernels.recurrence import recurrence
+from paxml_moe.kernels.recurrence.problem import RecurrenceProblem
 from paxml_moe.layers.moe.dispatch import RingDispatch
 
 # Tokens, width, expert width, experts and top-k. The first two are those of the timed steps.
@@ -35,6 +38,12 @@ EXPERT_SHAPES = (
   (8192, 4096, 14336, 8, 2),
 )
 ATTENTION_SHAPES = ((16, 8, 64), (32, 4, 128))  # Query heads, key heads, and their width.
+# Key heads, value heads, their widths, the delta rule, and a decay for each channel.
+RECURRENCE_SHAPES = {
+  'Qwen3.5': (16, 32, 128, 128, True, False),
+  'Kimi Linear': (32, 32, 128, 128, True, True),
+  'Nemotron 3 Super': (8, 128, 128, 64, False, False),
+}
 _TOY_EXPERT_SHAPE, _TOY_ATTENTION_SHAPE = (128, 64, 64, 8, 2), (4, 2, 16)
 _REPEATS = 5
 _EXPERT_MATMULS = 9  # Gate, up and down, each forward and for two gradients.
@@ -99,6 +108,19 @@ def _draw_attention(groups: np.ndarray, heads: int, key_heads: int, width: int) 
   return inputs, np.broadcast_to(groups, tokens), normal(heads)
 
 
+def recurrence_cases(toy: bool) -> Iterator[Case]:
+  length = workloads.TOY_LENGTH if toy else workloads.LENGTH
+  for name, shape in RECURRENCE_SHAPES.items():
+    key_heads, heads, *widths = (2, 4, 16, 16) if toy else shape[:4]
+    delta_rule, starts = shape[4], ((),) * workloads.ROWS
+    sizes = heads // key_heads, *widths, *shape[4:], length, key_heads
+    problem = RecurrenceProblem('bfloat16', *sizes, starts)
+    case = problem.case(functools.partial(recurrence, delta_rule=delta_rule, chunk_size=64))
+    # Each token's products with the state, forward and for two gradients.
+    flops = 3 * (2 + delta_rule) * 2 * workloads.ROWS * length * heads * math.prod(widths)
+    yield Case(name, case.op, functools.partial(case.make_inputs, np.random.default_rng(0)), flops)
+
+
 def time_case(case: Case) -> dict[str, Any]:
   """Times a case with the kernels and XLA flags that training would use on the first device."""
   device, inputs = jax.devices()[0], jax.device_put(case.draw())
@@ -137,7 +159,7 @@ def describe_kernels(
 
 
 def main() -> None:
-  cases = {'experts': expert_cases, 'attention': attention_cases}
+  cases = {'experts': expert_cases, 'attention': attention_cases, 'recurrence': recurrence_cases}
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument('op', choices=cases)
   parser.add_argument('--toy', action='store_true')

@@ -24,7 +24,7 @@ SWEPT = (
   'Olmoe7B',
   'GptOss120B',
 )
-KERNEL_STAGES = ('kernels-experts', 'kernels-attention')
+KERNEL_STAGES = ('kernels-experts', 'kernels-attention', 'kernels-recurrence')
 DECODE_STAGES, GRPO_STAGES = (
   tuple(f'{kind}-{model}' for model in workloads.CONFIGS) for kind in ('decode', 'grpo')
 )
@@ -40,6 +40,7 @@ _LIMIT_SECONDS = {
   'compiled': 180,
   'experts': 360,
   'attention': 180,
+  'recurrence': 180,
   **dict.fromkeys(workloads.CONFIGS, 540),
 }
 _DEADLINE_SECONDS = 570  # Leaves the tables time to be printed within ten minutes.

@@ -44,7 +44,7 @@ class ShardedTask:
     check_range('MAX_SEQ_LEN', seq_len, at_least=1, at_most=2**24)
     check_range('The tokens in a batch', batch_size * seq_len, at_most=2**32)
     for kernel in task.plain_kernels:
-      check_choice('kernel in PLAIN_KERNELS', kernel, backend.SWITCHES)
+      check_choice('kernel in PLAIN_KERNELS', kernel, (*backend.SWITCHES, 'all'))
     self.task, self.batch_size, self.seq_len = task, batch_size, seq_len
     num_devices = devices if isinstance(devices, int) else len(devices)
     pipeline = task.mesh.pipeline(num_devices, task.train.accumulation_steps)
@@ -76,7 +76,8 @@ class ShardedTask:
     )
     self.replicated = NamedSharding(self.mesh, PartitionSpec())
     with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-      self.backend = dataclasses.replace(backend.current(), plain=frozenset(task.plain_kernels))
+      plain = backend.SWITCHES if 'all' in task.plain_kernels else task.plain_kernels
+      self.backend = dataclasses.replace(backend.current(), plain=frozenset(plain))
       self.partitioning = StatePartitioning(task, self.model)
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
     self.shardings: TrainState = jax.tree.map(

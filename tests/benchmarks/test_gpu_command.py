@@ -17,7 +17,8 @@ def sides_of(workload):
   return [f'{workload}-{side}' for side in ('ours', 'transformers', 'compiled')]
 
 
-CHECKS, KERNELS = ['selfcheck', 'sweep', 'quickstart'], ['kernels-experts', 'kernels-attention']
+CHECKS = ['selfcheck', 'sweep', 'quickstart']
+KERNELS = ['kernels-experts', 'kernels-attention', 'kernels-recurrence']
 WORKLOADS = ['granite', 'qwen3', 'granite-packed', 'qwen3-packed', 'granite-lora', 'qwen3-lora']
 SAMPLING = ['decode-granite', 'decode-qwen3', 'grpo-granite', 'grpo-qwen3']
 STAGES = [*CHECKS, *(side for name in WORKLOADS for side in sides_of(name)), *KERNELS, *SAMPLING]

@@ -7,7 +7,7 @@ from paxml_moe.hardware.chips import GIB
 
 experiments.register_all()
 
-PLAIN = {'PLAIN_KERNELS': ['attention', 'experts']}
+PLAIN = {'PLAIN_KERNELS': 'all'}
 FULL_REMAT = {'CHECKPOINT_POLICY': 'save_nothing'}
 
 

@@ -165,7 +165,7 @@ def test_two_layers_of_qwen3_30b_have_no_term_in_tokens_times_experts(
 )
 def test_whole_models_compile_on_the_tuned_path_and_fit(name, settings):
   program = program_of(name, **settings)
-  assert all(impl.is_tuned for impl in program.implementations if impl.kernel != 'recurrence')
+  assert all(impl.is_tuned for impl in program.implementations)
   step, work = compiled(program)
   assert step.fits
   # Every axis here shards the weights, so only vectors' gradients may be all-reduced.

@@ -44,7 +44,9 @@ def results(target, problem, edit=lambda *inputs: inputs):
 def assert_matches(target, problem, *edit):
   """The inputs decide how far bfloat16's rounding is amplified, so XLA's error sets the scale."""
   *sides, expected = results(target, problem, *edit)
-  ours, of_xla = (np.array(jax.tree.leaves(jax.tree.map(relative_error, x, expected))) for x in sides)
+  ours, of_xla = (
+    np.array(jax.tree.leaves(jax.tree.map(relative_error, x, expected))) for x in sides
+  )
   np.testing.assert_array_less(ours, np.minimum(2 * of_xla, 0.02))
 
 
@@ -82,7 +84,7 @@ def test_a_memory_that_lasts_through_many_chunks(hopper, kind):
 
 @pytest.mark.slow
 def test_one_repeated_key_at_full_strength(hopper):
-  """The triangular system is then at its worst. Gradients are small differences, so are left out."""
+  """The worst case of the triangular system. Gradients are small differences, so are left out."""
 
   def repeated(tokens, *others):
     key = np.broadcast_to(tokens.key[:, :1], tokens.key.shape)

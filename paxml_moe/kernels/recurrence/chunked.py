@@ -119,7 +119,7 @@ def _decayed(chunk: Tokens, delta_rule: bool) -> _Decayed:
 
 
 def _decay_over(spans: np.ndarray, chunk: Tokens) -> Array:
-  """[..., H, C, K or 1]: for each row of the 0s and 1s `spans` [C, C], the decay over its tokens."""
+  """[..., H, C, K or 1]: the decay over the tokens that each row of `spans` [C, C] marks."""
   if chunk.log_decay.shape[-1] == 1:
     return jnp.exp((chunk.log_decay.mT * spans).sum(-1, keepdims=True))
   sums = precision.precise_matmul(chunk.log_decay.mT, jnp.array(spans.T), chunk.value.dtype, _EXACT)

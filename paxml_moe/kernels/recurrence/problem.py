@@ -58,7 +58,9 @@ class RecurrenceProblem:
     def advance(state: Array, token: Tokens) -> tuple[Array, Array]:
       return step(token, state, self.delta_rule)[::-1]
 
-    state, reads = jax.lax.scan(advance, state, Tokens(*(x[:, :, None].swapaxes(0, 1) for x in tokens)))
+    state, reads = jax.lax.scan(
+      advance, state, Tokens(*(x[:, :, None].swapaxes(0, 1) for x in tokens))
+    )
     return reads[:, :, 0].swapaxes(0, 1), state
 
 

@@ -21,7 +21,7 @@ FEATURES.update(
   overflow=Feature({'MOE_BUFFER_FACTOR': 0.5}, needs=[_SORTED], cost=1.8),
   token_chunks=Feature({'MOE_CHUNK_TOKENS': 12}, needs=[_SORTED], cost=1.3),
   expert_chunks=Feature({'MOE_CHUNK_EXPERTS': 2}, needs=[_SORTED], cost=1.3),
-  plain=Feature({'PLAIN_KERNELS': ['attention', 'experts']}),
+  plain=Feature({'PLAIN_KERNELS': 'all'}),
 )
 
 

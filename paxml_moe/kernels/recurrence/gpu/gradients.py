@@ -130,7 +130,7 @@ def of_tokens(
 def _through_the_state(
   chunk: _Chunk, head: _OfHead, d_query: Array, d_key: Array, delta_rule: bool
 ) -> _Chunk:
-  """Adds the gradients from reading the state that enters the chunk, and writing that which leaves."""
+  """Adds the gradients from reading the entering state, and from writing the leaving one."""
   row, column = tiles.indices()
   pairs = zip(head.state, head.d_state, strict=True)
   passing = sum(tiles.read(state) * tiles.read(d_state) for state, d_state in pairs)
@@ -174,7 +174,9 @@ def _within_by_head(chunk: _Chunk, head: _OfHead, d_overlaps: list[Array], grads
     tiles.read(d_product) * tiles.matmul(probe, transposed(chunk.key))
     for d_product, probe in zip(d_products, chunk, strict=False)
   )
-  from_row_on = tiles.matmul(tiles.ones_where(column >= row), tiles.stage(of_pairs, head.written[0]))
+  from_row_on = tiles.matmul(
+    tiles.ones_where(column >= row), tiles.stage(of_pairs, head.written[0])
+  )
   d_log_decay = grads.log_decay + jnp.where(column < row, from_row_on, 0)
   d_query, d_key = _of_factors(d_products, chunk.query, chunk.key)
   return _Chunk(grads.query + d_query, grads.key + d_key, d_log_decay)
