@@ -79,16 +79,22 @@ def test_a_memory_that_lasts_through_many_chunks(hopper, kind):
     return tokens._replace(log_decay=slow_decay, beta=tokens.beta / 20), *others
 
   problem = dataclasses.replace(KINDS[kind], length=1024, heads_per_key=1, starts=((),))
-  assert_matches(hopper, problem, barely_forgetting)
+  found, _, expected = results(hopper, problem, barely_forgetting)
+  # A few roundings to bfloat16, of 0.4% at most. Nothing may grow with the length.
+  assert max(jax.tree.leaves(jax.tree.map(relative_error, found, expected))) < 0.01
 
 
 @pytest.mark.slow
 def test_one_repeated_key_at_full_strength(hopper):
-  """The worst case of the triangular system. Gradients are small differences, so are left out."""
+  """The worst case of the triangular system. Gradients are small differences, so are left out.
+
+  The true inverse is exact in bfloat16 here. Otherwise its rounding, which is alike in every row,
+  would add up to several percent with any algorithm, and hide this one's error.
+  """
 
   def repeated(tokens, *others):
-    key = np.broadcast_to(tokens.key[:, :1], tokens.key.shape)
-    gates = np.full_like(tokens.beta, 0.97), np.zeros_like(tokens.log_decay)
+    key = np.broadcast_to(np.sign(tokens.key[:, :1]) / 8, tokens.key.shape).astype('bfloat16')
+    gates = np.ones_like(tokens.beta), np.zeros_like(tokens.log_decay)
     return type(tokens)(key, key, tokens.value, *gates), *others
 
   problem = dataclasses.replace(KINDS['gated_delta_net'], heads_per_key=1)
