@@ -53,6 +53,13 @@ def test_the_lowered_step_has_the_tpus_kernels():
   assert 'splash_mha' in text and 'grouped_matmul' in text
 
 
+@pytest.mark.slow
+def test_a_hybrid_lowers_for_its_tpus_at_full_size(launch):
+  status, result, printed = launch('--mode=lower', exp='Qwen35Dense')
+  assert status == 0 and result['estimated_peak_hbm_bytes'] < 32e9  # A v6e's memory.
+  assert 'XLA, in chunks' in printed
+
+
 @pytest.mark.parametrize('flags', [['--mode=compile'], ['--mode=plan', '--top=1']])
 def test_asking_for_a_compilation_is_an_error_of_one_line(launch, flags):
   status, _, printed = launch(*ON_V5P, *flags)
