@@ -90,7 +90,10 @@ def write_gradients(
       grads = list(map(_widened, tiles[:rate]))
       plgpu.wait_smem_to_gmem(0, wait_read_only=True)
       _send(_weighted(shares, grads), staging, _tile_of(d_y, step))
-      terms = [(x * grad).sum(1) for x in map(_widened, tiles[rate:]) for grad in grads]
+      terms = []
+      for x in map(_widened, tiles[rate:]):
+        terms += [(x * grad).sum(1) for grad in grads]
+        plgpu.commit_smem()  # Stops ptxas from loading the next tile early, and then spilling.
       return [so_far + term for so_far, term in zip(sums, terms, strict=True)]
 
     def sources(step: Any) -> list[Ref]:
