@@ -6,11 +6,10 @@ or `WeightedStreams` precedes the final norm.
 A TPU pads an array's last two dimensions to full tiles, so the small k is never one of them. Each
 stream is a separate array, and the coefficients that mix them have the shape [..., B, T].
 
-The formulas here are the XLA fallback. `kernels/mhc` replaces them on a Hopper GPU.
+The layers hold the weights, and `kernels/mhc` does the arithmetic.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 import operator
@@ -25,20 +24,18 @@ from flax import struct
 
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer, Template, template
-from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError, check_range
-from paxml_moe.kernels import op_spec, precision
+from paxml_moe.kernels import op_spec
+from paxml_moe.kernels.mhc import fallback
 from paxml_moe.kernels.mhc.choice import ConnectionSpec, SinkhornSpec
-from paxml_moe.kernels.mhc.gates import Gates
-from paxml_moe.kernels.mhc.tokens import total, weighted_sum
+from paxml_moe.kernels.mhc.gates import Gates, Weights
+from paxml_moe.kernels.mhc.tokens import MATRIX_AXES, total
 from paxml_moe.layers.block import Branch
 from paxml_moe.metrics import Max
 from paxml_moe.templates import run_setting
 from paxml_moe.weights import Constant, scaled_normal
 
-_MATRIX_AXES = (None, None, *TOKEN_AXES)
 _MOST_PERMUTED_STREAMS = 6  # mHC-lite has k! logits for k streams: 720 for 6, 5,040 for 7.
-_Weights = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @struct.dataclass
@@ -72,7 +69,7 @@ class ExpandStreams(Layer):
 
   def __call__(self, x: jax.Array) -> Streams:
     check_range('The mHC expansion rate', self.rate, at_least=1)
-    zeros = sharding.zeros((self.rate, self.rate, *x.shape[:2]), jnp.float32, _MATRIX_AXES)
+    zeros = sharding.zeros((self.rate, self.rate, *x.shape[:2]), jnp.float32, MATRIX_AXES)
     return Streams((x,) * self.rate, zeros + jnp.eye(self.rate)[..., None, None])
 
 
@@ -89,41 +86,7 @@ class Sinkhorn(Layer):
   def __call__(self, logits: jax.Array, rate: int) -> jax.Array:
     """[k², B, T] to [k, k, B, T]."""
     check_range('The number of Sinkhorn iterations', self.iterations, at_least=1)
-    shape = (rate, rate, *logits.shape[1:])
-    if kernel := op_spec.select(SinkhornSpec(rate, self.iterations, self.epsilon)).code:
-      return sharding.reshape(kernel(logits), shape, _MATRIX_AXES)
-    matrix = jax.nn.softmax(sharding.reshape(logits, shape, _MATRIX_AXES), axis=1) + self.epsilon
-    matrix /= matrix.sum(0) + self.epsilon
-
-    # Sinkhorn's loop carries only the k x k matrix's row and column divisors: 2k values, not k².
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def iterate(_: int, divisors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-      rows, columns = divisors
-      rows = _divided_sums(matrix, columns, 1) + self.epsilon * rows
-      return rows, _divided_sums(matrix, rows, 0) + self.epsilon * columns
-
-    ones = jnp.ones_like(matrix[0])
-    rows, columns = jax.lax.fori_loop(1, self.iterations, iterate, (ones, ones))
-    return matrix / rows[:, None] / columns
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _divided_sums(matrix: jax.Array, divisors: jax.Array, axis: int) -> jax.Array:
-  """Divides a matrix [k, k, B, T] by [k, B, T] along `axis`, and sums along it."""
-  return total(map(operator.mul, jnp.unstack(matrix, axis=axis), jnp.unstack(1 / divisors)))
-
-
-@_divided_sums.defjvp
-def _divided_sums_jvp(axis: int, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-  """A JVP arranged so that JAX transposes its sums into broadcasts in the backward pass."""
-  (matrix, divisors), (matrix_tangent, divisors_tangent) = operands, tangents
-  # This division stops XLA from fusing Sinkhorn's row and column steps. Fused, they are far slower
-  # on a CPU.
-  factors_tangent = -divisors_tangent / jnp.square(divisors)
-  lines = jnp.unstack(matrix, axis=1 - axis)
-  by_divisors = jnp.stack([(line * factors_tangent).sum(0) for line in lines])
-  by_matrix = (matrix_tangent * jnp.expand_dims(1 / divisors, 1 - axis)).sum(axis)
-  return _divided_sums(matrix, divisors, axis), by_divisors + by_matrix
+    return op_spec.select(SinkhornSpec(rate, self.iterations, self.epsilon)).code(logits)
 
 
 class PermutationMixture(Layer):
@@ -143,7 +106,7 @@ class PermutationMixture(Layer):
     permutations = jnp.asarray(np.eye(rate)[list(itertools.permutations(range(rate)))], jnp.float32)
     weights = jax.nn.softmax(logits, axis=0)
     return sharding.einsum(
-      'pij,pbt->ijbt', permutations, weights, out=_MATRIX_AXES, precision='highest'
+      'pij,pbt->ijbt', permutations, weights, out=MATRIX_AXES, precision='highest'
     )
 
 
@@ -151,7 +114,7 @@ MIXINGS = {'sinkhorn': Sinkhorn, 'lite': PermutationMixture}
 
 
 class _StreamReader(Layer):
-  """Computes each token's mixing logits from its streams, normed as one vector of k·D values.
+  """The weights that map a token's streams, normed as one vector of k·D values, to its logits.
 
   Attributes:
     use_gain: Whether that norm has a learned gain.
@@ -168,7 +131,7 @@ class _StreamReader(Layer):
   init_std: float | None = run_setting(default=None)
 
   @nn.nowrap
-  def _weights(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> _Weights:
+  def _weights(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> Weights:
     """The projection [M, k·D] times the norm's gain, a scale for each of `sizes`, and the bias."""
     dtype, width, count = values[0].dtype, len(values) * values[0].shape[-1], sum(sizes)
     init = scaled_normal(width, self.init_std)
@@ -181,24 +144,8 @@ class _StreamReader(Layer):
     return kernel, scale, bias
 
   @nn.nowrap
-  def _logits(self, values: Sequence[jax.Array], sizes: Sequence[int]) -> list[jax.Array]:
-    """Returns float32 logits [size, B, T] for each of `sizes`, from the streams `values`."""
-    kernel, scale, bias = self._weights(values, sizes)
-    width = kernel.shape[1]
-    # The RMS norm is applied after the matmul, which is equivalent and avoids copying the streams.
-    multiply = functools.partial(sharding.einsum, 'btd,md->btm', out=TOKEN_AXES)
-    project = functools.partial(precision.product, multiply)
-    projected = total(map(project, values, jnp.split(kernel, len(values), axis=1)))
-    squares = total(map(_sum_of_squares, values))
-    normed = jnp.moveaxis(projected, -1, 0) * jax.lax.rsqrt(squares / width + self.norm_epsilon)
-
-    ends = np.cumsum(sizes)[:-1]
-    maps = zip(jnp.unstack(scale), jnp.split(normed, ends), jnp.split(bias, ends), strict=True)
-    return [alpha * dynamic + static[:, None, None] for alpha, dynamic, static in maps]
-
-  @nn.nowrap
-  def _read(self, values: Sequence[jax.Array], logits: jax.Array) -> jax.Array:
-    return weighted_sum(jax.nn.sigmoid(logits) + self.epsilon, values)
+  def _gates(self, values: Sequence[jax.Array]) -> Gates:
+    return Gates(len(values), values[0].shape[-1], self.norm_epsilon, self.epsilon)
 
 
 class HyperConnection(_StreamReader):
@@ -212,18 +159,9 @@ class HyperConnection(_StreamReader):
     rate = len(values)
     mixing = self.child('mixing', self.mixing_tpl)
     sizes = rate, rate, mixing.num_logits(rate)
-    gates = Gates(rate, values[0].shape[-1], self.norm_epsilon, self.epsilon)
-    spec = ConnectionSpec(streams.dtype.name, gates, sum(sizes))
-    # A decoding step has too few tokens to fill a GPU with the stream kernels' thread blocks.
-    if not ctx.reads_cache and (connect := op_spec.select(spec).code):
-      weights = self._weights(values, sizes)
-      mixed, matrix = connect(values, weights, lambda logits: mixing(logits, rate), branch)
-    else:
-      pre, post, logits = self._logits(values, sizes)
-      matrix = mixing(logits, rate)
-      sources = (*values, branch(self._read(values, pre)))
-      shares = jnp.concatenate([matrix, 2 * jax.nn.sigmoid(post)[None]])
-      mixed = tuple(weighted_sum(column, sources) for column in jnp.unstack(shares, axis=1))
+    spec = ConnectionSpec(streams.dtype.name, self._gates(values), sum(sizes), ctx.reads_cache)
+    connect, weights = op_spec.select(spec).code, self._weights(values, sizes)
+    mixed, matrix = connect(values, weights, lambda logits: mixing(logits, rate), branch)
     return Streams(mixed, _matrix_product(streams.composed, jax.lax.stop_gradient(matrix)))
 
 
@@ -246,7 +184,7 @@ class WeightedStreams(_StreamReader):
   def __call__(self, streams: Streams, ctx: Context) -> jax.Array:
     values = _values_of(streams)
     _report_gains(self, streams, ctx)
-    return self._read(values, *self._logits(values, (len(values),)))
+    return fallback.read(self._gates(values), values, self._weights(values, (len(values),)))
 
 
 def _values_of(streams: Streams) -> tuple[jax.Array, ...]:
@@ -265,9 +203,3 @@ def _report_gains(layer: Layer, streams: Streams, ctx: Context) -> None:
 def _matrix_product(left: jax.Array, right: jax.Array) -> jax.Array:
   """Multiplies two k x k matrices for each token. Both are [k, k, B, T]."""
   return total(map(operator.mul, jnp.unstack(left[:, :, None], axis=1), jnp.unstack(right)))
-
-
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Saves no float32 copy of the stream.
-def _sum_of_squares(value: jax.Array) -> jax.Array:
-  value = value.astype(jnp.float32)
-  return (value * value).sum(-1)  # `jnp.square` would save 2 * value for the backward pass too.

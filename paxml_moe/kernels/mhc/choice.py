@@ -12,11 +12,13 @@ from jax import Array
 
 from paxml_moe.kernels import mosaic_gpu
 from paxml_moe.kernels.backend import Backend
+from paxml_moe.kernels.mhc import fallback
 from paxml_moe.kernels.mhc.gates import Gates
 from paxml_moe.kernels.op_spec import XLA_FALLBACK, XLA_ON_CPU, Case, Implementation, OpSpec
 
 STREAM_KERNELS, SINKHORN_KERNELS = 'Hopper kernels for the streams', 'Hopper kernels for Sinkhorn'
 
+_NAME = 'mhc'
 _WIDTH_UNIT = 64
 # More streams or logits would not fit in the stream kernels' registers.
 _MOST_STREAMS, _MOST_LOGITS = 4, 64
@@ -27,24 +29,27 @@ _TRIAL_TOKENS = 2, 100  # They span several thread blocks, and need padding.
 
 @dataclasses.dataclass(frozen=True)
 class ConnectionSpec(OpSpec):
-  """A hyper-connection with M logits. Its `code` is `connection.connect`, or None for XLA."""
+  """A hyper-connection with M logits. Its `code` is a `connect` that has been given `gates`."""
 
   dtype: str
   gates: Gates
   num_logits: int
+  decodes: bool = False  # A decoding step has too few tokens to fill a GPU with these kernels.
 
   def implementation(self, target: Backend) -> Implementation:
-    reason = None
+    plain, reason = functools.partial(fallback.connect, self.gates), None
+    if self.decodes and target.name == 'gpu':
+      return Implementation(_NAME, f'{XLA_FALLBACK} for the streams', plain)
     if self.gates.rate > _MOST_STREAMS or self.num_logits > _MOST_LOGITS:
       reason = f'the kernels take at most {_MOST_STREAMS} streams and {_MOST_LOGITS} logits'
     elif self.gates.width % _WIDTH_UNIT:
       reason = f'the kernels need a model width that {_WIDTH_UNIT} divides'
-    if fallback := _fallback(target, STREAM_KERNELS, 'the streams', self.dtype, reason):
-      return fallback
+    if untuned := _untuned(target, STREAM_KERNELS, 'the streams', self.dtype, reason):
+      return dataclasses.replace(untuned, code=plain)
     from paxml_moe.kernels.mhc import connection  # Pallas is slow to import.
 
     code = functools.partial(connection.connect, self.gates)
-    return Implementation('mhc', STREAM_KERNELS, code, is_tuned=True)
+    return Implementation(_NAME, STREAM_KERNELS, code, is_tuned=True)
 
   def case(self, target: Backend) -> Case:
     connect, count = self.implementation(target).code, self.num_logits
@@ -85,60 +90,63 @@ class ConnectionSpec(OpSpec):
 
 @dataclasses.dataclass(frozen=True)
 class SinkhornSpec(OpSpec):
-  """Sinkhorn's iterations. Its `code` maps logits [k², B, T] to the same, or is None for XLA."""
+  """Sinkhorn's iterations. Its `code` maps logits [k², B, T] to matrices [k, k, B, T]."""
 
   rate: int
   iterations: int
   epsilon: float
 
   def implementation(self, target: Backend) -> Implementation:
+    settings = self.rate, self.iterations, self.epsilon
     reason, most = None, _MOST_DIVISORS // (2 * self.rate)
     if self.rate > _MOST_SINKHORN_STREAMS:
       reason = f'the kernels take at most {_MOST_SINKHORN_STREAMS} streams'
     elif self.iterations > most:
       reason = f'the kernels take at most {most} iterations for {self.rate} streams'
     # These kernels compute in float32, whatever the model's dtype.
-    if fallback := _fallback(target, SINKHORN_KERNELS, 'Sinkhorn', 'bfloat16', reason):
-      return fallback
+    if untuned := _untuned(target, SINKHORN_KERNELS, 'Sinkhorn', 'bfloat16', reason):
+      return dataclasses.replace(untuned, code=functools.partial(fallback.sinkhorn, *settings))
     from paxml_moe.kernels.mhc import connection  # Pallas is slow to import.
 
-    code = functools.partial(connection.sinkhorn, self.rate, self.iterations, self.epsilon)
-    return Implementation('mhc', SINKHORN_KERNELS, code, is_tuned=True)
+    code = functools.partial(connection.sinkhorn, *settings)
+    return Implementation(_NAME, SINKHORN_KERNELS, code, is_tuned=True)
 
   def case(self, target: Backend) -> Case:
+    shape = self.rate, self.rate, *_TRIAL_TOKENS
+
     def make_inputs(random: np.random.Generator) -> list[Any]:
-      return list(2 * random.standard_normal((2, self.rate**2, *_TRIAL_TOKENS), np.float32))
+      grad, logits = 2 * random.standard_normal((2, *shape), np.float32)
+      return [grad, logits.reshape(-1, *_TRIAL_TOKENS)]
 
     def normalize(matrix: Array, axis: int) -> Array:
       return matrix / (matrix.sum(axis, keepdims=True) + self.epsilon)
 
     def formula(logits: Array) -> Array:
-      shares = jax.nn.softmax(logits.reshape(self.rate, self.rate, -1), axis=1)
+      shares = jax.nn.softmax(logits.reshape(shape), axis=1)
       first = normalize(shares + self.epsilon, 0)
-      last = jax.lax.fori_loop(
+      return jax.lax.fori_loop(
         1, self.iterations, lambda _, x: normalize(normalize(x, 1), 0), first
       )
-      return last.reshape(logits.shape)
 
     op = self.implementation(target).code
     return Case(_with_gradients(op), _with_gradients(formula), make_inputs, 'float32')
 
 
-def _fallback(
+def _untuned(
   target: Backend, kernels: str, part: str, dtype: str, reason: str | None
 ) -> Implementation | None:
-  """The XLA fallback for this part of mHC, or None if `kernels` can run."""
-  if target.name != 'gpu' or 'mhc' in target.plain:
+  """The XLA fallback's line in the log for this part of mHC, or None if `kernels` can run."""
+  if target.name != 'gpu' or _NAME in target.plain:
     name = XLA_ON_CPU if target.name == 'cpu' else XLA_FALLBACK
-    return Implementation('mhc', name)
+    return Implementation(_NAME, name)
   if kernels in target.failed:
     reason = 'the kernels failed their check'
   elif unsupported := mosaic_gpu.unsupported_reason(target.device_kind, dtype):
     reason = unsupported
   elif mosaic_gpu.generation(target.device_kind) != mosaic_gpu.HOPPER:
-    return Implementation('mhc', XLA_FALLBACK)
+    reason = 'the kernels need a Hopper GPU'
   name = f'{XLA_FALLBACK} for {part}'
-  return Implementation('mhc', name, unsupported_reason=reason) if reason else None
+  return Implementation(_NAME, name, unsupported_reason=reason) if reason else None
 
 
 def _with_gradients(function: Callable[..., Array]) -> Callable[..., Any]:

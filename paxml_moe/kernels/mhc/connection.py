@@ -16,8 +16,8 @@ from jax import Array
 from paxml_moe import sharding
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.kernels.mhc import stream_kernels, token_kernels
-from paxml_moe.kernels.mhc.gates import Gates
-from paxml_moe.kernels.mhc.tokens import on_each_device, weighted_sum
+from paxml_moe.kernels.mhc.gates import Gates, Weights
+from paxml_moe.kernels.mhc.tokens import MATRIX_AXES, on_each_device, weighted_sum
 
 _ROW_UNIT = 32  # The kernels take a projection whose rows are padded to a multiple of this.
 
@@ -36,19 +36,11 @@ class _Link(NamedTuple):
 def connect(
   gates: Gates,
   values: Sequence[Array],
-  weights: tuple[Array, Array, Array],
+  weights: Weights,
   mixing: Callable[[Array], Array],
   branch: Callable[[Array], Array],
 ) -> tuple[tuple[Array, ...], Array]:
-  """Returns the k new streams, and the matrix [k, k, B, T] that mixed them.
-
-  Args:
-    gates: The sizes and epsilons.
-    values: The k streams, in bfloat16.
-    weights: The projection [M, k·D] in bfloat16, the three scales and the bias [M].
-    mixing: Maps logits [M - 2k, B, T] to the matrix.
-    branch: The sub-layer, from [B, T, D] to the same.
-  """
+  """`fallback.connect`, for bfloat16 streams."""
   kernel, scale, bias = weights
   affine = jnp.concatenate([scale, bias]).astype(jnp.float32)
   x, post, logits, link = _read(gates, tuple(values), kernel, affine)
@@ -58,7 +50,7 @@ def connect(
 
 
 def sinkhorn(rate: int, iterations: int, epsilon: float, logits: Array) -> Array:
-  """Logits [k², B, T] to doubly stochastic matrices [k², B, T], in one launch for each pass."""
+  """`fallback.sinkhorn`, in one launch for each pass."""
 
   def run(kernel: Callable[..., Array], *arrays: Array) -> Array:
     def local(_: Any, arrays: Sequence[Array], __: Any) -> Any:
@@ -71,7 +63,8 @@ def sinkhorn(rate: int, iterations: int, epsilon: float, logits: Array) -> Array
     lambda logits: (run(token_kernels.sinkhorn, logits), logits),
     lambda logits, grad: (run(token_kernels.sinkhorn_gradient, logits, grad),),
   )
-  return op(logits.astype(jnp.float32))
+  matrices = op(logits.astype(jnp.float32))
+  return sharding.reshape(matrices, (rate, rate, *logits.shape[1:]), MATRIX_AXES)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -10,6 +10,8 @@ from jax import Array
 from paxml_moe.kernels.mhc.tokens import total
 
 Arrays = Sequence[Array]
+# The projection [M, k·D] in the streams' dtype, a scale for each group of logits, and the bias [M].
+Weights = tuple[Array, Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)

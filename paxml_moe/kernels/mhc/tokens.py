@@ -1,4 +1,4 @@
-"""Lays out streams and coefficients for mHC's kernels, which treat every token alone."""
+"""Lays out and sums mHC's streams and coefficients. Every token is treated alone."""
 
 import functools
 import operator
@@ -12,6 +12,7 @@ from jax import Array
 from paxml_moe import sharding
 from paxml_moe.context import HIDDEN_AXES, TOKEN_AXES
 
+MATRIX_AXES = (None, None, *TOKEN_AXES)  # Of the matrices [k, k, B, T] that mix the streams.
 TOKEN_UNIT = 128  # The kernels take a multiple of this many tokens.
 
 
