@@ -5,6 +5,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import tempfile
 from typing import Any, NamedTuple
 
 SMOL = 'HuggingFaceTB/SmolLM2-135M-Instruct'
@@ -30,3 +31,10 @@ def launch(folder: pathlib.Path, model: str, *flags: str, **knobs: Any) -> Ended
   if status:
     sys.exit(f'{process.args} failed.')
   return Ended(usage.ru_maxrss * 1024, json.loads((folder / 'result.json').read_text()))
+
+
+def compile_step(config: dict[str, Any], **knobs: Any) -> dict[str, Any]:
+  """The result of `--mode=compile`, for the model of a Hugging Face config."""
+  with tempfile.TemporaryDirectory() as name:
+    (file := pathlib.Path(name) / 'config.json').write_text(json.dumps(config))
+    return launch(file.parent, file.name, '--mode=compile', **knobs).result

@@ -4,10 +4,7 @@ python -m benchmarks.lora_steps          # Every case.
 python -m benchmarks.lora_steps nf4      # Those whose name has this text.
 """
 
-import json
-import pathlib
 import sys
-import tempfile
 from typing import Any
 
 from benchmarks import launching
@@ -26,19 +23,14 @@ _CASES: list[tuple[dict[str, Any], str, str, int, dict[str, Any]]] = [
 ]
 
 
-def compile_step(config: dict[str, Any], **knobs: Any) -> dict[str, Any]:
-  with tempfile.TemporaryDirectory() as name:
-    (file := pathlib.Path(name) / 'config.json').write_text(json.dumps(config))
-    return launching.launch(file.parent, file.name, '--mode=compile', **_STEP, **knobs).result
-
-
 def main() -> None:
   print('| Step | Peak GiB | Capacity | GB outside kernels | In async copies | In kernels |')
   print('|---|--:|--:|--:|--:|--:|')
   for config, gpu, dtype, rank, knobs in _CASES:
     name = f'{config["model_type"]}, {dtype}, rank {rank}, {gpu}'
     if all(text in name for text in sys.argv[1:]):
-      step = compile_step(config, TOPOLOGY=f'{gpu}-1', FROZEN_DTYPE=dtype, LORA_RANK=rank, **knobs)
+      lora = {'FROZEN_DTYPE': dtype, 'LORA_RANK': rank}
+      step = launching.compile_step(config, TOPOLOGY=f'{gpu}-1', **_STEP, **lora, **knobs)
       figures = [f'{step[f"{key}_bytes"] / 2**30:.2f}' for key in ('peak_hbm', 'hbm_capacity')]
       places = 'outside_kernels', 'in_async_copies', 'in_kernels'
       figures += [f'{step[f"bytes_{place}"] / 1e9:.0f}' for place in places]

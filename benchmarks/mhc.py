@@ -1,7 +1,8 @@
-"""What mHC gains and costs, on deepseek-custom scaled down to two cores.
+"""What mHC gains and costs. The first two commands scale deepseek-custom down to two cores.
 
 python -m benchmarks.mhc ablation   # trains each rate with each seed, and plots the held-out loss
 python -m benchmarks.mhc cost       # times a training step at each rate
+python -m benchmarks.mhc traffic    # compiles Granite's step for an H100, with the `cuda` extra
 """
 
 import argparse
@@ -14,6 +15,8 @@ from paxml_moe.hardware import heap
 import jax
 import numpy as np
 
+from benchmarks import launching
+from benchmarks.gpu import workloads
 from benchmarks.timing import TrainingStep, take_turns
 from paxml_moe.experiments.families.deepseek_sparse import DeepSeekCustomMhc
 from paxml_moe.jobs.folder import JobFolder
@@ -94,9 +97,31 @@ def cost(full_width: bool, repeats: int) -> None:
   print(f'rate 1: {plain:.3f} s, rate 4: {mixed:.3f} s, ratio {mixed / plain:.2f}')
 
 
+def traffic() -> None:
+  config = workloads.config_of('granite', toy=False)
+  sizes = {'GLOBAL_BATCH_SIZE': workloads.ROWS, 'MAX_SEQ_LEN': workloads.LENGTH}
+  cases: list[tuple[str, int, list[str]]] = [
+    *((policy, rate, []) for policy in ('auto', 'save_nothing') for rate in RATES),
+    ('save_nothing', RATES[-1], ['mhc']),
+  ]
+  print("| Step | GB outside kernels | Launches | GB in mHC's kernels | Launches | Peak GiB |")
+  print('|---|--:|--:|--:|--:|--:|')
+  for policy, rate, plain in cases:
+    knobs = {'CHECKPOINT_POLICY': policy, 'MHC_EXPANSION_RATE': rate, 'PLAIN_KERNELS': plain}
+    step = launching.compile_step(config, TOPOLOGY='h100-1', **sizes, **knobs)
+    own = [one for name, one in step['traffic_by_kernel'].items() if name.startswith('mhc_')]
+    figures = [
+      f'{step["bytes_outside_kernels"] / 1e9:.1f} | {step["launches_outside_kernels"]:,}',
+      f'{sum(one["bytes"] for one in own) / 1e9:.1f} | {sum(one["launches"] for one in own)}',
+      f'{step["peak_hbm_bytes"] / 2**30:.1f}',
+    ]
+    name = f'{policy}, rate {rate}' + ', XLA fallback' * len(plain)
+    print('|', ' | '.join([name, *figures]), '|', flush=True)
+
+
 if __name__ == '__main__':
   parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument('what', choices=('ablation', 'cost'))
+  parser.add_argument('what', choices=('ablation', 'cost', 'traffic'))
   parser.add_argument('--folder', type=pathlib.Path, default=pathlib.Path('runs/mhc'))
   parser.add_argument('--full_width', action='store_true', help='cost: of deepseek-custom itself')
   parser.add_argument('--repeats', type=int, default=15)
@@ -104,6 +129,8 @@ if __name__ == '__main__':
   heap.reuse_freed_memory()  # As training does.
   if arguments.what == 'ablation':
     ablation(arguments.folder)
+  elif arguments.what == 'traffic':
+    traffic()
   else:
     compilation_cache.keep_compilations()
     cost(arguments.full_width, arguments.repeats)
