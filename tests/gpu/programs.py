@@ -1,5 +1,10 @@
 """Registered experiments, compiled for GPUs."""
 
+import math
+
+import jax
+import pytest
+
 from paxml_moe import experiment_registry, experiments
 from paxml_moe.compilation.step import StepWork, compile_step
 from paxml_moe.config.job import Job, Overrides
@@ -9,6 +14,11 @@ experiments.register_all()
 
 PLAIN = {'PLAIN_KERNELS': ['attention', 'experts']}
 FULL_REMAT = {'CHECKPOINT_POLICY': 'save_nothing'}
+
+
+def needs_devices(mesh):
+  if math.prod(mesh.values()) > jax.device_count():
+    pytest.skip('not run: this host has too few GPUs')
 
 
 def job_of(name, mini=False, **settings):

@@ -22,7 +22,7 @@ from paxml_moe.layers.moe.dispatch import AllToAllDispatch, RingDispatch
 from paxml_moe.sharding.storage import InStack
 from tests import tiny
 from tests.expert_parallel.reference import formula, routings
-from tests.gpu.programs import job_of
+from tests.gpu.programs import job_of, needs_devices
 from tests.l2_error import dispatch_error, relative_error
 
 pytestmark = pytest.mark.kernels
@@ -145,11 +145,6 @@ def test_a_sign_flip_in_one_experts_gradient_fails_the_first_run_check(
   assert program.backend.failed >= {FUSED, UNFUSED} and len(program.kernel_failures) == 2
   assert all('differs from the float32 formula' in line for line in program.kernel_failures)
   assert not any(impl.is_tuned for impl in program.implementations)
-
-
-def needs_devices(mesh):
-  if np.prod(list(mesh.values())) > jax.device_count():
-    pytest.skip('not run: this host has too few GPUs')
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,7 @@ def test_four_streams_add_few_passes_and_launches():
   assert launches(four) == dict.fromkeys(FORWARD + BACKWARD, SUB_LAYERS)
   further = np.subtract(four.outside_kernels, one.outside_kernels) / SUB_LAYERS
   passes = np.array([further[0], four.in_kernels.bytes / SUB_LAYERS]) / (2 * TOKENS * WIDTH)
-  print(further, passes)
-  # XLA reads and writes a stream 19 times in a sub-layer, and the kernels do 27 times.
+  # XLA reads and writes a stream 19 times in a sub-layer, and the kernels do 28 times.
   assert passes[0] < 24 and passes[1] < 29
   assert further[1] < 16
 
