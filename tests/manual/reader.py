@@ -33,11 +33,12 @@ from tests.experiments.harness import FIXTURES, read_config
 from tests.manual import pages
 
 GRANITE = 'ibm-granite/granite-3.1-1b-a400m-instruct'
+QWEN3 = 'Qwen/Qwen3-30B-A3B'
 # For each model on the Hub, the fixture whose architecture stands in for it.
 _HUB = {
   GRANITE: 'granitemoe',
   'HuggingFaceTB/SmolLM2-135M-Instruct': 'llama',
-  'Qwen/Qwen3-30B-A3B': 'qwen3_moe',
+  QWEN3: 'qwen3_moe',
 }
 _SMALL_QUICKSTART = {'NUM_LAYERS': 2, 'DIMS_PER_HEAD': 4}
 _SMALL_QUICKSTART |= dict.fromkeys(['MODEL_DIMS', 'HIDDEN_DIMS', 'EXPERT_DIMS'], 16)

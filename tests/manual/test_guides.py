@@ -11,7 +11,7 @@ import pytest
 from tests.experiments.harness import read_config, read_tensors
 from tests.jobs.harness import metrics, saved_steps
 from tests.manual import pages
-from tests.manual.reader import GRANITE
+from tests.manual.reader import GRANITE, QWEN3
 
 
 def test_each_guide_is_followed_here():
@@ -81,6 +81,9 @@ def test_fine_tuning(follow):
   changed = changed_tensors(reader.model_for(GRANITE), 'granite-tuned')
   assert any('input_linear' in name for name in changed)
   assert not any('router' in name or 'embed' in name for name in changed)
+  reader.through('runs/big')
+  assert 'nf4' in reader.output
+  assert any('experts' in name for name in changed_tensors(reader.model_for(QWEN3), 'qwen3-tuned'))
 
 
 @pytest.mark.slow
