@@ -108,8 +108,8 @@ class Export:
 
     Args:
       blueprint: The model's structure.
-      weights: The model's weights, by path. The published files supply any that it lacks, and any
-        that it holds in low precision.
+      weights: The model's weights by path, as `ExportWeights` loads them. The published files
+        supply any that it lacks.
       trained: Whether the weights differ from the job's initial ones.
       dtype: The dtype to write parameters in. None is lossless: an untrained published model keeps
         its own dtypes, and any other is written in float32.
@@ -117,15 +117,9 @@ class Export:
     """
     is_unchanged = self._base and not trained and self._train.initial_adapters is None
     # LoRA may hold its base rounded or packed, but adapters are merged onto the original values.
-    held = {path: spec for path, spec in blueprint.weights.items() if spec.is_low_precision}
-    rounded = {
-      path for path in held.keys() & weights if weights[path].dtype == held[path].held.dtype
-    }
-    if self.published and self._base:
-      rounded -= {'head.table'} if self._is_untied(blueprint) else set()  # The files have none.
-      weights = {path: weight for path, weight in weights.items() if path not in rounded}
-    elif any(held[path].quantized for path in rounded):
-      raise ValueError('A quantized base that is not published must be given unquantized.')
+    for path in weights.keys() & blueprint.base_paths:
+      if (spec := blueprint.weights[path]).is_low_precision and weights[path].dtype != np.float32:
+        raise ValueError(f'{path} is rounded, in {spec.held.dtype}. Load it with ExportWeights.')
     blueprint = lora_base.unrounded(blueprint)
     is_partial = bool(blueprint.weights.keys() - weights.keys())
     original = self.published if is_partial else self._base if is_unchanged else None

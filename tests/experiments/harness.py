@@ -13,6 +13,7 @@ from paxml_moe.config.job import Job, Overrides
 from paxml_moe.data.batch import Batch
 from paxml_moe.hf import formats
 from paxml_moe.hf.export import Export
+from paxml_moe.hf.export_weights import ExportWeights
 from paxml_moe.inference.scoring import Scorer
 from paxml_moe.training.step import objective
 from tests.layers.harness import context
@@ -65,9 +66,13 @@ class Run:
     return run(self.weights, program.put_batch(batch, len(batch.input_ids)))
 
   def export(self, folder, trained=False, **options):
-    return Export(self.job, str(folder)).write(
-      self.program.blueprint, self.weights, trained, **options
-    )
+    export, blueprint = Export(self.job, str(folder)), self.program.blueprint
+    weights = self.weights
+    if any(blueprint.weights[path].is_low_precision for path in blueprint.base_paths):
+      # As in --mode=export, a rounded base is replaced by the source's own values.
+      own = {path: weights[path] for path in blueprint.without(blueprint.base_paths).weights}
+      weights = ExportWeights(export, self.program, adapters_only=False).initial() | own
+    return export.write(blueprint, weights, trained, **options)
 
 
 def batch_of(input_ids, segment_ids):

@@ -44,6 +44,8 @@ def test_adapters_on_a_bfloat16_base_are_merged_onto_its_float32_values(is_publi
   merged = harness.read_tensors(tmp_path / 'bfloat16')
   assert_same_arrays(merged, harness.read_tensors(tmp_path / 'float32'))
   assert np.array_equal(merged['lm_head.weight'], tensors['lm_head.weight']) == is_published
+  with pytest.raises(ValueError, match='is rounded'):
+    Export(run.job, str(tmp_path / 'rounded')).write(run.program.blueprint, run.weights, True)
 
 
 @pytest.mark.parametrize('family', ['gpt_oss', 'deepseek_v3', 'llama4_text'])
