@@ -16,6 +16,7 @@ from paxml_moe.data.tokenizers.base import AddBos
 from paxml_moe.errors import UserError
 from paxml_moe.experiment_registry import full_name
 from paxml_moe.hardware import topologies
+from paxml_moe.jobs.chat_templates import LearntTemplate
 from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.layers.stack import Stack
 from paxml_moe.metric_writers import WeightsAndBiases
@@ -99,7 +100,7 @@ class LanguageModelExperiment(BaseExperiment):
   LONG_EXAMPLES: Choice | None = None  # How to handle a chat over MAX_SEQ_LEN. None refuses it.
   ADD_BOS: AddBos = None  # Whether each text starts with BOS. None follows tokenizer.json.
   PARSE_SPECIAL_TOKENS: bool = False  # Encodes special tokens spelt in text as those tokens.
-  CHAT_TEMPLATE: str | None = None  # A Jinja file, or a chat model's name. None is TOKENIZER's.
+  CHAT_TEMPLATE: str | None = None  # A Jinja file or a chat model. None is the model's own.
   CHAT_DATE: str | None = None  # The YYYY-MM-DD for chat templates. None is the run's first day.
   # Whether a rollout's flattened `routed_experts` field covers all layers or only the MoE layers.
   ROUTE_LAYERS: Literal['all', 'moe'] | None = None
@@ -216,6 +217,7 @@ class LanguageModelExperiment(BaseExperiment):
     return inputs
 
   def input(self, data: Any, batch_size: int, is_training: bool) -> fdl.Config[PackedInput]:
+    earlier = self.earlier_job()
     return fdl.Config(
       PackedInput,
       data=data,
@@ -237,7 +239,13 @@ class LanguageModelExperiment(BaseExperiment):
       parse_special_tokens=self.PARSE_SPECIAL_TOKENS,
       chat_date=self.CHAT_DATE,
       chat_template=self.CHAT_TEMPLATE,
+      learnt_template=fdl.Config(LearntTemplate, path=earlier) if earlier else None,
     )
+
+  def earlier_job(self) -> str | None:
+    """The job whose training this one takes further, and whose chat template it takes over."""
+    # This look does not count as a use, so the knob is still reported if it loads nothing.
+    return object.__getattribute__(self, 'INIT_FROM')
 
   def _num_epochs(self) -> float | None:
     """NUM_EPOCHS, or None if one class sets NUM_TRAIN_STEPS too, and so computes its own length."""

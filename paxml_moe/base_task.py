@@ -96,6 +96,8 @@ class Decode:
     seed: A sample depends on this and on its prompt's index in the input, but not on batching.
     sample_prompt: Training ends by printing a continuation of this text.
     use_cache: False runs the model on the whole sequence for each new token.
+    published_stops: A published model's `stop_tokens`. They give way to the end-of-turn ids of a
+      chat template that the job has learnt in place of the model's own.
   """
 
   max_steps: int = 64
@@ -107,6 +109,7 @@ class Decode:
   sample_prompt: str | None = None
   _: dataclasses.KW_ONLY
   use_cache: bool = True
+  published_stops: list[int] | None = None
 
   def __post_init__(self) -> None:
     check_range('MAX_DECODE_STEPS', self.max_steps, at_least=1, at_most=2**20)

@@ -54,7 +54,10 @@ class HuggingFace(LanguageModelExperiment):
         f'{type(self).__name__} needs HF_MODEL: a hub name, a folder or a config .json file, as in '
         '--fdl.HF_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct.'
       )
-    return super().task()
+    task = super().task()
+    if self.published and knobs.origin_of_value(type(self), 'STOP_TOKENS') == 'HF_MODEL':
+      task.decode.published_stops = self.STOP_TOKENS
+    return task
 
   def initial_weights(self) -> fdl.Config[Any] | None:
     published, wanted = self.published, self.HF_WEIGHTS and self.INIT_FROM is None

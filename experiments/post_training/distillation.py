@@ -1,6 +1,7 @@
 """The knobs for OBJECTIVE=distillation, and the loading of its teacher."""
 
 import functools
+import itertools
 import logging
 from typing import Any
 
@@ -14,10 +15,12 @@ from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
 from paxml_moe.experiments.training import LanguageModelExperiment
+from paxml_moe.jobs import restore
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.model.initialization import DrawnWeights
 from paxml_moe.tasks.distillation import DistillationTask
+from paxml_moe.templates import instantiate
 
 _log = logging.getLogger(__name__)
 # The TEACHER for --mini: the student's architecture, initialized from another seed.
@@ -74,8 +77,7 @@ class Distillation(LanguageModelExperiment):
       return None
     job, _ = self._teacher
     ours, theirs = self.TOKENIZER, job.config.datasets[0].tokenizer
-    if self.CHAT_TEMPLATE not in (None, getattr(job.experiment, 'CHAT_TEMPLATE', None), theirs):
-      _log.warning("CHAT_TEMPLATE is not the teacher's, which may not know its special tokens.")
+    added = self._shared_template_tokens() if ours and theirs else 0
     sizes = {size for model in (self, job.experiment) if (size := getattr(model, 'VOCAB_SIZE', 0))}
     if not (ours and theirs) or (ours == theirs and len(sizes) < 2):
       return None
@@ -90,8 +92,30 @@ class Distillation(LanguageModelExperiment):
       raise UserError(f'{problem} It needs every token of TOKENIZER, with the same id.')
     if len(sizes) < 2 and teacher.vocab_size == student.vocab_size:
       return None
-    _log.info('The divergence is over the %d tokens of TOKENIZER.', student.vocab_size)
-    return student.vocab_size
+    _log.info('The divergence is over the %d tokens of TOKENIZER.', student.vocab_size + added)
+    return student.vocab_size + added
+
+  def _shared_template_tokens(self) -> int:
+    """How many of the tokens that CHAT_TEMPLATE adds are the teacher's too, with the same ids."""
+    if not (self.CHAT_TEMPLATE or self.earlier_job()):
+      return 0
+    job, _ = self._teacher
+    record = restore.peek_record(JobFolder(self.TEACHER or '').path)
+    teacher = job.train_input.continuing(record and record.input_position).load_tokenizer()
+    assert teacher
+    try:
+      student = instantiate(self.input(self.TRAIN_DATA, 1, is_training=False)).load_tokenizer()
+    except UserError:  # The input reports that, unless the job has kept a template that is gone.
+      return len(teacher.new_tokens)
+    new = enumerate(student.new_tokens, student.vocab_size - len(student.new_tokens))
+    shared = [*itertools.takewhile(teacher.added_tokens.items().__contains__, new)]
+    if unknown := student.new_tokens[len(shared) :]:
+      _log.warning(
+        'The teacher does not know %s by the id that CHAT_TEMPLATE gives it, and will misread '
+        "chats. Use the teacher's TOKENIZER and CHAT_TEMPLATE.",
+        unknown[0],
+      )
+    return len(shared)
 
   def mini(self) -> dict[str, Any]:
     return super().mini() | {'TEACHER': _RANDOM_TEACHER}

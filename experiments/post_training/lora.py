@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import fiddle as fdl
@@ -31,10 +32,10 @@ class LoraTraining(LanguageModelExperiment):
   @property
   def LORA_TOKENS(self) -> list[int]:
     """Ids whose embedding and head rows train. By default, those of new or untrained tokens."""
-    if self.LORA_FROM and not self._peft_folder:
-      return lora_tokens.recorded_at(JobFolder(self.LORA_FROM).path) or []
     size, added = getattr(self, 'VOCAB_SIZE', 0), self.ADDED_TOKENS * (self.conventions > 2)
-    loaded = self._peft_folder.tokens if self._peft_folder else ()
+    loaded: Collection[int] = self._peft_folder.tokens if self._peft_folder else ()
+    if self.LORA_FROM and not self._peft_folder:
+      loaded = lora_tokens.recorded_at(JobFolder(self.LORA_FROM).path) or ()
     return sorted({*range(max(size - added, 0), size), *loaded})
 
   def task(self) -> fdl.Config[Any]:
@@ -63,7 +64,7 @@ class LoraTraining(LanguageModelExperiment):
       model,
       lambda: peft.projections(formats.for_experiment(self), base()),
     )
-    rank = self.LORA_RANK
+    rank, named = self.LORA_RANK, targets.low_rank
     if self._peft_folder:
       needs = peft.needs_of(self._peft_folder, formats.for_experiment(self), base())
       rank = rank or needs.rank
@@ -71,6 +72,8 @@ class LoraTraining(LanguageModelExperiment):
         targets = dataclasses.replace(targets, low_rank=needs.low_rank, full_rank=needs.full_rank)
     settings = {'rank': rank, 'alpha': self.LORA_ALPHA, 'dropout': self.LORA_DROPOUT}
     targets.add_to(model, settings)
+    if named:
+      lora_targets.check_adapted(named, Blueprint.of(instantiate(model), self.MAX_SEQ_LEN))
     if tables := lora_targets.frozen_tables(model):
       lora_targets.train_rows(tables, self.LORA_TOKENS)
     return model
@@ -82,6 +85,9 @@ class LoraTraining(LanguageModelExperiment):
       model_type = formats.for_experiment(self).model_type
       return fdl.Config(peft.PeftAdapters, self.LORA_FROM, model_type, seed=self.SEED)
     return fdl.Config(CheckpointWeights, path=self.LORA_FROM)
+
+  def earlier_job(self) -> str | None:
+    return self.LORA_FROM if self.LORA_FROM and not self._peft_folder else super().earlier_job()
 
   def mini(self) -> dict[str, Any]:
     small = {'LORA_FROM': None, 'LORA_RANK': min(self.LORA_RANK or 4, 4)}

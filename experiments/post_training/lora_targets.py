@@ -1,7 +1,7 @@
 """Finds the layers that LORA_TARGETS names in a model's config, and gives them adapters."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import fiddle as fdl
@@ -19,6 +19,7 @@ from paxml_moe.layers.lora import ExpertLora, Lora, TrainedRows
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.layers.moe.router import Router
 from paxml_moe.layers.transformer import TransformerLm
+from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.weight_names import in_any_layer
 
 DEFAULT_TARGETS = ('attention', 'mlp', 'experts')
@@ -54,7 +55,7 @@ class Targets:
         tensors = published()
       for name in names:
         check_choice('entry of LORA_TARGETS', name, (*_GROUPS, *tensors))
-        for tensor in tensors[name]:
+        for tensor in _trainable(name, tensors[name]):
           paths = targets.low_rank if is_low_rank(tensor) else targets.full_rank
           paths.update(part.path for part in tensor.parts)
     present = {group for group, _ in _places(model.stack_tpl)}
@@ -86,6 +87,21 @@ class Targets:
       raise UserError(f'LoRA cannot reach {min(left or self.full_rank)} in this model.')
     if self.full_rank:
       model.full_rank = tuple(sorted({*map(in_any_layer, self.full_rank)}))
+
+
+def _trainable(name: str, tensors: Sequence[TensorLayout]) -> list[TensorLayout]:
+  """Those that the model does not itself keep from gradients, as it does buffers."""
+  found = [one for one in tensors if all(part.spec.role == 'trained' for part in one.parts)]
+  if not found:
+    hint = ' An indexer learns only with INDEXER_LOSS_WEIGHT.' * ('indexer' in tensors[0].name)
+    raise UserError(f'LORA_TARGETS has {name!r}, which gets no gradient in this model.{hint}')
+  return found
+
+
+def check_adapted(paths: Collection[str], adapted: Blueprint) -> None:
+  """Raises for a matrix that a layer multiplies by on its own, with no `Linear` to take LoRA."""
+  if left := sorted({*paths} - adapted.adapters.keys()):
+    raise UserError(f'LoRA cannot reach {in_any_layer(left[0])}. Leave it out of LORA_TARGETS.')
 
 
 def frozen_tables(model: fdl.Config[Any]) -> dict[str, fdl.Config[Any]]:

@@ -93,6 +93,11 @@ def is_default(experiment: Experiment, name: str) -> bool:
   return is_built_in(owner) and not origin_of(owner)
 
 
+def origin_of_value(experiment: Experiment, name: str) -> str | None:
+  """`origin_of` the class whose value of a knob applies."""
+  return origin_of(_owners(experiment, name)[0])
+
+
 def values_of(experiment: BaseExperiment) -> dict[str, Any]:
   return {name: getattr(experiment, name) for name in names(type(experiment))}
 

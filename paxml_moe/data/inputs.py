@@ -3,7 +3,8 @@
 import dataclasses
 import datetime
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from paxml_moe import errors
@@ -54,6 +55,8 @@ class PackedInput(records.ReadOptions):
     first_day: When the run began, which its cursor remembers. None is today.
     chat_template: A Jinja file or a model's name, whose template replaces the tokenizer's.
     kept_template: The copy of it that the run's cursor remembers, as JSON.
+    learnt_template: Given the tokenizer, finds the template that the initial weights have learnt.
+      A new run keeps the ids of its tokens, and uses it unless there is a `chat_template`.
 
   The fields of `ReadOptions` say how records are read.
   """
@@ -72,6 +75,7 @@ class PackedInput(records.ReadOptions):
   first_day: str | None = None
   chat_template: str | None = None
   kept_template: str | None = None
+  learnt_template: Callable[[tokenizers.Tokenizer], chat_format.ChatFormat | None] | None = None
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -154,12 +158,12 @@ class PackedInput(records.ReadOptions):
       return self
     version, day = cursor.get('reading_version', 1), cursor.get('first_day')
     kept = cursor.get('chat_template')
-    if (version, day, kept) == (self.reading_version, self._first_day, self.kept_template):
+    own = self.reading_version, self._first_day, self.kept_template, self.learnt_template
+    if (version, day, kept, None) == own:
       return self
     add_bos = None if version == 1 and self.add_bos == 'config' else self.add_bos
-    return dataclasses.replace(
-      self, reading_version=version, first_day=day, add_bos=add_bos, kept_template=kept
-    )
+    begun = dataclasses.replace(self, reading_version=version, first_day=day, add_bos=add_bos)
+    return dataclasses.replace(begun, kept_template=kept, learnt_template=None)
 
   def with_template_reread(self) -> Self:
     """This input with its chat template as that is now, and not as the job has kept it."""
@@ -193,7 +197,13 @@ class PackedInput(records.ReadOptions):
 
   @functools.cached_property
   def _chat_format(self) -> chat_format.ChatFormat | None:
-    return chat_format.resolve(self.chat_template, self.kept_template)
+    find = self.learnt_template if self.kept_template is None else None
+    if not (find and self.tokenizer and (learnt := find(tokenizers.load(self.tokenizer)))):
+      return chat_format.resolve(self.chat_template, self.kept_template)
+    if self.chat_template is None:
+      message = f'The initial weights have learnt CHAT_TEMPLATE={learnt.name}, so it is used.'
+      records.notify(message, logging.INFO)
+    return chat_format.resolve(self.chat_template, learnt.to_json(), rereads=True)
 
   @property
   def _row_limit(self) -> RowLimit:

@@ -84,7 +84,8 @@ class Export:
     is_forced = self.format.forces_tokenizer
     self._files = tokenizer_files(tokenizer, is_forced, keeps_tokenizer) if tokenizer else {}
     self._files[GENERATION_CONFIG] = _as_json(generation)
-    self._has_own_template = bool(tokenizer and tokenizer.template_digest)
+    is_replaced = source and not keeps_tokenizer
+    self._has_own_tokenizer = bool(tokenizer and (tokenizer.template_digest or is_replaced))
 
     longest = source.config.settings.size('max_position_embeddings') if source else 0
     self._config = fields | ids | {'max_position_embeddings': max(longest, job.train_input.seq_len)}
@@ -179,7 +180,7 @@ class Export:
       for name, array in arrays.items()
     }
     # The base's tokenizer would lack the new tokens or the template.
-    files = self._files if self.is_grown or self._has_own_template else {}
+    files = self._files if self.is_grown or self._has_own_tokenizer else {}
     self._folder.write({peft.TENSORS: tensors}, files | {peft.CONFIG: config})
     return self._summary(tensors, kind.name)
 

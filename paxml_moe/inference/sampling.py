@@ -155,7 +155,9 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def stop_tokens(settings: Decode, tokenizer: Tokenizer | None) -> list[int]:
-  if settings.stop_tokens is not None:
+  is_published = settings.stop_tokens == settings.published_stops
+  is_outdated = is_published and tokenizer and tokenizer.template_digest
+  if settings.stop_tokens is not None and not is_outdated:
     return list(settings.stop_tokens)
   return tokenizer.stop_ids if tokenizer else []
 

@@ -15,8 +15,10 @@ import numpy as np
 
 from paxml_moe.config.job import Job
 from paxml_moe.data.batch import Batch
+from paxml_moe.data.inputs import PackedInput
+from paxml_moe.data.tokenizers import Tokenizer
+from paxml_moe.jobs.chat_templates import LearntTemplate
 from paxml_moe.jobs.checkpoint import Checkpoint
-from paxml_moe.jobs.warm_start import CheckpointWeights
 from paxml_moe.model.partial_loading import load_only
 from paxml_moe.program import Program
 from paxml_moe.sharding import ops
@@ -47,16 +49,20 @@ def as_begun(job: Job, place: Path) -> Job:
 
 
 def with_untrained(job: Job, program: Program, place: Path) -> Job:
-  """For a job that has not begun: adds the special tokens of its data that the base never learnt.
+  """For a job that has not begun: adds the special tokens that the base never learnt.
 
   Every process must call this.
   """
-  is_continued = isinstance(program.task.train.initial_adapters, CheckpointWeights)
-  if not _is_open(job) or is_continued or recorded_at(place) is not None:
+  if not _is_open(job) or recorded_at(place) is not None:
     return job
-  special = _special_tokens_of_data(job, program)
-  candidates = sorted(special.keys() - _tokens_of(job))
-  if not candidates or not (found := _untrained(program, candidates)):
+  if job.train_input.is_synthetic or not (tokenizer := job.train_input.load_tokenizer()):
+    return job
+  if new := new_in_template(job, tokenizer):
+    tokenizer.check_fits(program.blueprint.vocab_size)
+  special = _special_tokens_of_data(job.train_input, tokenizer, program) | new
+  candidates = sorted(special.keys() - new.keys() - {*_tokens_of(job)})
+  untrained = _untrained(program, candidates) if candidates else []
+  if not (found := sorted({*new, *untrained} - {*_tokens_of(job)})):
     return job
   _log.warning(
     'The base model never learnt the tokens %s. LoRA could not learn to read or write them, so '
@@ -67,6 +73,14 @@ def with_untrained(job: Job, program: Program, place: Path) -> Job:
   return job.with_derived({_KNOB: sorted([*_tokens_of(job), *found])})
 
 
+def new_in_template(job: Job, tokenizer: Tokenizer) -> dict[int, str]:
+  """The tokens that CHAT_TEMPLATE adds to the base's. A spare row may look trained, and is not."""
+  base = getattr(job.experiment, 'INIT_FROM', None)
+  learnt = LearntTemplate(base)(tokenizer) if tokenizer.new_tokens and base else None
+  new = {*tokenizer.new_tokens} - {*(learnt.tokens if learnt else ())}
+  return {token: text for token, text in tokenizer.added_tokens.items() if text in new}
+
+
 def _tokens_of(job: Job) -> list[int]:
   return getattr(job.experiment, _KNOB)
 
@@ -75,10 +89,11 @@ def _is_open(job: Job) -> bool:
   return job.has_default(_KNOB, 'lora_tpl.ids')
 
 
-def _special_tokens_of_data(job: Job, program: Program) -> dict[int, str]:
+def _special_tokens_of_data(
+  data: PackedInput, tokenizer: Tokenizer, program: Program
+) -> dict[int, str]:
   """Those in the first batches. If they are chats, also the others that the template can write."""
-  data = job.train_input
-  if data.is_synthetic or not (tokenizer := data.load_tokenizer()) or not tokenizer.added_tokens:
+  if not tokenizer.added_tokens:
     return {}
   count = min(_SAMPLE_TOKENS // (data.batch_size * data.seq_len) + 1, _SAMPLE_BATCHES)
   seen: set[int] = set()

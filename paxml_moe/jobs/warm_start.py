@@ -2,12 +2,12 @@
 
 import dataclasses
 import logging
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from jax.sharding import NamedSharding
 
 from paxml_moe.errors import UserError
+from paxml_moe.jobs import saved_adapters
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saved_arrays import SavedArrays
@@ -39,33 +39,28 @@ class CheckpointWeights:
 
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     def read(checkpoint: Checkpoint) -> Weights:
-      _log.info('Taking the weights of %s.', checkpoint.path)
-      wanted = blueprint.without(blueprint.weights.keys() - shardings.keys())
-      unused = self.allow_unused
       if checkpoint.record.shapes('base'):
-        _check_adapters(checkpoint, wanted)
-      elif wanted.weights.keys() <= {*wanted.adapter_paths}:
-        # Only adapters are wanted, so the checkpoint's base weights may go unused.
-        _check_adapters(checkpoint, wanted)
-        unused = [*unused, *blueprint.without(blueprint.adapter_paths).names]
-      saved = SavedArrays(checkpoint, 'weights', wanted)
-      return loading.load_weights(saved, wanted, shardings, self.allow_missing, unused, self.seed)
+        raise UserError(
+          f'{checkpoint.path} holds adapters, and not the model under them. Merge them with '
+          '--mode=export, and name that folder. To continue training the adapters, set LORA_FROM.'
+        )
+      wanted = blueprint.without(blueprint.weights.keys() - shardings.keys())
+      saved, missing = SavedArrays(checkpoint, 'weights', wanted), self.allow_missing
+      return loading.load_weights(saved, wanted, shardings, missing, self.allow_unused, self.seed)
 
-    if (weights := from_newest(JobFolder(self.path).path, read)) is None:
+    return self._from_newest(read)
+
+  def load_onto(
+    self, base: Weights, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]
+  ) -> Weights:
+    """What a LoRA run has trained, as the initial adapters of another."""
+    return self._from_newest(lambda newest: saved_adapters.load(newest, blueprint, shardings))
+
+  def _from_newest(self, read: Callable[[Checkpoint], Weights]) -> Weights:
+    def logged(checkpoint: Checkpoint) -> Weights:
+      _log.info('Taking the weights of %s.', checkpoint.path)
+      return read(checkpoint)
+
+    if (weights := from_newest(JobFolder(self.path).path, logged)) is None:
       raise UserError(f'There is no checkpoint in {self.path} to take weights from.')
     return weights
-
-
-def _check_adapters(checkpoint: Checkpoint, wanted: Blueprint) -> None:
-  if wanted.weights.keys() - {*wanted.adapter_paths}:
-    raise UserError(
-      f'{checkpoint.path} holds adapters, and not the model under them. Merge them with '
-      '--mode=export, and name that folder. To continue training the adapters, set LORA_FROM.'
-    )
-  settings = checkpoint.record.model.items()
-  theirs = {float(text) for path, text in settings if path.endswith('.lora_tpl.alpha')}
-  for ours in {
-    one.scale * wanted.weights[one.a].shape[-1] for one in wanted.adapters.values() if one.a
-  }:
-    if theirs and not any(math.isclose(ours, alpha) for alpha in theirs):
-      raise UserError(f'The adapters of {checkpoint.path} need LORA_ALPHA={min(theirs):g}.')

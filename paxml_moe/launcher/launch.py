@@ -21,6 +21,7 @@ from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import chips, host, platforms
 from paxml_moe.hardware.topologies import Topology
+from paxml_moe.hf.peft import PeftAdapters
 from paxml_moe.jobs import lora_tokens, restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
@@ -180,6 +181,8 @@ class Launch:
     if target and program.chip is not target.chip:
       _log.warning('TOPOLOGY is %s, but these devices are %s.', target.name, program.backend)
     self.announce(program)
+    if isinstance(adapters := program.task.train.initial_adapters, PeftAdapters):
+      adapters.check_tokenizer(self.tokenizer)
     with activity.doing('checking the kernels'):
       program.verify_kernels()
     return program

@@ -47,7 +47,7 @@ def load(program: ShardedTask, base: Weights | None = None) -> Weights:
   elif not adapters:
     raise UserError('There are initial adapters, but the model has no LoRA layers.')
   elif load_onto := getattr(train.initial_adapters, 'load_onto', None):
-    weights |= load_onto(weights, blueprint, adapters)
+    weights |= load_onto(weights, blueprint, program.shardings.weights)
   else:
     weights |= train.initial_adapters.load(blueprint, adapters)
   for name, other in program.model.frozen.items():

@@ -8,12 +8,14 @@ import pytest
 
 from paxml_moe import saved_model
 from paxml_moe.config.job import Job, Overrides
+from paxml_moe.errors import UserError
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
 from paxml_moe.jobs import lora_tokens
 from paxml_moe.jobs.checkpoint import Checkpoint
 from paxml_moe.storage import Path
 from tests.data import chats
 from tests.experiments import harness
+from tests.hf.exporting import export, save
 from tests.jobs.harness import launch, metrics
 
 TABLES = ('model.embed_tokens.weight', 'lm_head.weight')
@@ -113,3 +115,64 @@ def test_rows_near_zero_the_mean_or_each_other_are_untrained(seed):
   table[mean] = np.delete(table, mean, 0).mean(0)
   found = np.flatnonzero(lora_tokens.are_untrained(jax.numpy.asarray(table), np.arange(200)))
   assert found.tolist() == sorted(planted)
+
+
+@pytest.mark.slow
+def test_lora_from_a_job_gives_each_token_its_own_rows(tmp_path):
+  base = harness.FIXTURES / 'mixtral'
+  first = harness.imported(base, LORA_RANK=2, LORA_TOKENS=[5, 9])
+  save(first, tmp_path / 'job')
+  chained = {'LORA_RANK': 2, 'LORA_FROM': str(tmp_path / 'job')}
+  with pytest.raises(UserError, match='tokens 5, which LORA_TOKENS lacks'):
+    harness.imported(base, **chained, LORA_TOKENS=[9, 11])
+  more = harness.imported(base, **chained, LORA_TOKENS=[3, 5, 7, 9])
+  np.testing.assert_allclose(more.logprobs(), first.logprobs(), atol=1e-5)
+  size = harness.read_config(base)['vocab_size']
+  grown = harness.job_of(
+    HuggingFace, HF_MODEL=str(base), **chained, VOCAB_SIZE=size + 1, ADDED_TOKENS=1
+  )
+  assert [5, 9, size] == grown.experiment.LORA_TOKENS
+
+
+@pytest.mark.slow
+def test_lora_from_a_job_of_plain_text_finds_the_untrained_tokens_of_chats(knobs, tmp_path):
+  base = base_with(tmp_path / 'base')
+  save(first := harness.imported(base, LORA_RANK=4), tmp_path / 'first')
+  knobs |= {'HF_MODEL': base, 'LORA_FROM': tmp_path / 'first', 'NUM_TRAIN_STEPS': 1}
+  assert 'never learnt the tokens <|end|>' in launch(tmp_path / 'job', FLAG, **knobs).err
+  rows = harness.imported(base, LORA_RANK=4, LORA_FROM=str(tmp_path / 'first'), LORA_TOKENS=[END])
+  np.testing.assert_allclose(rows.logprobs(), first.logprobs(), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_templates_new_tokens_train_stop_samples_and_travel_with_the_adapters(knobs, tmp_path):
+  base = base_with(tmp_path / 'base', untrained_from=SIZE + 7)  # The spare rows are random.
+  (tmp_path / 'chatml.jinja').write_text(chats.CHATML)
+  knobs |= {'HF_MODEL': base, 'NUM_TRAIN_STEPS': 1, 'MAX_SEQ_LEN': 32}
+  ended = launch(job := tmp_path / 'job', FLAG, CHAT_TEMPLATE=tmp_path / 'chatml.jinja', **knobs)
+  assert 'never learnt the tokens <|im_start|>, <|im_end|>' in ended.err
+
+  def stops_exported(folder, output, **more):
+    launch(folder, FLAG, '--mode=export', f'--output={tmp_path / output}', **knobs | more)
+    return json.loads((tmp_path / output / 'generation_config.json').read_text())['eos_token_id']
+
+  # Neither command names the template.
+  assert stops_exported(job, 'kept') == [256, SIZE + 1]
+  assert stops_exported(tmp_path / 'none', 'chained', LORA_FROM=job) == [256, SIZE + 1]
+  assert stops_exported(job, 'chosen', STOP_TOKENS=[256, END]) == [256, END]
+
+  launch(job, FLAG, '--mode=export', '--adapter', f'--output={tmp_path}/adapter', **knobs)
+  advice, decode = f'set TOKENIZER={tmp_path}/adapter', (FLAG, '--mode=decode', '--prompt=Hi')
+  loaded = {'HF_MODEL': base, 'LORA_FROM': tmp_path / 'adapter', 'MAX_DECODE_STEPS': 1}
+  assert advice in launch(tmp_path / 'none', *decode, **loaded).err
+  for right in {'TOKENIZER': tmp_path / 'adapter'}, {'CHAT_TEMPLATE': tmp_path / 'chatml.jinja'}:
+    assert advice not in launch(tmp_path / 'none', *decode, **loaded, **right).err
+
+
+def test_adapters_are_exported_with_a_tokenizer_that_is_not_the_bases(tmp_path):
+  ours = chats.write_tokenizer(folder=tmp_path / 'ours', special=['<|new|>'])
+  knobs = {'HF_MODEL': base_with(tmp_path / 'base'), 'LORA_RANK': 2}
+  export(tmp_path, 'plain', '--adapter', **knobs)
+  export(tmp_path, 'own', '--adapter', **knobs, TOKENIZER=ours)
+  assert not (tmp_path / 'plain' / 'tokenizer.json').exists()
+  assert '<|new|>' in (tmp_path / 'own' / 'tokenizer.json').read_text()

@@ -66,11 +66,28 @@ def test_a_job_resumes_with_its_own_template_until_a_new_phase():
   assert 'the job keeps its own' in ended.out + ended.err
   assert harness.metrics('job') == harness.metrics('whole')
 
-  afresh = KNOBS | {'INIT_FROM': 'whole', 'NUM_TRAIN_STEPS': 1}
-  assert 'learnt chats with CHAT_TEMPLATE=chatml.jinja' in harness.launch('next', **afresh).err
-
   pathlib.Path('other.jinja').write_text('<|other|>' + CHATML)
   other = CHATS | {'CHAT_TEMPLATE': 'other.jinja', 'NUM_TRAIN_STEPS': 7}
   assert 'other data' in harness.launch('job', status=2, **other).err
   harness.launch('job', '--new_phase', **CHATS, NUM_TRAIN_STEPS=7)
   assert saved_model.load('job').tokenizer.new_tokens == ['<|im_start|>', '<|im_end|>', '<|new|>']
+
+
+@pytest.mark.slow
+def test_a_new_run_takes_over_the_template_and_the_ids_that_its_weights_have_learnt():
+  harness.launch('first', **CHATS, NUM_TRAIN_STEPS=1)
+  os.remove('chatml.jinja')
+  learnt = saved_model.load('first').tokenizer
+  later = KNOBS | {'TRAIN_DATA': 'chats.jsonl', 'INIT_FROM': 'first', 'NUM_TRAIN_STEPS': 1}
+  assert 'never learnt' not in harness.launch('same', **later, LORA_RANK=2).err
+  assert saved_model.load('same').tokenizer.fingerprint == learnt.fingerprint
+
+  pathlib.Path('other.jinja').write_text('<|other|>' + CHATML)
+  ended = harness.launch(
+    'other', **later, LORA_RANK=2, LORA_FROM='same', CHAT_TEMPLATE='other.jinja'
+  )
+  assert 'never learnt the tokens <|other|>.' in ended.err
+  assert saved_model.load('other').tokenizer.new_tokens == [*learnt.new_tokens, '<|other|>']
+
+  phase = later | {'LORA_RANK': 2, 'CHAT_TEMPLATE': 'other.jinja', 'NUM_TRAIN_STEPS': 2}
+  assert 'new tokens <|other|> are frozen' in harness.launch('same', '--new_phase', **phase).err

@@ -15,6 +15,7 @@ from paxml_moe.storage import Path
 from tests import tiny
 from tests.experiments import harness
 from tests.experiments.harness import FIXTURES, assert_same_arrays, imported
+from tests.hf.exporting import save
 from tests.jobs.harness import launch, metrics
 from tests.layers.adapters import with_random_adapters
 
@@ -61,6 +62,7 @@ def test_a_peft_folder_comes_back_as_it_went(family, tmp_path):
   ('changes', 'settings', 'message'),
   [
     ({'use_dora': True}, {}, 'use_dora'),
+    ({'arrow_config': {'top_k': 3}}, {}, 'arrow_config'),
     ({'init_lora_weights': 'pissa'}, {}, 'init_lora_weights'),
     ({}, {'LORA_RANK': 2}, 'needs LORA_RANK=3'),
     ({}, {'LORA_TARGETS': 'experts'}, 'q_proj.weight.*no adapter'),
@@ -155,3 +157,32 @@ def test_in_bfloat16_the_adapters_multiply_in_bfloat16_on_sharded_weights():
   text = tiny.program_of(**settings, ICI_MESH_SHAPE={'fsdp': 2}).lower().as_text()
   results = re.findall(r'dot_general.*-> tensor<[\dx]+x3x(\w+)>', text)
   assert set(results) == {'bf16'}
+
+
+def test_lora_from_a_job_names_the_settings_that_its_adapters_need(tmp_path):
+  base = FIXTURES / 'llama'
+  save(imported(base, LORA_RANK=2, LORA_TARGETS=['q_proj']), tmp_path / 'lora')
+  for other in {'LORA_RANK': 2}, {'LORA_RANK': 3, 'LORA_TARGETS': 'q_proj'}:
+    with pytest.raises(UserError, match=r"LORA_RANK=2, LORA_TARGETS=\['q_proj'\]"):
+      imported(base, LORA_FROM=str(tmp_path / 'lora'), **other)
+  save(imported(base), tmp_path / 'full')
+  with pytest.raises(UserError, match='holds no adapters'):
+    imported(base, LORA_RANK=2, LORA_FROM=str(tmp_path / 'full'))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('with_base', [False, True])
+def test_lora_from_a_job_takes_its_trained_prediction_layers(with_base, tmp_path):
+  base, knobs = FIXTURES / 'llama', {'LORA_RANK': 2, 'MTP_DEPTH': 1}
+  first = imported(base, **knobs)
+  trained = {path: weight + 1 for path, weight in first.weights.items() if path.startswith('mtp_')}
+  first.weights |= trained
+  save(first, tmp_path / 'job', with_base)
+  assert trained
+  assert_same_arrays(
+    imported(base, **knobs, LORA_FROM=str(tmp_path / 'job')).weights, first.weights
+  )
+  without = imported(base, LORA_RANK=2, LORA_FROM=str(tmp_path / 'job')).weights
+  assert_same_arrays(
+    without, {path: first.weights[path] for path in first.weights.keys() - trained}
+  )

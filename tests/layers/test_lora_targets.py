@@ -62,6 +62,9 @@ def test_a_name_selects_no_other_layers_weight_that_we_call_the_same():
   [
     ('deepseek_v3', {'LORA_TARGETS': 'q_proj'}, "Unknown entry of LORA_TARGETS 'q_proj'"),
     ('llama', {'LORA_TARGETS': ['attention', 'mlp', 'experts', 'router']}, r"no \['router'\]"),
+    ('deepseek_v4', {'LORA_TARGETS': 'wo_a'}, 'cannot reach .*group_kernel'),
+    ('deepseek_v32', {'LORA_TARGETS': 'indexer.wk'}, 'no gradient.*INDEXER_LOSS_WEIGHT'),
+    ('deepseek_v3', {'LORA_TARGETS': 'e_score_correction_bias'}, 'no gradient'),
     ('llama', {'LORA_TOKENS': [1000]}, 'LORA_TOKENS'),
     ('llama', {'LORA_TOKENS': [1], 'LORA_TARGETS': 'embeddings'}, 'LORA_TOKENS has no effect'),
     ('llama', {'LORA_DROPOUT': 1}, 'LORA_DROPOUT must be'),

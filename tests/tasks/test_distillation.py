@@ -110,6 +110,23 @@ def test_the_divergence_leaves_out_padding_and_a_teachers_extra_tokens(
   assert all(np.isfinite(gradient).all() for gradient in gradients.values())
 
 
+@pytest.mark.parametrize(
+  ('theirs', 'shared'),
+  [(['<|im_start|>', '<|im_end|>'], 265), (['<|im_end|>', '<|im_start|>'], 263)],
+)
+def test_the_divergence_covers_the_template_tokens_that_the_teacher_shares(
+  theirs, shared, tmp_path, caplog
+):
+  teacher = _teacher_with(tmp_path / 'teacher', 288, theirs)
+  chats.write_tokenizer(chats.CHATML, teacher, theirs)
+  knobs = {'TEACHER': teacher, 'TOKENIZER': chats.write_tokenizer(folder=tmp_path / 'ours')}
+  program = tiny.program_of(
+    OBJECTIVE='distillation', VOCAB_SIZE=272, CHAT_TEMPLATE=teacher, **knobs
+  )
+  assert program.task.vocab_size == shared
+  assert ('does not know <|im_start|>' in caplog.text) == (shared == 263)
+
+
 def test_a_teacher_that_lacks_some_of_the_students_tokens_is_refused(tmp_path):
   ours = chats.write_tokenizer(folder=tmp_path / 'ours', special=['<think>'])
   knobs = {'TEACHER': _teacher_with(tmp_path / 'teacher', 272), 'TOKENIZER': ours}

@@ -5,7 +5,7 @@ import copy
 import datetime
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -30,6 +30,7 @@ class Tokenizer(abc.ABC):
   overlooks_config_bos: bool = False  # True if `config_adds_bos` is ignored, as ADD_BOS is unset.
   parses_special_tokens: bool = False  # Whether a special token's spelling becomes that token.
   has_chat_template: bool = False
+  templates: Mapping[str, str] = {}  # The Jinja source of each chat template, by its name.
   template_digest: str | None = None  # Identifies the template, if CHAT_TEMPLATE gave it.
   new_tokens: Sequence[str] = ()  # The special tokens that CHAT_TEMPLATE added, as the last ids.
   reads_date: bool = False  # Whether the chat template writes today's date.

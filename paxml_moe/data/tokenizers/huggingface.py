@@ -86,9 +86,9 @@ class HuggingFaceTokenizer(Tokenizer):
     self.name = name
     try:
       original = library.Tokenizer.from_buffer(content)
-      config, self._sources = parse_settings(*settings)
+      config, self.templates = parse_settings(*settings)
       self._config, self._named = config, _named_tokens(config)
-      templates = ''.join(self._sources.values())
+      templates = ''.join(self.templates.values())
       declared = _declared_tokens(original, config, templates)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
       raise errors.UserError(f'TOKENIZER {name} is not a valid tokenizer: {error}') from None
@@ -121,7 +121,7 @@ class HuggingFaceTokenizer(Tokenizer):
     usual_eos = next((by_lowercase[token] for token in _USUAL_EOS if token in by_lowercase), '')
     self.eos_id = vocabulary.get(self._named.get('eos_token', usual_eos))
     self.config_adds_bos = config.get('add_bos_token') is True and self.bos_id is not None
-    self.has_chat_template = 'default' in self._sources
+    self.has_chat_template = 'default' in self.templates
     self.reads_date = 'strftime_now' in templates
     self.chat_date = datetime.datetime.now(datetime.UTC).date()
     self._spellings = chat.SpecialTokens(self._special)
@@ -146,7 +146,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
   @property
   def fingerprint(self) -> str:
-    source = self._sources.get('default')
+    source = self.templates.get('default')
     template = f', chat template {digest(source.encode())}' if source else ''
     return super().fingerprint + template
 
@@ -190,10 +190,10 @@ class HuggingFaceTokenizer(Tokenizer):
     return None if self.parses_special_tokens else self._spellings.first_in(text)
 
   def chat_template(self, has_tools: bool = False) -> chat.ChatTemplate:
-    name = 'tool_use' if has_tools and 'tool_use' in self._sources else 'default'
+    name = 'tool_use' if has_tools and 'tool_use' in self.templates else 'default'
     key = (name, self.chat_date, self.parses_special_tokens)
     if key not in self._templates:
-      if not (source := self._sources.get(name)):
+      if not (source := self.templates.get(name)):
         return super().chat_template()
       self._templates[key] = chat.ChatTemplate(source, self._special, self._named, *key[1:])
     return self._templates[key]

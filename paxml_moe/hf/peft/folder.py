@@ -21,8 +21,9 @@ CONFIG, TENSORS = 'adapter_config.json', 'adapter_model.safetensors'
 TOKEN_ROWS = 'token_adapter.trainable_tokens_delta'  # Despite its name, it holds the rows' values.
 # Config fields that can be ignored: they select modules, or describe how the adapter was trained.
 _INERT = re.compile(
-  r'.*_(path|mapping|config)|(target|exclude)_.*|layers_.*|revision|task_type|fan_in_fan_out'
+  r'.*_(path|mapping)|(target|exclude)_.*|layers_.*|revision|task_type|fan_in_fan_out'
   r'|inference_mode|lora_dropout|megatron_core|qalora_group_size|modules_(to_save|to_tie)|.*_version'
+  r'|(astra|corda|eva|loftq|lora_ga|megatron|runtime|velora)_config'
 )
 _FACTOR = re.compile(r'(.*)\.lora_(?:([AB])\.weight|embedding_([AB]))')
 
@@ -92,6 +93,10 @@ class AdapterFolder:
   def tokens(self) -> set[int]:
     """The ids of the tokens whose rows it trained."""
     return {token for ids in self._token_ids.values() for token in ids}
+
+  @property
+  def has_tokenizer(self) -> bool:
+    return self._folder.find('tokenizer.json') is not None
 
   def scale(self, module: str, rank: int) -> float:
     own = (alpha for key, alpha in self._alphas.items() if re.fullmatch(rf'(.*\.)?({key})', module))

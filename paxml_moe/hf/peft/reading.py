@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError, prefixed
 from paxml_moe.hf import formats, transfer
 from paxml_moe.hf.mapping import EMBEDDING, HEAD, TensorLayout
@@ -72,6 +73,23 @@ class PeftAdapters:
   def __str__(self) -> str:
     return f'the PEFT folder {self.path}'
 
+  def check_tokenizer(self, ours: tokenizers.Tokenizer | None) -> None:
+    """Warns if the folder has a tokenizer, whose tokens or chat template the run lacks."""
+    if ours is None or ours.name == self.path or not AdapterFolder(self.path).has_tokenizer:
+      return
+    try:
+      theirs = tokenizers.load(self.path)
+    except UserError as error:  # The run does not use it.
+      _log.warning("Cannot compare the adapters' tokenizer with TOKENIZER: %s", error)
+      return
+    has_tokens = theirs.added_tokens.items() <= ours.added_tokens.items()
+    if not has_tokens or (theirs.templates and theirs.templates != ours.templates):
+      _log.warning(
+        "The adapters of %s were trained with other %s than this run's. To use theirs, set "
+        'TOKENIZER=%s.',
+        *(self.path, 'chat templates' if has_tokens else 'special tokens', self.path),
+      )
+
   def load(self, blueprint: Blueprint, shardings: Mapping[str, NamedSharding]) -> Weights:
     return self.load_onto({}, blueprint, shardings)
 
@@ -81,6 +99,7 @@ class PeftAdapters:
     """As `load`. A tensor that the folder replaces becomes its difference from the `base`."""
     folder = AdapterFolder(self.path)
     stored = _Stored(folder, formats.for_model_type(self.model_type), blueprint)
+    shardings = {path: shardings[path] for path in blueprint.adapter_paths}
     initial = random_weights(blueprint, shardings, self.seed)
     ours = {path: transfer.to_host(initial.pop(path)).copy() for path in shardings}
     for piece in stored.pieces():

@@ -46,7 +46,7 @@ def start(
   if not (new_phase or begun):
     return Start(same, same.identity(limits), cursor)
   same = same.with_template_reread()
-  current = dataclasses.replace(current, kept_template=same.kept_template)
+  current = dataclasses.replace(current, kept_template=same.kept_template, learnt_template=None)
   was_misread = False
   if same.fingerprint().items() <= saved.data.items():
     try:

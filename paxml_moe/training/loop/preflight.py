@@ -8,11 +8,9 @@ import jax
 from paxml_moe.config import tree
 from paxml_moe.config.job import Job
 from paxml_moe.data.inputs import PackedInput, Reader
-from paxml_moe.data.tokenizers.chat_format import ChatFormat
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
-from paxml_moe.jobs import restore
-from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs import lora_tokens
 from paxml_moe.model.initialization import is_pretrained
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
@@ -23,7 +21,7 @@ _log = logging.getLogger(__name__)
 # data is compared by content.
 _HARMLESS_SETTINGS = re.compile(
   r'task\.(causal|decode|mesh|plain_kernels)|datasets\[0\]\.(data|num_epochs)'
-  r'|datasets\[\d+\]\.(tokenizer|add_bos|chat_template)'
+  r'|datasets\[\d+\]\.(tokenizer|add_bos|chat_template|learnt_template)'
   r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
   r'|task\.train\.(hang_seconds|metric_writers)|task\.model\.head_tpl\.max_logits'
 )
@@ -41,18 +39,17 @@ def check_data_is_named(job: Job, data: PackedInput, knob: str) -> None:
     )
 
 
-def check_template_carries_over(job: Job, data: PackedInput) -> None:
-  """Warns if INIT_FROM has learnt a CHAT_TEMPLATE that this new run does not use."""
-  source = getattr(job.experiment, 'INIT_FROM', None)
-  record = restore.peek_record(JobFolder(source).path) if isinstance(source, str) else None
-  if kept := record and (record.input_position or {}).get('chat_template'):
-    theirs, ours = ChatFormat.from_json(kept), data.load_tokenizer()
-    if ours and ours.template_digest != theirs.digest:
-      _log.warning(
-        'INIT_FROM has learnt chats with CHAT_TEMPLATE=%s, and this run does not use that '
-        'template. Its special tokens may lose their meaning.',
-        theirs.name,
-      )
+def check_new_tokens_train(job: Job, program: Program, data: PackedInput) -> None:
+  """Warns of tokens that a later phase's template has added, since a job keeps its LORA_TOKENS."""
+  tokenizer = data.load_tokenizer() if job.has_default('LORA_TOKENS', 'lora_tpl.ids') else None
+  trained = {token for one in program.blueprint.adapters.values() for token in one.rows or ()}
+  new = lora_tokens.new_in_template(job, tokenizer) if tokenizer else {}
+  if frozen := [text for token, text in new.items() if token not in trained]:
+    _log.warning(
+      'The rows of the new tokens %s are frozen, as this job began without them. To learn them, '
+      'start a new job with LORA_FROM.',
+      ' '.join(frozen),
+    )
 
 
 def check_program(program: Program) -> None:

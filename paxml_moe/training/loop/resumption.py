@@ -69,8 +69,8 @@ class Resumption:
     preflight.check_processes_agree(job.settings(), start.identity)
     if self._newest:
       _keep_remat_policy(job, program, self._newest.settings)
-    else:
-      preflight.check_template_carries_over(job, start.data)
+    if start.is_new_phase:
+      preflight.check_new_tokens_train(job, program, start.data)
     loaded = from_newest(folder.checkpoints, self._load, self.rollbacks.step)
     self.saved, self.state = loaded or (None, None)
     self.step = self.saved.step if self.saved else 0
