@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from flax import linen as nn
 
+from paxml_moe.base_layer import quantized
 from paxml_moe.config import trust
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.data import tokenizers
@@ -35,7 +36,8 @@ class SavedModel:
   Attributes:
     model: The Linen module. `model.apply(variables, ctx)` gives a `Readout`.
     variables: Its weights, as Linen takes them.
-    weights: The same weights by name, such as 'layers.5.mixer.query.kernel'.
+    weights: The same weights by name, such as 'layers.5.mixer.query.kernel'. A quantized matrix
+      is unpacked. Under LoRA these are the base's, and the adapters have names of their own.
     tokenizer: The run's tokenizer, or None.
     step: The training step of the checkpoint.
   """
@@ -107,10 +109,18 @@ class _ByName(Mapping[str, jax.Array]):
   """The weights by name. A layer's weight is sliced out of its stack when it is asked for."""
 
   def __init__(self, blueprint: Blueprint, stored: Weights) -> None:
-    self._stored, self._locations = stored, blueprint.locations
+    self._stored, self._locations, self._specs = stored, blueprint.locations, blueprint.weights
 
   def __getitem__(self, name: str) -> jax.Array:
     path, indices = self._locations[name]
+    held: Any = self._sliced(path, indices)
+    if not (path in self._specs and self._specs[path].quantized):
+      return held
+    with jax.set_mesh(held.sharding.mesh):
+      whole = jax.device_put(held, held.sharding.update(spec=jax.P()))
+      return quantized.dequantized(whole, self._specs[path])
+
+  def _sliced(self, path: str, indices: tuple[int, ...]) -> jax.Array:
     stored: Any = self._stored[path]
     if not indices:
       return stored

@@ -70,6 +70,8 @@ class LoraTraining(LanguageModelExperiment):
       rank = rank or needs.rank
       if knobs.is_default(type(self), 'LORA_TARGETS'):
         targets = dataclasses.replace(targets, low_rank=needs.low_rank, full_rank=needs.full_rank)
+    if self.LORA_DROPOUT and not (targets.low_rank or targets.groups - {'embeddings'}):
+      raise UserError('LORA_DROPOUT has no effect, as all of LORA_TARGETS train whole.')
     settings = {'rank': rank, 'alpha': self.LORA_ALPHA, 'dropout': self.LORA_DROPOUT}
     targets.add_to(model, settings)
     if named:

@@ -32,7 +32,7 @@ def has_quantized(tree: Any) -> bool:
 
 def unpacked(held: jax.Array, in_stack: InStack | None, spec: WeightSpec, name: str) -> Stored:
   """The weight's values in its compute dtype. FSDP gathers the bytes, so the result is gathered."""
-  dequantize = functools.partial(_dequantize, spec=spec)
+  dequantize = functools.partial(dequantized, spec=spec)
   held, axes = in_stack.layer() if in_stack else held, spec.held.axes
   inputs = spec.matrix[0] if spec.matrix else ()
   whole_inputs = tuple(None if dim in inputs else axis for dim, axis in enumerate(spec.axes))
@@ -57,7 +57,7 @@ def only_after(x: Any, variables: Any) -> tuple[Any, Any]:
   return x, variables
 
 
-def _dequantize(held: jax.Array, spec: WeightSpec) -> jax.Array:
+def dequantized(held: jax.Array, spec: WeightSpec) -> jax.Array:
   """Bytes [..., rows, *outputs] to values [..., *inputs, *outputs], for any leading dimensions."""
   assert spec.matrix and spec.quantized
   inputs, rows = [spec.shape[dim] for dim in spec.matrix[0]], held.ndim - len(spec.matrix[1]) - 1

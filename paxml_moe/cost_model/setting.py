@@ -110,14 +110,14 @@ class Setting:
   @property
   def recomputed_share(self) -> float:
     """The share of a step's matmul FLOPs that are recomputation."""
-    needed = 3 * self.strategy.workload.blueprint.flops_per_row
+    needed = self.strategy.workload.passes * self.strategy.workload.blueprint.flops_per_row
     return self._recomputed / (needed + self._recomputed)
 
   @functools.cached_property
   def step_seconds(self) -> float:
     strategy, work, chip = self.strategy, self.strategy.workload, self.strategy.chip
     forward = work.blueprint.flops_per_row
-    passes = 3 + self._recomputed / forward
+    passes = work.passes + self._recomputed / forward
     # Under context parallelism without ring attention, all devices wait for the one that holds the
     # end of the sequence, whose queries attend to every key.
     if not work.has_ring:

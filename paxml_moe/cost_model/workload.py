@@ -61,12 +61,13 @@ class Workload:
     head_flops_per_row: The forward FLOPs of the output head.
     eight_bit_flops_per_row: The forward FLOPs of the matmuls that have 8-bit operands.
     has_ring: Whether context parallelism uses ring attention, or all-gathers keys and values.
+    passes: A step's FLOPs, without recomputation, in forward passes.
     task: Its objective decides whether the backward pass recomputes the logits.
   """
 
   def __init__(self, program: Program, batch_fields: Collection[str] = ()) -> None:
     self.blueprint = blueprint = program.model.stored
-    self.task, self.seq_len = program.task, program.seq_len
+    self.task, self.seq_len, self.passes = program.task, program.seq_len, program.passes
     self.num_layers = sum(map(len, blueprint.stacks.values()))
     self.top_k = max((router.top_k for router in blueprint.routers.values()), default=0)
     table = next(spec for spec in blueprint.weights.values() if 'vocab' in spec.axes)

@@ -157,6 +157,11 @@ class Export:
     """The layout of the adapters for `reader`. Raises if that could not load them."""
     if self._is_untied(blueprint) and any(adapter.rows for adapter in blueprint.adapters.values()):
       raise UserError('PEFT would tie the rows that this run trains apart. Leave out --adapter.')
+    if self.is_grown and reader != 'peft':
+      raise UserError(
+        'vLLM and SGLang cannot serve an adapter that needs new tokens. Merge it into the model '
+        'instead, by leaving out --adapter and --adapter_for.'
+      )
     is_nested = bool(self._adapted and self._adapted.config.nested)
     return peft.AdapterFiles(self.format, blueprint, reader, is_nested)
 

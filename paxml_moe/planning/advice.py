@@ -10,6 +10,7 @@ from paxml_moe.cost_model import tuning
 from paxml_moe.cost_model.auto_policy import AutoPolicy
 from paxml_moe.cost_model.setting import Setting
 from paxml_moe.cost_model.strategy import Strategy
+from paxml_moe.kernels import block_formats
 from paxml_moe.program import Program
 from paxml_moe.sharding.mesh import named_sizes, row_divisions
 from paxml_moe.utils.formatting import format_bytes, format_table
@@ -34,7 +35,7 @@ def explain(job: Job, program: Program, batch_fields: Collection[str]) -> str:
   setting = setting_of(job, program, batch_fields)
   parts = [(_PARTS[name], format_bytes(size)) for name, size in setting.memory._asdict().items()]
   sections = {"Where a device's memory goes, by estimate": parts}
-  remedies = sorted(_remedies(job, setting), reverse=True)
+  remedies = sorted([*_remedies(job, setting), *_narrower_formats(job, program)], reverse=True)
   sections['What would help, by estimate'] = [
     *((change, f'saves {format_bytes(saved)}') for saved, change in remedies if saved > 0),
     ('--mode=plan', 'searches all meshes, and combines these changes'),
@@ -75,3 +76,15 @@ def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
         kind = str(value) if name == 'OFFLOAD' else name
         best[kind] = setting.peak_bytes - other.peak_bytes, as_flag(name, value)
   yield from best.values()
+
+
+def _narrower_formats(job: Job, program: Program) -> Iterator[tuple[float, str]]:
+  """What each quantized FROZEN_DTYPE would save, if the job has frozen weights."""
+  if not (program.blueprint.adapters or program.model.frozen):
+    return
+  for name in block_formats.BY_NAME if 'FROZEN_DTYPE' in job.knobs_in_use else ():
+    other = job.with_knobs({'FROZEN_DTYPE': name}).program(program.mesh.size)
+    yield (
+      program.state_bytes_per_device - other.state_bytes_per_device,
+      as_flag('FROZEN_DTYPE', name),
+    )

@@ -166,12 +166,16 @@ class ShardedTask:
     return {name: value for name, value in {**defaults, **given}.items() if value is not None}
 
   @property
-  def flops_per_step(self) -> int:
+  def passes(self) -> float:
+    """A training step's FLOPs, without recomputation, in forward passes of the model."""
     frozen = sum(other.blueprint.flops_per_row for other in self.model.frozen.values())
     # Under LoRA, the backward pass computes no gradient for the base weights.
     passes = 2 if self.blueprint.adapters else 3
-    passes += self.task.reads_base
-    return round((passes * self.blueprint.flops_per_row + frozen) * self.batch_size)
+    return passes + self.task.reads_base + frozen / (self.blueprint.flops_per_row or 1)
+
+  @property
+  def flops_per_step(self) -> int:
+    return round(self.passes * self.blueprint.flops_per_row * self.batch_size)
 
   @property
   def abstract_state(self) -> TrainState:

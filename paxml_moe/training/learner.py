@@ -70,6 +70,16 @@ class Learner:
       raise UserError(f'The frozen patterns {self.frozen} leave no weight to train.')
     return specs
 
+  def frozen_but_adapted(self, blueprint: Blueprint) -> list[str]:
+    """The names that `frozen` matches, of weights that change all the same, through an adapter."""
+    frozen, names = self._frozen_names(blueprint), blueprint.layer_names
+    return [
+      name
+      for path, adapter in blueprint.adapters.items()
+      for name, own in zip(names(path), names(adapter.b), strict=True)
+      if name in frozen and own not in frozen
+    ]
+
   def count_trainable(self, blueprint: Blueprint) -> int:
     """The number of parameters that the optimizer updates."""
     frozen = {path: mask.mean() for path, mask in self.frozen_layers(blueprint).items()}

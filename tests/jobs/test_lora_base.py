@@ -4,8 +4,10 @@ import json
 import pathlib
 import shutil
 
+import numpy as np
 import pytest
 
+from paxml_moe import saved_model
 from paxml_moe.jobs.checkpoint import Checkpoint
 from tests.jobs import harness
 from tests.jobs.harness import launch, metrics, saved_steps
@@ -96,3 +98,19 @@ def test_a_job_on_quantized_weights_resumes_exactly_and_only_in_their_format(use
   assert 'FROZEN_DTYPE=nf4, not int8' in launch('job', status=2, **knobs, FROZEN_DTYPE='int8').err
   launch('job', '--rollback=2', **knobs, FROZEN_DTYPE='nf4')
   assert metrics('job') == whole
+
+
+@pytest.mark.slow
+def test_frozen_weights_that_change_through_their_adapters_are_reported():
+  knobs, warning = LORA | {'NUM_TRAIN_STEPS': 0}, 'does not stop the adapters of layers.'
+  assert warning in launch('experts', **knobs, FROZEN_WEIGHTS='*.experts.*').err
+  assert warning not in launch('layer', **knobs, FROZEN_WEIGHTS='layers.0.*').err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('mesh', [None, {'fsdp': 2}])
+def test_a_loaded_model_gives_a_quantized_matrix_as_its_values(mesh):
+  launch('lora', **LORA | {'NUM_TRAIN_STEPS': 1}, FROZEN_DTYPE='int8')
+  ours, base = saved_model.load('lora', mesh=mesh).weights, saved_model.load('base').weights
+  for name in 'layers.1.mixer.output.kernel', 'layers.1.ffn.experts.up':
+    np.testing.assert_allclose(ours[name], base[name], atol=np.abs(base[name]).max() / 127)

@@ -176,3 +176,10 @@ def test_adapters_are_exported_with_a_tokenizer_that_is_not_the_bases(tmp_path):
   export(tmp_path, 'own', '--adapter', **knobs, TOKENIZER=ours)
   assert not (tmp_path / 'plain' / 'tokenizer.json').exists()
   assert '<|new|>' in (tmp_path / 'own' / 'tokenizer.json').read_text()
+
+
+def test_an_engine_is_refused_new_tokens_even_if_their_rows_are_frozen(tmp_path):
+  knobs = {'HF_MODEL': base_with(tmp_path / 'base', size=END), 'LORA_RANK': 2, 'LORA_TOKENS': []}
+  knobs |= {'VOCAB_SIZE': SIZE, 'ADDED_TOKENS': SIZE - END}
+  ended = export(tmp_path, 'out', '--adapter', '--adapter_for=vllm', status=2, **knobs)
+  assert 'needs new tokens' in ended.err

@@ -67,6 +67,7 @@ def test_a_name_selects_no_other_layers_weight_that_we_call_the_same():
     ('deepseek_v3', {'LORA_TARGETS': 'e_score_correction_bias'}, 'no gradient'),
     ('llama', {'LORA_TOKENS': [1000]}, 'LORA_TOKENS'),
     ('llama', {'LORA_TOKENS': [1], 'LORA_TARGETS': 'embeddings'}, 'LORA_TOKENS has no effect'),
+    ('llama', {'LORA_DROPOUT': 0.1, 'LORA_TARGETS': 'embeddings'}, 'LORA_DROPOUT has no effect'),
     ('llama', {'LORA_DROPOUT': 1}, 'LORA_DROPOUT must be'),
     ('llama', {'LORA_DROPOUT': 0.1, 'OBJECTIVE': 'dpo'}, 'Set LORA_DROPOUT=0'),
     ('llama', {'LORA_DROPOUT': 0.1, 'OBJECTIVE': 'gspo'}, 'Set LORA_DROPOUT=0'),

@@ -186,3 +186,27 @@ def test_on_gpus_the_best_row_has_the_policy_that_its_flags_then_get(launch):
     assert described['auto_policy']['CHECKPOINT_POLICY'] == best['checkpoint_policy']
     policies.append(best['checkpoint_policy'])
   assert policies[0] != policies[1]
+
+
+@pytest.mark.slow
+def test_advice_offers_a_lora_base_the_formats_that_are_smaller():
+  knobs = {'LORA_RANK': 4, 'TOPOLOGY': 'l40s-1', 'ICI_MESH_SHAPE': {}, 'NUM_LAYERS': 2}
+  job = Job.create(Qwen3Moe30B, Overrides(knobs | {'FROZEN_DTYPE': 'int8'}))
+  text = advice.explain(job, program := job.program(1), ())
+  (line,) = (line for line in text.splitlines() if 'FROZEN_DTYPE' in line)
+  matrices = sum(spec.size for spec in program.blueprint.weights.values() if spec.quantized)
+  flag, _, saved, unit = line.split()
+  assert (flag, unit) == ('--fdl.FROZEN_DTYPE=nf4', 'MiB')
+  # The scales are padded to whole tiles.
+  assert float(saved) == pytest.approx(matrices * (8.25 - 4.5) / 8 / 2**20, rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_lora_step_is_planned_as_two_passes(launch):
+  flags = '--mode=plan', '--top=0', *ON_V5P, '--fdl.TOPOLOGY=h100-1', '--fdl.LORA_RANK=2'
+  _, (row, *_), _ = launch(*flags)
+  settings = dict(flag.removeprefix('--fdl.').split('=') for flag in flags[2:])
+  settings = {name: int(text) if text.isdigit() else text for name, text in settings.items()}
+  program = Job.create(tiny.Tiny, Overrides(settings)).program(1)
+  flops = 2 * program.blueprint.flops_per_row * program.batch_size
+  assert row['estimated_mfu'] == pytest.approx(flops / row['estimated_step_seconds'] / 989e12)

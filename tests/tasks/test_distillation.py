@@ -150,3 +150,12 @@ def test_a_student_is_exported_loaded_and_sampled_after_its_teacher_is_gone(tmp_
   assert len(json.loads((tmp_path / 'samples.jsonl').read_text())['input_ids']) == 3
   tiny.program_of(**_DISTILLING, TEACHER=str(job))  # The student can teach in turn.
   assert f'TEACHER={teacher}' in launch(job, *flags, status=2, **knobs).err
+
+
+@pytest.mark.slow
+def test_decoding_says_that_it_quantizes_no_student(tmp_path):
+  (prompts := tmp_path / 'prompts.jsonl').write_text('{"input_ids": [3, 4]}\n')
+  flags = '--exp=HuggingFace', '--mode=decode', f'--input={prompts}'
+  knobs = {'HF_MODEL': FIXTURES / 'llama', 'TEACHER': FIXTURES / 'llama', 'MAX_DECODE_STEPS': 1}
+  ended = launch(tmp_path / 'job', *flags, **knobs, OBJECTIVE='distillation', FROZEN_DTYPE='nf4')
+  assert 'FROZEN_DTYPE has no effect on --mode=decode' in ended.err

@@ -53,6 +53,11 @@ def warn_of_unused_knobs(launch: Launch) -> None:
     _log.warning(
       '--mode=%s neither describes nor calls the TOOLS. --mode=eval does.', launch.flags.mode
     )
+  if 'FROZEN_DTYPE' in launch.flags.overrides.given and not launch.program.blueprint.adapters:
+    _log.warning(
+      'FROZEN_DTYPE has no effect on --mode=%s without LoRA: it loads no teacher or reference.',
+      launch.flags.mode,
+    )
   if 'GROUP_SIZE' in launch.flags.overrides.knobs:
     _log.warning('GROUP_SIZE has no effect on --mode=%s.', launch.flags.mode)
 

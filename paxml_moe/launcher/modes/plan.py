@@ -96,6 +96,7 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
   strategy, work, seconds = setting.strategy, setting.strategy.workload, setting.step_seconds
   speed = strategy.rows * work.seq_len / seconds
   peak_flops = strategy.size(list(strategy.sizes)) * strategy.chip.flops_per_second
+  flops = work.passes * work.blueprint.flops_per_row * strategy.rows
   kept = {name: value for name, value in given.knobs.items() if name not in candidate.knobs}
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
@@ -115,7 +116,7 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
     ),
     'estimated_recomputed_share': setting.recomputed_share,
     'estimated_tokens_per_second': speed,
-    'estimated_mfu': 3 * work.blueprint.flops_per_row * strategy.rows / (seconds * peak_flops),
+    'estimated_mfu': flops / (seconds * peak_flops),
     'estimated_days': _token_budget(launch) / speed / _SECONDS_PER_DAY,
   }
 

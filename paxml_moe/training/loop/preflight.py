@@ -15,6 +15,7 @@ from paxml_moe.model.initialization import is_pretrained
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
 from paxml_moe.tasks.group_policy import GroupPolicyTask
+from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
 # Settings that do not affect the losses of finished steps. The data's path is among them, since the
@@ -69,6 +70,12 @@ def check_program(program: Program) -> None:
     _log.info(
       'This run has no REWARD, so TRAIN_DATA must hold scored rollouts. To sample from prompts, '
       'set REWARD to a function, as in --fdl.REWARD=file.py:name.'
+    )
+  if adapted := train.learner.frozen_but_adapted(blueprint):
+    _log.warning(
+      'FROZEN_WEIGHTS does not stop the adapters of %s from training. Leave them out of '
+      "LORA_TARGETS or LORA_TOKENS, or freeze the adapters by name, as in '*.ffn.lora.*'.",
+      first_few(adapted),
     )
   if not train.learner.trained(blueprint):
     _log.warning('The model declares every weight frozen, so none will be trained.')
