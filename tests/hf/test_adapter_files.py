@@ -230,3 +230,11 @@ def test_what_an_engine_cannot_serve_is_refused(family, settings, message, tmp_p
   job = harness.job_of('HuggingFace', HF_MODEL=str(FIXTURES / family), LORA_RANK=2, **settings)
   with pytest.raises(UserError, match=message):
     Export(job, str(tmp_path)).adapter_files(job.program(1).blueprint, 'serving')
+
+
+@pytest.mark.parametrize('targets', [['router', 'router.bias'], ['q_proj', 'sinks']])
+def test_a_tensor_that_peft_cannot_save_apart_from_its_module_is_refused(targets, tmp_path):
+  knobs = {'HF_MODEL': str(FIXTURES / 'gpt_oss'), 'LORA_RANK': 2, 'LORA_TARGETS': targets}
+  job = harness.job_of('HuggingFace', **knobs)
+  with pytest.raises(UserError, match=f'cannot save .*{targets[1]} apart from'):
+    Export(job, str(tmp_path)).adapter_files(job.program(1).blueprint)

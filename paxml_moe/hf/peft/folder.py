@@ -70,7 +70,8 @@ class AdapterFolder:
     self.name, self._folder = name, ModelFolder(name, 'LORA_FROM')
     if (content := self._folder.read_json(CONFIG)) is None:
       raise UserError(f'LORA_FROM {name} has no {CONFIG}.')
-    self._settings = config = Settings(content, {'r': 8, 'lora_alpha': 8})
+    config = Settings(content, {'r': 8, 'lora_alpha': 8})
+    self._parameters = config.given.get('target_parameters') or ()
     with prefixed(f'In the {CONFIG} of {name}:'):
       config.require('peft_type', 'LORA')
       config.require('bias', 'none')
@@ -125,8 +126,13 @@ class AdapterFolder:
       if [*map(len, shapes)] != [2, 2] or not 0 < shapes[0][0] == shapes[1][1]:
         raise UserError(f'{self.name} lacks a matching lora_A and lora_B for {module}.')
       name = self._tensor_of(module, has_inner=f'{module}.base_layer' in halves)
-      found.pairs[_in_text_model(name)] = Pair(Factors(**pair), module_of(name))
+      found.pairs[_in_text_model(name)] = Pair(Factors(**pair), self._key_of(name))
     return found
+
+  def _key_of(self, tensor: str) -> str:
+    """The name that `alpha_pattern` is matched with: a parameter's, or else its module's."""
+    is_parameter = any(f'.{tensor}'.endswith(f'.{name}') for name in self._parameters)
+    return tensor if is_parameter else module_of(tensor)
 
   def _ids_of(self, module: str, rows: np.ndarray) -> list[int]:
     ids = next((ids for key, ids in self._token_ids.items() if module.endswith(key)), [])
@@ -143,8 +149,7 @@ class AdapterFolder:
       return f'{module.removesuffix("base_layer")}{GATE_UP}'
     if not module.endswith('.experts'):
       return f'{module}.weight'
-    targets = self._settings.given.get('target_parameters') or ()
-    is_first = not has_inner and any(GATE_UP in name for name in targets)
+    is_first = not has_inner and any(GATE_UP in name for name in self._parameters)
     return f'{module}.{GATE_UP if is_first else DOWN}'
 
 

@@ -52,6 +52,10 @@ class AdapterFiles:
       raise UserError('An adapter needs LoRA factors, and this run has none. Leave out --adapter.')
     if reader != 'peft':
       self._complete_for_engines()
+    for name in self._replaced:
+      for key, one in self._module_with(name).items():
+        if one.parts[0].spec.matrix or key in self._adapted:
+          raise UserError(f'PEFT cannot save {name} apart from {key}. Leave out --adapter.')
 
   def build(self, weights: Weights, base: str | None) -> tuple[dict[str, np.ndarray], bytes]:
     """Returns the tensors by name, and adapter_config.json. Every host must call this."""
@@ -140,15 +144,17 @@ class AdapterFiles:
       base = transfer.to_host(weights[adapter.base], (np.array(adapter.rows),))
       return {f'{module}.{TOKEN_ROWS}': base + ours[adapter.b]}
     # PEFT saves a module whole, and a tied head as a module of its own.
-    parent = f'{name.rpartition(".")[0]}.'
-    whole = {key: one for key, one in self._tensors.items() if key.startswith(parent)}
-    if any(one.parts[0].spec.matrix for one in whole.values()):
-      raise UserError(f'PEFT cannot save {name} without the rest of {module}. Leave out --adapter.')
+    whole = self._module_with(name)
     if name == EMBEDDING and HEAD not in self._tensors:
       whole[HEAD] = tensor
     saved = {module, *(self._outer(module_of(key)) for key in whole.keys() & {HEAD})}
     config['modules_to_save'] = sorted(saved.union(config.get('modules_to_save', ())))
     return {self._outer(key): self._value(one, weights, ours) for key, one in whole.items()}
+
+  def _module_with(self, name: str) -> dict[str, TensorLayout]:
+    """The tensors of the module that holds this one."""
+    parent = f'{name.rpartition(".")[0]}.'
+    return {key: one for key, one in self._tensors.items() if key.startswith(parent)}
 
   def _value(
     self, tensor: TensorLayout, weights: Weights, ours: dict[str, np.ndarray]
