@@ -101,7 +101,8 @@ class Distillation(LanguageModelExperiment):
       return 0
     job, _ = self._teacher
     record = restore.peek_record(JobFolder(self.TEACHER or '').path)
-    teacher = job.train_input.continuing(record and record.input_position).load_tokenizer()
+    cursor = record.input_position if record else None
+    teacher = job.train_input.continuing(cursor).load_tokenizer()
     assert teacher
     try:
       student = instantiate(self.input(self.TRAIN_DATA, 1, is_training=False)).load_tokenizer()
