@@ -16,6 +16,8 @@ from paxml_moe.kernels.attention.choice import AttentionSpec
 from paxml_moe.kernels.expert_mlp.case import ExpertsProblem
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
 from paxml_moe.kernels.expert_mlp.params import ExpertParams
+from paxml_moe.kernels.mhc.choice import ConnectionSpec, SinkhornSpec
+from paxml_moe.kernels.mhc.gates import Gates
 from paxml_moe.kernels.op_spec import Case, OpSpec
 from paxml_moe.kernels.recurrence.choice import RecurrenceSpec
 from paxml_moe.layers.moe import dispatch
@@ -38,6 +40,8 @@ def kernels() -> Iterator[tuple[str, Case]]:
     'the delta rule': RecurrenceSpec(dtype, 1, 2, key_dims, key_dims, True, False, 64),
     'the delta rule by channel': RecurrenceSpec(dtype, 1, 1, key_dims, key_dims, True, True, 64),
     'Mamba-2': RecurrenceSpec(dtype, 1, 2, key_dims, key_dims // 2, False, False, 64),
+    "mHC's streams": ConnectionSpec(dtype, Gates(4, 256, 1e-6, 1e-6), num_logits=24),
+    "mHC's Sinkhorn iterations": SinkhornSpec(rate=4, iterations=20, epsilon=1e-6),
   }
   for name, spec in specs.items():
     yield f'{name}, by {spec.implementation(target).name}', spec.case(target)

@@ -132,7 +132,9 @@ def test_a_model_that_does_not_fit_is_status_1_with_its_figures(launch):
 def test_selfcheck_passes_on_this_host(launch):
   status, result, _ = launch('--mode=selfcheck', exp=None)
   checked = {row['name'].partition(' (')[0] for row in result if row['passed']}
-  assert status == 0 and {'attention', 'experts', 'dispatch ring_3d'} <= checked
+  kinds = {name.partition(',')[0] for name in checked}
+  assert status == 0 and {'attention', 'experts', 'dispatch ring_3d'} <= kinds
+  assert {'the delta rule', 'Mamba-2', "mHC's streams"} <= kinds
 
 
 def test_a_users_code_that_exits_with_0_does_not_pass_for_a_finished_run(launch, tmp_path):
