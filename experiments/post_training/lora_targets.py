@@ -150,6 +150,6 @@ def _places(node: Any, group: str | None = None) -> Iterator[tuple[str, Any]]:
     if is_gate or step == '.router_tpl' or _is_a(node, BaseIndexer):
       yield from _places(child, _BY_NAME)
     elif step == '.latent_linear_tpl':
-      yield from _places(child, 'mlp') if node.latent_dims else ()
+      yield from _places(child, 'mlp')
     else:
       yield from _places(child, 'attention' if step == '.mixer_tpl' else group)

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 
-from paxml_moe.base_layer import Context, Layer, Template, template
+from paxml_moe.base_layer import Context, Layer, Template
 from paxml_moe.base_layer.remat import ROUTED_OUTPUT
 from paxml_moe.base_layer.variables import FACTS, SUMMARIES
 from paxml_moe.errors import UserError, check_range
-from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.moe.balance import EXPERT_LOAD, report_load
 from paxml_moe.layers.moe.dispatch import RingDispatch
 from paxml_moe.layers.moe.experts import Routing
@@ -32,7 +31,7 @@ class MixtureOfExperts(Layer):
     lora_tpl: Adds LoRA adapters to the routed experts.
     latent_dims: Projects the routed experts' input down to this width, and their sum back up. The
       router and the shared expert still see all of x.
-    latent_linear_tpl: Those two projections.
+    latent_linear_tpl: Those two projections. It is set together with `latent_dims`.
   """
 
   router_tpl: Template
@@ -44,7 +43,7 @@ class MixtureOfExperts(Layer):
   router_jitter: float = run_setting(default=0.0)
   lora_tpl: Template | None = None
   latent_dims: int | None = None
-  latent_linear_tpl: Template = template(Linear)
+  latent_linear_tpl: Template | None = None
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> jax.Array:
@@ -58,6 +57,8 @@ class MixtureOfExperts(Layer):
     if EXPERT_LOAD not in self.get_variable(SUMMARIES, 'router', {}):
       report_load(router, routing.ids, router.num_experts)
     x = self.apply_child('expert_input', self.expert_input_tpl, x, ctx)
+    if (self.latent_dims is None) != (self.latent_linear_tpl is None):
+      raise UserError('MixtureOfExperts takes both latent_dims and latent_linear_tpl, or neither.')
     if self.latent_dims is None:
       y = self._routed(x, routing, router.num_experts)
     else:

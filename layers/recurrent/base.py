@@ -20,7 +20,7 @@ from paxml_moe.weights import Constant, Uniform, scaled_normal
 class RecurrentMixer(Layer):
   """Maps x [B, T, D] to [B, T, D]. Each document starts with an empty state and history.
 
-  A subclass declares the fields `chunk_size`, `activation` (after the convolution) and `linear_tpl`.
+  A subclass has the fields `chunk_size`, `activation` (after the convolution) and `linear_tpl`.
 
   Attributes:
     num_key_heads: Query and key heads.

@@ -262,14 +262,17 @@ def test_defaults_are_those_of_transformers(family, oracle):
 def test_an_empty_config_is_transformers_default_model(family, oracle):
   """That covers the defaults that have other names, and those that depend on other fields."""
   theirs = json.loads(oracle.transformers.AutoConfig.for_model(family).to_json_string())
-  assert ModelConfig({'model_type': family}).knobs == ModelConfig(theirs).knobs
+  empty, full = ModelConfig({'model_type': family}), ModelConfig(theirs).knobs
+  assert {knob: getattr(empty.format.family, knob) for knob in full} | empty.knobs == full
 
 
 @pytest.mark.parametrize('experiment', ['Quickstart', *harness.EXPERIMENTS.values()])
 def test_an_exported_experiment_gives_the_same_in_transformers(experiment, oracle, tmp_path):
   job = harness.job_of(experiment, mini=True)
   exact = {'MOE_TOKEN_DTYPE': None} if hasattr(job.experiment, 'MOE_TOKEN_DTYPE') else {}
-  run = harness.Run(experiment, mini=True, ICI_MESH_SHAPE={}, **exact)
+  # With seed 0, two of its router scores are within 1e-6, so that rounding picks the expert.
+  seed = {'SEED': 1} if experiment == 'KimiLinear48B' else {}
+  run = harness.Run(experiment, mini=True, ICI_MESH_SHAPE={}, **exact, **seed)
   run.export(tmp_path)
   assert_match(run, oracle, oracle.load(tmp_path))
   tokenizer = oracle.transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)

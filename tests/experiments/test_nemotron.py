@@ -19,6 +19,7 @@ from tests.experiments import harness
 from tests.experiments.harness import INPUT_IDS, SEGMENT_IDS, imported, job_of, read_tensors
 
 CONFIGS, FIXTURE = pathlib.Path(__file__).parent / 'configs', harness.FIXTURES / 'nemotron_h'
+MINI = {'mini': True, 'ICI_MESH_SHAPE': {}}
 
 
 def knobs_of(**fields):
@@ -109,7 +110,7 @@ def test_a_setting_that_cannot_take_effect_is_an_error(settings):
 
 
 def test_an_export_updates_each_spelling_of_what_has_changed():
-  settings = {"LAYER_PATTERN": "EM", 'NUM_LAYERS': 3, 'MAMBA_MAX_TIME_STEP': None}
+  settings = {'LAYER_PATTERN': 'EM', 'NUM_LAYERS': 3, 'MAMBA_MAX_TIME_STEP': None}
   job = job_of('HuggingFace', HF_MODEL=str(FIXTURE), **settings)
   expected = {
     'hybrid_override_pattern': 'EME',
@@ -131,7 +132,7 @@ def test_a_quantization_config_names_modules_as_the_checkpoint_does(tmp_path):
 
 @pytest.mark.slow
 def test_the_cost_model_counts_tokens_at_the_latents_width():
-  work = Workload(job_of('Nemotron3Super120B', mini=True, ICI_MESH_SHAPE={}).program(1))
+  work = Workload(job_of('Nemotron3Super120B', **MINI).program(1))
   assert work.routed_bytes / work.token_bytes == 48 / 64
   (routed,) = (one for one in work.activations if 'routed_output' in one.names)
   # Saving it spares the down projections of two layers, for a token's two experts.
@@ -198,11 +199,15 @@ def adapter_files(tmp_path, reader, **settings):
   return Export(job, str(tmp_path)).adapter_files(job.program(1).blueprint, reader)
 
 
-def test_lora_adapts_every_matrix_but_the_router_and_mambas_output():
-  blueprint = job_of('HuggingFace', HF_MODEL=str(FIXTURE), LORA_RANK=2).program(1).blueprint
+@pytest.mark.parametrize(
+  ('name', 'settings'),
+  [('HuggingFace', {'HF_MODEL': str(FIXTURE)}), ('Nemotron3Super120B', MINI | {'NUM_LAYERS': 3})],
+)
+def test_lora_adapts_every_matrix_but_the_router_and_mambas_output(name, settings):
+  blueprint = job_of(name, LORA_RANK=2, **settings).program(1).blueprint
   matrices = {path for path, spec in blueprint.weights.items() if spec.matrix}
   left = {blueprint.layer_names(path)[0] for path in matrices - blueprint.adapters.keys()}
-  assert left - {'layers.2.ffn.router.kernel'} == {'layers.0.mixer.output.kernel'}
+  assert {one for one in left if '.router.' not in one} == {'layers.0.mixer.output.kernel'}
 
 
 @pytest.mark.parametrize('targets', [['out_proj'], ['attention', 'out_proj']], ids=str)

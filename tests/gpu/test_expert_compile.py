@@ -26,6 +26,14 @@ def launches(name, **settings):
   return {kernel: traffic.launches for kernel, traffic in kernels.items()}
 
 
+def assert_stays_in_registers(capfd):
+  report = ''.join(capfd.readouterr())
+  spills = re.findall(r'properties for grouped_glu\w+\s+.*?(\d+) bytes spill stores', report)
+  # One piece of a tile takes 128 bytes of each thread.
+  assert len(spills) >= 2 and max(map(int, spills)) < 128
+  assert 'wgmma.mma_async instructions are serialized' not in report
+
+
 @pytest.mark.parametrize(
   ('policy', 'again'),
   [
@@ -65,19 +73,20 @@ def test_on_a_mesh_with_biases(dispatch):
 def test_each_activation_keeps_its_work_in_registers(activation, monkeypatch, capfd):
   monkeypatch.setenv('MOSAIC_GPU_DUMP_PTXAS', '1')
   assert launches('Mixtral8x7B', **ONE_GPU, ACTIVATION=activation)['grouped_glu_gradient'] == 1
-  report = ''.join(capfd.readouterr())
-  spills = re.findall(r'properties for grouped_glu\w+\s+.*?(\d+) bytes spill stores', report)
-  # One piece of a tile takes 128 bytes of each thread.
-  assert len(spills) >= 2 and max(map(int, spills)) < 128
-  assert 'wgmma.mma_async instructions are serialized' not in report
+  assert_stays_in_registers(capfd)
 
 
 @slow
-def test_experts_without_a_gate_take_the_same_kernels_and_stay_in_registers(monkeypatch, capfd):
+@pytest.mark.parametrize(
+  ('width', 'latent', 'hidden', 'top_k'), [(2688, None, 1856, 6), (4096, 1024, 2688, 22)], ids=str
+)
+def test_experts_without_a_gate_take_the_same_kernels(
+  width, latent, hidden, top_k, monkeypatch, capfd
+):
+  """At the widths of Nemotron 3 Nano and Super, neither of which is a whole number of tiles."""
   monkeypatch.setenv('MOSAIC_GPU_DUMP_PTXAS', '1')
-  sizes = {'LAYER_PATTERN': 'E', 'EXPERT_LATENT_DIMS': 64, 'CHECKPOINT_POLICY': ['*']}
-  assert launches('Nemotron3Super120B', **ONE_GPU, **sizes) == BOTH_PASSES | {'grouped_wgrad': 2}
-  report = ''.join(capfd.readouterr())
-  spills = re.findall(r'properties for grouped_glu\w+\s+.*?(\d+) bytes spill stores', report)
-  assert len(spills) >= 2 and max(map(int, spills)) < 128
-  assert 'wgmma.mma_async instructions are serialized' not in report
+  sizes = {'MODEL_DIMS': width, 'EXPERT_LATENT_DIMS': latent, 'EXPERT_DIMS': hidden}
+  sizes |= {'LAYER_PATTERN': 'E', 'NUM_EXPERTS': 32, 'EXPERTS_PER_TOKEN': top_k}
+  found = launches('Nemotron3Super120B', **ONE_GPU, **sizes, CHECKPOINT_POLICY=['*'])
+  assert found == BOTH_PASSES | {'grouped_wgrad': 2}
+  assert_stays_in_registers(capfd)

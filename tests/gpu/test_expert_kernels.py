@@ -122,7 +122,9 @@ def test_a_wrong_slope_in_experts_without_a_gate_fails_the_first_run_check(
   monkeypatch.setattr(activations, 'value_and_pullback', halved)
   # JAX keeps a kernel's trace by its shapes, so no other test may have this width.
   sizes = NEMOTRON | {'NUM_LAYERS': 1, 'EXPERT_DIMS': 256, 'FPROP_DTYPE': 'bfloat16'}
-  job = job_of('Nemotron3Super120B', mini=True, ICI_MESH_SHAPE={}, **sizes, PLAIN_KERNELS='attention')
+  job = job_of(
+    'Nemotron3Super120B', mini=True, ICI_MESH_SHAPE={}, **sizes, PLAIN_KERNELS='attention'
+  )
   with backend.use(target):
     program = job.program(jax.devices()[:1])
   program.verify_kernels()
