@@ -17,6 +17,8 @@ SWEPT = (
   'Qwen3CustomMoe30B',
   'DeepSeekV4Flash',
   'Qwen3Next80B',
+  'Nemotron3Super120B',
+  'KimiLinear48B',
   'DeepSeekCustomMhc',
   'Gemma4Moe26B',
   'Llama4Explicit16EZero1',

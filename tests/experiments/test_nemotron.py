@@ -13,7 +13,7 @@ from paxml_moe.cost_model.workload import Workload
 from paxml_moe.errors import UserError
 from paxml_moe.hf.export import Export
 from paxml_moe.hf.export_config import ExportConfig
-from paxml_moe.hf.published import ModelConfig, PublishedModel
+from paxml_moe.hf.published import ModelConfig
 from paxml_moe.model.blueprint import Blueprint
 from tests.experiments import harness
 from tests.experiments.harness import INPUT_IDS, SEGMENT_IDS, imported, job_of, read_tensors
@@ -30,7 +30,7 @@ def knobs_of(**fields):
   ('name', 'parameters', 'blocks'),
   [
     ('nemotron-3-nano-30b-a3b', 31_577_937_344, 14),
-    ('nemotron-3-super-120b-a12b', 120_668_687_360, 24),
+    pytest.param('nemotron-3-super-120b-a12b', 120_668_687_360, 24, marks=pytest.mark.slow),
   ],
 )
 def test_a_published_config_has_its_size_and_is_exported_as_it_came(name, parameters, blocks):
@@ -119,15 +119,6 @@ def test_an_export_updates_each_spelling_of_what_has_changed():
     'time_step_limit': [0.3, {'__float__': 'Infinity'}],
   }
   assert ExportConfig(job).fields.items() >= expected.items()
-
-
-def test_a_quantization_config_names_modules_as_the_checkpoint_does(tmp_path):
-  ignored = {'quant_method': 'modelopt', 'quant_algo': 'FP8', 'ignore': ['backbone.layers.1.*']}
-  config = harness.read_config(FIXTURE) | {'quantization_config': ignored}
-  (file := tmp_path / 'model.json').write_text(json.dumps(config))
-  blueprint = Blueprint.of(job_of('HuggingFace', HF_MODEL=str(file)).task.model, seq_len=8)
-  paths = PublishedModel(str(file)).stored_formats(blueprint)
-  assert {blueprint.layer_names(path)[0].split('.')[1] for path in paths} == {'0', '2', '3'}
 
 
 @pytest.mark.slow

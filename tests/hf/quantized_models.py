@@ -147,6 +147,13 @@ KINDS = {
     {'quant_method': 'modelopt', 'quant_algo': 'NVFP4', 'ignore': ['model.layers.*.self_attn*']},
     _EXPERTS,
   ),
+  # One scale covers Mamba's `in_proj`, which holds five of our matrices.
+  'nemotron': (
+    'nemotron_h',
+    functools.partial(scaled_fp8, per_channel=False),
+    {'quant_method': 'modelopt', 'quant_algo': 'FP8', 'ignore': ['backbone.layers.1.*']},
+    ('in_proj.weight', 'out_proj.weight', 'latent_proj.weight', *_EXPERTS),
+  ),
 }
 
 
