@@ -64,7 +64,9 @@ class KimiLinear(DeepSeekV3):
       'DELTA_HEADS': 8,
       'DELTA_HEAD_DIMS': 8,
       'DELTA_CHUNK_SIZE': 8,
-      'NORM_EPSILON': 1e-3,  # It smooths a document's first output, as in `DeltaNetHybrid.mini`.
+      # It smooths a document's first output, as in `DeltaNetHybrid.mini`. With a smaller one, fp8's
+      # rounding error swamps the gradient of the first output norm.
+      'NORM_EPSILON': 1e-2,
     }
 
 

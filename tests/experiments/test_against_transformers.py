@@ -270,9 +270,7 @@ def test_an_empty_config_is_transformers_default_model(family, oracle):
 def test_an_exported_experiment_gives_the_same_in_transformers(experiment, oracle, tmp_path):
   job = harness.job_of(experiment, mini=True)
   exact = {'MOE_TOKEN_DTYPE': None} if hasattr(job.experiment, 'MOE_TOKEN_DTYPE') else {}
-  # With seed 0, two of its router scores are within 1e-6, so that rounding picks the expert.
-  seed = {'SEED': 1} if experiment == 'KimiLinear48B' else {}
-  run = harness.Run(experiment, mini=True, ICI_MESH_SHAPE={}, **exact, **seed)
+  run = harness.Run(experiment, mini=True, ICI_MESH_SHAPE={}, **exact)
   run.export(tmp_path)
   assert_match(run, oracle, oracle.load(tmp_path))
   tokenizer = oracle.transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
