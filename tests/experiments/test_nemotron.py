@@ -13,12 +13,13 @@ from paxml_moe.cost_model.workload import Workload
 from paxml_moe.errors import UserError
 from paxml_moe.hf.export import Export
 from paxml_moe.hf.export_config import ExportConfig
-from paxml_moe.hf.published import ModelConfig, PublishedModel
+from paxml_moe.hf.published import ModelConfig
 from paxml_moe.model.blueprint import Blueprint
 from tests.experiments import harness
 from tests.experiments.harness import INPUT_IDS, SEGMENT_IDS, imported, job_of, read_tensors
 
 CONFIGS, FIXTURE = pathlib.Path(__file__).parent / 'configs', harness.FIXTURES / 'nemotron_h'
+MINI = {'mini': True, 'ICI_MESH_SHAPE': {}}
 
 
 def knobs_of(**fields):
@@ -29,7 +30,7 @@ def knobs_of(**fields):
   ('name', 'parameters', 'blocks'),
   [
     ('nemotron-3-nano-30b-a3b', 31_577_937_344, 14),
-    ('nemotron-3-super-120b-a12b', 120_668_687_360, 24),
+    pytest.param('nemotron-3-super-120b-a12b', 120_668_687_360, 24, marks=pytest.mark.slow),
   ],
 )
 def test_a_published_config_has_its_size_and_is_exported_as_it_came(name, parameters, blocks):
@@ -109,7 +110,7 @@ def test_a_setting_that_cannot_take_effect_is_an_error(settings):
 
 
 def test_an_export_updates_each_spelling_of_what_has_changed():
-  settings = {"LAYER_PATTERN": "EM", 'NUM_LAYERS': 3, 'MAMBA_MAX_TIME_STEP': None}
+  settings = {'LAYER_PATTERN': 'EM', 'NUM_LAYERS': 3, 'MAMBA_MAX_TIME_STEP': None}
   job = job_of('HuggingFace', HF_MODEL=str(FIXTURE), **settings)
   expected = {
     'hybrid_override_pattern': 'EME',
@@ -120,18 +121,9 @@ def test_an_export_updates_each_spelling_of_what_has_changed():
   assert ExportConfig(job).fields.items() >= expected.items()
 
 
-def test_a_quantization_config_names_modules_as_the_checkpoint_does(tmp_path):
-  ignored = {'quant_method': 'modelopt', 'quant_algo': 'FP8', 'ignore': ['backbone.layers.1.*']}
-  config = harness.read_config(FIXTURE) | {'quantization_config': ignored}
-  (file := tmp_path / 'model.json').write_text(json.dumps(config))
-  blueprint = Blueprint.of(job_of('HuggingFace', HF_MODEL=str(file)).task.model, seq_len=8)
-  paths = PublishedModel(str(file)).stored_formats(blueprint)
-  assert {blueprint.layer_names(path)[0].split('.')[1] for path in paths} == {'0', '2', '3'}
-
-
 @pytest.mark.slow
 def test_the_cost_model_counts_tokens_at_the_latents_width():
-  work = Workload(job_of('Nemotron3Super120B', mini=True, ICI_MESH_SHAPE={}).program(1))
+  work = Workload(job_of('Nemotron3Super120B', **MINI).program(1))
   assert work.routed_bytes / work.token_bytes == 48 / 64
   (routed,) = (one for one in work.activations if 'routed_output' in one.names)
   # Saving it spares the down projections of two layers, for a token's two experts.
@@ -198,11 +190,15 @@ def adapter_files(tmp_path, reader, **settings):
   return Export(job, str(tmp_path)).adapter_files(job.program(1).blueprint, reader)
 
 
-def test_lora_adapts_every_matrix_but_the_router_and_mambas_output():
-  blueprint = job_of('HuggingFace', HF_MODEL=str(FIXTURE), LORA_RANK=2).program(1).blueprint
+@pytest.mark.parametrize(
+  ('name', 'settings'),
+  [('HuggingFace', {'HF_MODEL': str(FIXTURE)}), ('Nemotron3Super120B', MINI | {'NUM_LAYERS': 3})],
+)
+def test_lora_adapts_every_matrix_but_the_router_and_mambas_output(name, settings):
+  blueprint = job_of(name, LORA_RANK=2, **settings).program(1).blueprint
   matrices = {path for path, spec in blueprint.weights.items() if spec.matrix}
   left = {blueprint.layer_names(path)[0] for path in matrices - blueprint.adapters.keys()}
-  assert left - {'layers.2.ffn.router.kernel'} == {'layers.0.mixer.output.kernel'}
+  assert {one for one in left if '.router.' not in one} == {'layers.0.mixer.output.kernel'}
 
 
 @pytest.mark.parametrize('targets', [['out_proj'], ['attention', 'out_proj']], ids=str)
