@@ -150,7 +150,7 @@ class NgramInjection(Layer):
     logits = jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), _SMALLEST_MATCH))
     gated = jax.nn.sigmoid(logits) * value[:, :, None]
 
-    taps = self.weight('conv', (self.conv_width, *x.shape[2:]), (), Constant(0))
+    taps = self.weight('value_conv', (self.conv_width, *x.shape[2:]), (), Constant(0))
     self.count_flops(2 * x.size * self.conv_width)
     normed = norm('conv', gated).astype(x.dtype)
     convolved = convolve(self, 'conv_history', normed, taps, ctx, dilation=self.conv_dilation)
@@ -172,9 +172,8 @@ def _earlier_ids(ctx: Context, distance: int) -> jax.Array:
   # The shift crosses context-parallel shards, so the sequence axis is all-gathered first.
   ids = sharding.constrain(ctx.history.token_ids, ('batch',))
   if ctx.reads_cache:
-    return jnp.where(ctx.history.positions == ctx.positions - distance, ids, 0).sum(
-      1, keepdims=True
-    )
+    is_there = ctx.history.positions == ctx.positions - distance
+    return jnp.where(is_there, ids, 0).sum(1, keepdims=True)
   return sharding.constrain(jnp.pad(ids, [(0, 0), (distance, 0)])[:, :-distance], TOKEN_AXES)
 
 

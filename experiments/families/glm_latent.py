@@ -84,10 +84,9 @@ class GlmMoeDsa(_GlmSettings, DeepSeekV32):
   def indexer_rope(self) -> Config:
     return fdl.copy_with(super().indexer_rope(), pairing='adjacent')
 
-  def prediction_layer(self) -> Config:
-    """Its block is like the last layer, but always has an indexer, as the first layer does."""
-    block = fdl.copy_with(self.block(self.NUM_LAYERS - 1), mixer_tpl=self.mixer(0))
-    return fdl.copy_with(super().prediction_layer(), stack_tpl=self._stack([block]))
+  def prediction_block(self) -> Config:
+    """Like the last layer, but it always has an indexer, as the first layer does."""
+    return fdl.copy_with(super().prediction_block(), mixer_tpl=self.mixer(0))
 
   def mini(self) -> dict[str, Any]:
     if 'shared' not in self.indexer_kinds():

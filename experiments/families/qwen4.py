@@ -52,9 +52,10 @@ class Qwen4Moe(IndexedTransformer, Qwen35Moe):
     return fdl.copy_with(super().model(), final_norm_tpl=None)
 
   def prediction_layer(self) -> Config:
-    layer = fdl.copy_with(super().prediction_layer(), final_norm_tpl=None)
-    layer.stack_tpl.stage_tpls[0].block_tpls[0].input_tpl = None  # It gets no table of its own.
-    return layer
+    return fdl.copy_with(super().prediction_layer(), final_norm_tpl=None)
+
+  def prediction_block(self) -> Config:
+    return fdl.copy_with(super().prediction_block(), input_tpl=None)  # It gets no n-gram table.
 
   def block(self, layer: int) -> Config:
     # This and `_streams` do not read MHC_EXPANSION_RATE, so setting that is reported.

@@ -88,10 +88,14 @@ class SharedIndexer(Layer):
   That block's `SparseAttention` must have `shares_selection`.
 
   Attributes:
-    top_k: How many keys that indexer keeps. Only the count of FLOPs depends on it.
+    top_k: How many keys that indexer keeps.
+    tokens_per_key: The tokens that each of its keys stands for, if it selects blocks.
   """
 
+  # The selection is a mask over tokens, so only the count of FLOPs depends on these.
   top_k: int
+  tokens_per_key: int = 1
 
-  def __call__(self, x: jax.Array, query_latent: jax.Array, ctx: Context) -> Selection:
-    return Selection(self.handed(SELECTION), self.top_k)
+  def __call__(self, *inputs: jax.Array | Context) -> Selection:
+    """Takes the arguments of the indexer that it stands in for, and reads none."""
+    return Selection(self.handed(SELECTION), self.top_k, self.tokens_per_key)

@@ -25,13 +25,8 @@ TABLE: Mapping[str, tuple[str, ...]] = {
   'mlp': ('tensor',),
   'vocab': ('tensor',),
   'experts': ('expert',),
-  'table_rows': (
-    'fsdp',
-    'expert',
-    'context',
-    'tensor',
-    PIPELINE,
-  ),  # Of a table too large to gather.
+  # The rows of a table that is too large to gather.
+  'table_rows': ('fsdp', 'expert', 'context', 'tensor', PIPELINE),
   # 'storage', 'replicas' and 'stages' are not array dimensions. They name the mesh axes that shard
   # stored weights (FSDP), that replicate them, and that hold the pipeline's stages.
   'storage': ('fsdp', 'expert', 'context', PIPELINE),

@@ -13,7 +13,7 @@ from paxml_moe.experiments.huggingface.formats.qwen3_next import Qwen35MoeFormat
 from paxml_moe.experiments.huggingface.transformer import MoeFormat
 from paxml_moe.hf import formats
 from paxml_moe.hf.adapter_layout import AdapterLayout
-from paxml_moe.hf.mapping import Rule, linear, norm, same, under
+from paxml_moe.hf.mapping import Rule, convolution, linear, norm, same, under
 from paxml_moe.hf.prediction_layout import PredictionLayout
 from paxml_moe.hf.settings import Settings
 from paxml_moe.hf.stored_layout import StoredLayout
@@ -143,12 +143,9 @@ class Qwen4ExpFormat(Qwen4MoeFormat):
 def _read_ngrams(config: Settings, pattern: list[str]) -> dict[str, Any]:
   config.size(_SHARDS)
   config.get('number_of_conv_states')  # transformers derives it from `ple_layer_ids`.
-  numbers, seed = (
-    config.get('ple_layer_ids', list[int] | None) or (),
-    config.get('seed', int | None),
-  )
+  numbers = config.get('ple_layer_ids', list[int] | None) or ()
   values = {'NGRAM_LAYERS': sorted({number - 1 for number in numbers})}
-  if seed is not None:
+  if (seed := config.get('seed', int | None)) is not None:
     values['NGRAM_SEED'] = seed
   values['NGRAM_DIMS'] = config.get('ple_embed_dim', Size | None) or config.size('hidden_size')
   if not numbers:
@@ -193,5 +190,5 @@ def _ngram_tensors() -> list[Rule]:
     linear('key_proj', 'key'),
     linear('value_proj', 'value'),
     *(norm(f'norm_{name}', f'{name}_norm') for name in ('key', 'query', 'conv')),
-    [Rule('conv1d.weight', ('conv',), 'out_in', reshape=lambda shape: (shape[0], 1, shape[1]))],
+    convolution('conv1d', 'value'),
   )
