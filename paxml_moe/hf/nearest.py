@@ -54,7 +54,7 @@ def refusal(content: Mapping[str, Any], metadata: re.Pattern[str]) -> str:
 def _known_fields(kind: Format) -> set[str]:
   """The fields that a format declares, and those that it looks for as it reads an empty config."""
   known = {*kind.defaults, *kind.fixed, *kind.inert, *kind.aliases, *kind.prediction.fields}
-  # A default of None may mean that the field is required, so a second try gives each such field a 1.
+  # A default of None may mean that the field is required, so a second try sets those to 1.
   for given in ({}, {name: 1 for name, value in kind.defaults.items() if value is None}):
     settings = Settings(given, kind.defaults)
     with contextlib.suppress(UserError):

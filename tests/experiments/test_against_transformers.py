@@ -147,6 +147,18 @@ _VARIANTS = [
     | {'num_hidden_layers': 6, 'first_k_dense_replace': 2, 'head_dim': 10},
   ),
   ('glm_moe_dsa', {'index_topk_pattern': _LEFT_OUT, 'num_hidden_layers': 2}),
+  (
+    'qwen4_moe_text',
+    _PLAIN
+    | {'layer_types': _LEFT_OUT, 'full_attention_interval': 3, 'num_hidden_layers': 3}
+    | {'ple_layer_ids': [2, 1], 'ngram_vocab_size_base': 11, 'heads_per_ngram': 3}
+    | {'eos_token_id': [33, 5], 'split_ngram_parts': 100, 'indexer_compress_ratio': 1},
+  ),
+  (
+    'qwen4_exp_text',
+    {'partial_rotary_factor': _LEFT_OUT, 'indexer_head_dim': 16, 'rope_scaling': _YARN}
+    | {'tie_word_embeddings': True, 'ngram_size': 2, 'ple_conv_kernel_size': 1, 'hc_count': 2},
+  ),
   ('qwen2', _PLAIN | {'head_dim': _LEFT_OUT, 'use_sliding_window': False}),
   ('qwen2_moe', {'qkv_bias': False, 'norm_topk_prob': True, 'decoder_sparse_step': 1}),
   ('olmoe', {'clip_qkv': None, 'norm_topk_prob': True, 'attention_bias': True}),
@@ -258,7 +270,9 @@ def test_defaults_are_those_of_transformers(family, oracle):
     assert is_part or ours[name] == theirs[name], name
 
 
-@pytest.mark.parametrize('family', ['kimi_linear', 'nemotron_h'])
+@pytest.mark.parametrize(
+  'family', ['kimi_linear', 'nemotron_h', 'glm4_moe_lite', 'glm_moe_dsa', 'qwen4_moe_text']
+)
 def test_an_empty_config_is_transformers_default_model(family, oracle):
   """That covers the defaults that have other names, and those that depend on other fields."""
   theirs = json.loads(oracle.transformers.AutoConfig.for_model(family).to_json_string())
@@ -276,7 +290,9 @@ def test_an_exported_experiment_gives_the_same_in_transformers(experiment, oracl
   assert tokenizer.encode('né') == [byte + 3 for byte in 'né'.encode()]
 
 
-@pytest.mark.parametrize('family', ['llama4_text', 'qwen3_5_moe_text', 'gemma4_text'])
+@pytest.mark.parametrize(
+  'family', ['llama4_text', 'qwen3_5_moe_text', 'gemma4_text', 'qwen4_exp_text', 'qwen4_moe_text']
+)
 def test_the_text_model_of_a_multimodal_one_matches(family, oracle, tmp_path):
   model = multimodal_model(family, oracle)
   model.save_pretrained(tmp_path)

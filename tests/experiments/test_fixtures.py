@@ -23,6 +23,7 @@ def test_packed_rows_match_transformers_on_each_document_alone(family):
 
 # Between them they have every kind of cache.
 _CACHES = ('llama4_text', 'qwen3_next', 'deepseek_v32', 'deepseek_v4', 'gemma4_text', 'gpt_oss')
+_CACHES += ('qwen4_exp_text',)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,10 @@ def test_each_spelling_of_the_shared_layers_is_read(fields, expected, caplog):
   ('fields', 'loser'),
   [
     ({'index_topk_pattern': 'FS' * 4, 'index_topk_freq': 3}, 'index_topk_freq'),
-    ({'indexer_types': ['full', 'shared'] * 4, 'index_topk_pattern': 'F' * 8}, 'index_topk_pattern'),
+    (
+      {'indexer_types': ['full', 'shared'] * 4, 'index_topk_pattern': 'F' * 8},
+      'index_topk_pattern',
+    ),
   ],
 )
 def test_a_spelling_that_loses_is_reported(fields, loser, caplog):

@@ -33,6 +33,8 @@ def job_of(name, **knobs):
     ('Qwen35Dense', {'VOCAB_SIZE': 512}, 6_923_760_128, 0),
     ('Qwen35Dense', {'VOCAB_SIZE': 512, 'SHARED_EXPERTS': 1}, 11_755_729_408, 0),
     ('Qwen35Moe35B', {}, 34_660_610_688, 0),
+    ('Qwen4Moe67B', {}, 67_347_848_832, 0),
+    ('Qwen38FlashNext', {}, 176_943_899_520, 2 * 3 + 16 + 16),
     ('DeepSeekV2Lite', {}, 15_706_484_224, 0),
     ('DeepSeekV3Ring3D', {}, 671_026_404_352, 14_848),
     ('DeepSeekV32Sparse', {}, 671_877_929_216, 14_848),
@@ -72,6 +74,8 @@ def test_transformers_counts_as_many_parameters(name):
   [
     ('Qwen35Dense', 'NUM_EXPERTS', 4),
     ('Qwen35Dense', 'SLIDING_WINDOW', 8),
+    ('Qwen4Moe67B', 'MHC_EXPANSION_RATE', 2),
+    ('Qwen4Moe67B', 'NGRAM_SIZE', 4),
     ('DeepSeekV2Lite', 'NUM_KV_HEADS', 4),
     ('Qwen3Moe30B', 'HIDDEN_DIMS', 64),
     ('Llama4Explicit128E', 'ATTENTION_PATTERN', ['sliding']),

@@ -32,7 +32,9 @@ def test_the_fields_outweigh_a_misleading_name(fields_of, model_type):
   assert f'(model_type {fields_of}), which knows all' in message
 
 
-@pytest.mark.parametrize(('name', 'nearest'), [('kimi_k3', 'kimi_k2'), ('deepseek3', 'deepseek_v3')])
+@pytest.mark.parametrize(
+  ('name', 'nearest'), [('kimi_k3', 'kimi_k2'), ('deepseek3', 'deepseek_v3')]
+)
 def test_the_name_decides_between_families_with_the_same_fields(name, nearest):
   config = read_config(FIXTURES / 'deepseek_v3') | {'model_type': name}
   assert f'(model_type {nearest})' in refusal(config)

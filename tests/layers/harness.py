@@ -39,6 +39,25 @@ def with_gradients(f):
   return run
 
 
+def decoded(step, x, whole, prompt):
+  """The results of a prefill on `prompt` places, and then of one call for each later place.
+
+  `step(cache, x, ctx)` returns a result and the new cache. `whole` has one left-padded document in
+  each sequence.
+  """
+  step, length = jax.jit(step), x.shape[1]
+  padding, places = (whole.segment_ids == 0).sum(1, keepdims=True), np.arange(length)
+  ids = np.take_along_axis(whole.token_ids, (places + padding) % length, 1)
+  cache, results = {}, []
+  for start, stop in [(0, prompt), *((place, place + 1) for place in range(prompt, length))]:
+    so_far = (places < stop - padding).astype(np.int32)
+    full = Context(ids * so_far, so_far, places + 0 * so_far) if start else None
+    ctx = jax.tree.map(lambda field, part=slice(start, stop): field[:, part], whole)
+    y, cache = step(cache, x[:, start:stop], ctx.replace(cache_size=length, full=full))
+    results.append(y)
+  return np.concatenate(results, 1)
+
+
 def set_mesh(mode, shape):
   sizes = [shape.get(axis, 1) for axis in MESH_AXES]
   return jax.set_mesh(jax.make_mesh(sizes, MESH_AXES, (AXIS_TYPES[mode],) * len(sizes)))

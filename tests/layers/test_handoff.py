@@ -11,12 +11,15 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Layer
 from paxml_moe.errors import UserError
+from paxml_moe.layers.attention.block_indexer import BlockIndexer
+from paxml_moe.layers.attention.grouped_query import GroupedQueryAttention
 from paxml_moe.layers.attention.indexer import Indexer, SharedIndexer
 from paxml_moe.layers.attention.latent import LatentAttention
 from paxml_moe.layers.attention.rope import Rope
 from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.combinators import Parallel
 from paxml_moe.layers.stack import Stack, fold_into_stages
+from paxml_moe.model.blueprint import flatten
 from paxml_moe.sweep.trial import refolded
 from paxml_moe.weights import Normal
 from tests import tiny
@@ -143,25 +146,36 @@ def test_a_mesh_gives_the_gradients_of_one_device(settings):
   tiny.assert_same_gradients(refolded(found, program.blueprint, plain), expected)
 
 
-def attention(indexer, **core):
+def attention(indexer, tokens_per_key=1, **core):
   rope = fdl.Config(Rope, theta=50.0, rotated_dims=4, side='last')
   if indexer == 'shared':
-    indexer = fdl.Config(SharedIndexer, top_k=3)
-  elif indexer == 'own':
+    indexer = fdl.Config(SharedIndexer, top_k=3, tokens_per_key=tokens_per_key)
+  elif indexer == 'own' and tokens_per_key == 1:
     indexer = fdl.Config(Indexer, 6, 8, top_k=3, rope_tpl=rope)
-  core = fdl.Config(SparseAttention, **core)
-  return fdl.Config(LatentAttention, 4, 12, 10, 6, 4, 5, rope, indexer_tpl=indexer, core_tpl=core)
+  elif indexer == 'own':
+    indexer = fdl.Config(BlockIndexer, 6, 8, top_k=3, rope_tpl=rope, block_tokens=tokens_per_key)
+  parts = {
+    'rope_tpl': rope,
+    'indexer_tpl': indexer,
+    'core_tpl': fdl.Config(SparseAttention, **core),
+  }
+  if tokens_per_key == 1:
+    return fdl.Config(LatentAttention, 4, 12, 10, 6, 4, 5, **parts)
+  return fdl.Config(GroupedQueryAttention, 4, 2, 6, **parts)
 
 
 @pytest.mark.parametrize(
-  ('mesh', 'window'), [({}, 7), slow({}, None), slow({'context': 2, 'tensor': 2}, 7)], ids=str
+  ('mesh', 'window', 'tokens_per_key'),
+  [({}, 7, 1), slow({}, None, 1), slow({'context': 2, 'tensor': 2}, 7, 1), slow({}, None, 2)],
+  ids=str,
 )
-def test_a_shared_selection_has_the_keys_that_its_indexer_chose(mesh, window):
+def test_a_shared_selection_has_the_keys_that_its_indexer_chose(mesh, window, tokens_per_key):
   """A copy of a layer that reuses its selection on the same input gives the same result."""
-  core = {'window': window, 'block_size': 5}
+  alike = {'window': window, 'tokens_per_key': tokens_per_key}
+  core = alike | {'block_size': 5}
   both = {'a': attention('own', shares_selection=True, **core), 'b': attention('shared', **core)}
   stack = stack_of([fdl.Config(Parallel, both)], checkpoint_policy='save_everything')
-  alone = stack_of([fdl.Config(Parallel, {'a': attention('own', window=window)})])
+  alone = stack_of([fdl.Config(Parallel, {'a': attention('own', **alike)})])
   params = random_weights(alone, X, CTX)
 
   def doubled(params, x, ctx):
@@ -171,6 +185,14 @@ def test_a_shared_selection_has_the_keys_that_its_indexer_chose(mesh, window):
 
   expected = with_gradients(applied(alone))(params, X, CTX)
   assert_close(on_mesh('explicit', mesh, doubled, params, X, CTX), expected)
+
+
+def test_a_shared_selection_of_blocks_counts_the_flops_of_their_tokens():
+  both = {'a': attention('own', 2, shares_selection=True), 'b': attention('shared', 2)}
+  stack = stack_of([fdl.Config(Parallel, both)])
+  facts = flatten(jax.eval_shape(lambda: stack.init(jax.random.key(0), X, CTX))['facts'])
+  attended = sum(min(seen // 2, 3) * 2 + seen % 2 for seen in range(1, 23))
+  assert facts['stage_0.block_0.b.core._flops'].count == len(X) * 2 * 4 * attended * (6 + 6)
 
 
 def test_attention_without_an_indexer_has_no_selection_to_share():

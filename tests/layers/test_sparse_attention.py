@@ -7,16 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from paxml_moe.context import Context
 from paxml_moe.kernels.attention import selection
+from paxml_moe.kernels.attention.blocks import BlockKeys
+from paxml_moe.layers.attention.block_indexer import BlockIndexer
 from paxml_moe.layers.attention.compressed import CompressedAttention
 from paxml_moe.layers.attention.compressor import Compressor
+from paxml_moe.layers.attention.grouped_query import GroupedQueryAttention
 from paxml_moe.layers.attention.indexer import Indexer
 from paxml_moe.layers.attention.latent import LatentAttention
 from paxml_moe.layers.attention.rope import Rope
 from paxml_moe.layers.attention.sparse import Index, SparseAttention
 from paxml_moe.model.blueprint import flatten
-from tests.layers.harness import assert_close, context, on_mesh, random_weights, with_gradients
+from tests.layers.harness import (
+  assert_close,
+  context,
+  decoded,
+  on_mesh,
+  random_weights,
+  with_gradients,
+)
 
 DOCUMENTS = [[13, 2, 7], [5, 17], [22], [1, 14, 4]]  # The last row ends in padding.
 LENGTH = 22
@@ -27,7 +36,7 @@ CTX = context(
   ]
 )
 X = np.random.default_rng(0).normal(size=(len(DOCUMENTS), LENGTH, 16)).astype(np.float32)
-KINDS = ['latent', 'compressed']
+KINDS = ['latent', 'compressed', 'blocks']
 
 
 def make(kind, block_size=None, loss_weight=0.5):
@@ -36,6 +45,10 @@ def make(kind, block_size=None, loss_weight=0.5):
   core = fdl.Config(SparseAttention, block_size=block_size)
   if kind == 'latent':
     return LatentAttention(4, 12, 10, 6, 4, 5, rope, indexer_tpl=indexer, core_tpl=core)
+  if kind == 'blocks':
+    fdl.update_callable(indexer, BlockIndexer)
+    indexer.top_k, indexer.block_tokens = 2, 3
+    return GroupedQueryAttention(4, 2, 6, rope_tpl=rope, indexer_tpl=indexer, core_tpl=core)
   indexer.compressor_tpl = compressor = fdl.Config(Compressor, 3, rope, overlap=True)
   core.window, core.use_sinks = 4, True
   return CompressedAttention(4, 10, 12, 2, 7, rope, compressor, indexer, core_tpl=core)
@@ -110,6 +123,37 @@ def test_the_core_and_its_loss_match_the_plain_formula():
   assert_close(*(jax.jit(functools.partial(outcome, f))() for f in (ours, plain)))
 
 
+def test_an_index_over_blocks_and_its_loss_match_a_loop_over_the_queries():
+  rng, size, top_k = np.random.default_rng(0), 3, 2
+  shapes = [(1, 6), (1, 6), (1, 5), (8, 3), (8,), (3,)]
+  arrays = [rng.normal(size=(4, LENGTH, *shape)).astype(np.float32) for shape in shapes]
+  query, key, value, index_query, gains, index_key = arrays
+  blocks = BlockKeys(index_key, (CTX.positions + 1) % size == 0, size)
+  index = Index(index_query, gains, blocks, top_k=top_k, loss_weight=1.0)
+  core = functools.partial(SparseAttention(scale=1.0, block_size=12).apply, mutable=['aux_losses'])
+  y, written = jax.jit(core)({}, query, key, value, CTX, index)
+
+  loss, blind_to_itself = 0, 0
+  for row, place in np.argwhere(CTX.token_mask):
+    tokens = np.arange(place - CTX.positions[row, place], place + 1)
+    whole, rest = np.split(tokens, [len(tokens) // size * size])
+    whole = whole.reshape(-1, size)
+    matches = index_query[row, place] @ index_key[row, whole[:, -1]].T
+    scores = gains[row, place] @ np.maximum(matches, 0)
+    best = np.argsort(-scores, kind='stable')[:top_k]
+    seen = np.concatenate([whole[best].ravel(), rest])
+    shares = np.exp(key[row, seen, 0] @ query[row, place, 0])
+    expected = shares @ value[row, seen, 0] / shares.sum()
+    np.testing.assert_allclose(y[row, place, 0], expected, atol=1e-5)
+    blind_to_itself += place not in seen
+    if len(best):
+      target, guess = shares[: best.size * size].reshape(-1, size).sum(1), np.exp(scores[best])
+      target, guess = target / target.sum(), guess / guess.sum()
+      loss += target @ np.log(target / guess)
+  assert blind_to_itself
+  assert written['aux_losses']['indexer_loss'].total == pytest.approx(loss, rel=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize('kind', KINDS)
 def test_packed_rows_give_what_each_document_gives_alone(kind):
@@ -135,6 +179,7 @@ def test_packed_rows_give_what_each_document_gives_alone(kind):
     pytest.param('compressed', 'auto', {'context': 2, 'tensor': 4}, marks=pytest.mark.slow),
     pytest.param('latent', 'auto', {'data': 2, 'context': 2, 'tensor': 2}, marks=pytest.mark.slow),
     pytest.param('latent', 'explicit', {'context': 2, 'tensor': 4}, marks=pytest.mark.slow),
+    pytest.param('blocks', 'explicit', {'context': 2, 'tensor': 4}, marks=pytest.mark.slow),
   ],
 )
 def test_blocks_of_queries_on_a_mesh_change_nothing(kind, mode, mesh):
@@ -148,21 +193,12 @@ def test_cached_decoding_equals_a_full_pass(kind):
   layer, prompt = make(kind), 8
   whole = context([[0] * padding + [1] * (LENGTH - padding) for padding in (0, 1, 5, 7)])
 
-  @jax.jit
   def step(cache, x, ctx):
     y, written = layer.apply({'params': weights(kind), 'cache': cache}, x, ctx, mutable=['cache'])
     return y, written['cache']
 
-  padding, places = (whole.segment_ids == 0).sum(1, keepdims=True), np.arange(LENGTH)
-  cache, results = {}, []
-  for start, stop in [(0, prompt), *((place, place + 1) for place in range(prompt, LENGTH))]:
-    so_far = (places < stop - padding).astype(np.int32)
-    full = Context(so_far, so_far, places + 0 * so_far) if start else None
-    ctx = jax.tree.map(lambda field, part=slice(start, stop): field[:, part], whole)
-    y, cache = step(cache, X[:, start:stop], ctx.replace(cache_size=LENGTH, full=full))
-    results.append(y)
   expected, _ = jax.jit(functools.partial(run, layer))(weights(kind), X, whole)
-  assert_close(np.concatenate(results, 1) * whole.token_mask[..., None], expected)
+  assert_close(decoded(step, X, whole, prompt) * whole.token_mask[..., None], expected)
 
 
 @pytest.mark.parametrize('kind', KINDS)
@@ -191,6 +227,13 @@ def test_flops_count_only_the_pairs_that_the_masks_leave():
   attended = tokens + sum(min(count, 3) for count in entries)
   per_row = 2 * 4 * attended * (10 + 10) + 2 * 6 * 8 * sum(entries)
   assert facts(make('compressed'))['core._flops'].count == len(X) * per_row
+
+
+def test_flops_count_the_tokens_of_the_kept_blocks_and_of_the_incomplete_one():
+  attended = sum(min(seen // 3, 2) * 3 + seen % 3 for seen in range(1, LENGTH + 1))
+  scored = sum(seen // 3 for seen in range(1, LENGTH + 1))
+  per_row = 2 * 4 * attended * (6 + 6) + 2 * 6 * 8 * scored
+  assert facts(make('blocks'))['core._flops'].count == len(X) * per_row
 
 
 @pytest.mark.parametrize('kind', KINDS)

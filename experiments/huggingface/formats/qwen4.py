@@ -155,7 +155,7 @@ def _read_ngrams(config: Settings, pattern: list[str]) -> dict[str, Any]:
     check_range('An entry of ple_layer_ids', number, at_least=1, at_most=layers)
     if pattern[(number - 1) % len(pattern)] != 'linear':
       raise UserError(
-        f'ple_layer_ids has {number}, but transformers allows n-grams only in linear_attention layers.'
+        f'ple_layer_ids has {number}, but transformers has n-grams only in linear layers.'
       )
   eos = config.get('eos_token_id', int | list[int] | None)
   if eos in (None, []):
