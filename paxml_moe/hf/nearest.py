@@ -26,16 +26,18 @@ def refusal(content: Mapping[str, Any], metadata: re.Pattern[str]) -> str:
   is_nested = isinstance(text, dict)
   text = text if isinstance(text, dict) else content
   names = [name for name in (model_type, text.get('model_type')) if isinstance(name, str)]
-  # An import accepts any field that is turned off, so such a field is no evidence.
-  fields = [name for name, value in text.items() if value and not metadata.fullmatch(name)]
-  fields = [name for name in fields if name != 'quantization_config']
+  given = [name for name in text if name != 'quantization_config' and not metadata.fullmatch(name)]
+  # A field that is turned off still shows a kinship, but needs no code, so the message omits it.
+  fields = [name for name in given if text[name]]
   start = 'There is no model_type.' if model_type is None else f'Unknown model_type {model_type!r}.'
   if not names and not fields:
     return f'{start} {_ADVICE}'
 
   known = {kind: _known_fields(kind) for kind in formats.registered()}
-  similarities = _field_similarities(fields, known)
-  best = max(known, key=lambda kind: similarities[kind] + _NAME_WEIGHT * _likeness(names, kind))
+  similarities = _field_similarities(given, known)
+  # A multimodal model of a new type may wrap a text model of a known one.
+  candidates = [kind for kind in known if kind.model_type in names] or list(known)
+  best = max(candidates, key=lambda one: similarities[one] + _NAME_WEIGHT * _likeness(names, one))
   unknown = [name for name in fields if name not in known[best]]
   whose = "its text_config's" if is_nested else "this config's"
   if not fields:

@@ -1,5 +1,7 @@
 """A refused `model_type` is told the family that is most like it."""
 
+import json
+
 import pytest
 
 from paxml_moe.errors import UserError
@@ -48,6 +50,31 @@ def test_it_lists_the_fields_that_the_nearest_family_lacks():
 def test_a_multimodal_config_is_judged_by_its_text_model():
   config = {'model_type': 'seer', 'text_config': read_config(FIXTURES / 'qwen3'), 'patch_size': 14}
   assert "(model_type qwen3), which knows all its text_config's fields" in refusal(config)
+
+
+def test_a_text_model_of_a_known_type_is_its_own_nearest_family():
+  text = read_config(FIXTURES / 'qwen3_moe') | {'model_type': 'llama'}
+  assert '(model_type llama)' in refusal({'model_type': 'seer', 'text_config': text})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+  ('model_type', 'nearest'),
+  [
+    ('qwen3_vl', 'qwen3'),
+    ('qwen3_vl_moe', 'qwen3_moe'),
+    ('glm4v_moe', 'glm4_moe'),
+    ('solar_open', 'glm4_moe'),
+    ('phimoe', 'mixtral'),
+    ('gemma3_text', 'gemma4_text'),
+    ('bamba', 'nemotron_h'),
+    ('olmo_hybrid', 'qwen3_5_text'),
+  ],
+)
+def test_transformers_other_models_are_told_of_their_kin(model_type, nearest):
+  transformers = pytest.importorskip('transformers')
+  config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+  assert f'(model_type {nearest})' in refusal(config)
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,8 @@ def test_a_shared_selection_has_the_keys_that_its_indexer_chose(mesh, window, to
     return applied(stack)({'stage_0': {'block_0': {'a': own, 'b': shared}}}, x, ctx) / 2
 
   expected = with_gradients(applied(alone))(params, X, CTX)
-  assert_close(on_mesh('explicit', mesh, doubled, params, X, CTX), expected)
+  run = functools.partial(on_mesh, 'explicit', mesh, doubled) if mesh else with_gradients(doubled)
+  assert_close(run(params, X, CTX), expected)
 
 
 def test_a_shared_selection_of_blocks_counts_the_flops_of_their_tokens():

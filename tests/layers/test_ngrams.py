@@ -31,7 +31,7 @@ IDS = _RNG.integers(0, 248_320, (4, LENGTH), np.int32)
 IDS[0, [5, 9, 10]] = IDS[1, 0] = IDS[2, 8] = IDS[3, [7, 12]] = EOS
 CTX = context([[1] * 16, [1] * 6 + [2] * 1 + [3] * 9, [1] * 2 + [2] * 14, [1] * 9 + [2] * 7])
 CTX = CTX.replace(token_ids=IDS)
-X = _RNG.normal(size=(4, LENGTH, 6)).astype(np.float32)
+X = _RNG.normal(size=(4, LENGTH, 8)).astype(np.float32)
 BUFFERS = {
   'multiplier_words': np.array(MULTIPLIERS, '<i8').view('<i4'),
   'head_sizes': np.int32(PRIMES).ravel(),
