@@ -72,6 +72,8 @@ def test_every_experiments_family_meets_every_feature_that_it_has():
       path.endswith('qk_norm_tpl') and text != 'None' for path, text in config.items()
     ):
       excused.add('qk_clip')
+    if 'GatedResidual' in config.values():  # It has residual streams of its own.
+      excused.add('mhc')
     assert missed <= excused | (OBJECTIVES if one.name == 'PolicyGradient' else set()), one.name
 
 
