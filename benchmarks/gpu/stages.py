@@ -19,6 +19,8 @@ SWEPT = (
   'Qwen3Next80B',
   'DeepSeekCustomMhc',
   'Gemma4Moe26B',
+  'Glm52Sparse',
+  'Qwen38FlashNext',
   'Llama4Explicit16EZero1',
   'DeepSeekV2Lite',
   'Olmoe7B',

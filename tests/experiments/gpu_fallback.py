@@ -6,4 +6,6 @@ from paxml_moe.kernels import backend
 experiments.register_all()
 ENTRIES = experiment_registry.select('paxml_moe.experiments.families.*')
 FAMILIES = {entry.tags[0]: entry.experiment for entry in ENTRIES}  # The first tag names the family.
+# These run no code that deepseek_v3 and qwen4_exp do not.
+del FAMILIES['glm4_moe_lite'], FAMILIES['qwen4_moe']
 GPU_PATH = backend.Backend('gpu', 'cpu')
