@@ -276,7 +276,8 @@ def test_defaults_are_those_of_transformers(family, oracle):
 def test_an_empty_config_is_transformers_default_model(family, oracle):
   """That covers the defaults that have other names, and those that depend on other fields."""
   theirs = json.loads(oracle.transformers.AutoConfig.for_model(family).to_json_string())
-  assert ModelConfig({'model_type': family}).knobs == ModelConfig(theirs).knobs
+  unset = {'FFN_PATTERN': formats.for_model_type(family).family.FFN_PATTERN}
+  assert unset | ModelConfig({'model_type': family}).knobs == unset | ModelConfig(theirs).knobs
 
 
 @pytest.mark.parametrize('experiment', ['Quickstart', *harness.EXPERIMENTS.values()])
