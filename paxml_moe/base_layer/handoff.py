@@ -48,7 +48,7 @@ def row_dims(x: Any) -> Any:
 
 def as_hidden(x: Any) -> jax.Array:
   """The residual stream, or streams, as one array [B, T, D]."""
-  return x if isinstance(x, jax.Array | np.ndarray) else x.as_hidden()
+  return jnp.asarray(x) if isinstance(x, jax.Array | np.ndarray) else x.as_hidden()
 
 
 def run_stack(

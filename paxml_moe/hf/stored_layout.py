@@ -47,7 +47,7 @@ class StoredLayout:
     return tensors
 
   def to_files(self, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
       if self._is_sharded(name):
         parts = enumerate(_split(tensor, config[self.shards_field]))

@@ -89,7 +89,13 @@ def test_ngrams_beyond_the_last_layer_are_an_error():
 
 def test_a_mesh_that_does_not_divide_the_table_is_refused():
   with pytest.raises(UserError, match="n-gram table's number of rows"):
-    harness.imported(FIXTURES / FAMILY, devices=3, ICI_MESH_SHAPE={'fsdp': 3}, GLOBAL_BATCH_SIZE=3, NGRAM_ROW_MULTIPLE=128)
+    harness.imported(
+      FIXTURES / FAMILY,
+      devices=3,
+      ICI_MESH_SHAPE={'fsdp': 3},
+      GLOBAL_BATCH_SIZE=3,
+      NGRAM_ROW_MULTIPLE=128,
+    )
 
 
 def test_ngrams_are_padded_by_the_text_models_first_eos():
