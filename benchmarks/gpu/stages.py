@@ -21,6 +21,8 @@ SWEPT = (
   'KimiLinear48B',
   'DeepSeekCustomMhc',
   'Gemma4Moe26B',
+  'Glm52Sparse',
+  'Qwen38FlashNext',
   'Llama4Explicit16EZero1',
   'DeepSeekV2Lite',
   'Olmoe7B',
