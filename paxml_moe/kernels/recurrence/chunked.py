@@ -131,8 +131,8 @@ def _overlaps_by_head(probes: Sequence[Array], chunk: Tokens) -> list[Array]:
   up_to = np.tri(chunk.key.shape[-2], dtype=np.float32)
   spans = precision.precise_matmul(chunk.log_decay.mT * up_to, jnp.tril(up_to, -1), dtype, _EXACT)
   products = precision.matmul_in(dtype, jnp.concatenate(probes, -2), chunk.key.mT)
-  products = jnp.split(_for_each_value_head(products, heads), len(probes), -2)
-  return [product * (jnp.exp(spans) * up_to) for product in products]
+  of_probes = jnp.split(_for_each_value_head(products, heads), len(probes), -2)
+  return [product * (jnp.exp(spans) * up_to) for product in of_probes]
 
 
 def _overlaps_by_channel(probes: Sequence[Array], chunk: Tokens) -> list[Array]:
@@ -153,12 +153,12 @@ def _overlaps_by_channel(probes: Sequence[Array], chunk: Tokens) -> list[Array]:
   return list(total)
 
 
-def is_across_cut(row: Any, column: Any, level: int) -> Any:
+def is_across_cut(row: Any, column: Any, level: Any) -> Any:
   """Whether the two tokens are the later and the earlier half of one block of 2^(level + 1)."""
   return ((row ^ column) >> level == 1) & (column < row)
 
 
-def spans_to_cut(row: Any, column: Any, level: int) -> Any:
+def spans_to_cut(row: Any, column: Any, level: Any) -> Any:
   """Whether token `column` decays what passes between token `row` and the middle of its block."""
   is_in_first_half = (row >> level) & 1 == 0
   return ((row ^ column) >> level == 0) & (is_in_first_half ^ (column <= row))

@@ -24,12 +24,12 @@ def scan(tokens: Tokens, state: Array, delta_rule: bool) -> tuple[Array, Array]:
   def padded(x: Array, *axes: int) -> Array:
     return jnp.pad(x, [(0, -size % TILE * (axis in axes)) for axis, size in enumerate(x.shape)])
 
-  heads = [padded(x, 1, 3) for x in tokens[:3]]
+  query, key, value = (padded(x, 1, 3) for x in tokens[:3])
   if tokens.log_decay.shape[3] > 1:
     log_decay = padded(tokens.log_decay, 1, 3)
   else:
     log_decay = padded(tokens.log_decay, 1)
-  whole_tiles = Tokens(*heads, padded(tokens.beta, 1), log_decay)
+  whole_tiles = Tokens(query, key, value, padded(tokens.beta, 1), log_decay)
   reads, state = _scan(delta_rule, whole_tiles, padded(state, 2, 3))
   return reads[:, :length, :, :value_dims], state[..., :key_dims, :value_dims]
 

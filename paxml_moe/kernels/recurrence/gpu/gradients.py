@@ -170,7 +170,7 @@ def _within_by_head(chunk: _Chunk, head: _OfHead, d_overlaps: list[Array], grads
   row, column = tiles.indices()
   decay = tiles.decay_between_tokens(chunk.log_decay, head.written[0])
   d_products = _staged([x.astype(jnp.float32) * decay for x in d_overlaps], head)
-  of_pairs = sum(
+  of_pairs: Any = sum(
     tiles.read(d_product) * tiles.matmul(probe, transposed(chunk.key))
     for d_product, probe in zip(d_products, chunk, strict=False)
   )

@@ -79,6 +79,7 @@ def prepared(tokens: Tokens, delta_rule: bool) -> Chunks:
 
   widths = [TILE, *[key_dims] * delta_rule, key_dims, TILE, key_dims]
   matmuls = _matmul_count(len(parts), by_channel, delta_rule)
+  no_values: Any = None  # The chunks' matrices do not depend on them.
   mixer, *others = tiles.kernel(
     body,
     {'head': heads, 'chunk': length // TILE, 'batch': batch},
@@ -89,11 +90,11 @@ def prepared(tokens: Tokens, delta_rule: bool) -> Chunks:
       'smem': [*[tiles.buffers(len(parts))] * 3, tiles.buffers(2)],
       'loaded': plgpu.Barrier(num_arrivals=(2 + by_channel) * len(parts)),
     },
-  )(tiles.for_kernels(tokens)._replace(value=None))
+  )(tiles.for_kernels(tokens)._replace(value=no_values))
   # This decay compounds over the chunks of a long memory, so it is summed in float32.
   kept = jnp.exp(tokens.log_decay.reshape(batch, -1, TILE, heads, channels).sum(2))
   kept = jnp.broadcast_to(kept, (*kept.shape[:3], key_dims))
-  return Chunks(mixer, *[None] * (not delta_rule), *others, kept)
+  return Chunks._make([mixer, *[None] * (not delta_rule), *others, kept])
 
 
 def _overlaps_by_head(
