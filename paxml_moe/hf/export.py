@@ -84,7 +84,8 @@ class Export:
     is_forced = self.format.forces_tokenizer
     self._files = tokenizer_files(tokenizer, is_forced, keeps_tokenizer) if tokenizer else {}
     self._files[GENERATION_CONFIG] = _as_json(generation)
-    self._has_own_template = bool(tokenizer and tokenizer.template_digest)
+    is_replaced = source and not keeps_tokenizer
+    self._has_own_tokenizer = bool(tokenizer and (tokenizer.template_digest or is_replaced))
 
     longest = source.config.settings.size('max_position_embeddings') if source else 0
     self._config = fields | ids | {'max_position_embeddings': max(longest, job.train_input.seq_len)}
@@ -108,8 +109,8 @@ class Export:
 
     Args:
       blueprint: The model's structure.
-      weights: The model's weights, by path. The published files supply any that it lacks, and any
-        that it holds in low precision.
+      weights: The model's weights by path, as `ExportWeights` loads them. The published files
+        supply any that it lacks.
       trained: Whether the weights differ from the job's initial ones.
       dtype: The dtype to write parameters in. None is lossless: an untrained published model keeps
         its own dtypes, and any other is written in float32.
@@ -117,15 +118,9 @@ class Export:
     """
     is_unchanged = self._base and not trained and self._train.initial_adapters is None
     # LoRA may hold its base rounded or packed, but adapters are merged onto the original values.
-    held = {path: spec for path, spec in blueprint.weights.items() if spec.is_low_precision}
-    rounded = {
-      path for path in held.keys() & weights if weights[path].dtype == held[path].held.dtype
-    }
-    if self.published and self._base:
-      rounded -= {'head.table'} if self._is_untied(blueprint) else set()  # The files have none.
-      weights = {path: weight for path, weight in weights.items() if path not in rounded}
-    elif any(held[path].quantized for path in rounded):
-      raise ValueError('A quantized base that is not published must be given unquantized.')
+    for path in weights.keys() & blueprint.base_paths:
+      if (spec := blueprint.weights[path]).is_low_precision and weights[path].dtype != np.float32:
+        raise ValueError(f'{path} is rounded, in {spec.held.dtype}. Load it with ExportWeights.')
     blueprint = lora_base.unrounded(blueprint)
     is_partial = bool(blueprint.weights.keys() - weights.keys())
     original = self.published if is_partial else self._base if is_unchanged else None
@@ -162,6 +157,11 @@ class Export:
     """The layout of the adapters for `reader`. Raises if that could not load them."""
     if self._is_untied(blueprint) and any(adapter.rows for adapter in blueprint.adapters.values()):
       raise UserError('PEFT would tie the rows that this run trains apart. Leave out --adapter.')
+    if self.is_grown and reader != 'peft':
+      raise UserError(
+        'vLLM and SGLang cannot serve an adapter that needs new tokens. Merge it into the model '
+        'instead, by leaving out --adapter and --adapter_for.'
+      )
     is_nested = bool(self._adapted and self._adapted.config.nested)
     return peft.AdapterFiles(self.format, blueprint, reader, is_nested)
 
@@ -185,7 +185,7 @@ class Export:
       for name, array in arrays.items()
     }
     # The base's tokenizer would lack the new tokens or the template.
-    files = self._files if self.is_grown or self._has_own_template else {}
+    files = self._files if self.is_grown or self._has_own_tokenizer else {}
     self._folder.write({peft.TENSORS: tensors}, files | {peft.CONFIG: config})
     return self._summary(tensors, kind.name)
 
