@@ -1,6 +1,6 @@
-"""What a quantized base costs in held-out loss, before and after LoRA training on it, on a CPU.
+"""What quantizing Granite costs in held-out loss, before and after LoRA training, on a CPU.
 
-python -m benchmarks.quantized_base [MODEL]
+python -m benchmarks.quantized_base [FROZEN_DTYPE ...]
 
 The text is English prose that comes with Python: the topics of its language reference.
 """
@@ -39,9 +39,9 @@ def write_data(folder: pathlib.Path) -> None:
 
 
 def main() -> None:
-  model = sys.argv[1] if sys.argv[1:] else launching.GRANITE
+  model = launching.GRANITE
   print('| FROZEN_DTYPE | Held-out loss | After LoRA | Gain |\n|---|--:|--:|--:|')
-  for dtype in _DTYPES:
+  for dtype in sys.argv[1:] or _DTYPES:
     with tempfile.TemporaryDirectory() as name:
       write_data(folder := pathlib.Path(name))
       launch = functools.partial(launching.launch, folder, model, FROZEN_DTYPE=dtype, **_KNOBS)

@@ -75,6 +75,8 @@ class BlockFormat:
   def quantize(self, values: Array) -> Array:
     """Rounds `values` [..., I, O]. For `NF4` and `INT8`, all kinds of device give the same."""
     blocks = self._in_blocks(values.astype(jnp.float32))
+    if (self.codes, self.scales) == (NF4_OF_BFLOAT16.codes, NF4_OF_BFLOAT16.scales):
+      blocks = jax.lax.reduce_precision(blocks, exponent_bits=8, mantissa_bits=7)
     scales = jnp.abs(blocks).max(-2, keepdims=True)
     if self.is_published:
       return self._rounded_to_nearest(blocks, scales)
@@ -163,6 +165,8 @@ class BlockFormat:
 
 
 NF4 = BlockFormat('nf4', 'nf4', 'float32', 64)  # As bitsandbytes has it by default.
+# A scale is the size of one of its block's values, so for bfloat16 values this loses nothing.
+NF4_OF_BFLOAT16 = dataclasses.replace(NF4, scales='bfloat16')
 INT8 = BlockFormat('int8', 'int8', 'bfloat16', 64)
 BY_NAME = {'nf4': NF4, 'int8': INT8}
 # The formats of published checkpoints, some of which choose their own blocks and dtypes.

@@ -2,8 +2,9 @@
 
 import collections
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+import jax.numpy as jnp
 import numpy as np
 
 from paxml_moe.errors import check_choice
@@ -13,6 +14,7 @@ from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import WeightSource
 from paxml_moe.model.weight_names import in_any_layer
 from paxml_moe.utils.formatting import first_few, format_bytes
+from paxml_moe.weights import WeightSpec
 
 _log = logging.getLogger(__name__)
 
@@ -33,9 +35,25 @@ def held_as(
     return blueprint.with_matrices_in(dtype, paths)
   if dtype == PUBLISHED:
     formats = stored_formats(source, blueprint.without(blueprint.weights.keys() - {*paths}))
+  elif dtype == 'nf4':
+    formats = _nf4_formats({path: blueprint.weights[path] for path in paths})
   else:
-    formats = dict.fromkeys(paths, block_formats.BY_NAME[dtype])
+    formats = dict.fromkeys(paths, block_formats.INT8)
   return blueprint.quantized_as(formats).with_matrices_in('bfloat16', paths)
+
+
+def _nf4_formats(specs: Mapping[str, WeightSpec]) -> dict[str, BlockFormat]:
+  """In an MoE, only the routed experts take nf4, and the other matrices int8.
+
+  Every token passes through those others. In Granite they are 6% of the weights, but would cause
+  half of nf4's rise in loss.
+  """
+  experts = [path for path, spec in specs.items() if spec.matrix and 'experts' in spec.axes]
+  formats = dict.fromkeys(specs, block_formats.INT8)
+  for path in experts or specs:
+    in_bfloat16 = specs[path].cast == jnp.bfloat16
+    formats[path] = block_formats.NF4_OF_BFLOAT16 if in_bfloat16 else block_formats.NF4
+  return formats
 
 
 def stored_formats(source: WeightSource | None, blueprint: Blueprint) -> dict[str, BlockFormat]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.kernels import block_formats
-from paxml_moe.kernels.block_formats import INT8, NF4, NIBBLES, BlockFormat
+from paxml_moe.kernels.block_formats import INT8, NF4, NF4_OF_BFLOAT16, NIBBLES, BlockFormat
 
 
 def matrices(seed, shape=(3, 192, 40)):
@@ -36,6 +36,12 @@ def test_nf4_takes_the_nearest_of_its_levels(seed):
   assert np.array_equal(round_trip(NF4, values), np.take_along_axis(levels, nearest, -1)[..., 0])
 
 
+def test_bfloat16_scales_lose_nothing_of_bfloat16_values():
+  values = matrices(0)
+  expected = round_trip(NF4, values.astype('bfloat16'))
+  assert np.array_equal(round_trip(NF4_OF_BFLOAT16, values), expected)
+
+
 @pytest.mark.parametrize('seed', range(3))
 def test_int8_is_off_by_at_most_half_a_step(seed):
   values = matrices(seed)
@@ -44,15 +50,15 @@ def test_int8_is_off_by_at_most_half_a_step(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('dtype', ['float32', 'bfloat16'])
-def test_nf4_gives_the_values_of_bitsandbytes(dtype):
+@pytest.mark.parametrize(('format', 'dtype'), [(NF4, 'float32'), (NF4_OF_BFLOAT16, 'bfloat16')])
+def test_nf4_gives_the_values_of_bitsandbytes(format, dtype):
   functional = pytest.importorskip('bitsandbytes.functional')
   import torch
 
-  values = matrices(0, (1, 2048, 1024))[0].astype(dtype)
-  weight = torch.from_numpy(values.T.astype(np.float32).copy()).to(getattr(torch, dtype))
+  values = matrices(0, (1, 2048, 1024))[0]
+  weight = torch.from_numpy(values.T.copy()).to(getattr(torch, dtype))
   theirs = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type='nf4'))
-  assert np.array_equal(round_trip(NF4, values, dtype).T, theirs.float().numpy())
+  assert np.array_equal(round_trip(format, values, dtype).T, theirs.float().numpy())
 
 
 def test_the_reciprocal_is_correctly_rounded():

@@ -62,6 +62,17 @@ def test_a_step_is_that_of_the_rounded_model(knobs):
   tiny.assert_same_gradients(gradients, wanted)
 
 
+@pytest.mark.parametrize('dtype', ['float32', 'bfloat16'])
+@pytest.mark.parametrize(('ffn', 'attention'), [('moe', 'int8'), ('dense', 'nf4')])
+def test_an_moe_has_only_its_experts_in_nf4_with_scales_in_its_own_dtype(ffn, attention, dtype):
+  program = tiny.program_of(LORA_RANK=2, FROZEN_DTYPE='nf4', FPROP_DTYPE=dtype, FFN_PATTERN=[ffn])
+  formats = {path: spec.quantized for path, spec in program.blueprint.weights.items()}
+  formats = {path: format for path, format in formats.items() if format}
+  assert {format.name for path, format in formats.items() if '.mixer.' in path} == {attention}
+  of_ffn = {(format.name, format.scales) for path, format in formats.items() if '.ffn.' in path}
+  assert of_ffn == {('nf4', dtype)}
+
+
 @pytest.mark.parametrize('policy', ['save_everything', 'save_dot_only', ['*']])
 def test_no_policy_keeps_unpacked_weights_for_the_backward_pass(policy):
   program = tiny.program_of(**KNOBS, FROZEN_DTYPE='nf4', CHECKPOINT_POLICY=policy, NUM_LAYERS=3)

@@ -194,11 +194,12 @@ def test_advice_offers_a_lora_base_the_formats_that_are_smaller():
   job = Job.create(Qwen3Moe30B, Overrides(knobs | {'FROZEN_DTYPE': 'int8'}))
   text = advice.explain(job, program := job.program(1), ())
   (line,) = (line for line in text.splitlines() if 'FROZEN_DTYPE' in line)
-  matrices = sum(spec.size for spec in program.blueprint.weights.values() if spec.quantized)
+  specs = program.blueprint.weights.values()
+  matrices = sum(spec.size for spec in specs if spec.quantized and 'experts' in spec.axes)
   flag, _, saved, unit = line.split()
   assert (flag, unit) == ('--fdl.FROZEN_DTYPE=nf4', 'MiB')
   # The scales are padded to whole tiles.
-  assert float(saved) == pytest.approx(matrices * (8.25 - 4.5) / 8 / 2**20, rel=0.01)
+  assert float(saved) == pytest.approx(matrices * (8.25 - 4.25) / 8 / 2**20, rel=0.01)
 
 
 @pytest.mark.slow
