@@ -5,12 +5,14 @@ import json
 import math
 import pathlib
 
+import fiddle as fdl
 import numpy as np
 import pytest
 
 from paxml_moe.config.identity import model_identity
 from paxml_moe.cost_model.workload import Workload
 from paxml_moe.errors import UserError
+from paxml_moe.experiments.families.nemotron import NemotronH
 from paxml_moe.hf.export import Export
 from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.hf.published import ModelConfig
@@ -107,6 +109,15 @@ def test_a_field_that_is_wrong_or_that_transformers_would_ignore_is_refused(fiel
 def test_a_setting_that_cannot_take_effect_is_an_error(settings):
   with pytest.raises(UserError, match=next(iter(settings))):
     job_of('Nemotron3Super120B', **settings, NUM_LAYERS=9)
+
+
+def test_a_latent_without_its_projections_is_refused():
+  class Bare(NemotronH):
+    def moe(self, layer):
+      return fdl.copy_with(super().moe(layer), latent_linear_tpl=None)
+
+  with pytest.raises(UserError, match='both latent_dims and latent_linear_tpl'):
+    Blueprint.of(job_of(Bare, **MINI).task.model, seq_len=8)
 
 
 def test_an_export_updates_each_spelling_of_what_has_changed():
