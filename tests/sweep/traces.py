@@ -214,7 +214,8 @@ def _splits_tokens(run, axis, dim):
 
 def _halves(run, logical):
   """Whether every weight with this logical axis is split along it."""
-  for path, spec in run.program.blueprint.weights.items():
+  for path, weight in run.program.blueprint.weights.items():
+    spec = weight.held  # A quantized matrix packs its inputs into rows, which are never split.
     if logical in spec.axes:
       dim = spec.axes.index(logical) - len(spec.shape)
       piece = run.program.shardings.weights[path].shard_shape(spec.stacked_shape)
