@@ -39,9 +39,10 @@ class GatedDeltaNet(RecurrentMixer):
     check_choice('gate_activation', self.gate_activation, ACTIVATIONS)
     query = _unit_length(self._convolved('query', x, ctx)) * self.key_dims**-0.5
     key = _unit_length(self._convolved('key', x, ctx))
-    heads = [array.astype(x.dtype) for array in (query, key, self._convolved('value', x, ctx))]
+    value = self._convolved('value', x, ctx)
+    query, key, value = (heads.astype(x.dtype) for heads in (query, key, value))
     beta = jax.nn.sigmoid(self._per_head('beta', x))
-    tokens = Tokens(*heads, beta, self._log_decay(self._time_steps(x), ctx))
+    tokens = Tokens(query, key, value, beta, self._log_decay(self._time_steps(x), ctx))
     reads = self._reads(tokens, delta_rule=True)
     gate = ACTIVATIONS[self.gate_activation](self._gate(x))
     gated = self.apply_child('output_norm', self.output_norm_tpl, reads, ctx) * gate
