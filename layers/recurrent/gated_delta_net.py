@@ -40,7 +40,7 @@ class GatedDeltaNet(RecurrentMixer):
     query = _unit_length(self._convolved('query', x, ctx)) * self.key_dims**-0.5
     key = _unit_length(self._convolved('key', x, ctx))
     value = self._convolved('value', x, ctx)
-    query, key, value = (array.astype(x.dtype) for array in (query, key, value))
+    query, key, value = (heads.astype(x.dtype) for heads in (query, key, value))
     beta = jax.nn.sigmoid(self._per_head('beta', x))
     tokens = Tokens(query, key, value, beta, self._log_decay(self._time_steps(x), ctx))
     reads = self._reads(tokens, delta_rule=True)
