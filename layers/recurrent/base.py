@@ -11,9 +11,9 @@ from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.kernels.activations import ACTIVATIONS
-from paxml_moe.kernels.convolution import causal_convolution
 from paxml_moe.kernels.recurrence import STATE_AXES, recurrence
 from paxml_moe.kernels.recurrence.tokens import FORGET, Tokens
+from paxml_moe.layers.short_convolution import convolve
 from paxml_moe.weights import Constant, Uniform, scaled_normal
 
 
@@ -46,15 +46,7 @@ class RecurrentMixer(Layer):
     init = scaled_normal(self.conv_width)
     taps = self.weight(f'{name}_conv', (self.conv_width, *shape), (None, head_axis), init)
     self.count_flops(2 * heads.size * self.conv_width)
-
-    history_axes = ('batch', None, head_axis)
-    history = self.recall(f'{name}_history')
-    if history is None:
-      history = sharding.zeros((len(x), self.conv_width - 1, *shape), x.dtype, history_axes)
-    if ctx.decoding:
-      seen = jnp.concatenate([history, sharding.constrain(heads, history_axes)], axis=1)
-      self.remember(f'{name}_history', seen[:, x.shape[1] :])
-    convolved = causal_convolution(heads, taps, ctx.positions, history, head_axis)
+    convolved = convolve(self, f'{name}_history', heads, taps, ctx, head_axis)
     if bias:
       convolved += self.weight(f'{name}_conv_bias', shape, (head_axis,), Constant(0))
     return ACTIVATIONS[self.activation](convolved)
