@@ -10,7 +10,7 @@ from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.families.deepseek_sparse import IndexedTransformer
 from paxml_moe.experiments.families.qwen3_next import Qwen35Moe
 from paxml_moe.experiments.transformer import Config
-from paxml_moe.layers.attention.block_indexer import BlockIndexer
+from paxml_moe.layers.attention.block_indexer import MAX_BLOCK_TOKENS, BlockIndexer
 from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.block import Block
 from paxml_moe.layers.gated_streams import CopyStreams, GatedRead, GatedResidual, StreamNorm
@@ -28,7 +28,8 @@ class Qwen4Moe(IndexedTransformer, Qwen35Moe):
 
   GATED_STREAMS: Annotated[int, 2, 256] = 4  # Residual streams, read and written through gates.
   STREAM_GATE_RANK: Size = 320  # The rank of the gate through which the streams are read.
-  INDEXER_BLOCK_TOKENS: Size = 4  # The indexer keeps INDEXER_TOP_K blocks of this many tokens.
+  # The indexer keeps INDEXER_TOP_K blocks of this many tokens.
+  INDEXER_BLOCK_TOKENS: Annotated[int, 1, MAX_BLOCK_TOKENS] = 4
   DELTA_GATE: Literal['silu', 'sigmoid'] = 'silu'  # The activation of a DeltaNet's output gate.
   NGRAM_LAYERS: list[int] = []  # The layers, counted from 0, that start by adding hashed n-grams.
   NGRAM_SIZE: Annotated[int, 2, 64] = 3  # The tokens in the longest n-gram. The shortest has 2.

@@ -13,6 +13,8 @@ from paxml_moe.layers.linear import Linear
 from paxml_moe.layers.normalization import RmsNorm
 from paxml_moe.layers.short_convolution import convolve
 
+MAX_BLOCK_TOKENS = 256  # The program has operations for each token of a block.
+
 
 class BlockIndexer(BaseIndexer):
   """Scores a block as Σ_n relu(query_n · key) / sqrt(H). Blocks restart with each document.
@@ -34,7 +36,8 @@ class BlockIndexer(BaseIndexer):
   def __call__(self, x: jax.Array, ctx: Context) -> Index:
     """Queries and keys both come from x [B, T, D]."""
     self._check_settings()
-    check_range("The tokens in an indexer's block", size := self.block_tokens, at_least=1)
+    size = self.block_tokens
+    check_range("The tokens in an indexer's block", size, at_least=1, at_most=MAX_BLOCK_TOKENS)
     x, rope = jax.lax.stop_gradient(x), self.child('rope', self.rope_tpl)
 
     def project(name: str, heads: int) -> jax.Array:

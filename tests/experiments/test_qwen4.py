@@ -64,6 +64,7 @@ def test_an_export_keeps_the_published_fields():
   'changes',
   [
     {'indexer_budget': 2047},
+    {'indexer_compress_ratio': 2048},
     {'indexer_kv_heads': 2},
     {'indexer_n_heads': None},
     {'output_gate_type': 'tanh'},
