@@ -83,6 +83,7 @@ class NemotronH(BiasedRouting, GroupedRouting):
     )
 
   def mamba(self) -> Config:
+    check_range('MAMBA_MAX_TIME_STEP', self.MAMBA_MAX_TIME_STEP, above=0)
     check_range('MAMBA_MIN_TIME_STEP', self.MAMBA_MIN_TIME_STEP, at_most=self.MAMBA_MAX_TIME_STEP)
     return fdl.Config(
       Mamba2,

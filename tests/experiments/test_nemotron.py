@@ -100,6 +100,7 @@ def test_a_field_that_is_wrong_or_that_transformers_would_ignore_is_refused(fiel
     {'ATTENTION_PATTERN': ['full']},
     {'HIDDEN_DIMS': 64},
     {'LAYER_PATTERN': 'MX'},
+    {'MAMBA_MAX_TIME_STEP': 0.0},
     {'MAMBA_MIN_TIME_STEP': 2.0, 'MAMBA_MAX_TIME_STEP': 1.0},
   ],
   ids=str,
