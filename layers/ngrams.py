@@ -102,7 +102,7 @@ class NgramEmbedding(Layer):
   def _head_sizes(self) -> list[int]:
     check_range('The longest n-gram', self.longest, at_least=2)
     check_range("An n-gram head's number of rows", self.min_rows, at_least=1, at_most=2**31 - 1)
-    check_range('The EOS id of n-grams', self.eos_id, at_least=0, at_most=2**31 - 1)
+    check_range('The EOS id of n-grams', self.eos_id, at_least=0, at_most=self.vocab_size - 1)
     count = (self.longest - 1) * self.heads
     if count < 1 or self.dims % count:
       raise UserError(f"{count} n-gram heads do not divide the n-grams' width of {self.dims}.")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import fiddle as fdl
 
 from paxml_moe.config.values import Count, Size
+from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.families.deepseek_sparse import IndexedTransformer
@@ -15,6 +16,8 @@ from paxml_moe.layers.attention.sparse import SparseAttention
 from paxml_moe.layers.block import Block
 from paxml_moe.layers.gated_streams import CopyStreams, GatedRead, GatedResidual, StreamNorm
 from paxml_moe.layers.ngrams import NgramEmbedding, NgramInjection
+
+_PUBLISHED_EOS = 248_044
 
 
 class Qwen4Moe(IndexedTransformer, Qwen35Moe):
@@ -37,13 +40,22 @@ class Qwen4Moe(IndexedTransformer, Qwen35Moe):
   NGRAM_HEAD_ROWS: Size = 20_000_000  # Each head has a prime number of rows, and at least this.
   NGRAM_ROW_MULTIPLE: Size = 128  # An n-gram table is padded to a multiple of this many rows.
   NGRAM_CONV_WIDTH: Size = 4  # The taps of the n-grams' convolution, NGRAM_SIZE tokens apart.
-  NGRAM_EOS_ID: Count = 248_044  # N-grams do not reach back past this token, and are padded by it.
   NGRAM_SEED: int = 1234  # Decides the hash's multipliers in fresh weights.
 
   @property
   def NGRAM_DIMS(self) -> Size:
     """The width of a token's n-gram embeddings, over all lengths and heads."""
     return self.MODEL_DIMS
+
+  @property
+  def NGRAM_EOS_ID(self) -> Count:
+    """N-grams do not reach back past this token, and are padded by it. It is TOKENIZER's EOS."""
+    if self.TOKENIZER in (None, 'bytes') and self.VOCAB_SIZE > _PUBLISHED_EOS:
+      return _PUBLISHED_EOS
+    eos = tokenizers.load(self.TOKENIZER).eos_id if self.TOKENIZER else None
+    if eos is None:
+      raise UserError('N-grams need an EOS token, and TOKENIZER names none. Set NGRAM_EOS_ID.')
+    return eos
 
   def model(self) -> Config:
     if beyond := [layer for layer in self.NGRAM_LAYERS if layer not in range(self.NUM_LAYERS)]:

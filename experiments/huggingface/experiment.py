@@ -19,6 +19,7 @@ from paxml_moe.hf.published import ModelConfig, PublishedFormats, PublishedModel
 _log = logging.getLogger('paxml_moe.hf')
 
 _MAX_DEFAULT_SEQ_LEN = 1024
+_HASH_KNOBS = ('NGRAM_SEED', 'NGRAM_HEAD_ROWS')  # They only initialize buffers of Qwen4's n-grams.
 # The HF_MODEL and the config that --mini and the sweep use when HF_MODEL is not set.
 _BUILT_IN, _STAND_IN = '(built in)', {'model_type': 'qwen3_moe', 'norm_topk_prob': True}
 
@@ -75,6 +76,12 @@ class HuggingFace(LanguageModelExperiment):
         f'MHC_EXPANSION_RATE={self.MHC_EXPANSION_RATE}. Set HF_WEIGHTS=False to train this '
         'architecture from fresh weights.'
       )
+    for knob in _HASH_KNOBS if published.config.knobs.get('NGRAM_LAYERS') else ():
+      if getattr(self, knob) != published.config.knobs[knob]:
+        raise UserError(
+          f'{knob} cannot change the weights of {self.HF_MODEL}, which hold their own hash. Leave '
+          'it out, or set HF_WEIGHTS=False to train from fresh weights.'
+        )
     weights = fdl.Config(PublishedWeights, self.HF_MODEL, self.HF_IGNORED_FIELDS)
     weights = self.with_allowances(weights)
     return fdl.copy_with(weights, seed=self.SEED) if self.MTP_DEPTH else weights

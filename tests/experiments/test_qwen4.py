@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from paxml_moe.config.identity import model_identity
+from paxml_moe.data import tokenizers
 from paxml_moe.errors import UserError
 from paxml_moe.hf import transfer
 from paxml_moe.hf.export import Export
@@ -14,6 +15,7 @@ from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.hf.published import ModelConfig, PublishedModel
 from paxml_moe.model import assembling
 from paxml_moe.model.blueprint import Blueprint
+from tests.data import chats
 from tests.experiments import harness
 from tests.experiments.harness import FIXTURES, files_of, job_of, write_model
 
@@ -86,6 +88,27 @@ def test_a_field_that_cannot_be_built_is_named(changes):
 def test_ngrams_beyond_the_last_layer_are_an_error():
   with pytest.raises(UserError, match='NGRAM_LAYERS has 1'):
     job_of('Qwen38FlashNext', NUM_LAYERS=1)
+
+
+def test_ngrams_from_scratch_end_at_the_tokenizers_eos(tmp_path):
+  name = chats.write_tokenizer(folder=tmp_path)
+  for knobs in {'TOKENIZER': name}, {'VOCAB_SIZE': 512}:
+    experiment = job_of('Qwen38FlashNext', **knobs).experiment
+    assert tokenizers.load(experiment.TOKENIZER).eos_id == experiment.NGRAM_EOS_ID
+
+
+def test_an_eos_outside_the_vocabulary_is_refused():
+  job = job_of('HuggingFace', HF_MODEL=str(FIXTURES / FAMILY), NGRAM_EOS_ID=9999)
+  with pytest.raises(UserError, match='EOS id of n-grams'):
+    Blueprint.of(job.task.model, seq_len=8)
+
+
+@pytest.mark.parametrize('knob', ['NGRAM_SEED', 'NGRAM_HEAD_ROWS'])
+def test_the_hash_of_published_weights_cannot_be_changed(knob):
+  changed = {'HF_MODEL': str(FIXTURES / FAMILY), knob: 7}
+  assert getattr(job_of('HuggingFace', **changed, HF_WEIGHTS=False).experiment, knob) == 7
+  with pytest.raises(UserError, match=f'{knob} cannot change'):
+    job_of('HuggingFace', **changed)
 
 
 def test_a_mesh_that_does_not_divide_the_table_is_refused():

@@ -145,8 +145,8 @@ def _read_ngrams(config: Settings, pattern: list[str]) -> dict[str, Any]:
   config.get('number_of_conv_states')  # transformers derives it from `ple_layer_ids`.
   numbers = config.get('ple_layer_ids', list[int] | None) or ()
   values: dict[str, Any] = {'NGRAM_LAYERS': sorted({number - 1 for number in numbers})}
-  if (seed := config.get('seed', int | None)) is not None:
-    values['NGRAM_SEED'] = seed
+  seed = config.get('seed', int | None)
+  values['NGRAM_SEED'] = Qwen4Moe.NGRAM_SEED if seed is None else seed
   values['NGRAM_DIMS'] = config.get('ple_embed_dim', Size | None) or config.size('hidden_size')
   if not numbers:
     return values
