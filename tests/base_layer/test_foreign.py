@@ -74,6 +74,7 @@ def test_a_real_praxis_layer_trains_in_a_slot_and_shards_by_its_own_annotations(
   tiny.assert_same_gradients(sharded_gradients, gradients)
 
 
+@pytest.mark.slow
 def test_a_linen_module_keeps_its_activations_within_a_pipeline():
   class WithDense(tiny.Tiny):
     CHECKPOINT_POLICY = 'save_everything'
@@ -90,6 +91,7 @@ def test_a_linen_module_keeps_its_activations_within_a_pipeline():
   tiny.assert_same_gradients(got, expected)
 
 
+@pytest.mark.slow
 def test_a_praxis_layer_is_saved_and_restored_on_another_mesh(with_praxis, tmp_path):
   def train(folder, steps, mesh):
     knobs = {'NUM_TRAIN_STEPS': steps, 'ICI_MESH_SHAPE': mesh, 'LR_SCHEDULE': 'constant'}

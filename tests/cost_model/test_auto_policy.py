@@ -64,6 +64,7 @@ def test_it_is_the_default_on_gpus_only(monkeypatch):
   assert stack() == ('auto', None)
 
 
+@pytest.mark.slow
 def test_it_keeps_less_as_the_capacity_falls(capacity):
   def setting_within(size):
     capacity(int(size / tuning.FILL))

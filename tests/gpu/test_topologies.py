@@ -43,6 +43,7 @@ def test_without_the_compiler_one_line_says_what_to_install(launch, monkeypatch)
   assert status == 0 and not result['compiled'] and 'XLA fallback, because' in printed
 
 
+@pytest.mark.slow
 def test_plan_says_what_fits_a_smaller_gpu():
   def fits(gpu):
     """Qwen3's 8B weights take 15.3 GiB in bfloat16, so 56 of its layers take 22.4."""

@@ -31,6 +31,7 @@ def compilations():
   jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.slow
 def test_rounds_compile_once_and_raise_the_probability_of_what_was_rewarded(tmp_path):
   policy = Policy(Learning)
 

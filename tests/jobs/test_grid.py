@@ -6,6 +6,7 @@ import pytest
 from tests.jobs.harness import ENDLESS, arguments, launch, metrics, saved_steps, steps_logged
 
 
+@pytest.mark.slow
 def test_a_grid_goes_past_a_failed_point_and_ranks_the_rest(baseline):
   grid = ['--grid.LEARNING_RATE=[0, 2e-3]', '--grid.task.train.accumulation_steps=1,3']
   ended = launch('grid', *grid, '--json=ranks.json', status=1)

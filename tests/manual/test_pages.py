@@ -10,7 +10,7 @@ from tests.manual import pages
 
 SLOW = {
   *('README', 'architecture', 'clusters', 'components', 'data', 'experiments', 'families'),
-  *('kernels', 'monitoring', 'objectives', 'parallelism'),
+  *('huggingface', 'jobs', 'kernels', 'migrating', 'monitoring', 'objectives', 'parallelism'),
 }
 LAUNCH = 'python main.py --exp=Quickstart --mode=describe'
 

@@ -123,6 +123,7 @@ def test_each_feature_without_evidence_of_its_own_is_looked_for_in_the_trace():
   assert traces.IN_TRACE.keys() == {name for name, one in FEATURES.items() if not one.acted}
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_runs_agrees_with_one_device():
   """Mixtral's first run with `context`, and its first in lower precision with `rounding`."""
   checks = runs.RunChecks(Subject(designs.BUILT_IN['Mixtral8x7B'], Overrides()))

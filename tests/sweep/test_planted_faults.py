@@ -130,6 +130,7 @@ def sweep_command(folder, names):
   return [sys.executable, ROOT / 'main.py', '--mode=sweep', *files]
 
 
+@pytest.mark.slow
 def test_the_command_goes_on_after_crashes_and_writes_its_reports(tmp_path):
   command = sweep_command(tmp_path, {'A': 'Crashing', 'B': 'Raising', 'C': 'Raising'})
   done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

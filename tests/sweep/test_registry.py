@@ -15,8 +15,9 @@ from paxml_moe.sweep.subject import Subject
 from tests.experiments.gpu_fallback import FAMILIES, GPU_PATH
 from tests.sweep.designs import BUILT_IN, check_experiment
 
-# Each of the others has its model's code in common with one of these.
-IN_MAKE_TEST = {*FAMILIES.values(), *map(BUILT_IN.get, ['Quickstart', 'PolicyGradient'])}
+# For the other families, test_gpu_path.py checks the first step against the goldens.
+IN_MAKE_TEST = {BUILT_IN['Quickstart'], BUILT_IN['PolicyGradient']}
+IN_MAKE_TEST |= {FAMILIES[name] for name in ('llama', 'mixtral', 'deepseek_v3', 'qwen3_next')}
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,7 @@ def test_a_run_hands_over_each_record_resumes_exactly_and_compiles_once(knobs, t
     pytest.param({'KL_WEIGHT': 0.1}, ['--cpu_devices=2'], marks=pytest.mark.slow),
   ],
 )
+@pytest.mark.slow
 def test_a_reward_that_exits_loses_no_step_and_no_evaluation(changes, flags, knobs, tmp_path):
   (tmp_path / 'mine.py').write_text(_FAILING)
   knobs |= {'REWARD': f'{tmp_path}/mine.py:reward', 'ROLLOUT_STEPS': 3, 'NUM_TRAIN_STEPS': 3}

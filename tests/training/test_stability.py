@@ -69,6 +69,7 @@ def assert_clips_to_the_limit(program, batch, weights):
   return clipped
 
 
+@pytest.mark.slow
 def test_qk_clip_brings_the_largest_logit_to_the_limit_on_any_mesh():
   weights, knobs = tiny.first_weights(), {'QK_CLIP': LIMIT, 'LEARNING_RATE': 0}
   clipped = assert_clips_to_the_limit(tiny.program_of(**knobs), tiny.first_batch(), weights)

@@ -37,6 +37,7 @@ def saved_choice(folder):
   return settings[f'{STACK}.checkpoint_policy'], settings[f'{STACK}.scan']
 
 
+@pytest.mark.slow
 def test_the_choice_stays_when_more_would_fit_and_moves_when_it_no_longer_fits(
   on_gpu, baseline, monkeypatch
 ):
