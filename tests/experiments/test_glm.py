@@ -11,7 +11,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.hf.published import ModelConfig
 from paxml_moe.model.blueprint import Blueprint
-from tests.experiments.harness import FIXTURES, job_of, read_config
+from tests.experiments.harness import job_of
 
 CONFIGS = pathlib.Path(__file__).parent / 'configs'
 
@@ -137,13 +137,3 @@ def test_flash_reports_that_it_ignores_the_count_of_dense_layers(caplog):
   config = ModelConfig({'model_type': 'glm4_moe_lite', 'first_k_dense_replace': 3})
   assert config.knobs['FIRST_DENSE_LAYERS'] == 1
   assert 'first_k_dense_replace=3 has no effect' in caplog.text
-
-
-@pytest.mark.parametrize('family', ['glm_moe_dsa', 'deepseek_v32'])
-def test_the_mlp_bias_that_transformers_saves_is_not_remarked_on(family, caplog):
-  config = read_config(FIXTURES / family)
-  with caplog.at_level('INFO', 'paxml_moe.hf'):
-    ModelConfig(config | {'mlp_bias': False})
-  assert 'mlp_bias' not in caplog.text
-  with pytest.raises(UserError, match='mlp_bias'):
-    ModelConfig(config | {'mlp_bias': True})

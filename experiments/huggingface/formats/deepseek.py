@@ -163,7 +163,6 @@ class DeepSeekV32Format(DeepSeekV3Format):
 
   def read(self, config: Settings) -> dict[str, Any]:
     config.size('q_lora_rank')
-    config.require('mlp_bias', False)  # transformers saves this field, and never reads it.
     read_kinds(config, 'layer_types', {'indexed_attention': 'indexed'})
     return super().read(config) | {'ROPE_PAIRING': 'adjacent'} | read_mlp_types(config)
 
