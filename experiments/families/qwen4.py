@@ -50,7 +50,8 @@ class Qwen4Moe(IndexedTransformer, Qwen35Moe):
   @property
   def NGRAM_EOS_ID(self) -> Count:
     """N-grams do not reach back past this token, and are padded by it. It is TOKENIZER's EOS."""
-    if self.TOKENIZER in (None, 'bytes') and self.VOCAB_SIZE > _PUBLISHED_EOS:
+    has_published_ids = self.TOKENIZER in (None, 'bytes') and self.VOCAB_SIZE > _PUBLISHED_EOS
+    if has_published_ids or not self.NGRAM_LAYERS:
       return _PUBLISHED_EOS
     eos = tokenizers.load(self.TOKENIZER).eos_id if self.TOKENIZER else None
     if eos is None:
