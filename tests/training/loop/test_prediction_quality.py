@@ -2,21 +2,21 @@
 
 import numpy as np
 import pytest
-import torch
-import transformers
 
 from paxml_moe.training.loop.evaluation import Evaluator
 from tests.experiments.harness import FIXTURES, imported
 from tests.jobs.harness import write_examples
 
 MODEL = FIXTURES / 'llama'
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope='module')
-def examples():
+def examples(oracle):
   """Ids that follow the model's own choice half of the time, with each target's loss and hit."""
-  model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+  import torch
+
+  model = oracle.transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
   draw, found = np.random.default_rng(0), []
   for length in draw.integers(3, 8, 12):
     ids, losses, hits = [int(draw.integers(3, 60))], [], []
@@ -53,13 +53,8 @@ def assert_matches(result, examples, part=''):
   'settings',
   [
     {},
-    pytest.param(
-      {'devices': 8, 'ICI_MESH_SHAPE': {'fsdp': 2, 'context': 2, 'tensor': 2}}, marks=slow
-    ),
-    pytest.param(
-      {'OBJECTIVE': 'distillation', 'TEACHER': str(MODEL), 'DISTILLATION_TEMPERATURE': 2.0},
-      marks=slow,
-    ),
+    {'devices': 8, 'ICI_MESH_SHAPE': {'fsdp': 2, 'context': 2, 'tensor': 2}},
+    {'OBJECTIVE': 'distillation', 'TEACHER': str(MODEL), 'DISTILLATION_TEMPERATURE': 2.0},
   ],
   ids=['one device', 'a mesh', 'distillation'],
 )
