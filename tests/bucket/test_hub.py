@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from paxml_moe.data import tokenizers
 from paxml_moe.errors import RunError
 from paxml_moe.hf.folder import ModelFolder
-from paxml_moe.hf.tokenizer_files import _byte_definition
 from tests.jobs import harness
 from tests.jobs.harness import launch
 
@@ -86,7 +86,8 @@ def hub(monkeypatch, tmp_path):
     server.requests, server.failures, server.moves, server.explains = [], [], True, True
     server.is_down, server.in_xet, server.xet_recovers = False, [], False
     settings = json.dumps({'eos_token': '<unk>'}).encode()  # Without these, it would be </s>.
-    server.files = {'tokenizer.json': _byte_definition(), 'tokenizer_config.json': settings}
+    definition = tokenizers.load('bytes').as_huggingface()[0].encode()
+    server.files = {'tokenizer.json': definition, 'tokenizer_config.json': settings}
     monkeypatch.setenv('HF_ENDPOINT', f'http://127.0.0.1:{server.server_port}')
     monkeypatch.setenv('HF_HOME', str(tmp_path / 'home'))
     for name in ('HF_HUB_OFFLINE', 'HF_HUB_DISABLE_XET'):
