@@ -56,6 +56,7 @@ def with_praxis():
   return WithPraxis
 
 
+@pytest.mark.slow
 def test_a_real_praxis_layer_trains_in_a_slot_and_shards_by_its_own_annotations(with_praxis):
   alone = tiny.program_of(with_praxis)
   weights = jax.device_get(alone.initial_weights())

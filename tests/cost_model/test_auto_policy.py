@@ -105,6 +105,7 @@ def test_the_step_follows_the_choice(capacity):
   assert 'mixer.query' in recomputed_names(tight) and scans_layers(tight)
 
 
+@pytest.mark.slow
 def test_a_compiled_peak_that_does_not_fit_sends_it_down_to_full_remat(capacity, monkeypatch):
   capacity(GIB)
   program, compiled = tiny.program_of(CHECKPOINT_POLICY='auto'), []

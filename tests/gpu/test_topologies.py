@@ -32,6 +32,7 @@ def test_quickstart_computes_in_bfloat16_on_a_gpu_only(monkeypatch):
   assert dtype() == 'bfloat16'
 
 
+@pytest.mark.slow
 def test_without_the_compiler_one_line_says_what_to_install(launch, monkeypatch):
   monkeypatch.setattr(host, 'has_cuda_plugin', lambda: False)
   flags = ['--fdl.TOPOLOGY=h100-16', '--fdl.ICI_MESH_SHAPE={fsdp: 16}', '--fdl.NUM_LAYERS=1']

@@ -41,6 +41,7 @@ def proves(run, *names):
   return {*names} <= {*run.features} and is_fair
 
 
+@pytest.mark.slow
 def test_every_pair_meets_unless_it_is_two_values_of_one_knob_or_is_refused():
   pairs = itertools.combinations(FEATURES, 2)
   apart = {

@@ -24,6 +24,7 @@ SPREAD = {
 experiments.register_all()
 
 
+@pytest.mark.slow
 def test_the_z_loss_adds_the_gradient_of_its_formula():
   program, batch, weights = tiny.plain_program(), tiny.first_batch(), tiny.first_weights()
 
