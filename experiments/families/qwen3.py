@@ -90,6 +90,15 @@ class Qwen3Moe30BH100(Qwen3Moe):
   PERCORE_BATCH_SIZE = 2
 
 
+@register(tags=['qwen3_moe', 'moe', 'gpu'])
+class Qwen3Moe30B8H100(Qwen3Moe):
+  """qwen3-30b-a3b on one node of H100s, with FSDP alone, so that no token leaves its GPU."""
+
+  TOPOLOGY = 'h100-8'
+  ICI_MESH_SHAPE = {'fsdp': -1}
+  PERCORE_BATCH_SIZE = 4  # With fewer, a layer computes for less time than its weights travel.
+
+
 @register(tags=['qwen3_moe', 'moe'])
 class Qwen3Moe30BLong(Qwen3Moe):
   """qwen3-30b-a3b on sequences of 131,072 tokens, with 16-way context parallelism."""
