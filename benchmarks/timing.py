@@ -41,7 +41,8 @@ class TrainingStep:
 
   def _train_on(self, batch: Any) -> float:
     def step() -> Any:
-      self._state, self._report = self._step(self._state, batch)
+      scalars = self.program.step_scalars(self._state)
+      self._state, self._report = self._step(self._state, batch, scalars)
       return self._state, self._report
 
     return seconds_of(step)

@@ -125,7 +125,8 @@ class Policy:
       if any(getattr(example, name) is not None for example in examples)
     )
     batch = feed.put_examples(program, self._packed(examples), given)
-    self._state, report = self._compiled_step(given)(self._state, batch)
+    scalars = program.step_scalars(self._state)
+    self._state, report = self._compiled_step(given)(self._state, batch, scalars)
     self._skipped += not report.applied
     found = step_metrics.of_step(jax.device_get(report), program.blueprint)[0]
     return {'step': self.step, **found, 'skipped_steps': self._skipped}

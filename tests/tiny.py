@@ -62,9 +62,8 @@ def one_step(program, batch=None, weights=None):
   """The metrics, the raw gradients and the new weights of one training step."""
   batch, weights = batch or first_batch(), weights or first_weights()
   state = program.new_state(jax.device_put(weights, program.shardings.weights))
-  state, report, gradients = jax.device_get(
-    program.train_step_with_gradients(state, program.put_batch(batch, program.batch_size))
-  )
+  inputs = program.put_batch(batch, program.batch_size), program.step_scalars(state)
+  state, report, gradients = jax.device_get(program.train_step_with_gradients(state, *inputs))
   whole, by_layer = step_metrics.of_step(report, program.blueprint)
   return whole | {'by_layer': by_layer}, gradients, state.weights
 

@@ -94,7 +94,7 @@ def scale(bench: Bench, name: str) -> Iterator[tuple[str, float, float]]:
   def working_mib(length: int) -> float:
     job = Job.create(HuggingFace, Overrides(_settings(bench, name, _ROWS, length)))
     program = job.program(jax.devices())
-    step = program.train_step.lower(program.abstract_state, program.abstract_batch()).compile()
+    step = program.lower().compile()
     return step.memory_analysis().temp_size_in_bytes / 2**20
 
   yield 'memory with 10 times the length, MiB', working_mib(_LENGTH), working_mib(10 * _LENGTH)

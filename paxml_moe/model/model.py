@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import linen as nn
 
 from paxml_moe.base_layer import variables as records
@@ -186,9 +185,9 @@ def under(prefix: str, by_path: Mapping[str, Any]) -> dict[str, Any]:
   }
 
 
-def step_key(seed: int, step: jax.Array | int) -> jax.Array:
+def step_key(seed: jax.Array | int, step: jax.Array | int) -> jax.Array:
   # The Threefry generator gives the same random bits however the result is sharded.
-  return jax.random.fold_in(jax.random.key(np.uint32(seed), impl='threefry2x32'), step)
+  return jax.random.fold_in(jax.random.key(jnp.uint32(seed), impl='threefry2x32'), step)
 
 
 def _combine_layers(by_path: dict[str, records.AuxLoss]) -> dict[str, Sum]:

@@ -20,6 +20,7 @@ from paxml_moe.program import initial_weights
 from paxml_moe.program.sharded_task import ShardedTask
 from paxml_moe.sharding import ops
 from paxml_moe.training.step import objective, optimizer_step
+from paxml_moe.training.step.optimizer_step import StepScalars
 from paxml_moe.training.step.state import TrainState, as_result, result_sharding
 
 _log = logging.getLogger(__name__)
@@ -108,16 +109,27 @@ class Program(ShardedTask):
     guard = self.task.train.learner.spike_guard
     return None if guard is None else self.replicate(guard.start(known))
 
+  def step_scalars(self, state: TrainState) -> StepScalars:
+    """The last argument of the step that follows `state`. It does not wait for the devices."""
+    return self._scalars_after(state.step)
+
+  @functools.cached_property
+  def _scalars_after(self) -> Any:
+    def step_scalars(steps_done: jax.Array) -> StepScalars:
+      return optimizer_step.scalars_after(self.task, steps_done)
+
+    return self.jit(step_scalars)
+
   @functools.cached_property
   def train_step(self) -> Any:
-    """(state, batch) -> (state, StepReport). The old state's buffers are donated.
+    """(state, batch, scalars) -> (state, StepReport). The old state's buffers are donated.
 
     With CHECKPOINT_POLICY=auto, its remat policy is provisional until `compile` has been called.
     """
     with_gradients = self._step_under_policy()
 
-    def train_step(state: TrainState, batch: Batch) -> Any:
-      state, report, _ = with_gradients(state, batch)
+    def train_step(state: TrainState, batch: Batch, scalars: StepScalars) -> Any:
+      state, report, _ = with_gradients(state, batch, scalars)
       return jax.tree.map(as_result, state, self.shardings), report
 
     return self.jit(
@@ -133,9 +145,17 @@ class Program(ShardedTask):
       return mosaic_gpu.building_for(self.mesh_device.device_kind)
     return contextlib.nullcontext()
 
+  def trace(self, batch_fields: Collection[str] = ()) -> jax.stages.Traced:
+    """`train_step`, traced for batches with these optional fields."""
+    rate, seed = (
+      jax.ShapeDtypeStruct((), dtype, sharding=self.replicated) for dtype in (np.float32, np.uint32)
+    )
+    batch = self.abstract_batch(batch_fields)
+    return self.train_step.trace(self.abstract_state, batch, StepScalars(rate, seed))
+
   def lower(self, batch_fields: Collection[str] = ()) -> jax.stages.Lowered:
     """`train_step` for batches with these optional fields. It needs no devices and no compiler."""
-    traced = self.train_step.trace(self.abstract_state, self.abstract_batch(batch_fields))
+    traced = self.trace(batch_fields)
     device, is_real = self.mesh_device, isinstance(self.mesh, jax.sharding.Mesh)
     platforms = None if is_real else ('cuda' if device.platform == 'gpu' else device.platform,)
     with self.building_kernels():
@@ -190,13 +210,15 @@ class Program(ShardedTask):
 
     return self.jit(eval_step)
 
-  def _step_under_policy(self) -> Callable[[TrainState, Batch], Any]:
+  def _step_under_policy(self) -> Callable[[TrainState, Batch, StepScalars], Any]:
     """The step under the policy that `auto` picks now. It cannot pick one during a trace."""
     choice = self.auto_policy.choice if self.auto_policy else None
 
-    def train_step(state: TrainState, batch: Batch) -> Any:
+    def train_step(state: TrainState, batch: Batch, scalars: StepScalars) -> Any:
       with remat.auto_choice.set_to(choice):
-        return optimizer_step.train_step(self.task, self.model, self.partitioning, state, batch)
+        return optimizer_step.train_step(
+          self.task, self.model, self.partitioning, state, batch, scalars
+        )
 
     return train_step
 

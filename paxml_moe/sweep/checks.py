@@ -78,7 +78,7 @@ class Checks:
   def trace(self) -> str:
     """The training step traces on the real mesh."""
     program = self._full_size
-    program.train_step.trace(program.abstract_state, program.abstract_batch(self._batch_fields))
+    program.trace(self._batch_fields)
     return f'on {program.mesh.size} devices'
 
   def lower(self) -> str:

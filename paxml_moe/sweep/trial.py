@@ -83,12 +83,14 @@ class Trial:
     self.knobs = knobs.values_of(variant.job.experiment)
     state = program.new_state(variant.put(weights))
     on_devices = [program.put_batch(batch, program.batch_size) for batch in self.batches]
-    traced = program.train_step_with_gradients.trace(state, on_devices[0])
+    traced = program.train_step_with_gradients.trace(
+      state, on_devices[0], program.step_scalars(state)
+    )
     self.trace, step = traced.jaxpr.jaxpr, traced.lower().compile()
 
     self.weights, self.gradients, self.steps, self.layer_steps = [dict(weights)], [], [], []
     for batch in on_devices:
-      state, report, gradients = step(state, batch)
+      state, report, gradients = step(state, batch, program.step_scalars(state))
       of_model, of_layers = step_metrics.of_step(jax.device_get(report), program.blueprint)
       self.steps.append(of_model)
       self.layer_steps.append(of_layers)

@@ -40,7 +40,7 @@ def capacity(monkeypatch):
 
 
 def traced(program):
-  return program.train_step.trace(program.abstract_state, program.abstract_batch()).jaxpr.jaxpr
+  return program.trace().jaxpr.jaxpr
 
 
 def recomputed_names(program):

@@ -106,7 +106,8 @@ program = run.program
 batch = program.put_batch(run.batch, program.batch_size)
 for _ in range(40):
   state = program.new_state(run.variant.put(expected.weights[0]))
-  run.gradients[0] = dict(program.train_step_with_gradients(state, batch)[2])
+  scalars = program.step_scalars(state)
+  run.gradients[0] = dict(program.train_step_with_gradients(state, batch, scalars)[2])
   print(max(compare.gradient_errors(run, expected).values()))
 """
 

@@ -17,7 +17,7 @@ from tests.sweep.designs import BUILT_IN
 
 def slices_of_experts(program):
   """How often the compiled step takes one layer's matrices out of a stack."""
-  step = program.train_step.lower(program.abstract_state, program.abstract_batch()).compile()
+  step = program.lower().compile()
   return len(re.findall(r'f32\[1,8,16,8\]\S* dynamic-slice\(', step.as_text()))
 
 

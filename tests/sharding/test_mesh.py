@@ -33,7 +33,7 @@ def test_a_mesh_that_does_not_divide_names_the_size_and_offers_meshes_that_work(
     tiny.program_of(**settings)
   offer = ast.literal_eval(re.search(r'ICI_MESH_SHAPE="(.*)"', str(caught.value))[1])
   program = tiny.program_of(**settings | {'ICI_MESH_SHAPE': offer})
-  program.train_step.trace(program.abstract_state, program.abstract_batch())
+  program.trace()
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,12 @@ def test_an_sgd_step_clips_scales_and_decays_matrices_only_and_leaves_frozen_wei
     np.testing.assert_allclose(weights[path], old - change, atol=1e-6)
 
 
+def test_runs_that_differ_in_rate_schedule_length_and_seed_have_the_same_step():
+  first = tiny.program_of(DROPOUT=0.1)
+  changes = {'LEARNING_RATE': 0.5, 'LR_SCHEDULE': 'wsd', 'NUM_TRAIN_STEPS': 900, 'SEED': 7}
+  assert tiny.program_of(DROPOUT=0.1, **changes).lower().as_text() == first.lower().as_text()
+
+
 def test_a_frozen_pattern_that_matches_nothing_is_an_error():
   with pytest.raises(UserError, match='matches no weight'):
     tiny.program_of(FROZEN_WEIGHTS='*.attention.*')

@@ -149,7 +149,8 @@ class _Loop:
         with self._saving_on_error():
           inputs = run.rollouts(self._state.weights, step, inputs)
       self._working.prepare()
-      self._state, report = self._compiled(self._state, inputs.batch)
+      scalars = run.program.step_scalars(self._state)
+      self._state, report = self._compiled(self._state, inputs.batch, scalars)
       monitor.add(report, inputs)
       is_due = self._is_time_to_save(step)
     self._saver.check()

@@ -45,6 +45,7 @@ class _Shared(NamedTuple):
 
   weights: Weights
   step: jax.Array
+  seed: jax.Array
   normalizer: jax.Array
   tokens: jax.Array
   targets: dict[str, jax.Array]
@@ -164,9 +165,18 @@ def _sum_losses(
 
 
 def gradients(
-  task: BaseTask, model: Model, weights: Weights, batch: Batch, step: jax.Array | int = 1
+  task: BaseTask,
+  model: Model,
+  weights: Weights,
+  batch: Batch,
+  step: jax.Array | int = 1,
+  seed: jax.Array | None = None,
 ) -> tuple[Weights, LossStats]:
-  """The gradient of the global batch's objective at this step, for each trained weight."""
+  """The gradient of the global batch's objective at this step, for each trained weight.
+
+  `seed` seeds the layers' noise. By default it is the task's.
+  """
+  seed = jnp.uint32(task.train.seed) if seed is None else seed
   paths = task.train.learner.trained(model.blueprint)
   ctx = dataclasses.replace(
     context_of(batch, step),
@@ -186,7 +196,7 @@ def gradients(
   targets = {_Z_LOSS: batch.weights.sum()} if task.z_loss_weight else {}
   targets |= {head.name: head.weights.sum() for head in _mtp_heads(task, model, batch)}
   totals = jax.tree.map(lambda total: jnp.where(total > 0, total, 1), (normalizer, tokens, targets))
-  shared = _Shared._make([weights, jnp.asarray(step), *totals, {}])
+  shared = _Shared._make([weights, jnp.asarray(step), seed, *totals, {}])
 
   def forward(shared: _Shared, part: _Rows) -> tuple[Any, Any, LossStats]:
     """Returns a microbatch's VJP function, the cotangent to call it with, and its statistics."""
@@ -198,7 +208,7 @@ def gradients(
         'ctx': part[1],
         'gradient_sinks': {path: trained[path] for path in cast},
         'batch_sums': shared.batch_sums,
-        **_randomness(task, shared.step),
+        **_randomness(task, shared),
       }
 
     def objective(trained: Weights) -> tuple[jax.Array, LossStats]:
@@ -289,11 +299,11 @@ def _mtp_heads(task: BaseTask, model: Model, batch: Batch) -> Iterator[_MtpHead]
     yield _MtpHead(f'{MTP_LOSS}/{depth}', task.mtp_loss_weight / depths, *shifted)
 
 
-def _randomness(task: BaseTask, step: jax.Array) -> dict[str, Any]:
+def _randomness(task: BaseTask, shared: _Shared) -> dict[str, Any]:
   """The model's arguments that give this step's random key, as for dropout."""
   # Jobs of releases 0.1.0 and 0.2.0 keep one random key for all microbatches of a step.
   stream = STEP_RANDOM if task.train.conventions > 2 else RANDOM
-  return {'key': step_key(task.train.seed, step), 'key_stream': stream}
+  return {'key': step_key(shared.seed, shared.step), 'key_stream': stream}
 
 
 def _normalizer(task: BaseTask, batch: Batch) -> jax.Array:
@@ -307,7 +317,7 @@ def _batch_sums(task: BaseTask, model: Model, shared: _Shared, rows: _Rows) -> d
   """
 
   def count_part(shared: _Shared, part: _Rows) -> dict[str, Sum]:
-    (batch, ctx), keys = part, _randomness(task, shared.step)
+    (batch, ctx), keys = part, _randomness(task, shared)
     return model(shared.weights, ctx, forced_routes=batch.forced_routed_experts, **keys).part_sums
 
   def count_replica(shared: _Shared, rows: _Rows) -> dict[str, Sum]:

@@ -18,6 +18,17 @@ from paxml_moe.training.step import objective
 from paxml_moe.training.step.state import StatePartitioning, TrainState
 
 
+class StepScalars(NamedTuple):
+  """The step's arguments beside the state and the batch.
+
+  As constants they would be part of the compiled program. As arguments, one compilation serves
+  every learning rate, schedule, run length and seed.
+  """
+
+  learning_rate: Any  # [] float32: this step's, with the schedule applied.
+  seed: Any  # [] uint32
+
+
 class StepReport(NamedTuple):
   stats: objective.LossStats
   grad_norm: Any  # The gradient's global norm, before clipping.
@@ -26,13 +37,25 @@ class StepReport(NamedTuple):
   is_spike: Any
 
 
+def scalars_after(task: BaseTask, steps_done: jax.Array) -> StepScalars:
+  rate = task.train.learner.rate(steps_done + 1, task.train.num_train_steps)
+  return StepScalars(jnp.asarray(rate, jnp.float32), jnp.uint32(task.train.seed))
+
+
 def train_step(
-  task: BaseTask, model: Model, partitioning: StatePartitioning, state: TrainState, batch: Batch
+  task: BaseTask,
+  model: Model,
+  partitioning: StatePartitioning,
+  state: TrainState,
+  batch: Batch,
+  scalars: StepScalars,
 ) -> tuple[TrainState, StepReport, Weights]:
   """Returns the next state, the step's metrics, and the raw gradients."""
   learner = task.train.learner
   optimizer = learner.optimizer.transformation(learner.trained(model.blueprint))
-  gradients, stats = objective.gradients(task, model, state.weights, batch, state.step + 1)
+  gradients, stats = objective.gradients(
+    task, model, state.weights, batch, state.step + 1, scalars.seed
+  )
   gradients = jax.tree.map(ops.reshard, gradients, partitioning.update_specs)
 
   partly_frozen = learner.frozen_layers(model.blueprint)
@@ -51,7 +74,7 @@ def train_step(
   has_signal = (batch.advantages * batch.weights != 0).any() if is_policy_gradient else None
 
   def update(
-    state: TrainState, gradients: Weights, stats: objective.LossStats, has_signal: Any
+    state: TrainState, gradients: Weights, stats: objective.LossStats, has_signal: Any, rate: Any
   ) -> Any:
     gradients = unless_frozen(gradients, optax.tree.zeros_like(gradients))
     norm = jnp.float32(optax.tree.norm(gradients))
@@ -59,7 +82,6 @@ def train_step(
       gradients = optax.tree.scale(
         learner.clip_norm / jnp.maximum(norm, learner.clip_norm), gradients
       )
-    rate = learner.rate(state.step + 1, task.train.num_train_steps)
     old = {
       path: ops.reshard(state.weights[path], partitioning.update_specs[path]) for path in gradients
     }
@@ -93,7 +115,7 @@ def train_step(
   with jax.named_scope('optimizer'):
     state = state._replace(optimizer=ops.fetch(state.optimizer))
     updated = ops.auto_sharded(update, (partitioning.specs, PartitionSpec()))(
-      state, gradients, stats, has_signal
+      state, gradients, stats, has_signal, scalars.learning_rate
     )
   return *updated, gradients
 

@@ -95,7 +95,7 @@ def test_first_weights_do_not_depend_on_the_mesh_or_the_stacking():
 
 
 def lowered_text(program, fields=()):
-  return program.train_step.lower(program.abstract_state, program.abstract_batch(fields)).as_text()
+  return program.lower(fields).as_text()
 
 
 def test_each_checkpoint_policy_gives_its_own_program():
@@ -113,7 +113,7 @@ def test_under_zero1_nothing_crosses_the_data_axis_inside_the_microbatch_loop():
   settings = {'ICI_MESH_SHAPE': {'data': 4, 'expert': 2}, 'GRADIENT_ACCUMULATION_STEPS': 2}
   program = tiny.program_of(**settings, ZERO1=True)
   assert program.state_bytes_per_device < 0.55 * tiny.program_of(**settings).state_bytes_per_device
-  step = program.train_step.lower(program.abstract_state, program.abstract_batch())
+  step = program.lower()
   found = hlo.collectives(step.compile().as_text())
   # Only the expert axis has groups of two, and a group of one sends nothing.
   assert {collective.group_size for collective in found if collective.in_loop} - {1} == {2}

@@ -78,7 +78,9 @@ def test_noise_differs_between_layers_and_steps_and_follows_the_states_step():
   state = program.new_state(jax.device_put(tiny.first_weights(), program.shardings.weights))
   state = state._replace(step=jax.device_put(np.int32(40), program.shardings.step))
   batch = program.put_batch(tiny.first_batch(), program.batch_size)
-  report = jax.device_get(program.train_step_with_gradients(state, batch)[1])
+  report = jax.device_get(
+    program.train_step_with_gradients(state, batch, program.step_scalars(state))[1]
+  )
   later, by_layer = tiny.step_metrics.of_step(report, program.blueprint)
   assert (first['seen_step'], later['seen_step']) == (1, 41)
   for name in ('bare_draw', 'token_draws'):
