@@ -108,7 +108,8 @@ def _devices(topology: Topology) -> list[Any]:
   chip, num_chips = topology.chip, topology.num_chips
   if isinstance(chip, Gpu):
     per_node = min(num_chips, chip.per_node)
-    nodes = f'1x{topology.num_devices // per_node}x{per_node}'
+    # NVLink domains x processes in each x GPUs in each. XLA compiles differently across domains.
+    nodes = f'{topology.num_devices // per_node}x1x{per_node}'
     options: dict[str, Any] = {'target_config': _target_config(chip), 'topology': nodes}
     return topologies.get_topology_desc(topology.name, 'cuda', **options).devices
   host.prepare_tpu_compiler()
