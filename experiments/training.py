@@ -13,11 +13,11 @@ from paxml_moe.config.values import Amount, Count, Size
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.data.long_examples import Choice
 from paxml_moe.data.tokenizers.base import AddBos
-from paxml_moe.errors import UserError
+from paxml_moe.errors import UserError, check_range
 from paxml_moe.experiment_registry import full_name
 from paxml_moe.hardware import topologies
 from paxml_moe.jobs.chat_templates import LearntTemplate
-from paxml_moe.jobs.warm_start import CheckpointWeights
+from paxml_moe.jobs.warm_start import AveragedWeights, CheckpointWeights
 from paxml_moe.layers.stack import Stack
 from paxml_moe.metric_writers import WeightsAndBiases
 from paxml_moe.model.growing import GrownVocabulary
@@ -31,6 +31,7 @@ from paxml_moe.training.spikes import SpikeGuard
 _MINI_ROWS = 32
 _OPTIMIZER = 'optimizer'
 _Seed: TypeAlias = Annotated[int, 0, 2**32 - 1]
+_Tokens: TypeAlias = Annotated[int, 1, 2**63 - 1]
 _Objective: TypeAlias = Literal['next_token', 'dpo', 'distillation', 'grpo', 'gspo']
 _OBJECTIVES = {
   'dpo': 'preferences.PreferenceTraining',
@@ -44,15 +45,20 @@ class LanguageModelExperiment(BaseExperiment):
 
   NUM_TRAIN_STEPS: Count = 10_000  # Optimizer steps. Fine-tuning defaults to 3 epochs instead.
   NUM_EPOCHS: Amount | None = None  # Passes over the data, in place of NUM_TRAIN_STEPS.
+  NUM_TOKENS: _Tokens | None = None  # Tokens to train on, in place of NUM_TRAIN_STEPS.
   SEED: _Seed = 0  # Seeds the initial weights, the data order, dropout and sampling.
   SAVE_INTERVAL_STEPS: Size = 1000  # Steps between checkpoints. The last step is saved too.
   SAVE_INTERVAL_SECONDS: Amount | None = None  # Also saves this long after the last checkpoint.
   SAVE_MAX_TO_KEEP: Size | None = 3  # How many of the newest checkpoints stay. None keeps all.
   SAVE_KEEP_INTERVAL_STEPS: Size | None = None  # Checkpoints at multiples of this are never pruned.
   EVAL_INTERVAL_STEPS: Size = 1000  # Steps between evaluations. The last step is evaluated too.
+  EVAL_SPLIT: Amount | None = None  # The share of TRAIN_DATA to hold out, in place of EVAL_DATA.
+  KEEP_BEST: Count = 1  # How many of the checkpoints with the best evaluations stay.
+  EARLY_STOPPING: Size | None = None  # Ends the run after this many evaluations with no gain.
   HANG_SECONDS: Amount | None = 600.0  # The minimum timeout for a hung step. None disables it.
   WANDB_PROJECT: str | None = None  # Sends the metrics to this Weights & Biases project.
-  INIT_FROM: str | None = None  # A job folder or checkpoint whose weights alone start a new run.
+  # A job folder or checkpoint whose weights alone start a new run. A list of them is averaged.
+  INIT_FROM: str | list[str] | None = None
   INIT_ALLOW_MISSING: list[str] | str = []  # Globs of weights that start at random if not found.
   INIT_ALLOW_UNUSED: list[str] | str = []  # Globs of pretrained weights that the model may lack.
   ADDED_TOKENS: Count = 0  # How many of the last token ids are new since the initial weights.
@@ -64,7 +70,10 @@ class LanguageModelExperiment(BaseExperiment):
 
   OPTIMIZER: Literal['adamw', 'sgd', 'adafactor', 'muon'] = 'adamw'  # The optimizer's update rule.
   LEARNING_RATE: Amount = 3e-4  # The peak learning rate of the schedule.
-  LR_SCHEDULE: Literal['cosine', 'wsd', 'constant'] = 'cosine'  # wsd is warmup-stable-decay.
+  # How the rate falls after the warm-up. wsd is warmup-stable-decay.
+  LR_SCHEDULE: Literal['cosine', 'linear', 'wsd', 'constant'] = 'cosine'
+  MIN_LR: Amount | None = None  # The rate at the last step of a decay. None is a tenth of the peak.
+  DECAY_STEPS: Size | None = None  # The length of wsd's decay. None is a fifth after the warm-up.
   WEIGHT_DECAY: Amount = 0.1  # Decoupled weight decay. It applies to matrices, and not to biases.
   CLIP_NORM: Amount | None = 1.0  # The largest global norm of the gradient. None does not clip.
   MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # The dtype of optimizer moments.
@@ -129,7 +138,8 @@ class LanguageModelExperiment(BaseExperiment):
   @property
   def EVAL_DATA(self) -> Any:
     """Held-out data, named as TRAIN_DATA is. None skips evaluation. Built-in data has its own."""
-    return self.TRAIN_DATA if self.TRAIN_DATA in ('python-stdlib', 'synthetic') else None
+    has_own = self.TRAIN_DATA in ('python-stdlib', 'synthetic') and self.EVAL_SPLIT is None
+    return self.TRAIN_DATA if has_own else None
 
   def model(self) -> fdl.Config[Any]:
     raise NotImplementedError
@@ -142,9 +152,14 @@ class LanguageModelExperiment(BaseExperiment):
     ]
     return [*super().mixins(), *(f'{__package__}.post_training.{m}' for m in wanted if m)]
 
+  def implied(self) -> dict[str, Any]:
+    steps = {} if self.NUM_TOKENS is None else {'NUM_TRAIN_STEPS': property(_steps_for_tokens)}
+    return super().implied() | steps
+
   def task(self) -> fdl.Config[Any]:
     for name in set(self.mixins()) - set(map(full_name, type(self).__mro__)):
       raise UserError(f'These knobs call for {name}, which only the launcher or a Job can add.')
+    self._check_one_length()
     train = fdl.Config(
       Train,
       learner=self.learner(),
@@ -161,6 +176,8 @@ class LanguageModelExperiment(BaseExperiment):
       hang_seconds=self.HANG_SECONDS,
       metric_writers=self.metric_writers(),
       offload_optimizer=_OPTIMIZER in as_list(self.OFFLOAD),
+      keep_best=self.KEEP_BEST,
+      early_stopping=self.EARLY_STOPPING,
     )
     mesh = fdl.Config(
       MeshLayout,
@@ -193,6 +210,13 @@ class LanguageModelExperiment(BaseExperiment):
       causal=self.CAUSAL,
     )
 
+  def _check_one_length(self) -> None:
+    for knob in ('NUM_TRAIN_STEPS', 'NUM_EPOCHS') if self.NUM_TOKENS else ():
+      is_set = object.__getattribute__(self, knob) is not None
+      if is_set and (knob == 'NUM_EPOCHS' or not knobs.overrules(type(self), 'NUM_TOKENS', knob)):
+        unset = 'NUM_EPOCHS' if knob == 'NUM_EPOCHS' else 'NUM_TOKENS'
+        raise UserError(f"NUM_TOKENS and {knob} both set the run's length. Set {unset}=None.")
+
   def _offloading(self, model: fdl.Config[Any]) -> fdl.Config[Any]:
     if names := tuple(name for name in as_list(self.OFFLOAD) if name != _OPTIMIZER):
       if not (stacks := list(selectors.select(model, Stack, check_nonempty=False))):
@@ -209,11 +233,12 @@ class LanguageModelExperiment(BaseExperiment):
   def datasets(self) -> list[fdl.Config[Any]]:
     rows = self.batch_size()
     inputs = [self.input(self.TRAIN_DATA, rows, is_training=True)]
-    if self.EVAL_DATA is not None:
+    if self.EVAL_DATA is not None or self.EVAL_SPLIT is not None:
       # Evaluate one microbatch at a time, which is known to fit. A pipeline splits batches itself.
       if MeshLayout(self.ICI_MESH_SHAPE, self.DCN_MESH_SHAPE).axis_sizes[PIPELINE] == 1:
         rows = max(rows // max(self.GRADIENT_ACCUMULATION_STEPS, 1), 1)
-      inputs.append(self.input(self.EVAL_DATA, rows, is_training=False))
+      data = self.TRAIN_DATA if self.EVAL_DATA is None else self.EVAL_DATA
+      inputs.append(self.input(data, rows, is_training=False))
     return inputs
 
   def input(self, data: Any, batch_size: int, is_training: bool) -> fdl.Config[PackedInput]:
@@ -240,12 +265,13 @@ class LanguageModelExperiment(BaseExperiment):
       chat_date=self.CHAT_DATE,
       chat_template=self.CHAT_TEMPLATE,
       learnt_template=fdl.Config(LearntTemplate, path=earlier) if earlier else None,
+      eval_split=self.EVAL_SPLIT if is_training or self.EVAL_DATA is None else None,
     )
 
   def earlier_job(self) -> str | None:
     """The job whose training this one takes further, and whose chat template it takes over."""
     # This look does not count as a use, so the knob is still reported if it loads nothing.
-    return object.__getattribute__(self, 'INIT_FROM')
+    return next(reversed(as_list(object.__getattribute__(self, 'INIT_FROM') or [])), None)
 
   def _num_epochs(self) -> float | None:
     """NUM_EPOCHS, or None if one class sets NUM_TRAIN_STEPS too, and so computes its own length."""
@@ -278,7 +304,9 @@ class LanguageModelExperiment(BaseExperiment):
   def initial_weights(self) -> fdl.Config[Any] | None:
     if self.INIT_FROM is None:
       return None
-    return self.with_allowances(fdl.Config(CheckpointWeights, path=self.INIT_FROM))
+    if isinstance(self.INIT_FROM, str):
+      return self.with_allowances(fdl.Config(CheckpointWeights, path=self.INIT_FROM))
+    return self.with_allowances(fdl.Config(AveragedWeights, paths=self.INIT_FROM))
 
   def derived_weights(self, weights: fdl.Config[Any] | None) -> fdl.Config[Any] | None:
     """Wraps the source from `initial_weights` to grow a smaller model's weights into this one's."""
@@ -322,14 +350,23 @@ class LanguageModelExperiment(BaseExperiment):
   def schedule(self) -> fdl.Config[Any]:
     kind = {
       'cosine': schedules.Cosine,
+      'linear': schedules.Linear,
       'wsd': schedules.WarmupStableDecay,
       'constant': schedules.Schedule,
     }[self.LR_SCHEDULE]
-    return fdl.Config(kind, warmup_steps=self.WARMUP_STEPS)
+    config: fdl.Config[Any] = fdl.Config(kind, warmup_steps=self.WARMUP_STEPS)
+    if self.LR_SCHEDULE != 'constant' and self.MIN_LR is not None:
+      check_range('MIN_LR, which is a rate and no share,', self.MIN_LR, at_most=self.LEARNING_RATE)
+      config.final_share = self.MIN_LR and self.MIN_LR / self.LEARNING_RATE
+    if self.LR_SCHEDULE == 'wsd':
+      config.decay_steps = self.DECAY_STEPS
+    return config
 
   def mini(self) -> dict[str, Any]:
+    evaluates = self.EVAL_DATA is not None or self.EVAL_SPLIT is not None
     return super().mini() | {
       'NUM_TRAIN_STEPS': 3,
+      'NUM_TOKENS': None,
       'NUM_EPOCHS': self.NUM_EPOCHS if self._num_epochs() is None else None,
       'WARMUP_STEPS': 0,
       'MAX_SEQ_LEN': 32,
@@ -346,13 +383,21 @@ class LanguageModelExperiment(BaseExperiment):
       'INIT_FROM': None,
       'WANDB_PROJECT': None,
       'TRAIN_DATA': 'synthetic',
-      'EVAL_DATA': None if self.EVAL_DATA is None else 'synthetic',
+      'EVAL_SPLIT': None,
+      'EVAL_DATA': property(
+        lambda self: 'synthetic' if evaluates and not self.EVAL_SPLIT else None
+      ),
       'TOKENIZER': 'bytes',
       'CHAT_TEMPLATE': None,
       'MAX_DECODE_STEPS': 8,
       'STOP_TOKENS': None,
       'SAMPLE_PROMPT': None,
     }
+
+
+def _steps_for_tokens(experiment: LanguageModelExperiment) -> int:
+  assert experiment.NUM_TOKENS is not None
+  return -(-experiment.NUM_TOKENS // (experiment.batch_size() * experiment.MAX_SEQ_LEN))
 
 
 def as_list(names: list[str] | str) -> list[str]:

@@ -50,6 +50,10 @@ class BaseExperiment:
     """The knobs that `--mini` changes. Extend it for each size knob that you add."""
     return {}
 
+  def implied(self) -> dict[str, Any]:
+    """The knobs that follow from others, whatever a class sets them to. Values are properties."""
+    return {}
+
   def stand_ins(self) -> dict[str, Any]:
     """Placeholder values that the sweep gives to required knobs which the user has not set."""
     return {}

@@ -40,6 +40,8 @@ class Train:
     initial_adapters: Where a new run takes its LoRA adapters from. None initializes them.
     conventions: The version of training behaviour that the job started with, so that it resumes
       with the same losses under a later release. The launcher sets it.
+    keep_best: How many of the checkpoints with the best evaluations stay.
+    early_stopping: The run ends once this many evaluations have followed the best one.
   """
 
   learner: Learner
@@ -61,6 +63,8 @@ class Train:
   offload_optimizer: bool = False
   initial_adapters: WeightSource | None = None
   conventions: int = CONVENTIONS
+  keep_best: int = 1
+  early_stopping: int | None = None
 
   def __post_init__(self) -> None:
     check_range('SAVE_INTERVAL_SECONDS', self.save_interval_seconds, above=0)
@@ -68,6 +72,7 @@ class Train:
     check_range('num_train_steps', self.num_train_steps, at_least=0, at_most=MAX_INT32)
     check_range('conventions', self.conventions, at_least=2, at_most=CONVENTIONS)
     check_range('seed', self.seed, at_least=0, at_most=2**32 - 1)
+    check_range('keep_best', self.keep_best, at_least=0)
     for name in (
       'accumulation_steps',
       'save_interval_steps',
@@ -76,6 +81,7 @@ class Train:
       'eval_interval_steps',
       'summary_interval_steps',
       'max_skipped_steps',
+      'early_stopping',
     ):
       check_range(name, getattr(self, name), at_least=1, at_most=MAX_INT32)
 

@@ -25,6 +25,10 @@ class RunError(Exception):
     self.result = result
 
 
+class StoppedError(RunError):
+  """A run was told to stop by a signal, and has saved."""
+
+
 @contextlib.contextmanager
 def prefixed(prefix: str, *kinds: type[Exception]) -> Iterator[None]:
   """Turns an error from this block into a `UserError` whose message begins with `prefix`.

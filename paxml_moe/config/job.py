@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 CONVENTIONS_PATH = 'task.train.conventions'
+_LENGTHS = ('NUM_TRAIN_STEPS', 'NUM_EPOCHS', 'NUM_TOKENS')
 
 
 @dataclasses.dataclass
@@ -56,14 +57,24 @@ class Overrides:
     )
 
   def over(self, earlier: 'Overrides') -> 'Overrides':
-    """These overrides, applied on top of those that a job folder has saved."""
-    inherited = frozenset(earlier.knobs.keys() - self.knobs.keys())
-    return Overrides({**earlier.knobs, **self.knobs}, [*earlier.edits, *self.edits], inherited)
+    """These overrides, applied on top of those that a job folder has saved.
+
+    A length that is given now replaces the saved one, whatever their units.
+    """
+    replaced = earlier._lengths if self._lengths else ()
+    kept = {name: value for name, value in earlier.knobs.items() if name not in replaced}
+    inherited = frozenset(kept.keys() - self.knobs.keys())
+    return Overrides({**kept, **self.knobs}, [*earlier.edits, *self.edits], inherited)
 
   @property
   def given(self) -> set[str]:
     """The knobs that this launch sets, rather than inherits from the job folder."""
     return self.knobs.keys() - self.inherited
+
+  @property
+  def _lengths(self) -> list[str]:
+    given = (name for name in _LENGTHS if name in self.knobs)
+    return [name for name in given if values.convert(name, self.knobs[name], Any) is not None]
 
   def __bool__(self) -> bool:
     return bool(self.knobs or self.edits)
@@ -91,6 +102,10 @@ def configure(
   if mini:
     small = knobs.with_values(experiment, settings, knobs.COMMAND_LINE)().mini()
     experiment = knobs.with_values(experiment, small, knobs.MINI)
+  if implied := knobs.with_values(experiment, settings, knobs.COMMAND_LINE)(
+    count_devices
+  ).implied():
+    experiment = knobs.with_values(experiment, implied, 'other knobs')
   configured = knobs.with_values(experiment, settings, knobs.COMMAND_LINE)(count_devices)
   knobs.check_types(configured)
   return configured

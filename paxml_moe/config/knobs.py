@@ -98,6 +98,14 @@ def origin_of_value(experiment: Experiment, name: str) -> str | None:
   return origin_of(_owners(experiment, name)[0])
 
 
+def overrules(experiment: Experiment, name: str, other: str) -> bool:
+  """Whether a knob is set after `other`: in a subclass, or by an override over a class."""
+  for parent in experiment.__mro__:
+    if origin_of(parent) in (None, COMMAND_LINE) and {name, other} & vars(parent).keys():
+      return other not in vars(parent)
+  return False
+
+
 def values_of(experiment: BaseExperiment) -> dict[str, Any]:
   return {name: getattr(experiment, name) for name in names(type(experiment))}
 

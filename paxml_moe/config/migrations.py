@@ -62,6 +62,7 @@ ADDED_FIELDS = {
     'chat_template',
     'kept_template',
     'learnt_template',
+    'eval_split',
   ),
   'PromptInput': ('toolbox',),
   'PublishedWeights': ('allow_missing', 'allow_unused', 'seed'),
@@ -77,8 +78,11 @@ ADDED_FIELDS = {
     'offload_optimizer',
     'initial_adapters',
     'conventions',
+    'keep_best',
+    'early_stopping',
   ),
   'TransformerLm': ('mtp_tpls', 'full_rank'),
+  'WarmupStableDecay': ('decay_steps',),
 }
 
 # Releases 0.1.0 and 0.2.0 let any config field that matches this pattern change on a resume, even

@@ -25,7 +25,7 @@ _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'ab
 # The knobs that can hold file paths, and the config fields that they set.
 _PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
 _PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD', 'TOOLS', 'CHAT_TEMPLATE')
-_PATH_FIELDS = ('data', 'tokenizer', 'path', 'model', 'reward', 'tools', 'chat_template')
+_PATH_FIELDS = ('data', 'tokenizer', 'path', 'paths', 'model', 'reward', 'tools', 'chat_template')
 
 
 class Recipe(NamedTuple):

@@ -11,7 +11,7 @@ from paxml_moe import errors
 from paxml_moe.data import batch, orders, parsing, reader, records, tokenizers
 from paxml_moe.data.long_examples import CHOICES, Choice, RowLimit
 from paxml_moe.data.reader import Cursor, Reader, merge_cursors
-from paxml_moe.data.sources import base, naming, synthetic, tokenized
+from paxml_moe.data.sources import base, naming, split, synthetic, tokenized
 from paxml_moe.data.tokenizers import chat_format
 from paxml_moe.data.tokenizers.base import AddBos
 
@@ -57,6 +57,8 @@ class PackedInput(records.ReadOptions):
     kept_template: The copy of it that the run's cursor remembers, as JSON.
     learnt_template: Given the tokenizer, finds the template that the initial weights have learnt.
       A new run keeps the ids of its tokens, and uses it unless there is a `chat_template`.
+    eval_split: The share of each corpus of the training data that is held out. The training input
+      reads the rest, and the other input only that share.
 
   The fields of `ReadOptions` say how records are read.
   """
@@ -76,6 +78,7 @@ class PackedInput(records.ReadOptions):
   chat_template: str | None = None
   kept_template: str | None = None
   learnt_template: Callable[[tokenizers.Tokenizer], chat_format.ChatFormat | None] | None = None
+  eval_split: float | None = None
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -83,6 +86,8 @@ class PackedInput(records.ReadOptions):
     errors.check_choice('ADD_BOS', self.add_bos, (None, True, False, 'config'))
     errors.check_range('NUM_EPOCHS', self.num_epochs, above=0, at_most=_MAX_EPOCHS)
     _date_of(self.chat_date)
+    if self.eval_split is not None and not 0 < self.eval_split < 1:
+      raise errors.UserError(f'EVAL_SPLIT is a share between 0 and 1, not {self.eval_split:g}.')
     if self.chat_template is not None and self.tokenizer is None:
       raise errors.UserError('CHAT_TEMPLATE needs a TOKENIZER.')
 
@@ -100,7 +105,9 @@ class PackedInput(records.ReadOptions):
   ) -> dict[str, Reader]:
     """A reader for each entry of a dict or a short list, by name. Each makes one pass in order."""
     spec = self._order_spec(rows)._replace(seed=None, num_epochs=None)
-    parts = self._open_parts(limits, naming.listed_parts(self.data, self.is_training, self))
+    # A list is split as one corpus, so its files cannot be evaluated apart.
+    data = self.data if self.eval_split else naming.listed_parts(self.data, self.is_training, self)
+    parts = self._open_parts(limits, data)
     return {name: Reader([part], spec, limits, self.conventions) for name, part in parts.items()}
 
   @property
@@ -122,12 +129,7 @@ class PackedInput(records.ReadOptions):
     parts = [source.fingerprint() for source in self._sources().values()]
     corpus = '; '.join(map('{:g} of {}'.format, self._weights, parts)) if parts[1:] else parts[0]
     tokenizer = self._tokenizer.fingerprint if self._tokenizer else 'none'
-    for name in _CHANGES_THE_DOCUMENTS:
-      # TEXT_UNIT=line is omitted, to match the fingerprints of releases 0.1.0 and 0.2.0. A changed
-      # unit is still detected, by the number of documents.
-      if self._is_set(name) and (name, self.text_unit) != ('text_unit', 'line'):
-        corpus += f', {name}={getattr(self, name)}'
-    return {'corpus': corpus, 'tokenizer': tokenizer}
+    return {'corpus': corpus + self._document_options, 'tokenizer': tokenizer}
 
   def identity(self, limits: batch.ModelLimits) -> dict[str, str]:
     """The fingerprint, the batch size, and what decides which records are skipped."""
@@ -139,6 +141,12 @@ class PackedInput(records.ReadOptions):
     if None in sizes and self.skip_broken_records:
       found['largest record'] = f'{self.max_record_bytes:,} bytes'
     return self.fingerprint() | found
+
+  def held_out_identity(self) -> dict[str, str]:
+    """What must be equal for two evaluations' losses to be compared. Weights do not matter."""
+    parts = '; '.join(source.fingerprint() for source in self._sources().values())
+    own = {'corpus': parts + self._document_options, 'sequence length': str(self.seq_len)}
+    return self.fingerprint() | own
 
   def in_file_order(
     self, limits: batch.ModelLimits
@@ -206,6 +214,16 @@ class PackedInput(records.ReadOptions):
     return chat_format.resolve(self.chat_template, learnt.to_json(), rereads=True)
 
   @property
+  def _document_options(self) -> str:
+    # TEXT_UNIT=line is omitted, to match the fingerprints of releases 0.1.0 and 0.2.0. A changed
+    # unit is still detected, by the number of documents.
+    return ''.join(
+      f', {name}={getattr(self, name)}'
+      for name in _CHANGES_THE_DOCUMENTS
+      if self._is_set(name) and (name, self.text_unit) != ('text_unit', 'line')
+    )
+
+  @property
   def _row_limit(self) -> RowLimit:
     default: Choice = 'error' if self.reading_version > 2 else 'split'
     return RowLimit(self.seq_len, self.long_examples or default, self.reading_version == 1)
@@ -265,7 +283,9 @@ class PackedInput(records.ReadOptions):
     """The sources by name: one, or the parts of a mixture that have a weight."""
     sources, shape = dict[str, base.Source](), (self.batch_size, self.seq_len)
     for part in naming.parts_of(self.data if data is None else data):
-      source = naming.source(part, self.is_training, shape, self)
+      source = naming.source(part, self.is_training or bool(self.eval_split), shape, self)
+      if self.eval_split:
+        source = split.Split(source, self.eval_split, self.is_training)
       name = part if isinstance(part, str) else source.name
       sources[f'{name} ({len(sources)})' if name in sources else name] = source
     if self.is_training and self.num_epochs is not None:
@@ -302,7 +322,9 @@ def _check_has_epochs(sources: Sequence[base.Source]) -> None:
 
 def tokenize_corpus(input: PackedInput, output: str) -> dict[str, Any]:
   """Writes the input's data, tokenized, to a folder that `data` can name. Returns its manifest."""
-  sources = list(input._sources().values())
+  if input.eval_split:
+    records.notify('All of the data is tokenized. Set EVAL_SPLIT again when you train on it.')
+  sources = list(dataclasses.replace(input, eval_split=None)._sources().values())
   if len(sources) > 1 or input.data == synthetic.NAME:
     raise errors.UserError(
       'Only one finite corpus can be tokenized. Tokenize each part of a mixture into its own '

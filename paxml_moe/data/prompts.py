@@ -16,6 +16,7 @@ from paxml_moe.data.chat import messages
 from paxml_moe.data.inputs import Cursor, PackedInput
 from paxml_moe.data.shapes import pairs
 from paxml_moe.data.shapes.table import Kind
+from paxml_moe.data.sources import split
 from paxml_moe.data.sources.indexed_files import FileSource
 
 _MOST_SAMPLES = 2**17  # The most samples in one step. Every host holds them all in memory.
@@ -95,7 +96,7 @@ class PromptInput(PackedInput):
 
   def prompts(self, limits: batch.ModelLimits) -> list[Prompt]:
     if limits not in self._read:
-      self._read[limits] = self._fitting(list(self._each(limits)))
+      self._read[limits] = self._fitting(self._own_side(list(self._each(limits))))
     return self._read[limits]
 
   @functools.cached_property
@@ -105,6 +106,7 @@ class PromptInput(PackedInput):
   @property
   def _source(self) -> FileSource:
     source, *others = self._sources().values()
+    source = source.whole if isinstance(source, split.Split) else source
     if others or not isinstance(source, FileSource):
       raise errors.UserError(f'With a REWARD, the data must be files of prompts, not {self.data}.')
     return source
@@ -123,6 +125,16 @@ class PromptInput(PackedInput):
     if survey.unread:
       names = ', '.join(sorted(survey.unread))
       records.notify(f'{self._source.name}: only the reward is given {names}.', logging.INFO)
+
+  def _own_side(self, prompts: list[Prompt]) -> list[Prompt]:
+    if not self.eval_split:
+      return prompts
+    blocks = split.Blocks(len(prompts), self.eval_split, self._source.name)
+    if self.is_training:
+      return [prompts[blocks.trained(at)] for at in range(len(prompts) - blocks.count)]
+    keys = np.array([hash(prompt.example.input_ids.tobytes()) for prompt in prompts])
+    split.report(self._source.name, blocks, len(prompts), keys)
+    return [prompts[blocks.held_out(at)] for at in range(blocks.count)]
 
   def _fitting(self, prompts: list[Prompt]) -> list[Prompt]:
     name, longest = self._source.name, self.shape[1]

@@ -23,7 +23,6 @@ from paxml_moe.hf.published import PublishedModel, PublishedWeights
 from paxml_moe.hf.tensor_files import Tensor
 from paxml_moe.hf.tokenizer_files import tokenizer_files
 from paxml_moe.inference import sampling
-from paxml_moe.jobs import lora_base
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.growing import GrownVocabulary
 from paxml_moe.model.model import Weights
@@ -125,7 +124,7 @@ class Export:
     for path in weights.keys() & blueprint.base_paths:
       if (spec := blueprint.weights[path]).is_low_precision and weights[path].dtype != np.float32:
         raise ValueError(f'{path} is rounded, in {spec.held.dtype}. Load it with ExportWeights.')
-    blueprint = lora_base.unrounded(blueprint)
+    blueprint = blueprint.unrounded()
     is_partial = bool(blueprint.weights.keys() - weights.keys())
     original = self.published if is_partial else self._base if is_unchanged else None
     stored = original.tensors if original else {}

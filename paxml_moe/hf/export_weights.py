@@ -32,7 +32,7 @@ class ExportWeights:
 
   def __init__(self, export: Export, program: Program, adapters_only: bool) -> None:
     self._export, self._program, self._adapters_only = export, program, adapters_only
-    self._blueprint = blueprint = lora_base.unrounded(program.blueprint)
+    self._blueprint = blueprint = program.blueprint.unrounded()
     # The tables, norms and the like. They are loaded if they grew, or if an adapter replaces one.
     own = blueprint.without([*blueprint.adapter_paths, *blueprint.mtp_prefixes]).weights
     self._non_matrices = [path for path, spec in own.items() if not spec.matrix]

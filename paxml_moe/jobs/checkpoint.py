@@ -34,7 +34,7 @@ FORMAT_VERSION = 1
 _NAME = re.compile(r'checkpoint_(\d{8,})')
 _COMMIT_FILE = 'commit_success.txt'  # The file that Orbax writes last.
 _KEEP_FILE = 'keep.txt'
-_PRUNED, _ORBAX_DRAFT = '.pruned', '.orbax-checkpoint-tmp'
+_PRUNED, _COPYING, _ORBAX_DRAFT = '.pruned', '.copying', '.orbax-checkpoint-tmp'
 # Orbax's exceptions and TensorStore's status codes that mean a corrupt or missing file, as opposed
 # to a read that failed and may succeed later.
 _DAMAGE_KINDS = (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError)
@@ -63,6 +63,11 @@ class Record:
       the frozen model under LoRA. Its arrays are not saved, but reloaded from their source.
     skipped_spikes: How many steps SKIP_SPIKES has skipped.
     recent: The recent losses and gradient norms that SKIP_SPIKES compares with.
+    tokens_seen: The tokens in the batches of all steps, with padding. 0 in a record of release
+      0.1.0 or 0.2.0, and so is `flops_seen`, the model FLOPs of those steps.
+    held_out: The identity of the evaluation data. Empty if there is none, or if it is not known.
+    ranked_since: Only evaluations after this step are compared with each other.
+    is_extra: Whether the checkpoint was saved only because its evaluation is among the best.
   """
 
   model: dict[str, str]
@@ -75,6 +80,11 @@ class Record:
   arrays: dict[str, dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
   skipped_spikes: int = 0
   recent: list[list[float]] = dataclasses.field(default_factory=list)
+  tokens_seen: int = 0
+  flops_seen: float = 0.0
+  held_out: dict[str, str] = dataclasses.field(default_factory=dict)
+  ranked_since: int = 0
+  is_extra: bool = False
 
   def to_json(self) -> dict[str, Any]:
     fields = json.loads(json.dumps(dataclasses.asdict(self)))
@@ -125,9 +135,9 @@ class Checkpoint:
 
   @property
   def is_leftover(self) -> bool:
-    """Whether this is what remains of a save or a pruning that was cut short."""
+    """Whether this is what remains of a save, a copy or a pruning that was cut short."""
     name = self.path.name
-    is_marked = _PRUNED in name or _ORBAX_DRAFT in name
+    is_marked = any(mark in name for mark in (_PRUNED, _COPYING, _ORBAX_DRAFT))
     return is_marked or (bool(_NAME.fullmatch(name)) and not self.is_finished)
 
   @property
@@ -160,6 +170,19 @@ class Checkpoint:
     else:
       os.rename(self.path.key, (doomed := self.path.parent / (self.path.name + _PRUNED)).key)
     doomed.remove()
+
+  def copy_to(self, target: Path) -> None:
+    """Copies the checkpoint, without its mark to keep it. Half of a copy is never loaded."""
+    draft = target if target.is_in_bucket else target.parent / (target.name + _COPYING)
+    draft.remove()
+    for part in self.path.children():
+      if part.name not in (_KEEP_FILE, _COMMIT_FILE):
+        part.copy_to(draft / part.name, may_link=True)
+    if self.read_record() is None:
+      raise FileNotFoundError(f'{self.path} was pruned while it was copied')
+    (draft / _COMMIT_FILE).write('')
+    if draft != target:
+      os.rename(draft.key, target.key)
 
   def move_to(self, target: Path) -> None:
     if self.path.is_in_bucket:

@@ -9,7 +9,7 @@ import os
 import pathlib
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from paxml_moe.config import recipe, saved, tree
 from paxml_moe.config.job import Job
@@ -23,11 +23,11 @@ from paxml_moe.utils import nesting
 
 _log = logging.getLogger(__name__)
 _SETTINGS = 'model_params.txt'
-ROLLBACKS = 'rollbacks.json'
+ROLLBACKS, TRUNK = 'rollbacks.json', 'trunk.json'
 _PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # The URL schemes that Orbax can write to.
 _OWN_NAMES = (
   *(saved.FILE_NAME, saved.LAUNCH_FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt'),
-  *('run_id.txt', 'phases.json', 'launches.json', 'progress.jsonl', '.lock', '.lease'),
+  *('run_id.txt', 'phases.json', 'launches.json', 'progress.jsonl', TRUNK, '.lock', '.lease'),
   *(f'{layer}metrics{old}.jsonl' for layer in ('', 'layer_') for old in ('', '.[0-9]*')),
   *('sampled_completions.jsonl', 'sampled_completions.[0-9]*.jsonl'),
   *('checkpoints', 'rolled_back', 'summaries', 'hangs'),
@@ -37,6 +37,14 @@ _OWN_NAMES = (
 def is_own_name(name: str) -> bool:
   """Whether a job writes the file or folder of this name in its folder."""
   return any(fnmatch.fnmatchcase(name, pattern) for pattern in _OWN_NAMES)
+
+
+class Trunk(NamedTuple):
+  """The job that a branch began from."""
+
+  job: str  # The path or URL of its folder.
+  run_id: str  # Empty if it had no metric writer.
+  step: int
 
 
 class JobFolder:
@@ -60,6 +68,7 @@ class JobFolder:
     self.metrics = StepLog(self.path / 'metrics.jsonl')
     self.layer_metrics = StepLog(self.path / 'layer_metrics.jsonl')
     self.completions = StepLog(self.path / 'sampled_completions.jsonl')
+    self.step_logs = (self.metrics, self.layer_metrics, self.completions)
     self._lease: Lease | None = None
     self._mirror: Mirror | None = None
 
@@ -73,6 +82,16 @@ class JobFolder:
     inside = (path for path in (self.path, self.path.parent) if path.name == self.checkpoints.name)
     is_own = self.has_job or self.checkpoints.is_dir()
     return self if is_own else JobFolder(next((path.parent for path in inside), self.path))
+
+  def trunk(self) -> Trunk | None:
+    """Where the job began, if it is a branch. The path follows a project that has been moved."""
+    if not (text := (self.path / TRUNK).read_text()):
+      return None
+    with prefixed(f'{self.path / TRUNK} is damaged:', ValueError, TypeError):
+      found = Trunk(**nesting.parse_json(text))
+    if not self.has_job:
+      return found
+    return found._replace(job=saved.File(self.path / saved.FILE_NAME).move(found.job))
 
   def nearest_job(self) -> str:
     """A sentence that names the job folder whose path is most like this one, if there is one."""
@@ -171,12 +190,6 @@ class JobFolder:
     if not (changes := tree.differences(old, new)):
       return
     _log.info('Changed since step %d:\n%s', step, tree.abridged(changes))
-    steps = 'task.train.num_train_steps'
-    if old[steps] != new[steps]:
-      verb = 'stretched' if int(new[steps]) > int(old[steps]) else 'shrunk'
-      _log.warning(
-        'The learning-rate schedule has %s from %s to %s steps.', verb, old[steps], new[steps]
-      )
     if any(line.startswith('task.train.initial_') for line in changes):
       _log.warning(
         'A run that resumes keeps its own weights. To start from other initial weights, such as '

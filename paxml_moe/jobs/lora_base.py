@@ -25,9 +25,8 @@ from paxml_moe.jobs.checkpoint import (
 )
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.saved_arrays import SavedArrays
-from paxml_moe.jobs.warm_start import CheckpointWeights
+from paxml_moe.jobs.warm_start import AveragedWeights, CheckpointWeights
 from paxml_moe.model import quantizing
-from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.growing import GrownVocabulary
 from paxml_moe.model.initialization import DrawnWeights, WeightSource
 from paxml_moe.model.model import Weights
@@ -149,7 +148,7 @@ class TrainedBase:
     """Loads the base from its source, unrounded. Empty if the checkpoint's copy has to serve."""
     if self.packed or not self.is_in_checkpoint:
       return self._unrounded()
-    specs = unrounded(self._program.blueprint).weights
+    specs = self._program.blueprint.unrounded().weights
     if any(jnp.dtype(dtype) != specs[path].dtype for path, dtype in self.dtypes.items()):
       with contextlib.suppress(UserError):
         return self._unrounded()
@@ -209,14 +208,6 @@ class TrainedBase:
     )
 
 
-def unrounded(blueprint: Blueprint) -> Blueprint:
-  """A copy that holds in float32 the weights that this one holds in lower precision."""
-  rounded = {path: spec for path, spec in blueprint.weights.items() if spec.is_low_precision}
-  plain = {path: dataclasses.replace(spec, quantized=None) for path, spec in rounded.items()}
-  unpacked = dataclasses.replace(blueprint, weights=blueprint.weights | plain)
-  return unpacked.held_in(dict.fromkeys(rounded, 'float32'))
-
-
 def unrounded_shardings(program: Program) -> dict[str, NamedSharding]:
   specs, held = program.blueprint.weights.items(), program.shardings.weights
   return {path: quantizing.plain_sharding(spec, held[path]) for path, spec in specs}
@@ -226,7 +217,7 @@ def load_unrounded(
   program: Program, source: WeightSource | None, only: Collection[str] = ()
 ) -> Weights:
   """Loads the base, or `only` some of it, from `source`, whatever FROZEN_DTYPE says. No check."""
-  base = unrounded(program.blueprint).without(program.blueprint.adapter_paths)
+  base = program.blueprint.unrounded().without(program.blueprint.adapter_paths)
   shardings = unrounded_shardings(program)
   if only and (weights := load_only(only, source, base, shardings)):
     return weights
@@ -277,4 +268,4 @@ def _reads_a_job(source: Any) -> bool:
   """Whether the source is a checkpoint, or wraps one, as upcycling does."""
   fields = dataclasses.fields(source) if dataclasses.is_dataclass(source) else ()
   is_wrapper = any(_reads_a_job(getattr(source, field.name)) for field in fields)
-  return isinstance(source, CheckpointWeights) or is_wrapper
+  return isinstance(source, CheckpointWeights | AveragedWeights) or is_wrapper

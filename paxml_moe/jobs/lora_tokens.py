@@ -76,6 +76,7 @@ def with_untrained(job: Job, program: Program, place: Path) -> Job:
 def new_in_template(job: Job, tokenizer: Tokenizer) -> dict[int, str]:
   """The tokens that CHAT_TEMPLATE adds to the base's. A spare row may look trained, and is not."""
   base = getattr(job.experiment, 'INIT_FROM', None)
+  base = base[-1] if isinstance(base, list) else base
   learnt = LearntTemplate(base)(tokenizer) if tokenizer.new_tokens and base else None
   new = {*tokenizer.new_tokens} - {*(learnt.tokens if learnt else ())}
   return {token: text for token, text in tokenizer.added_tokens.items() if text in new}

@@ -1,14 +1,9 @@
-"""Writes checkpoints in the background, and prunes old ones.
-
-The newest SAVE_MAX_TO_KEEP stay, and so does any checkpoint whose step is a multiple of
-SAVE_KEEP_INTERVAL_STEPS (a milestone), or that has been marked with `Checkpoint.keep`.
-"""
+"""Writes checkpoints in the background, and prunes old ones."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 import pathlib
 import socket
@@ -31,8 +26,9 @@ from paxml_moe.jobs.checkpoint import (
 )
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.jobs.orbax_library import orbax, orbax_path
+from paxml_moe.jobs.ranking import Ranking
+from paxml_moe.jobs.retention import Retention
 from paxml_moe.model.model import Weights
-from paxml_moe.storage import Path
 from paxml_moe.training.step.state import TrainState
 from paxml_moe.utils.formatting import format_bytes
 
@@ -45,7 +41,8 @@ class Saver(contextlib.ExitStack):
 
   The constructor removes what a killed run left unfinished. Exiting the context waits for the last
   write. Background writes run inside `watching()`, for the hang watchdog. `resumed` is the step of
-  the checkpoint that the run resumed from, or 0.
+  the checkpoint that the run resumed from, or 0. `ranking` tells the best checkpoints, and the
+  caller keeps it current.
   """
 
   def __init__(
@@ -54,15 +51,17 @@ class Saver(contextlib.ExitStack):
     train: Train,
     watching: Callable[[], Any] = contextlib.nullcontext,
     resumed: int = 0,
+    ranking: Ranking | None = None,
   ) -> None:
     super().__init__()
-    self._folder, self._train, self._watching = folder, train, watching
+    self._folder, self._watching = folder, watching
+    self._retention = Retention(folder.checkpoints, train, ranking or Ranking())
     self._writer, self._has_waited = array_chunks.Writer(folder.checkpoints), False
     self._checkpointer = _checkpointer(folder.checkpoints.is_in_bucket, self._writer)
     self._processes_here = processes.gather(name := socket.gethostname()).count(name)
     self._room()  # Reports a bad setting now, and not at the first save.
     processes.from_leader(self._remove_unfinished)
-    processes.from_leader(lambda: _keep_earlier_choices(folder.checkpoints, train))
+    processes.from_leader(self._retention.keep_earlier_choices)
     self._thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1, 'saver'))
     # The previous launch may have been killed between saving and pruning.
     self._background = self._thread.submit(self._prune, resumed)
@@ -100,6 +99,7 @@ class Saver(contextlib.ExitStack):
     self._wait()
     processes.from_leader(self._folder.confirm_lease)
     checkpoint = Checkpoint.at(self._folder.checkpoints, record.step)
+    self._retention.note(record)
     self._writer.begin(room := self._room())
     with self._explaining_failure():
       self._checkpointer.save(orbax_path(checkpoint.path), args=request)
@@ -146,51 +146,16 @@ class Saver(contextlib.ExitStack):
 
   def _prune(self, verified: int) -> None:
     """Deletes old checkpoints. Only those up to step `verified`, which was read back, count."""
-    if processes.is_leader() and (limit := self._train.save_max_to_keep) is not None:
-      for old in Checkpoint.all_in(self._folder.checkpoints, verified)[limit:]:
-        self._folder.confirm_lease()
-        if not (self._train.is_milestone(old.step) or old.is_kept):
-          old.remove()
+    for old in self._retention.outdated(verified) if processes.is_leader() else ():
+      self._folder.confirm_lease()
+      if not old.is_kept:
+        old.remove()
 
   def _remove_unfinished(self) -> None:
     for path in self._folder.checkpoints.children():
       if Checkpoint(path).is_leftover:
         with contextlib.suppress(OSError):
           path.remove()
-
-
-def _keep_earlier_choices(checkpoints: Path, train: Train) -> None:
-  """Protects milestones, and checkpoints that an earlier launch kept under a higher limit.
-
-  So lowering SAVE_MAX_TO_KEEP or changing SAVE_KEEP_INTERVAL_STEPS deletes nothing that was kept
-  before. The earlier settings are read from each checkpoint's record.
-  """
-  limit, loosest = train.save_max_to_keep or math.inf, 0.0
-  intervals, spared = {train.save_keep_interval_steps}, 0
-  for checkpoint in Checkpoint.all_in(checkpoints):
-    if (record := checkpoint.read_record()) is None:
-      continue
-    loosest = max(loosest, _saved_number(record, 'save_max_to_keep') or math.inf)
-    intervals.add(_saved_number(record, 'save_keep_interval_steps'))
-    if checkpoint.is_kept:
-      continue
-    with explaining_write_errors(checkpoint.path):
-      if loosest > limit:
-        checkpoint.keep('An earlier launch kept it, under a higher SAVE_MAX_TO_KEEP.')
-        spared += 1
-      elif any(checkpoint.step % interval == 0 for interval in filter(None, intervals)):
-        checkpoint.keep('It is a multiple of SAVE_KEEP_INTERVAL_STEPS.')
-  if spared:
-    _log.info(
-      'SAVE_MAX_TO_KEEP=%d applies to new checkpoints. The %d that earlier launches kept stay in '
-      '%s until you delete them.',
-      *(limit, spared, checkpoints),
-    )
-
-
-def _saved_number(record: Record, field: str) -> int | None:
-  text = record.settings.get(f'task.train.{field}', '')
-  return int(text) if text.isdecimal() else None
 
 
 def _checkpointer(is_in_bucket: bool, writer: array_chunks.Writer) -> Any:

@@ -28,16 +28,20 @@ class StepLog:
 
     Later writes go to `local_folder`: the job folder, or for a bucket its local mirror.
     """
-    ends = {end: row['step'] for row, end in self._rows()}
-    size = max((end for end, at in ends.items() if at <= step), default=0)
-    self._local = str(local := local_folder / self.path.name)
+    size, self._local = self._size_until(step), str(local := local_folder / self.path.name)
     with explaining_write_errors(self.path):
-      if ends and not step:
+      if not step and any(self.read()):
         self._set_aside()
       if self._local != self.path.key:
         local.write_bytes(self.path.read_range(0, size) if size else b'')
       local.touch()
       os.truncate(local, size)
+
+  def copy_until(self, step: int, target: Path) -> None:
+    """Makes `target` a copy of the lines up to `step`."""
+    target.remove()
+    if size := self._size_until(step):
+      target.write(self.path.read_range(0, size))
 
   def append(self, row: Mapping[str, Any]) -> None:
     with explaining_write_errors(self.path), open(self._local, 'a') as file:
@@ -54,6 +58,9 @@ class StepLog:
   def flush_to_disk(self) -> None:
     with explaining_write_errors(self.path), open(self._local, 'a') as file:
       os.fsync(file.fileno())
+
+  def _size_until(self, step: int) -> int:
+    return max((end for row, end in self._rows() if row['step'] <= step), default=0)
 
   def _set_aside(self) -> None:
     stem = self.path.name.removesuffix('.jsonl')

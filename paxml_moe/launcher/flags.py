@@ -117,8 +117,10 @@ _FLAGS = {
   'enable_summary_writer': _switch('', 'TensorBoard; --noenable_summary_writer for none', True),
   'profile_steps': _Flag('A-B', 'train, grid', 'capture a JAX profile of these steps', _steps),
   'new_phase': _switch('train', 'go on with other data, mixture weights or batch size'),
+  'branch_from': _Flag('CHECKPOINT', 'train, grid', "go on from another job's, in a new folder"),
   'rollback': _Flag('STEP', 'train', 'go back to this checkpoint, and keep the later ones', _whole),
   'skip_batches': _Flag('A-B', 'train', 'go back and skip these; `none` undoes it', _batches),
+  'every_checkpoint': _switch('eval', 'evaluate each checkpoint of the job, oldest first'),
   'tasks': _Flag('A,B', 'eval', "lm-evaluation-harness's tasks to run", _words, []),
   'task_dir': _Flag('DIR', 'eval', 'a folder with task files of your own'),
   'limit': _Flag('N', 'eval', 'only the first N items of each task', _count),
@@ -173,6 +175,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
   rest, configs, overrides = override_flags.take_overrides(argv)
   flags, unknown = _parser().parse_known_args(rest)
   flags.overrides, flags.grid, flags.arguments, flags.folders = overrides, grid, argv, []
+  flags.callbacks = ()
   if flags.mode == 'report':
     flags.output = flags.output or _DEFAULT_REPORT
     flags.folders = [word for word in unknown if not word.startswith('-')]
@@ -200,10 +203,13 @@ def _check_mode(flags: argparse.Namespace) -> None:
   name = flags.mode or 'train'
   check_choice('mode', name, MODES)
   for needed in MODES[name].needs:
-    has_folder = needed == 'exp' and name != 'grid' and flags.job_log_dir is not None
+    has_job = flags.branch_from is not None or (name != 'grid' and flags.job_log_dir is not None)
+    has_folder = needed == 'exp' and has_job
     if getattr(flags, needed) in (None, {}) and not has_folder:
       hint = ' --mode=list shows the registered ones.' if needed == 'exp' else ''
       raise UserError(f'--mode={name} needs --{needed}{".KNOB=A,B" * (needed == "grid")}.{hint}')
+  if flags.branch_from is not None and flags.job_log_dir is None:
+    raise UserError('--branch_from needs a new --job_log_dir, for the branch.')
   if name == 'decode' and (flags.input is None) == (flags.prompt is None):
     raise UserError('--mode=decode needs --input or --prompt, and not both.')
   if not MODES[name].configures and (flags.overrides or flags.mini):

@@ -32,6 +32,8 @@ from paxml_moe.planning import search
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
 from paxml_moe.sharding.mesh import MeshMisfitError, mini_device_count
+from paxml_moe.storage import Path
+from paxml_moe.training.loop import branching
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_mesh
 
@@ -53,7 +55,7 @@ class Launch:
     self._leaves_tpus = self.mode.devices == 'count' and platforms.leave_tpus()
     self._has_recipe = flags.exp is None and 'exp' in self.mode.needs
     if self._has_recipe:
-      self._apply_recipe(self.folder_called('').read_recipe())
+      self._apply_recipe(self._origin_of(self.folder_called('')).read_recipe())
 
   def _apply_recipe(self, recipe: Recipe) -> None:
     flags, self.experiment_class = self.flags, recipe.experiment
@@ -63,6 +65,14 @@ class Launch:
       given.append(f'--cpu_devices={recipe.cpu_devices}')
     _log.info("The job folder's experiment: %s.", ' '.join([recipe.experiment.__name__, *given]))
     flags.overrides, flags.mini = flags.overrides.over(recipe.overrides), flags.mini or recipe.mini
+
+  def _origin_of(self, folder: JobFolder) -> JobFolder:
+    """The folder that says how the job began: its own, or the trunk's for a new branch."""
+    if self.flags.branch_from is None or folder.has_job:
+      return folder
+    trunk = JobFolder(self.flags.branch_from)
+    branching.newest_in(trunk)  # Raises if there is no checkpoint.
+    return trunk
 
   @functools.cached_property
   def experiment_class(self) -> type[BaseExperiment]:
@@ -79,10 +89,11 @@ class Launch:
 
   @functools.cached_property
   def job(self) -> Job:
-    conventions = CONVENTIONS if self.starts_afresh else restore.conventions_at(self.folder.path)
+    origin = None if self.starts_afresh else self._origin_of(self.folder).path
+    conventions = restore.conventions_at(origin) if origin else CONVENTIONS
     model_only = self.mode.model_only or bool(self.flags.tasks)
     job = Job(self._experiment, self.flags.overrides, conventions, model_only)
-    job = job if self.starts_afresh else lora_tokens.as_begun(job, self.folder.path)
+    job = lora_tokens.as_begun(job, origin) if origin else job
     job.log_warnings()
     mesh = job.task.mesh
     if mesh.zero1 and 'ZERO1' in job.overrides.given and mesh.axis_sizes['data'] == 1:
@@ -242,9 +253,12 @@ class Launch:
 
   @activity.doing('loading the checkpoint')
   def saved_weights(
-    self, read: Callable[[Checkpoint], Weights] | None = None
+    self, read: Callable[[Checkpoint], Weights] | None = None, place: Path | None = None
   ) -> WeightsAtStep | None:
-    """The weights of the job folder's newest checkpoint, if any: all, or those `read` returns."""
+    """The weights of the newest checkpoint, if any: all, or those that `read` returns.
+
+    It is sought at `place`, by default the job folder.
+    """
     if self.starts_afresh:
       return None
 
@@ -255,7 +269,12 @@ class Launch:
       _log.info('Using the checkpoint %s.', checkpoint.path)
       return WeightsAtStep(weights, record.step)
 
-    return from_newest(self.folder.path, load)
+    return from_newest(place or self.folder.path, load)
+
+  def each_saved_weights(self) -> Iterator[WeightsAtStep]:
+    """The weights of every checkpoint of the job, oldest first."""
+    for checkpoint in [] if self.starts_afresh else Checkpoint.all_at(self.folder.owner.path)[::-1]:
+      yield from filter(None, [self.saved_weights(place=checkpoint.path)])
 
   @activity.doing('preparing the weights')
   def weights(

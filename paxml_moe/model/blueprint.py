@@ -211,6 +211,13 @@ class Blueprint:
     kept = (path for path in self.weights if path not in paths and not path.startswith(prefixes))
     return dataclasses.replace(self, weights={path: self.weights[path] for path in kept})
 
+  def unrounded(self) -> 'Blueprint':
+    """A copy that holds in float32 the weights that this one holds in lower precision."""
+    rounded = {path: spec for path, spec in self.weights.items() if spec.is_low_precision}
+    plain = {path: dataclasses.replace(spec, quantized=None) for path, spec in rounded.items()}
+    unpacked = dataclasses.replace(self, weights=self.weights | plain)
+    return unpacked.held_in(dict.fromkeys(rounded, 'float32'))
+
   def held_in(self, dtypes: Mapping[str, Any]) -> 'Blueprint':
     """A copy that stores these weights in other dtypes. They are initialized as before."""
     changed = {

@@ -198,10 +198,17 @@ class Path:
       else:
         self.fs.rm(self.key, recursive=True)
 
-  def copy_to(self, target: 'Path') -> None:
-    """Copies a file or a folder. Within a bucket the service copies, with no download."""
+  def copy_to(self, target: 'Path', may_link: bool = False) -> None:
+    """Copies a file or a folder. Within a bucket the service copies, with no download.
+
+    With `may_link`, for files that never change, it makes hard links where the disk allows them.
+    """
     for key in self.fs.find(self.key):
       (copy := target / key.removeprefix(self.key).lstrip('/')).parent.make_dir()
+      if may_link and self.is_local and target.is_local:
+        with contextlib.suppress(OSError):
+          os.link(key, copy.key)
+          continue
       if self.fs is target.fs:
         self.fs.cp_file(key, copy.key)
       else:

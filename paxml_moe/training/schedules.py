@@ -37,15 +37,35 @@ class Cosine(Schedule):
 
 
 @dataclasses.dataclass(frozen=True)
+class Linear(Schedule):
+  final_share: float = 0.1
+
+  def decay(self, progress: jax.Array) -> jax.Array:
+    return 1 - (1 - self.final_share) * progress
+
+
+@dataclasses.dataclass(frozen=True)
 class WarmupStableDecay(Schedule):
-  """Holds the peak, and falls linearly over the last `decay_share` of the steps after warm-up."""
+  """Holds the peak, and then falls linearly.
+
+  The fall takes the last `decay_steps`, or else the last `decay_share` of the steps after warm-up.
+  """
 
   final_share: float = 0.1
   decay_share: float = 0.2
+  _: dataclasses.KW_ONLY
+  decay_steps: int | None = None
 
   def __post_init__(self) -> None:
     super().__post_init__()
     check_range('decay_share', self.decay_share, above=0, at_most=1)
+    check_range('decay_steps', self.decay_steps, at_least=1)
+
+  def __call__(self, step: jax.Array, num_steps: int) -> jax.Array:
+    if self.decay_steps is None:
+      return super().__call__(step, num_steps)
+    fallen = jnp.clip(1 - (num_steps - step) / self.decay_steps, 0, 1)
+    return Schedule(self.warmup_steps)(step, num_steps) * (1 - (1 - self.final_share) * fallen)
 
   def decay(self, progress: jax.Array) -> jax.Array:
     remaining = jnp.minimum((1 - progress) / self.decay_share, 1)

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
+import numpy as np
+
 from paxml_moe import errors
 from paxml_moe.data import batch, parsing, records, shuffling
 from paxml_moe.data.sources.read_ahead import Fetched, ReadAhead
@@ -58,6 +60,10 @@ class IndexedCorpus(Corpus):
     """Does the thread-safe I/O for an example, and returns a function that parses it."""
     example = self.example(index)
     return lambda: example
+
+  def content_keys(self) -> np.ndarray | None:
+    """A hash [N] of each example, if the corpus knows them without reading the examples."""
+    return None
 
   def feed(self, start: Position, seed: int | None) -> Feed:
     assert seed is None, 'orders.Shuffled shuffles an indexed corpus.'

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import orjson
 
 from paxml_moe import errors
@@ -148,6 +149,11 @@ class _FileCorpus(base.IndexedCorpus):
 
   def example(self, index: int) -> records.Example:
     return self.fetch(index)()
+
+  def content_keys(self) -> np.ndarray:
+    """Each record's length and checksum, as one number."""
+    entries = self._index.read_range(0, self._size * _ENTRY.size)
+    return np.frombuffer(entries, 'V12,<u8')['f1']
 
   def fetch(self, index: int) -> read_ahead.Fetched:
     entry = self._index.read_range(index * _ENTRY.size, _ENTRY.size)

@@ -17,7 +17,7 @@ from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import console
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.program.initial_weights import check_lora_base
-from paxml_moe.training.loop import length, preflight, trainer
+from paxml_moe.training.loop import branching, length, preflight, trainer
 from paxml_moe.training.loop.resumption import TrainOptions
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_duration, format_table, printable
@@ -44,7 +44,10 @@ def run(launch: Launch) -> dict[str, Any]:
   is_new = launch.job.conventions >= 3  # False for jobs begun by releases 0.1.0 and 0.2.0.
   if (is_new or flags.new_phase) and launch.job.task.train.num_train_steps:
     preflight.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
-  if launch.job.train_input.num_epochs is not None or length.needs_default(launch.job):
+  if flags.branch_from is not None:
+    with folder.locked(), activity.doing("copying the trunk's checkpoint"):
+      processes.from_leader(lambda: branching.begin(folder, JobFolder(flags.branch_from)))
+  if length.depends_on_data(launch.job):
     limits = launch.abstract_program.limits
     launch.job = length.with_length_from_data(launch.job, limits, folder, options)
   program = launch.program
@@ -67,15 +70,15 @@ def run(launch: Launch) -> dict[str, Any]:
       _log.info('A sample:\n%s', printable(launch.tokenizer.decode(rollout.input_ids)))
     except UserError as error:  # A failure to sample must not fail a finished training run.
       _log.warning('There is no sample. %s', error)
-  result = {name: getattr(trained, name) for name in ('step', 'loss', 'eval_loss')}
+  result = {name: getattr(trained, name) for name in ('step', 'loss', 'eval_loss', 'best_step')}
   if trained.differences:
     return result | {'differences': trained.differences}
   if processes.is_leader():
-    _log_summary(launch, trained.step)
+    _log_summary(launch, trained.step, trained.best_step)
   return result
 
 
-def _log_summary(launch: Launch, step: int) -> None:
+def _log_summary(launch: Launch, step: int, best_step: int | None) -> None:
   """The best values are those of the entire job, earlier launches included."""
   folder, best = JobFolder(launch.folder.path), dict[str, tuple[float, int]]()
   for row in folder.metrics.read():
@@ -90,10 +93,13 @@ def _log_summary(launch: Launch, step: int) -> None:
     for name, (label, _) in _BEST.items()
     if name in best
   ]
+  if best_step and best_step != step:
+    rows.append(('Best checkpoint', str(Checkpoint.at(folder.checkpoints, best_step).path)))
   if step:
+    rows.append(('Checkpoint', str(Checkpoint.at(folder.checkpoints, step).path)))
+  if step and launch.flags.arguments is not None:  # A call from Python has none.
     command, job = console.command_name(), shlex.quote(str(launch.flags.job_log_dir or folder.path))
     rows += [
-      ('Checkpoint', str(Checkpoint.at(folder.checkpoints, step).path)),
       ('To plot the run', f'{command} --mode=report {job}'),
       ('To sample', f'{command} --mode=decode --job_log_dir={job} --input=prompts.jsonl'),
     ]

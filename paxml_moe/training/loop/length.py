@@ -1,4 +1,4 @@
-"""The number of steps of a run whose length is in epochs, or of a fine-tuning run with none."""
+"""The number of steps of a run whose length is in epochs or tokens, or of fine-tuning with none."""
 
 import itertools
 import logging
@@ -21,12 +21,19 @@ _STEPS, _EPOCHS = 'task.train.num_train_steps', 'datasets[0].num_epochs'
 _SAMPLE_BATCHES, _MOST_SAMPLE_TOKENS = 64, 2**25
 
 
+def depends_on_data(job: Job) -> bool:
+  """Whether the number of steps depends on the data, or on the batches that were trained so far."""
+  return job.train_input.num_epochs is not None or bool(_budget(job)) or needs_default(job)
+
+
 def with_length_from_data(
   job: Job, limits: ModelLimits, folder: JobFolder, options: TrainOptions
 ) -> Job:
-  """The job with its NUM_TRAIN_STEPS set, if it has NUM_EPOCHS or `needs_default`."""
+  """The job with its NUM_TRAIN_STEPS set, if it `depends_on_data`."""
   rollbacks = rollback.Rollbacks(job, folder, options.rollback, options.skip_batches)
   saved = restore.newest_record(folder.checkpoints, rollbacks.step)
+  if budget := _budget(job):
+    return _with_rest_of(budget, job, saved) if saved else job
   if needs_default(job):
     begun = phases.start(job.train_input, limits, folder, saved, options.new_phase)
     job = _with_default(job, limits, saved, begun)
@@ -61,6 +68,18 @@ def needs_default(job: Job) -> bool:
     and job.has_default('NUM_TRAIN_STEPS', _STEPS)
     and train.num_train_steps == getattr(job.experiment, 'NUM_TRAIN_STEPS', None)
   )
+
+
+def _budget(job: Job) -> int | None:
+  return getattr(job.experiment, 'NUM_TOKENS', None) if 'NUM_TOKENS' in job.knobs_in_use else None
+
+
+def _with_rest_of(budget: int, job: Job, saved: Record) -> Job:
+  """Sets the steps anew if the batches so far were of another size than today's."""
+  size = job.train_input.batch_size * job.train_input.seq_len
+  if saved.tokens_seen in (0, saved.step * size):
+    return job
+  return job.with_steps(saved.step + max(-((saved.tokens_seen - budget) // size), 0))
 
 
 def _with_default(job: Job, limits: ModelLimits, saved: Record | None, begun: phases.Start) -> Job:

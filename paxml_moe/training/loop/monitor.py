@@ -117,6 +117,8 @@ class Monitor:
       skipped_in_a_row=0 if is_finite else self.record.skipped_in_a_row + 1,
       skipped_spikes=self.record.skipped_spikes + bool(report.is_spike),
       input_position=inputs.cursor,
+      tokens_seen=self.record.tokens_seen + program.batch_size * program.seq_len,
+      flops_seen=self.record.flops_seen + program.flops_per_step,
     )
     data = self._run.start.data
     own = {
@@ -125,6 +127,8 @@ class Monitor:
       'skipped_steps': record.skipped_steps,
       **({'skipped_spikes': record.skipped_spikes} if train.learner.spike_guard else {}),
       'epoch': inputs.epoch,
+      'tokens_seen': record.tokens_seen,
+      'flops_seen': record.flops_seen,
       **({'skipped_records': inputs.skipped_records} if data.skip_broken_records else {}),
       **({'batch': inputs.cursor.get('batches')} if self._run.rollbacks.skipped else {}),
       **inputs.metrics,

@@ -94,6 +94,14 @@ def record(folder: JobFolder, saved: Record, begun: Start, settings: dict[str, s
     folder.write_list(_FILE_NAME, kept)
 
 
+def inherit(branch: JobFolder, trunk: JobFolder, step: int) -> None:
+  """Gives a branch its trunk's phases before `step`. Call it in process 0."""
+  listed = trunk.read_list(_FILE_NAME, after_step=int)
+  (branch.path / _FILE_NAME).remove()
+  if earlier := [phase for phase in listed if phase['after_step'] < step]:
+    branch.write_list(_FILE_NAME, earlier)
+
+
 def _phase(after_step: int, settings: dict[str, str], identity: dict[str, str]) -> dict[str, Any]:
   data = settings.get('TRAIN_DATA') or settings.get('datasets[0].data')
   return {'after_step': after_step, 'data': data, 'identity': identity}

@@ -1,9 +1,11 @@
 """Checks and warnings about a run's settings, before its first step."""
 
 import logging
+import math
 import re
 
 import jax
+import jax.numpy as jnp
 
 from paxml_moe.config import tree
 from paxml_moe.config.job import Job
@@ -11,6 +13,7 @@ from paxml_moe.data.inputs import PackedInput, Reader
 from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
 from paxml_moe.jobs import lora_tokens
+from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.model.initialization import is_pretrained
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
@@ -18,6 +21,7 @@ from paxml_moe.tasks.group_policy import GroupPolicyTask
 from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
+_PEAK = 'task.train.learner.learning_rate'
 # Settings that do not affect the losses of finished steps. The data's path is among them, since the
 # data is compared by content.
 _HARMLESS_SETTINGS = re.compile(
@@ -25,6 +29,7 @@ _HARMLESS_SETTINGS = re.compile(
   r'|datasets\[\d+\]\.(tokenizer|add_bos|chat_template|learnt_template)'
   r'|task\.train\.(save_|eval_interval|summary_|num_train_steps|max_skipped|xla_flags)'
   r'|task\.train\.(hang_seconds|metric_writers)|task\.model\.head_tpl\.max_logits'
+  r'|task\.train\.(keep_best|early_stopping)'
 )
 
 
@@ -38,6 +43,53 @@ def check_data_is_named(job: Job, data: PackedInput, knob: str) -> None:
       f'{job.name} has pretrained weights, and no {knob}. Name your data, as in '
       f'--fdl.{knob}=chats.jsonl. To measure speed on made-up tokens, give --fdl.{knob}=synthetic.'
     )
+
+
+def check_evaluation(job: Job) -> None:
+  """Refuses the settings that need an evaluation, or that hold out data, in vain."""
+  train, held_out = job.task.train, job.eval_input
+  if job.train_input.eval_split and not (held_out and held_out.eval_split):
+    raise UserError('EVAL_SPLIT and EVAL_DATA both name the held-out data. Set one to None.')
+  keeps_best = train.keep_best and 'KEEP_BEST' in job.overrides.given
+  if held_out is None and (train.early_stopping or keeps_best):
+    knob = 'EARLY_STOPPING' if train.early_stopping else 'KEEP_BEST'
+    raise UserError(f'{knob} needs evaluations. Set EVAL_DATA or EVAL_SPLIT.')
+  evaluations = -(-train.num_train_steps // train.eval_interval_steps)
+  if train.early_stopping and train.early_stopping + 1 >= evaluations:
+    _log.warning(
+      'EARLY_STOPPING=%d cannot end this run early, since it has only %d evaluations. Lower '
+      'EVAL_INTERVAL_STEPS.',
+      *(train.early_stopping, evaluations),
+    )
+
+
+def check_split_is_kept(held_out: PackedInput, saved: Record) -> None:
+  if held_out.eval_split and held_out.held_out_identity()['corpus'] != saved.held_out.get('corpus'):
+    _log.warning(
+      'EVAL_SPLIT holds out other examples than it did at step %d. If the run has trained on any '
+      'of them, eval_loss is too low.',
+      saved.step,
+    )
+
+
+def check_schedule_continues(program: Program, saved: Record, logged: float | None) -> None:
+  """Warns if a branch's schedule does not pass through the rate that its trunk `logged`."""
+  train = program.task.train
+  rate = float(train.learner.rate(jnp.int32(saved.step), train.num_train_steps))
+  is_same_peak = saved.settings.get(_PEAK) == repr(train.learner.learning_rate)
+  if logged is not None and is_same_peak and not math.isclose(rate, logged, rel_tol=1e-4):
+    _log.warning(
+      "The learning rate jumps: at step %d it was %.3g, and the branch's schedule has %.3g there. "
+      'For a cooldown that begins at a constant rate, set LR_SCHEDULE=wsd and DECAY_STEPS=%d.',
+      *(saved.step, logged, rate, train.num_train_steps - saved.step),
+    )
+
+
+def check_length_is_kept(program: Program, saved: Record) -> None:
+  old, new = int(saved.settings['task.train.num_train_steps']), program.task.train.num_train_steps
+  if old != new:
+    verb = 'stretched' if new > old else 'shrunk'
+    _log.warning('The learning-rate schedule has %s from %s to %s steps.', verb, old, new)
 
 
 def check_new_tokens_train(job: Job, program: Program, data: PackedInput) -> None:
@@ -60,6 +112,13 @@ def check_program(program: Program) -> None:
     _log.warning(
       'WARMUP_STEPS is %d, and the run has %d steps, so it never reaches LEARNING_RATE.',
       *(warmup, train.num_train_steps),
+    )
+  decay = getattr(train.learner.schedule, 'decay_steps', None) or 0
+  if decay and warmup + decay > train.num_train_steps > 0:
+    _log.warning(
+      'WARMUP_STEPS and DECAY_STEPS add up to %d, and the run has %d steps, so it never reaches '
+      'LEARNING_RATE.',
+      *(warmup + decay, train.num_train_steps),
     )
   if (guard := train.learner.spike_guard) and guard.window // 2 >= train.num_train_steps > 0:
     _log.warning(

@@ -28,6 +28,7 @@ class Reporter(contextlib.ExitStack):
     self._folder, self._goodput, self._last = folder, goodput, job.task.train.num_train_steps
     self._logs = [folder.metrics, folder.layer_metrics] if processes.is_leader() else []
     self._writers: list[MetricWriter] = []
+    self._callbacks, self._uncalled = resumed.options.callbacks, collections.deque[Metrics]()
     self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
     if self._logs:
       self._open_writers(resumed)
@@ -41,7 +42,8 @@ class Reporter(contextlib.ExitStack):
       return
     step = metrics['step']
     log, layer_log, *_ = self._logs
-    log.append(finite_or_none(metrics))
+    log.append(row := finite_or_none(metrics))
+    self._uncalled += [row] if self._callbacks else []
     if by_layer:
       layer_log.append(finite_or_none({'step': step, **by_layer}))
     scalars = {name: value for name, value in metrics.items() if name != 'step'}
@@ -50,6 +52,13 @@ class Reporter(contextlib.ExitStack):
     self._write_scalars(step, scalars)
     self._goodput.add_step(step, metrics['step_seconds'], metrics['input_wait_seconds'])
     self._show(metrics)
+
+  def call_back(self) -> None:
+    """Gives the callbacks each step that was reported since the last call."""
+    while self._uncalled:
+      row = self._uncalled.popleft()
+      for callback in self._callbacks:
+        callback(dict(row))
 
   def add_completions(self, row: Metrics) -> None:
     if self._logs:
@@ -88,6 +97,8 @@ class Reporter(contextlib.ExitStack):
       name: value if isinstance(value, int | float | str) else repr(value)
       for name, value in knobs.values_of(resumed.job.experiment).items()
     }
+    if trunk := resumed.trunk:
+      hparams |= {'trunk': trunk.job, 'trunk_run_id': trunk.run_id, 'trunk_step': trunk.step}
     for writer in self._writers:
       self.callback(writer.close)
       writer.write_hparams(hparams)

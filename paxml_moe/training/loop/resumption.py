@@ -7,17 +7,20 @@ import ast
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from paxml_moe.base_layer.remat import AUTO, Choice
 from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
-from paxml_moe.jobs import restore
+from paxml_moe.jobs import restore, retention
 from paxml_moe.jobs.checkpoint import Checkpoint, Record, from_newest
-from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.folder import TRUNK, JobFolder, Trunk
+from paxml_moe.jobs.ranking import Ranking
 from paxml_moe.jobs.saver import Saver
 from paxml_moe.program import Program
 from paxml_moe.training.loop import phases, preflight, rollback, rollouts
@@ -39,6 +42,7 @@ class TrainOptions(NamedTuple):
   new_phase: bool = False
   rollback: int | None = None
   skip_batches: range | None = None
+  callbacks: Sequence[Callable[[Metrics], object]] = ()  # Only Python can give these.
 
 
 class Resumption:
@@ -49,6 +53,9 @@ class Resumption:
     step: The checkpoint's step, or 0.
     start: The training data, and the position in it after that step.
     rollouts: In reinforcement learning, turns a batch of prompts into a batch of scored samples.
+    trunk: Where the job began, if it is a branch.
+    ranking: The evaluations so far that later ones are compared with. A branch, a new phase and
+      other held-out data each start a new ranking.
   """
 
   saved: Record | None
@@ -69,13 +76,30 @@ class Resumption:
     preflight.check_processes_agree(job.settings(), start.identity)
     if self._newest:
       _keep_remat_policy(job, program, self._newest.settings)
+    if self._newest and held_out:
+      preflight.check_split_is_kept(held_out, self._newest)
     if start.is_new_phase:
       preflight.check_new_tokens_train(job, program, start.data)
     loaded = from_newest(folder.checkpoints, self._load, self.rollbacks.step)
     self.saved, self.state = loaded or (None, None)
     self.step = self.saved.step if self.saved else 0
+    trunk = processes.from_leader(folder.trunk) if self.saved else None
+    self.trunk = Trunk(*trunk) if trunk else None
+    self._held_out = held_out.held_out_identity() if held_out else {}
+    self._ranked_since = self._start_of_ranking()
+    self.ranking = self._ranking_since(self._ranked_since)
     self.rollbacks.check(self.step, last := program.task.train.num_train_steps)
     self.profiled_steps = preflight.steps_to_profile(options.profile_steps, self.step, last)
+
+  @property
+  def is_new_branch(self) -> bool:
+    """Whether the resumed checkpoint is the one that the job took from its trunk."""
+    return self.trunk is not None and self.trunk.step == self.step
+
+  @property
+  def has_stalled(self) -> bool:
+    """Whether EARLY_STOPPING ends the run."""
+    return self.ranking.has_stalled(self.program.task.train.early_stopping)
 
   def settings(self) -> dict[str, str]:
     """Every knob and config field of this launch, as its checkpoints will hold them.
@@ -111,21 +135,63 @@ class Resumption:
     """
     folder, program, saved, settings = self.folder, self.program, self.saved, self.settings()
     processes.from_leader(folder.confirm_lease)
+    if saved and self._ranked_since != saved.ranked_since and not self.is_new_branch:
+      self._close_ranking(saved)
     # Create the `Saver` before a rollback moves checkpoints away, since it reads their retention
     # settings. It also frees disk space by deleting unfinished checkpoints.
-    saver = Saver(folder, program.task.train, lambda: watchdog.watching('a save'), self.step)
-    held.enter_context(saver)
+    watching = functools.partial(watchdog.watching, 'a save')
+    saver = held.enter_context(Saver(folder, program.task.train, watching, self.step, self.ranking))
     processes.from_leader(self.rollbacks.carry_out)
     processes.from_leader(self._set_aside_damaged)
     if saved:
       _log.info('Resuming after step %d.', saved.step)
       phases.record(folder, saved, self.start, settings)
       folder.record_changes(saved.step, saved.settings, settings)
+      if self.is_new_branch:
+        preflight.check_schedule_continues(
+          program, saved, self.logged_metrics().get('learning_rate')
+        )
+      else:
+        preflight.check_length_is_kept(program, saved)
+    else:
+      processes.from_leader((folder.path / TRUNK).remove)  # --rollback=0 leaves no trunk behind.
     simulated = len(program.mesh.local_devices) if program.mesh_device.platform == 'cpu' else 1
     folder.write_config(self.job, simulated if simulated > 1 else None)
-    model, data = model_identity(self.job.config.task.model), self.start.identity
     record = saved or Record({}, {}, {})
-    return saver, dataclasses.replace(record, model=model, data=data, settings=settings)
+    return saver, dataclasses.replace(
+      record,
+      model=model_identity(self.job.config.task.model),
+      data=self.start.identity,
+      settings=settings,
+      held_out=self._held_out,
+      ranked_since=self._ranked_since,
+      # A record of release 0.1.0 or 0.2.0 has no counts, so its steps are taken to be like these.
+      tokens_seen=record.tokens_seen or record.step * program.batch_size * program.seq_len,
+      flops_seen=record.flops_seen or float(record.step * program.flops_per_step),
+    )
+
+  def _start_of_ranking(self) -> int:
+    if (saved := self.saved) is None:
+      return 0
+    is_other_data = saved.held_out not in ({}, self._held_out)
+    is_anew = is_other_data or self.start.is_new_phase or self.is_new_branch
+    return saved.step if is_anew else saved.ranked_since
+
+  def _ranking_since(self, since: int) -> Ranking:
+    def read() -> list[tuple[int, float]]:
+      rows = (row for row in self.folder.metrics.read() if row['step'] <= self.step)
+      return Ranking(rows, since).scores if since < self.step else []
+
+    ranking = Ranking()
+    ranking.scores = [(step, score) for step, score in processes.from_leader(read)]
+    return ranking
+
+  def _close_ranking(self, saved: Record) -> None:
+    """Keeps the best checkpoints so far for good, since later ones are not compared with them."""
+    reason = f'It was among the best up to step {saved.step}, after which the data changed.'
+    ranking, count = self._ranking_since(saved.ranked_since), retention.best_kept_by(saved)
+    checkpoints = self.folder.checkpoints
+    processes.from_leader(lambda: retention.keep_best(checkpoints, ranking, count, reason))
 
   def _start_after(self, saved: Record | None) -> phases.Start:
     data, limits = self.job.train_input, self.program.limits

@@ -20,7 +20,8 @@ _log = logging.getLogger(__name__)
 # Repeating a --rollback command resumes the run without a second rollback, if only knobs that match
 # this pattern have changed.
 _MAY_CHANGE = re.compile(
-  'NUM_TRAIN_STEPS|NUM_EPOCHS|SAVE_|EVAL_|ICI_|DCN_|TOPOLOGY|HANG_|WANDB_|XLA_|CHECKPOINT_|OFFLOAD'
+  'NUM_TRAIN_STEPS|NUM_EPOCHS|NUM_TOKENS|SAVE_|EVAL_|KEEP_BEST|EARLY_|ICI_|DCN_|TOPOLOGY|HANG_'
+  '|WANDB_|XLA_|CHECKPOINT_|OFFLOAD'
 )
 _Entry = dict[str, Any]  # One rollback, as rollbacks.json has it.
 _Spans = list[list[int]]  # Ranges of batch numbers, each as [first, last].
@@ -90,8 +91,7 @@ class Rollbacks:
         self._folder.write_list(ROLLBACKS, self._entries[: number + 1])
 
   def _read_entries(self) -> list[_Entry]:
-    kinds = {'asked': dict, 'to_step': int, 'kept_in': str, 'is_done': bool}
-    self._entries = listed = self._folder.read_list(ROLLBACKS, **kinds)
+    self._entries = listed = _read(self._folder)
     return [*listed, self._new_entry()] if self._is_asked and not self._was_done() else listed
 
   def _was_done(self) -> bool:
@@ -138,6 +138,18 @@ class Rollbacks:
         f'--rollback can be {", ".join(map(str, sorted(choices)))}, where 0 starts again.'
       )
     return step
+
+
+def inherit(branch: JobFolder, trunk: JobFolder) -> None:
+  """Makes a branch skip the batches that its trunk skips. Call it in process 0."""
+  (branch.path / ROLLBACKS).remove()
+  if spans := _skipped_after(_read(trunk)):
+    entry = {'asked': {}, 'to_step': 0, 'skipped': spans, 'kept_in': '', 'is_done': True}
+    branch.write_list(ROLLBACKS, [entry])
+
+
+def _read(folder: JobFolder) -> list[_Entry]:
+  return folder.read_list(ROLLBACKS, asked=dict, to_step=int, kept_in=str, is_done=bool)
 
 
 def _skipped_after(entries: list[_Entry]) -> _Spans:

@@ -14,7 +14,7 @@ from paxml_moe.config import recipe, tree
 from paxml_moe.config.job import Job
 from paxml_moe.data.inputs import merge_cursors
 from paxml_moe.distributed import processes
-from paxml_moe.errors import RunError, UserError
+from paxml_moe.errors import RunError, StoppedError, UserError
 from paxml_moe.hardware import heap
 from paxml_moe.jobs import lora_base
 from paxml_moe.jobs.checkpoint import Checkpoint, Record
@@ -28,6 +28,7 @@ from paxml_moe.training.loop.monitor import DataError, Monitor
 from paxml_moe.training.loop.reporting import Reporter
 from paxml_moe.training.loop.resumption import Resumption, TrainOptions
 from paxml_moe.training.loop.watchdog import Watchdog
+from paxml_moe.training.step.step_metrics import Metrics
 from paxml_moe.utils import activity
 
 _log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Trained(NamedTuple):
   loss: float | None
   eval_loss: float | None
   weights: Weights
+  best_step: int | None = None  # The checkpoint with the best evaluation.
   # If the job had already finished: how this launch's settings differ from those it trained with.
   differences: Sequence[str] = ()
 
@@ -47,7 +49,7 @@ class Trained(NamedTuple):
 def train(
   job: Job, program: Program, folder: JobFolder, options: TrainOptions, began: float | None = None
 ) -> Trained:
-  """Runs to the last step. A stop by a signal saves, and then raises a `RunError`.
+  """Runs to the last step or an early stop. A signal saves, and then raises a `StoppedError`.
 
   `began` is the Unix time at which the process started, for the goodput log.
   """
@@ -58,8 +60,9 @@ def train(
     contextlib.ExitStack() as held,
   ):
     preflight.check_program(program)
+    preflight.check_evaluation(job)
     run = Resumption(job, program, folder, options)
-    if run.saved and run.state and run.step >= last:
+    if run.saved and run.state and (run.step >= last or run.has_stalled):
       return _already_trained(run, run.saved, run.state.weights, began)
     return _Loop(run, began, held).train()
 
@@ -72,6 +75,7 @@ class _Loop:
   """
 
   _compiled: Any  # The compiled step. None if NUM_TRAIN_STEPS is 0.
+  _callback_error: Exception | None = None
 
   def __init__(self, run: Resumption, began: float, held: contextlib.ExitStack) -> None:
     program, folder, data = run.program, run.folder, run.start.data
@@ -119,7 +123,7 @@ class _Loop:
     self._evaluate_if_missed()
     try:
       with heap.keeping_large_blocks():
-        for step in range(self._run.step + 1, last + 1):
+        for step in range(self._run.step + 1, 0 if self._run.has_stalled else last + 1):
           if self._step(step):
             break
     except DataError as error:
@@ -128,21 +132,25 @@ class _Loop:
         self._save()
     with self._goodput.spent_on('saves'), activity.doing(_ACTIVITIES['saves']):
       self._saver.close()  # Stop signals are still caught here, so none interrupts the last save.
+    self._call_back()
+    if self._callback_error:
+      raise self._callback_error
     if fault:
       kind = UserError if isinstance(fault, UserError) else RunError
       raise kind(f'{fault} The run has stopped, and step {self._saved_step} is saved.') from None
-    if monitor.record.step < last:
-      raise RunError(
-        f'Stopped on request, and saved step {monitor.record.step} of {last}. '
+    if (step := monitor.record.step) < last and not self._run.has_stalled:
+      raise StoppedError(
+        f'Stopped on request, and saved step {step} of {last}. '
         f'The same command with --job_log_dir={self._run.folder.path} resumes.'
       )
-    metrics = monitor.latest
-    return Trained(last, metrics.get('loss'), metrics.get('eval_loss'), self._state.weights)
+    return _result(
+      self._run, step, monitor.latest or self._run.logged_metrics(), self._state.weights
+    )
 
   def _step(self, step: int) -> bool:
     """Takes one step, with any evaluation and save. Returns whether the run is to stop."""
     run, train, monitor = self._run, self._train, self._monitor
-    is_last = step == train.num_train_steps
+    is_last, is_best = step == train.num_train_steps, False
     with monitor.profiling(step), self._watchdog.watching(_STEP):
       inputs = next(self._batches)
       if run.rollouts and not inputs.fault:
@@ -160,16 +168,32 @@ class _Loop:
         with self._saving_on_error():
           losses = run.evaluate(self._state.weights, self._watch_evaluation)
         monitor.catch_up(**losses)
+      run.ranking.add(step, losses)
+      is_best = step in run.ranking.best(train.keep_best)
+      is_last |= run.has_stalled
+    self._call_back()
     with self._watchdog.watching('the other processes'):
-      is_stopping = self._should_stop()
+      is_stopping = self._should_stop() or self._callback_error is not None
     is_due |= step % train.save_interval_steps == 0 or train.is_milestone(step)
     if is_stopping:
       _log.info('Saving step %d, and stopping.', step)
-    if is_due or is_last or is_stopping:
+    is_due |= is_last or is_stopping
+    if is_due or is_best:
       with self._between_steps('saves'):
         monitor.catch_up()
-        self._save()
-    return is_stopping
+        self._save(is_extra=not is_due)
+    return is_stopping or is_last
+
+  def _call_back(self) -> None:
+    """Calls the callbacks. The first error among them stops the run, which saves and raises it."""
+    try:
+      if self._callback_error is None:
+        with activity.doing(None):
+          self._reporter.call_back()
+    except Exception as error:
+      if jax.process_count() > 1:  # The others would not join in a save.
+        raise
+      self._callback_error = error
 
   def _is_time_to_save(self, step: int) -> bool:
     """Whether SAVE_INTERVAL_SECONDS have passed, by process 0's clock, so that all agree."""
@@ -200,13 +224,14 @@ class _Loop:
       with self._between_steps('evaluation'):
         losses = run.evaluate(self._state.weights, self._watch_evaluation)
         self._reporter.add_evaluation(run.step, losses)
+      run.ranking.add(run.step, losses)
 
-  def _save(self) -> None:
+  def _save(self, is_extra: bool = False) -> None:
     record, rollouts = self._monitor.record, self._run.rollouts
     with self._watchdog.watching('a save to begin'):
       self._reporter.make_durable()
       position = merge_cursors(processes.gather(record.input_position))
-      record = dataclasses.replace(record, input_position=position)
+      record = dataclasses.replace(record, input_position=position, is_extra=is_extra)
       sampler = rollouts.weights_after(record.step) if rollouts else None
       self._saver.save(self._state, record, self._base_paths, sampler)
     self._saved_step, self._saved_at, self._next_clock_check = record.step, time.monotonic(), 0
@@ -232,12 +257,13 @@ def _compile(program: Program, fields: Collection[str], lowered: Any) -> tuple[A
 def _already_trained(run: Resumption, saved: Record, weights: Weights, began: float) -> Trained:
   """The result of a run with no steps left. At most, it adds a missing evaluation to the logs."""
   folder, step, last = run.folder, run.step, run.program.task.train.num_train_steps
-  if run.start.is_new_phase:
+  if run.start.is_new_phase or run.is_new_branch:
     raise UserError(
-      f'The new phase would have no steps: step {step} is saved, and the run ends at {last}. '
-      'Raise NUM_TRAIN_STEPS, or NUM_EPOCHS.'
+      f'The {"branch" if run.is_new_branch else "new phase"} would have no steps: step {step} is '
+      f'saved, and the run ends at {last}. Raise NUM_TRAIN_STEPS, NUM_TOKENS or NUM_EPOCHS.'
     )
-  _log.info('Nothing is left to train: step %d is saved, and NUM_TRAIN_STEPS is %d.', step, last)
+  if step >= last:
+    _log.info('Nothing is left to train: step %d is saved, and NUM_TRAIN_STEPS is %d.', step, last)
   old = recipe.with_paths_as_now(folder.path, saved.settings, new := run.settings())
   if changes := processes.from_leader(lambda: preflight.changes_to_results(old, new)):
     _log.warning(
@@ -245,12 +271,24 @@ def _already_trained(run: Resumption, saved: Record, weights: Weights, began: fl
       'To train with them, give a new --job_log_dir.',
       tree.abridged(changes),
     )
-    return Trained(step, None, None, weights, changes)
+    return Trained(step, None, None, weights, differences=changes)
   if run.evaluate and step == last and run.lacks_evaluation():
     goodput = GoodputLog(folder, began, step)
     with goodput.spent_on('evaluation'), activity.doing('evaluating'):
       evaluation = run.evaluate(weights)
     with Reporter(run, goodput) as reporter:
       reporter.add_evaluation(step, evaluation)
-  logged = run.logged_metrics()
-  return Trained(step, logged.get('loss'), logged.get('eval_loss'), weights)
+    run.ranking.add(step, evaluation)
+  return _result(run, step, run.logged_metrics(), weights)
+
+
+def _result(run: Resumption, step: int, metrics: Metrics, weights: Weights) -> Trained:
+  train = run.program.task.train
+  if step < train.num_train_steps:
+    _log.info(
+      'EARLY_STOPPING ended the run at step %d of %d: %d evaluations brought no gain.',
+      *(step, train.num_train_steps, train.early_stopping),
+    )
+  saved = (checkpoint.step for checkpoint in Checkpoint.all_at(run.folder.checkpoints))
+  best = max(run.ranking.best(1, saved), default=None)
+  return Trained(step, metrics.get('loss'), metrics.get('eval_loss'), weights, best)
