@@ -183,7 +183,8 @@ class JobFolder:
 
   def record_changes(self, step: int, old: dict[str, str], new: dict[str, str]) -> None:
     """Logs how the config differs from the checkpoint's, and adds that to the folder's record."""
-    old = recipe.with_paths_as_now(self.path, old, new)
+    trunk = None if self.has_job else self.trunk()  # A new branch has its trunk's settings.
+    old = recipe.with_paths_as_now(Path.of(trunk.job) if trunk else self.path, old, new)
     # Skip knobs (upper-case names) that the checkpoint did not record. If such a knob has an
     # effect, it is reported as a change in the config field that it sets.
     new = {name: text for name, text in new.items() if name in old or not name.isupper()}

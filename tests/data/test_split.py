@@ -27,7 +27,9 @@ def written(tmp_path, records):
 
 def first_ids(data, **fields):
   epochs = 1 if fields['is_training'] else None
-  batches = PackedInput(data=data, batch_size=4, seq_len=2, num_epochs=epochs, **fields).open(LIMITS)
+  batches = PackedInput(data=data, batch_size=4, seq_len=2, num_epochs=epochs, **fields).open(
+    LIMITS
+  )
   return sorted(int(row[0]) for batch in batches for row in batch.input_ids if row[0])
 
 

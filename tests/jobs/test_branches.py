@@ -14,10 +14,10 @@ from tests.jobs.harness import HERE, checkpoint, contents, launch, metrics, save
 def test_a_branch_with_no_change_repeats_its_trunk(baseline):
   before = contents(baseline)
   flags = ['--job_log_dir=branch', f'--branch_from={checkpoint(baseline, 3)}']
-  assert main.main([*flags, '--noenable_summary_writer']) == 0
+  assert main.main([*flags, '--noenable_summary_writer', '--cpu_devices=1']) == 0
   assert metrics('branch') == metrics(baseline)
   assert [row['tokens_seen'] for row in metrics('branch')] == [8 * 16 * n for n in range(1, 10)]
-  assert contents(baseline) == before
+  assert contents(baseline) == before and not pathlib.Path('branch/config_changes.txt').exists()
   assert json.loads(pathlib.Path('branch/trunk.json').read_text())['step'] == 3
 
 
