@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import pathlib
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from paxml_moe.utils import nesting
 
 _log = logging.getLogger(__name__)
 _SETTINGS = 'model_params.txt'
+_FACTS = 'facts.json'
 ROLLBACKS, TRUNK = 'rollbacks.json', 'trunk.json'
 _PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # The URL schemes that Orbax can write to.
 _OWN_NAMES = (
@@ -30,8 +32,18 @@ _OWN_NAMES = (
   *('run_id.txt', 'phases.json', 'launches.json', 'progress.jsonl', TRUNK, '.lock', '.lease'),
   *(f'{layer}metrics{old}.jsonl' for layer in ('', 'layer_') for old in ('', '.[0-9]*')),
   *('sampled_completions.jsonl', 'sampled_completions.[0-9]*.jsonl'),
-  *('checkpoints', 'rolled_back', 'summaries', 'hangs'),
+  *('checkpoints', 'rolled_back', 'summaries', 'hangs', _FACTS),
 )
+
+
+class Facts(NamedTuple):
+  """What a comparison of runs needs to know beside their settings. The texts are fingerprints."""
+
+  parameters: int
+  active_parameters: int
+  tokenizer: str
+  training_data: str
+  held_out_data: str | None
 
 
 def is_own_name(name: str) -> bool:
@@ -166,9 +178,12 @@ class JobFolder:
 
   def run_id(self) -> str:
     """An id that is the same for every launch in this folder. Only process 0 may call this."""
-    if not (found := (self.path / 'run_id.txt').read_text().strip()):
+    if not (found := self.read_run_id()):
       self.write('run_id.txt', (found := uuid.uuid4().hex[:12]) + '\n')
     return found
+
+  def read_run_id(self) -> str:
+    return (self.path / 'run_id.txt').read_text().strip()
 
   def write_config(self, job: Job, cpu_devices: int | None = None) -> None:
     """Saves the config as readable text, as a tree for `--exp`, and as a recipe for relaunching."""
@@ -180,6 +195,25 @@ class JobFolder:
     text = (self.path / _SETTINGS).read_text()
     lines = (line.rstrip('\r').partition(' : ') for line in text.split('\n'))
     return {name: value for name, colon, value in lines if colon}
+
+  def write_facts(self, facts: Facts) -> None:
+    self.write(_FACTS, json.dumps(facts._asdict(), indent=1) + '\n')
+
+  def read_facts(self) -> Facts | None:
+    """None for a job that only releases up to 0.2.0 have trained."""
+    text = (self.path / _FACTS).read_text()
+    with prefixed(f'{self.path / _FACTS} is damaged:', ValueError, TypeError):
+      return Facts(**nesting.parse_json(text)) if text else None
+
+  def read_changes(self) -> list[tuple[int, dict[str, tuple[str, str]]]]:
+    """Each entry of `record_changes`: its step, and the old and new text of each setting."""
+    text = (self.path / 'config_changes.txt').read_text()
+    entries = re.findall(r'^After step (\d+):\n((?:  .*\n)*)', text, re.MULTILINE)
+    change = re.compile(r'  (\S+): (.*?) -> (.*)')
+    return [
+      (int(step), {path: (old, new) for path, old, new in change.findall(lines)})
+      for step, lines in entries
+    ]
 
   def record_changes(self, step: int, old: dict[str, str], new: dict[str, str]) -> None:
     """Logs how the config differs from the checkpoint's, and adds that to the folder's record."""

@@ -111,6 +111,7 @@ _FLAGS = {
   'input': _Flag('FILE', 'report, score, decode', 'what to read'),
   'prompt': _Flag('TEXT', 'decode', 'one text to continue, in place of --input'),
   'output': _Flag('PATH', 'report, score, decode, export, tokenize', 'where to write'),
+  'series_by': _Flag('A,B', 'report', 'the knobs that tell scaling series apart', _words),
   'server_addr': _Flag('HOST:PORT', '', 'with several processes, the address of the first'),
   'num_hosts': _Flag('N', '', 'how many processes there are', _count),
   'host_idx': _Flag('I', '', 'which one this is, from 0', int),

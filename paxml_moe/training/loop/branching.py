@@ -26,7 +26,7 @@ def begin(folder: JobFolder, source: JobFolder) -> None:
   if folder.has_job or (Checkpoint.list_at(folder.path) and not earlier):
     raise UserError(f'{folder.path} holds a job already. A branch needs a new --job_log_dir.')
   checkpoint, step = newest_in(source)
-  run_id = (trunk.path / 'run_id.txt').read_text().strip()
+  run_id = trunk.read_run_id()
   folder.write(TRUNK, json.dumps(Trunk(str(trunk.path), run_id, step)._asdict(), indent=1) + '\n')
   with explaining_write_errors(folder.path):
     # A branch whose launch was refused or killed has trained nothing, and is begun again.

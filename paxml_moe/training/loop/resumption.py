@@ -19,7 +19,7 @@ from paxml_moe.config.job import Job
 from paxml_moe.distributed import processes
 from paxml_moe.jobs import restore, retention
 from paxml_moe.jobs.checkpoint import Checkpoint, Record, from_newest
-from paxml_moe.jobs.folder import TRUNK, JobFolder, Trunk
+from paxml_moe.jobs.folder import TRUNK, Facts, JobFolder, Trunk
 from paxml_moe.jobs.ranking import Ranking
 from paxml_moe.jobs.saver import Saver
 from paxml_moe.program import Program
@@ -157,6 +157,9 @@ class Resumption:
       processes.from_leader((folder.path / TRUNK).remove)  # --rollback=0 leaves no trunk behind.
     simulated = len(program.mesh.local_devices) if program.mesh_device.platform == 'cpu' else 1
     folder.write_config(self.job, simulated if simulated > 1 else None)
+    sizes = program.blueprint.parameters, program.blueprint.active_parameters
+    data, held_out = self.start.identity, self._held_out.get('corpus')
+    folder.write_facts(Facts(*sizes, data['tokenizer'], data['corpus'], held_out))
     record = saved or Record({}, {}, {})
     return saver, dataclasses.replace(
       record,
