@@ -35,6 +35,8 @@ class MoeTransformer(DenseTransformer):
 
   # How tokens reach their experts' devices. Every dispatch gives the same result.
   MOE_DISPATCH: Literal['dense', 'ring', 'ring_3d', 'all_to_all'] = 'ring'
+  # Keeps 'all_to_all' across GPU nodes or processes, where by default 'ring' takes its place.
+  MOE_FORCE_ALL_TO_ALL: bool = False
   # Quantizes the tokens that the 'ring' and 'ring_3d' dispatches all-gather.
   MOE_TOKEN_DTYPE: Literal['float8_e4m3fn'] | None = None
   # Rounds the gradient of an MoE layer's output to fp8, with 'rowwise' or 'fixed,<bound>' scaling.
@@ -94,7 +96,7 @@ class MoeTransformer(DenseTransformer):
     return self.mlp(self.SHARED_EXPERTS * self.SHARED_EXPERT_DIMS)
 
   def dispatch(self) -> Config:
-    return fdl.Config(
+    config = fdl.Config(
       DISPATCHES[self.MOE_DISPATCH],
       token_dtype=self.MOE_TOKEN_DTYPE,
       gradient_quantization=self.MOE_GRADIENT_QUANTIZATION,
@@ -103,6 +105,9 @@ class MoeTransformer(DenseTransformer):
       chunk_tokens=self.MOE_CHUNK_TOKENS,
       chunk_experts=self.MOE_CHUNK_EXPERTS,
     )
+    if self.MOE_DISPATCH == 'all_to_all' and self.MOE_FORCE_ALL_TO_ALL:
+      config.force_all_to_all = True
+    return config
 
   def mini(self) -> dict[str, Any]:
     small, pattern = super().mini(), patterns.each_once(self.FFN_PATTERN)

@@ -26,6 +26,7 @@ RENAMED = {
 # out of recorded settings and golden files, so that older records still match.
 ADDED_FIELDS = {
   'AdamW': ('second_moment_dtype',),
+  'AllToAllDispatch': ('force_all_to_all',),
   'BaseTask': (
     'plain_kernels',
     'frozen_models',

@@ -46,6 +46,15 @@ _ONE_GPU_FLAGS = _GPU_FLAGS | {
   'xla_disable_hlo_passes': 'rematerialization',
 }
 
+# The flags without which a ragged all-to-all hangs or fails, and the first jaxlib that knows each.
+# Every function that is compiled for several GPUs gets them.
+GPU_EXCHANGE_FLAGS = {
+  # The kernel that synchronizes through NCCL hangs on jax 0.11 and 0.12, and crashes above 32 GPUs.
+  'xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl': (False, (0, 10, 2)),
+  # Where GPUs cannot write to each other's memory, XLA raises an error unless it may use NCCL.
+  'xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback': (True, (0, 11, 1)),
+}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chip:
@@ -182,7 +191,13 @@ def of_kind(device_kind: str) -> Tpu | Gpu | None:
 def default_xla_flags(platform: str, device_kind: str, num_devices: int) -> Mapping[str, Any]:
   """The default XLA flags for a chip. Every GPU gets the same, even one whose specs we lack."""
   if platform == 'gpu':
-    return _GPU_FLAGS if num_devices > 1 else _ONE_GPU_FLAGS
+    return _GPU_FLAGS | _known_exchange_flags() if num_devices > 1 else _ONE_GPU_FLAGS
   if platform == 'cpu':
     return host.ORDERED_CPU_SCHEDULE if num_devices > 1 else {}
   return chip.xla_flags if (chip := of_kind(device_kind)) else {}
+
+
+def _known_exchange_flags() -> dict[str, Any]:
+  """XLA refuses to compile with a flag that it does not know."""
+  release = host.jaxlib_release()
+  return {name: value for name, (value, since) in GPU_EXCHANGE_FLAGS.items() if release >= since}

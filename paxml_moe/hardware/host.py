@@ -5,6 +5,7 @@ host that request can only hang or leak, so the package switches it off before J
 """
 
 import contextlib
+import functools
 import glob
 import importlib.metadata
 import importlib.util
@@ -12,6 +13,7 @@ import math
 import multiprocessing
 import os
 import pathlib
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -195,9 +197,15 @@ def favor_compile_time() -> None:
   jax.config.update('jax_traceback_in_locations_limit', 0)  # Tracebacks in HLO slow compilation.
   flags = '--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true'
   # XLA aborts on a flag that it does not know, so version-specific flags need a guard.
-  if importlib.metadata.version('jaxlib').startswith('0.10.'):
+  if jaxlib_release()[:2] == (0, 10):
     flags += ' --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1'
   _add_xla_flags(flags)
+
+
+@functools.cache
+def jaxlib_release() -> tuple[int, ...]:
+  """Such as (0, 12, 1). It decides which flags XLA knows."""
+  return tuple(map(int, re.findall(r'\d+', importlib.metadata.version('jaxlib'))[:3]))
 
 
 def _add_xla_flags(flags: str) -> None:

@@ -6,6 +6,8 @@ from typing import Literal
 
 import jax
 
+from paxml_moe.distributed.nodes import Span
+
 # The ops that PLAIN_KERNELS can put on the XLA fallback.
 SWITCHES = ('attention', 'experts', 'recurrence', 'mhc')
 
@@ -19,6 +21,7 @@ class Backend:
   interpret: bool = False  # Whether a CPU stands in for the device, and interprets its kernels.
   plain: frozenset[str] = frozenset()  # The `SWITCHES` that must use the XLA fallback.
   failed: frozenset[str] = frozenset()  # Names of implementations that failed verification.
+  expert_span: Span = Span()  # The nodes and processes over which the mesh splits the experts.
 
   def __str__(self) -> str:
     return self.name if self.device_kind in ('', self.name) else f'{self.name} ({self.device_kind})'

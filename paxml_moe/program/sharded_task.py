@@ -28,7 +28,11 @@ from paxml_moe.training.step.state import StatePartitioning, TrainState, bytes_p
 
 # The XLA flags that affect correctness, and so apply to every compiled function. The others only
 # tune the training step.
-_FLAGS_FOR_ALL_FUNCTIONS = {*chips.GPU_NUMERICS_FLAGS, *host.ORDERED_CPU_SCHEDULE}
+_FLAGS_FOR_ALL_FUNCTIONS = {
+  *chips.GPU_NUMERICS_FLAGS,
+  *chips.GPU_EXCHANGE_FLAGS,
+  *host.ORDERED_CPU_SCHEDULE,
+}
 
 
 class ShardedTask:
@@ -75,9 +79,14 @@ class ShardedTask:
       task.mesh.abstract(devices) if isinstance(devices, int) else task.mesh.build(devices)
     )
     self.replicated = NamedSharding(self.mesh, PartitionSpec())
+    self.homes = task.mesh.homes(self.mesh)
     with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
       plain = backend.SWITCHES if 'all' in task.plain_kernels else task.plain_kernels
-      self.backend = dataclasses.replace(backend.current(), plain=frozenset(plain))
+      self.backend = dataclasses.replace(
+        backend.current(),
+        plain=frozenset(plain),
+        expert_span=self.homes.span(axes.mesh_axes('experts')),
+      )
       self.partitioning = StatePartitioning(task, self.model)
       self.batch_sharding = NamedSharding(self.mesh, axes.spec(TOKEN_AXES))
     self.shardings: TrainState = jax.tree.map(

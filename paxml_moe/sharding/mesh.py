@@ -4,15 +4,17 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
+from paxml_moe.distributed.nodes import Homes, in_node_order
 from paxml_moe.errors import UserError, check_choice, check_range
 from paxml_moe.hardware import topologies
+from paxml_moe.hardware.chips import Gpu
 from paxml_moe.sharding.axes import MESH_AXES, PIPELINE, TABLE
 from paxml_moe.sharding.ops import AXIS_TYPES
 
@@ -183,15 +185,41 @@ class MeshLayout:
       yield dataclasses.replace(self, ici_shape=ici).resolved(num_devices)
 
   def build(self, devices: Sequence[Any]) -> jax.sharding.Mesh:
-    names = tuple(self.sizes(len(devices)))
-    shapes = self.resolved(len(devices)).ici_shape, self.dcn_shape
+    names, slices = tuple(self.sizes(len(devices))), count_slices(self.dcn_shape)
+    if devices[0].platform == 'tpu':
+      arrange = functools.partial(mesh_utils.create_device_mesh, allow_split_physical_axes=True)
+      grid = self._grid(_tpu_slices(devices, slices), arrange)
+    else:
+      grid = self._in_order(in_node_order(devices))
+    return jax.sharding.Mesh(grid, names, axis_types=(AXIS_TYPES[self.mode],) * len(names))
+
+  def homes(self, mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> Homes:
+    """Where the devices of `build` or `abstract` are. Absent GPUs have one process to a node."""
+    if isinstance(mesh, jax.sharding.Mesh):
+      return Homes.of(mesh.axis_names, mesh.devices)
+    per_node = mesh.size // count_slices(self.dcn_shape)
+    if self.target and isinstance(self.target.chip, Gpu):
+      per_node = min(per_node, Gpu.per_node)
+    nodes = self._in_order(range(mesh.size)).astype(int) // per_node
+    return Homes(mesh.axis_names, nodes, nodes)
+
+  def _in_order(self, devices: Sequence[Any]) -> np.ndarray:
+    """The grid in which neighbours in the list are neighbours along the last axes of a slice."""
+    slices = np.array(devices, object).reshape(count_slices(self.dcn_shape), -1)
+    return self._grid(list(slices), lambda shape, members: members.reshape(shape))
+
+  def _grid(self, slices: Sequence[Any], arrange: Callable[[Any, Any], np.ndarray]) -> np.ndarray:
+    """All slices' devices in the mesh's shape. `arrange(shape, members)` lays out one slice."""
+    count = sum(map(len, slices))
+    names = tuple(self.sizes(count))
+    shapes = self.resolved(count).ici_shape, self.dcn_shape
     ici, dcn = ([named_sizes(shape)[axis] for axis in names] for shape in shapes)
     grid = np.empty(np.multiply(ici, dcn), object)
     places = itertools.product(*map(range, dcn))
-    for place, members in zip(places, _slices(devices, math.prod(dcn)), strict=True):
+    for place, members in zip(places, slices, strict=True):
       region = tuple(slice(at * size, (at + 1) * size) for at, size in zip(place, ici, strict=True))
-      grid[region] = mesh_utils.create_device_mesh(ici, members, allow_split_physical_axes=True)
-    return jax.sharding.Mesh(grid, names, axis_types=(AXIS_TYPES[self.mode],) * len(names))
+      grid[region] = arrange(ici, members)
+    return grid
 
   def abstract(self, num_devices: int) -> jax.sharding.AbstractMesh:
     """An abstract mesh for tracing. It has the topology's kind of device, if a topology is set."""
@@ -242,12 +270,7 @@ def mini_device_count(ici_shape: MeshShape | None, dcn_shape: MeshShape | None) 
   return needed * max(-(-_MINI_DEVICES // needed), 2)
 
 
-def _slices(devices: Sequence[Any], count: int) -> list[Sequence[Any]]:
-  """Groups the devices by TPU slice. GPUs and CPUs are split into equal groups, in host order."""
-  if devices[0].platform != 'tpu':
-    size = len(devices) // count
-    return [devices[start : start + size] for start in range(0, len(devices), size)]
-
+def _tpu_slices(devices: Sequence[Any], count: int) -> list[Sequence[Any]]:
   def slice_of(device: Any) -> int:
     return getattr(device, 'slice_index', 0)
 
