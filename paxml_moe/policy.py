@@ -65,6 +65,7 @@ class Policy:
     for distinct in dict.fromkeys([program, self._sampling]):
       distinct.log_kernels()
       distinct.verify_kernels()
+      distinct.verify_collectives()
     self.tokenizer = self._job.train_input.load_tokenizer()
     self._longest_prompt = program.seq_len + 1 - self._sampling.task.decode.max_steps
     self._sampler = Sampler(

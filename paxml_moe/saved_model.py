@@ -92,6 +92,7 @@ def load(
   program = Program(task, len(devices), job.train_input.seq_len, devices)
   program.log_kernels()
   program.verify_kernels()
+  program.verify_collectives()
 
   def read(checkpoint: Checkpoint) -> SavedModel:
     record = restore.check_same_run(checkpoint, job, program)

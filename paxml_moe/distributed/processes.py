@@ -1,10 +1,11 @@
 """Shares values, errors and stop signals among a run's processes. The leader is process 0.
 
-Except for `is_leader`, these are collective calls: every process must make them in the same order.
+Those that exchange anything are collective calls: every process must make them in the same order.
 Only `send_to_leader` may be called outside the main thread.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -17,13 +18,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from paxml_moe.distributed import faults
 from paxml_moe.errors import RunError, UserError
 from paxml_moe.utils import scopes
 
 T = TypeVar('T')
 _LARGEST_MESSAGE = 1 << 27  # Broadcasts go in parts of 128 MiB, as each device holds a few copies.
 _LONGEST_WAIT_MS = 24 * 3600 * 1000  # JAX requires a timeout. The watchdog catches hangs sooner.
-_sendings = itertools.count()
+_sendings, _gatherings = itertools.count(), itertools.count()
 
 
 def is_leader() -> bool:
@@ -35,11 +37,47 @@ def gather(value: Any) -> list[Any]:
   """Returns a list of every process's value, which must be serializable as JSON."""
   if jax.process_count() == 1:
     return [value]
+  _check_connection()
   encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
   longest = int(multihost_utils.process_allgather(np.int32(len(encoded))).max())
   size = 1 << longest.bit_length()  # Pad to a power of two, since JAX compiles for each new size.
   padded = np.pad(encoded, (0, size - len(encoded)), constant_values=ord(' '))
   return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def gather_without_devices(value: Any) -> list[Any]:
+  """As `gather`, but through JAX's coordination service, which works even if the devices hang."""
+  if jax.process_count() == 1:
+    return [value]
+  client, folder = _coordinator(), f'paxml_moe/gathered/{next(_gatherings)}/'
+  client.key_value_set(f'{folder}{jax.process_index()}', json.dumps([jax.process_index(), value]))
+  client.wait_at_barrier(folder, _LONGEST_WAIT_MS)
+  by_index = dict(json.loads(text) for _, text in client.key_value_dir_get(folder))
+  return [by_index[index] for index in range(jax.process_count())]
+
+
+@functools.cache
+def _check_connection() -> None:
+  """Gives the run's first collective a time limit. On a broken network, it is the one to hang."""
+
+  def exchange_indices() -> list[int]:
+    return multihost_utils.process_allgather(np.int32(jax.process_index())).tolist()
+
+  if not faults.are_checked():
+    return
+  gather_without_devices(None)  # A process that is late must not look like a hang.
+  indices, fault = faults.attempt(exchange_indices)
+  if not fault and indices != list(range(jax.process_count())):
+    fault = 'gives wrong values'
+  if fault := faults.joined(gather_without_devices(fault)):
+    cause = faults.likely_cause(is_remote=True)
+    raise RunError(f'The first all-gather among the processes {fault}. {cause}')
+
+
+def _coordinator() -> Any:
+  from jax._src.distributed import global_state
+
+  return global_state.client
 
 
 def send_to_leader(value: Any) -> list[Any]:
@@ -49,10 +87,7 @@ def send_to_leader(value: Any) -> list[Any]:
   """
   if jax.process_count() == 1:
     return [value]
-  from jax._src.distributed import global_state
-
-  client: Any = global_state.client
-  folder = f'paxml_moe/sent/{next(_sendings)}'
+  client, folder = _coordinator(), f'paxml_moe/sent/{next(_sendings)}'
   client.key_value_set(f'{folder}/{jax.process_index()}', json.dumps(value))
   if not is_leader():
     return []

@@ -15,7 +15,7 @@ from paxml_moe.sharding.storage import map_weights
 
 # The fewest FSDP shards for which `gathered` does an all-to-all before its all-gather. Among n
 # devices, the all-to-all adds 1 / n to the traffic.
-_FEWEST_TO_REGROUP = 16
+FEWEST_TO_REGROUP = 16
 
 
 def for_this_device(bank: Bank) -> Bank:
@@ -43,7 +43,7 @@ def gathered(weight: Stored) -> Stored:
   (dim, names), *others = [(dim, names) for dim, names in enumerate(weight.fsdp_split) if names]
   devices = mesh_size(names)
   may_regroup = weight.value.ndim > 2 and not others
-  if may_regroup and devices >= _FEWEST_TO_REGROUP and len(weight.value) % devices == 0:
+  if may_regroup and devices >= FEWEST_TO_REGROUP and len(weight.value) % devices == 0:
     # An all-gather along any axis but the first costs a copy of its result. So an all-to-all first
     # reshards the weight by expert, and the all-gather runs along that first axis.
     few = jax.lax.all_to_all(weight.value, names, split_axis=0, concat_axis=dim, tiled=True)

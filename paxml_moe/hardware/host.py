@@ -52,6 +52,11 @@ def has_gpu() -> bool:
   return bool(glob.glob('/dev/nvidia[0-9]*')) or os.path.exists('/dev/dxg')
 
 
+def has_rdma() -> bool:
+  """Whether InfiniBand, RoCE or EFA devices can be opened from here."""
+  return bool(glob.glob('/dev/infiniband/uverbs*'))
+
+
 def count_gpus() -> int:
   """How many GPUs this process may use."""
   if (visible := os.environ.get('CUDA_VISIBLE_DEVICES')) is not None:

@@ -3,8 +3,6 @@
 A run checks its tuned kernels before its first step, and `--mode=selfcheck` checks them all.
 """
 
-import atexit
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -26,7 +24,7 @@ from paxml_moe.hardware import host
 from paxml_moe.kernels import backend, precision
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.op_spec import Case, Implementation, OpSpec
-from paxml_moe.utils.daemon_pool import DaemonPool
+from paxml_moe.utils.daemon_pool import Hang, call_within
 
 _log = logging.getLogger(__name__)
 # The largest relative L2 error allowed: (over a result, in its worst row). One rounding to bfloat16
@@ -169,7 +167,7 @@ def _fault_in_any_process(op: str, run: Callable[[], Result], marker: pathlib.Pa
 
 
 def _call(name: str, op: jax.stages.Compiled, inputs: Iterable[Any]) -> tuple[Any, float]:
-  """The op's results and its time. It runs in a daemon thread, so that a hang can time out."""
+  """The op's results and its time."""
   arrays = jax.block_until_ready(jax.device_put(tuple(inputs), op.input_shardings[0]))
 
   def run() -> tuple[Any, float]:
@@ -178,11 +176,10 @@ def _call(name: str, op: jax.stages.Compiled, inputs: Iterable[Any]) -> tuple[An
     seconds = time.perf_counter() - started
     return jax.device_get(results), seconds
 
-  with contextlib.closing(DaemonPool(1, 'verify')) as thread:
-    if concurrent.futures.wait([outcome := thread.submit(run)], _HANG_SECONDS).done:
-      return outcome.result()
-  atexit.register(os._exit, 1)  # At exit, JAX would wait for ever for the hung device.
-  raise RunError(f'The kernel for {name} hangs: a call took over {_HANG_SECONDS:g} s.')
+  try:
+    return call_within(_HANG_SECONDS, run)
+  except Hang:
+    raise RunError(f'The kernel for {name} hangs: a call took over {_HANG_SECONDS:g} s.') from None
 
 
 def _must_repeat(target: Backend, xla_flags: Mapping[str, Any] | None) -> bool:

@@ -196,6 +196,7 @@ class Launch:
       adapters.check_tokenizer(self.tokenizer)
     with activity.doing('checking the kernels'):
       program.verify_kernels()
+    program.verify_collectives()
     return program
 
   @contextlib.contextmanager

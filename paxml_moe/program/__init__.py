@@ -17,11 +17,14 @@ from paxml_moe.kernels import mosaic_gpu, op_spec, verify
 from paxml_moe.model import frozen_weights
 from paxml_moe.model.model import Weights
 from paxml_moe.program import initial_weights
+from paxml_moe.program.collectives import in_use
+from paxml_moe.program.collectives.verify import Checker
 from paxml_moe.program.sharded_task import ShardedTask
 from paxml_moe.sharding import ops
 from paxml_moe.training.step import objective, optimizer_step
 from paxml_moe.training.step.optimizer_step import StepScalars
 from paxml_moe.training.step.state import TrainState, as_result, result_sharding
+from paxml_moe.utils import activity
 
 _log = logging.getLogger(__name__)
 _LARGE_BUBBLE = 0.25
@@ -87,6 +90,17 @@ class Program(ShardedTask):
       specs, self.backend, self._compiler_options(), self.tracing
     )
     self.kernel_failures = [*self.kernel_failures, *failures]
+
+  @activity.doing('checking the collectives')
+  def verify_collectives(self) -> None:
+    """Runs the step's kinds of collective on this mesh, and raises if one is wrong or hangs.
+
+    It logs their bandwidth, and warns if that is far below the chip's. All processes must call it.
+    """
+    if self.mesh.size > 1:
+      with self.tracing():
+        collectives = in_use.of_step(self.model.stored, self.task.mesh.zero1)
+      Checker(self.mesh, self.backend, self._compiler_options()).verify(collectives)
 
   def initial_weights(self) -> Weights:
     """The weights at step 0, those of the task's frozen models included."""

@@ -1,7 +1,11 @@
 """A thread pool whose stalled tasks cannot keep the process from exiting."""
 
 import atexit
+import concurrent.futures
+import contextlib
+import os
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -49,6 +53,30 @@ class DaemonPool:
         future.set_result(task())
       except BaseException as error:
         future.set_exception(error)
+
+
+class Hang(Exception):
+  """A call has passed its time limit, and is still running."""
+
+
+def call_within(seconds: float, task: Callable[[], T]) -> T:
+  """Returns the result of a task that waits for devices, or raises `Hang` after so many seconds.
+
+  The program goes on after a `Hang`. Only if the task is still stuck when Python exits is the
+  process ended by force, since JAX would wait for the devices for ever.
+  """
+  with contextlib.closing(DaemonPool(1, 'timed')) as thread:
+    if concurrent.futures.wait([outcome := thread.submit(task)], seconds).done:
+      return outcome.result()
+  atexit.register(_exit_if_stuck, outcome)
+  raise Hang
+
+
+def _exit_if_stuck(outcome: Future[Any]) -> None:
+  if not outcome.done():
+    with contextlib.suppress(OSError, ValueError):
+      sys.stdout.flush()
+    os._exit(1)
 
 
 _pools = weakref.WeakSet[DaemonPool]()

@@ -5,6 +5,8 @@ import re
 import pytest
 
 from paxml_moe.compilation import hlo
+from paxml_moe.program.collectives import in_use
+from paxml_moe.program.collectives.verify import Checker
 from tests.compilers import needs_gpu_compiler
 from tests.gpu.programs import FULL_REMAT, PLAIN, program_of
 
@@ -38,3 +40,23 @@ def test_across_nodes_the_ring_sends_less_between_them_than_the_forced_all_to_al
   between = [sum(one.bytes_between_nodes for one in found) for found in (ring, forced)]
   print(f'Between nodes: {between[0] / 2**20:.0f} MiB, or forced {between[1] / 2**20:.0f} MiB.')
   assert between[1] > 3 * between[0]
+
+
+def test_each_check_of_a_launch_compiles_to_the_collective_that_it_names():
+  mesh = {'TOPOLOGY': 'h100-32', 'ICI_MESH_SHAPE': {'pipeline': 2, 'fsdp': 2, 'expert': 8}}
+  settings = PLAIN | {'MOE_DISPATCH': 'all_to_all', 'GRADIENT_ACCUMULATION_STEPS': 2}
+  program = program_of('Qwen3Moe30B', mini=True, **mesh, **settings)
+  with program.tracing():
+    collectives = in_use.of_step(program.blueprint, zero1=False)
+  checker = Checker(program.mesh, program.backend, program.xla_flags)
+  by_name = {collective.kind.name: collective for collective in collectives}
+  assert len(by_name) == 6
+  for name, collective in by_name.items():
+    op = {'permute': 'collective-permute'}.get(name, name.replace(' ', '-'))
+    programs = checker.compile(collective)
+    assert [[one.op for one in hlo.collectives(each.as_text())] for each in programs] == [
+      [op],
+      [],
+      [],
+    ]
+    assert all(each.memory_analysis().temp_size_in_bytes < 2**29 for each in programs)

@@ -1,7 +1,9 @@
 """Tuned kernels are compared with their formulas before a run, and replaced if they fail."""
 
 import dataclasses
+import atexit
 import itertools
+import os
 import threading
 
 import jax
@@ -66,15 +68,18 @@ def test_a_kernel_whose_bits_vary_from_call_to_call_is_a_fault():
 
 
 def test_a_kernel_that_hangs_is_an_error_and_the_process_will_not_wait_for_it(monkeypatch):
-  released, at_exit = threading.Event(), []
+  released, at_exit, statuses = threading.Event(), [], []
   monkeypatch.setattr(verify, '_HANG_SECONDS', 0.2)
-  monkeypatch.setattr(verify.atexit, 'register', lambda *call: at_exit.append(call))
+  monkeypatch.setattr(atexit, 'register', lambda *call: at_exit.append(call))
+  monkeypatch.setattr(os, '_exit', statuses.append)
   try:
     with pytest.raises(RunError, match='doubling hangs'):
       fault_of(lambda x: released.wait() * 2 * x)
+    ((hook, *arguments),) = at_exit
+    hook(*arguments)
   finally:
     released.set()
-  assert at_exit == [(verify.os._exit, 1)]
+  assert statuses == [1]
 
 
 def test_a_pass_is_kept_until_the_flags_the_device_or_jax_change(monkeypatch):

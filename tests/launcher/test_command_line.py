@@ -135,6 +135,7 @@ def test_selfcheck_passes_on_this_host(launch):
   kinds = {name.partition(',')[0] for name in checked}
   assert status == 0 and {'attention', 'experts', 'dispatch ring_3d'} <= kinds
   assert {'the delta rule', 'Mamba-2', "mHC's streams"} <= kinds
+  assert {'all-reduce over expert', 'ragged all-to-all over expert'} <= kinds
 
 
 def test_a_users_code_that_exits_with_0_does_not_pass_for_a_finished_run(launch, tmp_path):

@@ -1,0 +1,1 @@
+"""The check, before a run's first step, that the devices exchange data rightly and fast."""
