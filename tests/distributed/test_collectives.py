@@ -91,6 +91,7 @@ def test_each_kind_notices_a_wrong_exchange(kind, function, plant, monkeypatch):
     check(kind, ('data', 'expert'))
 
 
+@slow
 def test_a_ragged_exchange_that_sends_a_row_too_few_names_the_way_around_it(monkeypatch):
   real = all_to_all._padded_all_to_all
 
@@ -208,6 +209,25 @@ def test_an_accelerator_is_timed_and_a_slow_one_is_reported(monkeypatch, caplog)
   assert timing.bytes_sent == 2 * 3 / 4 * 2**22
   assert re.search(r'over data x expert \(4 devices\): [\d.]+ GB/s, of a nominal 450', caplog.text)
   assert 'The links between devices are far slower' in caplog.text
+
+
+@slow
+def test_the_checks_lower_for_a_tpu():
+  program = tiny.abstract_program_of(TOPOLOGY='v5p-8', ICI_MESH_SHAPE={'expert': 4})
+  spec = jax.P(program.mesh.axis_names)
+
+  def count_wrong(kind):
+    device = jax.lax.axis_index(program.mesh.axis_names)
+    group = kinds.Group(program.mesh, ('expert',), 4096, 2048, device)
+    return jnp.sum(kind.run(group, kind.input(group)) != kind.expected(group))[None]
+
+  with program.tracing():
+    for kind, _ in in_use.of_every_kind(program.backend):
+      mapped = jax.shard_map(
+        functools.partial(count_wrong, kind), in_specs=(), out_specs=spec, check_vma=False
+      )
+      text = jax.jit(mapped).trace().lower(lowering_platforms=('tpu',)).as_text()
+      assert re.sub('[ -]', '_', kind.name) in text
 
 
 def complaints_at(**rates):

@@ -1,7 +1,7 @@
 """Tuned kernels are compared with their formulas before a run, and replaced if they fail."""
 
-import dataclasses
 import atexit
+import dataclasses
 import itertools
 import os
 import threading

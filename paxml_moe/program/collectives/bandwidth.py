@@ -17,7 +17,7 @@ _NCCL_LOG = 'NCCL_DEBUG=INFO logs the transport that NCCL chose.'
 
 
 class Timing(NamedTuple):
-  """The time of one call of a collective among `size` devices, on a full buffer of so many bytes."""
+  """The time of one call of a collective among `size` devices, on a full buffer of this size."""
 
   collective: Collective
   size: int

@@ -124,7 +124,7 @@ class Checker:
     return [
       shard.device.id
       for shard in found.addressable_shards
-      if not np.array_equal(shard.data, kind.expected(groups[shard.device]))
+      if (np.asarray(shard.data) != kind.expected(groups[shard.device])).any()
     ], 0
 
   @property
