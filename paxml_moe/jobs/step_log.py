@@ -8,6 +8,8 @@ import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import orjson
+
 from paxml_moe.errors import explaining_write_errors
 from paxml_moe.storage import Path
 
@@ -78,8 +80,16 @@ class StepLog:
       for line in file:
         end += len(line)
         try:
-          row = json.loads(line) if line.endswith(b'\n') else None
+          row = _parsed(line) if line.endswith(b'\n') else None
         except (ValueError, RecursionError):
           continue
         if isinstance(row, dict) and isinstance(row.get('step'), int):
           yield row, end
+
+
+def _parsed(line: bytes) -> Any:
+  """orjson halves the time of a report on a long run, but refuses NaN and lone surrogates."""
+  try:
+    return orjson.loads(line)
+  except ValueError:
+    return json.loads(line)

@@ -64,7 +64,7 @@ def files_in(folder: JobFolder) -> list[Path]:
 
 
 def read(folder: JobFolder) -> list[ExpertUse]:
-  """The folder's measurements. Those of different steps are kept apart, as the model differs."""
+  """The folder's measurements. Those of different steps or routers are kept apart."""
   groups = collections.defaultdict(list)
   for file in files_in(folder):
     with prefixed(f'{file} is not a record of expert use:', ValueError, TypeError, KeyError):
@@ -74,7 +74,8 @@ def read(folder: JobFolder) -> list[ExpertUse]:
       if len(load) != len(layers) or load.shape != weight.shape:
         raise ValueError('its layers, load and weight differ in length')
       measured = str(saved['data']), int(saved['tokens']), load, weight
-      groups[saved['step'], layers, load.shape].append(measured)
+      routers = repr([saved.get('fingerprint'), saved.get('top_k'), load.shape])
+      groups[saved['step'], layers, routers].append(measured)
   found = []
   for (step, layers, _), members in groups.items():
     data, tokens, loads, weights = map(list, zip(*members, strict=True))

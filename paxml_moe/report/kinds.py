@@ -20,7 +20,8 @@ _INCIDENTAL = re.compile(
 )
 # The fingerprints stand for these, since the same content may lie under different paths.
 _NAMES_A_SOURCE = re.compile(r'datasets\[\d+\]\.(data|tokenizer|chat_template|learnt_template)')
-_DESIGN = re.compile(r'task\.model\b|task\.train\.learner\.optimizer\b')
+# The fields of `mup` describe the base model, and not the one that is trained.
+_DESIGN = re.compile(r'task\.model\b(?!\.mup\.)|task\.train\.learner\.optimizer\b')
 _CHOICE = re.compile(r"[A-Z][\w.]*|'.*'")  # A class, True, False, None or a string.
 _HELD_OUT, _TRAINING = 'datasets[1].', 'datasets[0].'
 
@@ -108,7 +109,7 @@ def _routing(run: RunSummary) -> str:
   routers = (
     f'{run.settings.get(path.removesuffix("num_experts") + "top_k", "some")} of {text}'
     for path, text in run.settings.items()
-    if path.endswith('.num_experts') and path.startswith('task.model.')
+    if path.endswith('.num_experts') and _DESIGN.match(path)
   )
   if sizes := ' and '.join(dict.fromkeys(routers)):
     return f'MoE ({sizes} experts)'
@@ -121,12 +122,18 @@ def _designs(runs: Sequence[RunSummary]) -> dict[RunSummary, dict[str, str]]:
     path
     for path in differing([run.settings for run in runs])
     if _DESIGN.match(path) and not _INCIDENTAL.match(path)
-    if all(_CHOICE.fullmatch(run.settings.get(path, '')) for run in runs)
+    if all(_CHOICE.fullmatch(_field(run, path)) for run in runs)
   ]
   return {
-    run: {path: run.settings[path] for path in paths} | {'training data': _training_data(run)}
+    run: {path: _field(run, path) for path in paths} | {'training data': _training_data(run)}
     for run in runs
   }
+
+
+def _field(run: RunSummary, path: str) -> str:
+  """A setting, or '' if the model lacks its layer. A newer field is not listed at its default."""
+  has_layer = not path.endswith(']') and path.rpartition('.')[0] in run.settings
+  return run.settings.get(path, 'None' if has_layer else '')
 
 
 def _names(

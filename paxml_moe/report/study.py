@@ -82,6 +82,9 @@ class Series:
       notes.append('These runs do not tell the floor from 0.')
     if law.has_interval and (Estimate.of(law.exponent).low or 0) <= 0:
       notes.append('The losses scatter too much to show that they fall with compute.')
+    origins = [run.fork.job if run.fork else str(run.folder.path) for run in self.fitted]
+    if law.has_interval and len(set(origins)) < len(origins):
+      notes.append('Runs that share a trunk are not independent, so the intervals are too narrow.')
     if not _has_several_sizes(self.fitted):
       notes.append('All of one size: this is the law of longer training, and not of larger models.')
     return notes
@@ -105,7 +108,7 @@ class Series:
 
 
 class Study:
-  """The scaling laws of some runs. It is empty if they differ in neither size nor length.
+  """The scaling laws of some runs. It is empty for one size at fewer than three lengths.
 
   Attributes:
     groups: The series, in groups whose losses are comparable.
@@ -122,7 +125,8 @@ class Study:
       for series in group:
         series.name += f', evaluation {number}'
     self._fit()
-    if not (_has_several_sizes(runs) or any(series.law for series in self.series)):
+    has_lengths = any(series.law and series.law.has_interval for series in self.series)
+    if not (_has_several_sizes(runs) or has_lengths):
       self.groups, self.left_out = [], {}
 
   @property

@@ -75,6 +75,7 @@ def write_run(folder, compute, loss, settings=None, facts=None, rates=(1, 1, 1, 
     for step, rate in enumerate(rates, 1)
   ]
   usual = {
+    'task.model': 'TransformerLm',
     'task.model.embedding_tpl.model_dims': compute,
     'task.train.num_train_steps': 4,
     'task.train.seed': 0,

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from paxml_moe import report
+from paxml_moe.config.job import Job, Overrides
+from paxml_moe.experiments.quickstart import Quickstart
 from tests.report.jobs import FLOPS, MOE, Page, write_run
 
 SIZES = (1, 10, 100)
@@ -92,6 +94,17 @@ def test_a_run_that_does_not_count_leaves_the_fit_alone_and_is_explained(runs, r
   assert reason in written.runs[3]['left_out_of_fit']
 
 
+def test_the_branches_of_a_trunk_count_in_its_place_and_are_known_to_be_related(tmp_path):
+  trunk = write_run(tmp_path / 'trunk', 1000, 1.0, rates=(1, 1, 1, 1))
+  for size in SIZES:
+    fork = {'job': str(trunk), 'run_id': '', 'step': 1}
+    (write_run(tmp_path / str(size), size, planted(size)) / 'trunk.json').write_text(
+      json.dumps(fork)
+    )
+  law = write(tmp_path).fits['dense']
+  assert law['runs'] == ['1', '10', '100'] and 'share a trunk' in law['notes'][-1]
+
+
 def test_runs_at_a_constant_rate_are_fitted_among_themselves(tmp_path):
   for size in SIZES:
     write_run(tmp_path / str(size), size, planted(size), rates=(1, 1, 1, 1))
@@ -138,6 +151,31 @@ def test_a_choice_of_design_makes_a_series_unless_knobs_are_named(tmp_path, laun
   assert rows[0]['scaling_law']['runs'] == ['Muon1', 'Muon10']
 
 
+def test_real_configs_of_any_width_and_depth_fall_into_their_kinds(tmp_path):
+  designs = {
+    'dense': {'FFN_PATTERN': ['dense']},
+    'MoE (1 of 8 experts), ACTIVATION=gelu': {'ACTIVATION': 'gelu'},
+    'MoE (1 of 8 experts), ACTIVATION=silu': {},
+    'MoE (2 of 8 experts)': {'EXPERTS_PER_TOKEN': 2},
+  }
+  for number, design in enumerate(designs.values()):
+    for size, layers in zip(SIZES, (2, 4, 10), strict=True):
+      shape = {'NUM_LAYERS': layers, 'MODEL_DIMS': 16 * layers, 'LEARNING_RATE': 0.1 / layers}
+      knobs = Overrides.of(design | shape | {'NUM_TRAIN_STEPS': 4})
+      settings = Job.create(Quickstart, knobs, num_devices=1).settings()
+      write_run(tmp_path / f'{number}_{size}', size, planted(size), settings)
+  assert {name: law['runs'] for name, law in write(tmp_path).fits.items()} == {
+    name: [f'{number}_{size}' for size in SIZES] for number, name in enumerate(designs)
+  }
+
+
+def test_a_field_that_is_unlisted_at_its_default_is_a_choice_too(runs):
+  for size in SIZES:
+    mup = {'task.model.mup': 'MuP', 'task.model.mup.base_tpl': 'None' if size == 1 else 'Lm'}
+    write_run(runs / f'mup{size}', size, planted(2 * size), mup)
+  assert list(write(runs).fits) == ['dense, model.mup=None', 'dense, model.mup=MuP']
+
+
 def test_a_grid_of_rates_at_one_size_is_no_scaling_study(tmp_path):
   for rate in 1, 2:
     write_run(tmp_path / str(rate), 1, 2 + rate, {'task.train.learner.learning_rate': rate})
@@ -148,7 +186,7 @@ def test_a_grid_of_rates_at_one_size_is_no_scaling_study(tmp_path):
 @pytest.mark.slow
 def test_real_runs_record_what_a_study_needs(launch, tmp_path):
   common = '--fdl.EVAL_DATA=synthetic', "--fdl.ICI_MESH_SHAPE={'fsdp': 8}"
-  for name, seed, steps in ('a', 0, 4), ('b', 1, 4), ('c', 0, 30):
+  for name, seed, steps in ('a', 0, 4), ('b', 1, 4), ('c', 0, 30), ('d', 0, 60):
     own = f'--fdl.SEED={seed}', f'--fdl.NUM_TRAIN_STEPS={steps}', f'--job_log_dir=runs/{name}'
     status, _, printed = launch(*common, *own)
     assert status == 0, printed
@@ -160,7 +198,7 @@ def test_real_runs_record_what_a_study_needs(launch, tmp_path):
   described = launch('--mode=describe', *common)[1]
   written = write(tmp_path / 'runs')
   (law,) = written.fits.values()
-  assert law['runs'] == ['a', 'b', 'c'] and law['series'].startswith('MoE (')
+  assert law['runs'] == ['a', 'b', 'c', 'd'] and law['series'].startswith('MoE (')
   for count in 'parameters', 'active_parameters':
     assert written.runs[0][count] == described[count]
   # Without the totals, as an earlier release logs its steps, the same ones are derived.
