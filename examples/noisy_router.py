@@ -19,7 +19,8 @@ class NoisyRouter(Layer):
 
   @nn.compact
   def __call__(self, x: jax.Array, ctx: Context) -> Routing:
-    kernel = self.weight('kernel', (x.shape[-1], self.num_experts), ('embed', None), Normal(0.1))
+    shape = (x.shape[-1], self.num_experts)
+    kernel = self.weight('kernel', shape, ('embed', 'expert_scores'), Normal(0.1))
     logits = sharding.einsum('btd,de->bte', x, kernel, out=('batch', 'length'))
     if ctx.training:
       scale = (1 - ctx.step / 1000).clip(0)[..., None]

@@ -5,12 +5,16 @@ from typing import Any, Literal
 import fiddle as fdl
 
 from paxml_moe.config.values import Amount, Count, Size
+from paxml_moe.errors import UserError
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.transformer import Config, DenseTransformer
 from paxml_moe.layers.moe import dispatch
 from paxml_moe.layers.moe.experts import Experts
 from paxml_moe.layers.moe.mixture import MixtureOfExperts
 from paxml_moe.layers.moe.router import Router
+from paxml_moe.model.initialization import innermost
+from paxml_moe.model.pruning import PrunedWeights
+from paxml_moe.templates import instantiate
 
 DISPATCHES = {
   'dense': dispatch.DenseDispatch,
@@ -32,6 +36,8 @@ class MoeTransformer(DenseTransformer):
   BALANCE_SCOPE: Literal['row', 'batch'] = 'row'  # Balances loads per sequence or per batch.
   ROUTER_JITTER: Amount = 0.0  # In training, the router's input is scaled by 1 ± up to this.
   ROUTER_Z_LOSS_WEIGHT: Amount = 0.0  # The weight of the router z-loss, which keeps logits small.
+  # A result of --mode=experts, by which the initial weights keep their NUM_EXPERTS most used.
+  KEEP_EXPERTS: str | dict[str, Any] | None = None
 
   # How tokens reach their experts' devices. Every dispatch gives the same result.
   MOE_DISPATCH: Literal['dense', 'ring', 'ring_3d', 'all_to_all'] = 'ring'
@@ -56,6 +62,16 @@ class MoeTransformer(DenseTransformer):
   def SHARED_EXPERT_DIMS(self) -> Size:
     """The width of a shared expert. Unused if SHARED_EXPERTS is 0."""
     return self.EXPERT_DIMS
+
+  def derived_weights(self, weights: Config | None) -> Config | None:
+    if self.KEEP_EXPERTS is not None:
+      if innermost(instantiate(weights)) is None:
+        raise UserError(
+          'KEEP_EXPERTS prunes trained weights, and this model starts from random ones. Set '
+          'INIT_FROM, or name a model that has weights as HF_MODEL.'
+        )
+      weights = fdl.Config(PrunedWeights, source=weights, use=self.KEEP_EXPERTS)
+    return super().derived_weights(weights)
 
   def is_moe(self, layer: int) -> bool:
     return patterns.kind_at('FFN_PATTERN', self.FFN_PATTERN, layer, ('dense', 'moe')) == 'moe'
@@ -115,6 +131,7 @@ class MoeTransformer(DenseTransformer):
       'NUM_LAYERS': max(small['NUM_LAYERS'], 2 * len(pattern)),
       'FFN_PATTERN': pattern,
       'NUM_EXPERTS': 8,
+      'KEEP_EXPERTS': None,
       'EXPERTS_PER_TOKEN': min(self.EXPERTS_PER_TOKEN, 2),
       'EXPERT_DIMS': 32,
       'MOE_CHUNK_TOKENS': self.MOE_CHUNK_TOKENS and 48,

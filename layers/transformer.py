@@ -55,7 +55,7 @@ class TransformerLm(Layer):
     if ctx.detaches_mtp and self.mtp_tpls:
       x, embed, head = jax.lax.stop_gradient(x), _detached(embed), _detached(head)
       table = jax.lax.stop_gradient(table)
-    for index, tpl in enumerate(self.mtp_tpls if ctx.training else ()):
+    for index, tpl in enumerate(self.mtp_tpls if ctx.training or ctx.runs_mtp else ()):
       ahead = context_ahead(ctx, index + 1)
       x = self.child(f'mtp_{index}', tpl)(x, embed(ahead.token_ids, dtype)[0], ahead)
       further.append(head(x, table))

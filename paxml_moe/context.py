@@ -32,6 +32,8 @@ class Context:
   logit_limit: float | None = struct.field(pytree_node=False, default=None)
   # Whether the multi-token-prediction loss is kept from training the main model.
   detaches_mtp: bool = struct.field(pytree_node=False, default=False)
+  # Whether the multi-token-prediction layers run although this is not training.
+  runs_mtp: bool = struct.field(pytree_node=False, default=False)
 
   @property
   def token_mask(self) -> jax.Array:

@@ -19,7 +19,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hardware import platforms
 from paxml_moe.inference.sampling import Prompts, Sampler
 from paxml_moe.inference.scoring import Scorer, Scores
-from paxml_moe.jobs import lora_tokens, restore
+from paxml_moe.jobs import expert_files, lora_tokens, restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.model.blueprint import Blueprint
@@ -86,7 +86,7 @@ def load(
     given = Overrides.of(overrides).over(recipe.overrides)
     count, conventions = recipe.cpu_devices or len(devices), restore.conventions_at(folder.path)
     job = Job.create(recipe.experiment, given, recipe.mini, count, conventions, model_only=True)
-    job = lora_tokens.as_begun(job, folder.path)
+    job = expert_files.as_begun(lora_tokens.as_begun(job, folder.path), folder.path)
   train = dataclasses.replace(job.task.train, accumulation_steps=1, xla_flags={})
   task = dataclasses.replace(job.task, mesh=layout, train=train)
   program = Program(task, len(devices), job.train_input.seq_len, devices)

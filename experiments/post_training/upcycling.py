@@ -71,6 +71,8 @@ class Upcycled(MoeTransformer):
       raise UserError(
         f'UPCYCLE_EXPERTS is for a dense family, and {type(self).__name__} has experts.'
       )
+    if self.KEEP_EXPERTS is not None:
+      raise UserError('UPCYCLE_EXPERTS starts from a dense model, which KEEP_EXPERTS cannot prune.')
     shards = self.UPCYCLE_SHARDS
     for name in ('HIDDEN_DIMS', 'UPCYCLE_EXPERTS', 'EXPERTS_PER_TOKEN'):
       if getattr(self, name) % shards:

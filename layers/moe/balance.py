@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from paxml_moe.base_layer import Context, Layer
+from paxml_moe.base_layer.variables import ROUTING_WEIGHT
 from paxml_moe.errors import check_choice
-from paxml_moe.metrics import Sum
+from paxml_moe.layers.moe.experts import Routing
+from paxml_moe.metrics import Mean, Sum
 
 EXPERT_LOAD = 'expert_load'
 
@@ -23,6 +25,14 @@ def report_load(router: Layer, ids: jax.Array, num_experts: int) -> jax.Array:
   load = token_loads(ids, num_experts).sum((0, 1))
   router.add_summary(EXPERT_LOAD, Sum(load))
   return load
+
+
+def report_weights(router: Layer, routing: Routing, num_experts: int) -> None:
+  """Reports each expert's mean routing weight [E], over the tokens that visit it."""
+  chosen = routing.ids[..., None] == jnp.arange(num_experts)  # [B, T, K, E]
+  weights = jnp.where(chosen, routing.weights[..., None].astype(jnp.float32), 0)
+  visits = chosen.sum((0, 1, 2), dtype=jnp.int32)
+  router.add_summary(ROUTING_WEIGHT, Mean(weights.sum((0, 1, 2)), visits))
 
 
 def add_balance_loss(

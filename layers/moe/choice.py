@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer
+from paxml_moe.base_layer.variables import ExpertGroups
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.errors import UserError
 
@@ -31,6 +32,8 @@ class TopK(Layer):
       )
     if not 0 < top_k <= (candidates := group_size * self.groups_per_token):
       raise UserError(f'Cannot pick {top_k} experts for each token from {candidates}.')
+    if self.groups_per_token < self.num_groups:
+      self.record('_groups', ExpertGroups(self.num_groups))
 
     def choose(ranks: jax.Array) -> jax.Array:
       if self.groups_per_token < self.num_groups:

@@ -10,9 +10,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxml_moe.base_layer import Context, Layer, Template
 from paxml_moe.base_layer.remat import ROUTED_OUTPUT
-from paxml_moe.base_layer.variables import FACTS, SUMMARIES
+from paxml_moe.base_layer.variables import FACTS, ROUTES, SUMMARIES
 from paxml_moe.errors import UserError, check_range
-from paxml_moe.layers.moe.balance import EXPERT_LOAD, report_load
+from paxml_moe.layers.moe.balance import EXPERT_LOAD, report_load, report_weights
 from paxml_moe.layers.moe.dispatch import RingDispatch
 from paxml_moe.layers.moe.experts import Routing
 from paxml_moe.templates import run_setting
@@ -56,6 +56,8 @@ class MixtureOfExperts(Layer):
       )
     if EXPERT_LOAD not in self.get_variable(SUMMARIES, 'router', {}):
       report_load(router, routing.ids, router.num_experts)
+    if self.is_mutable_collection(ROUTES):  # Only on request, so a training step pays nothing.
+      report_weights(router, routing, router.num_experts)
     x = self.apply_child('expert_input', self.expert_input_tpl, x, ctx)
     if (self.latent_dims is None) != (self.latent_linear_tpl is None):
       raise UserError('MixtureOfExperts takes both latent_dims and latent_linear_tpl, or neither.')

@@ -30,6 +30,7 @@ _LOG_SCORES: dict[str, Callable[[jax.Array], jax.Array]] = {
   'sqrt_softplus': _log_sqrt_softplus,
 }
 _ABSENT = -1e30
+_EACH = ('expert_scores',)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,13 +108,13 @@ class Router(Layer):
     )
     role, init = 'trained' if learns else 'frozen', scaled_normal(x.shape[-1], self.init_std)
     shape = (x.shape[-1], self.num_experts)
-    kernel = self.stored_weight('kernel', shape, ('embed', None), init, role=role)
+    kernel = self.stored_weight('kernel', shape, ('embed', *_EACH), init, role=role)
     self.count_flops(2 * x.size * self.num_experts)
     logits = self._times_weight('btd,de->bte', x, 'kernel', kernel, exact_in=dtype)
     if self.lora_tpl is not None:
       logits += self.child('lora', self.lora_tpl)(x.astype(jnp.float32), kernel)
     if self.use_logit_bias:
-      logits += self.weight('logit_bias', shape[1:], (None,), Constant(0), role=role)
+      logits += self.weight('logit_bias', shape[1:], _EACH, Constant(0), role=role)
     return logits
 
   def _ranks(self, log_scores: jax.Array) -> jax.Array:
@@ -122,14 +123,14 @@ class Router(Layer):
       return log_scores  # Ranking by log scores avoids the ties of a saturated sigmoid.
     update = _NudgeTowardsBalance(self.bias_update_rate) if self.bias_update_rate else None
     shape = (self.num_experts,)
-    bias = self.weight('bias', shape, (None,), Constant(0), role='buffer', update=update)
+    bias = self.weight('bias', shape, _EACH, Constant(0), role='buffer', update=update)
     return jnp.exp(log_scores) + bias
 
   def _weights(self, log_scores: jax.Array, used: jax.Array, chosen: jax.Array) -> jax.Array:
     log_weights = jnp.where(used, jnp.where(chosen, log_scores[:, :, None], 0).sum(-1), _ABSENT)
     weights = jax.nn.softmax(log_weights) if self.renormalize else jnp.exp(log_weights)
     if self.per_expert_scale:
-      scales = self.weight('expert_scale', (self.num_experts,), (None,), Constant(1))
+      scales = self.weight('expert_scale', (self.num_experts,), _EACH, Constant(1))
       weights *= jnp.where(chosen, scales, 0).sum(-1)
     return jnp.where(used, weights * self.weight_scale, 0)
 

@@ -32,6 +32,7 @@ RANDOM = 'dropout'  # Linen's usual RNG stream. It has a different key in each m
 # The RNG stream whose key all microbatches share. It exists only in training steps, and not in jobs
 # started by release 0.1.0 or 0.2.0. Where it is absent, `RANDOM` is used instead.
 STEP_RANDOM = 'step'
+ROUTING_WEIGHT = 'routing_weight'  # A summary that each router has while `ROUTES` are recorded.
 
 
 @jax.tree_util.register_static
@@ -56,6 +57,14 @@ class Flops:
 class RouteSpec:
   top_k: int
   num_experts: int
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class ExpertGroups:
+  """Records that a router limits each token to some of this many groups of consecutive experts."""
+
+  count: int
 
 
 @jax.tree_util.register_static

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'absolute_paths')
 # The knobs that can hold file paths, and the config fields that they set.
 _PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
-_PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD', 'TOOLS', 'CHAT_TEMPLATE')
+_PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD', 'TOOLS', 'CHAT_TEMPLATE', 'KEEP_EXPERTS')
 _PATH_FIELDS = ('data', 'tokenizer', 'path', 'paths', 'model', 'reward', 'tools', 'chat_template')
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
 _ONLY_IN_SOME_RECORDS = ('documents', 'largest record')
+_TOP_K = re.compile(r'.*\.router_tpl\.top_k')
 
 
 def newest_record(place: Path, up_to: int | None = None) -> Record | None:
@@ -61,15 +63,27 @@ def read_weights(checkpoint: Checkpoint, program: Program) -> Weights:
 
 
 def check_same_run(
-  checkpoint: Checkpoint, job: Job, program: Program, data: dict[str, str] | None = None
+  checkpoint: Checkpoint,
+  job: Job,
+  program: Program,
+  data: dict[str, str] | None = None,
+  resumes: bool = False,
 ) -> Record:
-  """Raises if the model, or the data where it is given, is not the checkpoint's."""
+  """Raises if the model, or the data where it is given, is not the checkpoint's.
+
+  Unless it `resumes` training, a job may ask for another number of experts for each token.
+  """
   record, model = checkpoint.record, model_identity(job.config.task.model)
   is_exempt = migrations.FORMER_RUN_SETTINGS.search
   old = {path: text for path, text in record.settings.items() if not is_exempt(path)} | record.model
   # Compare only the config fields that both the checkpoint and this model have. The others are from
   # a newer release, or belong to a layer whose change of class is itself reported.
   shared = [path for path in model if path in old]
+  if not resumes and _asks_for_top_k(job):
+    top_k = {path: (old[path], model[path]) for path in shared if _TOP_K.fullmatch(path)}
+    for then, now in sorted({pair for pair in top_k.values() if pair[0] != pair[1]}):
+      _log.info('Each token visits %s experts, and in training visited %s.', now, then)
+    shared = [path for path in shared if path not in top_k]
   changes = tree.differences(*({path: side[path] for path in shared} for side in (old, model)))
   _check_same_quantization(checkpoint, program)
   ours = program.model.stored.as_held()
@@ -92,6 +106,12 @@ def check_same_run(
       + (' (which takes each weight by its name).' if misfits else '')
     )
   return record
+
+
+def _asks_for_top_k(job: Job) -> bool:
+  """Only an override counts, so that a forgotten flag or an edited class is still caught."""
+  paths = (edit[0] for edit in job.overrides.edits if not isinstance(edit, str))
+  return 'EXPERTS_PER_TOKEN' in job.overrides.knobs or any(map(_TOP_K.fullmatch, paths))
 
 
 def _check_same_quantization(checkpoint: Checkpoint, program: Program) -> None:

@@ -108,7 +108,7 @@ _FLAGS = {
   'mini': _switch('', 'the same experiment at toy size, on simulated devices'),
   'cpu_devices': _Flag('N', '', 'run on N simulated CPU devices in each process', _count),
   'json': _Flag('FILE', '', "also write the mode's result as JSON"),
-  'input': _Flag('FILE', 'report, score, decode', 'what to read'),
+  'input': _Flag('FILE', 'report, score, decode, experts', 'what to read'),
   'prompt': _Flag('TEXT', 'decode', 'one text to continue, in place of --input'),
   'output': _Flag('PATH', 'report, score, decode, export, tokenize', 'where to write'),
   'series_by': _Flag('A,B', 'report', 'the knobs that tell scaling series apart', _words),
@@ -128,7 +128,7 @@ _FLAGS = {
   'num_fewshot': _Flag('N', 'eval', "examples before each item; the task's by default", _whole),
   'apply_chat_template': _switch('eval', "put the tasks' prompts into the chat template"),
   'top': _Flag('N', 'plan', 'how many of the best to compile; 3 by default', _whole),
-  'tokens': _Flag('N', 'plan', "a budget to give days for, as 1e12; the run's by default", _amount),
+  'tokens': _Flag('N', 'plan, experts', 'the budget to plan for, or to read, as 1e12', _amount),
   'output_dtype': _Flag('DTYPE', 'export', 'round to this', _dtype),
   'adapter': _switch('export', 'write the adapters alone, as a PEFT folder'),
   'adapter_for': _Flag('READER', 'export', 'peft (the default), serving, vllm or sglang', _reader),
@@ -181,6 +181,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     flags.output = flags.output or _DEFAULT_REPORT
     flags.folders = [word for word in unknown if not word.startswith('-')]
     unknown = [word for word in unknown if word.startswith('-')]
+  if flags.mode == 'experts':
+    flags.input = _datasets(rest)
   if unknown:
     name = unknown[0].partition('=')[0]
     if name.lstrip('-').isupper() and name.lstrip('-').isidentifier():
@@ -198,6 +200,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     flags.mode = 'grid'
   _check_mode(flags)
   return flags
+
+
+def _datasets(argv: Sequence[str]) -> Any:
+  """The data that --input names, read as TRAIN_DATA is. Several such flags make a list."""
+  parser = _Parser(add_help=False, allow_abbrev=False)
+  parser.add_argument('--input', action='append', default=[])
+  texts = parser.parse_known_args(argv)[0].input
+  named = [data if isinstance(data := values.parse(text), list | dict) else text for text in texts]
+  return named if named[1:] else next(iter(named), None)
 
 
 def _check_mode(flags: argparse.Namespace) -> None:

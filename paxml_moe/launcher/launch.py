@@ -22,7 +22,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hardware import chips, host, platforms
 from paxml_moe.hardware.topologies import Topology
 from paxml_moe.hf.peft import PeftAdapters
-from paxml_moe.jobs import lora_tokens, restore
+from paxml_moe.jobs import expert_files, lora_tokens, restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import compilation_cache, override_flags, runtime
@@ -93,7 +93,7 @@ class Launch:
     conventions = restore.conventions_at(origin) if origin else CONVENTIONS
     model_only = self.mode.model_only or bool(self.flags.tasks)
     job = Job(self._experiment, self.flags.overrides, conventions, model_only)
-    job = lora_tokens.as_begun(job, origin) if origin else job
+    job = expert_files.as_begun(lora_tokens.as_begun(job, origin), origin) if origin else job
     job.log_warnings()
     mesh = job.task.mesh
     if mesh.zero1 and 'ZERO1' in job.overrides.given and mesh.axis_sizes['data'] == 1:

@@ -91,7 +91,7 @@ def _overwritten(
     return
   # The --input of --mode=report is a job folder, which may hold the report.
   for name in () if flags.mode == 'report' else ('input', 'task_dir', 'goldens'):
-    if _is_part_of(output, getattr(flags, name) or ''):
+    if any(_is_part_of(output, place) for place in _strings(getattr(flags, name))):
       yield f'--{name}'
   settings = {'--exp': flags.exp, '--against': flags.against, **flags.overrides.knobs}
   if job:

@@ -66,6 +66,8 @@ class Blueprint:
     stacks: For each block's path prefix, the indices of the layers that are stacked in its arrays.
       The indices continue from one `Stack` of the model to the next.
     routers: The top-k and the number of experts of each router that can replay routes, by path.
+    mtp_routers: The same for the routers of the multi-token-prediction layers, which cannot.
+    expert_groups: The number of groups of each group-limited choice of experts, by path.
     flops_per_row: The forward FLOPs for one sequence that holds a single document.
     split_sizes: Each (logical axis, size) that is sharded, which the mesh must divide.
     vocab_size: The number of rows of the output table.
@@ -86,6 +88,8 @@ class Blueprint:
   weights: dict[str, WeightSpec]
   stacks: dict[str, tuple[int, ...]]
   routers: dict[str, records.RouteSpec]
+  mtp_routers: dict[str, records.RouteSpec]
+  expert_groups: dict[str, int]
   flops_per_row: float
   split_sizes: frozenset[tuple[str, int]]
   vocab_size: int
@@ -171,6 +175,8 @@ class Blueprint:
       weights=weights,
       stacks=stacks,
       routers={path: spec for path, spec in routers.items() if not path.startswith(mtp_prefixes)},
+      mtp_routers={path: spec for path, spec in routers.items() if path.startswith(mtp_prefixes)},
+      expert_groups={path: fact.count for path, fact in of_kind(records.ExpertGroups).items()},
       flops_per_row=flops,
       split_sizes=frozenset(sizes),
       vocab_size=readout.table.shape[0],

@@ -57,7 +57,7 @@ class GrownVocabulary:
       path: dataclasses.replace(spec, shape=(spec.shape[0] - self.added, *spec.shape[1:]))
       for path, spec in tables.items()
     }
-    unsharded_vocab = {path: _respecified(shardings[path], 0, None) for path in tables}
+    unsharded_vocab = {path: respecified(shardings[path], 0, None) for path in tables}
     weights = self.source.load(
       dataclasses.replace(blueprint, weights=blueprint.weights | smaller),
       {**shardings, **unsharded_vocab},
@@ -117,7 +117,7 @@ class UpcycledWeights:
     specs, layouts = dict(kept.weights), dict(shardings)
     for path, (theirs, axis) in copies.items():
       specs[theirs] = self._dense_spec(blueprint.weights[path], axis)
-      layouts[theirs] = _respecified(
+      layouts[theirs] = respecified(
         quantizing.plain_sharding(blueprint.weights[path], shardings[path]), 1
       )
     dense = dataclasses.replace(kept, weights=specs)
@@ -189,7 +189,7 @@ def _banks(blueprint: Blueprint) -> list[str]:
   return [path.removesuffix('experts.up') for path in paths]
 
 
-def _respecified(sharding: NamedSharding, dim: int, *entries: Any) -> NamedSharding:
+def respecified(sharding: NamedSharding, dim: int, *entries: Any) -> NamedSharding:
   """Replaces the entry for dimension `dim` in the sharding's spec by zero or more `entries`."""
   spec = (*sharding.spec, *[None] * (dim + 1 - len(sharding.spec)))
   return sharding.update(spec=PartitionSpec(*spec[:dim], *entries, *spec[dim + 1 :]))

@@ -25,6 +25,7 @@ TABLE: Mapping[str, tuple[str, ...]] = {
   'mlp': ('tensor',),
   'vocab': ('tensor',),
   'experts': ('expert',),
+  'expert_scores': (),  # A router's entry for each expert. Every device scores all of them.
   # The rows of a table that is too large to gather.
   'table_rows': ('fsdp', 'expert', 'context', 'tensor', PIPELINE),
   # 'storage', 'replicas' and 'stages' are not array dimensions. They name the mesh axes that shard

@@ -32,6 +32,7 @@ MODES = {
   'lower': Mode('the same with no compiler: lower it, and estimate', 'own'),
   'plan': Mode('find the fastest mesh, remat, offload and chunks for a topology', 'own'),
   'score': Mode('log-probabilities and routes of given tokens', 'all', _CONVERTS, model_only=True),
+  'experts': Mode("each expert's load on given data", 'all', ('exp', 'input'), model_only=True),
   'decode': Mode('sample continuations', 'all', model_only=True),
   'chat': Mode('a conversation in the terminal', 'all', model_only=True),
   'export': Mode('write a Hugging Face model folder', 'all', _WRITES, model_only=True),

@@ -205,7 +205,7 @@ class Resumption:
     if (record := checkpoint.record) != self._newest:
       self.start = self._start_after(record)
     data = None if self.start.is_new_phase else self.start.identity
-    restore.check_same_run(checkpoint, self.job, self.program, data)
+    restore.check_same_run(checkpoint, self.job, self.program, data, resumes=True)
     state = restore.read_state(checkpoint, self.program)
     if self.rollouts:
       self.rollouts.resume(checkpoint)
