@@ -82,7 +82,7 @@ def test_it_is_the_full_model_with_the_dropped_experts_masked(family, monkeypatc
   got = pruned.logprobs()
   assert np.abs(got - np.load(FIXTURES / family / 'logprobs.npy')).max() > 1e-3
   pruned.export(tmp_path)
-  assert knobs_of(tmp_path).NUM_EXPERTS == count
+  assert count == knobs_of(tmp_path).NUM_EXPERTS
   harness.assert_same_arrays(imported(tmp_path).weights, pruned.weights)
   mask(full, dropped_by(use, count, groups), monkeypatch)
   np.testing.assert_allclose(got, full.logprobs(), atol=2e-5)

@@ -90,7 +90,7 @@ def test_lora_keeps_its_experts_when_the_file_changes_or_goes(monkeypatch):
   assert 'keeps the experts that it began with' in resumed.out + resumed.err
   pathlib.Path(file).unlink()
   monkeypatch.chdir('full')
-  assert main.main(['--job_log_dir=../lora', '--fdl.NUM_TRAIN_STEPS=3']) == 0
+  assert main.main(['--job_log_dir=../lora', '--cpu_devices=1', '--fdl.NUM_TRAIN_STEPS=3']) == 0
   assert metrics('../lora') == metrics('../unbroken')
   assert main.main(['--job_log_dir=../lora', '--mode=export', '--output=model']) == 0
   ids = np.arange(3, 19)[None]
