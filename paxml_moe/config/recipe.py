@@ -39,6 +39,8 @@ def encode(job: Job, cpu_devices: int | None) -> dict[str, Any]:
   """The content of launch.json. If any value has no importable name, the experiment is left out."""
   experiment, mini = knobs.as_written(type(job.experiment))
   paths = {name: getattr(job.experiment, name) for name in job.knobs_in_use & {*_PATH_KNOBS}}
+  if isinstance(ranking := paths.get('KEEP_EXPERTS'), dict):  # The file has been read by now.
+    paths['KEEP_EXPERTS'] = ranking.get('file')
   content: dict[str, Any] = {
     'experiment': saved.encode(experiment),
     'mini': mini,

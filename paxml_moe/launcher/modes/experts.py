@@ -19,7 +19,8 @@ _HEADINGS = ('Layer', 'Busiest experts', 'Peak load', 'Idle', 'Load of the busie
 
 def run(launch: Launch) -> dict[str, Any]:
   program, flags = launch.program, launch.flags
-  survey = Survey(program, dataclasses.replace(launch.input, data=flags.input), flags.tokens)
+  data = dataclasses.replace(launch.input, data=flags.input, eval_split=None)
+  survey = Survey(program, data, flags.tokens)
   weights, step = launch.weights()
   with activity.doing('routing the data'):
     result = survey(weights, step)
