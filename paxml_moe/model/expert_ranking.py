@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -38,8 +39,8 @@ class ExpertRanking:
     """
     file, content = (use, _read(use)) if isinstance(use, str) else (use.get('file'), use)
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-      ranking = content['ranking'] if 'ranking' in content else _by_use(content)
-      ranking = [[int(expert) for expert in row] for row in ranking]
+      rows = content['ranking'] if 'ranking' in content else _by_use(content)
+      ranking = [list(map(operator.index, row)) for row in rows]
       names = content.get('routers')
       samples = content.get('fingerprint', {})
       samples = {name: list(map(float, values)) for name, values in samples.items()}

@@ -68,13 +68,8 @@ def fewer_and_groups(knobs):
   return knobs.NUM_EXPERTS - max(groups, 1 + (knobs.NUM_EXPERTS > 4)), groups if is_limited else 1
 
 
-@pytest.mark.parametrize(
-  'family',
-  [
-    pytest.param(family, marks=() if family == 'gpt_oss' else slow)
-    for family in filter(has_learnt_routing, harness.FAMILIES)
-  ],
-)
+@slow
+@pytest.mark.parametrize('family', [*filter(has_learnt_routing, harness.FAMILIES)])
 def test_it_is_the_full_model_with_the_dropped_experts_masked(family, monkeypatch, tmp_path):
   full = imported(FIXTURES / family)
   use, (count, groups) = made_up_use(full), fewer_and_groups(full.job.experiment)
