@@ -31,3 +31,8 @@ def test_a_fault_in_one_of_two_processes_stops_both(start_two, planted, message)
   for process in start_two('job', FAULTY, variables=(limit, limit | {'PLANTED': planted})):
     ended = process.ended()
     assert ended.status == 1 and re.search(message, ended.err), ended.err
+
+
+def test_a_process_that_is_refused_before_the_first_collective_ends_the_other(start_two):
+  first, second = start_two('job', only_second=['--fdl.TOPOLOGY=h100-8'])
+  assert second.ended().status == 2 and first.ended().status != 0
