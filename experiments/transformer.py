@@ -6,7 +6,7 @@ import fiddle as fdl
 
 from paxml_moe.config.values import Amount, Size
 from paxml_moe.errors import UserError, check_range
-from paxml_moe.experiments import patterns, rope_settings
+from paxml_moe.experiments import patterns, rope_settings, width_scaling
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.layers import hyper_connections as mhc
 from paxml_moe.layers.attention.dot_product import DotProductAttention
@@ -51,6 +51,9 @@ class DenseTransformer(LanguageModelExperiment):
   ROPE_THETA: Amount = 10_000.0  # The base of RoPE's wavelengths.
   ROPE_SCALING: dict[str, Any] | None = None  # RoPE scaling, as `rope_scaling` in a config.json.
   INIT_STD: Amount | None = None  # The std of the initial weights. None is 1 / sqrt(fan-in).
+  # Turns on muP: the MODEL_DIMS at which the rate and initialization were tuned. If other widths do
+  # not grow in proportion, a dict of every knob in which that base model differs from this one.
+  MUP_BASE_DIMS: Size | dict[str, Size] | None = None
   DROPOUT: Amount = 0.0  # In training, the share of each sub-layer's output that is zeroed.
   MHC_EXPANSION_RATE: Annotated[int, 1, 256] = 1  # Residual streams, mixed by hyper-connections.
   MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How mHC builds its mixing matrix.
@@ -97,7 +100,7 @@ class DenseTransformer(LanguageModelExperiment):
   def model(self) -> Config:
     stack = self._stack([self.block(layer) for layer in range(self.NUM_LAYERS)])
     stack.prefetch = self.PREFETCH_WEIGHTS
-    return fdl.Config(
+    model = fdl.Config(
       TransformerLm,
       embedding_tpl=self.embedding(),
       stack_tpl=stack,
@@ -107,6 +110,12 @@ class DenseTransformer(LanguageModelExperiment):
       mtp_tpls=tuple(self.prediction_layer() for _ in range(self.MTP_DEPTH)),
       **self._streams(),
     )
+    return model if self.MUP_BASE_DIMS is None else width_scaling.with_mup(self, model)
+
+  def base_dims(self) -> int:
+    """The width for a family's constant factors, such as sqrt(D). Under muP they do not grow."""
+    given = self.MUP_BASE_DIMS
+    return (given.get('MODEL_DIMS') if isinstance(given, dict) else given) or self.MODEL_DIMS
 
   def prediction_layer(self) -> Config:
     """One multi-token-prediction layer."""

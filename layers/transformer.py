@@ -38,12 +38,15 @@ class TransformerLm(Layer):
   mtp_tpls: Sequence[Template] = ()  # Multi-token prediction: a layer for each extra token.
   # Under LoRA: globs over the names of weights, such as the embedding, that are trained in full.
   full_rank: Sequence[str] = run_setting(default=())
+  mup: Any = run_setting(default=None)  # A `MuP`, which scales initializers and learning rates.
 
   @nn.compact
   def __call__(self, ctx: Context) -> Readout:
     check_choice('fprop_dtype', self.fprop_dtype, ('bfloat16', 'float32'))
     if self.full_rank:
       self.record('_full_rank', FullRank(tuple(self.full_rank)))
+    if self.mup is not None:
+      self.record('_mup', self.mup)
     embed, dtype = self.child('embedding', self.embedding_tpl), jnp.dtype(self.fprop_dtype)
     x, table = embed(ctx.token_ids, dtype)
     x = self.apply_child('expand', self.expand_tpl, x, ctx)

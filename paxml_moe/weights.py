@@ -24,6 +24,13 @@ class Normal:
 
 
 @dataclasses.dataclass(frozen=True)
+class ScaledNormal(Normal):
+  """The initializer of a matmul's weight. muP needs to know whether `std` is 1 / sqrt(fan-in)."""
+
+  follows_fan_in: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Uniform:
   low: float
   high: float
@@ -52,7 +59,7 @@ class Float32Init:
 
 def scaled_normal(fan_in: int, std: float | None = None) -> Normal:
   """A normal initializer whose std is 1 / sqrt(fan_in), unless `std` is given."""
-  return Normal(fan_in**-0.5 if std is None else std)
+  return ScaledNormal(fan_in**-0.5 if std is None else std, follows_fan_in=std is None)
 
 
 @jax.tree_util.register_static
@@ -77,6 +84,8 @@ class WeightSpec:
     is_staged: Whether each layer's weight is stored only on the pipeline stage that runs it.
     factor: For a LoRA factor, its input and its output dimensions.
     quantized: The format of a frozen matrix that is held in 4 or 8 bits. See `held`.
+    width_ratios: Under muP, its fan-in and fan-out over those of the base model's weight. None
+      for a weight that muP leaves alone.
   """
 
   shape: tuple[int, ...]
@@ -95,6 +104,7 @@ class WeightSpec:
   is_staged: bool = False
   factor: tuple[tuple[int, ...], tuple[int, ...]] | None = None
   quantized: BlockFormat | None = None
+  width_ratios: tuple[float, float] | None = None
 
   @property
   def decays(self) -> bool:

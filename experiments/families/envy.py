@@ -28,7 +28,7 @@ class Envy(Qwen3, MoeTransformer):
     return fdl.copy_with(super().block(layer), ffn_post_norm_tpl=self.norm())
 
   def head(self) -> Config:
-    return fdl.copy_with(super().head(), logit_scale=self.MODEL_DIMS**-0.5)
+    return fdl.copy_with(super().head(), logit_scale=self.base_dims() ** -0.5)
 
 
 @register(tags=['envy', 'moe'])

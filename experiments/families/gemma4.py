@@ -52,7 +52,7 @@ class Gemma4(MoeTransformer):
     return 'full' if layer == self.NUM_LAYERS - 1 else super().attention_kind(layer)
 
   def embedding(self) -> Config:
-    return fdl.copy_with(super().embedding(), scale=self.MODEL_DIMS**0.5)
+    return fdl.copy_with(super().embedding(), scale=self.base_dims() ** 0.5)
 
   def head(self) -> Config:
     check_range('LOGIT_CAP', self.LOGIT_CAP, above=0)
@@ -88,7 +88,7 @@ class Gemma4(MoeTransformer):
     return fdl.Config(Parallel, branch_tpls=chains)
 
   def router(self, layer: int) -> Config:
-    norm = fdl.copy_with(self.norm(), output_scale=self.MODEL_DIMS**-0.5)
+    norm = fdl.copy_with(self.norm(), output_scale=self.base_dims() ** -0.5)
     return fdl.copy_with(super().router(layer), input_tpl=norm, per_expert_scale=True)
 
   def mini(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ ADDED_FIELDS = {
   'GatedDeltaNet': ('gate_activation',),
   'GroupedQueryAttention': ('output_linear_tpl', 'projection_limit', 'indexer_tpl'),
   'Head': ('lora_tpl',),
-  'Learner': ('spike_guard', 'qk_clip'),
+  'Learner': ('spike_guard', 'qk_clip', 'rate_multipliers'),
   'Linear': ('lora_tpl',),
   'Lora': ('only', 'dropout'),
   'MeshLayout': ('pipeline_repeats',),
@@ -82,7 +82,7 @@ ADDED_FIELDS = {
     'keep_best',
     'early_stopping',
   ),
-  'TransformerLm': ('mtp_tpls', 'full_rank'),
+  'TransformerLm': ('mtp_tpls', 'full_rank', 'mup'),
   'WarmupStableDecay': ('decay_steps',),
 }
 

@@ -23,11 +23,13 @@ from paxml_moe.data.batch import ModelLimits, RouteShape
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import backend, op_spec
 from paxml_moe.kernels.block_formats import BlockFormat
+from paxml_moe.model.mup import MuP
 from paxml_moe.model.weight_names import Folding, Location, Shape
 from paxml_moe.pipeline import placement
 from paxml_moe.pipeline.placement import Placement
 from paxml_moe.sharding import axes, storage
 from paxml_moe.sharding.mesh import Division, Pipeline
+from paxml_moe.templates import instantiate
 from paxml_moe.weights import Constant, Float32Init, WeightSpec
 
 _AXIS_MEANINGS = {
@@ -147,6 +149,9 @@ class Blueprint:
         f'The weight {strays[0]} has no logical axes. In a Layer, declare weights with '
         '`self.weight` and other Linen modules with `self.child`.'
       )
+    for mup in of_kind(MuP).values():
+      base = mup.base_tpl and cls.of(instantiate(mup.base_tpl), seq_len, pipeline).weights
+      weights = mup.applied(weights, readout.hidden.shape[-1], base)
     flops = sum(
       fact.count * len(_layers_of(path, stacks) or [None])
       for path, fact in of_kind(records.Flops).items()

@@ -60,6 +60,7 @@ class ShardedTask:
     )
     if blueprint.adapters and task.train.learner.qk_clip is not None:
       raise UserError('QK_CLIP shrinks weights that LoRA keeps frozen. Choose one.')
+    task.train.learner.multipliers(self.blueprint)  # Reports a wrong pattern before any work.
     frozen = {
       name: Model(
         other.model,

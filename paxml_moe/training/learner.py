@@ -25,6 +25,8 @@ class Learner:
     spike_guard: If set, skips a step whose loss or gradient norm is far above recent ones.
     qk_clip: A limit on attention logits. After each update, a head whose largest logit exceeded it
       has its query and key weights scaled down to meet it.
+    rate_multipliers: Maps globs, as in `frozen`, to factors on those weights' learning rate, and so
+      on their weight decay too. A weight that several globs match gets the product.
   """
 
   optimizer: Optimizer
@@ -35,14 +37,35 @@ class Learner:
   _: dataclasses.KW_ONLY
   spike_guard: SpikeGuard | None = None
   qk_clip: float | None = None
+  rate_multipliers: dict[str, float] = dataclasses.field(default_factory=dict)
 
   def __post_init__(self) -> None:
     check_range('learning_rate', self.learning_rate, at_least=0)
     check_range('clip_norm', self.clip_norm, above=0)
     check_range('QK_CLIP', self.qk_clip, above=0)
+    for pattern, multiplier in self.rate_multipliers.items():
+      check_range(f'LR_MULTIPLIERS[{pattern!r}]', multiplier, at_least=0)
 
   def rate(self, step: jax.Array, num_steps: int) -> jax.Array:
     return self.learning_rate * self.schedule(step, num_steps)
+
+  def multipliers(self, blueprint: Blueprint) -> dict[str, np.ndarray]:
+    """The factors on the rate of each trained weight that has any: [layers, 1, ...], or []."""
+    if not self.rate_multipliers:
+      return {}
+    trained, by_name = self.trained(blueprint), dict[str, float]()
+    moving = {name for path in trained for name in blueprint.layer_names(path)}
+    moving -= self._frozen_names(blueprint)
+    for pattern, multiplier in self.rate_multipliers.items():
+      if not (names := moving.intersection(_matches(blueprint, pattern, 'LR_MULTIPLIERS'))):
+        raise UserError(f'The LR_MULTIPLIERS pattern {pattern!r} matches no weight that trains.')
+      by_name |= {name: by_name.get(name, 1) * multiplier for name in names}
+    found = {}
+    for path, spec in trained.items():
+      factors = np.array([by_name.get(name, 1) for name in blueprint.layer_names(path)], np.float32)
+      if (factors != 1).any():
+        found[path] = factors.reshape(() if spec.layers is None else (-1, *[1] * len(spec.shape)))
+    return found
 
   def unfrozen(self, blueprint: Blueprint) -> dict[str, WeightSpec]:
     """The weights that have at least one layer which `frozen` does not match."""
@@ -87,10 +110,11 @@ class Learner:
     return sum(round(spec.size * (1 - frozen.get(path, 0))) for path, spec in specs.items())
 
   def _frozen_names(self, blueprint: Blueprint) -> set[str]:
-    names = set()
-    for pattern in self.frozen:
-      if not (matches := blueprint.names_matching(pattern)):
-        hint = suggest(pattern, [*blueprint.weights, *blueprint.names])
-        raise UserError(f'The frozen pattern {pattern!r} matches no weight. {hint}')
-      names.update(matches)
-    return names
+    return {name for pattern in self.frozen for name in _matches(blueprint, pattern, 'frozen')}
+
+
+def _matches(blueprint: Blueprint, pattern: str, kind: str) -> list[str]:
+  if not (names := blueprint.names_matching(pattern)):
+    hint = suggest(pattern, [*blueprint.weights, *blueprint.names])
+    raise UserError(f'The {kind} pattern {pattern!r} matches no weight. {hint}')
+  return names

@@ -2,12 +2,14 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
 import optax
 
+from paxml_moe.errors import UserError
 from paxml_moe.weights import WeightSpec
 
 _log = logging.getLogger(__name__)
@@ -29,10 +31,19 @@ class Optimizer:
 
   def transformation(self, specs: Specs) -> optax.GradientTransformation:
     decays = {path: spec.decays for path, spec in specs.items()}
-    return optax.chain(self.direction(specs), optax.add_decayed_weights(self.weight_decay, decays))
+    # muP's factors leave weight decay alone, so that it forgets at the same pace at every width.
+    factors = {path: self.mup_factor(spec) for path, spec in specs.items() if spec.width_ratios}
+    direction = _times(factors, self.direction(specs))
+    return optax.chain(direction, optax.add_decayed_weights(self.weight_decay, decays))
 
   def direction(self, specs: Specs) -> optax.GradientTransformation:
     raise NotImplementedError
+
+  def mup_factor(self, spec: WeightSpec) -> float:
+    """What muP multiplies the `direction` of a weight by, given its `width_ratios`."""
+    raise UserError(
+      f'MUP_BASE_DIMS has no rule for {type(self).__name__}. Use adamw, adafactor or muon.'
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +73,9 @@ class AdamW(Optimizer):
     adam = optax.scale_by_adam(self.beta1, self.beta2, self.epsilon)
     return _stored_as(self._dtype_for('beta1'), self._dtype_for('beta2'), adam)
 
+  def mup_factor(self, spec: WeightSpec) -> float:
+    return _over_fan_in(spec)
+
   def _wanted_for(self, decay: str) -> str:
     return (decay == 'beta2' and self.second_moment_dtype) or self.moment_dtype
 
@@ -82,6 +96,9 @@ class Adafactor(Optimizer):
     factored = optax.scale_by_factored_rms(decay_rate=self.decay_rate)
     clip = optax.clip_by_block_rms(self.max_update_rms)
     return _for_each_layer(specs, optax.chain(factored, clip))
+
+  def mup_factor(self, spec: WeightSpec) -> float:
+    return _over_fan_in(spec)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +134,31 @@ class Muon(AdamW):
       },
     )
     return optax.partition({'muon': muon, 'adam': super().direction(specs)}, labels)
+
+  def mup_factor(self, spec: WeightSpec) -> float:
+    """An update's spectral norm is 0.2 sqrt(its longer side). muP wants it as sqrt(out / in)."""
+    if not (spec.matrix and spec.width_ratios):
+      return super().mup_factor(spec)
+    inputs, outputs = (math.prod(spec.shape[dim] for dim in dims) for dims in spec.matrix)
+    fan_in, fan_out = spec.width_ratios
+    longer_side = max(inputs, outputs) / max(inputs / fan_in, outputs / fan_out)
+    return math.sqrt(fan_out / fan_in / longer_side)
+
+
+def _over_fan_in(spec: WeightSpec) -> float:
+  """muP's factor for updates whose entries have a fixed size, and so add up over the fan-in."""
+  return 1 / spec.width_ratios[0] if spec.width_ratios else 1.0
+
+
+def _times(factors: Mapping[str, float], inner: Any) -> optax.GradientTransformation:
+  """Multiplies some of `inner`'s updates. Unlike a chain, it adds no state to a checkpoint."""
+
+  def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+    updates, state = inner.update(gradients, state, weights)
+    scaled = {path: updates[path] * factor for path, factor in factors.items() if factor != 1}
+    return updates | scaled, state
+
+  return optax.GradientTransformation(inner.init, update)
 
 
 def _stored_as(first: str, second: str, adam: Any) -> optax.GradientTransformation:

@@ -86,7 +86,8 @@ def train_step(
       path: ops.reshard(state.weights[path], partitioning.update_specs[path]) for path in gradients
     }
     direction, optimizer_state = optimizer.update(gradients, state.optimizer, old)
-    new = {path: old[path] - rate * direction[path] for path in old}
+    rates = {path: rate * factors for path, factors in learner.multipliers(model.blueprint).items()}
+    new = {path: old[path] - rates.get(path, rate) * direction[path] for path in old}
     for path, spec in learner.unfrozen(model.blueprint).items():
       if spec.update is not None:
         old[path] = state.weights[path]
