@@ -114,7 +114,9 @@ def losses(rates: Sequence[float], **knobs: Any) -> list[float]:
   batches = list(run.batches(run.job.eval_input, _EVAL_BATCHES))
 
   def loss(weights: Any) -> float:
-    return float(np.mean([run.program.eval_step(weights, one)['loss'].compute() for one in batches]))
+    return float(
+      np.mean([run.program.eval_step(weights, one)['loss'].compute() for one in batches])
+    )
 
   return [loss(run.trained(rate)) for rate in rates]
 

@@ -17,7 +17,7 @@ _SEQUENCES = (list, tuple, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
 _PLAIN = (str, bool, types.NoneType)
 _BRACKETS = {'[': ']', '(': ')', '{': '}'}
-_TOKEN = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][(){},])""")
+_TOKEN = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][(){},:])""")
 
 
 # Types for knobs with a range: Annotated[type, minimum] or Annotated[type, minimum, maximum].
@@ -80,14 +80,14 @@ def describe_type(annotation: Any) -> str:
   return str(annotation) if origin else getattr(annotation, '__name__', str(annotation))
 
 
-def split(text: str) -> list[str] | None:
-  """The items between top-level commas. None if the brackets do not pair up."""
+def split(text: str, separator: Literal[',', ':'] = ',') -> list[str] | None:
+  """The items between top-level separators. None if the brackets do not pair up."""
   items, depth = [''], 0
   for token in _TOKEN.split(text):
     depth += (token in _BRACKETS) - (token in _BRACKETS.values())
     if depth < 0:
       return None
-    if token == ',' and depth == 0:
+    if token == separator and depth == 0:
       items.append('')
     else:
       items[-1] += token

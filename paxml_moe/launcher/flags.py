@@ -20,6 +20,7 @@ overrides:
   --fdl.KNOB=VALUE      set an upper-case knob; --mode=describe lists them
   --fdl.task.a.b=VALUE  set any field of the config tree, after the knobs
   --grid.KNOB=A,B,C     train once for each value, and for each combination of several
+  --grid.A,B=1:2,3:4    the same, for knobs that vary together
   Pax's --fdl=set:..., --fdl=fiddler:..., --fiddler= and --fdl_config= work too.
 
 modes:

@@ -42,6 +42,31 @@ def test_an_sgd_step_clips_scales_and_decays_matrices_only_and_leaves_frozen_wei
     np.testing.assert_allclose(weights[path], old - change, atol=1e-6)
 
 
+def test_rate_multipliers_scale_the_steps_of_the_weights_and_layers_that_they_match():
+  multipliers = {'embedding.*': 0, 'layers.1.*': 3, '*.router.*': 0.5}
+  program = tiny.program_of(
+    OPTIMIZER='sgd',
+    LR_SCHEDULE='constant',
+    LEARNING_RATE=0.5,
+    CLIP_NORM=None,
+    LR_MULTIPLIERS=multipliers,
+  )
+  _, gradients, weights = tiny.one_step(program)
+  for path, old in tiny.first_weights().items():
+    step = 0.5 * (gradients[path] + (0 if path.endswith('gain') else 0.1 * old))
+    if path.startswith('stack.'):
+      step = np.stack([step[0], 3 * step[1]]) * (0.5 if 'router' in path else 1)
+    np.testing.assert_allclose(weights[path], old - step * ('embedding' not in path), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+  ('pattern', 'message'), [('*.attention.*', 'no weight. '), ('head.*', 'no weight that trains')]
+)
+def test_a_rate_multiplier_that_would_do_nothing_is_an_error(pattern, message):
+  with pytest.raises(UserError, match=f'LR_MULTIPLIERS pattern .* matches {message}'):
+    tiny.program_of(LR_MULTIPLIERS={pattern: 2}, FROZEN_WEIGHTS='head.*')
+
+
 def test_runs_that_differ_in_rate_schedule_length_and_seed_have_the_same_step():
   first = tiny.program_of(DROPOUT=0.1)
   changes = {'LEARNING_RATE': 0.5, 'LR_SCHEDULE': 'wsd', 'NUM_TRAIN_STEPS': 900, 'SEED': 7}
