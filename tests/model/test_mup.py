@@ -1,4 +1,3 @@
-import functools
 import logging
 
 import fiddle as fdl
@@ -25,6 +24,7 @@ def weights_of(experiment=tiny.Tiny, mini=False, **knobs):
   return {'.'.join(path.split('.')[-2:]): spec for path, spec in specs.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('base', [16, {'MODEL_DIMS': 16}])
 def test_at_the_base_width_nothing_changes(base):
   plain, scaled = (tiny.program_of(TIE_EMBEDDINGS=True, MUP_BASE_DIMS=at) for at in (None, base))

@@ -42,6 +42,7 @@ def test_an_sgd_step_clips_scales_and_decays_matrices_only_and_leaves_frozen_wei
     np.testing.assert_allclose(weights[path], old - change, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_rate_multipliers_scale_the_steps_of_the_weights_and_layers_that_they_match():
   multipliers = {'embedding.*': 0, 'layers.1.*': 3, '*.router.*': 0.5}
   program = tiny.program_of(
