@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
-from benchmarks import mup as checks
 from paxml_moe.errors import UserError
 from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.model.blueprint import Blueprint
