@@ -74,7 +74,7 @@ class LanguageModelExperiment(BaseExperiment):
   LR_SCHEDULE: Literal['cosine', 'linear', 'wsd', 'constant'] = 'cosine'
   MIN_LR: Amount | None = None  # The rate at the last step of a decay. None is a tenth of the peak.
   DECAY_STEPS: Size | None = None  # The length of wsd's decay. None is a fifth after the warm-up.
-  LR_MULTIPLIERS: dict[str, Amount] = {}  # Factors on the rate, by globs over weights' names.
+  LR_MULTIPLIERS: dict[str, float] = {}  # Factors on the rate, by globs over weights' names.
   WEIGHT_DECAY: Amount = 0.1  # Decoupled weight decay. It applies to matrices, and not to biases.
   CLIP_NORM: Amount | None = 1.0  # The largest global norm of the gradient. None does not clip.
   MOMENT_DTYPE: Literal['float32', 'bfloat16'] = 'float32'  # The dtype of optimizer moments.

@@ -53,7 +53,7 @@ class DenseTransformer(LanguageModelExperiment):
   INIT_STD: Amount | None = None  # The std of the initial weights. None is 1 / sqrt(fan-in).
   # Turns on muP: the MODEL_DIMS at which the rate and initialization were tuned. If other widths do
   # not grow in proportion, a dict of every knob in which that base model differs from this one.
-  MUP_BASE_DIMS: Size | dict[str, Size] | None = None
+  MUP_BASE_DIMS: Size | dict[str, int] | None = None
   DROPOUT: Amount = 0.0  # In training, the share of each sub-layer's output that is zeroed.
   MHC_EXPANSION_RATE: Annotated[int, 1, 256] = 1  # Residual streams, mixed by hyper-connections.
   MHC_MIXING: Literal['sinkhorn', 'lite'] = 'sinkhorn'  # How mHC builds its mixing matrix.

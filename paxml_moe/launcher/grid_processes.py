@@ -20,7 +20,7 @@ from paxml_moe.utils import activity, scopes
 _log = logging.getLogger(__name__)
 _VISIBLE = 'CUDA_VISIBLE_DEVICES'
 
-Outcome = dict[str, Any]  # `step`, `loss`, `eval_loss`, and `error`, which is None on success.
+Outcome = dict[str, Any]  # The result of --mode=train, and `error`, which is None on success.
 
 
 def free_gpus(flags: argparse.Namespace) -> list[str]:
@@ -102,7 +102,7 @@ def _outcome(receiver: Any, process: Any) -> Outcome:
   receiver.close()
   process.join()
   died = f'Its process ended with status {process.exitcode}.'
-  return dict.fromkeys(('step', 'loss', 'eval_loss')) | {'error': died} | sent
+  return dict.fromkeys(('step', 'loss', 'eval_loss', 'best_step')) | {'error': died} | sent
 
 
 @contextlib.contextmanager
