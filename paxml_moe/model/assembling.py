@@ -36,7 +36,7 @@ class Assembler:
   """
 
   def __init__(self, target: jax.ShapeDtypeStruct, spec: WeightSpec | None = None) -> None:
-    self.target, self.shape, self.format = target, target.shape, spec and spec.quantized
+    self.target, self.shape, self.format = target, target.shape, spec.quantized if spec else None
     self.undivided = range(0)
     self.initial: jax.Array | None = None
     if spec and spec.matrix and spec.quantized:
