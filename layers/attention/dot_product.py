@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer
+from paxml_moe.base_layer.variables import Mixing
 from paxml_moe.errors import UserError
 from paxml_moe.kernels import attention
 from paxml_moe.kernels.attention import KEY_AXES
@@ -81,7 +82,9 @@ class DotProductAttention(Layer):
       return attend_cached(query, cache, filled[:, 0], value_channels, sinks)
     assert value is not None
     pairs = causal_pairs(length, self.window, self.chunk_size)
-    self.count_flops(2 * batch * heads * pairs * (head_dims + value.shape[-1]))
+    width = head_dims + value.shape[-1]
+    self.count_flops(2 * batch * heads * pairs * width)
+    self.record('_mixing', Mixing('attention', batch * length * heads, pairs / length, width))
     groups = self._groups(ctx)
     return attention.attend(
       query, key, value, groups, groups, window=self._reach, block_size=self.block_size, sinks=sinks

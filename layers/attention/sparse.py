@@ -9,6 +9,7 @@ from flax import linen as nn
 
 from paxml_moe.base_layer import Context, Layer
 from paxml_moe.base_layer.cache import positions_held
+from paxml_moe.base_layer.variables import Mixing
 from paxml_moe.errors import UserError, check_range
 from paxml_moe.kernels.attention import KEY_AXES, peak_logits, with_repeated_heads
 from paxml_moe.kernels.attention.sparse import Index, Keys, Reach, Selection, sparse_attend
@@ -116,12 +117,15 @@ class SparseAttention(Layer):
     self, query: jax.Array, key_sets: list[Keys], index: Index | Selection | None
   ) -> None:
     batch, length, heads, head_dims = query.shape
-    for keys in key_sets:
+    for number, keys in enumerate(key_sets):
       seen = np.minimum(np.arange(1, length + 1) // keys.reach.stride, keys.reach.window or length)
+      width = head_dims + (head_dims if keys.value is None else keys.value.shape[-1])
+      # Keys outside the top k are masked and not skipped, so they take time too.
+      computed = Mixing('sparse attention', batch * length * heads, float(seen.mean()), width)
+      self.record(f'_mixing_{number}', computed)
       if index is not None and keys is key_sets[-1]:
         scored, rest = np.divmod(seen, index.tokens_per_key)
         if isinstance(index, Index):
           self.count_flops(2 * (index.query.size // length) * int(scored.sum()))
         seen = np.minimum(scored, index.top_k) * index.tokens_per_key + rest
-      value_dims = head_dims if keys.value is None else keys.value.shape[-1]
-      self.count_flops(2 * batch * heads * int(seen.sum()) * (head_dims + value_dims))
+      self.count_flops(2 * batch * heads * int(seen.sum()) * width)

@@ -9,6 +9,7 @@ from flax import linen as nn
 
 from paxml_moe import sharding
 from paxml_moe.base_layer import Context, Layer
+from paxml_moe.base_layer.variables import Mixing
 from paxml_moe.errors import UserError, check_choice
 from paxml_moe.kernels.activations import ACTIVATIONS
 from paxml_moe.kernels.recurrence import STATE_AXES, recurrence
@@ -81,7 +82,10 @@ class RecurrentMixer(Layer):
     reads, state = recurrence(tokens, state, delta_rule, self.chunk_size)
     self.remember('state', state)
     # A token's products with the state: one to write, one to read, and the delta rule's own read.
-    self.count_flops((2 + delta_rule) * 2 * reads.size * self.key_dims)
+    width = (2 + delta_rule) * self.value_dims
+    products = Mixing('recurrence', math.prod(reads.shape[:-1]), self.key_dims, width)
+    self.count_flops(products.flops)
+    self.record('_mixing', products)
     return reads
 
   @nn.nowrap

@@ -54,6 +54,27 @@ class Flops:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
+class Mixing:
+  """The products that a layer's attention or recurrence computes, for the estimate of its time.
+
+  Attributes:
+    queries: The number of tokens times the number of heads.
+    keys: The mean number of keys that a query is multiplied with, or of rows in a recurrent state.
+    width: The multiply-adds for one query and one key.
+  """
+
+  op: Literal['attention', 'sparse attention', 'recurrence']
+  queries: int
+  keys: float
+  width: int
+
+  @property
+  def flops(self) -> float:
+    return 2 * self.queries * self.keys * self.width
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class RouteSpec:
   top_k: int
   num_experts: int

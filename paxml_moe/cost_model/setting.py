@@ -6,8 +6,15 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from paxml_moe.base_layer.remat import DOTS, LAYER_INPUTS, Remat
-from paxml_moe.cost_model import step_time
-from paxml_moe.cost_model.step_time import Transfer
+from paxml_moe.cost_model import rates, step_time
+from paxml_moe.cost_model.kernel_time import (
+  Share,
+  bytes_in_fusions,
+  kernel_seconds,
+  matmul_seconds,
+  moving_seconds,
+)
+from paxml_moe.cost_model.step_time import Estimate, Part, Transfer, Work
 from paxml_moe.cost_model.strategy import BlockSizes, Strategy
 from paxml_moe.cost_model.workload import ATTENTION_CONTEXT, Activation, Workload
 from paxml_moe.hardware.chips import GPUS, Tpu
@@ -26,6 +33,12 @@ _MAX_DELAYED_BYTES = 2**30
 # A pipeline stage has three buffers of all microbatches: inputs, outputs and a gradient.
 _PIPELINE_BUFFERS = 3
 _TOKEN_EXCHANGES = 4  # An MoE layer dispatches and combines, both forward and backward.
+# The rest were counted in OLMoE's and Mistral's steps, compiled for an H100. Norms, RoPE, residual
+# sums and activations pass this often over a block's input and over its dense matmuls' results.
+_INPUT_PASSES, _PRODUCT_PASSES = 36, 3.5
+_LAUNCHES_PER_LAYER = 100
+_ELEMENTWISE_FORWARD_SHARE = 0.25
+_SCAN_PASSES = 3  # A scan zero-fills the stack of a saved activation, and copies it in or out.
 
 
 class Memory(NamedTuple):
@@ -66,6 +79,7 @@ class Setting:
       task.train.offload_optimizer,
       getattr(experiment, 'MOE_CHUNK_TOKENS', None),
       getattr(experiment, 'MOE_CHUNK_EXPERTS', None),
+      getattr(experiment, 'USE_REPEATED_LAYER', None) is False,
     )
 
   def with_policy(self, policy: str | tuple[str, ...]) -> 'Setting':
@@ -115,26 +129,18 @@ class Setting:
 
   @functools.cached_property
   def step_seconds(self) -> float:
-    strategy, work, chip = self.strategy, self.strategy.workload, self.strategy.chip
-    forward = work.blueprint.flops_per_row
-    passes = work.passes + self._recomputed / forward
-    # Under context parallelism without ring attention, all devices wait for the one that holds the
-    # end of the sequence, whose queries attend to every key.
-    if not work.has_ring:
-      attention = sum(
-        flops for names, _, flops, *_ in work.activations if ATTENTION_CONTEXT in names
-      )
-      forward += attention * (1 - 1 / strategy.sizes['context'])
-    forward -= work.eight_bit_flops_per_row / 2
-    in_layers = (forward - work.head_flops_per_row) * strategy.rounds
-    of_head = work.head_flops_per_row * strategy.accumulation_steps / strategy.stages
-    flops = passes * (in_layers + of_head) * self._rows / strategy.sizes['tensor']
-    # With few tokens per weight, matmuls are bound by the time to read the weights from HBM.
-    reading = passes * strategy.weight_rounds * self._token_chunks * strategy.bytes_in_use
-    flops = max(flops, reading / chip.hbm_bytes_per_second * chip.flops_per_second)
-    moving = self._kept_bytes(on_host=True) * strategy.rounds / strategy.in_flight
-    state = self.offloads_optimizer * strategy.state.optimizer
-    return step_time.step_seconds(chip, flops, self._moved_bytes, self.transfers, moving, state)
+    """The same as `estimate.seconds`, without the cost of finding the range."""
+    return sum(step_time.seconds_by_part(self.strategy.chip, self._work).values())
+
+  @functools.cached_property
+  def estimate(self) -> Estimate:
+    return step_time.estimate(self.strategy.chip, self._work)
+
+  @property
+  def bytes_outside_kernels(self) -> float:
+    """The estimate of what `--mode=compile` counts under this name, with the tuned kernels."""
+    fused = self.strategy.rounds * bytes_in_fusions(self.strategy.workload, self._share)
+    return self._optimizer_bytes + sum(self._moved_bytes) + fused
 
   @functools.cached_property
   def transfers(self) -> list[Transfer]:
@@ -235,14 +241,94 @@ class Setting:
     return _joint_peak(dense, _joint_peak(weights, rows * tokens / chunks)) + delayed
 
   @property
-  def _moved_bytes(self) -> float:
-    """The HBM traffic in a step of ops other than matmuls."""
-    strategy, steps = self.strategy, self.strategy.weight_rounds
-    weights, optimizer, gradients = strategy.state
-    kept = self._kept_bytes(on_host=False) * strategy.rounds / strategy.in_flight
-    # A scan copies saved activations into a stacked array and back out. Unrolled layers do not.
-    kept *= not self.is_unrolled
-    moved = 2 * (weights + optimizer + steps * strategy.stages * gradients + kept)
+  def _share(self) -> Share:
+    strategy = self.strategy
+    tensor, expert = strategy.sizes['tensor'], strategy.sizes['expert']
+    buffer_factor = min(strategy.buffer_factor, expert)
+    return Share(strategy.tokens, tensor, expert, self._token_chunks, buffer_factor)
+
+  @functools.cached_property
+  def _work(self) -> Work:
+    strategy, work, chip = self.strategy, self.strategy.workload, self.strategy.chip
+    sizes, recomputed = strategy.sizes, self._recomputed_shares
+    kernels, seconds, forward = kernel_seconds(work, chip, self._share), {}, 0.0
+    for part, passes in kernels.items():
+      rounds = (
+        strategy.accumulation_steps / strategy.stages if part is Part.HEAD else strategy.rounds
+      )
+      # Under context parallelism without ring attention, all devices wait for the one that holds
+      # the end of the sequence, whose queries attend to every key.
+      if part is Part.ATTENTION and not work.has_ring:
+        rounds *= 2 - 1 / sizes['context']
+      first = rounds * passes.forward * (1 + work.frozen_passes)
+      seconds[part] = first + rounds * (recomputed[part] * passes.forward + passes.backward)
+      forward += first
+
+    launching = strategy.rounds * work.num_layers * _LAUNCHES_PER_LAYER * rates.LAUNCH_SECONDS
+    seconds[Part.OUTSIDE] = moving_seconds(chip, sum(self._moved_bytes)) + launching
+    # Muon multiplies in float32, at half the rate. Without ZeRO-1, each replica repeats that.
+    sharing = strategy.num_devices / (1 if strategy.mesh.zero1 else sizes['data'])
+    orthogonalizing = matmul_seconds(chip, 2 * work.operations.optimizer_flops / sharing, 0)
+    seconds[Part.OPTIMIZER] = moving_seconds(chip, self._optimizer_bytes) + orthogonalizing
+    unmeasured = [part for part, passes in kernels.items() if not passes.is_measured]
+    return Work(
+      seconds,
+      forward + moving_seconds(chip, self._moved_bytes[0]),
+      self.transfers,
+      unmeasured + [Part.OPTIMIZER] * bool(orthogonalizing),
+      self._kept_bytes(on_host=True) * strategy.rounds / strategy.in_flight,
+      self.offloads_optimizer * strategy.state.optimizer,
+    )
+
+  @property
+  def _recomputed_shares(self) -> dict[Part, float]:
+    """The share of each kind of kernel's forward pass that the backward pass repeats."""
+    work = self.strategy.workload
+    lost = dict.fromkeys((Part.ATTENTION, Part.EXPERTS, Part.DENSE), 0.0)
+    for activation in work.activations:
+      if activation in self._kept:
+        continue
+      if ATTENTION_CONTEXT in activation.names:
+        lost[Part.ATTENTION] = 1
+      elif activation.reruns_experts:
+        lost[Part.EXPERTS] += activation.flops / work.operations.expert_flops
+      else:
+        lost[Part.DENSE] += activation.flops / work.operations.dense_flops
+    return lost | {Part.RECURRENCE: self.remat.recomputes, Part.HEAD: not self._has_one_pass_loss}
+
+  @property
+  def _optimizer_bytes(self) -> float:
+    """The update reads and writes weights and state. Gradients are read once more, for clipping."""
+    strategy, (_, optimizer, gradients) = self.strategy, self.strategy.state
+    replicas = strategy.sizes['data'] if strategy.mesh.zero1 else 1
+    state = optimizer * (1 + self.offloads_optimizer)
+    return 2 * ((strategy.trained_bytes + gradients) / replicas + state)
+
+  @functools.cached_property
+  def _moved_bytes(self) -> tuple[float, float]:
+    """The layers' memory traffic outside matmuls and kernels: in the forward pass, and after it."""
+    strategy, work = self.strategy, self.strategy.workload
+    per_token = _INPUT_PASSES * work.num_layers * work.carried_bytes
+    per_token += _PRODUCT_PASSES * sum(b.layers * b.dense_product_bytes for b in strategy.blocks)
+    elementwise = per_token * strategy.tokens * strategy.rounds
+    casting = strategy.casting_bytes * strategy.weight_rounds
+    forward = _ELEMENTWISE_FORWARD_SHARE * elementwise + casting
+    backward = (1 - _ELEMENTWISE_FORWARD_SHARE) * elementwise + self.remat.recomputes * forward
+    return forward * (1 + work.frozen_passes), backward + self._copied_bytes
+
+  @property
+  def _copied_bytes(self) -> float:
+    """The memory traffic that scans, microbatches, chunks and the exchange of tokens add."""
+    strategy, work, steps = self.strategy, self.strategy.workload, self.strategy.weight_rounds
+    weights, _, gradients = strategy.state
+    moved = 2 * self._kept_bytes(on_host=True) * strategy.rounds / strategy.in_flight
+    if not self.is_unrolled:
+      saved = self._kept_bytes(on_host=False) / strategy.in_flight
+      if not self.remat.recomputes:
+        saved += work.other_bytes_per_row[False] * self._rows + strategy.cast_bytes
+      moved += _SCAN_PASSES * saved * strategy.rounds + gradients
+    if strategy.accumulation_steps > 1:
+      moved += 2 * steps * strategy.stages * gradients
     # A circular pipeline's stage reads the weights of all its repeats to select the current one.
     moved += 2 * steps * strategy.stages * weights * (strategy.placement.pipeline.repeats - 1)
     experts = sum(block.layers * block.expert_bytes for block in strategy.blocks)
@@ -251,14 +337,17 @@ class Setting:
     if strategy.dispatch == 'ring' and isinstance(strategy.chip, Tpu):
       # On a TPU, the ring dispatch copies the gathered tokens to another layout at each collective.
       moved += 2 * self._exchanged_token_bytes * strategy.sizes['expert']
+    if strategy.sizes['expert'] > 1:
+      # A ring combines the tokens of all its devices. An all-to-all sorts its rows a second time.
+      copies = 2 * work.top_k if strategy.dispatch == 'all_to_all' else strategy.sizes['expert']
+      moved += copies * self._exchanged_token_bytes
     return moved
 
   @functools.cached_property
   def _exchanged_token_bytes(self) -> float:
     """The bytes of a device's tokens, times the number of dispatches and combines in a step."""
     strategy, work = self.strategy, self.strategy.workload
-    layers = sum(block.layers for block in strategy.blocks if block.expert_bytes)
-    exchanges = (_TOKEN_EXCHANGES + self.remat.recomputes) * layers * self._expert_chunks
+    exchanges = (_TOKEN_EXCHANGES + self.remat.recomputes) * work.moe_layers * self._expert_chunks
     return exchanges * strategy.rounds * strategy.tokens * work.routed_bytes
 
   def _weight_transfers(self) -> Iterator[Transfer]:
@@ -266,9 +355,11 @@ class Setting:
     for gather in strategy.gathers:
       # With MOE_CHUNK_EXPERTS, computation waits for the largest all-gather: the experts' weights.
       waits = self._expert_chunks > 1 and gather == max(strategy.gathers)
-      size = (1 + self.remat.recomputes) * gather.bytes
-      yield gather._replace(bytes=size, overlapped=not waits)
-      yield gather
+      yield gather._replace(overlapped=not waits, is_forward=True)
+      if self.remat.recomputes:
+        yield gather._replace(overlapped=not waits)
+      # The gradients' reduce-scatter runs beside the next layer's backward pass.
+      yield gather._replace(bytes=gather.bytes * strategy.trained_share, overlapped=not waits)
     weights, _, gradients = strategy.state
     size = gradients + (weights if strategy.mesh.zero1 else gradients)
     yield strategy.transfer(size * (1 - 1 / strategy.sizes['data']), ['data'])
@@ -286,7 +377,9 @@ class Setting:
       # In ring attention, keys, values and their float32 gradients move while attention computes.
       # The permutes that balance the causal work over devices (queries, keys, outputs) are
       # not overlapped with any computation.
-      yield keys.as_permute(2 * keys.bytes)._replace(overlapped=True)
+      ring = keys.as_permute(2 * keys.bytes)._replace(overlapped=True)
+      yield ring._replace(bytes=ring.bytes / 4, is_forward=True)
+      yield ring._replace(bytes=ring.bytes * 3 / 4)
       keys = keys.as_permute(3 * in_layers / tensor)
     yield keys
     if not strategy.local_experts:
@@ -299,7 +392,8 @@ class Setting:
     if strategy.dispatch != 'ring' and isinstance(chip, Tpu):
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
     sent = strategy.transfer(copies * self._exchanged_token_bytes, ['expert'])
-    yield sent._replace(is_all_to_all=is_all_to_all)
+    is_decomposed = strategy.has_ragged_exchange_across_nodes
+    yield sent._replace(is_all_to_all=is_all_to_all, is_decomposed=is_decomposed)
 
   def _stage_transfers(self) -> Iterator[Transfer]:
     strategy, (weights, _, gradients) = self.strategy, self.strategy.state

@@ -74,6 +74,10 @@ class Strategy:
     return self.mesh.axis_sizes
 
   @functools.cached_property
+  def num_devices(self) -> int:
+    return math.prod(self.sizes.values())
+
+  @functools.cached_property
   def tokens(self) -> float:
     """The tokens on one device in one microbatch."""
     total = self.rows * self.workload.seq_len / self.accumulation_steps
@@ -141,10 +145,33 @@ class Strategy:
     return sum(map(self._stored, self.workload.trained))
 
   @functools.cached_property
+  def trained_share(self) -> float:
+    """The share of the weights' bytes that get a gradient. Under LoRA it is nearly none."""
+    return self.trained_bytes / self.state.weights
+
+  @functools.cached_property
   def cast_bytes(self) -> float:
     """The bytes on one device of the layers' weights that are cast to another dtype for use."""
     in_layers = (spec.held for spec in self.workload.blueprint.weights.values() if spec.layers)
     return sum(self._in_use(spec) for spec in in_layers if spec.cast not in (None, spec.dtype))
+
+  @functools.cached_property
+  def casting_bytes(self) -> float:
+    """The bytes that one device reads and writes to cast or dequantize its weights once."""
+    specs = self.workload.blueprint.weights.values()
+    # A weight is cast before it is all-gathered, and dequantized afterwards.
+    return sum(
+      self._in_use(spec.held) + self._in_use(spec)
+      if spec.quantized
+      else self._stored(spec) + self._in_use(spec) / self.size(_gathered_over(spec))
+      for spec in specs
+      if spec.quantized or (spec.layers and spec.cast not in (None, spec.dtype))
+    )
+
+  @functools.cached_property
+  def has_ragged_exchange_across_nodes(self) -> bool:
+    is_ragged = self.dispatch == 'all_to_all' and isinstance(self.chip, Gpu)
+    return is_ragged and self.transfer(0, ['expert']).nodes > 1
 
   @functools.cached_property
   def blocks(self) -> list[BlockSizes]:
@@ -178,11 +205,6 @@ class Strategy:
       for over, times in (axes, outside * (1 - piped)), (within_stage, inside * piped):
         sizes[over] += times * self._in_use(spec.held) * (1 - 1 / self.size(over))
     return [self.transfer(size, axes) for axes, size in sizes.items() if size]
-
-  @functools.cached_property
-  def bytes_in_use(self) -> float:
-    """The bytes of all weights on one device, once all-gathered and cast for their matmuls."""
-    return sum(map(self._in_use, self.workload.blueprint.weights.values()))
 
   def size(self, mesh_axes: Sequence[str]) -> int:
     return math.prod([self.sizes[axis] for axis in mesh_axes])

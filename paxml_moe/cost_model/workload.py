@@ -10,14 +10,12 @@ import jax
 import numpy as np
 
 from paxml_moe.base_layer import remat
+from paxml_moe.cost_model.operations import Operations, flops_per_token, is_split
 from paxml_moe.data.batch import Batch
 from paxml_moe.kernels.attention.choice import AttentionSpec
-from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
-from paxml_moe.kernels.quantization import DenseSpec
 from paxml_moe.model.blueprint import Blueprint, on_no_devices
 from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
-from paxml_moe.sharding.axes import TABLE
 from paxml_moe.training.step import objective
 from paxml_moe.weights import WeightSpec
 
@@ -34,6 +32,7 @@ class Activation(NamedTuple):
     is_split: Whether tensor parallelism shards it.
     is_of_experts: Whether it is computed inside the experts, so that it grows with their buffer.
     is_dense_product: Whether it is the result of a dense matmul, which `save_dot_only` saves.
+    reruns_experts: Whether recomputing it takes a matmul of the experts.
   """
 
   names: tuple[str, ...]
@@ -42,6 +41,7 @@ class Activation(NamedTuple):
   is_split: bool = False
   is_of_experts: bool = False
   is_dense_product: bool = False
+  reruns_experts: bool = False
 
 
 class Workload:
@@ -60,9 +60,9 @@ class Workload:
     routed_bytes: The bytes of one token as its experts take it, which may be in a latent.
     scratch_bytes: The largest temporary memory of any kernel, per token.
     head_flops_per_row: The forward FLOPs of the output head.
-    eight_bit_flops_per_row: The forward FLOPs of the matmuls that have 8-bit operands.
     has_ring: Whether context parallelism uses ring attention, or all-gathers keys and values.
     passes: A step's FLOPs, without recomputation, in forward passes.
+    frozen_passes: The part of `passes` that is a teacher's or a reference model's.
     task: Its objective decides whether the backward pass recomputes the logits.
   """
 
@@ -105,7 +105,19 @@ class Workload:
     self.has_ring = any(isinstance(spec, AttentionSpec) for spec in ops)
     self.scratch_bytes = max((spec.scratch_bytes(program.backend) for spec in ops), default=0)
     self.head_flops_per_row = _head_flops(blueprint, self.seq_len)
-    self.eight_bit_flops_per_row = _eight_bit_flops(program)
+    self.trains_head = any('vocab' in spec.axes for spec in self.trained)
+    self.frozen_passes = self.passes - (2 if program.blueprint.adapters else 3)
+    self.moe_layers = sum(
+      len(block[0].layers or ())
+      for block in self.blocks.values()
+      if any('experts' in spec.axes for spec in block)
+    )
+    self._program = program
+
+  @functools.cached_property
+  def operations(self) -> Operations:
+    """Only the estimate of time needs these. That of memory runs at every launch on a GPU."""
+    return Operations(self._program, self.head_flops_per_row)
 
 
 def _trace(program: Program, fields: Collection[str], policy: str, rows: int) -> tuple[Any, int]:
@@ -140,10 +152,6 @@ def output_width(spec: WeightSpec) -> float:
   return spec.active_share * math.prod(spec.shape) / spec.fan_in
 
 
-def _flops_per_token(spec: WeightSpec) -> float:
-  return 2 * spec.size * spec.active_share
-
-
 def _activations(
   blueprint: Blueprint, needed: Mapping[str, int], length: int
 ) -> tuple[Activation, ...]:
@@ -155,7 +163,7 @@ def _activations(
         matrices[path.removeprefix(prefix).removesuffix('.kernel')].append(spec)
 
   def flops(names: Iterable[str]) -> float:
-    return length * sum(_flops_per_token(spec) for name in names for spec in matrices[name])
+    return length * sum(flops_per_token(spec) for name in names for spec in matrices[name])
 
   # Saving the output of a residual branch (`mixer_output`, `ffn_output`) avoids recomputing the
   # matmuls that project back to the model width. `ends` lists those for each branch.
@@ -172,7 +180,8 @@ def _activations(
       return Activation((name,), size, max(attention, 0), is_split=True)
     if name not in matrices:
       names = (name, *ends[name]) if len(ends[name]) == 1 else (name,)
-      return Activation(names, size, flops(ends[name]), is_dense_product=len(names) > 1)
+      has_experts = any('experts' in matrices[end][0].axes for end in ends[name])
+      return Activation(names, size, flops(ends[name]), False, False, len(names) > 1, has_experts)
     specs = matrices[name]
     # The traced size of an expert activation includes CPU-only padding, so use the weights' shapes.
     if is_of_experts := 'experts' in specs[0].axes:
@@ -180,28 +189,15 @@ def _activations(
         output_width(spec) * itemsize_in_use(spec) * len(spec.layers or ()) for spec in specs
       )
       size = length * sum(sizes)
-    is_split = any('tensor' in TABLE[axis] for axis in specs[0].axes if axis)
-    return Activation((name,), size, flops([name]), is_split, is_of_experts, not is_of_experts)
+    is_sharded = any(map(is_split, specs[0].axes))
+    kind = is_of_experts, not is_of_experts, is_of_experts
+    return Activation((name,), size, flops([name]), is_sharded, *kind)
 
   return tuple(describe(name, size) for name, size in needed.items() if name not in last)
 
 
 def _head_flops(blueprint: Blueprint, length: int) -> float:
   return 2 * length * blueprint.vocab_size * blueprint.width * (1 + len(blueprint.mtp_prefixes))
-
-
-def _eight_bit_flops(program: Program) -> float:
-  with program.tracing():
-    codes = {
-      type(spec): spec.implementation(program.backend).code for spec in program.blueprint.op_specs
-    }
-  is_quantized = {
-    False: codes.get(DenseSpec),
-    True: getattr(codes.get(ExpertsSpec), 'quantizer', None),
-  }
-  matrices = (spec for spec in program.blueprint.weights.values() if spec.matrix and spec.layers)
-  quantized = (spec for spec in matrices if is_quantized['experts' in spec.axes])
-  return program.seq_len * sum(map(_flops_per_token, quantized))
 
 
 def bytes_of(arrays: object) -> int:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from paxml_moe.hardware import chips, host, topologies
+from paxml_moe.utils.scopes import Scoped
 
 RELEASES = ('0.0.17', '0.0.18')
 # A named scope such as 'kernel_flops_1024' gives the HLO FLOP counter its kernels' FLOPs.
@@ -23,6 +24,9 @@ FLOPS_SCOPE = 'kernel_flops_'
 UNREAD_SCOPE = 'kernel_unread_'  # Likewise, the bytes of a kernel's operands that it never reads.
 AMPERE, HOPPER, BLACKWELL = 8, 9, 10
 _CAPABILITIES = ('8.0', '9.0', '10.0', '10.3')  # Other GPUs have too little shared memory.
+# While this is true, kernels are chosen for a known GPU as if the cuda extra were installed. That
+# is for estimating their time: without the extra, they cannot be traced.
+as_if_installed = Scoped(False)
 
 
 class KeyRange(NamedTuple):
@@ -43,18 +47,25 @@ def unsupported_reason(device_kind: str, dtype: str) -> str | None:
   """Why no tuned GPU kernel can run on this device in this dtype, or None if one can."""
   if dtype != 'bfloat16':
     return f'the tuned kernels take bfloat16, not {dtype}'
-  if release() is None or not host.has_cuda_plugin():
-    return 'the tuned kernels need the cuda extra on Python 3.12 or newer'
-  if release() not in RELEASES:
-    return f'the tuned kernels need tokamax {" or ".join(RELEASES)}, not {release()}'
-  if getattr(_device(device_kind), 'compute_capability', None) not in _CAPABILITIES:
+  if not as_if_installed.get():
+    if release() is None or not host.has_cuda_plugin():
+      return 'the tuned kernels need the cuda extra on Python 3.12 or newer'
+    if release() not in RELEASES:
+      return f'the tuned kernels need tokamax {" or ".join(RELEASES)}, not {release()}'
+  if _capability(device_kind) not in _CAPABILITIES:
     return f'tokamax has no kernels for the {device_kind}'
   return None
 
 
 def generation(device_kind: str) -> int:
   """The major number of the compute capability."""
-  return int(float(_device(device_kind).compute_capability))
+  return int(float(_capability(device_kind)))
+
+
+def _capability(device_kind: str) -> str:
+  if as_if_installed.get() and isinstance(chip := chips.of_kind(device_kind), chips.Gpu):
+    return f'{chip.capability:.1f}'
+  return getattr(_device(device_kind), 'compute_capability', '')
 
 
 def multiprocessors(device_kind: str) -> int:

@@ -1,5 +1,6 @@
 """A model's weight shapes, FLOPs and other structure, found by tracing it without allocating it."""
 
+import collections
 import contextlib
 import dataclasses
 import fnmatch
@@ -71,6 +72,7 @@ class Blueprint:
     mtp_routers: The same for the routers of the multi-token-prediction layers, which cannot.
     expert_groups: The number of groups of each group-limited choice of experts, by path.
     flops_per_row: The forward FLOPs for one sequence that holds a single document.
+    mixing: What attention and recurrences compute for that sequence, and in how many layers.
     split_sizes: Each (logical axis, size) that is sharded, which the mesh must divide.
     vocab_size: The number of rows of the output table.
     op_specs: The distinct kernel calls that the model makes.
@@ -93,6 +95,7 @@ class Blueprint:
   mtp_routers: dict[str, records.RouteSpec]
   expert_groups: dict[str, int]
   flops_per_row: float
+  mixing: dict[records.Mixing, int]
   split_sizes: frozenset[tuple[str, int]]
   vocab_size: int
   op_specs: tuple[op_spec.OpSpec, ...]
@@ -156,6 +159,11 @@ class Blueprint:
       fact.count * len(_layers_of(path, stacks) or [None])
       for path, fact in of_kind(records.Flops).items()
     )
+    mixing = collections.Counter(
+      fact
+      for path, fact in of_kind(records.Mixing).items()
+      for _ in _layers_of(path, stacks) or [None]
+    )
     policies, activations = of_kind(remat.Remat).values(), remat.named_bytes(trace.jaxpr)
     for policy in policies:
       policy.check(list(activations))
@@ -183,6 +191,7 @@ class Blueprint:
       mtp_routers={path: spec for path, spec in routers.items() if path.startswith(mtp_prefixes)},
       expert_groups={path: fact.count for path, fact in of_kind(records.ExpertGroups).items()},
       flops_per_row=flops,
+      mixing=dict(mixing),
       split_sizes=frozenset(sizes),
       vocab_size=readout.table.shape[0],
       op_specs=tuple(uses),

@@ -21,6 +21,7 @@ from paxml_moe.sharding.axes import PIPELINE
 from paxml_moe.sharding.mesh import MeshLayout, count_slices, named_sizes, row_divisions
 
 _DISPATCHES = ('ring', 'ring_3d', 'all_to_all')
+_EXCHANGE_KNOBS = {'ICI_MESH_SHAPE', 'MOE_DISPATCH'}
 _ACROSS_SLICES = ('data', PIPELINE, 'fsdp')
 _MAX_ACCUMULATION_STEPS = 64
 _MAX_STAGES, _MAX_REPEATS = 16, 8
@@ -83,6 +84,9 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     # With no expert axis no token leaves its device, so the dispatches are all alike.
     for dispatch in dispatches if strategy.sizes['expert'] > 1 else dispatches[:1]:
       start = dataclasses.replace(given, strategy=dataclasses.replace(strategy, dispatch=dispatch))
+      # Between nodes a ragged all-to-all is dense, and may crash. Only the user can ask for it.
+      if start.strategy.has_ragged_exchange_across_nodes and _EXCHANGE_KNOBS - fixed:
+        continue
       setting = auto.tuned(start, fixed) if auto else tuning.tuned(start, fixed)
       knobs = _mesh_knobs(strategy.mesh, strategy.accumulation_steps, own)
       knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}

@@ -6,7 +6,7 @@ import pytest
 from paxml_moe.compilation import replica_groups
 from paxml_moe.compilation.hlo_text import Module
 from paxml_moe.config.job import Job, Overrides
-from paxml_moe.cost_model import step_time
+from paxml_moe.cost_model import rates, step_time
 from paxml_moe.cost_model.step_time import Transfer
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.families.qwen3 import Qwen3Dense8B, Qwen3Moe30BH100
@@ -63,10 +63,15 @@ def test_a_nodes_gpus_share_what_it_gathers_but_not_what_they_exchange():
   assert gather.bytes_between_nodes == pytest.approx(whole / 2 / 8)
   exchange = gather._replace(is_all_to_all=True)
   assert exchange.bytes_between_nodes == pytest.approx(whole / 2)
-  assert step_time.step_seconds(chip, 0, 0, [exchange]) == pytest.approx(8 / 0.7)
-  assert step_time.step_seconds(chip, 0, 0, [exchange._replace(nodes=1)]) == pytest.approx(
-    750 / 450 / 0.7
-  )
+
+  def seconds(transfer):
+    work = step_time.Work({}, 0, [transfer])
+    return step_time.seconds_by_part(chip, work)[step_time.Part.COLLECTIVES] * rates.LINK
+
+  assert seconds(exchange) == pytest.approx(8)
+  assert seconds(exchange._replace(nodes=1)) == pytest.approx(750 / 450)
+  # A ragged all-to-all sends the other node its whole buffer, besides the exchange in a node.
+  assert seconds(exchange._replace(is_decomposed=True)) == pytest.approx(16 + 750 / 450)
 
 
 def test_plan_keeps_tokens_within_a_node_and_offers_one_ring():
@@ -77,8 +82,22 @@ def test_plan_keeps_tokens_within_a_node_and_offers_one_ring():
     for one in found
   }
   within, across = "{'fsdp': 2, 'expert': 8}", "{'expert': 16}"
-  assert seconds[across, 'all_to_all'] > 1.5 * seconds[within, 'all_to_all']
+  assert seconds[across, 'ring'] > seconds[within, 'ring']
+  assert (within, 'all_to_all') in seconds and (across, 'all_to_all') not in seconds
   assert {dispatch for _, dispatch in seconds} == {'ring', 'all_to_all'}
+
+
+@pytest.mark.slow
+def test_plan_times_a_ragged_exchange_across_nodes_only_for_a_user_who_names_it_and_the_mesh():
+  knobs = {'NUM_LAYERS': 4, 'MOE_DISPATCH': 'all_to_all', 'GRADIENT_ACCUMULATION_STEPS': 1}
+
+  def planned(**more):
+    job = Job.create(Qwen3Moe30BH100, Overrides(knobs | more))
+    return [one.setting for one in candidates(job, 16, job.task.mesh.target.chip, knobs | more)]
+
+  free, (across,) = planned(), planned(ICI_MESH_SHAPE={'expert': 16})
+  assert max(setting.strategy.sizes['expert'] for setting in free) == 8
+  assert across.step_seconds > 1.5 * free[0].step_seconds
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,10 @@ import shlex
 import pytest
 
 from paxml_moe.config.job import Job, Overrides
-from paxml_moe.cost_model import step_time, tuning
-from paxml_moe.cost_model.step_time import Transfer
+from paxml_moe.cost_model import tuning
 from paxml_moe.experiments.families.deepseek import DeepSeekV3Pipeline
 from paxml_moe.experiments.families.llama4 import Llama4Explicit128E
 from paxml_moe.experiments.families.qwen3 import Qwen3Moe30B
-from paxml_moe.hardware import topologies
 from paxml_moe.planning import advice
 from tests import tiny
 from tests.compilers import needs_tpu_compiler
@@ -161,19 +159,6 @@ def test_advice_gives_fsdp_only_the_part_of_the_data_axis_within_a_slice(mesh, o
   knobs = {'TOPOLOGY': 'v5p-8', 'ICI_MESH_SHAPE': mesh, 'DCN_MESH_SHAPE': {'data': 2}}
   job = Job.create(tiny.Tiny, Overrides(knobs))
   assert ('devices to fsdp' in advice.explain(job, job.program(8), ())) == offered
-
-
-def test_only_overlapped_traffic_hides_behind_matmuls():
-  chip = topologies.find('v5p-1024').chip
-  a_second = chip.link_bytes_per_second / 2
-
-  def seconds(*transfers):
-    return step_time.step_seconds(chip, 2 * chip.flops_per_second, 0, transfers)
-
-  assert seconds(Transfer(a_second, 512, overlapped=True)) == seconds()
-  assert seconds(Transfer(a_second, 512, overlapped=False)) == pytest.approx(1.5 * seconds())
-  # Four devices lie along one of the torus's three axes.
-  assert seconds(Transfer(a_second, 4, overlapped=True)) == pytest.approx(1.5 * seconds())
 
 
 def test_on_gpus_the_best_row_has_the_policy_that_its_flags_then_get(launch):

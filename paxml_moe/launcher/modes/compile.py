@@ -16,7 +16,7 @@ from paxml_moe.hardware.chips import Gpu
 from paxml_moe.inference.sampling import stop_tokens
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.modes import describe
-from paxml_moe.planning import advice
+from paxml_moe.planning import advice, estimates
 from paxml_moe.program import Program
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_bytes, format_table
@@ -37,17 +37,18 @@ def run(launch: Launch) -> dict[str, Any]:
   with activity.doing('compiling the training step'):
     step = compile_step(program, fields)
 
+  setting = estimates.of_program(job, program, fields) if step.hlo and program.chip else None
   result: dict[str, Any] = describe.sizes(launch, program) | {
     'host_bytes_per_device': step.host_bytes,
     **_read_memory(step, program),
     **_read_work(step, program),
-    **_estimate_time(launch, step, program),
+    **estimates.as_json(setting),
   }
   describe.print_sizes(result, program)
   if not launch.folder.checkpoints.exists():  # Never overwrites the config of a trained run.
     launch.folder.write_config(job)
   if step.hlo:
-    _print_and_save(launch, step, result, _work_rows(result))
+    _print_and_save(launch, step, result, _work_rows(result) + estimates.as_rows(setting))
   if not step.fits:
     print(advice.explain(job, program, fields))
   return _conclude(launch, step, result)
@@ -105,18 +106,6 @@ def _read_work(step: CompiledStep, program: Program) -> dict[str, Any]:
   }
 
 
-def _estimate_time(launch: Launch, step: CompiledStep, program: Program) -> dict[str, Any]:
-  """The step time that `--mode=plan` gives these settings. None with no HLO or an unknown chip."""
-  seconds, mfu = None, None
-  if step.hlo and program.chip:
-    try:
-      seconds = advice.setting_of(launch.job, program, launch.batch_fields(program)).step_seconds
-      mfu = program.flops_per_step / (program.mesh.size * seconds * program.chip.flops_per_second)
-    except Exception as error:  # The cost model may fail on a custom model that compiles well.
-      _log.warning('The step time cannot be estimated (%s: %s).', type(error).__name__, error)
-  return {'estimated_step_seconds': seconds, 'estimated_mfu': mfu}
-
-
 def _read_memory(step: CompiledStep, program: Program) -> dict[str, Any]:
   """The peak, and the traffic, which is None with no HLO or if the step is not for a GPU."""
   traffic = memory_traffic.count(step.hlo) if step.hlo and program.backend.name == 'gpu' else None
@@ -164,7 +153,4 @@ def _work_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
   if result['executed_flops_per_device']:
     flops = '{executed_flops_per_device:.4g} a step, {recomputed_flops_per_device:.4g} recomputed'
     rows.append(('FLOPs per device', flops.format(**result)))
-  if result['estimated_step_seconds']:
-    time = '{estimated_step_seconds:.3g} s, at an MFU of {estimated_mfu:.0%} (not measured)'
-    rows.append(('Estimated step', time.format(**result)))
   return rows

@@ -4,8 +4,8 @@ from typing import Any
 
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.modes import describe
-from paxml_moe.planning import advice
-from paxml_moe.utils.formatting import format_bytes
+from paxml_moe.planning import advice, estimates
+from paxml_moe.utils.formatting import format_bytes, format_table
 
 
 def run(launch: Launch) -> dict[str, Any]:
@@ -14,10 +14,12 @@ def run(launch: Launch) -> dict[str, Any]:
   launch.announce(program)
   program.lower(fields)
 
-  peak = round(advice.setting_of(launch.job, program, fields).peak_bytes)
-  capacity = target.chip.capacity_bytes
+  setting = advice.setting_of(launch.job, program, fields)
+  peak, capacity = round(setting.peak_bytes), target.chip.capacity_bytes
   result = describe.sizes(launch, program) | {'compiled': False, 'estimated_peak_hbm_bytes': peak}
+  result |= estimates.as_json(setting)
   describe.print_sizes(result, program)
+  print(format_table(estimates.as_rows(setting)))
   print(f'Estimated peak per device: {format_bytes(peak)} of {format_bytes(capacity)}.')
   if peak > capacity:
     print(f'By that estimate it does not fit.\n{advice.explain(launch.job, program, fields)}')

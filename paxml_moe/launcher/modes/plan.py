@@ -6,13 +6,13 @@ from typing import Any
 
 from paxml_moe.compilation.step import CompiledStep, compile_step
 from paxml_moe.config.job import Overrides
-from paxml_moe.cost_model import step_time, tuning
+from paxml_moe.cost_model import rates, tuning
 from paxml_moe.errors import RunError
 from paxml_moe.hardware.chips import Chip, Gpu
 from paxml_moe.hardware.topologies import MissingCompiler, Topology
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.launcher.override_flags import as_flags
-from paxml_moe.planning import advice
+from paxml_moe.planning import advice, estimates
 from paxml_moe.planning.search import Candidate, candidates
 from paxml_moe.sharding.mesh import named_sizes
 from paxml_moe.utils import activity
@@ -53,6 +53,8 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     print(f'\nThe smallest is {shlex.join(smallest.flags)}')
     print(advice.explain(tightest, program, launch.batch_fields(program)))
     raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
+  print(f'\nWhere the time of setting {rows.index(best) + 1} goes:')
+  print(format_table(estimates.as_rows(ranked[rows.index(best)].setting), '  '))
   print(f'\nThe fastest by estimate{" that fits" if compiled else "; it was not compiled"}:')
   flags = launch.flags
   named = f'--exp={flags.exp}' if flags.exp else f'--job_log_dir={flags.job_log_dir}'
@@ -93,10 +95,7 @@ def _compile_the_best(
 
 def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dict[str, Any]:
   given, setting = launch.flags.overrides, candidate.setting
-  strategy, work, seconds = setting.strategy, setting.strategy.workload, setting.step_seconds
-  speed = strategy.rows * work.seq_len / seconds
-  peak_flops = strategy.size(list(strategy.sizes)) * strategy.chip.flops_per_second
-  flops = work.passes * work.blueprint.flops_per_row * strategy.rows
+  strategy, time = setting.strategy, estimates.as_json(setting)
   kept = {name: value for name, value in given.knobs.items() if name not in candidate.knobs}
   return {
     'mesh': candidate.knobs['ICI_MESH_SHAPE'],
@@ -108,16 +107,16 @@ def _row(launch: Launch, candidate: Candidate, step: CompiledStep | None) -> dic
     'checkpoint_policy': tuning.knobs_of(setting)['CHECKPOINT_POLICY'],
     'peak_hbm_bytes': step and step.peak_bytes,
     'fits': step and step.fits,
-    'estimated_step_seconds': seconds,
+    **time,
     'estimated_hbm_bytes': round(setting.peak_bytes),
     'estimated_host_bytes': round(setting.host_bytes),
     'estimated_bytes_between_nodes': round(
       sum(transfer.bytes_between_nodes for transfer in setting.transfers)
     ),
     'estimated_recomputed_share': setting.recomputed_share,
-    'estimated_tokens_per_second': speed,
-    'estimated_mfu': flops / (seconds * peak_flops),
-    'estimated_days': _token_budget(launch) / speed / _SECONDS_PER_DAY,
+    'estimated_days': _token_budget(launch)
+    / time['estimated_tokens_per_second']
+    / _SECONDS_PER_DAY,
   }
 
 
@@ -146,6 +145,7 @@ def _columns(candidate: Candidate, row: dict[str, Any]) -> dict[str, Any]:
     'on host': format_bytes(setting.host_bytes) if setting.host_bytes else '-',
     'chunks': ', '.join(f'{size} {what}' for what, size in chunks.items() if size) or '-',
     'step': f'{setting.step_seconds:.3g} s',
+    'range': '{:.3g} to {:.3g}'.format(*row['estimated_step_seconds_range']),
     'tokens/s': f'{row["estimated_tokens_per_second"]:,.0f}',
     'MFU': f'{row["estimated_mfu"]:.0%}',
     'days': f'{row["estimated_days"]:.3g}',
@@ -161,13 +161,10 @@ def _assumptions(launch: Launch, chip: Chip) -> str:
   source = '--tokens' if launch.flags.tokens else "the run's length; --tokens sets another"
   rows = [
     ('Days', f'for {_token_budget(launch):.4g} tokens ({source}), with no stop and no padding'),
-    (
-      'Speed',
-      f'{step_time.EFFICIENCY:.0%} of {chip.flops_per_second / 1e12:g} TFLOP/s, and of links',
-    ),
     ('Links', f'GB/s each way: {within} in a {unit}, {between} between them, {host} to the host'),
+    ('', f'A transfer reaches {rates.LINK:.0%} of these'),
     ('Memory', f'remat fills up to {tuning.FILL:.0%} of {format_bytes(chip.capacity_bytes)}'),
     ('Host', f'up to {format_bytes(tuning.HOST_BYTES)} for each device'),
-    ('Experts', 'even loads'),
+    ('Data', 'even expert loads, and one document in each sequence'),
   ]
   return f'All but the last column is estimated, and assumes:\n{format_table(rows, "  ")}'
