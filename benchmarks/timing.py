@@ -29,9 +29,9 @@ class TrainingStep:
   """Each call trains on the next batch, and returns the seconds that it took."""
 
   def __init__(self, experiment: Any, settings: Mapping[str, Any]) -> None:
-    job = Job.create(experiment, Overrides.of(settings))
+    self.job = job = Job.create(experiment, Overrides.of(settings))
     self.program, self._data = job.program(platforms.start_devices()), job.train_input
-    self._fields = job.train_input.batch_fields(self.program.limits)
+    self.fields = job.train_input.batch_fields(self.program.limits)
     self._state = self.program.new_state(self.program.initial_weights())
     self._batches = job.train_input.open(self.program.limits)
 
@@ -50,7 +50,7 @@ class TrainingStep:
   @functools.cached_property
   def _step(self) -> Any:
     """The first call compiles, so a caller can check the kernels before it."""
-    return self.program.compile(self._fields)
+    return self.program.compile(self.fields)
 
   @property
   def loss(self) -> float:

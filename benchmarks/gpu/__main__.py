@@ -1,4 +1,4 @@
-"""Checks and times this package on one GPU, offline, and saves each result as it comes.
+"""Checks and times this package on this host's GPUs, offline, and saves each result as it comes.
 
 python -m benchmarks.gpu [--output FOLDER] [--toy] [STAGE ...]
 """
@@ -27,20 +27,22 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     nargs='*',
     help='selfcheck, sweep, quickstart, granite and qwen3, which are the default; granite-packed, '
     'qwen3-packed, granite-lora, qwen3-lora, kernels, decode or grpo; one part, such as '
-    'granite-ours, qwen3-lora-compiled, kernels-experts or decode-granite; or all',
+    'granite-ours, qwen3-fsdp, qwen3-lora-compiled, kernels-experts or decode-granite; or all',
   )
   folder = time.strftime('runs/gpu-benchmark-%Y%m%d-%H%M%S')
   add('--output', type=pathlib.Path, default=folder, help='a folder for results.json and the logs')
   add('--toy', action='store_true', help='rehearse at toy size on the CPU')
-  add('--deadline', type=float, help='seconds for the run: 570 by default, and none for `all`')
+  add('--deadline', type=float, help='seconds for the run: 570, or 1470 with several GPUs')
   add('--limit', type=float, help="seconds for each stage, instead of the stage's own limit")
-  add('--rows', type=int, default=workloads.ROWS, help='rows in a timed step, on every side')
+  add('--rows', type=int, default=workloads.ROWS, help='rows for each GPU in a timed step')
+  add('--gpus', type=int, help='how many GPUs to use, if not all; with --toy, how many to simulate')
   add('--remat', action='store_true', help='all sides recompute each layer in the backward pass')
   add('--profile', action='store_true', help='also capture a JAX profile of our steps')
   add('--transformers_python', default=sys.executable, help='a Python with torch and transformers')
   flags = parser.parse_intermixed_args(argv)
-  for name in ('deadline', 'limit', 'rows'):
+  for name in ('deadline', 'limit', 'rows', 'gpus'):
     check_range(f'--{name}', getattr(flags, name), above=0)
+  flags.gpus = machine.count_devices(flags.gpus, flags.toy)
   if (python := shutil.which(flags.transformers_python)) is None:
     raise UserError(f'--transformers_python: there is no program {flags.transformers_python}.')
   # Stages run in the repository's root, so paths must be absolute. Symlinks are not resolved,
@@ -66,7 +68,7 @@ def benchmark(flags: argparse.Namespace, scratch: pathlib.Path) -> bool:
   environment = machine.environment(flags.toy)
   header = {
     'rehearsal': flags.toy,
-    'machine': machine.probe(environment, flags.toy),
+    'machine': machine.probe(environment, flags.toy) | {'devices': flags.gpus},
     'rows': flags.rows,
     'remat': flags.remat,
   }

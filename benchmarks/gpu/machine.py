@@ -22,18 +22,36 @@ _REHEARSE = 'To rehearse on the CPU, add --toy.'
 
 
 def environment(toy: bool) -> dict[str, str]:
-  """For every stage: one device, no network, and nothing compiled by an earlier run."""
-  first_gpu = os.environ.get('CUDA_VISIBLE_DEVICES', '0').partition(',')[0]
+  """A stage's default: one device, no network, and nothing compiled by an earlier run."""
   return {
     'JAX_ENABLE_COMPILATION_CACHE': '0',
     # Without it, torch loses gigabytes to fragments between its logits and its gradients.
     'PYTORCH_CUDA_ALLOC_CONF': 'expandable_segments:True',
     **os.environ,
     **({'JAX_PLATFORMS': 'cpu'} if toy else {}),
-    'CUDA_VISIBLE_DEVICES': '' if toy else first_gpu,
+    **with_devices(1, toy),
     'HF_HUB_OFFLINE': '1',
     'PYTHONUNBUFFERED': '1',  # So that a stage that is killed loses none of its log.
   }
+
+
+def with_devices(count: int, toy: bool) -> dict[str, str]:
+  """The variables that show a stage the first `count` GPUs. A rehearsal is shown none."""
+  if toy:
+    return {'CUDA_VISIBLE_DEVICES': ''}
+  visible = os.environ.get('CUDA_VISIBLE_DEVICES')
+  gpus = list(map(str, range(count))) if visible is None else visible.split(',')
+  return {'CUDA_VISIBLE_DEVICES': ','.join(gpus[:count])}
+
+
+def count_devices(asked: int | None, toy: bool) -> int:
+  """How many devices to use: all of the host's GPUs, or one in a rehearsal, unless `asked`."""
+  if toy:
+    return asked or 1
+  present = max(host.count_gpus(), 1)  # `probe` reports a host that has none.
+  if asked and asked > present:
+    raise UserError(f'--gpus={asked}, but this host shows only {present}.')
+  return asked or present
 
 
 def probe(variables: Mapping[str, str], toy: bool) -> dict[str, Any]:

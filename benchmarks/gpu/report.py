@@ -8,7 +8,10 @@ from benchmarks.gpu.runner import NOT_CHOSEN, Outcome
 from benchmarks.gpu.stages import DECODE_STAGES, GRPO_STAGES, KERNEL_STAGES
 from paxml_moe.utils.formatting import format_bytes, format_table
 
-_STEP_COLUMNS = ('step, s', 'tokens/s', 'MFU', 'peak memory', 'compile, s', 'first loss')
+_STEP_COLUMNS = (
+  *('GPUs', 'step, s', 'estimated, s', 'tokens/s per GPU'),
+  *('MFU', 'peak memory', 'compile, s', 'first loss'),
+)
 _KERNEL_COLUMNS = ('op alone, both passes', 'ms', 'launches', 'TFLOP/s')
 # For each figure of `benchmarks.generation`, its heading and format.
 _GENERATION_COLUMNS = {
@@ -25,7 +28,7 @@ _Outcomes = Mapping[str, Outcome]
 
 
 def ratios(outcomes: _Outcomes) -> dict[str, float]:
-  """Our step time divided by transformers'. The key WORKLOAD-compiled is for torch.compile."""
+  """Our step time on one GPU divided by each other side's. The key WORKLOAD is transformers'."""
   return {
     name if side == 'transformers' else f'{name}-{side}': ratio
     for name, side, step in _steps(outcomes)
@@ -84,7 +87,7 @@ def _result(outcomes: _Outcomes, stage: str) -> Any:
 def _steps(outcomes: _Outcomes) -> Iterator[tuple[str, str, dict[str, Any]]]:
   """The workload, the side and the figures of each step that was timed."""
   for workload in workloads.WORKLOADS:
-    for side in workloads.SIDES:
+    for side in (*workloads.SIDES, *workloads.SHARDED_SIDES):
       if step := _result(outcomes, f'{workload.name}-{side}'):
         yield workload.name, side, step
 
@@ -99,9 +102,14 @@ def _cell(value: float | None, form: str) -> str:
 
 
 def _step_cells(step: Mapping[str, Any]) -> tuple[str, ...]:
+  devices, estimate = step.get('devices', 1), '-'
+  if seconds := step.get('estimated_step_seconds'):
+    estimate = '{:.3g} ({:.3g} to {:.3g})'.format(seconds, *step['estimated_step_seconds_range'])
   return (
+    str(devices),
     f'{step["step_seconds"]:.4g}',
-    f'{step["tokens_per_second"]:,.0f}',
+    estimate,
+    f'{step["tokens_per_second"] / devices:,.0f}',
     _cell(step.get('mfu'), '.1%'),
     '-' if step['peak_bytes'] is None else format_bytes(step['peak_bytes']),
     f'{step["compile_seconds"]:.1f}',

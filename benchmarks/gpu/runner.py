@@ -30,12 +30,14 @@ class Stage:
 
   Attributes:
     summarize: Puts the result in a few words, or raises `BadResult`.
+    environment: Variables that it gets in place of the runner's.
   """
 
   name: str
   command: Sequence[str]
   limit_seconds: float
   summarize: Callable[[Any], str]
+  environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Runner:
       return Outcome('not run', 'the deadline had passed')
     file, log = self.scratch / f'{stage.name}.json', self.output / f'{stage.name}.log'
     try:
-      code = self._execute([*stage.command, f'--json={file}'], log, limit)
+      code = self._execute(stage, file, log, limit)
     except OSError as error:
       return Outcome('failed', f'cannot start: {error}')
     seconds, result = time.monotonic() - start, None
@@ -116,16 +118,18 @@ class Runner:
     except (LookupError, TypeError) as error:
       return Outcome('failed', f'its result has another form: {error!r}', seconds, result)
 
-  def _execute(self, command: Sequence[str], log: pathlib.Path, limit: float) -> int | None:
+  def _execute(
+    self, stage: Stage, file: pathlib.Path, log: pathlib.Path, limit: float
+  ) -> int | None:
     """The exit status, or None if the time ran out."""
     with log.open('w') as output:
       process = subprocess.Popen(
-        command,
+        [*stage.command, f'--json={file}'],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
         cwd=ROOT,
-        env=self.environment,
+        env={**self.environment, **stage.environment},
         start_new_session=True,
       )
     try:

@@ -1,13 +1,15 @@
 """The benchmark's stages, in their order, with each one's command and time limit."""
 
 import argparse
+import dataclasses
+import json
 import math
 import pathlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmarks.gpu import workloads
+from benchmarks.gpu import machine, workloads
 from benchmarks.gpu.runner import BadResult, Stage
 from paxml_moe.errors import check_choice
 
@@ -40,6 +42,7 @@ _LIMIT_SECONDS = {
   'sweep': 180,
   'quickstart': 120,
   'ours': 180,
+  **dict.fromkeys(workloads.SHARDED_SIDES, 300),
   'transformers': 60,
   'compiled': 180,
   'experts': 360,
@@ -48,6 +51,7 @@ _LIMIT_SECONDS = {
   **dict.fromkeys(workloads.CONFIGS, 540),
 }
 _DEADLINE_SECONDS = 570  # Leaves the tables time to be printed within ten minutes.
+_SHARDED_SECONDS = 900  # What several GPUs add to that.
 _TOY_PATIENCE = 4  # Multiplies the time limits in a dry run, which may have only two busy cores.
 _TOY_STEPS = 20
 
@@ -63,7 +67,8 @@ def choose(stages: Sequence[Stage], words: Sequence[str]) -> list[str]:
 def deadline_seconds(flags: argparse.Namespace) -> float:
   if ALL in flags.stages:
     return flags.deadline or math.inf
-  return flags.deadline or _DEADLINE_SECONDS * (_TOY_PATIENCE if flags.toy else 1)
+  seconds = _DEADLINE_SECONDS + _SHARDED_SECONDS * (flags.gpus > 1)
+  return flags.deadline or seconds * (_TOY_PATIENCE if flags.toy else 1)
 
 
 def all_stages(flags: argparse.Namespace, scratch: pathlib.Path) -> list[Stage]:
@@ -71,25 +76,42 @@ def all_stages(flags: argparse.Namespace, scratch: pathlib.Path) -> list[Stage]:
     limit = _LIMIT_SECONDS[name.rpartition('-')[2]] * (_TOY_PATIENCE if flags.toy else 1)
     return Stage(name, list(map(str, command)), flags.limit or limit, summarize)
 
+  def on_all_gpus(one: Stage) -> Stage:
+    command = [*one.command, *[f'--cpu_devices={flags.gpus}'] * (flags.toy and flags.gpus > 1)]
+    variables = machine.with_devices(flags.gpus, flags.toy)
+    return dataclasses.replace(one, command=command, environment=variables)
+
+  def our_step(name: str, settings: pathlib.Path, *more: str) -> Stage:
+    profiled = name.removesuffix('-ours')
+    profile = [f'--profile={flags.output / f"{profiled}-profile"}'] * flags.profile
+    return stage(
+      name, summarize_step, *module, 'benchmarks.gpu.our_step', settings, *more, *profile
+    )
+
   launcher, module = (sys.executable, 'main.py'), (sys.executable, '-m')
   quickstart = ['--exp=Quickstart', '--mode=train', f'--job_log_dir={scratch / "quickstart"}']
   quickstart += [f'--fdl.NUM_TRAIN_STEPS={_TOY_STEPS}'] if flags.toy else []
   swept = SWEPT[:1] if flags.toy else SWEPT
   stages = [
-    stage('selfcheck', summarize_checks, *launcher, '--mode=selfcheck'),
+    on_all_gpus(stage('selfcheck', summarize_checks, *launcher, '--mode=selfcheck')),
     stage('sweep', summarize_checks, *module, 'benchmarks.gpu.device_sweep', *swept),
     stage('quickstart', summarize_training, *launcher, *quickstart, '--noenable_summary_writer'),
   ]
   for workload in workloads.WORKLOADS:
     name = workload.name
     settings = workloads.write_settings(scratch, workload, flags.toy, flags.rows, flags.remat)
-    ours = [*module, 'benchmarks.gpu.our_step', settings]
-    ours += [f'--profile={flags.output / f"{name}-profile"}'] if flags.profile else []
     theirs = [flags.transformers_python, '-m', 'benchmarks.gpu.their_step', settings]
     theirs += [f'--device={"cpu" if flags.toy else "cuda"}']
-    stages.append(stage(f'{name}-ours', summarize_step, *ours))
+    stages.append(our_step(f'{name}-ours', settings))
     stages.append(stage(f'{name}-transformers', summarize_step, *theirs))
     stages.append(stage(f'{name}-compiled', summarize_step, *theirs, '--compile'))
+  # These come after all the steps on one GPU, so that a collective that hangs costs none of those.
+  for workload in workloads.WORKLOADS if flags.gpus > 1 else ():
+    rows = flags.rows * flags.gpus
+    settings = workloads.write_settings(scratch, workload, flags.toy, rows, flags.remat)
+    for side in workloads.SHARDED_SIDES:
+      mesh = f'--mesh={json.dumps(workloads.mesh_of(side, flags.gpus))}'
+      stages.append(on_all_gpus(our_step(f'{workload.name}-{side}', settings, mesh)))
   for name in KERNEL_STAGES:
     alone = [*module, 'benchmarks.gpu.kernels', name.rpartition('-')[2], *['--toy'] * flags.toy]
     stages.append(stage(name, summarize_cases, *alone))
@@ -116,7 +138,10 @@ def summarize_training(trained: dict[str, Any]) -> str:
 
 def summarize_step(step: dict[str, Any]) -> str:
   _refuse_fallbacks(step)
-  return f'{step["step_seconds"]:.4g} s a step'
+  estimate = step.get('estimated_step_seconds')
+  return f'{step["step_seconds"]:.4g} s a step' + (
+    f', estimated {estimate:.3g}' if estimate else ''
+  )
 
 
 def summarize_cases(cases: list[dict[str, Any]]) -> str:

@@ -1,6 +1,7 @@
 """The training steps that are timed, and the settings that every side is given."""
 
 import json
+import math
 import pathlib
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ CONFIG_FOLDER = pathlib.Path(__file__).parent / 'configs'
 # Every side builds Granite's sizes as a Mixtral.
 CONFIGS = {'granite': 'granite-shaped.json', 'qwen3': 'qwen3-30b-4-layers.json'}
 SIDES = ('ours', 'transformers', 'compiled')  # The last is transformers with torch.compile.
+# Our step on all the host's GPUs, by the mesh axis that spans them. `SIDES` each take one GPU.
+SHARDED_SIDES = {'fsdp': 'fsdp', 'ep': 'expert'}
+_MOST_SHARDS = 8  # It divides both models' widths and experts. Further GPUs hold replicas.
 # With no remat, transformers needs about 43 GiB for granite and 62 for qwen3, of an H100's 79.
 ROWS, LENGTH = 2, 4096
 TOY_LENGTH = 64
@@ -55,6 +59,11 @@ def read_config(file: pathlib.Path, toy: bool) -> dict[str, Any]:
   return config | {field: size for field, size in _TOY_SIZES.items() if toy and field in config}
 
 
+def mesh_of(side: str, gpus: int) -> dict[str, int]:
+  shards = math.gcd(gpus, _MOST_SHARDS)
+  return {'data': gpus // shards, SHARDED_SIDES[side]: shards}
+
+
 def write_settings(
   folder: pathlib.Path, workload: Workload, toy: bool, rows: int, remat: bool
 ) -> pathlib.Path:
@@ -67,5 +76,5 @@ def write_settings(
     settings['LORA_RANK'] = LORA_RANK
   if remat:
     settings['CHECKPOINT_POLICY'] = 'save_nothing'
-  (file := folder / f'{workload.name}.settings.json').write_text(json.dumps(settings))
+  (file := folder / f'{workload.name}.{rows}.settings.json').write_text(json.dumps(settings))
   return file

@@ -29,6 +29,7 @@ STAGES = [*CHECKS, *(side for name in WORKLOADS for side in sides_of(name)), *KE
   [
     ([], 'This host has no GPU. To rehearse on the CPU, add --toy.'),
     (['--toy', 'granit'], 'Did you mean granite'),
+    (['--gpus=64'], '--gpus=64, but this host shows only'),
     (['--toy', '--rows=0'], '--rows must be above 0'),
     (['--toy', '--transformers_python=absent-python'], 'there is no program absent-python'),
   ],
@@ -87,6 +88,34 @@ def test_all_sides_get_the_same_settings_and_transformers_its_own_python(tmp_pat
   assert settings.get('CHECKPOINT_POLICY') == policy
 
 
+def test_sharded_steps_and_the_selfcheck_see_every_gpu_and_the_other_stages_one(
+  monkeypatch, tmp_path
+):
+  monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '7,6,5,4,3,2')
+  stages = {stage.name: stage for stage in all_stages(command.parse([]), tmp_path)}
+  shown = {
+    name: (machine.environment(toy=False) | stages[name].environment)['CUDA_VISIBLE_DEVICES']
+    for name in choose(list(stages.values()), [])
+  }
+  sharded = [f'{model}-{side}' for model in ('granite', 'qwen3') for side in ('fsdp', 'ep')]
+  on_one = [*CHECKS, *sides_of('granite'), *sides_of('qwen3')]
+  assert shown == dict.fromkeys(on_one, '7') | dict.fromkeys(['selfcheck', *sharded], '7,6,5,4,3,2')
+  *_, file, mesh = stages['qwen3-ep'].command
+  assert mesh == '--mesh={"data": 3, "expert": 2}'
+  assert json.loads((tmp_path / file).read_text())['GLOBAL_BATCH_SIZE'] == 12
+
+
+@pytest.mark.slow
+def test_a_rehearsal_on_simulated_devices_prints_each_estimate(capsys, tmp_path):
+  assert command.main(['--toy', '--gpus=4', 'qwen3-fsdp', 'qwen3-ep', f'--output={tmp_path}']) == 0
+  saved = json.loads((tmp_path / 'results.json').read_text())
+  fsdp, ep = (saved['stages'][f'qwen3-{side}']['result'] for side in ('fsdp', 'ep'))
+  assert saved['machine']['devices'] == fsdp['devices'] == ep['devices'] == 4
+  assert fsdp['tokens'] == 4 * 2 * 64 and fsdp['losses'] == pytest.approx(ep['losses'], rel=0.01)
+  assert fsdp['estimated_step_seconds'] != ep['estimated_step_seconds']
+  assert f'{ep["estimated_step_seconds"]:.3g} (' in capsys.readouterr().out
+
+
 def timed(seconds, **more):
   figures = {'step_seconds': seconds, 'tokens_per_second': 1000 / seconds, 'compile_seconds': 9}
   return Outcome('passed', '', 1, figures | {'peak_bytes': 2**31, 'losses': [7], **more})
@@ -97,22 +126,25 @@ def test_the_tables_give_the_ratios_and_flag_a_fallback(fallbacks):
   kernel = {'seconds': 1e-3, 'launches': 2.0, 'flops_per_second': 6e14}
   case = {'case': 'small', 'seconds': 2e-3, 'flops_per_second': 3e14, 'kernels': []}
   decoded = {'model': 'granite', 'rows': 64, 'positions': [128, 512], 'token_seconds': 0.002}
+  estimate = {'estimated_step_seconds': 0.11, 'estimated_step_seconds_range': [0.09, 0.2]}
   outcomes = {
     'decode-granite': Outcome('passed', '', 1, [decoded | {'live_share': 0.9, 'kernels': []}]),
     'granite-ours': timed(0.1, mfu=0.25, kernels=['experts: some path'], fallbacks=fallbacks),
     'granite-transformers': timed(0.4, kernels=[]),
     'granite-compiled': timed(0.2, kernels=[]),
+    'granite-fsdp': timed(0.125, kernels=[], devices=8, **estimate),
     'qwen3-ours': timed(0.2, mfu=None, kernels=[], fallbacks=[]),
     'qwen3-transformers': Outcome('failed', 'out of memory', 1),
     'qwen3-lora-compiled': timed(0.5, kernels=[]),
     'kernels-experts': Outcome('overran', '', 1, [case | {'by_kernel': {'down': kernel}}]),
   }
-  assert report.ratios(outcomes) == {'granite': 0.25, 'granite-compiled': 0.5}
+  assert report.ratios(outcomes) == {'granite': 0.25, 'granite-compiled': 0.5, 'granite-fsdp': 0.8}
   text = report.render({'machine': {'device': 'H100'}, 'rehearsal': False}, outcomes)
   assert {' '.join(line.split()) for line in text.splitlines()} >= {
-    'granite ours 0.1 10,000 25.0% 2.00 GiB 9.0 7.000 -',
-    'granite compiled 0.2 5,000 - 2.00 GiB 9.0 7.000 0.50',
-    'qwen3-lora compiled 0.5 2,000 - 2.00 GiB 9.0 7.000 -',
+    'granite fsdp 8 0.125 0.11 (0.09 to 0.2) 1,000 - 2.00 GiB 9.0 7.000 0.80',
+    'granite ours 1 0.1 - 10,000 25.0% 2.00 GiB 9.0 7.000 -',
+    'granite compiled 1 0.2 - 5,000 - 2.00 GiB 9.0 7.000 0.50',
+    'qwen3-lora compiled 1 0.5 - 2,000 - 2.00 GiB 9.0 7.000 -',
     'granite, ours: experts: some path',
     'small 2.000 - 300',
     'down 1.000 2 600',
