@@ -12,7 +12,7 @@ from paxml_moe.cost_model.operations import Matrix
 from paxml_moe.cost_model.step_time import Part
 from paxml_moe.cost_model.workload import Workload
 from paxml_moe.hardware.chips import Chip
-from paxml_moe.kernels.attention.choice import TOKAMAX, AttentionSpec
+from paxml_moe.kernels.attention.choice import OUR_BACKWARD, AttentionSpec
 from paxml_moe.kernels.expert_mlp.choice import ExpertsSpec
 from paxml_moe.kernels.expert_mlp.gpu.kernels import HopperKernels, TokamaxKernels
 from paxml_moe.kernels.expert_mlp.layout import round_up
@@ -140,7 +140,7 @@ class _Timer:
     padded, all_rows = max(rows + groups * tile / 2, groups * tile), capacity + groups * tile
     in_xla = seconds(all_rows, all_rows / tile, rates.MATMUL, _XLA_TILE_PASSES, outputs)
     columns = round_up(outputs, _COLUMN_TILE) if is_ours and outputs > _COLUMN_TILE else outputs
-    rate = rates.TOKAMAX_MATMUL if is_tokamax else rates.GROUPED_MATMUL
+    rate = rates.GROUPED_MATMUL if is_ours else rates.TOKAMAX_MATMUL
     tuned = seconds(padded, groups, rate, 0, columns)
     forward = tuned if impl.is_tuned else in_xla
     backward = forward + matrix.is_trained * (in_xla if is_tokamax else forward)
@@ -174,7 +174,7 @@ class _Timer:
       width = max(round_up(mixing.width, _WIDTH_UNIT), _NARROW_HEADS)
       rate = rates.NARROW_ATTENTION if width == _NARROW_HEADS else rates.WIDE_ATTENTION
       at_peak = 2 * mixing.queries * (mixing.keys + _KEY_TILE) * width / self._chip.flops_per_second
-      backward = rate.tokamax_backward if impl.name == TOKAMAX else rate.backward
+      backward = rate.backward if impl.name == OUR_BACKWARD else rate.tokamax_backward
       return Passes(at_peak / rate.forward, 2 * at_peak / backward, width <= 2 * _NARROW_HEADS)
     matmuls = matmul_seconds(self._chip, mixing.flops, 0)
     scores = (self._moving(size * mixing.queries * mixing.keys) for size in _XLA_SCORE_BYTES)

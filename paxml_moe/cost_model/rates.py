@@ -2,6 +2,7 @@
 
 The kernels' rates were measured on one H100 or H200, with each kernel alone. None was fitted to the
 time of a training step. Every other chip is assumed to reach the same shares of its own peaks.
+Our TPU kernels were never tuned on hardware, so they get the lower rates of tokamax's GPU kernels.
 """
 
 from typing import NamedTuple

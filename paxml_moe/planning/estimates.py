@@ -1,7 +1,7 @@
 """A step's estimated time, as `plan`, `lower`, `compile` and the GPU benchmark all report it."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from paxml_moe.config.job import Job
@@ -22,9 +22,13 @@ _KEYS = (
 
 
 def of_program(job: Job, program: Program, batch_fields: Collection[str]) -> Setting | None:
-  """The job's setting, or None with a warning if its time cannot be estimated."""
+  return if_possible(lambda: advice.setting_of(job, program, batch_fields))
+
+
+def if_possible(describe: Callable[[], Setting]) -> Setting | None:
+  """The setting that `describe` returns, or None with a warning if its time cannot be estimated."""
   try:
-    setting = advice.setting_of(job, program, batch_fields)
+    setting = describe()
     _ = setting.estimate
   except Exception as error:  # The cost model may fail on a custom model that compiles well.
     _log.warning('The step time cannot be estimated (%s: %s).', type(error).__name__, error)

@@ -17,9 +17,11 @@ def run(launch: Launch) -> dict[str, Any]:
   setting = advice.setting_of(launch.job, program, fields)
   peak, capacity = round(setting.peak_bytes), target.chip.capacity_bytes
   result = describe.sizes(launch, program) | {'compiled': False, 'estimated_peak_hbm_bytes': peak}
-  result |= estimates.as_json(setting)
+  timed = estimates.if_possible(lambda: setting)
+  result |= estimates.as_json(timed)
   describe.print_sizes(result, program)
-  print(format_table(estimates.as_rows(setting)))
+  if timed:
+    print(format_table(estimates.as_rows(timed)))
   print(f'Estimated peak per device: {format_bytes(peak)} of {format_bytes(capacity)}.')
   if peak > capacity:
     print(f'By that estimate it does not fit.\n{advice.explain(launch.job, program, fields)}')
