@@ -75,7 +75,7 @@ def _is_readout(spec: WeightSpec) -> bool:
   """Whether it projects the model's width to a fixed number of logits, as a router does."""
   if spec.axes in (('vocab', 'embed'), (None, 'embed')):
     return isinstance(spec.init, ScaledNormal)  # Otherwise its rows are looked up.
-  return spec.axes == ('embed', None)
+  return spec.axes in (('embed', 'expert_scores'), ('embed', None))
 
 
 def _scaled(path: str, spec: WeightSpec, ratios: tuple[float, float], power: float) -> WeightSpec:
