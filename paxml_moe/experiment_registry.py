@@ -5,6 +5,7 @@ import fnmatch
 import importlib
 import importlib.util
 import pathlib
+import re
 import sys
 import types
 from collections.abc import Iterable
@@ -38,10 +39,16 @@ def register(experiment: Any = None, *, tags: Iterable[str] = ()) -> Any:
   if not _is_experiment(experiment):
     raise UserError(f'Only a subclass of BaseExperiment can be registered, not {experiment!r}.')
   name = full_name(experiment)
-  if name in _entries:
+  # A notebook's cell may be run again.
+  if name in _entries and not is_interactive(name):
     raise UserError(f'The experiment {name} is registered twice.')
   _entries[name] = Entry(name, experiment, (tags,) if isinstance(tags, str) else tuple(tags))
   return experiment
+
+
+def is_interactive(name: str) -> bool:
+  """Whether a full name is of something that a notebook or a prompt defines."""
+  return bool(re.match('__main__[.:]', name)) and not hasattr(sys.modules['__main__'], '__file__')
 
 
 def full_name(experiment: type) -> str:
@@ -67,9 +74,13 @@ def get(name: str) -> type[BaseExperiment]:
   if found is None:
     known = [entry.experiment.__name__ for entry in entries()]
     raise UserError(f'No experiment is called {name}. {suggest(name.rpartition(".")[2], known)}')
-  if not _is_experiment(found):
-    raise UserError(f'{name} is not a subclass of BaseExperiment.')
-  return found
+  return checked(found, name)
+
+
+def checked(thing: Any, name: str | None = None) -> type[BaseExperiment]:
+  if not _is_experiment(thing):
+    raise UserError(f'{name or repr(thing)} is not a subclass of BaseExperiment.')
+  return thing
 
 
 def select(pattern: str | None = None, tags: Iterable[str] = ()) -> list[Entry]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from paxml_moe.base_experiment import BaseExperiment
 from paxml_moe.config import trust
-from paxml_moe.config.identity import model_identity
 from paxml_moe.config.job import Job, Overrides
 from paxml_moe.data import fields, records
 from paxml_moe.data.records import Example
@@ -18,10 +17,8 @@ from paxml_moe.errors import UserError
 from paxml_moe.hardware import platforms
 from paxml_moe.inference import scoring
 from paxml_moe.inference.sampling import Prompts, Sampler
-from paxml_moe.jobs import lora_base
-from paxml_moe.jobs.checkpoint import Checkpoint, Record
+from paxml_moe.jobs import snapshot
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.jobs.saver import Saver
 from paxml_moe.program.initial_weights import check_lora_base
 from paxml_moe.training.loop import feed
 from paxml_moe.training.step import step_metrics
@@ -134,18 +131,9 @@ class Policy:
 
   def save(self, job_log_dir: str | os.PathLike[str]) -> None:
     """Writes a checkpoint for `score`, `decode`, `export` and `INIT_FROM`."""
-    job, folder = self._job, JobFolder(job_log_dir)
-    model, data = model_identity(job.config.task.model), {'corpus': 'given to Policy.update'}
-    if self.tokenizer is not None:
-      data['tokenizer'] = self.tokenizer.fingerprint
-    with folder.locked():
-      if any(saved.step == self.step for saved in Checkpoint.all_at(folder.checkpoints)):
-        raise UserError(f'{folder.path} has a checkpoint of step {self.step}. Name another folder.')
-      base = lora_base.secure(self._program, self._state.weights, folder)
-      folder.write_config(job)
-      with Saver(folder, job.task.train) as saver:
-        record = Record(model, data, job.settings(), self.step, self._skipped)
-        saver.save(self._state, record, base)
+    job, state, folder = self._job, self._state, JobFolder(job_log_dir)
+    rest = self.step, state.optimizer, self._skipped
+    snapshot.save(job, self._program, state.weights, folder, job.train_input, *rest)
 
   def _checked(self, example: Example) -> Example:
     """Validates the example in the same way as a record of a data file."""

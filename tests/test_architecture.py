@@ -32,9 +32,10 @@ LEVELS = [
   'compilation rl',
   'config',
   'jobs planning sweep',
-  'hf training.loop report saved_model',
+  'hf training.loop report',
   'launcher experiments policy',
-  '__main__',
+  'api',
+  '__main__ saved_model',
 ]
 # What reaches into another library, and the test that shows when that library changes.
 FENCED = {

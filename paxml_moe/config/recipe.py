@@ -115,7 +115,9 @@ def _experiment(launch: saved.File) -> type[BaseExperiment]:
   # A fiddler (a function that edits the config) may be defined in the experiment's module. So a job
   # that uses one imports its experiment class, instead of rebuilding it from saved knobs.
   has_fiddler = any(isinstance(edit, str) for edit in launch['edits'])
-  avoids_import = launch.avoids_importing(str(launch['experiment'].get('object')))
+  # A notebook's class may be gone by now, or have been defined anew.
+  name = str(launch['experiment'].get('object'))
+  avoids_import = launch.avoids_importing(name) or name.startswith('__main__:')
   if avoids_import and not has_fiddler and (equal := stand_in.of_knobs(launch)):
     return equal
   try:

@@ -1,11 +1,13 @@
 """Reads examples in their files' order, for scoring and sampling."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from paxml_moe import errors
 from paxml_moe.data import batch, folders, formats, parsing, records, tokenizers
 from paxml_moe.data.records import Example
+
+Purpose = Literal['prompt', 'score']
 
 
 def read_examples(
@@ -13,7 +15,7 @@ def read_examples(
   limits: batch.ModelLimits,
   tokenizer: tokenizers.Tokenizer | None = None,
   options: records.ReadOptions | None = None,
-  purpose: Literal['prompt', 'score'] = 'prompt',
+  purpose: Purpose = 'prompt',
 ) -> Iterator[Example]:
   """One example for each document. Text has no end token.
 
@@ -38,8 +40,25 @@ def prompt_of(
   number: int = 1,
 ) -> Example:
   """A record as a prompt, with the checks and warnings of a file's. They call it by `number`."""
-  parser = parsing.Parser(records.ReadOptions(), limits, tokenizer, 'prompt')
-  survey = parsing.Survey()
-  (parsed,) = parser.parse_all('prompt', [records.RawRecord(number, record)], survey)
-  survey.conclude('The prompts')
-  return parser.encode(parsed.document)
+  return of_records([record], limits, tokenizer, 'prompt', number)[0]
+
+
+def of_records(
+  values: Sequence[Any],
+  limits: batch.ModelLimits,
+  tokenizer: tokenizers.Tokenizer | None,
+  purpose: Purpose,
+  first: int = 1,
+) -> list[Example]:
+  """One example for each record, as `read_examples` gives them. Messages count from `first`."""
+  parser, survey = (
+    parsing.Parser(records.ReadOptions(), limits, tokenizer, purpose),
+    parsing.Survey(),
+  )
+  unit = 'prompt' if purpose == 'prompt' else 'input'
+  numbered = (records.RawRecord(number, value) for number, value in enumerate(values, first))
+  found = [parser.encode(parsed.document) for parsed in parser.parse_all(unit, numbered, survey)]
+  if len(found) != len(values):
+    raise errors.UserError(f'Each {unit} must be one document, and not a packed sequence.')
+  survey.conclude(f'The {unit}s')
+  return found

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
-_DEFAULT_MMAP_MAX = 65_536
+_DEFAULT_MMAP_MAX, _USUAL_MMAP_BYTES = 65_536, 32 << 20
 _LARGE_BYTES, _TOLERANCE_BYTES = 256 << 20, 64 << 20
 _ALIGNMENT_BYTES = 128
 _TIMEOUT_SECONDS = 0.05
@@ -27,9 +27,28 @@ def reuse_freed_memory() -> None:
     _libc.malloc.restype = _libc.sbrk.restype = ctypes.c_size_t
     _libc.mallopt(_M_ARENA_MAX, 1)
     # glibc before 2.35 refuses an mmap threshold above 32 MiB, so set 32 MiB first as a fallback.
-    for threshold in (32 << 20, _LARGE_BYTES):
+    for threshold in (_USUAL_MMAP_BYTES, _LARGE_BYTES):
       _libc.mallopt(_M_MMAP_THRESHOLD, threshold)
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # `free` never returns heap pages to the system.
+
+
+@contextlib.contextmanager
+def reusing_freed_memory(is_wanted: bool) -> Iterator[None]:
+  """`reuse_freed_memory` for one block, in a process that is not ours.
+
+  It ends with the thresholds that glibc's own tuning tends to, and returns the freed pages.
+  """
+  global _libc
+  if is_tuned := is_wanted and _libc is None:
+    reuse_freed_memory()
+  try:
+    yield
+  finally:
+    if is_tuned and _libc:
+      _libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_BYTES)
+      _libc.mallopt(_M_TRIM_THRESHOLD, 2 * _USUAL_MMAP_BYTES)
+      _libc.malloc_trim(0)
+      _libc = None
 
 
 @contextlib.contextmanager

@@ -7,25 +7,34 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_duration
 
 _log = logging.getLogger('paxml_moe')
-_QUIET_SECONDS, _POLL_SECONDS = 4, 0.25
+_QUIET_SECONDS, _POLL_SECONDS, _REDRAW_SECONDS = 4, 0.25, 0.25
 _BEATS_PER_LINE = 15  # In a log file, about a minute of heartbeats share one line.
 _BAR_WIDTH = 10
 _ERASE_LINE = '\r\x1b[K'
 
 
+def _is_notebook(stream: Any) -> bool:
+  return type(stream).__module__.startswith('ipykernel')
+
+
+def _can_redraw(stream: Any) -> bool:
+  return _is_notebook(stream) or stream.isatty()
+
+
 class _StatusLine:
   """The console's last line, which is left open so that it can be redrawn or extended.
 
-  On a terminal, it is the progress bar or the heartbeat, and the next output replaces it. In a
-  file, nothing can be replaced. There an activity's heartbeats are full lines for the first minute
-  of waiting. After that they are dots, with one new line a minute, so that the file stays short.
+  On a terminal or in a notebook, it is the progress bar or the heartbeat, and the next output
+  replaces it. In a file, nothing can be replaced. There an activity's heartbeats are full lines for
+  the first minute of waiting. After that they are dots, with one new line a minute, so that the
+  file stays short.
   """
 
   def __init__(self, stream: TextIO) -> None:
@@ -33,24 +42,29 @@ class _StatusLine:
     self.move_to(stream)
     # The activity that the unfinished line of output reports.
     self._reported: activity.Activity | None = None
-    self._beats = collections.Counter[str]()
+    self._beats, self._width = collections.Counter[str](), 0
 
   def move_to(self, stream: TextIO) -> None:
-    self._stream, self._is_terminal = stream, stream.isatty()
+    self._stream, self._is_terminal = stream, _can_redraw(stream)
 
   def close(self) -> None:
     """Makes way for other output."""
     self._last_output = time.monotonic()
     if self._is_open:
       self._is_open, self._reported = False, None
-      self._write(_ERASE_LINE if self._is_terminal else '\n')
+      blanks = f'\r{" " * self._width}\r'  # A notebook knows no escape code that erases.
+      erase = blanks if _is_notebook(self._stream) else _ERASE_LINE
+      self._write(erase if self._is_terminal else '\n')
 
   def show(self, text: str) -> None:
+    is_notebook = _is_notebook(self._stream)
+    if is_notebook and self._is_open and time.monotonic() - self._last_output < _REDRAW_SECONDS:
+      return  # Each write is a message to the browser.
     self.close()
-    if self._is_terminal:
+    if self._is_terminal and not is_notebook:
       # Cut the text, as a wrapped line cannot be erased. A container's terminal may report width 0.
       text = text[: (os.get_terminal_size(self._stream.fileno()).columns or 100) - 1]
-    self._is_open = True
+    self._is_open, self._width = True, len(text)
     self._write(text)
 
   def beat_if_quiet(self) -> None:
@@ -121,17 +135,17 @@ class _Handler(logging.Handler):
   On a terminal, a record with `extra={'progress': fraction}` is shown as a progress bar.
   """
 
-  def __init__(self, only_stderr: bool = False) -> None:
+  def __init__(self, only_stderr: bool = False, reword: Callable[[str], str] = str) -> None:
     super().__init__()
-    self._only_stderr = only_stderr
+    self._only_stderr, self._reword = only_stderr, reword
 
   def emit(self, record: logging.LogRecord) -> None:
-    text, progress = record.getMessage(), getattr(record, 'progress', None)
+    text, progress = self._reword(record.getMessage()), getattr(record, 'progress', None)
     stream = sys.stderr if self._only_stderr else sys.stdout
     if record.levelno >= logging.WARNING:
       text, stream = f'WARNING: {text}', sys.stderr
     try:
-      if progress is not None and isinstance(stream, _SharedStream) and stream.isatty():
+      if progress is not None and isinstance(stream, _SharedStream) and _can_redraw(stream.wrapped):
         bar = ('#' * int(progress * _BAR_WIDTH)).ljust(_BAR_WIDTH)
         with stream.status.lock:
           stream.status.show(text.replace(' | ', f' |{bar}| ', 1))
@@ -146,6 +160,27 @@ class _Handler(logging.Handler):
 def show_log() -> None:
   _log.handlers, _log.propagate = [_Handler()], False
   _log.setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def borrowed(level: int, reword: Callable[[str], str]) -> Iterator[None]:
+  """Shows the log from `level` up for one block, in a process that is not ours.
+
+  If that process has given the package's logger a handler of its own, nothing is changed.
+  """
+  handlers, propagates, old_level = _log.handlers, _log.propagate, _log.level
+  if not all(isinstance(handler, _Handler) for handler in handlers):
+    yield
+    return
+  _log.handlers, _log.propagate = [_Handler(reword=reword)], False
+  _log.setLevel(level)
+  try:
+    is_watched = level <= logging.INFO and not isinstance(sys.stdout, _SharedStream)
+    with heartbeat() if is_watched else contextlib.nullcontext():
+      yield
+  finally:
+    _log.handlers, _log.propagate = handlers, propagates
+    _log.setLevel(old_level)
 
 
 def move_to_stderr() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from paxml_moe.config import values
+from paxml_moe.config.job import Overrides
 from paxml_moe.errors import UserError, check_choice, suggest
 from paxml_moe.launcher import override_flags
 from paxml_moe.launcher.modes import MODES
@@ -29,7 +30,7 @@ modes:
 
 class _Parser(argparse.ArgumentParser):
   def error(self, message: str) -> NoReturn:
-    raise UserError(f'{message[0].upper()}{message[1:]}. See --help.')
+    raise UserError(f'{message[0].upper()}{message[1:]}.{" See --help." * self.add_help}')
 
 
 def _boolean(text: str) -> bool:
@@ -144,8 +145,9 @@ _FLAGS = {
 }
 
 
-def _parser() -> _Parser:
+def _parser(has_help: bool = True) -> _Parser:
   parser = _Parser(
+    add_help=has_help,
     prog='paxml-moe',
     usage='%(prog)s --exp=NAME [--mode=MODE] [--fdl.KNOB=VALUE ...] [flags]',
     description='Trains mixture-of-experts language models in JAX.',
@@ -210,6 +212,38 @@ def _datasets(argv: Sequence[str]) -> Any:
   texts = parser.parse_known_args(argv)[0].input
   named = [data if isinstance(data := values.parse(text), list | dict) else text for text in texts]
   return named if named[1:] else next(iter(named), None)
+
+
+def of_call(mode: str, overrides: Overrides, **given: Any) -> argparse.Namespace:
+  """What `parse` would give, for a call from Python. `exp` may be a class.
+
+  Values are checked as their text would be. The flags have no `arguments`.
+  """
+  own = {'exp': given.pop('exp', None), 'callbacks': given.pop('callbacks', ())}
+  spelt = {name: _spelt(value) for name, value in given.items() if value is not None}
+  flags = _parser(has_help=False).parse_args([f'--{name}={text}' for name, text in spelt.items()])
+  vars(flags).update(own, mode=mode, overrides=overrides, grid={}, arguments=None, folders=[])
+  _check_mode(flags)
+  return flags
+
+
+def _spelt(value: Any) -> str:
+  is_span = isinstance(value, range) and value.step == 1
+  return (f'{value[0]}-{value[-1]}' if value else 'none') if is_span else str(value)
+
+
+def is_known(name: str) -> bool:
+  return name in _FLAGS
+
+
+def is_switch(name: str) -> bool:
+  return name in _FLAGS and _FLAGS[name].parse is _boolean
+
+
+def is_for_call(mode: str, name: str) -> bool:
+  """Whether Python may give this flag to a mode."""
+  is_launchers = name in ('exp', 'mode', 'json') or name not in _FLAGS
+  return not is_launchers and mode in (_FLAGS[name].modes or mode).split(', ')
 
 
 def _check_mode(flags: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import importlib
 import logging
 import os
 import tempfile
@@ -49,6 +50,7 @@ class Launch:
   """The job, its devices, folder and weights. Each is made when a mode first asks for it."""
 
   def __init__(self, flags: argparse.Namespace, began: float | None = None) -> None:
+    importlib.import_module('paxml_moe.experiments').register_all()
     self.flags, self.mode = flags, MODES[flags.mode or 'train']
     self.began = began or time.time()
     self.partial_result: Any = None  # What --json gets if the mode ends in an error.
@@ -76,7 +78,8 @@ class Launch:
 
   @functools.cached_property
   def experiment_class(self) -> type[BaseExperiment]:
-    name = self.flags.exp
+    if not isinstance(name := self.flags.exp, str):
+      return experiment_registry.checked(name)
     is_saved = name.lower().endswith('.json')
     return saved.File(name).experiment() if is_saved else experiment_registry.get(name)
 
@@ -182,7 +185,7 @@ class Launch:
   @functools.cached_property
   def program(self) -> Program:
     """The job on the devices that are here."""
-    program, target = self.unchecked_program, self.job.task.mesh.target
+    target = (program := self.unchecked_program).task.mesh.target
     check_host_memory(program, training=False)
     if self.mode is MODES['train']:
       with activity.doing('looking for untrained tokens'):

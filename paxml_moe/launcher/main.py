@@ -84,9 +84,14 @@ def run(argv: Sequence[str]) -> Any:
   flags = flags_lib.parse(argv)
   if flags.mode == 'chat':
     console.move_to_stderr()
+  with trust.granted(flags.trust_code), explaining_crashes():
+    return run_mode(launch_of(flags, began))
+
+
+@contextlib.contextmanager
+def explaining_crashes() -> Iterator[None]:
   try:
-    with trust.granted(flags.trust_code):
-      return _run_mode(flags, began)
+    yield
   except SystemExit as error:  # A sys.exit(0) in a user's code must not look like success.
     raise RunError(f'The run was ended early:\n{traceback.format_exc()}') from error
   except (MemoryError, RuntimeError) as error:  # JAX reports a full device as a RuntimeError.
@@ -97,15 +102,20 @@ def run(argv: Sequence[str]) -> Any:
     ) from error
 
 
-def _run_mode(flags: Any, began: float) -> Any:
+def launch_of(flags: Any, began: float | None = None) -> Any:
   # Imported late, so that --help and a mistyped flag need not wait for JAX.
   from paxml_moe.launcher import outputs
   from paxml_moe.launcher.launch import Launch
 
-  importlib.import_module('paxml_moe.experiments').register_all()
   outputs.check_overwrites(flags)
   outputs.check_writable(flags)
-  launch = Launch(flags, began)
+  return Launch(flags, began)
+
+
+def run_mode(launch: Any) -> Any:
+  from paxml_moe.launcher import outputs
+
+  flags = launch.flags
   if launch.mode.devices == 'all':
     launch.join()
   elif flags.server_addr is not None and flags.mode != 'grid':

@@ -74,7 +74,7 @@ class Path:
 
   @classmethod
   def of(cls, place: 'str | os.PathLike[str] | Path') -> Self:
-    if '://' in (text := str(place)):
+    if '://' in (text := os.fspath(place) if isinstance(place, os.PathLike) else str(place)):
       return cls((path := locate(text)).fs, path.key.rstrip('/'))
     return cls(locate('/').fs, os.path.abspath(os.path.expanduser(text)))
 

@@ -11,7 +11,7 @@ from tests.manual import pages
 SLOW = {
   *('README', 'architecture', 'clusters', 'components', 'data', 'experiments', 'families'),
   *('huggingface', 'jobs', 'kernels', 'migrating', 'monitoring', 'objectives', 'parallelism'),
-  *('experts', 'scaling'),
+  *('experts', 'python', 'scaling'),
 }
 LAUNCH = 'python main.py --exp=Quickstart --mode=describe'
 

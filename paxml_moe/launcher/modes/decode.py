@@ -4,6 +4,7 @@ import json
 import logging
 from typing import Any
 
+from paxml_moe.base_task import Decode
 from paxml_moe.data.examples import prompt_of, read_examples
 from paxml_moe.data.records import Example, counted
 from paxml_moe.data.sources import python_stdlib
@@ -25,8 +26,7 @@ def run(launch: Launch) -> dict[str, Any]:
   else:
     prompts = [prompt_of({'text': flags.prompt}, limits, tokenizer)]
   warn_of_unused_knobs(launch)
-  has_read_text = launch.job.train_input.data == python_stdlib.NAME
-  sampler = Sampler(launch.program, tokenizer, has_read_text=has_read_text)
+  sampler = sampler_of(launch)
   loaded = launch.weights()
   with activity.doing('sampling', total=len(prompts)) as work:
     rollouts = sampler(loaded.weights, prompts, progress=work.advance)
@@ -45,6 +45,11 @@ def run(launch: Launch) -> dict[str, Any]:
     outputs.write(flags.output, ''.join(lines))
     _log.info('Wrote %d rollouts to %s.', len(records), flags.output)
   return {'step': loaded.step, 'rollouts': len(records), 'output': flags.output}
+
+
+def sampler_of(launch: Launch, settings: Decode | None = None) -> Sampler:
+  has_read_text = launch.job.train_input.data == python_stdlib.NAME
+  return Sampler(launch.program, launch.tokenizer, has_read_text=has_read_text, settings=settings)
 
 
 def warn_of_unused_knobs(launch: Launch) -> None:

@@ -52,7 +52,7 @@ def evaluator(
   launch: Launch, data: PackedInput | None = None
 ) -> Callable[[WeightsAtStep], dict[str, Any]]:
   """A function that gives and logs the metrics of weights on `data`, or on the job's own."""
-  if (data := data or _evaluation_input(launch)) is None:
+  if (data := data or evaluation_input(launch)) is None:
     raise UserError('There is nothing to evaluate on. Set EVAL_DATA or EVAL_SPLIT.')
   if not (launch.starts_afresh or launch.folder.owner.has_job):
     preflight.check_data_is_named(launch.job, data, 'EVAL_DATA')
@@ -68,7 +68,7 @@ def evaluator(
   return evaluate
 
 
-def _evaluation_input(launch: Launch) -> PackedInput | None:
+def evaluation_input(launch: Launch) -> PackedInput | None:
   """The data to evaluate on. Unless a flag chooses it, the saved run's wins over the class's."""
   job = launch.job
   if _flags_choose_data(launch.flags) or launch.starts_afresh or not launch.folder.owner.has_job:

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from paxml_moe.data.inputs import PackedInput
 from paxml_moe.distributed import processes
 from paxml_moe.inference.expert_use import Survey
 from paxml_moe.jobs import expert_files
+from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_table
@@ -18,18 +20,24 @@ _HEADINGS = ('Layer', 'Busiest experts', 'Peak load', 'Idle', 'Load of the busie
 
 
 def run(launch: Launch) -> dict[str, Any]:
-  program, flags = launch.program, launch.flags
-  data = dataclasses.replace(launch.input, data=flags.input, eval_split=None)
-  survey = Survey(program, data, flags.tokens)
+  survey = Survey(launch.program, input_of(launch, launch.flags.input), launch.flags.tokens)
   weights, step = launch.weights()
   with activity.doing('routing the data'):
     result = survey(weights, step)
   _log.info('Over %s tokens:\n%s', f'{result["tokens"]:,}', _summary(result))
-  if processes.is_leader():
-    for use in result['inputs']:
-      path = expert_files.save(launch.folder, use, launch.job)
-      _log.info('%s: %s tokens, saved as %s.', use['data'], f'{use["tokens"]:,}', path)
+  save(launch, launch.folder, result)
   return result
+
+
+def input_of(launch: Launch, data: Any) -> PackedInput:
+  """All of `data`, read with the job's tokenizer and settings."""
+  return dataclasses.replace(launch.input, data=data, eval_split=None)
+
+
+def save(launch: Launch, folder: JobFolder, result: dict[str, Any]) -> None:
+  for use in result['inputs'] if processes.is_leader() else ():
+    path = expert_files.save(folder, use, launch.job)
+    _log.info('%s: %s tokens, saved as %s.', use['data'], f'{use["tokens"]:,}', path)
 
 
 def _summary(use: dict[str, Any]) -> str:

@@ -1,0 +1,105 @@
+"""`paxml_moe.train` is the launcher's training."""
+
+import json
+import os
+import pathlib
+import signal
+
+import numpy as np
+import pytest
+
+import paxml_moe
+from paxml_moe.errors import UserError
+from paxml_moe.launcher import main
+from tests.api import small
+from tests.api.small import RECORDS, Small
+
+SAME = {'cpu_devices': 1, 'EVAL_SPLIT': 0.2, 'verbose': False}
+
+
+def losses(rows):
+  return [(row['loss'], row.get('eval_loss')) for row in rows]
+
+
+def test_callbacks_get_each_line_of_the_metrics(trained):
+  run, rows = trained
+  assert rows == run.metrics and [row['step'] for row in rows] == [1, 2, 3, 4, 5, 6]
+  assert (run.loss, run.eval_loss) == losses(rows)[-1]
+  assert list(run.checkpoints) == [3, 6] and run.best_checkpoint == run.checkpoints[6]
+
+
+@pytest.mark.slow
+def test_the_launcher_gives_the_same_losses_and_resumes_the_folder(trained):
+  pathlib.Path('data.jsonl').write_text(''.join(json.dumps(one) + '\n' for one in RECORDS))
+  knobs = ['--fdl.TRAIN_DATA=data.jsonl', '--fdl.EVAL_SPLIT=0.2', '--fdl.NUM_TRAIN_STEPS=9']
+  assert not main.main([f'--exp={small.__file__}:Small', '--cpu_devices=1', *knobs])
+  theirs = list(map(json.loads, pathlib.Path('runs/Small/metrics.jsonl').read_text().splitlines()))
+  assert losses(trained[0].metrics) == losses(theirs[:6])
+
+  branch = paxml_moe.train(None, 'on', branch_from=trained[0], NUM_TRAIN_STEPS=7, cpu_devices=1)
+  assert not main.main(['--job_log_dir=on', '--fdl.NUM_TRAIN_STEPS=9', '--cpu_devices=1'])
+  assert len(branch.metrics) == 7
+  assert paxml_moe.train(job_log_dir='on', cpu_devices=1).loss == theirs[-1]['loss']
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', ['texts', 'dataset', 'transformed', 'frame', 'array'])
+def test_data_in_memory_of_any_kind_trains_alike(trained, kind):
+  import datasets
+
+  dataset, texts = datasets.Dataset.from_list(RECORDS), [record['text'] for record in RECORDS]
+  shouted = datasets.Dataset.from_dict({'text': [text.upper() for text in texts]})
+  data = {
+    'texts': texts,
+    'dataset': dataset,
+    'transformed': shouted.with_transform(lambda rows: {'text': [*map(str.lower, rows['text'])]}),
+    'frame': dataset.to_pandas(),
+    'array': np.array(texts),
+  }[kind]
+  run = paxml_moe.train(Small, TRAIN_DATA=data, SEED=np.int64(0), **SAME)
+  assert losses(run.metrics) == losses(trained[0].metrics)
+
+
+@pytest.mark.slow
+def test_a_finished_run_is_never_returned_for_other_settings():
+  first = paxml_moe.train(Small, TRAIN_DATA=RECORDS, **SAME)
+  assert paxml_moe.train(Small, TRAIN_DATA=RECORDS, **SAME).loss == first.loss
+  with pytest.raises(UserError, match='other settings:\n  LEARNING_RATE'):
+    paxml_moe.train(Small, TRAIN_DATA=RECORDS, LEARNING_RATE=0.1, **SAME)
+  with pytest.raises(UserError, match='other data(.|\n)*add new_phase=True'):
+    paxml_moe.train(Small, TRAIN_DATA=RECORDS[1:], **SAME)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('raised', [ZeroDivisionError, KeyboardInterrupt])
+def test_a_run_that_is_stopped_saves_and_resumes(trained, raised):
+  def stop(row):
+    if row['step'] == 1:
+      _ = os.kill(os.getpid(), signal.SIGINT) if raised is KeyboardInterrupt else 1 / 0
+
+  knobs = {'TRAIN_DATA': RECORDS, 'SAVE_INTERVAL_STEPS': 100, **SAME}
+  with pytest.raises(raised):
+    paxml_moe.train(Small, 'job', callbacks=stop, **knobs)
+  assert os.listdir('job/checkpoints') == ['checkpoint_00000003']
+  assert losses(paxml_moe.train(Small, 'job', **knobs).metrics) == losses(trained[0].metrics)
+
+
+@pytest.mark.parametrize(
+  ('arguments', 'message'),
+  [
+    ({'learning_rate': 1}, 'Did you mean LEARNING_RATE'),
+    ({'experiment': None}, r'train\(\) needs experiment\.'),
+    ({'experiment': Small()}, 'not a subclass'),
+    ({'rollback': -1}, 'rollback: expected a whole number'),
+    ({'branch_from': 'nowhere'}, 'branch_from needs a new job_log_dir'),
+    ({'callbacks': ['print']}, 'must be a function'),
+    ({'TRAIN_DATA': []}, 'TRAIN_DATA is empty'),
+    ({'TRAIN_DATA': iter(RECORDS)}, 'has no length'),
+    ({'TRAIN_DATA': {'train': RECORDS}}, r"data\['train'\]"),
+    ({'TRAIN_DATA': [{'text': 'a'}, {'text': print}]}, 'record 2, cannot be written'),
+  ],
+)
+def test_a_mistake_is_an_error_in_the_words_of_python(arguments, message):
+  with pytest.raises(UserError, match=message) as caught:
+    paxml_moe.train(**{'experiment': Small} | arguments)
+  assert '--' not in str(caught.value)
