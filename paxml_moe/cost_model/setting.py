@@ -72,6 +72,7 @@ class Setting:
       task.train.accumulation_steps,
       getattr(experiment, 'MOE_DISPATCH', None),
       getattr(experiment, 'MOE_BUFFER_FACTOR', None) or Strategy.buffer_factor,
+      getattr(experiment, 'MOE_FORCE_ALL_TO_ALL', False),
     )
     return cls(
       strategy,
@@ -231,7 +232,7 @@ class Setting:
     if not block.expert_bytes:
       return dense + delayed
     rows = _LIVE_COPIES * block.expert_product_bytes * self._buffer_factor / self._expert_chunks
-    if strategy.dispatch in ('ring', 'ring_3d'):
+    if strategy.exchange in ('ring', 'ring_3d'):
       rows += 2 * strategy.sizes['expert'] * work.routed_bytes
     # Copies of the experts' weights: the weights and their gradient, plus an accumulator with token
     # chunking, plus the previous chunk's gradient and the next one's weights with expert chunking.
@@ -339,7 +340,7 @@ class Setting:
       moved += 2 * self._exchanged_token_bytes * strategy.sizes['expert']
     if strategy.sizes['expert'] > 1:
       # A ring combines the tokens of all its devices. An all-to-all sorts its rows a second time.
-      copies = 2 * work.top_k if strategy.dispatch == 'all_to_all' else strategy.sizes['expert']
+      copies = 2 * work.top_k if strategy.exchange == 'all_to_all' else strategy.sizes['expert']
       moved += copies * self._exchanged_token_bytes
     return moved
 
@@ -384,7 +385,7 @@ class Setting:
     yield keys
     if not strategy.local_experts:
       return
-    is_all_to_all = strategy.dispatch == 'all_to_all'
+    is_all_to_all = strategy.exchange == 'all_to_all'
     copies: float = expert - 1
     if is_all_to_all:
       hops = step_time.mean_hops(chip, expert)
@@ -392,7 +393,7 @@ class Setting:
     if strategy.dispatch != 'ring' and isinstance(chip, Tpu):
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
     sent = strategy.transfer(copies * self._exchanged_token_bytes, ['expert'])
-    is_decomposed = strategy.has_ragged_exchange_across_nodes
+    is_decomposed = is_all_to_all and strategy.has_ragged_exchange_across_nodes
     yield sent._replace(is_all_to_all=is_all_to_all, is_decomposed=is_decomposed)
 
   def _stage_transfers(self) -> Iterator[Transfer]:

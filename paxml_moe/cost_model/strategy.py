@@ -56,6 +56,7 @@ class Strategy:
     mesh: The layout of the devices, already `resolved`.
     dispatch: The MOE_DISPATCH, or None for a model with no experts.
     buffer_factor: The dispatch's MOE_BUFFER_FACTOR.
+    forces_all_to_all: MOE_FORCE_ALL_TO_ALL.
   """
 
   workload: Workload
@@ -65,6 +66,7 @@ class Strategy:
   accumulation_steps: int = 1
   dispatch: str | None = None
   buffer_factor: float = 2.0
+  forces_all_to_all: bool = False
 
   def with_mesh(self, **changes: Any) -> 'Strategy':
     return dataclasses.replace(self, mesh=dataclasses.replace(self.mesh, **changes))
@@ -172,6 +174,12 @@ class Strategy:
   def has_ragged_exchange_across_nodes(self) -> bool:
     is_ragged = self.dispatch == 'all_to_all' and isinstance(self.chip, Gpu)
     return is_ragged and self.transfer(0, ['expert']).nodes > 1
+
+  @property
+  def exchange(self) -> str | None:
+    """The dispatch that runs. Across GPU nodes, the ring takes the place of the all-to-all."""
+    is_replaced = self.has_ragged_exchange_across_nodes and not self.forces_all_to_all
+    return 'ring' if is_replaced else self.dispatch
 
   @functools.cached_property
   def blocks(self) -> list[BlockSizes]:

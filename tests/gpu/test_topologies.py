@@ -88,16 +88,19 @@ def test_plan_keeps_tokens_within_a_node_and_offers_one_ring():
 
 
 @pytest.mark.slow
-def test_plan_times_a_ragged_exchange_across_nodes_only_for_a_user_who_names_it_and_the_mesh():
+def test_plan_times_a_ragged_exchange_across_nodes_only_for_a_user_who_forces_it():
   knobs = {'NUM_LAYERS': 4, 'MOE_DISPATCH': 'all_to_all', 'GRADIENT_ACCUMULATION_STEPS': 1}
 
   def planned(**more):
     job = Job.create(Qwen3Moe30BH100, Overrides(knobs | more))
     return [one.setting for one in candidates(job, 16, job.task.mesh.target.chip, knobs | more)]
 
-  free, (across,) = planned(), planned(ICI_MESH_SHAPE={'expert': 16})
+  wide = {'ICI_MESH_SHAPE': {'expert': 16}}
+  free, (across,) = planned(), planned(**wide, MOE_FORCE_ALL_TO_ALL=True)
   assert max(setting.strategy.sizes['expert'] for setting in free) == 8
   assert across.step_seconds > 1.5 * free[0].step_seconds
+  (unforced,), (ring,) = planned(**wide), planned(**wide, MOE_DISPATCH='ring')
+  assert (unforced.step_seconds, unforced.peak_bytes) == (ring.step_seconds, ring.peak_bytes)
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,7 @@ def test_spare_memory_is_spent_on_names_and_a_shortage_is_met_by_offload_or_chun
 )
 def test_tokens_that_leave_their_node_or_slice_take_longer(topology, inner, outer):
   common = {'TOPOLOGY': topology, 'NUM_LAYERS': 4, 'MOE_DISPATCH': 'all_to_all'}
+  common['MOE_FORCE_ALL_TO_ALL'] = True
   near, far = (tuned(Qwen3Moe30B, tuning.KNOBS, **common, **mesh) for mesh in (inner, outer))
 
   def waiting(setting):
