@@ -129,7 +129,7 @@ class AutoPolicy:
     may_unroll = (
       blueprint.num_layers <= (MAX_UNROLLED_LAYERS_ON_A_MESH if is_sharded else MAX_UNROLLED_LAYERS)
       and setting.strategy.stages == 1
-      and not blueprint.prefetches
+      and not setting.prefetches
       and self._misses < _UNROLLED_TRIES
     )
     is_unrolled = may_unroll if self._scan is None else not self._scan

@@ -17,7 +17,7 @@ from paxml_moe.cost_model.kernel_time import (
 from paxml_moe.cost_model.step_time import Estimate, Part, Transfer, Work
 from paxml_moe.cost_model.strategy import BlockSizes, Strategy
 from paxml_moe.cost_model.workload import ATTENTION_CONTEXT, Activation, Workload
-from paxml_moe.hardware.chips import GPUS, Tpu
+from paxml_moe.hardware.chips import GPUS, Gpu, Tpu
 from paxml_moe.kernels import cross_entropy
 from paxml_moe.kernels.expert_mlp.layout import WIDTH_UNIT
 from paxml_moe.program import Program
@@ -33,6 +33,9 @@ _MAX_DELAYED_BYTES = 2**30
 # A pipeline stage has three buffers of all microbatches: inputs, outputs and a gradient.
 _PIPELINE_BUFFERS = 3
 _TOKEN_EXCHANGES = 4  # An MoE layer dispatches and combines, both forward and backward.
+# In a GPU's compiled schedule, XLA's prefetching holds about this many more layers' weights.
+# Without it, computation covers only this share of FSDP's traffic.
+_PREFETCHED_LAYERS, _COVERED_WITHOUT_PREFETCH = 2.5, 0.2
 # The rest were counted in OLMoE's and Mistral's steps, compiled for an H100. Norms, RoPE, residual
 # sums and activations pass this often over a block's input and over its dense matmuls' results.
 _INPUT_PASSES, _PRODUCT_PASSES = 36, 3.5
@@ -59,6 +62,7 @@ class Setting:
   chunk_tokens: int | None = None
   chunk_experts: int | None = None
   is_unrolled: bool = False
+  prefetches: bool = False
 
   @classmethod
   def of(cls, program: Program, experiment: Any, batch_fields: Collection[str]) -> 'Setting':
@@ -81,6 +85,7 @@ class Setting:
       getattr(experiment, 'MOE_CHUNK_TOKENS', None),
       getattr(experiment, 'MOE_CHUNK_EXPERTS', None),
       getattr(experiment, 'USE_REPEATED_LAYER', None) is False,
+      program.blueprint.prefetches,
     )
 
   def with_policy(self, policy: str | tuple[str, ...]) -> 'Setting':
@@ -104,6 +109,8 @@ class Setting:
       fetched = self._fetched_share / strategy.placement.fill
       weights, gradients = weights * (1 + fetched), gradients * (1 + fetched)
     largest = max(map(self._block_bytes, strategy.blocks), default=0)
+    if self._is_pipelined_by_xla:
+      largest += _PREFETCHED_LAYERS * max(block.weight_bytes for block in strategy.blocks)
     block = max(largest + _LOGIT_BYTES, self._one_pass_loss_bytes)
     # Offloaded optimizer state is on the device only in the update, after activations are freed.
     if self.offloads_optimizer:
@@ -156,6 +163,17 @@ class Setting:
   @functools.cached_property
   def _rows(self) -> float:
     return self.strategy.tokens / self.strategy.workload.seq_len
+
+  @property
+  def may_prefetch(self) -> bool:
+    """Whether PREFETCH_WEIGHTS would let XLA run FSDP's collectives beside neighbouring layers."""
+    strategy = self.strategy
+    has_loop = any(block.layers > 1 for block in strategy.blocks) and strategy.stages == 1
+    return isinstance(strategy.chip, Gpu) and has_loop and bool(strategy.gathers)
+
+  @property
+  def _is_pipelined_by_xla(self) -> bool:
+    return self.prefetches and not self.is_unrolled and self.may_prefetch
 
   @property
   def _fetched_share(self) -> float:
@@ -334,8 +352,10 @@ class Setting:
     moved += 2 * steps * strategy.stages * weights * (strategy.placement.pipeline.repeats - 1)
     experts = sum(block.layers * block.expert_bytes for block in strategy.blocks)
     moved += 3 * steps * experts * (self._token_chunks - 1)
+    if strategy.gathers_experts:  # They are transposed around each gather and reduce-scatter.
+      moved += 2 * steps * experts * (1 + self.remat.recomputes + strategy.trained_share)
     moved += 3 * self._exchanged_token_bytes * (1 - 1 / self._expert_chunks)
-    if strategy.dispatch == 'ring' and isinstance(strategy.chip, Tpu):
+    if strategy.exchange == 'ring' and isinstance(strategy.chip, Tpu):
       # On a TPU, the ring dispatch copies the gathered tokens to another layout at each collective.
       moved += 2 * self._exchanged_token_bytes * strategy.sizes['expert']
     if strategy.sizes['expert'] > 1:
@@ -353,14 +373,18 @@ class Setting:
 
   def _weight_transfers(self) -> Iterator[Transfer]:
     strategy = self.strategy
+    is_covered = isinstance(strategy.chip, Tpu) or self._is_pipelined_by_xla
+    # The gathers of the forward pass, those of remat, and the reduce-scatter of the gradients.
+    passes = (True, 1), (False, self.remat.recomputes + strategy.trained_share)
     for gather in strategy.gathers:
+      covered = 1 if is_covered else _COVERED_WITHOUT_PREFETCH
       # With MOE_CHUNK_EXPERTS, computation waits for the largest all-gather: the experts' weights.
-      waits = self._expert_chunks > 1 and gather == max(strategy.gathers)
-      yield gather._replace(overlapped=not waits, is_forward=True)
-      if self.remat.recomputes:
-        yield gather._replace(overlapped=not waits)
-      # The gradients' reduce-scatter runs beside the next layer's backward pass.
-      yield gather._replace(bytes=gather.bytes * strategy.trained_share, overlapped=not waits)
+      if self._expert_chunks > 1 and gather == max(strategy.gathers):
+        covered = 0
+      for is_forward, times in passes:
+        size = times * gather.bytes
+        yield gather._replace(bytes=size * covered, overlapped=True, is_forward=is_forward)
+        yield gather._replace(bytes=size * (1 - covered))
     weights, _, gradients = strategy.state
     size = gradients + (weights if strategy.mesh.zero1 else gradients)
     yield strategy.transfer(size * (1 - 1 / strategy.sizes['data']), ['data'])
@@ -390,10 +414,10 @@ class Setting:
     if is_all_to_all:
       hops = step_time.mean_hops(chip, expert)
       copies = work.top_k * (1 - 1 / expert) * hops / self._expert_chunks
-    if strategy.dispatch != 'ring' and isinstance(chip, Tpu):
+    if strategy.exchange != 'ring' and isinstance(chip, Tpu):
       copies *= 1 + (-work.width % WIDTH_UNIT) / work.width
     sent = strategy.transfer(copies * self._exchanged_token_bytes, ['expert'])
-    is_decomposed = is_all_to_all and strategy.has_ragged_exchange_across_nodes
+    is_decomposed = is_all_to_all and strategy.asks_for_all_to_all_across_nodes
     yield sent._replace(is_all_to_all=is_all_to_all, is_decomposed=is_decomposed)
 
   def _stage_transfers(self) -> Iterator[Transfer]:

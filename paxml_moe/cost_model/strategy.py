@@ -171,15 +171,20 @@ class Strategy:
     )
 
   @functools.cached_property
-  def has_ragged_exchange_across_nodes(self) -> bool:
+  def asks_for_all_to_all_across_nodes(self) -> bool:
     is_ragged = self.dispatch == 'all_to_all' and isinstance(self.chip, Gpu)
     return is_ragged and self.transfer(0, ['expert']).nodes > 1
 
-  @property
+  @functools.cached_property
   def exchange(self) -> str | None:
-    """The dispatch that runs. Across GPU nodes, the ring takes the place of the all-to-all."""
-    is_replaced = self.has_ragged_exchange_across_nodes and not self.forces_all_to_all
-    return 'ring' if is_replaced else self.dispatch
+    """The dispatch that runs. Across GPU nodes an all-to-all runs as a ring, unless forced."""
+    is_ring = self.asks_for_all_to_all_across_nodes and not self.forces_all_to_all
+    return 'ring' if is_ring else self.dispatch
+
+  @functools.cached_property
+  def gathers_experts(self) -> bool:
+    specs = self.workload.blueprint.weights.values()
+    return any('experts' in spec.axes and self.size(_gathered_over(spec)) > 1 for spec in specs)
 
   @functools.cached_property
   def blocks(self) -> list[BlockSizes]:

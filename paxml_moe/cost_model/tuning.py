@@ -27,6 +27,7 @@ def tuned(given: Setting, fixed: Collection[str]) -> Setting:
     given.chunk_tokens if 'MOE_CHUNK_TOKENS' in fixed else None,
     given.chunk_experts if 'MOE_CHUNK_EXPERTS' in fixed else None,
     given.is_unrolled,
+    given.prefetches,
   )
   # Also try offloading the blocks' inputs, which is cheap and frees memory to save activations.
   roomy = _offloading(lean, LAYER_INPUTS)

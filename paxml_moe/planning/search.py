@@ -14,7 +14,7 @@ from paxml_moe.cost_model.auto_policy import AutoPolicy
 from paxml_moe.cost_model.setting import Setting
 from paxml_moe.cost_model.strategy import Strategy
 from paxml_moe.errors import UserError
-from paxml_moe.hardware.chips import Chip, Tpu
+from paxml_moe.hardware.chips import Chip, Gpu, Tpu
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.planning.advice import as_flag
 from paxml_moe.sharding.axes import PIPELINE
@@ -54,7 +54,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   """Every valid setting, fastest first. The `fixed` knobs and the global batch size are kept."""
   own, data = job.task.mesh, job.train_input
   blueprint = Blueprint.of(job.task.model, data.seq_len)
-  optional = (*tuning.KNOBS, 'PIPELINE_REPEATS', 'DCN_MESH_SHAPE')
+  optional = (*tuning.KNOBS, 'PIPELINE_REPEATS', 'DCN_MESH_SHAPE', 'PREFETCH_WEIGHTS')
   fixed = {*fixed, *(name for name in optional if name not in job.knobs_in_use)}
   if not (splits := list(_splits(job, blueprint, num_devices, fixed))):
     job.program(num_devices)  # Building the program may raise an error that names the bad size.
@@ -85,11 +85,18 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
     for dispatch in dispatches if strategy.sizes['expert'] > 1 else dispatches[:1]:
       start = dataclasses.replace(given, strategy=dataclasses.replace(strategy, dispatch=dispatch))
       # Between nodes a ragged all-to-all is dense, and may crash. Only the user can ask for it.
-      if start.strategy.has_ragged_exchange_across_nodes and _EXCHANGE_KNOBS - fixed:
+      if start.strategy.asks_for_all_to_all_across_nodes and _EXCHANGE_KNOBS - fixed:
         continue
-      setting = auto.tuned(start, fixed) if auto else tuning.tuned(start, fixed)
+      starts = [start]
+      if 'PREFETCH_WEIGHTS' not in fixed and isinstance(chip, Gpu):
+        choices = [False, True] if start.may_prefetch else [False]
+        starts = [dataclasses.replace(start, prefetches=choice) for choice in choices]
+      tuned = (auto.tuned(one, fixed) if auto else tuning.tuned(one, fixed) for one in starts)
+      setting = min(tuned, key=lambda option: (not option.fits, option.step_seconds))
       knobs = _mesh_knobs(strategy.mesh, strategy.accumulation_steps, own)
       knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
+      if setting.prefetches != given.prefetches:
+        knobs['PREFETCH_WEIGHTS'] = setting.prefetches
       for name, value in tuning.knobs_of(setting).items():
         knobs |= {} if name in fixed or value == getattr(job.experiment, name) else {name: value}
       found.append(Candidate(knobs, setting))

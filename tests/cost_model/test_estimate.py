@@ -129,3 +129,20 @@ def test_plan_and_lower_give_one_estimate_and_name_a_chip_that_was_never_measure
   assert sum(best['estimated_seconds_by_part'].values()) == pytest.approx(seconds)
   assert low < seconds < high
   assert all('nothing was measured on the v5p' in text for text in (planned, printed))
+
+
+@pytest.mark.slow
+def test_plan_turns_on_prefetching_where_fsdp_would_wait_and_counts_its_memory(launch):
+  flags = ['--exp=Qwen3Moe30B', '--fdl.TOPOLOGY=h100-8', '--fdl.NUM_LAYERS=4']
+  flags += ['--fdl.ICI_MESH_SHAPE={fsdp: 8}', '--fdl.CHECKPOINT_POLICY=save_nothing']
+  (free, *_), (plain, *_) = (
+    launch('--mode=plan', '--top=0', *flags, *more)[1]
+    for more in ([], ['--fdl.PREFETCH_WEIGHTS=False'])
+  )
+  assert '--fdl.PREFETCH_WEIGHTS=True' in free['overrides']
+  waits = [row['estimated_seconds_by_part']['collectives'] for row in (free, plain)]
+  assert waits[0] < waits[1] / 2
+  a_layers_experts = 3 * 128 * 2048 * 768 * 2
+  assert free['estimated_hbm_bytes'] - plain['estimated_hbm_bytes'] > a_layers_experts
+  lowered = launch('--mode=lower', '--exp=Qwen3Moe30B', *free['overrides'])[1]
+  assert lowered['estimated_step_seconds'] == free['estimated_step_seconds']

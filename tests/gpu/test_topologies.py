@@ -101,6 +101,9 @@ def test_plan_times_a_ragged_exchange_across_nodes_only_for_a_user_who_forces_it
   assert across.step_seconds > 1.5 * free[0].step_seconds
   (unforced,), (ring,) = planned(**wide), planned(**wide, MOE_DISPATCH='ring')
   assert (unforced.step_seconds, unforced.peak_bytes) == (ring.step_seconds, ring.peak_bytes)
+  # The other node gets a row for each of a token's eight experts. In a ring it gets the token once.
+  sent = [max(one.bytes_between_nodes for one in each.transfers) for each in (across, ring)]
+  assert sent[0] == pytest.approx(8 * sent[1], rel=0.2)
 
 
 @pytest.mark.parametrize(

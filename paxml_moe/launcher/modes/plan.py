@@ -134,11 +134,12 @@ def _columns(candidate: Candidate, row: dict[str, Any]) -> dict[str, Any]:
   mesh = [f'{axis} {size} across slices' for axis, size in slices.items() if size > 1]
   mesh += [f'{axis} {size}' for axis, size in row['mesh'].items()]
   extras = [f'{repeats} repeats'] * (repeats > 1) + ['ZeRO-1'] * strategy.mesh.zero1
+  extras += ['prefetch'] * setting.prefetches
   chunks = {'tokens': setting.chunk_tokens, 'experts': setting.chunk_experts}
   verdict = 'fits' if row['fits'] else 'too much'
   return {
     'mesh': ', '.join((mesh or ['1 device']) + extras),
-    'dispatch': strategy.dispatch or '-',
+    'dispatch': strategy.exchange or '-',
     'microbatches': strategy.accumulation_steps,
     'bubble': f'{strategy.placement.bubble:.1%}' if strategy.stages > 1 else '-',
     'recomputed': f'{setting.recomputed_share:.0%}',
