@@ -23,6 +23,8 @@ host.prepare_environment()
 
 def __getattr__(name: str) -> Any:
   """Imports the Python interface on first use, so that the launcher starts without JAX."""
+  if name == 'report':
+    return importlib.import_module(f'{__name__}.report')
   if name not in _MODULES:
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
   return getattr(importlib.import_module(f'{__name__}.api.{_MODULES[name]}'), name)

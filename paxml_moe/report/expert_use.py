@@ -23,7 +23,7 @@ class Specialist(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExpertUse:
-  """The routing of D data sets by one model, which has L layers of at most E experts.
+  """The routing of D datasets by one model, which has L layers of at most E experts.
 
   Attributes:
     step: The step of the model's checkpoint, if it has one.
@@ -40,12 +40,12 @@ class ExpertUse:
 
   @property
   def affinity(self) -> np.ndarray:
-    """Each data set's share [D, L, E] of an expert's work, if all had equally many tokens."""
+    """Each dataset's share [D, L, E] of an expert's work, if all had equally many tokens."""
     total = self.load.sum(axis=0)
     return self.load / np.where(total == 0, 1, total)
 
   def specialists(self, data: int) -> list[Specialist]:
-    """The experts whose load on this data set is furthest above their mean on the others."""
+    """The experts whose load on this dataset is furthest above their mean on the others."""
     own, others = self.load[data], np.delete(self.load, data, axis=0).mean(axis=0)
     gain = np.nan_to_num(own - others)
     best = np.argsort(-gain, axis=None, kind='stable')[:_MOST_SPECIALISTS]

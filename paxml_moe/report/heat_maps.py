@@ -91,7 +91,7 @@ def data_load(use: ExpertUse, data: int) -> HeatMap:
 
 
 def preferences(use: ExpertUse, data_colors: Sequence[str]) -> HeatMap:
-  """Gives each expert the colour of the data set that it serves most, as strong as its bias."""
+  """Gives each expert the colour of the dataset that it serves most, as strong as its bias."""
   affinity, even = np.nan_to_num(use.affinity), 1 / len(use.data)
   strength = np.clip((affinity.max(axis=0) - even) / (1 - even), 0, 1)[..., None]
   full = np.array([list(bytes.fromhex(color[1:])) for color in data_colors])[affinity.argmax(0)]

@@ -31,6 +31,8 @@ _CHARTS = {
 }
 _AXES = {'steps': 'steps', 'tokens': 'tokens', 'flops': 'FLOPs', 'seconds': 'time'}
 _COLORS = ('#1f6fc4', '#e07b1a', '#2a9358', '#c9364c', '#8458b8', '#7c5a48', '#d465b0', '#149fb0')
+# Blue and orange come last, since the maps of loads beside these use them for low and high.
+_DATA_COLORS = tuple(_COLORS[at] for at in (2, 4, 3, 7, 5, 6, 0, 1))
 _DASHES = ('none', '7 3', '2 3', '9 3 2 3')
 # With more heat map cells than this, each map becomes one image, with no tooltips.
 _MOST_CELLS = 20_000
@@ -73,7 +75,9 @@ def render(runs: Sequence[RunSummary], study: Study) -> str:
     pens=pens,
     views={axis: _view(trained, axis) for axis in _AXES if any(run.steps for run in runs)},
     study=study,
-    series_colors=dict(zip(series_names, _distinct_colors(len(series_names)), strict=True)),
+    series_colors=dict(
+      zip(series_names, _distinct_colors(len(series_names), _COLORS), strict=True)
+    ),
     measures=kinds.differing([group[0].measure for group in study.groups]),
     confidence=scaling_law.CONFIDENCE,
     uses=goodput.USES,
@@ -99,15 +103,15 @@ def _view(runs: Sequence[RunSummary], axis: str) -> _View:
 
 
 def _routing(run: RunSummary, use: ExpertUse) -> _Routing:
-  colors = _distinct_colors(len(use.data))
+  colors = _distinct_colors(len(use.data), _DATA_COLORS)
   preferred = [heat_maps.preferences(use, colors)] if len(use.data) > 1 else []
   maps = [heat_maps.data_load(use, data) for data in range(len(use.data))]
   return _Routing(run, use, colors, preferred + maps)
 
 
-def _distinct_colors(count: int) -> list[str]:
-  if count <= len(_COLORS):
-    return list(_COLORS[:count])
+def _distinct_colors(count: int, palette: Sequence[str]) -> list[str]:
+  if count <= len(palette):
+    return list(palette[:count])
   hues = (colorsys.hls_to_rgb(at / count, 0.35 + 0.2 * (at % 2), 0.7) for at in range(count))
   return [heat_maps.hex_color(255 * np.array(color)) for color in hues]
 

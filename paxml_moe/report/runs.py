@@ -30,7 +30,7 @@ class RunSummary:
     loads: For each layer, the tokens [E] routed to each expert, summed over the logged steps in
       `load_steps`.
     load_steps: The first and last logged step in the last tenth of the run.
-    expert_use: What `--mode=experts` has measured, in groups of data sets that can be compared.
+    expert_use: What `--mode=experts` has measured, in groups of datasets that can be compared.
     time: The seconds spent on training, compiling and so on, from `goodput.totals`.
     completions: The first and the last line of sampled_completions.jsonl.
   """

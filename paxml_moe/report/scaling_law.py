@@ -59,6 +59,18 @@ class ScalingLaw:
   def has_interval(self) -> bool:
     return len(self.exponent) > 1
 
+  @property
+  def is_too_steep(self) -> bool:
+    return bool(self.exponent[0] >= _EXPONENTS[-1])
+
+  def estimate_exponent(self) -> Estimate:
+    """An end of the interval that lies at the edge of the search is no bound."""
+    value, *ends = Estimate.of(self.exponent)
+    inside = (
+      end if end is not None and _EXPONENTS[0] < end < _EXPONENTS[-1] else None for end in ends
+    )
+    return Estimate(value, *inside)
+
   def loss_at(self, compute: float) -> np.ndarray:
     """The loss [1 + B] in the fit and in each refit."""
     return self.floor + self.coefficient * (compute / self.reference) ** -self.exponent

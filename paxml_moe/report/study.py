@@ -80,8 +80,10 @@ class Series:
       )
     elif not Estimate.of(law.floor).low:
       notes.append('These runs do not tell the floor from 0.')
-    if law.has_interval and (Estimate.of(law.exponent).low or 0) <= 0:
+    if law.has_interval and (law.estimate_exponent().low or 0) <= 0:
       notes.append('The losses scatter too much to show that they fall with compute.')
+    if law.is_too_steep:
+      notes.append('The losses fall more steeply than any law that was tried, so it is a poor fit.')
     origins = [run.fork.job if run.fork else str(run.folder.path) for run in self.fitted]
     if law.has_interval and len(set(origins)) < len(origins):
       notes.append('Runs that share a trunk are not independent, so the intervals are too narrow.')
@@ -99,7 +101,7 @@ class Series:
       'reference_flops': law.reference,
       'floor': Estimate.of(law.floor)._asdict() if law.has_floor else None,
       'coefficient': Estimate.of(law.coefficient)._asdict(),
-      'exponent': Estimate.of(law.exponent)._asdict(),
+      'exponent': law.estimate_exponent()._asdict(),
       'baseline': against.baseline if against else None,
       'compute_multiplier': _listed('loss', against.multipliers) if against else [],
       'loss_gap': _listed('flops', against.gaps) if against else [],

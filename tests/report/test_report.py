@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import paxml_moe
 from paxml_moe import report as reports
 from paxml_moe.errors import UserError
 from tests.report.jobs import Page, write_rows, write_run
@@ -219,6 +220,11 @@ def test_python_writes_the_page_of_the_mode_and_a_notebook_shows_it(report, tmp_
   assert (tmp_path / 'report.html').read_bytes() == path.read_bytes()
   ((tag, frame),) = Page(written._repr_html_()).tags
   assert tag == 'iframe' and 'sandbox' in frame and frame['srcdoc'] == written.html
+
+
+def test_the_report_needs_no_import_of_its_own(monkeypatch):
+  monkeypatch.delattr(paxml_moe, 'report')
+  assert paxml_moe.report is reports
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,11 @@ def test_more_seeds_do_not_narrow_the_interval_of_a_formula_that_does_not_fit():
   assert widths[1] == pytest.approx(widths[0], rel=0.2)
 
 
+def test_the_edge_of_the_search_is_not_given_as_a_bound():
+  found = fit(np.geomspace(1, 16, 5), np.array([3, 2.02, 2.01, 2.005, 2]))
+  assert found.is_too_steep and found.estimate_exponent().high is None
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(('budgets', 'seeds', 'floor'), [(3, 1, 0), (5, 1, 1.7), (6, 2, 0.2)])
 def test_the_intervals_cover_a_planted_law_as_often_as_they_claim(budgets, seeds, floor):

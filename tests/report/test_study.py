@@ -156,7 +156,8 @@ def test_real_configs_of_any_width_and_depth_fall_into_their_kinds(tmp_path):
     'dense': {'FFN_PATTERN': ['dense']},
     'MoE (1 of 8 experts), ACTIVATION=gelu': {'ACTIVATION': 'gelu'},
     'MoE (1 of 8 experts), ACTIVATION=silu': {},
-    'MoE (2 of 8 experts)': {'EXPERTS_PER_TOKEN': 2},
+    'MoE (2 of 8 experts), model.mup=None': {'EXPERTS_PER_TOKEN': 2},
+    'MoE (2 of 8 experts), model.mup=MuP': {'EXPERTS_PER_TOKEN': 2, 'MUP_BASE_DIMS': 32},
   }
   for number, design in enumerate(designs.values()):
     for size, layers in zip(SIZES, (2, 4, 10), strict=True):
