@@ -3,6 +3,9 @@
 The scan over layers carries the gathered weights. In the backward pass they travel as that carry's
 cotangent, which is otherwise unused, since weight gradients go straight to the sharded weights. So
 no gathered weights are saved for the backward pass.
+
+In a scanned training step on GPUs, XLA does this instead, for the experts and the gradients too
+(see `hardware.gpu_pipelining`).
 """
 
 import dataclasses
@@ -16,7 +19,7 @@ from paxml_moe.base_layer import quantized
 from paxml_moe.base_layer.core import as_stored, cast_for_use
 from paxml_moe.kernels.backend import Backend
 from paxml_moe.kernels.op_spec import Implementation, OpSpec
-from paxml_moe.sharding.storage import InStack
+from paxml_moe.sharding.storage import InStack, xla_can_prefetch
 from paxml_moe.weights import WeightSpec
 
 Weights = Mapping[tuple[str, ...], jax.Array]
@@ -27,6 +30,7 @@ SCOPE = 'prefetch'  # The name of the prefetching all-gathers in traces and prof
 @dataclasses.dataclass(frozen=True)
 class PrefetchSpec(OpSpec):
   has_loop: bool
+  scans: bool
 
   def implementation(self, target: Backend) -> Implementation:
     name = 'not prefetched'
@@ -36,9 +40,21 @@ class PrefetchSpec(OpSpec):
       reason = 'no mesh axis shards the weights'
     elif sharding.num_shards('stages') > 1:
       name, reason = 'prefetched only outside the pipeline', 'pipeline stages do not support it'
+    elif self.scans and xla_can_prefetch(target.name):
+      name, reason = 'prefetched one layer ahead by XLA, and gradients reduced one behind', None
     else:
       name, reason = 'prefetched one layer ahead, except for the experts', None
     return Implementation('weights', name, unsupported_reason=reason)
+
+
+@jax.named_scope(SCOPE)
+def after_block(x: Any, written: Any) -> tuple[Any, Any]:
+  """Returns a block's output and its statistics, which are not awaited before the block ends.
+
+  Collectives run in order. To wait mid-block for the all-reduce of the experts' loads would be to
+  wait for all of the next layer's weights.
+  """
+  return jax.lax.optimization_barrier((x, written))
 
 
 @jax.named_scope(SCOPE)

@@ -38,7 +38,7 @@ from paxml_moe.kernels import backend, derivatives, op_spec, quantization
 from paxml_moe.layers import prefetch
 from paxml_moe.pipeline import placement, stage_runner
 from paxml_moe.pipeline.placement import Fold, Placement
-from paxml_moe.sharding.storage import InStack
+from paxml_moe.sharding.storage import InStack, xla_can_prefetch
 from paxml_moe.templates import run_setting
 from paxml_moe.utils.scopes import Scoped
 
@@ -75,6 +75,7 @@ class Repeat(Layer):
       and self.times > 1
       and sharding.num_shards('storage') > 1
     )
+    by_xla = prefetches and scan and ctx.training and xla_can_prefetch(backend.current().name)
     keys = _stack_keys.get() or _keys_of(self)
     layers = first_layer + np.arange(self.times * len(names), dtype=np.int32).reshape(
       -1, len(names)
@@ -113,10 +114,12 @@ class Repeat(Layer):
       outputs = []
       for block, own in zip(blocks, inputs, strict=True):
         x, written = block(x, {}, (*own, ctx, keys))
+        if by_xla:
+          x, written = prefetch.after_block(x, written)
         outputs.append(written)
       return x, outputs
 
-    if prefetches:
+    if prefetches and not by_xla:
       # Only the weights of each loop iteration's first block are all-gathered in advance. XLA
       # overlaps the other blocks' all-gathers with computation by itself.
       describe = as_function(
@@ -200,7 +203,7 @@ class Stack(Layer):
       first_layer, has_loop = end, has_loop or stage.times > 1
     if self.prefetch:
       self.record('_prefetch', Mark.PREFETCHES)
-      op_spec.select(prefetch.PrefetchSpec(has_loop))
+      op_spec.select(prefetch.PrefetchSpec(has_loop, self._choice().scan is not False))
     return x
 
   @nn.nowrap

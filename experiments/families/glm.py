@@ -3,6 +3,7 @@
 import fiddle as fdl
 
 from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.gpu_nodes import on_any_nodes
 from paxml_moe.experiments.routing import BiasedRouting, GroupedRouting
 from paxml_moe.experiments.transformer import Config, PartialRope
 
@@ -38,4 +39,4 @@ class Glm45Air(Glm4Moe):
   """glm-4.5-air: 107B parameters, less its prediction layer."""
 
   TOPOLOGY = 'h200-32'
-  ICI_MESH_SHAPE = {'fsdp': 4, 'expert': 8}
+  ICI_MESH_SHAPE = on_any_nodes(expert=8)

@@ -1,8 +1,10 @@
 """Llama, Mistral and Mixtral, which use the default layer templates unchanged."""
 
 from paxml_moe.experiment_registry import register
+from paxml_moe.experiments import gpu_nodes
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import DenseTransformer
+from paxml_moe.sharding.mesh import MeshShape, named_sizes
 
 
 class Llama(DenseTransformer):
@@ -60,5 +62,18 @@ class Mixtral8x7B(Mixtral):
   """mixtral-8x7b: 47B parameters."""
 
   TOPOLOGY = 'v5p-32'
-  ICI_MESH_SHAPE = {'fsdp': 4, 'expert': 4}
   MOE_DISPATCH = 'ring_3d'
+
+  @property
+  def ICI_MESH_SHAPE(self) -> MeshShape:  # type: ignore[override]
+    """On GPUs FSDP alone, whose traffic can overlap computation, as that of tokens cannot."""
+    return gpu_nodes.mesh_of(self) if self._is_for_gpus() else {'fsdp': 4, 'expert': 4}
+
+  @property
+  def PREFETCH_WEIGHTS(self) -> bool:  # type: ignore[override]
+    """On several GPUs that gather all the experts."""
+    has_experts_in_place = named_sizes(self.ICI_MESH_SHAPE)['expert'] != 1
+    return self._is_for_gpus() and self.num_devices() > 1 and not has_experts_in_place
+
+  def _is_for_gpus(self) -> bool:
+    return self.TOPOLOGY is not None and self.platform() == 'gpu'

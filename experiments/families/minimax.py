@@ -3,6 +3,7 @@
 import fiddle as fdl
 
 from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.gpu_nodes import on_any_nodes
 from paxml_moe.experiments.routing import BiasedRouting
 from paxml_moe.experiments.transformer import Config, PartialRope
 from paxml_moe.layers.normalization import AllHeadsNorm
@@ -33,4 +34,4 @@ class MiniMaxM2Moe229B(MiniMaxM2):
   """minimax-m2."""
 
   TOPOLOGY = 'h200-64'
-  ICI_MESH_SHAPE = {'fsdp': 4, 'expert': 16}
+  ICI_MESH_SHAPE = on_any_nodes(expert=16)

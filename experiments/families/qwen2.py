@@ -3,6 +3,7 @@
 import fiddle as fdl
 
 from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.gpu_nodes import on_any_nodes
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, DenseTransformer
 
@@ -48,7 +49,7 @@ class Qwen2Dense7B(Qwen2):
   NUM_KV_HEADS = 4
   VOCAB_SIZE = 152_064
   TOPOLOGY = 'h100-8'
-  ICI_MESH_SHAPE = {'fsdp': 8}
+  ICI_MESH_SHAPE = on_any_nodes()
 
 
 @register(tags=['qwen2_moe', 'moe', 'gpu'])
@@ -56,4 +57,4 @@ class Qwen2Moe14B(Qwen2Moe):
   """qwen1.5-moe-a2.7b."""
 
   TOPOLOGY = 'h100-8'
-  ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 4}
+  ICI_MESH_SHAPE = on_any_nodes(expert=4)

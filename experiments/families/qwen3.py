@@ -6,6 +6,7 @@ import fiddle as fdl
 
 from paxml_moe.config.values import Size
 from paxml_moe.experiment_registry import register
+from paxml_moe.experiments.gpu_nodes import on_any_nodes
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, DenseTransformer
 from paxml_moe.layers.combinators import Chain
@@ -86,7 +87,7 @@ class Qwen3Moe30BH100(Qwen3Moe):
   """qwen3-30b-a3b on two nodes of H100s. Tokens stay within a node."""
 
   TOPOLOGY = 'h100-16'
-  ICI_MESH_SHAPE = {'fsdp': 2, 'expert': 8}
+  ICI_MESH_SHAPE = on_any_nodes(expert=8)
   PERCORE_BATCH_SIZE = 2
 
 
@@ -95,8 +96,12 @@ class Qwen3Moe30B8H100(Qwen3Moe):
   """qwen3-30b-a3b on one node of H100s, with FSDP alone, so that no token leaves its GPU."""
 
   TOPOLOGY = 'h100-8'
-  ICI_MESH_SHAPE = {'fsdp': -1}
-  PERCORE_BATCH_SIZE = 4  # With fewer, a layer computes for less time than its weights travel.
+  ICI_MESH_SHAPE = on_any_nodes()
+  PREFETCH_WEIGHTS = True
+  # Memory goes to sequences and not to saved activations, since a step's gathers, transposes of
+  # weights and update cost the same for any batch. It leaves the scheduler room to overlap.
+  PERCORE_BATCH_SIZE = 8
+  CHECKPOINT_POLICY = 'save_nothing'
 
 
 @register(tags=['qwen3_moe', 'moe'])

@@ -43,7 +43,7 @@ from paxml_moe.metrics import Max, Mean, Statistic, Sum
 from paxml_moe.sharding import Axes, Stored
 from paxml_moe.sharding.axes import as_spec
 from paxml_moe.sharding.ops import by_rows, reshard
-from paxml_moe.sharding.storage import InStack
+from paxml_moe.sharding.storage import InStack, xla_can_prefetch
 from paxml_moe.weights import Initializer, WeightSpec
 
 
@@ -142,7 +142,8 @@ class LayerCore(nn.Module):
     Inside a block, remat policies can save the result under the weight's name without '.kernel'.
     """
     dtype = self._options().matmul_dtype if exact_in is None else None
-    y = dense.project(subscripts, x, weight, self._gathered(name, weight), dtype, exact_in)
+    late = self._options().prefetch and xla_can_prefetch(backend.current().name)
+    y = dense.project(subscripts, x, weight, self._gathered(name, weight), dtype, exact_in, late)
     if self._options() is _OUTSIDE:
       return y
     return checkpoint_name(y, weight.name.removesuffix('.kernel'))

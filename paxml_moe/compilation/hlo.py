@@ -117,7 +117,9 @@ def collectives(hlo_text: str, node_of: Sequence[int] | None = None) -> list[Col
         max(len({node_of[device] for device in devices}) for devices in groups) if node_of else 1
       )
       found += [
-        Collective(op, dtype, size, len(group), calls, in_loop, _overlaps(instruction), name, nodes)
+        Collective(
+          op, dtype, size, len(group), calls, in_loop, is_asynchronous(instruction), name, nodes
+        )
         for dtype, size in by_dtype.items()
       ]
   return found
@@ -148,7 +150,7 @@ def _continues_collective(instruction: Instruction) -> bool:
   )
 
 
-def _overlaps(collective: Instruction) -> bool:
+def is_asynchronous(collective: Instruction) -> bool:
   if '"is_sync":true' in collective.attributes:  # XLA:GPU's mark for a blocking collective.
     return False
   is_fused = collective.name.startswith('async-collective-start')

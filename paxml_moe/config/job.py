@@ -192,11 +192,11 @@ class Job:
     overrides = dataclasses.replace(self.overrides, knobs={**self.overrides.knobs, **settings})
     return self._rebuilt(settings, knobs.COMMAND_LINE, overrides)
 
-  def with_derived(self, settings: Mapping[str, Any]) -> 'Job':
-    """A copy with knobs that were computed from the data. They are not saved as overrides."""
+  def with_derived(self, settings: Mapping[str, Any], origin: str = 'the data') -> 'Job':
+    """A copy with knobs that were computed from `origin`. They are not saved as overrides."""
     known = knobs.names(type(self.experiment))
     settings = {name: value for name, value in settings.items() if name in known}
-    return self._rebuilt(settings, 'the data', self.overrides)
+    return self._rebuilt(settings, origin, self.overrides)
 
   def with_steps(self, steps: int) -> 'Job':
     """A copy with a computed number of steps, to which the warmup and the schedule adapt."""

@@ -23,6 +23,7 @@ def project(
   gathered: Array,
   dtype: str | None,
   exact_in: Any = None,
+  reduces_late: bool = False,
 ) -> Array:
   """An einsum of x [B, T, ...] and a weight, such as 'bti,imn->btmn'.
 
@@ -34,6 +35,7 @@ def project(
     dtype: An 8-bit dtype for the forward matmul and both backward matmuls, or None.
     exact_in: For x [B, T, D] and a float32 weight [D, E]: the dtype of the model's activations,
       to ask for a float32 result with float32's accuracy whatever that dtype is.
+    reduces_late: Lets XLA reduce-scatter the weight's gradient during the next layer of a scan.
   """
   quantizer = op_spec.select(DenseSpec(dtype)).code if dtype else None
   exact = exact_in is not None
@@ -70,9 +72,10 @@ def project(
 
     def local(x: Array, grad: Array) -> Array:
       term = einsum(f'{source},{target}->{both}', x, grad)
+      term = storage.scatter(term, fsdp_split, summed)
       # Without the barrier, XLA on a GPU delays the reduce-scatter by one scan iteration, and keeps
       # the unsharded gradient alive.
-      return jax.lax.optimization_barrier(storage.scatter(term, fsdp_split, summed))
+      return term if reduces_late else jax.lax.optimization_barrier(term)
 
     return sharding.per_shard(local, (x_axes, y_axes), as_spec(split))(x, grad)
 

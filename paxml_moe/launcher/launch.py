@@ -96,6 +96,7 @@ class Launch:
     conventions = restore.conventions_at(origin) if origin else CONVENTIONS
     model_only = self.mode.model_only or bool(self.flags.tasks)
     job = Job(self._experiment, self.flags.overrides, conventions, model_only)
+    job = self._on_all_nodes(job)
     job = expert_files.as_begun(lora_tokens.as_begun(job, origin), origin) if origin else job
     job.log_warnings()
     mesh = job.task.mesh
@@ -105,6 +106,22 @@ class Launch:
         "--fdl.ICI_MESH_SHAPE=\"{'data': 2, 'fsdp': -1}\"."
       )
     return job
+
+  def _on_all_nodes(self, job: Job) -> Job:
+    """Widens an experiment's own TOPOLOGY to all the GPU nodes that it was launched on.
+
+    It is never narrowed, since a missing node is more likely a fault than a wish.
+    """
+    mesh = job.task.mesh
+    is_open = mesh.fixed_size is None and 'TOPOLOGY' not in job.overrides.knobs
+    if not (is_open and self.mode.devices == 'all' and (target := mesh.target) and host.has_gpu()):
+      return job
+    count, is_gpu = len(self.devices), target.chip.platform == self.devices[0].platform == 'gpu'
+    if not is_gpu or mesh.dcn_shape or count <= target.num_devices or count % chips.Gpu.per_node:
+      return job
+    name = Topology(target.chip, count).name
+    _log.info('%s is set up for %s, and runs here as %s.', job.name, target.name, name)
+    return job.with_derived({'TOPOLOGY': name}, origin='the devices')
 
   @functools.cached_property
   def devices(self) -> list[Any]:

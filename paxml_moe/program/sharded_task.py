@@ -16,13 +16,13 @@ from paxml_moe.base_task import BaseTask
 from paxml_moe.context import TOKEN_AXES
 from paxml_moe.data.batch import INTEGER_FIELDS, Batch
 from paxml_moe.errors import UserError, check_choice, check_range, suggest
-from paxml_moe.hardware import chips, host
+from paxml_moe.hardware import chips, gpu_pipelining, host
 from paxml_moe.kernels import backend, op_spec, precision
 from paxml_moe.model import frozen_weights
 from paxml_moe.model.blueprint import Blueprint
 from paxml_moe.model.initialization import DrawnWeights, WeightSource
 from paxml_moe.model.model import Model, Weights
-from paxml_moe.sharding import axes
+from paxml_moe.sharding import axes, storage
 from paxml_moe.sharding.mesh import Division, row_divisions
 from paxml_moe.training.step.state import StatePartitioning, TrainState, bytes_per_device, offloaded
 
@@ -169,6 +169,9 @@ class ShardedTask:
     """The training step's compiler options: the chip's defaults, overridden by XLA_FLAGS."""
     device = self.mesh_device
     defaults = chips.default_xla_flags(device.platform, device.device_kind, self.mesh.size)
+    with self.tracing():
+      if self.blueprint.prefetches and storage.xla_can_prefetch(device.platform):
+        defaults = {**defaults, **gpu_pipelining.flags(self.chip, self.state_bytes_per_device)}
     given = self.task.train.xla_flags
     for name, value in given.items():
       if value is None and name not in defaults:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from paxml_moe.hardware import gpu_pipelining
 from paxml_moe.sharding import axes as table
 from paxml_moe.sharding.axes import Axes
 
@@ -62,6 +63,12 @@ def shard_over(
         split[dim] += (name,)
         break
   return split
+
+
+def xla_can_prefetch(platform: str) -> bool:
+  """Whether XLA's own pipelining can do PREFETCH_WEIGHTS for a training step on this mesh."""
+  is_sharded, is_staged = table.num_shards('storage') > 1, table.num_shards('stages') > 1
+  return gpu_pipelining.is_available(platform) and is_sharded and not is_staged
 
 
 class InStack(struct.PyTreeNode):

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from paxml_moe.compilation import memory_traffic, relayouts
+from paxml_moe.compilation import memory_traffic, overlap, relayouts
 from paxml_moe.compilation.step import (
   CompiledStep,
   StepWork,
@@ -94,11 +94,16 @@ def _read_work(step: CompiledStep, program: Program) -> dict[str, Any]:
   copies = relayouts.of_tokens(step.hlo) if step.hlo else None
   on_gpus = isinstance(program.chip, Gpu)
   flops = work.flops if work and program.backend.name != 'cpu' else None
+  hiding = None
+  if step.hlo and work and work.bytes_sent and isinstance(program.chip, Gpu):
+    hiding = overlap.measure(step.hlo, work.collectives, program.chip)
   return {
     'collectives': list(map(vars, work.collectives if work else [])),
     'exchanged_bytes_per_device': work and work.bytes_sent,
     'exchanged_bytes_between_nodes': work.bytes_between_nodes if work and on_gpus else None,
     'exchanged_bytes_between_slices': step.hlo and bytes_between_slices(step.hlo, program),
+    'exposed_share': hiding and hiding.exposed_share,
+    'covered_share': hiding and hiding.covered_share,
     'token_relayouts': copies and copies.count,
     'token_relayout_bytes': copies and copies.bytes,
     'executed_flops_per_device': flops and flops.executed,
@@ -146,6 +151,11 @@ def _work_rows(result: dict[str, Any]) -> list[tuple[str, Any]]:
     rows = [('Sent per device', sent), ('Token relayouts', result['token_relayouts'])]
   else:
     rows = [('Sent per device', f'{sent}, of which {format_bytes(between)} leave its node')]
+  if result['exposed_share'] is not None:
+    shares = (
+      '{exposed_share:.1%} of it has nothing to overlap it; {covered_share:.0%} can be hidden'
+    )
+    rows.append(('Overlap', shares.format(**result) + ' (by the schedule, not measured)'))
   if result['exchanged_bytes_between_slices']:
     rows.insert(1, ('Between slices', format_bytes(result['exchanged_bytes_between_slices'])))
   if result['host_bytes_per_device']:

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from paxml_moe.errors import UserError
+from paxml_moe.hardware import gpu_pipelining
 from paxml_moe.training.step import objective
 from tests import tiny
 from tests.tiny import Tiny
@@ -85,6 +86,18 @@ def test_a_layer_keeps_its_input_and_what_is_named(settings, on_device, on_host)
 @pytest.mark.slow
 def test_all_of_them_at_once_give_the_gradients_of_one_device(settings):
   _, got, _ = tiny.one_step(tiny.program_of(**EVERY_SAVING, **settings))
+  tiny.assert_same_gradients(got, tiny.one_step(tiny.plain_program())[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('policy', ['save_nothing', 'save_everything'])
+def test_the_step_that_xla_pipelines_on_gpus_has_the_results_of_one_device(policy, monkeypatch):
+  monkeypatch.setattr(gpu_pipelining, 'is_available', lambda platform: True)
+  monkeypatch.setattr(gpu_pipelining, 'flags', lambda chip, state_bytes: {})
+  settings = {'PREFETCH_WEIGHTS': True, 'ICI_MESH_SHAPE': {'fsdp': 2}, 'CHECKPOINT_POLICY': policy}
+  program = tiny.program_of(**settings)
+  assert any('by XLA' in impl.name for impl in program.implementations)
+  _, got, _ = tiny.one_step(program)
   tiny.assert_same_gradients(got, tiny.one_step(tiny.plain_program())[1])
 
 
