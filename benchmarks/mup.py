@@ -29,8 +29,8 @@ _EVAL_BATCHES = 16
 
 class _ReportingRouter(Router):
   def _logits(self, x: jax.Array, ctx: Context) -> jax.Array:
-    self.add_summary('router_logits', Sum(logits := super()._logits(x, ctx)))
-    return logits
+    self.add_summary('router_input', Sum(x))
+    return super()._logits(x, ctx)
 
 
 class SmallMoe(MoeTransformer):
@@ -58,7 +58,7 @@ class SmallMoe(MoeTransformer):
 
 class _Observed(SmallMoe):
   NUM_TRAIN_STEPS = 3
-  LEARNING_RATE = 2e-3
+  LEARNING_RATE = 3e-4
   LR_SCHEDULE = 'constant'
 
   def router(self, layer: int) -> fdl.Config[Any]:
@@ -89,23 +89,28 @@ class _Run:
 
 
 def coordinates(**knobs: Any) -> dict[str, tuple[float, float]]:
-  """For each activation, its RMS after three steps, and the RMS of what they changed it by."""
+  """For each activation, its RMS after three steps, and the RMS of its update by those steps.
+
+  The update of logits is that of their own weights, times their input. What their random initial
+  weights contribute shrinks as 1 / sqrt(width) under muP, by design.
+  """
   run = _Run(_Observed, knobs)
   (batch,) = run.batches(run.job.eval_input, 1)
 
   @run.program.jit
-  def activations(weights: Any) -> dict[str, jax.Array]:
+  def forward(weights: Any) -> tuple[Any, Any]:
+    """Each block's output, and the input and the matrix of each kind of logits."""
     outputs = run.program.model(weights, context_of(batch), record_layers=True)
-    (router,) = (one.total for path, one in outputs.summaries.items() if 'router_logits' in path)
-    readout = outputs.readout
-    return {
-      **{f'block {layer}': x for layer, x in outputs.layer_outputs.items()},
-      'router logits': router,
-      'output logits': readout.hidden @ readout.table.value.T,
-    }
+    (x,) = (one.total for path, one in outputs.summaries.items() if 'router_input' in path)
+    (kernel,) = (weight for path, weight in weights.items() if path.endswith('router.kernel'))
+    head = outputs.readout.hidden, outputs.readout.table.value.T
+    return outputs.layer_outputs, {'router logits': (x, kernel[:, None]), 'output logits': head}
 
-  before, after = map(activations, (run.program.initial_weights(), run.trained()))
-  return {name: (_rms(after[name]), _rms(after[name] - before[name])) for name in after}
+  first, last = (forward(weights) for weights in (run.program.initial_weights(), run.trained()))
+  found = {f'block {at}': (_rms(x), _rms(x - first[0][at])) for at, x in last[0].items()}
+  for name, (x, matrix) in jax.device_get(last[1]).items():
+    found[name] = _rms(x @ matrix), _rms(x @ (matrix - np.asarray(first[1][name][1])))
+  return found
 
 
 def losses(rates: Sequence[float], **knobs: Any) -> list[float]:
@@ -145,7 +150,7 @@ def main() -> None:
     return
   for name, settings in models.items():
     found = coordinates(**settings).items()
-    print(f'{name}:', '; '.join(f'{at} {size:.3g}, moved {by:.3g}' for at, (size, by) in found))
+    print(f'{name}:', '; '.join(f'{at} {size:.3g}, update {by:.3g}' for at, (size, by) in found))
 
 
 if __name__ == '__main__':

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
+from benchmarks import mup as checks
 from paxml_moe.errors import UserError
 from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.model.blueprint import Blueprint
@@ -31,6 +32,18 @@ def test_at_the_base_width_nothing_changes(base):
   for path, spec in plain.blueprint.weights.items():
     ours = scaled.blueprint.weights[path].init
     assert all(getattr(spec.init, name) == value for name, value in vars(ours).items()), path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('knobs', [{}, {'TIE_EMBEDDINGS': True, 'INIT_STD': 0.1}])
+def test_updates_keep_their_size_at_eight_times_the_width_and_without_mup_they_grow(knobs):
+  narrow = checks.coordinates(MODEL_DIMS=32, **knobs)
+  wide, plain = (checks.coordinates(MODEL_DIMS=256, MUP_BASE_DIMS=at, **knobs) for at in (32, None))
+  for name, (size, update) in narrow.items():
+    assert 1 / 1.5 < wide[name][1] / update < 1.5, name
+    # Logits start smaller, as 1 / sqrt(width).
+    assert (8**-0.5 if 'logits' in name else 1) / 1.5 < wide[name][0] / size < 1.5, name
+    assert plain[name][1] / update > 2, name
 
 
 @pytest.mark.parametrize('std', [None, 0.1])
