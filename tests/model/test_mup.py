@@ -163,3 +163,11 @@ def test_a_familys_factors_keep_their_base_values_and_so_its_export_is_refused()
   assert job.config.task.model.embedding_tpl.scale == 4
   with pytest.raises(UserError, match='cannot express MUP_BASE_DIMS=16'):
     ExportConfig(job)
+
+
+@pytest.mark.slow
+def test_a_saved_config_keeps_mup_and_the_rate_multipliers(launch):
+  knobs = ['MUP_BASE_DIMS={MODEL_DIMS: 8}', "LR_MULTIPLIERS={'layers.0.*': 2}", 'EVAL_DATA=None']
+  first = launch('--job_log_dir=first', '--cpu_devices=1', *(f'--fdl.{knob}' for knob in knobs))
+  again = launch('--job_log_dir=again', '--cpu_devices=1', exp='first/experiment.json')
+  assert first[:2] == again[:2] and first[0] == 0, first[2] + again[2]
