@@ -47,7 +47,7 @@ PROTOTYPES = (
   Step('qwen3, unrolled, no remat', _QWEN3, _UNROLLED, 103, 154),
   Step('Qwen3-30B, LoRA, 1 sequence', _QWEN3_30B, _LORA | {'GLOBAL_BATCH_SIZE': 1}, 644, 431),
 )
-_FSDP = {'ICI_MESH_SHAPE': {'fsdp': -1}, 'PERCORE_BATCH_SIZE': 4}
+_FSDP = {'ICI_MESH_SHAPE': {'fsdp': -1}, 'PERCORE_BATCH_SIZE': 4, 'PREFETCH_WEIGHTS': True}
 # Other trainers' TFLOP/s for each H100, and our nearest experiment. NVIDIA's two runs force even
 # routing. Of Marin's model, OLMoE has the width and the number of experts.
 _PUBLISHED: tuple[tuple[str, float, type, dict[str, Any]], ...] = (
