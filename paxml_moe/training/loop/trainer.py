@@ -234,7 +234,9 @@ class _Loop:
       record = dataclasses.replace(record, input_position=position, is_extra=is_extra)
       sampler = rollouts.weights_after(record.step) if rollouts else None
       self._saver.save(self._state, record, self._base_paths, sampler)
-    self._saved_step, self._saved_at, self._next_clock_check = record.step, time.monotonic(), 0
+    self._saved_step = record.step
+    if not is_extra:  # An extra checkpoint may not stay, so it puts off no other.
+      self._saved_at, self._next_clock_check = time.monotonic(), 0
 
   @contextlib.contextmanager
   def _between_steps(self, use: str) -> Iterator[None]:
