@@ -117,7 +117,8 @@ def _experiment(launch: saved.File) -> type[BaseExperiment]:
   has_fiddler = any(isinstance(edit, str) for edit in launch['edits'])
   # A notebook's class may be gone by now, or have been defined anew.
   name = str(launch['experiment'].get('object'))
-  avoids_import = launch.avoids_importing(name) or name.startswith('__main__:')
+  is_notebooks = name.startswith('__main__:')
+  avoids_import = launch.avoids_importing(name) or is_notebooks
   if avoids_import and not has_fiddler and (equal := stand_in.of_knobs(launch)):
     return equal
   try:
@@ -125,6 +126,8 @@ def _experiment(launch: saved.File) -> type[BaseExperiment]:
   except saved.RefusedCodeError:
     raise
   except UserError as error:
+    if is_notebooks:
+      raise saved.RefusedCodeError(f'{launch.path} names a class of a notebook.') from None
     tree = launch.path.parent / saved.FILE_NAME
     raise UserError(f'{error} Name the class with --exp, or use --exp={tree}.') from None
 

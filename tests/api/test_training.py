@@ -4,11 +4,14 @@ import json
 import os
 import pathlib
 import signal
+import sys
+import types
 
 import numpy as np
 import pytest
 
 import paxml_moe
+from paxml_moe import experiment_registry
 from paxml_moe.errors import UserError
 from paxml_moe.launcher import main
 from tests.api import small
@@ -103,3 +106,17 @@ def test_a_mistake_is_an_error_in_the_words_of_python(arguments, message):
   with pytest.raises(UserError, match=message) as caught:
     paxml_moe.train(**{'experiment': Small} | arguments)
   assert '--' not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_a_notebooks_class_may_be_defined_again_and_may_go(monkeypatch):
+  monkeypatch.setitem(sys.modules, '__main__', notebook := types.ModuleType('__main__'))
+  monkeypatch.setattr(experiment_registry, '_entries', dict(experiment_registry._entries))
+  cell = '@register\nclass Mine(Small):\n  EXPERT_DIMS = property(lambda self: self.MODEL_DIMS)'
+  vars(notebook).update(Small=Small, register=experiment_registry.register)
+  for _ in range(2):
+    exec(cell, vars(notebook))
+  score = paxml_moe.train('Mine', TRAIN_DATA=RECORDS, **SAME).score('1 plus 1').logprob
+  del notebook.Mine
+  assert (model := paxml_moe.load('runs/Mine')).score('1 plus 1').logprob == score
+  assert model.export('out')['model_type'] == 'qwen3_moe'
