@@ -59,7 +59,7 @@ def test_a_finished_run_trains_no_more_and_gives_its_result_again(job_at, baseli
   assert 'Nothing is left to train' in launch(job_at(9), '--json=result.json').out
   last = metrics(baseline)[-1]
   result = json.loads(pathlib.Path('result.json').read_text())
-  assert result == {name: last[name] for name in ('step', 'loss', 'eval_loss')}
+  assert result == {name: last[name] for name in ('step', 'loss', 'eval_loss')} | {'best_step': 9}
 
 
 def test_the_optimizer_moves_to_the_host_and_back_between_resumes(job_at, baseline):

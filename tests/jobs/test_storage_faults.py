@@ -45,7 +45,7 @@ def test_a_run_whose_corpus_fails_saves_before_it_stops(name, harm, monkeypatch)
     at_step(2, patch, lambda: HARMS[harm](file))
     ended = launch('job', status=2, NUM_TRAIN_STEPS=ENDLESS, SAVE_INTERVAL_STEPS=ENDLESS)
   assert name in ended.err and f'step {steps_logged("job")} is saved' in ended.err
-  assert saved_steps('job') == [steps_logged('job')]
+  assert saved_steps('job')[-1] == steps_logged('job')
   file.write_bytes(content)
   rows, unbroken = harness.resume_beside_an_unbroken_run('job')
   assert [row['loss'] for row in rows] == [row['loss'] for row in unbroken]

@@ -94,7 +94,10 @@ def test_mini_trains_in_a_new_folder_each_time_and_eval_repeats_its_figure(launc
   first, _ = sorted((tmp_path / 'runs').iterdir())
   rows = list(map(json.loads, (first / 'metrics.jsonl').read_text().splitlines()))
   assert [row['step'] for row in rows] == [1, 2, 3]
-  assert results == [{name: rows[-1][name] for name in ('step', 'loss', 'eval_loss')}] * 2
+  assert (
+    results
+    == [{name: rows[-1][name] for name in ('step', 'loss', 'eval_loss')} | {'best_step': 3}] * 2
+  )
   assert (
     "task.mesh.ici_shape : {'fsdp': -1, 'expert': 2}" in (first / 'model_params.txt').read_text()
   )

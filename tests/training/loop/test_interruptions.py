@@ -73,7 +73,7 @@ def test_a_running_job_refuses_a_second_launcher_and_saves_on_sigterm(start):
   process.send_signal(signal.SIGCONT)
 
   ended, step = process.ended(), steps_logged('job')
-  assert saved_steps('job') == [step]
+  assert saved_steps('job')[-1] == step
   assert ended.status == 1
   assert ended.err.startswith(f'Stopped on request, and saved step {step} of')
   resumed, unbroken = harness.resume_beside_an_unbroken_run('job')
@@ -100,7 +100,7 @@ def test_a_terminal_shows_a_progress_bar_and_ctrl_c_saves(start, size):
   os.close(terminal)
   os.close(theirs)
   assert shown.count(b'\nstep 3/') == 0  # Each step's line replaces the one before.
-  assert saved_steps('job') == [steps_logged('job')]
+  assert saved_steps('job')[-1] == steps_logged('job')
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def test_a_signal_that_also_ends_the_reader_of_the_log_saves(start, number):
   process.send_signal(number)
   process.send_signal(signal.SIGCONT)
   assert process.ended().err.startswith('Stopped on request')
-  assert saved_steps('job') == [steps_logged('job')]
+  assert saved_steps('job')[-1] == steps_logged('job')
 
 
 @pytest.mark.slow
