@@ -14,14 +14,12 @@ _FLAGS = {
   # Each iteration of a scan gathers the weights of the next. XLA delays reduce-scatters by default.
   # Do not pipeline all-reduces too: that aborts the compiler of jax 0.12.1.
   'xla_gpu_pipeline_all_gather': 'COLLECTIVE_PIPELINING_MODE_ON',
-  # With two layers in a loop's body, a gather need not wait for a buffer that is still read.
+  # With one layer in a loop's body, XLA copies what each iteration hands to the next.
   'xla_gpu_enable_while_loop_double_buffering': True,
   # XLA takes our kernels to last no time, and so cannot place collectives by their duration. These
   # two queue all of a layer's collectives before its first matmul.
   'xla_gpu_experimental_parallel_collective_overlap_limit': 16,
   'xla_gpu_experimental_collective_start_as_early_as_possible': True,
-  # A fence holds a gather back until the weights that it replaces have been used.
-  'xla_gpu_experimental_scheduler_memory_fencing_threshold_bytes': -1,
 }
 # The scheduler plans for this share of the GPU's memory, whatever JAX may allocate. It takes the
 # step's arguments off that, and gives up overlapping at this percentage of the rest.
