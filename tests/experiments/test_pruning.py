@@ -1,6 +1,7 @@
 """KEEP_EXPERTS: a pruned model is the full one with the dropped experts masked."""
 
 import json
+import re
 
 import fiddle as fdl
 import jax
@@ -12,6 +13,7 @@ from flax import linen as nn
 from paxml_moe.base_layer import Layer
 from paxml_moe.errors import UserError
 from paxml_moe.experiments.huggingface.experiment import HuggingFace
+from paxml_moe.hf.export_config import ExportConfig
 from paxml_moe.layers.moe.experts import Routing
 from paxml_moe.layers.moe.router import Router
 from paxml_moe.model.initialization import DrawnWeights
@@ -198,11 +200,14 @@ def test_a_router_of_ones_own_must_label_its_weights():
   np.testing.assert_array_equal(kept, [full[0][:, [0, 2]], full[1][:, [1, 2]]])
 
 
+@slow
 def test_hash_routing_is_refused():
   knobs = knobs_of(FIXTURES / 'deepseek_v4')
   use = {'ranking': [list(range(knobs.NUM_EXPERTS))] * knobs.NUM_LAYERS}
   with pytest.raises(UserError, match='layer 0, which looks its experts up in a table'):
     imported(FIXTURES / 'deepseek_v4', KEEP_EXPERTS=use, NUM_EXPERTS=knobs.NUM_EXPERTS - 1)
+  with pytest.raises(UserError, match='tid2eid .* has shape'):
+    imported(FIXTURES / 'deepseek_v4', EXPERTS_PER_TOKEN=knobs.EXPERTS_PER_TOKEN + 1)
 
 
 @pytest.mark.parametrize(
@@ -240,3 +245,13 @@ def test_a_file_that_does_not_describe_the_model_is_refused(content, message, tm
 def test_what_has_no_trained_experts_is_refused(experiment, settings, message):
   with pytest.raises(UserError, match=message):
     harness.job_of(experiment, KEEP_EXPERTS='use.json', **settings)
+
+
+@slow
+@pytest.mark.parametrize('config', sorted(FIXTURES.parent.glob('configs/*')), ids=lambda f: f.stem)
+def test_no_field_of_an_exported_config_keeps_the_old_sizes(config):
+  old = knobs_of(config)
+  sizes = {'NUM_EXPERTS': old.NUM_EXPERTS * 3 // 4, 'EXPERTS_PER_TOKEN': old.EXPERTS_PER_TOKEN - 1}
+  fields = ExportConfig(harness.job_of('HuggingFace', HF_MODEL=str(config), **sizes)).fields
+  counts = {name: size for name, size in fields.items() if re.search('experts(_per_tok.*)?$', name)}
+  assert {size for name, size in counts.items() if 'shared' not in name} == {*sizes.values()}

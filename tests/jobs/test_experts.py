@@ -130,3 +130,15 @@ def test_a_trained_job_runs_with_another_top_k_only_if_asked():
   assert read_config(pathlib.Path('model'))['num_experts_per_tok'] == 1
   loaded = saved_model.load('full', {'EXPERTS_PER_TOKEN': 4})
   assert loaded.score(np.array([[3, 4]])).routed_experts.shape[-1] == 4
+
+
+def test_two_processes_measure_and_prune_as_one_does(start_two):
+  expected, mesh = measured_job(), {'ICI_MESH_SHAPE': {'expert': 2}, 'MOE_DISPATCH': 'ring'}
+  pathlib.Path(file := _PRUNING['KEEP_EXPERTS']).unlink()
+  for process in start_two('full', '--mode=experts', '--input=train.jsonl', **mesh):
+    assert (ended := process.ended()).status == 0, ended.err
+  assert (read(file)['load'], read(file)['tokens']) == (expected['load'], expected['tokens'])
+  pruning = _PRUNING | {'NUM_EXPERTS': 2}
+  for process in start_two('pruned', '--mode=eval', '--json=two.json', **pruning, **mesh):
+    assert (ended := process.ended()).status == 0, ended.err
+  assert read('two.json') == pytest.approx(result_of('pruned', '--mode=eval', **pruning), rel=1e-5)
