@@ -12,6 +12,7 @@ import pathlib
 import sys
 import tempfile
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from benchmarks import launching
 _KEPT, _SEEDS = 24, range(5)
 _CHARACTERS = 1500  # Of each topic.
 _TOLERANCE = 1e-3  # In nats, on any one token.
+_TIE = 1e-4  # Router logits that are this close count as equal.
+_BY_USE = 'job/experts/sample.json'
 _KNOBS = {'EVAL_DATA': 'held_out.jsonl', 'MAX_SEQ_LEN': 512, 'GLOBAL_BATCH_SIZE': 1}
 
 
@@ -33,8 +36,12 @@ def write_data(folder: pathlib.Path) -> None:
     (folder / f'{name}.jsonl').write_text(''.join(lines))
 
 
-def largest_difference(model: pathlib.Path, scores: pathlib.Path) -> tuple[float, int]:
-  """Between transformers' log-probabilities and ours, and the number of tokens compared."""
+def agrees_with_transformers(model: pathlib.Path, scores: pathlib.Path) -> bool:
+  """Compares the log-probabilities that transformers gets from the export with ours.
+
+  Where two experts tie, rounding picks one, and the outputs then differ by far more than rounding.
+  So transformers is given our side of a tie, and keeps its own choice everywhere else.
+  """
   import torch
   import transformers
 
@@ -43,13 +50,32 @@ def largest_difference(model: pathlib.Path, scores: pathlib.Path) -> tuple[float
   )
   if any(report.values()) or theirs.config.num_local_experts != _KEPT:
     sys.exit(f'transformers does not load the export as it is: {report}')
-  ours, differences = np.load(scores), []
+  ours, differences, gaps = dict(np.load(scores)), list[float](), list[float]()
+  routes: list[torch.Tensor] = []  # Ours [T, K], for each layer that is still to run.
+
+  def break_ties(router: Any, inputs: Any, outputs: Any) -> Any:
+    (logits, _, own), wanted = outputs, routes.pop(0)
+    gap = logits.gather(1, own).amin(1) - logits.gather(1, wanted).amin(1)
+    gaps.extend(gap[gap > 0].tolist())
+    ids = torch.where(gap[:, None] < _TIE, wanted, own)
+    return logits, logits.gather(1, ids).softmax(1), ids
+
+  for layer in theirs.model.layers:
+    layer.block_sparse_moe.router.register_forward_hook(break_ties)
   for row, segments in enumerate(ours['segment_ids']):
-    ids = torch.tensor(ours['input_ids'][row, segments > 0], dtype=torch.long)
+    ids = torch.tensor(ours['input_ids'][row, segments > 0]).long()
+    routes.extend(torch.tensor(ours['routed_experts'][row, segments > 0]).long().unbind(1))
     with torch.no_grad():
       logprobs = theirs(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
     differences.extend(np.abs(logprobs.numpy() - ours['logprobs'][row, : len(logprobs)]))
-  return float(max(differences)), len(differences)
+  choices = (ours['segment_ids'] > 0).sum() * len(theirs.model.layers)
+  print(
+    f'On {len(differences):,} held-out tokens, transformers differs by at most '
+    f'{max(differences):.1e}. It would make {len(gaps)} of {choices:,} choices differently, between '
+    f'logits at most {max(gaps, default=0):.1e} apart.',
+    flush=True,
+  )
+  return bool(np.max(differences) <= _TOLERANCE) and max(gaps, default=0) < _TIE
 
 
 def main() -> None:
@@ -57,26 +83,24 @@ def main() -> None:
     write_data(folder := pathlib.Path(name))
     launch = functools.partial(launching.launch, folder, launching.GRANITE, **_KNOBS)
     use = launch('--mode=experts', '--input=sample.jsonl').result
-    choices = {f'{_KEPT}, by use on {use["tokens"]:,} tokens': 'job/experts/sample.json'}
+    pruned = functools.partial(launch, KEEP_EXPERTS=_BY_USE, NUM_EXPERTS=_KEPT)
+    pruned('--mode=score', '--input=held_out.jsonl', '--output=scores.npz')
+    pruned('--mode=export', '--output=model', '--output_dtype=bfloat16')  # Granite's own dtype.
+    agrees = agrees_with_transformers(folder / 'model', folder / 'scores.npz')
+
+    choices = {f'{_KEPT}, by use on {use["tokens"]:,} tokens': _BY_USE}
     for seed in _SEEDS:
       draw = np.random.default_rng(seed)
       ranking = [draw.permutation(len(load)).tolist() for load in use['load']]
       (folder / f'random_{seed}.json').write_text(json.dumps({'ranking': ranking}))
       choices[f'{_KEPT}, at random with seed {seed}'] = f'random_{seed}.json'
-
-    print('| Experts | Held-out loss |\n|---|--:|')
+    print('\n| Experts | Held-out loss |\n|---|--:|')
     print(f'| All | {launch("--mode=eval").result["eval_loss"]:.4f} |', flush=True)
     losses = []
     for label, file in choices.items():
-      losses.append(launch('--mode=eval', KEEP_EXPERTS=file, NUM_EXPERTS=_KEPT).result['eval_loss'])
+      losses.append(pruned('--mode=eval', KEEP_EXPERTS=file).result['eval_loss'])
       print(f'| {label} | {losses[-1]:.4f} |', flush=True)
-
-    pruned = functools.partial(launch, KEEP_EXPERTS='job/experts/sample.json', NUM_EXPERTS=_KEPT)
-    pruned('--mode=score', '--input=held_out.jsonl', '--output=scores.npz')
-    pruned('--mode=export', '--output=model', '--output_dtype=bfloat16')  # Granite's own dtype.
-    difference, tokens = largest_difference(folder / 'model', folder / 'scores.npz')
-  print(f'On the {tokens:,} held-out tokens, transformers differs by at most {difference:.1e}.')
-  if losses[0] >= min(losses[1:]) or not difference <= _TOLERANCE:
+  if not (agrees and losses[0] < min(losses[1:])):
     sys.exit('The check has failed.')
 
 
