@@ -56,7 +56,7 @@ def agrees_with_transformers(model: pathlib.Path, scores: pathlib.Path) -> bool:
   def break_ties(router: Any, inputs: Any, outputs: Any) -> Any:
     (logits, _, own), wanted = outputs, routes.pop(0)
     gap = logits.gather(1, own).amin(1) - logits.gather(1, wanted).amin(1)
-    gaps.extend(gap[gap > 0].tolist())
+    gaps.extend(gap[(own.sort().values != wanted.sort().values).any(1)].tolist())
     ids = torch.where(gap[:, None] < _TIE, wanted, own)
     return logits, logits.gather(1, ids).softmax(1), ids
 
@@ -71,8 +71,8 @@ def agrees_with_transformers(model: pathlib.Path, scores: pathlib.Path) -> bool:
   choices = (ours['segment_ids'] > 0).sum() * len(theirs.model.layers)
   print(
     f'On {len(differences):,} held-out tokens, transformers differs by at most '
-    f'{max(differences):.1e}. It would make {len(gaps)} of {choices:,} choices differently, between '
-    f'logits at most {max(gaps, default=0):.1e} apart.',
+    f'{max(differences):.1e}. It would make {len(gaps)} of {choices:,} choices differently, '
+    f'between logits at most {max(gaps, default=0):.1e} apart.',
     flush=True,
   )
   return bool(np.max(differences) <= _TOLERANCE) and max(gaps, default=0) < _TIE
