@@ -129,7 +129,9 @@ class Reader:
     given = flags.parse(arguments)
     if not _configures_one_experiment(given):
       return
-    if given.exp is None or given.exp.endswith('.json'):
+    if given.exp is None and given.branch_from:
+      name = self._experiment_of_folder[given.branch_from.partition('/checkpoints')[0]]
+    elif given.exp is None or given.exp.endswith('.json'):
       name = self._experiment_of_folder[os.path.dirname(given.exp or f'{given.job_log_dir}/')]
     else:
       name = given.exp
