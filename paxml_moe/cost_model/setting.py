@@ -376,12 +376,17 @@ class Setting:
     is_covered = isinstance(strategy.chip, Tpu) or self._is_pipelined_by_xla
     # The gathers of the forward pass, those of remat, and the reduce-scatter of the gradients.
     passes = (True, 1), (False, self.remat.recomputes + strategy.trained_share)
+    # A GPU's backward pass waits for each reduce-scatter if the replicas' reduction follows it.
+    # With accumulation, that reduction comes after the last microbatch instead.
+    reduces_in_loop = strategy.sizes['data'] > 1 and strategy.accumulation_steps == 1
+    backward_waits = reduces_in_loop and isinstance(strategy.chip, Gpu)
     for gather in strategy.gathers:
-      covered = 1 if is_covered else _COVERED_WITHOUT_PREFETCH
-      # With MOE_CHUNK_EXPERTS, computation waits for the largest all-gather: the experts' weights.
-      if self._expert_chunks > 1 and gather == max(strategy.gathers):
-        covered = 0
       for is_forward, times in passes:
+        is_hidden = is_covered and (is_forward or not backward_waits)
+        covered = 1 if is_hidden else _COVERED_WITHOUT_PREFETCH
+        # With MOE_CHUNK_EXPERTS, computation waits for the largest gather: the experts' weights.
+        if self._expert_chunks > 1 and gather == max(strategy.gathers):
+          covered = 0
         size = times * gather.bytes
         yield gather._replace(bytes=size * covered, overlapped=True, is_forward=is_forward)
         yield gather._replace(bytes=size * (1 - covered))

@@ -55,12 +55,17 @@ def _remedies(job: Job, setting: Setting) -> Iterator[tuple[float, str]]:
     changed = dataclasses.replace(setting, strategy=dataclasses.replace(other, **changes))
     return setting.peak_bytes - changed.peak_bytes
 
+  def divides(other: Strategy) -> bool:
+    return not other.mesh.misfit(strategy.workload.blueprint.divisions)
+
   if strategy.sizes['data'] > 1:
     yield saved_by(strategy.with_mesh(zero1=True)), '--fdl.ZERO1=True'
     merged = strategy.with_mesh(ici_shape=ici | {'data': 1, 'fsdp': ici['fsdp'] * ici['data']})
-    yield saved_by(merged), "Give the data axis's devices to fsdp"
+    if divides(merged):
+      yield saved_by(merged), "Give the data axis's devices to fsdp"
   doubled, rows = strategy.with_mesh(ici_shape=ici | {'fsdp': 2 * ici['fsdp']}), strategy.rows
-  yield saved_by(doubled, rows=2 * rows), 'A TOPOLOGY twice as large, with twice the fsdp'
+  if divides(doubled):
+    yield saved_by(doubled, rows=2 * rows), 'A TOPOLOGY twice as large, with twice the fsdp'
   steps = 2 * strategy.accumulation_steps
   if rows % steps == 0 and not strategy.mesh.misfit(row_divisions(rows, steps)):
     yield saved_by(strategy, accumulation_steps=steps), f'--fdl.GRADIENT_ACCUMULATION_STEPS={steps}'

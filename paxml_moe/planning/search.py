@@ -75,6 +75,7 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
   chunk = given.chunk_experts or 1
   options = (option for option in options if max(option.local_experts, chunk) % chunk == 0)
   is_asked_for = 'ICI_MESH_SHAPE' in fixed or named_sizes(own.dcn_shape)[PIPELINE] > 1
+  tries_prefetching = 'PREFETCH_WEIGHTS' not in fixed and isinstance(chip, Gpu) and num_devices > 1
   found = []
   for strategy in _shortlist(options, own):
     if strategy.stages > 1 and 'PIPELINE_REPEATS' not in fixed:
@@ -88,14 +89,15 @@ def candidates(job: Job, num_devices: int, chip: Chip, fixed: Collection[str]) -
       if start.strategy.asks_for_all_to_all_across_nodes and _EXCHANGE_KNOBS - fixed:
         continue
       starts = [start]
-      if 'PREFETCH_WEIGHTS' not in fixed and isinstance(chip, Gpu):
+      if tries_prefetching:
         choices = [False, True] if start.may_prefetch else [False]
         starts = [dataclasses.replace(start, prefetches=choice) for choice in choices]
       tuned = (auto.tuned(one, fixed) if auto else tuning.tuned(one, fixed) for one in starts)
       setting = min(tuned, key=lambda option: (not option.fits, option.step_seconds))
       knobs = _mesh_knobs(strategy.mesh, strategy.accumulation_steps, own)
       knobs |= {'MOE_DISPATCH': dispatch} if dispatch else {}
-      if setting.prefetches != given.prefetches:
+      # An experiment's own value may follow from its mesh, so it is never left to apply.
+      if tries_prefetching:
         knobs['PREFETCH_WEIGHTS'] = setting.prefetches
       for name, value in tuning.knobs_of(setting).items():
         knobs |= {} if name in fixed or value == getattr(job.experiment, name) else {name: value}

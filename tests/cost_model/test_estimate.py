@@ -146,3 +146,22 @@ def test_plan_turns_on_prefetching_where_fsdp_would_wait_and_counts_its_memory(l
   assert free['estimated_hbm_bytes'] - plain['estimated_hbm_bytes'] > a_layers_experts
   lowered = launch('--mode=lower', '--exp=Qwen3Moe30B', *free['overrides'])[1]
   assert lowered['estimated_step_seconds'] == free['estimated_step_seconds']
+
+
+@pytest.mark.slow
+def test_plans_flags_give_its_estimate_where_prefetching_follows_the_mesh(launch):
+  flags = ['--exp=Mixtral8x7B', '--fdl.TOPOLOGY=h100-16', '--fdl.NUM_LAYERS=4']
+  _, rows, _ = launch('--mode=plan', '--top=0', *flags, '--fdl.GRADIENT_ACCUMULATION_STEPS=1')
+  row = next(row for row in rows if row['mesh'] == {'fsdp': 2, 'expert': 8})
+  assert '--fdl.PREFETCH_WEIGHTS=True' in row['overrides']
+  lowered = launch('--mode=lower', '--exp=Mixtral8x7B', *row['overrides'])[1]
+  assert lowered['estimated_step_seconds'] == row['estimated_step_seconds']
+
+
+@pytest.mark.parametrize(('accumulation', 'share'), [(1, 1 / 3 + 2 / 3 * 0.2), (2, 1)])
+def test_replicas_expose_the_backward_pass_of_fsdp_unless_they_accumulate(accumulation, share):
+  knobs = {'NUM_LAYERS': 2, 'TOPOLOGY': 'h100-24', 'GRADIENT_ACCUMULATION_STEPS': accumulation}
+  setting = comparison.setting_of(Qwen3Moe30B8H100, **knobs)
+  of_fsdp = [transfer for transfer in setting.transfers if transfer.group_size == 8]
+  hidden = sum(transfer.bytes for transfer in of_fsdp if transfer.overlapped)
+  assert hidden / sum(transfer.bytes for transfer in of_fsdp) == pytest.approx(share)

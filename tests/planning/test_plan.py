@@ -197,3 +197,18 @@ def test_a_lora_step_is_planned_as_two_passes(launch):
   program = Job.create(tiny.Tiny, Overrides(settings)).program(1)
   flops = 2 * program.blueprint.flops_per_row * program.batch_size
   assert row['estimated_mfu'] == pytest.approx(flops / row['estimated_step_seconds'] / 989e12)
+
+
+def test_advice_offers_no_mesh_that_the_models_width_refuses():
+  knobs = {'TOPOLOGY': 'h100-24', 'ICI_MESH_SHAPE': {'data': 3, 'fsdp': 8}, 'NUM_LAYERS': 1}
+  job = Job.create(Qwen3Moe30B, Overrides(knobs))
+  explained = advice.explain(job, job.program(24), ())
+  assert 'devices to fsdp' not in explained and 'twice the fsdp' in explained
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(('dispatch', 'is_told'), [('all_to_all', True), ('ring', False)])
+def test_plan_says_how_to_launch_the_all_to_all_that_it_proposes(launch, dispatch, is_told):
+  knobs = ['TOPOLOGY=h100-4', 'ICI_MESH_SHAPE={expert: 4}', f'MOE_DISPATCH={dispatch}']
+  _, _, printed = launch('--mode=plan', '--top=0', *(f'--fdl.{one}' for one in knobs))
+  assert ('one process for each node' in printed) == is_told

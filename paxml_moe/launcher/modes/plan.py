@@ -22,6 +22,10 @@ _log = logging.getLogger(__name__)
 _DEFAULT_TOP = 3
 _SHOWN = 12
 _SECONDS_PER_DAY = 24 * 3600
+_ONE_PROCESS_A_NODE = (
+  'Its all-to-all needs one process for each node. With one for each GPU, as in train.sbatch, the '
+  'ring runs in its place. To plan for that, add --fdl.MOE_DISPATCH=ring.'
+)
 
 
 def run(launch: Launch) -> list[dict[str, Any]]:
@@ -55,11 +59,19 @@ def run(launch: Launch) -> list[dict[str, Any]]:
     raise RunError(f'No setting was found with which {job.name} fits {topology}.', rows)
   print(f'\nWhere the time of setting {rows.index(best) + 1} goes:')
   print(format_table(estimates.as_rows(ranked[rows.index(best)].setting), '  '))
+  if isinstance(chip, Gpu) and _needs_whole_nodes(ranked[rows.index(best)]):
+    print(f'\n{_ONE_PROCESS_A_NODE}')
   print(f'\nThe fastest by estimate{" that fits" if compiled else "; it was not compiled"}:')
   flags = launch.flags
   named = f'--exp={flags.exp}' if flags.exp else f'--job_log_dir={flags.job_log_dir}'
   print(f'  {shlex.join([named, *best["overrides"]])}')
   return rows
+
+
+def _needs_whole_nodes(candidate: Candidate) -> bool:
+  strategy = candidate.setting.strategy
+  has_ragged_exchange = strategy.exchange == 'all_to_all' and strategy.sizes['expert'] > 1
+  return has_ragged_exchange and not strategy.forces_all_to_all
 
 
 def _how_many_to_compile(asked: int | None, target: Topology) -> int:
