@@ -216,7 +216,9 @@ class LanguageModelExperiment(BaseExperiment):
       is_set = object.__getattribute__(self, knob) is not None
       if is_set and (knob == 'NUM_EPOCHS' or not knobs.overrules(type(self), 'NUM_TOKENS', knob)):
         unset = 'NUM_EPOCHS' if knob == 'NUM_EPOCHS' else 'NUM_TOKENS'
-        raise UserError(f"NUM_TOKENS and {knob} both set the run's length. Set {unset}=None.")
+        raise UserError(
+          f"NUM_TOKENS and {knob} both set the run's length. Leave one out, or set {unset}=None."
+        )
 
   def _offloading(self, model: fdl.Config[Any]) -> fdl.Config[Any]:
     if names := tuple(name for name in as_list(self.OFFLOAD) if name != _OPTIMIZER):

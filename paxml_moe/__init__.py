@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 from paxml_moe.hardware import host
 
 if TYPE_CHECKING:
-  from paxml_moe.api.model import Model, load
+  from paxml_moe.api.loading import load
+  from paxml_moe.api.model import Model
   from paxml_moe.api.training import Run, train
 
 __all__ = ['Model', 'Run', 'load', 'train']
-_MODULES = {'Model': 'model', 'load': 'model', 'Run': 'training', 'train': 'training'}
+_MODULES = {'Model': 'model', 'load': 'loading', 'Run': 'training', 'train': 'training'}
 
 # A checkout keeps layers/, tasks/ and experiments/ beside this package; a wheel has them inside.
 _package = pathlib.Path(__file__).resolve().parent

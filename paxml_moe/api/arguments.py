@@ -4,6 +4,7 @@ From there on it is read like any other data, and a job that was trained on it r
 folder alone.
 """
 
+import glob
 import hashlib
 import os
 import re
@@ -18,16 +19,19 @@ import orjson
 from paxml_moe.data import records
 from paxml_moe.data.sources import Source
 from paxml_moe.errors import UserError, explaining_write_errors, prefixed
+from paxml_moe.jobs import given_data
 from paxml_moe.storage import Path
 
-_DATA_KNOBS = ('TRAIN_DATA', 'EVAL_DATA')
 _SAMPLE_STRINGS, _BATCH_ROWS = 100, 1000
 # One line that has a suffix, a slash or a star, or a single word of ASCII.
 _LIKE_A_PATH = re.compile(r'[^\n]*(\.[A-Za-z]\w{0,7}|[/*]\S*)|[!-~]+')
+_IS_NO_FILE = re.compile(r'\w+://|hf:|seqio:|(synthetic|python-stdlib)$')
 
 
 def plain(value: Any) -> Any:
   """The value with paths, runs and NumPy's numbers as strings and Python's numbers."""
+  if hasattr(value, 'as_place'):  # A model, which refuses if no folder has its weights.
+    return value.as_place()
   if isinstance(value, os.PathLike):
     return os.fspath(value)
   if isinstance(value, np.generic):
@@ -38,9 +42,9 @@ def plain(value: Any) -> Any:
 
 
 def knobs_of(given: Mapping[str, Any], home: Callable[[], Path]) -> dict[str, Any]:
-  """Plain knobs, with any data in memory written to the folder that `home` returns."""
+  """Plain knobs, with any data in memory written to the job folder that `home` returns."""
   return {
-    name: as_named_data(name, value, home) if name in _DATA_KNOBS else plain(value)
+    name: as_named_data(name, value, home) if name in given_data.KNOBS else plain(value)
     for name, value in given.items()
   }
 
@@ -49,6 +53,11 @@ def as_named_data(knob: str, data: Any, home: Callable[[], Path]) -> Any:
   """What TRAIN_DATA takes on the command line, for data that may be in memory."""
   if is_in_memory(data):
     return _written(knob, records_in(knob, data), home())
+  if isinstance(data, list | tuple) and not any(map(_may_exist, plain(data[:_SAMPLE_STRINGS]))):
+    raise UserError(
+      f'{knob}: no file matches {plain(data[0])!r}. If these are texts, write each as '
+      "{'text': ...}."
+    )
   if not isinstance(data, Mapping):
     return plain(data)
   if not is_mixture(data):
@@ -73,19 +82,27 @@ def is_mixture(data: Mapping[Any, Any]) -> bool:
 
 def records_in(what: str, data: Any) -> Iterator[Any]:
   """The records of a list, an array, a `datasets.Dataset`, or a data frame."""
-  if not hasattr(data, '__len__'):
+  if not hasattr(data, '__len__') or isinstance(data, set | frozenset):
     raise UserError(
-      f'{what} cannot be a {type(data).__name__}, which has no length. Give a path, a list of '
-      'records or a datasets.Dataset, or subclass paxml_moe.data.sources.StreamSource.'
+      f'{what} cannot be a {type(data).__name__}, which has no length or no order. Give a path, '
+      'a list of records or a datasets.Dataset, or subclass paxml_moe.data.sources.StreamSource.'
     )
   if hasattr(data, 'column_names') and hasattr(data, 'iter'):  # A Dataset is far faster in batches.
     for batch in data.iter(_BATCH_ROWS):
-      for row in zip(*batch.values(), strict=True):
-        yield records.without_nested_nulls(dict(zip(batch, row, strict=True)))
-  elif hasattr(data, 'iterrows'):
-    yield from data.to_dict('records')
+      yield from map(records.without_nested_nulls, _rows_of(batch))
   else:
-    yield from data.iter_rows(named=True) if hasattr(data, 'iter_rows') else data
+    yield from _rows_of(data)
+
+
+def _rows_of(table: Any) -> Iterable[Any]:
+  """The rows of a dict of columns, or of a table of pandas, Polars or Arrow. Else the items."""
+  if isinstance(table, Mapping):
+    return (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
+  if hasattr(table, 'iterrows'):  # pandas has NaN for a field that a record lacks.
+    return table.astype(object).where(table.notna(), None).to_dict('records')
+  if hasattr(table, 'iter_rows'):
+    return table.iter_rows(named=True)
+  return table.to_pylist() if hasattr(table, 'to_pylist') else table
 
 
 def as_record(item: Any) -> Any:
@@ -108,25 +125,33 @@ def _is_list_of_paths(data: Any) -> bool:
   return 2 * paths >= len(sample)
 
 
+def _may_exist(name: str) -> bool:
+  if _IS_NO_FILE.match(name) or os.path.exists(name):
+    return True
+  return any(glob.iglob(os.path.expanduser(name) + '*', recursive=True))
+
+
 def _written(knob: str, items: Iterable[Any], home: Path) -> str:
   """Writes JSON Lines, named for their content. A file that a job has read is never changed."""
   digest, options = hashlib.sha256(), orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
   with tempfile.TemporaryFile() as lines, explaining_write_errors(home):
     for number, item in enumerate(items, 1):
       with prefixed(f'{knob}, record {number}, cannot be written as JSON:', TypeError):
-        line = orjson.dumps(as_record(item), _as_list, options)
+        line = orjson.dumps(as_record(item), _as_json, options)
       digest.update(line)
       lines.write(line)
     if not lines.tell():
       raise UserError(f'{knob} is empty.')
-    path = home / f'{digest.hexdigest()[:16]}.jsonl'
+    path = given_data.file_in(home, digest.hexdigest())
     if path.size() != lines.tell():
       lines.seek(0)
       path.write_chunks(iter(lambda: lines.read(1 << 24), b''))
   return str(path)
 
 
-def _as_list(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+  if hasattr(value, 'isoformat'):
+    return value.isoformat()
   if not hasattr(value, 'tolist'):
     raise TypeError(type(value).__name__)
   return value.tolist()

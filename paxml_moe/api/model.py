@@ -1,10 +1,9 @@
-"""`paxml_moe.load`, and the model that it returns."""
+"""A model in Python, as `paxml_moe.load` returns it."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
-import numbers
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,80 +11,36 @@ from typing import Any
 
 from paxml_moe.api import arguments, opening, scores
 from paxml_moe.api.calls import from_python
-from paxml_moe.api.scores import Score
+from paxml_moe.api.inputs import encoded, listed
 from paxml_moe.api.weights import NamedWeights
 from paxml_moe.base_task import Decode
 from paxml_moe.config import knobs as knobs_lib
 from paxml_moe.config import values
 from paxml_moe.config.job import Overrides
-from paxml_moe.data import examples
 from paxml_moe.data.inputs import PackedInput
 from paxml_moe.data.records import Example
 from paxml_moe.data.tokenizers import Tokenizer
+from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError, check_choice, check_range
 from paxml_moe.experiments.training import LanguageModelExperiment
 from paxml_moe.hf.export_weights import ExportWeights
 from paxml_moe.inference import sampling
 from paxml_moe.inference.expert_use import Survey
 from paxml_moe.inference.scoring import Scorer
-from paxml_moe.jobs import snapshot
-from paxml_moe.jobs.checkpoint import Checkpoint
+from paxml_moe.jobs import given_data, restore, snapshot
 from paxml_moe.jobs.folder import JobFolder
-from paxml_moe.jobs.warm_start import AveragedWeights
 from paxml_moe.launcher import flags, outputs
 from paxml_moe.launcher.launch import WeightsAtStep
 from paxml_moe.launcher.modes import decode, export
 from paxml_moe.launcher.modes import eval as eval_mode
 from paxml_moe.launcher.modes import experts as experts_mode
-from paxml_moe.model.initialization import is_pretrained
-from paxml_moe.sharding.mesh import MeshLayout, MeshShape
 from paxml_moe.storage import Path
 
 _log = logging.getLogger(__name__)
 Place = str | os.PathLike[str]
-_MESH_KNOBS = {'ICI_MESH_SHAPE', 'DCN_MESH_SHAPE', 'TOPOLOGY', 'SHARD_MODE', 'PIPELINE_REPEATS'}
 _SAMPLING_FIELDS = {'MAX_DECODE_STEPS': 'max_steps'}
 _SAMPLING_FIELDS |= {knob: knob.lower() for knob in ('TEMPERATURE', 'TOP_K', 'TOP_P', 'SEED')}
 _SAMPLING_FIELDS |= {'STOP_TOKENS': 'stop_tokens'}
-
-
-def load(
-  name: Place | Sequence[Place],
-  *,
-  mesh: MeshShape | None = None,
-  experiment: opening.Experiment | None = None,
-  trust_code: bool = False,
-  **knobs: Any,
-) -> 'Model':
-  """Loads a model.
-
-  Args:
-    name: A job folder, whose newest checkpoint is used, a checkpoint, a Hugging Face folder or a
-      hub name. The weights of a list of checkpoints are averaged.
-    mesh: How to shard the model, as in `{'fsdp': -1}`. By default it is on one device.
-    experiment: The class or its name, if the job folder cannot say which it was.
-    trust_code: Imports the code that the folder names even if someone else launched the job.
-    **knobs: Knobs to change, such as `TEMPERATURE=0`.
-  """
-  with from_python(trust_code=trust_code):
-    if misplaced := _MESH_KNOBS & knobs.keys():
-      raise UserError(
-        f"{min(misplaced)} is for training. To shard a model, give mesh={{'fsdp': -1}}."
-      )
-    name, layout, scratch = arguments.plain(name), MeshLayout(mesh or {}), _Scratch()
-    knobs = arguments.knobs_of(knobs, scratch)
-    if isinstance(name, list | tuple):
-      average = AveragedWeights(list(name))
-      launch = opening.of_job(name[-1], knobs, layout, experiment)
-      step, program = launch.checkpoint_weights().step, launch.program
-      loaded = WeightsAtStep(program.loaded(program.blueprint, average), step)
-    elif opening.is_job(name):
-      loaded = (launch := opening.of_job(name, knobs, layout, experiment)).checkpoint_weights()
-    else:
-      loaded = (launch := opening.of_published(name, knobs, layout, experiment)).weights()
-      if not is_pretrained(launch.job.task.train.initial_weights):
-        _log.warning('No weights are taken from %s, so they are random.', name)
-    return Model(lambda: (launch, loaded), trust_code, scratch)
 
 
 class Model:
@@ -99,9 +54,9 @@ class Model:
     self,
     opener: Callable[[], tuple[opening.LaunchOnMesh, WeightsAtStep]],
     trust_code: bool = False,
-    scratch: '_Scratch | None' = None,
+    scratch: 'Scratch | None' = None,
   ) -> None:
-    self._opener, self._trust_code, self._scratch = opener, trust_code, scratch or _Scratch()
+    self._opener, self._trust_code, self._scratch = opener, trust_code, scratch or Scratch()
     self._samplers: dict[str, sampling.Sampler] = {}
     self._sampled = 0
 
@@ -127,11 +82,11 @@ class Model:
     samples, unless it gives a SEED.
     """
     with self._call():
-      records, is_one = _listed(inputs)
-      prompts, sampler = self._examples(records, 'prompt'), self._sampler(knobs)
+      items, is_one = listed(inputs)
+      prompts, sampler = encoded(self._launch, items, 'prompt'), self._sampler(knobs)
       rollouts = sampler(self.weights.stored, prompts, 0 if 'SEED' in knobs else self._sampled)
       self._sampled += len(prompts) * ('SEED' not in knobs)
-      texts = list(map(self._continuation, records, prompts, rollouts))
+      texts = list(map(self._continuation, map(arguments.as_record, items), prompts, rollouts))
       return texts[0] if is_one else texts
 
   def chat(self, messages: str | Sequence[Mapping[str, Any]], **knobs: Any) -> str:
@@ -142,14 +97,14 @@ class Model:
       chat = [{'role': 'user', 'content': messages}] if isinstance(messages, str) else messages
       if not (len(chat) and all(isinstance(message, Mapping) for message in chat)):
         raise UserError('chat() takes one text or one list of messages. sample() takes many chats.')
-      return self.sample({'prompt': list(chat)}, **knobs)
+      return self.sample([list(chat)], **knobs)[0]
 
   def score(self, inputs: Any) -> Any:
     """The `Score` of each input: its log-probability, and the experts that its tokens visit."""
     with self._call():
-      records, is_one = _listed(inputs)
-      encoded, program = self._examples(records, 'score'), self._launch.program
-      found: list[Score] = scores.of_examples(program, self._scorer, self.weights.stored, encoded)
+      items, is_one = listed(inputs)
+      examples, program = encoded(self._launch, items, 'score'), self._launch.program
+      found = scores.of_examples(program, self._scorer, self.weights.stored, examples)
       return found[0] if is_one else found
 
   def evaluate(self, data: Any = None) -> dict[str, Any]:
@@ -162,20 +117,21 @@ class Model:
       weights = self._frozen_weights | self.weights.stored
       return eval_mode.evaluator(launch, held_out)(WeightsAtStep(weights, self.step))
 
-  def experts(
-    self, data: Any, *, tokens: int | None = None, job_log_dir: Place | None = None
-  ) -> dict[str, Any]:
+  def experts(self, data: Any, *, tokens: int | None = None, save: bool = False) -> dict[str, Any]:
     """Each expert's `load` and mean routing `weight` on some data, as KEEP_EXPERTS takes them.
 
     Args:
       data: Given as TRAIN_DATA is, or a dict from names to several such data sets.
       tokens: Ends each data set after the batch that reaches this many tokens.
-      job_log_dir: A job folder to save the results in, for its report.
+      save: Also writes the results to the model's job folder, for its report.
     """
     with self._call():
       check_range('tokens', tokens, above=0)
-      if arguments.is_in_memory(data):
-        data = {'records': data}
+      if save and (self._launch.starts_afresh or self.weights.edited):
+        raise UserError('These weights are in no job folder. Call save() first, and load that.')
+      if save and arguments.is_in_memory(data):
+        raise UserError("To be saved, records need a name, as in experts({'code': records}).")
+      data = {'records': data} if arguments.is_in_memory(data) else data
       if is_named := isinstance(data, Mapping) and not arguments.is_mixture(data):
         parts = [arguments.as_named_data(name, one, self._scratch) for name, one in data.items()]
         if any(isinstance(part, list | tuple | dict) for part in parts):
@@ -188,24 +144,26 @@ class Model:
         result['data'] = ', '.join(data)
         for name, use in zip(data, result['inputs'], strict=True):
           use['data'] = name
-      if job_log_dir is not None:
-        experts_mode.save(self._launch, JobFolder(os.fspath(job_log_dir)), result)
+      if save:
+        experts_mode.save(self._launch, result)
       return result
 
   def save(self, job_log_dir: Place) -> str:
     """Writes a job folder for `load`, INIT_FROM and the launcher's modes, and returns its path."""
     with self._call():
-      folder, launch = JobFolder(os.fspath(job_log_dir)), self._launch
-      if folder.owner.has_job or Checkpoint.list_at(folder.path):
-        raise UserError(f'{folder.path} holds a job already. Name a new folder.')
+      folder = JobFolder(os.fspath(job_log_dir))
+      if folder.path.is_file() or folder.path.children() or folder.owner.has_job:
+        raise UserError(f'{folder.path} is not empty. Name a new folder.')
+      # A teacher or a reference is saved too, so that the folder can be evaluated.
+      launch = self._evaluating if self._frozen_weights else self._launch
+      job, weights = launch.job, self._frozen_weights | self.weights.stored
+      if own_data := given_data.renamed(job.overrides.knobs, folder):
+        job = job.with_knobs(own_data)
+        for home in self._scratch(), launch.folder.owner.path:
+          processes.from_leader(functools.partial(given_data.copy, home, folder))
+      step, is_edited = self.step or 0, self._has_edited_base
       snapshot.save(
-        launch.job,
-        launch.program,
-        self.weights.stored,
-        folder,
-        launch.input,
-        step=self.step or 0,
-        holds_base=self._has_edited_base,
+        job, launch.program, weights, folder, launch.input, step, is_base_edited=is_edited
       )
       return str(folder.path)
 
@@ -225,6 +183,10 @@ class Model:
       asked = flags.of_call('export', Overrides(), exp='', output=os.fspath(folder), **given)
       outputs.check_overwrites(asked)
       return export.write(self._launch, asked, self._weights_to_export)
+
+  def as_place(self) -> str:
+    """The path that stands for this model in an argument such as INIT_FROM."""
+    raise UserError('A loaded model is no path. Give the path that its save() returns.')
 
   def __repr__(self) -> str:
     step = '' if self.step is None else f', at step {self.step}'
@@ -259,12 +221,16 @@ class Model:
   @functools.cached_property
   def _frozen_weights(self) -> dict[str, Any]:
     launch = self._evaluating
-    loaded = launch.weights().weights if launch.program.model.frozen else {}
+    loaded = launch.weights().weights if launch.job.task.frozen_models else {}
     return {path: weight for path, weight in loaded.items() if path not in self.weights.stored}
 
   @property
   def _has_edited_base(self) -> bool:
-    return not self.weights.edited.isdisjoint(self._launch.program.blueprint.base_paths)
+    """Whether a LoRA base was edited, now or before the checkpoint was saved."""
+    launch = self._launch
+    record = None if launch.starts_afresh else restore.peek_record(launch.folder.path)
+    is_now = not self.weights.edited.isdisjoint(launch.program.blueprint.base_paths)
+    return is_now or bool(record and record.is_base_edited)
 
   def _input(self, launch: opening.LaunchOnMesh, data: Any) -> PackedInput:
     named = arguments.as_named_data('The data', data, self._scratch)
@@ -278,10 +244,6 @@ class Model:
     program, devices = self._launch.program, len(self._launch.devices)
     rows = min(-(-data.batch_size // devices) * devices, program.batch_size)
     return dataclasses.replace(data, batch_size=rows)
-
-  def _examples(self, records: list[Any], purpose: examples.Purpose) -> list[Example]:
-    launch = self._launch
-    return examples.of_records(records, launch.program.blueprint.limits, launch.tokenizer, purpose)
 
   def _sampler(self, knobs: Mapping[str, Any]) -> sampling.Sampler:
     fields = {}
@@ -309,7 +271,7 @@ class Model:
   def _weights_to_export(self, needed: ExportWeights) -> WeightsAtStep:
     blueprint, stored = self._launch.program.blueprint, self.weights.stored
     step = self.step or 0 if self.weights.edited else self.step
-    if not blueprint.adapters or self._has_edited_base:
+    if not (blueprint.adapters and self.weights.edited.isdisjoint(blueprint.base_paths)):
       return WeightsAtStep(stored, step)
     # Adapters are merged onto the base as it was before any rounding.
     exact = self._launch.weights(needed.saved, needed.initial).weights
@@ -317,7 +279,7 @@ class Model:
     return WeightsAtStep(exact | {path: stored[path] for path in own}, step)
 
 
-class _Scratch:
+class Scratch:
   """A temporary folder for data in memory, made on the first call and removed with its model."""
 
   def __call__(self) -> Path:
@@ -326,15 +288,3 @@ class _Scratch:
   @functools.cached_property
   def _folder(self) -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix='paxml_moe_')
-
-
-def _listed(inputs: Any) -> tuple[list[Any], bool]:
-  """The inputs as records, and whether they are a single one."""
-  if isinstance(inputs, str | Mapping):
-    return [arguments.as_record(inputs)], True
-  items = list(arguments.records_in('The input', inputs))
-  first = items[0] if items else None
-  is_token = isinstance(first, numbers.Number) or getattr(first, 'shape', None) == ()
-  if is_token and not isinstance(first, str) or (isinstance(first, Mapping) and 'role' in first):
-    return [arguments.as_record(inputs if hasattr(inputs, 'tolist') else items)], True
-  return list(map(arguments.as_record, items)), False

@@ -12,11 +12,12 @@ from paxml_moe.config.job import Overrides
 from paxml_moe.errors import UserError
 from paxml_moe.hardware import heap, host
 from paxml_moe.jobs.checkpoint import Checkpoint
-from paxml_moe.jobs.folder import DATA, JobFolder
+from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import flags, main
 from paxml_moe.launcher.launch import Launch, WeightsAtStep
 from paxml_moe.sharding.mesh import MeshLayout
 from paxml_moe.storage import Path
+from paxml_moe.utils.formatting import finite_or_none
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -47,13 +48,18 @@ def train(
       raise UserError('Each of the callbacks must be a function, which takes a dict of metrics.')
     own = arguments.plain(own | {'exp': experiment, 'job_log_dir': job_log_dir})
     given = flags.of_call('train', Overrides(), callbacks=callbacks, **own)
-    given.overrides = Overrides.of(arguments.knobs_of(settings, lambda: _data_folder(given)))
+    given.overrides = Overrides.of(arguments.knobs_of(settings, lambda: _job_folder(given)))
     with heap.reusing_freed_memory(not (host.has_tpu() or host.has_gpu())):
       result = main.run_mode(launch := main.launch_of(given))
     if changes := result.get('differences'):
       raise UserError(
         f'{launch.folder.path} holds a finished run with other settings:\n'
         f'{tree.abridged(changes)}\nTo train with these, give a new job_log_dir.'
+      )
+    if result['step'] > (asked := launch.job.task.train.num_train_steps):
+      raise UserError(
+        f'{launch.folder.path} holds a run of {result["step"]} steps, and this one has {asked}. '
+        'Give a new job_log_dir.'
       )
     return Run(launch, result)
 
@@ -78,13 +84,13 @@ class Run(Model):
       result['eval_loss'],
     )
     self.best_checkpoint = best and str(Checkpoint.at(folder.checkpoints, best).path)
-    place = Checkpoint.at(folder.checkpoints, self._last).path if self._last else folder.path
+    place = str(Checkpoint.at(folder.checkpoints, self._last).path) if self._last else None
     # Only plain values are kept of the launch, so that many runs hold no device memory.
-    given = {'exp': launch.experiment_class, 'job_log_dir': str(place), 'mini': launch.flags.mini}
+    given = {'exp': launch.experiment_class, 'job_log_dir': place, 'mini': launch.flags.mini}
     overrides = Overrides().over(launch.flags.overrides)
     again = flags.of_call(opening.MODE, overrides, cpu_devices=len(launch.devices), **given)
-    opener = functools.partial(_open, again, launch.job.task.mesh, len(launch.devices))
-    super().__init__(opener, launch.flags.trust_code)
+    self._open = functools.partial(_open, again, launch.job.task.mesh, len(launch.devices))
+    super().__init__(self._open_if_unchanged, launch.flags.trust_code)
 
   @property
   def step(self) -> int:
@@ -93,13 +99,28 @@ class Run(Model):
   @functools.cached_property
   def metrics(self) -> list[dict[str, Any]]:
     """A dict for each step, as in metrics.jsonl. A branch's begin with its trunk's."""
-    return [row for row in JobFolder(self.job_log_dir).metrics.read() if row['step'] <= self._last]
+    rows = [row for row in JobFolder(self.job_log_dir).metrics.read() if row['step'] <= self._last]
+    if self._last and [row['loss'] for row in rows[-1:]] != [finite_or_none(self.loss)]:
+      raise UserError(f'{self.job_log_dir} no longer holds this run.')
+    return rows
 
   @property
   def checkpoints(self) -> dict[int, str]:
     """The path of each checkpoint that the job folder holds now, by its step, oldest first."""
     found = Checkpoint.all_in(JobFolder(self.job_log_dir).checkpoints)
     return {checkpoint.step: str(checkpoint.path) for checkpoint in reversed(found)}
+
+  def as_place(self) -> str:
+    if '_opened' in vars(self) and self.weights.edited:
+      raise UserError(
+        f'The weights of {self.job_log_dir} were edited in memory. Give the path that save() '
+        'returns, or job_log_dir for the run as it was trained.'
+      )
+    return self.job_log_dir
+
+  def _open_if_unchanged(self) -> tuple[opening.LaunchOnMesh, WeightsAtStep]:
+    _ = self.metrics  # Raises if another run has taken the folder.
+    return self._open()
 
   def __fspath__(self) -> str:
     return self.job_log_dir
@@ -112,15 +133,16 @@ class Run(Model):
 
 def _open(given: Any, layout: MeshLayout, count: int) -> tuple[opening.LaunchOnMesh, WeightsAtStep]:
   launch = opening.LaunchOnMesh(given, layout, count)
+  if launch.starts_afresh:
+    return launch, launch.weights()
   if not launch.folder.path.exists():
     raise UserError(f'{launch.folder.path} is gone. For the newest checkpoint, call load().')
-  has_none = launch.folder.owner.path == launch.folder.path  # After NUM_TRAIN_STEPS=0.
-  return launch, launch.weights() if has_none else launch.checkpoint_weights()
+  return launch, launch.checkpoint_weights()
 
 
-def _data_folder(given: Any) -> Path:
-  """The job's folder for data in memory. It settles the job folder, if none was given."""
+def _job_folder(given: Any) -> Path:
+  """The job folder, which this settles if none was given."""
   if given.job_log_dir is None:
     launch = main.launch_of(given)
     given.job_log_dir = str(launch.folder_called(launch.experiment_class.__name__).path)
-  return JobFolder(given.job_log_dir).path / DATA
+  return JobFolder(given.job_log_dir).path

@@ -23,7 +23,7 @@ class NamedWeights(Mapping[str, jax.Array]):
 
   Attributes:
     stored: The arrays by path, as a program takes them. Repeated layers are stacked in one.
-    edited: The paths of the arrays that have been changed.
+    edited: The paths of the arrays that are not as they were stored.
   """
 
   def __init__(self, blueprint: Blueprint, stored: Weights) -> None:

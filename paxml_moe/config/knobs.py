@@ -75,6 +75,11 @@ def without_effect(experiment: BaseExperiment, overridden: Collection[str]) -> l
     meaning = _meaning_of(cls, name)
     message = f'{name} has no effect on {cls.__name__} as it is configured.'
     message += f' ({name}: {meaning})' if meaning else ''
+    if name in overridden and hasattr(cls, 'trees'):
+      raise UserError(
+        f'{name} cannot be set, since the class {cls.__name__} could not be imported, and its '
+        'saved config takes no knobs. Name the class with --exp.'
+      )
     if name in overridden:
       raise UserError(message)
     warnings.append(message)

@@ -25,6 +25,7 @@ _KEYS = ('experiment', 'mini', 'cpu_devices', 'knobs', 'edits', 'directory', 'ab
 # The knobs that can hold file paths, and the config fields that they set.
 _PATH_KNOBS: tuple[str, ...] = ('TRAIN_DATA', 'EVAL_DATA', 'TOKENIZER', 'HF_MODEL', 'INIT_FROM')
 _PATH_KNOBS += ('LORA_FROM', 'TEACHER', 'REWARD', 'TOOLS', 'CHAT_TEMPLATE', 'KEEP_EXPERTS')
+_FUNCTION_KNOBS = ('REWARD', 'TOOLS')
 _PATH_FIELDS = ('data', 'tokenizer', 'path', 'paths', 'model', 'reward', 'tools', 'chat_template')
 
 
@@ -56,7 +57,9 @@ def encode(job: Job, cpu_devices: int | None) -> dict[str, Any]:
       if (absolute := nesting.map_strings(relocation.absolute, value)) != value
     },
   }
-  if '"unsaved":' in json.dumps(content):
+  # A model opens without its rewards and tools.
+  needed = {name: value for name, value in content['knobs'].items() if name not in _FUNCTION_KNOBS}
+  if '"unsaved":' in json.dumps(content | {'knobs': needed}):
     content['experiment'] = None
   return stand_in.added_to(content, job.experiment)
 

@@ -111,6 +111,10 @@ class File(dict[str, Any]):
           name
         ):
           return self._imported_later(name)
+        case {'unsaved': str(name)} if _FUNCTION_PATH.fullmatch(path):
+          return _missing(name, path)
+        case {'object': str(name)} if _FUNCTION_PATH.fullmatch(path) and _is_gone(name):
+          return _missing(name, path)
         case str(name) if _COMPILER_PATH.search(path):
           self.check(name)
         case list():
@@ -159,6 +163,19 @@ class File(dict[str, Any]):
     if not _is_inert(found):
       self.check(name)
     return found
+
+
+def _is_gone(name: str) -> bool:
+  """Whether this names something of a notebook that the running program does not have."""
+  place, _, attribute = name.rpartition(':')
+  return place == '__main__' and _attribute(sys.modules[place], attribute) is None
+
+
+def _missing(name: str, path: str) -> str:
+  """Stands in for a reward or a tool, and raises only if the job needs to call it."""
+  name = experiment_registry.RefusedName(name)
+  name.reason = f'{path} was {name}, which cannot be imported. Give the function again.'
+  return name
 
 
 def encode_tree(name: str, root: fdl.Buildable) -> dict[str, Any]:

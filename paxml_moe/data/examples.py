@@ -40,19 +40,20 @@ def prompt_of(
   number: int = 1,
 ) -> Example:
   """A record as a prompt, with the checks and warnings of a file's. They call it by `number`."""
-  return of_records([record], limits, tokenizer, 'prompt', number)[0]
+  return of_records([record], limits, tokenizer, records.ReadOptions(), 'prompt', number)[0]
 
 
 def of_records(
   values: Sequence[Any],
   limits: batch.ModelLimits,
   tokenizer: tokenizers.Tokenizer | None,
+  options: records.ReadOptions,
   purpose: Purpose,
   first: int = 1,
 ) -> list[Example]:
   """One example for each record, as `read_examples` gives them. Messages count from `first`."""
   parser, survey = (
-    parsing.Parser(records.ReadOptions(), limits, tokenizer, purpose),
+    parsing.Parser(options, limits, tokenizer, purpose),
     parsing.Survey(),
   )
   unit = 'prompt' if purpose == 'prompt' else 'input'
@@ -61,4 +62,6 @@ def of_records(
   if len(found) != len(values):
     raise errors.UserError(f'Each {unit} must be one document, and not a packed sequence.')
   survey.conclude(f'The {unit}s')
+  if survey.unread:
+    records.notify(f'The {unit}s: not read: {", ".join(sorted(survey.unread))}.')
   return found

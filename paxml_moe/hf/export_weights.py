@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from paxml_moe.errors import UserError
 from paxml_moe.hf import published, scattering
 from paxml_moe.hf.export import Export
 from paxml_moe.hf.mapping import EMBEDDING, HEAD, TensorLayout
@@ -60,6 +61,8 @@ class ExportWeights:
     base = lora_base.TrainedBase(checkpoint, self._program)
     trained = self._read(checkpoint, self._blueprint.without(base.paths).weights)
     if self._adapters_only:
+      if checkpoint.record.is_base_edited:
+        raise UserError(f'The base of {checkpoint.path} was edited. Leave out --adapter.')
       # The base's matrices are not written, so they matter only if it has been given another name.
       then, now = checkpoint.record.settings, self._export.settings
       if any(then.get(name) != now.get(name) for name in _BASE_SETTINGS):

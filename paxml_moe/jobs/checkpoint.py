@@ -68,6 +68,7 @@ class Record:
     held_out: The identity of the evaluation data. Empty if there is none, or if it is not known.
     ranked_since: Only evaluations after this step are compared with each other.
     is_extra: Whether the checkpoint was saved only because its evaluation is among the best.
+    is_base_edited: Whether the base under LoRA differs from its source, and so is always saved.
   """
 
   model: dict[str, str]
@@ -85,6 +86,7 @@ class Record:
   held_out: dict[str, str] = dataclasses.field(default_factory=dict)
   ranked_since: int = 0
   is_extra: bool = False
+  is_base_edited: bool = False
 
   def to_json(self) -> dict[str, Any]:
     fields = json.loads(json.dumps(dataclasses.asdict(self)))

@@ -25,12 +25,12 @@ from paxml_moe.utils import nesting
 _log = logging.getLogger(__name__)
 _SETTINGS = 'model_params.txt'
 _FACTS = 'facts.json'
-ROLLBACKS, TRUNK = 'rollbacks.json', 'trunk.json'
+ROLLBACKS, PHASES, TRUNK = 'rollbacks.json', 'phases.json', 'trunk.json'
 DATA = 'given_data'  # The folder for the records that Python gave in memory.
 _PROTOCOLS = ('file', 'local', 'gs', 'gcs')  # The URL schemes that Orbax can write to.
 _OWN_NAMES = (
   *(saved.FILE_NAME, saved.LAUNCH_FILE_NAME, _SETTINGS, ROLLBACKS, 'config_changes.txt'),
-  *('run_id.txt', 'phases.json', 'launches.json', 'progress.jsonl', TRUNK, '.lock', '.lease'),
+  *('run_id.txt', PHASES, 'launches.json', 'progress.jsonl', TRUNK, '.lock', '.lease'),
   *(f'{layer}metrics{old}.jsonl' for layer in ('', 'layer_') for old in ('', '.[0-9]*')),
   *('sampled_completions.jsonl', 'sampled_completions.[0-9]*.jsonl'),
   *('checkpoints', 'rolled_back', 'summaries', 'hangs', _FACTS, DATA),

@@ -1,5 +1,6 @@
 """Saves weights that are in memory as a job folder, outside any training loop."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,11 @@ def save(
   step: int,
   optimizer: Any = (),
   skipped_steps: int = 0,
-  holds_base: bool = False,
+  is_base_edited: bool = False,
 ) -> None:
   """Writes the job's config and one checkpoint, which has read no data.
 
-  `data` gives the tokenizer and the chat template. With `holds_base`, a LoRA base is saved too.
+  `data` gives the tokenizer and the chat template. An edited LoRA base is saved too.
   """
   identity = {'corpus': 'none, as it was saved from Python'}
   if (tokenizer := data.load_tokenizer()) is not None:
@@ -41,10 +42,11 @@ def save(
   record = Record(
     model, identity, job.settings(), step, skipped_steps, 0, unread | data.conventions
   )
+  record = dataclasses.replace(record, is_base_edited=is_base_edited)
   with folder.locked():
     if any(saved.step == step for saved in Checkpoint.all_at(folder.checkpoints)):
       raise UserError(f'{folder.path} has a checkpoint of step {step}. Name another folder.')
-    base = () if holds_base else lora_base.secure(program, weights, folder)
+    base = () if is_base_edited else lora_base.secure(program, weights, folder)
     folder.write_config(job)
     with Saver(folder, job.task.train) as saver:
       saver.save(TrainState(np.int32(step), weights, optimizer, None), record, base)

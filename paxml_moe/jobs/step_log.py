@@ -40,8 +40,7 @@ class StepLog:
       os.truncate(local, size)
 
   def copy_until(self, step: int, target: Path) -> None:
-    """Makes `target` a copy of the lines up to `step`."""
-    target.remove()
+    """Writes the lines up to `step` to `target`, if there are any."""
     if size := self._size_until(step):
       target.write(self.path.read_range(0, size))
 

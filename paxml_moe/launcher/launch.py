@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import importlib
 import logging
@@ -23,7 +24,7 @@ from paxml_moe.errors import UserError
 from paxml_moe.hardware import chips, host, platforms
 from paxml_moe.hardware.topologies import Topology
 from paxml_moe.hf.peft import PeftAdapters
-from paxml_moe.jobs import expert_files, lora_tokens, restore
+from paxml_moe.jobs import expert_files, given_data, lora_tokens, restore
 from paxml_moe.jobs.checkpoint import Checkpoint, from_newest
 from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher import compilation_cache, override_flags, runtime
@@ -66,7 +67,11 @@ class Launch:
       flags.cpu_devices = recipe.cpu_devices
       given.append(f'--cpu_devices={recipe.cpu_devices}')
     _log.info("The job folder's experiment: %s.", ' '.join([recipe.experiment.__name__, *given]))
-    flags.overrides, flags.mini = flags.overrides.over(recipe.overrides), flags.mini or recipe.mini
+    earlier = recipe.overrides
+    if flags.branch_from is not None:
+      own_data = given_data.renamed(earlier.knobs, self.folder_called(''))
+      earlier = dataclasses.replace(earlier, knobs={**earlier.knobs, **own_data})
+    flags.overrides, flags.mini = flags.overrides.over(earlier), flags.mini or recipe.mini
 
   def _origin_of(self, folder: JobFolder) -> JobFolder:
     """The folder that says how the job began: its own, or the trunk's for a new branch."""

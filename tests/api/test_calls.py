@@ -12,7 +12,6 @@ import pytest
 import paxml_moe
 from paxml_moe.api import arguments, calls
 from paxml_moe.launcher import flags
-from paxml_moe.storage import Path
 
 
 def test_no_message_of_the_package_names_a_flag_once_it_is_reworded():
@@ -62,8 +61,7 @@ def test_flags_become_arguments_and_other_text_stays(message, reworded):
   ],
 )
 def test_strings_are_texts_unless_they_could_be_paths(strings, are_paths):
-  named = arguments.as_named_data('TRAIN_DATA', strings, lambda: Path.of('given'))
-  assert (named == strings) == are_paths
+  assert arguments.is_in_memory(strings) != are_paths
 
 
 def test_a_notebook_gets_one_line_of_progress_and_keeps_its_logging(monkeypatch):

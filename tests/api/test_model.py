@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 
 import numpy as np
 import pytest
@@ -73,8 +74,8 @@ def test_edits_reach_scores_saves_and_exports(trained):
   for value, message in (np.zeros(3), 'has the shape'), (edited * np.nan, 'not all finite'):
     with pytest.raises(UserError, match=message):
       model.weights[ROUTER] = value
-  with pytest.raises(UserError, match='holds a job already'):
-    model.save(trained[0])
+  with pytest.raises(UserError, match='is not empty'):
+    model.save('out')
 
 
 @pytest.mark.slow
@@ -126,6 +127,9 @@ def test_an_objective_with_a_reference_is_evaluated_with_it(trained):
   knobs = {'OBJECTIVE': 'dpo', 'INIT_FROM': trained[0], 'TRAIN_DATA': pairs, 'EVAL_SPLIT': 0.2}
   run = paxml_moe.train(Small, cpu_devices=1, **knobs)
   assert run.evaluate()['eval_loss'] == pytest.approx(run.eval_loss, rel=1e-5)
+  saved = run.save('saved')
+  shutil.rmtree(run)
+  assert paxml_moe.load(saved).evaluate()['eval_loss'] == pytest.approx(run.eval_loss, rel=1e-5)
 
 
 def test_a_mistyped_job_folder_is_not_sought_on_the_hub(trained):
@@ -135,8 +139,8 @@ def test_a_mistyped_job_folder_is_not_sought_on_the_hub(trained):
 
 @pytest.mark.slow
 def test_experts_are_counted_as_scoring_routes_them_and_pruned_by_that(trained):
-  model = paxml_moe.load(trained[0])
-  use = model.experts({'short': TEXTS[:1], 'sums': RECORDS}, job_log_dir='study')
+  model = paxml_moe.load(paxml_moe.load(trained[0]).save('study'))
+  use = model.experts({'short': TEXTS[:1], 'sums': RECORDS}, save=True)
   routes = model.score(TEXTS[0]).routed_experts
   for layer, load in enumerate(use['inputs'][0]['load']):
     counts = np.bincount(routes[:, layer].ravel(), minlength=4)
@@ -144,3 +148,36 @@ def test_experts_are_counted_as_scoring_routes_them_and_pruned_by_that(trained):
   assert sorted(path.stem for path in pathlib.Path('study/experts').iterdir()) == ['short', 'sums']
   knobs = {'INIT_FROM': trained[0], 'KEEP_EXPERTS': use, 'NUM_EXPERTS': 3, 'TRAIN_DATA': RECORDS}
   assert paxml_moe.train(Small, cpu_devices=1, **knobs).weights[ROUTER].shape[-1] == 3
+  pruned = paxml_moe.load(trained[0], KEEP_EXPERTS=use, NUM_EXPERTS=3)
+  assert pruned.score(TEXTS[1]).routed_experts.max() == 2
+
+
+@pytest.mark.slow
+def test_an_edited_base_stays_edited(trained):
+  trained[0].export('base')
+  knobs = {'HF_MODEL': 'base', 'LORA_RANK': 2, 'TRAIN_DATA': RECORDS, 'NUM_TRAIN_STEPS': 1}
+  run = paxml_moe.train('HuggingFace', 'lora', cpu_devices=1, MAX_SEQ_LEN=32, **knobs)
+  run.weights[ROUTER] = edited = -np.array(run.weights[ROUTER])
+  with pytest.raises(UserError, match='edited in memory'):
+    paxml_moe.train(None, 'branch', branch_from=run)
+  again = paxml_moe.load(paxml_moe.load(run.save('first')).save('second'))
+  with pytest.raises(UserError, match='was edited'):
+    again.export('adapters', adapter=True)
+  assert main.main(['--job_log_dir=second', '--mode=export', '--adapter', '--output=adapters']) == 2
+  again.export('merged')
+  on = paxml_moe.train(None, 'second', new_phase=True, NUM_TRAIN_STEPS=2, cpu_devices=1)
+  for model in again, on, paxml_moe.load('merged'):
+    np.testing.assert_array_equal(model.weights[ROUTER], edited)
+
+
+@pytest.mark.slow
+def test_records_are_read_as_the_job_reads_them(trained):
+  model = paxml_moe.load(trained[0], RENAME_FIELDS={'clean': 'text', 'text': None})
+  record, text = model.score([{'text': 'raw', 'clean': TEXTS[0]}, TEXTS[0]])
+  assert record.logprob == text.logprob
+
+
+@pytest.mark.parametrize('name', [None, [], {3: 'a'}, ['a', 'b']])
+def test_what_names_no_model_is_refused(name):
+  with pytest.raises(UserError, match='takes a path|Only checkpoints'):
+    paxml_moe.load(name)

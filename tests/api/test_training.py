@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import shutil
 import signal
 import sys
 import types
@@ -46,9 +47,10 @@ def test_the_launcher_gives_the_same_losses_and_resumes_the_folder(trained):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('kind', ['texts', 'dataset', 'transformed', 'frame', 'array'])
+@pytest.mark.parametrize('kind', ['texts', 'dataset', 'transformed', 'frame', 'of frames', 'array'])
 def test_data_in_memory_of_any_kind_trains_alike(trained, kind):
   import datasets
+  import pandas
 
   dataset, texts = datasets.Dataset.from_list(RECORDS), [record['text'] for record in RECORDS]
   shouted = datasets.Dataset.from_dict({'text': [text.upper() for text in texts]})
@@ -56,7 +58,8 @@ def test_data_in_memory_of_any_kind_trains_alike(trained, kind):
     'texts': texts,
     'dataset': dataset,
     'transformed': shouted.with_transform(lambda rows: {'text': [*map(str.lower, rows['text'])]}),
-    'frame': dataset.to_pandas(),
+    'frame': dataset.to_pandas().assign(date=pandas.Timestamp('2020-01-01'), score=np.nan),
+    'of frames': dataset.with_format('pandas'),
     'array': np.array(texts),
   }[kind]
   run = paxml_moe.train(Small, TRAIN_DATA=data, SEED=np.int64(0), **SAME)
@@ -71,6 +74,34 @@ def test_a_finished_run_is_never_returned_for_other_settings():
     paxml_moe.train(Small, TRAIN_DATA=RECORDS, LEARNING_RATE=0.1, **SAME)
   with pytest.raises(UserError, match='other data(.|\n)*add new_phase=True'):
     paxml_moe.train(Small, TRAIN_DATA=RECORDS[1:], **SAME)
+  with pytest.raises(UserError, match='a run of 6 steps, and this one has 4'):
+    paxml_moe.train(Small, TRAIN_DATA=RECORDS, NUM_TRAIN_STEPS=4, WARMUP_STEPS=0, **SAME)
+
+  branching = {'branch_from': 'runs/Small', 'NUM_TRAIN_STEPS': 7, 'cpu_devices': 1}
+  paxml_moe.train(None, 'branch', **branching)
+  shutil.rmtree('runs')
+  assert paxml_moe.train(None, 'branch', NUM_TRAIN_STEPS=8, cpu_devices=1).step == 8
+  paxml_moe.train(Small, TRAIN_DATA=RECORDS, LEARNING_RATE=0.1, **SAME)
+  with pytest.raises(UserError, match='no longer holds this run'):
+    first.score('Hi')
+  with pytest.raises(UserError, match='trained anew'):
+    paxml_moe.train(None, 'branch', **branching)
+
+
+@pytest.mark.slow
+def test_a_reward_that_has_no_name_is_compared_by_its_code_and_not_needed_to_load():
+  knobs = {'OBJECTIVE': 'grpo', 'GROUP_SIZE': 2, 'NUM_TRAIN_STEPS': 1, **SAME}
+  knobs |= {'TRAIN_DATA': [{'prompt': record['text'][:6]} for record in RECORDS[:10]]}
+  longer = lambda completions, **_: [len(text) for text in completions]  # noqa: E731
+  shorter = lambda completions, **_: [-len(text) for text in completions]  # noqa: E731
+  for _ in range(2):
+    run = paxml_moe.train(Small, REWARD=longer, **knobs)
+  with pytest.raises(UserError, match=r'reward \(code\)'):
+    paxml_moe.train(Small, REWARD=shorter, **knobs)
+  assert (model := paxml_moe.load(run, TEMPERATURE=0)).export('out')['step'] == 1
+  with pytest.raises(UserError, match='Give the function again'):
+    paxml_moe.load(run).evaluate()
+  assert model.score('Hi').logprob == run.score('Hi').logprob
 
 
 @pytest.mark.slow
@@ -97,7 +128,8 @@ def test_a_run_that_is_stopped_saves_and_resumes(trained, raised):
     ({'branch_from': 'nowhere'}, 'branch_from needs a new job_log_dir'),
     ({'callbacks': ['print']}, 'must be a function'),
     ({'TRAIN_DATA': []}, 'TRAIN_DATA is empty'),
-    ({'TRAIN_DATA': iter(RECORDS)}, 'has no length'),
+    ({'TRAIN_DATA': ['1+1=2', '2+2=4']}, 'If these are texts'),
+    ({'TRAIN_DATA': iter(RECORDS)}, 'has no length or no order'),
     ({'TRAIN_DATA': {'train': RECORDS}}, r"data\['train'\]"),
     ({'TRAIN_DATA': [{'text': 'a'}, {'text': print}]}, 'record 2, cannot be written'),
   ],

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 from paxml_moe.launcher import main
-from tests.jobs.harness import HERE, checkpoint, contents, launch, metrics, saved_steps
+from tests.jobs.harness import (
+  HERE,
+  checkpoint,
+  contents,
+  launch,
+  metrics,
+  saved_steps,
+  steps_logged,
+)
 
 
 def test_a_branch_with_no_change_repeats_its_trunk(baseline):
@@ -69,7 +77,9 @@ def test_a_wrong_branch_is_refused_and_loses_nothing(baseline):
   gone = f'--branch_from={checkpoint(baseline, 4)}'
   assert 'steps 3, 6, 9' in launch('branch', gone, status=2).err
   assert 'would have no steps' in launch('branch', f'--branch_from={baseline}', status=2).err
-  assert 'another model' in launch('branch', third, status=2, NUM_EXPERTS=2).err
+  refusal = launch('branch', third, status=2, NUM_EXPERTS=2).err
+  assert f'{checkpoint(baseline, 3)} was trained with another model' in refusal
+  assert not saved_steps('branch') and not steps_logged('branch')
   launch('branch', third)
   assert metrics('branch') == metrics(baseline)
   assert 'is a branch of' in launch('branch', '--branch_from=other', status=2).err

@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pytest
 
+from paxml_moe.launcher import runtime
 from tests.experiments.harness import read_config, read_tensors
 from tests.jobs.harness import metrics, saved_steps
 from tests.manual import pages
@@ -154,3 +155,22 @@ def test_troubleshooting_a_run(follow):
   reader.through('--new_phase')
   assert metrics('runs/drill')[-1]['skipped_records'] > 0
   assert reader.through('save_nothing')['step'] == 80
+
+
+@pytest.mark.slow
+def test_a_scaling_study(follow, monkeypatch):
+  start = runtime.start
+  monkeypatch.setattr(runtime, 'start', lambda count: start(count or 1))
+  reader = follow('study')
+  smaller = {'48, 64, 80]': '48]', '320 *': '20 *', '0.0025, 0.005, ': '', '1000': '20'}
+  smaller |= {'1250 *': '25 *', ': 250': ': 5', 'NUM_LAYERS = 2': 'NUM_LAYERS = 1'}
+  for text, small in smaller.items():
+    assert any(text in step.text for step in reader.steps)
+    reader.steps[:] = [step._replace(text=step.text.replace(text, small)) for step in reader.steps]
+  reader.finish()
+  study, runs = reader.module.study, reader.module.runs
+  assert list(study.fits) == ['dense', 'MoE (2 of 8 experts)']
+  assert all(fit['exponent']['value'] > 0 for fit in study.fits.values())
+  dense, moe = (runs[f'{kind}-48'].metrics[-1]['flops_seen'] for kind in ('Dense', 'Moe'))
+  assert moe == pytest.approx(dense, rel=0.02)
+  assert metrics('runs/sizes/Moe-48-short')[:20] == metrics('runs/sizes/Moe-48')[:20]

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,8 +70,9 @@ def _names(data: Any) -> list[str]:
   names = list(data) if isinstance(data, list | tuple) else [data]
   if not names or not all(isinstance(name, str | os.PathLike) for name in names):
     raise errors.UserError(
-      f'Data cannot be {data!r}. Give a path, a glob or a list of them, seqio:<task>, '
-      'hf:<dataset>, python-stdlib, synthetic, or a dict of those to weights.'
+      f'Data cannot be {reprlib.repr(data)}. Give a path, a glob or a list of them, seqio:<task>, '
+      'hf:<dataset>, python-stdlib, synthetic, or a dict of those to weights. Records in memory '
+      'can only be an argument of paxml_moe.train.'
     )
   return [os.fspath(name) for name in names]
 

@@ -10,7 +10,6 @@ from paxml_moe.data.inputs import PackedInput
 from paxml_moe.distributed import processes
 from paxml_moe.inference.expert_use import Survey
 from paxml_moe.jobs import expert_files
-from paxml_moe.jobs.folder import JobFolder
 from paxml_moe.launcher.launch import Launch
 from paxml_moe.utils import activity
 from paxml_moe.utils.formatting import format_table
@@ -25,7 +24,7 @@ def run(launch: Launch) -> dict[str, Any]:
   with activity.doing('routing the data'):
     result = survey(weights, step)
   _log.info('Over %s tokens:\n%s', f'{result["tokens"]:,}', _summary(result))
-  save(launch, launch.folder, result)
+  save(launch, result)
   return result
 
 
@@ -34,9 +33,9 @@ def input_of(launch: Launch, data: Any) -> PackedInput:
   return dataclasses.replace(launch.input, data=data, eval_split=None)
 
 
-def save(launch: Launch, folder: JobFolder, result: dict[str, Any]) -> None:
+def save(launch: Launch, result: dict[str, Any]) -> None:
   for use in result['inputs'] if processes.is_leader() else ():
-    path = expert_files.save(folder, use, launch.job)
+    path = expert_files.save(launch.folder, use, launch.job)
     _log.info('%s: %s tokens, saved as %s.', use['data'], f'{use["tokens"]:,}', path)
 
 

@@ -40,13 +40,17 @@ def run(launch: Launch) -> dict[str, Any]:
       f'{folder.path} holds checkpoints, and is no job folder. To resume, give '
       f'--job_log_dir={folder.owner.path}. To start a new run from these weights, set INIT_FROM.'
     )
+  _ = launch.job  # Reports a mistyped knob before a branch is begun.
+  with branching.begun(folder, flags.branch_from):
+    return _train(launch)
+
+
+def _train(launch: Launch) -> dict[str, Any]:
+  flags, folder = launch.flags, launch.folder
   options = TrainOptions(*(getattr(flags, name) for name in TrainOptions._fields))
   is_new = launch.job.conventions >= 3  # False for jobs begun by releases 0.1.0 and 0.2.0.
   if (is_new or flags.new_phase) and launch.job.task.train.num_train_steps:
     preflight.check_data_is_named(launch.job, launch.job.train_input, 'TRAIN_DATA')
-  if flags.branch_from is not None:
-    with folder.locked(), activity.doing("copying the trunk's checkpoint"):
-      processes.from_leader(lambda: branching.begin(folder, JobFolder(flags.branch_from)))
   if length.depends_on_data(launch.job):
     limits = launch.abstract_program.limits
     launch.job = length.with_length_from_data(launch.job, limits, folder, options)

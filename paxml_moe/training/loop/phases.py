@@ -17,10 +17,9 @@ from paxml_moe.distributed import processes
 from paxml_moe.errors import UserError
 from paxml_moe.jobs import restore
 from paxml_moe.jobs.checkpoint import Record
-from paxml_moe.jobs.folder import JobFolder
+from paxml_moe.jobs.folder import PHASES, JobFolder
 
 _log = logging.getLogger(__name__)
-_FILE_NAME = 'phases.json'
 
 
 class Start(NamedTuple):
@@ -91,15 +90,14 @@ def record(folder: JobFolder, saved: Record, begun: Start, settings: dict[str, s
     kept = kept or [_phase(0, saved.settings, saved.data)]
     kept.append(_phase(saved.step, settings, begun.identity))
   if kept != listed:
-    folder.write_list(_FILE_NAME, kept)
+    folder.write_list(PHASES, kept)
 
 
 def inherit(branch: JobFolder, trunk: JobFolder, step: int) -> None:
   """Gives a branch its trunk's phases before `step`. Call it in process 0."""
-  listed = trunk.read_list(_FILE_NAME, after_step=int)
-  (branch.path / _FILE_NAME).remove()
+  listed = trunk.read_list(PHASES, after_step=int)
   if earlier := [phase for phase in listed if phase['after_step'] < step]:
-    branch.write_list(_FILE_NAME, earlier)
+    branch.write_list(PHASES, earlier)
 
 
 def _phase(after_step: int, settings: dict[str, str], identity: dict[str, str]) -> dict[str, Any]:
@@ -108,7 +106,7 @@ def _phase(after_step: int, settings: dict[str, str], identity: dict[str, str]) 
 
 
 def _read(folder: JobFolder) -> list[dict[str, Any]]:
-  return processes.from_leader(lambda: folder.read_list(_FILE_NAME, after_step=int))
+  return processes.from_leader(lambda: folder.read_list(PHASES, after_step=int))
 
 
 def _check_vocabulary(old: str, new: str) -> None:

@@ -1,13 +1,17 @@
 """Checks and warnings about a run's settings, before its first step."""
 
+import functools
+import inspect
 import logging
 import math
 import re
+import zlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from paxml_moe.config import tree
+from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Job
 from paxml_moe.data.inputs import PackedInput, Reader
 from paxml_moe.distributed import processes
@@ -22,6 +26,7 @@ from paxml_moe.utils.formatting import first_few
 
 _log = logging.getLogger(__name__)
 _PEAK = 'task.train.learner.learning_rate'
+_CODE = ' (code)'
 # Settings that do not affect the losses of finished steps. The data's path is among them, since the
 # data is compared by content.
 _HARMLESS_SETTINGS = re.compile(
@@ -83,6 +88,20 @@ def check_schedule_continues(program: Program, saved: Record, logged: float | No
       'For a cooldown that begins at a constant rate, set LR_SCHEDULE=wsd and DECAY_STEPS=%d.',
       *(saved.step, logged, rate, train.num_train_steps - saved.step),
     )
+
+
+def check_class_is_kept(job: Job, saved: Record) -> None:
+  """Warns of the knobs that a branch's class now sets otherwise than its trunk had them."""
+  cls, settings = type(job.experiment), job.settings()
+  plain = [
+    name
+    for name in job.knobs_in_use & saved.settings.keys() & settings.keys()
+    if not (knobs.origin_of_value(cls, name) or isinstance(getattr(cls, name), property))
+  ]
+  if changes := tree.differences(
+    *({k: side[k] for k in sorted(plain)} for side in (saved.settings, settings))
+  ):
+    _log.warning('The branch takes its class as it is now:\n%s', tree.abridged(changes))
 
 
 def check_length_is_kept(program: Program, saved: Record) -> None:
@@ -158,9 +177,29 @@ def steps_to_profile(asked: range | None, done: int, last: int) -> range:
   return range(max(asked.start, done + 1), asked.stop) if asked else range(0)
 
 
+def code_of_rewards(job: Job) -> dict[str, str]:
+  """A digest of the rewards that are given as functions, whose names a notebook may use again."""
+  given = job.task.rollouts.reward if job.task.rollouts else ()
+  functions = [
+    one for one in (given if isinstance(given, list | tuple) else [given]) if callable(one)
+  ]
+  text = ''.join(map(_code, functions))
+  return {f'task.rollouts.reward{_CODE}': f'{zlib.crc32(text.encode()):08x}'} if text else {}
+
+
+def _code(function: Any) -> str:
+  if isinstance(function, functools.partial):
+    return _code(function.func)
+  try:
+    return inspect.getsource(function)
+  except (OSError, TypeError):  # It was typed at a prompt, or is no plain function.
+    code = getattr(function, '__code__', None)
+    return tree.stable_repr(code and (code.co_code, code.co_consts, code.co_names))
+
+
 def changes_to_results(old: dict[str, str], new: dict[str, str]) -> list[str]:
   """The changed settings, knobs first. Empty if no change would have affected the losses."""
-  changes = tree.differences(old, new)
+  changes = tree.differences(old, {k: v for k, v in new.items() if k in old or _CODE not in k})
   paths = [line for line in changes if not line[0].isupper() and not _HARMLESS_SETTINGS.match(line)]
   knobs = [line for line in changes if line[0].isupper() and line.partition(':')[0] in old]
   return paths and knobs + paths

@@ -116,6 +116,7 @@ class Resumption:
       if auto.choice == auto.earlier:
         knobs = {_POLICY, 'USE_REPEATED_LAYER'} & saved.keys() & settings.keys()
         settings |= {knob: saved[knob] for knob in knobs}
+    settings |= preflight.code_of_rewards(self.job)
     return settings | phases.kept_defaults(self.start.data, saved, settings)
 
   def logged_metrics(self) -> Metrics:
@@ -148,6 +149,7 @@ class Resumption:
       phases.record(folder, saved, self.start, settings)
       folder.record_changes(saved.step, saved.settings, settings)
       if self.is_new_branch:
+        preflight.check_class_is_kept(self.job, saved)
         preflight.check_schedule_continues(
           program, saved, self.logged_metrics().get('learning_rate')
         )

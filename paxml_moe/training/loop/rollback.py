@@ -142,7 +142,6 @@ class Rollbacks:
 
 def inherit(branch: JobFolder, trunk: JobFolder) -> None:
   """Makes a branch skip the batches that its trunk skips. Call it in process 0."""
-  (branch.path / ROLLBACKS).remove()
   if spans := _skipped_after(_read(trunk)):
     entry = {'asked': {}, 'to_step': 0, 'skipped': spans, 'kept_in': '', 'is_done': True}
     branch.write_list(ROLLBACKS, [entry])

@@ -106,7 +106,9 @@ class _Loop:
       processes.raise_any((first := next(self._batches)).fault)
       self._batches = itertools.chain([first], self._batches)
 
-    self._base_paths = lora_base.secure(program, self._state.weights, folder, not run.saved)
+    self._base_paths: Collection[str] = ()
+    if not (run.saved and run.saved.is_base_edited):
+      self._base_paths = lora_base.secure(program, self._state.weights, folder, not run.saved)
     self._saver, record = run.prepare_folder(self._watchdog, held)
     self._goodput = GoodputLog(folder, began, run.step, seconds)
     self._reporter = held.enter_context(Reporter(run, self._goodput))
