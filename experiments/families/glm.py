@@ -3,7 +3,7 @@
 import fiddle as fdl
 
 from paxml_moe.experiment_registry import register
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.routing import BiasedRouting, GroupedRouting
 from paxml_moe.experiments.transformer import Config, PartialRope
 
@@ -40,3 +40,4 @@ class Glm45Air(Glm4Moe):
 
   TOPOLOGY = 'h200-32'
   ICI_MESH_SHAPE = on_any_nodes(expert=8)
+  ZERO1 = beside_replicas()

@@ -10,7 +10,7 @@ from paxml_moe.experiment_registry import register
 from paxml_moe.experiments import patterns
 from paxml_moe.experiments.families.deepseek import DeepSeekV3
 from paxml_moe.experiments.families.deepseek_sparse import DeepSeekV32
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.transformer import Config
 from paxml_moe.layers.attention.indexer import SharedIndexer
 
@@ -107,6 +107,7 @@ class Glm47Flash(Glm4MoeLite):
 
   TOPOLOGY = 'h100-16'
   ICI_MESH_SHAPE = on_any_nodes(expert=8)
+  ZERO1 = beside_replicas()
 
 
 @register(tags=['glm_moe_dsa', 'moe'])

@@ -5,7 +5,7 @@ import fiddle as fdl
 from paxml_moe.config.values import Amount
 from paxml_moe.errors import check_range
 from paxml_moe.experiment_registry import register
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config
 
@@ -49,3 +49,4 @@ class GraniteMoe1B(GraniteMoe):
 
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = on_any_nodes()
+  ZERO1 = beside_replicas()

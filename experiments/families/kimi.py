@@ -4,7 +4,7 @@ from typing import Any
 
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.families.deepseek import DeepSeekV3
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 
 
 class KimiK2(DeepSeekV3):
@@ -36,4 +36,4 @@ class KimiK2Moe1T(KimiK2):
 
   TOPOLOGY = 'h200-256'
   ICI_MESH_SHAPE = on_any_nodes(expert=64)
-  MOE_DISPATCH = 'all_to_all'
+  ZERO1 = beside_replicas()

@@ -7,7 +7,7 @@ import fiddle as fdl
 from paxml_moe.config.values import Size
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments.families.deepseek import DeepSeekV3
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.transformer import Config
 from paxml_moe.layers.recurrent.gated_delta_net import KimiDeltaAttention
 
@@ -77,3 +77,4 @@ class KimiLinear48B(KimiLinear):
 
   TOPOLOGY = 'h200-16'
   ICI_MESH_SHAPE = on_any_nodes(expert=8)
+  ZERO1 = beside_replicas()

@@ -63,6 +63,7 @@ class Mixtral8x7B(Mixtral):
 
   TOPOLOGY = 'v5p-32'
   MOE_DISPATCH = 'ring_3d'
+  ZERO1 = gpu_nodes.beside_replicas()
 
   @property
   def ICI_MESH_SHAPE(self) -> MeshShape:  # type: ignore[override]

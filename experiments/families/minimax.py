@@ -3,7 +3,7 @@
 import fiddle as fdl
 
 from paxml_moe.experiment_registry import register
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.routing import BiasedRouting
 from paxml_moe.experiments.transformer import Config, PartialRope
 from paxml_moe.layers.normalization import AllHeadsNorm
@@ -35,3 +35,4 @@ class MiniMaxM2Moe229B(MiniMaxM2):
 
   TOPOLOGY = 'h200-64'
   ICI_MESH_SHAPE = on_any_nodes(expert=16)
+  ZERO1 = beside_replicas()

@@ -8,7 +8,7 @@ from paxml_moe.config.values import Amount, Size
 from paxml_moe.errors import check_range
 from paxml_moe.experiment_registry import register
 from paxml_moe.experiments import patterns
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.routing import BiasedRouting, GroupedRouting
 from paxml_moe.experiments.transformer import Config
 from paxml_moe.layers.attention.dot_product import DotProductAttention
@@ -135,3 +135,4 @@ class Nemotron3Super120B(NemotronH):
 
   TOPOLOGY = 'h200-32'
   ICI_MESH_SHAPE = on_any_nodes(expert=8)
+  ZERO1 = beside_replicas()

@@ -6,7 +6,7 @@ import fiddle as fdl
 
 from paxml_moe.config.values import Amount
 from paxml_moe.experiment_registry import register
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config
 from paxml_moe.layers.normalization import AllHeadsNorm
@@ -41,3 +41,4 @@ class Olmoe7B(Olmoe):
 
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = on_any_nodes(expert=4)
+  ZERO1 = beside_replicas()

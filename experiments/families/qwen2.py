@@ -3,7 +3,7 @@
 import fiddle as fdl
 
 from paxml_moe.experiment_registry import register
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, DenseTransformer
 
@@ -50,6 +50,7 @@ class Qwen2Dense7B(Qwen2):
   VOCAB_SIZE = 152_064
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = on_any_nodes()
+  ZERO1 = beside_replicas()
 
 
 @register(tags=['qwen2_moe', 'moe', 'gpu'])
@@ -58,3 +59,4 @@ class Qwen2Moe14B(Qwen2Moe):
 
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = on_any_nodes(expert=4)
+  ZERO1 = beside_replicas()

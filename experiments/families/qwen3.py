@@ -6,7 +6,7 @@ import fiddle as fdl
 
 from paxml_moe.config.values import Size
 from paxml_moe.experiment_registry import register
-from paxml_moe.experiments.gpu_nodes import on_any_nodes
+from paxml_moe.experiments.gpu_nodes import beside_replicas, on_any_nodes
 from paxml_moe.experiments.moe import MoeTransformer
 from paxml_moe.experiments.transformer import Config, DenseTransformer
 from paxml_moe.layers.combinators import Chain
@@ -88,6 +88,7 @@ class Qwen3Moe30BH100(Qwen3Moe):
 
   TOPOLOGY = 'h100-16'
   ICI_MESH_SHAPE = on_any_nodes(expert=8)
+  ZERO1 = beside_replicas()
   PERCORE_BATCH_SIZE = 2
 
 
@@ -97,6 +98,7 @@ class Qwen3Moe30B8H100(Qwen3Moe):
 
   TOPOLOGY = 'h100-8'
   ICI_MESH_SHAPE = on_any_nodes()
+  ZERO1 = beside_replicas()
   PREFETCH_WEIGHTS = True
   # Memory goes to sequences and not to saved activations, since a step's gathers, transposes of
   # weights and update cost the same for any batch. It leaves the scheduler room to overlap.

@@ -63,7 +63,7 @@ class GroupPolicyTraining(WithReference):
     if self.SAMPLER_CORRECTION:
       task.correction, task.correction_cap = self.SAMPLER_CORRECTION, self.SAMPLER_CORRECTION_CAP
     if self.REWARD is not None:
-      if self.OLD_POLICY == 'stored' or not self.TEMPERATURE:
+      if self.OLD_POLICY == 'stored' or not (self.TEMPERATURE or self.model_only):
         raise UserError('A run that samples needs a TEMPERATURE above 0, and stores no OLD_POLICY.')
       task.rollouts = fdl.Config(Rollouts, self.REWARD, self.ROLLOUT_STEPS, self.SCALE_ADVANTAGES)
       task.rollouts.reward_weights = self.REWARD_WEIGHTS

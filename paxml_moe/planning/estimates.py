@@ -69,4 +69,7 @@ def as_rows(setting: Setting | None) -> list[tuple[str, str]]:
   basis = 'kernels timed alone on one H100 or H200. This step was not measured'
   if not is_measured:
     basis = f"nothing was measured on the {name}, so it gets an H100's shares of its own peaks"
-  return [*rows, ('Rates', basis)]
+  rows.append(('Rates', basis))
+  if strategy.chip.platform == 'gpu' and strategy.num_devices > 1:
+    rows.append(('Several GPUs', 'nothing has run on more than one, so budget for the slow end'))
+  return rows

@@ -24,6 +24,7 @@ def test_the_mesh_divides_the_model_on_more_nodes(experiment, factor):
   program = job.program(count)
   replicas = 3 if factor == 3 and program.blueprint.width % 3 else 1
   assert program.mesh.size == count and program.mesh.shape['data'] == replicas
+  assert job.task.mesh.zero1 == (replicas > 1)
 
 
 @pytest.mark.parametrize(
