@@ -35,6 +35,8 @@ def from_python(verbose: bool = False, trust_code: bool = False) -> Iterator[Non
       link = link.__cause__ or link.__context__
     if isinstance(error, StoppedError):  # So that a loop over runs ends, whatever it catches.
       raise KeyboardInterrupt(str(error)) from None
+    if isinstance(error, UserError):  # The package's own frames would only bury the message.
+      raise UserError(str(error)) from error.__cause__
     raise
 
 
