@@ -72,7 +72,7 @@ def launched(*flags: str) -> None:
 
 @case('20 steps')
 def train(scale: int) -> Call:
-  return lambda: trained(NUM_TOKENS=20 * scale * 16 * 128)
+  return lambda: trained(NUM_TRAIN_STEPS=20 * scale)
 
 
 @case('10,000 records')

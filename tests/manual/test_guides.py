@@ -162,7 +162,7 @@ def test_a_scaling_study(follow, monkeypatch):
   start = runtime.start
   monkeypatch.setattr(runtime, 'start', lambda count: start(count or 1))
   reader = follow('study')
-  smaller = {'48, 64, 80]': '48]', '320 *': '20 *', '0.0025, 0.005, ': '', '1000': '20'}
+  smaller = {'48, 64, 80]': '48]', '320 *': '20 *', '0.0025, 0.005, 0.01, ': '', '1000': '20'}
   smaller |= {'1250 *': '25 *', ': 250': ': 5', 'NUM_LAYERS = 2': 'NUM_LAYERS = 1'}
   for text, small in smaller.items():
     assert any(text in step.text for step in reader.steps)
