@@ -10,6 +10,7 @@ import contextlib
 import functools
 import io
 import itertools
+import logging
 import os
 import shutil
 import statistics
@@ -211,6 +212,7 @@ def main() -> None:
   if unknown := set(names) - CASES.keys():
     parser.error(f'There is no case {min(unknown)}.')
   rows = [('Case', 'Small input', 'First call', 'Again', 'Ten times: first', 'Again')]
+  logging.getLogger('paxml_moe').addHandler(logging.NullHandler())  # The toy runs earn warnings.
   os.environ['PYTHONPATH'] = os.getcwd()
   with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
     os.environ['PAXML_MOE_CACHE'] = os.path.abspath('cache')
@@ -222,7 +224,7 @@ def main() -> None:
       rows.append((name, small, *(f'{seconds:.2f}' for seconds in times)))
       print(*rows[-1], file=sys.stderr)
     print(format_table(rows))
-    if not names:
+    if 'train' in (names or CASES):
       print(f"A step from Python takes {step_ratio():.2f} times the launcher's.")
 
 
