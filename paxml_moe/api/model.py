@@ -158,9 +158,9 @@ class Model:
       launch = self._evaluating if self._frozen_weights else self._launch
       job, weights = launch.job, self._frozen_weights | self.weights.stored
       if own_data := given_data.renamed(job.overrides.knobs, folder):
-        job = job.with_knobs(own_data)
-        for home in self._scratch(), launch.folder.owner.path:
+        for home in given_data.homes(job.overrides.knobs):
           processes.from_leader(functools.partial(given_data.copy, home, folder))
+        job = job.with_knobs(own_data)
       step, is_edited = self.step or 0, self._has_edited_base
       snapshot.save(
         job, launch.program, weights, folder, launch.input, step, is_base_edited=is_edited
@@ -260,7 +260,7 @@ class Model:
     tokenizer, new = self._launch.tokenizer, rollout.input_ids[len(prompt.input_ids) :].tolist()
     if tokenizer is None or 'input_ids' in record:
       return new
-    if not any(isinstance(value, list) for value in record.values()):
+    if prompt.is_running_text or not tokenizer.has_chat_template:
       # Some tokenizers drop the space that a text begins with, so the prompt is decoded too.
       whole, start = map(tokenizer.decode, (rollout.input_ids, prompt.input_ids))
       return whole.removeprefix(start) if whole.startswith(start) else tokenizer.decode(new)

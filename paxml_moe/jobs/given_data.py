@@ -31,6 +31,14 @@ def renamed(knobs: Mapping[str, Any], folder: JobFolder) -> dict[str, Any]:
   return {name: value for name, value in moved.items() if value != knobs[name]}
 
 
+def homes(knobs: Mapping[str, Any]) -> list[Path]:
+  """The job folders that hold the files which the knobs name."""
+  given = (knobs.get(name) for name in KNOBS)
+  parts = [part for data in given for part in (data if isinstance(data, Mapping) else [data])]
+  files = (part for part in parts if isinstance(part, str) and _FILE.fullmatch(part))
+  return [Path.of(file).parent.parent for file in files]
+
+
 def copy(source: Path, folder: JobFolder) -> None:
   """Gives `folder` the files of the job folder `source`. Call it in process 0."""
   for file in (source / DATA).children():

@@ -150,6 +150,7 @@ def test_experts_are_counted_as_scoring_routes_them_and_pruned_by_that(trained):
   assert paxml_moe.train(Small, cpu_devices=1, **knobs).weights[ROUTER].shape[-1] == 3
   pruned = paxml_moe.load(trained[0], KEEP_EXPERTS=use, NUM_EXPERTS=3)
   assert pruned.score(TEXTS[1]).routed_experts.max() == 2
+  assert paxml_moe.load(pruned.save('pruned')).evaluate() == pruned.evaluate()
 
 
 @pytest.mark.slow

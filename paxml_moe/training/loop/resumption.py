@@ -23,7 +23,7 @@ from paxml_moe.jobs.folder import TRUNK, Facts, JobFolder, Trunk
 from paxml_moe.jobs.ranking import Ranking
 from paxml_moe.jobs.saver import Saver
 from paxml_moe.program import Program
-from paxml_moe.training.loop import phases, preflight, rollback, rollouts
+from paxml_moe.training.loop import changes, phases, preflight, rollback, rollouts
 from paxml_moe.training.loop.watchdog import Watchdog
 from paxml_moe.training.step.state import TrainState
 from paxml_moe.training.step.step_metrics import Metrics
@@ -77,7 +77,7 @@ class Resumption:
     if self._newest:
       _keep_remat_policy(job, program, self._newest.settings)
     if self._newest and held_out:
-      preflight.check_split_is_kept(held_out, self._newest)
+      changes.check_split_is_kept(held_out, self._newest)
     if start.is_new_phase:
       preflight.check_new_tokens_train(job, program, start.data)
     loaded = from_newest(folder.checkpoints, self._load, self.rollbacks.step)
@@ -116,7 +116,7 @@ class Resumption:
       if auto.choice == auto.earlier:
         knobs = {_POLICY, 'USE_REPEATED_LAYER'} & saved.keys() & settings.keys()
         settings |= {knob: saved[knob] for knob in knobs}
-    settings |= preflight.code_of_rewards(self.job)
+    settings |= changes.code_of_rewards(self.job)
     return settings | phases.kept_defaults(self.start.data, saved, settings)
 
   def logged_metrics(self) -> Metrics:
@@ -149,12 +149,10 @@ class Resumption:
       phases.record(folder, saved, self.start, settings)
       folder.record_changes(saved.step, saved.settings, settings)
       if self.is_new_branch:
-        preflight.check_class_is_kept(self.job, saved)
-        preflight.check_schedule_continues(
-          program, saved, self.logged_metrics().get('learning_rate')
-        )
+        changes.check_class_is_kept(self.job, saved)
+        changes.check_schedule_continues(program, saved, self.logged_metrics().get('learning_rate'))
       else:
-        preflight.check_length_is_kept(program, saved)
+        changes.check_length_is_kept(program, saved)
     else:
       processes.from_leader((folder.path / TRUNK).remove)  # --rollback=0 leaves no trunk behind.
     simulated = len(program.mesh.local_devices) if program.mesh_device.platform == 'cpu' else 1

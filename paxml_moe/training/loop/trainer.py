@@ -24,6 +24,7 @@ from paxml_moe.model.model import Weights
 from paxml_moe.program import Program
 from paxml_moe.program.host_memory import check_host_memory
 from paxml_moe.training.loop import feed, preflight
+from paxml_moe.training.loop.changes import changes_to_results
 from paxml_moe.training.loop.monitor import DataError, Monitor
 from paxml_moe.training.loop.reporting import Reporter
 from paxml_moe.training.loop.resumption import Resumption, TrainOptions
@@ -269,7 +270,7 @@ def _already_trained(run: Resumption, saved: Record, weights: Weights, began: fl
   if step >= last:
     _log.info('Nothing is left to train: step %d is saved, and NUM_TRAIN_STEPS is %d.', step, last)
   old = recipe.with_paths_as_now(folder.path, saved.settings, new := run.settings())
-  if changes := processes.from_leader(lambda: preflight.changes_to_results(old, new)):
+  if changes := processes.from_leader(lambda: changes_to_results(old, new)):
     _log.warning(
       'This run was trained with other settings, so it has no losses for these:\n%s\n'
       'To train with them, give a new --job_log_dir.',
