@@ -24,7 +24,7 @@ def test_chunks_match_the_formula(dispatch, problem):
 
 
 def test_experts_that_are_regrouped_before_their_gather_match_the_formula(monkeypatch):
-  monkeypatch.setattr(weights, '_FEWEST_TO_REGROUP', 4)
+  monkeypatch.setattr(weights, 'FEWEST_TO_REGROUP', 4)
   with jax.set_mesh(mesh_of({'fsdp': 2, 'context': 2, 'expert': 2})):
     step = PROBLEM.step(RingDispatch())
     assert 'all_to_all' in step.lower(*PROBLEM.make_inputs()).as_text()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.dispatch_problem import DispatchProblem, mesh_of
+from paxml_moe.expert_parallel.all_to_all import ExchangeSpec
 from paxml_moe.kernels import backend, mosaic_gpu, op_spec
 from paxml_moe.kernels.attention import flash
 from paxml_moe.layers.moe.dispatch import AllToAllDispatch, Ring3DDispatch, RingDispatch
@@ -68,4 +69,5 @@ def test_every_dispatch_despite_unwritten_rows(kind, dispatch, mesh, monkeypatch
   target = stand_ins.install(monkeypatch, kind)
   with jax.set_mesh(mesh_of(mesh)), backend.use(target), op_spec.record_specs() as uses:
     assert_matches_formula(PROBLEM, PROBLEM.step(dispatch))
-    assert [use.implementation(target).is_tuned for use in uses] == [True]
+  kernels = [use for use in uses if not isinstance(use, ExchangeSpec)]
+  assert [use.implementation(target).is_tuned for use in kernels] == [True]
