@@ -5,7 +5,7 @@ import re
 import tempfile
 
 _EXPECTED = re.compile(
-  r'(experiment|launch|launches)\.json|(layer_)?metrics(\.\d+)?\.jsonl'
+  r'(experiment|facts|launch|launches)\.json|(layer_)?metrics(\.\d+)?\.jsonl'
   r'|(model_params|config_changes)\.txt|summaries/train/.*'
 )
 

@@ -133,3 +133,10 @@ def test_of_two_runs_that_start_at_once_exactly_one_goes_on(bucket, url, start, 
   winner.terminate()
   assert 'Stopped on request' in winner.ended().err
   assert bucket.names(f'{url}/.lease') == []
+
+
+@pytest.mark.slow
+def test_a_branch_goes_into_a_bucket_and_out_of_it(bucket, url, baseline):
+  launch(url, f'--branch_from={baseline}/checkpoints/checkpoint_00000003')
+  launch('branch', f'--branch_from={url}/checkpoints/checkpoint_00000006')
+  assert metrics(download(bucket, url)) == metrics('branch') == metrics(baseline)
