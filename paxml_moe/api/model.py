@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from paxml_moe.api import arguments, opening, scores
@@ -193,10 +193,8 @@ class Model:
     count = self._launch.program.blueprint.parameters
     return f'Model({self._launch.job.name}, {count:,} parameters{step})'
 
-  @contextlib.contextmanager
-  def _call(self) -> Iterator[None]:
-    with from_python(trust_code=self._trust_code):
-      yield
+  def _call(self) -> contextlib.AbstractContextManager[None]:
+    return from_python(trust_code=self._trust_code)
 
   @functools.cached_property
   def _opened(self) -> tuple[opening.LaunchOnMesh, NamedWeights, int | None]:

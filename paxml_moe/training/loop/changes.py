@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from paxml_moe.config import knobs, tree
 from paxml_moe.config.job import Job
-from paxml_moe.data.inputs import PackedInput
 from paxml_moe.jobs.checkpoint import Record
 from paxml_moe.program import Program
 
@@ -30,8 +29,8 @@ _HARMLESS_SETTINGS = re.compile(
 )
 
 
-def check_split_is_kept(held_out: PackedInput, saved: Record) -> None:
-  if held_out.eval_split and held_out.held_out_identity()['corpus'] != saved.held_out.get('corpus'):
+def check_split_is_kept(held_out: dict[str, str], saved: Record) -> None:
+  if held_out['corpus'] != saved.held_out.get('corpus'):
     _log.warning(
       'EVAL_SPLIT holds out other examples than it did at step %d. If the run has trained on any '
       'of them, eval_loss is too low.',

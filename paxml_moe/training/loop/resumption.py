@@ -76,8 +76,9 @@ class Resumption:
     preflight.check_processes_agree(job.settings(), start.identity)
     if self._newest:
       _keep_remat_policy(job, program, self._newest.settings)
-    if self._newest and held_out:
-      changes.check_split_is_kept(held_out, self._newest)
+    self._held_out = held_out.held_out_identity() if held_out else {}
+    if self._newest and held_out and held_out.eval_split:
+      changes.check_split_is_kept(self._held_out, self._newest)
     if start.is_new_phase:
       preflight.check_new_tokens_train(job, program, start.data)
     loaded = from_newest(folder.checkpoints, self._load, self.rollbacks.step)
@@ -85,7 +86,6 @@ class Resumption:
     self.step = self.saved.step if self.saved else 0
     trunk = processes.from_leader(folder.trunk) if self.saved else None
     self.trunk = Trunk(*trunk) if trunk else None
-    self._held_out = held_out.held_out_identity() if held_out else {}
     self._ranked_since = self._start_of_ranking()
     self.ranking = self._ranking_since(self._ranked_since)
     self.rollbacks.check(self.step, last := program.task.train.num_train_steps)
